@@ -1,0 +1,71 @@
+"""Turning values into pixels, and laying tiles of pixels out on a sheet."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Limits = tuple[float, float]
+Pixels = NDArray[np.uint8]
+
+WHITE = 255
+MAX_PIXELS = 1 << 28
+
+
+def positive_int(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"{name} must be a whole number, 1 or more, but is {value!r}")
+    return int(value)
+
+
+def value_range(values: NDArray[Any], limits: Limits | None) -> Limits:
+    """The values to draw as black and white: the given limits, or else the least and the greatest."""
+    low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
+    if not (math.isfinite(low) and math.isfinite(high)):
+        raise ValueError("cannot draw NaN or infinity; replace such values first, for example with np.nan_to_num")
+    if limits is None:
+        return low, high
+    if np.shape(limits) != (2,) or not -math.inf < limits[0] < limits[1] < math.inf:
+        raise ValueError(f"limits must be finite (low, high) with low < high, but are {limits!r}")
+    return float(limits[0]), float(limits[1])
+
+
+def shade(values: NDArray[Any], low: float, high: float) -> Pixels:
+    """Map low..high to 0..255, clipping and rounding. An empty range gives mid-grey."""
+    if low == high:
+        return np.full(values.shape, 128, np.uint8)
+    levels: NDArray[np.float64] = np.subtract(values, low, dtype=np.float64)
+    levels /= high - low
+    levels *= 255
+    return np.rint(levels.clip(0, 255, out=levels), out=levels).astype(np.uint8)
+
+
+def picture(pixels: Pixels) -> Image:
+    """The image with these (height, width, channels) pixels."""
+    from PIL import Image
+
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+
+
+def sheet(tiles: Pixels, shown: NDArray[np.bool_], zoom: int, background: int = WHITE) -> Image:
+    """Lay (rows, columns, height, width, channels) tiles out with 1-pixel borders, leaving gaps where not shown."""
+    zoom = positive_int("zoom", zoom)
+    rows, columns, height, width, channels = tiles.shape
+    down, across = height * zoom + 1, width * zoom + 1
+    size = rows * down + 1, columns * across + 1
+    if math.prod(size) > MAX_PIXELS:
+        raise ValueError(
+            f"the picture would be {size[1]:,} × {size[0]:,}, over the limit of {MAX_PIXELS:,} pixels; "
+            "draw fewer tiles or use a smaller zoom"
+        )
+    pixels = np.full((*size, channels), background, np.uint8)
+    pixels[..., 3:] = 255  # borders are opaque
+    cells = pixels[1:, 1:].reshape(rows, down, columns, across, channels).swapaxes(1, 2)  # a view
+    cells[shown, :-1, :-1] = tiles[shown].repeat(zoom, axis=1).repeat(zoom, axis=2)
+    return picture(pixels)
