@@ -1,0 +1,49 @@
+"""CIFAR-10's untrusted binary files: records of a label byte and 3×32×32 pixel bytes, with no header."""
+
+from pathlib import Path
+
+import numpy as np
+
+from tinynet.datasets.common import Folder, Split, check_size, existing_folder, scale_into, ten_classes
+
+SHAPE = (3, 32, 32)
+RECORD = np.dtype([("label", np.uint8), ("pixels", np.uint8, SHAPE)])
+NAMES = [*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin"]
+
+
+def cifar10(folder: Folder) -> tuple[Split, Split]:
+    """CIFAR-10 from the folder where its binary version was unpacked, as `(x, labels), (x_test, labels_test)`."""
+    root = existing_folder(folder)
+    if (unpacked := root / "cifar-10-batches-bin").is_dir():
+        root = unpacked
+    if missing := [name for name in NAMES if not (root / name).is_file()]:
+        raise FileNotFoundError(
+            f"{root} lacks {', '.join(missing)}; unpack cifar-10-binary.tar.gz there "
+            "(the Python version is made of pickles, which are unsafe to read)"
+        )
+    files = [(root / name, _count(root / name)) for name in NAMES]
+    return _read(files[:-1]), _read(files[-1:])
+
+
+def _count(path: Path) -> int:
+    size = path.stat().st_size
+    count, rest = divmod(size, RECORD.itemsize)
+    if rest or not count:
+        raise ValueError(
+            f"{path} is truncated or not a CIFAR-10 batch: "
+            f"its {size:,} bytes are not one or more whole records of {RECORD.itemsize:,}"
+        )
+    return count
+
+
+def _read(files: list[tuple[Path, int]]) -> Split:
+    total = sum(count for _, count in files)
+    check_size(files[0][0].parent, total * RECORD["pixels"].itemsize)
+    images, labels = np.empty((total, *SHAPE), np.float32), np.empty(total, np.int64)
+    start = 0
+    for path, count in files:
+        records = np.fromfile(path, RECORD, count)
+        labels[start : start + count] = ten_classes(path, records["label"])
+        scale_into(images[start : start + count], records["pixels"])
+        start += count
+    return images, labels

@@ -1,0 +1,29 @@
+"""Damaged copies of data, for training denoisers."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tinynet.datasets.common import BLOCK, Images
+
+
+def corrupt(
+    x: ArrayLike, rate: float = 0.0, *, value: float = 0.0, noise: float = 0.0, seed: int | None = None
+) -> Images:
+    """A float32 copy of `x` with Gaussian noise of standard deviation `noise` added, and then each element replaced
+    by `value` with probability `rate`. Nothing is clipped.
+    """
+    if not 0 <= rate <= 1:
+        raise ValueError(f"rate is a probability and must lie in 0..1, but is {rate!r}")
+    if not (0 <= noise < math.inf and math.isfinite(value)):
+        raise ValueError(f"noise must be finite and not negative, and value finite, but they are {noise} and {value}")
+    rng = np.random.default_rng(seed)
+    result = np.array(x, np.float32, order="C")
+    for start in range(0, result.size, BLOCK):
+        block = result.reshape(-1)[start : start + BLOCK]
+        if noise:
+            block += noise * rng.standard_normal(len(block), np.float32)
+        if rate:
+            block[rng.random(len(block), np.float32) < rate] = value
+    return result
