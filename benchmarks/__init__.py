@@ -1,0 +1,1 @@
+"""Times tinynet beside its peers. See `python -m benchmarks --help`."""
