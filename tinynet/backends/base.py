@@ -1,0 +1,87 @@
+"""The interface between models and whatever computes them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tinynet.graph.program import Program
+from tinynet.graph.tensor import Array
+
+DEFAULT_BATCH = 256
+_CHUNK_BYTES = 2**24
+
+
+class NonFiniteError(ValueError):
+    """A checked tensor held NaN or infinity. Steps before `step` of the run were applied, and no others."""
+
+    def __init__(self, step: int) -> None:
+        super().__init__(step)
+        self.step = step
+
+
+def _ready(array: Array) -> bool:
+    flags = array.flags
+    return array.dtype == np.float32 and flags.c_contiguous and flags.aligned
+
+
+def _converted(array: Array) -> Array:
+    with np.errstate(over="ignore"):  # the check for finite values names the sample
+        return np.require(array, np.float32, "CA")
+
+
+class Data:
+    """One array of `count` samples for each input of a program, of any real type and memory layout."""
+
+    def __init__(self, arrays: Sequence[Array], count: int) -> None:
+        self.count = count
+        self.arrays = [a if _ready(a) or a.size * 4 > _CHUNK_BYTES else _converted(a) for a in arrays]
+
+    def chunks(self, batch_size: int, order: Array | None) -> Iterator[tuple[list[Array], Array | None, int]]:
+        """The samples of `order` (or all) as (contiguous float32 arrays, rows of them or None for all, count).
+
+        Large arrays of another type or layout are converted a few whole batches at a time, in bounded memory.
+        """
+        count = self.count if order is None else len(order)
+        if all(map(_ready, self.arrays)):
+            yield self.arrays, order, count
+            return
+        step = batch_size * max(1, _CHUNK_BYTES // (batch_size * sum(a[0].size * 4 for a in self.arrays)))
+        for start in range(0, count, step):
+            rows = slice(start, start + step) if order is None else order[start : start + step]
+            yield [_converted(a[rows]) for a in self.arrays], None, min(step, count - start)
+
+
+class Executable(ABC):
+    """A program that is ready to run. It reads and writes variables only as `Variable` describes."""
+
+    @abstractmethod
+    def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:
+        """Run one step for each batch of the rows in `order` (int64; by default all, at least one). The last may be short.
+
+        Returns a new array for each output: a row for each sample if it is batched, else a row for each step.
+        Without a batch size, that is `DEFAULT_BATCH`, or whatever is fastest if the program is `separable`.
+        Raises `NonFiniteError` when a check fails.
+        """
+
+
+class Backend(ABC):
+    """Something that runs programs. Pass an instance as `backend=` to plug in your own."""
+
+    name: str
+
+    @property
+    def description(self) -> str:
+        """The name, with whatever tells the hardware apart."""
+        return self.name
+
+    @abstractmethod
+    def compile(self, program: Program) -> Executable:
+        """Prepare a program for any batch size. `program.lower()` gives it in primitive ops."""
+
+    def stage(self, arrays: Sequence[Array], count: int) -> Data:
+        """Wrap data that many runs will read unchanged; a back end with memory of its own may move it there."""
+        return Data(arrays, count)
+
+    def __repr__(self) -> str:
+        return f"<Backend {self.description}>"

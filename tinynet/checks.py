@@ -1,0 +1,66 @@
+"""Checks on settings, so that every part refuses a bad one in the same words."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import TypeVar
+
+T = TypeVar("T")
+
+MAX_ELEMENTS = 2**31 - 1  # in one sample of a tensor, or in one parameter: kernels index with 32 bits
+MAX_RANK = 6
+
+
+def whole(value: object, what: str, least: int = 1) -> int:
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
+        raise TypeError(f"{what} must be a whole number, not {value!r}")
+    number = int(value)
+    if number < least:
+        raise ValueError(f"{what} must be at least {least}, not {value}")
+    return number
+
+
+def real(value: object, what: str, least: float = -math.inf, below: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{what} must be a number, not {value!r}")
+    number = float(value)
+    if not math.isfinite(number):
+        raise ValueError(f"{what} must be finite, not {value}")
+    if not least <= number < below:
+        bound = f"at least {least:g}" if number < least else f"below {below:g}"
+        raise ValueError(f"{what} must be {bound}, not {value}")
+    return number
+
+
+def positive(value: object, what: str) -> float:
+    number = real(value, what)
+    if number <= 0:
+        raise ValueError(f"{what} must be above 0, not {value}")
+    return number
+
+
+def flag(value: object, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{what} must be True or False, not {value!r}")
+    return value
+
+
+def per_axis(value: object, rank: int, what: str, least: int = 1) -> tuple[int, ...]:
+    """One whole number for all axes, or one for each."""
+    values = value if isinstance(value, Sequence) and not isinstance(value, str) else (value,) * rank
+    if len(values) != rank:
+        raise ValueError(f"{what} takes one number, or one for each of {rank} axes, not {value!r}")
+    return tuple(whole(item, what, least) for item in values)
+
+
+def shape(value: object, what: str, least: int = 1) -> tuple[int, ...]:
+    values = value if isinstance(value, Sequence) and not isinstance(value, str) else (value,)
+    if None in values:
+        raise ValueError(f"{what} is the shape of one sample, without a batch axis or None, not {value!r}")
+    return tuple(whole(item, f"each size in {what}", least) for item in values)
+
+
+def choice(name: object, choices: Mapping[str, T], what: str) -> T:
+    if not isinstance(name, str) or name not in choices:
+        raise ValueError(f"unknown {what} {name!r}; choose from {', '.join(map(repr, choices))}")
+    return choices[name]

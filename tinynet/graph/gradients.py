@@ -1,0 +1,40 @@
+"""Reverse-mode differentiation: gradients are more ops in the same graph."""
+
+from collections.abc import Sequence
+
+from tinynet.graph.movement import reshape
+from tinynet.graph.pointwise import POINTWISE, broadcast_like
+from tinynet.graph.reductions import reduce_sum
+from tinynet.graph.rewrite import lower
+from tinynet.graph.tensor import OPS, Tensor, as_tensor, topological
+
+
+def _fitted(gradient: Tensor, x: Tensor) -> Tensor:
+    """Sum away the axes along which `x` was broadcast."""
+    shape = (1,) * (len(gradient.shape) - len(x.shape)) + x.shape
+    axes = tuple(axis for axis, size in enumerate(gradient.shape) if size != shape[axis])
+    batch = gradient.batched and not x.batched
+    if axes or batch:
+        gradient = reduce_sum(gradient, axes=axes, batch=batch)
+    return gradient if gradient.shape == x.shape else reshape(gradient, shape=x.shape)
+
+
+def gradients(loss: Tensor, sources: Sequence[Tensor]) -> list[Tensor | None]:
+    """The gradient of the sum of `loss` for each source (a variable or an input); None where it has no influence."""
+    (loss,) = lower([loss], keep={op for op in OPS.values() if op.gradient})
+    nodes = topological([loss])
+    active = set(sources)
+    for node in nodes:
+        if not active.isdisjoint(node.inputs):
+            active.add(node)
+    found = {loss: broadcast_like(as_tensor(1.0), loss)}
+    for node in reversed(nodes):
+        if not node.inputs or node not in found or node not in active:
+            continue
+        if node.op.gradient is None:
+            raise ValueError(f"{node.op.name} has no gradient, so nothing before it can be trained")
+        for x, gradient in zip(node.inputs, node.op.gradient(node, found[node]), strict=True):
+            if gradient is not None and x in active:
+                gradient = _fitted(gradient, x) if node.op in POINTWISE else broadcast_like(gradient, x)
+                found[x] = found[x] + gradient if x in found else gradient
+    return [found.get(source) for source in sources]

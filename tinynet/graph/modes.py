@@ -1,0 +1,103 @@
+"""What differs between training and inference, or between steps: modes, running averages and random numbers.
+
+These ops are placeholders that `resolve` replaces, so a layer's `forward` and a saved model serve both modes.
+"""
+
+import math
+from collections.abc import Container, Sequence
+
+import numpy as np
+
+from tinynet import checks
+from tinynet.graph.pointwise import log, polynomial, sqrt, where
+from tinynet.graph.rewrite import rewrite
+from tinynet.graph.tensor import Shape, Spec, Tensor, primitive
+from tinynet.graph.variable import Variable
+
+_EXACT = 2**24  # float32 counts exactly up to here
+
+
+@primitive
+def by_mode(training: Tensor, inference: Tensor) -> Spec:
+    """One tensor while training and another at inference."""
+    if training.spec != inference.spec:
+        raise ValueError(f"by_mode needs two tensors of one shape, not {training!r} and {inference!r}")
+    return training.spec
+
+
+@primitive
+def track(x: Tensor, average: Tensor, target: Tensor, *, momentum: float) -> Spec:
+    """`x`; a training step that uses it also moves the variable `average` towards `target` by `momentum` of the gap."""
+    checks.real(momentum, "momentum", 0)
+    if not isinstance(average, Variable) or average.learned or target.spec != average.spec:
+        raise ValueError(f"track needs a state variable and an unbatched target of its shape, not {average}, {target}")
+    return x.spec
+
+
+@primitive
+def random(*like: Tensor, shape: Shape | None = None) -> Spec:
+    """Uniform numbers in (0, 1), new for each step and sample, in the shape of a tensor or in `shape`."""
+    return Spec(like[0].shape, like[0].batched) if like else Spec(checks.shape(shape, "shape"), True)
+
+
+@primitive
+def hashed(stream: Tensor, step: Tensor, *, salt: int, shape: Shape, batched: bool) -> Spec:
+    """What `random` becomes: a hash of two scalars, the op's number and the index of the value in the batch."""
+    return Spec(shape, batched)
+
+
+def uniform(like: Tensor | Shape) -> Tensor:
+    """Uniform random numbers in (0, 1), new for each step and sample, shaped like a tensor or as given."""
+    return random(like) if isinstance(like, Tensor) else random(shape=like)
+
+
+def normal(like: Tensor | Shape) -> Tensor:
+    """Standard normal random numbers, new for each step and sample, shaped like a tensor or as given."""
+    angle = (uniform(like) - 0.5) * math.pi  # Box and Muller's method; half a turn gives every sine
+    sine = angle * polynomial(angle * angle, [(-1) ** k / math.factorial(2 * k + 1) for k in range(5, -1, -1)])
+    return sqrt(log(uniform(like)) * -2) * sine
+
+
+class RandomState:
+    """Where a sequence of random steps stands. It lives in variables, so steps advance it without Python."""
+
+    def __init__(self, seed: int | Sequence[int]) -> None:
+        self.stream = Variable("random_stream", ())
+        self.step = Variable("random_step", ())
+        self.stream.value = np.random.SeedSequence(seed).generate_state(1)[0] % (_EXACT // 2)
+
+    def advanced(self) -> dict[Variable, Tensor]:
+        wraps = self.step > _EXACT - 1
+        return {self.step: where(wraps, 0.0, self.step + 1), self.stream: self.stream + wraps}
+
+
+def pin(outputs: Sequence[Tensor], inputs: Sequence[Tensor], *, training: bool) -> list[Tensor]:
+    """Fix the mode of everything between `inputs` and `outputs`."""
+
+    def visit(node: Tensor) -> Tensor:
+        return node.inputs[not training] if node.op is by_mode else node
+
+    return rewrite(outputs, visit, {x: x for x in inputs})
+
+
+def resolve(
+    outputs: Sequence[Tensor], state: RandomState, *, training: bool, tracked: Container[Variable] = ()
+) -> tuple[list[Tensor], dict[Variable, Tensor]]:
+    """`outputs` without this module's placeholders, and the updates that they imply for `tracked` and `state`."""
+    updates: dict[Variable, Tensor] = {}
+    draws: list[Tensor] = []
+
+    def visit(node: Tensor) -> Tensor:
+        if node.op is random:
+            draws.append(hashed(state.stream, state.step, salt=len(draws), shape=node.shape, batched=node.batched))
+            return draws[-1]
+        if node.op is track:
+            x, average, target = node.inputs
+            if isinstance(average, Variable) and average in tracked:
+                before = updates.get(average, average)  # a layer that is used twice moves twice
+                updates[average] = before + (target - before) * node.attrs["momentum"]
+            return x
+        return node
+
+    outputs = rewrite(pin(outputs, (), training=training), visit)
+    return outputs, updates | state.advanced() if draws else updates

@@ -1,0 +1,1 @@
+"""Layers: settings and parameters, with a `forward` that builds ops."""

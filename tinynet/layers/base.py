@@ -1,0 +1,231 @@
+"""What every layer is: settings, variables, and a `forward` made of ops."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
+
+from numpy.typing import ArrayLike
+
+from tinynet import checks
+from tinynet.graph.modes import pin
+from tinynet.graph.rewrite import rewrite
+from tinynet.graph.tensor import Array, Shape, Tensor, composite, input_
+from tinynet.graph.variable import Variable
+from tinynet.initializers import Fans, Initializer, get_initializer
+
+L = TypeVar("L", bound="Layer")
+
+BUILT_IN: dict[str, type["Layer"]] = {}
+
+
+class LayerError(ValueError):
+    """An error whose message already names the layer."""
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One use of a layer."""
+
+    layer: "Layer"
+    inputs: tuple[Tensor, ...]
+    training: bool | None
+
+
+@composite
+def layer_output(y: Tensor, *, call: Call, position: int | None) -> Tensor:
+    """`y`, marked as the result of a call (or one of several), so that a graph can also be read layer by layer."""
+    return y
+
+
+def unmarked(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The same graph as ops alone."""
+    return rewrite(outputs, lambda node: node.inputs[0] if node.op is layer_output else node)
+
+
+def Input(shape: int | Sequence[int]) -> Tensor:
+    """A symbolic input of a `Graph`; `shape` is that of one sample."""
+    return input_(shape=checks.shape(shape, "the input shape"))
+
+
+def as_tensors(value: object, what: str) -> tuple[Tensor, ...]:
+    tensors = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors):
+        kinds = ", ".join(type(item).__name__ for item in tensors) or "nothing"
+        raise TypeError(f"{what} must be symbolic tensors, not {kinds}; to compute on arrays, use a model's predict")
+    return tensors
+
+
+def source_name(x: Tensor) -> str:
+    """What produced a tensor, for error messages."""
+    if x.op is layer_output:
+        return str(x.attrs["call"].layer.label)
+    return "the input" if x.op is input_ else x.op.name
+
+
+@dataclass(eq=False, repr=False)
+class Layer:
+    """Subclass this: create variables in `build` and compute with `tn.ops` in `forward`.
+
+    Gradients, every back end, saving and exporting then come for free. Other layers may be kept as attributes and
+    called in `forward`.
+    """
+
+    name: str | None = field(default=None, kw_only=True)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        layer = super().__new__(cls)  # set here, so that a subclass need not call __init__
+        layer.variables = {}
+        layer.built_for = None
+        layer.trainable = True
+        return layer
+
+    def __post_init__(self) -> None:
+        self.variables: dict[str, Variable]
+        self.built_for: tuple[Shape, ...] | None  # the input shapes of its first call
+        self.trainable: bool
+        if not isinstance(self.name, str | None):
+            raise TypeError(f"a layer's name must be text, not {self.name!r}")
+
+    def build(self, *shapes: Any) -> None:
+        """Create variables, given the shape of one sample of each input. Runs once, before the first `forward`."""
+
+    def forward(self, *inputs: Any) -> Any:
+        """Compute a tensor, or a tuple of them, from the input tensors."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward")
+
+    def check_inputs(self, *inputs: Any) -> None:
+        """Refuse unfit inputs before anything is built."""
+
+    def add_parameter(
+        self,
+        name: str,
+        shape: int | Sequence[int],
+        init: str | Initializer = "default",
+        *,
+        fans: Fans | None = None,
+        mask: Array | None = None,
+    ) -> Variable:
+        """A variable that training moves. Entries where `mask` is False start at zero and are set to it on assignment."""
+        return self._add(name, shape, init, fans, learned=True, mask=mask)
+
+    def add_state(self, name: str, shape: int | Sequence[int], init: str | Initializer = "zeros") -> Variable:
+        """A variable that is saved with the layer, but that no optimizer moves."""
+        return self._add(name, shape, init, None)
+
+    def _add(
+        self, name: str, shape: int | Sequence[int], init: str | Initializer, fans: Fans | None, **options: Any
+    ) -> Variable:
+        sizes, initializer = checks.shape(shape, f"the shape of {name}"), get_initializer(init)
+        if name in self.variables:
+            raise ValueError(f"there is a variable named {name!r} already; create each one once, in build")
+        if fans is None:
+            inputs = math.prod(sizes[1:] or sizes)
+            fans = Fans(inputs, math.prod(sizes[:1] + sizes[2:]), inputs)
+        self.variables[name] = Variable(name, sizes, _Draw(initializer, sizes, fans), **options)
+        return self.variables[name]
+
+    def __call__(self, *inputs: Tensor | Sequence[Tensor], training: bool | None = None) -> Any:
+        """Apply the layer to symbolic tensors. `training` fixes its mode, which otherwise follows the program's."""
+        tensors = as_tensors(inputs[0] if len(inputs) == 1 else inputs, f"the inputs of {self.label}")
+        try:
+            self.check_inputs(*tensors)
+            if self.built_for is None:
+                self._build(tuple(x.shape for x in tensors))
+            result = self.forward(*tensors)
+        except LayerError:
+            raise
+        except ValueError as error:
+            given = " and ".join(f"{x.shape} from {source_name(x)}" for x in tensors)
+            raise LayerError(f"{self.label}, given {given}: {error}") from error
+        outputs: Sequence[Tensor] = as_tensors(result, f"what {self.label}'s forward returns")
+        if training is not None:
+            outputs = pin(outputs, tensors, training=checks.flag(training, "training"))
+        call = Call(self, tensors, training)
+        if isinstance(result, Tensor):
+            return layer_output(outputs[0], call=call, position=None)
+        return tuple(layer_output(y, call=call, position=position) for position, y in enumerate(outputs))
+
+    def _build(self, shapes: tuple[Shape, ...]) -> None:
+        before = dict(self.variables)
+        try:
+            self.build(*shapes)
+        except BaseException:
+            self.variables = before
+            raise
+        self.built_for = shapes
+
+    @property
+    def kind(self) -> str:
+        """The stem of an automatic name."""
+        return type(self).__name__.lower().removesuffix("1d").removesuffix("2d")
+
+    @property
+    def label(self) -> str:
+        return self.name or self.kind
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments, for a built-in layer."""
+        fields = sorted(dataclasses.fields(self), key=lambda f: bool(f.kw_only))
+        return {f.name: self._setting(f.name) for f in fields if f.name != "name"}
+
+    def _setting(self, name: str) -> Any:
+        return getattr(self, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name != "name" and name in self.__dataclass_fields__ and name in vars(self) and self.built_for is not None:
+            raise AttributeError(f"{self.label} is built, so its {name} is fixed; make a new layer instead")
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        defaults = {f.name: f.default for f in dataclasses.fields(self)}
+        shown = {k: v for k, v in (self.settings() | {"name": self.name}).items() if v != defaults.get(k)}
+        return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
+
+
+def check_spatial(layer: Layer, x: Tensor, rank: int) -> None:
+    if len(x.shape) != rank + 1:
+        wanted = "(channels, length)" if rank == 1 else "(channels, height, width)"
+        raise LayerError(
+            f"{layer.label} needs {wanted} per sample, but {source_name(x)} gives {x.shape}; "
+            "add a channel axis to the input shape, or Reshape() between them."
+        )
+
+
+class _Draw(NamedTuple):
+    initializer: Initializer
+    shape: Shape
+    fans: Fans
+
+    def __call__(self, rng: Any) -> ArrayLike:
+        return self.initializer(rng, self.shape, self.fans)
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
+def built_in(cls: type[L]) -> type[L]:
+    """Make a layer's annotated fields its constructor and settings, and let model files name it."""
+    if not cls.__name__.startswith("_"):
+        BUILT_IN[cls.__name__] = cls
+    return dataclass(eq=False, repr=False)(cls)
+
+
+class Weights:
+    """A layer attribute for the variable of the same name: reading gives a read-only snapshot, and assigning sets it."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def _variable(self, layer: Layer) -> Variable:
+        if self.name not in layer.variables:
+            reason = "it was made without one" if layer.built_for else "put it in a model first, which sizes it"
+            raise AttributeError(f"{layer.label} has no {self.name}: {reason}")
+        return layer.variables[self.name]
+
+    def __get__(self, layer: Layer | None, owner: type | None = None) -> Array:
+        if layer is None:
+            raise AttributeError(f"{self.name} belongs to a layer, not to its class")
+        return self._variable(layer).value
+
+    def __set__(self, layer: Layer, value: ArrayLike) -> None:
+        self._variable(layer).value = value

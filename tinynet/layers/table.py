@@ -1,0 +1,61 @@
+"""Connection tables: which input channels feed which output channels."""
+
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tinynet import checks
+from tinynet.graph.geometry import table_array, table_rows
+from tinynet.graph.tensor import Array
+
+_LENET5 = (
+    "1000111001111011",
+    "1100011100111101",
+    "1110001110010111",
+    "0111001111001011",
+    "0011100111101101",
+    "0001110011110111",
+)
+
+
+class ConnectionTable:
+    """Booleans, with a row for each input channel and a column for each output channel."""
+
+    def __init__(self, rows: ArrayLike) -> None:
+        array = np.asarray(rows)
+        if array.ndim != 2 or array.dtype.kind not in "biuf" or not np.isin(array, (0, 1)).all():
+            raise ValueError("a connection table is a 2-D array of booleans: a row per input, a column per output")
+        if not array.any():
+            raise ValueError("a connection table must connect at least one pair of channels")
+        self.rows = table_rows(array)
+
+    @classmethod
+    def grouped(cls, groups: int, inputs: int, outputs: int) -> Self:
+        """Each of `groups` equal runs of inputs feeds its own run of outputs."""
+        checks.whole(groups, "groups")
+        if checks.whole(inputs, "inputs") % groups or checks.whole(outputs, "outputs") % groups:
+            raise ValueError(f"{groups} groups must divide both {inputs} inputs and {outputs} outputs")
+        return cls(np.kron(np.eye(groups, dtype=bool), np.ones((inputs // groups, outputs // groups), bool)))
+
+    @classmethod
+    def lenet5(cls) -> Self:
+        """The 6 × 16 table of LeNet-5's second convolution (LeCun et al., 1998)."""
+        return cls(table_array(_LENET5))
+
+    @property
+    def connected(self) -> Array:
+        return table_array(self.rows)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), len(self.rows[0])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ConnectionTable) and self.rows == other.rows
+
+    def __hash__(self) -> int:
+        return hash(self.rows)
+
+    def __repr__(self) -> str:
+        return f"<ConnectionTable {self.shape[0]}×{self.shape[1]}, {self.connected.sum()} pairs>"

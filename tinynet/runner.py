@@ -1,0 +1,110 @@
+"""A network on a back end: tracing it for the shapes at hand, and running it for inference."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tinynet import checks
+from tinynet.backends import get_backend
+from tinynet.backends.base import Backend, Data, Executable, NonFiniteError
+from tinynet.cache import Cache
+from tinynet.graph.folding import fold_batch_norms, foldable, folds_accurately
+from tinynet.graph.modes import RandomState, resolve
+from tinynet.graph.program import Program
+from tinynet.graph.tensor import Array, Shape, Tensor
+from tinynet.graph.variable import Variable
+from tinynet.layers.base import Input, as_tensors, unmarked
+from tinynet.layers.network import Network, variables_in
+from tinynet.samples import as_samples, check_finite, common_length, several
+
+WEIGHTS, ORDER, TRAINING_NOISE, INFERENCE_NOISE = range(4)  # the independent streams that one seed gives
+
+
+class Inference:
+    """A network in inference mode for one set of input shapes."""
+
+    def __init__(self, network: "Runner", shapes: Sequence[Shape]) -> None:
+        self.inputs, traced = network.trace(shapes)
+        self.outputs, self.updates = resolve(unmarked(traced), network.inference_noise, training=False)
+        self._norms = foldable(self.outputs)
+        self._clock = -1
+        self._folded: tuple[Tensor, ...] = ()
+        self.executables: Cache[Executable] = Cache()
+
+    def folded(self) -> tuple[Tensor, ...]:
+        """The batch norms that fold, with the statistics as they are now."""
+        if self._norms and self._clock != Variable.clock:
+            self._clock, self._folded = Variable.clock, tuple(filter(folds_accurately, self._norms))
+        return self._folded
+
+    def program(self) -> Program:
+        outputs = fold_batch_norms(self.outputs, self.folded())
+        return Program(self.inputs, tuple(outputs), self.inputs, self.updates)
+
+
+class Runner(Network):
+    """A network with a seed and a back end."""
+
+    def __init__(
+        self,
+        inputs: Tensor | Sequence[Tensor],
+        outputs: Tensor | Sequence[Tensor],
+        *,
+        backend: str | Backend = "auto",
+        seed: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(inputs, outputs, name=name)
+        if not all(y.batched for y in self.outputs):
+            raise ValueError("each output of a model must have a value for each sample, so it must depend on an input")
+        self.seed = int(np.random.default_rng().integers(2**32)) if seed is None else checks.whole(seed, "seed", 0)
+        self.backend = get_backend(backend)
+        self.training_noise = RandomState((self.seed, TRAINING_NOISE))
+        self.inference_noise = RandomState((self.seed, INFERENCE_NOISE))
+        self._inferences: Cache[Inference] = Cache()
+        for position, variable in enumerate(variables_in(self.outputs)):
+            if not variable.version:
+                variable.initialize(np.random.default_rng((self.seed, WEIGHTS, position)))
+
+    def trace(self, shapes: Sequence[Shape]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """New inputs of the given shapes, and the outputs for them."""
+        inputs = tuple(map(Input, shapes))
+        try:
+            return inputs, as_tensors(self.forward(*inputs), "outputs")
+        except ValueError as error:
+            if tuple(shapes) == self.built_for:
+                raise
+            built, given = (", ".join(map(str, item)) for item in (self.built_for or (), shapes))
+            raise ValueError(f"the model was built for samples of {built} and cannot take {given}: {error}") from None
+
+    def inference(self, shapes: tuple[Shape, ...]) -> Inference:
+        return self._inferences.get(shapes, lambda: Inference(self, shapes))
+
+    def samples(self, x: Any, what: str = "x") -> list[Array]:
+        """The user's input arrays, each with a row for each sample."""
+        items = several(x, len(self.inputs), what)
+        return [as_samples(item, i.shape, what, any_size=True) for item, i in zip(items, self.inputs, strict=True)]
+
+    def predict(self, x: Any, batch_size: int | None = None) -> Any:
+        """The outputs for an array of samples (a tuple of arrays, for several inputs or outputs).
+
+        Without `batch_size` the back end picks the fastest. A model without dense layers takes any spatial size.
+        """
+        arrays = self.samples(x)
+        count = common_length(arrays)
+        inference = self.inference(tuple([array.shape[1:] for array in arrays]))
+        if count:
+            backend = self.backend
+            key = backend, inference.folded()
+            executable = inference.executables.get(key, lambda: backend.compile(inference.program()))
+            batch = None if batch_size is None else checks.whole(batch_size, "batch_size")
+            try:
+                results = executable.run(Data(arrays, count), batch)
+            except NonFiniteError:
+                for array in arrays:
+                    check_finite(array, "x")
+                raise
+        else:
+            results = [np.empty((0, *y.shape), np.float32) for y in inference.outputs]
+        return results[0] if self.single_output else tuple(results)

@@ -1,0 +1,1 @@
+"""Losses, optimizers, and the steps and loops that use them."""
