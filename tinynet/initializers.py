@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -36,7 +36,6 @@ class Default:
 class _Scaled:
     gain: float = 1.0
     normal: bool = False
-    variance: ClassVar[Callable[[Fans], float]]
 
     def __post_init__(self) -> None:
         checks.positive(self.gain, "gain")
@@ -44,25 +43,31 @@ class _Scaled:
 
     def __call__(self, rng: np.random.Generator, shape: Shape, fans: Fans) -> ArrayLike:
         unit = rng.standard_normal(shape) if self.normal else rng.uniform(-math.sqrt(3), math.sqrt(3), shape)
-        return unit * self.gain * math.sqrt(type(self).variance(fans))
+        return unit * self.gain * math.sqrt(self.variance(fans))
+
+    def variance(self, fans: Fans) -> float:
+        raise NotImplementedError
 
 
 class Xavier(_Scaled):
     """Variance gain²·2/(fan_in + fan_out); uniform, or with `normal=True` normal."""
 
-    variance = staticmethod(lambda fans: 2 / (fans.inputs + fans.outputs))
+    def variance(self, fans: Fans) -> float:
+        return 2 / (fans.inputs + fans.outputs)
 
 
 class He(_Scaled):
     """Variance gain²·2/fan_in; uniform, or with `normal=True` normal."""
 
-    variance = staticmethod(lambda fans: 2 / fans.stored)
+    def variance(self, fans: Fans) -> float:
+        return 2 / fans.stored
 
 
 class LeCun(_Scaled):
     """Variance gain²/fan_in; uniform, or with `normal=True` normal."""
 
-    variance = staticmethod(lambda fans: 1 / fans.stored)
+    def variance(self, fans: Fans) -> float:
+        return 1 / fans.stored
 
 
 @dataclass(frozen=True)

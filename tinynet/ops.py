@@ -1,7 +1,7 @@
 """The ops that layers and losses are made of.
 
-Shapes and axes are those of one sample: axis 0 is the channels. Tensors also take + - * / **, < > <= >= (giving 1 or 0),
-abs() and indexing.
+Shapes and axes are those of one sample: axis 0 is the channels. Tensors also take + - * / **, abs(), indexing,
+and < > <= >=, which give 1 or 0.
 """
 
 from tinynet.graph.activations import clip, hard_swish, leaky_relu, log_softmax, mish, relu, softmax, softplus

@@ -27,7 +27,7 @@ def _ready(array: Array) -> bool:
 
 def _converted(array: Array) -> Array:
     with np.errstate(over="ignore"):  # the check for finite values names the sample
-        return np.require(array, np.float32, "CA")
+        return np.require(array, np.float32, ["C", "A"])
 
 
 class Data:
@@ -57,7 +57,7 @@ class Executable(ABC):
 
     @abstractmethod
     def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:
-        """Run one step for each batch of the rows in `order` (int64; by default all, at least one). The last may be short.
+        """Run one step for each batch of the rows in `order` (int64; by default all), of which the last may be short.
 
         Returns a new array for each output: a row for each sample if it is batched, else a row for each step.
         Without a batch size, that is `DEFAULT_BATCH`, or whatever is fastest if the program is `separable`.

@@ -86,7 +86,7 @@ def _weight_gradient(wide: Array, narrow: Array, *, geometry: Geometry) -> Array
 
 def _chosen(taps: Array, geometry: Geometry) -> Array:
     numbers = np.arange(np.prod(geometry.weight_shape[2:])).reshape(-1, *[1] * len(geometry.axes))
-    return np.equal(taps[:, :, None], numbers)  # type: ignore[no-any-return]
+    return np.equal(taps[:, :, None], numbers)
 
 
 def _embed(x: Array, *, ranges: Sequence[range], shape: Sequence[int]) -> Array:

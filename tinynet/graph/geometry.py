@@ -65,7 +65,7 @@ class Geometry(NamedTuple):
 
 
 def table_array(table: Table) -> Array:
-    return np.frombuffer("".join(table).encode(), np.uint8).reshape(len(table), -1) == ord("1")
+    return np.equal(np.frombuffer("".join(table).encode(), np.uint8), ord("1")).reshape(len(table), -1)
 
 
 def table_rows(connected: Array) -> Table:

@@ -1,4 +1,4 @@
-"""int8 tensors. They go from `quantize` straight into a linear op with int8 weights, which gives its int32 sums as float32."""
+"""int8 tensors: they go from `quantize` straight into a linear op with int8 weights, which gives sums as float32."""
 
 from tinynet import checks
 from tinynet.graph.tensor import Spec, Tensor, primitive

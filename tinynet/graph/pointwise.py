@@ -56,8 +56,8 @@ divide = _pointwise("divide", 2, np.divide, lambda dy, y, a, b: (dy / b, -dy * y
 maximum = _pointwise("maximum", 2, np.maximum, lambda dy, y, a, b: _share(dy, a > b, equal(a, b)))
 minimum = _pointwise("minimum", 2, np.minimum, lambda dy, y, a, b: _share(dy, a < b, equal(a, b)))
 greater = _pointwise("greater", 2, np.greater, None)  # 1 or 0
-equal = _pointwise("equal", 2, np.equal, None)
-where = _pointwise(  # a where the condition is above zero, else b
+equal: Op[...] = _pointwise("equal", 2, np.equal, None)
+where: Op[...] = _pointwise(  # a where the condition is above zero, else b
     "where", 3, lambda c, a, b: np.where(c > 0, a, b), lambda dy, y, c, a, b: (None, where(c, dy, 0), where(c, 0, dy))
 )
 abs_ = _pointwise("abs", 1, np.abs, lambda dy, y, x: [dy * ((x > 0) - (x < 0))])

@@ -60,7 +60,7 @@ class Op(Generic[P]):
         return Tensor(self, inputs, attrs, like.shape, like.batched, like.dtype)
 
     def differentiate(self, rule: GradientRule) -> GradientRule:
-        """Register `rule(y, dy)`, which gives a gradient (or None) for each of `y.inputs`; broadcasting is undone for it."""
+        """Register `rule(y, dy)`, which gives a gradient or None for each of `y.inputs`, broadcast or not."""
         self.gradient = rule
         return rule
 
@@ -130,10 +130,10 @@ class Tensor:
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
     __gt__, __lt__ = _operator("greater"), _operator("greater", swap=True)
 
-    def __ge__(self, other: Operand) -> Tensor:
+    def __ge__(self, other: Tensor | float) -> Tensor:
         return 1.0 - (self < other)
 
-    def __le__(self, other: Operand) -> Tensor:
+    def __le__(self, other: Tensor | float) -> Tensor:
         return 1.0 - (self > other)
 
     def __neg__(self) -> Tensor:

@@ -22,7 +22,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 
 
 class Activation(Layer):
-    """A named function with its parameters: `Activation("leaky_relu", slope=0.2)`, `Activation("clip", low=0, high=1)`."""
+    """A named function with its parameters: `Activation("leaky_relu", slope=0.2)`."""
 
     def __init__(self, function: str, *, name: str | None = None, **parameters: float) -> None:
         super().__init__(name=name)

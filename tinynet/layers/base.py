@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import Any, Self, TypeVar, dataclass_transform
 
 from numpy.typing import ArrayLike
 
@@ -107,7 +107,7 @@ class Layer:
         fans: Fans | None = None,
         mask: Array | None = None,
     ) -> Variable:
-        """A variable that training moves. Entries where `mask` is False start at zero and are set to it on assignment."""
+        """A variable that training moves. Entries where `mask` is False are set to zero on any assignment."""
         return self._add(name, shape, init, fans, learned=True, mask=mask)
 
     def add_state(self, name: str, shape: int | Sequence[int], init: str | Initializer = "zeros") -> Variable:
@@ -193,12 +193,13 @@ def check_spatial(layer: Layer, x: Tensor, rank: int) -> None:
         )
 
 
-class _Draw(NamedTuple):
+@dataclass
+class _Draw:
     initializer: Initializer
     shape: Shape
     fans: Fans
 
-    def __call__(self, rng: Any) -> ArrayLike:
+    def __call__(self, rng: Any, /) -> ArrayLike:
         return self.initializer(rng, self.shape, self.fans)
 
 
@@ -211,7 +212,7 @@ def built_in(cls: type[L]) -> type[L]:
 
 
 class Weights:
-    """A layer attribute for the variable of the same name: reading gives a read-only snapshot, and assigning sets it."""
+    """A layer attribute for the variable of the same name: reading gives a read-only snapshot; assigning sets it."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name

@@ -159,7 +159,7 @@ class _Convolution(_Linear):
         return activate(op(x, *self.variables.values(), **self._geometry()), self.activation)
 
     def weight_image(self, **options: Any) -> "Image":
-        """A row of tiles per input channel and a column per output. `options` are those of `tn.pictures.weight_image`."""
+        """A row of tiles per input channel, a column per output. `options` are those of `tn.pictures.weight_image`."""
         weight = self.weight
         weight = weight.reshape(*weight.shape[:2], -1, weight.shape[-1])
         first, second = len(weight), weight.shape[1] * self.groups
@@ -213,7 +213,7 @@ class Deconv1D(_Deconvolution):
 
 @built_in
 class Deconv2D(_Deconvolution):
-    """Deconvolution (transposed convolution) on (channels, height, width). `weight` is (inputs, out_channels / groups, *kernel).
+    """Deconvolution on (channels, height, width). `weight` is (inputs, out_channels / groups, *kernel).
 
     Input cell i times tap t is added at i·stride + t·dilation. "valid" keeps all of that and `output_padding` cells
     more; explicit padding crops it; "same" gives n·stride cells, or `output_size`.
