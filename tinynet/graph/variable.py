@@ -59,8 +59,12 @@ class Variable(Tensor):
         self._host = aligned_zeros(shape, dtype)
         self._fetch: Callable[[Array], None] | None = None
 
+    def drawn(self, rng: np.random.Generator) -> Array:
+        """A fresh initial value, which is not stored."""
+        return np.broadcast_to(self.draw(rng) if self.draw else 0, self.shape)
+
     def initialize(self, rng: np.random.Generator) -> None:
-        self.value = np.broadcast_to(self.draw(rng) if self.draw else 0, self.shape)
+        self.value = self.drawn(rng)
 
     def host(self) -> Array:
         """The live array, up to date. Whoever writes to it calls `written`."""
