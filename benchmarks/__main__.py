@@ -20,6 +20,7 @@ from benchmarks.contenders import lineup
 from benchmarks.race import Race, Row, Settings
 from benchmarks.sweep import random_chain
 from benchmarks.task import Workload, on_gpu
+from benchmarks.worker import WorkerError
 from benchmarks.workloads import WORKLOADS
 
 
@@ -75,7 +76,10 @@ def main(argv: list[str]) -> int:
     baseline = "tinynet" if args.mode == "int8" else "torch" if gpu else None
     failed = False
     with closing(Race(settings, contenders)) as race:
-        backend, peak = race.worker(0, "tinynet").call("survey", args.backend, not gpu and args.mode != "int8")
+        try:
+            backend, peak = race.worker(0, "tinynet").call("survey", args.backend, not gpu and args.mode != "int8")
+        except WorkerError as error:
+            parser.error(str(error))
         print(f"`{parser.prog} {shlex.join(argv)}`\n\n{report.conditions(settings, contenders, backend, peak)}")
         for batch in args.batch or ([None] if training else [1, 256]):
             rows: list[Row] = []

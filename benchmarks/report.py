@@ -11,7 +11,7 @@ from benchmarks.race import Entry, Row, Settings
 
 
 def conditions(settings: Settings, contenders: Sequence[Contender], backend: str, peak: float | None) -> str:
-    frameworks = dict.fromkeys(contender.framework for contender in contenders)
+    frameworks = dict.fromkeys(contender.framework for contender in contenders if contender.framework != "tinynet")
     versions = [f"Python {platform.python_version()}", *(f"{name} {_version(name)}" for name in frameworks)]
     lines = [
         f"{_processor()}; threads: {settings.threads}" + (f"; FMA peak {peak:.0f} GFLOP/s." if peak else "."),
