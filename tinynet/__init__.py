@@ -12,7 +12,7 @@ from tinynet.layers.normalization import BatchNorm
 from tinynet.layers.pooling import AvgPool1D, AvgPool2D, MaxPool1D, MaxPool2D, Upsample2D
 from tinynet.layers.shaping import Flatten, Reshape
 from tinynet.layers.table import ConnectionTable
-from tinynet.models import Graph, Sequential
+from tinynet.models import Graph, Sequential, load
 from tinynet.training.losses import MAE, MSE, BinaryCrossEntropy, CrossEntropy, Loss
 from tinynet.training.optimizers import SGD, Adam, Optimizer
 
@@ -53,6 +53,7 @@ __all__ = [
     "Variable",
     "datasets",
     "initializers",
+    "load",
     "ops",
     "pictures",
 ]

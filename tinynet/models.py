@@ -1,13 +1,16 @@
 """The models that users build: `Graph`, and its chain case `Sequential`."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
 from tinynet.layers.base import Input, Layer
 from tinynet.layers.network import name_layers
 from tinynet.runner import Runner
+from tinynet.storage import ModelFile, save_model
+from tinynet.storage.atomic import PathLike
+from tinynet.storage.rules import MODELS
 from tinynet.training.fit import fit
 from tinynet.training.losses import Loss
 from tinynet.training.optimizers import Optimizer
@@ -35,6 +38,14 @@ class Graph(Runner):
         self.backend = get_backend(backend)
         return self
 
+    def save(self, path: PathLike) -> None:
+        """Write the graph and the weights to one safetensors file. If that fails, an earlier file stays whole."""
+        save_model(self, path)
+
+    def load_weights(self, path: PathLike) -> None:
+        """Take the weights and running statistics of a saved model that has the same structure."""
+        ModelFile(path).load_into(self, random_state=False)
+
 
 class Sequential(Graph):
     """A model whose layers each feed the next. Shapes are inferred and checked here."""
@@ -60,3 +71,11 @@ class Sequential(Graph):
             y = layer(y)
         super().__init__(x, y, backend=backend, seed=seed, name=name)
         self.layers = chain
+
+
+MODELS.update(Graph=Graph, Sequential=Sequential)
+
+
+def load(path: PathLike, backend: str | Backend = "auto") -> Graph:
+    """The model in a file that `save` or a checkpoint wrote. Loading runs no code from the file."""
+    return cast(Graph, ModelFile(path).build(backend))

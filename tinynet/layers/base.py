@@ -123,7 +123,7 @@ class Layer:
         if fans is None:
             inputs = math.prod(sizes[1:] or sizes)
             fans = Fans(inputs, math.prod(sizes[:1] + sizes[2:]), inputs)
-        self.variables[name] = Variable(name, sizes, _Draw(initializer, sizes, fans), **options)
+        self.variables[name] = Variable(name, sizes, Draw(initializer, sizes, fans), **options)
         return self.variables[name]
 
     def __call__(self, *inputs: Tensor | Sequence[Tensor], training: bool | None = None) -> Any:
@@ -132,7 +132,7 @@ class Layer:
         try:
             self.check_inputs(*tensors)
             if self.built_for is None:
-                self._build(tuple(x.shape for x in tensors))
+                self.build_for(tuple(x.shape for x in tensors))
             result = self.forward(*tensors)
         except LayerError:
             raise
@@ -147,7 +147,7 @@ class Layer:
             return layer_output(outputs[0], call=call, position=None)
         return tuple(layer_output(y, call=call, position=position) for position, y in enumerate(outputs))
 
-    def _build(self, shapes: tuple[Shape, ...]) -> None:
+    def build_for(self, shapes: tuple[Shape, ...]) -> None:
         before = dict(self.variables)
         try:
             self.build(*shapes)
@@ -194,7 +194,7 @@ def check_spatial(layer: Layer, x: Tensor, rank: int) -> None:
 
 
 @dataclass
-class _Draw:
+class Draw:
     initializer: Initializer
     shape: Shape
     fans: Fans

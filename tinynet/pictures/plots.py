@@ -1,0 +1,91 @@
+"""Charts, drawn with matplotlib (the `plot` extra). The figures belong to no window, so they need no display."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tinynet.extras import require
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MAX_NUMBERED = 20  # classes; beyond that, counts in the cells are too small to read
+_MAX_TICKS = 40
+
+
+def _figure(width: float, height: float) -> Figure:
+    figure: Any = require("matplotlib.figure", "plot").Figure((width, height), layout="constrained")
+
+    def png() -> bytes:  # a notebook shows figures by itself only once pyplot is in use
+        import io
+
+        figure.savefig(buffer := io.BytesIO(), format="png")
+        return buffer.getvalue()
+
+    figure._repr_png_ = png
+    return figure  # type: ignore[no-any-return]
+
+
+def _literal(text: object) -> str:
+    """Text that matplotlib will not read as a formula."""
+    return str(text).replace("$", r"\$")
+
+
+def loss_curves(history: Mapping[str, Sequence[float]]) -> Figure:
+    """A panel for each quantity over the epochs, with `val_NAME` beside `NAME`."""
+    panels: dict[str, dict[str, Sequence[float]]] = {}
+    for key, values in history.items():
+        if len(values):
+            panels.setdefault(key.removeprefix("val_"), {})["validation" if key[:4] == "val_" else "training"] = values
+    if not panels:
+        raise ValueError("the history is empty; train for at least one epoch first")
+    columns = min(len(panels), 3)
+    rows = math.ceil(len(panels) / columns)
+    figure = _figure(4.8 * columns, 3.4 * rows)
+    for place, (name, curves) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place)
+        for part, values in curves.items():
+            colour, marker = "C0" if part == "training" else "C1", "o" if len(values) <= 30 else ""
+            axes.plot(range(1, len(values) + 1), values, color=colour, marker=marker, markersize=4, label=part)
+        every = np.concatenate([np.asarray(values, float) for values in curves.values()])
+        if every.max() > 20 * every.min() > 0:
+            axes.set_yscale("log")
+        axes.set(xlabel="epoch", ylabel=_literal(name))
+        axes.xaxis.set_major_locator(require("matplotlib.ticker", "plot").MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.3)
+        axes.legend()
+    return figure
+
+
+def confusion_matrix(matrix: ArrayLike, labels: Sequence[object] | None = None) -> Figure:
+    """Counts with a row for each true class and a column for each predicted one. Colour is the share of the row."""
+    counts = np.asarray(matrix)
+    classes = len(counts) if counts.ndim else 0
+    if not classes or counts.shape != (classes, classes) or counts.dtype.kind not in "iuf":
+        raise ValueError(f"a confusion matrix is a square array of counts, not {counts.dtype} {counts.shape}")
+    if not (np.isfinite(counts) & (counts >= 0)).all():
+        raise ValueError("the counts of a confusion matrix must be finite and not negative")
+    names = [_literal(label) for label in (range(classes) if labels is None else labels)]
+    if len(names) != classes:
+        raise ValueError(f"the matrix has {classes} classes, but there are {len(names)} labels")
+    totals = counts.sum(1, keepdims=True)
+    shares = counts / np.where(totals, totals, 1)
+    side = min(2.5 + 0.4 * classes, 10)
+    figure = _figure(side + 1, side)
+    axes = figure.add_subplot()
+    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the true class", shrink=0.8)
+    ticks = slice(None, None, math.ceil(classes / _MAX_TICKS))
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    axes.set_xticks(range(classes)[ticks], names[ticks], **(slant if max(map(len, names)) > 2 else {}))
+    axes.set_yticks(range(classes)[ticks], names[ticks])
+    axes.set(xlabel="predicted", ylabel="true")
+    if classes <= _MAX_NUMBERED:
+        for row, column in np.argwhere(counts):
+            colour = "white" if shares[row, column] > 0.5 else "black"
+            axes.text(column, row, f"{counts[row, column]:g}", ha="center", va="center", color=colour, fontsize=8)
+    return figure

@@ -1,0 +1,146 @@
+"""A model as JSON and arrays."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tinynet.graph.tensor import Array, Tensor, constant
+from tinynet.graph.variable import Variable
+from tinynet.layers.base import Call, Draw, Layer, layer_output
+from tinynet.layers.network import Network, call_inputs
+from tinynet.runner import Runner
+from tinynet.storage.recording import RecordedLayer, Recording, Specs, class_name, record, recording_of, specs_of
+from tinynet.storage.rules import MODELS, check_float, check_op, check_size
+from tinynet.storage.values import encode, encode_all, is_built_in
+
+
+def is_model(layer: Layer) -> bool:
+    """Whether a layer is a model that does just what its graph says."""
+    return isinstance(layer, Runner) and type(layer).forward is Network.forward
+
+
+def noise_variables(model: Runner) -> list[Variable]:
+    return [v for state in (model.training_noise, model.inference_noise) for v in (state.stream, state.step)]
+
+
+class Description:
+    """`document` lists a model's variables and layers; `variables` and `layers` are the objects, in that order."""
+
+    def __init__(self, model: Runner) -> None:
+        if not is_model(model):
+            raise TypeError(f"{type(model).__name__} overrides forward; write it as a tn.Layer inside a model instead")
+        self.arrays: dict[str, Array] = {}
+        self.variables: dict[Variable, int] = {}
+        self.layers: dict[Layer, int] = {}
+        self.document: dict[str, list[Any]] = {"variables": [], "layers": []}
+        self._uses: dict[Layer, dict[Specs, Recording]] = {}
+        self._visit(model, specs_of(model.inputs))
+        # Built-in layers make their own variables, so they come before any other layer that reads those.
+        for layer in [*filter(is_built_in, self._uses), model]:
+            self._layer(layer)
+        check_size(self.document["layers"])
+
+    def store(self, array: Array, wanted: str = "constant") -> str:
+        key = wanted.encode(errors="replace").decode()
+        while key in self.arrays:
+            key += f"#{len(self.arrays)}"
+        self.arrays[key] = array
+        return key
+
+    def _visit(self, layer: Layer, specs: Specs) -> None:
+        """Find every layer, and each set of shapes at which it is used."""
+        uses = self._uses.setdefault(layer, {})
+        if is_built_in(layer) or specs in uses:
+            return
+        if isinstance(layer, Runner) and is_model(layer):
+            networks: list[Network] = [layer]
+            uses[specs] = Recording(layer, True)
+        else:
+            uses[specs] = recording_of(layer, specs)
+            networks = [r.network for r in self._recordings(layer)]
+        if specs_of(uses[specs].network.inputs) != specs:
+            networks.append(record(uses[specs].network, specs))
+        for network in networks:
+            for node in network.nodes:
+                if node.op is layer_output:
+                    self._visit(node.attrs["call"].layer, specs_of(call_inputs(node)))
+
+    def _recordings(self, layer: Layer) -> list[Recording]:
+        return list(layer.recordings if isinstance(layer, RecordedLayer) else self._uses[layer].values())
+
+    def _variable(self, variable: Variable, owner: str, *, own: bool = True) -> int:
+        """`own` is False where the owner makes the variable, so that only its value is needed."""
+        if variable not in self.variables:
+            if variable.draw and not variable.version:
+                raise ValueError(f"{owner} gets new weights on every call; create layers in __init__, not in forward")
+            value = variable.host()
+            if not np.isfinite(value).all():
+                raise ValueError(f"{variable.name} of {owner} holds NaN or infinity")
+            entry: dict[str, Any] = {"array": self.store(value, f"{owner}.{variable.name}")}
+            if own:
+                entry |= {"name": variable.name, "learned": variable.learned}
+                if variable.mask is not None:
+                    entry["mask"] = self.store(np.asarray(variable.mask, bool), f"{entry['array']}.mask")
+                if isinstance(draw := variable.draw, Draw):
+                    entry |= {"init": encode(draw.initializer, self.store), "fans": encode(draw.fans, self.store)}
+            self.variables[variable] = len(self.variables)
+            self.document["variables"].append(entry)
+        return self.variables[variable]
+
+    def _layer(self, layer: Layer) -> int:
+        if layer in self.layers:
+            return self.layers[layer]
+        label, built_in = layer.label, is_built_in(layer)
+        entry: dict[str, Any] = {"name": layer.name, "trainable": bool(layer.trainable)}
+        entry["variables"] = {name: self._variable(v, label, own=not built_in) for name, v in layer.variables.items()}
+        if built_in:
+            entry |= {"class": class_name(layer), "built_for": layer.built_for}
+            entry["settings"] = encode_all(layer.settings(), self.store)
+        elif isinstance(layer, Runner) and is_model(layer):
+            noise = [self._variable(variable, label, own=False) for variable in noise_variables(layer)]
+            entry |= {"seed": layer.seed, "noise": noise}
+            if isinstance(layer, MODELS["Sequential"]):
+                chain = [self._layer(item) for item in layer.layers]
+                entry |= {"class": "Sequential", "built_for": layer.built_for, "chain": chain}
+            else:
+                entry |= {"class": "Graph", "bodies": [self._body(layer, label)]}
+        else:
+            bodies = [self._body(r.network, label) | {"any_size": r.any_size} for r in self._recordings(layer)]
+            entry |= {"class": "Recorded", "recorded_from": class_name(layer), "bodies": bodies}
+        self.layers[layer] = len(self.layers)
+        self.document["layers"].append(entry)
+        return self.layers[layer]
+
+    def _body(self, network: Network, owner: str) -> dict[str, Any]:
+        references: dict[Tensor, Any] = {x: number for number, x in enumerate(network.inputs)}
+        calls: dict[Call, int] = {}
+        nodes: list[dict[str, Any]] = []
+        for node in network.nodes:
+            number, inputs = len(network.inputs) + len(nodes), [references[x] for x in call_inputs(node)]
+            if node.op is not layer_output:
+                references[node] = number
+                nodes.append(self._node(node, inputs, owner))
+                continue
+            call, position = node.attrs["call"], node.attrs["position"]
+            if call not in calls:
+                check_float(call.inputs)
+                calls[call] = number
+                nodes.append({"layer": self._layer(call.layer), "inputs": inputs, "training": call.training})
+            references[node] = calls[call] if position is None else [calls[call], position]
+        check_float(network.outputs)
+        return {
+            "inputs": [{"sample": x.shape, "batched": x.batched} for x in network.inputs],
+            "nodes": nodes,
+            "outputs": [references[y] for y in network.outputs],
+            "single": network.single_output,
+        }
+
+    def _node(self, node: Tensor, inputs: list[Any], owner: str) -> dict[str, Any]:
+        if isinstance(node, Variable):
+            return {"variable": self._variable(node, owner)}
+        if node.op is constant:
+            value = node.attrs["value"]
+            return {"constant": float(value) if not value.ndim and math.isfinite(value) else encode(value, self.store)}
+        check_op(node.op, node.inputs)
+        return {"op": node.op.name, "inputs": inputs, "settings": encode_all(node.attrs, self.store)}

@@ -1,0 +1,112 @@
+"""Saving a model, and the two things to do with a saved one: build it, or load its values into a model."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from tinynet.backends import get_backend
+from tinynet.backends.base import Backend
+from tinynet.graph.tensor import Array
+from tinynet.runner import Runner
+from tinynet.storage import container
+from tinynet.storage.atomic import PathLike
+from tinynet.storage.building import Builder, check_value
+from tinynet.storage.describing import Description, noise_variables
+
+# Two models may differ in these, and in initialisers, and still have the same structure.
+_INCIDENTAL = {"name", "array", "trainable", "seed", "built_for", "sample", "recorded_from", "any_size"}
+
+
+def save_model(
+    model: Runner, path: PathLike, *, arrays: Mapping[str, Array] | None = None, metadata: Any = None
+) -> None:
+    """Write a model atomically. A checkpoint adds named `arrays` and any JSON `metadata` (without NaN or infinity)."""
+    description = Description(model)
+    keys = {name: description.store(array, f"extra.{name}") for name, array in (arrays or {}).items()}
+    extra = {"arrays": keys, "metadata": metadata}
+    container.write(path, description.document | {"extra": extra}, description.arrays)
+
+
+def _structure(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _structure(item) for key, item in value.items() if key not in _INCIDENTAL and "init" not in key}
+    return [_structure(item) for item in value] if isinstance(value, list) else value
+
+
+def _difference(saved: Any, ours: Any) -> str:
+    if not saved or not ours:
+        return "the file has " + ("more" if saved else "fewer") + " layers than the model"
+    theirs, mine = (_structure({"class": entry["class"], **entry.get("settings", {})}) for entry in (saved, ours))
+    key = next((key for key in theirs | mine if theirs.get(key) != mine.get(key)), None)
+    how = f"has {key} {mine.get(key)!r}, not {theirs.get(key)!r}" if key else "has other ops, shapes or connections"
+    return f"the model's {ours['name'] or ours['class']} {how} as in the file"
+
+
+class ModelFile:
+    """A model file, read whole and checked against its checksum. `arrays` and `metadata` are a checkpoint's extras."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = os.fspath(path)
+        with self._blamed():
+            self._document, self._arrays = container.read(self.path)
+            extra = self._document["extra"]
+            self.arrays: dict[str, Array] = {name: self._arrays.pop(key) for name, key in extra["arrays"].items()}
+            self.metadata: Any = extra["metadata"]
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        """JSON of the wrong form fails in many ways; each becomes one short error that names the file."""
+        try:
+            yield
+        except ValueError as error:
+            cause = str(error)
+        except RecursionError:
+            cause = "its graph is nested too deeply"
+        except KeyError as error:
+            cause = f"it is inconsistent: {error} is missing"
+        except (TypeError, LookupError, AttributeError, ArithmeticError) as error:
+            cause = f"it is inconsistent: {error}"
+        except MemoryError as error:
+            raise MemoryError(f"cannot load {self.path}: it needs more memory than there is ({error})") from None
+        else:
+            return
+        raise ValueError(f"cannot load {self.path}: {cause[:600]}") from None
+
+    def build(self, backend: str | Backend = "auto") -> Runner:
+        """The model as it was saved."""
+        builder = Builder(self._document, self._arrays, get_backend(backend))
+        with self._blamed():
+            return builder.build()
+
+    def load_into(self, model: Runner, *, random_state: bool = True) -> None:
+        """Give a model of the same structure the file's values and, with `random_state`, its seed and noise counters.
+
+        Names, initialisers and what is frozen may differ, and stay. After an error nothing has changed.
+        """
+        description = Description(model)
+        ours = json.loads(json.dumps(description.document["layers"]))
+        with self._blamed():
+            for saved, entry in zip_longest(self._document["layers"], ours):
+                if _structure(saved) != _structure(entry):
+                    raise ValueError(f"it holds another model: {_difference(saved, entry)}")
+            keys = [entry["array"] for entry in self._document["variables"]]
+            values = {variable: self._arrays[keys[number]] for variable, number in description.variables.items()}
+            for (variable, array), key in zip(values.items(), keys, strict=True):
+                check_value(variable, array, key)
+                if not np.isfinite(array).all():
+                    raise ValueError(f"array {key!r} holds NaN or infinity")
+            entries = zip(description.layers, self._document["layers"], strict=True)
+            seeds = {layer: abs(int(e["seed"])) for layer, e in entries if isinstance(layer, Runner) and "seed" in e}
+        for runner, seed in seeds.items():
+            if random_state:
+                runner.seed = seed
+            else:
+                for variable in noise_variables(runner):
+                    del values[variable]
+        for variable, array in values.items():
+            variable.value = array

@@ -1,0 +1,63 @@
+"""What a model file may hold. Saving keeps to the same rules as loading, so what is saved can be loaded."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from tinynet import checks
+from tinynet.graph.convolution import conv, deconv, dense
+from tinynet.graph.integer import quantize
+from tinynet.graph.modes import by_mode, random, track
+from tinynet.graph.movement import concat, reshape, transpose
+from tinynet.graph.pointwise import POINTWISE
+from tinynet.graph.reductions import batch_size
+from tinynet.graph.tensor import Op, Tensor
+from tinynet.layers.base import layer_output
+
+T = TypeVar("T")
+
+MAX_STEPS = 50_000  # uses of a tensor by an op or a layer, counted again for each model or layer around it
+MAX_DEPTH = 32  # of layers within layers
+
+# `tinynet.models` enters Graph and Sequential here, as it is above this package.
+MODELS: dict[str, Any] = {}
+
+# The other primitives take geometries and ranges on trust, and only composites, which check theirs, may make them.
+_CHECKED_PRIMITIVES = {reshape, transpose, concat, by_mode, track, random, batch_size, quantize}
+
+
+def check_op(op: Op[...], inputs: Sequence[Tensor]) -> None:
+    ours = op.rule.__module__.startswith("tinynet.") and op is not layer_output
+    if not (ours and (op.composite or op in POINTWISE or op in _CHECKED_PRIMITIVES)):
+        raise ValueError(f"the op {op.name} is not one of tn.ops, so a model file cannot hold it")
+    check_float(inputs[2:] if op in (dense, conv, deconv) else inputs)
+
+
+def check_float(tensors: Sequence[Tensor]) -> None:
+    if any(x.dtype != "float32" for x in tensors):
+        raise ValueError("int8 values may only be the input and weights of dense, conv and deconv")
+
+
+def earlier(items: Sequence[T], number: object, what: str) -> T:
+    """An item by its number. Entries refer only to those before them, so a file holds no cycle."""
+    position = checks.whole(number, f"the number of a {what}", 0)
+    if position >= len(items):
+        raise ValueError(f"it refers to {what} {position}, but there are only {len(items)} before it")
+    return items[position]
+
+
+def check_size(layers: Sequence[Mapping[str, Any]]) -> None:
+    """Bound the work of tracing before any is done: a few nested layers can stand for billions of ops."""
+    measures: list[tuple[int, int]] = []
+    total = 0
+    for entry in layers:
+        bodies = entry.get("bodies", ())
+        nodes = [node for body in bodies for node in body["nodes"]] + [{"layer": n} for n in entry.get("chain", ())]
+        called = [earlier(measures, node["layer"], "layer") for node in nodes if "layer" in node]
+        steps = sum(len(body["inputs"]) + len(body["outputs"]) for body in bodies)
+        steps += sum(max(1, len(node.get("inputs", ()))) for node in nodes) + sum(size for size, _ in called)
+        measures.append((steps, 1 + max((depth for _, depth in called), default=0)))
+        total += max(steps, 1)
+        if measures[-1][1] > MAX_DEPTH:
+            raise ValueError(f"layers are nested more than {MAX_DEPTH} deep, which is the limit for a model file")
+        if total > MAX_STEPS:
+            raise ValueError(f"the graph has more than {MAX_STEPS:,} steps, which is the limit for a model file")
