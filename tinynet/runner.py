@@ -58,8 +58,12 @@ class Runner(Network):
         super().__init__(inputs, outputs, name=name)
         if not all(y.batched for y in self.outputs):
             raise ValueError("each output of a model must have a value for each sample, so it must depend on an input")
-        self.seed = int(np.random.default_rng().integers(2**32)) if seed is None else checks.whole(seed, "seed", 0)
         self.backend = get_backend(backend)
+        self.start(seed)
+
+    def start(self, seed: int | None) -> None:
+        """Begin the random streams of a seed, and draw each variable that has no value yet."""
+        self.seed = int(np.random.default_rng().integers(2**32)) if seed is None else checks.whole(seed, "seed", 0)
         self.training_noise = RandomState((self.seed, TRAINING_NOISE))
         self.inference_noise = RandomState((self.seed, INFERENCE_NOISE))
         self._inferences: Cache[Inference] = Cache()

@@ -83,5 +83,8 @@ class Backend(ABC):
         """Wrap data that many runs will read unchanged; a back end with memory of its own may move it there."""
         return Data(arrays, count)
 
+    def __deepcopy__(self, memo: object) -> "Backend":
+        return self  # a copy of a model runs on the same hardware
+
     def __repr__(self) -> str:
         return f"<Backend {self.description}>"

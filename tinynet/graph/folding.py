@@ -9,7 +9,7 @@ from tinynet.graph.movement import reshape
 from tinynet.graph.normalization import batch_norm_inference
 from tinynet.graph.pointwise import sqrt
 from tinynet.graph.rewrite import consumers
-from tinynet.graph.tensor import Tensor, as_tensor, topological
+from tinynet.graph.tensor import Shape, Tensor, as_tensor, topological
 from tinynet.graph.variable import Variable
 
 # Folding adds mean·gain to sums that it then cancels from, which costs that many roundings of a unit output.
@@ -39,19 +39,22 @@ def folds_accurately(norm: Tensor) -> bool:
     return bool(np.all(np.square(mean * scale) <= _LARGEST_OFFSET**2 * (variance + norm.attrs["eps"])))
 
 
+def by_output(linear: Tensor) -> Shape:
+    """A shape for a linear op's weights in which axes 0 and 2 together count its output channels."""
+    weight = linear.inputs[1]
+    if linear.op is not deconv:
+        return 1, 1, weight.shape[0], -1
+    groups = linear.attrs["groups"]  # weights are (groups · inputs, outputs of the group, ...)
+    return groups, weight.shape[0] // groups, weight.shape[1], -1
+
+
 def _folded(norm: Tensor) -> Tensor:
     linear, scale, shift, mean, variance = norm.inputs
     x, weight, *bias = linear.inputs
     gain = scale / sqrt(variance + norm.attrs["eps"])
-    if linear.op is deconv:  # weights are (groups · inputs, outputs of the group, ...)
-        groups = linear.attrs["groups"]
-        split, gains = (
-            (groups, -1, weight.shape[1], weight.size // weight.shape[0] // weight.shape[1]),
-            (groups, 1, -1, 1),
-        )
-    else:
-        split, gains = (1, 1, weight.shape[0], -1), (1, 1, -1, 1)
-    weight = reshape(reshape(weight, shape=split) * reshape(gain, shape=gains), shape=weight.shape)
+    split = by_output(linear)
+    gains = reshape(gain, shape=(split[0], 1, -1, 1))
+    weight = reshape(reshape(weight, shape=split) * gains, shape=weight.shape)
     return linear.op(x, weight, ((bias[0] if bias else as_tensor(0.0)) - mean) * gain + shift, **linear.attrs)
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -61,7 +61,10 @@ class Variable(Tensor):
 
     def drawn(self, rng: np.random.Generator) -> Array:
         """A fresh initial value, which is not stored."""
-        return np.broadcast_to(self.draw(rng) if self.draw else 0, self.shape)
+        return self.masked(np.broadcast_to(self.draw(rng) if self.draw else 0, self.shape))
+
+    def masked(self, array: Array) -> Array:
+        return array if self.mask is None else np.where(self.mask, array, 0)
 
     def initialize(self, rng: np.random.Generator) -> None:
         self.value = self.drawn(rng)
@@ -98,8 +101,21 @@ class Variable(Tensor):
             array = array.astype(self.dtype, copy=False)
         if not np.isfinite(array).all():
             raise ValueError(f"the new value of {self.name} holds NaN or infinity")
-        self._host[...] = array if self.mask is None else np.where(self.mask, array, 0)
+        self._host[...] = self.masked(array)
         self.written()
+
+    def __getstate__(self) -> dict[str, Any]:
+        slots = {name: getattr(self, name) for name in Tensor.__slots__}
+        return slots | vars(self) | {"_host": self.host() if self.version else None, "_fetch": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy has aligned memory of its own, and a version from this process's clock."""
+        for name, item in state.items():
+            setattr(self, name, item)
+        self._host = aligned_zeros(self.shape, self.dtype)
+        if self.version:
+            self._host[...] = state["_host"]
+            self.written()
 
     def __repr__(self) -> str:
         return f"<Variable {self.name} {self.shape}>"

@@ -1,6 +1,6 @@
 """A graph of layers and ops that is itself a layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tinynet.graph.tensor import Tensor, input_, topological
@@ -48,18 +48,23 @@ class Network(Layer):
         if len(inputs) != len(self.inputs):
             raise ValueError(f"it takes {len(self.inputs)} inputs, not {len(inputs)}")
 
-    def replay(self, inputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
-        """For each input and node, what it is with new inputs."""
+    def replay(
+        self,
+        inputs: Sequence[Tensor],
+        layer_for: Callable[[Call, list[Tensor]], Layer] = lambda call, inputs: call.layer,
+        visit: Callable[[Tensor], Tensor] = lambda node: node,
+    ) -> dict[Tensor, Tensor]:
+        """For each input and node, what it is with new inputs. The two functions may replace layers and ops."""
         values = dict(zip(self.inputs, inputs, strict=True))
         results: dict[Call, Any] = {}
         for node in self.nodes:
             sources = [values[x] for x in call_inputs(node)]
             if node.op is not layer_output:
-                values[node] = node.with_inputs(sources)
+                values[node] = visit(node.with_inputs(sources))
                 continue
             call: Call = node.attrs["call"]
             if call not in results:
-                results[call] = call.layer(*sources, training=call.training)
+                results[call] = layer_for(call, sources)(*sources, training=call.training)
             position = node.attrs["position"]
             values[node] = results[call] if position is None else results[call][position]
         return values
@@ -67,6 +72,13 @@ class Network(Layer):
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         values = self.replay(inputs)
         return values[self.outputs[0]] if self.single_output else tuple(values[y] for y in self.outputs)
+
+    def __getstate__(self) -> tuple[list[Tensor], dict[str, Any]]:
+        # With every tensor listed after its inputs, pickle and deepcopy need not recurse along the whole graph.
+        return topological(self.outputs, (), lambda node: (*call_inputs(node), *node.inputs)), vars(self)
+
+    def __setstate__(self, state: tuple[list[Tensor], dict[str, Any]]) -> None:
+        vars(self).update(state[1])
 
 
 def layers_in(outputs: Sequence[Tensor]) -> list[Layer]:

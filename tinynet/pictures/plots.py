@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -22,8 +23,6 @@ def _figure(width: float, height: float) -> Figure:
     figure: Any = require("matplotlib.figure", "plot").Figure((width, height), layout="constrained")
 
     def png() -> bytes:  # a notebook shows figures by itself only once pyplot is in use
-        import io
-
         figure.savefig(buffer := io.BytesIO(), format="png")
         return buffer.getvalue()
 

@@ -83,7 +83,7 @@ class Description:
                 if variable.mask is not None:
                     entry["mask"] = self.store(np.asarray(variable.mask, bool), f"{entry['array']}.mask")
                 if isinstance(draw := variable.draw, Draw):
-                    entry |= {"init": encode(draw.initializer, self.store), "fans": encode(draw.fans, self.store)}
+                    entry |= {"init": encode(draw.initializer, self.store), "fans": list(map(float, draw.fans))}
             self.variables[variable] = len(self.variables)
             self.document["variables"].append(entry)
         return self.variables[variable]

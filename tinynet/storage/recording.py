@@ -141,7 +141,7 @@ def _reads_sizes(layer: Layer) -> bool:
     """
     functions: list[Any] = [type(layer).forward]
     for function in functions:
-        if not isinstance(function, FunctionType) or function.__module__.startswith("tinynet."):
+        if not isinstance(function, FunctionType) or str(function.__module__).startswith("tinynet."):
             continue
         code = list(_instructions(function.__code__))
         for before, this, after in zip(code, code[1:], code[2:], strict=False):
