@@ -27,6 +27,10 @@ def layers(name, shape, batch, *chain, **options):
     return Case(name, [shape], batch, list(chain), **options)
 
 
+def side_by_side(name, shape, batch, *parts, **options):
+    return Case(name, [shape], batch, list(parts), lambda f, x: tuple(layer(x) for layer in f), **options)
+
+
 def formula(name, shapes, batch, function, twin, parameters=(), **options):
     return Case(name, shapes, batch, [Formula(function, twin, parameters)], has_twin=twin is not None, **options)
 
@@ -123,6 +127,58 @@ LAYERS = [
         layers(name, (3, 11), batch, tn.Activation(name), spread=5)
         for name, batch in [("relu6", 50), ("mish", 17), ("hard_swish", 16), ("sigmoid", 15), ("tanh", 1)]
     ),
+    side_by_side(
+        "smooth-activations",
+        (3, 33),
+        17,
+        *map(tn.Activation, ["elu", "selu", "gelu", "silu", "softplus", "softsign", "asinh"]),
+        tn.Activation("elu", alpha=0.3),
+        spread=3,
+    ),
+    layers("fused-smooth", (3, 5, 6), 16, tn.Conv2D(9, 3, activation="gelu"), tn.Deconv2D(4, 2, activation="silu")),
+    side_by_side("prelu", (5, 3, 4), 15, tn.PReLU(), tn.PReLU(-0.1, shared=True)),
+    layers("dropout", (3, 17), 50, tn.Dropout(0.3), tn.Conv1D(4, 3), tn.Dropout(0.5), has_twin=False),
+    side_by_side("scalings", (3, 4, 5), 17, tn.ScaleShift(2, 1), tn.Normalize([1, 2, 3], 4), tn.Power(3, scale=0.5)),
+    Case(
+        "add-concat-slice",
+        [(4, 3, 5)] * 2,
+        16,
+        [tn.Add(activation="relu"), tn.Concat(), tn.Slice(1, -2, 2), tn.Slice(step=-2, axis=2), tn.Concat(1)],
+        lambda f, a, b: (f[2](f[1](f[0](a, b, a), b)), f[3](f[4](a, b))),
+    ),
+    layers("pad-and-crop", (2, 4, 5), 15, tn.ZeroPad2D(((1, 0), 2)), tn.Crop2D((1, (0, 3)))),
+    side_by_side("signal-shapes", (6, 17), 1, tn.ZeroPad1D(2), tn.Crop1D(((3, 1),)), tn.PixelShuffle(3)),
+    side_by_side("global-pools", (9, 5, 7), 17, tn.GlobalAvgPool2D(), tn.GlobalMaxPool2D()),
+    side_by_side("global-pools-1d", (3, 33), 50, tn.GlobalAvgPool1D(), tn.GlobalMaxPool1D()),
+    Case(
+        "max-unpool",
+        [(3, 7, 9)],
+        17,
+        [tn.MaxPool2D((2, 3), positions=True), tn.Conv2D(3, 1), tn.MaxUnpool2D((2, 3))],
+        lambda f, x: f[2](f[1]((pooled := f[0](x))[0]), pooled[1], x),
+    ),
+    Case(
+        "max-unpool-overlapping",  # PyTorch keeps an arbitrary one of the values that meet in a cell
+        [(2, 17)],
+        15,
+        [tn.MaxPool1D(3, stride=2, padding=1, positions=True), tn.MaxUnpool1D(3, stride=2, padding=1)],
+        has_twin=False,
+    ),
+    layers("avg-unpool", (3, 4, 5), 16, tn.AvgUnpool2D((3, 2), stride=2, padding=(1, 0))),
+    layers("subsample", (6, 8, 9), 50, tn.Subsample2D(2, activation="tanh")),
+    side_by_side(
+        "upsample-1d", (3, 9), 15, tn.Upsample1D(3), tn.Upsample1D(4, mode="linear"), tn.AvgUnpool1D(2, padding=0)
+    ),
+    layers("bilinear", (3, 5, 4), 17, tn.Upsample2D((2, 3), mode="bilinear")),
+    layers("bilinear-one-row", (2, 1, 3), 1, tn.Upsample2D((5, 1), mode="bilinear")),
+    layers("pixel-shuffle", (12, 3, 5), 16, tn.PixelShuffle(2)),
+    side_by_side(
+        "local-response", (7, 3, 4), 15, tn.LocalResponseNorm(5), tn.LocalResponseNorm(2, alpha=2, beta=0.6, k=0.5)
+    ),
+    side_by_side("l2-norm", (5, 3, 4), 17, tn.L2Norm(), tn.L2Norm(2, eps=1.5)),
+    side_by_side("group-norm", (6, 5, 3), 17, tn.GroupNorm(2, activation="relu"), tn.GroupNorm(6), tn.GroupNorm(1)),
+    side_by_side("layer-norm", (5, 3, 4), 16, tn.LayerNorm(), tn.LayerNorm(None, eps=0.1)),
+    side_by_side("norms-on-vectors", (33,), 50, tn.LayerNorm(activation="tanh"), tn.GroupNorm(3)),
 ]
 
 

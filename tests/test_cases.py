@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
+import tinynet as tn
 from tests.cases import CASES
 from tests.parity import Trial, assert_close, check_backend, definition, numbered, several
 from tests.support import require
-from tinynet.gradient_check import gradient_check
 from tinynet.graph import modes
 from tinynet.graph.rewrite import lower
 from tinynet.graph.tensor import OPS, topological
+from tinynet.layers.base import BUILT_IN
 
 
 def each(cases):
@@ -24,7 +25,7 @@ def test_back_end_matches_the_definition(case, backend):
 @each([case for case in CASES if case.trains])
 def test_definition_matches_finite_differences(case):
     trial = Trial(case, "numpy")
-    assert gradient_check(trial.net, *(x[:4] for x in trial.x)) <= 1e-5
+    assert tn.gradient_check(trial.net, *(x[:4] for x in trial.x)) <= 1e-5
 
 
 @each([case for case in CASES if case.has_twin])
@@ -58,6 +59,10 @@ def test_the_table_reaches_every_primitive_op():
         reached |= {node.op for node in topological(lower(tensors))}
     primitives = {op for op in OPS.values() if not op.composite and op.rule.__module__.startswith("tinynet.")}
     assert primitives - reached == {modes.by_mode, modes.track, modes.random}  # replaced before a back end sees them
+
+
+def test_the_table_holds_every_built_in_layer():
+    assert set(BUILT_IN) - {type(layer).__name__ for case in CASES for layer in case.layers} == set()
 
 
 def test_the_comparison_rejects_small_errors_and_nan():

@@ -93,7 +93,44 @@ def windows(layer, x):
 
 
 def max_pool(layer, x):
-    return spatial("max_pool", x)(padded_for(x, layer.padding, *windows(layer, x), -math.inf), *windows(layer, x))
+    x = padded_for(x, layer.padding, *windows(layer, x), -math.inf)
+    return spatial("max_pool", x)(x, *windows(layer, x), return_indices=layer.positions)
+
+
+def max_unpool(layer, x, indices, *like):
+    """Only for windows without padding, which `max_pool` above counts among its indices."""
+    return spatial("max_unpool", x)(x, indices, *windows(layer, x), output_size=like[0].shape[2:] if like else None)
+
+
+def avg_unpool(layer, x):
+    size, stride = windows(layer, x)
+    ones = x.new_ones(x.shape[1], 1, *size)
+    return spatial("conv_transpose", x)(x, ones, None, stride, per_axis(layer.padding, x), groups=x.shape[1])
+
+
+def pixel_shuffle(layer, x):
+    return F.pixel_shuffle(x, layer.scale) if x.ndim == 4 else x.unflatten(1, (-1, layer.scale)).mT.flatten(2)
+
+
+def scale_shift(layer, x, weight, bias):
+    return x * per_channel(weight, x) + per_channel(bias, x)
+
+
+def layer_norm(layer, x, weight, bias):
+    if layer.axis is None:
+        return F.layer_norm(x, weight.shape, weight, bias, layer.eps)
+    return F.layer_norm(x.movedim(layer.axis + 1, -1), weight.shape, weight, bias, layer.eps).movedim(
+        -1, layer.axis + 1
+    )
+
+
+def sliced(layer, x):
+    picked = range(x.shape[layer.axis + 1])[layer.start : layer.stop : layer.step]
+    return x.index_select(layer.axis + 1, torch.tensor(picked))
+
+
+def normalize(layer, x):
+    return (x - per_channel(x.new_tensor(layer.mean), x)) / per_channel(x.new_tensor(layer.std), x)
 
 
 def avg_pool(layer, x):
@@ -110,7 +147,26 @@ TWINS = {
     "deconv": deconv,
     "maxpool": max_pool,
     "avgpool": avg_pool,
-    "upsample": lambda layer, x: F.interpolate(x, scale_factor=per_axis(layer.scale, x)),
+    "maxunpool": max_unpool,
+    "avgunpool": avg_unpool,
+    "subsample": lambda layer, x, *affine: scale_shift(layer, F.avg_pool2d(x, *windows(layer, x)), *affine),
+    "globalavgpool": lambda layer, x: spatial("adaptive_avg_pool", x)(x, 1).flatten(1),
+    "globalmaxpool": lambda layer, x: spatial("adaptive_max_pool", x)(x, 1).flatten(1),
+    "upsample": lambda layer, x: F.interpolate(x, scale_factor=per_axis(layer.scale, x), mode=layer.mode),
+    "pixelshuffle": pixel_shuffle,
+    "groupnorm": lambda layer, x, *affine: F.group_norm(x, layer.groups, *affine, layer.eps),
+    "layernorm": layer_norm,
+    "l2norm": lambda layer, x: F.normalize(x, dim=layer.axis + 1, eps=layer.eps),
+    "localresponsenorm": lambda layer, x: F.local_response_norm(x, layer.size, layer.alpha, layer.beta, layer.k),
+    "scaleshift": scale_shift,
+    "normalize": normalize,
+    "power": lambda layer, x: layer.scale * x**layer.exponent,
+    "prelu": lambda layer, x, weight: F.prelu(x, weight),
+    "add": lambda layer, *inputs: sum(inputs),
+    "concat": lambda layer, *inputs: torch.cat(inputs, layer.axis + 1),
+    "slice": sliced,
+    "zeropad": lambda layer, x: padded(x, margins(layer.widths, x.shape[2:])),
+    "crop": lambda layer, x: padded(x, [(-before, -after) for before, after in margins(layer.widths, x.shape[2:])]),
     "flatten": lambda layer, x: x.flatten(1),
     "reshape": lambda layer, x: x.reshape(len(x), *layer.shape),
     "formula": lambda layer, *tensors: layer.twin(torch, *tensors),

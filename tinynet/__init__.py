@@ -2,16 +2,37 @@
 
 from tinynet import datasets, initializers, ops, pictures
 from tinynet.backends.base import Backend, Data, Executable, NonFiniteError
+from tinynet.gradient_check import gradient_check
 from tinynet.graph.program import Program
 from tinynet.graph.tensor import Tensor
 from tinynet.graph.variable import Variable
-from tinynet.layers.activation import Activation
+from tinynet.layers.activation import Activation, PReLU
 from tinynet.layers.base import Input, Layer
+from tinynet.layers.elementwise import Add, Dropout, Normalize, Power, ScaleShift
 from tinynet.layers.linear import Conv1D, Conv2D, Deconv1D, Deconv2D, Dense
-from tinynet.layers.normalization import BatchNorm
-from tinynet.layers.pooling import AvgPool1D, AvgPool2D, MaxPool1D, MaxPool2D, Upsample2D
-from tinynet.layers.shaping import Flatten, Reshape
+from tinynet.layers.normalization import BatchNorm, GroupNorm, L2Norm, LayerNorm, LocalResponseNorm
+from tinynet.layers.pooling import (
+    AvgPool1D,
+    AvgPool2D,
+    GlobalAvgPool1D,
+    GlobalAvgPool2D,
+    GlobalMaxPool1D,
+    GlobalMaxPool2D,
+    MaxPool1D,
+    MaxPool2D,
+    Subsample2D,
+)
+from tinynet.layers.shaping import Concat, Crop1D, Crop2D, Flatten, Reshape, Slice, ZeroPad1D, ZeroPad2D
 from tinynet.layers.table import ConnectionTable
+from tinynet.layers.upsampling import (
+    AvgUnpool1D,
+    AvgUnpool2D,
+    MaxUnpool1D,
+    MaxUnpool2D,
+    PixelShuffle,
+    Upsample1D,
+    Upsample2D,
+)
 from tinynet.models import Graph, Sequential, load
 from tinynet.training.losses import MAE, MSE, BinaryCrossEntropy, CrossEntropy, Loss
 from tinynet.training.optimizers import SGD, Adam, Optimizer
@@ -22,36 +43,64 @@ __all__ = [
     "SGD",
     "Activation",
     "Adam",
+    "Add",
     "AvgPool1D",
     "AvgPool2D",
+    "AvgUnpool1D",
+    "AvgUnpool2D",
     "Backend",
     "BatchNorm",
     "BinaryCrossEntropy",
+    "Concat",
     "ConnectionTable",
     "Conv1D",
     "Conv2D",
+    "Crop1D",
+    "Crop2D",
     "CrossEntropy",
     "Data",
     "Deconv1D",
     "Deconv2D",
     "Dense",
+    "Dropout",
     "Executable",
     "Flatten",
+    "GlobalAvgPool1D",
+    "GlobalAvgPool2D",
+    "GlobalMaxPool1D",
+    "GlobalMaxPool2D",
     "Graph",
+    "GroupNorm",
     "Input",
+    "L2Norm",
     "Layer",
+    "LayerNorm",
+    "LocalResponseNorm",
     "Loss",
     "MaxPool1D",
     "MaxPool2D",
+    "MaxUnpool1D",
+    "MaxUnpool2D",
     "NonFiniteError",
+    "Normalize",
     "Optimizer",
+    "PReLU",
+    "PixelShuffle",
+    "Power",
     "Program",
     "Reshape",
+    "ScaleShift",
     "Sequential",
+    "Slice",
+    "Subsample2D",
     "Tensor",
+    "Upsample1D",
     "Upsample2D",
     "Variable",
+    "ZeroPad1D",
+    "ZeroPad2D",
     "datasets",
+    "gradient_check",
     "initializers",
     "load",
     "ops",

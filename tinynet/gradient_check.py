@@ -13,6 +13,7 @@ from tinynet.graph.modes import RandomState, resolve
 from tinynet.graph.reductions import sum_
 from tinynet.graph.rewrite import lower
 from tinynet.graph.tensor import Array, Tensor, as_tensor
+from tinynet.graph.variable import Variable
 from tinynet.layers.base import Input, as_tensors, unmarked
 from tinynet.layers.network import layers_in, variables_in
 from tinynet.samples import as_array, check_finite, common_length
@@ -79,6 +80,7 @@ def gradient_check(
     worst, largest = 0.0, max(norms.values())
     for source in [*names] * _DIRECTIONS:
         direction = rng.standard_normal(values[source].shape)
+        direction = source.masked(direction) if isinstance(source, Variable) else direction
         expected = float(np.sum(claimed[source] * direction))
         scale = norms[source] if norms[source] > _NEGLIGIBLE * largest else largest or 1.0
         for step in _STEPS:

@@ -4,10 +4,27 @@ Shapes and axes are those of one sample: axis 0 is the channels. Tensors also ta
 and < > <= >=, which give 1 or 0.
 """
 
-from tinynet.graph.activations import clip, hard_swish, leaky_relu, log_softmax, mish, relu, softmax, softplus
+from tinynet.graph.activations import (
+    asinh,
+    clip,
+    elu,
+    gelu,
+    hard_swish,
+    leaky_relu,
+    log_softmax,
+    mish,
+    prelu,
+    relu,
+    selu,
+    silu,
+    softmax,
+    softplus,
+    softsign,
+)
 from tinynet.graph.convolution import conv, deconv, dense, per_channel
-from tinynet.graph.modes import by_mode, normal, track, uniform
+from tinynet.graph.modes import by_mode, dropout, normal, track, uniform
 from tinynet.graph.movement import concat, pad, reshape, transpose
+from tinynet.graph.normalization import group_norm, l2_norm, layer_norm, local_response_norm, scale_shift
 from tinynet.graph.pointwise import (
     equal,
     exp,
@@ -22,14 +39,17 @@ from tinynet.graph.pointwise import (
     tanh,
     where,
 )
-from tinynet.graph.pooling import avg_pool, max_pool, upsample
+from tinynet.graph.pooling import avg_pool, max_pool, max_pool_positions
 from tinynet.graph.reductions import batch_size, mean
 from tinynet.graph.reductions import max_ as max
 from tinynet.graph.reductions import sum_ as sum
 from tinynet.graph.tensor import as_tensor as constant
+from tinynet.graph.upsampling import avg_unpool, max_unpool, pixel_shuffle, upsample, upsample_linear
 
 __all__ = [
+    "asinh",
     "avg_pool",
+    "avg_unpool",
     "batch_size",
     "by_mode",
     "clip",
@@ -38,16 +58,25 @@ __all__ = [
     "conv",
     "deconv",
     "dense",
+    "dropout",
+    "elu",
     "equal",
     "exp",
     "floor",
+    "gelu",
+    "group_norm",
     "hard_swish",
+    "l2_norm",
+    "layer_norm",
     "leaky_relu",
+    "local_response_norm",
     "log",
     "log1p",
     "log_softmax",
     "max",
     "max_pool",
+    "max_pool_positions",
+    "max_unpool",
     "maximum",
     "mean",
     "minimum",
@@ -55,11 +84,17 @@ __all__ = [
     "normal",
     "pad",
     "per_channel",
+    "pixel_shuffle",
+    "prelu",
     "relu",
     "reshape",
+    "scale_shift",
+    "selu",
     "sigmoid",
+    "silu",
     "softmax",
     "softplus",
+    "softsign",
     "sqrt",
     "stop_gradient",
     "sum",
@@ -68,5 +103,6 @@ __all__ = [
     "transpose",
     "uniform",
     "upsample",
+    "upsample_linear",
     "where",
 ]

@@ -41,6 +41,12 @@ def per_channel(values: Tensor, like: Tensor) -> Tensor:
     return reshape(values, shape=(-1,) + (1,) * (len(like.shape) - 1))
 
 
+def check_per_channel(x: Tensor, *vectors: Tensor) -> None:
+    for vector in vectors:
+        if not x.shape or vector.batched or vector.shape != x.shape[:1]:
+            raise ValueError(f"expected one fixed value for each channel of {x.shape}, but there are {vector.shape}")
+
+
 def spatial_rank(x: Tensor) -> int:
     if len(x.shape) not in (2, 3):
         raise ValueError(f"expected samples of (channels, length) or (channels, height, width), not {x.shape}")
@@ -60,6 +66,8 @@ def _linear(x: Tensor, weight: Tensor, bias: tuple[Tensor, ...], geometry: Geome
     if x.dtype != weight.dtype or (x.dtype == "int8" and (bias or weight.size // outputs > MAX_TERMS)):
         raise ValueError(f"int8 needs int8 inputs and weights, no bias, and at most {MAX_TERMS:,} terms in a sum")
     if geometry.table is not None:
+        if not all(isinstance(row, str) and not row.strip("01") for row in geometry.table):
+            raise ValueError("the table must be rows of 0 and 1 as text, such as a ConnectionTable's rows")
         if geometry.groups != 1 or len(geometry.table) != inputs or {len(row) for row in geometry.table} != {outputs}:
             raise ValueError(
                 f"the table must have {inputs} rows (inputs) of {outputs} columns (outputs), and no groups"

@@ -77,12 +77,17 @@ def check_padding(padding: Padding, rank: int) -> str | tuple[Shape, ...]:
     if isinstance(padding, str):
         modes: dict[str, str | tuple[Shape, ...]] = {"valid": ((0, 0),) * rank} | {mode: mode for mode in SAME}
         return checks.choice(padding, modes, "padding")
-    items = padding if isinstance(padding, Sequence) else (padding,) * rank
+    return check_margins(padding, rank, "padding")
+
+
+def check_margins(widths: Padding, rank: int, what: str) -> tuple[Shape, ...]:
+    """A (before, after) pair for each axis."""
+    items = widths if isinstance(widths, Sequence) and not isinstance(widths, str) else (widths,) * rank
     if rank == 1 and len(items) == 2 and not isinstance(items[0], Sequence):
-        return (checks.per_axis(items, 2, "padding", 0),)
+        return (checks.per_axis(items, 2, what, 0),)
     if len(items) != rank:
-        raise ValueError(f"padding takes a number or a (before, after) pair for each of {rank} axes, not {padding!r}")
-    return tuple(checks.per_axis(item, 2, "padding", 0) for item in items)
+        raise ValueError(f"{what} takes a number or a (before, after) pair for each of {rank} axes, not {widths!r}")
+    return tuple(checks.per_axis(item, 2, what, 0) for item in items)
 
 
 def check_output(

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from tinynet.graph.convolution import weight_gradient
 from tinynet.graph.movement import reshape
 from tinynet.graph.pointwise import POINTWISE, broadcast_like
 from tinynet.graph.reductions import reduce_sum
 from tinynet.graph.rewrite import lower
 from tinynet.graph.tensor import OPS, Tensor, as_tensor, topological
+from tinynet.graph.variable import Variable
 
 
 def _fitted(gradient: Tensor, x: Tensor) -> Tensor:
@@ -17,6 +19,13 @@ def _fitted(gradient: Tensor, x: Tensor) -> Tensor:
     if axes or batch:
         gradient = reduce_sum(gradient, axes=axes, batch=batch)
     return gradient if gradient.shape == x.shape else reshape(gradient, shape=x.shape)
+
+
+def _masked(gradient: Tensor, x: Tensor) -> Tensor:
+    """Zero where a variable's mask holds it at zero, as the gradient through a connection table already is."""
+    if not isinstance(x, Variable) or x.mask is None:
+        return gradient
+    return gradient if gradient.op is weight_gradient and gradient.attrs["geometry"].table else gradient * x.mask
 
 
 def gradients(loss: Tensor, sources: Sequence[Tensor]) -> list[Tensor | None]:
@@ -36,5 +45,6 @@ def gradients(loss: Tensor, sources: Sequence[Tensor]) -> list[Tensor | None]:
         for x, gradient in zip(node.inputs, node.op.gradient(node, found[node]), strict=True):
             if gradient is not None and x in active:
                 gradient = _fitted(gradient, x) if node.op in POINTWISE else broadcast_like(gradient, x)
+                gradient = _masked(gradient, x)
                 found[x] = found[x] + gradient if x in found else gradient
     return [found.get(source) for source in sources]

@@ -25,10 +25,15 @@ def by_mode(training: Tensor, inference: Tensor) -> Spec:
     return training.spec
 
 
+def check_momentum(momentum: float) -> None:
+    if checks.real(momentum, "momentum", 0) > 1:
+        raise ValueError(f"momentum is the weight of the new batch, from 0 to 1, not {momentum}")
+
+
 @primitive
 def track(x: Tensor, average: Tensor, target: Tensor, *, momentum: float) -> Spec:
     """`x`; a training step that uses it also moves the variable `average` towards `target` by `momentum` of the gap."""
-    checks.real(momentum, "momentum", 0)
+    check_momentum(momentum)
     if not isinstance(average, Variable) or average.learned or target.spec != average.spec:
         raise ValueError(f"track needs a state variable and an unbatched target of its shape, not {average}, {target}")
     return x.spec
@@ -56,6 +61,12 @@ def normal(like: Tensor | Shape) -> Tensor:
     angle = (uniform(like) - 0.5) * math.pi  # Box and Muller's method; half a turn gives every sine
     sine = angle * polynomial(angle * angle, [(-1) ** k / math.factorial(2 * k + 1) for k in range(5, -1, -1)])
     return sqrt(log(uniform(like)) * -2) * sine
+
+
+def dropout(x: Tensor, *, rate: float) -> Tensor:
+    """While training, a share `rate` of the values become zero and the rest grow to keep the mean; else `x`."""
+    gain = 1 / (1 - checks.real(rate, "rate", 0, 1))
+    return by_mode(where(uniform(x) - rate, x * gain, 0.0), x) if rate else x
 
 
 class RandomState:

@@ -82,15 +82,19 @@ embed.differentiate(lambda y, dy: [extract(dy, ranges=y.attrs["ranges"])])
 @composite
 def index(x: Tensor, *, items: tuple[Any, ...]) -> Tensor:
     """`x[...]`: for each leading axis, a position or a (start, stop, step) as in a Python slice."""
+    if len(items) > len(x.shape):
+        raise ValueError(f"{len(items)} indices for a sample of {x.shape}; indices leave out the batch axis")
     ranges, shape = [], []
-    for size, item in itertools.zip_longest(x.shape, items, fillvalue=(None, None, None)):
-        assert isinstance(size, int)
+    for size, item in zip(x.shape, [*items, *[(None,)] * len(x.shape)], strict=False):
         if isinstance(item, Sequence):
             ranges.append(range(size)[slice(*item)])
             shape.append(len(ranges[-1]))
+            if shape[-1] == 1:  # a huge step would overflow a kernel's strides
+                ranges[-1] = range(ranges[-1].start, ranges[-1].start + 1)
+        elif -size <= checks.whole(item, "an index", -(2**63)) < size:
+            ranges.append(range(item % size, item % size + 1))
         else:
-            position = range(size)[item]
-            ranges.append(range(position, position + 1))
+            raise ValueError(f"index {item} is outside an axis of size {size} in {x.shape}")
     if 0 in shape:
         raise ValueError(f"the slice {items} of {x.shape} is empty")
     return reshape(extract(x, ranges=tuple(ranges)), shape=tuple(shape))

@@ -1,13 +1,14 @@
-"""Batch normalisation."""
+"""Normalisation: over the batch, or within each sample."""
 
 import math
 
 from tinynet import checks
-from tinynet.graph.convolution import per_channel
+from tinynet.graph.convolution import check_per_channel, per_channel
 from tinynet.graph.modes import by_mode, track
 from tinynet.graph.movement import reshape
-from tinynet.graph.pointwise import maximum, sqrt, where
-from tinynet.graph.reductions import batch_size, sum_
+from tinynet.graph.pointwise import broadcast, maximum, sqrt, where
+from tinynet.graph.pooling import avg_pool
+from tinynet.graph.reductions import Axes, batch_size, mean, resolve_axes, sum_
 from tinynet.graph.tensor import Tensor, composite
 
 
@@ -44,8 +45,7 @@ def channel_variance(x: Tensor) -> Tensor:
 
 def _check(x: Tensor, vectors: tuple[Tensor, ...], eps: float) -> None:
     checks.positive(eps, "eps")
-    if not x.shape or any(v.batched or v.shape != x.shape[:1] for v in vectors):
-        raise ValueError(f"batch norm has values for {vectors[0].shape} channels, but got samples of {x.shape}")
+    check_per_channel(x, *vectors)
 
 
 @composite
@@ -90,3 +90,89 @@ def batch_norm(
     y = track(y, mean, reshape(channel_mean(x), shape=(-1,)), momentum=momentum)
     y = track(y, variance, unbiased_variance(x, variance), momentum=momentum)
     return by_mode(y, batch_norm_inference(x, scale, shift, mean, variance, eps=eps))
+
+
+@composite
+def scale_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """x·scale + shift, with vectors that have a value for each channel."""
+    check_per_channel(x, scale, shift)
+    return x * per_channel(scale, x) + per_channel(shift, x)
+
+
+def _pooled_mean(x: Tensor, axis: Axes, groups: int | None) -> Tensor:
+    """The mean over `axis` and, with `groups`, each group of channels. Only the small result is ever reshaped."""
+    means = mean(x, axis=axis, keepdims=True)
+    if groups is None or groups == means.size:
+        return means
+    split = reshape(means, shape=(groups, -1))
+    pooled = broadcast(mean(split, axis=1, keepdims=True), shape=split.shape, batched=x.batched)
+    return reshape(pooled, shape=means.shape)
+
+
+def _centred_and_gain(x: Tensor, *, axis: Axes, groups: int | None, eps: float) -> tuple[Tensor, Tensor]:
+    rest = x - _pooled_mean(x, axis, groups)  # two passes, as in `_moments`
+    correction = _pooled_mean(rest, axis, groups)
+    variance = maximum(_pooled_mean(rest * rest, axis, groups) - correction * correction, 0.0)
+    return rest - correction, 1 / sqrt(variance + checks.positive(eps, "eps"))
+
+
+@composite
+def standardize(x: Tensor, *, axis: Axes, groups: int | None, eps: float) -> Tensor:
+    """Mean 0 and variance 1 over `axis`. With `groups`, `axis` is the spatial axes and a group's channels join."""
+    if groups is not None and (not x.shape or x.shape[0] % checks.whole(groups, "groups")):
+        raise ValueError(f"{groups} groups do not divide the channels of {x.shape}")
+    centred, gain = _centred_and_gain(x, axis=axis, groups=groups, eps=eps)
+    return centred * gain
+
+
+@standardize.differentiate
+def _(y: Tensor, dy: Tensor) -> list[Tensor]:
+    over = y.attrs["axis"], y.attrs["groups"]
+    gain = _centred_and_gain(*y.inputs, **y.attrs)[1]
+    return [(dy - _pooled_mean(dy, *over) - y * _pooled_mean(dy * y, *over)) * gain]
+
+
+@composite
+def group_norm(x: Tensor, scale: Tensor, shift: Tensor, *, groups: int, eps: float = 1e-5) -> Tensor:
+    """Mean 0 and variance 1 in each group of channels of a sample, then a scale and shift for each channel."""
+    y = standardize(x, axis=tuple(range(1, len(x.shape))), groups=checks.whole(groups, "groups"), eps=eps)
+    return scale_shift(y, scale, shift)
+
+
+@composite
+def layer_norm(x: Tensor, scale: Tensor, shift: Tensor, *, axis: Axes = 0, eps: float = 1e-5) -> Tensor:
+    """Mean 0 and variance 1 over `axis` (None for all), then a scale and shift that have the sizes of those axes."""
+    axes = resolve_axes(x, axis)
+    sizes = tuple(x.shape[a] for a in axes)
+    if scale.shape != sizes or shift.shape != sizes:
+        raise ValueError(f"layer norm over axes {axes} of {x.shape} needs weights of {sizes}, not {scale.shape}")
+    shape = tuple(size if a in axes else 1 for a, size in enumerate(x.shape))
+    return standardize(x, axis=axes, groups=None, eps=eps) * reshape(scale, shape=shape) + reshape(shift, shape=shape)
+
+
+def _length(x: Tensor, axis: Axes, eps: float) -> Tensor:
+    return maximum(sqrt(sum_(x * x, axis=axis, keepdims=True)), checks.positive(eps, "eps"))
+
+
+@composite
+def l2_norm(x: Tensor, *, axis: Axes = 0, eps: float = 1e-12) -> Tensor:
+    """x / max(its Euclidean length over `axis`, eps)."""
+    return x * (1 / _length(x, axis, eps))
+
+
+@l2_norm.differentiate
+def _(y: Tensor, dy: Tensor) -> list[Tensor]:
+    length = _length(y.inputs[0], **y.attrs)
+    along = where(length - y.attrs["eps"], sum_(dy * y, axis=y.attrs["axis"], keepdims=True), 0.0)
+    return [(dy - y * along) * (1 / length)]
+
+
+@composite
+def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
+    """x / (k + alpha·the mean of x² over `size` neighbouring channels)^beta; an even window reaches further back."""
+    if not x.shape:
+        raise ValueError("local response norm needs samples with a channel axis")
+    margins = checks.whole(size, "size") // 2, (size - 1) // 2
+    squares = reshape(x * x, shape=(1, x.shape[0], -1))  # one image whose rows are the channels
+    means = reshape(avg_pool(squares, size=(size, 1), stride=1, padding=(margins, 0)), shape=x.shape)
+    return x * (means * checks.real(alpha, "alpha", 0) + checks.positive(k, "k")) ** -checks.real(beta, "beta")

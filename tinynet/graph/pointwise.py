@@ -44,6 +44,10 @@ def _pointwise(
     return op
 
 
+def _where(condition: Array, a: Array, b: Array) -> Array:
+    return np.where(condition > 0, a, b)
+
+
 def _share(dy: Tensor, first_wins: Tensor, tie: Tensor) -> tuple[Tensor, Tensor]:
     first = dy * (first_wins + 0.5 * tie)
     return first, dy - first
@@ -58,7 +62,7 @@ minimum = _pointwise("minimum", 2, np.minimum, lambda dy, y, a, b: _share(dy, a 
 greater = _pointwise("greater", 2, np.greater, None)  # 1 or 0
 equal: Op[...] = _pointwise("equal", 2, np.equal, None)
 where: Op[...] = _pointwise(  # a where the condition is above zero, else b
-    "where", 3, lambda c, a, b: np.where(c > 0, a, b), lambda dy, y, c, a, b: (None, where(c, dy, 0), where(c, 0, dy))
+    "where", 3, _where, lambda dy, y, c, a, b: (None, where(c, dy, 0), where(c, 0, dy))
 )
 abs_ = _pointwise("abs", 1, np.abs, lambda dy, y, x: [dy * ((x > 0) - (x < 0))])
 floor = _pointwise("floor", 1, np.floor, None)
@@ -73,7 +77,7 @@ sigmoid = _pointwise("sigmoid", 1, lambda x: 1 / (1 + np.exp(-x)), lambda dy, y,
 @primitive
 def broadcast(x: Tensor, *, shape: Shape, batched: bool) -> Spec:
     """`x` repeated to fill a larger shape, or the batch; with its own shape, a plain copy."""
-    return _common(x, Spec(checks.shape(shape, "shape"), batched))
+    return _common(x, Spec(checks.shape(shape, "shape"), checks.flag(batched, "batched")))
 
 
 broadcast.differentiate(lambda y, dy: [dy])

@@ -1,14 +1,21 @@
-"""Pooling and upsampling. Linear ones are depthwise convolutions with fixed weights."""
+"""Pooling. The linear kind is a depthwise convolution with fixed weights."""
 
 import math
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tinynet import checks
-from tinynet.graph.convolution import gather, scatter, spatial_rank
-from tinynet.graph.geometry import Geometry, Padding, Sizes, resolve
-from tinynet.graph.pointwise import broadcast_like
-from tinynet.graph.tensor import Spec, Tensor, as_tensor, composite, primitive
+from tinynet.graph.convolution import gather, spatial_rank
+from tinynet.graph.geometry import Axis, Geometry, Padding, Sizes, resolve
+from tinynet.graph.tensor import Array, Spec, Tensor, as_tensor, composite, primitive
+
+MAX_WINDOW = 2**24  # cells in one window of every channel together
+
+# Told how many constants an op is about to work out, so that the reader of an untrusted file can refuse.
+meter: ContextVar[Callable[[int], None]] = ContextVar("meter", default=lambda count: None)
 
 
 @primitive
@@ -41,18 +48,35 @@ window_pick.differentiate(lambda y, dy: [window_place(dy, y.inputs[1], **y.attrs
 window_place.differentiate(lambda y, dy: [window_pick(dy, y.inputs[1], **y.attrs), None])
 
 
-def pool_geometry(x: Tensor, size: Sizes, stride: Sizes | None, padding: Padding) -> Geometry:
-    spatial_rank(x)
+def channelwise(x: Tensor, axes: tuple[Axis, ...], channels: int | None = None) -> Geometry:
+    """Windows that keep to one of `channels` on the wide side; by default, there are as many as `x` has."""
     if not x.batched:
-        raise ValueError("pooling needs a tensor that has a value for each sample")
+        raise ValueError("pooling and upsampling need a tensor that has a value for each sample")
+    kernel = tuple(axis.kernel for axis in axes)
+    if x.shape[0] * math.prod(kernel) > MAX_WINDOW:
+        raise ValueError(f"windows of {kernel} on {x.shape[0]} channels are over the limit of {MAX_WINDOW:,} cells")
+    return Geometry(axes, channels or x.shape[0], x.shape[0], channels or x.shape[0])
+
+
+def pool_geometry(x: Tensor, size: Sizes, stride: Sizes | None, padding: Padding) -> Geometry:
+    size = checks.per_axis(size, spatial_rank(x), "size")
     axes = resolve(x.shape[1:], size, size if stride is None else stride, padding, 1)
     if any(a.offset >= a.kernel or (a.narrow - 1) * a.stride - a.offset >= a.wide for a in axes):
         raise ValueError(f"padding {padding} leaves windows of size {size} with no input in them; pad less")
-    return Geometry(axes, x.shape[0], x.shape[0], x.shape[0])
+    return channelwise(x, axes)
 
 
-def _filled(geometry: Geometry, value: float) -> Tensor:
-    return as_tensor(np.full(geometry.weight_shape, value))
+def fixed_weights(geometry: Geometry, window: ArrayLike) -> Tensor:
+    meter.get()(math.prod(geometry.weight_shape) + sum(max(axis.wide, axis.narrow) for axis in geometry.axes))
+    return as_tensor(np.broadcast_to(window, geometry.weight_shape))
+
+
+def divided_along(y: Tensor, divisors: Sequence[Array]) -> Tensor:
+    """`y` divided by a vector along each spatial axis, so that no constant is as large as an image."""
+    for trailing, divisor in enumerate(reversed(divisors)):
+        if np.any(divisor != 1):
+            y = y * (1 / divisor).reshape(-1, *[1] * trailing)
+    return y
 
 
 @composite
@@ -62,24 +86,22 @@ def max_pool(x: Tensor, *, size: Sizes, stride: Sizes | None = None, padding: Pa
 
 
 @composite
+def max_pool_positions(x: Tensor, *, size: Sizes, stride: Sizes | None = None, padding: Padding = "valid") -> Tensor:
+    """Where in each window `max_pool` finds its first maximum: the window's cells count from 0, row by row."""
+    return window_argmax(x, geometry=pool_geometry(x, size, stride, padding))
+
+
+@composite
 def avg_pool(
     x: Tensor, *, size: Sizes, stride: Sizes | None = None, padding: Padding = "valid", count_padding: bool = True
 ) -> Tensor:
     """The mean of each window. Padding counts as zeros or, without `count_padding`, not at all."""
     geometry = pool_geometry(x, size, stride, padding)
+    y = gather(x, fixed_weights(geometry, 1 / math.prod(geometry.weight_shape[2:])), geometry=geometry)
     if checks.flag(count_padding, "count_padding"):
-        return gather(x, _filled(geometry, 1 / math.prod(geometry.weight_shape[2:])), geometry=geometry)
-    counts = np.ones(())
+        return y
+    shares = []
     for axis in geometry.axes:
         starts = np.arange(axis.narrow) * axis.stride - axis.offset
-        counts = np.multiply.outer(counts, np.minimum(starts + axis.kernel, axis.wide) - np.maximum(starts, 0))
-    return gather(x, _filled(geometry, 1), geometry=geometry) * (1 / counts)
-
-
-@composite
-def upsample(x: Tensor, *, scale: Sizes) -> Tensor:
-    """Each cell repeated `scale` times along each spatial axis."""
-    scale = checks.per_axis(scale, spatial_rank(x), "scale")
-    axes = resolve(x.shape[1:], scale, scale, "valid", 1, transposed=True)
-    geometry = Geometry(axes, x.shape[0], x.shape[0], x.shape[0])
-    return scatter(broadcast_like(x, Spec(x.shape, True)), _filled(geometry, 1), geometry=geometry)
+        shares.append((np.minimum(starts + axis.kernel, axis.wide) - np.maximum(starts, 0)) / axis.kernel)
+    return divided_along(y, shares)

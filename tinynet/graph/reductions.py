@@ -49,7 +49,9 @@ def resolve_axes(x: Tensor, axis: Axes) -> Shape:
 
 
 def _squeezed(y: Tensor, axes: Shape, keepdims: bool) -> Tensor:
-    return y if keepdims else reshape(y, shape=tuple(size for axis, size in enumerate(y.shape) if axis not in axes))
+    if checks.flag(keepdims, "keepdims"):
+        return y
+    return reshape(y, shape=tuple(size for axis, size in enumerate(y.shape) if axis not in axes))
 
 
 @composite

@@ -7,7 +7,9 @@ for all of them, so a graph is the same for every batch size and no op can mix u
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
+import operator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from types import EllipsisType
 from typing import Any, Generic, NamedTuple, NoReturn, ParamSpec, TypeAlias
 
 import numpy as np
@@ -18,6 +20,7 @@ from tinynet import checks
 P = ParamSpec("P")
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
+Index: TypeAlias = int | slice | EllipsisType
 Operand: TypeAlias = "Tensor | float | Array"
 GradientRule: TypeAlias = "Callable[[Tensor, Tensor], Sequence[Tensor | None]]"
 
@@ -145,13 +148,24 @@ class Tensor:
     def __pow__(self, exponent: float) -> Tensor:
         return OPS["power"](self, exponent=exponent)
 
-    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> Tensor:
+    def __rpow__(self, base: float) -> Tensor:
+        return OPS["exp"](self * math.log(checks.positive(base, "the base of a power")))
+
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> Tensor:
         """Index the axes of one sample: `x[:4]` is the first four channels."""
-        items = index if isinstance(index, tuple) else (index,)
-        if len(items) > len(self.shape):
-            raise IndexError(f"{len(items)} indices for a tensor of {self.shape}; indices leave out the batch axis")
-        bounds = [(i.start, i.stop, i.step) if isinstance(i, slice) else i for i in items]
-        return OPS["index"](self, items=tuple(bounds))
+        items: list[object] = []
+        given = index if isinstance(index, tuple) else (index,)
+        for item in given:
+            if item is ... and sum(other is ... for other in given) == 1:
+                items += [(None, None, None)] * (len(self.shape) - len(given) + 1)
+            elif isinstance(item, slice):
+                items.append(tuple(n if n is None else operator.index(n) for n in (item.start, item.stop, item.step)))
+            else:
+                items.append(checks.whole(item, "an index that is not a slice", -(2**63)))
+        return OPS["index"](self, items=tuple(items))
+
+    def __iter__(self) -> Iterator[Tensor]:
+        raise TypeError(f"{self!r} is one tensor, not several; index it to take a part")
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, int | float | np.ndarray | np.number):
@@ -166,7 +180,7 @@ class Tensor:
             "use tn.ops.where(condition, a, b), tn.ops.equal and the other tn.ops"
         )
 
-    __float__ = __int__ = __array__ = __bool__
+    __float__ = __int__ = __index__ = __array__ = __bool__
 
     def __repr__(self) -> str:
         return f"<Tensor {self.op.name} {self.shape}{' per sample' if self.batched else ''}>"
@@ -187,6 +201,8 @@ def constant(*, value: Array) -> Spec:
 def as_tensor(value: object) -> Tensor:
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, bool):
+        raise TypeError(f"expected a tensor or a number, not {value}; to compare two tensors, use tn.ops.equal, not ==")
     array = np.array(value)
     if array.dtype.kind not in "fiub" or not array.size:
         raise TypeError(f"expected a tensor, a number or an array of numbers, not {value!r}")

@@ -1,12 +1,14 @@
 """Activations, as a layer or as the `activation=` of another."""
 
 from collections.abc import Callable
+from dataclasses import KW_ONLY
 from typing import Any, TypeAlias
 
 from tinynet import checks
 from tinynet.graph import activations, pointwise
-from tinynet.graph.tensor import Tensor
-from tinynet.layers.base import BUILT_IN, Input, Layer
+from tinynet.graph.tensor import Shape, Tensor
+from tinynet.initializers import Constant
+from tinynet.layers.base import BUILT_IN, Layer, Weights, any_sample, built_in, plain
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "relu": activations.relu,
@@ -18,7 +20,20 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "mish": activations.mish,
     "hard_swish": activations.hard_swish,
     "softmax": activations.softmax,
+    "elu": activations.elu,
+    "selu": activations.selu,
+    "gelu": activations.gelu,
+    "silu": activations.silu,
+    "softplus": activations.softplus,
+    "softsign": activations.softsign,
+    "asinh": activations.asinh,
 }
+
+
+def _function(name: str) -> Callable[..., Tensor]:
+    if name == "prelu":
+        raise ValueError("prelu has learned slopes, so it is a layer of its own: add tn.PReLU()")
+    return checks.choice(name, FUNCTIONS, "activation")
 
 
 class Activation(Layer):
@@ -26,15 +41,14 @@ class Activation(Layer):
 
     def __init__(self, function: str, *, name: str | None = None, **parameters: float) -> None:
         super().__init__(name=name)
-        self.function, self.parameters = function, parameters
-        checks.choice(function, FUNCTIONS, "activation")
+        self.function, self.parameters = function, {key: plain(value) for key, value in parameters.items()}
         try:
-            self.forward(Input((1, 1, 1)))
+            self.forward(any_sample())
         except TypeError as error:
             raise TypeError(f"activation {function!r} cannot take {parameters}: {error}") from None
 
     def forward(self, x: Tensor) -> Tensor:
-        return FUNCTIONS[self.function](x, **self.parameters)
+        return _function(self.function)(x, **self.parameters)
 
     @property
     def kind(self) -> str:
@@ -54,4 +68,30 @@ def activate(x: Tensor, activation: ActivationLike) -> Tensor:
         return x
     if isinstance(activation, Activation):
         return activation.forward(x)
-    return checks.choice(activation, FUNCTIONS, "activation")(x)
+    return _function(activation)(x)
+
+
+def check_activation(activation: ActivationLike) -> None:
+    activate(any_sample(), activation)
+
+
+@built_in
+class PReLU(Layer):
+    """x above zero, else weight·x. The learned weight starts at `slope`: one a channel or, if `shared`, just one."""
+
+    slope: float = 0.25
+    _: KW_ONLY
+    shared: bool = False
+
+    weight = Weights()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.real(self.slope, "slope")
+        checks.flag(self.shared, "shared")
+
+    def build(self, shape: Shape) -> None:
+        self.add_parameter("weight", 1 if self.shared else shape[:1], Constant(self.slope))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return activations.prelu(x, self.variables["weight"])

@@ -1,11 +1,14 @@
 """What every layer is: settings, variables, and a `forward` made of ops."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from tinynet import checks
@@ -18,6 +21,8 @@ from tinynet.initializers import Fans, Initializer, get_initializer
 L = TypeVar("L", bound="Layer")
 
 BUILT_IN: dict[str, type["Layer"]] = {}
+
+_made: ContextVar[list["Layer"] | None] = ContextVar("made", default=None)  # the layers that a running forward made
 
 
 class LayerError(ValueError):
@@ -49,6 +54,11 @@ def Input(shape: int | Sequence[int]) -> Tensor:
     return input_(shape=checks.shape(shape, "the input shape"))
 
 
+def any_sample() -> Tensor:
+    """An input that has every axis, on which a constructor can try its settings."""
+    return Input((1,) * checks.MAX_RANK)
+
+
 def as_tensors(value: object, what: str) -> tuple[Tensor, ...]:
     tensors = tuple(value) if isinstance(value, list | tuple) else (value,)
     if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors):
@@ -64,21 +74,32 @@ def source_name(x: Tensor) -> str:
     return "the input" if x.op is input_ else x.op.name
 
 
+def plain(value: Any) -> Any:
+    """A setting as Python's own immutable values, whatever NumPy types or lists it came in."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value
+
+
 @dataclass(eq=False, repr=False)
 class Layer:
     """Subclass this: create variables in `build` and compute with `tn.ops` in `forward`.
 
     Gradients, every back end, saving and exporting then come for free. Other layers may be kept as attributes and
-    called in `forward`.
+    called in `forward`. Setting `trainable` to False keeps training from changing a layer and all those inside it.
     """
 
     name: str | None = field(default=None, kw_only=True)
+
+    _plain_fields: ClassVar[tuple[str, ...]] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         layer = super().__new__(cls)  # set here, so that a subclass need not call __init__
         layer.variables = {}
         layer.built_for = None
         layer.trainable = True
+        if (made := _made.get()) is not None:
+            made.append(layer)
         return layer
 
     def __post_init__(self) -> None:
@@ -87,6 +108,7 @@ class Layer:
         self.trainable: bool
         if not isinstance(self.name, str | None):
             raise TypeError(f"a layer's name must be text, not {self.name!r}")
+        vars(self).update({key: plain(value) for key, value in vars(self).items() if key in self._plain_fields})
 
     def build(self, *shapes: Any) -> None:
         """Create variables, given the shape of one sample of each input. Runs once, before the first `forward`."""
@@ -107,7 +129,7 @@ class Layer:
         fans: Fans | None = None,
         mask: Array | None = None,
     ) -> Variable:
-        """A variable that training moves. Entries where `mask` is False are set to zero on any assignment."""
+        """A variable that training moves. Entries where `mask` is False are always zero."""
         return self._add(name, shape, init, fans, learned=True, mask=mask)
 
     def add_state(self, name: str, shape: int | Sequence[int], init: str | Initializer = "zeros") -> Variable:
@@ -130,15 +152,15 @@ class Layer:
         """Apply the layer to symbolic tensors. `training` fixes its mode, which otherwise follows the program's."""
         tensors = as_tensors(inputs[0] if len(inputs) == 1 else inputs, f"the inputs of {self.label}")
         try:
-            self.check_inputs(*tensors)
-            if self.built_for is None:
-                self.build_for(tuple(x.shape for x in tensors))
-            result = self.forward(*tensors)
+            result = self._apply(tensors)
         except LayerError:
             raise
         except ValueError as error:
             given = " and ".join(f"{x.shape} from {source_name(x)}" for x in tensors)
             raise LayerError(f"{self.label}, given {given}: {error}") from error
+        except TypeError:
+            self._check_count(tensors)
+            raise
         outputs: Sequence[Tensor] = as_tensors(result, f"what {self.label}'s forward returns")
         if training is not None:
             outputs = pin(outputs, tensors, training=checks.flag(training, "training"))
@@ -147,14 +169,54 @@ class Layer:
             return layer_output(outputs[0], call=call, position=None)
         return tuple(layer_output(y, call=call, position=position) for position, y in enumerate(outputs))
 
+    def _apply(self, inputs: tuple[Tensor, ...]) -> Any:
+        made: list[Layer] = []
+        token = _made.set(None)
+        try:
+            self.check_inputs(*inputs)
+            if self.built_for is None:
+                self.build_for(tuple(x.shape for x in inputs))
+            _made.set(made)
+            result = self.forward(*inputs)
+        finally:
+            _made.reset(token)
+        for layer in made:
+            if layer.variables:  # forward runs once for each plan, so each would get weights of its own
+                raise ValueError(f"its forward makes a new {type(layer).__name__}; make that in __init__ or build")
+        return result
+
+    def _check_count(self, inputs: tuple[Tensor, ...]) -> None:
+        signature = inspect.signature(self.forward)
+        try:
+            signature.bind(*inputs)
+        except TypeError:
+            wanted = ", ".join(signature.parameters)
+            raise TypeError(f"{self.label} takes the inputs ({wanted}), but was given {len(inputs)}") from None
+
     def build_for(self, shapes: tuple[Shape, ...]) -> None:
-        before = dict(self.variables)
+        before, inner = dict(self.variables), set(self.sublayers())
         try:
             self.build(*shapes)
         except BaseException:
             self.variables = before
             raise
         self.built_for = shapes
+        for layer in () if self.trainable else set(self.sublayers()) - inner:
+            layer.trainable = False
+
+    def sublayers(self) -> list["Layer"]:
+        """The layers that this one holds at any depth: as attributes, or in their lists, tuples and dicts."""
+        found: dict[Layer, None] = {}
+        pending: list[Any] = [self]
+        seen = {id(self)}
+        for item in pending:
+            if isinstance(item, Layer):
+                found[item], item = None, vars(item)
+            for value in item.values() if isinstance(item, dict) else item:
+                if isinstance(value, Layer | list | tuple | dict) and id(value) not in seen:
+                    seen.add(id(value))
+                    pending.append(value)
+        return list(found)[1:]
 
     @property
     def kind(self) -> str:
@@ -176,21 +238,16 @@ class Layer:
     def __setattr__(self, name: str, value: object) -> None:
         if name != "name" and name in self.__dataclass_fields__ and name in vars(self) and self.built_for is not None:
             raise AttributeError(f"{self.label} is built, so its {name} is fixed; make a new layer instead")
+        if name == "trainable":
+            checks.flag(value, "trainable")
+            for layer in self.sublayers():
+                vars(layer)[name] = value
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         defaults = {f.name: f.default for f in dataclasses.fields(self)}
         shown = {k: v for k, v in (self.settings() | {"name": self.name}).items() if v != defaults.get(k)}
         return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
-
-
-def check_spatial(layer: Layer, x: Tensor, rank: int) -> None:
-    if len(x.shape) != rank + 1:
-        wanted = "(channels, length)" if rank == 1 else "(channels, height, width)"
-        raise LayerError(
-            f"{layer.label} needs {wanted} per sample, but {source_name(x)} gives {x.shape}; "
-            "add a channel axis to the input shape, or Reshape() between them."
-        )
 
 
 @dataclass
@@ -208,7 +265,23 @@ def built_in(cls: type[L]) -> type[L]:
     """Make a layer's annotated fields its constructor and settings, and let model files name it."""
     if not cls.__name__.startswith("_"):
         BUILT_IN[cls.__name__] = cls
-    return dataclass(eq=False, repr=False)(cls)
+    cls = dataclass(eq=False, repr=False)(cls)
+    cls._plain_fields = tuple(f.name for f in dataclasses.fields(cls))
+    return cls
+
+
+class Spatial(Layer):
+    """A layer for samples with channels and `rank` spatial axes."""
+
+    rank: ClassVar[int]
+
+    def check_inputs(self, x: Tensor, *others: Tensor) -> None:
+        if len(x.shape) != self.rank + 1:
+            wanted = "(channels, length)" if self.rank == 1 else "(channels, height, width)"
+            raise LayerError(
+                f"{self.label} needs {wanted} per sample, but {source_name(x)} gives {x.shape}; "
+                "add a channel axis to the input shape, or Reshape() between them."
+            )
 
 
 class Weights:

@@ -12,8 +12,8 @@ from tinynet.graph.convolution import conv, deconv, dense
 from tinynet.graph.geometry import Padding, Sizes, check_output, check_padding
 from tinynet.graph.tensor import Array, Shape, Tensor
 from tinynet.initializers import Fans, Initializer, get_initializer
-from tinynet.layers.activation import ActivationLike, activate
-from tinynet.layers.base import Input, Layer, LayerError, Weights, built_in, check_spatial, source_name
+from tinynet.layers.activation import ActivationLike, activate, check_activation
+from tinynet.layers.base import Layer, LayerError, Spatial, Weights, built_in, source_name
 from tinynet.layers.table import ConnectionTable
 from tinynet.pictures.weights import weight_image
 
@@ -49,7 +49,7 @@ class _Linear(Layer):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.has_bias: bool
-        activate(Input((1, 1, 1)), self.activation)
+        check_activation(self.activation)
         get_initializer(self.weight_init)
         get_initializer(self.bias_init)
 
@@ -99,7 +99,7 @@ class Dense(_Linear):
 
 
 @built_in
-class _Convolution(_Linear):
+class _Convolution(_Linear, Spatial):
     out_channels: int
     kernel: Sizes
     _: KW_ONLY
@@ -109,7 +109,6 @@ class _Convolution(_Linear):
     groups: int = 1
     table: ConnectionTable | None = None
 
-    rank: ClassVar[int]
     transposed: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -130,9 +129,6 @@ class _Convolution(_Linear):
                     f"the table has {self.table.shape[1]} columns, but the layer has {self.out_channels} output "
                     "channels; it needs a row per input and a column per output"
                 )
-
-    def check_inputs(self, x: Tensor) -> None:
-        check_spatial(self, x, self.rank)
 
     def build(self, shape: Shape) -> None:
         inputs, outputs, groups = shape[0], self.out_channels, self.groups
@@ -191,7 +187,7 @@ class _Deconvolution(_Convolution):
 class Conv1D(_Convolution):
     """Convolution on (channels, length). `weight` is (out_channels, inputs / groups, kernel)."""
 
-    rank: ClassVar[int] = 1
+    rank = 1
 
 
 @built_in
@@ -201,14 +197,14 @@ class Conv2D(_Convolution):
     "same" padding gives ceil(n / stride) cells and pads an odd cell at the end; "same_lower" pads it at the start.
     """
 
-    rank: ClassVar[int] = 2
+    rank = 2
 
 
 @built_in
 class Deconv1D(_Deconvolution):
     """Deconvolution on (channels, length). `weight` is (inputs, out_channels / groups, kernel)."""
 
-    rank: ClassVar[int] = 1
+    rank = 1
 
 
 @built_in
@@ -219,4 +215,4 @@ class Deconv2D(_Deconvolution):
     more; explicit padding crops it; "same" gives n·stride cells, or `output_size`.
     """
 
-    rank: ClassVar[int] = 2
+    rank = 2

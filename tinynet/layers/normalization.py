@@ -3,14 +3,47 @@
 from dataclasses import KW_ONLY
 
 from tinynet import checks
-from tinynet.graph.normalization import batch_norm, batch_norm_inference
+from tinynet.graph.modes import check_momentum
+from tinynet.graph.normalization import (
+    batch_norm,
+    batch_norm_inference,
+    group_norm,
+    l2_norm,
+    layer_norm,
+    local_response_norm,
+)
+from tinynet.graph.reductions import Axes, resolve_axes
 from tinynet.graph.tensor import Shape, Tensor
-from tinynet.layers.activation import ActivationLike, activate
-from tinynet.layers.base import Input, Layer, Weights, built_in
+from tinynet.initializers import Constant
+from tinynet.layers.activation import ActivationLike, activate, check_activation
+from tinynet.layers.base import Input, Layer, Weights, any_sample, built_in
+
+
+class Affine(Layer):
+    """A layer that multiplies by a learned `weight` and adds a learned `bias`."""
+
+    weight = Weights()
+    bias = Weights()
+
+    def _add_affine(self, shape: Shape, scale: float = 1.0, shift: float = 0.0) -> None:
+        self.add_parameter("weight", shape, Constant(scale))
+        self.add_parameter("bias", shape, Constant(shift))
 
 
 @built_in
-class BatchNorm(Layer):
+class _Norm(Affine):
+    _: KW_ONLY
+    eps: float = 1e-5
+    activation: ActivationLike = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.positive(self.eps, "eps")
+        check_activation(self.activation)
+
+
+@built_in
+class BatchNorm(_Norm):
     """(x − mean)·weight / sqrt(variance + eps) + bias for each channel, on samples of rank 1, 2 or 3.
 
     Training uses the batch's statistics and moves the running ones towards them by `momentum`. Inference, and a layer
@@ -18,27 +51,19 @@ class BatchNorm(Layer):
     """
 
     _: KW_ONLY
-    eps: float = 1e-5
     momentum: float = 0.1
-    activation: ActivationLike = None
 
-    weight = Weights()
-    bias = Weights()
     running_mean = Weights()
     running_var = Weights()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.positive(self.eps, "eps")
-        if checks.real(self.momentum, "momentum", 0) > 1:
-            raise ValueError(f"momentum is the weight of the new batch, from 0 to 1, not {self.momentum}")
-        activate(Input((1, 1, 1)), self.activation)
+        check_momentum(self.momentum)
 
     def build(self, shape: Shape) -> None:
         if not 1 <= len(shape) <= 3:
             raise ValueError("expected samples of rank 1, 2 or 3, with channels first")
-        self.add_parameter("weight", shape[0], "ones")
-        self.add_parameter("bias", shape[0], "zeros")
+        self._add_affine(shape[:1])
         self.add_state("running_mean", shape[0], "zeros")
         self.add_state("running_var", shape[0], "ones")
 
@@ -49,3 +74,71 @@ class BatchNorm(Layer):
         else:
             y = batch_norm_inference(x, weight, bias, mean, variance, eps=self.eps)
         return activate(y, self.activation)
+
+
+@built_in
+class GroupNorm(_Norm):
+    """Mean 0 and variance 1 in each of `groups` runs of a sample's channels, then a weight and bias a channel."""
+
+    groups: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.whole(self.groups, "groups")
+
+    def build(self, shape: Shape) -> None:
+        self._add_affine(shape[:1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return activate(group_norm(x, *self.variables.values(), groups=self.groups, eps=self.eps), self.activation)
+
+
+@built_in
+class LayerNorm(_Norm):
+    """Mean 0 and variance 1 over the channels or another `axis` (None for all), then a weight and bias along it."""
+
+    axis: Axes = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        resolve_axes(any_sample(), self.axis)
+
+    def build(self, shape: Shape) -> None:
+        self._add_affine(tuple(shape[axis] for axis in resolve_axes(Input(shape), self.axis)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return activate(layer_norm(x, *self.variables.values(), axis=self.axis, eps=self.eps), self.activation)
+
+
+@built_in
+class L2Norm(Layer):
+    """x / max(its Euclidean length, eps), over the channels or another `axis` (None for all)."""
+
+    axis: Axes = 0
+    _: KW_ONLY
+    eps: float = 1e-12
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.forward(any_sample())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return l2_norm(x, **self.settings())
+
+
+@built_in
+class LocalResponseNorm(Layer):
+    """x / (k + alpha·the mean of x² over `size` neighbouring channels)^beta."""
+
+    size: int
+    _: KW_ONLY
+    alpha: float = 1e-4
+    beta: float = 0.75
+    k: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.forward(any_sample())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return local_response_norm(x, **self.settings())

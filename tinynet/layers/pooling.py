@@ -1,23 +1,25 @@
-"""Layers that shrink or enlarge the spatial axes without weights."""
+"""Layers that shrink the spatial axes."""
 
 from dataclasses import KW_ONLY
-from typing import ClassVar
+from typing import Any
 
 from tinynet import checks
 from tinynet.graph.geometry import Padding, Sizes, check_padding
-from tinynet.graph.pooling import avg_pool, max_pool, upsample
-from tinynet.graph.tensor import Tensor
-from tinynet.layers.base import Layer, built_in, check_spatial
+from tinynet.graph.normalization import scale_shift
+from tinynet.graph.pooling import avg_pool, max_pool, max_pool_positions
+from tinynet.graph.reductions import max_, mean
+from tinynet.graph.tensor import Shape, Tensor
+from tinynet.layers.activation import ActivationLike, activate, check_activation
+from tinynet.layers.base import Spatial, built_in
+from tinynet.layers.normalization import Affine
 
 
 @built_in
-class _Pool(Layer):
+class _Windows(Spatial):
     size: Sizes
     _: KW_ONLY
     stride: Sizes | None = None
     padding: Padding = "valid"
-
-    rank: ClassVar[int]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -25,20 +27,32 @@ class _Pool(Layer):
         checks.per_axis(self.size if self.stride is None else self.stride, self.rank, "stride")
         check_padding(self.padding, self.rank)
 
-    def check_inputs(self, x: Tensor) -> None:
-        check_spatial(self, x, self.rank)
+    def _window(self) -> dict[str, Any]:
+        return {"size": self.size, "stride": self.stride, "padding": self.padding}
 
 
 @built_in
-class _MaxPool(_Pool):
-    def forward(self, x: Tensor) -> Tensor:
-        return max_pool(x, **self.settings())
+class _MaxPool(_Windows):
+    _: KW_ONLY
+    positions: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.flag(self.positions, "positions")
+
+    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        y = max_pool(x, **self._window())
+        return (y, max_pool_positions(x, **self._window())) if self.positions else y
 
 
 @built_in
-class _AvgPool(_Pool):
+class _AvgPool(_Windows):
     _: KW_ONLY
     count_padding: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.flag(self.count_padding, "count_padding")
 
     def forward(self, x: Tensor) -> Tensor:
         return avg_pool(x, **self.settings())
@@ -46,44 +60,85 @@ class _AvgPool(_Pool):
 
 @built_in
 class MaxPool1D(_MaxPool):
-    """The maximum of each window on (channels, length). The stride defaults to the size."""
+    """The maximum of each window on (channels, length); with `positions`, also where each was found."""
 
-    rank: ClassVar[int] = 1
+    rank = 1
 
 
 @built_in
 class MaxPool2D(_MaxPool):
-    """The maximum of each window on (channels, height, width). The stride defaults to the size."""
+    """The maximum of each window on (channels, height, width); with `positions`, also where each was found."""
 
-    rank: ClassVar[int] = 2
+    rank = 2
 
 
 @built_in
 class AvgPool1D(_AvgPool):
     """The mean of each window on (channels, length). Padding counts as zeros unless `count_padding` is False."""
 
-    rank: ClassVar[int] = 1
+    rank = 1
 
 
 @built_in
 class AvgPool2D(_AvgPool):
     """The mean of each window on (channels, height, width). Padding counts as zeros unless `count_padding` is False."""
 
-    rank: ClassVar[int] = 2
+    rank = 2
 
 
 @built_in
-class Upsample2D(Layer):
-    """Each pixel repeated `scale` times along each axis."""
+class Subsample2D(_Windows, Affine):
+    """LeNet's trainable subsampling: activation(weight·the mean of each window + bias), for each channel."""
 
-    scale: Sizes
+    _: KW_ONLY
+    activation: ActivationLike = None
+
+    rank = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.per_axis(self.scale, 2, "scale")
+        check_activation(self.activation)
 
-    def check_inputs(self, x: Tensor) -> None:
-        check_spatial(self, x, 2)
+    def build(self, shape: Shape) -> None:
+        self._add_affine(shape[:1])
 
     def forward(self, x: Tensor) -> Tensor:
-        return upsample(x, scale=self.scale)
+        return activate(scale_shift(avg_pool(x, **self._window()), *self.variables.values()), self.activation)
+
+
+class _GlobalAvgPool(Spatial):
+    def forward(self, x: Tensor) -> Tensor:
+        return mean(x, axis=(1, 2)[: self.rank])
+
+
+class _GlobalMaxPool(Spatial):
+    def forward(self, x: Tensor) -> Tensor:
+        return max_(x, axis=(1, 2)[: self.rank])
+
+
+@built_in
+class GlobalAvgPool1D(_GlobalAvgPool):
+    """Each channel's mean: (channels, length) to (channels,)."""
+
+    rank = 1
+
+
+@built_in
+class GlobalAvgPool2D(_GlobalAvgPool):
+    """Each channel's mean: (channels, height, width) to (channels,)."""
+
+    rank = 2
+
+
+@built_in
+class GlobalMaxPool1D(_GlobalMaxPool):
+    """Each channel's maximum: (channels, length) to (channels,)."""
+
+    rank = 1
+
+
+@built_in
+class GlobalMaxPool2D(_GlobalMaxPool):
+    """Each channel's maximum: (channels, height, width) to (channels,)."""
+
+    rank = 2

@@ -16,7 +16,7 @@ from tinynet.layers.network import Network
 from tinynet.runner import Runner
 from tinynet.storage.describing import noise_variables
 from tinynet.storage.recording import RecordedLayer, Recording, placeholders
-from tinynet.storage.rules import MODELS, check_float, check_op, check_size, earlier
+from tinynet.storage.rules import MODELS, check_float, check_op, check_size, earlier, limited_constants
 from tinynet.storage.values import decode, decode_all
 
 
@@ -42,11 +42,12 @@ class Builder:
 
     def build(self) -> Runner:
         check_size(self.document["layers"])
-        for entry in self.document["layers"]:
-            try:
-                self.layers.append(self._layer(entry))
-            except (ValueError, TypeError) as error:
-                raise ValueError(f"layer {entry.get('name')!r} is inconsistent: {error}") from None
+        with limited_constants():
+            for entry in self.document["layers"]:
+                try:
+                    self.layers.append(self._layer(entry))
+                except (ValueError, TypeError) as error:
+                    raise ValueError(f"layer {entry.get('name')!r} is inconsistent: {error}") from None
         if not self.layers or not isinstance(self.layers[-1], Runner):
             raise ValueError("its last layer is not a model")
         if self.unused:
@@ -78,7 +79,8 @@ class Builder:
             fans = Fans(*(checks.positive(fan, "a fan") for fan in entry["fans"]))
             draw = Draw(get_initializer(decode(entry["init"], self._take)), shape, fans)
         if "mask" in entry:
-            mask = np.broadcast_to(self._take(entry["mask"]).astype(bool), shape)
+            mask = self._take(entry["mask"]).astype(bool)
+            np.broadcast_to(mask, shape)  # checks that it fits
         learned = checks.flag(entry["learned"], "learned")
         dtype = "int8" if array.dtype == np.int8 and not learned else "float32"
         return Variable(_text(entry["name"]), shape, draw, learned=learned, mask=mask, dtype=dtype)
@@ -102,7 +104,7 @@ class Builder:
                 raise ValueError(f"it has the variables {list(layer.variables)}, not {list(entry['variables'])}")
         for name, number in entry["variables"].items():
             layer.variables[name] = self._variable(number, layer.variables.get(name))
-        layer.trainable = checks.flag(entry["trainable"], "trainable")
+        vars(layer)["trainable"] = checks.flag(entry["trainable"], "trainable")  # the layers inside have their own
         return layer
 
     def _model(self, entry: Mapping[str, Any]) -> Runner:
