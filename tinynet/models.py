@@ -1,12 +1,15 @@
 """The models that users build: `Graph`, and its chain case `Sequential`."""
 
+import copy
 from collections.abc import Iterable, Sequence
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
+from tinynet import inspection, quantization
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
+from tinynet.graph.tensor import Array
 from tinynet.layers.base import Input, Layer
-from tinynet.layers.network import name_layers
+from tinynet.layers.network import name_layers, variables_in
 from tinynet.runner import Runner
 from tinynet.storage import ModelFile, save_model
 from tinynet.storage.atomic import PathLike
@@ -14,6 +17,9 @@ from tinynet.storage.rules import MODELS
 from tinynet.training.fit import fit
 from tinynet.training.losses import Loss
 from tinynet.training.optimizers import Optimizer
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 class Graph(Runner):
@@ -45,6 +51,54 @@ class Graph(Runner):
     def load_weights(self, path: PathLike) -> None:
         """Take the weights and running statistics of a saved model that has the same structure."""
         ModelFile(path).load_into(self, random_state=False)
+
+    def clone(self, seed: int | None = None) -> Self:
+        """An untrained copy, with new weights from `seed`. For a copy with the same weights, use `copy.deepcopy`."""
+        twin = copy.deepcopy(self)
+        for variable in variables_in(twin.outputs):
+            if variable.draw:
+                variable.version = 0
+            elif variable.dtype == "int8":
+                raise ValueError("an int8 model cannot be trained, so it has no clone; clone the float32 model")
+        twin.start(seed)
+        return twin
+
+    def quantize(
+        self, calibration: Any, *, per_channel: bool = True, quantile: float = 1.0, skip: Iterable[str] = ()
+    ) -> "Graph":
+        """A new model for inference, with batch norm folded and int8 dense, convolution and deconvolution layers.
+
+        `calibration` is some typical samples. A layer's input scale covers this `quantile` of their largest values.
+        Weights get a scale for each output channel, or one for all. The layers named in `skip` stay float32.
+        """
+        return cast(Graph, quantization.quantize_model(self, calibration, per_channel, quantile, skip))
+
+    def quantization_report(self, x: Any, original: "Graph") -> quantization.QuantizationReport:
+        """For each layer of this int8 model, its error against the float32 `original` and how often it saturates."""
+        return quantization.quantization_report(self, x, original)
+
+    def summary(self) -> str:
+        """A table of layers, output shapes and parameter counts."""
+        return inspection.summarize(self)
+
+    def _repr_html_(self) -> str:
+        return inspection.summarize(self)._repr_html_()
+
+    def to_graphviz(self) -> Any:
+        """The layers and their connections as a `graphviz.Digraph`."""
+        return inspection.to_graphviz(self)
+
+    def layer_outputs(self, x: Any) -> dict[str, Array]:
+        """By name, what each layer gives for some samples at inference."""
+        return inspection.layer_outputs(self, x)
+
+    def layer_images(self, x: Any, *, zoom: int | None = None) -> dict[str, "Image"]:
+        """`layer_outputs` as images: a tile for each channel and, for several samples, a row for each sample."""
+        return inspection.layer_images(self, x, zoom)
+
+    def profile(self, x: Any, batch_size: int | None = None, *, repeats: int = 5) -> inspection.Profile:
+        """The time that each layer takes to predict `x` on this model's back end, as the best of `repeats` runs."""
+        return inspection.profile(self, x, batch_size, repeats)
 
 
 class Sequential(Graph):

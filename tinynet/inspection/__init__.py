@@ -1,0 +1,8 @@
+"""Looking into a model: its layers as a table or a drawing, their outputs, and their times."""
+
+from tinynet.inspection.drawing import to_graphviz
+from tinynet.inspection.outputs import layer_images, layer_outputs
+from tinynet.inspection.profiling import Profile, profile
+from tinynet.inspection.summary import summarize
+
+__all__ = ["Profile", "layer_images", "layer_outputs", "profile", "summarize", "to_graphviz"]

@@ -1,0 +1,78 @@
+"""Copying a model for inference while changing its linear ops and batch norms, layer for layer."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from tinynet.graph.modes import by_mode
+from tinynet.graph.normalization import batch_norm_inference
+from tinynet.graph.tensor import Tensor
+from tinynet.graph.variable import Variable
+from tinynet.inspection.text import unique
+from tinynet.layers.base import Call, Layer
+from tinynet.layers.network import Network
+from tinynet.quantization.linear import LINEAR
+from tinynet.runner import Runner
+from tinynet.storage.describing import is_model
+from tinynet.storage.recording import (
+    RecordedLayer,
+    Recording,
+    Specs,
+    class_name,
+    placeholders,
+    record,
+    recording_of,
+    specs_of,
+)
+from tinynet.storage.rules import MODELS
+from tinynet.storage.values import is_built_in
+
+Path = tuple[str, ...]  # the names of the layers around an op, outermost first
+
+
+def _changeable(node: Tensor) -> bool:
+    return node.op in LINEAR or node.op is batch_norm_inference
+
+
+def rebuild(
+    model: Runner, change: Callable[[Tensor, Path], Tensor], keep: Callable[[Any], Any] = lambda x: x
+) -> Runner:
+    """A model with `change` applied to each linear op and batch norm, and `keep` to variables and other layers.
+
+    Each call of a layer that holds one becomes a layer of its own, as two calls need not change alike.
+    """
+
+    def copied(layer: Layer, specs: Specs, path: Path, training: bool) -> Layer:
+        if is_built_in(layer) and not any(map(_changeable, record(layer, specs).nodes)):
+            return cast(Layer, keep(layer))
+        inputs = placeholders(specs)
+        chain: list[Layer] = []
+
+        def layer_for(call: Call, sources: Sequence[Tensor]) -> Layer:
+            mode = training if call.training is None else call.training
+            chain.append(copied(call.layer, specs_of(sources), (*path, call.layer.label), mode))
+            return chain[-1]
+
+        def visit(node: Tensor) -> Tensor:
+            if isinstance(node, Variable):
+                return cast(Tensor, keep(node))
+            if node.op is by_mode:
+                return node.inputs[not training]
+            return change(node, path) if _changeable(node) else node
+
+        whole = isinstance(layer, Runner) and is_model(layer)
+        network, any_size = (cast(Network, layer), True) if whole else recording_of(layer, specs)
+        values = network.replay(inputs, layer_for, visit)
+        outputs = values[network.outputs[0]] if network.single_output else [values[y] for y in network.outputs]
+        if isinstance(layer, Runner) and whole:
+            options = {"backend": model.backend, "seed": layer.seed, "name": layer.name}
+            if isinstance(layer, MODELS["Sequential"]):
+                return cast(Layer, MODELS["Sequential"](chain, specs[0].shape, **options))
+            return cast(Layer, MODELS["Graph"](inputs, outputs, **options))
+        network = Network(inputs, outputs)
+        result = RecordedLayer(class_name(layer), [Recording(network, any_size)], name=layer.name)
+        for node in network.nodes:
+            if isinstance(node, Variable):
+                result.variables[unique(node.name, result.variables)] = node
+        return result
+
+    return cast(Runner, copied(model, specs_of(model.inputs), (), False))
