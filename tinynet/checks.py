@@ -23,9 +23,9 @@ def whole(value: object, what: str, least: int = 1) -> int:
 def real(value: object, what: str, least: float = -math.inf, below: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{what} must be a number, not {value!r}")
-    number = float(value)
+    number = math.inf if isinstance(value, int) and value.bit_length() > 1023 else float(value)
     if not math.isfinite(number):
-        raise ValueError(f"{what} must be finite, not {value}")
+        raise ValueError(f"{what} must be finite, not {number}")
     if not least <= number < below:
         bound = f"at least {least:g}" if number < least else f"below {below:g}"
         raise ValueError(f"{what} must be {bound}, not {value}")

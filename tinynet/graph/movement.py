@@ -82,8 +82,8 @@ embed.differentiate(lambda y, dy: [extract(dy, ranges=y.attrs["ranges"])])
 @composite
 def index(x: Tensor, *, items: tuple[Any, ...]) -> Tensor:
     """`x[...]`: for each leading axis, a position or a (start, stop, step) as in a Python slice."""
-    if len(items) > len(x.shape):
-        raise ValueError(f"{len(items)} indices for a sample of {x.shape}; indices leave out the batch axis")
+    if not isinstance(items, tuple | list) or len(items) > len(x.shape):
+        raise ValueError(f"the indices {items} do not fit a sample of {x.shape}; they leave out the batch axis")
     ranges, shape = [], []
     for size, item in zip(x.shape, [*items, *[(None,)] * len(x.shape)], strict=False):
         if isinstance(item, Sequence):

@@ -8,7 +8,7 @@ from tinynet.graph.modes import by_mode, track
 from tinynet.graph.movement import reshape
 from tinynet.graph.pointwise import broadcast, maximum, sqrt, where
 from tinynet.graph.pooling import avg_pool
-from tinynet.graph.reductions import Axes, batch_size, mean, resolve_axes, sum_
+from tinynet.graph.reductions import Axes, batch_size, resolve_axes, sum_
 from tinynet.graph.tensor import Tensor, composite
 
 
@@ -101,12 +101,12 @@ def scale_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 
 def _pooled_mean(x: Tensor, axis: Axes, groups: int | None) -> Tensor:
     """The mean over `axis` and, with `groups`, each group of channels. Only the small result is ever reshaped."""
-    means = mean(x, axis=axis, keepdims=True)
-    if groups is None or groups == means.size:
-        return means
-    split = reshape(means, shape=(groups, -1))
-    pooled = broadcast(mean(split, axis=1, keepdims=True), shape=split.shape, batched=x.batched)
-    return reshape(pooled, shape=means.shape)
+    sums = sum_(x, axis=axis, keepdims=True)
+    if groups is None or groups == sums.size:
+        return sums * (sums.size / x.size)
+    split = reshape(sums, shape=(groups, -1))
+    means = sum_(split, axis=1, keepdims=True) * (groups / x.size)
+    return reshape(broadcast(means, shape=split.shape, batched=x.batched), shape=sums.shape)
 
 
 def _centred_and_gain(x: Tensor, *, axis: Axes, groups: int | None, eps: float) -> tuple[Tensor, Tensor]:

@@ -127,9 +127,13 @@ class Layer:
         init: str | Initializer = "default",
         *,
         fans: Fans | None = None,
-        mask: Array | None = None,
+        mask: ArrayLike | None = None,
     ) -> Variable:
         """A variable that training moves. Entries where `mask` is False are always zero."""
+        if mask is not None:
+            mask, sizes = np.array(mask, bool), checks.shape(shape, f"the shape of {name}")
+            if np.broadcast_shapes(mask.shape, sizes) != sizes:
+                raise ValueError(f"a mask of {mask.shape} does not fit {name}, which has shape {sizes}")
         return self._add(name, shape, init, fans, learned=True, mask=mask)
 
     def add_state(self, name: str, shape: int | Sequence[int], init: str | Initializer = "zeros") -> Variable:
@@ -235,9 +239,13 @@ class Layer:
     def _setting(self, name: str) -> Any:
         return getattr(self, name)
 
-    def __setattr__(self, name: str, value: object) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
         if name != "name" and name in self.__dataclass_fields__ and name in vars(self) and self.built_for is not None:
             raise AttributeError(f"{self.label} is built, so its {name} is fixed; make a new layer instead")
+        held = vars(self).get(name)
+        if isinstance(held, Variable) and not isinstance(value, Tensor | None):
+            held.value = value  # like `layer.weight = array`; replacing the variable would cut it off from training
+            return
         if name == "trainable":
             checks.flag(value, "trainable")
             for layer in self.sublayers():
