@@ -1,5 +1,7 @@
 """Initial values for parameters."""
 
+from __future__ import annotations  # naming np.random would import it, which is slow
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +23,7 @@ class Fans(NamedTuple):
 
 
 # `initializer(rng, shape, fans)` gives the values.
-Initializer: TypeAlias = Callable[[np.random.Generator, Shape, Fans], ArrayLike]
+Initializer: TypeAlias = Callable[["np.random.Generator", Shape, Fans], ArrayLike]
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Default:
 
 @dataclass(frozen=True)
 class _Scaled:
+    """Values with a variance that follows from the fans."""
+
     gain: float = 1.0
     normal: bool = False
 

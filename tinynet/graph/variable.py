@@ -1,5 +1,7 @@
 """State that outlives programs: parameters, running statistics and optimizer slots."""
 
+from __future__ import annotations  # naming np.random would import it, which is slow
+
 import itertools
 import math
 from collections.abc import Callable

@@ -38,6 +38,8 @@ class _Bias(Weights):
 
 @built_in
 class _Linear(Layer):
+    """A layer with a weight, an optional bias and an activation."""
+
     _: KW_ONLY
     bias: Any = _Bias()
     activation: ActivationLike = None
@@ -100,6 +102,8 @@ class Dense(_Linear):
 
 @built_in
 class _Convolution(_Linear, Spatial):
+    """What convolution and deconvolution share."""
+
     out_channels: int
     kernel: Sizes
     _: KW_ONLY
@@ -169,6 +173,8 @@ class _Convolution(_Linear, Spatial):
 
 @built_in
 class _Deconvolution(_Convolution):
+    """A deconvolution also has to be told its output size."""
+
     _: KW_ONLY
     output_padding: Sizes = 0
     output_size: Sizes | None = None

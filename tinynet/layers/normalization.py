@@ -32,6 +32,8 @@ class Affine(Layer):
 
 @built_in
 class _Norm(Affine):
+    """A normalisation with a learned weight and bias, and an activation."""
+
     _: KW_ONLY
     eps: float = 1e-5
     activation: ActivationLike = None

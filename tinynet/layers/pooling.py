@@ -16,6 +16,8 @@ from tinynet.layers.normalization import Affine
 
 @built_in
 class _Windows(Spatial):
+    """A layer that works window by window. The stride defaults to the size."""
+
     size: Sizes
     _: KW_ONLY
     stride: Sizes | None = None
@@ -33,6 +35,8 @@ class _Windows(Spatial):
 
 @built_in
 class _MaxPool(_Windows):
+    """Max pooling at either rank."""
+
     _: KW_ONLY
     positions: bool = False
 
@@ -47,6 +51,8 @@ class _MaxPool(_Windows):
 
 @built_in
 class _AvgPool(_Windows):
+    """Average pooling at either rank."""
+
     _: KW_ONLY
     count_padding: bool = True
 

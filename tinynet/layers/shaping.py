@@ -11,7 +11,6 @@ from tinynet.graph.tensor import Tensor
 from tinynet.layers.base import Layer, Spatial, built_in
 
 
-@built_in
 class _Reshaping(Layer):
     def check_inputs(self, x: Tensor) -> None:
         # With another count of values, whatever follows notices; with the same count, nothing would.
@@ -79,6 +78,8 @@ class Slice(Layer):
 
 @built_in
 class _Margins(Spatial):
+    """A layer that adds or removes a border."""
+
     widths: Padding
 
     def __post_init__(self) -> None:

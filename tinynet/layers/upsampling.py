@@ -14,6 +14,8 @@ from tinynet.layers.pooling import _Windows
 
 @built_in
 class _Upsample(Spatial):
+    """Enlargement by a whole number, at either rank."""
+
     scale: Sizes
     _: KW_ONLY
     mode: str = "nearest"
