@@ -86,5 +86,5 @@ def confusion_matrix(matrix: ArrayLike, labels: Sequence[object] | None = None) 
     if classes <= _MAX_NUMBERED:
         for row, column in np.argwhere(counts):
             colour = "white" if shares[row, column] > 0.5 else "black"
-            axes.text(column, row, f"{counts[row, column]:g}", ha="center", va="center", color=colour, fontsize=8)
+            axes.text(column, row, f"{counts[row, column]:.10g}", ha="center", va="center", color=colour, fontsize=8)
     return figure

@@ -77,7 +77,7 @@ class Builder:
         shape, draw, mask = Input(array.shape).shape, None, None
         if "init" in entry:
             fans = Fans(*(checks.positive(fan, "a fan") for fan in entry["fans"]))
-            draw = Draw(get_initializer(decode(entry["init"], self._take)), shape, fans)
+            draw = Draw(get_initializer(decode(entry["init"])), shape, fans)
         if "mask" in entry:
             mask = self._take(entry["mask"]).astype(bool)
             np.broadcast_to(mask, shape)  # checks that it fits
@@ -98,7 +98,7 @@ class Builder:
         else:
             if kind not in BUILT_IN:
                 raise ValueError(f"there is no layer class {kind!r}; if a newer tinynet wrote the file, upgrade")
-            layer = BUILT_IN[kind](**decode_all(entry["settings"], self._take), name=entry["name"])
+            layer = BUILT_IN[kind](**decode_all(entry["settings"]), name=entry["name"])
             layer.build_for(tuple(Input(shape).shape for shape in entry["built_for"]))
             if list(layer.variables) != list(entry["variables"]):
                 raise ValueError(f"it has the variables {list(layer.variables)}, not {list(entry['variables'])}")
@@ -149,14 +149,16 @@ class Builder:
         if "variable" in node:
             return self._variable(node["variable"])
         if "constant" in node:
-            value = as_tensor(decode(node["constant"], self._take))
+            return as_tensor(checks.real(node["constant"], "a constant"))
+        if "array" in node:
+            value = as_tensor(self._take(node["array"]))
             Input(value.shape)  # checks the rank
             return value
         if node["op"] not in OPS:
             raise ValueError(f"there is no op {node['op']!r}; if a newer tinynet wrote the file, upgrade")
         op = OPS[node["op"]]
         check_op(op, inputs)
-        settings = decode_all(node["settings"], self._take)
+        settings = decode_all(node["settings"])
         if unknown := [key for key in settings if key not in _settings_of(op.rule)]:
             raise ValueError(f"{op.name} has no setting {unknown[0]!r}")
         return op(*inputs, **settings)

@@ -1,5 +1,6 @@
 """A model as JSON and arrays."""
 
+import json
 import math
 from typing import Any
 
@@ -11,7 +12,7 @@ from tinynet.layers.base import Call, Draw, Layer, layer_output
 from tinynet.layers.network import Network, call_inputs
 from tinynet.runner import Runner
 from tinynet.storage.recording import RecordedLayer, Recording, Specs, class_name, record, recording_of, specs_of
-from tinynet.storage.rules import MODELS, check_float, check_op, check_size
+from tinynet.storage.rules import MODELS, check_op
 from tinynet.storage.values import encode, encode_all, is_built_in
 
 
@@ -39,9 +40,9 @@ class Description:
         # Built-in layers make their own variables, so they come before any other layer that reads those.
         for layer in [*filter(is_built_in, self._uses), model]:
             self._layer(layer)
-        check_size(self.document["layers"])
+        self.document = json.loads(json.dumps(self.document))  # as it would be read: with lists for tuples
 
-    def store(self, array: Array, wanted: str = "constant") -> str:
+    def store(self, array: Array, wanted: str) -> str:
         key = wanted.encode(errors="replace").decode()
         while key in self.arrays:
             key += f"#{len(self.arrays)}"
@@ -72,18 +73,13 @@ class Description:
     def _variable(self, variable: Variable, owner: str, *, own: bool = True) -> int:
         """`own` is False where the owner makes the variable, so that only its value is needed."""
         if variable not in self.variables:
-            if variable.draw and not variable.version:
-                raise ValueError(f"{owner} gets new weights on every call; create layers in __init__, not in forward")
-            value = variable.host()
-            if not np.isfinite(value).all():
-                raise ValueError(f"{variable.name} of {owner} holds NaN or infinity")
-            entry: dict[str, Any] = {"array": self.store(value, f"{owner}.{variable.name}")}
+            entry: dict[str, Any] = {"array": self.store(variable.host(), f"{owner}.{variable.name}")}
             if own:
                 entry |= {"name": variable.name, "learned": variable.learned}
                 if variable.mask is not None:
                     entry["mask"] = self.store(np.asarray(variable.mask, bool), f"{entry['array']}.mask")
                 if isinstance(draw := variable.draw, Draw):
-                    entry |= {"init": encode(draw.initializer, self.store), "fans": list(map(float, draw.fans))}
+                    entry |= {"init": encode(draw.initializer), "fans": list(map(float, draw.fans))}
             self.variables[variable] = len(self.variables)
             self.document["variables"].append(entry)
         return self.variables[variable]
@@ -96,7 +92,7 @@ class Description:
         entry["variables"] = {name: self._variable(v, label, own=not built_in) for name, v in layer.variables.items()}
         if built_in:
             entry |= {"class": class_name(layer), "built_for": layer.built_for}
-            entry["settings"] = encode_all(layer.settings(), self.store)
+            entry["settings"] = encode_all(layer.settings())
         elif isinstance(layer, Runner) and is_model(layer):
             noise = [self._variable(variable, label, own=False) for variable in noise_variables(layer)]
             entry |= {"seed": layer.seed, "noise": noise}
@@ -124,11 +120,9 @@ class Description:
                 continue
             call, position = node.attrs["call"], node.attrs["position"]
             if call not in calls:
-                check_float(call.inputs)
                 calls[call] = number
                 nodes.append({"layer": self._layer(call.layer), "inputs": inputs, "training": call.training})
             references[node] = calls[call] if position is None else [calls[call], position]
-        check_float(network.outputs)
         return {
             "inputs": [{"sample": x.shape, "batched": x.batched} for x in network.inputs],
             "nodes": nodes,
@@ -141,6 +135,7 @@ class Description:
             return {"variable": self._variable(node, owner)}
         if node.op is constant:
             value = node.attrs["value"]
-            return {"constant": float(value) if not value.ndim and math.isfinite(value) else encode(value, self.store)}
+            inline = not value.ndim and math.isfinite(value)
+            return {"constant": float(value)} if inline else {"array": self.store(value, "constant")}
         check_op(node.op, node.inputs)
-        return {"op": node.op.name, "inputs": inputs, "settings": encode_all(node.attrs, self.store)}
+        return {"op": node.op.name, "inputs": inputs, "settings": encode_all(node.attrs)}

@@ -1,6 +1,5 @@
 """Saving a model, and the two things to do with a saved one: build it, or load its values into a model."""
 
-import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ import numpy as np
 
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
+from tinynet.backends.numpy_backend import NumpyBackend
 from tinynet.graph.tensor import Array
 from tinynet.runner import Runner
 from tinynet.storage import container
@@ -27,6 +27,10 @@ def save_model(
 ) -> None:
     """Write a model atomically. A checkpoint adds named `arrays` and any JSON `metadata` (without NaN or infinity)."""
     description = Description(model)
+    try:  # a file that would not load must not replace one that does
+        Builder(description.document, description.arrays, NumpyBackend()).build()
+    except ValueError as error:
+        raise ValueError(f"cannot save {os.fspath(path)}: {error}") from None
     keys = {name: description.store(array, f"extra.{name}") for name, array in (arrays or {}).items()}
     extra = {"arrays": keys, "metadata": metadata}
     container.write(path, description.document | {"extra": extra}, description.arrays)
@@ -89,9 +93,8 @@ class ModelFile:
         Names, initialisers and what is frozen may differ, and stay. After an error nothing has changed.
         """
         description = Description(model)
-        ours = json.loads(json.dumps(description.document["layers"]))
         with self._blamed():
-            for saved, entry in zip_longest(self._document["layers"], ours):
+            for saved, entry in zip_longest(self._document["layers"], description.document["layers"]):
                 if _structure(saved) != _structure(entry):
                     raise ValueError(f"it holds another model: {_difference(saved, entry)}")
             keys = [entry["array"] for entry in self._document["variables"]]

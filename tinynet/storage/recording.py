@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from tinynet.graph.tensor import Spec, Tensor, input_
+from tinynet.graph.tensor import Spec, Tensor, constant, input_
 from tinynet.graph.variable import Variable
 from tinynet.layers.base import Layer, layer_output
 from tinynet.layers.network import Network, call_inputs
@@ -92,16 +92,15 @@ def _steps(network: Network) -> list[Any]:
     """What a network does, apart from the shapes that follow from that."""
     numbers = {node: number for number, node in enumerate([*network.inputs, *network.nodes])}
 
-    def contents(array: Any) -> Any:
-        return array.shape, array.tobytes()
-
     def action(node: Tensor) -> Any:
+        if node.op is constant:
+            return node.shape, node.attrs["value"].tobytes()
         if node.op is not layer_output:
-            return id(node) if isinstance(node, Variable) else (node.op, encode_all(node.attrs, contents))
+            return id(node) if isinstance(node, Variable) else (node.op, encode_all(node.attrs))
         call = node.attrs["call"]
         layer = call.layer
         if is_built_in(layer) and not layer.variables:  # which `forward` may make anew each time
-            layer = type(layer), encode_all(layer.settings(), contents)
+            layer = type(layer), encode_all(layer.settings())
         return layer, call.training, node.attrs["position"]
 
     steps = [(action(node), [numbers[x] for x in call_inputs(node)]) for node in network.nodes]

@@ -1,6 +1,7 @@
-"""What a model file may hold. Saving keeps to the same rules as loading, so what is saved can be loaded."""
+"""What a model file may hold."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from tinynet import checks
@@ -9,14 +10,17 @@ from tinynet.graph.integer import quantize
 from tinynet.graph.modes import by_mode, random, track
 from tinynet.graph.movement import concat, reshape, transpose
 from tinynet.graph.pointwise import POINTWISE
+from tinynet.graph.pooling import meter
 from tinynet.graph.reductions import batch_size
 from tinynet.graph.tensor import Op, Tensor
 from tinynet.layers.base import layer_output
 
 T = TypeVar("T")
 
-MAX_STEPS = 50_000  # uses of a tensor by an op or a layer, counted again for each model or layer around it
+MAX_STEPS = 50_000  # variables, and uses of a tensor, counted again for each model or layer around it
+_STEP_TEXT = 500  # characters of settings, such as a table, that take about as long to check as a step
 MAX_DEPTH = 32  # of layers within layers
+MAX_CONSTANTS = 2**24  # values that pooling and upsampling work out while they are traced, all together
 
 # `tinynet.models` enters Graph and Sequential here, as it is above this package.
 MODELS: dict[str, Any] = {}
@@ -55,9 +59,30 @@ def check_size(layers: Sequence[Mapping[str, Any]]) -> None:
         called = [earlier(measures, node["layer"], "layer") for node in nodes if "layer" in node]
         steps = sum(len(body["inputs"]) + len(body["outputs"]) for body in bodies)
         steps += sum(max(1, len(node.get("inputs", ()))) for node in nodes) + sum(size for size, _ in called)
+        steps += len(entry["variables"]) + sum(len(str(item.get("settings"))) // _STEP_TEXT for item in (entry, *nodes))
         measures.append((steps, 1 + max((depth for _, depth in called), default=0)))
         total += max(steps, 1)
         if measures[-1][1] > MAX_DEPTH:
             raise ValueError(f"layers are nested more than {MAX_DEPTH} deep, which is the limit for a model file")
         if total > MAX_STEPS:
             raise ValueError(f"the graph has more than {MAX_STEPS:,} steps, which is the limit for a model file")
+
+
+@contextmanager
+def limited_constants() -> Iterator[None]:
+    """A few bytes of settings can ask for gigabytes of windows, again and again."""
+    total = 0
+
+    def charge(count: int) -> None:
+        nonlocal total
+        total += count
+        if total > MAX_CONSTANTS:
+            raise ValueError(
+                f"pooling and upsampling need over {MAX_CONSTANTS:,} constants, the limit for a model file"
+            )
+
+    token = meter.set(charge)
+    try:
+        yield
+    finally:
+        meter.reset(token)

@@ -8,7 +8,6 @@ import numpy as np
 
 from tinynet import checks, initializers
 from tinynet.graph.geometry import table_array
-from tinynet.graph.tensor import Array
 from tinynet.layers.base import BUILT_IN, Layer
 from tinynet.layers.table import ConnectionTable
 
@@ -31,47 +30,39 @@ def is_built_in(layer: Layer) -> bool:
     return BUILT_IN.get(type(layer).__name__) is type(layer)
 
 
-def encode(value: Any, store: Callable[[Array], str]) -> Any:
-    """`store` keeps an array and gives its key."""
+def encode(value: Any) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, int | float | str):
         return value
-    if isinstance(value, np.ndarray):
-        return {"array": store(value)}
     if isinstance(value, Sequence):
-        return [encode(item, store) for item in value]
+        return [encode(item) for item in value]
     if isinstance(value, ConnectionTable):
         return {"table": list(value.rows)}
     if isinstance(value, Layer):
         if is_built_in(value) and not value.variables:
-            return {"layer": type(value).__name__, "settings": encode_all(value.settings(), store)}
+            return {"layer": type(value).__name__, "settings": encode_all(value.settings())}
     elif callable(value):
         known = value if type(value) in _INITIALIZERS.values() else Unsaved()
-        return {"initializer": type(known).__name__, "settings": encode_all(vars(known), store)}
+        return {"initializer": type(known).__name__, "settings": encode_all(vars(known))}
     raise TypeError(f"a model file cannot hold a setting of type {type(value).__name__}")
 
 
-def encode_all(settings: Mapping[str, Any], store: Callable[[Array], str]) -> dict[str, Any]:
-    return {key: encode(value, store) for key, value in settings.items()}
+def encode_all(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: encode(value) for key, value in settings.items()}
 
 
-def decode(value: Any, take: Callable[[str], Array]) -> Any:
-    """`take` gives the array of a key."""
+def decode(value: Any) -> Any:
     if isinstance(value, list):
-        return tuple(decode(item, take) for item in value)
-    if isinstance(value, str) and not value.isascii():  # tables are measured in characters but read as bytes
-        raise ValueError(f"the setting {value!r} is not ASCII")
+        return tuple(decode(item) for item in value)
     if not isinstance(value, dict):
         return value
-    if "array" in value:
-        return take(value["array"])
     if "table" in value:
-        return ConnectionTable(table_array(decode(value["table"], take)))
+        return ConnectionTable(table_array(decode(value["table"])))
     if "layer" in value:
-        return checks.choice(value["layer"], BUILT_IN, "layer")(**decode_all(value["settings"], take))
-    return checks.choice(value["initializer"], _INITIALIZERS, "initialiser")(**decode_all(value["settings"], take))
+        return checks.choice(value["layer"], BUILT_IN, "layer")(**decode_all(value["settings"]))
+    return checks.choice(value["initializer"], _INITIALIZERS, "initialiser")(**decode_all(value["settings"]))
 
 
-def decode_all(settings: Mapping[str, Any], take: Callable[[str], Array]) -> dict[str, Any]:
-    return {key: decode(value, take) for key, value in settings.items()}
+def decode_all(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: decode(value) for key, value in settings.items()}
