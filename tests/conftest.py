@@ -8,19 +8,30 @@ from tinynet.backends import get_backend
 
 BACKENDS = [
     "numpy",
+    "avx:avx2",
+    "avx:avx512",
 ]
 
 # Asked of NumPy, so that a fault in our own detection fails the tests instead of skipping them.
 INSTRUCTIONS = {"avx:avx2": ("AVX2", "FMA3"), "avx:avx512": ("AVX512_SKX",)}
 
 
-@pytest.fixture(scope="session", params=BACKENDS)
-def backend(request):
-    """Each back end in turn, as a `tn.Backend`."""
-    name = request.param
+def named(name):
     if not all(__cpu_features__.get(feature) for feature in INSTRUCTIONS.get(name, ())):
         pytest.skip(f"this processor lacks the instructions for {name}")
     try:
         return get_backend(name)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         return unavailable(f"back end {name} is not usable: {error}")
+
+
+@pytest.fixture(scope="session", params=BACKENDS)
+def backend(request):
+    """Each back end in turn, as a `tn.Backend`."""
+    return named(request.param)
+
+
+@pytest.fixture(scope="session", params=INSTRUCTIONS)
+def cpu_backend(request):
+    """Each instruction set in turn."""
+    return named(request.param)

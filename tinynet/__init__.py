@@ -34,6 +34,7 @@ from tinynet.layers.upsampling import (
     Upsample2D,
 )
 from tinynet.models import Graph, Sequential, load
+from tinynet.threads import get_threads, set_threads
 from tinynet.training.losses import MAE, MSE, BinaryCrossEntropy, CrossEntropy, Loss
 from tinynet.training.optimizers import SGD, Adam, Optimizer
 
@@ -101,8 +102,10 @@ __all__ = [
     "ZeroPad2D",
     "datasets",
     "gradient_check",
+    "get_threads",
     "initializers",
     "load",
     "ops",
     "pictures",
+    "set_threads",
 ]

@@ -1,8 +1,40 @@
 """Choosing a back end by name."""
 
+import functools
+import warnings
+
 from tinynet import checks
 from tinynet.backends.base import Backend
 from tinynet.backends.numpy_backend import NumpyBackend
+
+
+def _numpy(name: str, option: str | None) -> Backend:
+    if option is not None:
+        raise ValueError(f'the "{name}" back end takes no option, but got {option!r}')
+    return NumpyBackend()
+
+
+def _cpu(name: str, option: str | None) -> Backend:
+    from tinynet.backends.cpu import CpuBackend
+
+    return CpuBackend(name, option)
+
+
+def _auto(name: str, option: str | None) -> Backend:
+    from tinynet.backends.cpu import CpuBackend, instruction_sets
+
+    if option is not None or any(isa.supported for isa in instruction_sets()):
+        return CpuBackend(None, option)
+    _warn_of_numpy()
+    return NumpyBackend()
+
+
+@functools.cache
+def _warn_of_numpy() -> None:
+    warnings.warn('this processor lacks AVX2, so backend="auto" is the much slower NumPy back end', stacklevel=2)
+
+
+_MAKERS = {"auto": _auto, "numpy": _numpy, "avx": _cpu, "neon": _cpu}
 
 
 def get_backend(backend: str | Backend) -> Backend:
@@ -11,6 +43,5 @@ def get_backend(backend: str | Backend) -> Backend:
         return backend
     if not isinstance(backend, str):
         raise TypeError(f"backend must be a name or a tn.Backend instance, not {backend!r}")
-    name, _, option = backend.partition(":")
-    checks.choice(name if name not in ("auto", "numpy") else backend, dict.fromkeys(["auto", "numpy"]), "back end")
-    return NumpyBackend()
+    name, colon, option = backend.partition(":")
+    return checks.choice(name, _MAKERS, "back end")(name, option if colon else None)

@@ -1,0 +1,21 @@
+"""Describes the C extension to cffi; setup.py builds it."""
+
+from pathlib import Path
+
+from cffi import FFI
+
+SOURCES = Path("native/cpu")
+
+ffi = FFI()
+ffi.cdef((SOURCES / "plan.h").read_text())
+ffi.set_source(
+    "tinynet._cpu",
+    '#include <stdint.h>\n#include "plan.h"',
+    sources=sorted(map(str, SOURCES.glob("*.c"))),
+    depends=sorted(map(str, SOURCES.glob("*.h"))),
+    include_dirs=[str(SOURCES)],
+    extra_compile_args=["-std=gnu11", "-O2", "-g0", "-Wall", "-Wextra", "-pthread", "-fvisibility=hidden"],
+    extra_link_args=["-pthread"],
+    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    py_limited_api=True,
+)

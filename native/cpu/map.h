@@ -1,0 +1,221 @@
+/* Pointwise expressions and reductions, interpreted a tile at a time so that dispatch costs little. */
+#pragma once
+
+#include "functions.h"
+
+/* X(name, result from the inputs A..D). Those after `broadcast` are common chains; expressions.py has their patterns.
+ */
+#define INSTRUCTIONS(X)                                                                                                \
+    X(add, A + B)                                                                                                      \
+    X(subtract, A - B)                                                                                                 \
+    X(multiply, (A) * B)                                                                                               \
+    X(divide, A / B)                                                                                                   \
+    X(maximum, larger(A, B))                                                                                           \
+    X(minimum, smaller(A, B))                                                                                          \
+    X(greater, keep(A > B, splat(1)))                                                                                  \
+    X(equal, keep(A == B, splat(1)))                                                                                   \
+    X(where, choose(A > 0, B, C))                                                                                      \
+    X(abs, magnitude(A))                                                                                               \
+    X(floor, round_down(A))                                                                                            \
+    X(sqrt, root(A))                                                                                                   \
+    X(exp, exponential(A))                                                                                             \
+    X(log, logarithm(A))                                                                                               \
+    X(log1p, logarithm1p(A))                                                                                           \
+    X(tanh, hyperbolic_tangent(A))                                                                                     \
+    X(sigmoid, 1 / (1 + exponential(-A)))                                                                              \
+    X(broadcast, A)                                                                                                    \
+    X(mul_add, mul_add(A, B, C))                                                                                       \
+    X(relu, at_least(splat(0), A))                                                                                     \
+    X(gate, keep(A > 0, B))                                                                                            \
+    X(normalize, mul_add(A - B, C, D))                                                                                 \
+    X(normalize_relu, at_least(splat(0), mul_add(A - B, C, D)))                                                        \
+    X(tanh_slope, (A) * mul_add(-B, B, splat(1)))                                                                      \
+    X(mix, mul_add(A, B, (C) * D))                                                                                     \
+    X(over_root, A / mul_add(root(B), C, D))
+
+#define CODE(name, result) CODE_##name,
+#define NAME(name, result) #name " "
+enum { INSTRUCTIONS(CODE) };
+
+enum { BURST = 4, TILE = MAP_VECTORS * LANES };
+
+/* A tile's values. One number for the whole tile is BURST equal vectors with a step of zero. */
+typedef struct {
+    float *at;
+    ptrdiff_t step;
+} Register;
+
+#define A load(a + k * LANES)
+#define B load(b + k * LANES)
+#define C load(c + k * LANES)
+#define D load(d + k * LANES)
+#define DEFINE_INSTRUCTION(name, result)                                                                               \
+    INLINE vec compute_##name(const float *a, const float *b, const float *c, const float *d, int k) {                 \
+        (void)b, (void)c, (void)d;                                                                                     \
+        return result;                                                                                                 \
+    }
+INSTRUCTIONS(DEFINE_INSTRUCTION)
+#undef A
+#undef B
+#undef C
+#undef D
+
+typedef vec Compute(const float *, const float *, const float *, const float *, int);
+
+INLINE void apply(Compute *compute, const Instruction *instruction, const Register *registers, int vectors) {
+    Register a = registers[instruction->from[0]], b = registers[instruction->from[1]];
+    Register c = registers[instruction->from[2]], d = registers[instruction->from[3]];
+    float *to = registers[instruction->to].at;
+    for (; vectors >= BURST; vectors -= BURST, to += BURST * LANES) {
+        vec results[BURST];
+        UNROLL for (int k = 0; k < BURST; k++) results[k] = compute(a.at, b.at, c.at, d.at, k);
+        UNROLL for (int k = 0; k < BURST; k++) store(to + k * LANES, results[k]);
+        a.at += a.step, b.at += b.step, c.at += c.step, d.at += d.step;
+    }
+    for (int k = 0; k < vectors; k++) store(to + k * LANES, compute(a.at, b.at, c.at, d.at, k));
+}
+
+static void interpret(const Map *m, const Register *registers, int vectors) {
+    for (const Instruction *next = m->code; next != m->code + m->length; next++) {
+#define CASE(name, result)                                                                                             \
+    case CODE_##name: apply(compute_##name, next, registers, vectors); break;
+        switch (next->code) { INSTRUCTIONS(CASE) }
+    }
+}
+
+/* `rows` runs of `count` values, each run padded to `vectors` in a register. */
+typedef struct {
+    int rows, count, vectors;
+} Tile;
+
+INLINE Register uniform(float *space, float value) {
+    UNROLL for (int k = 0; k < BURST; k++) store(space + k * LANES, splat(value));
+    return (Register){space, 0};
+}
+
+INLINE vec fetch(Register r, int k) { return load(r.step ? r.at + k * LANES : r.at); }
+
+/* An operand's tile: where it lies, if it is one piece of whole vectors, or else in `space`. */
+INLINE Register bind(float *p, int64_t row_stride, int64_t stride, Role role, Tile t, float *space) {
+    if (t.rows == 1) row_stride = stride * t.count;
+    if (stride && row_stride == t.count && t.count == t.vectors * LANES) return (Register){p, BURST * LANES};
+    if (role == ROLE_LOAD) {
+        if (!stride && !row_stride) return uniform(space, *p);
+        float *to = space;
+        for (int row = 0; row < t.rows; row++, p += row_stride)
+            for (int i = 0; i < t.count; i += LANES, to += LANES)
+                store(to, stride ? load_upto(p + i, t.count - i) : splat(*p));
+    }
+    return (Register){space, BURST * LANES};
+}
+
+/* Zeroes the lanes that hold no sample; the tile starts at `lane` of a block. */
+static void mask_lanes(float *values, int vectors, int lane, const Context *at) {
+    for (int first = at->valid / LANES * LANES; first < at->lanes; first += LANES) {
+        const ivec mask = first_lanes(at->valid - first);
+        for (int i = first - lane + (first < lane ? at->lanes : 0); i < vectors * LANES; i += at->lanes)
+            store(values + i, keep(mask, load(values + i)));
+    }
+}
+
+INLINE vec sum_of(Register x, Register factor, int start, int stop) {
+    vec sums[BURST] = {{0}};
+    const float *a = x.step ? x.at + start * LANES : x.at, *b = factor.step ? factor.at + start * LANES : factor.at;
+    int left = stop - start;
+    for (; left >= BURST; left -= BURST, a += x.step, b += factor.step)
+        UNROLL for (int k = 0; k < BURST; k++) sums[k] = mul_add(load(a + k * LANES), load(b + k * LANES), sums[k]);
+    for (int k = 0; k < left; k++) sums[0] = mul_add(load(a + k * LANES), load(b + k * LANES), sums[0]);
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+INLINE void reduce(float *p, int64_t row_stride, int64_t stride, Role role, Tile t, Register x, Register factor) {
+    if (!stride && !row_stride && t.count == t.vectors * LANES) t = (Tile){1, t.rows * t.count, t.rows * t.vectors};
+    const int whole = t.count / LANES;
+    for (int row = 0, first = 0; row < t.rows; row++, first += t.vectors, p += row_stride) {
+        if (stride) {
+            for (int k = 0; k < t.vectors; k++) {
+                const int left = t.count - k * LANES;
+                const vec old = load_upto(p + k * LANES, left), new = fetch(x, first + k);
+                store_upto(p + k * LANES,
+                           role == ROLE_SUM ? mul_add(new, fetch(factor, first + k), old) : larger(old, new), left);
+            }
+        } else if (role == ROLE_SUM) {
+            vec sum = sum_of(x, factor, first, first + whole);
+            if (whole < t.vectors)
+                sum += keep(first_lanes(t.count % LANES), fetch(x, first + whole) * fetch(factor, first + whole));
+            *p += total(sum);
+        } else {
+            vec best = splat(*p);
+            for (int k = 0; k < t.vectors; k++)
+                best = choose(first_lanes(t.count - k * LANES), larger(best, fetch(x, first + k)), best);
+            for (int i = 0; i < LANES; i++) *p = best[i] > *p || best[i] != best[i] ? best[i] : *p;
+        }
+    }
+}
+
+static void map(const void *arguments, const Context *at) {
+    const Map *m = arguments;
+    vec tiles[MAX_OPERANDS + MAX_TEMPORARIES + 1][MAP_VECTORS + 1], numbers[MAX_REGISTERS][BURST];
+    Register registers[MAX_REGISTERS], *next = registers + m->operand_count;
+    for (int i = 0; i < m->constant_count; i++) *next++ = uniform((float *)numbers[i + 1], m->constants[i]);
+    for (int i = 0; i < m->temporary_count; i++)
+        *next++ = (Register){(float *)tiles[m->operand_count + 1 + i], BURST * LANES};
+    const Register one = uniform((float *)numbers[0], 1);
+
+    /* The last two loops count tiles. Short runs share a tile; long ones end in a tile for the values left over. */
+    const int rank = m->nest.rank, outer = rank - 2;
+    const int64_t rows = m->nest.size[outer], count = m->nest.size[outer + 1], whole = count / LANES * LANES;
+    const bool short_runs = count <= TILE / 4;
+    const int tile_rows = short_runs ? MAP_VECTORS / (int)pieces(count, LANES) : 1;
+    int64_t size[MAX_DIMS], position[MAX_DIMS], units = 1;
+    memcpy(size, m->nest.size, sizeof size);
+    size[outer] = pieces(rows, tile_rows);
+    size[outer + 1] = short_runs ? 1 : pieces(whole, TILE) + (whole < count);
+    for (int d = 0; d < rank; d++) units *= size[d];
+
+    float *bases[MAX_OPERANDS], *places[MAX_OPERANDS];
+    for (int i = 0; i < m->operand_count; i++) {
+        const Operand *o = m->operands + i;
+        bases[i] = locate(&o->ref, at);
+        if (o->role >= ROLE_SUM && (at->first_block || !m->over_blocks))
+            for (int64_t k = 0; k < o->extent; k++) bases[i][k] = o->role == ROLE_SUM ? 0 : -INFINITY;
+    }
+
+    const bool masks = m->batched && at->valid < at->lanes;
+    const Range mine = share(units, at->part, at->parts);
+    seek(position, size, rank, mine.start);
+    for (int64_t unit = mine.start; unit < mine.stop; unit++, advance(position, size, rank)) {
+        const int64_t row = position[outer] * tile_rows, start = least(position[outer + 1] * TILE, whole);
+        Tile t = {(int)least(tile_rows, rows - row), 0, 0};
+        t.count = (int)(short_runs ? count : start < whole ? least(TILE, whole - start) : count - whole);
+        t.vectors = (int)pieces(t.count, LANES);
+        const int vectors = t.rows * t.vectors, lane = masks ? (int)(start % at->lanes) : 0;
+        for (int i = 0; i < m->operand_count; i++) {
+            const Operand *o = m->operands + i;
+            const int64_t *stride = o->stride + outer;
+            places[i] = bases[i] + offset_of(position, o->stride, outer) + row * stride[0] + start * stride[1];
+            if (o->role < ROLE_SUM) registers[i] = bind(places[i], stride[0], stride[1], o->role, t, (float *)tiles[i]);
+        }
+        interpret(m, registers, vectors);
+        for (int i = 0; i < m->operand_count; i++) {
+            const Operand *o = m->operands + i;
+            const int64_t *stride = o->stride + outer;
+            if (o->role == ROLE_STORE) {
+                const float *from = registers[i].at;
+                if (masks) mask_lanes(registers[i].at, vectors, lane, at);
+                for (int r = 0; r < t.rows && from != places[i]; r++)
+                    for (int k = 0; k < t.count; k += LANES, from += LANES)
+                        store_upto(places[i] + r * stride[0] + k, load(from), t.count - k);
+            } else if (o->role != ROLE_LOAD) {
+                Register x = registers[o->source], factor = o->factor < 0 ? one : registers[o->factor];
+                if (masks) {
+                    float *space = (float *)tiles[m->operand_count];
+                    for (int k = 0; k < vectors; k++) store(space + k * LANES, fetch(x, k) * fetch(factor, k));
+                    mask_lanes(space, vectors, lane, at);
+                    x = (Register){space, BURST * LANES}, factor = one;
+                }
+                reduce(places[i], stride[0], stride[1], o->role, t, x, factor);
+            }
+        }
+    }
+}

@@ -1,0 +1,186 @@
+/* The micro-kernel behind every linear op, and the window ops, which walk the same lists. See Job in plan.h. */
+#pragma once
+
+/* The tiles of one job that one part computes. */
+typedef struct {
+    const float *a, *b, *bias;
+    float *c;
+    const Line *rows, *rows_end, *columns, *columns_end;
+    const Term *terms, *terms_end;
+    const Product *call;
+    Start start;
+    bool clamps;
+} Span;
+
+/* A tile needs a register for each sum, for its shorter side and for one more value, and a pointer for each line. */
+#define FITS(m, n) ((m) * (n) + ((m) < (n) ? (m) : (n)) < REGISTERS && (m) + (n) <= 10)
+#define EACH(m, n) UNROLL for (int i = 0; i < m; i++) UNROLL for (int j = 0; j < n; j++)
+
+typedef vec Sums[MAX_TILE][MAX_TILE];
+
+INLINE void accumulate(int m, int n, Form form, Sums sums, const Span *s, const Line *rows, const Line *columns) {
+    const float *a[MAX_TILE], *b[MAX_TILE];
+    UNROLL for (int i = 0; i < m; i++) a[i] = s->a + rows[i].from;
+    UNROLL for (int j = 0; j < n; j++) b[j] = s->b + columns[j].from;
+    for (const Term *term = s->terms, *end = s->terms_end; term != end; term++) {
+        const ptrdiff_t at_a = term->a, at_b = term->b;
+        vec held[MAX_TILE];
+#define ROW(i) (form == FORM_DOT ? load(a[i] + at_a) : splat(a[i][at_a]))
+        if (m < n) {
+            UNROLL for (int i = 0; i < m; i++) held[i] = in_register(ROW(i));
+            UNROLL for (int j = 0; j < n; j++) {
+                vec x = m > 1 ? in_register(load(b[j] + at_b)) : load(b[j] + at_b);
+                UNROLL for (int i = 0; i < m; i++) sums[i][j] = mul_add(held[i], x, sums[i][j]);
+            }
+        } else {
+            UNROLL for (int j = 0; j < n; j++) held[j] = in_register(load(b[j] + at_b));
+            UNROLL for (int i = 0; i < m; i++) {
+                vec x = in_register(ROW(i));
+                UNROLL for (int j = 0; j < n; j++) sums[i][j] = mul_add(held[j], x, sums[i][j]);
+            }
+        }
+#undef ROW
+    }
+}
+
+INLINE void scaled_tile(int m, int n, const Span *s, const Line *rows, const Line *columns) {
+    Sums sums;
+    if (s->start == START_ROW_BIAS) {
+        EACH(m, n) sums[i][j] = splat(s->bias[rows[i].bias]);
+    } else if (s->start == START_COLUMN_BIAS) {
+        EACH(m, n) sums[i][j] = load(s->bias + columns[j].bias);
+    } else if (s->start == START_RESULT) {
+        EACH(m, n) sums[i][j] = load(s->c + rows[i].to + columns[j].to);
+    } else {
+        EACH(m, n) sums[i][j] = splat(0);
+    }
+    accumulate(m, n, FORM_SCALED, sums, s, rows, columns);
+    if (s->clamps) {
+        EACH(m, n) sums[i][j] = at_least(splat(s->call->low), sums[i][j]);
+        if (s->call->high < INFINITY)
+            EACH(m, n) sums[i][j] = at_most(splat(s->call->high), sums[i][j]);
+    }
+    EACH(m, n) store(s->c + rows[i].to + columns[j].to, sums[i][j]);
+}
+
+INLINE void dot_tile(int m, int n, const Span *s, const Line *rows, const Line *columns) {
+    Sums sums;
+    EACH(m, n) sums[i][j] = splat(0);
+    accumulate(m, n, FORM_DOT, sums, s, rows, columns);
+    float results[MAX_TILE * MAX_TILE];
+#define SUM(k) sums[least(k, m * n - 1) / n][least(k, m * n - 1) % n]
+    UNROLL for (int k = 0; k < m * n; k += 4) {
+        quad four = totals(SUM(k), SUM(k + 1), SUM(k + 2), SUM(k + 3));
+        memcpy(results + k, &four, sizeof four);
+    }
+#undef SUM
+    /* All loads come before the stores, since a repeated line names one cell twice. */
+    if (s->start == START_RESULT)
+        EACH(m, n) results[i * n + j] += s->c[rows[i].to + columns[j].to];
+    EACH(m, n) s->c[rows[i].to + columns[j].to] = results[i * n + j];
+}
+
+/* Columns are the outer loop, so that their values stay in cache while the rows pass. */
+INLINE void tiles(int m, int n, Form form, const Span *span) {
+    if (!FITS(m, n)) return;
+    const Span s = *span;
+    for (const Line *columns = s.columns; columns != s.columns_end; columns += n)
+        for (const Line *rows = s.rows; rows != s.rows_end; rows += m)
+            if (form == FORM_DOT)
+                dot_tile(m, n, &s, rows, columns);
+            else
+                scaled_tile(m, n, &s, rows, columns);
+}
+
+#define TILE_ROW(X, m) X(m, 1) X(m, 2) X(m, 3) X(m, 4) X(m, 5) X(m, 6) X(m, 7) X(m, 8)
+#define EVERY_ROW(X, Y) X(Y, 1) X(Y, 2) X(Y, 3) X(Y, 4) X(Y, 5) X(Y, 6) X(Y, 7) X(Y, 8)
+#define DEFINE_TILE(m, n)                                                                                              \
+    static void scaled_##m##x##n(const Span *s) { tiles(m, n, FORM_SCALED, s); }                                       \
+    static void dot_##m##x##n(const Span *s) { tiles(m, n, FORM_DOT, s); }
+#define LIST_TILE(m, n) {scaled_##m##x##n, dot_##m##x##n},
+#define COUNT_TILE(m, n) +FITS(m, n)
+#define WIDEST(unused, m) TILE_ROW(COUNT_TILE, m),
+
+EVERY_ROW(TILE_ROW, DEFINE_TILE)
+static void (*const TILES[MAX_TILE * MAX_TILE][2])(const Span *) = {EVERY_ROW(TILE_ROW, LIST_TILE)};
+
+INLINE vec window(Form form, const Span *s, const Line *row, const Line *column) {
+    const bool searches = form == FORM_MAX || form == FORM_ARGMAX;
+    vec result = splat(searches ? -INFINITY : 0), winner = splat(0);
+    for (const Term *term = s->terms; term != s->terms_end; term++) {
+        const vec x = load(s->b + column->from + term->b), tap = splat((float)(row->from + term->a));
+        if (searches) {
+            winner = choose(x > result, tap, winner);
+            result = larger(result, x);
+        } else {
+            const vec taps = load(s->a + (form == FORM_PICK ? column->to : column->from + term->b));
+            result += keep(taps == tap, x);
+        }
+    }
+    return form == FORM_ARGMAX ? winner : result;
+}
+
+INLINE void windows_of(Form form, const Span *s) {
+    for (const Line *column = s->columns; column != s->columns_end; column++)
+        for (const Line *row = s->rows; row != s->rows_end; row++)
+            store(s->c + row->to + column->to, window(form, s, row, column));
+}
+
+static void windows(const Span *span) {
+    const Span s = *span;
+    switch (s.call->form) {
+    case FORM_MAX: windows_of(FORM_MAX, &s); break;
+    case FORM_ARGMAX: windows_of(FORM_ARGMAX, &s); break;
+    case FORM_PICK: windows_of(FORM_PICK, &s); break;
+    default: windows_of(FORM_PLACE, &s);
+    }
+}
+
+static void run_jobs(Span s, int depth, bool resumes, const Context *at) {
+    const Product *p = s.call;
+    for (const Job *job = p->jobs; job != p->jobs + p->job_count; job++) {
+        Range rows = {0, job->row_tiles}, columns = {0, job->column_tiles};
+        if (p->split != SPLIT_GROUPS && at->parts > 1) {
+            Range *split = p->split == SPLIT_ROWS ? &rows : &columns;
+            *split = share(split->stop, (at->part + job->rotation) % at->parts, at->parts);
+        }
+        const Line *row = (const Line *)(p->index + job->rows), *column = (const Line *)(p->index + job->columns);
+        s.rows = row + rows.start * job->tile_rows;
+        s.rows_end = row + rows.stop * job->tile_rows;
+        s.columns = column + columns.start * job->tile_columns;
+        s.columns_end = column + columns.stop * job->tile_columns;
+        s.terms = (const Term *)(p->index + job->terms);
+        s.terms_end = s.terms + (int64_t)job->term_count * depth;
+        s.start = resumes ? START_RESULT : job->start;
+        if (s.start == START_RESULT_AFTER_FIRST_BLOCK) s.start = at->first_block ? START_ZERO : START_RESULT;
+        if (p->form >= FORM_MAX)
+            windows(&s);
+        else
+            TILES[(job->tile_rows - 1) * MAX_TILE + job->tile_columns - 1][p->form](&s);
+    }
+}
+
+static void product(const void *arguments, const Context *at) {
+    const Product *p = arguments;
+    const float *a = locate(&p->a, at), *b = locate(&p->b, at), *bias = locate(&p->bias, at);
+    float *c = locate(&p->c, at);
+    const Range groups = p->split == SPLIT_GROUPS ? share(p->groups, at->part, at->parts) : (Range){0, p->groups};
+    for (int64_t g = groups.start; g < groups.stop; g++) {
+        for (int64_t pass = 0, left = p->depth; left > 0; pass++, left -= p->pass_depth) {
+            Span s = {.a = a + g * p->a_group + pass * p->a_pass, .b = b + g * p->b_group + pass * p->b_pass};
+            s.c = c + g * p->c_group, s.bias = bias + g * p->bias_group;
+            s.call = p, s.clamps = p->clamps && left <= p->pass_depth;
+            run_jobs(s, (int)least(left, p->pass_depth), pass > 0, at);
+        }
+    }
+}
+
+static double burn(int64_t rounds) {
+    enum { CHAINS = 12 };
+    vec sums[CHAINS], factor = in_register(splat(0.5f));
+    UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = splat((float)i);
+    for (int64_t round = 0; round < rounds; round++)
+        UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = in_register(mul_add(sums[i], factor, factor));
+    UNROLL for (int i = 1; i < CHAINS; i++) sums[0] += sums[i];
+    return total(sums[0]) > 0 ? 2.0 * CHAINS * LANES * (double)rounds : 0;
+}

@@ -1,0 +1,179 @@
+"""Collecting kernel calls into a plan: stages, barriers and memory. native/cpu/plan.h defines the structures."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinynet import checks
+from tinynet._cpu import ffi
+from tinynet.backends.cpu.isa import Isa
+from tinynet.graph.arena import Life, place
+from tinynet.graph.tensor import Array
+
+WORD = 4
+LINE = 16  # words in a cache line
+SETUP = -2  # stages are numbered: even ones are unbatched, odd ones batched
+WORKSPACE, FIRST_ARRAY = 1, 2  # in a run's table of base addresses
+
+_CYCLES_A_PART = 1500  # less work than this is not worth another thread's cache misses
+_EPOCHS = 10**7  # more than any stage has
+
+
+class Shape(NamedTuple):
+    """How a plan divides a batch."""
+
+    lanes: int  # samples in a block
+    teams: int
+    members: int  # of each team
+
+
+@dataclass(eq=False)
+class Buffer:
+    size: int  # in words; for one block, if batched
+    batched: bool = False
+    array: Array | None = None  # memory of its own, rather than the workspace's
+    uses: list[tuple[int, int]] = field(default_factory=list)  # (stage, epoch)
+
+
+class Place(NamedTuple):
+    buffer: Buffer
+    offset: int = 0
+
+    def shifted(self, words: int) -> "Place":
+        return Place(self.buffer, self.offset + words)
+
+
+class Later(NamedTuple):
+    """A C array to make once addresses are known."""
+
+    ctype: str
+    items: list[Any]
+
+
+@dataclass
+class _Stage:
+    """Calls between two barriers form an epoch."""
+
+    calls: list[tuple[int, str, dict[str, Any], int, bool]] = field(default_factory=list)
+    epoch: int = 0
+    accesses: defaultdict[Buffer, set[tuple[bool, bool]]] = field(default_factory=lambda: defaultdict(set))
+
+
+class Plan(NamedTuple):
+    handle: Any
+    workspace_words: int
+    owned: list[object]  # whatever the handle points into
+
+
+def padded(words: int, unit: int = LINE) -> int:
+    return words + -words % unit
+
+
+def spread(words: int) -> int:
+    """A stride near `words` whose multiples do not crowd into a few sets of the cache."""
+    if words < 256 or words % 128:
+        return words
+    return words + (LINE if words < 1024 else 5 * LINE)
+
+
+class Builder:
+    """`ref` notes what the next call touches, and `call` adds it to `stage`."""
+
+    def __init__(self, isa: Isa, shape: Shape) -> None:
+        self.isa = isa
+        self.lanes, self.teams, self.members = self.shape = shape
+        self.stage = SETUP
+        self._stages: defaultdict[int, _Stage] = defaultdict(_Stage)
+        self._touched: list[tuple[Buffer, bool]] = []
+        self._refs: list[tuple[dict[str, int], Buffer]] = []
+
+    def allocate(self, words: int, *, batched: bool) -> Place:
+        if words > checks.MAX_ELEMENTS:
+            raise ValueError(f"a buffer of {words:,} values is over the limit of {checks.MAX_ELEMENTS:,}")
+        return Place(Buffer(padded(words), batched))
+
+    def ref(self, where: Place, *, writes: bool = False, team: int = 0, part: int = 0) -> dict[str, int]:
+        ref = {"offset": where.offset * WORD, "team": team * WORD, "part": part * WORD}
+        self._touched.append((where.buffer, writes))
+        self._refs.append((ref, where.buffer))
+        return ref
+
+    def threads(self, stage: int) -> int:
+        return self.members if stage % 2 else self.teams * self.members
+
+    def parts(self, cycles: float, stage: int | None = None) -> int:
+        """How many threads should share a call that would take one of them so long."""
+        return max(1, min(self.threads(self.stage if stage is None else stage), int(cycles / _CYCLES_A_PART)))
+
+    def call(self, kernel: int, ctype: str, fields: dict[str, Any], parts: int, stage: int | None = None) -> None:
+        number = self.stage if stage is None else stage
+        target, shared = self._stages[number], parts > 1
+        # Calls of one part all run on the first thread, in order, so they need no barrier between them.
+        barrier = self.threads(number) == 1 or any(
+            (writes or wrote) and (shared or was_shared)
+            for buffer, writes in self._touched
+            for wrote, was_shared in target.accesses.get(buffer, ())
+        )
+        if barrier:
+            target.epoch += 1
+            target.accesses.clear()
+        for buffer, writes in self._touched:
+            target.accesses[buffer].add((writes, shared))
+            buffer.uses.append((number, target.epoch))
+        self._touched.clear()
+        target.calls.append((kernel, ctype, fields, parts, barrier))
+
+    def _assign_addresses(self, blocks: int) -> int:
+        """A batched buffer that one stage uses exists once for each team; others, once for each block."""
+        local: dict[Buffer, Life] = {}
+        common: dict[Buffer, Life] = {}
+        for buffer in dict.fromkeys(buffer for _, buffer in self._refs if buffer.array is None):
+            (first_stage, first), (last_stage, last) = min(buffer.uses), max(buffer.uses)
+            if buffer.batched and first_stage == last_stage:
+                local[buffer] = Life(buffer.size, first_stage * _EPOCHS + first, last_stage * _EPOCHS + last)
+                continue
+            first = first_stage * _EPOCHS + (0 if first_stage % 2 else first)
+            last = last_stage * _EPOCHS + (_EPOCHS - 1 if last_stage % 2 else last)
+            if first_stage == SETUP < last_stage:
+                last = _EPOCHS * (max(self._stages) + 1)
+            common[buffer] = Life(buffer.size * (blocks if buffer.batched else 1), first, last)
+        (common_offsets, common_size), (local_offsets, local_size) = place(common, LINE), place(local, LINE)
+        for ref, buffer in self._refs:
+            if buffer.array is not None:
+                ref["offset"] += buffer.array.__array_interface__["data"][0]
+                continue
+            ref["base"] = WORKSPACE
+            if buffer in local:
+                ref["offset"] += (common_size + local_offsets[buffer]) * WORD
+                ref["team"] = local_size * WORD
+            else:
+                ref["offset"] += common_offsets[buffer] * WORD
+                ref["block"] = buffer.size * WORD if buffer.batched else 0
+        return common_size + local_size * self.teams
+
+    def finish(self, blocks: int, commit_stage: int) -> Plan:
+        """The plan for batches of up to `blocks` blocks. A failed check stops a step before `commit_stage`."""
+        words = self._assign_addresses(blocks)
+        owned: list[object] = [buffer.array for _, buffer in self._refs]
+
+        def new(ctype: str, value: Any) -> Any:
+            if isinstance(value, dict):
+                value = {key: pointer(item) for key, item in value.items()}
+            owned.append(ffi.new(ctype, value))
+            return owned[-1]
+
+        def pointer(item: Any) -> Any:
+            if isinstance(item, np.ndarray):
+                owned.append(ffi.from_buffer("int32_t[]", item))
+                return owned[-1]
+            return new(*item) if isinstance(item, Later) else item
+
+        gate = max((number for number in self._stages if number < commit_stage), default=None)
+        stages = []
+        for number, stage in sorted(self._stages.items()):
+            calls = [(new(f"{ctype} *", fields), kernel, *rest) for kernel, ctype, fields, *rest in stage.calls]
+            stages.append((new("Call[]", calls), len(calls), number % 2, number == gate))
+        plan = (new("Stage[]", stages), len(stages), int(SETUP in self._stages), self.isa.index, *self.shape)
+        return Plan(new("Plan *", plan), words, owned)

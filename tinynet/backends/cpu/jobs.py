@@ -1,0 +1,84 @@
+"""The lists that drive the product kernel, and the choice of its register tiles."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from tinynet._cpu import lib
+from tinynet.backends.cpu.builder import Builder, Later
+from tinynet.backends.cpu.isa import Isa
+from tinynet.graph.tensor import Array
+
+Tile = tuple[int, int]
+
+
+@functools.lru_cache(4096)
+def best_tile(isa: Isa, rows: int, columns: int, terms: int, dot: bool = False) -> tuple[float, Tile]:
+    """The tile that does a job in the fewest cycles, and about how many those are."""
+
+    def cycles(m: int, n: int) -> float:
+        # Bound by multiply-adds, by their latency, by loads, or by instructions; a dot's loads mostly miss L1.
+        term = max(m * n / 2, 4, (m + n + 1) / 2, (m * n + m + n + 4) / 4.5, 1.1 * (m + n) if dot else 0)
+        return -(-rows // m) * -(-columns // n) * (terms * (term + 0.02 * n) + 14 + m * n * (3 if dot else 1.5))
+
+    return min((cycles(*tile), tile) for tile in isa.tiles)
+
+
+class Jobs:
+    """The jobs of one call. Rows and columns are arrays of (from, to, bias), and terms of (a, b)."""
+
+    def __init__(self, builder: Builder, form: int) -> None:
+        self.builder, self.form = builder, form
+        self.cycles = 0.0
+        self._jobs: list[tuple[int, ...]] = []
+        self._lists: list[Array] = []
+        self._length = 0
+
+    def tile(self, rows: int, columns: int, terms: int) -> tuple[float, Tile]:
+        if self.form >= lib.FORM_MAX:
+            return rows * columns * (4 + 3 * terms), (1, 1)
+        return best_tile(self.builder.isa, rows, columns, terms, self.form == lib.FORM_DOT)
+
+    def _store(self, items: Array, multiple: int = 1) -> int:
+        position = self._length
+        for part in [items, *[items[-1:]] * (-len(items) % multiple)]:
+            self._lists.append(part.ravel())
+            self._length += part.size
+        return position
+
+    def add(
+        self,
+        rows: Array,
+        columns: Array,
+        terms: Array,
+        start: int,
+        *,
+        depth: int = 1,
+        run: int = 0,
+        tile: Tile | None = None,
+        rotation: int | None = None,
+    ) -> None:
+        """`terms` are those of `depth` channels. With `run`, they go so many at a time, adding to the result."""
+        cycles, best = self.tile(len(rows), len(columns), len(terms))
+        m, n = tile or best
+        self.cycles += cycles
+        lines = self._store(rows, m), self._store(columns, n)
+        first_term, count = self._store(terms), len(terms) // depth
+        shape = -(-len(rows) // m), -(-len(columns) // n), m, n
+        turn = len(self._jobs) if rotation is None else rotation
+        run = -(-count // -(-count // run)) if run and count else max(count, 1)
+        for done in range(0, max(count, 1), run):
+            begins = lib.START_RESULT if done else start
+            self._jobs.append((*lines, first_term + 2 * done, *shape, min(run, count - done), turn, begins))
+
+    def call(self, fields: dict[str, Any], split: int, groups: int = 1, passes: float = 1) -> None:
+        """`split` applies unless there are enough groups to share out."""
+        parts = self.builder.parts(self.cycles * groups * passes)
+        if groups % parts == 0 or groups >= 4 * parts:
+            split = lib.SPLIT_GROUPS
+        lists = {"index": np.concatenate(self._lists, dtype=np.int32), "jobs": Later("Job[]", self._jobs)}
+        counts = {"groups": groups, "job_count": len(self._jobs), "depth": 1, "pass_depth": 1}
+        self.builder.call(
+            lib.KERNEL_PRODUCT, "Product", lists | counts | {"form": self.form, "split": split} | fields, parts
+        )

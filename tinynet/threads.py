@@ -1,0 +1,54 @@
+"""How many threads the CPU back ends may use."""
+
+import functools
+import os
+from pathlib import Path
+
+from tinynet import checks
+
+MAX_THREADS = 256
+
+_chosen: int | None = None
+
+
+def set_threads(count: int | None) -> None:
+    """Use at most so many threads from now on; None goes back to the default."""
+    global _chosen
+    if count is not None and checks.whole(count, "the thread count") > MAX_THREADS:
+        raise ValueError(f"the thread count must be at most {MAX_THREADS}, not {count}")
+    _chosen = count
+
+
+def get_threads() -> int:
+    """The count from `set_threads`, else TINYNET_NUM_THREADS, else OMP_NUM_THREADS, else the usable cores."""
+    return _chosen or _default_threads()
+
+
+@functools.cache
+def _default_threads() -> int:
+    for name in ("TINYNET_NUM_THREADS", "OMP_NUM_THREADS"):
+        if text := os.environ.get(name, "").split(",")[0].strip():  # OpenMP allows a count for each level
+            if not text.isdecimal() or not int(text):
+                raise ValueError(f"{name} must be a whole number above 0, not {text!r}")
+            return min(int(text), MAX_THREADS)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, MAX_THREADS, *cpu_quotas(Path("/")))
+
+
+os.register_at_fork(after_in_child=_default_threads.cache_clear)  # workers often set their own limits
+
+
+def cpu_quotas(root: Path) -> list[int]:
+    """The limits, in whole cores, of this process's control groups and those above them (as in `docker --cpus`)."""
+    listing = root / "proc/self/cgroup"
+    quotas = []
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        for folder in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
+            files = [root / "sys/fs/cgroup" / controllers / folder / name for name in names]
+            if files[0].exists():
+                quota, period = " ".join(file.read_text() for file in files).split()
+                if quota.isdecimal():
+                    quotas.append(max(1, int(quota) // int(period)))
+    return quotas
