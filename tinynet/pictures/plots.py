@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,15 +20,15 @@ _MAX_NUMBERED = 20  # classes; beyond that, counts in the cells are too small to
 _MAX_TICKS = 40
 
 
+def _png(figure: Figure) -> bytes:
+    figure.savefig(buffer := io.BytesIO(), format="png")
+    return buffer.getvalue()
+
+
 def _figure(width: float, height: float) -> Figure:
-    figure: Any = require("matplotlib.figure", "plot").Figure((width, height), layout="constrained")
-
-    def png() -> bytes:  # a notebook shows figures by itself only once pyplot is in use
-        figure.savefig(buffer := io.BytesIO(), format="png")
-        return buffer.getvalue()
-
-    figure._repr_png_ = png
-    return figure  # type: ignore[no-any-return]
+    figure: Figure = require("matplotlib.figure", "plot").Figure((width, height), layout="constrained")
+    vars(figure)["_repr_png_"] = partial(_png, figure)  # else a notebook shows it only once pyplot is in use
+    return figure
 
 
 def _literal(text: object) -> str:

@@ -17,7 +17,7 @@ from tinynet.layers.base import layer_output
 
 T = TypeVar("T")
 
-MAX_STEPS = 50_000  # variables, and uses of a tensor, counted again for each model or layer around it
+MAX_STEPS = 20_000  # variables, and uses of a tensor, counted again for each model or layer around it
 _STEP_TEXT = 500  # characters of settings, such as a table, that take about as long to check as a step
 MAX_DEPTH = 32  # of layers within layers
 MAX_CONSTANTS = 2**24  # values that pooling and upsampling work out while they are traced, all together
