@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from tinynet import inspection, quantization
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
 from tinynet.graph.tensor import Array
@@ -20,6 +19,8 @@ from tinynet.training.optimizers import Optimizer
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+    from tinynet import inspection, quantization  # each method imports its own, to keep `import tinynet` quick
 
 
 class Graph(Runner):
@@ -71,33 +72,49 @@ class Graph(Runner):
         `calibration` is some typical samples. A layer's input scale covers this `quantile` of their largest values.
         Weights get a scale for each output channel, or one for all. The layers named in `skip` stay float32.
         """
+        from tinynet import quantization
+
         return cast(Graph, quantization.quantize_model(self, calibration, per_channel, quantile, skip))
 
-    def quantization_report(self, x: Any, original: "Graph") -> quantization.QuantizationReport:
+    def quantization_report(self, x: Any, original: "Graph") -> "quantization.QuantizationReport":
         """For each layer of this int8 model, its error against the float32 `original` and how often it saturates."""
+        from tinynet import quantization
+
         return quantization.quantization_report(self, x, original)
 
     def summary(self) -> str:
         """A table of layers, output shapes and parameter counts."""
+        from tinynet import inspection
+
         return inspection.summarize(self)
 
     def _repr_html_(self) -> str:
+        from tinynet import inspection
+
         return inspection.summarize(self)._repr_html_()
 
     def to_graphviz(self) -> Any:
         """The layers and their connections as a `graphviz.Digraph`."""
+        from tinynet import inspection
+
         return inspection.to_graphviz(self)
 
     def layer_outputs(self, x: Any) -> dict[str, Array]:
         """By name, what each layer gives for some samples at inference."""
+        from tinynet import inspection
+
         return inspection.layer_outputs(self, x)
 
     def layer_images(self, x: Any, *, zoom: int | None = None) -> dict[str, "Image"]:
         """`layer_outputs` as images: a tile for each channel and, for several samples, a row for each sample."""
+        from tinynet import inspection
+
         return inspection.layer_images(self, x, zoom)
 
-    def profile(self, x: Any, batch_size: int | None = None, *, repeats: int = 5) -> inspection.Profile:
+    def profile(self, x: Any, batch_size: int | None = None, *, repeats: int = 5) -> "inspection.Profile":
         """The time that each layer takes to predict `x` on this model's back end, as the best of `repeats` runs."""
+        from tinynet import inspection
+
         return inspection.profile(self, x, batch_size, repeats)
 
 
