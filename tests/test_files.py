@@ -272,4 +272,4 @@ def test_files_of_format_1_still_open(name, backend):
     """These files must never be written again: they stand for users' own."""
     expected = np.load(DATA / "format1_outputs.npz")
     net = tn.load(DATA / f"format1_{name}.safetensors", backend=backend)
-    assert_allclose(net.predict(expected["x"]), expected[name], atol=0.02 if name == "int8" else 1e-4)
+    assert_allclose(net.predict(expected["x"]), expected[name], atol=3e-3 if name == "int8" else 1e-4)
