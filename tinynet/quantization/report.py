@@ -69,7 +69,8 @@ def quantization_report(model: Runner, x: Any, original: Runner) -> Quantization
         raise ValueError("original has other layers than the int8 model, so it is not the one that was quantized")
 
     users = consumers(nodes)
-    scales, pairs, clipped = {}, [], []
+    scales: dict[str, float] = {}
+    pairs, clipped = [], []
     for linear, reference in zip(linears, references, strict=True):
         steps, weight = linear.inputs[:2]
         if steps.dtype == "int8":

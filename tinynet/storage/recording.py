@@ -1,7 +1,7 @@
 """A layer as the ops and calls that its `forward` makes, so that it can do without its class."""
 
 import dis
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from tinynet.storage.values import encode_all, is_built_in
 Specs = tuple[Spec, ...]
 
 # New spatial sizes from old ones: even and odd, one axis at a time, very large and very small.
-_PROBES = (
+_PROBES: tuple[Callable[[int, int], int], ...] = (
     lambda size, axis: size * 2,
     lambda size, axis: size + 1,
     lambda size, axis: size * (3 if axis == 1 else 1),
