@@ -35,15 +35,25 @@ from tinynet.layers.upsampling import (
 )
 from tinynet.models import Graph, Sequential, load
 from tinynet.threads import get_threads, set_threads
-from tinynet.training.losses import MAE, MSE, BinaryCrossEntropy, CrossEntropy, Loss
-from tinynet.training.optimizers import SGD, Adam, Optimizer
+from tinynet.training import schedules
+from tinynet.training.checkpoints import Checkpoint
+from tinynet.training.evaluation import Evaluation
+from tinynet.training.fit import Run
+from tinynet.training.history import History
+from tinynet.training.losses import MAE, MSE, BinaryCrossEntropy, CrossEntropy, Huber, Loss
+from tinynet.training.optimizers import SGD, Adagrad, Adam, Adamax, AdamW, Optimizer, RMSprop
+from tinynet.training.step import Step
+from tinynet.training.stopping import EarlyStopping
 
 __all__ = [
     "MAE",
     "MSE",
     "SGD",
     "Activation",
+    "Adagrad",
     "Adam",
+    "AdamW",
+    "Adamax",
     "Add",
     "AvgPool1D",
     "AvgPool2D",
@@ -52,6 +62,7 @@ __all__ = [
     "Backend",
     "BatchNorm",
     "BinaryCrossEntropy",
+    "Checkpoint",
     "Concat",
     "ConnectionTable",
     "Conv1D",
@@ -64,6 +75,8 @@ __all__ = [
     "Deconv2D",
     "Dense",
     "Dropout",
+    "EarlyStopping",
+    "Evaluation",
     "Executable",
     "Flatten",
     "GlobalAvgPool1D",
@@ -72,6 +85,8 @@ __all__ = [
     "GlobalMaxPool2D",
     "Graph",
     "GroupNorm",
+    "History",
+    "Huber",
     "Input",
     "L2Norm",
     "Layer",
@@ -89,10 +104,13 @@ __all__ = [
     "PixelShuffle",
     "Power",
     "Program",
+    "RMSprop",
     "Reshape",
+    "Run",
     "ScaleShift",
     "Sequential",
     "Slice",
+    "Step",
     "Subsample2D",
     "Tensor",
     "Upsample1D",
@@ -101,11 +119,12 @@ __all__ = [
     "ZeroPad1D",
     "ZeroPad2D",
     "datasets",
-    "gradient_check",
     "get_threads",
+    "gradient_check",
     "initializers",
     "load",
     "ops",
     "pictures",
+    "schedules",
     "set_threads",
 ]

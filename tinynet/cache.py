@@ -21,5 +21,8 @@ class Cache(Generic[V]):
                 self._values.pop(oldest, None)
         return value
 
+    def drop(self, key: Hashable) -> None:
+        self._values.pop(key, None)
+
     def __reduce__(self) -> tuple[type, tuple[int]]:
         return Cache, (self.capacity,)  # plans belong to one process, so a copy starts empty

@@ -9,13 +9,10 @@ from tinynet.backends.base import Backend
 from tinynet.graph.tensor import Array
 from tinynet.layers.base import Input, Layer
 from tinynet.layers.network import name_layers, variables_in
-from tinynet.runner import Runner
 from tinynet.storage import ModelFile, save_model
 from tinynet.storage.atomic import PathLike
 from tinynet.storage.rules import MODELS
-from tinynet.training.fit import fit
-from tinynet.training.losses import Loss
-from tinynet.training.optimizers import Optimizer
+from tinynet.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -23,22 +20,8 @@ if TYPE_CHECKING:
     from tinynet import inspection, quantization  # each method imports its own, to keep `import tinynet` quick
 
 
-class Graph(Runner):
+class Graph(Trainer):
     """A model made of whatever lies between some `Input`s and some outputs. It is itself a layer."""
-
-    def fit(
-        self,
-        x: Any,
-        y: Any,
-        *,
-        loss: str | Loss,
-        optimizer: Optimizer,
-        epochs: int = 1,
-        batch_size: int = 32,
-        shuffle: bool = True,
-        progress: bool = True,
-    ) -> dict[str, list[float]]:
-        return fit(self, x, y, loss, optimizer, epochs, batch_size, shuffle)
 
     def to(self, backend: str | Backend) -> Self:
         """Use another back end from now on. Weights and optimizer state come along."""

@@ -1,13 +1,13 @@
 """Users' arrays as samples for a model: what is accepted, and what is said when they do not fit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tinynet.graph.tensor import Array, Shape
 
-_SCAN_VALUES = 2**18  # checked at a time: stays in cache, and memory stays bounded
+_SCAN_VALUES = 2**17  # checked at a time: stays in cache, and memory stays bounded
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -66,18 +66,23 @@ def common_length(arrays: Sequence[Array]) -> int:
     return lengths[0]
 
 
+def pieces(array: Array) -> Iterator[tuple[int, Array]]:
+    """A few whole samples at a time, each piece with the number of its first."""
+    step = max(1, _SCAN_VALUES * len(array) // max(1, array.size))
+    for start in range(0, len(array), step):
+        yield start, array[start : start + step]
+
+
 def check_values(array: Array, what: str, good: Callable[[Array], Array], problem: str) -> None:
     """Name the first sample that has a value which is not `good`."""
-    step = max(1, _SCAN_VALUES // max(1, array[:1].size))
-    for start in range(0, len(array), step):
-        part = array[start : start + step]
+    for start, part in pieces(array):
         if not (fine := good(part)).all():
             position = np.unravel_index(np.argmin(fine), fine.shape)
             raise ValueError(f"sample {start + position[0]} of {what} holds {part[position]}: {problem}")
 
 
 def check_range(array: Array, what: str, low: float, high: float, problem: str) -> None:
-    if array.size and not low <= float(array.min()) <= float(array.max()) <= high:  # NaN fails too
+    if not all(low <= float(part.min()) <= float(part.max()) <= high for _, part in pieces(array)):  # NaN fails too
         check_finite(array, what)
         check_values(array, what, lambda part: (part >= np.float64(low)) & (part <= np.float64(high)), problem)
 

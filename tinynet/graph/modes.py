@@ -92,15 +92,19 @@ def pin(outputs: Sequence[Tensor], inputs: Sequence[Tensor], *, training: bool) 
 
 
 def resolve(
-    outputs: Sequence[Tensor], state: RandomState, *, training: bool, tracked: Container[Variable] = ()
+    outputs: Sequence[Tensor], state: RandomState, *, training: bool, tracked: Container[Variable] = (), salt: int = 0
 ) -> tuple[list[Tensor], dict[Variable, Tensor]]:
-    """`outputs` without this module's placeholders, and the updates that they imply for `tracked` and `state`."""
+    """`outputs` without this module's placeholders, and the updates that they imply for `tracked` and `state`.
+
+    Random ops are numbered from `salt` on.
+    """
     updates: dict[Variable, Tensor] = {}
     draws: list[Tensor] = []
 
     def visit(node: Tensor) -> Tensor:
         if node.op is random:
-            draws.append(hashed(state.stream, state.step, salt=len(draws), shape=node.shape, batched=node.batched))
+            number = salt + len(draws)
+            draws.append(hashed(state.stream, state.step, salt=number, shape=node.shape, batched=node.batched))
             return draws[-1]
         if node.op is track:
             x, average, target = node.inputs

@@ -48,6 +48,16 @@ def _frozen(value: object) -> Hashable:
     return tuple(map(_frozen, value)) if isinstance(value, list) or type(value) is tuple else value
 
 
+def fingerprint(outputs: Sequence[Tensor]) -> Hashable:
+    """Equal for graphs that apply the same ops and settings to the same variables."""
+    places = {node: place for place, node in enumerate(topological(outputs))}
+    nodes = [
+        n if n.op is variable else (n.op, *map(places.get, n.inputs), *n.attrs, *map(_frozen, n.attrs.values()))
+        for n in places
+    ]
+    return tuple(nodes), tuple(map(places.get, outputs))
+
+
 def _simplified(node: Tensor) -> Tensor:
     op, inputs = node.op, node.inputs
     if op is reshape:

@@ -56,14 +56,14 @@ class ModelFile:
 
     def __init__(self, path: PathLike) -> None:
         self.path = os.fspath(path)
-        with self._blamed():
+        with self.blamed():
             self._document, self._arrays = container.read(self.path)
             extra = self._document["extra"]
             self.arrays: dict[str, Array] = {name: self._arrays.pop(key) for name, key in extra["arrays"].items()}
             self.metadata: Any = extra["metadata"]
 
     @contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def blamed(self) -> Iterator[None]:
         """JSON of the wrong form fails in many ways; each becomes one short error that names the file."""
         try:
             yield
@@ -84,8 +84,13 @@ class ModelFile:
     def build(self, backend: str | Backend = "auto") -> Runner:
         """The model as it was saved."""
         builder = Builder(self._document, self._arrays, get_backend(backend))
-        with self._blamed():
+        with self.blamed():
             return builder.build()
+
+    def check_structure(self, description: Description) -> None:
+        for saved, entry in zip_longest(self._document["layers"], description.document["layers"]):
+            if _structure(saved) != _structure(entry):
+                raise ValueError(f"it holds another model: {_difference(saved, entry)}")
 
     def load_into(self, model: Runner, *, random_state: bool = True) -> None:
         """Give a model of the same structure the file's values and, with `random_state`, its seed and noise counters.
@@ -93,10 +98,8 @@ class ModelFile:
         Names, initialisers and what is frozen may differ, and stay. After an error nothing has changed.
         """
         description = Description(model)
-        with self._blamed():
-            for saved, entry in zip_longest(self._document["layers"], description.document["layers"]):
-                if _structure(saved) != _structure(entry):
-                    raise ValueError(f"it holds another model: {_difference(saved, entry)}")
+        with self.blamed():
+            self.check_structure(description)
             keys = [entry["array"] for entry in self._document["variables"]]
             values = {variable: self._arrays[keys[number]] for variable, number in description.variables.items()}
             for (variable, array), key in zip(values.items(), keys, strict=True):

@@ -1,67 +1,187 @@
 """Optimizers: each is one formula in ops, with PyTorch's definitions and defaults."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
 
 from tinynet import checks, ops
-from tinynet.graph.tensor import Tensor
+from tinynet.graph.tensor import Array, Tensor
 from tinynet.graph.variable import Variable
+from tinynet.training.schedules import Schedule
 
 Updates = dict[Variable, Tensor]
 
+LARGEST = 1e38  # state is capped here, so that a finite gradient never leaves an infinity behind
+_LAP = 2**20  # steps are counted in laps, because adding one stops changing a float32 at 2**24
 
+
+@dataclass(eq=False)
 class Optimizer(ABC):
-    """Holds the learning rate and the state for the parameters of one model."""
+    """Holds the learning rate and the state for the parameters of one model. Only `lr` may change once it is in use.
 
-    def __init__(self, lr: float, weight_decay: float) -> None:
-        self.rate = Variable("lr", ())
-        self.lr = lr
-        self.weight_decay = checks.real(weight_decay, "weight_decay", 0)
-        self.slots: dict[tuple[Variable | None, str], Variable] = {}
-        self._parameters: set[Variable] = set()
+    `schedule` scales `lr` by step. Gradients are limited to ±`clip_value`, then scaled to a total norm of at most
+    `clip_norm`, and then `weight_decay` times the parameter is added.
+    """
+
+    lr: float = 1e-3
+    _: KW_ONLY
+    weight_decay: float = 0.0
+    schedule: Schedule | None = None
+    clip_norm: float | None = None
+    clip_value: float | None = None
+
+    def __post_init__(self) -> None:
+        self._rate = Variable("lr", ())
+        self.lr = self.lr
+        checks.real(self.weight_decay, "weight_decay", 0)
+        for name in ("clip_norm", "clip_value"):
+            if getattr(self, name) is not None:
+                checks.positive(getattr(self, name), name)
+        if self.schedule is not None and not callable(self.schedule):
+            raise TypeError(f"schedule must be like tn.schedules.Cosine(steps), or a function, not {self.schedule!r}")
+        self._slots: dict[tuple[Variable, str], Variable] = {}
+        self._scalars: dict[tuple[Variable | None, str], Variable] = {}
+        self._leaders: dict[Variable, Variable] = {}  # parameters that have taken the same steps share one's scalars
+        self._claimed: set[Variable] = set()
+        self._revision = 0
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "lr" and "_rate" in vars(self):
+            self._rate.value = value = checks.real(value, "lr", 0, LARGEST)
+        elif name in self.__dataclass_fields__ and vars(self).get("_claimed"):
+            raise AttributeError(f"this optimizer is in use, so its {name} is fixed; only lr may change")
+        super().__setattr__(name, value)
 
     @property
-    def lr(self) -> float:
-        """The learning rate; it may be set between steps."""
-        return self._lr
+    def revision(self) -> int:
+        """Changes when the programs that were made from `updates` no longer hold."""
+        return self._revision
 
-    @lr.setter
-    def lr(self, value: float) -> None:
-        self.rate.value = self._lr = checks.real(value, "lr", 0, 1e38)
+    def slot(self, parameter: Variable, name: str) -> Variable:
+        """State in the shape of a parameter, which starts at zero."""
+        if (parameter, name) not in self._slots:
+            self._slots[parameter, name] = Variable(name, parameter.shape)
+        return self._slots[parameter, name]
 
-    def slot(self, parameter: Variable | None, name: str) -> Variable:
-        """State that starts at zero: in the shape of a parameter, or one number for the whole optimizer."""
-        if (parameter, name) not in self.slots:
-            self.slots[parameter, name] = Variable(name, () if parameter is None else parameter.shape)
-        return self.slots[parameter, name]
-
-    def updates(self, gradients: Mapping[Variable, Tensor]) -> Updates:
-        """New values for the parameters and for the optimizer's own state."""
-        if self._parameters and self._parameters.isdisjoint(gradients):
-            raise ValueError("this optimizer holds the state of another model's parameters; make one for each model")
-        self._parameters.update(gradients)
-        updates: Updates = {}
-        for parameter, gradient in gradients.items():
-            if self.weight_decay:
-                gradient = gradient + self.weight_decay * parameter
-            updates[parameter] = self.step(parameter, gradient, self.rate, updates)
-        return updates
+    def scalar(self, parameter: Variable | None, name: str) -> Variable:
+        """One number of state, which starts at zero and may depend only on how many steps the parameter has taken."""
+        key = (None if parameter is None else self._leaders[parameter], name)
+        if key not in self._scalars:
+            self._scalars[key] = Variable(name, ())
+        return self._scalars[key]
 
     @abstractmethod
     def step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:
-        """The parameter's new value. New values of slots go into `updates`."""
+        """The parameter's new value. New values of slots and scalars go into `updates`."""
+
+    def claim(self, variables: Collection[Variable]) -> None:
+        """Tie this optimizer to a model, given all its variables."""
+        if self._claimed and self._claimed.isdisjoint(variables):
+            raise ValueError("this optimizer holds the state of another model's parameters; make one for each model")
+        self._claimed.update(variables)
+
+    def updates(self, gradients: Mapping[Variable, Tensor]) -> Updates:
+        """New values for the parameters and for the optimizer's own state."""
+        self._regroup(gradients)
+        updates: Updates = {}
+        lr = self._scheduled(updates)
+        for parameter, gradient in self._clipped(gradients).items():
+            updates[parameter] = self._decayed_step(parameter, gradient, lr, updates)
+        return updates
+
+    def _decayed_step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:
+        if self.weight_decay:
+            gradient = gradient + self.weight_decay * parameter
+        return self.step(parameter, gradient, lr, updates)
+
+    def _scheduled(self, updates: Updates) -> Tensor:
+        if self.schedule is None:
+            return self._rate
+        laps, steps = self.scalar(None, "laps"), self.scalar(None, "steps")
+        full = steps > _LAP - 2
+        updates[laps], updates[steps] = laps + full, ops.where(full, 0.0, steps + 1)
+        lr = self._rate * self.schedule(laps * _LAP + steps)
+        if lr.shape or lr.batched:
+            raise ValueError(f"a schedule must give one number, not {lr!r}")
+        return lr
+
+    def _clipped(self, gradients: Mapping[Variable, Tensor]) -> Mapping[Variable, Tensor]:
+        if self.clip_value:
+            gradients = {p: ops.clip(g, low=-self.clip_value, high=self.clip_value) for p, g in gradients.items()}
+        if self.clip_norm:
+            norm = ops.sqrt(sum((ops.sum(g * g) for g in gradients.values()), ops.constant(0.0)))
+            scale = ops.minimum(self.clip_norm / (norm + 1e-6), 1.0)
+            gradients = {p: g * scale for p, g in gradients.items()}
+        return gradients
+
+    def _regroup(self, moving: Collection[Variable]) -> None:
+        """Part each group whose parameters will no longer step together, as when a layer is frozen."""
+        leaders: dict[tuple[Variable | None, bool], Variable] = {}
+        for parameter in dict.fromkeys([*self._leaders, *moving]):
+            former = self._leaders.get(parameter)
+            self._leaders[parameter] = leader = leaders.setdefault((former, parameter in moving), parameter)
+            if former is not None and leader is parameter and leader is not former:
+                self._revision += 1
+                for (owner, name), shared in list(self._scalars.items()):
+                    if owner is former:
+                        self.scalar(leader, name).value = shared.value
+
+    def state(self, variables: Sequence[Variable]) -> dict[str, Array]:
+        """Everything that it holds for a model with these variables, which are named by their positions."""
+        places: dict[Variable | None, int] = {None: -1} | {variable: place for place, variable in enumerate(variables)}
+        state = {"leaders": np.array([places.get(self._leaders.get(v), -1) for v in variables], np.int64)}
+        for kind, held in (("slot", self._slots.items()), ("scalar", self._scalars.items())):
+            state |= {f"{kind}.{places[p]}.{name}": v.value for (p, name), v in held if p in places}
+        return state
+
+    def prepare_restore(self, variables: Sequence[Variable], state: Mapping[str, Array]) -> Callable[[], None]:
+        """Check a result of `state`, and give a function that replaces what the optimizer holds with it."""
+        held = self.state(variables)
+        if held.keys() == state.keys() and all(np.array_equal(held[key], state[key]) for key in held):
+            return lambda: None  # so that its programs stay good
+        owners: dict[str, Variable | None] = {"-1": None} | {str(place): v for place, v in enumerate(variables)}
+        slots, scalars = {}, {}
+        leaders = {v: owners[str(place)] for v, place in zip(variables, state["leaders"], strict=True)}
+        for key in state.keys() - {"leaders"}:
+            kind, place, name = key.split(".", 2)
+            owner = owners[place]
+            if kind == "slot" and owner is not None:
+                variable = slots[owner, name] = Variable(name, owner.shape)
+            else:
+                variable = scalars[owner, name] = Variable(name, ())
+            variable.value = state[key]
+        pairs = sorted(leaders.items(), key=lambda pair: pair[0] is not pair[1])  # each leader ahead of its group
+
+        def restore() -> None:
+            self._slots, self._scalars = slots, scalars
+            self._leaders = {variable: leader for variable, leader in pairs if leader is not None}
+            self._revision += 1
+
+        return restore
 
 
+def _average(slot: Variable, value: Tensor | float, beta: float, updates: Updates) -> Tensor:
+    return updates.setdefault(slot, slot + (1 - beta) * (value - slot))
+
+
+def _square(gradient: Tensor) -> Tensor:
+    return ops.minimum(gradient * gradient, LARGEST)
+
+
+@dataclass(eq=False)
 class SGD(Optimizer):
-    """Gradient descent, with optional momentum, Nesterov's look-ahead and weight decay."""
+    """Gradient descent, with optional momentum and Nesterov's look-ahead."""
 
-    def __init__(
-        self, lr: float = 1e-3, momentum: float = 0.0, *, nesterov: bool = False, weight_decay: float = 0.0
-    ) -> None:
-        super().__init__(lr, weight_decay)
-        self.momentum = checks.real(momentum, "momentum", 0, 1)
-        self.nesterov = checks.flag(nesterov, "nesterov")
-        if nesterov and not momentum:
+    momentum: float = 0.0
+    _: KW_ONLY
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.real(self.momentum, "momentum", 0, 1)
+        if checks.flag(self.nesterov, "nesterov") and not self.momentum:
             raise ValueError("nesterov=True needs a momentum above 0")
 
     def step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:
@@ -69,36 +189,96 @@ class SGD(Optimizer):
             slot = self.slot(parameter, "velocity")
             velocity = updates[slot] = self.momentum * slot + gradient
             gradient = gradient + self.momentum * velocity if self.nesterov else velocity
-        return parameter + -lr * gradient
+        return ops.clip(parameter + -lr * gradient, low=-LARGEST, high=LARGEST)
 
 
+@dataclass(eq=False)
 class Adam(Optimizer):
-    """Adam (Kingma and Ba, 2015). `weight_decay` is added to the gradient."""
+    """Adam (Kingma and Ba, 2015)."""
 
-    def __init__(
-        self,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        *,
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-    ) -> None:
-        super().__init__(lr, weight_decay)
-        first, second = (checks.real(beta, "each of betas", 0, 1) for beta in betas)
-        self.betas = first, second
-        self.eps = checks.real(eps, "eps", 1e-30)
+    betas: tuple[float, float] = (0.9, 0.999)
+    _: KW_ONLY
+    eps: float = 1e-8
 
-    def _average(
-        self, owner: Variable | None, name: str, value: Tensor | float, beta: float, updates: Updates
-    ) -> Tensor:
-        slot = self.slot(owner, name)
-        return updates.setdefault(slot, slot + (1 - beta) * (value - slot))
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.betas, Sequence) or len(self.betas) != 2:
+            raise TypeError(f"betas must be a pair of numbers, not {self.betas!r}")
+        self.betas = checks.real(self.betas[0], "betas[0]", 0, 1), checks.real(self.betas[1], "betas[1]", 0, 1)
+        checks.real(self.eps, "eps", 1e-30)
 
     def step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:
-        first, second = self.betas
-        mean = self._average(parameter, "mean", gradient, first, updates)
-        square = self._average(parameter, "square", gradient * gradient, second, updates)
-        # The same averages of the constant 1 are the corrections 1 − beta^t, without the cancellation.
-        mean_weight = self._average(None, "mean_weight", 1.0, first, updates)
-        square_weight = self._average(None, "square_weight", 1.0, second, updates)
-        return parameter + (-lr / mean_weight) * (mean / (ops.sqrt(square) * (1 / ops.sqrt(square_weight)) + self.eps))
+        mean = _average(self.slot(parameter, "mean"), gradient, self.betas[0], updates)
+        # The same average of the constant 1 is the correction 1 − beta^t, without the cancellation.
+        weight = _average(self.scalar(parameter, "mean_weight"), 1.0, self.betas[0], updates)
+        return parameter + (-lr / weight) * (mean / self._spread(parameter, gradient, updates))
+
+    def _spread(self, parameter: Variable, gradient: Tensor, updates: Updates) -> Tensor:
+        square = _average(self.slot(parameter, "square"), _square(gradient), self.betas[1], updates)
+        weight = _average(self.scalar(parameter, "square_weight"), 1.0, self.betas[1], updates)
+        return ops.sqrt(square) * (1 / ops.sqrt(weight)) + self.eps
+
+
+@dataclass(eq=False)
+class AdamW(Adam):
+    """Adam whose `weight_decay` shrinks the parameter itself, by lr·weight_decay (Loshchilov and Hutter, 2019)."""
+
+    _: KW_ONLY
+    weight_decay: float = 0.01
+
+    def _decayed_step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:
+        return self.step(parameter, gradient, lr, updates) + (lr * -self.weight_decay) * parameter
+
+
+@dataclass(eq=False)
+class Adamax(Adam):
+    """Adam that divides by a decaying maximum of the gradient's magnitude (Kingma and Ba, 2015)."""
+
+    lr: float = 2e-3
+
+    def _spread(self, parameter: Variable, gradient: Tensor, updates: Updates) -> Tensor:
+        slot = self.slot(parameter, "peak")
+        return updates.setdefault(slot, ops.maximum(self.betas[1] * slot, abs(gradient) + self.eps))
+
+
+@dataclass(eq=False)
+class Adagrad(Optimizer):
+    """Divides by the root of the sum of all squared gradients so far (Duchi, Hazan and Singer, 2011)."""
+
+    lr: float = 1e-2
+    _: KW_ONLY
+    eps: float = 1e-10
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.real(self.eps, "eps", 1e-30)
+
+    def step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:
+        slot = self.slot(parameter, "sum")
+        total = updates[slot] = ops.minimum(slot + gradient * gradient, LARGEST)
+        return parameter + -lr * (gradient / (ops.sqrt(total) + self.eps))
+
+
+@dataclass(eq=False)
+class RMSprop(Optimizer):
+    """Divides by the root of an average of squared gradients that decays by `alpha` (Tieleman and Hinton, 2012)."""
+
+    lr: float = 1e-2
+    alpha: float = 0.99
+    _: KW_ONLY
+    eps: float = 1e-8
+    momentum: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.real(self.alpha, "alpha", 0, 1)
+        checks.real(self.eps, "eps", 1e-30)
+        checks.real(self.momentum, "momentum", 0, 1)
+
+    def step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:
+        square = _average(self.slot(parameter, "square"), _square(gradient), self.alpha, updates)
+        move = gradient / (ops.sqrt(square) + self.eps)
+        if self.momentum:
+            slot = self.slot(parameter, "velocity")
+            move = updates[slot] = self.momentum * slot + move
+        return parameter + -lr * move

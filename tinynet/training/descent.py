@@ -1,0 +1,116 @@
+"""From a traced loss to the program of one training step: what `fit` and `Step` share."""
+
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from tinynet import ops
+from tinynet.backends.base import Executable, NonFiniteError
+from tinynet.cache import Cache
+from tinynet.graph.gradients import gradients
+from tinynet.graph.modes import RandomState, resolve
+from tinynet.graph.program import Program
+from tinynet.graph.rewrite import rewrite
+from tinynet.graph.tensor import Tensor, topological
+from tinynet.graph.variable import Variable
+from tinynet.layers.base import Layer, layer_output, unmarked
+from tinynet.layers.network import Network, layers_in, variables_in
+from tinynet.training.optimizers import LARGEST, Optimizer, Updates
+from tinynet.training.pacing import Paced
+
+
+def _variables_of(layers: Sequence[Layer], calls: Sequence[Tensor]) -> list[Variable]:
+    """The layers' own variables, and those of any layers within them."""
+    found = [variable for layer in layers for variable in layer.variables.values()]
+    found += variables_in([y for layer in layers if isinstance(layer, Network) for y in layer.outputs])
+    for y in calls:
+        call = y.attrs["call"]
+        if call.layer in layers:
+            found += [node for node in topological([y], call.inputs) if isinstance(node, Variable)]
+    return list(dict.fromkeys(found))
+
+
+class Descent:
+    """One traced step that lowers a loss by moving the variables of the layers in `update`."""
+
+    def __init__(self, traced: Sequence[Tensor], update: Sequence[Layer], optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"optimizer must be an instance such as tn.Adam(1e-3), not {optimizer!r}")
+        self.optimizer = optimizer
+        self.layers = list(dict.fromkeys([*update, *layers_in(traced)]))
+        calls = [node for node in topological(traced) if node.op is layer_output]
+        self._owned = _variables_of(update, calls)
+        if any(variable.dtype != "float32" for variable in self._owned):
+            raise ValueError("an int8 model cannot be trained; train the float32 model, and quantize it again")
+        frozen = set(_variables_of([layer for layer in self.layers if not layer.trainable], calls))
+        self._moving = [variable for variable in self._owned if variable not in frozen]
+
+        def in_training(node: Tensor) -> Tensor:
+            if node.op is not ops.by_mode:
+                return node
+            training, inference = node.inputs  # statistics that are frozen are used as at inference
+            return inference if training.op is ops.track and training.inputs[1] in frozen else training
+
+        self.outputs = rewrite(unmarked(traced), in_training)
+
+    def differentiate(
+        self, loss: Tensor, results: Sequence[Tensor], noise: RandomState, rank: int = 0
+    ) -> tuple[list[Tensor], Updates, Updates]:
+        """For tensors made from `self.outputs`: the results, the gradients, and the next running and random state."""
+        # Models with one seed, and the ranks that share a model, each get random numbers of their own.
+        salt = zlib.crc32(f"{sum(variable.size for variable in self._owned)} {rank}".encode()) >> 9
+        roots, state = resolve(unmarked([loss, *results]), noise, training=True, tracked=set(self._moving), salt=salt)
+        parameters = [variable for variable in self._moving if variable.learned]
+        found = {
+            parameter: gradient if parameter.mask is None else gradient * parameter.mask
+            for parameter, gradient in zip(parameters, gradients(roots[0], parameters), strict=True)
+            if gradient is not None
+        }
+        if not found:
+            raise ValueError("there is nothing to train: the loss depends on no trainable parameter")
+        self.optimizer.claim(self._owned)
+        return roots[1:], found, state
+
+    def updates(self, found: Mapping[Variable, Tensor], state: Mapping[Variable, Tensor]) -> Updates:
+        capped = {v: ops.minimum(value, LARGEST) if v in self._moving else value for v, value in state.items()}
+        return capped | self.optimizer.updates(found)
+
+    def program(
+        self, inputs: Sequence[Tensor], loss: Tensor, results: Sequence[Tensor], checked: int, noise: RandomState
+    ) -> Program:
+        """The whole step. The first `checked` results, and the gradients, must be finite for it to be applied."""
+        outputs, found, state = self.differentiate(loss, results, noise)
+        return Program(tuple(inputs), tuple(outputs), (*outputs[:checked], *found.values()), self.updates(found, state))
+
+
+class Plan(Paced):
+    """A compiled step, which holds for as long as the same layers are frozen."""
+
+    def __init__(self, executable: Executable, descent: Descent) -> None:
+        super().__init__(executable)
+        self._layers, self._optimizer = descent.layers, descent.optimizer
+        self._made_for = self._conditions()
+
+    def _conditions(self) -> Iterable[object]:
+        return self._optimizer.revision, [layer.trainable for layer in self._layers]
+
+    def holds(self) -> bool:
+        return self._conditions() == self._made_for
+
+
+P = TypeVar("P", bound=Plan)
+
+
+def current_plan(plans: Cache[P], key: Hashable, make: Callable[[], P]) -> P:
+    plan = plans.get(key, make)
+    if plan.holds():
+        return plan
+    plans.drop(key)
+    return plans.get(key, make)
+
+
+def explain(error: NonFiniteError, where: str) -> None:
+    error.args = (
+        f"the loss or a gradient was not finite at {where}, so that step was not applied and the model keeps its last "
+        "good state; try a lower learning rate, clip_norm= on the optimizer, or scaling the data",
+    )

@@ -1,0 +1,53 @@
+"""The progress display: one bar for the whole run, and above it a line for each finished epoch."""
+
+import sys
+from collections.abc import Mapping
+from time import perf_counter
+
+from tinynet.training.objective import Tally
+
+_LINES = 50  # at most, however many epochs there are
+_REDRAW_SECONDS = 0.1
+
+
+class Progress:
+    """`batches` is the number in an epoch, if it is known."""
+
+    def __init__(self, backend: str, done: int, epochs: int, batches: int | None) -> None:
+        from tqdm import tqdm
+
+        self.backend, self.epochs = backend, epochs
+        middle = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}" if batches else "batch {n} {elapsed}"
+        self.bar = tqdm(
+            desc=f"epoch {min(done + 1, epochs)}/{epochs}",
+            total=batches and epochs * batches,
+            initial=done * (batches or 0),
+            bar_format="{desc} " + middle + "{postfix}",
+            postfix=backend,
+            file=sys.stderr,
+            dynamic_ncols=True,
+        )
+        self.samples = 0
+        self.began = perf_counter()
+        self.due = 0.0
+
+    def advance(self, epoch: int, batches: int, samples: int, tally: Tally) -> None:
+        self.samples += samples
+        self.bar.n += batches
+        if perf_counter() >= self.due:
+            self._draw(epoch, tally.means()["loss"])
+
+    def _draw(self, epoch: int, loss: float) -> None:
+        speed = self.bar.format_sizeof(self.samples / (perf_counter() - self.began))
+        self.bar.set_description_str(f"epoch {epoch}/{self.epochs}", refresh=False)
+        self.bar.set_postfix_str(f"loss {loss:.4g}, {speed} samples/s, {self.backend}")
+        self.due = perf_counter() + _REDRAW_SECONDS
+
+    def finish_epoch(self, epoch: int, values: Mapping[str, float], last: bool) -> None:
+        if last or epoch % -(-self.epochs // _LINES) == 0:
+            self._draw(epoch, values["loss"])
+            line = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
+            self.bar.write(f"epoch {epoch}/{self.epochs}: {line}", file=sys.stderr)
+
+    def close(self) -> None:
+        self.bar.close()

@@ -1,0 +1,62 @@
+"""Early stopping."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+from tinynet import checks
+
+
+@dataclass(frozen=True)
+class EarlyStopping:
+    """Stop once `monitor` has not improved by more than `min_delta` for `patience` epochs.
+
+    `monitor` is a key of the history: by default "val_loss", or "loss" without validation. Accuracy and IoU improve
+    upwards and all else downwards, unless `maximize` says otherwise. With `restore_best`, the run ends with the weights
+    of its best epoch, whether or not it stopped early.
+    """
+
+    patience: int = 5
+    _: KW_ONLY
+    monitor: str | None = None
+    min_delta: float = 0.0
+    maximize: bool | None = None
+    restore_best: bool = True
+
+    def __post_init__(self) -> None:
+        checks.whole(self.patience, "patience")
+        checks.real(self.min_delta, "min_delta", 0)
+        checks.flag(self.restore_best, "restore_best")
+        if self.maximize is not None:
+            checks.flag(self.maximize, "maximize")
+
+
+class Watch:
+    """Follows the monitored value of one run, whose history is `columns`."""
+
+    def __init__(self, rule: EarlyStopping, columns: Mapping[str, Sequence[float]]) -> None:
+        if not isinstance(rule, EarlyStopping):
+            raise TypeError(f"early_stopping must be like tn.EarlyStopping(patience=5), not {rule!r}")
+        name = rule.monitor or ("val_loss" if "val_loss" in columns else "loss")
+        self.rule, self.values = rule, checks.choice(name, columns, "value to monitor")
+        rises = name.removeprefix("val_").rstrip("_0123456789") in ("accuracy", "iou")
+        self.sign = -1 if (rises if rule.maximize is None else rule.maximize) else 1
+        self.best = self.mark = math.inf  # the lowest value, and the last one that counted as an improvement
+        self.seen = self.waited = 0
+
+    def catch_up(self) -> bool:
+        """Read the new epochs; true if the latest is the best so far."""
+        record = False
+        for value in self.values[self.seen :]:
+            value *= self.sign
+            if record := value < self.best:
+                self.best = value
+            self.waited += 1
+            if value < self.mark - self.rule.min_delta:
+                self.mark, self.waited = value, 0
+        self.seen = len(self.values)
+        return record
+
+    @property
+    def exhausted(self) -> bool:
+        return self.waited >= self.rule.patience
