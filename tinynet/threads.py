@@ -14,7 +14,8 @@ _chosen: int | None = None
 def set_threads(count: int | None) -> None:
     """Use at most so many threads from now on; None goes back to the default."""
     global _chosen
-    if count is not None and checks.whole(count, "the thread count") > MAX_THREADS:
+    count = None if count is None else checks.whole(count, "the thread count")
+    if count and count > MAX_THREADS:
         raise ValueError(f"the thread count must be at most {MAX_THREADS}, not {count}")
     _chosen = count
 
