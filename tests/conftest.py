@@ -10,10 +10,11 @@ BACKENDS = [
     "numpy",
     "avx:avx2",
     "avx:avx512",
+    "avx:avx512vnni",
 ]
 
 # Asked of NumPy, so that a fault in our own detection fails the tests instead of skipping them.
-INSTRUCTIONS = {"avx:avx2": ("AVX2", "FMA3"), "avx:avx512": ("AVX512_SKX",)}
+INSTRUCTIONS = {"avx:avx2": ("AVX2", "FMA3"), "avx:avx512": ("AVX512_SKX",), "avx:avx512vnni": ("AVX512_CLX",)}
 
 
 def named(name):

@@ -57,7 +57,7 @@ def test_the_table_reaches_every_primitive_op():
         trial = Trial(case, "numpy")
         tensors = list(trial.training_tensors()[1].values()) if case.trains else trial.net.outputs
         reached |= {node.op for node in topological(lower(tensors))}
-    primitives = {op for op in OPS.values() if not op.composite and op.rule.__module__.startswith("tinynet.")}
+    primitives = {op for op in OPS.values() if not op.composite and op.rule.__module__.startswith("tinynet.graph.")}
     assert primitives - reached == {modes.by_mode, modes.track, modes.random}  # replaced before a back end sees them
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.cases import CASES
 from tests.parity import check_backend
-from tinynet.backends.cpu import builder, division, linear, weight_gradient
+from tinynet.backends.cpu import builder, connection, division, linear, weight_gradient
 
 # Vectors in a block's cell (0 for blocks of one sample), teams, members, and whether channels go across the lanes.
 WAYS = [(0, 1, 1, False), (0, 2, 1, True), (0, 1, 3, False), (0, 1, 2, True), (1, 2, 2, False), (2, 1, 3, True)]
@@ -17,7 +17,7 @@ def test_every_division_matches_the_definition(case, way, cpu_backend, monkeypat
     shape = builder.Shape(vectors * cpu_backend.isa.lanes or 1, teams, members)
     monkeypatch.setattr(division.Divider, "divide", lambda *_: division.Division(1e8, shape))
     monkeypatch.setattr(builder, "_CYCLES_A_PART", 1)
-    monkeypatch.setattr(linear.Choice, "between", lambda *_: linear.Choice(1, across_channels))
+    monkeypatch.setattr(connection.Choice, "between", lambda *_: connection.Choice(1, across_channels))
     for module in (linear, weight_gradient):  # small cases then need several passes, as large ones do
         monkeypatch.setattr(module, "L1_WORDS", 40 * cpu_backend.isa.lanes)
     check_backend(case, cpu_backend)

@@ -35,6 +35,8 @@ INLINE quad totals(vec a, vec b, vec c, vec d) {
     return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
 }
 
+INLINE ivec add_pairs(ivec sums, ivec a, ivec b) { return sums + (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
 INLINE void halves(vec a, vec b, vec *low, vec *high) {
     *low = _mm256_permute2f128_ps(a, b, 0x20);
     *high = _mm256_permute2f128_ps(a, b, 0x31);

@@ -52,7 +52,11 @@ static void randomize(const void *arguments, const Context *at) {
 static void count_samples(const void *arguments, const Context *at) { *locate(arguments, at) = (float)at->samples; }
 
 const Isa ISA = {
-    .info = {ISA_NAME, LANES, {0, EVERY_ROW(WIDEST, )}, INSTRUCTIONS(NAME)},
-    .kernels = {product, map, copy, clear, phases, feed, emit, combine, randomize, count_samples},
+    .info = {ISA_NAME,
+             LANES,
+             QUADS,
+             {{EVERY_ROW(WIDEST, COUNT_FLOAT)}, {EVERY_ROW(WIDEST, COUNT_INTEGER)}},
+             INSTRUCTIONS(NAME)},
+    .kernels = {product, map, copy, clear, phases, feed, emit, combine, randomize, quantize, count_samples},
     .burn = burn,
 };

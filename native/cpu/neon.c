@@ -25,6 +25,12 @@ INLINE void store_some(float *p, vec x, int count) {
 }
 
 INLINE quad totals(vec a, vec b, vec c, vec d) { return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)); }
+
+INLINE ivec add_pairs(ivec sums, ivec a, ivec b) {
+    const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return sums + (ivec)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+
 INLINE void zip(vec a, vec b, vec *low, vec *high) { *low = vzip1q_f32(a, b), *high = vzip2q_f32(a, b); }
 INLINE void unzip(vec a, vec b, vec *even, vec *odd) { *even = vuzp1q_f32(a, b), *odd = vuzp2q_f32(a, b); }
 

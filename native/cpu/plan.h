@@ -42,7 +42,10 @@ typedef struct {
 typedef enum {
     FORM_SCALED, /* a is one number; b and c are vectors */
     FORM_DOT,    /* a and b are vectors; c is one number, summed over their lanes */
-    FORM_MAX,    /* from here on, the window ops: b and c are vectors, and a's offset is the tap's number */
+    FORM_PAIRS,  /* like FORM_SCALED, on words of two int16; the int32 sums are then scaled and biased as floats */
+    FORM_QUADS,  /* the same on words of four int8; b holds the inputs */
+    FORM_QUADS_TURNED, /* a holds the inputs */
+    FORM_MAX,          /* from here on, the window ops: b and c are vectors, and a's offset is the tap's number */
     FORM_ARGMAX,
     FORM_PICK, /* a holds taps, laid out like c */
     FORM_PLACE /* a holds taps, laid out like b */
@@ -51,7 +54,7 @@ typedef enum {
 typedef enum { SPLIT_GROUPS, SPLIT_ROWS, SPLIT_COLUMNS } Split;
 
 typedef struct {
-    Ref a, b, c, bias;
+    Ref a, b, c, bias, scale; /* scales lie as biases do */
     int64_t a_group, b_group, c_group, bias_group;
     const int32_t *index;
     const Job *jobs;
@@ -61,6 +64,8 @@ typedef struct {
     int depth, pass_depth;
     int groups, job_count, clamps;
     float low, high;
+    int packs;     /* 2 or 4 to quantize so many rows into each word of c; `low` and `high` are then in steps */
+    float inverse; /* of the step */
     Form form;
     Split split;
 } Product;
@@ -137,6 +142,14 @@ typedef struct {
     int batched;
 } Random;
 
+/* From floats to words of `packs` channels. */
+typedef struct {
+    Ref from, to;
+    int64_t channels, count, from_stride, to_stride;
+    int packs;
+    float inverse;
+} Quantize;
+
 typedef enum {
     KERNEL_PRODUCT,
     KERNEL_MAP,
@@ -147,6 +160,7 @@ typedef enum {
     KERNEL_EMIT,
     KERNEL_COMBINE,
     KERNEL_RANDOM,
+    KERNEL_QUANTIZE,
     KERNEL_COUNT, /* takes a Ref, and writes the number of samples there */
     KERNELS
 } Kernel;
@@ -172,10 +186,14 @@ typedef struct {
     int isa, lanes, teams, members;
 } Plan;
 
+/* For which inputs FORM_QUADS exists. */
+typedef enum { QUADS_NEVER, QUADS_NOT_NEGATIVE, QUADS_ALWAYS } Quads;
+
 typedef struct {
     const char *name;
     int lanes;
-    int widest[MAX_TILE + 1]; /* the most columns in a tile of so many rows */
+    Quads quads;
+    int widest[2][MAX_TILE];  /* for floats and for integers, the most columns in a tile of 1, 2, ... rows */
     const char *instructions; /* the names of the map's codes in order, between spaces */
 } IsaInfo;
 

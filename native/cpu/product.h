@@ -1,9 +1,11 @@
 /* The micro-kernel behind every linear op, and the window ops, which walk the same lists. See Job in plan.h. */
 #pragma once
 
+#include "integer.h"
+
 /* The tiles of one job that one part computes. */
 typedef struct {
-    const float *a, *b, *bias;
+    const float *a, *b, *bias, *scale;
     float *c;
     const Line *rows, *rows_end, *columns, *columns_end;
     const Term *terms, *terms_end;
@@ -12,11 +14,19 @@ typedef struct {
     bool clamps;
 } Span;
 
-/* A tile needs a register for each sum, for its shorter side and for one more value, and a pointer for each line. */
-#define FITS(m, n) ((m) * (n) + ((m) < (n) ? (m) : (n)) < REGISTERS && (m) + (n) <= 10)
+/* A tile needs a register for each sum, for its shorter side and for one more value (two with integers), and a
+ * pointer for each line. */
+#define FITS(m, n, integers) ((m) * (n) + ((m) < (n) ? (m) : (n)) + (integers) < REGISTERS && (m) + (n) <= 10)
 #define EACH(m, n) UNROLL for (int i = 0; i < m; i++) UNROLL for (int j = 0; j < n; j++)
 
 typedef vec Sums[MAX_TILE][MAX_TILE];
+
+INLINE vec add_product(Form form, vec sum, vec row, vec column) {
+    if (form == FORM_PAIRS) return in_register((vec)add_pairs((ivec)sum, (ivec)row, (ivec)column));
+    if (form == FORM_QUADS) return in_register((vec)add_quads((ivec)sum, (ivec)column, (ivec)row));
+    if (form == FORM_QUADS_TURNED) return in_register((vec)add_quads((ivec)sum, (ivec)row, (ivec)column));
+    return mul_add(row, column, sum);
+}
 
 INLINE void accumulate(int m, int n, Form form, Sums sums, const Span *s, const Line *rows, const Line *columns) {
     const float *a[MAX_TILE], *b[MAX_TILE];
@@ -30,17 +40,26 @@ INLINE void accumulate(int m, int n, Form form, Sums sums, const Span *s, const 
             UNROLL for (int i = 0; i < m; i++) held[i] = in_register(ROW(i));
             UNROLL for (int j = 0; j < n; j++) {
                 vec x = m > 1 ? in_register(load(b[j] + at_b)) : load(b[j] + at_b);
-                UNROLL for (int i = 0; i < m; i++) sums[i][j] = mul_add(held[i], x, sums[i][j]);
+                UNROLL for (int i = 0; i < m; i++) sums[i][j] = add_product(form, sums[i][j], held[i], x);
             }
         } else {
             UNROLL for (int j = 0; j < n; j++) held[j] = in_register(load(b[j] + at_b));
             UNROLL for (int i = 0; i < m; i++) {
                 vec x = in_register(ROW(i));
-                UNROLL for (int j = 0; j < n; j++) sums[i][j] = mul_add(held[j], x, sums[i][j]);
+                UNROLL for (int j = 0; j < n; j++) sums[i][j] = add_product(form, sums[i][j], x, held[j]);
             }
         }
 #undef ROW
     }
+}
+
+INLINE void store_tile(int m, int n, Sums sums, const Span *s, const Line *rows, const Line *columns) {
+    if (s->clamps) {
+        EACH(m, n) sums[i][j] = at_least(splat(s->call->low), sums[i][j]);
+        if (s->call->high < INFINITY)
+            EACH(m, n) sums[i][j] = at_most(splat(s->call->high), sums[i][j]);
+    }
+    EACH(m, n) store(s->c + rows[i].to + columns[j].to, sums[i][j]);
 }
 
 INLINE void scaled_tile(int m, int n, const Span *s, const Line *rows, const Line *columns) {
@@ -55,12 +74,7 @@ INLINE void scaled_tile(int m, int n, const Span *s, const Line *rows, const Lin
         EACH(m, n) sums[i][j] = splat(0);
     }
     accumulate(m, n, FORM_SCALED, sums, s, rows, columns);
-    if (s->clamps) {
-        EACH(m, n) sums[i][j] = at_least(splat(s->call->low), sums[i][j]);
-        if (s->call->high < INFINITY)
-            EACH(m, n) sums[i][j] = at_most(splat(s->call->high), sums[i][j]);
-    }
-    EACH(m, n) store(s->c + rows[i].to + columns[j].to, sums[i][j]);
+    store_tile(m, n, sums, s, rows, columns);
 }
 
 INLINE void dot_tile(int m, int n, const Span *s, const Line *rows, const Line *columns) {
@@ -80,29 +94,63 @@ INLINE void dot_tile(int m, int n, const Span *s, const Line *rows, const Line *
     EACH(m, n) s->c[rows[i].to + columns[j].to] = results[i * n + j];
 }
 
+INLINE void store_packed(int m, int n, int packs, Sums sums, const Span *s, const Line *rows, const Line *columns) {
+    const Product *p = s->call;
+    EACH(m / packs, n) {
+        ivec steps[4];
+        UNROLL for (int k = 0; k < packs; k++) steps[k] =
+            to_steps(sums[i * packs + k][j] * p->inverse, p->low, p->high);
+        store(s->c + rows[i * packs].to + columns[j].to, pack(steps, packs));
+    }
+}
+
+/* Product and sum are rounded apart, so that the next layer's integers are the same on every back end. */
+INLINE vec rescale(vec sum, vec scale, vec bias) {
+    return in_register(__builtin_convertvector((ivec)sum, vec) * scale) + bias;
+}
+
+INLINE void integer_tile(int m, int n, Form form, const Span *s, const Line *rows, const Line *columns) {
+    Sums sums;
+    EACH(m, n) sums[i][j] = splat(0);
+    accumulate(m, n, form, sums, s, rows, columns);
+    if (form == FORM_QUADS_TURNED || (form == FORM_PAIRS && s->start == START_COLUMN_BIAS)) {
+        EACH(m, n) sums[i][j] = rescale(sums[i][j], load(s->scale + columns[j].bias), load(s->bias + columns[j].bias));
+    } else {
+        EACH(m, n) sums[i][j] = rescale(sums[i][j], splat(s->scale[rows[i].bias]), splat(s->bias[rows[i].bias]));
+        if (m % 2 == 0 && s->call->packs == 2) return store_packed(m, n, 2, sums, s, rows, columns);
+        if (m % 4 == 0 && s->call->packs == 4) return store_packed(m, n, 4, sums, s, rows, columns);
+    }
+    store_tile(m, n, sums, s, rows, columns);
+}
+
 /* Columns are the outer loop, so that their values stay in cache while the rows pass. */
 INLINE void tiles(int m, int n, Form form, const Span *span) {
-    if (!FITS(m, n)) return;
+    if (!FITS(m, n, form >= FORM_PAIRS) || (form >= FORM_QUADS && QUADS == QUADS_NEVER)) return;
     const Span s = *span;
     for (const Line *columns = s.columns; columns != s.columns_end; columns += n)
         for (const Line *rows = s.rows; rows != s.rows_end; rows += m)
             if (form == FORM_DOT)
                 dot_tile(m, n, &s, rows, columns);
-            else
+            else if (form == FORM_SCALED)
                 scaled_tile(m, n, &s, rows, columns);
+            else
+                integer_tile(m, n, form, &s, rows, columns);
 }
 
 #define TILE_ROW(X, m) X(m, 1) X(m, 2) X(m, 3) X(m, 4) X(m, 5) X(m, 6) X(m, 7) X(m, 8)
 #define EVERY_ROW(X, Y) X(Y, 1) X(Y, 2) X(Y, 3) X(Y, 4) X(Y, 5) X(Y, 6) X(Y, 7) X(Y, 8)
-#define DEFINE_TILE(m, n)                                                                                              \
-    static void scaled_##m##x##n(const Span *s) { tiles(m, n, FORM_SCALED, s); }                                       \
-    static void dot_##m##x##n(const Span *s) { tiles(m, n, FORM_DOT, s); }
-#define LIST_TILE(m, n) {scaled_##m##x##n, dot_##m##x##n},
-#define COUNT_TILE(m, n) +FITS(m, n)
-#define WIDEST(unused, m) TILE_ROW(COUNT_TILE, m),
+#define EVERY_FORM(X, m, n) X(SCALED, m, n) X(DOT, m, n) X(PAIRS, m, n) X(QUADS, m, n) X(QUADS_TURNED, m, n)
+#define DEFINE_FORM(form, m, n)                                                                                        \
+    static void tiles_##form##_##m##x##n(const Span *s) { tiles(m, n, FORM_##form, s); }
+#define LIST_FORM(form, m, n) tiles_##form##_##m##x##n,
+#define DEFINE_TILE(m, n) EVERY_FORM(DEFINE_FORM, m, n)
+#define LIST_TILE(m, n) {EVERY_FORM(LIST_FORM, m, n)},
+#define COUNT_FLOAT(m, n) +FITS(m, n, false)
+#define COUNT_INTEGER(m, n) +FITS(m, n, true)
+#define WIDEST(count, m) TILE_ROW(count, m),
 
 EVERY_ROW(TILE_ROW, DEFINE_TILE)
-static void (*const TILES[MAX_TILE * MAX_TILE][2])(const Span *) = {EVERY_ROW(TILE_ROW, LIST_TILE)};
+static void (*const TILES[MAX_TILE * MAX_TILE][FORM_MAX])(const Span *) = {EVERY_ROW(TILE_ROW, LIST_TILE)};
 
 INLINE vec window(Form form, const Span *s, const Line *row, const Line *column) {
     const bool searches = form == FORM_MAX || form == FORM_ARGMAX;
@@ -163,12 +211,13 @@ static void run_jobs(Span s, int depth, bool resumes, const Context *at) {
 static void product(const void *arguments, const Context *at) {
     const Product *p = arguments;
     const float *a = locate(&p->a, at), *b = locate(&p->b, at), *bias = locate(&p->bias, at);
+    const float *scale = locate(&p->scale, at);
     float *c = locate(&p->c, at);
     const Range groups = p->split == SPLIT_GROUPS ? share(p->groups, at->part, at->parts) : (Range){0, p->groups};
     for (int64_t g = groups.start; g < groups.stop; g++) {
         for (int64_t pass = 0, left = p->depth; left > 0; pass++, left -= p->pass_depth) {
             Span s = {.a = a + g * p->a_group + pass * p->a_pass, .b = b + g * p->b_group + pass * p->b_pass};
-            s.c = c + g * p->c_group, s.bias = bias + g * p->bias_group;
+            s.c = c + g * p->c_group, s.bias = bias + g * p->bias_group, s.scale = scale + g * p->bias_group;
             s.call = p, s.clamps = p->clamps && left <= p->pass_depth;
             run_jobs(s, (int)least(left, p->pass_depth), pass > 0, at);
         }

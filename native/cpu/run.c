@@ -5,13 +5,14 @@
 #ifdef __x86_64__
 #include <xmmintrin.h>
 
-extern const Isa tn_avx512, tn_avx2;
-static const Isa *const ISAS[] = {&tn_avx512, &tn_avx2};
+extern const Isa tn_avx512vnni, tn_avx512, tn_avx2;
+static const Isa *const ISAS[] = {&tn_avx512vnni, &tn_avx512, &tn_avx2};
 
 int tn_isa_supported(int isa) {
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+    if (ISAS[isa] == &tn_avx512vnni) return avx512 && __builtin_cpu_supports("avx512vnni");
     return ISAS[isa] == &tn_avx2 ? avx2 : avx512;
 }
 

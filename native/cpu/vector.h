@@ -11,6 +11,13 @@ typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef float loose_vec __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef float quad __attribute__((vector_size(16)));
 
+#ifdef QUADS
+INLINE ivec add_quads(ivec sums, ivec inputs, ivec weights); /* adds the products of each lane's four int8 */
+#else
+#define QUADS QUADS_NEVER
+#define add_quads(sums, inputs, weights) (sums) /* in tiles that are never built */
+#endif
+
 INLINE vec splat(float x);
 INLINE vec mul_add(vec a, vec b, vec c);
 INLINE vec at_least(vec bound, vec x); /* both pass on a NaN in x */
@@ -20,6 +27,7 @@ INLINE vec round_down(vec x);
 INLINE vec load_some(const float *p, int count); /* touches only `count` values; other lanes are zero */
 INLINE void store_some(float *p, vec x, int count);
 INLINE quad totals(vec a, vec b, vec c, vec d);     /* the sum of each one's lanes */
+INLINE ivec add_pairs(ivec sums, ivec a, ivec b);   /* adds the products of each lane's two int16 */
 INLINE void zip(vec a, vec b, vec *low, vec *high); /* a0 b0 a1 b1 ... */
 INLINE void unzip(vec a, vec b, vec *even, vec *odd);
 
@@ -41,10 +49,12 @@ INLINE void interleave(vec *v, int count, bool undo) {
 INLINE void transpose(vec rows[LANES]) { interleave(rows, LANES, false); }
 #endif
 
-/* Stops the compiler from loading a value again for each use. */
+/* Stops the compiler from loading a value again for each use, or fusing its rounding away. */
 INLINE vec in_register(vec x) {
 #ifdef __x86_64__
     __asm__("" : "+v"(x));
+#else
+    __asm__("" : "+w"(x));
 #endif
     return x;
 }

@@ -110,12 +110,14 @@ class _Grouping:
 
     def _can_join(self, loop: Loop, root: Tensor, loads: list[Tensor], nodes: list[Tensor]) -> bool:
         outside = [x for x in loads if x not in loop.nodes]
-        may_wait = loop not in self.consumed and bool(loop.batched or loop.shape)  # scalars are best had early
+        early, late = sorted((self._level_after(outside), self.level[loop]))
+        # Joining delays one or the other, which a loop that is being read cannot bear, nor scalars that others await.
+        may_wait = (loop.batched or loop.shape) and (loop not in self.consumed or late == self.level[loop])
         return (
             (loop.shape, loop.batched) == _space(root)
             and self.phase(loop.outputs[0]) == self.phase(root)
             and loop not in self._writers(outside)
-            and (may_wait or self._level_after(outside) <= self.level[loop])
+            and (bool(may_wait) or early == late or not outside)
             and (root.op in POINTWISE or all(y.op in POINTWISE or y.spec == root.spec for y in loop.outputs))
             and len({*loop.loads, *outside}) + len(loop.outputs) < MAX_OPERANDS
             and len({*loop.nodes, *nodes}) <= MAX_NODES

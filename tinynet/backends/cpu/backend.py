@@ -70,7 +70,9 @@ class _Executable(Executable):
         self.program = self.planner.program
         self.separable = self.program.separable
         self.updated = list(self.program.updates)
-        self.read = [variable for variable in self.program.variables if variable not in self.program.updates]
+        self.variables = program.variables
+        self.read = [variable for variable in self.variables if variable not in program.updates]
+        self.packed_versions: list[int] | None = None
         self.choices: Cache[tuple[Any, int]] = Cache(64)
         self.plans: Cache[tuple[Plan, list[_Workspace]]] = Cache(4)
 
@@ -85,9 +87,12 @@ class _Executable(Executable):
     def _refresh(self, workspace: _Workspace) -> bool:
         """Bring variables to the host, and say whether the setup stage must run."""
         workspace.clock = Variable.clock
-        for variable in self.program.variables:
+        for variable in self.variables:
             variable.host()
         before, workspace.versions = workspace.versions, [variable.version for variable in self.read]
+        if self.packed_versions != workspace.versions:
+            self.planner.words.refresh()
+            self.packed_versions = workspace.versions
         return before != workspace.versions
 
     def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:

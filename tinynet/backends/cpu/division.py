@@ -47,7 +47,7 @@ class Divider:
         self.block_cycles = functools.cache(self._block_cycles)
 
     def _block_cycles(self, lanes: int) -> float:
-        computing = sum(self.planner.cycles(kernel, lanes) + 100 for kernel in self.kernels)
+        computing = 100 + sum(self.planner.cycles(kernel, lanes) + 100 for kernel in self.kernels)
         moving = sum(words * lanes * _cycles_a_word(2 * words * lanes) for words in self.sample_words)
         return computing + moving + (self.common_words + self.sum_words) * _cycles_a_word(self.common_words)
 

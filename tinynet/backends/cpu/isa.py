@@ -2,9 +2,12 @@
 
 import functools
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tinynet._cpu import ffi, lib
+
+Tiles = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -12,13 +15,19 @@ class Isa:
     index: int
     name: str
     lanes: int  # floats in a vector
-    tiles: tuple[tuple[int, int], ...]  # the (rows, columns) that fit its registers
+    quads: int  # for which inputs it multiplies words of four int8
+    float_tiles: Tiles  # the (rows, columns) that fit its registers
+    integer_tiles: Tiles
     codes: dict[str, int]  # of the map's instructions
     supported: bool  # by this processor
 
     @property
     def family(self) -> str:
         return "avx" if self.name.startswith("avx") else "neon"
+
+
+def _tiles(widest: Iterable[int]) -> Tiles:
+    return tuple((rows, columns + 1) for rows, most in enumerate(widest, 1) for columns in range(most))
 
 
 @functools.cache
@@ -29,7 +38,9 @@ def instruction_sets() -> tuple[Isa, ...]:
             index,
             ffi.string(info.name).decode(),
             info.lanes,
-            tuple((rows, columns + 1) for rows, widest in enumerate(info.widest) for columns in range(widest)),
+            info.quads,
+            _tiles(info.widest[0]),
+            _tiles(info.widest[1]),
             {name: code for code, name in enumerate(ffi.string(info.instructions).decode().split())},
             bool(lib.tn_isa_supported(index)),
         )

@@ -10,39 +10,44 @@ from tinynet.backends.cpu.builder import Builder, Later
 from tinynet.backends.cpu.isa import Isa
 from tinynet.graph.tensor import Array
 
+L1_WORDS = 5 * 1024  # of the first-level cache that one pass may fill with inputs
+
 Tile = tuple[int, int]
 
 
 @functools.lru_cache(4096)
-def best_tile(isa: Isa, rows: int, columns: int, terms: int, dot: bool = False) -> tuple[float, Tile]:
-    """The tile that does a job in the fewest cycles, and about how many those are."""
+def best_tile(isa: Isa, rows: int, columns: int, terms: int, form: int, unit: int = 1) -> tuple[float, Tile]:
+    """About how few cycles a job takes, and with which tile. A tile's rows are a multiple of `unit`."""
+    if form >= lib.FORM_MAX:
+        return rows * columns * (4 + 3 * terms), (1, 1)
+    dot, integers = form == lib.FORM_DOT, form >= lib.FORM_PAIRS
 
     def cycles(m: int, n: int) -> float:
         # Bound by multiply-adds, by their latency, by loads, or by instructions; a dot's loads mostly miss L1.
-        term = max(m * n / 2, 4, (m + n + 1) / 2, (m * n + m + n + 4) / 4.5, 1.1 * (m + n) if dot else 0)
-        return -(-rows // m) * -(-columns // n) * (terms * (term + 0.02 * n) + 14 + m * n * (3 if dot else 1.5))
+        term = max(m * n / 2, 4.2, (m + n + 1) / 2, (m * n + m + n + 4) / 4.5, 1.1 * (m + n) if dot else 0)
+        ending = 14 + m * n * (3 if dot or integers else 1.5)
+        return -(-rows // m) * -(-columns // n) * (terms * (term + 0.02 * n) + ending)
 
-    return min((cycles(*tile), tile) for tile in isa.tiles)
+    return min((cycles(m, n), (m, n)) for m, n in (isa.integer_tiles if integers else isa.float_tiles) if m % unit == 0)
 
 
 class Jobs:
     """The jobs of one call. Rows and columns are arrays of (from, to, bias), and terms of (a, b)."""
 
-    def __init__(self, builder: Builder, form: int) -> None:
-        self.builder, self.form = builder, form
+    def __init__(self, builder: Builder, form: int, unit: int = 1) -> None:
+        """Rows come in runs of `unit` that a tile must not part."""
+        self.builder, self.form, self.unit = builder, form, unit
         self.cycles = 0.0
         self._jobs: list[tuple[int, ...]] = []
         self._lists: list[Array] = []
         self._length = 0
 
     def tile(self, rows: int, columns: int, terms: int) -> tuple[float, Tile]:
-        if self.form >= lib.FORM_MAX:
-            return rows * columns * (4 + 3 * terms), (1, 1)
-        return best_tile(self.builder.isa, rows, columns, terms, self.form == lib.FORM_DOT)
+        return best_tile(self.builder.isa, rows, columns, terms, self.form, self.unit)
 
-    def _store(self, items: Array, multiple: int = 1) -> int:
+    def _store(self, items: Array, multiple: int = 1, unit: int = 1) -> int:
         position = self._length
-        for part in [items, *[items[-1:]] * (-len(items) % multiple)]:
+        for part in [items, *[items[-unit:]] * (-len(items) % multiple // unit)]:
             self._lists.append(part.ravel())
             self._length += part.size
         return position
@@ -63,7 +68,7 @@ class Jobs:
         cycles, best = self.tile(len(rows), len(columns), len(terms))
         m, n = tile or best
         self.cycles += cycles
-        lines = self._store(rows, m), self._store(columns, n)
+        lines = self._store(rows, m, self.unit), self._store(columns, n)
         first_term, count = self._store(terms), len(terms) // depth
         shape = -(-len(rows) // m), -(-len(columns) // n), m, n
         turn = len(self._jobs) if rotation is None else rotation

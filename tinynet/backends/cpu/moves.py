@@ -64,6 +64,14 @@ def transfer(layout: Layout, tensor: Tensor, array: int, *, feeds: bool, check: 
         builder.call(lib.KERNEL_COPY, "Copy", fields | {"from_stride": [0, 1], "to_stride": [0, 1]}, 1)
 
 
+def quantize(builder: Builder, x: Planes, y: Planes, packs: int, inverse: float) -> None:
+    fields = {"from": builder.ref(x.place), "to": builder.ref(y.place, writes=True), "packs": packs, "inverse": inverse}
+    sizes = {"channels": x.channels, "count": x.cells * x.lanes, "from_stride": x.stride, "to_stride": y.stride}
+    builder.call(
+        lib.KERNEL_QUANTIZE, "Quantize", fields | sizes, builder.parts(copy_cycles(x.words, builder.isa.lanes))
+    )
+
+
 def add_random(layout: Layout, node: Tensor) -> None:
     builder, planes = layout.builder, layout.planes(node)
     stream, step = (builder.ref(layout.place(x)) for x in node.inputs)

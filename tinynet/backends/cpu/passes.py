@@ -3,13 +3,19 @@
 import dataclasses
 import math
 
-from tinynet.graph.convolution import gather, scatter
+from tinynet._cpu import lib
+from tinynet.backends.cpu.epilogue import Epilogue, epilogue_of, with_epilogue
+from tinynet.backends.cpu.words import Words
+from tinynet.graph.convolution import gather, per_channel, scatter, weight_gradient
 from tinynet.graph.fusion import storage
-from tinynet.graph.pointwise import maximum, minimum
+from tinynet.graph.geometry import Axis, Geometry
+from tinynet.graph.integer import quantize
+from tinynet.graph.movement import reshape
+from tinynet.graph.pointwise import add, broadcast_like, maximum, minimum, multiply
 from tinynet.graph.program import Program
 from tinynet.graph.reductions import sum_
 from tinynet.graph.rewrite import consumers
-from tinynet.graph.tensor import Tensor, input_, scalar
+from tinynet.graph.tensor import Spec, Tensor, constant, input_, scalar
 
 
 def _checkable(x: Tensor) -> Tensor:
@@ -17,26 +23,64 @@ def _checkable(x: Tensor) -> Tensor:
     return sum_(x * 0.0, batch=True) if x.batched and storage(x).op is not input_ else x
 
 
-def _fuse_clamps(program: Program) -> Program:
-    """A ReLU or clip right after a linear op becomes its `bounds`, applied while the sums are in registers."""
+def _as_dense(node: Tensor) -> Tensor:
+    """A convolution whose one window is the whole image is a dense layer, which has longer lists."""
+    old = node.attrs["geometry"]
+    whole = all(axis._replace(stride=1) == Axis(axis.wide, 1, axis.wide) for axis in old.axes)
+    if not old.axes or not whole or old.groups > 1 or old.table or node.inputs[0].dtype == "int8":
+        return node
+    new = Geometry((), math.prod(old.wide_shape), old.narrow_channels)
+    x, other, *bias = node.inputs
+    if node.op is scatter:
+        bias = [broadcast_like(per_channel(b, node), Spec(node.shape, False)) for b in bias]
+    other = reshape(other, shape=(-1,) if node.op is weight_gradient else new.weight_shape)
+    flat = node.op(reshape(x, shape=(-1,)), other, *(reshape(b, shape=(-1,)) for b in bias), geometry=new)
+    return reshape(flat, shape=node.shape)
+
+
+def _is_filled(vector: Tensor, value: float) -> bool:
+    return vector.op is constant and bool((vector.attrs["value"] == value).all())
+
+
+def _absorbed(linear: Tensor, node: Tensor, operand: Tensor) -> Tensor | None:
+    """`linear` with `node(linear, operand)` in its epilogue, if that can be."""
+    epilogue = epilogue_of(linear)
+    if node.op in (maximum, minimum) and (bound := scalar(operand)) is not None:
+        limit = max if node.op is maximum else min
+        return with_epilogue(linear, low=limit(epilogue.low, bound), high=limit(epilogue.high, bound))
+    vector = (node.shape[0], *[1] * (len(node.shape) - 1))
+    if epilogue.form == lib.FORM_SCALED or epilogue != Epilogue(epilogue.form) or operand.batched:
+        return None
+    words, weight, bias, scale = linear.inputs
+    if (operand.size > 1 and operand.shape != vector) or not _is_filled(bias, 0):
+        return None
+    values = reshape(broadcast_like(operand, Spec(vector, False)), shape=(-1,))
+    if node.op is add:
+        return linear.with_inputs([words, weight, values, scale])
+    return linear.with_inputs([words, weight, bias, values]) if node.op is multiply and _is_filled(scale, 1) else None
+
+
+def _fuse_epilogues(program: Program, words: Words) -> Program:
     users, roots = consumers(program.nodes), set(program.roots)
     done: dict[Tensor, Tensor] = {}
     for node in program.nodes:
-        done[node] = node.with_inputs([done[x] for x in node.inputs])
-        if node.op in (maximum, minimum) and (bound := scalar(node.inputs[1])) is not None:
-            source, linear = node.inputs[0], done[node.inputs[0]]
-            if (
-                linear.op in (gather, scatter)
-                and len(users[source]) == 1
-                and source not in roots
-                and source.spec == node.spec
-            ):
-                limit = max if node.op is maximum else min
-                bounds = tuple(limit(edge, bound) for edge in linear.attrs.get("bounds", (-math.inf, math.inf)))
-                done[node] = Tensor(linear.op, linear.inputs, linear.attrs | {"bounds": bounds}, *linear.spec)
+        inputs = [done[x] for x in node.inputs]
+        only_reader = bool(inputs) and len(users[node.inputs[0]]) == 1 and node.inputs[0] not in roots
+        result = None
+        if node.op is quantize and node not in roots and all(user.op in (gather, scatter) for user in users[node]):
+            result = words.quantized(inputs[0], node.attrs["scale"], only_reader)
+        elif node.op in (gather, scatter) and node.inputs[0].op is quantize:
+            result = words.linear(node, inputs[0])
+        elif node.dtype != "float32" and node.batched:
+            raise ValueError("an int8 tensor must go from quantize straight into dense, conv or deconv")
+        elif node.op in (maximum, minimum, add, multiply) and only_reader and inputs[0].op in (gather, scatter):
+            result = _absorbed(inputs[0], node, inputs[1]) if inputs[0].spec == node.spec else None
+        done[node] = node.with_inputs(inputs) if result is None else result
     return program.with_roots([done[root] for root in program.roots])
 
 
-def prepare(program: Program) -> Program:
+def prepare(program: Program, words: Words) -> Program:
     program = dataclasses.replace(program, checked=tuple(map(_checkable, program.checked)))
-    return _fuse_clamps(program.lower())
+    return _fuse_epilogues(
+        program.lower(expansions=dict.fromkeys((gather, scatter, weight_gradient), _as_dense)), words
+    )

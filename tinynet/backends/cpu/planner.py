@@ -3,13 +3,15 @@
 from tinynet._cpu import lib
 from tinynet.backends.cpu import linear, weight_gradient
 from tinynet.backends.cpu.builder import FIRST_ARRAY, SETUP, Builder, Plan, Shape
+from tinynet.backends.cpu.connection import Connection
 from tinynet.backends.cpu.expressions import compile_loop
 from tinynet.backends.cpu.isa import Isa
 from tinynet.backends.cpu.layout import Layout
 from tinynet.backends.cpu.loops import add_loop, combine, loop_cycles
-from tinynet.backends.cpu.moves import add_move, add_random, copy_cycles, transfer
+from tinynet.backends.cpu.moves import add_move, add_random, copy_cycles, quantize, transfer
 from tinynet.backends.cpu.passes import prepare
 from tinynet.backends.cpu.windows import FORMS, add_window
+from tinynet.backends.cpu.words import Words, pack_words
 from tinynet.graph import convolution
 from tinynet.graph.fusion import Kernel, Loop, reads, storage, writes
 from tinynet.graph.modes import hashed
@@ -30,12 +32,13 @@ def is_batched(kernel: Kernel) -> bool:
 class Planner:
     def __init__(self, program: Program, isa: Isa) -> None:
         self.isa = isa
-        self.program = prepare(program)
+        self.words = Words(isa)
+        self.program = prepare(program, self.words)
         self.schedule = schedule(self.program)
         kernels = [*self.schedule.setup, *self.schedule.compute, *self.schedule.commit]
         self.codes = {k: compile_loop(k, self.schedule.homes) for k in kernels if isinstance(k, Loop)}
         self.connections = {
-            k: linear.Connection(k.attrs["geometry"], k.op in (convolution.scatter, window_place))
+            k: Connection(k.attrs["geometry"], k.op in (convolution.scatter, window_place))
             for k in kernels
             if isinstance(k, Tensor) and "geometry" in k.attrs
         }
@@ -63,13 +66,15 @@ class Planner:
         elif kernel.op in _LINEAR:
             static = self._static_weights(kernel)
             early = SETUP if static else builder.stage - 1
-            linear.add_linear(layout, kernel, self.connections[kernel], kernel.attrs.get("bounds"), early, static)
+            linear.add_linear(layout, kernel, self.connections[kernel], early, static)
         elif kernel.op is convolution.weight_gradient:
             weight_gradient.add_weight_gradient(layout, kernel, self.connections[kernel], checked)
         elif kernel.op in FORMS:
             add_window(layout, kernel, self.connections[kernel])
         elif kernel.op in MOVES:
             add_move(layout, kernel)
+        elif kernel.op is pack_words:
+            quantize(builder, layout.planes(kernel.inputs[0]), layout.planes(kernel), **kernel.attrs)
         elif kernel.op is hashed:
             add_random(layout, kernel)
         elif kernel.op is batch_size:

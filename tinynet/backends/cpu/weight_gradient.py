@@ -6,23 +6,23 @@ channels across the lanes, which costs a transposition but loads far less.
 
 from tinynet._cpu import lib
 from tinynet.backends.cpu.builder import Builder, Place, padded
+from tinynet.backends.cpu.connection import Choice, Connection
 from tinynet.backends.cpu.isa import Isa
-from tinynet.backends.cpu.jobs import Jobs, best_tile
+from tinynet.backends.cpu.jobs import L1_WORDS, Jobs, best_tile
 from tinynet.backends.cpu.layout import Layout, Planes
-from tinynet.backends.cpu.linear import L1_WORDS, Choice, Connection
-from tinynet.backends.cpu.links import Link, exact_links, outer, steps
+from tinynet.backends.cpu.links import Link, exact_links, outer, steps, sweep
 from tinynet.backends.cpu.loops import combine
 from tinynet.backends.cpu.moves import clear, copy_cycles
 from tinynet.backends.cpu.packing import Packing
 from tinynet.backends.cpu.staging import Staging
+from tinynet.graph.geometry import Axis
 from tinynet.graph.tensor import Tensor
 
 _MOST_TERMS = 2**17  # listed one by one when channels go across the lanes
 
 
 def _is_matrix(c: Connection) -> bool:
-    """Whether one window covers the whole input, as in a dense layer."""
-    return all(a.out_size == 1 and a.phases[0].terms == [(t, t) for t in range(a.in_size)] for a in (c.y, c.x))
+    return c.y == c.x == sweep(Axis(1, 1), False)
 
 
 def choose(c: Connection, isa: Isa, lanes: int) -> Choice:
@@ -34,13 +34,15 @@ def choose(c: Connection, isa: Isa, lanes: int) -> Choice:
         staging = Staging(c.y, c.x, vector, disjoint=True)
         vectors, staging_cycles, classes = staging.vectors, c.staging_cycles(staging, vector), 1
     run = max(1, min(vectors // classes, 256))
-    dots = Choice(sets * best_tile(isa, outputs, inputs * c.taps, run, True)[0] * vectors / run + staging_cycles, False)
+    dots = Choice(
+        sets * best_tile(isa, outputs, inputs * c.taps, run, lib.FORM_DOT)[0] * vectors / run + staging_cycles, False
+    )
     terms = c.cells * lanes
     if c.table is not None or terms > _MOST_TERMS:
         return dots
     scalars, packed = (outputs, inputs * c.taps) if _is_matrix(c) else (inputs * c.taps, outputs)
     run = max(1, min(terms // classes, 256))
-    cycles = best_tile(isa, scalars, -(-packed // vector), run)[0] * terms / run
+    cycles = best_tile(isa, scalars, -(-packed // vector), run, lib.FORM_SCALED)[0] * terms / run
     unpacking = 0 if _is_matrix(c) else scalars * packed
     return Choice.between(
         dots.cycles, sets * (cycles + copy_cycles(padded(packed, vector) * terms + unpacking, vector))
@@ -98,7 +100,7 @@ def _outer_products(
     vector, lanes, jobs = builder.isa.lanes, builder.lanes, Jobs(builder, lib.FORM_SCALED)
     features = c.inputs * c.taps
     samples = steps(lanes, 1, vector)
-    if _is_matrix(c) and wide.stride == c.taps * lanes:  # inputs go across the lanes, as they do in the weights
+    if _is_matrix(c):  # inputs go across the lanes, as they do in the weights
         scalars, packed = narrow, wide
         operand = Packing(c.groups, features * lanes, features, lanes, [(lanes, 1)], vector)
         result = Packing(c.groups, c.group_stride, features, 1, [(c.outputs, features)], vector)

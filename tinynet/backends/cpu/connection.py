@@ -1,0 +1,66 @@
+"""A geometry as the kernels' planners see it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tinynet.backends.cpu.links import Link, exact_links, steps, sweep
+from tinynet.backends.cpu.staging import Staging
+from tinynet.graph.geometry import Axis, Geometry, table_array
+from tinynet.graph.tensor import Array
+
+
+def _plane(geometry: Geometry) -> tuple[Axis, Axis]:
+    y, x = geometry.plane
+    if all(axis == Axis(axis.wide, axis.wide) for axis in (y, x)):  # 1×1: the image is one long row
+        return Axis(1, 1), Axis(y.wide * x.wide, y.wide * x.wide)
+    return y, x
+
+
+class Connection:
+    """A geometry seen from input to output. Channel counts and weight strides are those of one group."""
+
+    def __init__(self, geometry: Geometry, transposed: bool) -> None:
+        self.y, self.x = (sweep(axis, transposed) for axis in _plane(geometry))
+        self.groups, self.taps = geometry.groups, self.y.kernel * self.x.kernel
+        wide, narrow = geometry.wide_channels // self.groups, geometry.narrow_channels // self.groups
+        self.group_stride = narrow * wide * self.taps
+        sides = [(wide, self.taps), (narrow, wide * self.taps)]
+        (self.inputs, self.in_stride), (self.outputs, self.out_stride) = sides[:: -1 if transposed else 1]
+        self.table = None if geometry.table is None else table_array(geometry.table)
+        if self.table is not None and transposed:
+            self.table = self.table.T
+        self.cells = self.y.out_size * self.x.out_size
+        self.phases = min(self.y.out_step, self.y.out_size) * min(self.x.out_step, self.x.out_size)
+
+    def channel_sets(self) -> list[tuple[Array, Array]]:
+        """Runs of (outputs, inputs) in which every pair is connected."""
+        if self.table is None:
+            return [(np.arange(self.outputs), np.arange(self.inputs))]
+        sets: dict[bytes, list[int]] = {}
+        for output, row in enumerate(self.table):
+            sets.setdefault(row.tobytes(), []).append(output)
+        return [(np.array(outputs), np.flatnonzero(self.table[outputs[0]])) for outputs in sets.values()]
+
+    def sample_links(self, lanes: int, vector: int) -> list[Link]:
+        return exact_links(self.y, self.x, lanes, lanes, steps(lanes // vector, vector, vector))
+
+    def typical_set(self) -> tuple[int, int, int]:
+        """How many sets there are in all groups, and their outputs and inputs, for estimates."""
+        if self.table is None:
+            return self.groups, self.outputs, self.inputs
+        return self.outputs, 1, int(self.table.sum()) // self.outputs + 1
+
+    def staging_cycles(self, staging: Staging, vector: int) -> float:
+        return self.groups * (
+            self.inputs * staging.inputs.cycles(vector) + self.outputs * staging.outputs.cycles(vector)
+        )
+
+
+class Choice(NamedTuple):
+    cycles: float  # for one block
+    across_channels: bool
+
+    @staticmethod
+    def between(plain: float, across_channels: float) -> "Choice":
+        return min(Choice(plain, False), Choice(across_channels, True))

@@ -1,0 +1,39 @@
+"""What a linear op does to its sums while they are still in registers."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinynet._cpu import lib
+from tinynet.graph.integer import LIMIT
+from tinynet.graph.tensor import Tensor
+
+
+class Epilogue(NamedTuple):
+    """An op on integers has two more inputs, a bias and a scale for each output, which come before the bounds."""
+
+    form: int = lib.FORM_SCALED
+    low: float = -math.inf
+    high: float = math.inf
+    packs: int = 0  # channels in each word, if the result is quantized
+    inverse: float = 1.0  # of its step
+
+    def fields(self) -> dict[str, Any]:
+        low, high = self.low, self.high
+        if self.packs:
+            with np.errstate(over="ignore"):
+                low, high = np.clip(np.float32([low, high]) * np.float32(self.inverse), -LIMIT, LIMIT).tolist()
+        clamps = (low, high) != (-math.inf, math.inf)
+        return {"clamps": clamps, "low": low, "high": high, "packs": self.packs, "inverse": self.inverse}
+
+
+def epilogue_of(linear: Tensor) -> Epilogue:
+    found: Epilogue = linear.attrs.get("epilogue", Epilogue())
+    return found
+
+
+def with_epilogue(linear: Tensor, **changes: Any) -> Tensor:
+    return Tensor(
+        linear.op, linear.inputs, linear.attrs | {"epilogue": epilogue_of(linear)._replace(**changes)}, *linear.spec
+    )
