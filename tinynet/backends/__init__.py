@@ -20,6 +20,14 @@ def _cpu(name: str, option: str | None) -> Backend:
     return CpuBackend(name, option)
 
 
+def _vulkan(name: str, option: str | None) -> Backend:
+    from tinynet.backends.vulkan import VulkanBackend
+
+    if option is not None and not option.isdecimal():
+        raise ValueError(f'"{name}:" takes the index of a device (python -m tinynet lists them), not {option!r}')
+    return VulkanBackend(int(option or 0))
+
+
 def _auto(name: str, option: str | None) -> Backend:
     from tinynet.backends.cpu import CpuBackend, instruction_sets
 
@@ -34,7 +42,7 @@ def _warn_of_numpy() -> None:
     warnings.warn('this processor lacks AVX2, so backend="auto" is the much slower NumPy back end', stacklevel=2)
 
 
-_MAKERS = {"auto": _auto, "numpy": _numpy, "avx": _cpu, "neon": _cpu}
+_MAKERS = {"auto": _auto, "numpy": _numpy, "avx": _cpu, "neon": _cpu, "vulkan": _vulkan}
 
 
 def get_backend(backend: str | Backend) -> Backend:

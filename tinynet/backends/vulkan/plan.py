@@ -1,0 +1,118 @@
+"""A program's dispatches and memory, for one batch size."""
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from tinynet.backends.vulkan.commands import Commands, Dispatch, bind, stages
+from tinynet.backends.vulkan.device import Device, Limits
+from tinynet.backends.vulkan.expression import MAX_LENGTH, Context, Group
+from tinynet.backends.vulkan.grouping import grouped, loads
+from tinynet.backends.vulkan.kernels import FLAGS, kernels_of
+from tinynet.backends.vulkan.lowering import for_batch
+from tinynet.backends.vulkan.memory import Region, allocate
+from tinynet.backends.vulkan.patterns import words
+from tinynet.backends.vulkan.pipelines import Kernel
+from tinynet.backends.vulkan.state import Staging
+from tinynet.graph.arena import Life
+from tinynet.graph.fusion import storage, writes
+from tinynet.graph.pointwise import POINTWISE, broadcast
+from tinynet.graph.program import Program
+from tinynet.graph.schedule import schedule
+from tinynet.graph.tensor import Tensor, constant, topological
+from tinynet.graph.variable import Variable
+
+
+def _copy(x: Tensor) -> Tensor:
+    return broadcast(x, shape=x.shape, batched=x.batched)
+
+
+class Blueprint:
+    """The kernels of a lowered program, in levels. It needs no device."""
+
+    def __init__(self, program: Program, batch: int, limits: Limits) -> None:
+        program = for_batch(program, batch, limits)
+        # Outputs leave while the updates run, so they must not be the variables themselves.
+        outputs = tuple(_copy(y) if storage(y) in program.updates else y for y in program.outputs)
+        order = schedule(replace(program, outputs=outputs))
+        self.inputs, self.outputs = program.inputs, [storage(y) for y in outputs]
+
+        setup = [tensor for kernel in order.setup for tensor in writes(kernel)]
+        step = [x for kernel in order.compute + order.commit for x in writes(kernel) if x not in order.homes]
+        checks = dict.fromkeys(map(_copy, program.checked))
+        named = {*setup, *step, *(node for node in order.program.nodes if node.op not in POINTWISE)}
+        context = Context(batch, limits, named, checks, order.homes)
+        commits = [[x for x in writes(kernel) if x in order.homes] for kernel in order.commit]
+        phases = [
+            grouped(setup, context),
+            grouped([*step, *checks], context),
+            [Group(1, words(xs[0], batch), members=dict.fromkeys(xs, 0)) for xs in commits if xs],
+        ]
+
+        kept = {*self.outputs, *order.homes}
+        for group in itertools.chain(*phases):
+            kept |= {storage(x) for member in group.members for x in loads(member, context)} - group.members.keys()
+        flags = itertools.cycle(range(FLAGS))
+
+        def kernels(group: Group) -> list[Kernel]:
+            flag = None if checks.keys().isdisjoint(group.members) else next(flags)
+            found = kernels_of(group, context, kept, flag)
+            if len(found[0].code) > 2 * MAX_LENGTH:
+                raise ValueError(f"a formula on {[*group.members][0]} broadcasts in too many ways for one shader")
+            return found
+
+        self.setup, self.step, self.commit = (
+            [
+                [k for group in level for k in kernels(group)]
+                for _, level in itertools.groupby(groups, lambda g: g.level)
+            ]
+            for groups in phases
+        )
+        self.setup_variables = [node for node in topological(setup) if isinstance(node, Variable)]
+        self.lives = self._lives(batch, {*setup, *self.inputs})
+
+    def _lives(self, batch: int, lasting: set[Tensor]) -> dict[Tensor, Life]:
+        levels = [*self.setup, *self.step, *self.commit]
+        times: dict[Tensor, list[int]] = {x: [] for x in self.inputs}
+        for time, level in enumerate(levels):
+            for key in (key for kernel in level for key in (*kernel.inputs.slots, *kernel.outputs.slots)):
+                if isinstance(key, Tensor):
+                    times.setdefault(key, []).append(time)
+        for y in self.outputs:
+            times.setdefault(y, []).append(len(levels))
+        return {
+            x: Life(words(x, batch), *((0, len(levels)) if x in lasting or x.op is constant else (used[0], used[-1])))
+            for x, used in times.items()
+            if not isinstance(x, Variable)
+        }
+
+
+class Plan:
+    """A blueprint on a device. `step` is in stages; `commit` follows it, and may run beside other work."""
+
+    def __init__(self, device: Device, program: Program, batch: int, state: Mapping[Hashable, Region]) -> None:
+        """`state` has the regions of the variables and of the flags."""
+        blueprint = Blueprint(program, batch, device.limits)
+        self.device, self.batch = device, batch
+        places: dict[Hashable, Region] = {**state}
+        places.update(allocate(device, blueprint.lives).items())
+        device.part(Staging).upload((x.attrs["value"], places[x]) for x in blueprint.lives if x.op is constant)
+        self.inputs, self.outputs = ([places[x] for x in side] for side in (blueprint.inputs, blueprint.outputs))
+
+        phases = blueprint.setup, blueprint.step, blueprint.commit
+        bound = iter(bind(device, [kernel for phase in phases for level in phase for kernel in level], places))
+
+        def staged(levels: Sequence[Sequence[Kernel]]) -> list[list[Dispatch]]:
+            return [stage for level in levels for stage in stages(itertools.islice(bound, len(level)))]
+
+        setup, self.step, commit = map(staged, phases)
+        self.commit = [dispatch for stage in commit for dispatch in stage]
+        self._setup = [Commands(device, setup)] if setup else []
+        self._setup_variables = blueprint.setup_variables
+        self.versions: list[int] | None = None
+
+    def due(self) -> list[Commands]:
+        """What must run before the next step, as the variables that the step only reads have changed."""
+        versions = [variable.version for variable in self._setup_variables]
+        stale, self.versions = versions != self.versions, versions
+        return self._setup if stale else []

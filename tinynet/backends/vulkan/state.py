@@ -1,0 +1,94 @@
+"""Moving arrays to and from the device, and keeping a copy of each variable there."""
+
+import functools
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tinynet.backends.vulkan.commands import Commands
+from tinynet.backends.vulkan.device import Device, Submitter
+from tinynet.backends.vulkan.memory import Region, regions
+from tinynet.graph.tensor import Array
+from tinynet.graph.variable import Variable
+
+STAGING_WORDS = 2**21
+
+
+class Staging:
+    """Host memory through which arrays of any size pass in pieces."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.submitter = device, Submitter(device)
+        (self.region,) = regions(device, [STAGING_WORDS], host=True)
+
+    def _copy(self, copies: Sequence[tuple[Region, Region]]) -> None:
+        self.region.buffer.flush()
+        self.submitter.start([Commands(self.device, copies=copies)])
+        self.submitter.wait()
+
+    def upload(self, items: Iterable[tuple[Array, Region]]) -> None:
+        """Arrays of int8 become int32, and all others float32."""
+        self.submitter.wait()
+        copies: list[tuple[Region, Region]] = []
+        used = 0
+        for array, target in items:
+            for start in range(0, array.size, STAGING_WORDS):
+                piece = array.reshape(-1)[start : start + STAGING_WORDS]
+                if used + piece.size > STAGING_WORDS:
+                    self._copy(copies)
+                    copies, used = [], 0
+                source = self.region.part(used, piece.size)
+                with np.errstate(over="ignore"):
+                    source.words.view(np.int32 if array.dtype == np.int8 else np.float32)[:] = piece
+                copies.append((source, target.part(start, piece.size)))
+                used += piece.size
+        if copies:
+            self._copy(copies)
+
+    def download(self, source: Region, array: Array) -> None:
+        for start in range(0, source.size, STAGING_WORDS):
+            piece = source.part(start, STAGING_WORDS)
+            target = self.region.part(0, piece.size)
+            self._copy([(piece, target)])
+            target.buffer.invalidate()
+            array.reshape(-1)[start : start + piece.size] = target.words
+
+
+def _fetch(region: Region, host: Array) -> None:
+    device = region.buffer.device
+    with device.lock:
+        device.part(Staging).download(region, host)
+
+
+@dataclass
+class Mirror:
+    """A variable's copy. It does not refer to the variable, so both go when the model does."""
+
+    region: Region
+    version: int = -1
+
+    def written(self, variable: Variable) -> None:
+        variable.written(functools.partial(_fetch, self.region))
+        self.version = variable.version
+
+
+class Mirrors:
+    """One copy of each variable, for all programs on the device."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._known: weakref.WeakKeyDictionary[Variable, Mirror] = weakref.WeakKeyDictionary()
+
+    def of(self, variables: Sequence[Variable]) -> dict[Variable, Mirror]:
+        new = [variable for variable in variables if variable not in self._known]
+        self._known.update(zip(new, map(Mirror, regions(self.device, [v.size for v in new])), strict=True))
+        return {variable: self._known[variable] for variable in variables}
+
+    def refresh(self, mirrors: dict[Variable, Mirror]) -> None:
+        stale = [(v, v.host(), v.version) for v, mirror in mirrors.items() if mirror.version != v.version]
+        if stale:
+            self.device.part(Staging).upload((host, mirrors[variable].region) for variable, host, _ in stale)
+            for variable, _, version in stale:
+                mirrors[variable].version = version

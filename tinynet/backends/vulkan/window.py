@@ -1,0 +1,134 @@
+"""The buffers and command buffers that feed a plan for many steps in one submit, and take its results."""
+
+import os
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from tinynet.backends.base import Data
+from tinynet.backends.vulkan.commands import Commands, Dispatch, bind, stages
+from tinynet.backends.vulkan.device import Device, Submitter
+from tinynet.backends.vulkan.kernels import THREADS, transfer
+from tinynet.backends.vulkan.memory import Region, regions
+from tinynet.backends.vulkan.plan import Plan
+from tinynet.backends.vulkan.tiling import parts
+from tinynet.cache import Cache
+from tinynet.graph.tensor import Array
+
+
+def _transfers(device: Device, jobs: Sequence[tuple[int, Sequence[Region]]]) -> list[Dispatch]:
+    """Each job is the size of a row, and the operands of `transfer`."""
+    places: dict[Hashable, Region] = {region: region for _, operands in jobs for region in operands}
+    kernels = [transfer(device.limits, size, *((r, r.size) for r in operands)) for size, operands in jobs]
+    return bind(device, kernels, places)
+
+
+def _moving(dispatch: Dispatch, source: int, target: int, count: int) -> Dispatch:
+    settings = dispatch.kernel.settings
+    workgroups = parts(count * settings["SIZE"] // settings["WIDTH"], THREADS)
+    return dispatch._replace(workgroups=workgroups, pushed=(source, target, count))
+
+
+class Resident(Data):
+    """Data with a copy on a device."""
+
+    def __init__(self, arrays: Sequence[Array], count: int, device: Device, copies: list[Region]) -> None:
+        super().__init__(arrays, count)
+        self.device, self.copies = device, copies
+        self.loaders: Cache[Commands] = Cache()
+
+
+class Window:
+    """Room for the samples and results of `steps` steps. While the device works on one window, the host fills another.
+
+    If `resident`, the host gives only the numbers of the rows, and the device gathers them from a `Resident`.
+    """
+
+    def __init__(self, plan: Plan, flags: Region, steps: int, resident: bool) -> None:
+        device = self.device = plan.device
+        self.plan, self.steps, self.submitter = plan, steps, Submitter(device)
+        sources, rows = [*plan.outputs, flags], steps * plan.batch
+        sizes = [region.size * steps for region in plan.inputs]
+        self._inputs = regions(device, sizes, host=not resident)
+        *results, self._order = regions(device, [region.size * steps for region in sources] + [rows], host=True)
+        self._given = {region.buffer for region in ([self._order] if resident else self._inputs)}
+        self._taken = {region.buffer for region in results}
+        self.inputs = [] if resident else [region.words.reshape(rows, -1) for region in self._inputs]
+        self.results = [region.words.reshape(steps, -1) for region in results]
+        if resident and os.environ.get("XLOCAL"):
+            self._hold = results
+            results = regions(device, [r.size for r in results])
+        jobs = [(x.size, (x, source)) for x, source in zip(plan.inputs, self._inputs, strict=True)]
+        jobs += [(y.size, (target, y)) for y, target in zip(sources, results, strict=True)]
+        transfers = _transfers(device, jobs)
+        self._feeds, self._drains = transfers[: len(sizes)], transfers[len(sizes) :]
+        self._blocks: dict[tuple[int, int], Commands] = {}
+        self._sequences: dict[int, list[Commands]] = {}
+
+    def _block(self, first: int, count: int) -> Commands:
+        """A step's updates share a stage with its results leaving, and with the next batch coming in."""
+        if (first, count) not in self._blocks:
+            plan = self.plan
+            ending = stages([*plan.commit, *self._drains])
+            between = stages([*plan.commit, *self._drains, *self._feeds])
+            feeds, drains = {id(d) for d in self._feeds}, {id(d) for d in self._drains}
+
+            def at(step: int, d: Dispatch) -> Dispatch:
+                return (
+                    _moving(d, step + 1, 0, 1) if id(d) in feeds else _moving(d, 0, step, 1) if id(d) in drains else d
+                )
+
+            work = [[at(first - 1, feed) for feed in self._feeds]]
+            for step in range(first, first + count):
+                work += plan.step
+                work += [[at(step, d) for d in stage] for stage in (between if step + 1 < first + count else ending)]
+            self._blocks[first, count] = Commands(self.device, work)
+        return self._blocks[first, count]
+
+    def _sequence(self, steps: int) -> list[Commands]:
+        """Blocks whose lengths are powers of two, so that few are ever recorded."""
+        if steps not in self._sequences:
+            bits = [bit for bit in reversed(range(steps.bit_length())) if steps >> bit & 1]
+            self._sequences[steps] = [self._block(steps >> bit + 1 << bit + 1, 1 << bit) for bit in bits]
+        return self._sequences[steps]
+
+    def _loader(self, data: Resident, rows: int) -> Commands:
+        pairs = zip(self._inputs, data.copies, strict=True)
+        jobs = [(source.size // data.count, (target, source, self._order)) for target, source in pairs]
+        return Commands(self.device, [[_moving(dispatch, 0, 0, rows) for dispatch in _transfers(self.device, jobs)]])
+
+    def start(self, data: Data, rows: Array | slice, count: int) -> None:
+        """Run on `count` rows. The last is repeated to fill the batch."""
+        self.submitter.wait()
+        steps = parts(count, self.plan.batch)
+        filled, commands = steps * self.plan.batch, self._sequence(steps)
+        if isinstance(data, Resident) and data.device is self.device:
+            order = self._order.words.view(np.int32)
+            order[:count] = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+            order[count:filled] = order[count - 1]
+            commands = [data.loaders.get((self, filled), lambda: self._loader(data, filled)), *commands]
+        else:
+            for target, array in zip(self.inputs, data.arrays, strict=True):
+                _gather(array, rows, target[:count].reshape(count, *array.shape[1:]))
+                if filled > count:
+                    target[count:filled] = target[count - 1]
+        for buffer in self._given:
+            buffer.flush()
+        self.submitter.start(self.plan.due() + commands)
+
+    def wait(self) -> list[Array]:
+        """A row of each output for each step, and last the flags. They are valid until the next start."""
+        self.submitter.wait()
+        for buffer in self._taken:
+            buffer.invalidate()
+        return self.results
+
+
+def _gather(array: Array, rows: Array | slice, target: Array) -> None:
+    if array.dtype != np.float32:
+        with np.errstate(over="ignore"):  # the check for finite values names the sample
+            target[...] = array[rows]
+    elif isinstance(rows, slice) or not array.flags.c_contiguous:
+        target[...] = array[rows]
+    else:
+        np.take(array, rows, 0, target, "clip")
