@@ -1,20 +1,22 @@
 """The back ends under test. `pytest -k avx2` selects one."""
 
+import platform
+
 import pytest
 from numpy._core._multiarray_umath import __cpu_features__
 
 from tests.support import unavailable
 from tinynet.backends import get_backend
 
+# Asked of NumPy, so that a fault in our own detection fails the tests instead of skipping them.
+X86 = {"avx:avx2": ("AVX2", "FMA3"), "avx:avx512": ("AVX512_SKX",), "avx:avx512vnni": ("AVX512_CLX",)}
+ARM = {"neon:neon": ("ASIMD",), "neon:neondot": ("ASIMDDP",)}
+INSTRUCTIONS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {})
+
 BACKENDS = [
     "numpy",
-    "avx:avx2",
-    "avx:avx512",
-    "avx:avx512vnni",
+    *INSTRUCTIONS,
 ]
-
-# Asked of NumPy, so that a fault in our own detection fails the tests instead of skipping them.
-INSTRUCTIONS = {"avx:avx2": ("AVX2", "FMA3"), "avx:avx512": ("AVX512_SKX",), "avx:avx512vnni": ("AVX512_CLX",)}
 
 
 def named(name):

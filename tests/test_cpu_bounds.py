@@ -6,15 +6,14 @@ fails under AddressSanitizer (.ci/sanitizers).
 
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
-from tests import test_cpu_plans
+import tinynet as tn
 from tests.cases import CASES, random_geometry
 from tests.parity import check_backend
+from tests.test_cpu_plans import WAYS, force
 from tinynet.backends.cpu.builder import WORD, Builder
 from tinynet.graph import variable
-
-GEOMETRIES = [*CASES, *map(random_geometry, range(1000, 1090))]
-WAYS = [None, *test_cpu_plans.WAYS]
 
 
 @pytest.fixture(autouse=True)
@@ -37,10 +36,32 @@ def _separate_buffers(monkeypatch):
     monkeypatch.setattr(variable, "ALIGNMENT", 1)  # leaves no spare word around weights and constants
 
 
-@pytest.mark.parametrize("position", range(len(GEOMETRIES)), ids=[case.name for case in GEOMETRIES])
-def test_kernels_stay_inside_their_buffers(position, cpu_backend, monkeypatch):
-    case, way = GEOMETRIES[position], WAYS[position % len(WAYS)]
-    if way:
-        test_cpu_plans.test_every_division_matches_the_definition(case, way, cpu_backend, monkeypatch)
-    else:
-        check_backend(case, cpu_backend)
+def divide(number, backend, monkeypatch):
+    """Numbers in a row go through the ways of dividing a batch, and the one that would be chosen."""
+    if way := [None, *WAYS][number % (len(WAYS) + 1)]:
+        force(way, backend, monkeypatch)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_the_case_table(case, cpu_backend, monkeypatch):
+    divide(CASES.index(case), cpu_backend, monkeypatch)
+    check_backend(case, cpu_backend)
+
+
+@pytest.mark.parametrize("seed", range(1000, 1070))
+def test_random_geometries(seed, cpu_backend, monkeypatch):
+    divide(seed, cpu_backend, monkeypatch)
+    check_backend(random_geometry(seed), cpu_backend)
+
+
+@pytest.mark.parametrize("seed", range(2000, 2070))
+def test_random_int8_geometries(seed, cpu_backend, monkeypatch):
+    """A second layer makes the first pack its results. Every back end must find the same integers."""
+    case = random_geometry(seed)
+    (shape,), (layer,) = case.shapes, case.layers
+    layer.activation = tn.Activation("relu") if seed % 4 else None
+    x = np.random.default_rng(seed).random((case.batch, *shape), np.float32) - seed % 3 / 4
+    net = tn.Sequential([layer, type(layer)(3, 1)], shape, backend="numpy", seed=seed).quantize(x)
+    expected = net.predict(x)
+    divide(seed, cpu_backend, monkeypatch)
+    assert_allclose(net.to(cpu_backend).predict(x), expected, atol=1e-6 * np.abs(expected).max())

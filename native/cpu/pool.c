@@ -39,7 +39,7 @@ static bool spin(Signal *s, unsigned seen) {
         if (atomic_load_explicit(&s->value, memory_order_acquire) != seen) return true;
 #ifdef __x86_64__
         __builtin_ia32_pause();
-#else
+#elif defined(__aarch64__)
         __asm__ volatile("yield");
 #endif
     }

@@ -20,11 +20,20 @@ enum { FLUSH_DENORMALS = 0x8040 };
 static uint64_t float_mode(void) { return _mm_getcsr(); }
 static void set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
 
+#elif defined(__aarch64__)
+#ifdef __linux__
+#include <sys/auxv.h>
+#define HAS_DOT_PRODUCTS (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+#elif defined(__APPLE__)
+#define HAS_DOT_PRODUCTS true /* as every Mac's Arm processor does */
 #else
-extern const Isa tn_neon;
-static const Isa *const ISAS[] = {&tn_neon};
+#define HAS_DOT_PRODUCTS false
+#endif
 
-int tn_isa_supported(int isa) { return ISAS[isa] == &tn_neon; }
+extern const Isa tn_neondot, tn_neon;
+static const Isa *const ISAS[] = {&tn_neondot, &tn_neon};
+
+int tn_isa_supported(int isa) { return ISAS[isa] == &tn_neon || HAS_DOT_PRODUCTS; }
 
 enum { FLUSH_DENORMALS = 1 << 24 };
 static uint64_t float_mode(void) {
@@ -33,9 +42,20 @@ static uint64_t float_mode(void) {
     return mode;
 }
 static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+
+#else /* no kernels: the package installs, and computes with NumPy */
+static const Isa *const ISAS[] = {NULL};
+
+int tn_isa_supported(int isa) { return ISAS[isa] != NULL; }
+
+enum { FLUSH_DENORMALS };
+static uint64_t float_mode(void) { return 0; }
+static void set_float_mode(uint64_t mode) { (void)mode; }
 #endif
 
-const IsaInfo *tn_isa(int isa) { return isa < (int)(sizeof ISAS / sizeof *ISAS) ? &ISAS[isa]->info : NULL; }
+const IsaInfo *tn_isa(int isa) {
+    return isa < (int)(sizeof ISAS / sizeof *ISAS) && ISAS[isa] ? &ISAS[isa]->info : NULL;
+}
 
 typedef struct {
     const Plan *plan;

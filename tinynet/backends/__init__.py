@@ -39,7 +39,8 @@ def _auto(name: str, option: str | None) -> Backend:
 
 @functools.cache
 def _warn_of_numpy() -> None:
-    warnings.warn('this processor lacks AVX2, so backend="auto" is the much slower NumPy back end', stacklevel=2)
+    lacking = "this processor is neither x86-64 with AVX2 nor 64-bit Arm"
+    warnings.warn(f'{lacking}, so backend="auto" is the much slower NumPy back end', stacklevel=2)
 
 
 _MAKERS = {"auto": _auto, "numpy": _numpy, "avx": _cpu, "neon": _cpu, "vulkan": _vulkan}
