@@ -1,7 +1,7 @@
 """From a traced loss to the program of one training step: what `fit` and `Step` share."""
 
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from tinynet import ops
@@ -98,6 +98,7 @@ class Plan(Paced):
         return self._conditions() == self._made_for
 
 
+T = TypeVar("T")
 P = TypeVar("P", bound=Plan)
 
 
@@ -109,8 +110,14 @@ def current_plan(plans: Cache[P], key: Hashable, make: Callable[[], P]) -> P:
     return plans.get(key, make)
 
 
-def explain(error: NonFiniteError, where: str) -> None:
-    error.args = (
-        f"the loss or a gradient was not finite at {where}, so that step was not applied and the model keeps its last "
-        "good state; try a lower learning rate, clip_norm= on the optimizer, or scaling the data",
-    )
+def explained(slices: Iterator[T], taken: int, where: str) -> Iterator[T]:
+    """The same slices, with advice on a step that is not finite. `taken` batches of `where` came before them."""
+    try:
+        yield from slices
+    except NonFiniteError as error:
+        error.args = (
+            f"the loss or a gradient was not finite at batch {taken + error.step + 1} of {where}, so that step was not "
+            "applied and the model keeps its last good state; try a lower learning rate, clip_norm= on the optimizer, "
+            "or scaling the data",
+        )
+        raise

@@ -146,8 +146,8 @@ class Evaluator:
                     np.add.at(confusions[suffix].reshape(-1), cells[cells >= 0].astype(np.intp), 1)
                 if self.per_sample:
                     losses.append(results[-1])
-        tally.totals, tally.weights, confusions = map(self.team.added, (tally.totals, tally.weights, confusions))
-        return self._result(tally.means(), confusions, np.concatenate(losses) if losses else None)
+        tally.totals, tally.weights = self.team.added(tally.totals), self.team.added(tally.weights)
+        return self._result(tally.means(), self.team.added(confusions), np.concatenate(losses) if losses else None)
 
     def _result(self, means: dict[str, float], confusions: dict[str, Array], losses: Array | None) -> Evaluation:
         for suffix, confusion in confusions.items():

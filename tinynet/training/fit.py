@@ -6,18 +6,18 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tinynet.backends.base import Executable, NonFiniteError
+from tinynet.backends.base import Executable
 from tinynet.cache import Cache
 from tinynet.graph.tensor import Array
 from tinynet.graph.variable import Variable
 from tinynet.layers.network import variables_in
 from tinynet.runner import ORDER, Runner
-from tinynet.training.descent import Descent, Plan, current_plan, explain
+from tinynet.training.descent import Descent, Plan, current_plan, explained
 from tinynet.training.evaluation import MAX_CLASSES, EvaluationPlan, Evaluator
 from tinynet.training.history import History
 from tinynet.training.objective import Measure, Tally, combined, sums
 from tinynet.training.optimizers import Adam, Optimizer
-from tinynet.training.pacing import whole_steps
+from tinynet.training.pacing import MOST_STEPS, whole_steps
 from tinynet.training.parallel import SharedStep
 from tinynet.training.progress import Progress
 from tinynet.training.sources import Examples, Source
@@ -177,17 +177,10 @@ class Loop:
         run, tally = self.run, Tally()
         run.batch = 0
         for examples in self.source:
-            plan, data, before = self._plan(examples), self.source.data(examples), run.batch
+            plan, data = self._plan(examples), self.source.data(examples)
             batch_size = min(self.batch_size, examples.count) if self.source.whole else examples.count
-            slices = plan.slices(data, batch_size, self._order(examples), 1 if self.stepwise else 2**16)
-            while True:
-                try:
-                    samples, results = next(slices)
-                except StopIteration:
-                    break
-                except NonFiniteError as error:
-                    explain(error, f"batch {before + error.step + 1} of epoch {run.epoch}")
-                    raise
+            slices = plan.slices(data, batch_size, self._order(examples), 1 if self.stepwise else MOST_STEPS)
+            for samples, results in explained(slices, run.batch, f"epoch {run.epoch}"):
                 tally.add(plan.measures, samples, results)
                 run.batch += len(results[0])
                 if progress:
@@ -202,8 +195,8 @@ class Loop:
     def _record(self, values: dict[str, float]) -> None:
         if self.team.size > 1:  # machines of different kinds may round differently
             variables = variables_in(self.net.outputs)
-            for variable, value in zip(variables, self.team.first([v.host() for v in variables]), strict=True):
-                variable.value = value
+            for variable, array in zip(variables, self.team.first([v.host() for v in variables]), strict=True):
+                variable.value = array
         if self.validate:
             result = self.validate()
             values |= {f"val_{name}": value for name, value in ({"loss": result.loss} | result.metrics).items()}

@@ -1,9 +1,7 @@
 """What a run lowers and reports: a loss and metrics for each output, as ops, and their totals over many steps."""
 
 import dataclasses
-import functools
 import math
-import operator
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -61,10 +59,13 @@ class Tally:
     def add(self, measures: Sequence[Measure], samples: int, results: Sequence[Array]) -> None:
         weights = iter(results[len(measures) :])
         for (name, terms, weighted, share), totals in zip(measures, results, strict=False):
-            added = [samples * terms.size] if weighted is None else next(weights).tolist()
-            self.totals[name] = functools.reduce(operator.add, totals.tolist(), self.totals.get(name, 0.0))
-            self.weights[name] = functools.reduce(operator.add, added, self.weights.get(name, 0.0))
-            self.shares[name] = share
+            total, weight = self.totals.get(name, 0.0), self.weights.get(name, 0.0)
+            size = terms.size if weighted is None else 1  # without weights, samples of any size count alike
+            for value in totals.tolist():
+                total += value / size
+            for value in [samples] if weighted is None else next(weights).tolist():
+                weight += value
+            self.totals[name], self.weights[name], self.shares[name] = total, weight, share
 
     def means(self) -> dict[str, float]:
         """With nothing to count, a loss is zero and a metric is NaN."""

@@ -11,6 +11,7 @@ from tinynet.backends.base import Data, Executable, NonFiniteError
 from tinynet.graph.tensor import Array
 
 SLICE_SECONDS = 0.08
+MOST_STEPS = 2**16  # in a slice
 
 
 class _Slice(threading.local):
@@ -48,7 +49,9 @@ class Paced:
         self.executable = executable
         self._batch_size, self._steps = 0, 1
 
-    def slices(self, data: Data, batch_size: int, order: Array, most: int = 2**16) -> Iterator[tuple[int, list[Array]]]:
+    def slices(
+        self, data: Data, batch_size: int, order: Array, most: int = MOST_STEPS
+    ) -> Iterator[tuple[int, list[Array]]]:
         """Run all of `order`, at `most` that many steps at a time. Gives each slice's samples and results."""
         if batch_size != self._batch_size:
             self._batch_size, self._steps = batch_size, 1

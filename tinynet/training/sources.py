@@ -89,12 +89,12 @@ class Source:
 
     @classmethod
     def for_validation(cls, training: "Source", given: Any) -> "Source":
-        items = (given, None, None)
+        x, y, weights = given, None, None
         if isinstance(given, tuple) or (isinstance(given, list) and any(map(_is_array, given))):
             if len(given) not in (2, 3):
                 raise ValueError(f"validation must be (x, y) or (x, y, weights), but has {len(given)} items")
-            items = (*given, None)[:3]
-        return cls(training.net, training.objective, *items, name="validation")
+            x, y, weights = (*given, None)[:3]
+        return cls(training.net, training.objective, x, y, weights, "validation")
 
     def check_repeatable(self) -> None:
         if self.whole is None and isinstance(self._stream, Iterator):

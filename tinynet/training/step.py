@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from tinynet import checks, ops
-from tinynet.backends.base import Data, NonFiniteError
+from tinynet.backends.base import Data
 from tinynet.cache import Cache
 from tinynet.graph.tensor import Array, Shape, Tensor
 from tinynet.layers.base import Input, Layer, as_tensors
 from tinynet.runner import Runner
 from tinynet.samples import as_array, check_finite, common_length
-from tinynet.training.descent import Descent, Plan, current_plan, explain
+from tinynet.training.descent import Descent, Plan, current_plan, explained
 from tinynet.training.optimizers import Optimizer
 from tinynet.training.pacing import whole_steps
 
@@ -89,10 +89,6 @@ class Step:
         return current_plan(self._plans, key, lambda: _StepPlan(self, shapes)), arrays, count
 
     def _run(self, plan: Plan, data: Data, batch_size: int, order: Array) -> list[Array]:
-        try:
-            with whole_steps():
-                parts = [results for _, results in plan.slices(data, batch_size, order)]
-        except NonFiniteError as error:
-            explain(error, f"batch {error.step + 1} of this call")
-            raise
+        with whole_steps():
+            parts = [results for _, results in explained(plan.slices(data, batch_size, order), 0, "this call")]
         return parts[0] if len(parts) == 1 else [np.concatenate(rows) for rows in zip(*parts, strict=True)]

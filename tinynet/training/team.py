@@ -35,7 +35,7 @@ class Team:
 
     def first(self, value: T) -> T:
         """Rank 0's value."""
-        return value if self.size == 1 else self.comm.bcast(value)  # type: ignore[no-any-return]
+        return value if self.size == 1 else self.comm.bcast(value)
 
     def added(self, values: dict[str, Any]) -> dict[str, Any]:
         everyone = self.gathered(values)

@@ -1,0 +1,38 @@
+"""Small models and data for the tests of training."""
+
+import numpy as np
+
+import tinynet as tn
+from tinynet.layers.network import variables_in
+
+_rng = np.random.default_rng(0)
+X = _rng.normal(size=(50, 6)).astype(np.float32)
+Y = np.tanh(X @ _rng.normal(size=(6, 3))).astype(np.float32)
+LABELS = Y.argmax(1)
+
+
+def plain(backend="numpy", seed=0, activation=None):
+    layers = [tn.Dense(8, activation="tanh"), tn.Dense(3, activation=activation)]
+    return tn.Sequential(layers, 6, backend=backend, seed=seed)
+
+
+def noisy(backend="numpy", seed=0):
+    """It has every kind of state: parameters, running statistics and random numbers."""
+    layers = [tn.Dense(8, bias=False), tn.BatchNorm(activation="tanh"), tn.Dropout(0.25), tn.Dense(3)]
+    return tn.Sequential(layers, 6, backend=backend, seed=seed)
+
+
+def fit(net, x=X, y=Y, **options):
+    return net.fit(x, y, **{"loss": "mse", "progress": False} | ({} if y is None else {"batch_size": 16}) | options)
+
+
+def values(net):
+    return np.concatenate([variable.value.ravel() for variable in variables_in(net.outputs)])
+
+
+def assert_same(first, second):
+    np.testing.assert_array_equal(values(first), values(second))
+
+
+def assert_close(first, second, tolerance=1e-5):
+    np.testing.assert_allclose(values(first), values(second), rtol=tolerance, atol=tolerance)
