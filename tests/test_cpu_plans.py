@@ -1,4 +1,4 @@
-"""The case table under every way of dividing a batch and of filling the lanes, not just the one that would be chosen."""
+"""The case table under every way of dividing a batch and of filling the lanes, not just the one to be chosen."""
 
 import pytest
 
