@@ -17,6 +17,7 @@ from pathlib import Path
 import tinynet as tn
 from benchmarks import report
 from benchmarks.contenders import lineup
+from benchmarks.graphs.networks import GRAPHS
 from benchmarks.race import Race, Row, Settings
 from benchmarks.sweep import random_chain
 from benchmarks.task import Workload, on_gpu
@@ -35,7 +36,8 @@ def command_line() -> argparse.ArgumentParser:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add("mode", choices=["train", "predict", "int8", "sweep"])
-    add("--workloads", nargs="+", metavar="NAME", help=f"{', '.join(WORKLOADS)}; in a sweep net0, net1 ...")
+    names = f"{', '.join(WORKLOADS)} (the default); to train, also {', '.join(graph.name for graph in GRAPHS)}"
+    add("--workloads", nargs="+", metavar="NAME", help=f"{names}; in a sweep net0, net1 ...")
     add("--peers", nargs="+", metavar="NAME", help="column names, or none (default: all; in a sweep eager PyTorch)")
     add("--backend", default="auto", help="tinynet's; with vulkan the peers run on CUDA")
     add("--avx2", dest="backend", action="store_const", const="avx:avx2", help="limit tinynet and the peers to AVX2")
@@ -53,6 +55,8 @@ def command_line() -> argparse.ArgumentParser:
 
 def chosen_workloads(args: argparse.Namespace) -> list[Workload]:
     known = WORKLOADS
+    if args.mode == "train" and args.workloads:  # only by name, so that the default mean is over the chains
+        known = known | {graph.name: graph for graph in GRAPHS}
     if args.mode == "sweep":
         git = ["git", "rev-parse", "--short=12", "HEAD"]
         args.seed = args.seed or subprocess.check_output(git, cwd=Path(__file__).parent, text=True).strip()

@@ -66,7 +66,7 @@ class Reshape:
         return f"reshape {times(self.shape)}"
 
 
-Layer = Conv | Sized | Reshape | Literal["relu", "tanh", "sigmoid", "bn", "flatten"]
+Layer = Conv | Sized | Reshape | Literal["relu", "leaky_relu", "tanh", "sigmoid", "bn", "flatten"]
 
 
 def times(shape: Shape) -> str:

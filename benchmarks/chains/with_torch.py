@@ -28,8 +28,8 @@ def _modules(layer: Layer, shape: Shape) -> list[nn.Module]:
             return [nn.Unflatten(1, target)]
         case "bn":
             return [(nn.BatchNorm2d if rank == 2 else nn.BatchNorm1d)(shape[0])]
-        case "relu":
-            return [nn.ReLU(inplace=True)]
+        case "relu" | "leaky_relu":
+            return [(nn.ReLU if layer == "relu" else nn.LeakyReLU)(inplace=True)]
         case _:
             return [{"tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "flatten": nn.Flatten}[layer]()]
 

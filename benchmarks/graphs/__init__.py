@@ -1,0 +1,1 @@
+"""Workloads that are several chains joined by a loss: written once, and built in each framework."""
