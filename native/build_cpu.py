@@ -1,10 +1,13 @@
 """Describes the C extension to cffi; setup.py builds it."""
 
+import os
+import shlex
 from pathlib import Path
 
 from cffi import FFI
 
 SOURCES = Path("native/cpu")
+FLAGS = ["-std=gnu11", "-O2", "-g0", "-Wall", "-Wextra", "-pthread", "-fvisibility=hidden"]
 
 ffi = FFI()
 ffi.cdef((SOURCES / "plan.h").read_text())
@@ -14,7 +17,7 @@ ffi.set_source(
     sources=sorted(map(str, SOURCES.glob("*.c"))),
     depends=sorted(map(str, SOURCES.glob("*.h"))),
     include_dirs=[str(SOURCES)],
-    extra_compile_args=["-std=gnu11", "-O2", "-g0", "-Wall", "-Wextra", "-pthread", "-fvisibility=hidden"],
+    extra_compile_args=FLAGS + shlex.split(os.environ.get("CFLAGS", "")),  # the builder's own flags come last, and win
     extra_link_args=["-pthread"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,

@@ -5,8 +5,10 @@
 #include <arm_neon.h>
 #ifdef __clang__
 BEGIN_TARGET("dotprod")
-#else
+#elif defined(__ARM_FEATURE_DOTPROD) /* naming an architecture would lower this build's own */
 BEGIN_TARGET("+dotprod")
+#else
+BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #endif
 
 #define ISA tn_neondot

@@ -1,0 +1,11 @@
+# Sourced by the checks that build: moves to a copy of the checkout, so that its own extension stays as it is.
+set -euo pipefail
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+mkdir "$scratch/copy"
+(cd "$checkout" && git ls-files -z --cached --others --exclude-standard | xargs -0 cp --parents -t "$scratch/copy")
+cd "$scratch/copy"
+export OPENBLAS_NUM_THREADS=1
+
+build() { CFLAGS="-Werror $*" python setup.py --quiet build_ext --inplace --force; }
