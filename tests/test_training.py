@@ -1,8 +1,10 @@
 """What `fit` promises."""
 
 import copy
+import gc
 import pickle
 import signal
+import weakref
 
 import numpy as np
 import pytest
@@ -57,6 +59,18 @@ def test_a_copy_of_a_model_and_its_optimizer_carries_on_alike(duplicate):
     assert twin.history == net.history
     assert fit(twin, optimizer=its_own) == fit(net, optimizer=optimizer)
     assert_same(net, twin)
+
+
+def test_a_trained_model_is_freed_without_a_collection():
+    net = noisy("auto")
+    fit(net, validation=(X, Y), early_stopping=tn.EarlyStopping())
+    alive = weakref.ref(net)
+    gc.disable()
+    try:
+        del net
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_a_clone_starts_afresh():
@@ -206,6 +220,9 @@ def test_a_frozen_model_inside_another_keeps_its_weights_and_uses_its_statistics
     body.trainable = True
     fit(net)
     assert (values(body) != before).any()
+    net.trainable = False
+    with pytest.raises(ValueError, match="nothing to train"):
+        fit(net)
 
 
 def test_several_inputs_and_outputs():

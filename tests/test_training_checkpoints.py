@@ -1,5 +1,7 @@
 """Checkpoints."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -59,8 +61,9 @@ def test_only_a_runs_own_file_is_overwritten_unasked(path):
     net, other = plain(), plain(seed=1)
     fit(net, checkpoint=path)
     fit(net, checkpoint=path)
-    with pytest.raises(FileExistsError, match="resume=True"):
-        fit(other, checkpoint=path)
+    for stranger in (other, copy.deepcopy(net)):
+        with pytest.raises(FileExistsError, match="resume=True"):
+            fit(stranger, checkpoint=path)
     assert_same(tn.load(path), net)
     assert_same(other, plain(seed=1))
     fit(other, checkpoint=tn.Checkpoint(path, overwrite=True))

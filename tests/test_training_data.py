@@ -108,6 +108,17 @@ def test_bad_settings(make):
         make()
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_first_bad_sample_of_a_large_array_is_named(threads, monkeypatch):
+    monkeypatch.setattr("tinynet.samples.get_threads", lambda: threads)
+    x = np.zeros((7000, 1000), np.float32)
+    net = tn.Sequential([tn.Activation("sigmoid")], 1000)
+    for sample, value in [(6999, 255), (3001, np.nan)]:
+        x[sample, -1] = value
+        with pytest.raises(ValueError, match=f"sample {sample} of y"):
+            net.evaluate(x, x, loss="mse")
+
+
 def test_an_optimizer_refuses_another_model():
     optimizer = tn.Adam()
     fit(plain(), optimizer=optimizer)

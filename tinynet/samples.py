@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 from tinynet.graph.tensor import Array, Shape
+from tinynet.threads import get_threads
 
 _SCAN_VALUES = 2**17  # checked at a time: stays in cache, and memory stays bounded
+_THREAD_BYTES = 2**23
+_SCAN_THREADS = 4  # more would only queue for the GIL
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -73,16 +76,31 @@ def pieces(array: Array) -> Iterator[tuple[int, Array]]:
         yield start, array[start : start + step]
 
 
+def _holds(array: Array, test: Callable[[Array], object]) -> bool:
+    """Whether every piece passes. One core cannot read memory at full speed, so a large array takes a few."""
+
+    def scan(part: Array) -> bool:
+        return all(test(piece) for _, piece in pieces(part))
+
+    if array.nbytes < 2 * _THREAD_BYTES or get_threads() == 1:
+        return scan(array)
+    from concurrent.futures import ThreadPoolExecutor
+
+    parts = np.array_split(array, array.nbytes // _THREAD_BYTES)  # many, so that Ctrl-C need not wait for all
+    with ThreadPoolExecutor(min(get_threads(), _SCAN_THREADS)) as pool:
+        return all(pool.map(scan, parts))
+
+
 def check_values(array: Array, what: str, good: Callable[[Array], Array], problem: str) -> None:
     """Name the first sample that has a value which is not `good`."""
-    for start, part in pieces(array):
-        if not (fine := good(part)).all():
-            position = np.unravel_index(np.argmin(fine), fine.shape)
-            raise ValueError(f"sample {start + position[0]} of {what} holds {part[position]}: {problem}")
+    if not _holds(array, lambda part: good(part).all()):
+        start, part = next((start, part) for start, part in pieces(array) if not good(part).all())
+        position = np.unravel_index(np.argmin(good(part)), part.shape)
+        raise ValueError(f"sample {start + position[0]} of {what} holds {part[position]}: {problem}")
 
 
 def check_range(array: Array, what: str, low: float, high: float, problem: str) -> None:
-    if not all(low <= float(part.min()) <= float(part.max()) <= high for _, part in pieces(array)):  # NaN fails too
+    if not _holds(array, lambda part: low <= float(part.min()) <= float(part.max()) <= high):  # NaN fails too
         check_finite(array, what)
         check_values(array, what, lambda part: (part >= np.float64(low)) & (part <= np.float64(high)), problem)
 

@@ -19,10 +19,14 @@ from tinynet.training.optimizers import LARGEST, Optimizer, Updates
 from tinynet.training.pacing import Paced
 
 
+def _outputs_of(layers: Sequence[Layer]) -> list[Tensor]:
+    return [y for layer in layers if isinstance(layer, Network) for y in layer.outputs]
+
+
 def _variables_of(layers: Sequence[Layer], calls: Sequence[Tensor]) -> list[Variable]:
     """The layers' own variables, and those of any layers within them."""
     found = [variable for layer in layers for variable in layer.variables.values()]
-    found += variables_in([y for layer in layers if isinstance(layer, Network) for y in layer.outputs])
+    found += variables_in(_outputs_of(layers))
     for y in calls:
         call = y.attrs["call"]
         if call.layer in layers:
@@ -37,12 +41,12 @@ class Descent:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be an instance such as tn.Adam(1e-3), not {optimizer!r}")
         self.optimizer = optimizer
-        self.layers = list(dict.fromkeys([*update, *layers_in(traced)]))
+        self.layers = layers_in([*traced, *_outputs_of(update)])
         calls = [node for node in topological(traced) if node.op is layer_output]
         self._owned = _variables_of(update, calls)
         if any(variable.dtype != "float32" for variable in self._owned):
             raise ValueError("an int8 model cannot be trained; train the float32 model, and quantize it again")
-        frozen = set(_variables_of([layer for layer in self.layers if not layer.trainable], calls))
+        frozen = set(_variables_of([layer for layer in (*update, *self.layers) if not layer.trainable], calls))
         self._moving = [variable for variable in self._owned if variable not in frozen]
 
         def in_training(node: Tensor) -> Tensor:
@@ -84,7 +88,10 @@ class Descent:
 
 
 class Plan(Paced):
-    """A compiled step, which holds for as long as the same layers are frozen."""
+    """A compiled step, which holds for as long as the same layers are frozen.
+
+    It does not refer to the updated models themselves, so that one which keeps its plans is freed without a collection.
+    """
 
     def __init__(self, executable: Executable, descent: Descent) -> None:
         super().__init__(executable)

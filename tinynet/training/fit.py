@@ -58,6 +58,9 @@ class Memory:
     evaluations: Cache[EvaluationPlan] = field(default_factory=Cache)
     files: dict[str, object] = field(default_factory=dict)  # the checkpoints that are this model's own
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"files": {}}  # a copy's runs are other runs
+
 
 class Run:
     """A `fit` that is under way, as callbacks see it.
@@ -131,7 +134,7 @@ class Loop:
         return [n for n in names if n not in whole_set] + [f"val_{n}" for n in names if self.validation]
 
     def _plan(self, examples: Examples) -> FitPlan:
-        key = self.source.key(examples), self.optimizer, self.team.size > 1 and id(self.team.comm)
+        key = self.source.key(examples), self.optimizer, self.net.trainable, self.team.size > 1 and id(self.team.comm)
         return current_plan(self.memory.fits, key, lambda: FitPlan(self.source, examples, self.optimizer, self.team))
 
     def train(self, show: bool, keep: Callable[[bool], None] | None) -> History:

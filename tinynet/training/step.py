@@ -85,7 +85,7 @@ class Step:
         for place, array in enumerate(arrays, 1):
             check_finite(array, f"argument {place}")
         shapes = tuple([array.shape[1:] for array in arrays])
-        key = self.model.backend, self.loss_function, self.optimizer, shapes
+        key = self.model.backend, self.loss_function, self.optimizer, shapes, *(m.trainable for m in self.update)
         return current_plan(self._plans, key, lambda: _StepPlan(self, shapes)), arrays, count
 
     def _run(self, plan: Plan, data: Data, batch_size: int, order: Array) -> list[Array]:
