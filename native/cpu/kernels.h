@@ -2,6 +2,7 @@
 #pragma once
 
 #include "map.h"
+#include "moments.h"
 #include "move.h"
 #include "product.h"
 
@@ -56,7 +57,8 @@ const Isa ISA = {
              LANES,
              QUADS,
              {{EVERY_ROW(WIDEST, COUNT_FLOAT)}, {EVERY_ROW(WIDEST, COUNT_INTEGER)}},
-             INSTRUCTIONS(NAME)},
-    .kernels = {product, map, copy, clear, phases, feed, emit, combine, randomize, quantize, count_samples},
+             INSTRUCTIONS(NAME) "adam"},
+    .kernels = {product, map, copy, clear, phases, feed, emit, combine, randomize, quantize, moments, merge_moments,
+                count_samples},
     .burn = burn,
 };

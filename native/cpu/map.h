@@ -35,9 +35,9 @@
 
 #define CODE(name, result) CODE_##name,
 #define NAME(name, result) #name " "
-enum { INSTRUCTIONS(CODE) };
+enum { INSTRUCTIONS(CODE) CODE_adam };
 
-enum { BURST = 4, TILE = MAP_VECTORS * LANES };
+enum { BURST = 4 };
 
 /* A tile's values. One number for the whole tile is BURST equal vectors with a step of zero. */
 typedef struct {
@@ -75,11 +75,34 @@ INLINE void apply(Compute *compute, const Instruction *instruction, const Regist
     for (int k = 0; k < vectors; k++) store(to + k * LANES, compute(a.at, b.at, c.at, d.at, k));
 }
 
+INLINE vec fetch(Register r, int k) { return load(r.step ? r.at + k * LANES : r.at); }
+
+/* Adam has three results. In one loop, its root and quotient hide the wait for four streams of memory. */
+static void adam(const Instruction *instruction, const Register *registers, int vectors) {
+    const uint8_t *from = instruction->from;
+    const float *parameter = registers[from[0]].at, *gradient = registers[from[1]].at;
+    const float *mean = registers[from[2]].at, *square = registers[from[3]].at;
+    vec numbers[6];
+    UNROLL for (int i = 0; i < 6; i++) numbers[i] = load(registers[from[4 + i]].at);
+    const vec rate = numbers[0], mean_rate = numbers[1], square_rate = numbers[2];
+    const vec largest = numbers[3], correction = numbers[4], eps = numbers[5];
+    float *new_parameter = registers[instruction->to].at;
+    float *new_mean = registers[from[10]].at, *new_square = registers[from[11]].at;
+    for (int i = 0; i < vectors * LANES; i += LANES) {
+        const vec p = load(parameter + i), g = load(gradient + i);
+        vec m = load(mean + i), v = load(square + i);
+        m = mul_add(g - m, mean_rate, m);
+        v = mul_add(at_most(largest, g * g) - v, square_rate, v);
+        store(new_mean + i, m), store(new_square + i, v);
+        store(new_parameter + i, mul_add(rate, m / mul_add(root(v), correction, eps), p));
+    }
+}
+
 static void interpret(const Map *m, const Register *registers, int vectors) {
     for (const Instruction *next = m->code; next != m->code + m->length; next++) {
 #define CASE(name, result)                                                                                             \
     case CODE_##name: apply(compute_##name, next, registers, vectors); break;
-        switch (next->code) { INSTRUCTIONS(CASE) }
+        switch (next->code) { INSTRUCTIONS(CASE) default : adam(next, registers, vectors); }
     }
 }
 
@@ -92,8 +115,6 @@ INLINE Register uniform(float *space, float value) {
     UNROLL for (int k = 0; k < BURST; k++) store(space + k * LANES, splat(value));
     return (Register){space, 0};
 }
-
-INLINE vec fetch(Register r, int k) { return load(r.step ? r.at + k * LANES : r.at); }
 
 /* An operand's tile: where it lies, if it is one piece of whole vectors, or else in `space`. */
 INLINE Register bind(float *p, int64_t row_stride, int64_t stride, Role role, Tile t, float *space) {
@@ -155,7 +176,8 @@ INLINE void reduce(float *p, int64_t row_stride, int64_t stride, Role role, Tile
 
 static void map(const void *arguments, const Context *at) {
     const Map *m = arguments;
-    vec tiles[MAX_OPERANDS + MAX_TEMPORARIES + 1][MAP_VECTORS + 1], numbers[MAX_REGISTERS][BURST];
+    vec space[MAP_SPACE], numbers[MAX_REGISTERS][BURST];
+    vec(*tiles)[m->tile_vectors + 2] = (void *)space; /* the gap keeps tiles from aliasing in the cache */
     Register registers[MAX_REGISTERS], *next = registers + m->operand_count;
     for (int i = 0; i < m->constant_count; i++) *next++ = uniform((float *)numbers[i + 1], m->constants[i]);
     for (int i = 0; i < m->temporary_count; i++)
@@ -165,12 +187,12 @@ static void map(const void *arguments, const Context *at) {
     /* The last two loops count tiles. Short runs share a tile; long ones end in a tile for the values left over. */
     const int rank = m->nest.rank, outer = rank - 2;
     const int64_t rows = m->nest.size[outer], count = m->nest.size[outer + 1], whole = count / LANES * LANES;
-    const bool short_runs = count <= TILE / 4;
-    const int tile_rows = short_runs ? MAP_VECTORS / (int)pieces(count, LANES) : 1;
+    const bool short_runs = m->tile_rows > 0;
+    const int tile_rows = short_runs ? m->tile_rows : 1, longest = m->tile_vectors * LANES;
     int64_t size[MAX_DIMS], position[MAX_DIMS], units = 1;
     memcpy(size, m->nest.size, sizeof size);
     size[outer] = pieces(rows, tile_rows);
-    size[outer + 1] = short_runs ? 1 : pieces(whole, TILE) + (whole < count);
+    size[outer + 1] = short_runs ? 1 : pieces(whole, longest) + (whole < count);
     for (int d = 0; d < rank; d++) units *= size[d];
 
     float *bases[MAX_OPERANDS], *places[MAX_OPERANDS];
@@ -185,9 +207,9 @@ static void map(const void *arguments, const Context *at) {
     const Range mine = share(units, at->part, at->parts);
     seek(position, size, rank, mine.start);
     for (int64_t unit = mine.start; unit < mine.stop; unit++, advance(position, size, rank)) {
-        const int64_t row = position[outer] * tile_rows, start = least(position[outer + 1] * TILE, whole);
+        const int64_t row = position[outer] * tile_rows, start = least(position[outer + 1] * longest, whole);
         Tile t = {(int)least(tile_rows, rows - row), 0, 0};
-        t.count = (int)(short_runs ? count : start < whole ? least(TILE, whole - start) : count - whole);
+        t.count = (int)(short_runs ? count : start < whole ? least(longest, whole - start) : count - whole);
         t.vectors = (int)pieces(t.count, LANES);
         const int vectors = t.rows * t.vectors, lane = masks ? (int)(start % at->lanes) : 0;
         for (int i = 0; i < m->operand_count; i++) {
@@ -209,10 +231,10 @@ static void map(const void *arguments, const Context *at) {
             } else if (o->role != ROLE_LOAD) {
                 Register x = registers[o->source], factor = o->factor < 0 ? one : registers[o->factor];
                 if (masks) {
-                    float *space = (float *)tiles[m->operand_count];
-                    for (int k = 0; k < vectors; k++) store(space + k * LANES, fetch(x, k) * fetch(factor, k));
-                    mask_lanes(space, vectors, lane, at);
-                    x = (Register){space, BURST * LANES}, factor = one;
+                    float *spare = (float *)tiles[m->operand_count];
+                    for (int k = 0; k < vectors; k++) store(spare + k * LANES, fetch(x, k) * fetch(factor, k));
+                    mask_lanes(spare, vectors, lane, at);
+                    x = (Register){spare, BURST * LANES}, factor = one;
                 }
                 reduce(places[i], stride[0], stride[1], o->role, t, x, factor);
             }

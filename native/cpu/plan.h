@@ -4,7 +4,15 @@
  * number of vectors. Threads form teams: a team takes whole blocks, and its members split each call into parts.
  * Sizes, strides and offsets count 32-bit words unless they say otherwise. */
 
-enum { MAX_DIMS = 8, MAX_OPERANDS = 16, MAX_REGISTERS = 128, MAX_TEMPORARIES = 32, MAX_TILE = 8, MAP_VECTORS = 32 };
+enum {
+    MAX_DIMS = 8,
+    MAX_OPERANDS = 16,
+    MAX_REGISTERS = 128,
+    MAX_TEMPORARIES = 32,
+    MAX_INPUTS = 12,
+    MAX_TILE = 8,
+    MAP_SPACE = 2048
+};
 
 /* The address bases[base] + offset + the strides below, all in bytes. Base 0 is null and base 1 the workspace. */
 typedef struct {
@@ -82,7 +90,7 @@ typedef struct {
 
 /* Registers are numbered: operands, then constants, then temporaries. */
 typedef struct {
-    uint8_t code, to, from[4];
+    uint8_t code, to, from[MAX_INPUTS];
 } Instruction;
 
 typedef struct {
@@ -91,6 +99,9 @@ typedef struct {
     const float *constants;
     const Instruction *code;
     int operand_count, constant_count, temporary_count, length;
+    /* A tile is `tile_rows` whole runs of the innermost loop or, if that is 0, up to `tile_vectors` of one run. There
+     * must be MAP_SPACE for a tile and two vectors for each operand and temporary, and one more. */
+    int tile_rows, tile_vectors;
     int batched;     /* lanes past the block's last sample are stored as zero and left out of sums */
     int over_blocks; /* sums go on from the team's previous block */
 } Map;
@@ -142,6 +153,15 @@ typedef struct {
     int batched;
 } Random;
 
+/* Each channel's mean and variance. Teams gather theirs block by block; KERNEL_MERGE then writes the two vectors. */
+typedef struct {
+    Ref from, gathered, mean, variance;
+    int64_t channels, count, from_stride;
+    int64_t team_stride; /* in doubles, of which a channel has MOMENT_DOUBLES */
+} Moments;
+
+enum { MOMENT_DOUBLES = 3 };
+
 /* From floats to words of `packs` channels. */
 typedef struct {
     Ref from, to;
@@ -161,6 +181,8 @@ typedef enum {
     KERNEL_COMBINE,
     KERNEL_RANDOM,
     KERNEL_QUANTIZE,
+    KERNEL_MOMENTS,
+    KERNEL_MERGE,
     KERNEL_COUNT, /* takes a Ref, and writes the number of samples there */
     KERNELS
 } Kernel;

@@ -53,13 +53,29 @@ INLINE void accumulate(int m, int n, Form form, Sums sums, const Span *s, const 
     }
 }
 
+/* The result's addresses are worked out where they are used; compilers would do it early, and then spill them. */
+INLINE float *result_row(const Span *s, const Line *row) {
+    float *start = s->c + *(const volatile int32_t *)&row->to;
+    __asm__("" : "+r"(start));
+    return start;
+}
+
+#define EACH_RESULT(m, n, statement)                                                                                   \
+    UNROLL for (int i = 0; i < m; i++) {                                                                               \
+        float *const start = result_row(s, rows + i);                                                                  \
+        UNROLL for (int j = 0; j < n; j++) {                                                                           \
+            float *const result = start + columns[j].to;                                                               \
+            statement;                                                                                                 \
+        }                                                                                                              \
+    }
+
 INLINE void store_tile(int m, int n, Sums sums, const Span *s, const Line *rows, const Line *columns) {
     if (s->clamps) {
         EACH(m, n) sums[i][j] = at_least(splat(s->call->low), sums[i][j]);
         if (s->call->high < INFINITY)
             EACH(m, n) sums[i][j] = at_most(splat(s->call->high), sums[i][j]);
     }
-    EACH(m, n) store(s->c + rows[i].to + columns[j].to, sums[i][j]);
+    EACH_RESULT(m, n, store(result, sums[i][j]))
 }
 
 INLINE void scaled_tile(int m, int n, const Span *s, const Line *rows, const Line *columns) {
@@ -69,7 +85,7 @@ INLINE void scaled_tile(int m, int n, const Span *s, const Line *rows, const Lin
     } else if (s->start == START_COLUMN_BIAS) {
         EACH(m, n) sums[i][j] = load(s->bias + columns[j].bias);
     } else if (s->start == START_RESULT) {
-        EACH(m, n) sums[i][j] = load(s->c + rows[i].to + columns[j].to);
+        EACH_RESULT(m, n, sums[i][j] = load(result))
     } else {
         EACH(m, n) sums[i][j] = splat(0);
     }
@@ -89,9 +105,8 @@ INLINE void dot_tile(int m, int n, const Span *s, const Line *rows, const Line *
     }
 #undef SUM
     /* All loads come before the stores, since a repeated line names one cell twice. */
-    if (s->start == START_RESULT)
-        EACH(m, n) results[i * n + j] += s->c[rows[i].to + columns[j].to];
-    EACH(m, n) s->c[rows[i].to + columns[j].to] = results[i * n + j];
+    if (s->start == START_RESULT) EACH_RESULT(m, n, results[i * n + j] += *result)
+    EACH_RESULT(m, n, *result = results[i * n + j])
 }
 
 INLINE void store_packed(int m, int n, int packs, Sums sums, const Span *s, const Line *rows, const Line *columns) {
@@ -100,7 +115,7 @@ INLINE void store_packed(int m, int n, int packs, Sums sums, const Span *s, cons
         ivec steps[4];
         UNROLL for (int k = 0; k < packs; k++) steps[k] =
             to_steps(sums[i * packs + k][j] * p->inverse, p->low, p->high);
-        store(s->c + rows[i * packs].to + columns[j].to, pack(steps, packs));
+        store(result_row(s, rows + i * packs) + columns[j].to, pack(steps, packs));
     }
 }
 

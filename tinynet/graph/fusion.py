@@ -151,7 +151,7 @@ class _Grouping:
                     loads, nodes = _expression(x, self.stored)
                     if (
                         sum(_COST.get(n.op, 1) for n in nodes) > _RECOMPUTED
-                        or [n.spec for n in loads].count(x.spec) > 2
+                        or [n.spec for n in loads].count(x.spec) > 1
                     ):
                         found.add(x)
         return found

@@ -4,20 +4,32 @@ from collections import Counter
 from typing import Any, NamedTuple, TypeAlias
 
 from tinynet.graph.fusion import REDUCTIONS, Loop
-from tinynet.graph.pointwise import add, broadcast, multiply
+from tinynet.graph.pointwise import add, multiply
 from tinynet.graph.reductions import reduce_sum
 from tinynet.graph.tensor import Tensor, scalar
 from tinynet.graph.variable import Variable
 
 Pattern: TypeAlias = tuple[Any, ...] | str | float
+Bindings: TypeAlias = dict[str, Tensor]
 
-# Chains that native/cpu/map.h does in one instruction, longest first. Letters are its inputs.
+
+def _average(result: str, old: str, new: Pattern, rate: str) -> Pattern:
+    return ("=", result, ("add", old, ("multiply", rate, ("subtract", new, old))))
+
+
+_MEAN = _average("x", "c", "b", "f")
+_SQUARE = _average("y", "d", ("minimum", ("multiply", "b", "b"), "h"), "g")
+_ADAM = ("add", "a", ("multiply", "e", ("divide", _MEAN, ("add", ("multiply", ("sqrt", _SQUARE), "i"), "j"))))
+
+# Chains that native/cpu/map.h does in one instruction, longest first. Letters are its registers, in their order:
+# inputs, and then the further results that "=" names.
 _CHAINS: dict[str, list[tuple[str, Pattern]]] = {
     "maximum": [
         ("normalize_relu", ("maximum", ("add", ("multiply", ("subtract", "a", "b"), "c"), "d"), 0.0)),
         ("relu", ("maximum", "a", 0.0)),
     ],
     "add": [
+        ("adam", _ADAM),
         ("normalize", ("add", ("multiply", ("subtract", "a", "b"), "c"), "d")),
         ("mix", ("add", ("multiply", "a", "b"), ("multiply", "c", "d"))),
         ("mul_add", ("add", ("multiply", "a", "b"), "c")),
@@ -37,16 +49,24 @@ class Code(NamedTuple):
     reductions: dict[Tensor, list[int]]  # the registers whose product each one reduces
 
 
-def _match(pattern: Pattern, node: Tensor, private: set[Tensor], bound: dict[str, Tensor]) -> dict[str, Tensor] | None:
+class _Step(NamedTuple):
+    name: str
+    results: list[Tensor]
+    inputs: list[Tensor]
+
+
+def _match(pattern: Pattern, node: Tensor, private: set[Tensor], bound: Bindings, top: bool = False) -> Bindings | None:
     """Bind a pattern's letters. Nodes inside a chain must be `private`: nothing else needs their values."""
     if isinstance(pattern, str):
         return bound | {pattern: node} if bound.get(pattern, node) is node else None
     if isinstance(pattern, float):
         return bound if scalar(node) == pattern else None
-    if node.op.name != pattern[0] or node not in private:
+    if pattern[0] == "=":
+        return _match(pattern[2], node, private, bound | {pattern[1]: node}, top=True)
+    if node.op.name != pattern[0] or not (top or node in private):
         return None
     for inputs in (node.inputs, node.inputs[::-1]) if node.op in (add, multiply) else (node.inputs,):
-        found: dict[str, Tensor] | None = bound
+        found: Bindings | None = bound
         for part, x in zip(pattern[1:], inputs, strict=True):
             if found is not None:
                 found = _match(part, x, private, found)
@@ -55,10 +75,27 @@ def _match(pattern: Pattern, node: Tensor, private: set[Tensor], bound: dict[str
     return None
 
 
-def _select(loop: Loop) -> tuple[list[tuple[str, Tensor, list[Tensor]]], dict[Tensor, list[Tensor]]]:
-    """Instructions as (name, result, inputs) in order, and the factors of each reduction."""
+def _step(node: Tensor, private: set[Tensor], only_copied: set[Tensor]) -> _Step:
+    for name, pattern in _CHAINS.get(node.op.name, ()):
+        if bound := _match(pattern, node, private, {}, top=True):
+            values = [bound[letter] for letter in sorted(bound)]
+            if name != "adam":
+                return _Step(name, [node], values)
+            # It takes four whole tensors and six numbers, and nothing before it may need its further results.
+            if (
+                [x.size for x in values[:10]] == [node.size] * 4 + [1] * 6
+                and node.size > 1
+                and only_copied.issuperset(values[10:])
+            ):
+                return _Step(name, [node, *values[10:]], values[:10])
+    return _Step(node.op.name, [node], list(node.inputs))
+
+
+def _select(loop: Loop, homes: dict[Tensor, Variable]) -> tuple[list[_Step], dict[Tensor, list[Tensor]]]:
+    """The steps in order, and the factors of each reduction."""
     uses = Counter(x for node in {*loop.nodes, *loop.outputs} for x in set(node.inputs))
     private = {node for node in loop.nodes if uses[node] == 1 and node not in loop.outputs}
+    only_copied = {y.inputs[0] for y in loop.outputs if y in homes and uses[y.inputs[0]] == 2}.intersection(loop.nodes)
     factors = {}
     for y in loop.outputs:
         if y.op in REDUCTIONS:
@@ -66,47 +103,39 @@ def _select(loop: Loop) -> tuple[list[tuple[str, Tensor, list[Tensor]]], dict[Te
             factors[y] = list(x.inputs) if y.op is reduce_sum and x.op is multiply and x in private else [x]
     needed = {*loop.outputs, *(x for sources in factors.values() for x in sources)}
     steps = []
-    for node in reversed(loop.nodes):
+    for node in sorted(loop.nodes, key=homes.__contains__)[::-1]:  # new values of variables go last
         if node in needed:
-            name, inputs = node.op.name, list(node.inputs)
-            for chain, pattern in _CHAINS.get(name, ()):
-                if bound := _match(pattern, node, private | {node}, {}):
-                    name, inputs = chain, [bound[letter] for letter in sorted(bound)]
-                    break
-            needed.update(inputs)
-            steps.append((name, node, inputs))
+            steps.append(_step(node, private, only_copied))
+            needed = needed.difference(steps[-1].results).union(steps[-1].inputs)
     return steps[::-1], factors
 
 
 def compile_loop(loop: Loop, homes: dict[Tensor, Variable]) -> Code:
-    steps, factors = _select(loop)
-    # New values of variables go last, or straight to their place once nothing reads the old value any more.
-    steps.sort(key=lambda step: step[1] in homes)
-    last_use = {x: position for position, (_, _, inputs) in enumerate(steps) for x in inputs}
+    steps, factors = _select(loop, homes)
+    last_use = {x: position for position, step in enumerate(steps) for x in step.inputs}
     last_use |= {x: len(steps) for sources in factors.values() for x in sources}
     register = {tensor: number for number, tensor in enumerate([*loop.loads, *loop.outputs])}
-    made_at = {node: position for position, (_, node, _) in enumerate(steps)}
-    for _, node, inputs in list(steps):
-        if node.op is broadcast and node in homes and inputs[0] in made_at and inputs[0] not in register:
-            if last_use.get(homes[node], -1) <= made_at[inputs[0]]:
-                register[inputs[0]] = register[node]
+    made_at = {y: position for position, step in enumerate(steps) for y in step.results}
+    for y in loop.outputs:  # a new value is computed straight into its variable if the old one is done with by then
+        x = y.inputs[0]
+        if y in homes and x in made_at and x not in register and last_use.get(homes[y], -1) <= made_at[x]:
+            register[x] = register[y]
     numbers = {x: value for x in last_use if (value := scalar(x)) is not None}
     constants = list(dict.fromkeys(numbers.values()))
     first_constant = len(loop.loads) + len(loop.outputs)
     register |= {x: first_constant + constants.index(value) for x, value in numbers.items()}
 
     first_temporary = first_constant + len(constants)
-    temporaries, free, instructions = 0, [], []
-    for position, (name, node, inputs) in enumerate(steps):
+    temporaries, instructions = 0, []
+    free: list[int] = []
+    for position, (name, results, inputs) in enumerate(steps):
         sources = [register[x] for x in inputs]
-        free += [
-            register[x] for x in dict.fromkeys(inputs) if last_use[x] == position and register[x] >= first_temporary
-        ]
-        if node not in register:
-            if not free:
-                free.append(first_temporary + temporaries)
-                temporaries += 1
-            register[node] = free.pop()
-        if name != "broadcast" or sources != [register[node]]:
-            instructions.append((name, register[node], sources))
+        free += sorted({register[x] for x in inputs if last_use[x] == position and register[x] >= first_temporary})
+        for y in results:
+            if y not in register:
+                register[y] = free.pop() if free else first_temporary + temporaries
+                temporaries = max(temporaries, register[y] - first_temporary + 1)
+        to, *further = (register[y] for y in results)
+        if name != "broadcast" or sources != [to]:
+            instructions.append((name, to, sources + further))
     return Code(instructions, constants, temporaries, {y: [register[x] for x in xs] for y, xs in factors.items()})

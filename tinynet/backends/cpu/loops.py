@@ -5,12 +5,13 @@ import math
 from tinynet._cpu import lib
 from tinynet.backends.cpu.builder import Builder, Later, Place, padded
 from tinynet.backends.cpu.expressions import Code
+from tinynet.backends.cpu.jobs import L1_WORDS
 from tinynet.backends.cpu.layout import Layout, merge_loops
 from tinynet.graph.fusion import Loop
 from tinynet.graph.reductions import reduce_sum
 from tinynet.graph.tensor import Tensor
 
-_SLOW = {"exp": 7, "log": 10, "log1p": 14, "tanh": 7, "sigmoid": 10, "sqrt": 5, "divide": 4, "over_root": 9}
+_SLOW = {"exp": 7, "log": 10, "log1p": 14, "tanh": 7, "sigmoid": 10, "sqrt": 5, "divide": 4, "over_root": 9, "adam": 9}
 
 
 def loop_cycles(loop: Loop, code: Code, lanes: int, vector: int) -> float:
@@ -33,6 +34,18 @@ def _strides(layout: Layout, tensor: Tensor, loop: Loop) -> list[int]:
     """Along each axis of the loop, and then along the lanes."""
     own = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, layout.strides(tensor), strict=True)]
     return [0] * (len(loop.shape) - len(own)) + own + [int(tensor.batched)]
+
+
+def _tiling(sizes: list[int], strides: list[list[int]], code: Code, vector: int, parts: int) -> dict[str, int]:
+    """Tiles as large as the first-level cache allows, since each costs a hundred cycles or so to set up."""
+    run = -(-sizes[-1] // vector)
+    short = run <= 8 or (run <= 32 and sizes[-1] % vector > 0)
+    streams = code.temporaries + sum(bool(s[-1] or (short and s[-2])) for s in strides)
+    room = lib.MAP_SPACE // (len(strides) + code.temporaries + 1) - 2
+    vectors = max(32, min(room, L1_WORDS // vector // max(1, streams), math.prod(sizes) // vector // parts))
+    if short:
+        return {"tile_rows": vectors // run, "tile_vectors": vectors}
+    return {"tile_rows": 0, "tile_vectors": max(4, -(-run // -(-run // vectors)))}
 
 
 def add_loop(layout: Layout, loop: Loop, code: Code, checked: set[Tensor]) -> None:
@@ -59,7 +72,10 @@ def add_loop(layout: Layout, loop: Loop, code: Code, checked: set[Tensor]) -> No
                 copy = padded(tensor.size)
                 planes.place.buffer.size = copy * parts * builder.teams
         operands.append(operand | {"ref": builder.ref(planes.place, writes=writes, team=copy * parts, part=copy)})
-    instructions = [(builder.isa.codes[name], to, (sources * 4)[:4]) for name, to, sources in code.instructions]
+    instructions = [
+        (builder.isa.codes[name], to, sources + sources[:1] * (4 - len(sources)))
+        for name, to, sources in code.instructions
+    ]
     fields = {
         "nest": (len(sizes), sizes),
         "operands": Later("Operand[]", operands),
@@ -69,6 +85,7 @@ def add_loop(layout: Layout, loop: Loop, code: Code, checked: set[Tensor]) -> No
         "constant_count": len(code.constants),
         "temporary_count": code.temporaries,
         "length": len(instructions),
+        **_tiling(sizes, strides, code, builder.isa.lanes, parts),
         "batched": loop.batched,
         "over_blocks": bool(batch_sums),
     }

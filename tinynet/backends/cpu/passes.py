@@ -5,6 +5,7 @@ import math
 
 from tinynet._cpu import lib
 from tinynet.backends.cpu.epilogue import Epilogue, epilogue_of, with_epilogue
+from tinynet.backends.cpu.moments import MOMENTS
 from tinynet.backends.cpu.words import Words
 from tinynet.graph.convolution import gather, per_channel, scatter, weight_gradient
 from tinynet.graph.fusion import storage
@@ -81,6 +82,4 @@ def _fuse_epilogues(program: Program, words: Words) -> Program:
 
 def prepare(program: Program, words: Words) -> Program:
     program = dataclasses.replace(program, checked=tuple(map(_checkable, program.checked)))
-    return _fuse_epilogues(
-        program.lower(expansions=dict.fromkeys((gather, scatter, weight_gradient), _as_dense)), words
-    )
+    return _fuse_epilogues(program.lower(MOMENTS, dict.fromkeys((gather, scatter, weight_gradient), _as_dense)), words)

@@ -8,6 +8,7 @@ from tinynet.backends.cpu.expressions import compile_loop
 from tinynet.backends.cpu.isa import Isa
 from tinynet.backends.cpu.layout import Layout
 from tinynet.backends.cpu.loops import add_loop, combine, loop_cycles
+from tinynet.backends.cpu.moments import MOMENTS, add_moments
 from tinynet.backends.cpu.moves import add_move, add_random, copy_cycles, quantize, transfer
 from tinynet.backends.cpu.passes import prepare
 from tinynet.backends.cpu.windows import FORMS, add_window
@@ -42,7 +43,21 @@ class Planner:
             for k in kernels
             if isinstance(k, Tensor) and "geometry" in k.attrs
         }
+        self._moments: dict[Tensor, list[Tensor]] = {}
+        for kernel in kernels:
+            if isinstance(kernel, Tensor) and kernel.op in MOMENTS:
+                self._moments.setdefault(kernel.inputs[0], []).append(kernel)
+        self._repeatable = {k.outputs[0]: k for k in self.codes if self._is_repeatable(k)}
         self._changing = {*self.program.updates, *(y for k in self.schedule.compute for y in writes(k))}
+
+    def _is_repeatable(self, loop: Loop) -> bool:
+        """Whether a loop's result is better computed again in each stage that reads it than kept for the whole batch.
+
+        That holds for a batch norm and its activation, whose input is kept for the gradient anyway.
+        """
+        batched = [x for x in loop.loads if x.batched]
+        single = len(batched) == len(loop.outputs) == 1 and loop.outputs[0].spec == batched[0].spec
+        return single and batched[0] in self._moments and len(self.codes[loop].instructions) <= 3
 
     def _static_weights(self, node: Tensor) -> bool:
         return self._changing.isdisjoint(map(storage, node.inputs[1:]))
@@ -56,7 +71,7 @@ class Planner:
             return linear.choose(self.connections[kernel], self.isa, lanes, self._static_weights(kernel)).cycles
         if kernel.op is convolution.weight_gradient:
             return weight_gradient.choose(self.connections[kernel], self.isa, lanes).cycles
-        words = max(x.size for x in (kernel, *kernel.inputs)) * (lanes if kernel.batched else 1)
+        words = max(x.size for x in (kernel, *kernel.inputs)) * (lanes if is_batched(kernel) else 1)
         return copy_cycles(words, vector) * (3 if kernel.op in FORMS and lanes == 1 else 1)
 
     def _add(self, layout: Layout, kernel: Kernel, checked: set[Tensor]) -> None:
@@ -75,6 +90,10 @@ class Planner:
             add_move(layout, kernel)
         elif kernel.op is pack_words:
             quantize(builder, layout.planes(kernel.inputs[0]), layout.planes(kernel), **kernel.attrs)
+        elif kernel.op in MOMENTS:
+            pair = self._moments[kernel.inputs[0]]
+            if kernel is pair[0]:
+                add_moments(layout, kernel.inputs[0], pair)
         elif kernel.op is hashed:
             add_random(layout, kernel)
         elif kernel.op is batch_size:
@@ -89,11 +108,17 @@ class Planner:
         unfed = {x: FIRST_ARRAY + position for position, x in enumerate(program.inputs)}
         ready: dict[Tensor, int] = {}  # the first stage that can read a tensor
 
+        made: dict[Tensor, int] = {}  # the stage in which a tensor was last computed
+
         def enter(sources: list[Tensor], batched: bool) -> None:
             """Go to the first stage that has `sources`. Inputs are fed late, to be in cache when they are read."""
             builder.stage = max((ready.get(x, 0) for x in sources), default=0)
             builder.stage += builder.stage % 2 != batched
             for x in sources:
+                if x in self._repeatable and made[x] != builder.stage:
+                    del layout.places[x]
+                    self._add(layout, self._repeatable[x], checked)
+                    made[x] = builder.stage
                 if x in unfed:
                     transfer(layout, x, unfed.pop(x), feeds=True, check=x in checked)
                     ready[x] = builder.stage
@@ -104,6 +129,7 @@ class Planner:
         for kernel in self.schedule.compute:
             enter([storage(x) for x in reads(kernel)], is_batched(kernel))
             self._add(layout, kernel, checked)
+            made |= dict.fromkeys(writes(kernel), builder.stage)
             ready |= {y: builder.stage + (builder.stage % 2 != y.batched) for y in writes(kernel)}
         for position, y in enumerate(program.outputs):
             enter([storage(y)], y.batched)
