@@ -34,7 +34,7 @@ def build(backend: str = "auto", seed: int = 0) -> tn.Sequential:
 
 
 def main(argv: list[str] | None = None) -> None:
-    args = common.command_line("lenet", __doc__, epochs=15).parse_args(argv)
+    args = common.command_line("lenet", __doc__, epochs=12).parse_args(argv)
     net = build(args.backend, args.seed)
     (x, labels), (x_test, labels_test) = common.digits(args)
     smoothed = np.eye(10, dtype=np.float32)[labels] * 0.9 + 0.01  # a little doubt generalises better than certainty
