@@ -65,6 +65,18 @@ class Graph(Trainer):
 
         return quantization.quantization_report(self, x, original)
 
+    def export_onnx(self, path: PathLike, *, any_size: bool = True) -> None:
+        """Write the model as ONNX, for any batch size. With `any_size`, spatial axes are free wherever they can be."""
+        from tinynet.interop.onnx_out import export_onnx
+
+        export_onnx(self, path, any_size=any_size)
+
+    def export_ncnn(self, stem: PathLike) -> None:
+        """Write the model as `stem`.param and `stem`.bin for ncnn."""
+        from tinynet.interop.ncnn_out import export_ncnn
+
+        export_ncnn(self, stem)
+
     def summary(self) -> str:
         """A table of layers, output shapes and parameter counts."""
         from tinynet import inspection
