@@ -11,6 +11,7 @@ POINTWISE = {
     "multiply": np.multiply,
     "divide": np.divide,
     "maximum": np.maximum,
+    "minimum": np.minimum,
     "sqrt": np.sqrt,
     "tanh": np.tanh,
     "greater": np.greater,

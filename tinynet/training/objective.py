@@ -1,7 +1,9 @@
 """What a run lowers and reports: a loss and metrics for each output, as ops, and their totals over many steps."""
 
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -57,14 +59,16 @@ class Tally:
         self.shares: dict[str, float | None] = {}
 
     def add(self, measures: Sequence[Measure], samples: int, results: Sequence[Array]) -> None:
-        weights = iter(results[len(measures) :])
-        for (name, terms, weighted, share), totals in zip(measures, results, strict=False):
+        next_weights = len(measures)
+        for place, (name, terms, weights, share) in enumerate(measures):
             total, weight = self.totals.get(name, 0.0), self.weights.get(name, 0.0)
-            size = terms.size if weighted is None else 1  # without weights, samples of any size count alike
-            for value in totals.tolist():
+            if weights is None:  # samples of any size count alike
+                size, weight = terms.size, weight + samples
+            else:
+                size, weight = 1, functools.reduce(operator.add, results[next_weights].tolist(), weight)
+                next_weights += 1
+            for value in results[place].tolist():
                 total += value / size
-            for value in [samples] if weighted is None else next(weights).tolist():
-                weight += value
             self.totals[name], self.weights[name], self.shares[name] = total, weight, share
 
     def means(self) -> dict[str, float]:
