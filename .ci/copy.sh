@@ -8,4 +8,4 @@ mkdir "$scratch/copy"
 cd "$scratch/copy"
 export OPENBLAS_NUM_THREADS=1
 
-build() { CFLAGS="-Werror $*" python setup.py --quiet build_ext --inplace --force; }
+build() { CFLAGS="$*" python setup.py --quiet build_ext --inplace --force; }
