@@ -1,5 +1,6 @@
 """The back ends under test. `pytest -k avx2` selects one."""
 
+import os
 import platform
 
 import pytest
@@ -17,6 +18,9 @@ BACKENDS = [
     "numpy",
     *INSTRUCTIONS,
 ]
+
+if os.environ.get("CI"):  # any message of the Khronos layer, which users may lack, then raises in the test that caused it
+    os.environ.setdefault("TINYNET_VULKAN_VALIDATION", "1")
 
 
 def named(name):
@@ -38,3 +42,11 @@ def backend(request):
 def cpu_backend(request):
     """Each instruction set in turn."""
     return named(request.param)
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """The Vulkan back end; without a GPU, on Mesa's software device."""
+    backend = named("vulkan")
+    yield backend
+    backend.device.instance.report()
