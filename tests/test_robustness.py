@@ -147,7 +147,7 @@ def test_plans_are_shared_among_batch_sizes_and_old_ones_dropped(cpu_backend):
         (mean,) = executable.run(tn.Data([X[:size]], size), size)
         assert_allclose(mean, X[:size].mean(), rtol=1e-5)
     assert len(executable.plans._values) <= 4
-    assert len(executable.choices._values) <= 64
+    assert len(executable.divisions._values) <= 64
 
 
 def test_denormals_are_flushed_only_inside_a_run(cpu_backend):

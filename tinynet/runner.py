@@ -1,7 +1,7 @@
 """A network on a back end: tracing it for the shapes at hand, and running it for inference."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,6 +42,17 @@ class Inference:
         outputs = fold_batch_norms(self.outputs, self.folded())
         return Program(self.inputs, tuple(outputs), self.inputs, self.updates)
 
+    def executable(self, backend: Backend) -> Executable:
+        return self.executables.get((backend, self.folded()), lambda: backend.compile(self.program()))
+
+
+class _LastPrediction(NamedTuple):
+    call: Hashable = None
+    executable: Executable | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _LastPrediction, ()  # plans belong to one process
+
 
 class Runner(Network):
     """A network with a seed and a back end."""
@@ -67,6 +78,7 @@ class Runner(Network):
         self.training_noise = RandomState((self.seed, TRAINING_NOISE))
         self.inference_noise = RandomState((self.seed, INFERENCE_NOISE))
         self._inferences: Cache[Inference] = Cache()
+        self._last_prediction = _LastPrediction()
         for position, variable in enumerate(variables_in(self.outputs)):
             if not variable.version:
                 variable.initialize(np.random.default_rng((self.seed, WEIGHTS, position)))
@@ -95,20 +107,26 @@ class Runner(Network):
 
         Without `batch_size` the back end picks the fastest. A model without dense layers takes any spatial size.
         """
-        arrays = self.samples(x)
-        count = common_length(arrays)
-        inference = self.inference(tuple([array.shape[1:] for array in arrays]))
-        if count:
-            backend = self.backend
-            key = backend, inference.folded()
-            executable = inference.executables.get(key, lambda: backend.compile(inference.program()))
-            batch = None if batch_size is None else checks.whole(batch_size, "batch_size")
-            try:
-                results = executable.run(Data(arrays, count), batch)
-            except NonFiniteError:
-                for array in arrays:
-                    check_finite(array, "x")
-                raise
+        # A small network takes microseconds, so a call like the last one skips the search for its executable.
+        call = (x.shape, self.backend, Variable.clock) if type(x) is np.ndarray and x.dtype.kind in "fu" else None
+        last_call, executable = self._last_prediction
+        if call == last_call and executable:
+            arrays, count = [x], len(x)
         else:
-            results = [np.empty((0, *y.shape), np.float32) for y in inference.outputs]
+            arrays = self.samples(x)
+            count = common_length(arrays)
+            inference = self.inference(tuple([array.shape[1:] for array in arrays]))
+            if not count:
+                return self._outputs([np.empty((0, *y.shape), np.float32) for y in inference.outputs])
+            executable = inference.executable(self.backend)
+            self._last_prediction = _LastPrediction(call, executable if call and arrays[0] is x else None)
+        batch = None if batch_size is None else checks.whole(batch_size, "batch_size")
+        try:
+            return self._outputs(executable.run(Data(arrays, count), batch))
+        except NonFiniteError:
+            for array in arrays:
+                check_finite(array, "x")
+            raise
+
+    def _outputs(self, results: list[Array]) -> Any:
         return results[0] if self.single_output else tuple(results)

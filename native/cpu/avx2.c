@@ -9,6 +9,7 @@ BEGIN_TARGET("avx2,fma")
 #define ISA_NAME "avx2"
 #define LANES 8
 #define REGISTERS 16
+#define QUADS QUADS_SLOW
 #define OWN_TRANSPOSE
 #include "vector.h"
 
@@ -36,6 +37,11 @@ INLINE quad totals(vec a, vec b, vec c, vec d) {
 }
 
 INLINE ivec add_pairs(ivec sums, ivec a, ivec b) { return sums + (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
+/* Two products of inputs from 0 to 127 cannot saturate 16 bits. */
+INLINE ivec add_quads(ivec sums, ivec inputs, ivec weights) {
+    return add_pairs(sums, (ivec)_mm256_maddubs_epi16((__m256i)inputs, (__m256i)weights), (ivec)_mm256_set1_epi16(1));
+}
 
 INLINE void halves(vec a, vec b, vec *low, vec *high) {
     *low = _mm256_permute2f128_ps(a, b, 0x20);

@@ -4,16 +4,17 @@
 enum { LIMIT = 127 };
 
 /* The nearest whole number within bounds, ties away from zero. */
-INLINE ivec to_steps(vec x, float low, float high) {
+INLINE ivec to_steps(vec x, float low, float high, bool has_sign) {
     x = at_most(splat(high), at_least(splat(low), x));
     const vec half = splat(0.49999997f); /* 0.5 would carry the number just below it up to 1 */
-    return __builtin_convertvector(x + (vec)(((ivec)x & INT32_MIN) | (ivec)half), ivec);
+    return __builtin_convertvector(x + (has_sign ? (vec)(((ivec)x & INT32_MIN) | (ivec)half) : half), ivec);
 }
 
-INLINE vec pack(const ivec *steps, int count) {
+INLINE vec pack(const ivec *steps, int count, bool has_sign) {
     const int bits = 32 / count;
+    const uint32_t mask = has_sign ? (1u << bits) - 1 : UINT32_MAX;
     uvec word = (uvec)steps[count - 1] << (32 - bits);
-    UNROLL for (int k = 0; k < count - 1; k++) word |= ((uvec)steps[k] & ((1u << bits) - 1)) << (k * bits);
+    UNROLL for (int k = 0; k < count - 1; k++) word |= ((uvec)steps[k] & mask) << (k * bits);
     return (vec)word;
 }
 
@@ -31,8 +32,8 @@ INLINE void quantize_words(const Quantize *q, const Context *at, int packs) {
                 x[k] = load_upto(from + first, q->channels - first);
             }
             interleave(x, packs, true);
-            UNROLL for (int k = 0; k < packs; k++) steps[k] = to_steps(x[k] * q->inverse, -LIMIT, LIMIT);
-            store_upto(to + w, pack(steps, packs), words - w);
+            UNROLL for (int k = 0; k < packs; k++) steps[k] = to_steps(x[k] * q->inverse, -LIMIT, LIMIT, true);
+            store_upto(to + w, pack(steps, packs, true), words - w);
         }
         return;
     }
@@ -41,9 +42,9 @@ INLINE void quantize_words(const Quantize *q, const Context *at, int packs) {
         for (int64_t i = 0; i < q->count; i += LANES) {
             UNROLL for (int k = 0; k < packs; k++) { /* the last channel fills up a word; its weights there are zero */
                 const float *plane = from + least(w * packs + k, q->channels - 1) * q->from_stride;
-                steps[k] = to_steps(load_upto(plane + i, q->count - i) * q->inverse, -LIMIT, LIMIT);
+                steps[k] = to_steps(load_upto(plane + i, q->count - i) * q->inverse, -LIMIT, LIMIT, true);
             }
-            store_upto(to + w * q->to_stride + i, pack(steps, packs), q->count - i);
+            store_upto(to + w * q->to_stride + i, pack(steps, packs, true), q->count - i);
         }
     }
 }

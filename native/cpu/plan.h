@@ -208,8 +208,9 @@ typedef struct {
     int isa, lanes, teams, members;
 } Plan;
 
-/* For which inputs FORM_QUADS exists. */
-typedef enum { QUADS_NEVER, QUADS_NOT_NEGATIVE, QUADS_ALWAYS } Quads;
+/* For which inputs FORM_QUADS exists. QUADS_SLOW takes none that are negative either, and beats pairs only on full
+ * words. */
+typedef enum { QUADS_NEVER, QUADS_SLOW, QUADS_NOT_NEGATIVE, QUADS_ALWAYS } Quads;
 
 typedef struct {
     const char *name;
@@ -229,6 +230,9 @@ enum { RUN_OK = -1, RUN_NO_THREADS = -2 };
  * Returns RUN_OK, RUN_NO_THREADS, or the step whose check failed, counted from sample 0. */
 int64_t tn_run(const Plan *plan, void *const *bases, const int64_t *order, int64_t first, int64_t last, int64_t batch,
                int setup);
+
+/* Whether every row is from 0 to limit - 1. */
+int tn_within(const int64_t *rows, int64_t count, int64_t limit);
 
 /* Does nothing but multiply-adds on so many threads, and returns how many operations that was. */
 double tn_burn(int isa, int threads, int64_t rounds);

@@ -109,14 +109,22 @@ INLINE void dot_tile(int m, int n, const Span *s, const Line *rows, const Line *
     EACH_RESULT(m, n, *result = results[i * n + j])
 }
 
-INLINE void store_packed(int m, int n, int packs, Sums sums, const Span *s, const Line *rows, const Line *columns) {
-    const Product *p = s->call;
+INLINE void store_words(int m, int n, int packs, bool has_sign, Sums sums, const Span *s, const Line *rows,
+                        const Line *columns) {
+    const float inverse = s->call->inverse, low = s->call->low, high = s->call->high;
     EACH(m / packs, n) {
         ivec steps[4];
         UNROLL for (int k = 0; k < packs; k++) steps[k] =
-            to_steps(sums[i * packs + k][j] * p->inverse, p->low, p->high);
-        store(result_row(s, rows + i * packs) + columns[j].to, pack(steps, packs));
+            to_steps(sums[i * packs + k][j] * inverse, low, high, has_sign);
+        store(result_row(s, rows + i * packs) + columns[j].to, pack(steps, packs, has_sign));
     }
+}
+
+INLINE void store_packed(int m, int n, int packs, Sums sums, const Span *s, const Line *rows, const Line *columns) {
+    if (s->call->low < 0)
+        store_words(m, n, packs, true, sums, s, rows, columns);
+    else
+        store_words(m, n, packs, false, sums, s, rows, columns);
 }
 
 /* Product and sum are rounded apart, so that the next layer's integers are the same on every back end. */

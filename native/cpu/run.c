@@ -124,6 +124,11 @@ int64_t tn_run(const Plan *plan, void *const *bases, const int64_t *order, int64
     return pool_run(plan->teams * plan->members, run_thread, &run) ? atomic_load(&run.failed) : RUN_NO_THREADS;
 }
 
+int tn_within(const int64_t *rows, int64_t count, int64_t limit) {
+    while (count && rows[count - 1] >= 0 && rows[count - 1] < limit) count--;
+    return !count;
+}
+
 typedef struct {
     const Isa *isa;
     int64_t rounds;

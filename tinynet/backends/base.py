@@ -10,6 +10,7 @@ from tinynet.graph.tensor import Array
 
 DEFAULT_BATCH = 256
 _CHUNK_BYTES = 2**24
+_FLOAT32 = np.dtype(np.float32)
 
 
 class NonFiniteError(ValueError):
@@ -22,7 +23,7 @@ class NonFiniteError(ValueError):
 
 def _ready(array: Array) -> bool:
     flags = array.flags
-    return array.dtype == np.float32 and flags.c_contiguous and flags.aligned
+    return array.dtype == _FLOAT32 and flags.c_contiguous and flags.aligned
 
 
 def _converted(array: Array) -> Array:
@@ -35,7 +36,11 @@ class Data:
 
     def __init__(self, arrays: Sequence[Array], count: int) -> None:
         self.count = count
-        self.arrays = [a if _ready(a) or a.size * 4 > _CHUNK_BYTES else _converted(a) for a in arrays]
+        self.arrays = list(arrays)
+        self.ready = all(map(_ready, arrays))  # whether all are contiguous float32
+        if not self.ready:
+            self.arrays = [a if a.size * 4 > _CHUNK_BYTES else _converted(a) for a in arrays]
+            self.ready = all(map(_ready, self.arrays))
 
     def chunks(self, batch_size: int, order: Array | None) -> Iterator[tuple[list[Array], Array | None, int]]:
         """The samples of `order` (or all) as (contiguous float32 arrays, rows of them or None for all, count).
@@ -43,7 +48,7 @@ class Data:
         Large arrays of another type or layout are converted a few whole batches at a time, in bounded memory.
         """
         count = self.count if order is None else len(order)
-        if all(map(_ready, self.arrays)):
+        if self.ready:
             yield self.arrays, order, count
             return
         step = batch_size * max(1, _CHUNK_BYTES // (batch_size * sum(a[0].size * 4 for a in self.arrays)))

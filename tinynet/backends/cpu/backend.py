@@ -1,14 +1,15 @@
 """Running plans: one C call does many steps, without the interpreter's lock."""
 
 import time
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tinynet._cpu import ffi, lib
 from tinynet.backends.base import DEFAULT_BATCH, Backend, Data, Executable, NonFiniteError
 from tinynet.backends.cpu.builder import FIRST_ARRAY, Plan
-from tinynet.backends.cpu.division import Divider
+from tinynet.backends.cpu.division import Divider, Division
 from tinynet.backends.cpu.isa import Isa, instruction_sets
 from tinynet.backends.cpu.planner import Planner
 from tinynet.cache import Cache
@@ -18,7 +19,9 @@ from tinynet.graph.variable import Variable, aligned_zeros
 from tinynet.threads import get_threads
 
 _CYCLES_A_CALL = 3e8  # Ctrl-C is noticed between calls
-_FLOATS, _ROWS = ffi.typeof("float[]"), ffi.typeof("int64_t[]")
+# Looked up once: a small prediction takes microseconds.
+_FLOATS, _ROWS, _FLOAT32 = ffi.typeof("float[]"), ffi.typeof("int64_t[]"), np.dtype(np.float32)
+_run, _pointer, _NULL, _OK = lib.tn_run, ffi.from_buffer, ffi.NULL, lib.RUN_OK
 
 
 def _find_isa(family: str | None, name: str | None) -> Isa:
@@ -63,26 +66,37 @@ class _Workspace:
         self.versions: list[int] | None = None
 
 
+class _Recipe(NamedTuple):
+    """How to run so many samples."""
+
+    plan: Plan
+    idle: list[_Workspace]
+    batch: int
+    unit: int  # the samples that must stay together
+    stride: int  # samples in one C call
+    result_shapes: list[tuple[int, ...]]
+
+
 class _Executable(Executable):
     def __init__(self, program: Program, isa: Isa) -> None:
         self.planner = Planner(program, isa)
         self.divider = Divider(self.planner)
-        self.program = self.planner.program
-        self.separable = self.program.separable
-        self.updated = list(self.program.updates)
-        self.variables = program.variables
+        self.outputs, self.separable = program.outputs, self.planner.program.separable
+        self.updated, self.variables = list(program.updates), program.variables
         self.read = [variable for variable in self.variables if variable not in program.updates]
         self.packed_versions: list[int] | None = None
-        self.choices: Cache[tuple[Any, int]] = Cache(64)
+        self.divisions: Cache[Division] = Cache(64)
         self.plans: Cache[tuple[Plan, list[_Workspace]]] = Cache(4)
+        self.last: tuple[Hashable, _Recipe | None] = None, None
 
-    def _choose(self, samples: int, threads: int) -> tuple[Any, int]:
-        """The key of the plan for batches of a size, and how many samples one C call should take."""
-        cycles, shape = self.divider.divide(samples, threads)
-        if self.separable:
-            round_ = shape.lanes * shape.teams
-            return (shape, 0), round_ * max(1, int(_CYCLES_A_CALL / cycles * samples / round_))
-        return (shape, -(-samples // shape.lanes)), samples * max(1, int(_CYCLES_A_CALL / cycles))
+    def _recipe(self, count: int, batch_size: int, threads: int) -> _Recipe:
+        batch = count if self.separable else batch_size
+        cycles, shape = self.divisions.get((batch, threads), lambda: self.divider.divide(batch, threads))
+        blocks, unit = (0, shape.lanes * shape.teams) if self.separable else (-(-batch // shape.lanes), batch)
+        plan, idle = self.plans.get((shape, blocks), lambda: (self.planner.plan(shape, blocks), []))
+        stride = unit * max(1, int(_CYCLES_A_CALL / cycles * batch / unit))
+        shapes = [(count if y.batched else -(-count // batch), *y.shape) for y in self.outputs]
+        return _Recipe(plan, idle, batch, unit, stride, shapes)
 
     def _refresh(self, workspace: _Workspace) -> bool:
         """Bring variables to the host, and say whether the setup stage must run."""
@@ -96,46 +110,55 @@ class _Executable(Executable):
         return before != workspace.versions
 
     def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:
-        count = data.count if order is None else len(order)
+        count = data.count
         if order is not None:
-            order = np.ascontiguousarray(order, np.int64)
-            if order.view(np.uint64).max() >= data.count:
+            order, count = np.ascontiguousarray(order, np.int64), len(order)
+            if not lib.tn_within(_pointer(_ROWS, order), count, data.count):
                 raise ValueError(f"the order names rows outside the {data.count} of the data")
-        batch = count if self.separable else min(batch_size or DEFAULT_BATCH, data.count)
-        threads = get_threads()
-        key, stride = self.choices.get((batch, threads), lambda: self._choose(batch, threads))
-        plan, idle = self.plans.get(key, lambda: (self.planner.plan(*key), []))
-        outputs = self.program.outputs
-        results = [np.empty((count if y.batched else -(-count // batch), *y.shape), np.float32) for y in outputs]
+        key = count, min(batch_size or DEFAULT_BATCH, data.count), get_threads()
+        last_key, recipe = self.last
+        if key != last_key or recipe is None:
+            self.last = key, (recipe := self._recipe(*key))
+        results = [np.empty(shape, _FLOAT32) for shape in recipe.result_shapes]
         try:
-            workspace = idle.pop()
+            workspace = recipe.idle.pop()
         except IndexError:
-            workspace = _Workspace(plan, len(data.arrays) + len(outputs))
+            workspace = _Workspace(recipe.plan, len(data.arrays) + len(results))
         setup = workspace.clock != Variable.clock and self._refresh(workspace)
-        bases, done = workspace.bases, 0
         try:
-            for arrays, rows, length in data.chunks(key[0].lanes * key[0].teams if self.separable else batch, order):
-                targets = (
-                    results
-                    if not done
-                    else [r[done if y.batched else done // batch :] for r, y in zip(results, outputs, strict=True)]
-                )
-                for position, array in enumerate(arrays + targets, FIRST_ARRAY):
-                    bases[position] = ffi.from_buffer(_FLOATS, array)
-                chosen = ffi.NULL if rows is None else ffi.from_buffer(_ROWS, rows)
-                for first in range(0, length, stride):
-                    status = lib.tn_run(plan.handle, bases, chosen, first, min(first + stride, length), batch, setup)
-                    if status == lib.RUN_NO_THREADS:
-                        raise RuntimeError(f"the system would not start {threads} threads; lower tn.set_threads")
-                    if status != lib.RUN_OK:
-                        raise NonFiniteError(done // batch + status)
-                    setup = False
-                done += length
+            if data.ready:
+                _run_rows(recipe, workspace, data.arrays + results, order, count, setup, 0)
+            else:
+                done = 0
+                for arrays, rows, length in data.chunks(recipe.unit, order):
+                    step = done // recipe.batch
+                    rest = [r[done if y.batched else step :] for r, y in zip(results, self.outputs, strict=True)]
+                    _run_rows(recipe, workspace, arrays + rest, rows, length, setup and not done, step)
+                    done += length
         finally:
             for variable in self.updated:
                 variable.written()
-        idle.append(workspace)  # not after an error, which may have come before its setup
+        if Variable.clock == workspace.clock + len(self.updated):  # nothing but this run has written since
+            workspace.clock += len(self.updated)
+        recipe.idle.append(workspace)  # not after an error, which may have come before its setup
         return results
+
+
+def _run_rows(
+    recipe: _Recipe, workspace: _Workspace, arrays: list[Array], order: Array | None, count: int, setup: bool, step: int
+) -> None:
+    bases, stride = workspace.bases, recipe.stride
+    for position, array in enumerate(arrays, FIRST_ARRAY):
+        bases[position] = _pointer(_FLOATS, array)
+    rows = _NULL if order is None else _pointer(_ROWS, order)
+    for first in range(0, count, stride):
+        status = _run(
+            recipe.plan.handle, bases, rows, first, min(first + stride, count), recipe.batch, setup and not first
+        )
+        if status != _OK:
+            if status == lib.RUN_NO_THREADS:
+                raise RuntimeError("the system would not start more threads; ask for fewer with tn.set_threads")
+            raise NonFiniteError(step + status)
 
 
 def fma_peak(backend: CpuBackend | None = None) -> float:

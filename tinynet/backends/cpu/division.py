@@ -13,7 +13,7 @@ from tinynet.graph.fusion import reads, writes
 
 _L2_WORDS = 2**17  # a modest second-level cache
 _L3_WORDS = 2**21  # and one core's share of the third
-_MOST_VECTORS = 16  # in a cell of a block
+_MOST_VECTORS = 8  # in a cell of a block
 _LARGEST_BLOCK = 2**25  # words in one tensor of a block of several samples
 
 
@@ -23,7 +23,7 @@ class Division(NamedTuple):
 
 
 def _barrier(threads: int) -> float:
-    return 0 if threads == 1 else 400 + 100 * threads
+    return 0 if threads == 1 else 700 + 100 * threads
 
 
 def _cycles_a_word(words: int) -> float:
@@ -49,7 +49,7 @@ class Divider:
     def _block_cycles(self, lanes: int) -> float:
         computing = 100 + sum(self.planner.cycles(kernel, lanes) + 100 for kernel in self.kernels)
         moving = sum(words * lanes * _cycles_a_word(2 * words * lanes) for words in self.sample_words)
-        return computing + moving + (self.common_words + self.sum_words) * _cycles_a_word(self.common_words)
+        return computing + moving + (self.common_words + 3 * self.sum_words) * _cycles_a_word(self.common_words) / 2
 
     def _cycles(self, samples: int, shape: Shape) -> float:
         lanes, teams, members = shape
@@ -59,7 +59,7 @@ class Divider:
             crossing = 0.25 * sum(self.sample_words) * lanes / members
             block = block * 1.05 / members**0.95 + crossing + len(self.kernels) * _barrier(members) * (1 + (lanes == 1))
         combining = 0.8 * self.sum_words * (teams - 1) / threads + 0.3 * self.sum_words * (teams > 1)
-        rest = self.unbatched / threads + combining + self.meetings * _barrier(threads) + 2000 * (threads > 1)
+        rest = self.unbatched / threads + combining + self.meetings * _barrier(threads) + 8000 * (threads > 1)
         return math.ceil(math.ceil(samples / lanes) / teams) * block + rest
 
     def divide(self, samples: int, threads: int) -> Division:
@@ -69,7 +69,7 @@ class Divider:
         for teams in counts:
             # Whole rounds of blocks, one for each team: few and wide, or more and narrow enough to stay in cache.
             each = math.ceil(samples / teams / vector)
-            widths = {math.ceil(each / math.ceil(each / most)) for most in (1, 2, 3, 4, 6, 8, _MOST_VECTORS)}
+            widths = {math.ceil(each / math.ceil(each / most)) for most in (1, 2, 3, 4, 6, _MOST_VECTORS)}
             for lanes in {1, *(n * vector for n in widths if n * vector * self.largest <= _LARGEST_BLOCK)}:
                 if (teams - 1) * lanes < samples:
                     candidates |= {Shape(lanes, teams, members) for members in counts if teams * members <= threads}

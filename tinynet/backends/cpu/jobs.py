@@ -26,7 +26,7 @@ def best_tile(isa: Isa, rows: int, columns: int, terms: int, form: int, unit: in
         # Bound by multiply-adds, by their latency, by loads, or by instructions; a dot's loads mostly miss L1.
         term = max(m * n / 2, 4.2, (m + n + 1) / 2, (m * n + m + n + 4) / 4.5, 1.1 * (m + n) if dot else 0)
         ending = 14 + m * n * (3 if dot or integers else 1.5)
-        return -(-rows // m) * -(-columns // n) * (terms * (term + 0.02 * n) + ending)
+        return -(-rows // m) * -(-columns // n) * (terms * (term + 0.06 * n + 0.15) + ending)
 
     return min((cycles(m, n), (m, n)) for m, n in (isa.integer_tiles if integers else isa.float_tiles) if m % unit == 0)
 

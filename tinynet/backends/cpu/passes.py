@@ -69,7 +69,7 @@ def _fuse_epilogues(program: Program, words: Words) -> Program:
         only_reader = bool(inputs) and len(users[node.inputs[0]]) == 1 and node.inputs[0] not in roots
         result = None
         if node.op is quantize and node not in roots and all(user.op in (gather, scatter) for user in users[node]):
-            result = words.quantized(inputs[0], node.attrs["scale"], only_reader)
+            result = words.quantized(inputs[0], node.attrs["scale"], users[node], only_reader)
         elif node.op in (gather, scatter) and node.inputs[0].op is quantize:
             result = words.linear(node, inputs[0])
         elif node.dtype != "float32" and node.batched:

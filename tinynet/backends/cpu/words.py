@@ -75,19 +75,23 @@ class Words:
         for weights in self.weights:
             weights.refresh()
 
-    def packs(self, x: Tensor) -> int:
-        quads = self.isa.quads == lib.QUADS_ALWAYS or (self.isa.quads == lib.QUADS_NOT_NEGATIVE and _never_negative(x))
-        return 4 if quads else 2
+    def _packs(self, x: Tensor, readers: list[Tensor]) -> int:
+        quads = self.isa.quads
+        if quads == lib.QUADS_NEVER or (quads != lib.QUADS_ALWAYS and not _never_negative(x)):
+            return 2
+        fewest = min(x.shape[0] // reader.attrs["geometry"].groups for reader in readers)
+        return 2 if quads == lib.QUADS_SLOW and fewest < 3 else 4
 
-    def quantized(self, x: Tensor, scale: float, only_reader: bool) -> Tensor:
+    def quantized(self, x: Tensor, scale: float, readers: list[Tensor], only_reader: bool) -> Tensor:
         """`x` in words: straight from the integer op that gives it if that can be, or else by a pass of its own."""
-        packs, inverse = self.packs(x), 1 / scale
+        packs, inverse = self._packs(x, readers), 1 / scale
         if only_reader and epilogue_of(x).form != lib.FORM_SCALED and not x.attrs["geometry"].table:
-            if x.attrs["geometry"].groups == 1 and x.shape[0] % packs:
+            groups = x.attrs["geometry"].groups
+            if groups == 1 and x.shape[0] % packs:
                 x = self._widened(x, -x.shape[0] % packs)
-            if x.shape[0] // x.attrs["geometry"].groups % packs == 0:
-                fused = with_epilogue(x, packs=packs, inverse=inverse)
-                fused.shape = (x.shape[0] // packs, *x.shape[1:])
+            if (packs_of_group := math.gcd(packs, x.shape[0] // groups)) > 1:  # a word lies within one group
+                fused = with_epilogue(x, packs=packs_of_group, inverse=inverse)
+                fused.shape = (x.shape[0] // packs_of_group, *x.shape[1:])
                 return fused
         return pack_words(x, packs=packs, inverse=inverse)
 
