@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike
 from tinynet import checks
 from tinynet.graph.tensor import Shape
 
+__all__ = ["Constant", "Default", "Fans", "He", "LeCun", "Normal", "Xavier"]
+
 
 class Fans(NamedTuple):
     """Connected channels × taps on each side of a layer; with a table, the mean over its channels."""

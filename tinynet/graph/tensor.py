@@ -48,6 +48,7 @@ class Op(Generic[P]):
         self.composite = composite
         self.gradient: GradientRule | None = None
         self.__doc__ = rule.__doc__
+        self.__wrapped__ = rule  # so that help() and editors show its arguments
         OPS[self.name] = self
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Tensor:
