@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from inspect import Parameter, Signature
 
 import numpy as np
 
@@ -38,6 +39,8 @@ def _pointwise(
         return _common(*inputs)
 
     rule.__name__ = name
+    arguments = (["x"], ["a", "b"], ["condition", "a", "b"])[arity - 1]
+    vars(rule)["__signature__"] = Signature([Parameter(a, Parameter.POSITIONAL_OR_KEYWORD) for a in arguments])
     op = primitive(rule)
     op.differentiate(lambda y, dy: gradient(dy, y, *y.inputs) if gradient else [None] * arity)
     POINTWISE[op] = definition
