@@ -17,6 +17,8 @@ import tinynet as tn
 Array = NDArray[Any]
 Split = tuple[Array, Array]
 
+DARK = tn.initializers.Constant(-2)  # a bias that starts a final sigmoid as dark as digits are, which speeds learning
+
 
 def positive(text: str) -> int:
     if int(text) < 1:

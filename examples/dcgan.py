@@ -18,8 +18,7 @@ def build(backend: str = "auto", seed: int = 0) -> tn.Sequential:
         tn.BatchNorm(activation="relu"),
         tn.Deconv2D(16, 4, stride=2, padding="same", bias=False),
         tn.BatchNorm(activation="relu"),
-        # It starts dark, as digits are; grey images would hand the critic too easy a lead.
-        tn.Deconv2D(1, 4, stride=2, padding="same", activation="sigmoid", bias_init=tn.initializers.Constant(-2)),
+        tn.Deconv2D(1, 4, stride=2, padding="same", activation="sigmoid", bias_init=common.DARK),
     ]
     return tn.Sequential(layers, LATENT, backend=backend, seed=seed)
 

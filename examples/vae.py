@@ -22,7 +22,7 @@ def build(backend: str = "auto", seed: int = 0) -> tn.Graph:
         tn.Dense(32 * 7 * 7, activation="relu"),
         tn.Reshape((32, 7, 7)),
         tn.Deconv2D(16, 4, stride=2, padding="same", activation="relu"),
-        tn.Deconv2D(1, 4, stride=2, padding="same", activation="sigmoid"),
+        tn.Deconv2D(1, 4, stride=2, padding="same", activation="sigmoid", bias_init=common.DARK),
     ]
     image = tn.Input((1, 28, 28))
     code = tn.Sequential(encoder, image.shape, backend=backend, seed=seed, name="encoder")(image)
