@@ -77,12 +77,14 @@ class Stopwatch:
 
     def survey(self, backend: str, peak: bool) -> tuple[str, float | None]:
         """The name of tinynet's back end, and the FMA peak in GFLOP/s."""
-        from tinynet.backends.cpu import fma_peak
-
         import tinynet as tn
 
         name = tn.Sequential([tn.Dense(1)], input_shape=(1,), backend=backend).backend.description
-        return name, fma_peak() if peak else None
+        if not peak:
+            return name, None
+        from tinynet.backends.cpu import fma_peak  # a GPU run needs no C extension
+
+        return name, fma_peak()
 
 
 def settle(patience: float = 10) -> None:
