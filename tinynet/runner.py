@@ -17,6 +17,7 @@ from tinynet.graph.variable import Variable
 from tinynet.layers.base import Input, as_tensors, unmarked
 from tinynet.layers.network import Network, variables_in
 from tinynet.samples import as_samples, check_finite, common_length, several
+from tinynet.tiling import Tiled, plan_tiles
 
 WEIGHTS, ORDER, TRAINING_NOISE, INFERENCE_NOISE = range(4)  # the independent streams that one seed gives
 
@@ -41,9 +42,6 @@ class Inference:
     def program(self) -> Program:
         outputs = fold_batch_norms(self.outputs, self.folded())
         return Program(self.inputs, tuple(outputs), self.inputs, self.updates)
-
-    def executable(self, backend: Backend) -> Executable:
-        return self.executables.get((backend, self.folded()), lambda: backend.compile(self.program()))
 
 
 class _LastPrediction(NamedTuple):
@@ -97,6 +95,16 @@ class Runner(Network):
     def inference(self, shapes: tuple[Shape, ...]) -> Inference:
         return self._inferences.get(shapes, lambda: Inference(self, shapes))
 
+    def executable(self, inference: Inference) -> Executable:
+        def compiled() -> Executable:
+            program = inference.program()
+            tiling = plan_tiles(program, lambda shapes: Inference(self, shapes).program())
+            return (
+                Tiled(program, tiling, self.backend.compile(tiling.part)) if tiling else self.backend.compile(program)
+            )
+
+        return inference.executables.get((self.backend, inference.folded()), compiled)
+
     def samples(self, x: Any, what: str = "x") -> list[Array]:
         """The user's input arrays, each with a row for each sample."""
         items = several(x, len(self.inputs), what)
@@ -118,7 +126,7 @@ class Runner(Network):
             inference = self.inference(tuple([array.shape[1:] for array in arrays]))
             if not count:
                 return self._outputs([np.empty((0, *y.shape), np.float32) for y in inference.outputs])
-            executable = inference.executable(self.backend)
+            executable = self.executable(inference)
             self._last_prediction = _LastPrediction(call, executable if call and arrays[0] is x else None)
         batch = None if batch_size is None else checks.whole(batch_size, "batch_size")
         try:

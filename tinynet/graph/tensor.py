@@ -169,7 +169,7 @@ class Tensor:
         raise TypeError(f"{self!r} is one tensor, not several; index it to take a part")
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, int | float | np.ndarray | np.number):
+        if type(other) is not Tensor and isinstance(other, int | float | np.ndarray | np.number):
             self.__bool__()
         return self is other
 

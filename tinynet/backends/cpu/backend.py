@@ -162,9 +162,9 @@ def _run_rows(
 
 
 def fma_peak(backend: CpuBackend | None = None) -> float:
-    """The most float32 GFLOP/s that the threads in use can reach, measured in about a tenth of a second."""
+    """The most float32 GFLOP/s that the threads in use can reach, measured in under half a second."""
     isa, best = (backend or CpuBackend()).isa, 0.0
-    for _ in range(10):
+    for _ in range(30):
         start = time.perf_counter()
         operations = lib.tn_burn(isa.index, get_threads(), 4_000_000)
         best = max(best, operations / (time.perf_counter() - start) / 1e9)
