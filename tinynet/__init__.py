@@ -6,6 +6,7 @@ from tinynet.gradient_check import gradient_check
 from tinynet.graph.program import Program
 from tinynet.graph.tensor import Tensor
 from tinynet.graph.variable import Variable
+from tinynet.interop import load_ncnn, load_onnx
 from tinynet.layers.activation import Activation, PReLU
 from tinynet.layers.base import Input, Layer
 from tinynet.layers.elementwise import Add, Dropout, Normalize, Power, ScaleShift
@@ -123,6 +124,8 @@ __all__ = [
     "gradient_check",
     "initializers",
     "load",
+    "load_ncnn",
+    "load_onnx",
     "ops",
     "pictures",
     "schedules",

@@ -1,1 +1,34 @@
-"""Models to and from ONNX and ncnn files. Nothing here is imported until it is used."""
+"""Models to and from ONNX and ncnn files. The modules of this package are imported only when they are used."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from tinynet import checks
+from tinynet.backends import get_backend
+from tinynet.backends.base import Backend
+from tinynet.storage.atomic import PathLike
+
+if TYPE_CHECKING:
+    from tinynet.models import Graph
+
+Shapes: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | None
+
+
+def load_onnx(
+    path: PathLike, backend: str | Backend = "auto", *, input_shape: Shapes = None, batch_axis: bool = True
+) -> "Graph":
+    """A feedforward ONNX model as a tinynet model, which can be trained further.
+
+    `input_shape` is that of one sample (a list of them, for several inputs), where the file leaves it open.
+    With `batch_axis=False`, the whole of each input is one sample.
+    """
+    from tinynet.interop import onnx_in
+
+    return onnx_in.load(path, get_backend(backend), input_shape, checks.flag(batch_axis, "batch_axis"))
+
+
+def load_ncnn(stem: PathLike, backend: str | Backend = "auto", *, input_shape: Shapes = None) -> "Graph":
+    """The model in ncnn's `stem`.param and `stem`.bin, which can be trained further. See `load_onnx`."""
+    from tinynet.interop import ncnn_in
+
+    return ncnn_in.load(stem, get_backend(backend), input_shape)

@@ -24,6 +24,12 @@ def margin_after(axis: Axis) -> int:
     return (axis.narrow - 1) * axis.stride + axis.dilation * (axis.kernel - 1) + 1 - axis.offset - axis.wide
 
 
+def same_margins(kernel: int, stride: int, dilation: int, mode: str) -> list[tuple[int, int]]:
+    """The padding of a "same" mode, for each remainder of the size divided by the stride."""
+    cuts = [max(dilation * (kernel - 1) + 1 - (rest or stride), 0) for rest in range(stride)]
+    return [((cut + (mode == "same_lower")) // 2, (cut + (mode == "same")) // 2) for cut in cuts]
+
+
 def linear_geometry(node: Tensor) -> Geometry:
     geometry: Geometry = expand(node).attrs["geometry"]
     return geometry

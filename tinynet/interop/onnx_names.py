@@ -5,7 +5,6 @@ from tinynet.graph import pointwise as pw
 from tinynet.graph.tensor import Op
 
 OPSET, IR_VERSION = 20, 9
-MAX_BYTES = 2**31 - 1  # of a protocol buffer
 SHAPES_KEY = "tinynet.input_shapes"  # metadata: the sizes that a model with free axes was built for
 
 # Operators that are one op, and ONNX's attribute and default for each of the op's settings.

@@ -19,9 +19,10 @@ from tinynet.graph.pooling import avg_pool, max_pool, pool_geometry
 from tinynet.graph.reductions import max_, mean, resolve_axes, sum_
 from tinynet.graph.tensor import Array, Op, Shape, Tensor
 from tinynet.graph.upsampling import pixel_shuffle, upsample, upsample_linear
-from tinynet.interop.equivalents import deconv_then_pad, linear_geometry, with_batch
-from tinynet.interop.onnx_names import BINARY, COMPARISONS, IR_VERSION, MAX_BYTES, OPSET, PLAIN, SHAPES_KEY
-from tinynet.interop.writing import REDUCTIONS, Rule, Window, Writer, same_margins
+from tinynet.interop.equivalents import deconv_then_pad, linear_geometry, same_margins, with_batch
+from tinynet.interop.onnx_names import BINARY, COMPARISONS, IR_VERSION, OPSET, PLAIN, SHAPES_KEY
+from tinynet.interop.reading import MAX_BYTES
+from tinynet.interop.writing import REDUCTIONS, Rule, Window, Writer
 from tinynet.runner import Runner
 from tinynet.storage.atomic import PathLike, atomic_write
 

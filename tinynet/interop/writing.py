@@ -20,7 +20,7 @@ from tinynet.graph.reductions import batch_size, max_, mean, resolve_axes, sum_
 from tinynet.graph.rewrite import consumers, expand, lower
 from tinynet.graph.tensor import Array, Op, Shape, Tensor, topological
 from tinynet.inspection.stages import input_names
-from tinynet.interop.equivalents import EQUIVALENTS, SIZE_FREE, margin_after
+from tinynet.interop.equivalents import EQUIVALENTS, SIZE_FREE, margin_after, same_margins
 from tinynet.layers.base import Layer, layer_output
 from tinynet.runner import Runner
 from tinynet.storage.describing import is_model
@@ -55,12 +55,6 @@ class Weights(NamedTuple):
     bias: Array | None
     multiplier: Array
     last: Tensor  # the last op that these stand for
-
-
-def same_margins(kernel: int, stride: int, dilation: int, mode: str) -> list[tuple[int, int]]:
-    """The padding of a "same" mode, for each remainder of the size divided by the stride."""
-    cuts = [max(dilation * (kernel - 1) + 1 - (rest or stride), 0) for rest in range(stride)]
-    return [((cut + (mode == "same_lower")) // 2, (cut + (mode == "same")) // 2) for cut in cuts]
 
 
 def constant_value(tensor: Tensor) -> Array:
