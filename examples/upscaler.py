@@ -23,7 +23,7 @@ def build(backend: str = "auto", seed: int = 0) -> tn.Graph:
 
 
 def halved(x: common.Array) -> common.Array:
-    return (x[..., ::2, ::2] + x[..., ::2, 1::2] + x[..., 1::2, ::2] + x[..., 1::2, 1::2]) / 4  # type: ignore[no-any-return]
+    return np.asarray(x[..., ::2, ::2] + x[..., ::2, 1::2] + x[..., 1::2, ::2] + x[..., 1::2, 1::2]) / 4
 
 
 def read(path: Path) -> common.Array:
@@ -35,11 +35,15 @@ def read(path: Path) -> common.Array:
 
 def patches(path: Path, count: int, rng: np.random.Generator) -> common.Array:
     windows = np.lib.stride_tricks.sliding_window_view(read(path), (3, PATCH, PATCH))[0]
-    return windows[rng.integers(windows.shape[0], size=count), rng.integers(windows.shape[1], size=count)]
+    return np.asarray(windows[rng.integers(windows.shape[0], size=count), rng.integers(windows.shape[1], size=count)])
+
+
+def written_here(path: Path, out: Path) -> bool:
+    return path.parent.resolve() == out.resolve() and path.name in ("enlarged.png", "comparison.png")
 
 
 def psnr(image: Image.Image, original: Image.Image) -> float:
-    error = np.mean(np.subtract(image, original, dtype=np.float32) ** 2)
+    error = np.mean((np.asarray(image, np.float32) - np.asarray(original)) ** 2)
     return 10 * math.log10(255**2 / error) if error else math.inf
 
 
@@ -47,7 +51,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = common.command_line("upscaler", __doc__, epochs=10, samples=5000)
     parser.add_argument("photos", help="a folder of photos; the last by name is kept out of training, and enlarged")
     args = parser.parse_args(argv)
-    paths = tn.datasets.image_paths(args.photos)
+    paths = [path for path in tn.datasets.image_paths(args.photos) if not written_here(path, args.out)]
     if len(paths) < 2:
         parser.error(f"{args.photos} must hold at least two photos, but has {len(paths)}")
     net, rng, photo = build(args.backend, args.seed), np.random.default_rng(args.seed), read(paths.pop())

@@ -127,6 +127,8 @@ def draw_photos(folder, sizes):
 
 def test_upscaler(run, tmp_path):
     draw_photos(tmp_path, [(120, 90), (64, 150), (101, 75)])
+    (tmp_path / "out").mkdir()
+    Image.new("RGB", (40, 40)).save(tmp_path / "out/enlarged.png")  # an earlier result is no photo to learn from
     _, text = run("upscaler", [tmp_path, *size(1000, 10)], "enlarged", "comparison")
     assert printed(text, "test PSNR") > printed(text, "bicubic")
     assert tn.pictures.read_image(tmp_path / "out/enlarged.png").shape == (3, 150, 202)
