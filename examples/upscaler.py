@@ -23,7 +23,7 @@ def build(backend: str = "auto", seed: int = 0) -> tn.Graph:
 
 
 def halved(x: common.Array) -> common.Array:
-    return np.asarray(x[..., ::2, ::2] + x[..., ::2, 1::2] + x[..., 1::2, ::2] + x[..., 1::2, 1::2]) / 4
+    return np.asarray((x[..., ::2, ::2] + x[..., ::2, 1::2] + x[..., 1::2, ::2] + x[..., 1::2, 1::2]) / 4)
 
 
 def read(path: Path) -> common.Array:
