@@ -15,6 +15,7 @@ def force(way, cpu_backend, monkeypatch):
     shape = builder.Shape(vectors * cpu_backend.isa.lanes or 1, teams, members)
     monkeypatch.setattr(division.Divider, "divide", lambda *_: division.Division(1e8, shape))
     monkeypatch.setattr(builder, "_CYCLES_A_PART", 1)
+    monkeypatch.setattr(builder, "_VECTORS_A_STRIPE", 2)
     monkeypatch.setattr(connection.Choice, "between", lambda *_: connection.Choice(1, across_channels))
     for module in (linear, weight_gradient):  # small cases then need several passes, as large ones do
         monkeypatch.setattr(module, "L1_WORDS", 40 * cpu_backend.isa.lanes)

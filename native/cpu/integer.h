@@ -24,8 +24,8 @@ INLINE void quantize_words(const Quantize *q, const Context *at, int packs) {
     const int64_t words = pieces(q->channels, packs);
     ivec steps[4];
     if (q->from_stride == 1) { /* a plain vector: neighbours share a word */
-        const Range mine = share(pieces(words, LANES), at->part, at->parts);
-        for (int64_t w = mine.start * LANES; w < mine.stop * LANES; w += LANES) {
+        const Range mine = share_words(words, LANES, at);
+        for (int64_t w = mine.start; w < mine.stop; w += LANES) {
             vec x[4];
             UNROLL for (int k = 0; k < packs; k++) {
                 const int64_t first = least(w * packs + k * LANES, q->channels);

@@ -50,6 +50,12 @@ static inline Range share(int64_t count, int part, int parts) {
     return parts == 1 ? (Range){0, count} : (Range){count * part / parts, count * (part + 1) / parts};
 }
 
+/* A part's share of `count` words, which it takes in whole `unit`s. */
+static inline Range share_words(int64_t count, int64_t unit, const Context *at) {
+    const Range units = share(pieces(count, unit), at->part, at->parts);
+    return (Range){least(count, units.start * unit), least(count, units.stop * unit)};
+}
+
 static inline float *locate(const Ref *ref, const Context *at) {
     return (float *)((uintptr_t)at->bases[ref->base] +
                      (uintptr_t)(ref->offset + ref->block * at->block + ref->team * at->team + ref->part * at->part +

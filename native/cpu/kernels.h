@@ -9,12 +9,11 @@
 static void combine(const void *arguments, const Context *at) {
     enum { RUN = 128 * LANES }; /* stays in cache from one copy to the next */
     const Combine *c = arguments;
-    const Range vectors = share(pieces(c->count, LANES), at->part, at->parts);
-    const int64_t stop = least(c->count, vectors.stop * LANES);
+    const Range mine = share_words(c->count, LANES, at);
     vec alarm = splat(0);
-    for (int64_t start = vectors.start * LANES; start < stop; start += RUN) {
+    for (int64_t start = mine.start; start < mine.stop; start += RUN) {
         float *sum = locate(&c->sum, at) + start;
-        const int64_t count = least(RUN, stop - start);
+        const int64_t count = least(RUN, mine.stop - start);
         for (int copy = 1; copy < at->busy_teams * c->copies_per_team; copy++) {
             const float *other = sum + copy * c->stride;
             for (int64_t i = 0; i < count; i += LANES) store(sum + i, load(sum + i) + load(other + i)); /* padded */

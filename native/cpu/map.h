@@ -153,13 +153,16 @@ INLINE void reduce(float *p, int64_t row_stride, int64_t stride, Role role, Tile
     if (!stride && !row_stride && t.count == t.vectors * LANES) t = (Tile){1, t.rows * t.count, t.rows * t.vectors};
     const int whole = t.count / LANES;
     for (int row = 0, first = 0; row < t.rows; row++, first += t.vectors, p += row_stride) {
-        if (stride) {
+        if (stride) { /* rows that share their results are gathered in a register first */
+            const int rows = row_stride ? 1 : t.rows;
             for (int k = 0; k < t.vectors; k++) {
-                const int left = t.count - k * LANES;
-                const vec old = load_upto(p + k * LANES, left), new = fetch(x, first + k);
-                store_upto(p + k * LANES,
-                           role == ROLE_SUM ? mul_add(new, fetch(factor, first + k), old) : larger(old, new), left);
+                vec result = load_upto(p + k * LANES, t.count - k * LANES);
+                for (int r = 0, i = first + k; r < rows; r++, i += t.vectors)
+                    result =
+                        role == ROLE_SUM ? mul_add(fetch(x, i), fetch(factor, i), result) : larger(result, fetch(x, i));
+                store_upto(p + k * LANES, result, t.count - k * LANES);
             }
+            if (!row_stride) return;
         } else if (role == ROLE_SUM) {
             vec sum = sum_of(x, factor, first, first + whole);
             if (whole < t.vectors)
@@ -186,7 +189,9 @@ static void map(const void *arguments, const Context *at) {
 
     /* The last two loops count tiles. Short runs share a tile; long ones end in a tile for the values left over. */
     const int rank = m->nest.rank, outer = rank - 2;
-    const int64_t rows = m->nest.size[outer], count = m->nest.size[outer + 1], whole = count / LANES * LANES;
+    const int64_t rows = m->nest.size[outer], run = m->nest.size[outer + 1];
+    const Range region = m->by_region ? share_words(run, LANES, at) : (Range){0, run};
+    const int64_t count = region.stop - region.start, whole = count / LANES * LANES;
     const bool short_runs = m->tile_rows > 0;
     const int tile_rows = short_runs ? m->tile_rows : 1, longest = m->tile_vectors * LANES;
     int64_t size[MAX_DIMS], position[MAX_DIMS], units = 1;
@@ -204,18 +209,19 @@ static void map(const void *arguments, const Context *at) {
     }
 
     const bool masks = m->batched && at->valid < at->lanes;
-    const Range mine = share(units, at->part, at->parts);
+    const Range mine = m->by_region ? (Range){0, units} : share(units, at->part, at->parts);
     seek(position, size, rank, mine.start);
     for (int64_t unit = mine.start; unit < mine.stop; unit++, advance(position, size, rank)) {
         const int64_t row = position[outer] * tile_rows, start = least(position[outer + 1] * longest, whole);
         Tile t = {(int)least(tile_rows, rows - row), 0, 0};
         t.count = (int)(short_runs ? count : start < whole ? least(longest, whole - start) : count - whole);
         t.vectors = (int)pieces(t.count, LANES);
-        const int vectors = t.rows * t.vectors, lane = masks ? (int)(start % at->lanes) : 0;
+        const int vectors = t.rows * t.vectors, lane = masks ? (int)((region.start + start) % at->lanes) : 0;
         for (int i = 0; i < m->operand_count; i++) {
             const Operand *o = m->operands + i;
             const int64_t *stride = o->stride + outer;
-            places[i] = bases[i] + offset_of(position, o->stride, outer) + row * stride[0] + start * stride[1];
+            places[i] =
+                bases[i] + offset_of(position, o->stride, outer) + row * stride[0] + (region.start + start) * stride[1];
             if (o->role < ROLE_SUM) registers[i] = bind(places[i], stride[0], stride[1], o->role, t, (float *)tiles[i]);
         }
         interpret(m, registers, vectors);

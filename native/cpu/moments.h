@@ -7,7 +7,7 @@ typedef struct {
 
 /* The pairwise update of Chan, Golub and LeVeque. */
 static inline Moment merged(Moment a, Moment b) {
-    const double count = a.count + b.count, gap = b.mean - a.mean, weight = b.count / count;
+    const double count = a.count + b.count, gap = b.mean - a.mean, weight = b.count ? b.count / count : 0;
     return (Moment){count, a.mean + gap * weight, a.squares + b.squares + gap * gap * a.count * weight};
 }
 
@@ -32,14 +32,15 @@ INLINE void add_distances(const float *x, int64_t count, float centre, vec *sum,
 
 static void moments(const void *arguments, const Context *at) {
     const Moments *m = arguments;
-    const Range mine = share(m->channels, at->part, at->parts);
+    const Range mine = m->regions > 1 ? (Range){0, m->channels} : share(m->channels, at->part, at->parts);
+    const Range region = m->regions > 1 ? share_words(m->count, at->lanes, at) : (Range){0, m->count};
     const int64_t run = pieces(4096, at->lanes) * at->lanes;
     Moment *gathered = (Moment *)locate(&m->gathered, at);
     for (int64_t c = mine.start; c < mine.stop; c++) {
         const float *plane = locate(&m->from, at) + c * m->from_stride;
         Moment all = at->first_block ? (Moment){0, 0, 0} : gathered[c];
-        for (int64_t start = 0; start < m->count; start += run) {
-            const int64_t words = least(run, m->count - start);
+        for (int64_t start = region.start; start < region.stop; start += run) {
+            const int64_t words = least(run, region.stop - start);
             const double count = (double)(words / at->lanes * at->valid);
             vec sum, squares;
             add_distances(plane + start, words, 0, &sum, &squares, at);
@@ -58,8 +59,8 @@ static void merge_moments(const void *arguments, const Context *at) {
     float *mean = locate(&m->mean, at), *variance = locate(&m->variance, at);
     for (int64_t c = 0; c < m->channels; c++) {
         Moment all = {0, 0, 0};
-        for (int team = 0; team < at->busy_teams; team++)
-            all = merged(all, ((const Moment *)(gathered + team * m->team_stride))[c]);
+        for (int copy = 0; copy < at->busy_teams * m->regions; copy++)
+            all = merged(all, ((const Moment *)(gathered + copy * m->copy_stride))[c]);
         mean[c] = (float)all.mean;
         variance[c] = all.squares < 0 ? 0 : (float)(all.squares / all.count);
     }

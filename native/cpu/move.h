@@ -42,14 +42,15 @@ static void copy(const void *arguments, const Context *at) {
     const int64_t to_row = c->to_stride[outer], to_step = c->to_stride[outer + 1];
     int64_t size[MAX_DIMS], position[MAX_DIMS], units = 1;
     memcpy(size, c->nest.size, sizeof size);
-    size[outer] = pieces(rows, LANES);
+    const Range region = c->by_region ? share_words(rows, LANES, at) : (Range){0, rows};
+    size[outer] = pieces(region.stop - region.start, LANES);
     for (int d = 0; d <= outer; d++) units *= size[d];
-    const Range mine = share(units, at->part, at->parts);
+    const Range mine = c->by_region ? (Range){0, units} : share(units, at->part, at->parts);
     const float *source = locate(&c->from, at);
     float *target = locate(&c->to, at);
     seek(position, size, outer + 1, mine.start);
     for (int64_t unit = mine.start; unit < mine.stop; unit++, advance(position, size, outer + 1)) {
-        const int64_t row = position[outer] * LANES, left = least(LANES, rows - row);
+        const int64_t row = region.start + position[outer] * LANES, left = least(LANES, rows - row);
         const float *from = source + offset_of(position, c->from_stride, outer) + row * from_row;
         float *to = target + offset_of(position, c->to_stride, outer) + row * to_row;
         if (from_step == 1 && to_step == 1)
@@ -72,12 +73,23 @@ static void clear(const void *arguments, const Context *at) {
 
 /* Deals a row's cells out to `count` phases, `apart` words from each other, or collects them again. */
 INLINE void deal(float *row, float *phased, int64_t apart, int count, int64_t cells, bool back) {
+    const int64_t width = least(cells, LANES);
     for (int64_t q = 0; q < cells; q += LANES) {
-        q = least(q, cells - LANES);
+        q = least(q, cells - width);
         vec v[4];
-        UNROLL for (int r = 0; r < count; r++) v[r] = load(back ? phased + r * apart + q : row + q * count + r * LANES);
+        UNROLL for (int r = 0; r < count; r++) {
+            const int64_t first = least(r * LANES, width * count);
+            v[r] = back ? load_upto(phased + r * apart + q, width)
+                        : load_upto(row + q * count + first, width * count - first);
+        }
         interleave(v, count, !back);
-        UNROLL for (int r = 0; r < count; r++) store(back ? row + q * count + r * LANES : phased + r * apart + q, v[r]);
+        UNROLL for (int r = 0; r < count; r++) {
+            const int64_t first = least(r * LANES, width * count);
+            if (back)
+                store_upto(row + q * count + first, v[r], width * count - first);
+            else
+                store_upto(phased + r * apart + q, v[r], width);
+        }
     }
 }
 
@@ -131,10 +143,10 @@ static void phases(const void *arguments, const Context *at) {
     for (int phase = 0; phase < 4; phase++) known[phase] = inside(x, phase);
     if (x->phases == x->stride && x->stride <= 4 && x->stride != 3) {
         common = (Range){known[0].start, most(known[0].start, known[x->stride - 1].stop)};
-        if (x->stride > 1 && common.stop - common.start < LANES) common.stop = common.start;
+        if (common.stop - common.start < 3) common.stop = common.start;
     }
-    /* Parts share channels or, where those are few, rows. Rows go a few at a time, to be filled while in cache. */
-    const bool by_channel = p->channels >= 2 * at->parts || p->channels >= y->count;
+    /* Rows go a few at a time, to be filled while in cache. */
+    const bool by_channel = !p->by_region;
     const Range channels = by_channel ? share(p->channels, at->part, at->parts) : (Range){0, p->channels};
     const Range mine = by_channel ? (Range){0, y->count} : share(y->count, at->part, at->parts);
     const int64_t band = pieces(2048, x->count * x->phases);
@@ -186,8 +198,7 @@ INLINE vec alarm_of(const float *values, int64_t count) {
 
 INLINE void transfer(const Transfer *t, const Context *at, bool feeds) {
     const int64_t size = t->channels * t->cells;
-    const Range vectors = share(pieces(size, LANES), at->part, at->parts);
-    const Range mine = {vectors.start * LANES, least(size, vectors.stop * LANES)};
+    const Range mine = share_words(size, LANES, at);
     float *array = at->bases[t->array], *block = locate(&t->block, at), *rows[LANES] = {0};
     vec alarm = splat(0);
     for (int lane = 0; lane < (feeds ? at->lanes : at->valid); lane += LANES) {

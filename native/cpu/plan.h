@@ -43,7 +43,7 @@ typedef struct {
     int64_t rows, columns, terms; /* positions in the call's index */
     int row_tiles, column_tiles, tile_rows, tile_columns;
     int term_count; /* for each unit of the call's depth */
-    int rotation;   /* which part takes the first share, so that small jobs spread out */
+    float band[2];  /* where the job lies in a whole from 0 to 1, of which each part takes an equal stretch */
     Start start;
 } Job;
 
@@ -59,7 +59,8 @@ typedef enum {
     FORM_PLACE /* a holds taps, laid out like b */
 } Form;
 
-typedef enum { SPLIT_GROUPS, SPLIT_ROWS, SPLIT_COLUMNS } Split;
+/* Parts that share out terms need a result each. */
+typedef enum { SPLIT_GROUPS, SPLIT_ROWS, SPLIT_COLUMNS, SPLIT_TERMS } Split;
 
 typedef struct {
     Ref a, b, c, bias, scale; /* scales lie as biases do */
@@ -102,6 +103,7 @@ typedef struct {
     /* A tile is `tile_rows` whole runs of the innermost loop or, if that is 0, up to `tile_vectors` of one run. There
      * must be MAP_SPACE for a tile and two vectors for each operand and temporary, and one more. */
     int tile_rows, tile_vectors;
+    int by_region;   /* parts share out the innermost loop, not the outermost */
     int batched;     /* lanes past the block's last sample are stored as zero and left out of sums */
     int over_blocks; /* sums go on from the team's previous block */
 } Map;
@@ -110,6 +112,7 @@ typedef struct {
     Ref from, to;
     Nest nest; /* of rank 2 or more */
     int64_t from_stride[MAX_DIMS], to_stride[MAX_DIMS];
+    int by_region; /* parts share out the last loop but one, not the outermost */
 } Copy;
 
 typedef struct {
@@ -129,7 +132,7 @@ typedef struct {
     int64_t channels, plane_stride, channel_stride, phase_stride;
     Phasing rows, columns;
     float fill;
-    int back;
+    int back, by_region; /* parts share out rows, not channels */
 } Phases;
 
 /* Between a block and its samples' rows in an array of the caller's. */
@@ -157,7 +160,8 @@ typedef struct {
 typedef struct {
     Ref from, gathered, mean, variance;
     int64_t channels, count, from_stride;
-    int64_t team_stride; /* in doubles, of which a channel has MOMENT_DOUBLES */
+    int64_t copy_stride; /* in doubles, of which a channel has MOMENT_DOUBLES */
+    int regions;         /* parts that share out each plane and have a copy each; if 1, they share out channels */
 } Moments;
 
 enum { MOMENT_DOUBLES = 3 };

@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <sched.h>
 #include <signal.h>
 #include <stdint.h>
 #include <time.h>
@@ -23,10 +24,9 @@ static struct {
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-/* Waking a sleeper takes tens of microseconds, so spinning that long pays. It does not when the awaited thread has no
- * core, as in a pool of processes: waits that end in sleep make the next spin shorter. */
-enum { LONGEST_SPIN_NS = 200000, SHORTEST_SPIN_NS = 2000 };
-static _Thread_local int64_t spin_ns = LONGEST_SPIN_NS;
+/* Waking a sleeper takes tens of microseconds, so spinning pays. But the awaited thread may need this very core, as in
+ * a pool of processes, so a longer wait offers it up. */
+enum { YIELD_NS = 10000, SPIN_NS = 300000 };
 
 static int64_t now_ns(void) {
     struct timespec t;
@@ -49,8 +49,10 @@ static bool spin(Signal *s, unsigned seen) {
 static void await_change(Signal *s, unsigned seen) {
     if (spin(s, seen)) return;
     const int64_t began = now_ns();
-    while (now_ns() - began < spin_ns)
+    for (int64_t waited = 0; waited < SPIN_NS; waited = now_ns() - began) {
         if (spin(s, seen)) return;
+        if (waited > YIELD_NS) sched_yield();
+    }
     pthread_mutex_lock(&s->mutex);
     atomic_fetch_add(&s->sleepers, 1);
     while (atomic_load(&s->value) == seen) pthread_cond_wait(&s->changed, &s->mutex);

@@ -207,21 +207,30 @@ static void windows(const Span *span) {
     }
 }
 
+/* How many of a job's `count` units lie before a part's stretch. */
+static int64_t before_part(const Job *job, int64_t count, int part, int parts) {
+    const double within = ((double)part / parts - job->band[0]) / ((double)job->band[1] - job->band[0]);
+    return !part || within <= 0 ? 0 : part == parts || within >= 1 ? count : (int64_t)(within * (double)count + 0.5);
+}
+
 static void run_jobs(Span s, int depth, bool resumes, const Context *at) {
     const Product *p = s.call;
     for (const Job *job = p->jobs; job != p->jobs + p->job_count; job++) {
-        Range rows = {0, job->row_tiles}, columns = {0, job->column_tiles};
+        Range rows = {0, job->row_tiles}, columns = {0, job->column_tiles},
+              terms = {0, (int64_t)job->term_count * depth};
         if (p->split != SPLIT_GROUPS && at->parts > 1) {
-            Range *split = p->split == SPLIT_ROWS ? &rows : &columns;
-            *split = share(split->stop, (at->part + job->rotation) % at->parts, at->parts);
+            Range *mine = p->split == SPLIT_ROWS ? &rows : p->split == SPLIT_COLUMNS ? &columns : &terms;
+            *mine = (Range){before_part(job, mine->stop, at->part, at->parts),
+                            before_part(job, mine->stop, at->part + 1, at->parts)};
+            if (mine->start == mine->stop) continue;
         }
         const Line *row = (const Line *)(p->index + job->rows), *column = (const Line *)(p->index + job->columns);
         s.rows = row + rows.start * job->tile_rows;
         s.rows_end = row + rows.stop * job->tile_rows;
         s.columns = column + columns.start * job->tile_columns;
         s.columns_end = column + columns.stop * job->tile_columns;
-        s.terms = (const Term *)(p->index + job->terms);
-        s.terms_end = s.terms + (int64_t)job->term_count * depth;
+        s.terms = (const Term *)(p->index + job->terms) + terms.start;
+        s.terms_end = s.terms + (terms.stop - terms.start);
         s.start = resumes ? START_RESULT : job->start;
         if (s.start == START_RESULT_AFTER_FIRST_BLOCK) s.start = at->first_block ? START_ZERO : START_RESULT;
         if (p->form >= FORM_MAX)

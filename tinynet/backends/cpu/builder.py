@@ -18,6 +18,7 @@ SETUP = -2  # stages are numbered: even ones are unbatched, odd ones batched
 WORKSPACE, FIRST_ARRAY = 1, 2  # in a run's table of base addresses
 
 _CYCLES_A_PART = 1500  # less work than this is not worth another thread's cache misses
+_VECTORS_A_STRIPE = 6
 _EPOCHS = 10**7  # more than any stage has
 
 
@@ -78,6 +79,10 @@ def spread(words: int) -> int:
     return words + (LINE if words < 1024 else 5 * LINE)
 
 
+def in_stripes(plane_words: int, vector: int, members: int) -> bool:
+    return members > 1 and plane_words >= _VECTORS_A_STRIPE * vector * members
+
+
 class Builder:
     """`ref` notes what the next call touches, and `call` adds it to `stage`."""
 
@@ -106,6 +111,13 @@ class Builder:
     def parts(self, cycles: float, stage: int | None = None) -> int:
         """How many threads should share a call that would take one of them so long."""
         return max(1, min(self.threads(self.stage if stage is None else stage), int(cycles / _CYCLES_A_PART)))
+
+    def by_region(self, words: int) -> bool:
+        """Whether a team shares out each plane of so many words, rather than the channels.
+
+        Calls that agree on this leave each member its own stripe of the image, so that only edges cross between cores.
+        """
+        return self.stage % 2 == 1 and in_stripes(words, self.isa.lanes, self.members)
 
     def call(self, kernel: int, ctype: str, fields: dict[str, Any], parts: int, stage: int | None = None) -> None:
         number = self.stage if stage is None else stage

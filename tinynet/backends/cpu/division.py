@@ -3,18 +3,20 @@
 The model is rough, in cycles of one core. It only has to rank a few dozen candidates.
 """
 
-import functools
 import math
+from collections import Counter
 from typing import NamedTuple
 
-from tinynet.backends.cpu.builder import Shape
+from tinynet.backends.cpu.builder import Shape, in_stripes
 from tinynet.backends.cpu.planner import Planner, is_batched
 from tinynet.graph.fusion import reads, writes
 
-_L2_WORDS = 2**17  # a modest second-level cache
-_L3_WORDS = 2**21  # and one core's share of the third
 _MOST_VECTORS = 8  # in a cell of a block
 _LARGEST_BLOCK = 2**25  # words in one tensor of a block of several samples
+
+# By the floats in a vector: the words in the second-level cache of such cores, and the cycles a word from beyond it.
+# The widest are mostly server cores, whose third level is slow.
+_CACHES = {4: (2**16, 0.3), 8: (2**17, 0.2), 16: (2**18, 0.7)}
 
 
 class Division(NamedTuple):
@@ -23,12 +25,8 @@ class Division(NamedTuple):
 
 
 def _barrier(threads: int) -> float:
-    return 0 if threads == 1 else 700 + 100 * threads
-
-
-def _cycles_a_word(words: int) -> float:
-    """To bring a value near the core, among so many that are in use."""
-    return 0.03 if words <= _L2_WORDS else 0.2 if words <= _L3_WORDS else 0.4
+    """With the misses that follow it. Servers and virtual machines take this long; a desktop is quicker."""
+    return 0 if threads == 1 else 2200 + 150 * threads
 
 
 class Divider:
@@ -40,27 +38,40 @@ class Divider:
         touched = [[*reads(k), *writes(k)] for k in self.kernels]
         self.sample_words = [sum(x.size for x in tensors if x.batched) for tensors in touched]
         self.common_words = sum(x.size for tensors in touched for x in tensors if not x.batched)
-        sums = [[y.size for y in writes(k) if not y.batched] for k in self.kernels]
-        self.sum_words = sum(map(sum, sums))
+        self.sum_words = sum(y.size for k in self.kernels for y in writes(k) if not y.batched)
+        # For each plane size, the words of a sample that kernels read.
+        self.read_words: Counter[int] = Counter()
+        for x in (x for k in self.kernels for x in reads(k) if x.batched):
+            self.read_words[math.prod(x.shape[1:])] += x.size
         self.meetings = 4 + len(self.kernels) // 8 if self.sum_words else 1
         self.largest = max((x.size for x in planner.program.nodes if x.batched), default=1)
-        self.block_cycles = functools.cache(self._block_cycles)
+        self.cache_words, self.far = _CACHES[planner.isa.lanes]
+        self._computing: dict[int, float] = {}
 
-    def _block_cycles(self, lanes: int) -> float:
-        computing = 100 + sum(self.planner.cycles(kernel, lanes) + 100 for kernel in self.kernels)
-        moving = sum(words * lanes * _cycles_a_word(2 * words * lanes) for words in self.sample_words)
-        return computing + moving + (self.common_words + 3 * self.sum_words) * _cycles_a_word(self.common_words) / 2
+    def _moving(self, words: float, in_use: float) -> float:
+        """To bring values near the core, among so many that are in use."""
+        return words * (0.03 if in_use <= self.cache_words else self.far * (1 + (in_use > 16 * self.cache_words)))
+
+    def _block(self, lanes: int, members: int) -> float:
+        if lanes not in self._computing:
+            self._computing[lanes] = 100 + sum(self.planner.cycles(kernel, lanes) + 100 for kernel in self.kernels)
+        cycles = self._computing[lanes] / members**0.93
+        cycles += sum(self._moving(words * lanes / members, 2 * words * lanes / members) for words in self.sample_words)
+        cycles += self._moving(self.common_words + 3 * self.sum_words, self.common_words / members) / 2 / members**0.5
+        if members > 1:  # with stripes only their edges cross between cores; without, nearly everything does
+            for cells, words in self.read_words.items():
+                stripes = in_stripes(cells * lanes, self.planner.isa.lanes, members)
+                cycles += words * lanes * (1 + self.far) * (min(1 / members, 2 / cells**0.5) if stripes else 0.5)
+            cycles += len(self.kernels) * _barrier(members) * (1 + (lanes == 1))
+        return cycles
 
     def _cycles(self, samples: int, shape: Shape) -> float:
         lanes, teams, members = shape
         threads = teams * members
-        block = self.block_cycles(lanes)
-        if members > 1:  # uneven shares, barriers, and values that cross between cores
-            crossing = 0.25 * sum(self.sample_words) * lanes / members
-            block = block * 1.05 / members**0.95 + crossing + len(self.kernels) * _barrier(members) * (1 + (lanes == 1))
-        combining = 0.8 * self.sum_words * (teams - 1) / threads + 0.3 * self.sum_words * (teams > 1)
+        # Teams' sums are read by others, and then every team reads all the new weights.
+        combining = (1 + self.far) * self.sum_words * (teams - 1) * (0.7 / threads + 0.5 / teams / members**0.5)
         rest = self.unbatched / threads + combining + self.meetings * _barrier(threads) + 8000 * (threads > 1)
-        return math.ceil(math.ceil(samples / lanes) / teams) * block + rest
+        return math.ceil(math.ceil(samples / lanes) / teams) * self._block(lanes, members) + rest
 
     def divide(self, samples: int, threads: int) -> Division:
         vector = self.planner.isa.lanes

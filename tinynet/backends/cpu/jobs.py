@@ -26,7 +26,7 @@ def best_tile(isa: Isa, rows: int, columns: int, terms: int, form: int, unit: in
         # Bound by multiply-adds, by their latency, by loads, or by instructions; a dot's loads mostly miss L1.
         term = max(m * n / 2, 4.2, (m + n + 1) / 2, (m * n + m + n + 4) / 4.5, 1.1 * (m + n) if dot else 0)
         ending = 14 + m * n * (3 if dot or integers else 1.5)
-        return -(-rows // m) * -(-columns // n) * (terms * (term + 0.06 * n + 0.15) + ending)
+        return -(-rows // m) * -(-columns // n) * (terms * (term + 0.06 * n + 0.05 * m + 0.3) + ending)
 
     return min((cycles(m, n), (m, n)) for m, n in (isa.integer_tiles if integers else isa.float_tiles) if m % unit == 0)
 
@@ -34,11 +34,11 @@ def best_tile(isa: Isa, rows: int, columns: int, terms: int, form: int, unit: in
 class Jobs:
     """The jobs of one call. Rows and columns are arrays of (from, to, bias), and terms of (a, b)."""
 
-    def __init__(self, builder: Builder, form: int, unit: int = 1) -> None:
+    def __init__(self, builder: Builder, form: int, split: int, unit: int = 1) -> None:
         """Rows come in runs of `unit` that a tile must not part."""
-        self.builder, self.form, self.unit = builder, form, unit
+        self.builder, self.form, self.split, self.unit = builder, form, split, unit
         self.cycles = 0.0
-        self._jobs: list[tuple[int, ...]] = []
+        self._jobs: list[tuple[Any, ...]] = []
         self._lists: list[Array] = []
         self._length = 0
 
@@ -62,7 +62,7 @@ class Jobs:
         depth: int = 1,
         run: int = 0,
         tile: Tile | None = None,
-        rotation: int | None = None,
+        band: tuple[float, float] = (0, 1),
     ) -> None:
         """`terms` are those of `depth` channels. With `run`, they go so many at a time, adding to the result."""
         cycles, best = self.tile(len(rows), len(columns), len(terms))
@@ -71,19 +71,23 @@ class Jobs:
         lines = self._store(rows, m, self.unit), self._store(columns, n)
         first_term, count = self._store(terms), len(terms) // depth
         shape = -(-len(rows) // m), -(-len(columns) // n), m, n
-        turn = len(self._jobs) if rotation is None else rotation
         run = -(-count // -(-count // run)) if run and count else max(count, 1)
         for done in range(0, max(count, 1), run):
             begins = lib.START_RESULT if done else start
-            self._jobs.append((*lines, first_term + 2 * done, *shape, min(run, count - done), turn, begins))
+            length, where = min(run, count - done), list(band)
+            if self.split == lib.SPLIT_TERMS:
+                where = [band[0] + (band[1] - band[0]) * term / count for term in (done, done + length)]
+            self._jobs.append((*lines, first_term + 2 * done, *shape, length, where, begins))
 
-    def call(self, fields: dict[str, Any], split: int, groups: int = 1, passes: float = 1) -> None:
-        """`split` applies unless there are enough groups to share out."""
-        parts = self.builder.parts(self.cycles * groups * passes)
-        if groups % parts == 0 or groups >= 4 * parts:
-            split = lib.SPLIT_GROUPS
+    def call(self, fields: dict[str, Any], groups: int = 1, passes: float = 1, parts: int | None = None) -> None:
         lists = {"index": np.concatenate(self._lists, dtype=np.int32), "jobs": Later("Job[]", self._jobs)}
         counts = {"groups": groups, "job_count": len(self._jobs), "depth": 1, "pass_depth": 1}
+        fields = lists | counts | {"form": self.form, "split": self.split} | fields
         self.builder.call(
-            lib.KERNEL_PRODUCT, "Product", lists | counts | {"form": self.form, "split": split} | fields, parts
+            lib.KERNEL_PRODUCT, "Product", fields, parts or self.builder.parts(self.cycles * groups * passes)
         )
+
+
+def by_groups(builder: Builder, groups: int, otherwise: int) -> int:
+    """Share out groups if that comes out even enough."""
+    return int(lib.SPLIT_GROUPS) if groups % builder.members == 0 or groups >= 4 * builder.members else otherwise

@@ -13,7 +13,7 @@ from tinynet.backends.cpu.builder import Builder, Place, spread
 from tinynet.backends.cpu.connection import Choice, Connection
 from tinynet.backends.cpu.epilogue import Epilogue, epilogue_of
 from tinynet.backends.cpu.isa import Isa
-from tinynet.backends.cpu.jobs import L1_WORDS, Jobs, best_tile
+from tinynet.backends.cpu.jobs import L1_WORDS, Jobs, best_tile, by_groups
 from tinynet.backends.cpu.layout import Layout, Planes
 from tinynet.backends.cpu.links import Link, exact_links, outer, steps
 from tinynet.backends.cpu.moves import copy_cycles, quantize
@@ -66,7 +66,12 @@ def _weights_times_vectors(
 ) -> None:
     """Rows are output channels, and columns are vectors of samples or pixels, which may overlap."""
     (weight, *bias), main, unit = weights, _main(links), epilogue.packs or 1
-    jobs, row_count, vector = Jobs(builder, epilogue.form, unit), c.outputs * len(main.rows), builder.isa.lanes
+    row_count, vector = c.outputs * len(main.rows), builder.isa.lanes
+    split = lib.SPLIT_COLUMNS
+    if not builder.by_region(c.cells * x.lanes) or c.group_stride > c.inputs * x.stride:  # or weights outweigh inputs
+        many_rows = c.table is None and row_count >= min(4 * builder.members, len(main.cells))
+        split = by_groups(builder, c.groups, lib.SPLIT_ROWS if many_rows else split)
+    jobs = Jobs(builder, epilogue.form, split, unit)
     _, (m, n) = jobs.tile(row_count, len(main.cells), c.inputs * len(main.terms))
     depth = c.inputs
     # Passes pay where several tiles of rows read the same inputs. They add to the result, so it must hold plain sums.
@@ -78,17 +83,20 @@ def _weights_times_vectors(
         for link in links:
             rows, terms = outer(words, link.row_lines(), within), outer(sources, link.terms)
             start = lib.START_ROW_BIAS if bias else lib.START_ZERO
-            jobs.add(rows, link.cell_lines(), terms, start, depth=depth if c.table is None else 1)
+            jobs.add(
+                rows,
+                link.cell_lines(),
+                terms,
+                start,
+                depth=depth if c.table is None else 1,
+                band=link.band if split == lib.SPLIT_COLUMNS else (0, 1),
+            )
     fields = {"a": builder.ref(weight), "b": builder.ref(x.place), "c": builder.ref(y.place, writes=True)}
     strides = {"a_group": c.group_stride, "b_group": c.inputs * x.stride, "c_group": c.outputs // unit * y.stride}
     if c.table is None:
         strides |= {"depth": c.inputs, "pass_depth": depth, "a_pass": depth * c.in_stride, "b_pass": depth * x.stride}
-    # Parts share out the side that is larger, so that each reads only its own part of that.
-    by_rows = c.table is None and row_count >= max(len(main.cells) * vector, m * builder.members)
-    split = lib.SPLIT_ROWS if by_rows else lib.SPLIT_COLUMNS
-    jobs.call(
-        fields | strides | _per_output(builder, bias, c.outputs) | epilogue.fields(), split, c.groups, c.inputs / depth
-    )
+    vectors = _per_output(builder, bias, c.outputs)
+    jobs.call(fields | strides | vectors | epilogue.fields(), c.groups, c.inputs / depth)
 
 
 def _inputs_times_channels(
@@ -96,7 +104,7 @@ def _inputs_times_channels(
 ) -> None:
     """Rows are pixels, and columns are vectors of output channels. Weights are packed in stage `early`."""
     form = lib.FORM_QUADS_TURNED if epilogue.form == lib.FORM_QUADS else epilogue.form
-    vector, jobs, (weight, *bias) = builder.isa.lanes, Jobs(builder, form), weights
+    vector, (weight, *bias) = builder.isa.lanes, weights
     filters = Packing(c.groups, c.group_stride, c.outputs, c.out_stride, [(c.inputs, c.in_stride), (c.taps, 1)], vector)
     offsets = Packing(c.groups, c.outputs, c.outputs, 1, [], vector)
     results = Packing(c.groups, c.outputs * y.stride, c.outputs, y.stride, [(c.cells, 1)], vector)
@@ -106,6 +114,11 @@ def _inputs_times_channels(
     links = exact_links(c.y, c.x, 1, vector, np.zeros((1, 2), np.int64))
     main = _main(links)
     column_count, depth = filters.vectors * len(main.rows), c.inputs
+    # Members share out pixels, as stripes, unless each would then read more weights than it saves on inputs.
+    by_pixels = len(main.cells) >= 4 * builder.members and (
+        c.group_stride < 4 * c.inputs * x.stride or column_count < builder.members
+    )
+    jobs = Jobs(builder, form, by_groups(builder, c.groups, lib.SPLIT_ROWS if by_pixels else lib.SPLIT_COLUMNS))
     _, (m, n) = jobs.tile(len(main.cells), column_count, c.inputs * len(main.terms))
     if len(main.cells) > 2 * m and form == lib.FORM_SCALED:
         depth = _pass_depth(c, len(main.terms) * n * vector)
@@ -113,13 +126,19 @@ def _inputs_times_channels(
     for link in links:
         terms = outer(steps(depth, x.stride, c.taps * vector), link.term_lines(vector)[:, :2])
         start = lib.START_COLUMN_BIAS if bias else lib.START_ZERO
-        jobs.add(link.cell_lines(), outer(channels, link.row_lines(vector)), terms, start, depth=depth)
+        jobs.add(
+            link.cell_lines(),
+            outer(channels, link.row_lines(vector)),
+            terms,
+            start,
+            depth=depth,
+            band=link.band if by_pixels else (0, 1),
+        )
     fields = {"a": builder.ref(x.place), "b": builder.ref(weight), "c": builder.ref(target, writes=True)}
     strides = {"a_group": c.inputs * x.stride, "b_group": filters.group_words, "c_group": results.group_words}
     strides |= {"depth": c.inputs, "pass_depth": depth, "a_pass": depth * x.stride, "b_pass": depth * c.taps * vector}
-    split = lib.SPLIT_COLUMNS if column_count >= n * builder.members else lib.SPLIT_ROWS
     vectors = _per_output(builder, bias, offsets.group_words)
-    jobs.call(fields | strides | vectors | epilogue.fields(), split, c.groups, c.inputs / depth)
+    jobs.call(fields | strides | vectors | epilogue.fields(), c.groups, c.inputs / depth)
     if not in_place:
         results.move(builder, y.place, target, back=True, stage=builder.stage)
 

@@ -32,6 +32,7 @@ class Link(NamedTuple):
     rows: Array  # (tap, output)
     terms: Array  # (tap, input)
     cells: Array  # (input, output)
+    band: tuple[float, float] = (0, 1)  # where the cells lie, from the top of the image to its bottom
 
     def row_lines(self, tap_stride: int = 1) -> Array:
         """The rows as a job's lines of (from, to, bias), from a weight to an output."""
@@ -55,6 +56,10 @@ class Sweep(NamedTuple):
     out_size: int
     out_step: int
     phases: list[Segment]  # as if the input had no end
+
+    def band(self, segment: Segment) -> tuple[float, float]:
+        whole, part = self.phases[0].positions, segment.positions
+        return (part.start - whole.start) / len(whole), (part.stop - whole.start) / len(whole)
 
     def segments(self) -> list[Segment]:
         """The phases, cut wherever a row or a term enters or leaves its tensor."""
@@ -113,12 +118,13 @@ def link(
     inputs: tuple[Locator, Locator],
     outputs: tuple[Locator, Locator],
     cells: Array,
+    band: tuple[float, float] = (0, 1),
 ) -> Link:
     def pairs(ys: Shifts, xs: Shifts, locate: tuple[Locator, Locator]) -> Array:
         offsets = [(ty * kernel_width + tx, locate[0](y) + locate[1](x)) for ty, y in ys for tx, x in xs]
         return np.array(offsets, np.int64).reshape(-1, 2)
 
-    return Link(pairs(down.rows, across.rows, outputs), pairs(down.terms, across.terms, inputs), cells)
+    return Link(pairs(down.rows, across.rows, outputs), pairs(down.terms, across.terms, inputs), cells, band)
 
 
 def exact_links(y: Sweep, x: Sweep, in_cell: int, out_cell: int, within: Array) -> list[Link]:
@@ -129,5 +135,7 @@ def exact_links(y: Sweep, x: Sweep, in_cell: int, out_cell: int, within: Array) 
     links = []
     for down in y.segments():
         starts = steps(down.positions, y.in_step * in_row, y.out_step * out_row)
-        links += [link(down, across, x.kernel, inputs, outputs, outer(starts, run)) for across, run in runs]
+        for across, run in runs:
+            band = y.band(down) if len(y.phases[0].positions) > 1 else x.band(across)
+            links.append(link(down, across, x.kernel, inputs, outputs, outer(starts, run), band))
     return links

@@ -36,16 +36,18 @@ def _strides(layout: Layout, tensor: Tensor, loop: Loop) -> list[int]:
     return [0] * (len(loop.shape) - len(own)) + own + [int(tensor.batched)]
 
 
-def _tiling(sizes: list[int], strides: list[list[int]], code: Code, vector: int, parts: int) -> dict[str, int]:
+def _tiling(
+    sizes: list[int], strides: list[list[int]], code: Code, vector: int, parts: int, by_region: bool
+) -> dict[str, int]:
     """Tiles as large as the first-level cache allows, since each costs a hundred cycles or so to set up."""
-    run = -(-sizes[-1] // vector)
-    short = run <= 8 or (run <= 32 and sizes[-1] % vector > 0)
+    run = -(-sizes[-1] // (vector * parts if by_region else vector))
+    short = not by_region and (run <= 8 or (run <= 32 and sizes[-1] % vector > 0))
     streams = code.temporaries + sum(bool(s[-1] or (short and s[-2])) for s in strides)
     room = lib.MAP_SPACE // (len(strides) + code.temporaries + 1) - 2
     vectors = max(32, min(room, L1_WORDS // vector // max(1, streams), math.prod(sizes) // vector // parts))
     if short:
         return {"tile_rows": vectors // run, "tile_vectors": vectors}
-    return {"tile_rows": 0, "tile_vectors": max(4, -(-run // -(-run // vectors)))}
+    return {"by_region": by_region, "tile_vectors": max(4, -(-run // -(-run // vectors)))}
 
 
 def add_loop(layout: Layout, loop: Loop, code: Code, checked: set[Tensor]) -> None:
@@ -53,12 +55,16 @@ def add_loop(layout: Layout, loop: Loop, code: Code, checked: set[Tensor]) -> No
     builder = layout.builder
     tensors = [*loop.loads, *loop.outputs]
     lanes = builder.lanes if loop.batched else 1
-    sizes, strides = merge_loops([*loop.shape, lanes], [_strides(layout, tensor, loop) for tensor in tensors])
-    if any(stride[-1] > 1 for stride in strides):  # the kernel's innermost loop takes neighbours
-        sizes, strides = [*sizes, 1], [[*stride, 1] for stride in strides]
     batch_sums = [y for y in code.reductions if loop.batched and not y.batched]
     # Parts of a sum over the batch have copies of their own to add to; those of other reductions would collide.
     parts = builder.parts(loop_cycles(loop, code, lanes, builder.isa.lanes)) if batch_sums or not code.reductions else 1
+    sizes, strides = merge_loops([*loop.shape, lanes], [_strides(layout, tensor, loop) for tensor in tensors])
+    if any(stride[-1] > 1 for stride in strides):  # the kernel's innermost loop takes neighbours
+        sizes, strides = [*sizes, 1], [[*stride, 1] for stride in strides]
+    plane = math.prod(loop.shape[1:]) * lanes
+    by_region = parts > 1 and len(loop.shape) > 1 and sizes[-1] % plane == 0 and builder.by_region(plane)
+    if by_region and sizes[-1] > plane:  # channels were merged into the run
+        sizes, strides = [*sizes[:-1], sizes[-1] // plane, plane], [[*s[:-1], s[-1] * plane, s[-1]] for s in strides]
     operands = []
     for position, (tensor, stride) in enumerate(zip(tensors, strides, strict=True)):
         planes, writes = layout.planes(tensor), position >= len(loop.loads)
@@ -85,7 +91,7 @@ def add_loop(layout: Layout, loop: Loop, code: Code, checked: set[Tensor]) -> No
         "constant_count": len(code.constants),
         "temporary_count": code.temporaries,
         "length": len(instructions),
-        **_tiling(sizes, strides, code, builder.isa.lanes, parts),
+        **_tiling(sizes, strides, code, builder.isa.lanes, parts, by_region),
         "batched": loop.batched,
         "over_blocks": bool(batch_sums),
     }

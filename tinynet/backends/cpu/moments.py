@@ -12,11 +12,12 @@ MOMENTS = (channel_mean, channel_variance)
 def add_moments(layout: Layout, x: Tensor, wanted: list[Tensor]) -> None:
     """`wanted` is the mean of `x`, its variance, or both."""
     builder, planes = layout.builder, layout.planes(x)
-    copy = padded(2 * lib.MOMENT_DOUBLES * planes.channels)
-    gathered = builder.allocate(copy * builder.teams, batched=False)
-    sizes = {"channels": planes.channels, "count": planes.cells * planes.lanes, "from_stride": planes.stride}
-    fields = {"from": builder.ref(planes.place), "gathered": builder.ref(gathered, writes=True, team=copy)}
-    builder.call(lib.KERNEL_MOMENTS, "Moments", fields | sizes, builder.parts(3 * planes.words / builder.isa.lanes))
+    count, parts = planes.cells * planes.lanes, builder.parts(3 * planes.words / builder.isa.lanes)
+    copy, regions = padded(2 * lib.MOMENT_DOUBLES * planes.channels), parts if builder.by_region(count) else 1
+    gathered = builder.allocate(copy * regions * builder.teams, batched=False)
+    sizes = {"channels": planes.channels, "count": count, "from_stride": planes.stride, "regions": regions}
+    own = builder.ref(gathered, writes=True, team=copy * regions, part=copy if regions > 1 else 0)
+    builder.call(lib.KERNEL_MOMENTS, "Moments", {"from": builder.ref(planes.place), "gathered": own} | sizes, parts)
     places = {y.op: layout.place(y) for y in wanted}
     mean, variance = (places.get(op) or builder.allocate(planes.channels, batched=False) for op in MOMENTS)
     fields = {
@@ -24,4 +25,4 @@ def add_moments(layout: Layout, x: Tensor, wanted: list[Tensor]) -> None:
         "mean": builder.ref(mean, writes=True),
         "variance": builder.ref(variance, writes=True),
     }
-    builder.call(lib.KERNEL_MERGE, "Moments", fields | sizes | {"team_stride": copy // 2}, 1, builder.stage + 1)
+    builder.call(lib.KERNEL_MERGE, "Moments", fields | sizes | {"copy_stride": copy // 2}, 1, builder.stage + 1)

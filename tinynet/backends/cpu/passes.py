@@ -24,10 +24,26 @@ def _checkable(x: Tensor) -> Tensor:
     return sum_(x * 0.0, batch=True) if x.batched and storage(x).op is not input_ else x
 
 
-def _as_dense(node: Tensor) -> Tensor:
-    """A convolution whose one window is the whole image is a dense layer, which has longer lists."""
+def _pooling_weight(node: Tensor) -> float | None:
+    """The one weight of a gather or scatter that is plain pooling of each channel."""
+    geometry, (_, weight, *bias) = node.attrs["geometry"], node.inputs
+    if bias or weight.op is not constant or not geometry.groups == geometry.wide_channels == geometry.narrow_channels:
+        return None
+    first = float(weight.attrs["value"].flat[0])
+    return first if _is_filled(weight, first) and not geometry.table else None
+
+
+def _without_windows(node: Tensor) -> Tensor:
+    """A convolution whose one window is the whole image is a dense layer or a sum, which both run faster."""
     old = node.attrs["geometry"]
     whole = all(axis._replace(stride=1) == Axis(axis.wide, 1, axis.wide) for axis in old.axes)
+    if old.axes and whole and node.op is not weight_gradient and (weight := _pooling_weight(node)) is not None:
+        x = node.inputs[0]
+        return (
+            sum_(x, axis=range(1, len(x.shape)), keepdims=True) * weight
+            if node.op is gather
+            else broadcast_like(x * weight, node)
+        )
     if not old.axes or not whole or old.groups > 1 or old.table or node.inputs[0].dtype == "int8":
         return node
     new = Geometry((), math.prod(old.wide_shape), old.narrow_channels)
@@ -82,4 +98,6 @@ def _fuse_epilogues(program: Program, words: Words) -> Program:
 
 def prepare(program: Program, words: Words) -> Program:
     program = dataclasses.replace(program, checked=tuple(map(_checkable, program.checked)))
-    return _fuse_epilogues(program.lower(MOMENTS, dict.fromkeys((gather, scatter, weight_gradient), _as_dense)), words)
+    return _fuse_epilogues(
+        program.lower(MOMENTS, dict.fromkeys((gather, scatter, weight_gradient), _without_windows)), words
+    )

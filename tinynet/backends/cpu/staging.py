@@ -67,6 +67,7 @@ class Side(NamedTuple):
             "columns": self.columns,
             "fill": fill,
             "back": back,
+            "by_region": builder.by_region(self.phase_stride) and self.rows.length >= builder.members,
         }
         builder.call(
             lib.KERNEL_PHASES, "Phases", fields, builder.parts(planes.channels * self.cycles(builder.isa.lanes))

@@ -4,11 +4,13 @@ Either both sides are vectors of samples or pixels, whose lanes are added up at 
 channels across the lanes, which costs a transposition but loads far less.
 """
 
+from typing import NamedTuple
+
 from tinynet._cpu import lib
 from tinynet.backends.cpu.builder import Builder, Place, padded
 from tinynet.backends.cpu.connection import Choice, Connection
 from tinynet.backends.cpu.isa import Isa
-from tinynet.backends.cpu.jobs import L1_WORDS, Jobs, best_tile
+from tinynet.backends.cpu.jobs import L1_WORDS, Jobs, best_tile, by_groups
 from tinynet.backends.cpu.layout import Layout, Planes
 from tinynet.backends.cpu.links import Link, exact_links, outer, steps, sweep
 from tinynet.backends.cpu.loops import combine
@@ -16,9 +18,15 @@ from tinynet.backends.cpu.moves import clear, copy_cycles
 from tinynet.backends.cpu.packing import Packing
 from tinynet.backends.cpu.staging import Staging
 from tinynet.graph.geometry import Axis
-from tinynet.graph.tensor import Tensor
+from tinynet.graph.tensor import Array, Tensor
 
 _MOST_TERMS = 2**17  # listed one by one when channels go across the lanes
+
+
+class _Work(NamedTuple):
+    rows: Array
+    terms: Array
+    band: tuple[float, float] = (0, 1)
 
 
 def _is_matrix(c: Connection) -> bool:
@@ -49,13 +57,39 @@ def choose(c: Connection, isa: Isa, lanes: int) -> Choice:
     )
 
 
-def _start(builder: Builder, total: Place, words: int, covered_once: bool) -> int:
-    """Give each team a copy of the sum; unless the first jobs write all of it, that starts from zeros."""
-    total.buffer.size = padded(words) * builder.teams
-    if covered_once:
-        return int(lib.START_RESULT_AFTER_FIRST_BLOCK)
-    clear(builder, total, words, team=padded(words), first_block_only=True)
-    return int(lib.START_RESULT)
+class _Sum:
+    """Where a weight gradient is gathered: a copy for each team or, if members share out the image, for each of them."""
+
+    def __init__(self, builder: Builder, c: Connection, place: Place, words: int, cycles: float) -> None:
+        self.builder, self.place, self.words, self.groups = builder, place, words, c.groups
+        values = c.groups * (c.inputs + c.outputs) * c.cells * builder.lanes
+        self.parts = builder.parts(cycles)
+        self.by_region = self.parts > 1 and builder.by_region(c.cells * builder.lanes) and words * self.parts < values
+        self.copies = self.parts if self.by_region else 1
+        place.buffer.size = padded(words) * self.copies * builder.teams
+
+    def jobs(self, form: int, split: int) -> Jobs:
+        """Unless members have a copy each, they must own the same weights in every job, and share out those."""
+        return Jobs(
+            self.builder, form, lib.SPLIT_TERMS if self.by_region else by_groups(self.builder, self.groups, split)
+        )
+
+    def start(self, covered: bool) -> int:
+        """How the first job begins; `covered` says that it writes every weight."""
+        if covered and not self.by_region:
+            return int(lib.START_RESULT_AFTER_FIRST_BLOCK)
+        words = padded(self.words) * self.copies
+        clear(self.builder, self.place, words, team=words, first_block_only=True)
+        return int(lib.START_RESULT)
+
+    def call(self, jobs: Jobs, a: Place, a_group: int, b: Place, b_group: int) -> None:
+        builder, copy = self.builder, padded(self.words)
+        c = builder.ref(self.place, writes=True, team=copy * self.copies, part=copy if self.by_region else 0)
+        strides = {"a_group": a_group, "b_group": b_group, "c_group": self.words // self.groups}
+        jobs.call({"a": builder.ref(a), "b": builder.ref(b), "c": c} | strides, self.groups, parts=self.parts)
+
+    def combine(self, *, check: bool) -> None:
+        combine(self.builder, self.place, self.words, self.copies, check=check, stage=self.builder.stage + 1)
 
 
 def _covers(c: Connection, links: list[Link]) -> bool:
@@ -66,99 +100,82 @@ def _largest_first(links: list[Link]) -> list[Link]:
     return sorted(links, key=lambda link: (-len(link.terms), -len(link.cells)))
 
 
-def _dots(builder: Builder, c: Connection, links: list[Link], wide: Planes, narrow: Planes, total: Place) -> None:
-    jobs, words = Jobs(builder, lib.FORM_DOT), c.groups * c.group_stride
-    links = _largest_first(links)
-    start = _start(builder, total, words, _covers(c, links))
-    # Parts must own the same weights in every job: the same tiles of rows, or of columns if those never change.
-    by_columns = len(links) == 1 and c.inputs * c.taps > c.outputs
-    for number, (outputs, inputs) in enumerate(c.channel_sets()):
+def _dots(c: Connection, links: list[Link], wide: Planes, narrow: Planes, total: _Sum) -> None:
+    links, sets = _largest_first(links), c.channel_sets()
+    by_columns = len(links) == 1 and c.inputs * c.taps > c.outputs  # columns change from link to link
+    jobs = total.jobs(lib.FORM_DOT, lib.SPLIT_COLUMNS if by_columns else lib.SPLIT_ROWS)
+    start = total.start(_covers(c, links))
+    for number, (outputs, inputs) in enumerate(sets):
         rows = steps(outputs, narrow.stride, c.out_stride, 0)
         _, tile = jobs.tile(len(outputs), max(1, len(inputs) * len(links[0].terms)), len(links[0].cells))
+        run = L1_WORDS // (tile[1] * total.builder.isa.lanes) if len(outputs) > tile[0] else 512
         for link in links:
             columns = outer(steps(inputs, wide.stride, c.in_stride, 0), link.term_lines())
-            run = L1_WORDS // (tile[1] * builder.isa.lanes) if len(outputs) > tile[0] else 512
-            jobs.add(rows, columns, link.cells[:, ::-1], start, run=run, tile=tile, rotation=number)
+            band = link.band if total.by_region else (number / len(sets), (number + 1) / len(sets))
+            jobs.add(rows, columns, link.cells[:, ::-1], start, run=run, tile=tile, band=band)
             start = lib.START_RESULT
-    fields = {
-        "a": builder.ref(narrow.place),
-        "b": builder.ref(wide.place),
-        "c": builder.ref(total, writes=True, team=padded(words)),
-    }
-    fields_of_groups = {
-        "a_group": c.outputs * narrow.stride,
-        "b_group": c.inputs * wide.stride,
-        "c_group": c.group_stride,
-    }
-    jobs.call(fields | fields_of_groups, lib.SPLIT_COLUMNS if by_columns else lib.SPLIT_ROWS, c.groups)
+    total.call(jobs, narrow.place, c.outputs * narrow.stride, wide.place, c.inputs * wide.stride)
 
 
 def _outer_products(
-    builder: Builder, c: Connection, wide: Planes, narrow: Planes, total: Place
-) -> tuple[Place, int, Packing | None]:
-    """Returns where the teams' sums go, their size, and how they are packed if not as weights are."""
-    vector, lanes, jobs = builder.isa.lanes, builder.lanes, Jobs(builder, lib.FORM_SCALED)
-    features = c.inputs * c.taps
+    total: _Sum, scalars: Planes, vectors: Place, operand: Packing, column_stride: int, work: list[_Work], covered: bool
+) -> None:
+    builder = total.builder
+    packed = operand.packed(builder, vectors, builder.stage)
+    jobs = total.jobs(lib.FORM_SCALED, lib.SPLIT_ROWS if len(work) == 1 else lib.SPLIT_COLUMNS)
+    start, columns = total.start(covered), steps(operand.vectors, operand.vector_words, column_stride, 0)
+    _, tile = jobs.tile(max(1, len(work[0].rows)), len(columns), len(work[0].terms))
+    run = L1_WORDS // (tile[1] * builder.isa.lanes)
+    for rows, terms, band in work:
+        jobs.add(rows, columns, terms, start, run=run, tile=tile, band=band if total.by_region else (0, 1))
+        start = lib.START_RESULT
+    total.call(jobs, scalars.place, scalars.words // operand.groups, packed, operand.group_words)
+
+
+def _across_channels(
+    builder: Builder, c: Connection, wide: Planes, narrow: Planes, place: Place, cycles: float
+) -> tuple[_Sum, Packing | None]:
+    """Also returns how the sum is packed, if not as the weights are."""
+    vector, lanes, features = builder.isa.lanes, builder.lanes, c.inputs * c.taps
     samples = steps(lanes, 1, vector)
     if _is_matrix(c):  # inputs go across the lanes, as they do in the weights
-        scalars, packed = narrow, wide
         operand = Packing(c.groups, features * lanes, features, lanes, [(lanes, 1)], vector)
         result = Packing(c.groups, c.group_stride, features, 1, [(c.outputs, features)], vector)
-        as_weights = features % vector == 0
-        row_stride, column_stride = (features, vector) if as_weights else (vector, result.vector_words)
-        work, covered = [(steps(c.outputs, narrow.stride, row_stride, 0), samples)], True
+        if features % vector == 0:
+            total = _Sum(builder, c, place, c.groups * c.group_stride, cycles)
+            work = [_Work(steps(c.outputs, narrow.stride, features, 0), samples)]
+            _outer_products(total, narrow, wide.place, operand, vector, work, True)
+            return total, None
+        scalars, vectors, covered = narrow, wide, True
+        work = [_Work(steps(c.outputs, narrow.stride, vector, 0), samples)]
     else:
-        scalars, packed, as_weights = wide, narrow, False
         operand = Packing(c.groups, c.outputs * narrow.stride, c.outputs, narrow.stride, [(c.cells * lanes, 1)], vector)
         result = Packing(c.groups, c.group_stride, c.outputs, c.out_stride, [(features, 1)], vector)
         links = _largest_first(exact_links(c.y, c.x, lanes, lanes * vector, samples))
-        channels, column_stride = steps(c.inputs, wide.stride, c.taps * vector, 0), result.vector_words
-        work = [(outer(channels, link.term_lines(vector)), link.cells) for link in links]
-        covered = _covers(c, links)
-    vectors = operand.packed(builder, packed.place, builder.stage)
-    words = c.groups * c.group_stride if as_weights else result.words
-    sums = total if as_weights else builder.allocate(words, batched=False)
-    start = _start(builder, sums, words, covered)
-    columns = steps(operand.vectors, operand.vector_words, column_stride, 0)
-    _, tile = jobs.tile(max(1, len(work[0][0])), len(columns), len(work[0][1]))
-    for rows, terms in work:
-        jobs.add(rows, columns, terms, start, run=L1_WORDS // (tile[1] * vector), tile=tile, rotation=0)
-        start = lib.START_RESULT
-    fields = {
-        "a": builder.ref(scalars.place),
-        "b": builder.ref(vectors),
-        "c": builder.ref(sums, writes=True, team=padded(words)),
-    }
-    fields_of_groups = {
-        "a_group": scalars.words // c.groups,
-        "b_group": operand.group_words,
-        "c_group": words // c.groups,
-    }
-    jobs.call(fields | fields_of_groups, lib.SPLIT_ROWS if len(work) == 1 else lib.SPLIT_COLUMNS, c.groups)
-    return sums, words, None if as_weights else result
+        channels = steps(c.inputs, wide.stride, c.taps * vector, 0)
+        scalars, vectors, covered = wide, narrow, _covers(c, links)
+        work = [_Work(outer(channels, link.term_lines(vector)), link.cells, link.band) for link in links]
+    total = _Sum(builder, c, builder.allocate(result.words, batched=False), result.words, cycles)
+    _outer_products(total, scalars, vectors.place, operand, result.vector_words, work, covered)
+    return total, result
 
 
 def add_weight_gradient(layout: Layout, node: Tensor, c: Connection, checked: set[Tensor]) -> None:
-    builder, vector = layout.builder, layout.builder.isa.lanes
+    builder, vector, place = layout.builder, layout.builder.isa.lanes, layout.place(node)
     wide, narrow = map(layout.planes, node.inputs)
-    total = sums = layout.place(node)
-    words, packing = node.size, None
-    if choose(c, builder.isa, builder.lanes).across_channels:
-        sums, words, packing = _outer_products(builder, c, wide, narrow, total)
-    elif builder.lanes > 1:
-        _dots(builder, c, c.sample_links(builder.lanes, vector), wide, narrow, total)
+    cycles, across_channels = choose(c, builder.isa, builder.lanes)
+    if across_channels:
+        total, packing = _across_channels(builder, c, wide, narrow, place, cycles)
     else:
-        staging = Staging(c.y, c.x, vector, disjoint=True)
-        _dots(
-            builder,
-            c,
-            staging.links(),
-            staging.inputs.staged(builder, wide),
-            staging.outputs.staged(builder, narrow),
-            total,
-        )
-    combine(builder, sums, words, 1, check=node in checked and not packing, stage=builder.stage + 1)
+        total, packing = _Sum(builder, c, place, node.size, cycles), None
+        if builder.lanes > 1:
+            _dots(c, c.sample_links(builder.lanes, vector), wide, narrow, total)
+        else:
+            staging = Staging(c.y, c.x, vector, disjoint=True)
+            wide, narrow = staging.inputs.staged(builder, wide), staging.outputs.staged(builder, narrow)
+            _dots(c, staging.links(), wide, narrow, total)
+    total.combine(check=node in checked and not packing)
     if packing:
-        packing.move(builder, total, sums, back=True, stage=builder.stage + 1)
+        packing.move(builder, place, total.place, back=True, stage=builder.stage + 1)
     else:
         checked.discard(node)

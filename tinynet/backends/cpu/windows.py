@@ -19,7 +19,9 @@ FORMS = {
 
 
 def add_window(layout: Layout, node: Tensor, c: Connection) -> None:
-    builder, jobs = layout.builder, Jobs(layout.builder, FORMS[node.op])
+    builder = layout.builder
+    by_region = builder.by_region(c.cells * builder.lanes)
+    jobs = Jobs(builder, FORMS[node.op], lib.SPLIT_COLUMNS if by_region else lib.SPLIT_GROUPS)
     (x, *taps), y = map(layout.planes, node.inputs), layout.planes(node)
     staging, target = None, y
     if builder.lanes > 1:
@@ -30,7 +32,7 @@ def add_window(layout: Layout, node: Tensor, c: Connection) -> None:
         taps = [(staging.outputs if node.op is window_pick else staging.inputs).staged(builder, t) for t in taps]
         links, target = staging.links(), staging.outputs.scratch(builder, y)
     for link in links:
-        jobs.add(link.row_lines(), link.cell_lines(), link.terms, lib.START_ZERO)
+        jobs.add(link.row_lines(), link.cell_lines(), link.terms, lib.START_ZERO, band=link.band)
     fields = {
         "b": builder.ref(x.place),
         "b_group": x.stride,
@@ -39,6 +41,6 @@ def add_window(layout: Layout, node: Tensor, c: Connection) -> None:
     }
     if taps:
         fields |= {"a": builder.ref(taps[0].place), "a_group": taps[0].stride}
-    jobs.call(fields, lib.SPLIT_COLUMNS, c.groups)
+    jobs.call(fields, c.groups)
     if staging:
         staging.outputs.move(builder, y, target, back=True)
