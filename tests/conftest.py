@@ -1,5 +1,6 @@
 """The back ends under test. `pytest -k avx2` selects one."""
 
+import dataclasses
 import os
 import platform
 
@@ -50,3 +51,13 @@ def gpu():
     backend = named("vulkan")
     yield backend
     backend.device.instance.report()
+
+
+@pytest.fixture
+def limit(gpu, monkeypatch):
+    """Changes what the Vulkan device is taken to allow."""
+
+    def change(**limits):
+        monkeypatch.setattr(gpu.device, "limits", dataclasses.replace(gpu.device.limits, **limits))
+
+    return change

@@ -41,6 +41,7 @@ SETTING(int, FACTORS); // their slot
 SETTING(int, FACTOR_PER_GROUP);
 SETTING(int, FACTOR_PER_N);
 SETTING(int, FACTOR_PER_K0);
+SETTING(int, FACTOR_PER_TAP);
 SETTING(int, Y_TAPS); // the factors of one n and k0 are Y_TAPS x X_TAPS
 SETTING(int, X_TAPS);
 
@@ -91,10 +92,14 @@ const int TILE_M = TILE_0 * TILE_1 * TILE_2, TILE = TILE_M * TILE_N;
 const int PATCH_HEIGHT = (TILE_1 - 1) * Y_PER_M + (STEP_1 - 1) * Y_PER_K + 1;
 const int PATCH_LOADS = PARTS(SKEW + (TILE_2 - 1) * X_PER_M + (STEP_2 - 1) * X_PER_K + 1, IMAGE_WORDS);
 const int PATCH_WIDTH = PATCH_LOADS * IMAGE_WORDS;
-const int BLOCK = TILE * LANES_M * LANES_N; // the outputs of a workgroup
-const int PITCH = BLOCK | (K_FIRST ? 1 : 0); // odd, to spread neighbouring lanes over the banks
+const int TEAMS = LANES_M * LANES_N, BLOCK = TILE * TEAMS; // a team's lanes share a tile; BLOCK is all outputs
 
-shared uint sums[PITCH * LANES_K];
+// Shared memory has a row for each output of a tile, in which a thread's place follows its number. The padding gives
+// neighbouring threads different banks, also when they read in the order of the output.
+const int PER_TEAM = K_FIRST ? LANES_K + 1 : 1, PER_LANE = K_FIRST ? 1 : TEAMS, SPAN = THREADS + (K_FIRST ? TEAMS : 0);
+const int NEIGHBOURS = LANES_M * TILE_2 < 32 * OUT_WORDS ? LANES_M : 32 * OUT_WORDS / TILE_2;
+const int PITCH = SPAN + (PER_TEAM * NEIGHBOURS - SPAN & 31);
+shared uint sums[LANES_K > 1 ? TILE * PITCH : 1];
 
 struct Tile {
     ivec3 m; // its first; m.x is m0
@@ -140,7 +145,7 @@ uint tile_sums[TILE];
 void add_step(Tile tile, ivec2 y_origin, ivec2 x_origin, ivec3 k) {
     const int y_tap_step = TRANSPOSED ? -Y_TAP_STEP : 1, x_tap_step = TRANSPOSED ? -X_TAP_STEP : 1;
     int y_tap = y_origin.y + k.y * y_tap_step, x_tap = x_origin.y + k.z * x_tap_step;
-    int first_factor = tile.group * FACTOR_PER_GROUP + k.x * FACTOR_PER_K0 + y_tap * X_TAPS + x_tap;
+    int first_factor = tile.group * FACTOR_PER_GROUP + k.x * FACTOR_PER_K0 + (y_tap * X_TAPS + x_tap) * FACTOR_PER_TAP;
     uint factors[TILE_N * STEP];
     bool counts[STEP];
     [[unroll]] for (int i = 0; i < TILE_N * STEP; i++) {
@@ -151,7 +156,7 @@ void add_step(Tile tile, ivec2 y_origin, ivec2 x_origin, ivec3 k) {
         counts[i % STEP] = valid;
         valid = valid && (N % TILE_N == 0 || tile.n + n < N);
         int index = first_factor + tile.n * FACTOR_PER_N;
-        int offset = n * FACTOR_PER_N + s.x * FACTOR_PER_K0 + s.y * y_tap_step * X_TAPS + s.z * x_tap_step;
+        int offset = n * FACTOR_PER_N + s.x * FACTOR_PER_K0 + (s.y * y_tap_step * X_TAPS + s.z * x_tap_step) * FACTOR_PER_TAP;
         if (!QUADS_ALONG_K && !QUADS_ALONG_N) {
             factors[i] = valid ? load(FACTORS, index + offset) : 0u;
         } else if ((QUADS_ALONG_K ? i : n) % 4 == 0) {
@@ -192,13 +197,68 @@ void add_step(Tile tile, ivec2 y_origin, ivec2 x_origin, ivec3 k) {
     }
 }
 
-// Where a thread's sum lies among those of the workgroup: in the order of the output, as far as may be.
-int place_of(int lane_m, int lane_n, int i) { return ((lane_n * TILE + i) / TILE_2 * LANES_M + lane_m) * TILE_2 + i % TILE_2; }
+// Gives output i of a tile, or the quad from there on, to the epilogue.
+void put(int split, int index_m, int index_n, int i, uvec4 sum) {
+    Tile tile = tile_at(index_m, index_n);
+    ivec3 t = unflattened(remainder(i, TILE_M), TILE_1, TILE_2), m = tile.m + t;
+    int n = tile.n + quotient(i, TILE_M), y = m.y * Y_STRIDE + tile.phase.x, x = m.z * X_STRIDE + tile.phase.y;
+    live = live && (TILES_M % LANES_M == 0 || index_m < TILES_M) && (TILES_N % LANES_N == 0 || index_n < TILES_N) &&
+           (N % TILE_N == 0 || n < N) && (M0 % TILE_0 == 0 || m.x < M0) &&
+           (TILES_1 * TILE_1 * Y_STRIDE == OUT_HEIGHT || y < OUT_HEIGHT) &&
+           (TILES_2 * TILE_2 * X_STRIDE == OUT_WIDTH || x < OUT_WIDTH);
+    int index = split * OUT_PER_SPLIT + tile.group * OUT_PER_GROUP + n * OUT_PER_N + m.x * OUT_PER_M0;
+    finish(live ? index + y * OUT_WIDTH + x : 0, INTEGER ? vec4(ivec4(sum)) : uintBitsToFloat(sum));
+}
 
-uint sum_of(int place, int first_lane, int lanes, int apart) {
-    uint sum = sums[first_lane * PITCH + place];
-    [[unroll]] for (int i = 1; i < lanes; i++) sum = plus(sum, sums[(first_lane + i * apart) * PITCH + place]);
+int place_of(int team, int i) {
+    return (remainder(i, OUT_WORDS) * (TILE / OUT_WORDS) + quotient(i, OUT_WORDS)) * PITCH + team * PER_TEAM;
+}
+
+// The team of a workgroup's output, and its number in that team's tile. Outputs count as they lie in memory.
+ivec2 owner_of(int output_) {
+    ivec3 across = unflattened(output_, LANES_M, TILE_2);
+    int row = across.x * TILE_2;
+    return ivec2(quotient(row, TILE) * LANES_M + across.y, remainder(row, TILE) + across.z);
+}
+
+uint sum_of(int place, int lanes, int apart) {
+    uint sum = sums[place];
+    [[unroll]] for (int i = 1; i < lanes; i++) sum = plus(sum, sums[place + i * apart * PER_LANE]);
     return sum;
+}
+
+void put_together(ivec3 block, ivec3 lane) {
+    [[unroll]] for (int i = 0; i < TILE; i++) sums[place_of(lane.y * LANES_M + lane.z, i) + lane.x * PER_LANE] = tile_sums[i];
+    barrier();
+
+    // With far more threads than outputs, each thread first adds up a part of the lanes.
+    const int CHUNK = TILE <= 8 ? 8 : TILE <= 16 ? 16 : 32, CHUNKS = LANES_K >= 4 * CHUNK ? LANES_K / CHUNK : 1;
+    if (CHUNKS > 1) {
+        [[unroll]] for (int round = 0; round < PARTS(BLOCK * CHUNKS, THREADS); round++) {
+            int i = round * THREADS + thread();
+            ivec2 owner = owner_of(remainder(i, BLOCK));
+            int place = place_of(owner.x, owner.y) + quotient(i, BLOCK) * CHUNK * PER_LANE;
+            if (i < BLOCK * CHUNKS) sums[place] = sum_of(place, CHUNK, 1);
+        }
+        barrier();
+    }
+
+    const int JOBS = BLOCK / OUT_WORDS, TURNS = PARTS(JOBS, THREADS), UNROLL = TURNS % 4 == 0 ? 4 : 2 - TURNS % 2;
+    if (thread() >= JOBS) return;
+    [[dont_unroll]] for (int turn = 0; turn < TURNS; turn += UNROLL) {
+        [[unroll]] for (int i = 0; i < UNROLL; i++) {
+            int job = (turn + i) * THREADS + thread();
+            live = TURNS == 1 || JOBS % THREADS == 0 || job < JOBS;
+            ivec2 owner = owner_of((live ? job : 0) * OUT_WORDS);
+            uvec4 sum;
+            [[unroll]] for (int j = 0; j < 4; j++) {
+                int place = place_of(owner.x, owner.y) + j * (TILE / OUT_WORDS) * PITCH;
+                sum[j] = j >= OUT_WORDS ? sum.x : sum_of(place, CHUNKS > 1 ? CHUNKS : LANES_K, CHUNKS > 1 ? CHUNK : 1);
+            }
+            int index_m = block.y * LANES_M + remainder(owner.x, LANES_M);
+            put(block.x, index_m, block.z * LANES_N + quotient(owner.x, LANES_M), owner.y, sum);
+        }
+    }
 }
 
 void main() {
@@ -211,46 +271,19 @@ void main() {
     ivec2 x_origin = origin(tile.phase.y, X_OFFSET, X_STRIDE, X_DILATION, X_TAP_STEP, X_TAPS, K2);
 
     [[unroll]] for (int i = 0; i < TILE; i++) tile_sums[i] = 0u;
-    for (int round = 0; round < ROUNDS; round++) {
+    [[dont_unroll]] for (int round = 0; round < ROUNDS; round++) { // or the code outgrows the instruction cache
         int step = (block.x * ROUNDS + round) * LANES_K + lane.x;
         if (SPLITS * ROUNDS * LANES_K != STEPS && step >= STEPS) break;
         add_step(tile, y_origin, x_origin, unflattened(step, STEPS_1, STEPS_2) * ivec3(STEP_0, STEP_1, STEP_2));
     }
-    [[unroll]] for (int i = 0; i < TILE; i++) sums[lane.x * PITCH + place_of(lane.z, lane.y, i)] = tile_sums[i];
-    barrier();
-
-    // With more threads than outputs, each thread first adds up a part of the lanes.
-    const int CHUNK = TILE <= 8 ? 8 : TILE <= 16 ? 16 : 32, CHUNKS = LANES_K >= 4 * CHUNK ? LANES_K / CHUNK : 1;
-    if (CHUNKS > 1) {
-        [[unroll]] for (int round = 0; round < PARTS(BLOCK * CHUNKS, THREADS); round++) {
-            int i = round * THREADS + thread(), place = remainder(i, BLOCK), first = quotient(i, BLOCK) * CHUNK;
-            if (i < BLOCK * CHUNKS) sums[first * PITCH + place] = sum_of(place, first, CHUNK, 1);
-        }
-        barrier();
+    if (LANES_K > 1) {
+        put_together(block, lane);
+        return;
     }
-
-    const int PLACES = BLOCK / OUT_WORDS, TURNS = PARTS(PLACES, THREADS), UNROLL = TURNS % 4 == 0 ? 4 : TURNS % 2 == 0 ? 2 : 1;
-    if (thread() >= PLACES) return;
-    [[dont_unroll]] for (int turn = 0; turn < TURNS; turn += UNROLL) {
-        [[unroll]] for (int i = 0; i < UNROLL; i++) {
-            int place = (turn + i) * THREADS + thread();
-            live = TURNS == 1 || PLACES % THREADS == 0 || place < PLACES;
-            place = (live ? place : 0) * OUT_WORDS;
-            uvec4 sum;
-            [[unroll]] for (int j = 0; j < 4; j++)
-                sum[j] = j >= OUT_WORDS ? sum.x : CHUNKS > 1 ? sum_of(place + j, 0, CHUNKS, CHUNK) : sum_of(place + j, 0, LANES_K, 1);
-
-            ivec3 across = unflattened(place, LANES_M, TILE_2), t = unflattened(across.x, TILE_0, TILE_1);
-            int index_m = block.y * LANES_M + across.y, index_n = block.z * LANES_N + quotient(t.x, TILE_N);
-            tile = tile_at(index_m, index_n);
-            int n = tile.n + remainder(t.x, TILE_N), m0 = tile.m.x + t.y;
-            int y = (tile.m.y + t.z) * Y_STRIDE + tile.phase.x, x = (tile.m.z + across.z) * X_STRIDE + tile.phase.y;
-            live = live && (TILES_M % LANES_M == 0 || index_m < TILES_M) && (TILES_N % LANES_N == 0 || index_n < TILES_N) &&
-                   (N % TILE_N == 0 || n < N) && (M0 % TILE_0 == 0 || m0 < M0) &&
-                   (TILES_1 * TILE_1 * Y_STRIDE == OUT_HEIGHT || y < OUT_HEIGHT) &&
-                   (TILES_2 * TILE_2 * X_STRIDE == OUT_WIDTH || x < OUT_WIDTH);
-            int index = block.x * OUT_PER_SPLIT + tile.group * OUT_PER_GROUP + n * OUT_PER_N + m0 * OUT_PER_M0 + y * OUT_WIDTH + x;
-            finish(live ? index : 0, INTEGER ? vec4(ivec4(sum)) : uintBitsToFloat(sum));
-        }
+    [[unroll]] for (int i = 0; i < TILE; i += OUT_WORDS) {
+        uvec4 sum;
+        [[unroll]] for (int j = 0; j < 4; j++) sum[j] = tile_sums[i + j % OUT_WORDS];
+        live = true;
+        put(block.x, block.y * LANES_M + lane.z, block.z * LANES_N + lane.y, i, sum);
     }
 }

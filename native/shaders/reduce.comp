@@ -74,7 +74,7 @@ void pass(bool in_range, int begin, int column_end, int row_end, int count, int 
     [[unroll]] for (int i = 0; i < 4; i++) totals[i] = vec4(uintBitsToFloat((maxima >> i & 1) * 0xFF800000u));
     const int columns = COLUMNS / COLUMN_WIDTH;
     const bool ragged = SPLITS * ROUNDS * UNROLL * LANES != columns;
-    for (int round = 0; round < ROUNDS; round++) {
+    [[dont_unroll]] for (int round = 0; round < ROUNDS; round++) {
         [[unroll]] for (int i = 0; i < UNROLL; i++) {
             int column = ((int(given[SPLIT].x) * ROUNDS + round) * UNROLL + i) * LANES + lane;
             live = in_range && (!ragged || uint(column) < uint(columns));

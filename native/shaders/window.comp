@@ -21,8 +21,9 @@ SETTING(int, X_DILATION);
 SETTING(int, Y_OFFSET);
 SETTING(int, X_OFFSET);
 
-const ivec2 WIDE = ivec2(X_WIDE, Y_WIDE), NARROW = ivec2(X_NARROW, Y_NARROW), KERNEL = ivec2(X_KERNEL, Y_KERNEL);
-const ivec2 STRIDE = ivec2(X_STRIDE, Y_STRIDE), DILATION = ivec2(X_DILATION, Y_DILATION), OFFSET = ivec2(X_OFFSET, Y_OFFSET);
+// Not const: some tools cannot fold operations on vectors of specialization constants.
+ivec2 WIDE = ivec2(X_WIDE, Y_WIDE), NARROW = ivec2(X_NARROW, Y_NARROW), KERNEL = ivec2(X_KERNEL, Y_KERNEL);
+ivec2 STRIDE = ivec2(X_STRIDE, Y_STRIDE), DILATION = ivec2(X_DILATION, Y_DILATION), OFFSET = ivec2(X_OFFSET, Y_OFFSET);
 
 float at(int slot, int plane, ivec2 cell, ivec2 size) { return uintBitsToFloat(load(slot, (plane * size.y + cell.y) * size.x + cell.x)); }
 
@@ -32,7 +33,7 @@ float tap_value(int plane, ivec2 window, int tap, float outside) {
 }
 
 float placed(int plane, ivec2 cell) {
-    const ivec2 windows = ((KERNEL - 1) * DILATION + STRIDE) / STRIDE; // the most that cover one cell
+    ivec2 windows = ((KERNEL - 1) * DILATION + STRIDE) / STRIDE; // the most that cover one cell
     float sum = 0.0;
     for (int i = 0; i < windows.x * windows.y; i++) {
         ivec2 window = (cell + OFFSET) / STRIDE - ivec2(remainder(i, windows.x), quotient(i, windows.x));

@@ -41,6 +41,7 @@ class Contraction(NamedTuple):
     factor: tuple[int, int, int]  # per group, n and k0
     out: tuple[int, int, int]  # per group, n and m0
     transposed: bool = False
+    per_tap: int = 1  # the factors' stride
     swapped: bool = False  # whether the op's second input is the image
 
     def start(self, side: Side) -> int:
@@ -86,7 +87,10 @@ def _side(node: Tensor, a: Axis) -> Side:
 
 
 def contraction(node: Tensor, batch: int) -> Contraction:
-    """With a "splits" setting, each sample's output is that many partial sums, one after the other."""
+    """With a "splits" setting, each sample's output is that many partial sums, one after the other.
+
+    With "packed", a deconvolution's weights are (inputs, taps, outputs of the group).
+    """
     geometry, splits = _simplified(node.attrs["geometry"]), node.attrs.get("splits", 1)
     if not geometry.axes:
         return _dense(node, geometry.wide_channels, geometry.narrow_channels, batch, splits)
@@ -100,4 +104,6 @@ def contraction(node: Tensor, batch: int) -> Contraction:
     k0, n = (narrow, wide) if transposed else (wide, narrow)
     image, out = (k0 * cells, groups * k0 * cells, cells), (n * outs, outs, groups * n * outs * splits)
     factor = (n * k0 * taps, taps, n * taps) if transposed else (n * k0 * taps, k0 * taps, taps)
+    if node.attrs.get("packed"):
+        return Contraction(groups, n, batch, k0, y, x, image, (n * k0 * taps, 1, n * taps), out, transposed, n)
     return Contraction(groups, n, batch, k0, y, x, image, factor, out, transposed)

@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from tinynet.backends.vulkan.instance import Adapter, Instance, binding, check, 
 T = TypeVar("T")
 
 MIN_BUFFERS = 14  # a fused loop's operands, and the flags of the checks
+_IMPORTS = "VK_EXT_external_memory_host"
+_POLLING = 2e-3  # seconds; waking from a sleep would double the time of a small prediction
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,14 @@ class Limits:
     alignment: int
     allocation: int
     heap: int
+    importing: int  # the alignment of ordinary host memory that the device can use; 0 if it cannot
     units: int  # a guess at the number of multiprocessors, which Vulkan 1.1 does not tell; 1 for software
 
 
-def _limits(adapter: Adapter) -> Limits:
+def _limits(adapter: Adapter, imports: bool) -> Limits:
     vk = binding()
-    more = vk.VkPhysicalDeviceMaintenance3Properties()
+    host = vk.VkPhysicalDeviceExternalMemoryHostPropertiesEXT()
+    more = vk.VkPhysicalDeviceMaintenance3Properties(pNext=host if imports else None)
     properties = vk.VkPhysicalDeviceProperties2(pNext=more)
     vk.lib.vkGetPhysicalDeviceProperties2(adapter.handle, vk.ffi.addressof(properties))
     given, memory = properties.properties.limits, vk.vkGetPhysicalDeviceMemoryProperties(adapter.handle)
@@ -48,6 +53,7 @@ def _limits(adapter: Adapter) -> Limits:
         alignment=alignment,
         allocation=min(more.maxMemoryAllocationSize // 4, 2**31 - 2**16),  # shaders index with 31 bits
         heap=max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT) // 4,
+        importing=host.minImportedHostPointerAlignment // 4,
         units={"discrete": 128, "software": 1}.get(adapter.kind, 16),
     )
 
@@ -58,7 +64,8 @@ class Device:
     def __init__(self, instance: Instance, adapter: Adapter) -> None:
         vk = binding()
         self.vk, self.lib, self.ffi = vk, vk.lib, vk.ffi
-        self.instance, self.adapter, self.limits = instance, adapter, _limits(adapter)
+        offered = extensions(vk.lib.vkEnumerateDeviceExtensionProperties, adapter.handle)
+        self.instance, self.adapter, self.limits = instance, adapter, _limits(adapter, _IMPORTS in offered)
         self.lost = False
         self.alive = 0  # Vulkan objects made by `create`
         self._lock = threading.RLock()
@@ -71,13 +78,12 @@ class Device:
                 f"{adapter.name} lacks a compute queue, or arrays of {MIN_BUFFERS} storage buffers; "
                 "choose another device (python -m tinynet lists them)"
             )
-        self.family = computing[int(os.environ.get("XFAMILY", 0))]
-        offered = extensions(vk.lib.vkEnumerateDeviceExtensionProperties, adapter.handle)
+        self.family = computing[0]
         info = vk.VkDeviceCreateInfo(
             pQueueCreateInfos=[
                 queues := vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.family, pQueuePriorities=[1.0])
             ],
-            ppEnabledExtensionNames=list(offered & {"VK_KHR_portability_subset"}),
+            ppEnabledExtensionNames=list(offered & {"VK_KHR_portability_subset", _IMPORTS}),
             pEnabledFeatures=vk.VkPhysicalDeviceFeatures(shaderStorageBufferArrayDynamicIndexing=True),
         )
         handle = self.ffi.new("VkDevice*")
@@ -154,7 +160,13 @@ class Submitter:
     def wait(self) -> None:
         device = self.device
         if self._running and not device.lost:
-            if result := device.lib.vkWaitForFences(device.handle, 1, self._fence, True, 2**64 - 1):
+            status, fence, handle = device.lib.vkGetFenceStatus, self._fence[0], device.handle
+            patience = time.perf_counter() + _POLLING * (device.limits.units > 1)
+            while (result := status(handle, fence)) > 0:
+                if time.perf_counter() > patience:
+                    result = device.lib.vkWaitForFences(handle, 1, self._fence, True, 2**64 - 1)
+                    break
+            if result:
                 device.check(result, "waiting for work")
             self._running = ()
             device.instance.report()

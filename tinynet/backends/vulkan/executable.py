@@ -1,8 +1,8 @@
 """Running a program: choosing plans and windows, and keeping two submits in flight."""
 
-from collections import deque
+import math
+import os
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from tinynet.backends.base import DEFAULT_BATCH, Data, Executable, NonFiniteErro
 from tinynet.backends.vulkan.contraction import CONTRACTIONS
 from tinynet.backends.vulkan.device import Device
 from tinynet.backends.vulkan.kernels import FLAGS, power_of_two
+from tinynet.backends.vulkan.lending import Lender
 from tinynet.backends.vulkan.memory import Region, regions
 from tinynet.backends.vulkan.plan import Plan
 from tinynet.backends.vulkan.state import Mirrors, Staging
@@ -21,31 +22,30 @@ from tinynet.graph.tensor import Array
 from tinynet.graph.variable import Variable
 
 _PLANS = 12
-_MAX_STEPS = 64  # in one submit
-_WINDOW_WORDS, _RESIDENT_WINDOW_WORDS = 2**20, 2**24
+_SUBMIT_DISPATCHES = 2**11  # enough to hide the cost of a submit, yet quick to record
+_PIECE_WORDS, _RESIDENT_WORDS = 2**19, 2**24  # of inputs and outputs
 _SUBMIT_WORK = 2**28  # multiply-adds for each multiprocessor: milliseconds, so far from any driver's watchdog
 _BATCH_WORDS = 2**24  # in the largest tensor, where the batch size is ours to choose
 _MAX_BATCH = 4096
 
 
-class _Job(NamedTuple):
-    window: Window
-    start: int  # among the rows of the run
-    count: int
+def _power_of_two_within(size: int) -> int:
+    return 1 << max(size, 1).bit_length() - 1
 
 
 class VulkanExecutable(Executable):
     def __init__(self, device: Device, program: Program) -> None:
-        self.device, self.program = device, program.lower()
+        self.device, self._written, self.program = device, program, program.lower()
         nodes = self.program.nodes
         batched = [node.size for node in nodes if node.batched]
         geometries = [node.attrs["geometry"] for node in nodes if node.op in CONTRACTIONS]
-        products = sum(int(np.prod(g.weight_shape + g.narrow_shape[1:], dtype=float)) for g in geometries)
+        products = sum(math.prod(g.weight_shape + g.narrow_shape[1:]) for g in geometries)
         self._work = products + 8 * sum(batched) + 1  # for one sample
         self._traffic = sum(x.size for x in (*program.inputs, *program.outputs) if x.batched) + 1
         fitting = min(_BATCH_WORDS // max(batched, default=1), _SUBMIT_WORK * device.limits.units // self._work)
-        self._largest_batch = power_of_two(min(max(fitting, 1), _MAX_BATCH) + 1) // 2
+        self._largest_batch = _power_of_two_within(min(fitting, _MAX_BATCH))
         self._plans: Cache[tuple[Plan, dict[Hashable, Window]]] = Cache(_PLANS)
+        self._lender = Lender(device, self.program.outputs)
         self._clock = -1
         with device.lock:
             self._mirrors = device.part(Mirrors).of(self.program.variables)
@@ -57,42 +57,51 @@ class VulkanExecutable(Executable):
 
     def _batch(self, count: int, asked: int | None) -> int:
         """Where samples are independent, a batch may be padded, so a few powers of two serve every count."""
+        if count <= 1:
+            return 1
         if not self.program.separable:
             return min(count, asked or DEFAULT_BATCH)
         if asked and asked < count:
             return asked
-        batch = min(power_of_two(count), self._largest_batch)
+        # With much to copy, the host copies one part while the device works on another.
+        pieces = min(power_of_two(parts(count * self._traffic, int(os.environ.get("XPIPE", _PIECE_WORDS)))), 4)
+        batch = min(power_of_two(parts(count, pieces)), self._largest_batch)
         while -count % batch * self._work > max(count * self._work / 4, _SUBMIT_WORK):
             batch //= 2
         return batch
 
-    def _window(self, batch: int, steps: int, resident: bool, turn: int) -> Window:
-        plan, windows = self._plans.get(batch, lambda: (Plan(self.device, self.program, batch, self._state), {}))
-        if (key := (steps, resident, turn % 2)) not in windows:
-            windows[key] = Window(plan, self._flags, steps, resident)
-        return windows[key]
+    def _window(self, batch: int, long: bool, resident: bool, lent: bool, turn: int) -> Window:
+        plan, windows = self._plans.get(batch, lambda: (Plan(self.device, self._written, batch, self._state), {}))
+        window = windows.get(key := (long, resident, lent, turn))
+        if window is None:
+            room = (_RESIDENT_WORDS if resident else _PIECE_WORDS // 2) // self._traffic
+            samples = min(room, _SUBMIT_WORK * self.device.limits.units // self._work)
+            steps = min(samples // batch, _SUBMIT_DISPATCHES // (sum(map(len, plan.step)) + len(plan.commit) + 8))
+            window = windows[key] = Window(plan, self._flags, _power_of_two_within(steps * long), resident, lent)
+        return window
 
-    def _jobs(self, count: int, batch: int, resident: bool) -> Iterator[_Job]:
+    def _jobs(self, count: int, batch: int, resident: bool, lent: bool) -> Iterator[tuple[Window, int, int]]:
+        """Each is a window, and the start and stop of its rows."""
         whole = count if self.program.separable else count - count % batch
-        steps = 1
-        if whole > batch:
-            room = (_RESIDENT_WINDOW_WORDS if resident else _WINDOW_WORDS) // self._traffic
-            fitting = min(room, _SUBMIT_WORK * self.device.limits.units // self._work) // batch
-            steps = power_of_two(min(max(fitting, 1), _MAX_STEPS) + 1) // 2
-        for turn, start in enumerate(range(0, whole, steps * batch)):
-            yield _Job(self._window(batch, steps, resident, turn), start, min(steps * batch, whole - start))
+        start = turn = 0
+        while start < whole:
+            window = self._window(batch, whole > batch, resident, lent, turn)
+            stop = min(start + window.steps * batch, whole)
+            yield window, start, stop
+            start, turn = stop, 1 - turn
         if whole < count:
-            yield _Job(self._window(count - whole, 1, resident, 0), whole, count - whole)
+            yield self._window(count - whole, False, resident, lent, 0), whole, count
 
-    def _collect(self, job: _Job, results: list[Array], batch: int) -> None:
-        *found, flags = job.window.wait()
-        first, steps = job.start // batch, parts(job.count, batch)
-        if np.count_nonzero(flags[steps - 1].view(np.int32)):  # they stay set
-            raise NonFiniteError(first + int(flags[:steps].view(np.int32).any(1).argmax()))
-        for y, values, result in zip(self.program.outputs, found, results, strict=True):
-            part = result[job.start : job.start + job.count] if y.batched else result[first : first + steps]
-            values = values.reshape(-1)[: part.size].reshape(part.shape)
-            part[...] = values.view(np.int32) if y.dtype == "int8" else values
+    def _collect(self, window: Window, start: int, stop: int, results: list[Array], batch: int) -> None:
+        first, steps = start // batch, parts(stop - start, batch)
+        window.wait()
+        if window.flags[steps - 1].tobytes().strip(b"\0"):  # they stay set
+            raise NonFiniteError(first + int(window.flags[:steps].any(1).argmax()))
+        for y, values, result in zip(self.program.outputs, window.results, results, strict=False):
+            if y.batched:
+                result[start:stop] = values[: stop - start]
+            else:
+                result[first : first + steps] = values[:steps]
 
     def _prepare(self) -> None:
         if self._clock != (clock := Variable.clock):
@@ -101,38 +110,39 @@ class VulkanExecutable(Executable):
         if not self._flags_clear:
             self.device.part(Staging).upload([(np.zeros(self._flags.size), self._flags)])
 
+    def _empty_results(self, count: int, batch: int) -> list[Array]:
+        steps = parts(count, batch)
+        return [np.empty((count if y.batched else steps, *y.shape), np.float32) for y in self.program.outputs]
+
     def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:
         count = data.count if order is None else len(order)
         if order is not None and count and not 0 <= order.min() <= order.max() < data.count:
             raise ValueError(f"the order names rows outside the {data.count:,} of the data")
-        batch = self._batch(max(count, 1), batch_size)
-        results = [
-            np.empty((count if y.batched else parts(count, batch), *y.shape), np.float32) for y in self.program.outputs
-        ]
+        batch = self._batch(count, batch_size)
         resident = isinstance(data, Resident) and data.device is self.device
-        flying: deque[_Job] = deque()
+        flying: list[tuple[Window, int, int]] = []
         with self.device.lock:
             self._prepare()
-            self._flags_clear = started = False
+            lent = self._lender.lend(count) if self.program.separable and not batch_size else None
+            loan, results = lent or (None, self._empty_results(count, batch))
+            self._flags_clear = False
             try:
-                for job in self._jobs(count, batch, resident):
+                for window, start, stop in self._jobs(count, batch, resident, bool(loan)):
                     if len(flying) == 2:
-                        self._collect(flying[0], results, batch)
-                        flying.popleft()
-                    flying.append(job)
-                    started, stop = True, job.start + job.count
-                    job.window.start(
-                        data, slice(job.start, stop) if order is None else order[job.start : stop], job.count
-                    )
+                        self._collect(*flying[0], results, batch)
+                    flying = [*flying[-1:], (window, start, stop)]
+                    window.start(data, order, start, stop, loan)
                 for job in flying:
-                    self._collect(job, results, batch)
+                    self._collect(*job, results, batch)
                 self._flags_clear = True
-            except BaseException:
-                for job in flying:
-                    job.window.plan.versions = None
-                    job.window.submitter.wait()
+            except BaseException as error:
+                if isinstance(error, NonFiniteError):
+                    error.step = error.step * batch // max(batch_size or 0, batch)
+                for window, _, _ in flying:
+                    window.plan.versions = None  # its setup may not have run
+                    window.wait()
                 raise
             finally:
-                for variable in self.program.updates if started else ():
+                for variable in self.program.updates if flying else ():
                     self._mirrors[variable].written(variable)
         return results

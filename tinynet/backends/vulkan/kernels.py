@@ -66,6 +66,7 @@ def _contract(code: Code, node: Tensor, width: int) -> Kernel:
         "N": c.n,
         "M0": c.m0,
         "K0": c.k0,
+        "FACTOR_PER_TAP": c.per_tap,
         "ROUNDS": lay.rounds,
         "Y_CHECKED": bool(lay.y_checked),
         "X_CHECKED": bool(lay.x_checked),

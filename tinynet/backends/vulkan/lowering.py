@@ -1,24 +1,30 @@
-"""A lowered program, rewritten for one batch size on one device."""
+"""A program, lowered for one batch size on one device."""
+
+import math
+from collections.abc import Callable
 
 import numpy as np
 
 from tinynet.backends.vulkan.contraction import CONTRACTIONS, contraction
 from tinynet.backends.vulkan.device import Limits
-from tinynet.backends.vulkan.patterns import count, rows_and_columns
+from tinynet.backends.vulkan.patterns import count, rows_and_columns, words
 from tinynet.backends.vulkan.tiling import MAX_ROUNDS, best_tiling, parts
 from tinynet.graph.convolution import per_channel, weight_gradient
 from tinynet.graph.fusion import REDUCTIONS
 from tinynet.graph.geometry import table_array
-from tinynet.graph.movement import reshape
-from tinynet.graph.pointwise import where
+from tinynet.graph.movement import reshape, transpose
+from tinynet.graph.normalization import channel_mean, channel_variance
+from tinynet.graph.pointwise import maximum, where
 from tinynet.graph.program import Program
-from tinynet.graph.reductions import batch_size, reduce_sum
-from tinynet.graph.tensor import Tensor, as_tensor, topological
+from tinynet.graph.reductions import batch_size, mean, reduce_sum
+from tinynet.graph.rewrite import expand
+from tinynet.graph.tensor import Op, Tensor, as_tensor, topological
 
 # What a second dispatch adds, in nanoseconds. A weight gradient's runs beside the next layer's work.
 _SPLIT_COST, _SIDE_SPLIT_COST = 3500.0, 1000.0
 # The longest row that one workgroup takes while others idle: where the batch waits for the result, and where not.
-_LONG_ROW, _LONG_SIDE_ROW = 2**16, 2**13
+_LONG_ROW, _LONG_SIDE_ROW = 2**14, 2**13
+_WORTH_PACKING = 2**22  # multiply-adds
 
 
 def _without_table(node: Tensor) -> Tensor:
@@ -32,6 +38,33 @@ def _without_table(node: Tensor) -> Tensor:
     x, weight, *bias = node.inputs
     masked = Tensor(where, (connected, weight, as_tensor(0.0)), {}, weight.shape, False, weight.dtype)  # int8 too
     return node.op(x, masked, *bias, geometry=dense)
+
+
+def _packed(node: Tensor, batch: int) -> Tensor:
+    """A stride phase takes scattered taps, so large deconvolutions first put each tap's outputs side by side."""
+    c = contraction(node, batch)
+    taps = c.y.taps * c.x.taps
+    if not c.transposed or c.n % 4 or taps == 1 or words(node, batch) * c.k0 * c.y.k * c.x.k < _WORTH_PACKING:
+        return node
+    x, weight, *bias = node.inputs
+    weight = transpose(reshape(weight, shape=(-1, c.n, taps)), axes=(0, 2, 1))
+    return Tensor(node.op, (x, weight, *bias), node.attrs | {"packed": True}, node.shape, True, node.dtype)
+
+
+def _statistic(node: Tensor, batch: int) -> Tensor:
+    """A channel with too many values for one workgroup takes its statistics from those of each sample."""
+    (x,) = node.inputs
+    axes, cells = tuple(range(1, len(x.shape))), math.prod(x.shape[1:])
+    if not 32 <= cells <= _LONG_ROW < cells * batch:
+        return expand(node)
+    rough = mean(x, axis=axes, keepdims=True)
+    rest = x - rough
+    correction = mean(rest, axis=axes, keepdims=True)
+    means = rough + correction
+    if node.op is channel_mean:
+        return channel_mean(means)
+    within = maximum(mean(rest * rest, axis=axes, keepdims=True) - correction * correction, 0.0)
+    return mean(within, axis=(), keepdims=True, batch=True) + channel_variance(means)
 
 
 def _tiled(node: Tensor, batch: int, limits: Limits) -> Tensor:
@@ -62,14 +95,16 @@ def _split(node: Tensor, batch: int, limits: Limits, awaited: bool) -> Tensor:
 
 def for_batch(program: Program, batch: int, limits: Limits) -> Program:
     """Each contraction gets a "tiling". A long sum becomes one with "splits" partial results, and the sum of those."""
+    expansions: dict[Op[...], Callable[[Tensor], Tensor]]
     expansions = {batch_size: lambda _: as_tensor(batch)} | dict.fromkeys(CONTRACTIONS, _without_table)
+    expansions |= dict.fromkeys((channel_mean, channel_variance), lambda node: _statistic(node, batch))
     program = program.lower(expansions=expansions)
     awaited = set(topological(node for node in program.nodes if node.batched))
     done: dict[Tensor, Tensor] = {}
     for node in program.nodes:
         new = node.with_inputs([done[x] for x in node.inputs])
         if node.op in CONTRACTIONS:
-            new = _tiled(new, batch, limits)
+            new = _tiled(_packed(new, batch), batch, limits)
         elif node.op in REDUCTIONS:
             new = _split(new, batch, limits, node in awaited)
         done[node] = new

@@ -1,6 +1,7 @@
 """Buffers of 32-bit words, on the device or in host memory that it can reach."""
 
 from collections.abc import Hashable, Mapping
+from enum import Enum
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,23 +13,33 @@ from tinynet.graph.tensor import Array
 K = TypeVar("K", bound=Hashable)
 
 _DEVICE_LOCAL, _VISIBLE, _COHERENT, _CACHED = 1, 2, 4, 8
+_USAGE = 0x1 | 0x2 | 0x20  # source and target of copies, and storage
+_HOST_ALLOCATION = 0x80
 _LINE = 32  # words; tensors that start on a cache line take fewer of them
 
 
-def _memory_type(device: Device, allowed: int, host: bool) -> int:
-    def merit(index: int) -> tuple[bool, ...]:
-        flags = device.memory_types[index]
-        if host:  # reading memory that is not cached is a hundred times slower
-            return bool(flags & _VISIBLE), bool(flags & _CACHED), bool(flags & _COHERENT)
-        return (bool(flags & _DEVICE_LOCAL),)
+class Memory(Enum):
+    """The flags that a kind of memory must have, then those that it should, the most important first."""
 
-    return max((index for index in range(len(device.memory_types)) if allowed >> index & 1), key=merit)
+    DEVICE = (0, _DEVICE_LOCAL)
+    INBOUND = (_VISIBLE, _DEVICE_LOCAL, _COHERENT)  # the host only writes to it, straight into the device if it can
+    HOST = (_VISIBLE, _CACHED, _COHERENT)  # reading memory that is not cached is a hundred times slower
+    ORDINARY = (_VISIBLE | _COHERENT, _CACHED)  # NumPy's own, so its content can outlive the buffer and survive a fork
+
+    def best(self, flags: list[int], allowed: int) -> int:
+        needed, *wanted = self.value
+        fit = [index for index, given in enumerate(flags) if allowed >> index & 1 and given & needed == needed]
+        if not fit:
+            raise MemoryError(f"the Vulkan device has no memory of the kind {self.name} for this buffer")
+        return max(fit, key=lambda index: [flags[index] & flag for flag in wanted])
 
 
 class Buffer:
-    """With `host`, `words` is its content; writing ends with `flush`, and reading begins with `invalidate`."""
+    """Where the host can reach it, `words` is its content: writing ends with `flush`, reading begins with `invalidate`."""
 
-    def __init__(self, device: Device, size: int, *, host: bool = False) -> None:
+    words: Array
+
+    def __init__(self, device: Device, size: int, memory: Memory = Memory.DEVICE) -> None:
         vk, lib, ffi = device.vk, device.lib, device.ffi
         self.device, self.size = device, size
         if size > device.limits.allocation:
@@ -36,35 +47,55 @@ class Buffer:
                 f"a tensor of {size * 4:,} bytes is over the {device.limits.allocation * 4:,} that "
                 f"{device.adapter.name} allocates in one piece; try a smaller batch or model"
             )
-        usage = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
-        self.handle = device.create(self, "Buffer", size=size * 4, usage=usage | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT)
+        imported = memory is Memory.ORDINARY
+        external = vk.VkExternalMemoryBufferCreateInfo(handleTypes=_HOST_ALLOCATION) if imported else None
+        self.handle = device.create(self, "Buffer", pNext=external, size=size * 4, usage=_USAGE)
         needs = vk.vkGetBufferMemoryRequirements(device.handle, self.handle)
-        kind = _memory_type(device, needs.memoryTypeBits, host)
-        info, memory = (
-            vk.VkMemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=kind),
-            ffi.new("VkDeviceMemory*"),
-        )
+        info, allowed = self._import(needs) if imported else (vk.VkMemoryAllocateInfo(allocationSize=needs.size), -1)
+        handle = ffi.new("VkDeviceMemory*")
+        for choice in (memory, Memory.HOST):  # many cards show the host only 256 MB of their own memory
+            info.memoryTypeIndex = choice.best(device.memory_types, needs.memoryTypeBits & allowed)
+            result = lib.vkAllocateMemory(device.handle, ffi.addressof(info), ffi.NULL, handle)
+            if not result or memory is not Memory.INBOUND:
+                break
         what = f"allocating {size * 4:,} bytes for {device.adapter.name}"
-        device.check(lib.vkAllocateMemory(device.handle, ffi.addressof(info), ffi.NULL, memory), what)
-        device.own(self, lib.vkFreeMemory, memory[0])
-        device.check(lib.vkBindBufferMemory(device.handle, self.handle, memory[0], 0), what)
+        device.check(result, what)
+        device.own(self, lib.vkFreeMemory, handle[0])
+        device.check(lib.vkBindBufferMemory(device.handle, self.handle, handle[0], 0), what)
         self._range: Any = None
-        if host:
+        if memory in (Memory.INBOUND, Memory.HOST):
             pointer, whole = ffi.new("void**"), 2**64 - 1
-            device.check(lib.vkMapMemory(device.handle, memory[0], 0, whole, 0, pointer), what)
-            self.words: Array = np.frombuffer(ffi.buffer(pointer[0], size * 4), np.float32)
-            if not device.memory_types[kind] & _COHERENT:  # the whole of it is aligned on any device
-                self._range = vk.VkMappedMemoryRange(memory=memory[0], size=whole)
+            device.check(lib.vkMapMemory(device.handle, handle[0], 0, whole, 0, pointer), what)
+            self.words = np.frombuffer(ffi.buffer(pointer[0], size * 4), np.float32)
+            if not device.memory_types[info.memoryTypeIndex] & _COHERENT:  # the whole is aligned on any device
+                self._range = vk.VkMappedMemoryRange(memory=handle[0], size=whole)
+
+    def _import(self, needs: Any) -> tuple[Any, int]:
+        """How to allocate around a NumPy array, and the memory types that can."""
+        device, vk, alignment = self.device, self.device.vk, self.device.limits.importing * 4
+        size = needs.size + -needs.size % alignment
+        raw = np.empty(size + alignment, np.uint8)
+        self.words = raw[-raw.ctypes.data % alignment :][:size].view(np.float32)
+        pointer, found = device.ffi.cast("void*", self.words.ctypes.data), vk.VkMemoryHostPointerPropertiesEXT()
+        ask = device.lib.vkGetDeviceProcAddr(device.handle, b"vkGetMemoryHostPointerPropertiesEXT")
+        ask = device.ffi.cast("PFN_vkGetMemoryHostPointerPropertiesEXT", ask)
+        device.check(ask(device.handle, _HOST_ALLOCATION, pointer, device.ffi.addressof(found)), "sharing memory")
+        self._source = vk.VkImportMemoryHostPointerInfoEXT(handleType=_HOST_ALLOCATION, pHostPointer=pointer)
+        return vk.VkMemoryAllocateInfo(pNext=self._source, allocationSize=size), found.memoryTypeBits
 
     def _synchronize(self, function: Any) -> None:
         self.device.check(function(self.device.handle, 1, self.device.ffi.addressof(self._range)), "sharing memory")
 
+    @property
+    def coherent(self) -> bool:
+        return self._range is None
+
     def flush(self) -> None:
-        if self._range is not None:
+        if not self.coherent:
             self._synchronize(self.device.lib.vkFlushMappedMemoryRanges)
 
     def invalidate(self) -> None:
-        if self._range is not None:
+        if not self.coherent:
             self._synchronize(self.device.lib.vkInvalidateMappedMemoryRanges)
 
 
@@ -87,19 +118,19 @@ class Region(NamedTuple):
         return self.buffer.words[self.offset : self.offset + self.size]
 
 
-def allocate(device: Device, lives: Mapping[K, Life], *, host: bool = False) -> dict[K, Region]:
+def allocate(device: Device, lives: Mapping[K, Life], memory: Memory = Memory.DEVICE) -> dict[K, Region]:
     """Regions in as few buffers as the device allows. Those whose lives do not overlap may share memory."""
     if not lives:
         return {}
     offsets, total = place(lives, max(device.limits.alignment, _LINE))
     if total > device.limits.allocation and len(lives) > 1:
         items, half = list(lives.items()), len(lives) // 2
-        return allocate(device, dict(items[:half]), host=host) | allocate(device, dict(items[half:]), host=host)
-    buffer = Buffer(device, total, host=host)
+        return allocate(device, dict(items[:half]), memory) | allocate(device, dict(items[half:]), memory)
+    buffer = Buffer(device, total, memory)
     return {key: Region(buffer, offsets[key], life.size) for key, life in lives.items()}
 
 
-def regions(device: Device, sizes: list[int], *, host: bool = False) -> list[Region]:
+def regions(device: Device, sizes: list[int], memory: Memory = Memory.DEVICE) -> list[Region]:
     """Regions that share no memory."""
-    found = allocate(device, {index: Life(size, 0, 0) for index, size in enumerate(sizes)}, host=host)
+    found = allocate(device, {index: Life(size, 0, 0) for index, size in enumerate(sizes)}, memory)
     return [found[index] for index in range(len(sizes))]

@@ -28,14 +28,14 @@ def _copy(x: Tensor) -> Tensor:
 
 
 class Blueprint:
-    """The kernels of a lowered program, in levels. It needs no device."""
+    """The kernels of a program, in levels. It needs no device."""
 
     def __init__(self, program: Program, batch: int, limits: Limits) -> None:
         program = for_batch(program, batch, limits)
         # Outputs leave while the updates run, so they must not be the variables themselves.
         outputs = tuple(_copy(y) if storage(y) in program.updates else y for y in program.outputs)
         order = schedule(replace(program, outputs=outputs))
-        self.inputs, self.outputs = program.inputs, [storage(y) for y in outputs]
+        self.inputs, self.outputs = program.inputs, outputs
 
         setup = [tensor for kernel in order.setup for tensor in writes(kernel)]
         step = [x for kernel in order.compute + order.commit for x in writes(kernel) if x not in order.homes]
@@ -49,7 +49,7 @@ class Blueprint:
             [Group(1, words(xs[0], batch), members=dict.fromkeys(xs, 0)) for xs in commits if xs],
         ]
 
-        kept = {*self.outputs, *order.homes}
+        kept = {*map(storage, outputs), *order.homes}
         for group in itertools.chain(*phases):
             kept |= {storage(x) for member in group.members for x in loads(member, context)} - group.members.keys()
         flags = itertools.cycle(range(FLAGS))
@@ -78,7 +78,7 @@ class Blueprint:
             for key in (key for kernel in level for key in (*kernel.inputs.slots, *kernel.outputs.slots)):
                 if isinstance(key, Tensor):
                     times.setdefault(key, []).append(time)
-        for y in self.outputs:
+        for y in map(storage, self.outputs):
             times.setdefault(y, []).append(len(levels))
         return {
             x: Life(words(x, batch), *((0, len(levels)) if x in lasting or x.op is constant else (used[0], used[-1])))
@@ -92,12 +92,14 @@ class Plan:
 
     def __init__(self, device: Device, program: Program, batch: int, state: Mapping[Hashable, Region]) -> None:
         """`state` has the regions of the variables and of the flags."""
-        blueprint = Blueprint(program, batch, device.limits)
+        blueprint = self.blueprint = Blueprint(program, batch, device.limits)
         self.device, self.batch = device, batch
         places: dict[Hashable, Region] = {**state}
         places.update(allocate(device, blueprint.lives).items())
         device.part(Staging).upload((x.attrs["value"], places[x]) for x in blueprint.lives if x.op is constant)
-        self.inputs, self.outputs = ([places[x] for x in side] for side in (blueprint.inputs, blueprint.outputs))
+        self.inputs, self.outputs = (
+            [places[storage(x)] for x in side] for side in (blueprint.inputs, blueprint.outputs)
+        )
 
         phases = blueprint.setup, blueprint.step, blueprint.commit
         bound = iter(bind(device, [kernel for phase in phases for level in phase for kernel in level], places))
@@ -108,11 +110,10 @@ class Plan:
         setup, self.step, commit = map(staged, phases)
         self.commit = [dispatch for stage in commit for dispatch in stage]
         self._setup = [Commands(device, setup)] if setup else []
-        self._setup_variables = blueprint.setup_variables
         self.versions: list[int] | None = None
 
     def due(self) -> list[Commands]:
         """What must run before the next step, as the variables that the step only reads have changed."""
-        versions = [variable.version for variable in self._setup_variables]
+        versions = [variable.version for variable in self.blueprint.setup_variables]
         stale, self.versions = versions != self.versions, versions
         return self._setup if stale else []

@@ -16,7 +16,7 @@ from tinynet.graph.tensor import Array
 
 WARP = 32  # only the costs assume this
 MAX_ROUNDS = 2**13  # Mesa's software device ends a thread's loops after 65,535 turns in all
-MAX_TILE = 64
+MAX_TILE = 32  # NVIDIA's compiler no longer keeps larger ones in registers
 
 
 class Tiling(NamedTuple):
@@ -54,7 +54,7 @@ class Layout:
         self.all_steps = self.steps[0] * self.steps[1] * self.steps[2]
         self.rounds = parts(self.all_steps, t.lanes_k * t.splits)
         self.workgroups = parts(self.tiles_m, t.lanes_m) * parts(self.tiles_n, t.lanes_n) * t.splits
-        self.shared = self.threads * self.tile + t.lanes_k * t.k_first
+        self.shared = (self.threads + t.lanes_m * t.lanes_n * t.k_first + 31) * self.tile * (t.lanes_k > 1)
         self.patch_height = (t.tile_1 - 1) * y.per_m + (t.step_1 - 1) * y.per_k + 1
         self.patch_width = (t.tile_2 - 1) * x.per_m + (t.step_2 - 1) * x.per_k + 1
 
@@ -113,7 +113,8 @@ def _lines(c: Contraction, t: Tiling, lay: Layout) -> tuple[Array, Array]:
 
     groups = np.ceil(n * c.groups / lay.tiles_n)
     image = plane * runs(m0, t.tile_0 * c.image[1]) * runs(k0, t.step_0 * c.image[2]) * groups
-    within = 1 + ((k1 - 1) * t.step_1 * c.x.taps + (k2 - 1) * t.step_2) / 32
+    within = np.minimum(1 + ((k1 - 1) * t.step_1 * c.x.taps + (k2 - 1) * t.step_2) * c.per_tap / 32, k1 * k2)
+    within = within * (np.minimum(n, c.y.phases * c.x.phases) if c.per_tap > 1 else 1)
     factors = (
         within * runs(np.ceil(n / (c.y.phases * c.x.phases)), t.tile_n * c.factor[1]) * runs(k0, t.step_0 * c.factor[2])
     )
@@ -132,33 +133,41 @@ def _footprint(c: Contraction, t: Tiling, lay: Layout) -> Any:
 
 def terms(c: Contraction, t: Tiling, lay: Layout, units: int) -> dict[str, dict[str, Any]]:
     """For each thing that can hold a multiprocessor up, the counts that it grows with."""
-    image_lines, factor_lines = _lines(c, t, lay)
+    (image_lines, factor_lines), footprint = _lines(c, t, lay), _footprint(c, t, lay)
     each = parts(lay.workgroups, units)
     warps = each * parts(lay.threads, WARP)
     products, loads = lay.tile * lay.step, lay.image_loads + lay.factor_loads
     words = lay.image_loads * np.where(lay.image_quads, 4, 1) + t.tile_n * lay.step
     outputs = lay.tile / t.lanes_k / np.where(lay.out_quads, 4, 1)  # turns of the epilogue
-    registers = 24 + lay.tile + np.minimum(words, 96)
-    resident = np.clip(np.minimum(2**16 // (registers * lay.threads), 56_000 // lay.shared), 1, 2048 // lay.threads)
-    waves, turns = np.maximum(each / resident, 1), warps * lay.rounds
-    scattered = np.minimum(c.x.stride * t.tile_2 * 4 / np.minimum(t.lanes_m * t.tile_2, 32), 1)
+    registers, allowed = 24 + lay.tile + np.minimum(words + loads, 128), np.minimum(2**16 // lay.threads, 255)
+    resident = np.minimum(2**16 // (np.minimum(registers, allowed) * lay.threads), 56_000 // (lay.shared + 256))
+    resident = np.clip(resident, 1, np.minimum(2048 // lay.threads, 32))
+    waves, turns, alone = np.ceil(each / resident), warps * lay.rounds, t.lanes_k == 1
+    # The sectors that one thread's store adds to those of its neighbours.
+    run = np.minimum(t.lanes_m, lay.tiles[2] if c.out[2] > 1 else 32) * t.tile_2
+    apart = np.maximum(c.x.stride * np.where(alone & ~lay.out_quads, t.tile_2, 1) / 8, 1 / run)
+    stores = warps * lay.tile / t.lanes_k * np.minimum(apart, 1)
+    image_lines, factor_lines = turns * lay.image_loads * image_lines, turns * lay.factor_loads * factor_lines
+    crowded = each.clip(max=resident) * (lay.shared + footprint / lay.rounds**0.5) > 48_000
     return {
         "issue": {
             "products": turns * products,
             "loads": turns * loads,
             "checks": turns * lay.image_loads * (lay.y_checked | lay.x_checked),
+            "spills": turns * np.maximum(24 + lay.tile + np.minimum(words, 64) - allowed, 0),
             "rounds": turns,
             "warps": warps,
-            "sums": warps * lay.tile,
+            "sums": warps * lay.tile * ~alone,
             "outputs": warps * outputs,
         },
         "cache": {
-            "image_lines": turns * lay.image_loads * image_lines,
-            "factor_lines": turns * lay.factor_loads * factor_lines,
+            "image_lines": image_lines,
+            "factor_lines": factor_lines,
+            "evicted_lines": (image_lines + factor_lines) * crowded,
             "words": turns * words,
-            "stores": warps * lay.tile / t.lanes_k * scattered,
+            "shared": warps * lay.tile * ~alone,
         },
-        "memory": {"footprint": each * _footprint(c, t, lay), "workgroups": each},
+        "memory": {"footprint": each * footprint, "stores": stores, "workgroups": each},
         "latency": {
             "waves": waves,
             "waits": waves * lay.rounds,
@@ -167,21 +176,32 @@ def terms(c: Contraction, t: Tiling, lay: Layout, units: int) -> dict[str, dict[
             "own_outputs": waves * np.ceil(outputs),
             "own_sums": waves * np.minimum(t.lanes_k, 16 + t.lanes_k / 16) * np.ceil(lay.tile / t.lanes_k),
         },
-        "code": {"code_products": products, "code_loads": loads},
+        "on_top": {
+            "code_products": products,
+            "code_loads": loads,
+            "code_outputs": outputs * alone,
+            "code_sums": lay.tile * ~alone,
+            "first_reads": each * footprint,
+            "last_stores": stores,
+            "all_waits": waves * lay.rounds,
+            "all_waves": waves,
+        },
     }
 
 
 # Nanoseconds for each count.
 COSTS = {
-    "products": 0.16, "loads": 0.3, "checks": 0.3, "rounds": 3.0, "warps": 10.0, "sums": 0.6, "outputs": 7.0,
-    "image_lines": 0.5, "factor_lines": 0.5, "words": 0.3, "stores": 5.0, "footprint": 0.05, "workgroups": 20.0,
-    "waves": 500.0, "waits": 250.0, "own_products": 1.0, "own_loads": 5.0, "own_outputs": 100.0, "own_sums": 4.0,
-    "code_products": 1.0, "code_loads": 3.0,
+    "products": 0.27, "loads": 0.0023, "checks": 0.19, "spills": 0.63, "rounds": 3.1, "warps": 0.034,
+    "sums": 1.6, "outputs": 1.2, "image_lines": 0.14, "factor_lines": 0.1, "evicted_lines": 0.0032,
+    "words": 0.33, "shared": 0.014, "footprint": 0.00042, "stores": 0.17, "workgroups": 68.0,
+    "waves": 1.1, "waits": 230.0, "own_products": 1.2, "own_loads": 0.051, "own_outputs": 98.0,
+    "own_sums": 2.8, "code_products": 2.6, "code_loads": 23.0, "code_outputs": 39.0, "code_sums": 50.0,
+    "first_reads": 0.0076, "last_stores": 7.7, "all_waits": 0.76, "all_waves": 0.21,
 }  # fmt: skip
 
 
 def nanoseconds(counts: dict[str, dict[str, Any]], costs: dict[str, float]) -> Any:
-    """The limits overlap in part; fetching the code comes on top."""
+    """The limits overlap in part; fetching the code, starting and ending come on top."""
     *limits, code = (sum(costs[name] * count for name, count in group.items()) for group in counts.values())
     return np.sqrt(sum(limit**2 for limit in limits)) + code
 

@@ -1,6 +1,5 @@
 """The buffers and command buffers that feed a plan for many steps in one submit, and take its results."""
 
-import os
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -9,11 +8,12 @@ from tinynet.backends.base import Data
 from tinynet.backends.vulkan.commands import Commands, Dispatch, bind, stages
 from tinynet.backends.vulkan.device import Device, Submitter
 from tinynet.backends.vulkan.kernels import THREADS, transfer
-from tinynet.backends.vulkan.memory import Region, regions
+from tinynet.backends.vulkan.lending import Loan
+from tinynet.backends.vulkan.memory import Memory, Region, regions
 from tinynet.backends.vulkan.plan import Plan
 from tinynet.backends.vulkan.tiling import parts
 from tinynet.cache import Cache
-from tinynet.graph.tensor import Array
+from tinynet.graph.tensor import Array, Tensor
 
 
 def _transfers(device: Device, jobs: Sequence[tuple[int, Sequence[Region]]]) -> list[Dispatch]:
@@ -29,6 +29,10 @@ def _moving(dispatch: Dispatch, source: int, target: int, count: int) -> Dispatc
     return dispatch._replace(workgroups=workgroups, pushed=(source, target, count))
 
 
+def _rows(region: Region, like: Tensor) -> Array:
+    return region.words.view(np.int32 if like.dtype == "int8" else np.float32).reshape(-1, *like.shape)
+
+
 class Resident(Data):
     """Data with a copy on a device."""
 
@@ -41,23 +45,27 @@ class Resident(Data):
 class Window:
     """Room for the samples and results of `steps` steps. While the device works on one window, the host fills another.
 
-    If `resident`, the host gives only the numbers of the rows, and the device gathers them from a `Resident`.
+    If `resident`, the host gives only the numbers of the rows, and the device gathers them from a `Resident`. If
+    `lent`, the results go to a `Loan`.
     """
 
-    def __init__(self, plan: Plan, flags: Region, steps: int, resident: bool) -> None:
+    def __init__(self, plan: Plan, flags: Region, steps: int, resident: bool, lent: bool) -> None:
         device = self.device = plan.device
         self.plan, self.steps, self.submitter = plan, steps, Submitter(device)
-        sources, rows = [*plan.outputs, flags], steps * plan.batch
-        sizes = [region.size * steps for region in plan.inputs]
-        self._inputs = regions(device, sizes, host=not resident)
-        *results, self._order = regions(device, [region.size * steps for region in sources] + [rows], host=True)
-        self._given = {region.buffer for region in ([self._order] if resident else self._inputs)}
-        self._taken = {region.buffer for region in results}
-        self.inputs = [] if resident else [region.words.reshape(rows, -1) for region in self._inputs]
-        self.results = [region.words.reshape(steps, -1) for region in results]
-        if resident and os.environ.get("XLOCAL"):
-            self._hold = results
-            results = regions(device, [r.size for r in results])
+        rows, blueprint = steps * plan.batch, plan.blueprint
+        sizes, out_sizes = ([region.size * steps for region in side] for side in (plan.inputs, plan.outputs))
+        self._inputs = regions(device, sizes, Memory.DEVICE if resident else Memory.INBOUND)
+        self._outputs = regions(device, out_sizes, Memory.DEVICE if lent else Memory.HOST)
+        seen, self._order = regions(device, [flags.size * steps, rows], Memory.HOST)
+        self._given = {r.buffer for r in (*self._inputs, self._order) if not r.buffer.coherent}
+        self._taken = {r.buffer for r in (*self._outputs, seen) if not r.buffer.coherent}
+
+        # Views with a row for each sample or step. Results are valid from `wait` until the next `start`.
+        self._samples = [] if resident else list(map(_rows, self._inputs, blueprint.inputs))
+        self.results = [] if lent else list(map(_rows, self._outputs, blueprint.outputs))
+        self.flags = seen.words.view(np.int32).reshape(steps, -1)
+
+        sources, results = [*plan.outputs, flags], [*self._outputs, seen]
         jobs = [(x.size, (x, source)) for x, source in zip(plan.inputs, self._inputs, strict=True)]
         jobs += [(y.size, (target, y)) for y, target in zip(sources, results, strict=True)]
         transfers = _transfers(device, jobs)
@@ -97,35 +105,49 @@ class Window:
         jobs = [(source.size // data.count, (target, source, self._order)) for target, source in pairs]
         return Commands(self.device, [[_moving(dispatch, 0, 0, rows) for dispatch in _transfers(self.device, jobs)]])
 
-    def start(self, data: Data, rows: Array | slice, count: int) -> None:
-        """Run on `count` rows. The last is repeated to fill the batch."""
-        self.submitter.wait()
+    def _unloader(self, loan: Loan, start: int, count: int) -> Commands:
+        if (self, start, count) not in loan.unloaders:
+            parts_ = zip(self.plan.blueprint.outputs, loan.regions, self._outputs, strict=True)
+            dispatches = _transfers(self.device, [(y.size, (target, source)) for y, target, source in parts_])
+            loan.unloaders[self, start, count] = Commands(
+                self.device, [[_moving(d, 0, start, count) for d in dispatches]]
+            )
+        return loan.unloaders[self, start, count]
+
+    def start(self, data: Data, order: Array | None, start: int, stop: int, loan: Loan | None) -> None:
+        """Run on these places of the order. The last row is repeated to fill the batch."""
+        rows, count = slice(start, stop) if order is None else order[start:stop], stop - start
         steps = parts(count, self.plan.batch)
         filled, commands = steps * self.plan.batch, self._sequence(steps)
         if isinstance(data, Resident) and data.device is self.device:
-            order = self._order.words.view(np.int32)
-            order[:count] = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
-            order[count:filled] = order[count - 1]
+            numbers = self._order.words.view(np.int32)
+            numbers[:count] = np.arange(start, stop) if isinstance(rows, slice) else rows
+            numbers[count:filled] = numbers[count - 1]
             commands = [data.loaders.get((self, filled), lambda: self._loader(data, filled)), *commands]
         else:
-            for target, array in zip(self.inputs, data.arrays, strict=True):
-                _gather(array, rows, target[:count].reshape(count, *array.shape[1:]))
+            for target, array in zip(self._samples, data.arrays, strict=True):
+                _gather(array, rows, target[:count])
                 if filled > count:
-                    target[count:filled] = target[count - 1]
+                    _gather(array, _last(rows), target[count:filled])
+        if loan:
+            commands = [*commands, self._unloader(loan, start, count)]
         for buffer in self._given:
             buffer.flush()
         self.submitter.start(self.plan.due() + commands)
 
-    def wait(self) -> list[Array]:
-        """A row of each output for each step, and last the flags. They are valid until the next start."""
+    def wait(self) -> None:
         self.submitter.wait()
         for buffer in self._taken:
             buffer.invalidate()
-        return self.results
+
+
+def _last(rows: Array | slice) -> slice:
+    last = rows.stop - 1 if isinstance(rows, slice) else int(rows[-1])
+    return slice(last, last + 1)
 
 
 def _gather(array: Array, rows: Array | slice, target: Array) -> None:
-    if array.dtype != np.float32:
+    if array.dtype != target.dtype:
         with np.errstate(over="ignore"):  # the check for finite values names the sample
             target[...] = array[rows]
     elif isinstance(rows, slice) or not array.flags.c_contiguous:
