@@ -1,5 +1,7 @@
 """What files hold and tinynet has no single op for."""
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -7,10 +9,12 @@ import numpy as np
 
 from tinynet.graph.activations import _density_and_tail, clip, relu
 from tinynet.graph.convolution import conv, dense
+from tinynet.graph.geometry import Axis
 from tinynet.graph.movement import concat, pad, reshape, transpose
-from tinynet.graph.pointwise import equal, floor, maximum, minimum, tanh, where
+from tinynet.graph.pointwise import add, equal, floor, maximum, minimum, tanh, where
 from tinynet.graph.pooling import avg_pool, max_pool
 from tinynet.graph.tensor import Array, Shape, Tensor
+from tinynet.interop.equivalents import margin_after
 from tinynet.interop.reading import Draft
 
 Margins = Sequence[tuple[int, int]]
@@ -49,8 +53,12 @@ def round_to_even(x: Tensor) -> Tensor:
 def padded(draft: Draft, x: Tensor, widths: Margins, mode: str, fill: float) -> Tensor:
     """Negative widths crop."""
     if any(min(pair) < 0 for pair in widths):
-        x = x[*(slice(max(-before, 0), min(after, 0) or None) for before, after in widths)]
-    widths = tuple((max(before, 0), max(after, 0)) for before, after in widths)
+        kept = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in widths)
+        added = [(max(before, 0), max(after, 0)) for before, after in widths]
+        return (
+            padded(draft, x, added, mode, fill)[kept] if mode == "constant" else padded(draft, x[kept], added, mode, 0)
+        )
+    widths = tuple(widths)
     if not any(map(any, widths)):
         return x
     if mode == "constant":
@@ -75,6 +83,27 @@ def pooled(x: Tensor, size: Shape, stride: Shape, padding: str | Margins, counte
     if counted is None:
         return max_pool(x, size=size, stride=stride, padding=margins)
     return avg_pool(x, size=size, stride=stride, padding=margins, count_padding=counted)
+
+
+def pooled_sparsely(draft: Draft, x: Tensor, axes: Sequence[Axis], counted: bool | None) -> Tensor:
+    """Pooling with dilation, from a slice for each tap."""
+    draft.one_size = True
+    draft.charge(0, 4 * math.prod(axis.kernel for axis in axes))
+    widths = [(0, 0), *((axis.offset, max(margin_after(axis), 0)) for axis in axes)]
+
+    def taps(y: Tensor, fill: float = 0) -> list[Tensor]:
+        y = padded(draft, y, widths, "constant", fill)
+        starts = [range(0, a.kernel * a.dilation, a.dilation) for a in axes]
+        cuts = [
+            [slice(n, n + (a.narrow - 1) * a.stride + 1, a.stride) for n in r]
+            for r, a in zip(starts, axes, strict=True)
+        ]
+        return [y[:, *parts] for parts in itertools.product(*cuts)]
+
+    if counted is None:
+        return functools.reduce(maximum, taps(x, -math.inf))
+    parts = taps(x)
+    return functools.reduce(add, parts) / (len(parts) if counted else functools.reduce(add, taps(equal(x, x))))
 
 
 def rounding_up(draft: Draft, x: Tensor, size: Shape, stride: Shape, margins: Margins) -> Margins:

@@ -62,16 +62,14 @@ def _int8_layer(node: Tensor, int8: Int8, bias: Sequence[Array], activation: Act
 class _Layering:
     def __init__(self, draft: Draft) -> None:
         nodes = topological(draft.outputs)
-        draft.steps = 0
-        draft.charge(0, sum(len(node.inputs) for node in nodes))
         tidy = dict(zip(nodes, rewrite(nodes, tidied), strict=True))
         self.draft, self.outputs = draft, [tidy[y] for y in draft.outputs]
         self.names = {tidy[node]: draft.names[node] for node in reversed(nodes) if node in draft.names}
         self.users = consumers(topological(self.outputs))
-        self.taken: set[str] = set()
+        self.ends, self.taken = set(self.outputs), set[str]()
 
     def _follower(self, node: Tensor) -> Tensor | None:
-        return self.users[node][0] if len(self.users[node]) == 1 and node not in self.outputs else None
+        return self.users[node][0] if len(self.users[node]) == 1 and node not in self.ends else None
 
     def _kind(self, node: Tensor) -> tuple[str, dict[str, Any]] | None:
         """The class and settings of the layer that does what a node does, if there is one."""
@@ -80,7 +78,11 @@ class _Layering:
             return ("Add", {}) if all(i.spec == node.spec for i in node.inputs) else None
         if op is reshape:
             return ("Flatten", {}) if len(node.shape) == 1 else ("Reshape", {"shape": node.shape})
-        if op in (mean, max_) and settings["axis"] == (1, 2)[: len(x.shape) - 1] and len(node.shape) == 1 < len(x.shape):
+        if (
+            op in (mean, max_)
+            and settings["axis"] == (1, 2)[: len(x.shape) - 1]
+            and len(node.shape) == 1 < len(x.shape)
+        ):
             return ("GlobalAvgPool{}D" if op is mean else "GlobalMaxPool{}D", {}) if node.batched else None
         if op is not concat and any(w.op is not constant or w in self.draft.filters for w in node.inputs[1:]):
             return None
@@ -152,7 +154,9 @@ def _model(draft: Draft, backend: Backend) -> Graph:
     outputs = _Layering(draft).applied()
     model = Graph(draft.inputs, outputs if len(outputs) > 1 else outputs[0], backend=backend)
     if draft.guessed:
-        model.trace([tuple(2 * n if axis and n == GUESS else n for axis, n in enumerate(x.shape)) for x in draft.inputs])
+        model.trace(
+            [tuple(2 * n if axis and n == GUESS else n for axis, n in enumerate(x.shape)) for x in draft.inputs]
+        )
     return model
 
 
@@ -164,4 +168,6 @@ def imported(draft: Draft, read: Callable[[], None], backend: Backend) -> Graph:
     except ValueError as error:
         if not draft.guessed:
             raise
-        raise ValueError(f"it leaves its input size open, so pass input_shape=; with sizes of {GUESS}: {error}") from None
+        raise ValueError(
+            f"it leaves its input size open, so pass input_shape=; with sizes of {GUESS}: {error}"
+        ) from None

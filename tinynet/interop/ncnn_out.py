@@ -30,6 +30,7 @@ from tinynet.storage.atomic import PathLike, atomic_write
 _MAX_NAME = 200  # ncnn reads 255 bytes, and a number may follow
 _FAR = 2**31 - 1  # a slice's open end
 _EXACT_SCALE = 8  # Interp multiplies by 1/scale in float32, which for some larger scales picks the cell before
+_LINEAR = (dense, conv, deconv)
 _UNBOUNDED = (pw.divide, pw.sqrt, pw.exp, pw.log, pw.log1p, pw.power)
 _REFUSED: dict[Op[...], str] = {
     random: "random sampling",
@@ -109,7 +110,8 @@ class _NcnnWriter(Writer):
 
     def _where(self, node: Tensor) -> Tensor:
         condition, a, b = node.inputs
-        if any(x.op in _UNBOUNDED and x in self.varying for x in topological([a, b], set(topological([condition])))):
+        sources = topological([a, b], (), lambda x: () if x.op in _LINEAR else x.inputs)
+        if any(x.op in _UNBOUNDED if x in self.varying else not np.isfinite(self.value(x)).all() for x in sources):
             raise self.refusal("a `where` whose unused choice may be infinite or NaN")
         chosen = condition > 0
         return chosen * a + (1 - chosen) * b
@@ -294,7 +296,7 @@ class _NcnnWriter(Writer):
         **dict.fromkeys(ncnn.UNARY, lambda self, y: self.unary(y, "UnaryOp", {0: ncnn.UNARY[y.op]})),
         **dict.fromkeys(ncnn.PLAIN, lambda self, y: self.unary(y, ncnn.PLAIN[y.op])),
         **dict.fromkeys(REDUCTIONS, _reduce),
-        **dict.fromkeys((dense, conv, deconv), _linear),
+        **dict.fromkeys(_LINEAR, _linear),
         **dict.fromkeys((max_pool, avg_pool), _pool),
         **dict.fromkeys((upsample, upsample_linear), _resize),
         act.relu: lambda self, y: self.unary(y, "ReLU"),

@@ -54,14 +54,11 @@ def _read_inputs(context: Context, values: dict[str, Value], input_shape: Any) -
     context.batch = batches.pop() if batches else None
 
 
-def _worked_out(node: Node, result: Value) -> Known:
+def _worked_out(node: Node, result: Tensor) -> Known:
     """The value of a node on constants whose rule gave ops."""
-    if isinstance(result, Known):
-        return result
     node.draft.charge(8 * sum(x.size for x in topological([result])))
     node.draft.charge(sum(x.size for x in topological(lower([result]))), 8)
-    like = node.known(0).value
-    return known(constant_value(result).astype(like.dtype))
+    return known(constant_value(result).reshape(result.shape).astype(node.known(0).value.dtype))
 
 
 def _read_node(context: Context, proto: Any, values: dict[str, Value]) -> None:
@@ -82,13 +79,11 @@ def _read_node(context: Context, proto: Any, values: dict[str, Value]) -> None:
     for name, value in zip(proto.output, results, strict=False):  # further outputs are missed only if they are read
         if name in values:
             raise ValueError(f"its output {name!r} exists already")
-        if isinstance(value, Tensor) and node.constant and not value.batched:
+        if isinstance(value, Tensor) and node.constant:
             value = _worked_out(node, value)
         if isinstance(value, Tensor):
             context.whole.update([value] * whole)
-            for made in topological([value], node.draft.names):
-                node.draft.names[made] = _text(proto.name) if made.inputs else ""
-                node.draft.charge(0, len(made.inputs))
+            node.draft.name(value, _text(proto.name))
         values[name] = value
 
 
@@ -96,6 +91,7 @@ def _read(file: OnnxFile, input_shape: Any, batch_axis: bool) -> None:
     graph, context = file.model.graph, Context(file, int(batch_axis))
     kinds = [n.op_type if n.domain in ("", "ai.onnx") else f"{_text(n.domain)}.{_text(n.op_type)}" for n in graph.node]
     check_supported(kinds, RULES.__contains__, "operators")
+    file.draft.charge(0, len(graph.input) + len(graph.output) + len(graph.initializer))
     values: dict[str, Value] = {tensor.name: known(file.array(tensor)) for tensor in graph.initializer}
     _read_inputs(context, values, input_shape)
     needed = {info.name for info in graph.output}
@@ -109,6 +105,10 @@ def _read(file: OnnxFile, input_shape: Any, batch_axis: bool) -> None:
     for info in graph.output:
         if not isinstance(y := values.get(info.name), Tensor):
             raise ValueError(f"its output {info.name!r} is missing, or does not depend on its inputs")
+        if not y.batched:
+            raise ValueError(
+                f"its output {info.name!r} has no batch axis; if the model has none, pass batch_axis=False"
+            )
         file.draft.one_size |= y in context.same
         file.draft.outputs.append(y)
 

@@ -7,6 +7,7 @@ import numpy as np
 from tinynet import checks
 from tinynet.graph import normalization as norm
 from tinynet.graph.convolution import conv, deconv
+from tinynet.graph.geometry import resolve
 from tinynet.graph.integer import MAX_TERMS
 from tinynet.graph.movement import pad, reshape, transpose
 from tinynet.graph.reductions import sum_
@@ -102,6 +103,11 @@ def _conv(n: Node) -> Value:
     return op(x, weight, *bias, stride=stride, dilation=dilation, groups=groups, **settings)
 
 
+def _flipped(x: Tensor) -> Tensor:
+    rank = len(x.shape)
+    return transpose(x, axes=(*range(rank - 2), rank - 1, rank - 2))
+
+
 def _product(a: Tensor, b: Tensor) -> Tensor:
     """NumPy's matmul of two samples."""
     if len(b.shape) == 1:
@@ -118,7 +124,7 @@ def _matmul(n: Node) -> Value:
         raise n.off_batch()
     ranks = len(n.shape(0)), len(n.shape(1))
     a, given = n.tensor(0, max(ranks)), n.value(1)
-    a = transpose(a, axes=(1, 0)) if flip_a else a
+    a = _flipped(a) if flip_a else a
     if isinstance(given, Known) and ranks[1] == 2 and a.batched:
         matrix = n.settled(given) if flip_b else n.settled(given).T
         weight = formulas.mixing_weights(n.draft, matrix * np.float32(alpha), a)
@@ -127,10 +133,12 @@ def _matmul(n: Node) -> Value:
             a = _integer_input(n, a, weight, steps, scales * np.float32(alpha))
         y = formulas.mixed(a, weight, axis=len(a.shape) - 1)
     else:
-        if n.lead and ((a.batched and ranks[0] < ranks[1]) or (isinstance(given, Tensor) and ranks[1] < max(*ranks, 3))):
+        if n.lead and (
+            (a.batched and ranks[0] < ranks[1]) or (isinstance(given, Tensor) and ranks[1] < max(*ranks, 3))
+        ):
             raise n.off_batch()
         b = n.tensor(1, max(*ranks, 3))
-        b = transpose(b, axes=(1, 0)) if flip_b else b
+        b = _flipped(b) if flip_b else b
         if a.shape[-1] != b.shape[-2:][0]:
             raise ValueError(f"it cannot multiply {n.shape(0)} by {n.shape(1)}")
         y = _product(a, b) * alpha
@@ -138,8 +146,8 @@ def _matmul(n: Node) -> Value:
         return y
     if isinstance(offset := n.value(2), Known):
         n.inputs[2] = offset._replace(value=offset.value * np.float32(beta))
-        return y + n.tensor(2, 2)
-    if n.lead and len(n.shape(2)) < 2:
+        return y + n.tensor(2, max(ranks))
+    if n.lead and len(n.shape(2)) != max(ranks):
         raise n.off_batch()
     return y + offset * beta
 
@@ -149,16 +157,18 @@ def _pool(n: Node) -> Value:
     n.ignore("storage_order")
     rank = _rank(n)
     size, stride = _per_axis(n, "kernel_shape", rank, None), _per_axis(n, "strides", rank)
-    if max(_per_axis(n, "dilations", rank)) > 1:
-        raise ValueError("pooling with dilation is not supported")
+    dilation = _per_axis(n, "dilations", rank)
     counted = None if n.kind == "MaxPool" else bool(n.setting("count_include_pad", 0))
-    x, padding = _windowed(n, size, stride, (1,) * rank, {None: -np.inf, True: 0, False: None}[counted])
+    x, padding = _windowed(n, size, stride, dilation, {None: -np.inf, True: 0, False: None}[counted])
     if n.setting("ceil_mode", 0) and not isinstance(padding, str):
-        wider = formulas.rounding_up(n.draft, x, size, stride, padding)
+        extents = tuple(d * (k - 1) + 1 for k, d in zip(size, dilation, strict=True))
+        wider = formulas.rounding_up(n.draft, x, extents, stride, padding)
         if counted and tuple(wider) != padding:  # the stated padding counts, and that for rounding does not
             x, counted = pad(x, widths=((0, 0), *padding)), False
             wider = [(0, new - old) for (_, new), (_, old) in zip(wider, padding, strict=True)]
         padding = wider
+    if max(dilation) > 1:
+        return formulas.pooled_sparsely(n.draft, x, resolve(x.shape[1:], size, stride, padding, dilation), counted)
     return formulas.pooled(x, size, stride, padding, counted)
 
 
@@ -181,7 +191,9 @@ def _group_norm(n: Node) -> Value:
         return norm.standardize(x, axis=(1,), groups=groups, eps=eps)
     repeats = x.shape[0] // groups if n.opset < 21 else 1
     n.draft.charge(2 * scale.size * repeats)
-    return norm.group_norm(x, *(n.draft.constant(np.repeat(v, repeats)) for v in (scale, shift)), groups=groups, eps=eps)
+    return norm.group_norm(
+        x, *(n.draft.constant(np.repeat(v, repeats)) for v in (scale, shift)), groups=groups, eps=eps
+    )
 
 
 @rule("LayerNormalization")

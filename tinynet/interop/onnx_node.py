@@ -1,5 +1,6 @@
 """One ONNX node as its rule sees it. A value is a `Tensor`, or a `Known` array that is worked out while loading."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -10,6 +11,7 @@ from tinynet.graph.tensor import Array, Shape, Tensor
 from tinynet.interop.onnx_file import OnnxFile
 
 BATCH, SIZE = 1, 2
+MAX_LIST = 1024  # of axes, sizes or pads
 
 
 class Known(NamedTuple):
@@ -20,6 +22,8 @@ class Known(NamedTuple):
 
 def known(value: Any, marks: Any = 0) -> Known:
     value = np.asarray(value)
+    if not value.size and math.prod(filter(None, value.shape)) > MAX_LIST:  # NumPy would loop over those axes
+        raise ValueError(f"an empty tensor has the absurd shape {value.shape}")
     return Known(value, np.broadcast_to(np.asarray(marks, np.uint8), value.shape))
 
 
@@ -55,6 +59,9 @@ class Node:
         self.kind: str = proto.op_type
         self.draft, self.opset = context.file.draft, context.file.opset
         self.attributes = {a.name: context.file.onnx.helper.get_attribute_value(a) for a in proto.attribute}
+        for name, value in self.attributes.items():
+            if isinstance(value, list) and len(value) > MAX_LIST and self.kind != "Constant":
+                raise ValueError(f"its attribute {name!r} has more than the limit of {MAX_LIST:,} values")
         self.constant = not any(isinstance(value, Tensor) for value in inputs)
         self.lead = 0 if self.constant else context.lead
 
@@ -98,8 +105,8 @@ class Node:
         """A short list from an input or, in older opsets, from an attribute."""
         if not self.has(position):
             return self.setting(name, default)
-        if (array := self.array(position)).size > 64:
-            raise ValueError(f"its input {position} has {array.size:,} values, which is more than any tensor has axes")
+        if (array := self.array(position)).size > MAX_LIST:
+            raise ValueError(f"its input {position} has more than the limit of {MAX_LIST:,} values")
         return array.ravel().tolist()
 
     def shape(self, position: int = 0) -> Shape:

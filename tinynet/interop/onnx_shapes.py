@@ -90,7 +90,7 @@ def _expand(n: Node) -> Value:
     if n.constant and not per_sample:
         n.draft.charge(math.prod(shape))
         return n.moved(lambda x: np.broadcast_to(x, shape))
-    n.lead = n.context.lead
+    n.lead, n.constant = n.context.lead, False
     x = n.tensor(0, len(shape))
     if n.lead and (shape[0] not in (1, n.context.batch) or (x.batched and len(n.shape()) < len(shape))):
         raise n.off_batch()

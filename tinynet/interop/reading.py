@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinynet import checks
-from tinynet.graph.tensor import Array, Shape, Tensor, as_tensor
+from tinynet.graph.tensor import Array, Shape, Tensor, as_tensor, topological
 from tinynet.storage.atomic import PathLike
 from tinynet.storage.rules import MAX_CONSTANTS, limited_constants
 
@@ -52,7 +52,9 @@ class Draft:
         self.allowance -= max(values, 0)
         self.steps += steps
         if self.allowance < 0:
-            raise ValueError(f"its constants come to more than the limit of {MAX_CONSTANTS:,} values and 4 for each byte")
+            raise ValueError(
+                f"its constants come to more than the limit of {MAX_CONSTANTS:,} values and 4 for each byte"
+            )
         if self.steps > MAX_STEPS:
             raise ValueError(f"its graph has more than the limit of {MAX_STEPS:,} steps")
 
@@ -60,12 +62,19 @@ class Draft:
         self.charge(array.size)
         return as_tensor(array)
 
+    def name(self, y: Tensor, name: str) -> None:
+        """Name the ops that a node of the file became."""
+        for made in topological([y], self.names):
+            self.names[made] = name
+            self.charge(0, len(made.inputs))
+
     def sample_shape(self, declared: Sequence[int | None] | None, given: Any, name: str) -> Shape:
         """The shape to build for, from the file's (None where it is open) and the caller's."""
         if given is not None:
             shape = checks.shape(given, "input_shape")
             if declared is not None and (
-                len(shape) != len(declared) or any(size not in (None, n) for size, n in zip(declared, shape, strict=True))
+                len(shape) != len(declared)
+                or any(size not in (None, n) for size, n in zip(declared, shape, strict=True))
             ):
                 raise ValueError(f"input_shape is {shape}, but a sample of {name!r} has {tuple(declared)}")
             return shape
