@@ -19,7 +19,7 @@ INLINE vec at_least(vec bound, vec x) { return _mm256_max_ps(bound, x); }
 INLINE vec at_most(vec bound, vec x) { return _mm256_min_ps(bound, x); }
 INLINE vec root(vec x) { return _mm256_sqrt_ps(x); }
 INLINE vec round_down(vec x) { return _mm256_floor_ps(x); }
-INLINE vec load_some(const float *p, int count) { return _mm256_maskload_ps(p, (__m256i)first_lanes(count)); }
+INLINE vec load_lanes(const float *p, ivec mask) { return _mm256_maskload_ps(p, (__m256i)mask); }
 
 /* In pieces, as masked stores are slow on AMD processors. */
 INLINE void store_some(float *p, vec x, int count) {

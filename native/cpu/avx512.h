@@ -11,7 +11,9 @@ INLINE vec at_least(vec bound, vec x) { return _mm512_max_ps(bound, x); }
 INLINE vec at_most(vec bound, vec x) { return _mm512_min_ps(bound, x); }
 INLINE vec root(vec x) { return _mm512_sqrt_ps(x); }
 INLINE vec round_down(vec x) { return _mm512_floor_ps(x); }
-INLINE vec load_some(const float *p, int count) { return _mm512_maskz_loadu_ps((__mmask16)((1u << count) - 1), p); }
+INLINE vec load_lanes(const float *p, ivec mask) {
+    return _mm512_maskz_loadu_ps(_mm512_movepi32_mask((__m512i)mask), p);
+}
 INLINE void store_some(float *p, vec x, int count) { _mm512_mask_storeu_ps(p, (__mmask16)((1u << count) - 1), x); }
 
 INLINE quad totals(vec a, vec b, vec c, vec d) {

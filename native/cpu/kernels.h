@@ -4,6 +4,7 @@
 #include "map.h"
 #include "moments.h"
 #include "move.h"
+#include "phases.h"
 #include "product.h"
 
 static void combine(const void *arguments, const Context *at) {

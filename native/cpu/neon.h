@@ -11,8 +11,8 @@ INLINE vec at_least(vec bound, vec x) { return vmaxq_f32(bound, x); }
 INLINE vec at_most(vec bound, vec x) { return vminq_f32(bound, x); }
 INLINE vec root(vec x) { return vsqrtq_f32(x); }
 INLINE vec round_down(vec x) { return vrndmq_f32(x); }
-INLINE vec load_some(const float *p, int count) {
-    return (vec){count > 0 ? p[0] : 0, count > 1 ? p[1] : 0, count > 2 ? p[2] : 0, 0};
+INLINE vec load_lanes(const float *p, ivec mask) {
+    return (vec){mask[0] ? p[0] : 0, mask[1] ? p[1] : 0, mask[2] ? p[2] : 0, mask[3] ? p[3] : 0};
 }
 
 INLINE void store_some(float *p, vec x, int count) {

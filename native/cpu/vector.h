@@ -24,7 +24,7 @@ INLINE vec at_least(vec bound, vec x); /* both pass on a NaN in x */
 INLINE vec at_most(vec bound, vec x);
 INLINE vec root(vec x);
 INLINE vec round_down(vec x);
-INLINE vec load_some(const float *p, int count); /* touches only `count` values; other lanes are zero */
+INLINE vec load_lanes(const float *p, ivec mask); /* touches only the chosen lanes; the others are zero */
 INLINE void store_some(float *p, vec x, int count);
 INLINE quad totals(vec a, vec b, vec c, vec d);     /* the sum of each one's lanes */
 INLINE ivec add_pairs(ivec sums, ivec a, ivec b);   /* adds the products of each lane's two int16 */
@@ -59,6 +59,14 @@ INLINE vec in_register(vec x) {
     return x;
 }
 
+INLINE ivec lane_numbers(void) {
+    ivec numbers = {0};
+    UNROLL for (int i = 0; i < LANES; i++) numbers[i] = i;
+    return numbers;
+}
+
+INLINE ivec first_lanes(int64_t count) { return lane_numbers() < (int32_t)most(0, least(count, LANES)); }
+INLINE vec load_some(const float *p, int count) { return load_lanes(p, first_lanes(count)); }
 INLINE vec load(const float *p) { return *(const loose_vec *)p; }
 INLINE void store(float *p, vec x) { *(loose_vec *)p = x; }
 INLINE vec load_upto(const float *p, int64_t count) { return count >= LANES ? load(p) : load_some(p, (int)count); }
@@ -76,11 +84,3 @@ INLINE vec magnitude(vec x) { return (vec)((ivec)x & INT32_MAX); }
 INLINE vec larger(vec a, vec b) { return choose((a > b) | (a != a), a, b); }
 INLINE vec smaller(vec a, vec b) { return choose((a < b) | (a != a), a, b); }
 INLINE float total(vec x) { return totals(x, x, x, x)[0]; }
-
-INLINE ivec lane_numbers(void) {
-    ivec numbers = {0};
-    UNROLL for (int i = 0; i < LANES; i++) numbers[i] = i;
-    return numbers;
-}
-
-INLINE ivec first_lanes(int64_t count) { return lane_numbers() < (int32_t)least(count, LANES); }

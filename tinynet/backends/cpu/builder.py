@@ -1,5 +1,6 @@
 """Collecting kernel calls into a plan: stages, barriers and memory. native/cpu/plan.h defines the structures."""
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ WORKSPACE, FIRST_ARRAY = 1, 2  # in a run's table of base addresses
 
 _CYCLES_A_PART = 1500  # less work than this is not worth another thread's cache misses
 _VECTORS_A_STRIPE = 6
+_UNSHARED_WORDS = 2**20
 _EPOCHS = 10**7  # more than any stage has
 
 
@@ -81,6 +83,14 @@ def spread(words: int) -> int:
 
 def in_stripes(plane_words: int, vector: int, members: int) -> bool:
     return members > 1 and plane_words >= _VECTORS_A_STRIPE * vector * members
+
+
+def _place(lives: dict[Buffer, Life], threads: int) -> tuple[dict[Buffer, int], int]:
+    """Memory that another core wrote last is slow to write, so threads reuse none while all of it fits their caches."""
+    if threads > 1 and sum(life.size for life in lives.values()) <= _UNSHARED_WORDS * threads:
+        offsets = [0, *itertools.accumulate(padded(life.size) for life in lives.values())]
+        return dict(zip(lives, offsets, strict=False)), offsets[-1]
+    return place(lives, LINE)
 
 
 class Builder:
@@ -151,7 +161,8 @@ class Builder:
             if first_stage == SETUP < last_stage:
                 last = _EPOCHS * (max(self._stages) + 1)
             common[buffer] = Life(buffer.size * (blocks if buffer.batched else 1), first, last)
-        (common_offsets, common_size), (local_offsets, local_size) = place(common, LINE), place(local, LINE)
+        common_offsets, common_size = _place(common, self.teams * self.members)
+        local_offsets, local_size = _place(local, self.members)
         for ref, buffer in self._refs:
             if buffer.array is not None:
                 ref["offset"] += buffer.array.__array_interface__["data"][0]

@@ -50,12 +50,12 @@ class Divider:
 
     def _moving(self, words: float, in_use: float) -> float:
         """To bring values near the core, among so many that are in use."""
-        return words * (0.03 if in_use <= self.cache_words else self.far * (1 + (in_use > 16 * self.cache_words)))
+        return words * (0.03 + self.far * max(0.0, math.log2(max(in_use, 1) / self.cache_words) + 1) ** 0.5 / 2)
 
     def _block(self, lanes: int, members: int) -> float:
         if lanes not in self._computing:
             self._computing[lanes] = 100 + sum(self.planner.cycles(kernel, lanes) + 100 for kernel in self.kernels)
-        cycles = self._computing[lanes] / members**0.93
+        cycles = self._computing[lanes] * (1.2 if lanes == 1 else 1) / members**0.93  # pixels' loads are not aligned
         cycles += sum(self._moving(words * lanes / members, 2 * words * lanes / members) for words in self.sample_words)
         cycles += self._moving(self.common_words + 3 * self.sum_words, self.common_words / members) / 2 / members**0.5
         if members > 1:  # with stripes only their edges cross between cores; without, nearly everything does

@@ -83,8 +83,9 @@ class Side(NamedTuple):
         if not self.phase_stride:
             return 0
         x = self.columns
-        vectorised = x.stride == 1 or (x.stride in (2, 4) and x.phases == x.stride and x.length > vector + 1)
-        return copy_cycles(self.channel_words, vector if vectorised else 2) + 8 * self.rows.length * self.rows.phases
+        vectorised = x.stride in (1, 2, 4)
+        words = self.channel_words * padded(x.length, vector) // x.length if vectorised else self.channel_words
+        return copy_cycles(words, vector if vectorised else 2) * (1 + self.rows.phases / 8)
 
 
 def _phasing(axis: Sweep, size: int, step: int, shifts: list[int]) -> Phasing:
