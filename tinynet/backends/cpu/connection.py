@@ -32,6 +32,9 @@ class Connection:
             self.table = self.table.T
         self.cells = self.y.out_size * self.x.out_size
         self.phases = min(self.y.out_step, self.y.out_size) * min(self.x.out_step, self.x.out_size)
+        self.classes = self.y.classes() * self.x.classes()
+        # A huge padded kernel has so many kinds of edge that listing them costs more than staging its image.
+        self.listing_penalty = 1e15 * (self.classes * self.taps // self.phases * min(self.inputs, 32) > 2**22)
 
     def channel_sets(self) -> list[tuple[Array, Array]]:
         """Runs of (outputs, inputs) in which every pair is connected."""

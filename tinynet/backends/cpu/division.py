@@ -50,18 +50,22 @@ class Divider:
 
     def _moving(self, words: float, in_use: float) -> float:
         """To bring values near the core, among so many that are in use."""
-        return words * (0.03 + self.far * max(0.0, math.log2(max(in_use, 1) / self.cache_words) + 1) ** 0.5 / 2)
+        return words * (0.03 + self.far * math.sqrt(max(0.0, math.log2(max(in_use, 1) / self.cache_words) + 1)) / 2)
 
     def _block(self, lanes: int, members: int) -> float:
         if lanes not in self._computing:
             self._computing[lanes] = 100 + sum(self.planner.cycles(kernel, lanes) + 100 for kernel in self.kernels)
-        cycles = self._computing[lanes] * (1.2 if lanes == 1 else 1) / members**0.93  # pixels' loads are not aligned
+        cycles = (
+            self._computing[lanes] * (1.2 if lanes == 1 else 1) / math.pow(members, 0.93)
+        )  # pixels' loads are not aligned
         cycles += sum(self._moving(words * lanes / members, 2 * words * lanes / members) for words in self.sample_words)
-        cycles += self._moving(self.common_words + 3 * self.sum_words, self.common_words / members) / 2 / members**0.5
+        cycles += (
+            self._moving(self.common_words + 3 * self.sum_words, self.common_words / members) / 2 / math.sqrt(members)
+        )
         if members > 1:  # with stripes only their edges cross between cores; without, nearly everything does
             for cells, words in self.read_words.items():
                 stripes = in_stripes(cells * lanes, self.planner.isa.lanes, members)
-                cycles += words * lanes * (1 + self.far) * (min(1 / members, 2 / cells**0.5) if stripes else 0.5)
+                cycles += words * lanes * (1 + self.far) * (min(1 / members, 2 / math.sqrt(cells)) if stripes else 0.5)
             cycles += len(self.kernels) * _barrier(members) * (1 + (lanes == 1))
         return cycles
 
@@ -69,7 +73,7 @@ class Divider:
         lanes, teams, members = shape
         threads = teams * members
         # Teams' sums are read by others, and then every team reads all the new weights.
-        combining = (1 + self.far) * self.sum_words * (teams - 1) * (0.7 / threads + 0.5 / teams / members**0.5)
+        combining = (1 + self.far) * self.sum_words * (teams - 1) * (0.7 / threads + 0.5 / teams / math.sqrt(members))
         rest = self.unbatched / threads + combining + self.meetings * _barrier(threads) + 8000 * (threads > 1)
         return math.ceil(math.ceil(samples / lanes) / teams) * self._block(lanes, members) + rest
 

@@ -23,7 +23,7 @@ class Epilogue(NamedTuple):
         low, high = self.low, self.high
         if self.packs:
             with np.errstate(over="ignore"):
-                low, high = np.clip(np.float32([low, high]) * np.float32(self.inverse), -LIMIT, LIMIT).tolist()
+                low, high = (np.array([low, high], np.float32) * np.float32(self.inverse)).clip(-LIMIT, LIMIT).tolist()
         clamps = (low, high) != (-math.inf, math.inf)
         return {"clamps": clamps, "low": low, "high": high, "packs": self.packs, "inverse": self.inverse}
 

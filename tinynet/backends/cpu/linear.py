@@ -31,13 +31,13 @@ def choose(c: Connection, isa: Isa, lanes: int, static: bool) -> Choice:
         return sets * best_tile(isa, rows, columns, terms, lib.FORM_SCALED)[0]
 
     if lanes > 1:
-        return Choice(cycles(outputs * c.phases, positions * lanes // vector), False)
+        return Choice(cycles(outputs * c.phases, positions * lanes // vector) + c.listing_penalty, False)
     staging = Staging(c.y, c.x, vector)
     pixels = cycles(outputs * c.phases, staging.vectors) + c.staging_cycles(staging, vector)
     if c.table is not None:
         return Choice(pixels, False)
     packing = copy_cycles(sets * c.cells * (outputs + vector) + (0 if static else sets * c.group_stride), vector)
-    return Choice.between(pixels, cycles(positions, -(-outputs // vector) * c.phases) + packing)
+    return Choice.between(pixels, cycles(positions, -(-outputs // vector) * c.phases) + packing + c.listing_penalty)
 
 
 def _pass_depth(c: Connection, words_a_channel: int) -> int:

@@ -61,17 +61,26 @@ class Sweep(NamedTuple):
         whole, part = self.phases[0].positions, segment.positions
         return (part.start - whole.start) / len(whole), (part.stop - whole.start) / len(whole)
 
+    def _cuts(self, phase: Segment) -> tuple[list[int], list[range], list[range]]:
+        """Where a row or a term enters or leaves its tensor, and the span of each."""
+        positions, rows, terms = phase
+        row_spans = [_span(shift, self.out_step, self.out_size) for _, shift in rows]
+        term_spans = [_span(shift, self.in_step, self.in_size) for _, shift in terms]
+        cuts = {edge for span in row_spans + term_spans for edge in (span.start, span.stop) if edge in positions}
+        return sorted({positions.start, positions.stop, *cuts}), row_spans, term_spans
+
+    def classes(self) -> int:
+        """At most how many segments there are."""
+        return sum(len(self._cuts(phase)[0]) - 1 for phase in self.phases)
+
     def segments(self) -> list[Segment]:
-        """The phases, cut wherever a row or a term enters or leaves its tensor."""
         found = []
-        for positions, rows, terms in self.phases:
-            row_spans = [_span(shift, self.out_step, self.out_size) for _, shift in rows]
-            term_spans = [_span(shift, self.in_step, self.in_size) for _, shift in terms]
-            cuts = {edge for span in row_spans + term_spans for edge in (span.start, span.stop) if edge in positions}
-            for start, stop in itertools.pairwise(sorted({positions.start, positions.stop, *cuts})):
-                if inside := [row for row, span in zip(rows, row_spans, strict=True) if start in span]:
-                    live = [term for term, span in zip(terms, term_spans, strict=True) if start in span]
-                    found.append(Segment(range(start, stop), inside, live))
+        for phase in self.phases:
+            cuts, row_spans, term_spans = self._cuts(phase)
+            for start, stop in itertools.pairwise(cuts):
+                if rows := [row for row, span in zip(phase.rows, row_spans, strict=True) if start in span]:
+                    terms = [term for term, span in zip(phase.terms, term_spans, strict=True) if start in span]
+                    found.append(Segment(range(start, stop), rows, terms))
         return found
 
 
@@ -128,7 +137,7 @@ def link(
 
 
 def exact_links(y: Sweep, x: Sweep, in_cell: int, out_cell: int, within: Array) -> list[Link]:
-    """Links on the tensors as they lie, with cells so many words apart and the (input, output) offsets `within` each."""
+    """Links on tensors as they lie: cells so many words apart, and the (input, output) offsets `within` each."""
     in_row, out_row = x.in_size * in_cell, x.out_size * out_cell
     inputs, outputs = (in_row.__mul__, in_cell.__mul__), (out_row.__mul__, out_cell.__mul__)
     runs = [(s, outer(steps(s.positions, x.in_step * in_cell, x.out_step * out_cell), within)) for s in x.segments()]

@@ -24,8 +24,13 @@ def copy(
     ordered = sorted((d for d in dimensions if d[0] > 1), key=lambda d: -abs(d[2]))
     ordered[:-1] = sorted(ordered[:-1], key=lambda d: d[1] == 1)
     sizes, (reads, writes) = merge_loops([d[0] for d in ordered], [[d[1] for d in ordered], [d[2] for d in ordered]])
-    fields = {"from": builder.ref(source), "to": builder.ref(target, writes=True), "nest": (len(sizes), sizes)}
-    fields |= {"by_region": source.buffer.batched and reads[-2] == 1 and builder.by_region(sizes[-2])}
+    by_region = source.buffer.batched and reads[-2] == 1 and builder.by_region(sizes[-2])
+    fields = {
+        "from": builder.ref(source),
+        "to": builder.ref(target, writes=True),
+        "by_region": by_region,
+        "nest": (len(sizes), sizes),
+    }
     parts = builder.parts(copy_cycles(math.prod(sizes), builder.isa.lanes), stage)
     builder.call(lib.KERNEL_COPY, "Copy", fields | {"from_stride": reads, "to_stride": writes}, parts, stage)
 

@@ -35,30 +35,28 @@ def _is_matrix(c: Connection) -> bool:
 
 def choose(c: Connection, isa: Isa, lanes: int) -> Choice:
     vector, (sets, outputs, inputs) = isa.lanes, c.typical_set()
+
+    def cycles(rows: int, columns: int, terms: int, classes: int, form: int) -> float:
+        run = max(1, min(terms // classes, 256))
+        return sets * best_tile(isa, rows, columns, run, form)[0] * terms / run
+
+    features, terms = inputs * c.taps, c.cells * lanes
     if lanes > 1:
-        vectors, staging_cycles = c.cells * lanes // vector, 0.0
-        classes = len(c.y.segments()) * len(c.x.segments())
+        dots = cycles(outputs, features, terms // vector, c.classes, lib.FORM_DOT) + c.listing_penalty
     else:
         staging = Staging(c.y, c.x, vector, disjoint=True)
-        vectors, staging_cycles, classes = staging.vectors, c.staging_cycles(staging, vector), 1
-    run = max(1, min(vectors // classes, 256))
-    dots = Choice(
-        sets * best_tile(isa, outputs, inputs * c.taps, run, lib.FORM_DOT)[0] * vectors / run + staging_cycles, False
-    )
-    terms = c.cells * lanes
+        dots = cycles(outputs, features, staging.vectors, 1, lib.FORM_DOT) + c.staging_cycles(staging, vector)
     if c.table is not None or terms > _MOST_TERMS:
-        return dots
-    scalars, packed = (outputs, inputs * c.taps) if _is_matrix(c) else (inputs * c.taps, outputs)
-    run = max(1, min(terms // classes, 256))
-    cycles = best_tile(isa, scalars, -(-packed // vector), run, lib.FORM_SCALED)[0] * terms / run
-    unpacking = 0 if _is_matrix(c) else scalars * packed
+        return Choice(dots, False)
+    scalars, packed, unpacking = (outputs, features, 0) if _is_matrix(c) else (features, outputs, features * outputs)
+    packing = sets * copy_cycles(padded(packed, vector) * terms + unpacking, vector)
     return Choice.between(
-        dots.cycles, sets * (cycles + copy_cycles(padded(packed, vector) * terms + unpacking, vector))
+        dots, cycles(scalars, -(-packed // vector), terms, c.classes, lib.FORM_SCALED) + packing + c.listing_penalty
     )
 
 
 class _Sum:
-    """Where a weight gradient is gathered: a copy for each team or, if members share out the image, for each of them."""
+    """Where a weight gradient is gathered: a copy for each team, or for each member if they share out the image."""
 
     def __init__(self, builder: Builder, c: Connection, place: Place, words: int, cycles: float) -> None:
         self.builder, self.place, self.words, self.groups = builder, place, words, c.groups

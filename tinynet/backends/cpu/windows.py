@@ -3,9 +3,9 @@
 import math
 
 from tinynet._cpu import lib
+from tinynet.backends.cpu.connection import Connection
 from tinynet.backends.cpu.jobs import Jobs
 from tinynet.backends.cpu.layout import Layout
-from tinynet.backends.cpu.connection import Connection
 from tinynet.backends.cpu.staging import Staging
 from tinynet.graph.pooling import window_argmax, window_max, window_pick, window_place
 from tinynet.graph.tensor import Tensor
