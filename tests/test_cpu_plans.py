@@ -58,7 +58,7 @@ def test_a_huge_padded_kernel_is_not_listed_edge_by_edge(cpu_backend):
     case = Case("huge", [(1, 70, 70)], 16, [tn.Conv2D(1, 61, stride=1, padding="same")])
     trial = Trial(case, cpu_backend)
     tracemalloc.start()
-    y = trial.net.predict(trial.x[0])
+    (y,) = trial.net.predict(trial.x[0])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**24

@@ -55,9 +55,8 @@ class Divider:
     def _block(self, lanes: int, members: int) -> float:
         if lanes not in self._computing:
             self._computing[lanes] = 100 + sum(self.planner.cycles(kernel, lanes) + 100 for kernel in self.kernels)
-        cycles = (
-            self._computing[lanes] * (1.2 if lanes == 1 else 1) / math.pow(members, 0.93)
-        )  # pixels' loads are not aligned
+        unaligned = 1.2 if lanes == 1 else 1  # loads of neighbouring pixels straddle cache lines
+        cycles = self._computing[lanes] * unaligned / math.pow(members, 0.93)
         cycles += sum(self._moving(words * lanes / members, 2 * words * lanes / members) for words in self.sample_words)
         cycles += (
             self._moving(self.common_words + 3 * self.sum_words, self.common_words / members) / 2 / math.sqrt(members)
