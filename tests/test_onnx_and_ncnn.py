@@ -3,6 +3,7 @@
 import importlib
 import os
 import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -252,6 +253,8 @@ def test_int8(export, per_channel):
     run, loaded = export(small)
     assert_same(run(x), predict(small, x), len(layers) / 127)  # rounding differs by up to a step a layer
     assert_same(predict(loaded, x), predict(small, x))
+    with pytest.raises((ValueError, RuntimeError), match="int8"):
+        loaded.fit(x, np.zeros((16, 7)), loss="mse", progress=False)
     assert loaded.summary().count("int8") == small.summary().count("int8") > 3
 
 
@@ -276,3 +279,10 @@ def test_a_failed_write_leaves_the_earlier_files(export, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         export(sequential(3, tn.Dense(5)))
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_manual_lists_all_that_loads():
+    from tinynet.interop import ncnn_layers, onnx_in
+
+    words = set(re.findall(r"\w+", (Path(__file__).parents[1] / "docs/export.md").read_text()))
+    assert not {*onnx_in.RULES, *ncnn_layers.RULES} - set(ncnn_layers.CONVOLUTIONS) - words

@@ -160,7 +160,7 @@ def mutated_onnx(rng, data, kinds):
     item, tensor, choice = rng.choice(proto.graph.node), rng.choice(proto.graph.initializer), rng.randrange(7)
     if choice == 0:
         item.op_type = rng.choice(kinds)
-    elif choice == 1:
+    elif choice == 1 and item.input:
         item.input[rng.randrange(len(item.input))] = rng.choice(["", "input", tensor.name])
     elif choice in (2, 3) and item.attribute:
         attribute = rng.choice(item.attribute)

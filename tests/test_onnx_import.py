@@ -1,6 +1,7 @@
 """Models that other tools wrote load, match and train."""
 
 import importlib
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -42,6 +43,18 @@ def test_pytorch_exports_match_and_fine_tune(name, dynamo, tmp_path):
     assert all(layer.weight_image().tobytes() != image for layer, image in zip(convs, images, strict=True))
     net.save(tmp_path / "tuned")
     np.testing.assert_array_equal(tn.load(tmp_path / "tuned").predict(x), net.predict(x))
+
+
+@pytest.mark.parametrize("name", ["classifier", "unet", "unet_any_size", "signal", "norms"])
+def test_keras_exports_match_and_fine_tune(name):
+    """Keras 3.16 wrote the files, through tf2onnx 1.17, and gave the outputs."""
+    folder = Path(__file__).parent / "data" / "keras"
+    with np.load(folder / "outputs.npz") as arrays:
+        x, y = arrays[f"{name}.x"], arrays[f"{name}.y"]
+    net = tn.load_onnx(folder / f"{name}.onnx", input_shape=x.shape[1:] if "any_size" in name else None)
+    assert_same(predict(net, x), [y])
+    losses = net.fit(x, y / 2, loss="mse", optimizer=tn.Adam(1e-3), epochs=5, progress=False)["loss"]
+    assert losses[-1] < losses[0]
 
 
 def channels_last(kind, inputs, output, **attributes):
@@ -166,6 +179,9 @@ def test_unsupported_operators_are_named_together(tmp_path):
         [node("Softmax", "x", "y", axis=0)],
         [node("Transpose", "x", "y")],
         [node("Reshape", "x row", "y")],
+        [node("Reshape", "x column", "a"), node("Relu", "a", "y")],
+        [node("Unsqueeze", "x zero", "y")],
+        [node("Unsqueeze", "x zero", "a"), node("Reshape", "a same", "y")],
         [node("Concat", "x x", "y", axis=0)],
         [node("Slice", "x zero one", "y")],
         [node("MatMul", "x x", "y")],
@@ -175,5 +191,7 @@ def test_unsupported_operators_are_named_together(tmp_path):
     ids=lambda nodes: nodes[-1].op_type,
 )
 def test_mixing_samples_is_refused(nodes, tmp_path):
-    with pytest.raises(ValueError, match="along the batch axis"):
-        tn.load_onnx(written(model(["n", 3], *nodes, row=[1, -1], zero=[0], one=[1]), tmp_path))
+    with pytest.raises(ValueError, match="batch axis.*batch_axis=False"):
+        tn.load_onnx(
+            written(model(["n", 3], *nodes, row=[1, -1], same=[0, -1], column=[-1, 1], zero=[0], one=[1]), tmp_path)
+        )

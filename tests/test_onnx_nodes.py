@@ -23,7 +23,7 @@ LEFT_OUT = {
     "mod_float_edge_cases": "NaN",
 }
 ONLY_ON_CONSTANTS = ("Constant", "ConstantOfShape", "Shape")
-WITHOUT_CASES = {"RandomNormalLike", "RandomUniformLike"}  # test_onnx_and_ncnn.py checks their distributions
+WITHOUT_CASES = {"Erfc", "RandomNormalLike", "RandomUniformLike"}
 
 
 def as_array(value):

@@ -30,6 +30,10 @@ def same_margins(kernel: int, stride: int, dilation: int, mode: str) -> list[tup
     return [((cut + (mode == "same_lower")) // 2, (cut + (mode == "same")) // 2) for cut in cuts]
 
 
+def enlargement(node: Tensor) -> list[int]:
+    return [new // old for new, old in zip(node.shape[1:], node.inputs[0].shape[1:], strict=True)]
+
+
 def linear_geometry(node: Tensor) -> Geometry:
     geometry: Geometry = expand(node).attrs["geometry"]
     return geometry
@@ -64,7 +68,7 @@ def deconv_then_pad(node: Tensor) -> Tensor:
     """A deconvolution whose extra cells, cropping and bias are steps of their own."""
     x, weight, *bias = node.inputs
     axes = linear_geometry(node).axes
-    y = deconv(x, weight, **node.attrs | {"padding": "valid", "output_padding": 0, "output_size": None})
+    y = deconv(x, weight, **{key: node.attrs[key] for key in ("stride", "dilation", "groups", "table")})
     y = pad(y, widths=((0, 0), *((0, max(-margin_after(axis), 0)) for axis in axes)))
     y = y[:, *(slice(axis.offset, -max(margin_after(axis), 0) or None) for axis in axes)]
     return y + per_channel(bias[0], y) if bias else y

@@ -351,11 +351,12 @@ def _selu(s: Step) -> Tensor:
     return act.elu(s.x, alpha=s.real(0, 1.67326324)) * s.real(1, 1.050700987)
 
 
+Rule = Callable[[Step], Tensor | Sequence[Tensor]]
 _PLAIN = {kind: op for op, kind in ncnn.PLAIN.items()} | {"AbsVal": pw.abs_, "Softplus": act.softplus}
 CONVOLUTIONS = list(map("".join, itertools.product(("Convolution", "Deconvolution"), ("", "DepthWise"), ("", "1D"))))
 
 # The layers that keep the shape of their input.
-ALIKE: dict[str, Callable[[Step], Tensor | Sequence[Tensor]]] = {
+ALIKE: dict[str, Rule] = {
     **dict.fromkeys(_PLAIN, lambda s: _PLAIN[s.line.kind](s.x)),
     "BatchNorm": _batch_norm,
     "BinaryOp": _binary,
@@ -380,7 +381,7 @@ ALIKE: dict[str, Callable[[Step], Tensor | Sequence[Tensor]]] = {
     "Threshold": lambda s: s.x > s.real(0),
     "UnaryOp": _unary,
 }
-RULES = ALIKE | {
+RULES: dict[str, Rule] = ALIKE | {
     **dict.fromkeys(CONVOLUTIONS, _convolution),
     "Concat": lambda s: concat(
         *(pw.broadcast_like(x, x.spec._replace(batched=True)) for x in s.inputs), axis=s.whole(0)

@@ -21,7 +21,7 @@ from tinynet.graph.reductions import batch_size, max_, mean, resolve_axes, sum_
 from tinynet.graph.tensor import Array, Op, Shape, Tensor, scalar, topological
 from tinynet.graph.upsampling import max_unpool, pixel_shuffle, upsample, upsample_linear
 from tinynet.interop import ncnn_format as ncnn
-from tinynet.interop.equivalents import linear_geometry, with_batch
+from tinynet.interop.equivalents import enlargement, linear_geometry, with_batch
 from tinynet.interop.ncnn_format import Line
 from tinynet.interop.writing import REDUCTIONS, Rule, Window, Writer
 from tinynet.runner import Runner
@@ -177,7 +177,7 @@ class _NcnnWriter(Writer):
         y, step = x[*lead, min(cells) : max(cells) + 1], abs(cells.step)
         if step > 1 and len(cells) > 1:
             outer = math.prod(x.shape[:axis])
-            rows = pad(reshape(y, shape=(outer, y.shape[axis], -1)), widths=(0, (0, step - 1), 0))
+            rows = pad(reshape(y, shape=(outer, y.shape[axis], -1)), widths=((0, 0), (0, step - 1), (0, 0)))
             rows = reshape(rows, shape=(outer, len(cells), -1))[:, :, : math.prod(x.shape[axis + 1 :])]
             y = reshape(rows, shape=(*x.shape[:axis], len(cells), *x.shape[axis + 1 :]))
         return y[*lead, ::-1] if cells.step < 0 else y
@@ -251,18 +251,15 @@ class _NcnnWriter(Writer):
             settings[5] = 2 if window.same == "same" else 3
         return self.unary(node, "Pooling" + "1D" * (len(window.kernel) == 1), dict(sorted(settings.items())))
 
-    def _scales(self, node: Tensor) -> list[int]:
-        return [new // old for new, old in zip(node.shape[1:], node.inputs[0].shape[1:], strict=True)]
-
     def _resize(self, node: Tensor) -> str | None:
-        scales, nearest = self._scales(node), node.op is upsample
+        scales, nearest = enlargement(node), node.op is upsample
         if max(scales) > _EXACT_SCALE if nearest else 1 in node.inputs[0].shape[1:]:  # it reads beyond a lone cell
             return None
         height, width = [1, *scales][-2:]
         return self.unary(node, "Interp", {0: 1 if nearest else 2, 1: float(height), 2: float(width)})
 
     def _pixel_shuffle(self, node: Tensor) -> str | None:
-        scales = self._scales(node)
+        scales = enlargement(node)
         return self.unary(node, "PixelShuffle", {0: scales[0]}) if scales == scales[:1] * 2 else None
 
     def _batch_norm(self, node: Tensor) -> str | None:

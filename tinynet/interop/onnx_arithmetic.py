@@ -43,6 +43,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     **COMPARISONS,
     "Ceil": lambda x: -pw.floor(-x),
     "Erf": formulas.erf,
+    "Erfc": lambda x: 1 - formulas.erf(x),  # not in the standard, but Keras writes it for GELU
     "Less": lambda a, b: a < b,
     "Mod": lambda a, b: a - pw.floor(a / b) * b,
     "Neg": lambda x: -x,

@@ -69,7 +69,14 @@ def _read_node(context: Context, proto: Any, values: dict[str, Value]) -> None:
     integers = [isinstance(x, Tensor) and x in context.whole for x in node.inputs]
     if any(integers) and node.kind not in _TAKE_INTEGERS:
         raise ValueError("arithmetic on integer tensors is not supported; cast them to float32 first")
+    passing = [x for x in node.inputs if isinstance(x, Tensor) and x in context.passing]
+    by_row = passing and node.kind == "MatMul" and passing == node.inputs[:1] and len(passing[0].shape) == 2
+    by_row = by_row and isinstance(node.value(1), Known) and len(node.shape(0)) == len(node.shape(1)) == 2
+    if passing and not by_row and node.kind not in ("Reshape", "Squeeze"):
+        raise node.off_batch()
     result = RULES[node.kind](node)
+    if by_row and isinstance(result, Tensor):
+        context.passing[result] = node.shape()[0], result.shape[1]
     results = result if isinstance(result, list) else [result]
     if node.attributes:
         raise ValueError(f"its attributes {sorted(node.attributes)} are not supported")
@@ -105,7 +112,7 @@ def _read(file: OnnxFile, input_shape: Any, batch_axis: bool) -> None:
     for info in graph.output:
         if not isinstance(y := values.get(info.name), Tensor):
             raise ValueError(f"its output {info.name!r} is missing, or does not depend on its inputs")
-        if not y.batched:
+        if not y.batched or y in context.passing:
             raise ValueError(
                 f"its output {info.name!r} has no batch axis; if the model has none, pass batch_axis=False"
             )

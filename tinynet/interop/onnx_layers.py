@@ -1,5 +1,6 @@
 """Reading the ONNX operators that have weights or windows."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,12 @@ from tinynet.interop.onnx_node import BATCH, Known, Node, Value, known, rule
 from tinynet.interop.reading import Int8
 
 _MODES = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower", "VALID": "valid"}
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda v: np.ceil(v - 0.5),
+    "round_prefer_ceil": lambda v: np.floor(v + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
 
 
 def _weights(n: Node, *positions: int) -> list[Tensor]:
@@ -232,7 +239,7 @@ def _scales(n: Node) -> dict[int, tuple[float, int]]:
 
 def _centres(cells: Array, size: int, scale: float, mode: str) -> Array:
     count, halves = len(cells), (cells + 0.5) / scale - 0.5
-    modes = {
+    modes: dict[str, Array] = {
         "half_pixel": halves,
         "pytorch_half_pixel": halves * (count > 1),
         "half_pixel_symmetric": halves + size / 2 * (1 - count / (scale * size)),
@@ -249,9 +256,7 @@ def _resize(n: Node) -> Value:
     x, old = n.tensor(), n.opset < 11
     mode, cubic = n.setting("mode", "nearest"), n.setting("cubic_coeff_a", -0.75)
     placing = n.setting("coordinate_transformation_mode", "asymmetric" if old else "half_pixel")
-    roundings = {"round_prefer_floor": lambda v: np.ceil(v - 0.5), "round_prefer_ceil": lambda v: np.floor(v + 0.5)}
-    roundings |= {"floor": np.floor, "ceil": np.ceil}
-    rounded = checks.choice(n.setting("nearest_mode", "floor" if old else "round_prefer_floor"), roundings, "rounding")
+    rounded = checks.choice(n.setting("nearest_mode", "floor" if old else "round_prefer_floor"), _ROUNDINGS, "rounding")
     smooth, inside = n.setting("antialias", 0) and mode != "nearest", bool(n.setting("exclude_outside", 0))
     options = checks.choice(mode, {"nearest": None, "linear": None, "cubic": cubic}, "mode")
     y, factors, native = x, [1] * len(x.shape), mode != "cubic" and placing != "align_corners"

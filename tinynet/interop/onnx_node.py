@@ -48,6 +48,7 @@ class Context:
     lead: int  # 1 if the first axis of a value is the batch; 0 if a whole value is one sample
     batch: int | None = None  # if the file fixes it; else 1 stands in
     whole: set[Tensor] = field(default_factory=set)  # integers and booleans, which are held as float32
+    passing: dict[Tensor, Shape] = field(default_factory=dict)  # the file's shape, where that is not (batch, *sample)
     rounded: dict[Tensor, tuple[Tensor, float]] = field(default_factory=dict)  # int8 steps: of what, and their scale
     restored: dict[Tensor, tuple[Tensor, float]] = field(default_factory=dict)  # the same, times that scale again
     same: dict[Tensor, tuple[Tensor, str, Any, float]] = field(default_factory=dict)  # source, mode, widths and fill
@@ -114,7 +115,8 @@ class Node:
         x = self.value(position)
         if isinstance(x, Known):
             return x.value.shape
-        return ((self.context.batch or 1) if x.batched else 1,) * self.context.lead + x.shape
+        batch = (self.context.batch or 1) if x.batched else 1
+        return self.context.passing.get(x, (batch,) * self.context.lead + x.shape)
 
     def tensor(self, position: int = 0, rank: int | None = None) -> Tensor:
         """An input as one sample. A constant is taken to broadcast against a value of `rank` axes."""

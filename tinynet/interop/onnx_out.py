@@ -19,7 +19,7 @@ from tinynet.graph.pooling import avg_pool, max_pool, pool_geometry
 from tinynet.graph.reductions import max_, mean, resolve_axes, sum_
 from tinynet.graph.tensor import Array, Op, Shape, Tensor
 from tinynet.graph.upsampling import pixel_shuffle, upsample, upsample_linear
-from tinynet.interop.equivalents import deconv_then_pad, linear_geometry, same_margins, with_batch
+from tinynet.interop.equivalents import deconv_then_pad, enlargement, linear_geometry, same_margins, with_batch
 from tinynet.interop.onnx_names import BINARY, COMPARISONS, IR_VERSION, OPSET, PLAIN, SHAPES_KEY
 from tinynet.interop.reading import MAX_BYTES
 from tinynet.interop.writing import REDUCTIONS, Rule, Window, Writer
@@ -197,14 +197,13 @@ class _OnnxWriter(Writer):
         )
 
     def _resize(self, node: Tensor) -> str:
-        scales = np.float32([1, *(new // old for new, old in zip(node.shape, node.inputs[0].shape, strict=True))])
+        scales = np.array([1, 1, *enlargement(node)], np.float32)
         mode = "nearest" if node.op is upsample else "linear"
-        return self.emit("Resize", self.name(node.inputs[0]), "", np.asarray(scales), mode=mode)
+        return self.emit("Resize", self.name(node.inputs[0]), "", scales, mode=mode)
 
     def _pixel_shuffle(self, node: Tensor) -> str | None:
-        scales = [new // old for new, old in zip(node.shape[1:], node.inputs[0].shape[1:], strict=True)]
-        square = len(scales) == 2 and scales[0] == scales[1]
-        return self.unary(node, "DepthToSpace", blocksize=scales[0], mode="CRD") if square else None
+        scales = enlargement(node)
+        return self.unary(node, "DepthToSpace", blocksize=scales[0], mode="CRD") if scales == scales[:1] * 2 else None
 
     def _batch_norm(self, node: Tensor) -> str | None:
         if not folds_accurately(node):  # runtimes turn it into x·a + b, which would cancel

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from tinynet import checks
 from tinynet.graph.geometry import SAME
 from tinynet.graph.movement import concat, reshape, transpose
 from tinynet.graph.normalization import standardize
@@ -17,7 +18,7 @@ from tinynet.interop.onnx_node import BATCH, SIZE, Known, Node, Value, known, ru
 
 # These leave the type of their values as it is.
 MOVES = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat", "Slice", "Split", "Gather"}
-MOVES |= {"Pad", "Expand", "DepthToSpace", "SpaceToDepth", "MaxPool"}
+MOVES |= {"Pad", "Expand", "Tile", "DepthToSpace", "SpaceToDepth", "MaxPool"}
 
 
 @rule("Constant")
@@ -97,16 +98,27 @@ def _expand(n: Node) -> Value:
     return broadcast_like(x, Spec(shape[n.lead :], per_sample or x.batched))
 
 
-def _reshaped(n: Node, shape: Shape, keeps_batch: bool) -> Value:
-    """`keeps_batch` says whether the first size follows the batch size, where the file leaves that open."""
+def _reshaped(n: Node, shape: Shape, growing: int | None) -> Value:
+    """`growing` is the axis whose size follows the batch size, where the file leaves that open."""
     if math.prod(shape) != math.prod(n.shape()):
         raise ValueError(f"cannot reshape {n.shape()} to {shape}")
     if n.constant:
         return n.moved(lambda x: x.reshape(shape))
     x = n.tensor()
-    if n.lead and (shape[:1] != n.shape()[:1] or not (keeps_batch or n.context.batch or not x.batched)):
+    if not n.lead:
+        return reshape(x, shape=shape)
+    batch = n.context.batch if x.batched else 1
+    if shape[:1] == (batch or 1,) and (batch or growing == 0):
+        return reshape(x, shape=shape[1:])
+    # Converters from Keras pass through two other forms: with an axis before the batch, and with all cells as rows.
+    if growing == 1 and shape[:2] == (1, batch or 1):
+        y = reshape(x, shape=shape[2:])
+    elif len(shape) == 2 and not shape[0] % (batch or 1) and (batch or growing == 0):
+        y = reshape(x, shape=(-1, shape[1]))
+    else:
         raise n.off_batch()
-    return reshape(x, shape=shape[n.lead :])
+    n.context.passing[y] = shape
+    return y
 
 
 @rule("Reshape")
@@ -116,27 +128,31 @@ def _reshape(n: Node) -> Value:
         source = x.inputs[0].inputs[0]
         fits = source.shape and not source.shape[0] % x.shape[0]
         if fits and n.known(1).value.tolist() == [n.shape()[0], *source.shape]:
-            return standardize(source, **x.attrs | {"axis": tuple(range(1, len(source.shape)))})
+            return standardize(source, axis=tuple(range(1, len(source.shape))), groups=x.shape[0], eps=x.attrs["eps"])
     target, per_sample = _target(n, 1)
-    keeps_batch = per_sample or target[:1] in ([0], [-1])
+    copied = target[:1] == [0] and not (isinstance(x, Tensor) and x in n.context.passing)
+    growing = 0 if per_sample or copied else target.index(-1) if -1 in target else None
     sizes = [n.shape()[axis] if not size and not zeros else size for axis, size in enumerate(target)]
     if sizes.count(-1) == 1:
         sizes[sizes.index(-1)] = math.prod(n.shape()) // -math.prod(sizes)
-    return _reshaped(n, tuple(sizes), keeps_batch)
+    return _reshaped(n, tuple(sizes), growing)
 
 
 @rule("Flatten")
 def _flatten(n: Node) -> Value:
     axis, shape = n.setting("axis", 1), n.shape()
-    return _reshaped(n, (math.prod(shape[:axis]), math.prod(shape[axis:])), bool(shape[:axis]))
+    return _reshaped(n, (math.prod(shape[:axis]), math.prod(shape[axis:])), 0 if shape[:axis] else 1)
 
 
 @rule("Squeeze")
 def _squeeze(n: Node) -> Value:
     shape = n.shape()
     ones = [axis for axis, size in enumerate(shape) if size == 1 and axis >= n.lead]
-    axes = {n.axis(axis) + n.lead for axis in n.numbers(1, "axes", ones)}
-    return _reshaped(n, tuple(size for axis, size in enumerate(shape) if axis not in axes), True)
+    axes = set(map(n.whole_axis, n.numbers(1, "axes", ones)))
+    passing = isinstance(x := n.value(), Tensor) and x in n.context.passing
+    if n.lead and ((axes != {0} or len(shape) < 3) if passing else 0 in axes):
+        raise n.off_batch()
+    return _reshaped(n, tuple(size for axis, size in enumerate(shape) if axis not in axes), 0)
 
 
 @rule("Unsqueeze")
@@ -145,7 +161,7 @@ def _unsqueeze(n: Node) -> Value:
     axes = sorted(n.whole_axis(axis, len(shape) + len(given)) for axis in given)
     for axis in axes:
         shape.insert(axis, 1)
-    return _reshaped(n, tuple(shape), 0 not in axes)
+    return _reshaped(n, tuple(shape), next(a for a in itertools.count() if a not in axes))
 
 
 @rule("Transpose")
@@ -217,6 +233,19 @@ def _gather(n: Node) -> Value:
     n.draft.charge(0, 2 * chosen.size)
     y = concat(*(cut(x, axis, slice(cell, cell + 1 or None)) for cell in chosen.ravel().tolist()), axis=axis)
     return y if chosen.ndim == 1 else reshape(y, shape=(*x.shape[:axis], *chosen.shape, *x.shape[axis + 1 :]))
+
+
+@rule("Tile")
+def _tile(n: Node) -> Value:
+    repeats = checks.per_axis(n.numbers(1), len(n.shape()), "repeats")
+    if n.constant:
+        n.draft.charge(math.prod(repeats) * max(math.prod(n.shape()), 1))
+        return n.moved(lambda x: np.tile(x, repeats))
+    n.draft.charge(0, sum(repeats))
+    y = n.tensor()
+    for axis, count in enumerate(repeats):
+        y = concat(*[y] * count, axis=n.axis(axis)) if count > 1 else y
+    return y
 
 
 @rule("Pad")

@@ -40,6 +40,8 @@ def _before_transpose(node: Tensor, axes: Shape) -> Tensor | None:
     if op in _ELEMENTWISE or op is concat:
         if len(node.shape) != len(axes) or any(i.op is not constant and len(i.shape) != len(axes) for i in node.inputs):
             return None
+        if sum((i.op is transpose and i.attrs["axes"] == axes) * 2 - 1 for i in node.inputs if i.batched) < 0:
+            return None  # it would make more transposes than it moves
         settings = {"axis": axes[axis_index(attrs["axis"], node)]} if op is concat else attrs
         return _transposed(op(*(_transposed(i, back) for i in node.inputs), **settings), axes)
     changed: dict[str, Any]
@@ -69,6 +71,8 @@ def _reshaped(node: Tensor) -> Tensor:
     (x,), rank = node.inputs, len(node.shape)
     if x.shape == node.shape:
         return x
+    if x.op is reshape:
+        return _reshaped(reshape(x.inputs[0], shape=node.shape))
     if x.op in (mean, max_) and node.shape == x.shape[:1] and x.attrs["axis"] == tuple(range(1, len(x.shape))):
         return x.op(*x.inputs, **x.attrs | {"keepdims": False})
     if len(x.shape) == rank:  # converters write Reshape for a Transpose that moves no value
