@@ -24,11 +24,11 @@ def _separate_buffers(monkeypatch):
         refs = [(ref, buffer, ref["offset"]) for ref, buffer in builder._refs if buffer.array is None]
         assign_addresses(builder, blocks)
         for ref, buffer, offset in refs:
-            copies = blocks if ref.get("block") else 1
-            if buffer.batched and not ref.get("block"):
-                copies, ref["team"] = builder.teams, buffer.size * WORD
+            words = buffer.size * (-(-blocks // builder.teams) if ref.get("round") else 1)
+            if buffer.batched:
+                words, ref["team"] = words * builder.teams, words * WORD
             if buffer.array is None:
-                buffer.array = np.full(buffer.size * copies, np.nan, np.float32)
+                buffer.array = np.full(words, np.nan, np.float32)
             ref |= {"base": 0, "offset": buffer.array.ctypes.data + offset}
         return 1
 

@@ -33,7 +33,7 @@ INLINE vec logarithm1p(vec x) {
     return choose((u == 1) | (u == INFINITY), x, logarithm(u) * (x / (u - 1)));
 }
 
-/* A minimax quotient of polynomials, up to where it reaches 1. */
+/* A minimax quotient of polynomials, up to where it is within two units of 1. */
 INLINE vec hyperbolic_tangent(vec x) {
     x = at_most(splat(8.12f), at_least(splat(-8.12f), x));
     vec t = x * x;

@@ -29,7 +29,7 @@ typedef struct {
     int64_t block, row;    /* the block's number in the step, and its first sample's in the run */
     int lanes, valid;      /* of the block's lanes, how many hold samples */
     int team, busy_teams, part, parts;
-    bool first_block; /* of this team in this step */
+    int64_t round; /* how many blocks this team has done in this step */
 } Context;
 
 typedef struct {
@@ -58,7 +58,7 @@ static inline Range share_words(int64_t count, int64_t unit, const Context *at) 
 
 static inline float *locate(const Ref *ref, const Context *at) {
     return (float *)((uintptr_t)at->bases[ref->base] +
-                     (uintptr_t)(ref->offset + ref->block * at->block + ref->team * at->team + ref->part * at->part +
+                     (uintptr_t)(ref->offset + ref->round * at->round + ref->team * at->team + ref->part * at->part +
                                  ref->step * at->step));
 }
 

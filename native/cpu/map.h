@@ -204,7 +204,7 @@ static void map(const void *arguments, const Context *at) {
     for (int i = 0; i < m->operand_count; i++) {
         const Operand *o = m->operands + i;
         bases[i] = locate(&o->ref, at);
-        if (o->role >= ROLE_SUM && (at->first_block || !m->over_blocks))
+        if (o->role >= ROLE_SUM && (!at->round || !m->over_blocks))
             for (int64_t k = 0; k < o->extent; k++) bases[i][k] = o->role == ROLE_SUM ? 0 : -INFINITY;
     }
 

@@ -38,7 +38,7 @@ static void moments(const void *arguments, const Context *at) {
     Moment *gathered = (Moment *)locate(&m->gathered, at);
     for (int64_t c = mine.start; c < mine.stop; c++) {
         const float *plane = locate(&m->from, at) + c * m->from_stride;
-        Moment all = at->first_block ? (Moment){0, 0, 0} : gathered[c];
+        Moment all = !at->round ? (Moment){0, 0, 0} : gathered[c];
         for (int64_t start = region.start; start < region.stop; start += run) {
             const int64_t words = least(run, region.stop - start);
             const double count = (double)(words / at->lanes * at->valid);

@@ -63,7 +63,7 @@ static void copy(const void *arguments, const Context *at) {
 static void clear(const void *arguments, const Context *at) {
     const Clear *c = arguments;
     const Range mine = share(c->count, at->part, at->parts);
-    if (at->first_block || !c->first_block_only)
+    if (!at->round || !c->first_block_only)
         memset(locate(&c->to, at) + mine.start, 0, (size_t)(mine.stop - mine.start) * sizeof(float));
 }
 

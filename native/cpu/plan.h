@@ -16,7 +16,7 @@ enum {
 
 /* The address bases[base] + offset + the strides below, all in bytes. Base 0 is null and base 1 the workspace. */
 typedef struct {
-    int64_t offset, block, team, part, step;
+    int64_t offset, round, team, part, step;
     int base;
 } Ref;
 
@@ -210,6 +210,7 @@ typedef struct {
     int stage_count;
     int setup_count; /* the first stages, which only run when asked */
     int isa, lanes, teams, members;
+    int races; /* blocks are independent and teams are single threads, so each may take whichever block is next */
 } Plan;
 
 /* For which inputs FORM_QUADS exists. QUADS_SLOW takes none that are negative either, and beats pairs only on full

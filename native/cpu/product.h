@@ -232,7 +232,7 @@ static void run_jobs(Span s, int depth, bool resumes, const Context *at) {
         s.terms = (const Term *)(p->index + job->terms) + terms.start;
         s.terms_end = s.terms + (terms.stop - terms.start);
         s.start = resumes ? START_RESULT : job->start;
-        if (s.start == START_RESULT_AFTER_FIRST_BLOCK) s.start = at->first_block ? START_ZERO : START_RESULT;
+        if (s.start == START_RESULT_AFTER_FIRST_BLOCK) s.start = !at->round ? START_ZERO : START_RESULT;
         if (p->form >= FORM_MAX)
             windows(&s);
         else

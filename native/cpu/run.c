@@ -63,7 +63,7 @@ typedef struct {
     const int64_t *order;
     int64_t first, last, batch;
     bool setup;
-    _Atomic int64_t failed;
+    _Atomic int64_t failed, blocks_taken;
 } Run;
 
 enum { EVERYONE = MAX_THREADS }; /* the barrier after the teams' own */
@@ -77,33 +77,33 @@ static void run_calls(const Isa *isa, const Stage *stage, Context *at, int barri
     }
 }
 
-static void run_stage(const Plan *plan, const Stage *stage, Context at, int thread) {
+static void run_stage(Run *run, const Stage *stage, Context at, int thread) {
+    const Plan *plan = run->plan;
     const Isa *isa = ISAS[plan->isa];
     if (!stage->batched) {
         run_calls(isa, stage, &at, EVERYONE, thread, plan->teams * plan->members);
         return;
     }
     const int64_t first_row = at.row;
-    at.team = thread / plan->members;
-    for (at.block = at.team; at.block * at.lanes < at.samples; at.block += plan->teams, at.first_block = false) {
-        if (!at.first_block) pool_meet(at.team, plan->members); /* the next block uses the same memory */
+    for (at.block = at.team = thread / plan->members; at.block * at.lanes < at.samples; at.round++) {
+        if (at.round) pool_meet(at.team, plan->members); /* the next block uses the same memory */
         at.row = first_row + at.block * at.lanes;
         at.valid = (int)least(at.lanes, at.samples - at.block * at.lanes);
         run_calls(isa, stage, &at, at.team, thread % plan->members, plan->members);
+        at.block = plan->teams + (plan->races ? atomic_fetch_add(&run->blocks_taken, 1) : at.block);
     }
 }
 
 static void run_steps(Run *run, int thread) {
     const Plan *plan = run->plan;
     Context at = {.bases = run->bases, .order = run->order, .failed = &run->failed, .lanes = plan->lanes};
-    at.first_block = true;
     const Stage *stage = plan->stages + (run->setup ? 0 : plan->setup_count), *end = plan->stages + plan->stage_count;
     for (at.row = run->first; at.row < run->last; at.row += run->batch, stage = plan->stages + plan->setup_count) {
         at.step = at.row / run->batch;
         at.samples = least(run->batch, run->last - at.row);
         at.busy_teams = (int)least(plan->teams, pieces(at.samples, plan->lanes));
         for (; stage != end; stage++) {
-            run_stage(plan, stage, at, thread);
+            run_stage(run, stage, at, thread);
             if (stage + 1 == end && at.row + run->batch >= run->last) return; /* the pool waits for everyone */
             pool_meet(EVERYONE, plan->teams * plan->members);
             if (stage->gate && atomic_load(&run->failed) == at.step) return;
@@ -120,7 +120,7 @@ static void run_thread(void *run, int thread) {
 
 int64_t tn_run(const Plan *plan, void *const *bases, const int64_t *order, int64_t first, int64_t last, int64_t batch,
                int setup) {
-    Run run = {plan, bases, order, first, last, batch, setup, RUN_OK};
+    Run run = {plan, bases, order, first, last, batch, setup, RUN_OK, 0};
     return pool_run(plan->teams * plan->members, run_thread, &run) ? atomic_load(&run.failed) : RUN_NO_THREADS;
 }
 

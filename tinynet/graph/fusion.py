@@ -58,6 +58,11 @@ def _space(node: Tensor) -> tuple[Shape, bool]:
     return node.shape, node.batched
 
 
+def _without(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
+    known = set(others)  # searching a list would call `Tensor.__eq__` for each item
+    return [x for x in tensors if x not in known]
+
+
 def _expression(root: Tensor, stored: set[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """The loads and the pointwise nodes that give `root` from stored tensors."""
     loads, nodes = [], []
@@ -109,14 +114,14 @@ class _Grouping:
         self.writer[node] = kernel
 
     def _can_join(self, loop: Loop, root: Tensor, loads: list[Tensor], nodes: list[Tensor]) -> bool:
-        outside = [x for x in loads if x not in loop.nodes]
+        if (loop.shape, loop.batched) != _space(root) or self.phase(loop.outputs[0]) != self.phase(root):
+            return False
+        outside = _without(loads, loop.nodes)
         early, late = sorted((self._level_after(outside), self.level[loop]))
         # Joining delays one or the other, which a loop that is being read cannot bear, nor scalars that others await.
         may_wait = (loop.batched or loop.shape) and (loop not in self.consumed or late == self.level[loop])
         return (
-            (loop.shape, loop.batched) == _space(root)
-            and self.phase(loop.outputs[0]) == self.phase(root)
-            and loop not in self._writers(outside)
+            loop not in self._writers(outside)
             and (bool(may_wait) or early == late or not outside)
             and (root.op in POINTWISE or all(y.op in POINTWISE or y.spec == root.spec for y in loop.outputs))
             and len({*loop.loads, *outside}) + len(loop.outputs) < MAX_OPERANDS
@@ -130,11 +135,11 @@ class _Grouping:
         loads, nodes = _expression(root, self.stored)
         space = _space(root)
         shared = [x for x in loads if (x.shape, x.batched) == space]
-        near = (loop for x in shared for loop in reversed(self.touching.get(x, ())))
+        near = dict.fromkeys(loop for x in shared for loop in reversed(self.touching.get(x, ())))
         loop = next((loop for loop in near if self._can_join(loop, root, loads, nodes)), None) or Loop(*space)
-        outside = [x for x in loads if x not in loop.nodes]
-        loop.loads += [x for x in outside if x not in loop.loads]
-        loop.nodes += [node for node in nodes if node not in loop.nodes]
+        outside = _without(loads, loop.nodes)
+        loop.loads += _without(outside, loop.loads)
+        loop.nodes += _without(nodes, loop.nodes)
         loop.outputs.append(root)
         self._place(loop, root, outside)
         for x in (*shared, root):

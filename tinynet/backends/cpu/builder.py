@@ -21,6 +21,7 @@ WORKSPACE, FIRST_ARRAY = 1, 2  # in a run's table of base addresses
 _CYCLES_A_PART = 1500  # less work than this is not worth another thread's cache misses
 _VECTORS_A_STRIPE = 6
 _UNSHARED_WORDS = 2**20
+_LARGEST_GAP = 2**20
 _EPOCHS = 10**7  # more than any stage has
 
 
@@ -148,36 +149,46 @@ class Builder:
         target.calls.append((kernel, ctype, fields, parts, barrier))
 
     def _assign_addresses(self, blocks: int) -> int:
-        """A batched buffer that one stage uses exists once for each team; others, once for each block."""
-        local: dict[Buffer, Life] = {}
+        """Unbatched buffers come first, and then each team's own memory.
+
+        There, a buffer that one stage uses exists once; others, once for each of the team's blocks.
+        """
+        rounds = -(-blocks // self.teams)
         common: dict[Buffer, Life] = {}
+        own: dict[Buffer, Life] = {}
+        kept = set()
         for buffer in dict.fromkeys(buffer for _, buffer in self._refs if buffer.array is None):
             (first_stage, first), (last_stage, last) = min(buffer.uses), max(buffer.uses)
-            if buffer.batched and first_stage == last_stage:
-                local[buffer] = Life(buffer.size, first_stage * _EPOCHS + first, last_stage * _EPOCHS + last)
-                continue
-            first = first_stage * _EPOCHS + (0 if first_stage % 2 else first)
-            last = last_stage * _EPOCHS + (_EPOCHS - 1 if last_stage % 2 else last)
-            if first_stage == SETUP < last_stage:
-                last = _EPOCHS * (max(self._stages) + 1)
-            common[buffer] = Life(buffer.size * (blocks if buffer.batched else 1), first, last)
+            if not buffer.batched or first_stage != last_stage:  # a batched stage goes through its epochs many times
+                first, last = 0 if first_stage % 2 else first, _EPOCHS - 1 if last_stage % 2 else last
+                last_stage = max(self._stages) + 1 if first_stage == SETUP < last_stage else last_stage
+                kept.add(buffer)
+            size = buffer.size * (rounds if buffer.batched and buffer in kept else 1)
+            life = Life(size, first_stage * _EPOCHS + first, last_stage * _EPOCHS + last)
+            (own if buffer.batched else common)[buffer] = life
         common_offsets, common_size = _place(common, self.teams * self.members)
-        local_offsets, local_size = _place(local, self.members)
+        own_offsets, own_size = _place(own, self.members)
+        # Prefetchers follow strides far past a buffer's end, and would take the lines that the next team is writing.
+        gap = min(2 * own_size, _LARGEST_GAP)
         for ref, buffer in self._refs:
             if buffer.array is not None:
                 ref["offset"] += buffer.array.__array_interface__["data"][0]
-                continue
-            ref["base"] = WORKSPACE
-            if buffer in local:
-                ref["offset"] += (common_size + local_offsets[buffer]) * WORD
-                ref["team"] = local_size * WORD
+            elif buffer.batched:
+                ref["offset"] += (common_size + own_offsets[buffer]) * WORD
+                ref |= {
+                    "base": WORKSPACE,
+                    "team": (own_size + gap) * WORD,
+                    "round": buffer.size * WORD * (buffer in kept),
+                }
             else:
-                ref["offset"] += common_offsets[buffer] * WORD
-                ref["block"] = buffer.size * WORD if buffer.batched else 0
-        return common_size + local_size * self.teams
+                ref |= {"base": WORKSPACE, "offset": ref["offset"] + common_offsets[buffer] * WORD}
+        return common_size + own_size * self.teams + gap * (self.teams - 1)
 
     def finish(self, blocks: int, commit_stage: int) -> Plan:
-        """The plan for batches of up to `blocks` blocks. A failed check stops a step before `commit_stage`."""
+        """The plan for batches of up to `blocks` blocks; with 0, for any number of independent ones.
+
+        A failed check stops a step before `commit_stage`.
+        """
         words = self._assign_addresses(blocks)
         owned: list[object] = [buffer.array for _, buffer in self._refs]
 
@@ -194,9 +205,10 @@ class Builder:
             return new(*item) if isinstance(item, Later) else item
 
         gate = max((number for number in self._stages if number < commit_stage), default=None)
+        races = not blocks and self.members == 1 and sum(number % 2 for number in self._stages) == 1
         stages = []
         for number, stage in sorted(self._stages.items()):
             calls = [(new(f"{ctype} *", fields), kernel, *rest) for kernel, ctype, fields, *rest in stage.calls]
             stages.append((new("Call[]", calls), len(calls), number % 2, number == gate))
-        plan = (new("Stage[]", stages), len(stages), int(SETUP in self._stages), self.isa.index, *self.shape)
+        plan = (new("Stage[]", stages), len(stages), int(SETUP in self._stages), self.isa.index, *self.shape, races)
         return Plan(new("Plan *", plan), words, owned)
