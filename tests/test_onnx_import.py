@@ -191,7 +191,7 @@ def test_unsupported_operators_are_named_together(tmp_path):
     ids=lambda nodes: nodes[-1].op_type,
 )
 def test_mixing_samples_is_refused(nodes, tmp_path):
-    with pytest.raises(ValueError, match="batch axis.*batch_axis=False"):
+    with pytest.raises(ValueError, match=r"batch axis.*batch_axis=False"):
         tn.load_onnx(
             written(model(["n", 3], *nodes, row=[1, -1], same=[0, -1], column=[-1, 1], zero=[0], one=[1]), tmp_path)
         )
