@@ -22,7 +22,7 @@ def build(chain: Chain, task: Task, x: Array, y: Array) -> Run:
 
     with TemporaryDirectory() as folder:
         path = Path(folder, "float.onnx")
-        net.export_onnx(path)
+        net.export_onnx(path, any_size=False)
         run = checked(load(path), net, x)
         return load(_quantized(path, chain, task)) if "int8" in task.options else run
 

@@ -21,11 +21,6 @@ class NonFiniteError(ValueError):
         self.step = step
 
 
-def _ready(array: Array) -> bool:
-    flags = array.flags
-    return array.dtype == _FLOAT32 and flags.c_contiguous and flags.aligned
-
-
 def _converted(array: Array) -> Array:
     with np.errstate(over="ignore"):  # the check for finite values names the sample
         return np.require(array, np.float32, ["C", "A"])
@@ -35,12 +30,15 @@ class Data:
     """One array of `count` samples for each input of a program, of any real type and memory layout."""
 
     def __init__(self, arrays: Sequence[Array], count: int) -> None:
-        self.count = count
-        self.arrays = list(arrays)
-        self.ready = all(map(_ready, arrays))  # whether all are contiguous float32
-        if not self.ready:
-            self.arrays = [a if a.size * 4 > _CHUNK_BYTES else _converted(a) for a in arrays]
-            self.ready = all(map(_ready, self.arrays))
+        self.count, self.arrays = count, list(arrays)
+        self.ready = True  # whether all are contiguous float32
+        for position, array in enumerate(arrays):
+            flags = array.flags
+            if array.dtype != _FLOAT32 or not flags.c_contiguous or not flags.aligned:
+                if array.size * 4 > _CHUNK_BYTES:
+                    self.ready = False
+                else:
+                    self.arrays[position] = _converted(array)
 
     def chunks(self, batch_size: int, order: Array | None) -> Iterator[tuple[list[Array], Array | None, int]]:
         """The samples of `order` (or all) as (contiguous float32 arrays, rows of them or None for all, count).

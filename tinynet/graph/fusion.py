@@ -76,6 +76,7 @@ def _expression(root: Tensor, stored: set[Tensor]) -> tuple[list[Tensor], list[T
 
 def _cut_long_expressions(nodes: Sequence[Tensor], stored: set[Tensor]) -> None:
     behind: dict[Tensor, set[Tensor]] = {}
+    scalars = {node for node in nodes if scalar(node) is not None}
     for node in nodes:
         if node.op in POINTWISE:
             while True:
@@ -83,7 +84,7 @@ def _cut_long_expressions(nodes: Sequence[Tensor], stored: set[Tensor]) -> None:
                 parts = behind[node] = set(node.inputs).union(*(behind[x] for x in inlined))
                 if len(parts) < MAX_OPERANDS:
                     break
-                loads = sum(part in stored and scalar(part) is None for part in parts)
+                loads = len((parts & stored) - scalars)
                 if loads < MAX_OPERANDS - 1 and len(parts - stored) < MAX_NODES - 1:
                     break
                 stored.add(max(inlined, key=lambda x: len(behind[x])))

@@ -1,5 +1,6 @@
 """Running plans: one C call does many steps, without the interpreter's lock."""
 
+import functools
 import time
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -20,7 +21,8 @@ from tinynet.threads import get_threads
 
 _CYCLES_A_CALL = 3e8  # Ctrl-C is noticed between calls
 # Looked up once: a small prediction takes microseconds.
-_FLOATS, _ROWS, _FLOAT32 = ffi.typeof("float[]"), ffi.typeof("int64_t[]"), np.dtype(np.float32)
+_FLOATS, _ROWS = ffi.typeof("float[]"), ffi.typeof("int64_t[]")
+_empty = functools.partial(np.empty, dtype=np.dtype(np.float32))
 _run, _pointer, _NULL, _OK = lib.tn_run, ffi.from_buffer, ffi.NULL, lib.RUN_OK
 
 
@@ -89,8 +91,8 @@ class _Executable(Executable):
         self.plans: Cache[tuple[Plan, list[_Workspace]]] = Cache(4)
         self.last: tuple[Hashable, _Recipe | None] = None, None
 
-    def _recipe(self, count: int, batch_size: int, threads: int) -> _Recipe:
-        batch = count if self.separable else batch_size
+    def _recipe(self, count: int, batch_size: int | None, available: int, threads: int) -> _Recipe:
+        batch = count if self.separable else min(batch_size or DEFAULT_BATCH, available)
         cycles, shape = self.divisions.get((batch, threads), lambda: self.divider.divide(batch, threads))
         blocks, unit = (0, shape.lanes * shape.teams) if self.separable else (-(-batch // shape.lanes), batch)
         plan, idle = self.plans.get((shape, blocks), lambda: (self.planner.plan(shape, blocks), []))
@@ -115,11 +117,11 @@ class _Executable(Executable):
             order, count = np.ascontiguousarray(order, np.int64), len(order)
             if not lib.tn_within(_pointer(_ROWS, order), count, data.count):
                 raise ValueError(f"the order names rows outside the {data.count} of the data")
-        key = count, min(batch_size or DEFAULT_BATCH, data.count), get_threads()
+        key = count, batch_size, data.count, get_threads()
         last_key, recipe = self.last
         if key != last_key or recipe is None:
             self.last = key, (recipe := self._recipe(*key))
-        results = [np.empty(shape, _FLOAT32) for shape in recipe.result_shapes]
+        results = [*map(_empty, recipe.result_shapes)]
         try:
             workspace = recipe.idle.pop()
         except IndexError:
@@ -147,18 +149,19 @@ class _Executable(Executable):
 def _run_rows(
     recipe: _Recipe, workspace: _Workspace, arrays: list[Array], order: Array | None, count: int, setup: bool, step: int
 ) -> None:
-    bases, stride = workspace.bases, recipe.stride
-    for position, array in enumerate(arrays, FIRST_ARRAY):
+    bases, position = workspace.bases, FIRST_ARRAY
+    for array in arrays:
         bases[position] = _pointer(_FLOATS, array)
-    rows = _NULL if order is None else _pointer(_ROWS, order)
-    for first in range(0, count, stride):
-        status = _run(
-            recipe.plan.handle, bases, rows, first, min(first + stride, count), recipe.batch, setup and not first
-        )
+        position += 1
+    rows, first = _NULL if order is None else _pointer(_ROWS, order), 0
+    while first < count:
+        last = first + recipe.stride if first + recipe.stride < count else count
+        status = _run(recipe.plan.handle, bases, rows, first, last, recipe.batch, setup)
         if status != _OK:
             if status == lib.RUN_NO_THREADS:
                 raise RuntimeError("the system would not start more threads; ask for fewer with tn.set_threads")
             raise NonFiniteError(step + status)
+        first, setup = last, False
 
 
 def fma_peak(backend: CpuBackend | None = None) -> float:

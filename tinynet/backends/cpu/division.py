@@ -55,16 +55,17 @@ class Divider:
     def _block(self, lanes: int, members: int) -> float:
         if lanes not in self._computing:
             self._computing[lanes] = 100 + sum(self.planner.cycles(kernel, lanes) + 100 for kernel in self.kernels)
-        unaligned = 1.2 if lanes == 1 else 1  # loads of neighbouring pixels straddle cache lines
+        unaligned = 1 + (lanes == 1) * self.planner.isa.lanes / 36  # loads of pixels straddle cache lines
         cycles = self._computing[lanes] * unaligned / math.pow(members, 0.93)
         cycles += sum(self._moving(words * lanes / members, 2 * words * lanes / members) for words in self.sample_words)
         cycles += (
             self._moving(self.common_words + 3 * self.sum_words, self.common_words / members) / 2 / math.sqrt(members)
         )
-        if members > 1:  # with stripes only their edges cross between cores; without, nearly everything does
+        if members > 1:  # between stripes cross their edge rows and what prefetchers reach; without, nearly everything
             for cells, words in self.read_words.items():
                 stripes = in_stripes(cells * lanes, self.planner.isa.lanes, members)
-                cycles += words * lanes * (1 + self.far) * (min(1 / members, 2 / math.sqrt(cells)) if stripes else 0.5)
+                edges = min(1 / members, 1.5 / math.sqrt(cells) + 512 / (cells * lanes))
+                cycles += words * lanes * (2 * edges if stripes else 0.55)
             cycles += len(self.kernels) * _barrier(members) * (1 + (lanes == 1))
         return cycles
 
@@ -73,7 +74,7 @@ class Divider:
         threads = teams * members
         # Teams' sums are read by others, and then every team reads all the new weights.
         combining = (1 + self.far) * self.sum_words * (teams - 1) * (0.7 / threads + 0.5 / teams / math.sqrt(members))
-        rest = self.unbatched / threads + combining + self.meetings * _barrier(threads) + 8000 * (threads > 1)
+        rest = self.unbatched / threads + combining + self.meetings * _barrier(threads) + 16000 * (threads > 1)
         return math.ceil(math.ceil(samples / lanes) / teams) * self._block(lanes, members) + rest
 
     def divide(self, samples: int, threads: int) -> Division:

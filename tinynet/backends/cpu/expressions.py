@@ -47,6 +47,7 @@ class Code(NamedTuple):
     constants: list[float]
     temporaries: int
     reductions: dict[Tensor, list[int]]  # the registers whose product each one reduces
+    overwrites: dict[Tensor, list[Tensor]]  # for each stored output, the loads like it that are done with by then
 
 
 class _Step(NamedTuple):
@@ -138,4 +139,10 @@ def compile_loop(loop: Loop, homes: dict[Tensor, Variable]) -> Code:
         to, *further = (register[y] for y in results)
         if name != "broadcast" or sources != [to]:
             instructions.append((name, to, sources + further))
-    return Code(instructions, constants, temporaries, {y: [register[x] for x in xs] for y, xs in factors.items()})
+    overwrites = {
+        y: [x for x in loop.loads if x.spec == y.spec and last_use[x] <= made_at[y]]
+        for y in loop.outputs
+        if y in made_at
+    }
+    reductions = {y: [register[x] for x in sources] for y, sources in factors.items()}
+    return Code(instructions, constants, temporaries, reductions, overwrites)

@@ -38,6 +38,14 @@ class Layout:
         # A gap between channels only works if every reshape of the memory agrees on what a channel is.
         self._packed = {storage(n) for n in nodes if n.op is reshape and n.shape[:1] != n.inputs[0].shape[:1]}
 
+    def overwrite(self, old: Tensor, new: Tensor) -> bool:
+        """Put `new` in the memory of `old`, if they lie alike and nothing in a later stage has read that."""
+        place = self.place(old)
+        if (storage(old) in self._packed) != (new in self._packed) or max(place.buffer.uses)[0] > self.builder.stage:
+            return False
+        self.places[new] = place
+        return True
+
     def planes(self, tensor: Tensor) -> Planes:
         owner = storage(tensor)
         owner = self.homes.get(owner, owner)

@@ -1,5 +1,7 @@
 """From a program to plans: its kernels once, and then a plan for each way of dividing a batch."""
 
+from collections import Counter
+
 from tinynet._cpu import lib
 from tinynet.backends.cpu import linear, weight_gradient
 from tinynet.backends.cpu.builder import FIRST_ARRAY, SETUP, Builder, Plan, Shape
@@ -101,6 +103,13 @@ class Planner:
         else:
             raise RuntimeError(f"the CPU back end has no kernel for {kernel.op.name}")
 
+    def _work_in_place(self, layout: Layout, loop: Loop, unread: Counter[Tensor]) -> None:
+        """Let results take the memory of inputs that nothing else will read, which halves what the cache must hold."""
+        owners = Counter(map(storage, loop.loads))
+        free = {x for x in loop.loads if not unread[storage(x)] and owners[storage(x)] == 1}
+        for y, candidates in self.codes[loop].overwrites.items():
+            free.discard(next((x for x in candidates if x in free and layout.overwrite(x, y)), None))
+
     def plan(self, shape: Shape, blocks: int) -> Plan:
         program, builder = self.program, Builder(self.isa, shape)
         layout = Layout(builder, program.nodes, self.schedule.homes)
@@ -108,6 +117,8 @@ class Planner:
         unfed = {x: FIRST_ARRAY + position for position, x in enumerate(program.inputs)}
         ready: dict[Tensor, int] = {}  # the first stage that can read a tensor
 
+        unread = Counter(storage(x) for kernel in self.schedule.compute for x in reads(kernel))
+        unread.update(map(storage, [*program.outputs, *self._moments]))  # these last are read again, to repeat loops
         made: dict[Tensor, int] = {}  # the stage in which a tensor was last computed
 
         def enter(sources: list[Tensor], batched: bool) -> None:
@@ -128,6 +139,9 @@ class Planner:
             self._add(layout, kernel, checked)
         for kernel in self.schedule.compute:
             enter([storage(x) for x in reads(kernel)], is_batched(kernel))
+            unread.subtract(map(storage, reads(kernel)))
+            if isinstance(kernel, Loop) and kernel.batched:
+                self._work_in_place(layout, kernel, unread)
             self._add(layout, kernel, checked)
             made |= dict.fromkeys(writes(kernel), builder.stage)
             ready |= {y: builder.stage + (builder.stage % 2 != y.batched) for y in writes(kernel)}
