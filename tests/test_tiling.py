@@ -8,6 +8,7 @@ import pytest
 
 import tinynet as tn
 from tinynet import ops, tiling
+from tinynet.training import rows
 
 
 @pytest.fixture
@@ -103,6 +104,55 @@ def test_memory_does_not_grow_with_the_image():
     tracemalloc.stop()
     assert peak < 64 * x.nbytes / 4  # a quarter of the hidden layer
     np.testing.assert_allclose(y[..., -99:, -99:], net.predict(x[..., -100:, -100:])[..., 1:, 1:], atol=2e-6)
+
+
+def test_evaluating_needs_little_more_memory_than_predicting():
+    net = tn.Sequential([tn.Conv2D(64, 1, activation="relu"), tn.Conv2D(1, 3, padding="same")], (1, 8, 8), seed=0)
+    x = np.random.default_rng(0).random((1, 1, 1000, 1500), np.float32)
+    tracemalloc.start()
+    loss = net.evaluate(x, x, loss="mse").loss
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 64 * x.nbytes / 4
+    assert loss == pytest.approx(np.mean((net.predict(x) - x) ** 2, dtype=np.float64), rel=1e-5)
+
+
+def changes_between_rows(output, target):
+    return abs(output[:, 1:] - target[:, :-1])
+
+
+@pytest.mark.parametrize("sides", [(41, 37), (301,)])
+@pytest.mark.parametrize("weighted", [None, "samples", "pixels"])
+@pytest.mark.parametrize(
+    ("last", "loss", "by_rows"),
+    [
+        (None, "mse", True),
+        ("sigmoid", tn.BinaryCrossEntropy(class_weight=[1, 3]), True),
+        ("softmax", tn.CrossEntropy(class_weight=[1, 2, 3], ignore_label=2), True),
+        (None, "cross_entropy", True),
+        (None, changes_between_rows, False),
+    ],
+)
+def test_evaluating_by_rows_gives_the_whole_result(sides, weighted, last, loss, by_rows, monkeypatch):
+    rng, conv = np.random.default_rng(0), (tn.Conv1D, tn.Conv2D)[len(sides) - 1]
+    layers = [conv(5, 3, padding="same"), tn.BatchNorm(), conv(3, 3, padding="same", activation=last)]
+    net, x = tn.Sequential(layers, (3, *sides), seed=0), rng.random((3, 3, *sides), np.float32)
+    y = rng.integers(3, size=(3, *sides)) if last == "softmax" or loss == "cross_entropy" else x
+    weights = {None: None, "samples": rng.random(3), "pixels": rng.random((3, *sides)) if by_rows else None}[weighted]
+    whole = net.evaluate(x, y, loss=loss, sample_weight=weights, metrics=["iou"])
+    monkeypatch.setattr(tiling, "LARGEST_UNTILED", 0)
+    monkeypatch.setattr(tiling, "_TILE_VALUES", 64)
+    monkeypatch.setattr(tiling, "_TILE_IN_OVERLAPS", 1)
+    monkeypatch.setattr(rows, "_VALUES", 500)
+    tiled, run = [], tiling.Tiled.run
+    monkeypatch.setattr(tiling.Tiled, "run", lambda *arguments: tiled.append(1) or run(*arguments))
+    net.start(net.seed)
+    result = net.evaluate(x, y, loss=loss, sample_weight=weights, metrics=["iou"])
+    assert len(tiled) == len(x) * by_rows
+    assert result.loss == pytest.approx(whole.loss, rel=1e-5)
+    assert result.metrics == pytest.approx(whole.metrics, abs=1e-3)
+    np.testing.assert_array_equal(result.confusion.sum(1), whole.confusion.sum(1))
+    np.testing.assert_allclose(result.confusion, whole.confusion, atol=1)  # a near tie may fall either way
 
 
 def test_a_bad_pixel_names_its_sample(monkeypatch):

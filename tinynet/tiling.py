@@ -3,19 +3,22 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from tinynet.backends.base import Data, Executable
-from tinynet.graph.locality import Locality, locality
 from tinynet.graph.program import Program
 from tinynet.graph.tensor import Array, Shape
+from tinynet.threads import get_threads
+
+if TYPE_CHECKING:
+    from tinynet.graph.locality import Locality
 
 LARGEST_UNTILED = 2**22  # values in any tensor of one sample
 _TILE_VALUES = 2**19  # the same for a tile, unless its margins need more
 _TILE_IN_OVERLAPS = 12  # so that little is computed twice
-_TILES_AT_ONCE = 32
+_TILES_A_THREAD = 2  # at once; with more, the CPU would put tiles side by side in lanes, and outgrow its cache
 
 
 class Cut(NamedTuple):
@@ -31,13 +34,13 @@ class Tiling(NamedTuple):
     cuts: list[list[Cut]]  # for each spatial axis
 
 
-def _overlap(local: Locality, size: int, output_sizes: Sequence[int]) -> int:
+def _overlap(local: "Locality", size: int, output_sizes: Sequence[int]) -> int:
     """How many input cells neighbouring tiles must share for their right outputs to meet."""
     pairs = zip(local.outputs, output_sizes, strict=True)
     return max(0, *(math.ceil(size - (cells - r.before - r.after) / r.scale) for r, cells in pairs))
 
 
-def _cuts(local: Locality, size: int, tile: int, stride: int, output_sizes: Sequence[int]) -> list[Cut]:
+def _cuts(local: "Locality", size: int, tile: int, stride: int, output_sizes: Sequence[int]) -> list[Cut]:
     origins = [*range(0, size - tile, stride), size - tile]
     cuts = [Cut(slice(origin, origin + tile), [], []) for origin in origins]
     for reach, cells in zip(local.outputs, output_sizes, strict=True):
@@ -54,6 +57,8 @@ def plan_tiles(whole: Program, program_for: Callable[[tuple[Shape, ...]], Progra
     largest, sizes = max(node.size for node in whole.nodes if node.batched), whole.inputs[0].shape[1:]
     if largest <= LARGEST_UNTILED:
         return None
+    from tinynet.graph.locality import locality
+
     whole = whole.lower()
     if not whole.separable or any(x.shape[1:] != sizes for x in whole.inputs):
         return None
@@ -96,7 +101,7 @@ class Tiled(Executable):
         rows = range(data.count) if order is None else order
         results = [np.empty((len(rows), *shape), np.float32) for shape in self.shapes]
         tiles = itertools.product(enumerate(rows), *self.tiling.cuts)
-        while batch := list(itertools.islice(tiles, _TILES_AT_ONCE)):
+        while batch := list(itertools.islice(tiles, _TILES_A_THREAD * get_threads())):
             inputs = [
                 np.stack([x[row, ..., *(cut.source for cut in cuts)] for (_, row), *cuts in batch]) for x in data.arrays
             ]

@@ -13,10 +13,11 @@ from tinynet.cache import Cache
 from tinynet.graph.folding import fold_batch_norms
 from tinynet.graph.modes import resolve
 from tinynet.graph.program import Program
-from tinynet.graph.tensor import Array
+from tinynet.graph.tensor import Array, Tensor
 from tinynet.layers.base import unmarked
-from tinynet.training.objective import Goal, Tally, combined, sums
+from tinynet.training.objective import Goal, Objective, Tally, combined, sums
 from tinynet.training.pacing import Paced
+from tinynet.training.rows import by_rows
 from tinynet.training.sources import Examples, Source
 from tinynet.training.team import Team
 
@@ -87,6 +88,20 @@ def with_classes(goal: Goal) -> Goal:
     return goal
 
 
+def _results(
+    objective: Objective, outputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Tensor | None
+) -> tuple[list[Tensor], dict[str, tuple[int, int]]]:
+    """The sums of the measures and then confusion cells; and, by suffix, the place of those cells and the classes."""
+    roots, cells = sums(objective.measures(outputs, targets, weights)), {}
+    for goal, output, target in zip(objective, outputs, targets, strict=True):
+        if "iou" in goal.metrics:
+            predicted, labels, classes = goal.loss.classes(output, target)
+            if classes <= MAX_CLASSES:
+                cells[goal.suffix] = len(roots), classes
+                roots.append(labels * classes + ops.minimum(predicted, classes - 1.0))
+    return roots, cells
+
+
 class EvaluationPlan(Paced):
     """Its results are the sums of the measures, the confusion cells of some outputs, and perhaps samples' losses."""
 
@@ -96,20 +111,14 @@ class EvaluationPlan(Paced):
         outputs = fold_batch_norms(inference.outputs, inference.folded())
         inputs, targets, weights = examples.layout.tensors(inference.inputs)
         self.measures = objective.measures(outputs, targets, weights)
-        roots = sums(self.measures)
-        self.cells: dict[str, tuple[int, int]] = {}  # by suffix: the place among the results, and the classes
-        for goal, output, target in zip(objective, outputs, targets, strict=True):
-            if "iou" in goal.metrics:
-                predicted, labels, classes = goal.loss.classes(output, target)
-                if classes <= MAX_CLASSES:
-                    self.cells[goal.suffix] = len(roots), classes
-                    roots.append(labels * classes + ops.minimum(predicted, classes - 1.0))
+        roots, self.cells = _results(objective, outputs, targets, weights)
         if per_sample:
             losses = objective.measures(outputs, targets, None)[: len(objective)]
             roots.append(combined(losses, [m.weight(batch=False) for m in losses], batch=False))
         roots, updates = resolve(unmarked(roots), net.inference_noise, training=False, salt=2**20)
         program = Program(inputs, tuple(roots), (), inference.updates | updates)
-        super().__init__(net.backend.compile(program))
+        rows = None if per_sample else by_rows(net, objective, examples.layout, lambda *t: _results(objective, *t)[0])
+        super().__init__(rows or net.backend.compile(program))
         largest = max(node.size for node in program.nodes if node.batched)
         self.batch_size = min(DEFAULT_BATCH, 2 ** (_VALUES // largest // 2).bit_length())
         self.values = sum(y.size for y in roots if y.batched) or 1
