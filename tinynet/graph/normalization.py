@@ -43,6 +43,10 @@ def channel_variance(x: Tensor) -> Tensor:
     return _moments(x)[1]
 
 
+# Each batch norm names its statistics a dozen times, and their formulas are long to build.
+channel_mean.outline = channel_variance.outline = channel_sum
+
+
 def _check(x: Tensor, vectors: tuple[Tensor, ...], eps: float) -> None:
     checks.positive(eps, "eps")
     check_per_channel(x, *vectors)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from inspect import Parameter, Signature
 
 import numpy as np
@@ -11,6 +12,8 @@ from tinynet.graph.tensor import Array, Op, Operand, Shape, Spec, Tensor, as_ten
 
 # The pointwise primitives, each with its definition.
 POINTWISE: dict[Op[...], Callable[..., Array]] = {}
+
+_broadcast_shapes = lru_cache(256)(np.broadcast_shapes)
 
 
 def _common(*tensors: Tensor | Spec) -> Spec:
@@ -22,7 +25,7 @@ def _common(*tensors: Tensor | Spec) -> Spec:
         batched = batched or tensor.batched
         if tensor.shape and tensor.shape != shape:
             try:
-                shape = np.broadcast_shapes(shape, tensor.shape) if shape else tensor.shape
+                shape = _broadcast_shapes(shape, tensor.shape) if shape else tensor.shape
             except ValueError:
                 raise ValueError(f"shapes {shape} and {tensor.shape} do not broadcast together") from None
     return Spec(shape, batched)

@@ -46,6 +46,7 @@ class Op(Generic[P]):
         self.name = rule.__name__.rstrip("_")
         self.rule: Callable[..., Spec | Tensor] = rule
         self.composite = composite
+        self.outline: Callable[..., Spec | Tensor] = rule  # or a shorter way to the same checks and result shape
         self.gradient: GradientRule | None = None
         self.__doc__ = rule.__doc__
         self.__wrapped__ = rule  # so that help() and editors show its arguments
@@ -55,7 +56,7 @@ class Op(Generic[P]):
         inputs = tuple([arg if isinstance(arg, Tensor) else as_tensor(arg) for arg in args])
         defaults = self.rule.__kwdefaults__
         attrs = defaults | kwargs if defaults else kwargs
-        like = self.rule(*inputs, **attrs)
+        like = self.outline(*inputs, **attrs)
         if len(like.shape) > checks.MAX_RANK or math.prod(like.shape) > checks.MAX_ELEMENTS:
             raise ValueError(
                 f"{self.name} would give {like.shape}; a tensor holds at most {checks.MAX_ELEMENTS:,} values a sample, "
@@ -234,5 +235,6 @@ def topological(
             seen.add(node)
             stack.append((node, True))
             for source in reversed(inputs_of(node) if inputs_of else node.inputs):
-                stack.append((source, False))
+                if source not in seen:
+                    stack.append((source, False))
     return order
