@@ -1,6 +1,10 @@
 """tinynet: the fastest and simplest way to train a small network."""
 
-from tinynet import datasets, initializers, ops, pictures
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from tinynet import initializers, ops
 from tinynet.backends.base import Backend, Data, Executable, NonFiniteError
 from tinynet.gradient_check import gradient_check
 from tinynet.graph.program import Program
@@ -36,7 +40,6 @@ from tinynet.layers.upsampling import (
 )
 from tinynet.models import Graph, Sequential, load
 from tinynet.threads import get_threads, set_threads
-from tinynet.training import schedules
 from tinynet.training.checkpoints import Checkpoint
 from tinynet.training.evaluation import Evaluation
 from tinynet.training.fit import Run
@@ -45,6 +48,22 @@ from tinynet.training.losses import MAE, MSE, BinaryCrossEntropy, CrossEntropy, 
 from tinynet.training.optimizers import SGD, Adagrad, Adam, Adamax, AdamW, Optimizer, RMSprop
 from tinynet.training.step import Step
 from tinynet.training.stopping import EarlyStopping
+
+if TYPE_CHECKING:
+    from tinynet import datasets, pictures
+    from tinynet.training import schedules
+else:
+    # Imported when they are first used, to keep `import tinynet` quick.
+    _LATER = {"datasets": ".datasets", "pictures": ".pictures", "schedules": ".training.schedules"}
+
+    def __getattr__(name: str) -> ModuleType:
+        if name not in _LATER:
+            raise AttributeError(f"module 'tinynet' has no attribute {name!r}")
+        return import_module(_LATER[name], __name__)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "MAE",

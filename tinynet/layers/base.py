@@ -258,8 +258,10 @@ class Layer:
         return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Draw:
+    """Gives a variable its initial value."""
+
     initializer: Initializer
     shape: Shape
     fans: Fans

@@ -15,7 +15,6 @@ from tinynet.initializers import Fans, Initializer, get_initializer
 from tinynet.layers.activation import ActivationLike, activate, check_activation
 from tinynet.layers.base import Layer, LayerError, Spatial, Weights, built_in, source_name
 from tinynet.layers.table import ConnectionTable
-from tinynet.pictures.weights import weight_image
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -92,6 +91,8 @@ class Dense(_Linear):
 
         The default is one row. `options` are those of `tn.pictures.weight_image`.
         """
+        from tinynet.pictures import weight_image
+
         weight = self.weight
         shape = (1, 1, *checks.shape(weight.shape[1] if tile is None else tile, "tile"))[-3:]
         if math.prod(shape) != weight.shape[1]:
@@ -160,6 +161,8 @@ class _Convolution(_Linear, Spatial):
 
     def weight_image(self, **options: Any) -> "Image":
         """A row of tiles per input channel, a column per output. `options` are those of `tn.pictures.weight_image`."""
+        from tinynet.pictures import weight_image
+
         weight = self.weight
         weight = weight.reshape(*weight.shape[:2], -1, weight.shape[-1])
         first, second = len(weight), weight.shape[1] * self.groups

@@ -1,6 +1,5 @@
 """The outer layer of a model file: named arrays and one JSON document, with a version and a checksum."""
 
-import json
 import os
 import stat
 import zlib
@@ -27,6 +26,8 @@ _OTHER_FILES = {
 
 
 def _text(document: Any) -> str:
+    import json
+
     return json.dumps(document, separators=(",", ":"), allow_nan=False)
 
 
@@ -72,6 +73,8 @@ def _check_start(path: PathLike) -> None:
 
 
 def _document(metadata: Mapping[str, str] | None) -> dict[str, Any]:
+    import json
+
     if not metadata or _KEY not in metadata:
         raise ValueError("it is a safetensors file without a tinynet graph, so another program wrote it")
     try:

@@ -1,6 +1,5 @@
 """A model as JSON and arrays."""
 
-import json
 import math
 from typing import Any
 
@@ -29,6 +28,8 @@ class Description:
     """`document` lists a model's variables and layers; `variables` and `layers` are the objects, in that order."""
 
     def __init__(self, model: Runner) -> None:
+        import json
+
         if not is_model(model):
             raise TypeError(f"{type(model).__name__} overrides forward; write it as a tn.Layer inside a model instead")
         self.arrays: dict[str, Array] = {}

@@ -47,7 +47,7 @@ class FitPlan(Plan):
         super().__init__(executable, descent)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Memory:
     """What a model keeps from one `fit` to the next."""
 
@@ -89,7 +89,7 @@ class Run:
         self.stopping = True
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Loop:
     """One `fit`. Making it checks and compiles what it can, and changes nothing."""
 

@@ -1,6 +1,5 @@
 """The record of a run."""
 
-import html
 from typing import Any
 
 _SHOWN = 10  # epochs at each end of a long table
@@ -20,6 +19,8 @@ class History(dict[str, list[float]]):
         return loss_curves(self)
 
     def _repr_html_(self) -> str:
+        import html
+
         def row(tag: str, cells: list[str]) -> str:
             return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
 

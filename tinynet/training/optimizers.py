@@ -3,13 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tinynet import checks, ops
 from tinynet.graph.tensor import Array, Tensor
 from tinynet.graph.variable import Variable
-from tinynet.training.schedules import Schedule
+
+if TYPE_CHECKING:
+    from tinynet.training.schedules import Schedule
 
 Updates = dict[Variable, Tensor]
 
@@ -28,7 +31,7 @@ class Optimizer(ABC):
     lr: float = 1e-3
     _: KW_ONLY
     weight_decay: float = 0.0
-    schedule: Schedule | None = None
+    schedule: "Schedule | None" = None
     clip_norm: float | None = None
     clip_value: float | None = None
 
@@ -163,7 +166,9 @@ class Optimizer(ABC):
 
 
 def _average(slot: Variable, value: Tensor | float, beta: float, updates: Updates) -> Tensor:
-    return updates.setdefault(slot, slot + (1 - beta) * (value - slot))
+    if slot not in updates:  # many parameters share a scalar
+        updates[slot] = slot + (1 - beta) * (value - slot)
+    return updates[slot]
 
 
 def _square(gradient: Tensor) -> Tensor:

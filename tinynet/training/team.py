@@ -1,7 +1,6 @@
 """The processes that train one model together: one alone, or the ranks of an MPI communicator."""
 
 import sys
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -69,6 +68,8 @@ class Team:
             yield
         except BaseException as error:
             if self.size > 1 and not isinstance(error, SharedNonFiniteError):
+                import traceback
+
                 traceback.print_exc()
                 sys.stderr.flush()
                 self.comm.Abort(1)
