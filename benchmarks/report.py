@@ -76,13 +76,13 @@ def tables(rows: Sequence[Row], contenders: Sequence[Contender], peak: float | N
     first = {"Workload": columns["Workload"]}
     first |= {name: [cell(row.entries.get(name), lambda e: e.start_up * 1e3) for row in rows] for name in names}
     heading = "Milliseconds to build and make the first call, beyond a later call:"
-    return "\n\n".join(filter(None, [_table(columns), "\n".join(notes), heading, _table(first)]))
+    return "\n\n".join(filter(None, [table(columns), "\n".join(notes), heading, table(first)]))
 
 
 def _rate(row: Row, subject: str, peak: float | None) -> str:
     return cell(row.entries[subject], lambda entry: row.flops / entry.seconds / 1e9 * (100 / peak if peak else 1))
 
 
-def _table(columns: dict[str, list[str]]) -> str:
+def table(columns: dict[str, list[str]]) -> str:
     lines = [list(columns), ["---", *["---:"] * (len(columns) - 1)], *zip(*columns.values(), strict=True)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
