@@ -18,9 +18,10 @@ INSTRUCTIONS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machin
 BACKENDS = [
     "numpy",
     *INSTRUCTIONS,
+    "vulkan",
 ]
 
-if os.environ.get("CI"):  # any message of the Khronos layer, which users may lack, then raises in the test that caused it
+if os.environ.get("CI"):  # users may lack the Khronos layer; any message of it raises in the test that caused it
     os.environ.setdefault("TINYNET_VULKAN_VALIDATION", "1")
 
 

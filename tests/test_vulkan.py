@@ -72,11 +72,16 @@ def test_devices_by_index_and_name(gpu):
     names = device_names()
     assert get_backend("vulkan:0").device is gpu.device
     assert names[0] in network(gpu).summary()
-    assert f"{names[0]}" in python("import runpy; runpy.run_module('tinynet', run_name='__main__')")
     with pytest.raises(RuntimeError, match=rf"no device vulkan:{len(names)}; choose from vulkan:0"):
         get_backend(f"vulkan:{len(names)}")
     with pytest.raises(ValueError, match="index of a device"):
         get_backend("vulkan:best")
+
+
+def test_the_device_shows_in_the_progress_line_and_the_listing(gpu, capsys):
+    network(gpu).fit(X, Y, loss="mse", batch_size=4)
+    assert device_names()[0] in "".join(capsys.readouterr())
+    assert device_names()[0] in python("import runpy; runpy.run_module('tinynet', run_name='__main__')")
 
 
 def test_portability_drivers_are_asked_for(gpu, monkeypatch):
@@ -121,7 +126,9 @@ def test_the_validation_layer_notices_a_missing_barrier(gpu):
 
 def test_resident_and_streamed_data_train_alike_bit_for_bit(gpu, limit, monkeypatch):
     monkeypatch.setattr(executable, "_SUBMIT_DISPATCHES", 200)  # several windows an epoch
-    monkeypatch.setattr(state, "STAGING_WORDS", 100)
+    staging = gpu.device.part(state.Staging)
+    for name in ("inbound", "outbound"):  # so that arrays pass in pieces
+        monkeypatch.setattr(staging, name, getattr(staging, name).part(0, 40))
     assert isinstance(gpu.stage([X], len(X)), Resident)
     resident = weights(trained(gpu))
     np.testing.assert_allclose(resident, weights(trained("numpy")), atol=1e-5)
@@ -175,7 +182,7 @@ def test_lent_results_are_never_overwritten(gpu, monkeypatch):
     x = np.random.default_rng(0).random((6, 5000), np.float32)
     net = tn.Sequential([tn.Activation("relu")], 5000, backend=gpu)
     kept = [net.predict(x + i)[1:, ::2] for i in range(5)]
-    for i in range(3):
+    for _ in range(3):
         net.predict(x - 1)
     del net
     gc.collect()

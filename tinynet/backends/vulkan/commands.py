@@ -97,9 +97,9 @@ class Commands:
                 self._barrier(compute, vk.VK_ACCESS_SHADER_WRITE_BIT, compute, shaders)
             for dispatch in stage:
                 self._dispatch(dispatch)
-        source = (transfer, vk.VK_ACCESS_TRANSFER_WRITE_BIT) if copies else (compute, vk.VK_ACCESS_SHADER_WRITE_BIT)
+        before = (transfer, vk.VK_ACCESS_TRANSFER_WRITE_BIT) if copies else (compute, vk.VK_ACCESS_SHADER_WRITE_BIT)
         others = vk.VK_ACCESS_TRANSFER_READ_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT | vk.VK_ACCESS_HOST_READ_BIT
-        self._barrier(*source, compute | transfer | vk.VK_PIPELINE_STAGE_HOST_BIT, shaders | others)
+        self._barrier(*before, compute | transfer | vk.VK_PIPELINE_STAGE_HOST_BIT, shaders | others)
         device.check(lib.vkEndCommandBuffer(self.handle), "recording")
 
     def _barrier(self, before: int, written: int, after: int, accessed: int) -> None:

@@ -13,6 +13,7 @@ from tinynet.backends.vulkan.instance import Adapter, Instance, binding, check, 
 
 T = TypeVar("T")
 
+MAX_WORDS = 2**31 - 2**16  # shaders index with 31 bits
 MIN_BUFFERS = 14  # a fused loop's operands, and the flags of the checks
 _IMPORTS = "VK_EXT_external_memory_host"
 _POLLING = 2e-3  # seconds; waking from a sleep would double the time of a small prediction
@@ -51,7 +52,7 @@ def _limits(adapter: Adapter, imports: bool) -> Limits:
         buffers=min(given.maxPerStageDescriptorStorageBuffers, given.maxDescriptorSetStorageBuffers, 30),
         page=given.maxStorageBufferRange // 4 // alignment * alignment,
         alignment=alignment,
-        allocation=min(more.maxMemoryAllocationSize // 4, 2**31 - 2**16),  # shaders index with 31 bits
+        allocation=min(more.maxMemoryAllocationSize // 4, MAX_WORDS),
         heap=max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT) // 4,
         importing=host.minImportedHostPointerAlignment // 4,
         units={"discrete": 128, "software": 1}.get(adapter.kind, 16),

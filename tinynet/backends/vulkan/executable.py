@@ -1,7 +1,6 @@
 """Running a program: choosing plans and windows, and keeping two submits in flight."""
 
 import math
-import os
 from collections.abc import Hashable, Iterator
 
 import numpy as np
@@ -23,7 +22,7 @@ from tinynet.graph.variable import Variable
 
 _PLANS = 12
 _SUBMIT_DISPATCHES = 2**11  # enough to hide the cost of a submit, yet quick to record
-_PIECE_WORDS, _RESIDENT_WORDS = 2**19, 2**24  # of inputs and outputs
+_PIECE_WORDS, _RESIDENT_WORDS = 2**19, 2**24
 _SUBMIT_WORK = 2**28  # multiply-adds for each multiprocessor: milliseconds, so far from any driver's watchdog
 _BATCH_WORDS = 2**24  # in the largest tensor, where the batch size is ours to choose
 _MAX_BATCH = 4096
@@ -41,7 +40,8 @@ class VulkanExecutable(Executable):
         geometries = [node.attrs["geometry"] for node in nodes if node.op in CONTRACTIONS]
         products = sum(math.prod(g.weight_shape + g.narrow_shape[1:]) for g in geometries)
         self._work = products + 8 * sum(batched) + 1  # for one sample
-        self._traffic = sum(x.size for x in (*program.inputs, *program.outputs) if x.batched) + 1
+        self._fed = sum(x.size for x in program.inputs) + 1
+        self._traffic = self._fed + sum(y.size for y in program.outputs if y.batched)
         fitting = min(_BATCH_WORDS // max(batched, default=1), _SUBMIT_WORK * device.limits.units // self._work)
         self._largest_batch = _power_of_two_within(min(fitting, _MAX_BATCH))
         self._plans: Cache[tuple[Plan, dict[Hashable, Window]]] = Cache(_PLANS)
@@ -64,7 +64,7 @@ class VulkanExecutable(Executable):
         if asked and asked < count:
             return asked
         # With much to copy, the host copies one part while the device works on another.
-        pieces = min(power_of_two(parts(count * self._traffic, int(os.environ.get("XPIPE", _PIECE_WORDS)))), 4)
+        pieces = min(power_of_two(parts(count * self._fed, _PIECE_WORDS)), 4)
         batch = min(power_of_two(parts(count, pieces)), self._largest_batch)
         while -count % batch * self._work > max(count * self._work / 4, _SUBMIT_WORK):
             batch //= 2
@@ -127,14 +127,17 @@ class VulkanExecutable(Executable):
             loan, results = lent or (None, self._empty_results(count, batch))
             self._flags_clear = False
             try:
-                for window, start, stop in self._jobs(count, batch, resident, bool(loan)):
-                    if len(flying) == 2:
-                        self._collect(*flying[0], results, batch)
-                    flying = [*flying[-1:], (window, start, stop)]
-                    window.start(data, order, start, stop, loan)
+                try:
+                    for window, start, stop in self._jobs(count, batch, resident, bool(loan)):
+                        if len(flying) == 2:
+                            self._collect(*flying[0], results, batch)
+                        flying = [*flying[-1:], (window, start, stop)]
+                        window.start(data, order, start, stop, loan)
+                finally:  # while the device works
+                    for variable in self.program.updates if flying else ():
+                        self._mirrors[variable].written(variable)
                 for job in flying:
                     self._collect(*job, results, batch)
-                self._flags_clear = True
             except BaseException as error:
                 if isinstance(error, NonFiniteError):
                     error.step = error.step * batch // max(batch_size or 0, batch)
@@ -142,7 +145,5 @@ class VulkanExecutable(Executable):
                     window.plan.versions = None  # its setup may not have run
                     window.wait()
                 raise
-            finally:
-                for variable in self.program.updates if flying else ():
-                    self._mirrors[variable].written(variable)
+            self._flags_clear = True
         return results

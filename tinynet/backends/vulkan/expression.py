@@ -150,7 +150,7 @@ class Code:
         if node.op is broadcast:
             return operands[0]
         if node.op is hashed:
-            return self._emit(Instruction.HASH, self._index, *operands, literal=node.attrs["salt"])
+            return self._emit(Instruction.HASH, self._index, operands[0], operands[1], literal=node.attrs["salt"])
         if node.op is quantize:
             steps = self._emit(Instruction.MULTIPLY, operands[0], self._number(1 / node.attrs["scale"]))
             return self._emit(Instruction.QUANTIZE, steps)

@@ -17,6 +17,7 @@ from tinynet.graph.modes import hashed
 from tinynet.graph.movement import MOVES
 from tinynet.graph.pointwise import POINTWISE
 from tinynet.graph.tensor import Tensor, topological
+from tinynet.graph.variable import Variable
 
 
 def loads(tensor: Tensor, context: Context) -> list[Tensor]:
@@ -94,3 +95,21 @@ def grouped(tensors: Iterable[Tensor], context: Context) -> list[Group]:
             levels[group.level].append(group)
         group_of[tensor] = group
     return [group for level in sorted(levels) for group in levels[level]]
+
+
+def merged(loops: Sequence[Sequence[Tensor]], context: Context) -> list[Group]:
+    """Groups for the loops that write variables, in order. Loops of one size share a dispatch if any order will do."""
+    writer = {context.homes[x]: place for place, loop in enumerate(loops) for x in loop}
+    read = ((place, storage(x)) for place, loop in enumerate(loops) for y in loop for x in loads(y, context))
+    independent = all(writer.get(x, place) == place for place, x in read if isinstance(x, Variable))
+    groups: list[Group] = []
+    latest: dict[int, Group] = {}
+    for loop in loops:
+        own = Group(1, words(loop[0], context.batch), members=dict.fromkeys(loop, 0))
+        group = latest.get(own.size) if independent else None
+        if group and _fits(replace(group, members=group.members | own.members), context):
+            group.members |= own.members
+        else:
+            groups.append(own)
+            latest[own.size] = own
+    return groups

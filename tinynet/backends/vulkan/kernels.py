@@ -1,7 +1,7 @@
 """The settings of each shader."""
 
 import math
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Container, Hashable, Sequence
 
 from tinynet.backends.vulkan.contraction import CONTRACTIONS, contraction
 from tinynet.backends.vulkan.device import Limits
@@ -38,13 +38,14 @@ def _map(code: Code, width: int) -> Kernel:
     return _flat("map", group.size // width, code, settings)
 
 
-def _sources(code: Code, node: Tensor) -> int:
-    """Give the first two inputs their slots, and return the second's."""
-    return [code.inputs.slot(storage(x), words(x, code.context.batch)) for x in node.inputs[:2]][-1]
+def _slots(code: Code, tensors: Sequence[Tensor]) -> list[int]:
+    return [code.inputs.slot(storage(x), words(x, code.context.batch)) for x in tensors]
 
 
 def _window(code: Code, node: Tensor) -> Kernel:
-    settings = {"KIND": WINDOWS.index(node.op), "SIZE": code.group.size, "TAPS": _sources(code, node)}
+    if code.context.limits.units == 1 and math.prod(node.attrs["geometry"].weight_shape[2:]) > 4 * MAX_ROUNDS:
+        raise ValueError(f"on a software device, a pooling window has at most {4 * MAX_ROUNDS:,} cells")
+    settings = {"KIND": WINDOWS.index(node.op), "SIZE": code.group.size, "TAPS": _slots(code, node.inputs)[-1]}
     for letter, axis in zip("YX", node.attrs["geometry"].plane, strict=True):
         settings |= {f"{letter}_{name.upper()}": value for name, value in axis._asdict().items()}
     code.pointwise(1)
@@ -55,12 +56,10 @@ def _contract(code: Code, node: Tensor, width: int) -> Kernel:
     batch, tiling = code.context.batch, node.attrs["tiling"]
     c = contraction(node, batch)
     lay = Layout(c, tiling)
-    image, factors = map(storage, node.inputs[1::-1] if c.swapped else node.inputs[:2])
-    code.inputs.slot(image, words(image, batch))
     settings = {name.upper(): value for name, value in tiling._asdict().items()} | {
-        "FACTORS": code.inputs.slot(factors, words(factors, batch)),
+        "FACTORS": _slots(code, node.inputs[1::-1] if c.swapped else node.inputs[:2])[1],
         "WORKGROUPS": lay.workgroups,
-        "INTEGER": image.dtype == "int8",
+        "INTEGER": node.inputs[0].dtype == "int8",
         "TRANSPOSED": c.transposed,
         "GROUPS": c.groups,
         "N": c.n,
@@ -153,21 +152,23 @@ def _move(node: Tensor, batch: int, limits: Limits) -> list[Kernel]:
 def kernels_of(group: Group, context: Context, kept: Container[Tensor], flag: Hashable = None) -> list[Kernel]:
     """Four values a thread where every operand allows that, else one. Only data movers take several kernels."""
     node = group.producer
-    build: Callable[[Code, int], Kernel]
-    if node is None:
-        build = _map if group.columns is None else _reduce
-    elif node.op in MOVES:
+    if node is not None and node.op in MOVES:
         return _move(node, context.batch, context.limits)
-    else:
-        build = lambda code, width: _contract(code, node, width) if node.op in CONTRACTIONS else _window(code, node)  # noqa: E731
+
+    def build(width: int) -> Kernel:
+        code = Code(context, group, kept, flag)
+        if node is None:
+            return _map(code, width) if group.columns is None else _reduce(code, width)
+        return _contract(code, node, width) if node.op in CONTRACTIONS else _window(code, node)
+
     try:
-        return [build(Code(context, group, kept, flag), 4)]
+        return [build(4)]
     except Misaligned:
-        return [build(Code(context, group, kept, flag), 1)]
+        return [build(1)]
 
 
 def transfer(limits: Limits, size: int, *operands: tuple[Hashable, int]) -> Kernel:
-    """Copies rows of `size` words. The operands are (key, words): the target, the source, and perhaps a list of rows."""
+    """Copies rows of `size` words. Operands are (key, words): the target, the source, and perhaps a list of rows."""
     inputs, outputs = Operands(limits), Operands(limits)
     outputs.slot(*operands[0])
     slots = [inputs.slot(*operand) for operand in operands[1:]]

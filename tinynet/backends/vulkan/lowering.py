@@ -97,7 +97,7 @@ def for_batch(program: Program, batch: int, limits: Limits) -> Program:
     """Each contraction gets a "tiling". A long sum becomes one with "splits" partial results, and the sum of those."""
     expansions: dict[Op[...], Callable[[Tensor], Tensor]]
     expansions = {batch_size: lambda _: as_tensor(batch)} | dict.fromkeys(CONTRACTIONS, _without_table)
-    expansions |= dict.fromkeys((channel_mean, channel_variance), lambda node: _statistic(node, batch))
+    expansions[channel_mean] = expansions[channel_variance] = lambda node: _statistic(node, batch)
     program = program.lower(expansions=expansions)
     awaited = set(topological(node for node in program.nodes if node.batched))
     done: dict[Tensor, Tensor] = {}

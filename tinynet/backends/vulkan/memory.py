@@ -35,7 +35,7 @@ class Memory(Enum):
 
 
 class Buffer:
-    """Where the host can reach it, `words` is its content: writing ends with `flush`, reading begins with `invalidate`."""
+    """If the host can reach it, `words` is its content. `flush` follows writes, and `invalidate` precedes reads."""
 
     words: Array
 

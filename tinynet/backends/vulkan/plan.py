@@ -5,9 +5,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from tinynet.backends.vulkan.commands import Commands, Dispatch, bind, stages
-from tinynet.backends.vulkan.device import Device, Limits
+from tinynet.backends.vulkan.device import MAX_WORDS, Device, Limits
 from tinynet.backends.vulkan.expression import MAX_LENGTH, Context, Group
-from tinynet.backends.vulkan.grouping import grouped, loads
+from tinynet.backends.vulkan.grouping import grouped, loads, merged
 from tinynet.backends.vulkan.kernels import FLAGS, kernels_of
 from tinynet.backends.vulkan.lowering import for_batch
 from tinynet.backends.vulkan.memory import Region, allocate
@@ -32,6 +32,8 @@ class Blueprint:
 
     def __init__(self, program: Program, batch: int, limits: Limits) -> None:
         program = for_batch(program, batch, limits)
+        if (largest := max(words(node, batch) for node in program.nodes)) > MAX_WORDS:
+            raise MemoryError(f"a tensor has {largest:,} values in a batch of {batch}; the limit is {MAX_WORDS:,}")
         # Outputs leave while the updates run, so they must not be the variables themselves.
         outputs = tuple(_copy(y) if storage(y) in program.updates else y for y in program.outputs)
         order = schedule(replace(program, outputs=outputs))
@@ -46,7 +48,7 @@ class Blueprint:
         phases = [
             grouped(setup, context),
             grouped([*step, *checks], context),
-            [Group(1, words(xs[0], batch), members=dict.fromkeys(xs, 0)) for xs in commits if xs],
+            merged([loop for loop in commits if loop], context),
         ]
 
         kept = {*map(storage, outputs), *order.homes}
@@ -58,7 +60,7 @@ class Blueprint:
             flag = None if checks.keys().isdisjoint(group.members) else next(flags)
             found = kernels_of(group, context, kept, flag)
             if len(found[0].code) > 2 * MAX_LENGTH:
-                raise ValueError(f"a formula on {[*group.members][0]} broadcasts in too many ways for one shader")
+                raise ValueError(f"a formula on {next(iter(group.members))} broadcasts in too many ways for one shader")
             return found
 
         self.setup, self.step, self.commit = (

@@ -3,7 +3,6 @@
 import functools
 import weakref
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,23 +12,8 @@ from tinynet.backends.vulkan.device import Device, Submitter
 from tinynet.backends.vulkan.memory import Memory, Region, regions
 from tinynet.graph.tensor import Array
 from tinynet.graph.variable import Variable
-from tinynet.threads import get_threads
 
-STAGING_WORDS = 2**22
-_THREAD_WORDS = 2**19  # worth a thread of their own; one thread fills only a part of the bus
-
-
-def _fill(target: Array, source: Array) -> None:
-    def fill(part: slice) -> None:
-        with np.errstate(over="ignore"):
-            target[part] = source[part]
-
-    threads = min(source.size // _THREAD_WORDS, get_threads(), 4)
-    if threads < 2:
-        return fill(slice(None))
-    step = -(-source.size // threads)
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(fill, [slice(start, start + step) for start in range(0, source.size, step)]))
+_STAGING_WORDS = 2**22
 
 
 class Staging:
@@ -37,8 +21,8 @@ class Staging:
 
     def __init__(self, device: Device) -> None:
         self.device, self.submitter = device, Submitter(device)
-        (self.inbound,) = regions(device, [STAGING_WORDS], Memory.INBOUND)
-        (self.outbound,) = regions(device, [STAGING_WORDS], Memory.HOST)
+        (self.inbound,) = regions(device, [_STAGING_WORDS], Memory.INBOUND)
+        (self.outbound,) = regions(device, [_STAGING_WORDS], Memory.HOST)
 
     def _copy(self, copies: Sequence[tuple[Region, Region]]) -> None:
         self.inbound.buffer.flush()
@@ -49,24 +33,25 @@ class Staging:
         """Arrays of int8 become int32, and all others float32."""
         self.submitter.wait()  # Ctrl-C may have left a copy running
         copies: list[tuple[Region, Region]] = []
-        used = 0
+        used, room = 0, self.inbound.size
         for array, target in items:
             values = array.reshape(-1)
-            for start in range(0, values.size, STAGING_WORDS):
-                piece = values[start : start + STAGING_WORDS]
-                if used + piece.size > STAGING_WORDS:
+            for start in range(0, values.size, room):
+                piece = values[start : start + room]
+                if used + piece.size > room:
                     self._copy(copies)
                     copies, used = [], 0
                 source = self.inbound.part(used, piece.size)
-                _fill(source.words.view(np.int32 if array.dtype == np.int8 else np.float32), piece)
+                with np.errstate(over="ignore"):
+                    source.words.view(np.int32 if array.dtype == np.int8 else np.float32)[:] = piece
                 copies.append((source, target.part(start, piece.size)))
                 used += piece.size
         if copies:
             self._copy(copies)
 
     def download(self, source: Region, array: Array) -> None:
-        for start in range(0, source.size, STAGING_WORDS):
-            piece = source.part(start, STAGING_WORDS)
+        for start in range(0, source.size, self.outbound.size):
+            piece = source.part(start, self.outbound.size)
             target = self.outbound.part(0, piece.size)
             self._copy([(piece, target)])
             target.buffer.invalidate()

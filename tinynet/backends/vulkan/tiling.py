@@ -4,7 +4,6 @@ The choice depends on shapes and limits alone, never on timing, so runs repeat b
 """
 
 import functools
-import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from tinynet.graph.tensor import Array
 
 WARP = 32  # only the costs assume this
 MAX_ROUNDS = 2**13  # Mesa's software device ends a thread's loops after 65,535 turns in all
-MAX_TILE = 32  # NVIDIA's compiler no longer keeps larger ones in registers
+MAX_TILE = 28  # outputs of a thread; more were rarely faster, and often much slower
 
 
 class Tiling(NamedTuple):
@@ -131,87 +130,46 @@ def _footprint(c: Contraction, t: Tiling, lay: Layout) -> Any:
     return image + np.ceil(n / phases) * t.tile_n * k0 * k1 * k2 * lay.step * phases
 
 
-def terms(c: Contraction, t: Tiling, lay: Layout, units: int) -> dict[str, dict[str, Any]]:
-    """For each thing that can hold a multiprocessor up, the counts that it grows with."""
-    (image_lines, factor_lines), footprint = _lines(c, t, lay), _footprint(c, t, lay)
+def _nanoseconds(c: Contraction, t: Tiling, lay: Layout, units: int) -> Any:
+    """A multiprocessor's time. The factors are fitted to timings of several thousand tilings on an NVIDIA H200."""
     each = parts(lay.workgroups, units)
     warps = each * parts(lay.threads, WARP)
-    products, loads = lay.tile * lay.step, lay.image_loads + lay.factor_loads
+    turns, products, alone = warps * lay.rounds, lay.tile * lay.step, t.lanes_k == 1
     words = lay.image_loads * np.where(lay.image_quads, 4, 1) + t.tile_n * lay.step
+    loads, sums = lay.image_loads + lay.factor_loads, lay.tile * ~alone
     outputs = lay.tile / t.lanes_k / np.where(lay.out_quads, 4, 1)  # turns of the epilogue
-    registers, allowed = 24 + lay.tile + np.minimum(words + loads, 128), np.minimum(2**16 // lay.threads, 255)
-    resident = np.minimum(2**16 // (np.minimum(registers, allowed) * lay.threads), 56_000 // (lay.shared + 256))
-    resident = np.clip(resident, 1, np.minimum(2048 // lay.threads, 32))
-    waves, turns, alone = np.ceil(each / resident), warps * lay.rounds, t.lanes_k == 1
-    # The sectors that one thread's store adds to those of its neighbours.
-    run = np.minimum(t.lanes_m, lay.tiles[2] if c.out[2] > 1 else 32) * t.tile_2
-    apart = np.maximum(c.x.stride * np.where(alone & ~lay.out_quads, t.tile_2, 1) / 8, 1 / run)
-    stores = warps * lay.tile / t.lanes_k * np.minimum(apart, 1)
-    image_lines, factor_lines = turns * lay.image_loads * image_lines, turns * lay.factor_loads * factor_lines
-    crowded = each.clip(max=resident) * (lay.shared + footprint / lay.rounds**0.5) > 48_000
-    return {
-        "issue": {
-            "products": turns * products,
-            "loads": turns * loads,
-            "checks": turns * lay.image_loads * (lay.y_checked | lay.x_checked),
-            "spills": turns * np.maximum(24 + lay.tile + np.minimum(words, 64) - allowed, 0),
-            "rounds": turns,
-            "warps": warps,
-            "sums": warps * lay.tile * ~alone,
-            "outputs": warps * outputs,
-        },
-        "cache": {
-            "image_lines": image_lines,
-            "factor_lines": factor_lines,
-            "evicted_lines": (image_lines + factor_lines) * crowded,
-            "words": turns * words,
-            "shared": warps * lay.tile * ~alone,
-        },
-        "memory": {"footprint": each * footprint, "stores": stores, "workgroups": each},
-        "latency": {
-            "waves": waves,
-            "waits": waves * lay.rounds,
-            "own_products": waves * lay.rounds * products,
-            "own_loads": waves * lay.rounds * loads,
-            "own_outputs": waves * np.ceil(outputs),
-            "own_sums": waves * np.minimum(t.lanes_k, 16 + t.lanes_k / 16) * np.ceil(lay.tile / t.lanes_k),
-        },
-        "on_top": {
-            "code_products": products,
-            "code_loads": loads,
-            "code_outputs": outputs * alone,
-            "code_sums": lay.tile * ~alone,
-            "first_reads": each * footprint,
-            "last_stores": stores,
-            "all_waits": waves * lay.rounds,
-            "all_waves": waves,
-        },
-    }
 
+    allowed = np.minimum(2**16 // lay.threads, 255)
+    registers = np.minimum(24 + lay.tile + np.minimum(words + loads, 128), allowed)
+    spills = np.maximum(24 + lay.tile + np.minimum(words, 64) - allowed, 0)
+    resident = np.minimum(2**16 // (registers * lay.threads), 56_000 // (lay.shared + 256))
+    waves = np.ceil(each / np.clip(resident, 1, np.minimum(2048 // lay.threads, 32)))
 
-# Nanoseconds for each count.
-COSTS = {
-    "products": 0.27, "loads": 0.0023, "checks": 0.19, "spills": 0.63, "rounds": 3.1, "warps": 0.034,
-    "sums": 1.6, "outputs": 1.2, "image_lines": 0.14, "factor_lines": 0.1, "evicted_lines": 0.0032,
-    "words": 0.33, "shared": 0.014, "footprint": 0.00042, "stores": 0.17, "workgroups": 68.0,
-    "waves": 1.1, "waits": 230.0, "own_products": 1.2, "own_loads": 0.051, "own_outputs": 98.0,
-    "own_sums": 2.8, "code_products": 2.6, "code_loads": 23.0, "code_outputs": 39.0, "code_sums": 50.0,
-    "first_reads": 0.0076, "last_stores": 7.7, "all_waits": 0.76, "all_waves": 0.21,
-}  # fmt: skip
+    # Four limits, which overlap in part.
+    checks = lay.image_loads * (lay.y_checked | lay.x_checked)
+    issue = turns * (4.3 + 0.21 * products + 0.27 * checks + 0.63 * spills)
+    issue = issue + warps * (1.8 * sums + 1.2 * outputs)
+    image_lines, factor_lines = _lines(c, t, lay)
+    lines = 0.19 * lay.image_loads * image_lines + 0.13 * lay.factor_loads * factor_lines
+    cache = turns * (lines + 0.37 * words)
+    adding = np.minimum(t.lanes_k, 16 + t.lanes_k / 16) * np.ceil(lay.tile / t.lanes_k)
+    latency = waves * (lay.rounds * (200 + products) + 52 * np.ceil(outputs) + 4.7 * adding)
+    launch = 76 * each
 
-
-def nanoseconds(counts: dict[str, dict[str, Any]], costs: dict[str, float]) -> Any:
-    """The limits overlap in part; fetching the code, starting and ending come on top."""
-    *limits, code = (sum(costs[name] * count for name, count in group.items()) for group in counts.values())
-    return np.sqrt(sum(limit**2 for limit in limits)) + code
+    # Fetching the code, the first reads and the last writes come on top.
+    code = 1.4 * products + 12 * loads + 46 * outputs * alone + 20 * sums
+    run = np.minimum(t.lanes_m, lay.tiles[2] if c.out[2] > 1 else WARP) * t.tile_2  # of neighbouring outputs
+    sectors = np.clip(c.x.stride * np.where(alone & ~lay.out_quads, t.tile_2, 1) / 8, 1 / run, 1)
+    memory = 0.01 * each * _footprint(c, t, lay) + 8.6 * warps * lay.tile / t.lanes_k * sectors
+    return np.sqrt(issue**2 + cache**2 + latency**2 + launch**2) + code + memory
 
 
 def _cost(c: Contraction, candidates: Array, limits: Limits, split_cost: float) -> Array:
     t = Tiling(*candidates.T)
     lay = Layout(c, t)
     outputs = c.groups * c.n * c.m0 * c.y.out * c.x.out
-    cost = nanoseconds(terms(c, t, lay, limits.units), COSTS) + (t.splits > 1) * (split_cost + t.splits * outputs / 500)
-    cost = cost * (1 + 1e3 * (lay.rounds > MAX_ROUNDS) * lay.rounds)
+    cost = _nanoseconds(c, t, lay, limits.units) + (t.splits > 1) * (split_cost + t.splits * outputs / 500)
+    cost = cost * (1 + 1e3 * (lay.rounds > MAX_ROUNDS) * lay.rounds)  # finite, to lead the search away from these
     return np.where(lay.shared <= limits.shared, cost, np.inf)
 
 
@@ -232,23 +190,24 @@ def boxes(c: Contraction, limits: Limits) -> Array:
         _sizes(c.x.m, (1, 2, 4, 8), [c.x.m] * (c.x.m < 10)),
         _sizes(c.k0, (1, 2, 4, 8), (3,)),
         _sizes(c.y.k, (), (1, 2, c.y.k if c.y.k < 8 else 1)),
-        _sizes(c.x.k, (), (1, 2, 3, 4, 5, 7, 8, c.x.k if c.x.k < 12 else 1)),
+        _sizes(c.x.k, (), (1, 2, 3, 4, 5, 7, 8, 16, c.x.k if c.x.k < 12 else 1)),
     )
-    lay = Layout(c, Tiling(*found.T, 1, 1, 1, 0, 1))
+    lay = Layout(c, Tiling._make([*found.T, 1, 1, 1, 0, 1]))
     loads = 6 if limits.units == 1 else 64  # a software device spends its time compiling them
     small = (lay.tile <= MAX_TILE) & (lay.tile * lay.step <= 8 * loads) & (lay.image_loads + lay.factor_loads <= loads)
-    return found[small & (lay.patch_height * lay.patch_width <= 256)]  # type: ignore[no-any-return]
+    return np.compress(small & (lay.patch_height * lay.patch_width <= 256), found, 0)
 
 
 def crews(c: Contraction, limits: Limits, may_split: bool) -> Array:
     """How threads may work together: the other five fields."""
     most = Layout(c, Tiling(*[1] * 12))
-    lanes = [_sizes(size, [2**i for i in range(10)], ()) for size in (most.tiles_m, most.tiles_n, most.all_steps)]
-    splits = [2**i for i in range(24 if may_split else 1) if i == 0 or 2**i * 64 <= most.all_steps]
-    found = _product(*lanes, (0, 1), splits)
+    lanes = [_sizes(size, [2**i for i in range(9)], ()) for size in (most.tiles_m, most.tiles_n, most.all_steps)]
+    shares = [2**i for i in range(24 if may_split else 1) if i == 0 or 2**i * 64 <= most.all_steps]
+    found = _product(*lanes, (0, 1), shares)
     threads = found[:, :3].prod(1)
-    fit = (threads <= min(limits.threads, 512)) & (threads >= min(64, limits.threads, threads.max()))
-    return found[fit & (found[:, 3] < found[:, 2]) & ((found[:, 4] == 1) | (found[:, 2] >= min(32, limits.threads)))]  # type: ignore[no-any-return]
+    fit = (threads <= min(limits.threads, 256)) & (threads >= min(64, limits.threads, threads.max()))
+    _, _, lanes_k, k_first, splits = found.T
+    return np.compress(fit & (k_first < lanes_k) & ((splits == 1) | (lanes_k >= WARP)), found, 0)
 
 
 def _pairs(boxes_: Array, crews_: Array) -> Array:
@@ -260,7 +219,7 @@ def best_tiling(c: Contraction, limits: Limits, split_cost: float | None) -> Til
     """Boxes and crews improve in turn, as there are too many pairs to weigh. Without a `split_cost`, nothing splits."""
     all_boxes, all_crews = boxes(c, limits), crews(c, limits, split_cost is not None)
     chosen = all_boxes[np.linspace(0, len(all_boxes) - 1, 12).astype(int)]
-    for _ in itertools.repeat(None, 2):
+    for _ in range(2):
         costs = _cost(c, _pairs(chosen, all_crews), limits, split_cost or 0).reshape(len(chosen), -1)
         good = all_crews[list(dict.fromkeys(costs.argmin(1)[costs.min(1).argsort(kind="stable")]))[:3]]
         pairs = _pairs(all_boxes, good)

@@ -56,8 +56,9 @@ class Window:
         sizes, out_sizes = ([region.size * steps for region in side] for side in (plan.inputs, plan.outputs))
         self._inputs = regions(device, sizes, Memory.DEVICE if resident else Memory.INBOUND)
         self._outputs = regions(device, out_sizes, Memory.DEVICE if lent else Memory.HOST)
-        seen, self._order = regions(device, [flags.size * steps, rows], Memory.HOST)
-        self._given = {r.buffer for r in (*self._inputs, self._order) if not r.buffer.coherent}
+        (seen,) = regions(device, [flags.size * steps], Memory.HOST)
+        self._order = regions(device, [rows] * resident, Memory.INBOUND)
+        self._given = {r.buffer for r in (*self._inputs, *self._order) if not r.buffer.coherent}
         self._taken = {r.buffer for r in (*self._outputs, seen) if not r.buffer.coherent}
 
         # Views with a row for each sample or step. Results are valid from `wait` until the next `start`.
@@ -102,7 +103,7 @@ class Window:
 
     def _loader(self, data: Resident, rows: int) -> Commands:
         pairs = zip(self._inputs, data.copies, strict=True)
-        jobs = [(source.size // data.count, (target, source, self._order)) for target, source in pairs]
+        jobs = [(source.size // data.count, (target, source, *self._order)) for target, source in pairs]
         return Commands(self.device, [[_moving(dispatch, 0, 0, rows) for dispatch in _transfers(self.device, jobs)]])
 
     def _unloader(self, loan: Loan, start: int, count: int) -> Commands:
@@ -119,10 +120,10 @@ class Window:
         rows, count = slice(start, stop) if order is None else order[start:stop], stop - start
         steps = parts(count, self.plan.batch)
         filled, commands = steps * self.plan.batch, self._sequence(steps)
-        if isinstance(data, Resident) and data.device is self.device:
-            numbers = self._order.words.view(np.int32)
+        if self._order and isinstance(data, Resident):
+            numbers = self._order[0].words.view(np.int32)
             numbers[:count] = np.arange(start, stop) if isinstance(rows, slice) else rows
-            numbers[count:filled] = numbers[count - 1]
+            numbers[count:filled] = _last(rows).start
             commands = [data.loaders.get((self, filled), lambda: self._loader(data, filled)), *commands]
         else:
             for target, array in zip(self._samples, data.arrays, strict=True):
