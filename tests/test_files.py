@@ -273,3 +273,13 @@ def test_files_of_format_1_still_open(name, backend):
     expected = np.load(DATA / "format1_outputs.npz")
     net = tn.load(DATA / f"format1_{name}.safetensors", backend=backend)
     assert_allclose(net.predict(expected["x"]), expected[name], atol=3e-3 if name == "int8" else 1e-4)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    net, x = tn.Sequential([tn.Dense(2)], 2), np.ones((3, 2))
+    for epochs in (1, 2):
+        net.fit(x, x, loss="mse", epochs=epochs, progress=False, checkpoint=tn.Checkpoint("~/run", resume=True))
+    net.save("~/net")
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["net", "run"]
+    assert (tn.load("~/net").predict(x) == tn.load("~/run").predict(x)).all()

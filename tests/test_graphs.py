@@ -10,6 +10,7 @@ import tinynet as tn
 from tests.parity import Case, Formula, check_backend
 from tinynet import ops
 from tinynet.graph.tensor import OPS, composite
+from tinynet.layers.network import variables_in
 
 X = np.random.default_rng(0).normal(size=(6, 4)).astype(np.float32)
 
@@ -142,6 +143,8 @@ def test_weights_made_in_forward_are_refused():
         lambda x: x if ops.sum(x) > 0 else -x,
         lambda x: x if x[0] == 0 else -x,
         lambda x: x if x[0] != 0 else -x,
+        lambda x: x if x[0] == x[1] else -x,
+        lambda x: x if x[0] != x[1] else -x,
         lambda x: x and x,
         lambda x: max(x, 0),
         lambda x: math.exp(x[0]),
@@ -198,3 +201,52 @@ def test_gradient_check_leaves_layers_as_they_were():
     nets = [tn.Sequential([layer], 4, backend="numpy", seed=3) for layer in (checked, fresh)]
     assert tn.gradient_check(nets[0], X) < 1e-5
     assert_array_equal(nets[0].predict(X), nets[1].predict(X))
+
+
+def test_a_layer_that_is_thawed_inside_a_frozen_model_trains(tmp_path):
+    body = tn.Sequential([Gated(), Gated()], 4, seed=0)
+    built = tn.Sequential([body, tn.Dense(4)], 4, seed=0)
+    built.trainable = False
+    body.layers[1].norm.trainable = True
+    built.save(tmp_path / "net.safetensors")
+    for net in (built, tn.load(tmp_path / "net.safetensors")):
+        before = {variable: variable.value for variable in variables_in(net.outputs)}
+        net.fit(X, X, loss="mse", progress=False)
+        moved = [variable.name for variable, value in before.items() if (variable.value != value).any()]
+        assert sorted(moved) == ["bias", "running_mean", "running_var", "weight"]
+
+
+def test_assignments_that_plans_would_not_follow_are_refused():
+    net = tn.Sequential([Gated(), tn.Dense(4)], 4)
+    for owner, name, message in [
+        (net.layers[0], "norm", "its norm is fixed.*add_state"),
+        (net.layers[1], "weights", "has no weights.*trainable, weight, bias"),
+        (net, "layers", "make a new model"),
+        (tn.Adam(), "learning_rate", "called lr"),
+    ]:
+        with pytest.raises(AttributeError, match=message):
+            setattr(owner, name, 1)
+    net.layers[0].note = "a new attribute of one's own layer changes no plan"
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (lambda a, b: a if a == b else a - b, TypeError, r"tn\.ops\.equal"),
+        (lambda a, b: tn.Dense(1)(a - b), ValueError, "the loss makes a new Dense"),
+        (lambda a, b: ops.concat([a, b]), TypeError, "separate arguments"),
+    ],
+)
+def test_mistakes_in_a_loss_function(function, error, message):
+    net = tn.Sequential([tn.Dense(4)], 4)
+    with pytest.raises(error, match=message):
+        net.fit(X, X, loss=function, progress=False)
+    with pytest.raises(error, match=message):
+        tn.Step(lambda x: function(net(x), x), tn.Adam(), net)(X)
+
+
+def test_input_shapes_in_the_manner_of_other_frameworks():
+    with pytest.warns(UserWarning, match=r"32 channels.*give \(3, 32, 32\)"):
+        tn.Sequential([tn.Conv2D(4, 3)], (32, 32, 3))
+    with pytest.raises(ValueError, match="leave the batch axis out"):
+        tn.Sequential([tn.Conv2D(4, 3)], (100, 3, 32, 32))

@@ -1,13 +1,14 @@
 """The models that users build: `Graph`, and its chain case `Sequential`."""
 
 import copy
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
-from tinynet.graph.tensor import Array
-from tinynet.layers.base import Input, Layer
+from tinynet.graph.tensor import Array, Shape
+from tinynet.layers.base import Input, Layer, Spatial
 from tinynet.layers.network import name_layers, variables_in
 from tinynet.storage import ModelFile, save_model
 from tinynet.storage.atomic import PathLike
@@ -113,6 +114,11 @@ class Graph(Trainer):
         return inspection.profile(self, x, batch_size, repeats)
 
 
+def _looks_channels_last(shape: Shape) -> bool:
+    """Such a shape is valid, and the data would match it, so nothing else shows the mistake."""
+    return len(shape) == 3 and shape[2] in (1, 3) and min(shape[:2]) >= 24
+
+
 class Sequential(Graph):
     """A model whose layers each feed the next. Shapes are inferred and checked here."""
 
@@ -133,10 +139,14 @@ class Sequential(Graph):
                 raise TypeError(f"layers[{position}] must be a layer, such as tn.Flatten(), not {layer!r}")
         name_layers(chain)
         x = y = Input(input_shape)
+        if _looks_channels_last(x.shape) and any(isinstance(layer, Spatial) for layer in chain):
+            wanted = (x.shape[2], *x.shape[:2])
+            message = f"input_shape {x.shape} means {x.shape[0]} channels; for channels-last images, give {wanted}"
+            warnings.warn(f"{message} and pass x.transpose(0, 3, 1, 2)", stacklevel=2)
         for layer in chain:
             y = layer(y)
         super().__init__(x, y, backend=backend, seed=seed, name=name)
-        self.layers = chain
+        vars(self)["layers"] = chain  # with a layer that is used twice in both places
 
 
 MODELS.update(Graph=Graph, Sequential=Sequential)

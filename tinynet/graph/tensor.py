@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from types import EllipsisType
 from typing import Any, Generic, NamedTuple, NoReturn, ParamSpec, TypeAlias
 
@@ -25,6 +26,8 @@ Operand: TypeAlias = "Tensor | float | Array"
 GradientRule: TypeAlias = "Callable[[Tensor, Tensor], Sequence[Tensor | None]]"
 
 OPS: dict[str, Op[...]] = {}
+
+tracing: ContextVar[list[Any] | None] = ContextVar("tracing", default=None)  # in a forward or a loss: layers it made
 
 
 class Spec(NamedTuple):
@@ -170,7 +173,11 @@ class Tensor:
         raise TypeError(f"{self!r} is one tensor, not several; index it to take a part")
 
     def __eq__(self, other: object) -> bool:
-        if type(other) is not Tensor and isinstance(other, int | float | np.ndarray | np.number):
+        """Graph passes ask which node this is; a formula would mean its values."""
+        if isinstance(other, Tensor):
+            if tracing.get() is not None:
+                self.__bool__()
+        elif isinstance(other, int | float | np.ndarray | np.number):
             self.__bool__()
         return self is other
 
@@ -205,6 +212,8 @@ def as_tensor(value: object) -> Tensor:
         return value
     if isinstance(value, bool):
         raise TypeError(f"expected a tensor or a number, not {value}; to compare two tensors, use tn.ops.equal, not ==")
+    if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
+        raise TypeError("an op takes tensors as separate arguments, not in a list: write tn.ops.concat(*parts)")
     array = np.array(value)
     if array.dtype.kind not in "fiub" or not array.size:
         raise TypeError(f"expected a tensor, a number or an array of numbers, not {value!r}")

@@ -3,8 +3,7 @@
 import dataclasses
 import inspect
 import math
-from collections.abc import Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
@@ -14,15 +13,13 @@ from numpy.typing import ArrayLike
 from tinynet import checks
 from tinynet.graph.modes import pin
 from tinynet.graph.rewrite import rewrite
-from tinynet.graph.tensor import Array, Shape, Tensor, composite, input_
+from tinynet.graph.tensor import Array, Shape, Tensor, composite, input_, tracing
 from tinynet.graph.variable import Variable
 from tinynet.initializers import Fans, Initializer, get_initializer
 
 L = TypeVar("L", bound="Layer")
 
 BUILT_IN: dict[str, type["Layer"]] = {}
-
-_made: ContextVar[list["Layer"] | None] = ContextVar("made", default=None)  # the layers that a running forward made
 
 
 class LayerError(ValueError):
@@ -67,6 +64,22 @@ def as_tensors(value: object, what: str) -> tuple[Tensor, ...]:
     return tensors
 
 
+def trace(
+    function: Callable[..., Any], inputs: Sequence[Tensor], what: str = "the loss", instead: str = "outside it"
+) -> Any:
+    """Call a formula on symbolic tensors. It runs once for each plan, so it must not make weights of its own."""
+    made: list[Layer] = []
+    token = tracing.set(made)
+    try:
+        result = function(*inputs)
+    finally:
+        tracing.reset(token)
+    for layer in made:
+        if layer.variables:
+            raise ValueError(f"{what} makes a new {type(layer).__name__}; make that {instead}")
+    return result
+
+
 def source_name(x: Tensor) -> str:
     """What produced a tensor, for error messages."""
     if x.op is layer_output:
@@ -98,7 +111,7 @@ class Layer:
         layer.variables = {}
         layer.built_for = None
         layer.trainable = True
-        if (made := _made.get()) is not None:
+        if (made := tracing.get()) is not None:
             made.append(layer)
         return layer
 
@@ -174,20 +187,17 @@ class Layer:
         return tuple(layer_output(y, call=call, position=position) for position, y in enumerate(outputs))
 
     def _apply(self, inputs: tuple[Tensor, ...]) -> Any:
-        made: list[Layer] = []
-        token = _made.set(None)
+        token = tracing.set(None)
         try:
             self.check_inputs(*inputs)
             if self.built_for is None:
                 self.build_for(tuple(x.shape for x in inputs))
-            _made.set(made)
-            result = self.forward(*inputs)
         finally:
-            _made.reset(token)
-        for layer in made:
-            if layer.variables:  # forward runs once for each plan, so each would get weights of its own
-                raise ValueError(f"its forward makes a new {type(layer).__name__}; make that in __init__ or build")
-        return result
+            tracing.reset(token)
+        return self._trace(inputs)
+
+    def _trace(self, inputs: Sequence[Tensor]) -> Any:
+        return trace(self.forward, inputs, "its forward", "in __init__ or build")
 
     def _check_count(self, inputs: tuple[Tensor, ...]) -> None:
         signature = inspect.signature(self.forward)
@@ -240,8 +250,6 @@ class Layer:
         return getattr(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "name" and name in self.__dataclass_fields__ and name in vars(self) and self.built_for is not None:
-            raise AttributeError(f"{self.label} is built, so its {name} is fixed; make a new layer instead")
         held = vars(self).get(name)
         if isinstance(held, Variable) and not isinstance(value, Tensor | None):
             held.value = value  # like `layer.weight = array`; replacing the variable would cut it off from training
@@ -250,7 +258,21 @@ class Layer:
             checks.flag(value, "trainable")
             for layer in self.sublayers():
                 vars(layer)[name] = value
+        elif name not in ("name", "variables") and vars(self).get("built_for") is not None and tracing.get() is None:
+            self._check_change(name)
         super().__setattr__(name, value)
+
+    def _check_change(self, name: str) -> None:
+        """Refuse an assignment to a built layer that its plans would not follow."""
+        if hasattr(inspect.getattr_static(type(self), name, None), "__set__"):  # weights, or a property
+            return
+        built_in = type(self) is BUILT_IN.get(type(self).__name__)
+        if hasattr(self, name):
+            advice = "" if built_in else ", or keep a value that changes in a variable from add_state"
+            raise AttributeError(f"{self.label} is built, so its {name} is fixed; make a new layer instead{advice}")
+        if built_in:
+            known = ", ".join(["name", "trainable", *self.variables])
+            raise AttributeError(f"{self.label} has no {name}; what can be set is {known}")
 
     def __repr__(self) -> str:
         defaults = {f.name: f.default for f in dataclasses.fields(self)}
@@ -288,9 +310,10 @@ class Spatial(Layer):
     def check_inputs(self, x: Tensor, *others: Tensor) -> None:
         if len(x.shape) != self.rank + 1:
             wanted = "(channels, length)" if self.rank == 1 else "(channels, height, width)"
+            advice = "add a channel axis to" if len(x.shape) <= self.rank else "leave the batch axis out of"
             raise LayerError(
                 f"{self.label} needs {wanted} per sample, but {source_name(x)} gives {x.shape}; "
-                "add a channel axis to the input shape, or Reshape() between them."
+                f"{advice} the input shape, or put Reshape() between them."
             )
 
 

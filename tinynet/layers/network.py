@@ -35,7 +35,7 @@ class Network(Layer):
         self.single_output = isinstance(outputs, Tensor)
         if any(x.op is not input_ for x in self.inputs) or len(set(self.inputs)) != len(self.inputs):
             raise ValueError("a graph's inputs must be distinct tensors made by tn.Input")
-        self.nodes = topological(self.outputs, self.inputs, call_inputs)
+        self.nodes = topological(self.outputs, set(self.inputs), call_inputs)
         if any(node.op is input_ for node in self.nodes):
             raise ValueError("the outputs depend on an Input that is not among the graph's inputs; list it too")
         self.layers: tuple[Any, ...] = tuple(
@@ -43,6 +43,10 @@ class Network(Layer):
         )
         name_layers(self.layers)
         self.built_for = tuple(x.shape for x in self.inputs)
+
+    def _check_change(self, name: str) -> None:
+        if name == "layers":
+            raise AttributeError("a model's layers are fixed; make a new model of them, and they keep their weights")
 
     def check_inputs(self, *inputs: Tensor) -> None:
         if len(inputs) != len(self.inputs):

@@ -12,7 +12,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 def check_writable(path: PathLike) -> str:
     """The file that writing to `path` would replace (the target of a link), or an OSError that says why not."""
-    name, target = os.fspath(path), os.path.realpath(path)
+    name, target = os.fspath(path), os.path.realpath(os.path.expanduser(path))
     folder, exists = os.path.dirname(target), os.path.exists(target)
     if os.path.isdir(target) or name.endswith(os.sep):
         raise IsADirectoryError(errno.EISDIR, "this is a folder; give the name of a file", name)

@@ -57,7 +57,7 @@ class ModelFile:
     def __init__(self, path: PathLike) -> None:
         self.path = os.fspath(path)
         with self.blamed():
-            self._document, self._arrays = container.read(self.path)
+            self._document, self._arrays = container.read(os.path.expanduser(self.path))
             extra = self._document["extra"]
             self.arrays: dict[str, Array] = {name: self._arrays.pop(key) for name, key in extra["arrays"].items()}
             self.metadata: Any = extra["metadata"]

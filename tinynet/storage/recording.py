@@ -34,7 +34,7 @@ def placeholders(specs: Specs) -> list[Tensor]:
 
 def record(layer: Layer, specs: Specs) -> Network:
     inputs = placeholders(specs)
-    return Network(inputs, layer.forward(*inputs))
+    return Network(inputs, layer._trace(inputs))
 
 
 class Recording(NamedTuple):

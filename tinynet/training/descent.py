@@ -46,7 +46,9 @@ class Descent:
         self._owned = _variables_of(update, calls)
         if any(variable.dtype != "float32" for variable in self._owned):
             raise ValueError("an int8 model cannot be trained; train the float32 model, and quantize it again")
-        frozen = set(_variables_of([layer for layer in (*update, *self.layers) if not layer.trainable], calls))
+        fixed = [layer for layer in (*update, *self.layers) if not layer.trainable]
+        thawed = [inner for layer in fixed for inner in layer.sublayers() if inner.trainable]
+        frozen = set(_variables_of(fixed, calls)).difference(*(layer.variables.values() for layer in thawed))
         self._moving = [variable for variable in self._owned if variable not in frozen]
 
         def in_training(node: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from tinynet import checks, ops
 from tinynet.graph.pointwise import broadcast_like
 from tinynet.graph.rewrite import fingerprint
 from tinynet.graph.tensor import Array, Shape, Spec, Tensor
-from tinynet.layers.base import Input, unmarked
+from tinynet.layers.base import Input, trace, unmarked
 from tinynet.samples import several
 from tinynet.training.losses import MAE, MSE, Loss, get_loss
 
@@ -84,7 +84,7 @@ class Tally:
 
 
 def _terms(loss: Loss, output: Tensor, target: Tensor) -> Tensor:
-    terms = loss.terms(output, target)
+    terms = trace(loss.terms, (output, target))
     if not isinstance(terms, Tensor):
         raise TypeError(f"{loss!r} must return a tensor made with tn.ops from its arguments, not {terms!r}")
     return terms

@@ -55,6 +55,8 @@ class Optimizer(ABC):
             self._rate.value = value = checks.real(value, "lr", 0, LARGEST)
         elif name in self.__dataclass_fields__ and vars(self).get("_claimed"):
             raise AttributeError(f"this optimizer is in use, so its {name} is fixed; only lr may change")
+        elif name == "learning_rate":
+            raise AttributeError("an optimizer's learning rate is called lr")
         super().__setattr__(name, value)
 
     @property

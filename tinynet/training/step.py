@@ -9,7 +9,7 @@ from tinynet import checks, ops
 from tinynet.backends.base import Data
 from tinynet.cache import Cache
 from tinynet.graph.tensor import Array, Shape, Tensor
-from tinynet.layers.base import Input, Layer, as_tensors
+from tinynet.layers.base import Input, Layer, as_tensors, trace
 from tinynet.runner import Runner
 from tinynet.samples import as_array, check_finite, common_length
 from tinynet.training.descent import Descent, Plan, current_plan, explained
@@ -20,7 +20,7 @@ from tinynet.training.pacing import whole_steps
 class _StepPlan(Plan):
     def __init__(self, step: "Step", shapes: Sequence[Shape]) -> None:
         inputs = [Input(shape) for shape in shapes]
-        returned = step.loss_function(*inputs)
+        returned = trace(step.loss_function, inputs)
         descent = Descent(as_tensors(returned, "what the loss function returns"), step.update, step.optimizer)
         loss, *extras = descent.outputs
         loss = ops.mean(loss, batch=loss.batched)
