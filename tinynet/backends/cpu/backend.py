@@ -9,6 +9,7 @@ import numpy as np
 
 from tinynet._cpu import ffi, lib
 from tinynet.backends.base import DEFAULT_BATCH, Backend, Data, Executable, NonFiniteError
+from tinynet.backends.cpu.assembly import assemble
 from tinynet.backends.cpu.builder import FIRST_ARRAY, Plan
 from tinynet.backends.cpu.division import Divider, Division
 from tinynet.backends.cpu.isa import Isa, instruction_sets
@@ -95,7 +96,7 @@ class _Executable(Executable):
         batch = count if self.separable else min(batch_size or DEFAULT_BATCH, available)
         cycles, shape = self.divisions.get((batch, threads), lambda: self.divider.divide(batch, threads))
         blocks, unit = (0, shape.lanes * shape.teams) if self.separable else (-(-batch // shape.lanes), batch)
-        plan, idle = self.plans.get((shape, blocks), lambda: (self.planner.plan(shape, blocks), []))
+        plan, idle = self.plans.get((shape, blocks), lambda: (assemble(self.planner, shape, blocks), []))
         stride = unit * max(1, int(_CYCLES_A_CALL / cycles * batch / unit))
         shapes = [(count if y.batched else -(-count // batch), *y.shape) for y in self.outputs]
         return _Recipe(plan, idle, batch, unit, stride, shapes)

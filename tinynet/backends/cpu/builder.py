@@ -185,10 +185,7 @@ class Builder:
         return common_size + own_size * self.teams + gap * (self.teams - 1)
 
     def finish(self, blocks: int, commit_stage: int) -> Plan:
-        """The plan for batches of up to `blocks` blocks; with 0, for any number of independent ones.
-
-        A failed check stops a step before `commit_stage`.
-        """
+        """A failed check stops a step before `commit_stage`."""
         words = self._assign_addresses(blocks)
         owned: list[object] = [buffer.array for _, buffer in self._refs]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinynet._cpu import lib
-from tinynet.backends.cpu.builder import Builder, Place, spread
+from tinynet.backends.cpu.builder import SETUP, Builder, Place, spread
 from tinynet.backends.cpu.connection import Choice, Connection
 from tinynet.backends.cpu.epilogue import Epilogue, epilogue_of
 from tinynet.backends.cpu.isa import Isa
@@ -143,8 +143,9 @@ def _inputs_times_channels(
         results.move(builder, y.place, target, back=True, stage=builder.stage)
 
 
-def add_linear(layout: Layout, node: Tensor, c: Connection, early: int, static: bool) -> None:
-    """A gather or scatter with its epilogue. Its weights are ready in stage `early`."""
+def add_linear(layout: Layout, node: Tensor, c: Connection, static: bool) -> None:
+    """A gather or scatter with its epilogue."""
+    early = SETUP if static else layout.builder.stage - 1
     builder, vector, epilogue = layout.builder, layout.builder.isa.lanes, epilogue_of(node)
     x, y, weights = layout.planes(node.inputs[0]), layout.planes(node), [layout.place(w) for w in node.inputs[1:]]
     if builder.lanes > 1:

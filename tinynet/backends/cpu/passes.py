@@ -15,7 +15,7 @@ from tinynet.graph.movement import reshape
 from tinynet.graph.pointwise import add, broadcast_like, maximum, minimum, multiply
 from tinynet.graph.program import Program
 from tinynet.graph.reductions import sum_
-from tinynet.graph.rewrite import consumers
+from tinynet.graph.rewrite import Expansions, consumers
 from tinynet.graph.tensor import Spec, Tensor, constant, input_, scalar
 
 
@@ -98,6 +98,5 @@ def _fuse_epilogues(program: Program, words: Words) -> Program:
 
 def prepare(program: Program, words: Words) -> Program:
     program = dataclasses.replace(program, checked=tuple(map(_checkable, program.checked)))
-    return _fuse_epilogues(
-        program.lower(MOMENTS, dict.fromkeys((gather, scatter, weight_gradient), _without_windows)), words
-    )
+    expansions: Expansions = dict.fromkeys((gather, scatter, weight_gradient), _without_windows)
+    return _fuse_epilogues(program.lower(MOMENTS, expansions), words)

@@ -4,32 +4,24 @@ Layouts, lists and copies then treat a word as they would a float, and only the 
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from tinynet._cpu import lib
-from tinynet.backends.cpu.epilogue import Epilogue, epilogue_of, with_epilogue
+from tinynet.backends.cpu.epilogue import epilogue_of, with_epilogue
 from tinynet.backends.cpu.isa import Isa
 from tinynet.backends.reference import evaluate
 from tinynet.graph.convolution import scatter
 from tinynet.graph.geometry import Geometry, table_array, table_rows
 from tinynet.graph.movement import embed
-from tinynet.graph.tensor import Spec, Tensor, as_tensor, primitive, scalar
+from tinynet.graph.tensor import Array, Spec, Tensor, primitive, scalar
 from tinynet.graph.variable import Variable
 
 
 @primitive
 def pack_words(x: Tensor, *, packs: int, inverse: float) -> Spec:
     return Spec((-(-x.shape[0] // packs), *x.shape[1:]), True)
-
-
-class PackedWeights(NamedTuple):
-    """Words that `refresh` fills again from the int8 weights that they stand for."""
-
-    words: Variable
-    refresh: Callable[[], None]
 
 
 def _never_negative(x: Tensor) -> bool:
@@ -41,17 +33,23 @@ def _never_negative(x: Tensor) -> bool:
     return name == "sigmoid" or epilogue_of(x).low >= 0 or ((value := scalar(x)) is not None and value >= 0)
 
 
-def _packed(weight: Tensor, old: Geometry, new: Geometry, transposed: bool, packs: int) -> PackedWeights:
-    words = Variable("words", new.weight_shape, dtype="int32")
-    merged = old.groups // new.groups
+class _Weights(NamedTuple):
+    """int8 weights of one geometry that stand, packed, for those of another."""
 
-    def refresh() -> None:
-        (values,) = evaluate([weight])
-        values = values.reshape(*old.weight_shape[:2], -1)
+    source: Tensor
+    old: Geometry
+    new: Geometry
+    transposed: bool
+    packs: int
+
+    def fill(self, words: Array) -> None:
+        source, old, new, transposed, packs = self
+        merged = old.groups // new.groups
+        values = evaluate([source])[0].reshape(*old.weight_shape[:2], -1)
         if old.table:
             values = values * table_array(old.table)[:, :, None]
         values = values.reshape(new.groups, merged, -1, *values.shape[1:])
-        target = words.host().reshape(new.groups, -1, new.weight_shape[1], values.shape[-1])
+        target = words.reshape(new.groups, -1, new.weight_shape[1], values.shape[-1])
         if transposed:
             values, target = values.swapaxes(2, 3), target.swapaxes(1, 2)
         outputs, inputs, taps = values.shape[2:]
@@ -60,20 +58,24 @@ def _packed(weight: Tensor, old: Geometry, new: Geometry, transposed: bool, pack
             wide[:, g * outputs : (g + 1) * outputs, g * inputs : (g + 1) * inputs] = values[:, g]
         target[...] = wide.reshape(*target.shape[:3], packs, taps).swapaxes(3, 4).copy().view("<i4")[..., 0]
 
-    return PackedWeights(words, refresh)
-
 
 class Words:
     """Rewrites the integer ops of one program."""
 
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
-        self.weights: list[PackedWeights] = []
-        self._originals: dict[Tensor, tuple[Tensor, Geometry, int]] = {}  # by packed weights
+        self._weights: dict[Tensor, _Weights] = {}  # by the variable that holds their words
 
     def refresh(self) -> None:
-        for weights in self.weights:
-            weights.refresh()
+        """Pack the weights as they are now."""
+        for words, weights in self._weights.items():
+            assert isinstance(words, Variable)
+            weights.fill(words.host())
+
+    def _variable(self, weights: _Weights) -> Variable:
+        words = Variable("words", weights.new.weight_shape, dtype="int32")
+        self._weights[words] = weights
+        return words
 
     def _packs(self, x: Tensor, readers: list[Tensor]) -> int:
         quads = self.isa.quads
@@ -98,27 +100,12 @@ class Words:
     def _widened(self, linear: Tensor, extra: int) -> Tensor:
         """With outputs of zero added, to fill the last word."""
         words, packed, *vectors = linear.inputs
-        weight, old, packs = self._originals[packed]
-        side = "wide_channels" if linear.op is scatter else "narrow_channels"
-        new = linear.attrs["geometry"]._replace(**{side: linear.shape[0] + extra})
-        inputs = (
-            words,
-            self._weights(weight, old, new, linear.op is scatter, packs),
-            *(embed(v, ranges=(range(v.size),), shape=(v.size + extra,)) for v in vectors),
-        )
-        return Tensor(
-            linear.op,
-            inputs,
-            linear.attrs | {"geometry": new},
-            (linear.shape[0] + extra, *linear.shape[1:]),
-            True,
-            "float32",
-        )
-
-    def _weights(self, weight: Tensor, old: Geometry, new: Geometry, transposed: bool, packs: int) -> Tensor:
-        self.weights.append(_packed(weight, old, new, transposed, packs))
-        self._originals[self.weights[-1].words] = weight, old, packs
-        return self.weights[-1].words
+        weights, outputs = self._weights.pop(packed), linear.shape[0] + extra
+        before = weights.new
+        new = before._replace(wide_channels=outputs) if weights.transposed else before._replace(narrow_channels=outputs)
+        vectors = [embed(v, ranges=(range(v.size),), shape=(outputs,)) for v in vectors]
+        inputs = words, self._variable(weights._replace(new=new)), *vectors
+        return with_epilogue(linear.op(*inputs, geometry=new), **epilogue_of(linear)._asdict())
 
     def linear(self, node: Tensor, words: Tensor) -> Tensor:
         """An integer gather or scatter on `words`, with a bias of zero and a scale of one."""
@@ -128,15 +115,11 @@ class Words:
         merged = packs // math.gcd(packs, inputs // old.groups)  # so many groups fill whole words
         groups, table = old.groups // merged if old.groups % merged == 0 else 1, None
         if groups == 1 and old.groups > merged:  # words straddle the groups all the way: list which ones each reads
-            reads = np.arange(inputs) // (inputs // old.groups) == np.arange(outputs)[:, None] // (
-                outputs // old.groups
-            )
-            reads = np.logical_or.reduceat(reads, range(0, inputs, packs), axis=1)
+            input_groups, output_groups = (np.arange(count) * old.groups // count for count in (inputs, outputs))
+            reads = np.logical_or.reduceat(input_groups == output_groups[:, None], range(0, inputs, packs), axis=1)
             table = table_rows(reads.T if transposed else reads)
         wide, narrow = (outputs, words.shape[0]) if transposed else (words.shape[0], outputs)
         new = Geometry(old.axes, wide, narrow, groups, table)
-        weight = self._weights(node.inputs[1], old, new, transposed, packs)
-        attrs = {"geometry": new, "epilogue": Epilogue(lib.FORM_QUADS if packs == 4 else lib.FORM_PAIRS)}
-        return Tensor(
-            node.op, (words, weight, as_tensor(np.zeros(outputs)), as_tensor(np.ones(outputs))), attrs, *node.spec
-        )
+        weight = self._variable(_Weights(node.inputs[1], old, new, transposed, packs))
+        linear = node.op(words, weight, np.zeros(outputs), np.ones(outputs), geometry=new)
+        return with_epilogue(linear, form=lib.FORM_QUADS if packs == 4 else lib.FORM_PAIRS)
