@@ -250,3 +250,24 @@ def test_input_shapes_in_the_manner_of_other_frameworks():
         tn.Sequential([tn.Conv2D(4, 3)], (32, 32, 3))
     with pytest.raises(ValueError, match="leave the batch axis out"):
         tn.Sequential([tn.Conv2D(4, 3)], (100, 3, 32, 32))
+
+
+def test_weights_that_a_loss_reads_take_part_in_training():
+    net = tn.Sequential([tn.Dense(4)], 4, seed=0)
+    layer, before = net.layers[0], net.layers[0].weight
+    net.fit(X, X, loss=lambda a, b: 0 * a + ops.sum(layer.weight**2), optimizer=tn.SGD(0.25), progress=False)
+    assert_allclose(layer.weight, before / 2, 1e-6)
+    with pytest.raises(TypeError, match=r"leave out \.value"):
+        net.fit(X, X, loss=lambda a, b: a * layer.variables["bias"].value, progress=False)
+
+
+def test_a_loss_may_predict_a_constant(backend):
+    net, other = (tn.Sequential([tn.Dense(4), tn.BatchNorm()], 4, seed=seed, backend=backend) for seed in (0, 1))
+    result = net.evaluate(X, X, loss=lambda a, b: (a - other.predict(X[:1])[0]) ** 2)
+    assert result.loss == pytest.approx(np.mean((net.predict(X) - other.predict(X[:1])) ** 2), 1e-5)
+
+
+def test_a_recorded_layer_says_where_its_variables_are(tmp_path):
+    tn.Sequential([Gated()], 4).save(tmp_path / "net")
+    with pytest.raises(AttributeError, match=r"variables\[name\]\.value.*gain"):
+        tn.load(tmp_path / "net").layers[0].gain = np.ones(4)

@@ -226,3 +226,36 @@ def test_very_many_classes_give_accuracy_without_a_matrix():
     assert result.accuracy == 0.5
     with pytest.raises(AttributeError, match="up to 4096 classes"):
         _ = result.confusion
+
+
+@pytest.mark.parametrize(
+    ("activation", "after"),
+    [
+        ("sigmoid", [tn.Crop2D(1), tn.PixelShuffle(2)]),
+        ("sigmoid", [tn.MaxPool2D(2), tn.Slice(1), tn.GlobalMaxPool2D()]),
+        ("softmax", [tn.Upsample2D(2), tn.Crop2D(1)]),
+    ],
+)
+def test_cross_entropy_finds_an_activation_whose_values_are_then_moved(activation, after):
+    net = tn.Sequential([tn.Conv2D(4, 1, activation=activation), *after], (1, 4, 4), seed=0)
+    x = np.random.default_rng(0).normal(size=(5, 1, 4, 4))
+    p = net.predict(x)
+    if activation == "sigmoid":
+        loss, expected = net.evaluate(x, np.ones_like(p), loss="binary_cross_entropy").loss, p
+    else:
+        loss, expected = net.evaluate(x, np.ones_like(p[:, 0]), loss="cross_entropy").loss, p[:, 1]
+    assert loss == pytest.approx(-np.log(expected).mean(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("activation", "after", "loss"),
+    [
+        ("sigmoid", tn.GlobalAvgPool2D(), "binary_cross_entropy"),
+        ("softmax", tn.Upsample2D(2, mode="bilinear"), "cross_entropy"),
+        ("softmax", tn.Slice(1), "cross_entropy"),
+    ],
+)
+def test_cross_entropy_never_takes_probabilities_for_logits(activation, after, loss):
+    net, x = tn.Sequential([tn.Conv2D(4, 1, activation=activation), after], (1, 4, 4)), np.ones((2, 1, 4, 4))
+    with pytest.raises(ValueError, match=f"put the {activation} last"):
+        net.fit(x, net.predict(x), loss=loss, progress=False)

@@ -1,6 +1,7 @@
 """A network on a back end: tracing it for the shapes at hand, and running it for inference."""
 
 from collections.abc import Hashable, Sequence
+from contextvars import Context
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from tinynet.cache import Cache
 from tinynet.graph.folding import fold_batch_norms, foldable, folds_accurately
 from tinynet.graph.modes import RandomState, resolve
 from tinynet.graph.program import Program
-from tinynet.graph.tensor import Array, Shape, Tensor
+from tinynet.graph.tensor import Array, Shape, Tensor, tracing
 from tinynet.graph.variable import Variable
 from tinynet.layers.base import Input, as_tensors, unmarked
 from tinynet.layers.network import Network, variables_in
@@ -115,6 +116,8 @@ class Runner(Network):
 
         Without `batch_size` the back end picks the fastest. A model without dense layers takes any spatial size.
         """
+        if tracing.get() is not None:  # a loss may work out a constant this way, which is no part of its trace
+            return Context().run(self.predict, x, batch_size)
         # A small network takes microseconds, so a call like the last one skips the search for its executable.
         call = (x.shape, self.backend, Variable.clock) if type(x) is np.ndarray and x.dtype.kind in "fu" else None
         last_call, executable = self._last_prediction

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tinynet import checks
-from tinynet.graph.tensor import Array, Shape, Spec, Tensor, primitive
+from tinynet.graph.tensor import Array, Shape, Spec, Tensor, primitive, tracing
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 
@@ -88,6 +88,8 @@ class Variable(Tensor):
     @property
     def value(self) -> Array:
         """A read-only snapshot; assign to change it."""
+        if tracing.get() is not None:
+            raise TypeError(f"in a forward or a loss, {self.name}.value would stay as it is now; leave out .value")
         snapshot = self.host().copy()
         snapshot.flags.writeable = False
         return snapshot

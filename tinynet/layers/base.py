@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from tinynet import checks
 from tinynet.graph.modes import pin
 from tinynet.graph.rewrite import rewrite
-from tinynet.graph.tensor import Array, Shape, Tensor, composite, input_, tracing
+from tinynet.graph.tensor import Shape, Tensor, composite, input_, tracing
 from tinynet.graph.variable import Variable
 from tinynet.initializers import Fans, Initializer, get_initializer
 
@@ -318,7 +318,10 @@ class Spatial(Layer):
 
 
 class Weights:
-    """A layer attribute for the variable of the same name: reading gives a read-only snapshot; assigning sets it."""
+    """A layer attribute for the variable of the same name: reading gives a read-only snapshot; assigning sets it.
+
+    In a `forward` or a loss it is the variable itself, as a snapshot would neither train nor follow training.
+    """
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -329,10 +332,11 @@ class Weights:
             raise AttributeError(f"{layer.label} has no {self.name}: {reason}")
         return layer.variables[self.name]
 
-    def __get__(self, layer: Layer | None, owner: type | None = None) -> Array:
+    def __get__(self, layer: Layer | None, owner: type | None = None) -> Any:
         if layer is None:
             raise AttributeError(f"{self.name} belongs to a layer, not to its class")
-        return self._variable(layer).value
+        variable = self._variable(layer)
+        return variable.value if tracing.get() is None else variable
 
     def __set__(self, layer: Layer, value: ArrayLike) -> None:
         self._variable(layer).value = value

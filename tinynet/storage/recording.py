@@ -56,6 +56,12 @@ class RecordedLayer(Layer):
         self.class_name, self.recordings = class_name, tuple(recordings)
         self.built_for = self.recordings[0].network.built_for
 
+    def _check_change(self, name: str) -> None:
+        raise AttributeError(
+            f"{self.label} is a recorded layer, so its {name} cannot be set; "
+            f"assign to layer.variables[name].value, for a name in {list(self.variables)}"
+        )
+
     def recording(self, specs: Specs) -> Recording:
         exact = [r for r in self.recordings if specs_of(r.network.inputs) == specs]
         if found := exact or [r for r in self.recordings if r.fits(specs)]:

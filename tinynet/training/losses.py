@@ -3,13 +3,14 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from tinynet import checks, ops
+from tinynet.graph.movement import index
 from tinynet.graph.tensor import Array, Op, Shape, Tensor, composite
 from tinynet.samples import as_array, as_samples, check_finite, check_range, check_values, pieces
 
@@ -24,18 +25,46 @@ class Classes(NamedTuple):
     number: int
 
 
+_PICKS = ops.reshape, ops.transpose, index, ops.upsample, ops.pixel_shuffle, ops.max_pool, ops.max
+_AVERAGES = ops.mean, ops.avg_pool, ops.upsample_linear
+
+
+def _tail(output: Tensor, past: Container[Op[...]] = _PICKS) -> list[Tensor]:
+    """From the output back to the first op that is not one of `past`."""
+    nodes = [output]
+    while nodes[-1].op in past:
+        nodes.append(nodes[-1].inputs[0])
+    return nodes
+
+
 def final_node(output: Tensor) -> Tensor:
-    """The op that gives a network's output its values, looking past reshapes."""
-    while output.op is ops.reshape:
-        output = output.inputs[0]
-    return output
+    """The op that gives a network's output its values, looking past those that only move or pick values."""
+    return _tail(output)[-1]
+
+
+def _keeps_channels(node: Tensor) -> bool:
+    if node.op is index:
+        return tuple(node.attrs["items"][:1]) == ((None, None, None),)
+    return node.op in (ops.reshape, ops.upsample) and node.shape[:1] == node.inputs[0].shape[:1]
 
 
 def _logits(output: Tensor, own: Op[...], crossed: Op[...], advice: str) -> Tensor:
-    final = final_node(output)
-    if final.op is crossed:
+    *after, final = _tail(output, _PICKS + _AVERAGES)
+    if final_node(output).op is crossed:
         raise ValueError(f"the network ends in {crossed.name}, which does not go with this loss; {advice}")
-    return ops.reshape(final.inputs[0], shape=output.shape) if final.op is own else output
+    if final.op is not own:
+        return output
+    if own is ops.softmax and final.attrs["axis"] % len(final.shape):
+        raise ValueError("cross-entropy works on the channel axis, but the final softmax is over another")
+    logits = final.inputs[0]
+    for node in reversed(after):
+        if node.op in _AVERAGES or (own is ops.softmax and not _keeps_channels(node)):
+            raise ValueError(
+                f"this loss needs the input of the network's {own.name}, which {node.op.name} follows; "
+                f"put the {own.name} last, over the channel axis, or leave it out"
+            )
+        logits = node.with_inputs([logits])
+    return logits
 
 
 def _by_class(values: Iterable[float], like: Tensor) -> Tensor:
@@ -260,9 +289,6 @@ class CrossEntropy(_Classification):
 
     def terms(self, output: Tensor, target: Tensor) -> Tensor:
         logits = _logits(output, ops.softmax, ops.sigmoid, 'use loss="binary_cross_entropy", or end in softmax')
-        final = final_node(output)
-        if final.op is ops.softmax and (final.attrs["axis"] % len(final.shape) or final.shape[0] != output.shape[0]):
-            raise ValueError("cross-entropy works on the channel axis, but the final softmax is over another")
         if target.shape == output.shape:
             return -_channel_sum(target * ops.log_softmax(logits))
         return one_hot_cross_entropy(logits, self._one_hot(target, output.shape))
