@@ -73,13 +73,14 @@ def test_a_huge_padded_kernel_is_not_listed_edge_by_edge(cpu_backend):
 def test_chains_of_int8_layers_give_the_defined_integers(seed, cpu_backend, monkeypatch):
     """Channel counts that do and do not fill words, groups that straddle them, and inputs of either sign."""
     rng = random.Random(seed)
-    channels = first = rng.randint(1, 12)
+    channels = first = rng.choice([1, rng.randint(2, 12)])
     layers = []
     for _ in range(4):
         groups = rng.choice([1, channels, rng.choice([n for n in range(1, 9) if channels % n == 0])])
         channels = groups * rng.randint(1, 18 // groups or 1)
-        options = {"stride": rng.randint(1, 2), "groups": groups, "activation": rng.choice([None, "relu", "relu6"])}
-        layers.append(rng.choice([tn.Conv2D, tn.Deconv2D])(channels, rng.randint(1, 3), padding="same", **options))
+        options = {"stride": rng.randint(1, 2), "dilation": rng.randint(1, 2), "groups": groups}
+        options["activation"] = rng.choice([None, "relu", "relu6"])
+        layers.append(rng.choice([tn.Conv2D, tn.Deconv2D])(channels, rng.randint(1, 5), padding="same", **options))
     x = np.random.default_rng(seed).normal(size=(9, first, 3, 9))
     net = tn.Sequential(layers, x.shape[1:], backend="numpy", seed=seed).quantize(x)
     expected = net.predict(x)

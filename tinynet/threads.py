@@ -2,7 +2,6 @@
 
 import functools
 import os
-from pathlib import Path
 
 from tinynet import checks
 
@@ -33,23 +32,29 @@ def _default_threads() -> int:
                 raise ValueError(f"{name} must be a whole number above 0, not {text!r}")
             return min(int(text), MAX_THREADS)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MAX_THREADS, *cpu_quotas(Path("/")))
+    return min(cores, MAX_THREADS, *cpu_quotas("/"))
 
 
 os.register_at_fork(after_in_child=_default_threads.cache_clear)  # workers often set their own limits
 
 
-def cpu_quotas(root: Path) -> list[int]:
+def _text(path: str) -> str:
+    if not os.path.exists(path):
+        return ""
+    with open(path) as file:
+        return file.read()
+
+
+def cpu_quotas(root: str | os.PathLike[str]) -> list[int]:
     """The limits, in whole cores, of this process's control groups and those above them (as in `docker --cpus`)."""
-    listing = root / "proc/self/cgroup"
     quotas = []
-    for line in listing.read_text().splitlines() if listing.exists() else ():
+    for line in _text(os.path.join(root, "proc/self/cgroup")).splitlines():
         _, controllers, group = line.split(":", 2)
         names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        for folder in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
-            files = [root / "sys/fs/cgroup" / controllers / folder / name for name in names]
-            if files[0].exists():
-                quota, period = " ".join(file.read_text() for file in files).split()
-                if quota.isdecimal():
-                    quotas.append(max(1, int(quota) // int(period)))
+        parts = [part for part in group.split("/") if part]
+        for depth in range(len(parts), -1, -1):
+            folder = os.path.join(root, "sys/fs/cgroup", controllers, *parts[:depth])
+            quota, period, *_ = *" ".join(_text(os.path.join(folder, name)) for name in names).split(), "", ""
+            if quota.isdecimal():
+                quotas.append(max(1, int(quota) // int(period)))
     return quotas

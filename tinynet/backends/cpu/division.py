@@ -17,6 +17,7 @@ _LARGEST_BLOCK = 2**25  # words in one tensor of a block of several samples
 # By the floats in a vector: the words in the second-level cache of such cores, and the cycles a word from beyond it.
 # The widest are mostly server cores, whose third level is slow.
 _CACHES = {4: (2**16, 0.3), 8: (2**17, 0.2), 16: (2**18, 0.7)}
+_THIRD_LEVEL = 6  # doublings of half the second level that a core's share of the third holds
 
 
 class Division(NamedTuple):
@@ -50,23 +51,26 @@ class Divider:
 
     def _moving(self, words: float, in_use: float) -> float:
         """To bring values near the core, among so many that are in use."""
-        return words * (0.03 + self.far * math.sqrt(max(0.0, math.log2(max(in_use, 1) / self.cache_words) + 1)) / 2)
+        overflow = max(0.0, math.log2(max(in_use, 1) / self.cache_words) + 1)
+        return words * (0.03 + self.far * math.sqrt(overflow) * (1.5 if overflow > _THIRD_LEVEL else 0.5))
 
     def _block(self, lanes: int, members: int) -> float:
         if lanes not in self._computing:
             self._computing[lanes] = 100 + sum(self.planner.cycles(kernel, lanes) + 100 for kernel in self.kernels)
         unaligned = 1 + (lanes == 1) * self.planner.isa.lanes / 36  # loads of pixels straddle cache lines
-        cycles = self._computing[lanes] * unaligned / math.pow(members, 0.93)
+        wide = 1 + (not self.sum_words) * lanes / self.planner.isa.lanes / 64  # wide cells crowd into few sets of L1
+        cycles = self._computing[lanes] * unaligned * wide / math.pow(members, 0.93)
         cycles += sum(self._moving(words * lanes / members, 2 * words * lanes / members) for words in self.sample_words)
         cycles += (
             self._moving(self.common_words + 3 * self.sum_words, self.common_words / members) / 2 / math.sqrt(members)
         )
         if members > 1:  # between stripes cross their edge rows and what prefetchers reach; without, nearly everything
+            steps = 2 if lanes == 1 else 1  # a single sample is staged as well
             for cells, words in self.read_words.items():
                 stripes = in_stripes(cells * lanes, self.planner.isa.lanes, members)
                 edges = min(1 / members, 1.5 / math.sqrt(cells) + 512 / (cells * lanes))
-                cycles += words * lanes * (2 * edges if stripes else 0.55)
-            cycles += len(self.kernels) * _barrier(members) * (1 + (lanes == 1))
+                cycles += words * lanes * (2 * edges * steps if stripes else 0.55)
+            cycles += len(self.kernels) * _barrier(members) * steps
         return cycles
 
     def _cycles(self, samples: int, shape: Shape) -> float:

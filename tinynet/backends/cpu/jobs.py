@@ -15,20 +15,26 @@ L1_WORDS = 5 * 1024  # of the first-level cache that one pass may fill with inpu
 Tile = tuple[int, int]
 
 
+@functools.cache
+def _tile_costs(isa: Isa, form: int, unit: int) -> list[tuple[int, int, float, float]]:
+    """Each tile's rows and columns, and its cycles for each term and for starting and ending."""
+    dot, integers = form == lib.FORM_DOT, form >= lib.FORM_PAIRS
+    costs = []
+    for m, n in isa.integer_tiles if integers else isa.float_tiles:
+        # Bound by multiply-adds, by their latency, by loads, or by instructions; a dot's loads mostly miss L1.
+        term = max(m * n / 2, 4.2, (m + n + 1) / 2, (m * n + m + n + 4) / 4.5, 1.1 * (m + n) if dot else 0)
+        if m % unit == 0:
+            costs.append((m, n, term + 0.06 * n + 0.05 * m + 0.3, 14 + m * n * (3 if dot or integers else 1.5)))
+    return costs
+
+
 @functools.lru_cache(4096)
 def best_tile(isa: Isa, rows: int, columns: int, terms: int, form: int, unit: int = 1) -> tuple[float, Tile]:
     """About how few cycles a job takes, and with which tile. A tile's rows are a multiple of `unit`."""
     if form >= lib.FORM_MAX:
         return rows * columns * (4 + 3 * terms), (1, 1)
-    dot, integers = form == lib.FORM_DOT, form >= lib.FORM_PAIRS
-
-    def cycles(m: int, n: int) -> float:
-        # Bound by multiply-adds, by their latency, by loads, or by instructions; a dot's loads mostly miss L1.
-        term = max(m * n / 2, 4.2, (m + n + 1) / 2, (m * n + m + n + 4) / 4.5, 1.1 * (m + n) if dot else 0)
-        ending = 14 + m * n * (3 if dot or integers else 1.5)
-        return -(-rows // m) * -(-columns // n) * (terms * (term + 0.06 * n + 0.05 * m + 0.3) + ending)
-
-    return min((cycles(m, n), (m, n)) for m, n in (isa.integer_tiles if integers else isa.float_tiles) if m % unit == 0)
+    costs = _tile_costs(isa, form, unit)
+    return min([((-rows // m) * (-columns // n) * (terms * term + ends), (m, n)) for m, n, term, ends in costs])
 
 
 class Jobs:

@@ -6,7 +6,7 @@ import math
 from tinynet._cpu import lib
 from tinynet.backends.cpu.epilogue import Epilogue, epilogue_of, with_epilogue
 from tinynet.backends.cpu.moments import MOMENTS
-from tinynet.backends.cpu.words import Words
+from tinynet.backends.cpu.words import Words, with_paired_taps
 from tinynet.graph.convolution import gather, per_channel, scatter, weight_gradient
 from tinynet.graph.fusion import storage
 from tinynet.graph.geometry import Axis, Geometry
@@ -33,8 +33,10 @@ def _pooling_weight(node: Tensor) -> float | None:
     return first if _is_filled(weight, first) and not geometry.table else None
 
 
-def _without_windows(node: Tensor) -> Tensor:
-    """A convolution whose one window is the whole image is a dense layer or a sum, which both run faster."""
+def _reshaped_linear(node: Tensor) -> Tensor:
+    """The same op in a faster form: one whose window is the whole image is a dense layer, or a sum."""
+    if node.inputs[0].dtype == "int8":
+        return with_paired_taps(node)
     old = node.attrs["geometry"]
     whole = all(axis._replace(stride=1) == Axis(axis.wide, 1, axis.wide) for axis in old.axes)
     if old.axes and whole and node.op is not weight_gradient and (weight := _pooling_weight(node)) is not None:
@@ -44,7 +46,7 @@ def _without_windows(node: Tensor) -> Tensor:
             if node.op is gather
             else broadcast_like(x * weight, node)
         )
-    if not old.axes or not whole or old.groups > 1 or old.table or node.inputs[0].dtype == "int8":
+    if not old.axes or not whole or old.groups > 1 or old.table:
         return node
     new = Geometry((), math.prod(old.wide_shape), old.narrow_channels)
     x, other, *bias = node.inputs
@@ -98,5 +100,5 @@ def _fuse_epilogues(program: Program, words: Words) -> Program:
 
 def prepare(program: Program, words: Words) -> Program:
     program = dataclasses.replace(program, checked=tuple(map(_checkable, program.checked)))
-    expansions: Expansions = dict.fromkeys((gather, scatter, weight_gradient), _without_windows)
+    expansions: Expansions = dict.fromkeys((gather, scatter, weight_gradient), _reshaped_linear)
     return _fuse_epilogues(program.lower(MOMENTS, expansions), words)

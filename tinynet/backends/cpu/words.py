@@ -13,8 +13,9 @@ from tinynet.backends.cpu.epilogue import epilogue_of, with_epilogue
 from tinynet.backends.cpu.isa import Isa
 from tinynet.backends.reference import evaluate
 from tinynet.graph.convolution import scatter
-from tinynet.graph.geometry import Geometry, table_array, table_rows
-from tinynet.graph.movement import embed
+from tinynet.graph.geometry import Axis, Geometry, table_array, table_rows
+from tinynet.graph.integer import quantize
+from tinynet.graph.movement import concat, embed, pad, reshape, transpose
 from tinynet.graph.tensor import Array, Spec, Tensor, primitive, scalar
 from tinynet.graph.variable import Variable
 
@@ -31,6 +32,22 @@ def _never_negative(x: Tensor) -> bool:
     if name in ("maximum", "minimum"):
         return (any if name == "maximum" else all)(map(_never_negative, inputs[::-1]))
     return name == "sigmoid" or epilogue_of(x).low >= 0 or ((value := scalar(x)) is not None and value >= 0)
+
+
+def with_paired_taps(node: Tensor) -> Tensor:
+    """One int8 channel would fill half of each word, so a convolution gets each cell's neighbour as a second."""
+    old, (words, weight, *_) = node.attrs["geometry"], node.inputs
+    if node.op is scatter or words.op is not quantize or old.wide_channels > 1 or old.table or old.plane[1].kernel < 4:
+        return node
+    (x,), (wide, narrow, kernel, stride, dilation, offset) = words.inputs, old.axes[-1]
+    before, pairs = min(dilation, offset), -(-kernel // 2)
+    x = pad(x, widths=[*[(0, 0)] * len(old.axes), (before, dilation)])
+    x = concat(x[..., : wide + before], x[..., dilation:])
+    weight = pad(weight, widths=[*[(0, 0)] * (len(old.axes) + 1), (0, kernel % 2)])
+    weight = transpose(reshape(weight, shape=(old.narrow_channels, -1, 2)), axes=(0, 2, 1))
+    axis = Axis(wide + before, narrow, pairs, stride, 2 * dilation, offset - before)
+    new = Geometry((*old.axes[:-1], axis), 2, old.narrow_channels)
+    return node.op(quantize(x, **words.attrs), reshape(weight, shape=new.weight_shape), geometry=new)
 
 
 class _Weights(NamedTuple):
