@@ -1,6 +1,7 @@
 """The Vulkan kernels in forms that the software device would not choose, and under limits that it does not have."""
 
 import dataclasses
+import functools
 import re
 import shutil
 import subprocess
@@ -14,7 +15,8 @@ import pytest
 import tinynet as tn
 from tests.parity import Case, Formula, check_backend
 from tests.support import unavailable
-from tinynet.backends.vulkan import lowering, tiling
+from tinynet.backends.vulkan import expression, grouping, lowering, tiling
+from tinynet.backends.vulkan.pipelines import Pipelines
 
 ROOT = Path(__file__).parents[1]
 
@@ -102,6 +104,25 @@ def test_long_sums_are_split_as_on_a_large_gpu(gpu, limit, monkeypatch):
     x = np.random.default_rng(0).normal(1e4, 0.1, (50, 2, 10, 10)).astype(np.float32)
     net = tn.Sequential([tn.BatchNorm()], (2, 10, 10), backend=gpu)
     assert net.fit(x, x * 0, loss="mse", batch_size=50, progress=False)["loss"][0] == pytest.approx(0.999, abs=1e-3)
+
+
+def test_long_formulas_are_cut_to_the_length_that_drivers_compile_well(gpu, monkeypatch):
+    lengths, get = [], Pipelines.get
+    monkeypatch.setattr(
+        Pipelines, "get", lambda self, ks: (lengths.extend(len(k.code) // 2 for k in ks), get(self, ks))[1]
+    )
+
+    def series(x):
+        return functools.reduce(lambda total, k: total * x + 1 / k, range(2, 40), x)
+
+    check_backend(Case("series", [(6,)], 3, [Formula(series)], spread=0.3), gpu)
+    monkeypatch.setattr(grouping, "MAX_LENGTH", 20)  # less than an optimizer's loop
+    x = np.random.default_rng(0).random((8, 5), np.float32)
+    nets = [tn.Sequential([tn.Dense(5)], 5, backend=backend, seed=0) for backend in (gpu, "numpy")]
+    for net in nets:
+        net.fit(x, x, loss="mse", optimizer=tn.Adam(0.1), batch_size=2, progress=False)
+    np.testing.assert_allclose(nets[0].layers[0].weight, nets[1].layers[0].weight, atol=1e-5)
+    assert 40 < max(lengths) <= expression.MAX_LENGTH
 
 
 def test_a_sum_of_a_million_terms(gpu):

@@ -64,5 +64,7 @@ int quotient(int a, int b) { return int(uint(a) / uint(b)); }
 int remainder(int a, int b) { return int(uint(a) % uint(b)); }
 
 // Workgroups are laid over as many axes as the device's limits need, so the last few may be surplus.
-int workgroup() { return int(gl_WorkGroupID.x + gl_NumWorkGroups.x * (gl_WorkGroupID.y + gl_NumWorkGroups.y * gl_WorkGroupID.z)); }
+int workgroup() {
+    return int(gl_WorkGroupID.x + gl_NumWorkGroups.x * (gl_WorkGroupID.y + gl_NumWorkGroups.y * gl_WorkGroupID.z));
+}
 int thread() { return int(gl_LocalInvocationID.x); }

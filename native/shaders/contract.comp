@@ -75,8 +75,8 @@ SETTING(int, LANES_K);
 SETTING(bool, K_FIRST); // whether neighbouring threads differ in k rather than in m
 SETTING(int, SPLITS);   // the workgroups that share outputs, each leaving a partial sum
 SETTING(int, ROUNDS);
-SETTING(int, IMAGE_WORDS);   // 4 if the patch is loaded as aligned quads, else 1
-SETTING(int, SKEW);          // how far the patch then starts past a quad's start
+SETTING(int, IMAGE_WORDS);    // 4 if the patch is loaded as aligned quads, else 1
+SETTING(int, SKEW);           // how far the patch then starts past a quad's start
 SETTING(bool, QUADS_ALONG_K); // of the factors
 SETTING(bool, QUADS_ALONG_N);
 SETTING(int, OUT_WORDS);
@@ -84,7 +84,8 @@ SETTING(int, OUT_WORDS);
 #define PARTS(whole, part) (((whole) + (part) - 1) / (part))
 const int TILES_0 = PARTS(M0, TILE_0), TILES_1 = PARTS(M1, TILE_1), TILES_2 = PARTS(M2, TILE_2);
 const int STEPS_0 = PARTS(K0, STEP_0), STEPS_1 = K1 / STEP_1, STEPS_2 = K2 / STEP_2;
-const int Y_PHASES = Y_STRIDE < OUT_HEIGHT ? Y_STRIDE : OUT_HEIGHT, X_PHASES = X_STRIDE < OUT_WIDTH ? X_STRIDE : OUT_WIDTH;
+const int Y_PHASES = Y_STRIDE < OUT_HEIGHT ? Y_STRIDE : OUT_HEIGHT,
+          X_PHASES = X_STRIDE < OUT_WIDTH ? X_STRIDE : OUT_WIDTH;
 const int TILES_M = TILES_0 * TILES_1 * TILES_2, TILES_N = GROUPS * PARTS(N, TILE_N) * Y_PHASES * X_PHASES;
 const int BLOCKS_M = PARTS(TILES_M, LANES_M), BLOCKS_N = PARTS(TILES_N, LANES_N);
 const int STEPS = STEPS_0 * STEPS_1 * STEPS_2, STEP = STEP_0 * STEP_1 * STEP_2;
@@ -156,12 +157,14 @@ void add_step(Tile tile, ivec2 y_origin, ivec2 x_origin, ivec3 k) {
         counts[i % STEP] = valid;
         valid = valid && (N % TILE_N == 0 || tile.n + n < N);
         int index = first_factor + tile.n * FACTOR_PER_N;
-        int offset = n * FACTOR_PER_N + s.x * FACTOR_PER_K0 + (s.y * y_tap_step * X_TAPS + s.z * x_tap_step) * FACTOR_PER_TAP;
+        int offset =
+            n * FACTOR_PER_N + s.x * FACTOR_PER_K0 + (s.y * y_tap_step * X_TAPS + s.z * x_tap_step) * FACTOR_PER_TAP;
         if (!QUADS_ALONG_K && !QUADS_ALONG_N) {
             factors[i] = valid ? load(FACTORS, index + offset) : 0u;
         } else if ((QUADS_ALONG_K ? i : n) % 4 == 0) {
             uvec4 quad = valid ? load_quad(FACTORS, (index >> 2) + (offset >> 2)) : uvec4(0u);
-            [[unroll]] for (int j = 0; j < 4; j++) factors[(i + j * (QUADS_ALONG_K ? 1 : STEP)) % (TILE_N * STEP)] = quad[j];
+            [[unroll]] for (int j = 0; j < 4; j++)
+                factors[(i + j * (QUADS_ALONG_K ? 1 : STEP)) % (TILE_N * STEP)] = quad[j];
         }
     }
 
@@ -173,13 +176,15 @@ void add_step(Tile tile, ivec2 y_origin, ivec2 x_origin, ivec3 k) {
         uint cells[PATCH_HEIGHT * PATCH_WIDTH]; // the compiler drops those that no tap meets
         [[unroll]] for (int i = 0; i < PATCH_HEIGHT * PATCH_LOADS; i++) {
             int dy = i / PATCH_LOADS, dx = i % PATCH_LOADS * IMAGE_WORDS;
-            bool valid = in_image && (!Y_CHECKED || uint(y + dy) < uint(HEIGHT)) && (!X_CHECKED || uint(x + dx) < uint(WIDTH));
+            bool valid =
+                in_image && (!Y_CHECKED || uint(y + dy) < uint(HEIGHT)) && (!X_CHECKED || uint(x + dx) < uint(WIDTH));
             int offset = t0 * IMAGE_PER_M0 + s0 * IMAGE_PER_K0 + dy * WIDTH + dx;
             if (IMAGE_WORDS == 1) {
                 cells[i] = valid ? load(0, corner + offset) : 0u;
             } else {
                 uvec4 quad = valid ? load_quad(0, (corner >> 2) + (offset >> 2)) : uvec4(0u);
-                [[unroll]] for (int j = 0; j < IMAGE_WORDS; j++) cells[i * IMAGE_WORDS + j] = quad[j];
+                [[unroll]] for (int j = 0; j < IMAGE_WORDS; j++)
+                    cells[i * IMAGE_WORDS + j] = quad[j];
             }
         }
         [[unroll]] for (int i = 0; i < STEP_1 * STEP_2; i++) {
@@ -223,12 +228,14 @@ ivec2 owner_of(int output_) {
 
 uint sum_of(int place, int lanes, int apart) {
     uint sum = sums[place];
-    [[unroll]] for (int i = 1; i < lanes; i++) sum = plus(sum, sums[place + i * apart * PER_LANE]);
+    [[unroll]] for (int i = 1; i < lanes; i++)
+        sum = plus(sum, sums[place + i * apart * PER_LANE]);
     return sum;
 }
 
 void put_together(ivec3 block, ivec3 lane) {
-    [[unroll]] for (int i = 0; i < TILE; i++) sums[place_of(lane.y * LANES_M + lane.z, i) + lane.x * PER_LANE] = tile_sums[i];
+    [[unroll]] for (int i = 0; i < TILE; i++)
+        sums[place_of(lane.y * LANES_M + lane.z, i) + lane.x * PER_LANE] = tile_sums[i];
     barrier();
 
     // With far more threads than outputs, each thread first adds up a part of the lanes.
@@ -265,12 +272,14 @@ void main() {
     if (workgroup() >= WORKGROUPS) return;
     ivec3 block = unflattened(workgroup(), BLOCKS_M, BLOCKS_N); // (split, m, n)
     if (SPLITS == 1) block.x = 0;
-    ivec3 lane = K_FIRST ? unflattened(thread(), LANES_M, LANES_K).zxy : unflattened(thread(), LANES_N, LANES_M); // (k, n, m)
+    ivec3 lane =
+        K_FIRST ? unflattened(thread(), LANES_M, LANES_K).zxy : unflattened(thread(), LANES_N, LANES_M); // (k, n, m)
     Tile tile = tile_at(min(block.y * LANES_M + lane.z, TILES_M - 1), min(block.z * LANES_N + lane.y, TILES_N - 1));
     ivec2 y_origin = origin(tile.phase.x, Y_OFFSET, Y_STRIDE, Y_DILATION, Y_TAP_STEP, Y_TAPS, K1);
     ivec2 x_origin = origin(tile.phase.y, X_OFFSET, X_STRIDE, X_DILATION, X_TAP_STEP, X_TAPS, K2);
 
-    [[unroll]] for (int i = 0; i < TILE; i++) tile_sums[i] = 0u;
+    [[unroll]] for (int i = 0; i < TILE; i++)
+        tile_sums[i] = 0u;
     [[dont_unroll]] for (int round = 0; round < ROUNDS; round++) { // or the code outgrows the instruction cache
         int step = (block.x * ROUNDS + round) * LANES_K + lane.x;
         if (SPLITS * ROUNDS * LANES_K != STEPS && step >= STEPS) break;
@@ -282,7 +291,8 @@ void main() {
     }
     [[unroll]] for (int i = 0; i < TILE; i += OUT_WORDS) {
         uvec4 sum;
-        [[unroll]] for (int j = 0; j < 4; j++) sum[j] = tile_sums[i + j % OUT_WORDS];
+        [[unroll]] for (int j = 0; j < 4; j++)
+            sum[j] = tile_sums[i + j % OUT_WORDS];
         live = true;
         put(block.x, block.y * LANES_M + lane.z, block.z * LANES_N + lane.y, i, sum);
     }

@@ -6,7 +6,8 @@
 // Instruction i is (op | a << 8 | b << 16 | c << 24, literal) and sets register i from registers a, b and c.
 #define FOUR(g, s, i) g(s##a, i) g(s##b, i + 1) g(s##c, i + 2) g(s##d, i + 3)
 #define SIXTEEN(g, s, i) FOUR(g, s##a, i) FOUR(g, s##b, i + 4) FOUR(g, s##c, i + 8) FOUR(g, s##d, i + 12)
-#define SIXTY_FOUR(g, s, i) SIXTEEN(g, s##a, i) SIXTEEN(g, s##b, i + 16) SIXTEEN(g, s##c, i + 32) SIXTEEN(g, s##d, i + 48)
+#define SIXTY_FOUR(g, s, i) \
+    SIXTEEN(g, s##a, i) SIXTEEN(g, s##b, i + 16) SIXTEEN(g, s##c, i + 32) SIXTEEN(g, s##d, i + 48)
 #define EACH_INSTRUCTION(g) SIXTY_FOUR(g, first_, 0) SIXTY_FOUR(g, second_, 64)
 #define DECLARE(s, i) \
     layout(constant_id = 1000 + 2 * (i)) const uint s##_word = 0u; \

@@ -42,7 +42,8 @@ void accumulate(int total, vec4 value) { totals[total & 3] = combined(total, tot
 
 vec4 exchanged(int from) {
     vec4 value;
-    [[unroll]] for (int i = 0; i < 4; i++) value[i] = exchange[i % ROW_WIDTH * THREADS + from];
+    [[unroll]] for (int i = 0; i < 4; i++)
+        value[i] = exchange[i % ROW_WIDTH * THREADS + from];
     return value;
 }
 
@@ -58,7 +59,8 @@ vec4 across_lanes(int total) {
         int span = 1 << 3 * round, count = min(RADIX, LANES / span);
         if (count < 2) continue;
         barrier();
-        [[unroll]] for (int i = 0; i < ROW_WIDTH; i++) exchange[i * THREADS + thread()] = value[i];
+        [[unroll]] for (int i = 0; i < ROW_WIDTH; i++)
+            exchange[i * THREADS + thread()] = value[i];
         barrier();
         int first = thread() - (lane & (count - 1) * span) * apart;
         value = exchanged(first);
@@ -71,7 +73,8 @@ vec4 across_lanes(int total) {
 void pass(bool in_range, int begin, int column_end, int row_end, int count, int maxima_) {
     if (begin == row_end) return;
     maxima = maxima_;
-    [[unroll]] for (int i = 0; i < 4; i++) totals[i] = vec4(uintBitsToFloat((maxima >> i & 1) * 0xFF800000u));
+    [[unroll]] for (int i = 0; i < 4; i++)
+        totals[i] = vec4(uintBitsToFloat((maxima >> i & 1) * 0xFF800000u));
     const int columns = COLUMNS / COLUMN_WIDTH;
     const bool ragged = SPLITS * ROUNDS * UNROLL * LANES != columns;
     [[dont_unroll]] for (int round = 0; round < ROUNDS; round++) {

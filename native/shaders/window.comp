@@ -25,7 +25,9 @@ SETTING(int, X_OFFSET);
 ivec2 WIDE = ivec2(X_WIDE, Y_WIDE), NARROW = ivec2(X_NARROW, Y_NARROW), KERNEL = ivec2(X_KERNEL, Y_KERNEL);
 ivec2 STRIDE = ivec2(X_STRIDE, Y_STRIDE), DILATION = ivec2(X_DILATION, Y_DILATION), OFFSET = ivec2(X_OFFSET, Y_OFFSET);
 
-float at(int slot, int plane, ivec2 cell, ivec2 size) { return uintBitsToFloat(load(slot, (plane * size.y + cell.y) * size.x + cell.x)); }
+float at(int slot, int plane, ivec2 cell, ivec2 size) {
+    return uintBitsToFloat(load(slot, (plane * size.y + cell.y) * size.x + cell.x));
+}
 
 float tap_value(int plane, ivec2 window, int tap, float outside) {
     ivec2 cell = window * STRIDE + ivec2(remainder(tap, X_KERNEL), quotient(tap, X_KERNEL)) * DILATION - OFFSET;
@@ -57,7 +59,9 @@ void main() {
         value = placed(plane, cell);
     } else if (KIND == PICK) {
         float tap = at(TAPS, plane, cell, NARROW);
-        value = tap >= 0.0 && tap < float(Y_KERNEL * X_KERNEL) && tap == floor(tap) ? tap_value(plane, cell, int(tap), 0.0) : 0.0;
+        value = tap >= 0.0 && tap < float(Y_KERNEL * X_KERNEL) && tap == floor(tap)
+                    ? tap_value(plane, cell, int(tap), 0.0)
+                    : 0.0;
     } else {
         const float lowest = uintBitsToFloat(0xFF800000u);
         int best = 0;

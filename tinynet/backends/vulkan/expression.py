@@ -18,7 +18,7 @@ from tinynet.graph.reductions import reduce_max
 from tinynet.graph.tensor import Tensor, scalar
 from tinynet.graph.variable import Variable
 
-MAX_LENGTH = 128
+MAX_LENGTH = 57  # the shaders hold 128, but from 64 on NVIDIA's compiler interprets the code, ten times slower
 MAX_PASSES, MAX_TOTALS = 3, 4
 
 Instruction = IntEnum(
@@ -38,7 +38,7 @@ class Context:
 
     batch: int
     limits: Limits
-    named: Container[Tensor]  # expressions end at these; whatever lies between them is computed where it is used
+    named: set[Tensor]  # expressions end at these; whatever lies between them is computed where it is used
     checks: Container[Tensor]  # copies that are only tested for finite values
     homes: Mapping[Tensor, Variable]
 

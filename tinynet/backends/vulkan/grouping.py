@@ -5,8 +5,9 @@ input whenever the thread that needs that input already has it in a register.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from tinynet.backends.vulkan.expression import MAX_LENGTH, MAX_PASSES, MAX_TOTALS, Context, Group
 from tinynet.backends.vulkan.kernels import kernels_of
@@ -17,13 +18,23 @@ from tinynet.graph.modes import hashed
 from tinynet.graph.movement import MOVES
 from tinynet.graph.pointwise import POINTWISE
 from tinynet.graph.tensor import Tensor, topological
-from tinynet.graph.variable import Variable
+
+Users: TypeAlias = Mapping[Tensor, set[Tensor | None]]  # None stands for whatever is outside the program
+
+
+def _behind(tensors: Sequence[Tensor], context: Context) -> list[Tensor]:
+    sources = (x for tensor in tensors for x in tensor.inputs)
+    return topological(sources, inputs_of=lambda x: () if x in context.named else x.inputs)
 
 
 def loads(tensor: Tensor, context: Context) -> list[Tensor]:
     """The named tensors that one is computed from."""
-    nodes = topological([tensor], inputs_of=lambda x: x.inputs if x is tensor or x not in context.named else ())
-    return [x for x in nodes[:-1] if x in context.named]
+    return [x for x in _behind([tensor], context) if x in context.named]
+
+
+def kept(group: Group, users: Users) -> set[Tensor]:
+    """The members that must be stored."""
+    return {member for member in group.members if not users[member] <= group.members.keys()}
 
 
 def _empty_group(tensor: Tensor, level: int, batch: int) -> Group:
@@ -67,12 +78,30 @@ def _joined(group: Group, tensor: Tensor, own: Group, sources: Sequence[Tensor],
     )
 
 
-def _fits(group: Group, context: Context) -> bool:
-    (kernel,) = kernels_of(group, context, group.members)
+def _fits(group: Group, context: Context, stored: Container[Tensor]) -> bool:
+    (kernel,) = kernels_of(group, context, stored)
     return len(kernel.code) <= 2 * MAX_LENGTH and kernel.inputs.count + kernel.outputs.count < context.limits.buffers
 
 
-def grouped(tensors: Iterable[Tensor], context: Context) -> list[Group]:
+def group_of_its_own(tensors: Sequence[Tensor], level: int, batch: int) -> Group:
+    """For one tensor, or for the pointwise outputs of one loop."""
+    group = _empty_group(tensors[0], level, batch)
+    reduces = group.columns is not None
+    return replace(group, members=dict.fromkeys(tensors, int(reduces)), per_row=set(tensors if reduces else ()))
+
+
+def shorten(tensors: Sequence[Tensor], context: Context) -> None:
+    """Name values inside an expression until it, and each of those, fits a dispatch."""
+    group = group_of_its_own(tensors, 0, context.batch)
+    while (inner := [x for x in _behind(tensors, context) if x not in context.named]) and not _fits(
+        group, context, tensors
+    ):
+        middle = inner[len(inner) // 2]
+        context.named.add(middle)
+        shorten([middle], context)
+
+
+def grouped(tensors: Iterable[Tensor], context: Context, users: Users) -> list[Group]:
     """Groups for tensors that come in order, each at the first level that its inputs allow."""
     group_of: dict[Tensor, Group] = {}
     levels: defaultdict[int, list[Group]] = defaultdict(list)
@@ -80,36 +109,16 @@ def grouped(tensors: Iterable[Tensor], context: Context) -> list[Group]:
         sources = loads(tensor, context)
         before = {group_of[x] for x in map(storage, sources) if x in group_of}
         level = max((group.level for group in before), default=0)
-        own = _empty_group(tensor, level + 1, context.batch)
+        own = group_of_its_own([tensor], level + 1, context.batch)
         latest = [group for group in before if group.level == level]
         alike = [g for g in levels[level + 1] if g.producer is None and (g.columns is None) == (own.columns is None)]
         for group in [*latest * (len(latest) == 1), *alike]:
             joined = _joined(group, tensor, own, sources, context.batch)
-            if joined and _fits(joined, context):
+            if joined and _fits(joined, context, kept(joined, users)):
                 group.members, group.per_row = joined.members, joined.per_row
                 break
         else:
             group = own
-            group.members[tensor] = int(tensor.op in REDUCTIONS)
-            group.per_row = {tensor} if tensor.op in REDUCTIONS else set()
             levels[group.level].append(group)
         group_of[tensor] = group
     return [group for level in sorted(levels) for group in levels[level]]
-
-
-def merged(loops: Sequence[Sequence[Tensor]], context: Context) -> list[Group]:
-    """Groups for the loops that write variables, in order. Loops of one size share a dispatch if any order will do."""
-    writer = {context.homes[x]: place for place, loop in enumerate(loops) for x in loop}
-    read = ((place, storage(x)) for place, loop in enumerate(loops) for y in loop for x in loads(y, context))
-    independent = all(writer.get(x, place) == place for place, x in read if isinstance(x, Variable))
-    groups: list[Group] = []
-    latest: dict[int, Group] = {}
-    for loop in loops:
-        own = Group(1, words(loop[0], context.batch), members=dict.fromkeys(loop, 0))
-        group = latest.get(own.size) if independent else None
-        if group and _fits(replace(group, members=group.members | own.members), context):
-            group.members |= own.members
-        else:
-            groups.append(own)
-            latest[own.size] = own
-    return groups

@@ -1,13 +1,14 @@
 """A program's dispatches and memory, for one batch size."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from tinynet.backends.vulkan.commands import Commands, Dispatch, bind, stages
 from tinynet.backends.vulkan.device import MAX_WORDS, Device, Limits
-from tinynet.backends.vulkan.expression import MAX_LENGTH, Context, Group
-from tinynet.backends.vulkan.grouping import grouped, loads, merged
+from tinynet.backends.vulkan.expression import Context, Group
+from tinynet.backends.vulkan.grouping import group_of_its_own, grouped, kept, loads, shorten
 from tinynet.backends.vulkan.kernels import FLAGS, kernels_of
 from tinynet.backends.vulkan.lowering import for_batch
 from tinynet.backends.vulkan.memory import Region, allocate
@@ -44,24 +45,27 @@ class Blueprint:
         checks = dict.fromkeys(map(_copy, program.checked))
         named = {*setup, *step, *(node for node in order.program.nodes if node.op not in POINTWISE)}
         context = Context(batch, limits, named, checks, order.homes)
-        commits = [[x for x in writes(kernel) if x in order.homes] for kernel in order.commit]
-        phases = [
-            grouped(setup, context),
-            grouped([*step, *checks], context),
-            merged([loop for loop in commits if loop], context),
-        ]
+        commits = [loop for k in order.commit if (loop := [x for x in writes(k) if x in order.homes])]
+        given = set(named)
+        for loop in (*([x] for x in setup + step), *commits):
+            shorten(loop, context)
+        computed = {*setup, *step} | (named - given)
+        setup = [x for x in topological(setup) if x in computed]
+        step = [x for x in topological([*step, *order.homes], set(setup)) if x in computed] + list(checks)
 
-        kept = {*map(storage, outputs), *order.homes}
-        for group in itertools.chain(*phases):
-            kept |= {storage(x) for member in group.members for x in loads(member, context)} - group.members.keys()
+        users: defaultdict[Tensor, set[Tensor | None]] = defaultdict(set)
+        for tensor in (*setup, *step, *order.homes):
+            for x in loads(tensor, context):
+                users[storage(x)].add(tensor)
+        for y in (*outputs, *order.homes):
+            users[storage(y)].add(None)
+        updates = [group_of_its_own(loop, 1, batch) for loop in commits]
+        phases = grouped(setup, context, users), grouped(step, context, users), updates
         flags = itertools.cycle(range(FLAGS))
 
         def kernels(group: Group) -> list[Kernel]:
             flag = None if checks.keys().isdisjoint(group.members) else next(flags)
-            found = kernels_of(group, context, kept, flag)
-            if len(found[0].code) > 2 * MAX_LENGTH:
-                raise ValueError(f"a formula on {next(iter(group.members))} broadcasts in too many ways for one shader")
-            return found
+            return kernels_of(group, context, kept(group, users), flag)
 
         self.setup, self.step, self.commit = (
             [
