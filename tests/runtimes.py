@@ -11,7 +11,6 @@ def onnx_session(path):
     onnx.checker.check_model(path, full_check=True)
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.add_session_config_entry("session.x64quantprecision", "1")  # or int8 sums saturate without VNNI
     return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 

@@ -181,10 +181,10 @@ def _quantize(n: Node) -> Value:
 def _dequantize(n: Node) -> Value:
     scale, zero = _scale_and_zero(n)
     if n.constant:
-        steps = n.array(0)
-        symmetric = steps.dtype == np.int8 and not zero.any() and steps.min() >= -LIMIT
-        value = known((steps.astype(np.float32) - zero.astype(np.float32)) * scale)
-        return value._replace(steps=(steps, scale) if symmetric else None)
+        stored = n.array(0)
+        steps = stored.astype(np.float32) - zero.astype(np.float32)
+        symmetric = stored.itemsize == 1 and np.abs(steps).max() <= LIMIT
+        return known(steps * scale)._replace(steps=(steps.astype(np.int8), scale) if symmetric else None)
     x = n.tensor()
     y = (x - zero) * scale
     if x in n.context.rounded and not zero.any() and np.array_equal(scale, n.context.rounded[x][1]):

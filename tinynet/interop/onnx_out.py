@@ -176,11 +176,13 @@ class _OnnxWriter(Writer):
         if found.weight.dtype == np.int8:
             axis = int(transposed and not shared)
             scale = found.multiplier / np.float32(node.inputs[0].attrs["scale"])
+            steps = found.weight
             if not scale.all():  # a channel that is switched off
-                self.arrays[weight] = found.weight * _along(scale != 0, found.weight, axis)
-                scale = np.where(scale, scale, scale.max())
+                steps, scale = steps * _along(scale != 0, steps, axis), np.where(scale, scale, scale.max())
             scale = _along(scale, found.weight, axis).ravel() if np.ptp(scale) else _real(scale[0])
-            weight = self.emit("DequantizeLinear", weight, scale, np.zeros(scale.shape, np.int8), axis=axis)
+            # Unsigned, since ONNX Runtime's sums with signed weights overflow on x86 processors without VNNI.
+            self.arrays[weight] = (steps.astype(np.int16) + 128).astype(np.uint8)
+            weight = self.emit("DequantizeLinear", weight, scale, np.full(scale.shape, 128, np.uint8), axis=axis)
         bias = [] if found.bias is None else [self.array(found.bias, "bias")]
         kind = "Gemm" if node.op is dense else "ConvTranspose" if transposed else "Conv"
         return self.finish(node, found.last, self.emit(kind, x, weight, *bias, **settings))
