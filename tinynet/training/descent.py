@@ -67,11 +67,7 @@ class Descent:
         salt = zlib.crc32(f"{sum(variable.size for variable in self._owned)} {rank}".encode()) >> 9
         roots, state = resolve(unmarked([loss, *results]), noise, training=True, tracked=set(self._moving), salt=salt)
         parameters = [variable for variable in self._moving if variable.learned]
-        found = {
-            parameter: gradient if parameter.mask is None else gradient * parameter.mask
-            for parameter, gradient in zip(parameters, gradients(roots[0], parameters), strict=True)
-            if gradient is not None
-        }
+        found = {p: g for p, g in zip(parameters, gradients(roots[0], parameters), strict=True) if g is not None}
         if not found:
             raise ValueError("there is nothing to train: the loss depends on no trainable parameter")
         self.optimizer.claim(self._owned)

@@ -8,6 +8,7 @@ from tinynet.training.objective import Tally
 
 _LINES = 50  # at most, however many epochs there are
 _REDRAW_SECONDS = 0.1
+_LOG_SECONDS = 10  # in a file or a pipe, every redrawing stays
 
 
 class Progress:
@@ -30,6 +31,7 @@ class Progress:
         self.samples = 0
         self.began = perf_counter()
         self.due = 0.0
+        self.pause = _REDRAW_SECONDS if sys.stderr.isatty() or "ipykernel" in sys.modules else _LOG_SECONDS
 
     def advance(self, epoch: int, batches: int, samples: int, tally: Tally) -> None:
         self.samples += samples
@@ -41,7 +43,7 @@ class Progress:
         speed = self.bar.format_sizeof(self.samples / (perf_counter() - self.began))
         self.bar.set_description_str(f"epoch {epoch}/{self.epochs}", refresh=False)
         self.bar.set_postfix_str(f"loss {loss:.4g}, {speed} samples/s, {self.backend}")
-        self.due = perf_counter() + _REDRAW_SECONDS
+        self.due = perf_counter() + self.pause
 
     def finish_epoch(self, epoch: int, values: Mapping[str, float], last: bool) -> None:
         if last or epoch % -(-self.epochs // _LINES) == 0:
