@@ -93,8 +93,8 @@ def _cut_long_expressions(nodes: Sequence[Tensor], stored: set[Tensor]) -> None:
 class _Grouping:
     """Kernels for the stored tensors. A kernel's level is one more than that of the latest kernel that it reads."""
 
-    def __init__(self, stored: set[Tensor], phase: Callable[[Tensor], int]) -> None:
-        self.stored, self.phase = stored, phase
+    def __init__(self, stored: set[Tensor]) -> None:
+        self.stored = stored
         self.kernels: list[Kernel] = []
         self.level: dict[Kernel, int] = {}
         self.writer: dict[Tensor, Kernel] = {}
@@ -115,7 +115,7 @@ class _Grouping:
         self.writer[node] = kernel
 
     def _can_join(self, loop: Loop, root: Tensor, loads: list[Tensor], nodes: list[Tensor]) -> bool:
-        if (loop.shape, loop.batched) != _space(root) or self.phase(loop.outputs[0]) != self.phase(root):
+        if (loop.shape, loop.batched) != _space(root):
             return False
         outside = _without(loads, loop.nodes)
         early, late = sorted((self._level_after(outside), self.level[loop]))
@@ -177,13 +177,19 @@ def fuse(nodes: Sequence[Tensor], wanted: Iterable[Tensor], phase: Callable[[Ten
         for x in node.inputs:
             if not fusable or (x.shape, x.batched) != space:
                 stored.add(x)
-    while True:
-        _cut_long_expressions(nodes, stored)
-        grouping = _Grouping(stored, phase)
-        for node in nodes:
-            if node in stored and node.op is not reshape and (node.inputs or node.op is batch_size):
-                grouping.add(node)
-        more = grouping.worth_storing()
-        if not more:
-            return sorted(grouping.kernels, key=lambda kernel: (phase(writes(kernel)[0]), grouping.level[kernel]))
-        stored |= more
+    kernels: list[Kernel] = []
+    _cut_long_expressions(nodes, stored)
+    for number in sorted(set(map(phase, nodes)), reverse=True):  # a phase may ask earlier ones to store more
+        so_far = [node for node in nodes if phase(node) <= number]
+        own = [n for n in so_far if phase(n) == number and n.op is not reshape and (n.inputs or n.op is batch_size)]
+        while True:
+            grouping = _Grouping(stored)
+            for node in own:
+                if node in stored:
+                    grouping.add(node)
+            if not (more := grouping.worth_storing()):
+                break
+            stored |= more
+            _cut_long_expressions(so_far, stored)
+        kernels[:0] = sorted(grouping.kernels, key=grouping.level.__getitem__)
+    return kernels

@@ -20,7 +20,9 @@ def _plane(geometry: Geometry) -> tuple[Axis, Axis]:
 class Connection:
     """A geometry seen from input to output. Channel counts and weight strides are those of one group."""
 
-    def __init__(self, geometry: Geometry, transposed: bool) -> None:
+    def __init__(self, geometry: Geometry, transposed: bool, zeros_stored: bool = False) -> None:
+        """`zeros_stored` says that the weights hold zeros wherever a table leaves a pair unconnected."""
+        self.zeros_stored = zeros_stored
         self.y, self.x = (sweep(axis, transposed) for axis in _plane(geometry))
         self.groups, self.taps = geometry.groups, self.y.kernel * self.x.kernel
         wide, narrow = geometry.wide_channels // self.groups, geometry.narrow_channels // self.groups
@@ -44,6 +46,21 @@ class Connection:
         for output, row in enumerate(self.table):
             sets.setdefault(row.tobytes(), []).append(output)
         return [(np.array(outputs), np.flatnonzero(self.table[outputs[0]])) for outputs in sets.values()]
+
+    def paired_sets(self) -> list[tuple[Array, Array]]:
+        """The same with lone outputs in pairs that share many inputs, each over the inputs of either."""
+        sets = self.channel_sets()
+        lone = [outputs[0] for outputs, inputs in sets if len(outputs) == 1 and len(inputs)]
+        if self.table is None or not self.zeros_stored or len(lone) < 2:
+            return sets
+        rows = self.table[lone].astype(np.float32)
+        shares = np.triu(rows @ rows.T / np.add.outer(rows.sum(1), rows.sum(1)), 1)
+        candidates, taken, pairs = np.argwhere(shares > 0.15), set(), []
+        for a, b in candidates[np.argsort(-shares[*candidates.T], kind="stable")].tolist():
+            if lone[a] not in taken and lone[b] not in taken:
+                taken |= {lone[a], lone[b]}
+                pairs.append((np.array([lone[a], lone[b]]), np.flatnonzero(rows[a] + rows[b])))
+        return pairs + [(outputs, inputs) for outputs, inputs in sets if outputs[0] not in taken]
 
     def sample_links(self, lanes: int, vector: int) -> list[Link]:
         return exact_links(self.y, self.x, lanes, lanes, steps(lanes // vector, vector, vector))

@@ -77,7 +77,7 @@ def _weights_times_vectors(
     # Passes pay where several tiles of rows read the same inputs. They add to the result, so it must hold plain sums.
     if row_count > 2 * m and c.table is None and epilogue.form == lib.FORM_SCALED and not overlaps:
         depth = _pass_depth(c, len(main.terms) * max(n * vector, x.lanes))
-    for outputs, inputs in c.channel_sets():
+    for outputs, inputs in c.paired_sets():
         words = steps(outputs[::unit] // unit, unit * c.out_stride, y.stride, unit)
         within, sources = steps(unit, c.out_stride, 0, 1), steps(inputs[:depth], c.in_stride, x.stride)
         for link in links:

@@ -1,5 +1,7 @@
 """A program's kernels, and what is known of each before the batch size is."""
 
+import numpy as np
+
 from tinynet.backends.cpu import linear, weight_gradient
 from tinynet.backends.cpu.connection import Connection
 from tinynet.backends.cpu.expressions import compile_loop
@@ -12,16 +14,25 @@ from tinynet.backends.cpu.windows import FORMS
 from tinynet.backends.cpu.words import Words
 from tinynet.graph import convolution
 from tinynet.graph.fusion import Kernel, Loop, reads, storage, writes
+from tinynet.graph.geometry import table_array
 from tinynet.graph.pooling import window_place
 from tinynet.graph.program import Program
 from tinynet.graph.schedule import schedule
 from tinynet.graph.tensor import Tensor
+from tinynet.graph.variable import Variable
 
 LINEAR = (convolution.gather, convolution.scatter)
 
 
 def is_batched(kernel: Kernel) -> bool:
     return kernel.batched or any(x.batched for x in reads(kernel))
+
+
+def _stores_zeros(kernel: Tensor) -> bool:
+    table = kernel.attrs["geometry"].table
+    if table is None or not isinstance(weight := kernel.inputs[1], Variable) or weight.mask is None:
+        return False
+    return not np.broadcast_to(weight.mask, weight.shape)[~table_array(table)].any()
 
 
 class Planner:
@@ -33,7 +44,7 @@ class Planner:
         kernels = [*self.schedule.setup, *self.schedule.compute, *self.schedule.commit]
         self.codes = {k: compile_loop(k, self.schedule.homes) for k in kernels if isinstance(k, Loop)}
         self.connections = {
-            k: Connection(k.attrs["geometry"], k.op in (convolution.scatter, window_place))
+            k: Connection(k.attrs["geometry"], k.op in (convolution.scatter, window_place), _stores_zeros(k))
             for k in kernels
             if isinstance(k, Tensor) and "geometry" in k.attrs
         }
