@@ -91,3 +91,10 @@ def test_errors():
         with pytest.raises((ValueError, TypeError), match=message):
             call()
     assert_same(net, plain())
+
+
+def test_a_built_in_loss_finds_the_logits_within_a_step():
+    net = tn.Sequential([tn.Dense(3, activation="sigmoid")], 4, seed=0)
+    x, y = np.random.default_rng(0).random((8, 4)), np.random.default_rng(1).random((8, 3))
+    step = tn.Step(lambda a, b: tn.BinaryCrossEntropy().terms(net(a), b), tn.SGD(0.0), update=[net])
+    assert step(x, y) == pytest.approx(net.evaluate(x, y, loss="binary_cross_entropy").loss)

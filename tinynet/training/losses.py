@@ -12,6 +12,7 @@ import numpy as np
 from tinynet import checks, ops
 from tinynet.graph.movement import index
 from tinynet.graph.tensor import Array, Op, Shape, Tensor, composite
+from tinynet.layers.base import layer_output
 from tinynet.samples import as_array, as_samples, check_finite, check_range, check_values, pieces
 
 ClassWeight: TypeAlias = str | Iterable[float] | Mapping[int, float] | None
@@ -32,9 +33,9 @@ _AVERAGES = ops.mean, ops.avg_pool, ops.upsample_linear
 def _tail(output: Tensor, past: Container[Op[...]] = _PICKS) -> list[Tensor]:
     """From the output back to the first op that is not one of `past`."""
     nodes = [output]
-    while nodes[-1].op in past:
+    while nodes[-1].op in past or nodes[-1].op is layer_output:  # marks are still there within a Step
         nodes.append(nodes[-1].inputs[0])
-    return nodes
+    return [node for node in nodes if node.op is not layer_output]
 
 
 def final_node(output: Tensor) -> Tensor:
