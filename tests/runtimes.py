@@ -6,16 +6,18 @@ from tests.parity import assert_close, numbered, several
 from tests.support import require
 
 
-def onnx_session(path):
+def onnx_session(path, signed_weights=False):
     onnx, runtime = require("onnx"), require("onnxruntime")
     onnx.checker.check_model(path, full_check=True)
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
+    if signed_weights:  # their sums saturate by default without VNNI
+        options.add_session_config_entry("session.x64quantprecision", "1")
     return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def run_onnx(path, *arrays):
-    session = onnx_session(path)
+def run_onnx(path, *arrays, **options):
+    session = onnx_session(path, **options)
     return session.run(None, {i.name: array for i, array in zip(session.get_inputs(), arrays, strict=True)})
 
 

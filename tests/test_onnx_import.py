@@ -164,7 +164,8 @@ def test_what_onnx_runtime_quantized(signed, tmp_path):
     reader = SimpleNamespace(get_next=lambda: next(feeds, None))
     options = {"per_channel": True, "activation_type": kind, "extra_options": {"ActivationSymmetric": signed}}
     tool.quantize_static(tmp_path / "float.onnx", tmp_path / "int8.onnx", reader, **options)
-    assert_same(predict(tn.load_onnx(tmp_path / "int8.onnx"), x), run_onnx(tmp_path / "int8.onnx", x), 2 / 127)
+    expected = run_onnx(tmp_path / "int8.onnx", x, signed_weights=True)
+    assert_same(predict(tn.load_onnx(tmp_path / "int8.onnx"), x), expected, 2 / 127)
 
 
 def test_unsupported_operators_are_named_together(tmp_path):
