@@ -49,6 +49,8 @@ from tinynet.training.optimizers import SGD, Adagrad, Adam, Adamax, AdamW, Optim
 from tinynet.training.step import Step
 from tinynet.training.stopping import EarlyStopping
 
+__version__ = "0.1.0"  # pyproject.toml reads it without importing the package, so it must stay a literal
+
 if TYPE_CHECKING:
     from tinynet import datasets, pictures
     from tinynet.training import schedules

@@ -6,6 +6,7 @@ from tinynet.backends.cpu import instruction_sets
 
 
 def main() -> None:
+    print(f"tinynet {tn.__version__}")
     print(f"auto: {get_backend('auto').description}")
     print(f"threads: {tn.get_threads()}")
     print("numpy: available")
