@@ -36,6 +36,14 @@ def test_summary_gives_shapes_counts_and_the_back_end(backend):
     assert repr(net.summary()) == str(net.summary())
 
 
+def test_repr_gives_shapes_and_counts_in_one_line():
+    net = tn.Sequential([tn.Flatten(), tn.Dense(10)], (1, 28, 28), backend="numpy")
+    assert repr(net) == "<Sequential: (1, 28, 28) -> (10,); 2 layers, 7,850 parameters>"
+    a, b = tn.Input(3), tn.Input(2)
+    graph = tn.Graph([a, b], [tn.Dense(2)(a) + b, b * 2], backend="numpy", name="two\nlines")
+    assert repr(graph) == r"<Graph 'two\nlines': (3,), (2,) -> (2,), (2,); 1 layer, 8 parameters>"
+
+
 def test_summary_of_a_graph_shows_sources_and_counts_shared_layers_once():
     net = tangle()
     assert ["shared#2", "Conv2D", "input_2", "(2,", "6,", "6)", "38"] in rows(net)

@@ -84,6 +84,11 @@ class Graph(Trainer):
 
         return inspection.summarize(self)
 
+    def __repr__(self) -> str:
+        from tinynet import inspection
+
+        return inspection.one_line(self)
+
     def _repr_html_(self) -> str:
         from tinynet import inspection
 

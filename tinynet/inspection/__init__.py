@@ -3,6 +3,6 @@
 from tinynet.inspection.drawing import to_graphviz
 from tinynet.inspection.outputs import layer_images, layer_outputs
 from tinynet.inspection.profiling import Profile, profile
-from tinynet.inspection.summary import summarize
+from tinynet.inspection.summary import one_line, summarize
 
-__all__ = ["Profile", "layer_images", "layer_outputs", "profile", "summarize", "to_graphviz"]
+__all__ = ["Profile", "layer_images", "layer_outputs", "one_line", "profile", "summarize", "to_graphviz"]

@@ -1,4 +1,4 @@
-"""A model as a table."""
+"""A model as a table, or in one line."""
 
 from collections.abc import Iterable, Iterator
 
@@ -45,3 +45,10 @@ def summarize(model: Runner) -> Table:
     notes = [f"{parameter_count(variables):,} parameters, {kilobytes:,.1f} kB"]
     notes.append(f"Back end: {model.backend.description}. Seed: {model.seed}.")
     return Table.of(" ".join(filter(None, [type(model).__name__, model.name])), rows, notes, numeric=1)
+
+
+def one_line(model: Runner) -> str:
+    title = type(model).__name__ + (f" {model.name!r}" if model.name else "")
+    counts = {"layer": len(model.layers), "parameter": parameter_count(variables_in(model.outputs))}
+    sizes = ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+    return f"<{title}: {shapes(model.inputs)} -> {shapes(model.outputs)}; {sizes}>"
