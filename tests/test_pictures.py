@@ -54,8 +54,7 @@ def test_rgb_joins_three_inputs_or_else_three_outputs(shape, size):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"zoom": 0}, "zoom must be a whole number"),
-        ({"zoom": 1.5}, "zoom must be a whole number"),
+        ({"zoom": 0}, "zoom must be at least 1"),
         ({"zoom": 10**6}, "over the limit"),
         ({"limits": (1, 1)}, "low < high"),
         ({"limits": 3}, "low < high"),
@@ -66,6 +65,11 @@ def test_rgb_joins_three_inputs_or_else_three_outputs(shape, size):
 def test_wrong_weight_options(options, message):
     with pytest.raises(ValueError, match=message):
         weight_image(np.ones((1, 1, 2, 2)), ALL, **options)
+
+
+def test_a_zoom_that_is_not_whole():
+    with pytest.raises(TypeError, match="zoom must be a whole number"):
+        weight_image(np.ones((1, 1, 2, 2)), ALL, zoom=1.5)
 
 
 def test_to_image_scales_clips_and_rounds():

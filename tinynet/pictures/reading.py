@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from tinynet.pictures.tiling import positive_int
+from tinynet import checks
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -58,10 +58,8 @@ def read_image(
 
 
 def _width_and_height(size: Size) -> tuple[int, int]:
-    sides = size if isinstance(size, tuple | list) else (size, size)
-    if len(sides) != 2:
-        raise ValueError(f"size must be an int or (height, width), but is {size!r}")
-    return positive_int("size", sides[1]), positive_int("size", sides[0])
+    height, width = checks.per_axis(size, 2, "size")
+    return width, height
 
 
 def _is_grey(image: Image) -> bool:

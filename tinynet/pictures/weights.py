@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tinynet.pictures.tiling import Limits, Pixels, shade, sheet, value_range
+from tinynet.pictures.pixels import Limits, Pixels, shade, sheet, value_range
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tinynet import checks
+
 if TYPE_CHECKING:
     from PIL.Image import Image
 
@@ -16,12 +18,6 @@ Pixels = NDArray[np.uint8]
 
 WHITE = 255
 MAX_PIXELS = 1 << 28
-
-
-def positive_int(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
-        raise ValueError(f"{name} must be a whole number, 1 or more, but is {value!r}")
-    return int(value)
 
 
 def value_range(values: NDArray[Any], limits: Limits | None) -> Limits:
@@ -55,7 +51,7 @@ def picture(pixels: Pixels) -> Image:
 
 def sheet(tiles: Pixels, shown: NDArray[np.bool_], zoom: int, background: int = WHITE) -> Image:
     """Lay (rows, columns, height, width, channels) tiles out with 1-pixel borders, leaving gaps where not shown."""
-    zoom = positive_int("zoom", zoom)
+    zoom = checks.whole(zoom, "zoom")
     rows, columns, height, width, channels = tiles.shape
     down, across = height * zoom + 1, width * zoom + 1
     size = rows * down + 1, columns * across + 1
