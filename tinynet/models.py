@@ -10,8 +10,8 @@ from tinynet.backends.base import Backend
 from tinynet.graph.tensor import Array, Shape
 from tinynet.layers.base import Input, Layer, Spatial
 from tinynet.layers.network import name_layers, variables_in
+from tinynet.paths import PathLike
 from tinynet.storage import ModelFile, save_model
-from tinynet.storage.atomic import PathLike
 from tinynet.storage.rules import MODELS
 from tinynet.training.trainer import Trainer
 

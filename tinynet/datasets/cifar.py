@@ -4,14 +4,15 @@ from pathlib import Path
 
 import numpy as np
 
-from tinynet.datasets.common import Folder, Split, check_size, existing_folder, scale_into, ten_classes
+from tinynet.datasets.common import Split, check_size, existing_folder, scale_into, ten_classes
+from tinynet.paths import PathLike
 
 SHAPE = (3, 32, 32)
 RECORD = np.dtype([("label", np.uint8), ("pixels", np.uint8, SHAPE)])
 NAMES = [*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin"]
 
 
-def cifar10(folder: Folder) -> tuple[Split, Split]:
+def cifar10(folder: PathLike) -> tuple[Split, Split]:
     """CIFAR-10 from the folder where its binary version was unpacked, as `(x, labels), (x_test, labels_test)`."""
     root = existing_folder(folder)
     if (unpacked := root / "cifar-10-batches-bin").is_dir():

@@ -1,12 +1,12 @@
 """What the readers share."""
 
-import os
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-Folder = str | os.PathLike[str]
+from tinynet.paths import PathLike
+
 Images = NDArray[np.float32]
 Labels = NDArray[np.int64]
 Split = tuple[Images, Labels]
@@ -15,7 +15,7 @@ MAX_VALUES = 1 << 30  # in a training or test set: 4 GiB as float32
 BLOCK = 1 << 20  # values handled at a time, so that working memory stays small beside the result
 
 
-def existing_folder(folder: Folder) -> Path:
+def existing_folder(folder: PathLike) -> Path:
     path = Path(folder).expanduser()
     if path.is_file():
         raise NotADirectoryError(f"{path} is a file; pass the folder that holds the data, unpacking any archive first")

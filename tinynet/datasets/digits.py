@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tinynet.datasets.common import Folder, Split, existing_folder, scale_into
+from tinynet.datasets.common import Split, existing_folder, scale_into
 from tinynet.datasets.idx import read_split
+from tinynet.paths import PathLike
 
 URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
 SHA256 = {
@@ -24,7 +25,7 @@ def mnist_sample() -> tuple[Split, Split]:
     return (images[:10_000], labels[:10_000]), (images[10_000:], labels[10_000:])
 
 
-def mnist(folder: Folder | None = None) -> tuple[Split, Split]:
+def mnist(folder: PathLike | None = None) -> tuple[Split, Split]:
     """All of MNIST, as `(x, labels), (x_test, labels_test)`.
 
     `folder` holds the four IDX files, gzipped or not; Fashion-MNIST and KMNIST have the same form.

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tinynet.datasets.common import BLOCK, Folder, Images, Labels, existing_folder
+from tinynet.datasets.common import BLOCK, Images, Labels, existing_folder
+from tinynet.paths import PathLike
 from tinynet.pictures.reading import Size, read_image
 
 UNREADABLE = (".heic", ".heif", ".avif")  # photos all the same: better an error than a silent gap
@@ -23,13 +24,13 @@ class ImageFolder(NamedTuple):
     """The name of each label."""
 
 
-def image_paths(folder: Folder) -> list[Path]:
+def image_paths(folder: PathLike) -> list[Path]:
     """The image files in and below a folder, sorted by name, without hidden and stray files."""
     return list(_walk(existing_folder(folder), ()))
 
 
 def image_folder(
-    folder: Folder, *, size: Size | None = None, channels: int = 3, classes: Sequence[str] | None = None
+    folder: PathLike, *, size: Size | None = None, channels: int = 3, classes: Sequence[str] | None = None
 ) -> ImageFolder:
     """Read a folder of images as `images, labels, classes`, in the order of `image_paths`.
 

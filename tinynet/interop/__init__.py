@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from tinynet import checks
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
-from tinynet.storage.atomic import PathLike
+from tinynet.paths import PathLike
 
 if TYPE_CHECKING:
     from tinynet.models import Graph

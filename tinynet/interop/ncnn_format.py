@@ -8,7 +8,7 @@ from typing import Any
 from tinynet.graph import activations as act
 from tinynet.graph import pointwise as pw
 from tinynet.graph.tensor import Op, Shape
-from tinynet.storage.atomic import PathLike
+from tinynet.paths import PathLike
 
 MAGIC = 7767517
 ARRAY = -23300  # an array's id is this minus the setting's

@@ -15,7 +15,7 @@ from tinynet.interop.ncnn_layers import ALIKE, CONVOLUTIONS, RULES, Step
 from tinynet.interop.reading import Draft, blamed, check_supported, each_input, loading
 from tinynet.layers.base import Input
 from tinynet.models import Graph
-from tinynet.storage.atomic import PathLike
+from tinynet.paths import PathLike
 
 _HINTS = (30, 31)  # of shapes and of precision, which change no result
 

@@ -24,8 +24,9 @@ from tinynet.interop import ncnn_format as ncnn
 from tinynet.interop.equivalents import enlargement, linear_geometry, with_batch
 from tinynet.interop.ncnn_format import Line
 from tinynet.interop.writing import REDUCTIONS, Rule, Window, Writer
+from tinynet.paths import PathLike
 from tinynet.runner import Runner
-from tinynet.storage.atomic import PathLike, atomic_write
+from tinynet.storage.atomic import atomic_write
 
 _MAX_NAME = 200  # ncnn reads 255 bytes, and a number may follow
 _FAR = 2**31 - 1  # a slice's open end

@@ -8,8 +8,8 @@ import numpy as np
 
 from tinynet.extras import require
 from tinynet.graph.tensor import Array
-from tinynet.interop.reading import Draft, file_size, read_file
-from tinynet.storage.atomic import PathLike
+from tinynet.interop.reading import Draft, read_file
+from tinynet.paths import LFS_POINTER, LFS_START, PathLike, file_size
 
 MAX_FIELDS = 500_000
 MAX_DEPTH = 32
@@ -63,8 +63,8 @@ class OnnxFile:
         self.onnx, protobuf = require("onnx", "onnx"), require("google.protobuf.message", "onnx")
         self.folder = os.path.realpath(os.path.dirname(path))
         data = read_file(path)
-        if data.startswith(b"version https"):
-            raise ValueError("it is a Git LFS pointer; fetch the real file with `git lfs pull`")
+        if data.startswith(LFS_START):
+            raise ValueError(f"it is {LFS_POINTER}")
         _check_structure(data, self.onnx.ModelProto.DESCRIPTOR)
         try:
             self.model = self.onnx.ModelProto.FromString(data)

@@ -15,7 +15,7 @@ from tinynet.interop.reading import blamed, check_supported, each_input, loading
 from tinynet.interop.writing import constant_value
 from tinynet.layers.base import Input
 from tinynet.models import Graph
-from tinynet.storage.atomic import PathLike
+from tinynet.paths import PathLike
 
 # Integers are held as float32, in which these give what they would give on integers.
 _TAKE_INTEGERS = {*onnx_shapes.MOVES, *onnx_arithmetic.GIVE_BOOLEANS, "Where", "Cast", "CastLike", "Shape"}

@@ -23,8 +23,9 @@ from tinynet.interop.equivalents import deconv_then_pad, enlargement, linear_geo
 from tinynet.interop.onnx_names import BINARY, COMPARISONS, IR_VERSION, OPSET, PLAIN, SHAPES_KEY
 from tinynet.interop.reading import MAX_BYTES
 from tinynet.interop.writing import REDUCTIONS, Rule, Window, Writer
+from tinynet.paths import PathLike
 from tinynet.runner import Runner
-from tinynet.storage.atomic import PathLike, atomic_write
+from tinynet.storage.atomic import atomic_write
 
 _FLOAT = 1  # ONNX's number for the type
 _FAR = 2**62  # a slice's open end

@@ -1,7 +1,6 @@
 """What both importers share: limits for untrusted files, input shapes, and the way from a graph of ops to a model."""
 
 import os
-import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ import numpy as np
 
 from tinynet import checks
 from tinynet.graph.tensor import Array, Shape, Tensor, as_tensor, topological
-from tinynet.storage.atomic import PathLike
+from tinynet.paths import PathLike, file_size
 from tinynet.storage.rules import MAX_CONSTANTS, limited_constants
 
 MAX_BYTES = 2**31 - 1  # of one file, which is also the most that a protocol buffer holds
@@ -93,13 +92,6 @@ def each_input(input_shape: Any, count: int) -> Sequence[Any]:
     if len(shapes) != count:
         raise ValueError(f"it has {count} inputs, so input_shape must be a list of {count} shapes")
     return shapes
-
-
-def file_size(path: PathLike) -> int:
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise ValueError(f"{os.path.basename(path)} is a folder, a pipe or a device, not a file")
-    return status.st_size
 
 
 def read_file(path: PathLike, limit: int = MAX_BYTES) -> bytes:

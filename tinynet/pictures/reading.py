@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinynet import checks
+from tinynet.paths import PathLike
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -21,9 +22,7 @@ FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
-def read_image(
-    path: str | os.PathLike[str], *, size: Size | None = None, channels: int | None = None
-) -> NDArray[np.float32]:
+def read_image(path: PathLike, *, size: Size | None = None, channels: int | None = None) -> NDArray[np.float32]:
     """Read an image as float32 in 0..1, of shape (channels, height, width), upright as its EXIF tag says.
 
     `size`, an int or (height, width), scales the image to cover that size and keeps the centre. `channels` is 1, 3 or

@@ -5,9 +5,9 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO
 
-PathLike: TypeAlias = str | os.PathLike[str]
+from tinynet.paths import PathLike
 
 
 def check_writable(path: PathLike) -> str:

@@ -1,7 +1,5 @@
 """The outer layer of a model file: named arrays and one JSON document, with a version and a checksum."""
 
-import os
-import stat
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from tinynet.graph.tensor import Array
-from tinynet.storage.atomic import PathLike, atomic_write
+from tinynet.paths import LFS_POINTER, LFS_START, PathLike, file_size
+from tinynet.storage.atomic import atomic_write
 
 FORMAT = 1
 MAX_HEADER = 2**24  # bytes
@@ -21,7 +20,7 @@ _OTHER_FILES = {
     b"PK\x03\x04": "a zip archive, as PyTorch and Keras write",
     b"\x89HDF": "an HDF5 file",
     b"\x1f\x8b\x08": "compressed with gzip; unpack it first",
-    b"version https": "a Git LFS pointer; fetch the real file with `git lfs pull`",
+    LFS_START: LFS_POINTER,
 }
 
 
@@ -55,9 +54,7 @@ def write(path: PathLike, document: Mapping[str, Any], arrays: Mapping[str, Arra
 
 
 def _check_start(path: PathLike) -> None:
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise ValueError("it is a folder, a pipe or a device, not a file")
+    size = file_size(path)
     with open(path, "rb") as file:
         start = file.read(16)
     if len(start) < 16:
@@ -68,8 +65,8 @@ def _check_start(path: PathLike) -> None:
         raise ValueError(f"it is {kind or 'not a safetensors file (for ONNX, use tn.load_onnx), or it is corrupt'}")
     if length > MAX_HEADER:
         raise ValueError(f"its header claims {length:,} bytes, over the limit of {MAX_HEADER:,}; it may be corrupt")
-    if length + 8 > status.st_size:
-        raise ValueError(f"it is truncated: its header alone needs {length + 8:,} bytes of {status.st_size:,}")
+    if length + 8 > size:
+        raise ValueError(f"it is truncated: its header alone needs {length + 8:,} bytes of {size:,}")
 
 
 def _document(metadata: Mapping[str, str] | None) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
 from tinynet.backends.numpy_backend import NumpyBackend
 from tinynet.graph.tensor import Array
+from tinynet.paths import PathLike
 from tinynet.runner import Runner
 from tinynet.storage import container
-from tinynet.storage.atomic import PathLike
 from tinynet.storage.building import Builder, check_value
 from tinynet.storage.describing import Description, noise_variables
 

@@ -13,8 +13,8 @@ from tinynet import checks
 from tinynet.graph.tensor import Array
 from tinynet.graph.variable import Variable
 from tinynet.layers.network import layers_in, variables_in
+from tinynet.paths import PathLike
 from tinynet.storage import ModelFile, check_writable, save_model
-from tinynet.storage.atomic import PathLike
 from tinynet.storage.describing import Description, noise_variables
 from tinynet.training.fit import Loop
 

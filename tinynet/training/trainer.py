@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tinynet import checks
+from tinynet.paths import PathLike
 from tinynet.runner import Runner
-from tinynet.storage.atomic import PathLike
 from tinynet.training.checkpoints import Checkpoint, Keeper, follow_first_rank, team_settings
 from tinynet.training.evaluation import Evaluation, Evaluator, with_classes
 from tinynet.training.fit import Callback, Loop, Memory
