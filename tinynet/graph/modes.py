@@ -9,7 +9,7 @@ from collections.abc import Container, Sequence
 import numpy as np
 
 from tinynet import checks
-from tinynet.graph.pointwise import log, polynomial, sqrt, where
+from tinynet.graph.pointwise import log, small_sine, sqrt, where
 from tinynet.graph.rewrite import rewrite
 from tinynet.graph.tensor import Shape, Spec, Tensor, primitive
 from tinynet.graph.variable import Variable
@@ -59,7 +59,7 @@ def uniform(like: Tensor | Shape) -> Tensor:
 def normal(like: Tensor | Shape) -> Tensor:
     """Standard normal random numbers, new for each step and sample, shaped like a tensor or as given."""
     angle = (uniform(like) - 0.5) * math.pi  # Box and Muller's method; half a turn gives every sine
-    sine = angle * polynomial(angle * angle, [(-1) ** k / math.factorial(2 * k + 1) for k in range(5, -1, -1)])
+    sine = small_sine(angle)
     return sqrt(log(uniform(like)) * -2) * sine
 
 

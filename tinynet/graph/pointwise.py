@@ -136,3 +136,8 @@ def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     for coefficient in coefficients[1:]:
         total = total * x + coefficient
     return total
+
+
+def small_sine(angle: Tensor) -> Tensor:
+    """The sine of an angle within ±π/2, by its Taylor series."""
+    return angle * polynomial(angle * angle, [(-1) ** k / math.factorial(2 * k + 1) for k in range(5, -1, -1)])

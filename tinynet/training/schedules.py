@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TypeAlias
 
 from tinynet import checks, ops
-from tinynet.graph.pointwise import polynomial
+from tinynet.graph.pointwise import small_sine
 from tinynet.graph.tensor import Tensor
 
 Schedule: TypeAlias = Callable[[Tensor], Tensor]
@@ -41,8 +41,7 @@ class Cosine(Linear):
     """Up to 1 over the first `warmup` steps, then along half a cosine to `final`, which holds from `steps` on."""
 
     def _curve(self, left: Tensor) -> Tensor:
-        angle = left * (math.pi / 2)
-        sine = angle * polynomial(angle * angle, [(-1) ** k / math.factorial(2 * k + 1) for k in range(5, -1, -1)])
+        sine = small_sine(left * (math.pi / 2))
         return sine * sine
 
 
