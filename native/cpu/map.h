@@ -3,76 +3,95 @@
 
 #include "functions.h"
 
-/* X(name, result from the inputs A..D). Those after `broadcast` are common chains; expressions.py has their patterns.
- */
-#define INSTRUCTIONS(X)                                                                                                \
-    X(add, A + B)                                                                                                      \
-    X(subtract, A - B)                                                                                                 \
-    X(multiply, (A) * B)                                                                                               \
-    X(divide, A / B)                                                                                                   \
-    X(maximum, larger(A, B))                                                                                           \
-    X(minimum, smaller(A, B))                                                                                          \
-    X(greater, keep(A > B, splat(1)))                                                                                  \
-    X(equal, keep(A == B, splat(1)))                                                                                   \
-    X(where, choose(A > 0, B, C))                                                                                      \
-    X(abs, magnitude(A))                                                                                               \
-    X(floor, round_down(A))                                                                                            \
-    X(sqrt, root(A))                                                                                                   \
-    X(exp, exponential(A))                                                                                             \
-    X(log, logarithm(A))                                                                                               \
-    X(log1p, logarithm1p(A))                                                                                           \
-    X(tanh, hyperbolic_tangent(A))                                                                                     \
-    X(sigmoid, 1 / (1 + exponential(-A)))                                                                              \
-    X(broadcast, A)                                                                                                    \
-    X(mul_add, mul_add(A, B, C))                                                                                       \
-    X(relu, at_least(splat(0), A))                                                                                     \
-    X(gate, keep(A > 0, B))                                                                                            \
-    X(normalize, mul_add(A - B, C, D))                                                                                 \
-    X(normalize_relu, at_least(splat(0), mul_add(A - B, C, D)))                                                        \
-    X(tanh_slope, (A) * mul_add(-B, B, splat(1)))                                                                      \
-    X(mix, mul_add(A, B, (C) * D))                                                                                     \
-    X(over_root, A / mul_add(root(B), C, D))
+/* X(name, the inputs that are usually the same all over a tile, result from the inputs A..F). Those after `broadcast`
+ * are common chains; expressions.py has their patterns. */
+#define INSTRUCTIONS(X) \
+    X(add, HOLD_B, A + B) \
+    X(subtract, HOLD_B, A - B) \
+    X(multiply, HOLD_B, (A) * B) \
+    X(divide, 0, A / B) \
+    X(maximum, 0, larger(A, B)) \
+    X(minimum, 0, smaller(A, B)) \
+    X(greater, 0, keep(A > B, splat(1))) \
+    X(equal, 0, keep(A == B, splat(1))) \
+    X(where, 0, choose(A > 0, B, C)) \
+    X(abs, 0, magnitude(A)) \
+    X(floor, 0, round_down(A)) \
+    X(sqrt, 0, root(A)) \
+    X(exp, 0, exponential(A)) \
+    X(log, 0, logarithm(A)) \
+    X(log1p, 0, logarithm1p(A)) \
+    X(tanh, 0, hyperbolic_tangent(A)) \
+    X(sigmoid, 0, 1 / (1 + exponential(-A))) \
+    X(broadcast, 0, A) \
+    X(mul_add, HOLD_B, mul_add(A, B, C)) \
+    X(relu, 0, at_least(splat(0), A)) \
+    X(gate, 0, keep(A > 0, B)) \
+    X(normalize, HOLD_B | HOLD_C | HOLD_D, mul_add(A - B, C, D)) \
+    X(normalize_relu, HOLD_B | HOLD_C | HOLD_D, at_least(splat(0), mul_add(A - B, C, D))) \
+    X(normalize_slope, HOLD_B | HOLD_C | HOLD_D | HOLD_F, mul_add(E, F, mul_add(A - B, C, D))) \
+    X(tanh_slope, 0, (A) * mul_add(-B, B, splat(1))) \
+    X(mix, HOLD_B | HOLD_D, mul_add(A, B, (C) * D)) \
+    X(over_root, HOLD_C | HOLD_D, A / mul_add(root(B), C, D))
 
-#define CODE(name, result) CODE_##name,
-#define NAME(name, result) #name " "
+#define CODE(name, usual, result) CODE_##name,
+#define NAME(name, usual, result) #name " "
 enum { INSTRUCTIONS(CODE) CODE_adam };
 
-enum { BURST = 4 };
+enum { BURST = 4, INPUTS = 6 };
+enum { HOLD_B = 2, HOLD_C = 4, HOLD_D = 8, HOLD_F = 32 };
 
-/* A tile's values. One number for the whole tile is BURST equal vectors with a step of zero. */
+/* A tile's values. A vector that repeats all over the tile is there BURST times, with a step of zero. */
 typedef struct {
     float *at;
     ptrdiff_t step;
 } Register;
 
-#define A load(a + k * LANES)
-#define B load(b + k * LANES)
-#define C load(c + k * LANES)
-#define D load(d + k * LANES)
-#define DEFINE_INSTRUCTION(name, result)                                                                               \
-    INLINE vec compute_##name(const float *a, const float *b, const float *c, const float *d, int k) {                 \
-        (void)b, (void)c, (void)d;                                                                                     \
-        return result;                                                                                                 \
-    }
+#define A x[0]
+#define B x[1]
+#define C x[2]
+#define D x[3]
+#define E x[4]
+#define F x[5]
+#define DEFINE_INSTRUCTION(name, usual, result) INLINE vec compute_##name(const vec *x) { return result; }
 INSTRUCTIONS(DEFINE_INSTRUCTION)
 #undef A
 #undef B
 #undef C
 #undef D
+#undef E
+#undef F
 
-typedef vec Compute(const float *, const float *, const float *, const float *, int);
+typedef vec Compute(const vec *);
 
-INLINE void apply(Compute *compute, const Instruction *instruction, const Register *registers, int vectors) {
-    Register a = registers[instruction->from[0]], b = registers[instruction->from[1]];
-    Register c = registers[instruction->from[2]], d = registers[instruction->from[3]];
-    float *to = registers[instruction->to].at;
+#define EACH_INPUT UNROLL for (int i = 0; i < INPUTS; i++)
+
+INLINE vec compute_at(Compute *compute, unsigned held, vec *x, const Register *in, int k) {
+    EACH_INPUT if (!(held >> i & 1)) x[i] = load(in[i].at + k * LANES);
+    return compute(x);
+}
+
+/* The inputs in the mask `held` are loaded once. */
+INLINE void apply_holding(Compute *compute, unsigned held, Register *in, float *to, int vectors) {
+    vec x[INPUTS];
+    EACH_INPUT if (held >> i & 1) x[i] = load(in[i].at);
     for (; vectors >= BURST; vectors -= BURST, to += BURST * LANES) {
         vec results[BURST];
-        UNROLL for (int k = 0; k < BURST; k++) results[k] = compute(a.at, b.at, c.at, d.at, k);
+        UNROLL for (int k = 0; k < BURST; k++) results[k] = compute_at(compute, held, x, in, k);
         UNROLL for (int k = 0; k < BURST; k++) store(to + k * LANES, results[k]);
-        a.at += a.step, b.at += b.step, c.at += c.step, d.at += d.step;
+        EACH_INPUT in[i].at += in[i].step;
     }
-    for (int k = 0; k < vectors; k++) store(to + k * LANES, compute(a.at, b.at, c.at, d.at, k));
+    for (int k = 0; k < vectors; k++) store(to + k * LANES, compute_at(compute, held, x, in, k));
+}
+
+INLINE void apply(Compute *compute, unsigned usual, const Instruction *instruction, const Register *registers, int vectors) {
+    Register in[INPUTS];
+    ptrdiff_t moves = 0;
+    EACH_INPUT in[i] = registers[instruction->from[i]], moves |= usual >> i & 1 ? in[i].step : 0;
+    if (moves)
+        apply_holding(compute, 0, in, registers[instruction->to].at, vectors);
+    else
+        apply_holding(compute, usual, in, registers[instruction->to].at, vectors);
 }
 
 INLINE vec fetch(Register r, int k) { return load(r.step ? r.at + k * LANES : r.at); }
@@ -100,8 +119,8 @@ static void adam(const Instruction *instruction, const Register *registers, int 
 
 static void interpret(const Map *m, const Register *registers, int vectors) {
     for (const Instruction *next = m->code; next != m->code + m->length; next++) {
-#define CASE(name, result)                                                                                             \
-    case CODE_##name: apply(compute_##name, next, registers, vectors); break;
+#define CASE(name, usual, result)                                                                                      \
+    case CODE_##name: apply(compute_##name, usual, next, registers, vectors); break;
         switch (next->code) { INSTRUCTIONS(CASE) default : adam(next, registers, vectors); }
     }
 }
@@ -111,8 +130,8 @@ typedef struct {
     int rows, count, vectors;
 } Tile;
 
-INLINE Register uniform(float *space, float value) {
-    UNROLL for (int k = 0; k < BURST; k++) store(space + k * LANES, splat(value));
+INLINE Register uniform(float *space, vec value) {
+    UNROLL for (int k = 0; k < BURST; k++) store(space + k * LANES, value);
     return (Register){space, 0};
 }
 
@@ -121,7 +140,7 @@ INLINE Register bind(float *p, int64_t row_stride, int64_t stride, Role role, Ti
     if (t.rows == 1) row_stride = stride * t.count;
     if (stride && row_stride == t.count && t.count == t.vectors * LANES) return (Register){p, BURST * LANES};
     if (role == ROLE_LOAD) {
-        if (!stride && !row_stride) return uniform(space, *p);
+        if (!row_stride && (!stride || t.count == LANES)) return uniform(space, stride ? load(p) : splat(*p));
         float *to = space;
         for (int row = 0; row < t.rows; row++, p += row_stride)
             for (int i = 0; i < t.count; i += LANES, to += LANES)
@@ -139,18 +158,27 @@ static void mask_lanes(float *values, int vectors, int lane, const Context *at) 
     }
 }
 
-INLINE vec sum_of(Register x, Register factor, int start, int stop) {
-    vec sums[BURST] = {{0}};
-    const float *a = x.step ? x.at + start * LANES : x.at, *b = factor.step ? factor.at + start * LANES : factor.at;
+/* In two bursts, as fewer sums would wait for each other. */
+INLINE vec sum_holding(bool held, Register x, Register factor, int start, int stop) {
+    vec sums[2 * BURST] = {{0}};
+    const vec first = load(factor.at);
+    const float *a = x.step ? x.at + start * LANES : x.at, *b = held ? factor.at : factor.at + start * LANES;
     int left = stop - start;
-    for (; left >= BURST; left -= BURST, a += x.step, b += factor.step)
-        UNROLL for (int k = 0; k < BURST; k++) sums[k] = mul_add(load(a + k * LANES), load(b + k * LANES), sums[k]);
-    for (int k = 0; k < left; k++) sums[0] = mul_add(load(a + k * LANES), load(b + k * LANES), sums[0]);
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    for (; left >= 2 * BURST; left -= 2 * BURST, a += 2 * x.step, b += 2 * factor.step)
+        UNROLL for (int k = 0; k < 2 * BURST; k++) sums[k] =
+            mul_add(load(a + k / BURST * x.step + k % BURST * LANES), held ? first : load(b + k * LANES), sums[k]);
+    for (int k = 0; k < left; k++) sums[0] = mul_add(fetch(x, stop - left + k), fetch(factor, stop - left + k), sums[0]);
+    return ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
+}
+
+INLINE vec sum_of(Register x, Register factor, int start, int stop) {
+    return factor.step ? sum_holding(false, x, factor, start, stop) : sum_holding(true, x, factor, start, stop);
 }
 
 INLINE void reduce(float *p, int64_t row_stride, int64_t stride, Role role, Tile t, Register x, Register factor) {
     if (!stride && !row_stride && t.count == t.vectors * LANES) t = (Tile){1, t.rows * t.count, t.rows * t.vectors};
+    if (stride && !row_stride && t.count == LANES && role == ROLE_SUM)
+        return store(p, load(p) + sum_of(x, factor, 0, t.rows));
     const int whole = t.count / LANES;
     for (int row = 0, first = 0; row < t.rows; row++, first += t.vectors, p += row_stride) {
         if (stride) { /* rows that share their results are gathered in a register first */
@@ -182,10 +210,10 @@ static void map(const void *arguments, const Context *at) {
     vec space[MAP_SPACE], numbers[MAX_REGISTERS][BURST];
     vec(*tiles)[m->tile_vectors + 2] = (void *)space; /* the gap keeps tiles from aliasing in the cache */
     Register registers[MAX_REGISTERS], *next = registers + m->operand_count;
-    for (int i = 0; i < m->constant_count; i++) *next++ = uniform((float *)numbers[i + 1], m->constants[i]);
+    for (int i = 0; i < m->constant_count; i++) *next++ = uniform((float *)numbers[i + 1], splat(m->constants[i]));
     for (int i = 0; i < m->temporary_count; i++)
         *next++ = (Register){(float *)tiles[m->operand_count + 1 + i], BURST * LANES};
-    const Register one = uniform((float *)numbers[0], 1);
+    const Register one = uniform((float *)numbers[0], splat(1));
 
     /* The last two loops count tiles. Short runs share a tile; long ones end in a tile for the values left over. */
     const int rank = m->nest.rank, outer = rank - 2;

@@ -1,4 +1,4 @@
-/* Batch statistics in one trip through memory: two passes over each run while it is in cache, merged in double. */
+/* Batch statistics in one trip through memory: distances from a rough mean in each run, merged in double. */
 #pragma once
 
 typedef struct {
@@ -43,8 +43,10 @@ static void moments(const void *arguments, const Context *at) {
             const int64_t words = least(run, region.stop - start);
             const double count = (double)(words / at->lanes * at->valid);
             vec sum, squares;
-            add_distances(plane + start, words, 0, &sum, &squares, at);
-            const float centre = total(sum) / (float)count; /* the second pass corrects its rounding */
+            /* The mean of an eighth is within three deviations of the whole's, so little cancels below. */
+            const int64_t cells = pieces(words / at->lanes, 8);
+            add_distances(plane + start, cells * at->lanes, 0, &sum, &squares, at);
+            const float centre = total(sum) / (float)(cells * at->valid);
             add_distances(plane + start, words, centre, &sum, &squares, at);
             const quad both = totals(sum, squares, sum, squares);
             all = merged(all, (Moment){count, centre + both[0] / count, both[1] - (double)both[0] * both[0] / count});

@@ -20,17 +20,19 @@ def _average(result: str, old: str, new: Pattern, rate: str) -> Pattern:
 _MEAN = _average("x", "c", "b", "f")
 _SQUARE = _average("y", "d", ("minimum", ("multiply", "b", "b"), "h"), "g")
 _ADAM = ("add", "a", ("multiply", "e", ("divide", _MEAN, ("add", ("multiply", ("sqrt", _SQUARE), "i"), "j"))))
+_NORMALIZE = ("add", ("multiply", ("subtract", "a", "b"), "c"), "d")
 
 # Chains that native/cpu/map.h does in one instruction, longest first. Letters are its registers, in their order:
 # inputs, and then the further results that "=" names.
 _CHAINS: dict[str, list[tuple[str, Pattern]]] = {
     "maximum": [
-        ("normalize_relu", ("maximum", ("add", ("multiply", ("subtract", "a", "b"), "c"), "d"), 0.0)),
+        ("normalize_relu", ("maximum", _NORMALIZE, 0.0)),
         ("relu", ("maximum", "a", 0.0)),
     ],
     "add": [
         ("adam", _ADAM),
-        ("normalize", ("add", ("multiply", ("subtract", "a", "b"), "c"), "d")),
+        ("normalize_slope", ("add", ("multiply", "e", "f"), _NORMALIZE)),
+        ("normalize", _NORMALIZE),
         ("mix", ("add", ("multiply", "a", "b"), ("multiply", "c", "d"))),
         ("mul_add", ("add", ("multiply", "a", "b"), "c")),
     ],
@@ -56,6 +58,13 @@ class _Step(NamedTuple):
     inputs: list[Tensor]
 
 
+def _ordered(node: Tensor) -> list[Tensor]:
+    """Of two terms or factors the smaller comes last, where the kernel expects what it can hold in a register."""
+    if node.op not in (add, multiply):
+        return list(node.inputs)
+    return sorted(node.inputs, key=lambda x: (x.batched, x.size), reverse=True)
+
+
 def _match(pattern: Pattern, node: Tensor, private: set[Tensor], bound: Bindings, top: bool = False) -> Bindings | None:
     """Bind a pattern's letters. Nodes inside a chain must be `private`: nothing else needs their values."""
     if isinstance(pattern, str):
@@ -66,7 +75,7 @@ def _match(pattern: Pattern, node: Tensor, private: set[Tensor], bound: Bindings
         return _match(pattern[2], node, private, bound | {pattern[1]: node}, top=True)
     if node.op.name != pattern[0] or not (top or node in private):
         return None
-    for inputs in (node.inputs, node.inputs[::-1]) if node.op in (add, multiply) else (node.inputs,):
+    for inputs in (_ordered(node), _ordered(node)[::-1]) if node.op in (add, multiply) else (node.inputs,):
         found: Bindings | None = bound
         for part, x in zip(pattern[1:], inputs, strict=True):
             if found is not None:
@@ -89,7 +98,7 @@ def _step(node: Tensor, private: set[Tensor], only_copied: set[Tensor]) -> _Step
                 and only_copied.issuperset(values[10:])
             ):
                 return _Step(name, [node, *values[10:]], values[:10])
-    return _Step(node.op.name, [node], list(node.inputs))
+    return _Step(node.op.name, [node], _ordered(node))
 
 
 def _select(loop: Loop, homes: dict[Tensor, Variable]) -> tuple[list[_Step], dict[Tensor, list[Tensor]]]:
@@ -101,7 +110,7 @@ def _select(loop: Loop, homes: dict[Tensor, Variable]) -> tuple[list[_Step], dic
     for y in loop.outputs:
         if y.op in REDUCTIONS:
             x = y.inputs[0]
-            factors[y] = list(x.inputs) if y.op is reduce_sum and x.op is multiply and x in private else [x]
+            factors[y] = _ordered(x) if y.op is reduce_sum and x.op is multiply and x in private else [x]
     needed = {*loop.outputs, *(x for sources in factors.values() for x in sources)}
     steps = []
     for node in sorted(loop.nodes, key=homes.__contains__)[::-1]:  # new values of variables go last

@@ -78,10 +78,7 @@ def add_loop(layout: Layout, loop: Loop, code: Code, checked: set[Tensor]) -> No
                 copy = padded(tensor.size)
                 planes.place.buffer.size = copy * parts * builder.teams
         operands.append(operand | {"ref": builder.ref(planes.place, writes=writes, team=copy * parts, part=copy)})
-    instructions = [
-        (builder.isa.codes[name], to, sources + sources[:1] * (4 - len(sources)))
-        for name, to, sources in code.instructions
-    ]
+    instructions = [(builder.isa.codes[name], to, sources) for name, to, sources in code.instructions]
     fields = {
         "nest": (len(sizes), sizes),
         "operands": Later("Operand[]", operands),
