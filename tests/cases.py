@@ -41,6 +41,19 @@ def random_table(rng, inputs, outputs, share=0.4):
     return tn.ConnectionTable(rows)
 
 
+def resampled(seed):
+    """Upsampling before a linear layer, or pooling after one, which a back end may fold into it."""
+    rng = random.Random(seed)
+    rank, groups = 1 if seed % 3 == 2 else 2, rng.choice([1, 1, 2, 3])
+    scale, kernel, dilation = (tuple(rng.choices(among, k=rank)) for among in ([1, 2, 2, 3], range(1, 6), [1, 1, 2]))
+    options = {"padding": rng.choice([*PADDINGS[:3], 1, 3]), "dilation": dilation, "groups": groups, "bias": seed % 8 < 5}
+    linear = LINEAR[rank, seed % 2 == 1](groups * rng.randint(1, 5), kernel, **options)
+    shape = groups * rng.randint(1, 4), *([(66,), (9, 12)][rank - 1])
+    up, pool = [(tn.Upsample1D, tn.AvgPool1D), (tn.Upsample2D, tn.AvgPool2D)][rank - 1]
+    chain = [up(scale), linear] if seed % 4 < 3 else [linear, pool(scale)]
+    return layers(f"resampled-{seed}", shape, rng.choice([1, 3, 17]), *chain)
+
+
 def random_geometry(seed):
     """Seeds in a row go through every kind of layer, padding and connection; the rest is drawn."""
     rng = random.Random(seed)
@@ -88,6 +101,7 @@ def same(kind, outputs, kernel, **options):
 
 CONVOLUTIONS = [
     *map(random_geometry, range(40)),
+    *map(resampled, range(16)),
     *(tile_edge(position, inputs) for position, inputs in enumerate(EDGES)),
     layers("large-conv", (3, 67, 130), 1, same(tn.Conv2D, 8, 3, activation="tanh")),
     layers("large-deconv", (5, 40, 33), 2, same(tn.Deconv2D, 3, 4, stride=2, activation="sigmoid")),

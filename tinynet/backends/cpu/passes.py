@@ -6,6 +6,7 @@ import math
 from tinynet._cpu import lib
 from tinynet.backends.cpu.epilogue import Epilogue, epilogue_of, with_epilogue
 from tinynet.backends.cpu.moments import MOMENTS
+from tinynet.backends.cpu.resampling import folded, pooling_weight
 from tinynet.backends.cpu.words import Words, with_paired_taps
 from tinynet.graph.convolution import gather, per_channel, scatter, weight_gradient
 from tinynet.graph.fusion import storage
@@ -24,22 +25,15 @@ def _checkable(x: Tensor) -> Tensor:
     return sum_(x * 0.0, batch=True) if x.batched and storage(x).op is not input_ else x
 
 
-def _pooling_weight(node: Tensor) -> float | None:
-    """The one weight of a gather or scatter that is plain pooling of each channel."""
-    geometry, (_, weight, *bias) = node.attrs["geometry"], node.inputs
-    if bias or weight.op is not constant or not geometry.groups == geometry.wide_channels == geometry.narrow_channels:
-        return None
-    first = float(weight.attrs["value"].flat[0])
-    return first if _is_filled(weight, first) and not geometry.table else None
-
-
 def _reshaped_linear(node: Tensor) -> Tensor:
     """The same op in a faster form: one whose window is the whole image is a dense layer, or a sum."""
+    if (shorter := folded(node)) is not None:
+        return shorter
     if node.inputs[0].dtype == "int8":
         return with_paired_taps(node)
     old = node.attrs["geometry"]
     whole = all(axis._replace(stride=1) == Axis(axis.wide, 1, axis.wide) for axis in old.axes)
-    if old.axes and whole and node.op is not weight_gradient and (weight := _pooling_weight(node)) is not None:
+    if old.axes and whole and node.op is not weight_gradient and (weight := pooling_weight(node)) is not None:
         x = node.inputs[0]
         return (
             sum_(x, axis=range(1, len(x.shape)), keepdims=True) * weight

@@ -95,8 +95,8 @@ class Words:
         return words
 
     def _packs(self, x: Tensor, readers: list[Tensor]) -> int:
-        quads = self.isa.quads
-        if quads == lib.QUADS_NEVER or (quads != lib.QUADS_ALWAYS and not _never_negative(x)):
+        quads, sums_of_weights = self.isa.quads, any(reader.inputs[1].dtype != "int8" for reader in readers)
+        if quads == lib.QUADS_NEVER or sums_of_weights or (quads != lib.QUADS_ALWAYS and not _never_negative(x)):
             return 2
         fewest = min(x.shape[0] // reader.attrs["geometry"].groups for reader in readers)
         return 2 if quads == lib.QUADS_SLOW and fewest < 3 else 4
