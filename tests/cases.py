@@ -46,7 +46,12 @@ def resampled(seed):
     rng = random.Random(seed)
     rank, groups = 1 if seed % 3 == 2 else 2, rng.choice([1, 1, 2, 3])
     scale, kernel, dilation = (tuple(rng.choices(among, k=rank)) for among in ([1, 2, 2, 3], range(1, 6), [1, 1, 2]))
-    options = {"padding": rng.choice([*PADDINGS[:3], 1, 3]), "dilation": dilation, "groups": groups, "bias": seed % 8 < 5}
+    options = {
+        "padding": rng.choice([*PADDINGS[:3], 1, 3]),
+        "dilation": dilation,
+        "groups": groups,
+        "bias": seed % 8 < 5,
+    }
     linear = LINEAR[rank, seed % 2 == 1](groups * rng.randint(1, 5), kernel, **options)
     shape = groups * rng.randint(1, 4), *([(66,), (9, 12)][rank - 1])
     up, pool = [(tn.Upsample1D, tn.AvgPool1D), (tn.Upsample2D, tn.AvgPool2D)][rank - 1]

@@ -20,12 +20,14 @@ from tinynet.graph import variable
 def _separate_buffers(monkeypatch):
     assign_addresses = Builder._assign_addresses
 
-    def separate(builder, blocks):
+    def separate(builder):
         refs = [(ref, buffer, ref["offset"]) for ref, buffer in builder._refs if buffer.array is None]
-        assign_addresses(builder, blocks)
+        assign_addresses(builder)
         for ref, buffer, offset in refs:
-            words = buffer.size * (-(-blocks // builder.teams) if ref.get("round") else 1)
-            if buffer.batched:
+            words = builder._block_words(buffer) * (-(-builder.blocks // builder.teams) if ref.get("round") else 1)
+            if buffer.batched and any(stage % 2 == 0 for stage, _ in buffer.uses):
+                words = buffer.size * builder.blocks
+            elif buffer.batched:
                 words, ref["team"] = words * builder.teams, words * WORD
             if buffer.array is None:
                 buffer.array = np.full(words, np.nan, np.float32)

@@ -5,33 +5,33 @@
 
 /* X(name, the inputs that are usually the same all over a tile, result from the inputs A..F). Those after `broadcast`
  * are common chains; expressions.py has their patterns. */
-#define INSTRUCTIONS(X) \
-    X(add, HOLD_B, A + B) \
-    X(subtract, HOLD_B, A - B) \
-    X(multiply, HOLD_B, (A) * B) \
-    X(divide, 0, A / B) \
-    X(maximum, 0, larger(A, B)) \
-    X(minimum, 0, smaller(A, B)) \
-    X(greater, 0, keep(A > B, splat(1))) \
-    X(equal, 0, keep(A == B, splat(1))) \
-    X(where, 0, choose(A > 0, B, C)) \
-    X(abs, 0, magnitude(A)) \
-    X(floor, 0, round_down(A)) \
-    X(sqrt, 0, root(A)) \
-    X(exp, 0, exponential(A)) \
-    X(log, 0, logarithm(A)) \
-    X(log1p, 0, logarithm1p(A)) \
-    X(tanh, 0, hyperbolic_tangent(A)) \
-    X(sigmoid, 0, 1 / (1 + exponential(-A))) \
-    X(broadcast, 0, A) \
-    X(mul_add, HOLD_B, mul_add(A, B, C)) \
-    X(relu, 0, at_least(splat(0), A)) \
-    X(gate, 0, keep(A > 0, B)) \
-    X(normalize, HOLD_B | HOLD_C | HOLD_D, mul_add(A - B, C, D)) \
-    X(normalize_relu, HOLD_B | HOLD_C | HOLD_D, at_least(splat(0), mul_add(A - B, C, D))) \
-    X(normalize_slope, HOLD_B | HOLD_C | HOLD_D | HOLD_F, mul_add(E, F, mul_add(A - B, C, D))) \
-    X(tanh_slope, 0, (A) * mul_add(-B, B, splat(1))) \
-    X(mix, HOLD_B | HOLD_D, mul_add(A, B, (C) * D)) \
+#define INSTRUCTIONS(X)                                                                                                \
+    X(add, HOLD_B, A + B)                                                                                              \
+    X(subtract, HOLD_B, A - B)                                                                                         \
+    X(multiply, HOLD_B, (A) * B)                                                                                       \
+    X(divide, 0, A / B)                                                                                                \
+    X(maximum, 0, larger(A, B))                                                                                        \
+    X(minimum, 0, smaller(A, B))                                                                                       \
+    X(greater, 0, keep(A > B, splat(1)))                                                                               \
+    X(equal, 0, keep(A == B, splat(1)))                                                                                \
+    X(where, 0, choose(A > 0, B, C))                                                                                   \
+    X(abs, 0, magnitude(A))                                                                                            \
+    X(floor, 0, round_down(A))                                                                                         \
+    X(sqrt, 0, root(A))                                                                                                \
+    X(exp, 0, exponential(A))                                                                                          \
+    X(log, 0, logarithm(A))                                                                                            \
+    X(log1p, 0, logarithm1p(A))                                                                                        \
+    X(tanh, 0, hyperbolic_tangent(A))                                                                                  \
+    X(sigmoid, 0, 1 / (1 + exponential(-A)))                                                                           \
+    X(broadcast, 0, A)                                                                                                 \
+    X(mul_add, HOLD_B, mul_add(A, B, C))                                                                               \
+    X(relu, 0, at_least(splat(0), A))                                                                                  \
+    X(gate, 0, keep(A > 0, B))                                                                                         \
+    X(normalize, HOLD_B | HOLD_C | HOLD_D, mul_add(A - B, C, D))                                                       \
+    X(normalize_relu, HOLD_B | HOLD_C | HOLD_D, at_least(splat(0), mul_add(A - B, C, D)))                              \
+    X(normalize_slope, HOLD_B | HOLD_C | HOLD_D | HOLD_F, mul_add(E, F, mul_add(A - B, C, D)))                         \
+    X(tanh_slope, 0, (A) * mul_add(-B, B, splat(1)))                                                                   \
+    X(mix, HOLD_B | HOLD_D, mul_add(A, B, (C) * D))                                                                    \
     X(over_root, HOLD_C | HOLD_D, A / mul_add(root(B), C, D))
 
 #define CODE(name, usual, result) CODE_##name,
@@ -53,7 +53,8 @@ typedef struct {
 #define D x[3]
 #define E x[4]
 #define F x[5]
-#define DEFINE_INSTRUCTION(name, usual, result) INLINE vec compute_##name(const vec *x) { return result; }
+#define DEFINE_INSTRUCTION(name, usual, result)                                                                        \
+    INLINE vec compute_##name(const vec *x) { return result; }
 INSTRUCTIONS(DEFINE_INSTRUCTION)
 #undef A
 #undef B
@@ -84,7 +85,8 @@ INLINE void apply_holding(Compute *compute, unsigned held, Register *in, float *
     for (int k = 0; k < vectors; k++) store(to + k * LANES, compute_at(compute, held, x, in, k));
 }
 
-INLINE void apply(Compute *compute, unsigned usual, const Instruction *instruction, const Register *registers, int vectors) {
+INLINE void apply(Compute *compute, unsigned usual, const Instruction *instruction, const Register *registers,
+                  int vectors) {
     Register in[INPUTS];
     ptrdiff_t moves = 0;
     EACH_INPUT in[i] = registers[instruction->from[i]], moves |= usual >> i & 1 ? in[i].step : 0;
@@ -167,7 +169,8 @@ INLINE vec sum_holding(bool held, Register x, Register factor, int start, int st
     for (; left >= 2 * BURST; left -= 2 * BURST, a += 2 * x.step, b += 2 * factor.step)
         UNROLL for (int k = 0; k < 2 * BURST; k++) sums[k] =
             mul_add(load(a + k / BURST * x.step + k % BURST * LANES), held ? first : load(b + k * LANES), sums[k]);
-    for (int k = 0; k < left; k++) sums[0] = mul_add(fetch(x, stop - left + k), fetch(factor, stop - left + k), sums[0]);
+    for (int k = 0; k < left; k++)
+        sums[0] = mul_add(fetch(x, stop - left + k), fetch(factor, stop - left + k), sums[0]);
     return ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
 }
 
@@ -208,7 +211,8 @@ INLINE void reduce(float *p, int64_t row_stride, int64_t stride, Role role, Tile
 static void map(const void *arguments, const Context *at) {
     const Map *m = arguments;
     vec space[MAP_SPACE], numbers[MAX_REGISTERS][BURST];
-    vec(*tiles)[m->tile_vectors + 2] = (void *)space; /* the gap keeps tiles from aliasing in the cache */
+    const int room = MAP_SPACE / (m->operand_count + m->temporary_count + 1);
+    vec(*tiles)[least(m->tile_vectors + 2, room)] = (void *)space; /* the gap keeps tiles from aliasing in the cache */
     Register registers[MAX_REGISTERS], *next = registers + m->operand_count;
     for (int i = 0; i < m->constant_count; i++) *next++ = uniform((float *)numbers[i + 1], splat(m->constants[i]));
     for (int i = 0; i < m->temporary_count; i++)

@@ -91,7 +91,13 @@ INLINE vec transfer_lanes(float *const *rows, int samples, Range cells, float *b
 
 INLINE vec alarm_of(const float *values, int64_t count) {
     ivec alarm = {0};
-    for (int64_t i = 0; i < count; i += LANES) alarm |= ~(magnitude(load_upto(values + i, count - i)) < INFINITY);
+    int64_t i = 0;
+    for (; i + BURST * LANES <= count; i += BURST * LANES) {
+        vec zero = load(values + i) * 0;
+        UNROLL for (int k = 1; k < BURST; k++) zero = mul_add(load(values + i + k * LANES), splat(0), zero);
+        alarm |= zero != 0;
+    }
+    for (; i < count; i += LANES) alarm |= load_upto(values + i, count - i) * 0 != 0;
     return (vec)alarm;
 }
 

@@ -68,7 +68,7 @@ typedef struct {
     const int32_t *index;
     const Job *jobs;
     /* The sums run over `depth` input channels in passes of `pass_depth`, whose values stay in cache. Jobs list the
-     * terms of the first pass. */
+     * terms of the first pass. A depth of 0 stands for the number of blocks in the step. */
     int64_t a_pass, b_pass;
     int depth, pass_depth;
     int groups, job_count, clamps;
@@ -101,7 +101,8 @@ typedef struct {
     const Instruction *code;
     int operand_count, constant_count, temporary_count, length;
     /* A tile is `tile_rows` whole runs of the innermost loop or, if that is 0, up to `tile_vectors` of one run. There
-     * must be MAP_SPACE for a tile and two vectors for each operand and temporary, and one more. */
+     * must be MAP_SPACE for a tile and two vectors for each operand and temporary, and one more; but a part of one run
+     * needs none unless there are temporaries or reductions. */
     int tile_rows, tile_vectors;
     int by_region;   /* parts share out the innermost loop, not the outermost */
     int batched;     /* lanes past the block's last sample are stored as zero and left out of sums */
@@ -194,8 +195,8 @@ typedef enum {
 typedef struct {
     const void *arguments;
     Kernel kernel;
-    int parts;
-    int barrier; /* wait for the earlier calls first */
+    int threads, parts; /* the same, or else one part, which each thread does for itself */
+    int barrier;        /* wait for the earlier calls first */
 } Call;
 
 /* A batched stage runs all its calls on one block before the next. All threads meet after each stage. */

@@ -11,7 +11,7 @@ typedef struct {
     const Term *terms, *terms_end;
     const Product *call;
     Start start;
-    bool clamps;
+    bool clamps, backward; /* from the last tile of rows to the first */
 } Span;
 
 /* A tile needs a register for each sum, for its shorter side and for one more value (two with integers), and a
@@ -150,14 +150,18 @@ INLINE void integer_tile(int m, int n, Form form, const Span *s, const Line *row
 INLINE void tiles(int m, int n, Form form, const Span *span) {
     if (!FITS(m, n, form >= FORM_PAIRS) || (form >= FORM_QUADS && QUADS == QUADS_NEVER)) return;
     const Span s = *span;
-    for (const Line *columns = s.columns; columns != s.columns_end; columns += n)
-        for (const Line *rows = s.rows; rows != s.rows_end; rows += m)
+    const Line *const first = s.backward ? s.rows_end - m : s.rows, *const last = s.backward ? s.rows : s.rows_end - m;
+    for (const Line *columns = s.columns; columns != s.columns_end; columns += n) {
+        for (const Line *rows = first;; rows += s.backward ? -m : m) {
             if (form == FORM_DOT)
                 dot_tile(m, n, &s, rows, columns);
             else if (form == FORM_SCALED)
                 scaled_tile(m, n, &s, rows, columns);
             else
                 integer_tile(m, n, form, &s, rows, columns);
+            if (rows == last) break;
+        }
+    }
 }
 
 #define TILE_ROW(X, m) X(m, 1) X(m, 2) X(m, 3) X(m, 4) X(m, 5) X(m, 6) X(m, 7) X(m, 8)
@@ -223,7 +227,10 @@ static void run_jobs(Span s, int depth, bool resumes, const Context *at) {
             *mine = (Range){before_part(job, mine->stop, at->part, at->parts),
                             before_part(job, mine->stop, at->part + 1, at->parts)};
             if (mine->start == mine->stop) continue;
+            /* Prefetchers run on past a part's last row, and would take the lines that the next part is writing. */
+            s.backward = p->split == SPLIT_ROWS && !at->part;
         }
+        if (rows.start == rows.stop) continue;
         const Line *row = (const Line *)(p->index + job->rows), *column = (const Line *)(p->index + job->columns);
         s.rows = row + rows.start * job->tile_rows;
         s.rows_end = row + rows.stop * job->tile_rows;
@@ -246,8 +253,9 @@ static void product(const void *arguments, const Context *at) {
     const float *scale = locate(&p->scale, at);
     float *c = locate(&p->c, at);
     const Range groups = p->split == SPLIT_GROUPS ? share(p->groups, at->part, at->parts) : (Range){0, p->groups};
+    const int64_t depth = p->depth ? p->depth : pieces(at->samples, at->lanes);
     for (int64_t g = groups.start; g < groups.stop; g++) {
-        for (int64_t pass = 0, left = p->depth; left > 0; pass++, left -= p->pass_depth) {
+        for (int64_t pass = 0, left = depth; left > 0; pass++, left -= p->pass_depth) {
             Span s = {.a = a + g * p->a_group + pass * p->a_pass, .b = b + g * p->b_group + pass * p->b_pass};
             s.c = c + g * p->c_group, s.bias = bias + g * p->bias_group, s.scale = scale + g * p->bias_group;
             s.call = p, s.clamps = p->clamps && left <= p->pass_depth;

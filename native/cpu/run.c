@@ -73,7 +73,7 @@ static void run_calls(const Isa *isa, const Stage *stage, Context *at, int barri
     for (const Call *call = stage->calls; call != stage->calls + stage->count; call++) {
         if (call->barrier) pool_meet(barrier, members);
         at->parts = call->parts;
-        if (member < call->parts) isa->kernels[call->kernel](call->arguments, at);
+        if (member < call->threads) isa->kernels[call->kernel](call->arguments, at);
     }
 }
 

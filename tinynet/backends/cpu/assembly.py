@@ -22,9 +22,9 @@ from tinynet.graph.tensor import Tensor
 
 
 class _Assembly:
-    def __init__(self, planner: Planner, shape: Shape) -> None:
+    def __init__(self, planner: Planner, shape: Shape, blocks: int) -> None:
         program = planner.program
-        self.planner, self.builder = planner, Builder(planner.isa, shape)
+        self.planner, self.builder = planner, Builder(planner.isa, shape, blocks)
         self.layout = Layout(self.builder, program.nodes, planner.schedule.homes)
         self.unchecked = {storage(x) for x in program.checked}
         self.unfed = {x: FIRST_ARRAY + position for position, x in enumerate(program.inputs)}
@@ -71,6 +71,8 @@ class _Assembly:
                 self.add(self.planner.repeatable[x])
                 self.made[x] = stage
             if x in self.unfed:
+                if x in self.planner.dense_inputs:
+                    self.builder.make_private(self.layout.place(x))
                 transfer(self.layout, x, self.unfed.pop(x), feeds=True, check=x in self.unchecked)
                 self.ready[x] = stage
                 self.unchecked.discard(x)
@@ -79,7 +81,9 @@ class _Assembly:
         """Let results take the memory of inputs that nothing else will read, which halves what the cache must hold."""
         owners = Counter(map(storage, loop.loads))
         free = {x for x in loop.loads if not self.readers[storage(x)] and owners[storage(x)] == 1}
-        for y, candidates in self.planner.codes[loop].overwrites.items():
+        for y, loads in self.planner.codes[loop].overwrites.items():
+            # The youngest is likeliest to be in this core's cache, and in no other's.
+            candidates = sorted(loads, key=lambda x: self.layout.place(x).buffer.uses[:1], reverse=True)
             free.discard(next((x for x in candidates if x in free and self.layout.overwrite(x, y)), None))
 
     def add_early(self, kernel: Kernel) -> None:
@@ -97,7 +101,7 @@ class _Assembly:
 
 def assemble(planner: Planner, shape: Shape, blocks: int) -> Plan:
     """The plan for batches of up to `blocks` blocks; with 0, for any number of independent ones."""
-    program, schedule, assembly = planner.program, planner.schedule, _Assembly(planner, shape)
+    program, schedule, assembly = planner.program, planner.schedule, _Assembly(planner, shape, blocks)
     builder, layout = assembly.builder, assembly.layout
     builder.stage = SETUP
     for kernel in schedule.setup:
@@ -115,4 +119,4 @@ def assemble(planner: Planner, shape: Shape, blocks: int) -> Plan:
     builder.stage = commit_stage = (max(assembly.ready.values(), default=0) // 2 + 2) * 2
     for kernel in schedule.commit:
         assembly.add(kernel)
-    return builder.finish(blocks, commit_stage)
+    return builder.finish(commit_stage)

@@ -21,7 +21,9 @@ WORKSPACE, FIRST_ARRAY = 1, 2  # in a run's table of base addresses
 _CYCLES_A_PART = 1500  # less work than this is not worth another thread's cache misses
 _VECTORS_A_STRIPE = 6
 _UNSHARED_WORDS = 2**20
-_LARGEST_GAP = 2**20
+_MOST_PRIVATE_COPIES = 4
+# Prefetchers follow strides far past a buffer's end, and would take the lines that another thread is writing.
+_SMALL_GAP, _LARGEST_GAP = 2**13, 2**20  # between buffers, and between teams
 _EPOCHS = 10**7  # more than any stage has
 
 
@@ -38,6 +40,7 @@ class Buffer:
     size: int  # in words; for one block, if batched
     batched: bool = False
     array: Array | None = None  # memory of its own, rather than the workspace's
+    private: bool = False  # each member of a team writes and reads a whole copy of its own
     uses: list[tuple[int, int]] = field(default_factory=list)  # (stage, epoch)
 
 
@@ -60,7 +63,7 @@ class Later(NamedTuple):
 class _Stage:
     """Calls between two barriers form an epoch."""
 
-    calls: list[tuple[int, str, dict[str, Any], int, bool]] = field(default_factory=list)
+    calls: list[tuple[int, str, dict[str, Any], int, int, bool]] = field(default_factory=list)
     epoch: int = 0
     accesses: defaultdict[Buffer, set[tuple[bool, bool]]] = field(default_factory=lambda: defaultdict(set))
 
@@ -89,7 +92,7 @@ def in_stripes(plane_words: int, vector: int, members: int) -> bool:
 def _place(lives: dict[Buffer, Life], threads: int) -> tuple[dict[Buffer, int], int]:
     """Memory that another core wrote last is slow to write, so threads reuse none while all of it fits their caches."""
     if threads > 1 and sum(life.size for life in lives.values()) <= _UNSHARED_WORDS * threads:
-        offsets = [0, *itertools.accumulate(padded(life.size) for life in lives.values())]
+        offsets = [0, *itertools.accumulate(life.size + min(life.size, _SMALL_GAP) for life in lives.values())]
         return dict(zip(lives, offsets, strict=False)), offsets[-1]
     return place(lives, LINE)
 
@@ -97,8 +100,9 @@ def _place(lives: dict[Buffer, Life], threads: int) -> tuple[dict[Buffer, int], 
 class Builder:
     """`ref` notes what the next call touches, and `call` adds it to `stage`."""
 
-    def __init__(self, isa: Isa, shape: Shape) -> None:
-        self.isa = isa
+    def __init__(self, isa: Isa, shape: Shape, blocks: int) -> None:
+        """For batches of up to `blocks` blocks; with 0, for any number of independent ones."""
+        self.isa, self.blocks = isa, blocks
         self.lanes, self.teams, self.members = self.shape = shape
         self.stage = SETUP
         self._stages: defaultdict[int, _Stage] = defaultdict(_Stage)
@@ -110,7 +114,12 @@ class Builder:
             raise ValueError(f"a buffer of {words:,} values is over the limit of {checks.MAX_ELEMENTS:,}")
         return Place(Buffer(padded(words), batched))
 
+    def make_private(self, where: Place) -> None:
+        """For a copy that every member reads whole: making it all is quicker than fetching parts from other cores."""
+        where.buffer.private = 1 < self.members <= _MOST_PRIVATE_COPIES
+
     def ref(self, where: Place, *, writes: bool = False, team: int = 0, part: int = 0) -> dict[str, int]:
+        part = where.buffer.size if where.buffer.private else part
         ref = {"offset": where.offset * WORD, "team": team * WORD, "part": part * WORD}
         self._touched.append((where.buffer, writes))
         self._refs.append((ref, where.buffer))
@@ -132,10 +141,12 @@ class Builder:
 
     def call(self, kernel: int, ctype: str, fields: dict[str, Any], parts: int, stage: int | None = None) -> None:
         number = self.stage if stage is None else stage
-        target, shared = self._stages[number], parts > 1
+        repeated = any(buffer.private and writes for buffer, writes in self._touched)
+        threads, parts = (self.members, 1) if repeated else (parts, parts)
+        target, shared = self._stages[number], threads > 1
         # Calls of one part all run on the first thread, in order, so they need no barrier between them.
         barrier = self.threads(number) == 1 or any(
-            (writes or wrote) and (shared or was_shared)
+            (writes or wrote) and (shared or was_shared) and not buffer.private
             for buffer, writes in self._touched
             for wrote, was_shared in target.accesses.get(buffer, ())
         )
@@ -146,14 +157,14 @@ class Builder:
             target.accesses[buffer].add((writes, shared))
             buffer.uses.append((number, target.epoch))
         self._touched.clear()
-        target.calls.append((kernel, ctype, fields, parts, barrier))
+        target.calls.append((kernel, ctype, fields, threads, parts, barrier))
 
-    def _assign_addresses(self, blocks: int) -> int:
-        """Unbatched buffers come first, and then each team's own memory.
+    def _assign_addresses(self) -> int:
+        """What unbatched stages use comes first, with any blocks in a row, and then each team's own memory.
 
         There, a buffer that one stage uses exists once; others, once for each of the team's blocks.
         """
-        rounds = -(-blocks // self.teams)
+        rounds = -(-self.blocks // self.teams)
         common: dict[Buffer, Life] = {}
         own: dict[Buffer, Life] = {}
         kept = set()
@@ -163,30 +174,37 @@ class Builder:
                 first, last = 0 if first_stage % 2 else first, _EPOCHS - 1 if last_stage % 2 else last
                 last_stage = max(self._stages) + 1 if first_stage == SETUP < last_stage else last_stage
                 kept.add(buffer)
-            size = buffer.size * (rounds if buffer.batched and buffer in kept else 1)
-            life = Life(size, first_stage * _EPOCHS + first, last_stage * _EPOCHS + last)
-            (own if buffer.batched else common)[buffer] = life
+            span = first_stage * _EPOCHS + first, last_stage * _EPOCHS + last
+            if buffer.batched and all(stage % 2 for stage, _ in buffer.uses):
+                own[buffer] = Life(self._block_words(buffer) * (rounds if buffer in kept else 1), *span)
+            else:
+                common[buffer] = Life(buffer.size * (self.blocks if buffer.batched else 1), *span)
         common_offsets, common_size = _place(common, self.teams * self.members)
         own_offsets, own_size = _place(own, self.members)
-        # Prefetchers follow strides far past a buffer's end, and would take the lines that the next team is writing.
         gap = min(2 * own_size, _LARGEST_GAP)
+        common_size += gap * (self.teams * self.members > 1)
         for ref, buffer in self._refs:
             if buffer.array is not None:
                 ref["offset"] += buffer.array.__array_interface__["data"][0]
-            elif buffer.batched:
+            elif buffer in own:
                 ref["offset"] += (common_size + own_offsets[buffer]) * WORD
                 ref |= {
                     "base": WORKSPACE,
                     "team": (own_size + gap) * WORD,
-                    "round": buffer.size * WORD * (buffer in kept),
+                    "round": self._block_words(buffer) * WORD * (buffer in kept),
                 }
             else:
                 ref |= {"base": WORKSPACE, "offset": ref["offset"] + common_offsets[buffer] * WORD}
+                if buffer.batched:
+                    ref |= {"team": buffer.size * WORD, "round": buffer.size * WORD * self.teams}
         return common_size + own_size * self.teams + gap * (self.teams - 1)
 
-    def finish(self, blocks: int, commit_stage: int) -> Plan:
+    def _block_words(self, buffer: Buffer) -> int:
+        return buffer.size * (self.members if buffer.private else 1)
+
+    def finish(self, commit_stage: int) -> Plan:
         """A failed check stops a step before `commit_stage`."""
-        words = self._assign_addresses(blocks)
+        words = self._assign_addresses()
         owned: list[object] = [buffer.array for _, buffer in self._refs]
 
         def new(ctype: str, value: Any) -> Any:
@@ -202,7 +220,7 @@ class Builder:
             return new(*item) if isinstance(item, Later) else item
 
         gate = max((number for number in self._stages if number < commit_stage), default=None)
-        races = not blocks and self.members == 1 and sum(number % 2 for number in self._stages) == 1
+        races = not self.blocks and self.members == 1 and sum(number % 2 for number in self._stages) == 1
         stages = []
         for number, stage in sorted(self._stages.items()):
             calls = [(new(f"{ctype} *", fields), kernel, *rest) for kernel, ctype, fields, *rest in stage.calls]

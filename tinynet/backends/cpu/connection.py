@@ -24,6 +24,7 @@ class Connection:
         """`zeros_stored` says that the weights hold zeros wherever a table leaves a pair unconnected."""
         self.zeros_stored = zeros_stored
         self.y, self.x = (sweep(axis, transposed) for axis in _plane(geometry))
+        self.is_matrix = self.y == self.x == sweep(Axis(1, 1), False)
         self.groups, self.taps = geometry.groups, self.y.kernel * self.x.kernel
         wide, narrow = geometry.wide_channels // self.groups, geometry.narrow_channels // self.groups
         self.group_stride = narrow * wide * self.taps

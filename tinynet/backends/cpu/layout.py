@@ -41,7 +41,8 @@ class Layout:
     def overwrite(self, old: Tensor, new: Tensor) -> bool:
         """Put `new` in the memory of `old`, if they lie alike and nothing in a later stage has read that."""
         place = self.place(old)
-        if (storage(old) in self._packed) != (new in self._packed) or max(place.buffer.uses)[0] > self.builder.stage:
+        alike = (storage(old) in self._packed) == (new in self._packed) and not place.buffer.private
+        if not alike or max(place.buffer.uses)[0] > self.builder.stage:
             return False
         self.places[new] = place
         return True

@@ -12,6 +12,7 @@ from tinynet.graph.reductions import reduce_sum
 from tinynet.graph.tensor import Tensor
 
 _SLOW = {"exp": 7, "log": 10, "log1p": 14, "tanh": 7, "sigmoid": 10, "sqrt": 5, "divide": 4, "over_root": 9, "adam": 9}
+_LONGEST_TILE = 2048  # vectors, for a lone instruction, which reads nothing twice
 
 
 def loop_cycles(loop: Loop, code: Code, lanes: int, vector: int) -> float:
@@ -44,10 +45,15 @@ def _tiling(
     short = not by_region and (run <= 8 or (run <= 32 and sizes[-1] % vector > 0))
     streams = code.temporaries + sum(bool(s[-1] or (short and s[-2])) for s in strides)
     room = lib.MAP_SPACE // (len(strides) + code.temporaries + 1) - 2
-    vectors = max(32, min(room, L1_WORDS // vector // max(1, streams), math.prod(sizes) // vector // parts))
+    single = not short and len(code.instructions) == 1 and not code.temporaries and not code.reductions
+    most = _LONGEST_TILE if single else min(room, L1_WORDS // vector // max(1, streams))
+    vectors = max(32, min(most, math.prod(sizes) // vector // parts))
     if short:
         return {"tile_rows": vectors // run, "tile_vectors": vectors}
-    return {"by_region": by_region, "tile_vectors": max(4, -(-run // -(-run // vectors)))}
+    tiles = -(-run // vectors)
+    if not by_region and math.prod(sizes[:-1]) == 1:
+        tiles = padded(tiles, parts)
+    return {"by_region": by_region, "tile_vectors": max(4, -(-run // tiles))}
 
 
 def add_loop(layout: Layout, loop: Loop, code: Code, checked: set[Tensor]) -> None:

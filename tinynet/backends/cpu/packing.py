@@ -52,7 +52,9 @@ class Packing(NamedTuple):
                 else:
                     copy(builder, here, there, dimensions, stage)
 
-    def packed(self, builder: Builder, plain: Place, stage: int) -> Place:
+    def packed(self, builder: Builder, plain: Place, stage: int, *, private: bool = False) -> Place:
         packed = builder.allocate(self.words, batched=plain.buffer.batched)
+        if private:
+            builder.make_private(packed)
         self.move(builder, plain, packed, back=False, stage=stage)
         return packed

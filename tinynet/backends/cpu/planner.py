@@ -48,6 +48,9 @@ class Planner:
             for k in kernels
             if isinstance(k, Tensor) and "geometry" in k.attrs
         }
+        self.dense_inputs = {
+            storage(k.inputs[0]) for k, c in self.connections.items() if k.op in LINEAR and c.is_matrix
+        }
         self.moments: dict[Tensor, list[Tensor]] = {}
         for kernel in kernels:
             if isinstance(kernel, Tensor) and kernel.op in MOMENTS:

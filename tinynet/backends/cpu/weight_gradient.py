@@ -1,7 +1,8 @@
 """The weight gradient as a product. Each team sums its blocks into a copy of its own.
 
 Either both sides are vectors of samples or pixels, whose lanes are added up at the end, or one side is packed with its
-channels across the lanes, which costs a transposition but loads far less.
+channels across the lanes, which costs a transposition but loads far less. A dense layer whose weights outnumber the
+batch's values has no copies: all threads make one product of all blocks, in the next stage.
 """
 
 from typing import NamedTuple
@@ -12,15 +13,15 @@ from tinynet.backends.cpu.connection import Choice, Connection
 from tinynet.backends.cpu.isa import Isa
 from tinynet.backends.cpu.jobs import L1_WORDS, Jobs, best_tile, by_groups
 from tinynet.backends.cpu.layout import Layout, Planes
-from tinynet.backends.cpu.links import Link, exact_links, outer, steps, sweep
+from tinynet.backends.cpu.links import Link, exact_links, outer, steps
 from tinynet.backends.cpu.loops import combine
 from tinynet.backends.cpu.moves import clear, copy_cycles
 from tinynet.backends.cpu.packing import Packing
 from tinynet.backends.cpu.staging import Staging
-from tinynet.graph.geometry import Axis
 from tinynet.graph.tensor import Array, Tensor
 
 _MOST_TERMS = 2**17  # listed one by one when channels go across the lanes
+_TERMS_A_PASS = 128
 
 
 class _Work(NamedTuple):
@@ -29,8 +30,11 @@ class _Work(NamedTuple):
     band: tuple[float, float] = (0, 1)
 
 
-def _is_matrix(c: Connection) -> bool:
-    return c.y == c.x == sweep(Axis(1, 1), False)
+class _Result(NamedTuple):
+    place: Place
+    words: int
+    copies: int  # of each team, which are still to be added
+    packing: Packing | None  # if it does not lie as the weights do
 
 
 def choose(c: Connection, isa: Isa, lanes: int) -> Choice:
@@ -48,7 +52,7 @@ def choose(c: Connection, isa: Isa, lanes: int) -> Choice:
         dots = cycles(outputs, features, staging.vectors, 1, lib.FORM_DOT) + c.staging_cycles(staging, vector)
     if c.table is not None or terms > _MOST_TERMS:
         return Choice(dots, False)
-    scalars, packed, unpacking = (outputs, features, 0) if _is_matrix(c) else (features, outputs, features * outputs)
+    scalars, packed, unpacking = (outputs, features, 0) if c.is_matrix else (features, outputs, features * outputs)
     packing = sets * copy_cycles(padded(packed, vector) * terms + unpacking, vector)
     return Choice.between(
         dots, cycles(scalars, -(-packed // vector), terms, c.classes, lib.FORM_SCALED) + packing + c.listing_penalty
@@ -86,9 +90,6 @@ class _Sum:
         strides = {"a_group": a_group, "b_group": b_group, "c_group": self.words // self.groups}
         jobs.call({"a": builder.ref(a), "b": builder.ref(b), "c": c} | strides, self.groups, parts=self.parts)
 
-    def combine(self, *, check: bool) -> None:
-        combine(self.builder, self.place, self.words, self.copies, check=check, stage=self.builder.stage + 1)
-
 
 def _covers(c: Connection, links: list[Link]) -> bool:
     return c.table is None and len(links[0].terms) == c.taps
@@ -116,64 +117,87 @@ def _dots(c: Connection, links: list[Link], wide: Planes, narrow: Planes, total:
 
 
 def _outer_products(
-    total: _Sum, scalars: Planes, vectors: Place, operand: Packing, column_stride: int, work: list[_Work], covered: bool
+    total: _Sum, scalars: Planes, packed: Place, operand: Packing, columns: Array, work: list[_Work], covered: bool
 ) -> None:
-    builder = total.builder
-    packed = operand.packed(builder, vectors, builder.stage)
     jobs = total.jobs(lib.FORM_SCALED, lib.SPLIT_ROWS if len(work) == 1 else lib.SPLIT_COLUMNS)
-    start, columns = total.start(covered), steps(operand.vectors, operand.vector_words, column_stride, 0)
+    start = total.start(covered)
     _, tile = jobs.tile(max(1, len(work[0].rows)), len(columns), len(work[0].terms))
-    run = L1_WORDS // (tile[1] * builder.isa.lanes)
+    run = L1_WORDS // (tile[1] * total.builder.isa.lanes)
     for rows, terms, band in work:
         jobs.add(rows, columns, terms, start, run=run, tile=tile, band=band if total.by_region else (0, 1))
         start = lib.START_RESULT
     total.call(jobs, scalars.place, scalars.words // operand.groups, packed, operand.group_words)
 
 
-def _across_channels(
-    builder: Builder, c: Connection, wide: Planes, narrow: Planes, place: Place, cycles: float
-) -> tuple[_Sum, Packing | None]:
-    """Also returns how the sum is packed, if not as the weights are."""
-    vector, lanes, features = builder.isa.lanes, builder.lanes, c.inputs * c.taps
-    samples = steps(lanes, 1, vector)
-    if _is_matrix(c):  # inputs go across the lanes, as they do in the weights
-        operand = Packing(c.groups, features * lanes, features, lanes, [(lanes, 1)], vector)
-        result = Packing(c.groups, c.group_stride, features, 1, [(c.outputs, features)], vector)
-        if features % vector == 0:
-            total = _Sum(builder, c, place, c.groups * c.group_stride, cycles)
-            work = [_Work(steps(c.outputs, narrow.stride, features, 0), samples)]
-            _outer_products(total, narrow, wide.place, operand, vector, work, True)
-            return total, None
-        scalars, vectors, covered = narrow, wide, True
-        work = [_Work(steps(c.outputs, narrow.stride, vector, 0), samples)]
+def _all_blocks(builder: Builder, scalars: Place, packed: Place, target: Place, work: _Work, columns: Array) -> None:
+    """One product over the whole batch, whose blocks are its depth."""
+    builder.stage += 1
+    jobs, strides = Jobs(builder, lib.FORM_SCALED, lib.SPLIT_ROWS), (scalars.buffer.size, packed.buffer.size)
+    depth = max(1, min(builder.blocks, _TERMS_A_PASS // builder.lanes))
+    jobs.add(work.rows, columns, outer(steps(depth, *strides), work.terms), lib.START_ZERO, depth=depth)
+    fields = {"a": builder.ref(scalars), "b": builder.ref(packed), "c": builder.ref(target, writes=True)}
+    passes = {"depth": 0, "pass_depth": depth, "a_pass": depth * strides[0], "b_pass": depth * strides[1]}
+    jobs.call(fields | passes, passes=builder.blocks / depth)
+    builder.stage -= 1
+
+
+def _of_matrix(builder: Builder, c: Connection, wide: Planes, narrow: Planes, place: Place, cycles: float) -> _Result:
+    """Inputs go across the lanes, as they do in the weights."""
+    vector, lanes = builder.isa.lanes, builder.lanes
+    operand = Packing(c.groups, c.inputs * lanes, c.inputs, lanes, [(lanes, 1)], vector)
+    packing, words, row_stride, column_stride = None, c.groups * c.group_stride, c.inputs, vector
+    if c.inputs % vector:
+        packing = Packing(c.groups, c.group_stride, c.inputs, 1, [(c.outputs, c.inputs)], vector)
+        words, row_stride, column_stride = packing.words, vector, packing.vector_words
+        place = builder.allocate(words, batched=False)
+    work = _Work(steps(c.outputs, narrow.stride, row_stride, 0), steps(lanes, 1, vector))
+    columns = steps(operand.vectors, operand.vector_words, column_stride, 0)
+    few_values = c.group_stride > (c.inputs + c.outputs) * lanes * builder.blocks
+    if few_values and builder.blocks > 1 and c.groups == 1 and not narrow.place.buffer.private:
+        _all_blocks(builder, narrow.place, operand.packed(builder, wide.place, builder.stage), place, work, columns)
+        return _Result(place, words, 0, packing)
+    total = _Sum(builder, c, place, words, cycles)
+    packed = operand.packed(builder, wide.place, builder.stage, private=c.groups == 1)
+    _outer_products(total, narrow, packed, operand, columns, [work], True)
+    return _Result(place, words, total.copies, packing)
+
+
+def _across_channels(builder: Builder, c: Connection, wide: Planes, narrow: Planes, cycles: float) -> _Result:
+    vector, lanes = builder.isa.lanes, builder.lanes
+    operand = Packing(c.groups, c.outputs * narrow.stride, c.outputs, narrow.stride, [(c.cells * lanes, 1)], vector)
+    packing = Packing(c.groups, c.group_stride, c.outputs, c.out_stride, [(c.inputs * c.taps, 1)], vector)
+    links = _largest_first(exact_links(c.y, c.x, lanes, lanes * vector, steps(lanes, 1, vector)))
+    channels = steps(c.inputs, wide.stride, c.taps * vector, 0)
+    work = [_Work(outer(channels, link.term_lines(vector)), link.cells, link.band) for link in links]
+    total = _Sum(builder, c, builder.allocate(packing.words, batched=False), packing.words, cycles)
+    columns = steps(operand.vectors, operand.vector_words, packing.vector_words, 0)
+    packed = operand.packed(builder, narrow.place, builder.stage)
+    _outer_products(total, wide, packed, operand, columns, work, _covers(c, links))
+    return _Result(total.place, total.words, total.copies, packing)
+
+
+def _along_lanes(builder: Builder, c: Connection, wide: Planes, narrow: Planes, place: Place, cycles: float) -> _Result:
+    total, vector = _Sum(builder, c, place, c.groups * c.group_stride, cycles), builder.isa.lanes
+    if builder.lanes > 1:
+        _dots(c, c.sample_links(builder.lanes, vector), wide, narrow, total)
     else:
-        operand = Packing(c.groups, c.outputs * narrow.stride, c.outputs, narrow.stride, [(c.cells * lanes, 1)], vector)
-        result = Packing(c.groups, c.group_stride, c.outputs, c.out_stride, [(features, 1)], vector)
-        links = _largest_first(exact_links(c.y, c.x, lanes, lanes * vector, samples))
-        channels = steps(c.inputs, wide.stride, c.taps * vector, 0)
-        scalars, vectors, covered = wide, narrow, _covers(c, links)
-        work = [_Work(outer(channels, link.term_lines(vector)), link.cells, link.band) for link in links]
-    total = _Sum(builder, c, builder.allocate(result.words, batched=False), result.words, cycles)
-    _outer_products(total, scalars, vectors.place, operand, result.vector_words, work, covered)
-    return total, result
+        staging = Staging(c.y, c.x, vector, disjoint=True)
+        wide, narrow = staging.inputs.staged(builder, wide), staging.outputs.staged(builder, narrow)
+        _dots(c, staging.links(), wide, narrow, total)
+    return _Result(place, total.words, total.copies, None)
 
 
 def add_weight_gradient(layout: Layout, node: Tensor, c: Connection, checked: set[Tensor]) -> None:
-    builder, vector, place = layout.builder, layout.builder.isa.lanes, layout.place(node)
+    builder, place = layout.builder, layout.place(node)
     wide, narrow = map(layout.planes, node.inputs)
     cycles, across_channels = choose(c, builder.isa, builder.lanes)
-    if across_channels:
-        total, packing = _across_channels(builder, c, wide, narrow, place, cycles)
+    if across_channels and not c.is_matrix:
+        result = _across_channels(builder, c, wide, narrow, cycles)
     else:
-        total, packing = _Sum(builder, c, place, node.size, cycles), None
-        if builder.lanes > 1:
-            _dots(c, c.sample_links(builder.lanes, vector), wide, narrow, total)
-        else:
-            staging = Staging(c.y, c.x, vector, disjoint=True)
-            wide, narrow = staging.inputs.staged(builder, wide), staging.outputs.staged(builder, narrow)
-            _dots(c, staging.links(), wide, narrow, total)
-    total.combine(check=node in checked and not packing)
+        result = (_of_matrix if across_channels else _along_lanes)(builder, c, wide, narrow, place, cycles)
+    total, words, copies, packing = result
+    combine(builder, total, words, copies, check=node in checked and not packing, stage=builder.stage + 1)
     if packing:
-        packing.move(builder, place, total.place, back=True, stage=builder.stage + 1)
+        packing.move(builder, place, total, back=True, stage=builder.stage + 1)
     else:
         checked.discard(node)
