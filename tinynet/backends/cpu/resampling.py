@@ -98,6 +98,10 @@ def _fold(linear: Tensor, box: Tensor, box_op: Op[...], *, turned: bool) -> _Fol
     return _Fold(old, new, scales, gain, turned) if saves else None
 
 
+def _is_plain_linear(x: Tensor) -> bool:
+    return x.op in (gather, scatter) and len(x.inputs) == 2 and x.inputs[0].dtype == "float32"
+
+
 def folded(node: Tensor) -> Tensor | None:
     """A gather, scatter or weight gradient with the upsampling before it or the pooling of it folded in, if any."""
     x, other, *bias = node.inputs
@@ -111,7 +115,6 @@ def folded(node: Tensor) -> Tensor | None:
             return scatter(quantize(box.inputs[0], **x.attrs), fold.weights(as_floats(other)), geometry=fold.new)
     elif fold := _fold(node, x, scatter, turned=node.op is gather):
         return scatter(x.inputs[0], fold.weights(other), *bias, geometry=fold.new)
-    elif x.op in (gather, scatter) and [y.dtype for y in x.inputs] == ["float32"] * 2:
-        if fold := _fold(x, node, gather, turned=x.op is scatter):
-            return gather(x.inputs[0], fold.weights(x.inputs[1]), geometry=fold.new)
+    elif _is_plain_linear(x) and (fold := _fold(x, node, gather, turned=x.op is scatter)):
+        return gather(x.inputs[0], fold.weights(x.inputs[1]), geometry=fold.new)
     return None
