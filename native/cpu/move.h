@@ -33,7 +33,7 @@ INLINE void transpose_tile(float *to, int64_t to_stride, const float *from, int6
 static void copy(const void *arguments, const Context *at) {
     const Copy *c = arguments;
     const int outer = c->nest.rank - 2;
-    const int64_t rows = c->nest.size[outer], count = c->nest.size[outer + 1];
+    const int64_t rows = c->nest.size[outer], run = c->nest.size[outer + 1];
     const int64_t from_row = c->from_stride[outer], from_step = c->from_stride[outer + 1];
     const int64_t to_row = c->to_stride[outer], to_step = c->to_stride[outer + 1];
     int64_t size[MAX_DIMS], position[MAX_DIMS], units = 1;
@@ -41,9 +41,12 @@ static void copy(const void *arguments, const Context *at) {
     const Range region = c->by_region ? share_words(rows, LANES, at) : (Range){0, rows};
     size[outer] = pieces(region.stop - region.start, LANES);
     for (int d = 0; d <= outer; d++) units *= size[d];
-    const Range mine = c->by_region ? (Range){0, units} : share(units, at->part, at->parts);
-    const float *source = locate(&c->from, at);
-    float *target = locate(&c->to, at);
+    const bool few = !c->by_region && units < 2 * at->parts && run >= 16 * LANES * at->parts; /* share out the run */
+    const Range mine = c->by_region || few ? (Range){0, units} : share(units, at->part, at->parts);
+    const Range stretch = few ? share_words(run, LANES, at) : (Range){0, run};
+    const int64_t count = stretch.stop - stretch.start;
+    const float *source = locate(&c->from, at) + stretch.start * from_step;
+    float *target = locate(&c->to, at) + stretch.start * to_step;
     seek(position, size, outer + 1, mine.start);
     for (int64_t unit = mine.start; unit < mine.stop; unit++, advance(position, size, outer + 1)) {
         const int64_t row = region.start + position[outer] * LANES, left = least(LANES, rows - row);

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ class Buffer:
     array: Array | None = None  # memory of its own, rather than the workspace's
     private: bool = False  # each member of a team writes and reads a whole copy of its own
     uses: list[tuple[int, int]] = field(default_factory=list)  # (stage, epoch)
+    copies: dict[Hashable, Any] = field(default_factory=dict)  # made of it since it was last written
 
 
 class Place(NamedTuple):
@@ -121,6 +123,8 @@ class Builder:
     def ref(self, where: Place, *, writes: bool = False, team: int = 0, part: int = 0) -> dict[str, int]:
         part = where.buffer.size if where.buffer.private else part
         ref = {"offset": where.offset * WORD, "team": team * WORD, "part": part * WORD}
+        if writes:
+            where.buffer.copies.clear()
         self._touched.append((where.buffer, writes))
         self._refs.append((ref, where.buffer))
         return ref

@@ -21,6 +21,17 @@ from tinynet.backends.cpu.packing import Packing
 from tinynet.backends.cpu.staging import Staging
 from tinynet.graph.tensor import Tensor
 
+_DEEP_SUM = 512  # terms
+
+
+def _staging(c: Connection, vector: int) -> Staging:
+    """Deep sums go in passes, which add to their result, so its vectors had better not overlap."""
+    usual = Staging(c.y, c.x, vector)
+    if not usual.overlaps or c.inputs * c.taps < _DEEP_SUM:
+        return usual
+    disjoint = Staging(c.y, c.x, vector, disjoint=True)
+    return disjoint if disjoint.vectors <= 1.05 * usual.vectors else usual
+
 
 def choose(c: Connection, isa: Isa, lanes: int, static: bool) -> Choice:
     """`static` says that the weights seldom change, so that packing them is free."""
@@ -32,7 +43,7 @@ def choose(c: Connection, isa: Isa, lanes: int, static: bool) -> Choice:
 
     if lanes > 1:
         return Choice(cycles(outputs * c.phases, positions * lanes // vector) + c.listing_penalty, False)
-    staging = Staging(c.y, c.x, vector)
+    staging = _staging(c, vector)
     pixels = cycles(outputs * c.phases, staging.vectors) + c.staging_cycles(staging, vector)
     if c.table is not None:
         return Choice(pixels, False)
@@ -151,7 +162,7 @@ def add_linear(layout: Layout, node: Tensor, c: Connection, static: bool) -> Non
     if builder.lanes > 1:
         _weights_times_vectors(builder, c, c.sample_links(builder.lanes, vector), weights, x, y, epilogue)
     elif not choose(c, builder.isa, 1, static).across_channels:
-        staging = Staging(c.y, c.x, vector)
+        staging = _staging(c, vector)
         x, scratch = staging.inputs.staged(builder, x), staging.outputs.scratch(builder, y)
         _weights_times_vectors(builder, c, staging.links(), weights, x, scratch, epilogue, staging.overlaps)
         staging.outputs.move(builder, y, scratch, back=True)

@@ -74,8 +74,12 @@ class Side(NamedTuple):
         )
 
     def staged(self, builder: Builder, planes: Planes, fill: float = 0.0) -> Planes:
-        scratch = self.scratch(builder, planes)
-        self.move(builder, planes, scratch, back=False, fill=fill)
+        """A stage makes each copy once, as when an op and its weight gradient read the same."""
+        made, key = planes.place.buffer.copies, (self, planes[1:], fill, builder.stage)
+        if key not in made:
+            made[key] = self.scratch(builder, planes)
+            self.move(builder, planes, made[key], back=False, fill=fill)
+        scratch: Planes = made[key]
         return scratch
 
     def cycles(self, vector: int) -> float:

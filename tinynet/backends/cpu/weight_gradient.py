@@ -62,11 +62,15 @@ def choose(c: Connection, isa: Isa, lanes: int) -> Choice:
 class _Sum:
     """Where a weight gradient is gathered: a copy for each team, or for each member if they share out the image."""
 
-    def __init__(self, builder: Builder, c: Connection, place: Place, words: int, cycles: float) -> None:
+    def __init__(
+        self, builder: Builder, c: Connection, place: Place, words: int, cycles: float, *, divisible: bool = True
+    ) -> None:
+        """`divisible` says that there are weights for every member to own."""
         self.builder, self.place, self.words, self.groups = builder, place, words, c.groups
         values = c.groups * (c.inputs + c.outputs) * c.cells * builder.lanes
         self.parts = builder.parts(cycles)
-        self.by_region = self.parts > 1 and builder.by_region(c.cells * builder.lanes) and words * self.parts < values
+        cheap = words * self.parts < values * (1 if divisible else 8)
+        self.by_region = self.parts > 1 and builder.by_region(c.cells * builder.lanes) and cheap
         self.copies = self.parts if self.by_region else 1
         place.buffer.size = padded(words) * self.copies * builder.teams
 
@@ -169,7 +173,11 @@ def _across_channels(builder: Builder, c: Connection, wide: Planes, narrow: Plan
     links = _largest_first(exact_links(c.y, c.x, lanes, lanes * vector, steps(lanes, 1, vector)))
     channels = steps(c.inputs, wide.stride, c.taps * vector, 0)
     work = [_Work(outer(channels, link.term_lines(vector)), link.cells, link.band) for link in links]
-    total = _Sum(builder, c, builder.allocate(packing.words, batched=False), packing.words, cycles)
+    place, divisible = (
+        builder.allocate(packing.words, batched=False),
+        len(work) == 1 or c.groups > 1 or operand.vectors > 4,
+    )
+    total = _Sum(builder, c, place, packing.words, cycles, divisible=divisible)
     columns = steps(operand.vectors, operand.vector_words, packing.vector_words, 0)
     packed = operand.packed(builder, narrow.place, builder.stage)
     _outer_products(total, wide, packed, operand, columns, work, _covers(c, links))
