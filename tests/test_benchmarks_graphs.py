@@ -12,6 +12,13 @@ from tests.support import require
 each_graph = pytest.mark.parametrize("graph", GRAPHS, ids=lambda graph: graph.name)
 
 
+@pytest.fixture(autouse=True)
+def denormals_restored():
+    """PyTorch's contender flushes them, for good, in the thread that builds it."""
+    yield
+    require("torch").set_flush_denormal(False)
+
+
 def built(framework, graph):
     require(framework)
     builder = importlib.import_module(f"benchmarks.graphs.with_{framework}")
