@@ -33,7 +33,7 @@ def as_floats(weight: Tensor) -> Spec:
     return Spec(weight.shape, False)
 
 
-POINTWISE[as_floats] = np.float32
+POINTWISE[as_floats] = lambda weight: weight.astype(np.float32)
 
 
 def pooling_weight(node: Tensor) -> float | None:
@@ -92,8 +92,8 @@ def _fold(linear: Tensor, box: Tensor, box_op: Op[...], *, turned: bool) -> _Fol
         if not repeats or scale > _LARGEST_SCALE or axis.stride > 1 or offset < 0:
             return None
         axes.append(Axis(size, window.narrow, reach + scale, scale, 1, offset))
-    channels = (old.wide_channels, old.narrow_channels)[:: -1 if turned else 1]
-    new, scales = Geometry(tuple(axes), *channels, old.groups), [axis.stride for axis in axes]
+    wide, narrow = (old.wide_channels, old.narrow_channels)[:: -1 if turned else 1]
+    new, scales = Geometry(tuple(axes), wide, narrow, old.groups), [axis.stride for axis in axes]
     saves = math.prod(new.weight_shape) < math.prod(old.weight_shape) * math.prod(scales)
     return _Fold(old, new, scales, gain, turned) if saves else None
 
