@@ -9,7 +9,7 @@ import pytest
 import tinynet as tn
 from tests.cases import CASES
 from tests.parity import Case, Trial, check_backend
-from tinynet.backends.cpu import builder, connection, division, linear, planner, weight_gradient
+from tinynet.backends.cpu import builder, channel_lanes, connection, division, jobs, planner, weight_gradient
 
 # Vectors in a block's cell (0 for blocks of one sample), teams, members, and whether channels go across the lanes.
 WAYS = [(0, 1, 1, False), (0, 2, 1, True), (0, 1, 3, False), (0, 1, 2, True), (1, 2, 2, False), (2, 1, 3, True)]
@@ -22,7 +22,7 @@ def force(way, cpu_backend, monkeypatch):
     monkeypatch.setattr(builder, "_CYCLES_A_PART", 1)
     monkeypatch.setattr(builder, "_VECTORS_A_STRIPE", 2)
     monkeypatch.setattr(connection.Choice, "between", lambda *_: connection.Choice(1, across_channels))
-    for module in (linear, weight_gradient):  # small cases then need several passes, as large ones do
+    for module in (jobs, weight_gradient):  # small cases then need several passes, as large ones do
         monkeypatch.setattr(module, "L1_WORDS", 40 * cpu_backend.isa.lanes)
 
 
@@ -52,7 +52,60 @@ def test_common_formulas_still_match_their_instructions(cpu_backend):
     layers = [tn.Conv2D(4, 1), tn.BatchNorm(activation="relu"), tn.Conv2D(2, 1, activation="tanh")]
     net = tn.Sequential(layers, (2, 5, 5), backend=cpu_backend, seed=0)
     found = instructions(net, np.random.default_rng(0).random((8, 2, 5, 5)))
-    assert found >= {"adam", "normalize_relu", "gate", "tanh_slope"}
+    assert found >= {"adam", "normalize_relu", "normalize_slope", "gate", "tanh_slope"}
+
+
+def calls(monkeypatch, module, name):
+    """Collects the arguments of a function's calls."""
+    seen, function = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *arguments: seen.append(arguments) or function(*arguments))
+    return seen
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_chains_of_layers_match_whichever_of_them_put_channels_across_the_lanes(seed, cpu_backend, monkeypatch):
+    rng = random.Random(seed)
+    channels = first = rng.randint(1, 40)
+    layers = []
+    for _ in range(5):
+        groups = rng.choice([1, 1, channels, channels, 2 - channels % 2])
+        channels = channels if groups == channels > 1 else groups * rng.randint(1, 40 // groups)
+        options = {"stride": rng.randint(1, 2), "dilation": rng.randint(1, 2), "groups": groups}
+        options["activation"] = rng.choice([None, "relu", "relu", "tanh"])
+        layers.append(rng.choice([tn.Conv2D, tn.Deconv2D])(channels, rng.randint(1, 4), padding="same", **options))
+    x = np.random.default_rng(seed).normal(size=(3, first, 4, 7))
+    net = tn.Sequential(layers, x.shape[1:], backend="numpy", seed=seed)
+    for layer in layers:
+        layer.bias = np.linspace(-1, 1, len(layer.bias))
+    expected = net.predict(x)
+    force(WAYS[seed % 4], cpu_backend, monkeypatch)
+    monkeypatch.setattr(connection.Choice, "between", lambda *_: connection.Choice(1, rng.random() < 0.75))
+    np.testing.assert_allclose(net.to(cpu_backend).predict(x), expected, atol=1e-5 * abs(expected).max())
+
+
+def test_a_separable_convolution_of_one_image_stays_packed_by_channel(cpu_backend, monkeypatch):
+    layers = [tn.Conv2D(64, 1, activation="relu"), tn.Conv2D(64, 3, stride=2, groups=64), tn.Conv2D(64, 1)]
+    seen = calls(monkeypatch, channel_lanes, "add_product")
+    tn.Sequential(layers, (32, 15, 15), backend=cpu_backend).predict(np.ones((1, 32, 15, 15)))
+    assert [x.lanes > 1 for _, _, _, x, *_ in seen] == [False, True, True]
+
+
+def test_upsampling_folds_into_the_convolution_after_it(cpu_backend, monkeypatch):
+    net = tn.Sequential([tn.Upsample2D(2), tn.Conv2D(3, 3, padding="same")], (2, 9, 8), backend="numpy", seed=0)
+    x = np.random.default_rng(0).normal(size=(5, 2, 9, 8))
+    small = net.quantize(x)
+    expected, seen = small.predict(x), calls(monkeypatch, planner, "Connection")
+    net.to(cpu_backend).predict(x)
+    np.testing.assert_array_equal(small.to(cpu_backend).predict(x), expected)
+    assert [[axis.stride for axis in geometry.axes] for geometry, *_ in seen] == [[2, 2]] * 2
+
+
+def test_a_wide_dense_layer_has_one_gradient_over_all_blocks(cpu_backend, monkeypatch):
+    """The last block is short, and one team has more blocks than the other."""
+    force((1, 2, 1, True), cpu_backend, monkeypatch)
+    seen = calls(monkeypatch, weight_gradient, "_all_blocks")
+    check_backend(Case("wide", [(150,)], 2 * cpu_backend.isa.lanes + 3, [tn.Dense(130)]), cpu_backend)
+    assert seen
 
 
 def test_a_huge_padded_kernel_is_not_listed_edge_by_edge(cpu_backend):

@@ -48,10 +48,11 @@ typedef struct {
 } Job;
 
 typedef enum {
-    FORM_SCALED, /* a is one number; b and c are vectors */
-    FORM_DOT,    /* a and b are vectors; c is one number, summed over their lanes */
-    FORM_PAIRS,  /* like FORM_SCALED, on words of two int16; the int32 sums are then scaled and biased as floats */
-    FORM_QUADS,  /* the same on words of four int8; b holds the inputs */
+    FORM_SCALED,   /* a is one number; b and c are vectors */
+    FORM_DOT,      /* a and b are vectors; c is one number, summed over their lanes */
+    FORM_LANEWISE, /* all three are vectors; tiles have one column */
+    FORM_PAIRS,    /* like FORM_SCALED, on words of two int16; the int32 sums are then scaled and biased as floats */
+    FORM_QUADS,    /* the same on words of four int8; b holds the inputs */
     FORM_QUADS_TURNED, /* a holds the inputs */
     FORM_MAX,          /* from here on, the window ops: b and c are vectors, and a's offset is the tap's number */
     FORM_ARGMAX,
@@ -229,6 +230,9 @@ typedef struct {
 /* The instruction sets of this build, best first: null past the last. */
 const IsaInfo *tn_isa(int isa);
 int tn_isa_supported(int isa);
+
+/* Whether the processor is AMD's, whose third-level cache is quick even in servers. */
+int tn_is_amd(void);
 
 enum { RUN_OK = -1, RUN_NO_THREADS = -2 };
 

@@ -35,7 +35,7 @@ INLINE void accumulate(int m, int n, Form form, Sums sums, const Span *s, const 
     for (const Term *term = s->terms, *end = s->terms_end; term != end; term++) {
         const ptrdiff_t at_a = term->a, at_b = term->b;
         vec held[MAX_TILE];
-#define ROW(i) (form == FORM_DOT ? load(a[i] + at_a) : splat(a[i][at_a]))
+#define ROW(i) (form == FORM_DOT || form == FORM_LANEWISE ? load(a[i] + at_a) : splat(a[i][at_a]))
         if (m < n) {
             UNROLL for (int i = 0; i < m; i++) held[i] = in_register(ROW(i));
             UNROLL for (int j = 0; j < n; j++) {
@@ -45,7 +45,7 @@ INLINE void accumulate(int m, int n, Form form, Sums sums, const Span *s, const 
         } else {
             UNROLL for (int j = 0; j < n; j++) held[j] = in_register(load(b[j] + at_b));
             UNROLL for (int i = 0; i < m; i++) {
-                vec x = in_register(ROW(i));
+                vec x = n > 1 ? in_register(ROW(i)) : ROW(i);
                 UNROLL for (int j = 0; j < n; j++) sums[i][j] = add_product(form, sums[i][j], x, held[j]);
             }
         }
@@ -78,7 +78,7 @@ INLINE void store_tile(int m, int n, Sums sums, const Span *s, const Line *rows,
     EACH_RESULT(m, n, store(result, sums[i][j]))
 }
 
-INLINE void scaled_tile(int m, int n, const Span *s, const Line *rows, const Line *columns) {
+INLINE void float_tile(int m, int n, Form form, const Span *s, const Line *rows, const Line *columns) {
     Sums sums;
     if (s->start == START_ROW_BIAS) {
         EACH(m, n) sums[i][j] = splat(s->bias[rows[i].bias]);
@@ -89,7 +89,7 @@ INLINE void scaled_tile(int m, int n, const Span *s, const Line *rows, const Lin
     } else {
         EACH(m, n) sums[i][j] = splat(0);
     }
-    accumulate(m, n, FORM_SCALED, sums, s, rows, columns);
+    accumulate(m, n, form, sums, s, rows, columns);
     store_tile(m, n, sums, s, rows, columns);
 }
 
@@ -149,14 +149,15 @@ INLINE void integer_tile(int m, int n, Form form, const Span *s, const Line *row
 /* Columns are the outer loop, so that their values stay in cache while the rows pass. */
 INLINE void tiles(int m, int n, Form form, const Span *span) {
     if (!FITS(m, n, form >= FORM_PAIRS) || (form >= FORM_QUADS && QUADS == QUADS_NEVER)) return;
+    if (form == FORM_LANEWISE && n > 1) return;
     const Span s = *span;
     const Line *const first = s.backward ? s.rows_end - m : s.rows, *const last = s.backward ? s.rows : s.rows_end - m;
     for (const Line *columns = s.columns; columns != s.columns_end; columns += n) {
         for (const Line *rows = first;; rows += s.backward ? -m : m) {
             if (form == FORM_DOT)
                 dot_tile(m, n, &s, rows, columns);
-            else if (form == FORM_SCALED)
-                scaled_tile(m, n, &s, rows, columns);
+            else if (form < FORM_PAIRS)
+                float_tile(m, n, form, &s, rows, columns);
             else
                 integer_tile(m, n, form, &s, rows, columns);
             if (rows == last) break;
@@ -166,7 +167,8 @@ INLINE void tiles(int m, int n, Form form, const Span *span) {
 
 #define TILE_ROW(X, m) X(m, 1) X(m, 2) X(m, 3) X(m, 4) X(m, 5) X(m, 6) X(m, 7) X(m, 8)
 #define EVERY_ROW(X, Y) X(Y, 1) X(Y, 2) X(Y, 3) X(Y, 4) X(Y, 5) X(Y, 6) X(Y, 7) X(Y, 8)
-#define EVERY_FORM(X, m, n) X(SCALED, m, n) X(DOT, m, n) X(PAIRS, m, n) X(QUADS, m, n) X(QUADS_TURNED, m, n)
+#define EVERY_FORM(X, m, n)                                                                                            \
+    X(SCALED, m, n) X(DOT, m, n) X(LANEWISE, m, n) X(PAIRS, m, n) X(QUADS, m, n) X(QUADS_TURNED, m, n)
 #define DEFINE_FORM(form, m, n)                                                                                        \
     static void tiles_##form##_##m##x##n(const Span *s) { tiles(m, n, FORM_##form, s); }
 #define LIST_FORM(form, m, n) tiles_##form##_##m##x##n,

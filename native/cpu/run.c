@@ -16,6 +16,8 @@ int tn_isa_supported(int isa) {
     return ISAS[isa] == &tn_avx2 ? avx2 : avx512;
 }
 
+#define IS_AMD __builtin_cpu_is("amd")
+
 enum { FLUSH_DENORMALS = 0x8040 };
 static uint64_t float_mode(void) { return _mm_getcsr(); }
 static void set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
@@ -52,6 +54,12 @@ enum { FLUSH_DENORMALS };
 static uint64_t float_mode(void) { return 0; }
 static void set_float_mode(uint64_t mode) { (void)mode; }
 #endif
+
+#ifndef IS_AMD
+#define IS_AMD false
+#endif
+
+int tn_is_amd(void) { return IS_AMD; }
 
 const IsaInfo *tn_isa(int isa) {
     return isa < (int)(sizeof ISAS / sizeof *ISAS) && ISAS[isa] ? &ISAS[isa]->info : NULL;

@@ -41,7 +41,8 @@ class _Assembly:
         if isinstance(kernel, Loop):
             add_loop(layout, kernel, planner.codes[kernel], self.unchecked)
         elif kernel.op in LINEAR:
-            add_linear(layout, kernel, planner.connections[kernel], planner.has_static_weights(kernel))
+            way = planner.way(kernel, builder.lanes)
+            add_linear(layout, kernel, planner.connections[kernel], way, planner.has_static_weights(kernel))
         elif kernel.op is weight_gradient:
             add_weight_gradient(layout, kernel, planner.connections[kernel], self.unchecked)
         elif kernel.op in FORMS:

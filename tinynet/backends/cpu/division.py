@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
+from tinynet._cpu import lib
 from tinynet.backends.cpu.builder import Shape, in_stripes
 from tinynet.backends.cpu.planner import Planner, is_batched
 from tinynet.graph.fusion import reads, writes
@@ -15,8 +16,8 @@ _MOST_VECTORS = 8  # in a cell of a block
 _LARGEST_BLOCK = 2**25  # words in one tensor of a block of several samples
 
 # By the floats in a vector: the words in the second-level cache of such cores, and the cycles a word from beyond it.
-# The widest are mostly server cores, whose third level is slow.
-_CACHES = {4: (2**16, 0.3), 8: (2**17, 0.2), 16: (2**18, 0.7)}
+# Intel's widest are mostly server cores, whose third level is slow.
+_CACHES = {4: (2**16, 0.3), 8: (2**17, 0.2), 16: (2**18, 0.15 if lib.tn_is_amd() else 0.7)}
 _THIRD_LEVEL = 6  # doublings of half the second level that a core's share of the third holds
 
 

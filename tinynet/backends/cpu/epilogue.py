@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinynet._cpu import lib
+from tinynet.backends.cpu.builder import Builder, Place
 from tinynet.graph.integer import LIMIT
 from tinynet.graph.tensor import Tensor
 
@@ -26,6 +27,12 @@ class Epilogue(NamedTuple):
                 low, high = (np.array([low, high], np.float32) * np.float32(self.inverse)).clip(-LIMIT, LIMIT).tolist()
         clamps = (low, high) != (-math.inf, math.inf)
         return {"clamps": clamps, "low": low, "high": high, "packs": self.packs, "inverse": self.inverse}
+
+
+def per_output(builder: Builder, vectors: list[Place], group_stride: int) -> dict[str, Any]:
+    """A product's fields for its bias and scale, if any."""
+    refs = {name: builder.ref(vector) for name, vector in zip(("bias", "scale"), vectors, strict=False)}
+    return refs | {"bias_group": group_stride}
 
 
 def epilogue_of(linear: Tensor) -> Epilogue:

@@ -23,7 +23,7 @@ def _tile_costs(isa: Isa, form: int, unit: int) -> list[tuple[int, int, float, f
     for m, n in isa.integer_tiles if integers else isa.float_tiles:
         # Bound by multiply-adds, by their latency, by loads, or by instructions; a dot's loads mostly miss L1.
         term = max(m * n / 2, 4.2, (m + n + 1) / 2, (m * n + m + n + 4) / 4.5, 1.1 * (m + n) if dot else 0)
-        if m % unit == 0:
+        if m % unit == 0 and (n == 1 or form != lib.FORM_LANEWISE):
             costs.append((m, n, term + 0.06 * n + 0.05 * m + 0.3, 14 + m * n * (3 if dot or integers else 1.5)))
     return costs
 
@@ -35,6 +35,11 @@ def best_tile(isa: Isa, rows: int, columns: int, terms: int, form: int, unit: in
         return rows * columns * (4 + 3 * terms), (1, 1)
     costs = _tile_costs(isa, form, unit)
     return min([((-rows // m) * (-columns // n) * (terms * term + ends), (m, n)) for m, n, term, ends in costs])
+
+
+def pass_depth(channels: int, words_a_channel: int) -> int:
+    """How many input channels to take in one pass."""
+    return -(-channels // -(-channels * max(1, words_a_channel) // L1_WORDS))
 
 
 class Jobs:

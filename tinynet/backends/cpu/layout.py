@@ -35,6 +35,7 @@ class Layout:
     def __init__(self, builder: Builder, nodes: Sequence[Tensor], homes: dict[Tensor, Variable]) -> None:
         self.builder, self.homes = builder, homes
         self.places: dict[Tensor, Place] = {}
+        self.packed_by_channel: dict[Tensor, Planes] = {}  # results that lie as channel_lanes.py left them
         # A gap between channels only works if every reshape of the memory agrees on what a channel is.
         self._packed = {storage(n) for n in nodes if n.op is reshape and n.shape[:1] != n.inputs[0].shape[:1]}
 

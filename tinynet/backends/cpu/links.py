@@ -47,6 +47,10 @@ class Link(NamedTuple):
         return self.terms @ [[0, tap_stride, 0], [1, 0, 0]]
 
 
+def main_link(links: list[Link]) -> Link:
+    return max(links, key=lambda link: len(link.cells) * len(link.terms))
+
+
 class Sweep(NamedTuple):
     """One axis of a gather or a scatter."""
 

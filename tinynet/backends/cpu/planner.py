@@ -1,9 +1,13 @@
 """A program's kernels, and what is known of each before the batch size is."""
 
+import functools
+
 import numpy as np
 
-from tinynet.backends.cpu import linear, weight_gradient
+from tinynet.backends.cpu import channel_lanes, linear, weight_gradient
+from tinynet.backends.cpu.arrangement import Option, Way, arrange
 from tinynet.backends.cpu.connection import Connection
+from tinynet.backends.cpu.epilogue import epilogue_of
 from tinynet.backends.cpu.expressions import compile_loop
 from tinynet.backends.cpu.isa import Isa
 from tinynet.backends.cpu.loops import loop_cycles
@@ -17,6 +21,7 @@ from tinynet.graph.fusion import Kernel, Loop, reads, storage, writes
 from tinynet.graph.geometry import table_array
 from tinynet.graph.pooling import window_place
 from tinynet.graph.program import Program
+from tinynet.graph.rewrite import consumers
 from tinynet.graph.schedule import schedule
 from tinynet.graph.tensor import Tensor
 from tinynet.graph.variable import Variable
@@ -70,13 +75,33 @@ class Planner:
     def has_static_weights(self, node: Tensor) -> bool:
         return self._changing.isdisjoint(map(storage, node.inputs[1:]))
 
+    @functools.cached_property
+    def _single_sample_ways(self) -> dict[Tensor, Way]:
+        users, roots = consumers(self.program.nodes), set(self.program.roots)
+        linears = {k: c for k, c in self.connections.items() if k.op in LINEAR and c.table is None}
+        packable = {k for k, c in linears.items() if channel_lanes.can_stay_packed(c, epilogue_of(k).form)}
+        options = []
+        for node, c in linears.items():
+            x, pixels = node.inputs[0], linear.cycles(c, self.isa, 1)
+            channels = channel_lanes.costs(c, epilogue_of(node).form, self.isa, self.has_static_weights(node))
+            follows = {x, node} <= packable and len(users[x]) == 1 and x not in roots
+            options.append(Option(node, pixels, channels, follows))
+        return arrange(options)
+
+    def way(self, node: Tensor, lanes: int) -> Way:
+        """Of a gather or scatter."""
+        c = self.connections[node]
+        return (
+            self._single_sample_ways[node] if lanes == 1 and c.table is None else Way(linear.cycles(c, self.isa, lanes))
+        )
+
     def cycles(self, kernel: Kernel, lanes: int) -> float:
         """About how long one thread computes a kernel for one block, with everything in cache."""
         vector = self.isa.lanes
         if isinstance(kernel, Loop):
             return loop_cycles(kernel, self.codes[kernel], lanes, vector)
         if kernel.op in LINEAR:
-            return linear.choose(self.connections[kernel], self.isa, lanes, self.has_static_weights(kernel)).cycles
+            return self.way(kernel, lanes).cycles
         if kernel.op is convolution.weight_gradient:
             return weight_gradient.choose(self.connections[kernel], self.isa, lanes).cycles
         words = max(x.size for x in (kernel, *kernel.inputs)) * (lanes if is_batched(kernel) else 1)
