@@ -15,20 +15,19 @@ from tinynet.graph.fusion import reads, writes
 _MOST_VECTORS = 8  # in a cell of a block
 _LARGEST_BLOCK = 2**25  # words in one tensor of a block of several samples
 
-# By the floats in a vector: the words in the second-level cache of such cores, and the cycles a word from beyond it.
-# Intel's widest are mostly server cores, whose third level is slow.
-_CACHES = {4: (2**16, 0.3), 8: (2**17, 0.2), 16: (2**18, 0.15 if lib.tn_is_amd() else 0.7)}
+# By the floats in a vector: the words in the second-level cache of such cores, the cycles a word from beyond it, and
+# those of a barrier with the misses after it. Intel's widest are mostly server cores, whose third level is slow.
+_CORES = {
+    4: (2**16, 0.3, 2200),
+    8: (2**17, 0.2, 2200),
+    16: (2**18, 0.3, 300) if lib.tn_is_amd() else (2**18, 0.7, 2200),
+}
 _THIRD_LEVEL = 6  # doublings of half the second level that a core's share of the third holds
 
 
 class Division(NamedTuple):
     cycles: float  # for the whole batch
     shape: Shape
-
-
-def _barrier(threads: int) -> float:
-    """With the misses that follow it. Servers and virtual machines take this long; a desktop is quicker."""
-    return 0 if threads == 1 else 2200 + 150 * threads
 
 
 class Divider:
@@ -47,8 +46,11 @@ class Divider:
             self.read_words[math.prod(x.shape[1:])] += x.size
         self.meetings = 4 + len(self.kernels) // 8 if self.sum_words else 1
         self.largest = max((x.size for x in planner.program.nodes if x.batched), default=1)
-        self.cache_words, self.far = _CACHES[planner.isa.lanes]
+        self.cache_words, self.far, self.barrier = _CORES[planner.isa.lanes]
         self._computing: dict[int, float] = {}
+
+    def _barrier(self, threads: int) -> float:
+        return 0 if threads == 1 else self.barrier + 150 * threads
 
     def _moving(self, words: float, in_use: float) -> float:
         """To bring values near the core, among so many that are in use."""
@@ -71,7 +73,7 @@ class Divider:
                 stripes = in_stripes(cells * lanes, self.planner.isa.lanes, members)
                 edges = min(1 / members, 1.5 / math.sqrt(cells) + 512 / (cells * lanes))
                 cycles += words * lanes * (2 * edges * steps if stripes else 0.55)
-            cycles += len(self.kernels) * _barrier(members) * steps
+            cycles += len(self.kernels) * self._barrier(members) * steps
         return cycles
 
     def _cycles(self, samples: int, shape: Shape) -> float:
@@ -79,7 +81,7 @@ class Divider:
         threads = teams * members
         # Teams' sums are read by others, and then every team reads all the new weights.
         combining = (1 + self.far) * self.sum_words * (teams - 1) * (0.7 / threads + 0.5 / teams / math.sqrt(members))
-        rest = self.unbatched / threads + combining + self.meetings * _barrier(threads) + 16000 * (threads > 1)
+        rest = self.unbatched / threads + combining + self.meetings * self._barrier(threads) + 16000 * (threads > 1)
         return math.ceil(math.ceil(samples / lanes) / teams) * self._block(lanes, members) + rest
 
     def divide(self, samples: int, threads: int) -> Division:

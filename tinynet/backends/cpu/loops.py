@@ -13,12 +13,16 @@ from tinynet.graph.tensor import Tensor
 
 _SLOW = {"exp": 7, "log": 10, "log1p": 14, "tanh": 7, "sigmoid": 10, "sqrt": 5, "divide": 4, "over_root": 9, "adam": 9}
 _LONGEST_TILE = 2048  # vectors, for a lone instruction, which reads nothing twice
+_SHORT_RUN = 8  # vectors; such runs share a tile
 
 
 def loop_cycles(loop: Loop, code: Code, lanes: int, vector: int) -> float:
     """For one block."""
     each = sum(_SLOW.get(name, 1) for name, _, _ in code.instructions) + len(loop.outputs)
-    return 100 + each * math.prod(loop.shape) * (lanes if loop.batched else 1) / vector
+    vectors = math.prod(loop.shape) * (lanes if loop.batched else 1) / vector
+    per_channel = len(loop.shape) > 1 and any(x.size == loop.shape[0] > 1 for x in (*loop.loads, *loop.outputs))
+    tiles = min(loop.shape[0], vectors / _SHORT_RUN) if per_channel and loop.batched else 0
+    return 100 + each * vectors + 200 * tiles
 
 
 def combine(builder: Builder, total: Place, count: int, copies_per_team: int, *, check: bool, stage: int) -> None:
@@ -42,7 +46,7 @@ def _tiling(
 ) -> dict[str, int]:
     """Tiles as large as the first-level cache allows, since each costs a hundred cycles or so to set up."""
     run = -(-sizes[-1] // (vector * parts if by_region else vector))
-    short = not by_region and (run <= 8 or (run <= 32 and sizes[-1] % vector > 0))
+    short = not by_region and (run <= _SHORT_RUN or (run <= 32 and sizes[-1] % vector > 0))
     streams = code.temporaries + sum(bool(s[-1] or (short and s[-2])) for s in strides)
     room = lib.MAP_SPACE // (len(strides) + code.temporaries + 1) - 2
     single = not short and len(code.instructions) == 1 and not code.temporaries and not code.reductions
