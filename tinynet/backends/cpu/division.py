@@ -4,13 +4,12 @@ The model is rough, in cycles of one core. It only has to rank a few dozen candi
 """
 
 import math
-from collections import Counter
 from typing import NamedTuple
 
 from tinynet._cpu import lib
 from tinynet.backends.cpu.builder import Shape, in_stripes
 from tinynet.backends.cpu.planner import Planner, is_batched
-from tinynet.graph.fusion import reads, writes
+from tinynet.graph.fusion import Kernel, reads, writes
 
 _MOST_VECTORS = 8  # in a cell of a block
 _LARGEST_BLOCK = 2**25  # words in one tensor of a block of several samples
@@ -20,7 +19,7 @@ _LARGEST_BLOCK = 2**25  # words in one tensor of a block of several samples
 _CORES = {
     4: (2**16, 0.3, 2200),
     8: (2**17, 0.2, 2200),
-    16: (2**18, 0.3, 300) if lib.tn_is_amd() else (2**18, 0.7, 2200),
+    16: (2**18, 0.25, 300) if lib.tn_is_amd() else (2**18, 0.7, 2200),
 }
 _THIRD_LEVEL = 6  # doublings of half the second level that a core's share of the third holds
 
@@ -40,14 +39,11 @@ class Divider:
         self.sample_words = [sum(x.size for x in tensors if x.batched) for tensors in touched]
         self.common_words = sum(x.size for tensors in touched for x in tensors if not x.batched)
         self.sum_words = sum(y.size for k in self.kernels for y in writes(k) if not y.batched)
-        # For each plane size, the words of a sample that kernels read.
-        self.read_words: Counter[int] = Counter()
-        for x in (x for k in self.kernels for x in reads(k) if x.batched):
-            self.read_words[math.prod(x.shape[1:])] += x.size
         self.meetings = 4 + len(self.kernels) // 8 if self.sum_words else 1
         self.largest = max((x.size for x in planner.program.nodes if x.batched), default=1)
         self.cache_words, self.far, self.barrier = _CORES[planner.isa.lanes]
         self._computing: dict[int, float] = {}
+        self._blocks: dict[tuple[int, int], float] = {}
 
     def _barrier(self, threads: int) -> float:
         return 0 if threads == 1 else self.barrier + 150 * threads
@@ -67,13 +63,19 @@ class Divider:
         cycles += (
             self._moving(self.common_words + 3 * self.sum_words, self.common_words / members) / 2 / math.sqrt(members)
         )
-        if members > 1:  # between stripes cross their edge rows and what prefetchers reach; without, nearly everything
-            steps = 2 if lanes == 1 else 1  # a single sample is staged as well
-            for cells, words in self.read_words.items():
-                stripes = in_stripes(cells * lanes, self.planner.isa.lanes, members)
-                edges = min(1 / members, 1.5 / math.sqrt(cells) + 512 / (cells * lanes))
-                cycles += words * lanes * (2 * edges * steps if stripes else 0.55)
-            cycles += len(self.kernels) * self._barrier(members) * steps
+        return cycles + sum(self._sharing(kernel, lanes, members) for kernel in self.kernels if members > 1)
+
+    def _sharing(self, kernel: Kernel, lanes: int, members: int) -> float:
+        """Between stripes cross their edge rows and what prefetchers reach; without stripes, nearly everything."""
+        vector = self.planner.isa.lanes
+        packed = lanes == 1 and self.planner.packs_channels(kernel)
+        steps = 2 if lanes == 1 and not packed else 1  # pixels are staged as well
+        cycles = self._barrier(members) * steps
+        for x in (x for x in reads(kernel) if x.batched):
+            cells = math.prod(x.shape[1:])
+            plane = cells * (vector if packed else lanes)
+            edges = min(1 / members, 1.5 / math.sqrt(cells) + 512 / plane)
+            cycles += x.size * lanes * (2 * edges * steps if in_stripes(plane, vector, members) else 0.55)
         return cycles
 
     def _cycles(self, samples: int, shape: Shape) -> float:
@@ -82,7 +84,9 @@ class Divider:
         # Teams' sums are read by others, and then every team reads all the new weights.
         combining = (1 + self.far) * self.sum_words * (teams - 1) * (0.7 / threads + 0.5 / teams / math.sqrt(members))
         rest = self.unbatched / threads + combining + self.meetings * self._barrier(threads) + 16000 * (threads > 1)
-        return math.ceil(math.ceil(samples / lanes) / teams) * self._block(lanes, members) + rest
+        if (lanes, members) not in self._blocks:
+            self._blocks[lanes, members] = self._block(lanes, members)
+        return math.ceil(math.ceil(samples / lanes) / teams) * self._blocks[lanes, members] + rest
 
     def divide(self, samples: int, threads: int) -> Division:
         vector = self.planner.isa.lanes

@@ -75,7 +75,8 @@ def _match(pattern: Pattern, node: Tensor, private: set[Tensor], bound: Bindings
         return _match(pattern[2], node, private, bound | {pattern[1]: node}, top=True)
     if node.op.name != pattern[0] or not (top or node in private):
         return None
-    for inputs in (_ordered(node), _ordered(node)[::-1]) if node.op in (add, multiply) else (node.inputs,):
+    ordered = _ordered(node)
+    for inputs in (ordered, ordered[::-1]) if node.op in (add, multiply) else (ordered,):
         found: Bindings | None = bound
         for part, x in zip(pattern[1:], inputs, strict=True):
             if found is not None:

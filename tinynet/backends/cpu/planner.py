@@ -95,6 +95,10 @@ class Planner:
             self._single_sample_ways[node] if lanes == 1 and c.table is None else Way(linear.cycles(c, self.isa, lanes))
         )
 
+    def packs_channels(self, kernel: Kernel) -> bool:
+        """In blocks of one sample."""
+        return isinstance(kernel, Tensor) and kernel.op in LINEAR and self.way(kernel, 1).across_channels
+
     def cycles(self, kernel: Kernel, lanes: int) -> float:
         """About how long one thread computes a kernel for one block, with everything in cache."""
         vector = self.isa.lanes
