@@ -9,7 +9,7 @@ import pytest
 import tinynet as tn
 from tests.cases import CASES
 from tests.parity import Case, Trial, check_backend
-from tinynet.backends.cpu import builder, channel_lanes, connection, division, jobs, planner, weight_gradient
+from tinynet.backends.cpu import builder, channel_lanes, connection, dense, division, jobs, planner, weight_gradient
 
 # Vectors in a block's cell (0 for blocks of one sample), teams, members, and whether channels go across the lanes.
 WAYS = [(0, 1, 1, False), (0, 2, 1, True), (0, 1, 3, False), (0, 1, 2, True), (1, 2, 2, False), (2, 1, 3, True)]
@@ -98,6 +98,22 @@ def test_upsampling_folds_into_the_convolution_after_it(cpu_backend, monkeypatch
     net.to(cpu_backend).predict(x)
     np.testing.assert_array_equal(small.to(cpu_backend).predict(x), expected)
     assert [[axis.stride for axis in geometry.axes] for geometry, *_ in seen] == [[2, 2]] * 2
+
+
+@pytest.mark.parametrize("way", WAYS[:4], ids=str)
+@pytest.mark.parametrize("inputs", [16, 17, 32, 47, 271])
+def test_dense_layers_train_on_single_samples_with_weights_as_they_lie(inputs, way, cpu_backend, monkeypatch):
+    def trained(backend):
+        layers = [tn.Dense(inputs + 2, activation="relu6"), tn.Dense(19, activation="relu"), tn.Dense(3, bias=False)]
+        net = tn.Sequential(layers, (inputs,), backend=backend, seed=0)
+        net.fit(x, x[:, :3], loss="mse", optimizer=tn.SGD(1e-3), batch_size=3, progress=False)
+        return net.predict(x)
+
+    x = 5 * np.random.default_rng(0).normal(size=(8, inputs))
+    force(way, cpu_backend, monkeypatch)
+    seen = calls(monkeypatch, dense, "add_product")
+    np.testing.assert_allclose(trained(cpu_backend), trained("numpy"), rtol=1e-4, atol=1e-4)
+    assert {c.in_stride == 1 for _, c, *_ in seen} == {False, True}
 
 
 def test_a_wide_dense_layer_has_one_gradient_over_all_blocks(cpu_backend, monkeypatch):

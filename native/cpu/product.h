@@ -106,6 +106,9 @@ INLINE void dot_tile(int m, int n, const Span *s, const Line *rows, const Line *
 #undef SUM
     /* All loads come before the stores, since a repeated line names one cell twice. */
     if (s->start == START_RESULT) EACH_RESULT(m, n, results[i * n + j] += *result)
+    for (int i = 0; i < m * n && s->start == START_ROW_BIAS; i++) results[i] += s->bias[rows[i / n].bias];
+    for (int i = 0; i < m * n && s->clamps; i++)
+        results[i] = at_most(splat(s->call->high), at_least(splat(s->call->low), splat(results[i])))[0];
     EACH_RESULT(m, n, *result = results[i * n + j])
 }
 

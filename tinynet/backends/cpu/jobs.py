@@ -12,6 +12,8 @@ from tinynet.graph.tensor import Array
 
 L1_WORDS = 5 * 1024  # of the first-level cache that one pass may fill with inputs
 
+_TILES_A_PART = 4  # with fewer, rounding would leave threads idle
+
 Tile = tuple[int, int]
 
 
@@ -53,8 +55,16 @@ class Jobs:
         self._lists: list[Array] = []
         self._length = 0
 
-    def tile(self, rows: int, columns: int, terms: int) -> tuple[float, Tile]:
-        return best_tile(self.builder.isa, rows, columns, terms, self.form, self.unit)
+    def tile(self, rows: int, columns: int, terms: int, *, shared: bool = True) -> tuple[float, Tile]:
+        """The job's cycles, and a tile that leaves some for each thread that will share it."""
+        isa = self.builder.isa
+        cycles, (m, n) = best_tile(isa, rows, columns, terms, self.form, self.unit)
+        parts = self.builder.parts(cycles) if shared else 1
+        if self.split == lib.SPLIT_ROWS and rows < _TILES_A_PART * parts * m:
+            rows = -(-rows // parts)
+        elif self.split == lib.SPLIT_COLUMNS and columns < _TILES_A_PART * parts * n:
+            columns = -(-columns // parts)
+        return cycles, best_tile(isa, rows, columns, terms, self.form, self.unit)[1]
 
     def _store(self, items: Array, multiple: int = 1, unit: int = 1) -> int:
         position = self._length
@@ -76,7 +86,7 @@ class Jobs:
         band: tuple[float, float] = (0, 1),
     ) -> None:
         """`terms` are those of `depth` channels. With `run`, they go so many at a time, adding to the result."""
-        cycles, best = self.tile(len(rows), len(columns), len(terms))
+        cycles, best = self.tile(len(rows), len(columns), len(terms), shared=band == (0, 1))
         m, n = tile or best
         self.cycles += cycles
         lines = self._store(rows, m, self.unit), self._store(columns, n)

@@ -5,7 +5,7 @@ images are small. The micro-kernel is the same, and only its lists differ.
 """
 
 from tinynet._cpu import lib
-from tinynet.backends.cpu import channel_lanes
+from tinynet.backends.cpu import channel_lanes, dense
 from tinynet.backends.cpu.arrangement import Way
 from tinynet.backends.cpu.builder import SETUP, Builder, Place, spread
 from tinynet.backends.cpu.connection import Connection
@@ -94,6 +94,8 @@ def add_linear(layout: Layout, node: Tensor, c: Connection, way: Way, static: bo
     x, y, weights = layout.planes(node.inputs[0]), layout.planes(node), [layout.place(w) for w in node.inputs[1:]]
     if builder.lanes > 1:
         _weights_times_vectors(builder, c, c.sample_links(builder.lanes, vector), weights, x, y, epilogue)
+    elif dense.applies(c, epilogue.form, vector, static):
+        dense.add_product(builder, c, weights, x.place, y.place, epilogue)
     elif not way.across_channels:
         staging = _staging(c, vector)
         x, scratch = staging.inputs.staged(builder, x), staging.outputs.scratch(builder, y)

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from tinynet.backends.cpu import channel_lanes, linear, weight_gradient
+from tinynet.backends.cpu import channel_lanes, dense, linear, weight_gradient
 from tinynet.backends.cpu.arrangement import Option, Way, arrange
 from tinynet.backends.cpu.connection import Connection
 from tinynet.backends.cpu.epilogue import epilogue_of
@@ -91,6 +91,8 @@ class Planner:
     def way(self, node: Tensor, lanes: int) -> Way:
         """Of a gather or scatter."""
         c = self.connections[node]
+        if lanes == 1 and dense.applies(c, epilogue_of(node).form, self.isa.lanes, self.has_static_weights(node)):
+            return Way(dense.cycles(c, self.isa), True)
         return (
             self._single_sample_ways[node] if lanes == 1 and c.table is None else Way(linear.cycles(c, self.isa, lanes))
         )
