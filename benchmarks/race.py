@@ -15,6 +15,7 @@ AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1",  # what an AVX-512 run left there can crash this one
 }
 
 
