@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import tinynet as tn
 from tests.cases import CASES, random_geometry
 from tests.parity import check_backend
-from tests.test_cpu_plans import WAYS, force
+from tests.test_cpu_plans import WAYS, check_chain, force
 from tinynet.backends.cpu.builder import WORD, Builder
 from tinynet.graph import variable
 
@@ -54,6 +54,11 @@ def test_the_case_table(case, cpu_backend, monkeypatch):
 def test_random_geometries(seed, cpu_backend, monkeypatch):
     divide(seed, cpu_backend, monkeypatch)
     check_backend(random_geometry(seed), cpu_backend)
+
+
+@pytest.mark.parametrize("seed", range(3000, 3020))
+def test_random_chains(seed, cpu_backend, monkeypatch):
+    check_chain(seed, cpu_backend, monkeypatch)
 
 
 @pytest.mark.parametrize("seed", range(2000, 2070))

@@ -62,8 +62,8 @@ def calls(monkeypatch, module, name):
     return seen
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_chains_of_layers_match_whichever_of_them_put_channels_across_the_lanes(seed, cpu_backend, monkeypatch):
+def check_chain(seed, cpu_backend, monkeypatch):
+    """Five random layers on blocks of one sample, a random few of them with channels across the lanes."""
     rng = random.Random(seed)
     channels = first = rng.randint(1, 40)
     layers = []
@@ -81,6 +81,11 @@ def test_chains_of_layers_match_whichever_of_them_put_channels_across_the_lanes(
     force(WAYS[seed % 4], cpu_backend, monkeypatch)
     monkeypatch.setattr(connection.Choice, "between", lambda *_: connection.Choice(1, rng.random() < 0.75))
     np.testing.assert_allclose(net.to(cpu_backend).predict(x), expected, atol=1e-5 * abs(expected).max())
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_chains_of_layers_match_however_each_fills_its_lanes(seed, cpu_backend, monkeypatch):
+    check_chain(seed, cpu_backend, monkeypatch)
 
 
 def test_a_separable_convolution_of_one_image_stays_packed_by_channel(cpu_backend, monkeypatch):

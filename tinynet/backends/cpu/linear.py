@@ -1,7 +1,7 @@
 """Gather and scatter as products, in whichever of three ways fills the vector lanes best.
 
-Lanes hold *samples* whenever a block has several. For blocks of one they hold *pixels*, or output *channels* where
-images are small. The micro-kernel is the same, and only its lists differ.
+Lanes hold *samples* whenever a block has several. For blocks of one they hold *pixels*, or output *channels*
+(channel_lanes.py and dense.py). The micro-kernel is the same, and only its lists differ.
 """
 
 from tinynet._cpu import lib
