@@ -220,6 +220,11 @@ def as_tensor(value: object) -> Tensor:
     return Tensor(constant, (), {"value": array.astype(np.float64, copy=False)}, array.shape, False, "float32")
 
 
+def is_filled(tensor: Tensor, value: float) -> bool:
+    """Whether a tensor is a constant with that value everywhere."""
+    return tensor.op is constant and bool((tensor.attrs["value"] == value).all())
+
+
 def scalar(tensor: Tensor) -> float | None:
     """The number that a tensor is, if it is one constant."""
     if tensor.op is constant and tensor.attrs["value"].size == 1:

@@ -22,6 +22,7 @@ class Way(NamedTuple):
     cycles: float
     across_channels: bool = False
     stays_packed: bool = False
+    weights_as_they_lie: bool = False
 
 
 def arrange(options: Iterable[Option]) -> dict[Tensor, Way]:

@@ -4,15 +4,13 @@ Each weight is used once, so packing them for a step would cost more than the pr
 better packed, unless the outputs are too few to keep the multipliers busy.
 """
 
-import numpy as np
-
 from tinynet._cpu import lib
 from tinynet.backends.cpu.builder import Builder, Place
 from tinynet.backends.cpu.connection import Connection
 from tinynet.backends.cpu.epilogue import Epilogue, per_output
 from tinynet.backends.cpu.isa import Isa
 from tinynet.backends.cpu.jobs import Jobs, best_tile
-from tinynet.backends.cpu.links import steps
+from tinynet.backends.cpu.links import covering, steps
 from tinynet.backends.cpu.moves import clear, copy
 
 
@@ -43,7 +41,7 @@ def _with_tail_apart(builder: Builder, x: Place, count: int) -> Place:
 def add_product(builder: Builder, c: Connection, weights: list[Place], x: Place, y: Place, epilogue: Epilogue) -> None:
     vector, (weight, *bias), one = builder.isa.lanes, weights, steps(1, 0, 0, 0)
     length = c.inputs if c.in_stride == 1 else c.outputs
-    starts = np.minimum(np.arange(0, length, vector), length - vector)
+    starts = covering(length, vector)
     if c.in_stride == 1:
         a, b = weight, _with_tail_apart(builder, x, length) if length % vector else x
         jobs, start = Jobs(builder, lib.FORM_DOT, lib.SPLIT_ROWS), lib.START_ROW_BIAS

@@ -94,7 +94,7 @@ def add_linear(layout: Layout, node: Tensor, c: Connection, way: Way, static: bo
     x, y, weights = layout.planes(node.inputs[0]), layout.planes(node), [layout.place(w) for w in node.inputs[1:]]
     if builder.lanes > 1:
         _weights_times_vectors(builder, c, c.sample_links(builder.lanes, vector), weights, x, y, epilogue)
-    elif dense.applies(c, epilogue.form, vector, static):
+    elif way.weights_as_they_lie:
         dense.add_product(builder, c, weights, x.place, y.place, epilogue)
     elif not way.across_channels:
         staging = _staging(c, vector)

@@ -121,6 +121,11 @@ def steps(counts: int | Sequence[int] | Array, *strides: int) -> Array:
     return (np.arange(counts) if isinstance(counts, int) else np.asarray(counts))[:, None] * strides
 
 
+def covering(length: int, vector: int) -> Array:
+    """Where the vectors start that cover a run of at least one, the last reaching back from its end."""
+    return np.minimum(np.arange(0, length, vector), length - vector)
+
+
 Locator = Callable[[int], int]  # from a shift along one axis to an offset
 
 

@@ -17,7 +17,7 @@ from tinynet.graph.pointwise import add, broadcast_like, maximum, minimum, multi
 from tinynet.graph.program import Program
 from tinynet.graph.reductions import sum_
 from tinynet.graph.rewrite import Expansions, consumers
-from tinynet.graph.tensor import Spec, Tensor, constant, input_, scalar
+from tinynet.graph.tensor import Spec, Tensor, input_, is_filled, scalar
 
 
 def _checkable(x: Tensor) -> Tensor:
@@ -51,10 +51,6 @@ def _reshaped_linear(node: Tensor) -> Tensor:
     return reshape(flat, shape=node.shape)
 
 
-def _is_filled(vector: Tensor, value: float) -> bool:
-    return vector.op is constant and bool((vector.attrs["value"] == value).all())
-
-
 def _absorbed(linear: Tensor, node: Tensor, operand: Tensor) -> Tensor | None:
     """`linear` with `node(linear, operand)` in its epilogue, if that can be."""
     epilogue = epilogue_of(linear)
@@ -65,12 +61,12 @@ def _absorbed(linear: Tensor, node: Tensor, operand: Tensor) -> Tensor | None:
     if epilogue.form == lib.FORM_SCALED or epilogue != Epilogue(epilogue.form) or operand.batched:
         return None
     words, weight, bias, scale = linear.inputs
-    if (operand.size > 1 and operand.shape != vector) or not _is_filled(bias, 0):
+    if (operand.size > 1 and operand.shape != vector) or not is_filled(bias, 0):
         return None
     values = reshape(broadcast_like(operand, Spec(vector, False)), shape=(-1,))
     if node.op is add:
         return linear.with_inputs([words, weight, values, scale])
-    return linear.with_inputs([words, weight, bias, values]) if node.op is multiply and _is_filled(scale, 1) else None
+    return linear.with_inputs([words, weight, bias, values]) if node.op is multiply and is_filled(scale, 1) else None
 
 
 def _fuse_epilogues(program: Program, words: Words) -> Program:

@@ -78,24 +78,26 @@ class Planner:
     @functools.cached_property
     def _single_sample_ways(self) -> dict[Tensor, Way]:
         users, roots = consumers(self.program.nodes), set(self.program.roots)
-        linears = {k: c for k, c in self.connections.items() if k.op in LINEAR and c.table is None}
+        linears = {k: c for k, c in self.connections.items() if k.op in LINEAR}
         packable = {k for k, c in linears.items() if channel_lanes.can_stay_packed(c, epilogue_of(k).form)}
-        options = []
+        settled, options = {}, []
         for node, c in linears.items():
-            x, pixels = node.inputs[0], linear.cycles(c, self.isa, 1)
-            channels = channel_lanes.costs(c, epilogue_of(node).form, self.isa, self.has_static_weights(node))
-            follows = {x, node} <= packable and len(users[x]) == 1 and x not in roots
-            options.append(Option(node, pixels, channels, follows))
-        return arrange(options)
+            x, form, static = node.inputs[0], epilogue_of(node).form, self.has_static_weights(node)
+            if c.table is not None:
+                settled[node] = Way(linear.cycles(c, self.isa, 1))
+            elif dense.applies(c, form, self.isa.lanes, static):
+                settled[node] = Way(dense.cycles(c, self.isa), across_channels=True, weights_as_they_lie=True)
+            else:
+                follows = {x, node} <= packable and len(users[x]) == 1 and x not in roots
+                channels = channel_lanes.costs(c, form, self.isa, static)
+                options.append(Option(node, linear.cycles(c, self.isa, 1), channels, follows))
+        return settled | arrange(options)
 
     def way(self, node: Tensor, lanes: int) -> Way:
         """Of a gather or scatter."""
-        c = self.connections[node]
-        if lanes == 1 and dense.applies(c, epilogue_of(node).form, self.isa.lanes, self.has_static_weights(node)):
-            return Way(dense.cycles(c, self.isa), True)
-        return (
-            self._single_sample_ways[node] if lanes == 1 and c.table is None else Way(linear.cycles(c, self.isa, lanes))
-        )
+        if lanes == 1:
+            return self._single_sample_ways[node]
+        return Way(linear.cycles(self.connections[node], self.isa, lanes))
 
     def packs_channels(self, kernel: Kernel) -> bool:
         """In blocks of one sample."""

@@ -18,7 +18,7 @@ from tinynet.graph.integer import quantize
 from tinynet.graph.movement import embed, reshape, transpose
 from tinynet.graph.pointwise import POINTWISE
 from tinynet.graph.rewrite import rewrite
-from tinynet.graph.tensor import Op, Spec, Tensor, constant, primitive
+from tinynet.graph.tensor import Op, Spec, Tensor, constant, is_filled, primitive
 from tinynet.graph.variable import Variable
 
 _LARGEST_SCALE = 8  # sums of int8 weights must fit 16 bits
@@ -41,16 +41,15 @@ def pooling_weight(node: Tensor) -> float | None:
     geometry, (_, weight, *bias) = node.attrs["geometry"], node.inputs
     if bias or weight.op is not constant or not geometry.groups == geometry.wide_channels == geometry.narrow_channels:
         return None
-    values = weight.attrs["value"]
-    return float(values.flat[0]) if (values == values.flat[0]).all() and not geometry.table else None
+    first = float(weight.attrs["value"].flat[0])
+    return first if is_filled(weight, first) and not geometry.table else None
 
 
 class _Fold(NamedTuple):
-    """A linear op of geometry `old` whose one side is enlarged by `scales`, as a deconvolution of geometry `new`."""
+    """A linear op of geometry `old` whose one side is enlarged, as a deconvolution `new` with the scales as strides."""
 
     old: Geometry
     new: Geometry
-    scales: list[int]
     gain: float
     turned: bool  # the wide side is enlarged, so kernels flip and the channels change places
 
@@ -59,10 +58,10 @@ class _Fold(NamedTuple):
         by_group = reshape(weight, shape=(old.groups, -1, old.weight_shape[1], math.prod(old.weight_shape[2:])))
         taps_first = transpose(by_group, axes=(3, 0, 2, 1) if self.turned else (3, 0, 1, 2))  # for long runs
         w = reshape(taps_first, shape=(*old.weight_shape[2:], -1))
-        for a, (axis, scale) in enumerate(zip(old.axes, self.scales, strict=True)):
+        for a, axis in enumerate(old.axes):
             shape = (*w.shape[:a], new.axes[a].kernel, *w.shape[a + 1 :])
             shifted = []
-            for shift in range(scale):
+            for shift in range(new.axes[a].stride):
                 taps = range(shift, shift + axis.kernel * axis.dilation, axis.dilation)[:: -1 if self.turned else 1]
                 ranges = tuple(taps if b == a else range(size) for b, size in enumerate(shape))
                 shifted.append(embed(w, ranges=ranges, shape=shape))
@@ -93,9 +92,9 @@ def _fold(linear: Tensor, box: Tensor, box_op: Op[...], *, turned: bool) -> _Fol
             return None
         axes.append(Axis(size, window.narrow, reach + scale, scale, 1, offset))
     wide, narrow = (old.wide_channels, old.narrow_channels)[:: -1 if turned else 1]
-    new, scales = Geometry(tuple(axes), wide, narrow, old.groups), [axis.stride for axis in axes]
-    saves = math.prod(new.weight_shape) < math.prod(old.weight_shape) * math.prod(scales)
-    return _Fold(old, new, scales, gain, turned) if saves else None
+    new = Geometry(tuple(axes), wide, narrow, old.groups)
+    saves = math.prod(new.weight_shape) < math.prod(old.weight_shape) * math.prod(axis.stride for axis in axes)
+    return _Fold(old, new, gain, turned) if saves else None
 
 
 def _is_plain_linear(x: Tensor) -> bool:

@@ -6,12 +6,10 @@ image with its border. Every tap is then one offset, and a whole phase is one ru
 
 from typing import NamedTuple
 
-import numpy as np
-
 from tinynet._cpu import lib
 from tinynet.backends.cpu.builder import Builder, padded, spread
 from tinynet.backends.cpu.layout import Planes
-from tinynet.backends.cpu.links import Link, Locator, Sweep, link, outer, steps
+from tinynet.backends.cpu.links import Link, Locator, Sweep, covering, link, outer, steps
 from tinynet.backends.cpu.moves import copy_cycles
 
 
@@ -131,7 +129,7 @@ class Staging:
 
     def links(self) -> list[Link]:
         if self.by_row:
-            starts = np.minimum(np.arange(0, self.width, self.vector), self.width - self.vector)
+            starts = covering(self.width, self.vector)
             cells = outer(steps(self.height, self.inputs.columns.length, self.width), steps(starts, 1, 1))
         else:
             cells = steps(self.vectors, self.vector, self.vector)

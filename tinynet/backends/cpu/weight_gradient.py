@@ -173,10 +173,8 @@ def _across_channels(builder: Builder, c: Connection, wide: Planes, narrow: Plan
     links = _largest_first(exact_links(c.y, c.x, lanes, lanes * vector, steps(lanes, 1, vector)))
     channels = steps(c.inputs, wide.stride, c.taps * vector, 0)
     work = [_Work(outer(channels, link.term_lines(vector)), link.cells, link.band) for link in links]
-    place, divisible = (
-        builder.allocate(packing.words, batched=False),
-        len(work) == 1 or c.groups > 1 or operand.vectors > 4,
-    )
+    place = builder.allocate(packing.words, batched=False)
+    divisible = len(work) == 1 or c.groups > 1 or operand.vectors > 4
     total = _Sum(builder, c, place, packing.words, cycles, divisible=divisible)
     columns = steps(operand.vectors, operand.vector_words, packing.vector_words, 0)
     packed = operand.packed(builder, narrow.place, builder.stage)
@@ -199,10 +197,12 @@ def add_weight_gradient(layout: Layout, node: Tensor, c: Connection, checked: se
     builder, place = layout.builder, layout.place(node)
     wide, narrow = map(layout.planes, node.inputs)
     cycles, across_channels = choose(c, builder.isa, builder.lanes)
-    if across_channels and not c.is_matrix:
-        result = _across_channels(builder, c, wide, narrow, cycles)
+    if not across_channels:
+        result = _along_lanes(builder, c, wide, narrow, place, cycles)
+    elif c.is_matrix:
+        result = _of_matrix(builder, c, wide, narrow, place, cycles)
     else:
-        result = (_of_matrix if across_channels else _along_lanes)(builder, c, wide, narrow, place, cycles)
+        result = _across_channels(builder, c, wide, narrow, cycles)
     total, words, copies, packing = result
     combine(builder, total, words, copies, check=node in checked and not packing, stage=builder.stage + 1)
     if packing:
