@@ -12,17 +12,13 @@ from tests.support import require
 each_graph = pytest.mark.parametrize("graph", GRAPHS, ids=lambda graph: graph.name)
 
 
-@pytest.fixture(autouse=True)
-def denormals_restored():
-    """PyTorch's contender flushes them, for good, in the thread that builds it."""
-    yield
-    require("torch").set_flush_denormal(False)
-
-
 def built(framework, graph):
-    require(framework)
+    module = require(framework)
     builder = importlib.import_module(f"benchmarks.graphs.with_{framework}")
-    return builder.build(graph, Task(True, 4, 1, 1, "auto"), *graph.data(4))
+    run = builder.build(graph, Task(True, 4, 1, 1, "auto"), *graph.data(4))
+    if framework == "torch":
+        module.set_flush_denormal(False)  # building turns it on for this thread, and so for every later test
+    return run
 
 
 @each_graph
