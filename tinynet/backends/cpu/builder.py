@@ -24,7 +24,7 @@ _VECTORS_A_STRIPE = 6
 _UNSHARED_WORDS = 2**20
 _MOST_PRIVATE_COPIES = 4
 # Prefetchers follow strides far past a buffer's end, and would take the lines that another thread is writing.
-_SMALL_GAP, _LARGEST_GAP = 2**13, 2**20  # between buffers, and between teams
+_SMALL_GAP, _LARGEST_GAP = 2**13, 2**20  # after a buffer, and after the common memory or a team's
 _EPOCHS = 10**7  # more than any stage has
 
 
@@ -186,7 +186,7 @@ class Builder:
         common_offsets, common_size = _place(common, self.teams * self.members)
         own_offsets, own_size = _place(own, self.members)
         gap = min(2 * own_size, _LARGEST_GAP)
-        common_size += gap * (self.teams * self.members > 1)
+        common_size += min(2 * common_size, _LARGEST_GAP) * (self.teams * self.members > 1)
         for ref, buffer in self._refs:
             if buffer.array is not None:
                 ref["offset"] += buffer.array.__array_interface__["data"][0]
