@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tinynet.arrays import real_array
 from tinynet.graph.tensor import Array, Shape
 from tinynet.threads import get_threads
 
@@ -15,12 +16,8 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def as_array(value: Any, what: str) -> Array:
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{what} must be samples of one shape: {error}") from None
-    if array.dtype.kind not in "fiub":
-        raise TypeError(f"{what} must be an array of real numbers, not {type(value).__name__} of {array.dtype}")
+    """`real_array`, with a first axis that counts samples."""
+    array = real_array(value, what)
     if not array.ndim:
         raise ValueError(f"{what} must have a first axis that counts samples, but is one number")
     return array

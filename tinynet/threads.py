@@ -27,10 +27,12 @@ def get_threads() -> int:
 @functools.cache
 def _default_threads() -> int:
     for name in ("TINYNET_NUM_THREADS", "OMP_NUM_THREADS"):
-        if text := os.environ.get(name, "").split(",")[0].strip():  # OpenMP allows a count for each level
-            if not text.isdecimal() or not int(text):
-                raise ValueError(f"{name} must be a whole number above 0, not {text!r}")
+        text = os.environ.get(name, "").split(",")[0].strip()  # OpenMP allows a count for each level
+        if text.isdecimal() and int(text):
             return min(int(text), MAX_THREADS)
+        # OpenMP's variable is often set for other programs, and OpenMP itself ignores a value that is not a count.
+        if text and name == "TINYNET_NUM_THREADS":
+            raise ValueError(f"{name} must be a whole number above 0, not {text!r}")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, MAX_THREADS, *cpu_quotas("/"))
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tinynet.arrays import real_array
 from tinynet.datasets.common import BLOCK, Images
 
 
@@ -19,7 +20,7 @@ def corrupt(
     if not (0 <= noise < math.inf and math.isfinite(value)):
         raise ValueError(f"noise must be finite and not negative, and value finite, but they are {noise} and {value}")
     rng = np.random.default_rng(seed)
-    result = np.array(x, np.float32, order="C")
+    result = np.array(real_array(x, "x"), np.float32, order="C")
     for start in range(0, result.size, BLOCK):
         block = result.reshape(-1)[start : start + BLOCK]
         if noise:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tinynet import checks
+from tinynet.arrays import real_array
 from tinynet.pictures.pixels import Limits, Pixels, picture, shade, sheet, value_range
 
 if TYPE_CHECKING:
@@ -39,10 +40,8 @@ def image_grid(images: ArrayLike, *, columns: int | None = None, zoom: int = 1, 
 
 def _pixels(images: ArrayLike, limits: Limits | None, batch: bool) -> Pixels:
     """Check and scale channels-first images, giving (N, H, W, C) bytes."""
-    given = np.asarray(images)
     name, axis = ("image_grid", "N, ") if batch else ("to_image", "")
-    if given.dtype.kind not in "biuf":
-        raise TypeError(f"{name} needs real numbers, but got {given.dtype}")
+    given = real_array(images, f"the array for {name}")
     array = given if batch else given[None]
     if array.ndim == 3:
         array = array[:, None]

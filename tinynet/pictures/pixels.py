@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinynet import checks
+from tinynet.arrays import real_array
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -27,9 +28,10 @@ def value_range(values: NDArray[Any], limits: Limits | None) -> Limits:
         raise ValueError("cannot draw NaN or infinity; replace such values first, for example with np.nan_to_num")
     if limits is None:
         return low, high
-    if np.shape(limits) != (2,) or not -math.inf < limits[0] < limits[1] < math.inf:
+    pair = real_array(limits, "limits")
+    if pair.shape != (2,) or not -math.inf < pair[0] < pair[1] < math.inf:
         raise ValueError(f"limits must be finite (low, high) with low < high, but are {limits!r}")
-    return float(limits[0]), float(limits[1])
+    return float(pair[0]), float(pair[1])
 
 
 def shade(values: NDArray[Any], low: float, high: float) -> Pixels:

@@ -9,8 +9,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
+from tinynet.arrays import real_array
 from tinynet.extras import require
 
 if TYPE_CHECKING:
@@ -38,9 +39,9 @@ def _literal(text: object) -> str:
 
 def loss_curves(history: Mapping[str, Sequence[float]]) -> Figure:
     """A panel for each quantity over the epochs, with `val_NAME` beside `NAME`."""
-    panels: dict[str, dict[str, Sequence[float]]] = {}
-    for key, values in history.items():
-        if len(values):
+    panels: dict[str, dict[str, NDArray[Any]]] = {}
+    for key, given in history.items():
+        if len(values := real_array(given, f"history[{key!r}]")):
             panels.setdefault(key.removeprefix("val_"), {})["validation" if key[:4] == "val_" else "training"] = values
     if not panels:
         raise ValueError("the history is empty; train for at least one epoch first")
@@ -52,7 +53,7 @@ def loss_curves(history: Mapping[str, Sequence[float]]) -> Figure:
         for part, values in curves.items():
             colour, marker = "C0" if part == "training" else "C1", "o" if len(values) <= 30 else ""
             axes.plot(range(1, len(values) + 1), values, color=colour, marker=marker, markersize=4, label=part)
-        every = np.concatenate([np.asarray(values, float) for values in curves.values()])
+        every = np.concatenate(list(curves.values()))
         if every.max() > 20 * every.min() > 0:
             axes.set_yscale("log")
         axes.set(xlabel="epoch", ylabel=_literal(name))
@@ -64,7 +65,7 @@ def loss_curves(history: Mapping[str, Sequence[float]]) -> Figure:
 
 def confusion_matrix(matrix: ArrayLike, labels: Sequence[object] | None = None) -> Figure:
     """Counts with a row for each true class and a column for each predicted one. Colour is the share of the row."""
-    counts = np.asarray(matrix)
+    counts = real_array(matrix, "the confusion matrix")
     classes = len(counts) if counts.ndim else 0
     if not classes or counts.shape != (classes, classes) or counts.dtype.kind not in "iuf":
         raise ValueError(f"a confusion matrix is a square array of counts, not {counts.dtype} {counts.shape}")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tinynet.arrays import real_array
 from tinynet.pictures.pixels import Limits, Pixels, shade, sheet, value_range
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def weight_image(
     `signed` draws negative weights blue, zero white and positive ones red, with grey borders and gaps.
     `rgb` makes one colour tile of three input channels, or else of three output channels.
     """
-    tiles, connected = np.asarray(tiles), np.asarray(connected, bool)
+    tiles, connected = real_array(tiles, "tiles"), real_array(connected, "connected").astype(bool)
     if tiles.ndim != 4 or connected.shape != tiles.shape[:2]:
         raise ValueError(
             "weight_image needs (inputs, outputs, height, width) tiles and (inputs, outputs) connections, "
