@@ -32,7 +32,7 @@ def real_array(value: Any, what: str) -> NDArray[Any]:
     try:
         array = np.asanyarray(value)
     except ValueError as error:
-        raise ValueError(f"{what} must have rows of one shape: {error}") from None
+        raise ValueError(f"{what} must be rows or samples of one shape: {error}") from None
     if array.dtype.kind not in REAL_KINDS + "O":
         raise TypeError(f"{what} must be an array of real numbers, not {type(value).__name__} of {array.dtype}")
     _refuse_masked(array, what)
@@ -98,16 +98,18 @@ def _refuse_masked(array: NDArray[Any], what: str) -> None:
 
 def _from_objects(array: NDArray[Any], what: str) -> NDArray[Any]:
     """Python objects, as in a row of a frame of mixed types, or in a column with an array in each cell."""
+    if array.shape == () and array.item() is None:
+        raise TypeError(f"{what} must be an array of real numbers, not None")
     kinds = set(map(type, array.flat))
     if array.ndim and any(map(_is_nested, kinds)):
         return real_array(array.tolist(), what)
     missing = {type(None), type(getattr(sys.modules.get("pandas"), "NA", None))}
     if wrong := {kind for kind in kinds - missing if not _is_number(kind)}:
         item = next(item for item in array.flat if type(item) in wrong)
-        found = f"holds the text {item[:40]!r}" if isinstance(item, str) else f"holds a {type(item).__name__}"
-        advice = "; encode categories as numbers, as pd.get_dummies and pd.factorize do" * isinstance(item, str)
-        found = found if array.ndim else f"is a {type(item).__name__}"
-        raise TypeError(f"{what} must be an array of real numbers, but {found}{advice}")
+        found = f"a {type(item).__name__}"
+        if isinstance(item, str):
+            found = f"the text {item[:40]!r}; encode categories as numbers, as pd.get_dummies and pd.factorize do"
+        raise TypeError(f"{what} must be an array of real numbers, but {'holds' if array.ndim else 'is'} {found}")
     if kinds & missing:
         array = np.array([math.nan if type(item) in missing else item for item in array.flat]).reshape(array.shape)
     whole = bool(kinds) and all(issubclass(kind, int | np.integer) for kind in kinds)

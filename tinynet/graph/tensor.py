@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinynet import checks
+from tinynet.arrays import real_array
 
 P = ParamSpec("P")
 Array: TypeAlias = NDArray[Any]
@@ -103,6 +104,7 @@ class Tensor:
 
     __slots__ = ("attrs", "batched", "dtype", "inputs", "op", "shape")
     __array_ufunc__ = None  # so that `array * tensor` comes here
+    __pandas_priority__ = 5000  # and `series * tensor`: pandas defers to a number above its own, which end at 4000
 
     def __init__(
         self, op: Op[...], inputs: tuple[Tensor, ...], attrs: dict[str, Any], shape: Shape, batched: bool, dtype: str
@@ -214,8 +216,8 @@ def as_tensor(value: object) -> Tensor:
         raise TypeError(f"expected a tensor or a number, not {value}; to compare two tensors, use tn.ops.equal, not ==")
     if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
         raise TypeError("an op takes tensors as separate arguments, not in a list: write tn.ops.concat(*parts)")
-    array = np.array(value)
-    if array.dtype.kind not in "fiub" or not array.size:
+    array = np.array(value if isinstance(value, float) else real_array(value, "an operand that is not a tensor"))
+    if not array.size:
         raise TypeError(f"expected a tensor, a number or an array of numbers, not {value!r}")
     return Tensor(constant, (), {"value": array.astype(np.float64, copy=False)}, array.shape, False, "float32")
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tinynet import checks
+from tinynet.arrays import real_array
 from tinynet.graph.tensor import Array, Shape, Spec, Tensor, primitive, tracing
 
 ALIGNMENT = 64  # a cache line, and the widest vector
@@ -63,7 +64,8 @@ class Variable(Tensor):
 
     def drawn(self, rng: np.random.Generator) -> Array:
         """A fresh initial value, which is not stored."""
-        return self.masked(np.broadcast_to(self.draw(rng) if self.draw else 0, self.shape))
+        initial = real_array(self.draw(rng) if self.draw else 0, f"the initial value of {self.name}")
+        return self.masked(np.broadcast_to(initial, self.shape))
 
     def masked(self, array: Array) -> Array:
         return array if self.mask is None else np.where(self.mask, array, 0)
@@ -96,9 +98,7 @@ class Variable(Tensor):
 
     @value.setter
     def value(self, value: ArrayLike) -> None:
-        array = np.asarray(value)
-        if array.dtype.kind not in "fiub":
-            raise TypeError(f"{self.name} takes real numbers, not {array.dtype}")
+        array = real_array(value, f"the new value of {self.name}")
         if array.shape != self.shape:
             raise ValueError(f"{self.name} has shape {self.shape}, but the new value has {array.shape}")
         with np.errstate(over="ignore"):

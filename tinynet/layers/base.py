@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tinynet import checks
+from tinynet.arrays import real_array
 from tinynet.graph.modes import pin
 from tinynet.graph.rewrite import rewrite
 from tinynet.graph.tensor import Shape, Tensor, composite, input_, tracing
@@ -88,7 +89,9 @@ def source_name(x: Tensor) -> str:
 
 
 def plain(value: Any) -> Any:
-    """A setting as Python's own immutable values, whatever NumPy types or lists it came in."""
+    """A setting as Python's own immutable values, whatever arrays, Series or lists it came in."""
+    if hasattr(value, "__array__") and type(value) is not np.ndarray and not isinstance(value, np.generic | Tensor):
+        value = real_array(value, "a layer's setting")
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value
@@ -144,7 +147,8 @@ class Layer:
     ) -> Variable:
         """A variable that training moves. Entries where `mask` is False are always zero."""
         if mask is not None:
-            mask, sizes = np.array(mask, bool), checks.shape(shape, f"the shape of {name}")
+            mask = real_array(mask, f"the mask of {name}").astype(bool)
+            sizes = checks.shape(shape, f"the shape of {name}")
             if np.broadcast_shapes(mask.shape, sizes) != sizes:
                 raise ValueError(f"a mask of {mask.shape} does not fit {name}, which has shape {sizes}")
         return self._add(name, shape, init, fans, learned=True, mask=mask)

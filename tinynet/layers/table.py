@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tinynet import checks
+from tinynet.arrays import real_array
 from tinynet.graph.geometry import table_array, table_rows
 from tinynet.graph.tensor import Array
 
@@ -23,8 +24,8 @@ class ConnectionTable:
     """Booleans, with a row for each input channel and a column for each output channel."""
 
     def __init__(self, rows: ArrayLike) -> None:
-        array = np.asarray(rows)
-        if array.ndim != 2 or array.dtype.kind not in "biuf" or not np.isin(array, (0, 1)).all():
+        array = real_array(rows, "a connection table")
+        if array.ndim != 2 or not np.isin(array, (0, 1)).all():
             raise ValueError("a connection table is a 2-D array of booleans: a row per input, a column per output")
         if not array.any():
             raise ValueError("a connection table must connect at least one pair of channels")
