@@ -7,6 +7,7 @@ from typing import TypeAlias
 PathLike: TypeAlias = str | os.PathLike[str]
 
 LFS_START, LFS_POINTER = b"version https", "a Git LFS pointer; fetch the real file with `git lfs pull`"
+_LONGEST_PATH = 4096  # PATH_MAX on Linux, and more than on macOS
 
 
 def file_size(path: PathLike) -> int:
@@ -15,3 +16,17 @@ def file_size(path: PathLike) -> int:
     if not stat.S_ISREG(status.st_mode):
         raise ValueError(f"{os.path.basename(path)} is a folder, a pipe or a device, not a file")
     return status.st_size
+
+
+def checked_path(path: object) -> str:
+    """A user's path as text, with ~ expanded. Errors quote paths, so a file's contents must not pass for one."""
+    if not isinstance(path, str | os.PathLike) or not isinstance(text := os.fspath(path), str):
+        raise TypeError(
+            f"expected the path of a file as text or a Path, not {type(path).__name__}; "
+            "if you have the file's contents, write them to a file first"
+        )
+    if len(text) > _LONGEST_PATH:
+        raise ValueError(
+            f"expected the path of a file, not a text of {len(text):,} characters that starts {text[:40]!r}"
+        )
+    return os.path.expanduser(text)

@@ -29,6 +29,8 @@ GradientRule: TypeAlias = "Callable[[Tensor, Tensor], Sequence[Tensor | None]]"
 OPS: dict[str, Op[...]] = {}
 
 tracing: ContextVar[list[Any] | None] = ContextVar("tracing", default=None)  # in a forward or a loss: layers it made
+# Set by `size_reads`, to make each call of an op or a layer while it observes a forward.
+observer: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
 
 
 class Spec(NamedTuple):
@@ -57,6 +59,8 @@ class Op(Generic[P]):
         OPS[self.name] = self
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+        if observe := observer.get():
+            return observe(self, *args, **kwargs)  # type: ignore[no-any-return]
         inputs = tuple([arg if isinstance(arg, Tensor) else as_tensor(arg) for arg in args])
         defaults = self.rule.__kwdefaults__
         attrs = defaults | kwargs if defaults else kwargs

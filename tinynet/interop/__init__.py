@@ -1,13 +1,12 @@
 """Models to and from ONNX and ncnn files. The modules of this package are imported only when they are used."""
 
 from collections.abc import Sequence
-from os.path import expanduser
 from typing import TYPE_CHECKING, TypeAlias
 
 from tinynet import checks
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
-from tinynet.paths import PathLike
+from tinynet.paths import PathLike, checked_path
 
 if TYPE_CHECKING:
     from tinynet.models import Graph
@@ -25,11 +24,11 @@ def load_onnx(
     """
     from tinynet.interop import onnx_in
 
-    return onnx_in.load(expanduser(path), get_backend(backend), input_shape, checks.flag(batch_axis, "batch_axis"))
+    return onnx_in.load(checked_path(path), get_backend(backend), input_shape, checks.flag(batch_axis, "batch_axis"))
 
 
 def load_ncnn(stem: PathLike, backend: str | Backend = "auto", *, input_shape: Shapes = None) -> "Graph":
     """The model in ncnn's `stem`.param and `stem`.bin, which can be trained further. See `load_onnx`."""
     from tinynet.interop import ncnn_in
 
-    return ncnn_in.load(expanduser(stem), get_backend(backend), input_shape)
+    return ncnn_in.load(checked_path(stem), get_backend(backend), input_shape)
