@@ -22,15 +22,21 @@ from tinynet.storage.describing import Description, noise_variables
 _INCIDENTAL = {"name", "array", "trainable", "seed", "built_for", "sample", "recorded_from", "any_size"}
 
 
-def save_model(
-    model: Runner, path: PathLike, *, arrays: Mapping[str, Array] | None = None, metadata: Any = None
-) -> None:
-    """Write a model atomically. A checkpoint adds named `arrays` and any JSON `metadata` (without NaN or infinity)."""
+def check_savable(model: Runner, path: PathLike) -> Description:
+    """The model's description, or the error that saving it would raise. Nothing is written."""
     description = Description(model)
     try:  # a file that would not load must not replace one that does
         Builder(description.document, description.arrays, NumpyBackend()).build()
     except ValueError as error:
         raise ValueError(f"cannot save {os.fspath(path)}: {error}") from None
+    return description
+
+
+def save_model(
+    model: Runner, path: PathLike, *, arrays: Mapping[str, Array] | None = None, metadata: Any = None
+) -> None:
+    """Write a model atomically. A checkpoint adds named `arrays` and any JSON `metadata` (without NaN or infinity)."""
+    description = check_savable(model, path)
     keys = {name: description.store(array, f"extra.{name}") for name, array in (arrays or {}).items()}
     extra = {"arrays": keys, "metadata": metadata}
     container.write(path, description.document | {"extra": extra}, description.arrays)
@@ -61,6 +67,16 @@ class ModelFile:
             extra = self._document["extra"]
             self.arrays: dict[str, Array] = {name: self._arrays.pop(key) for name, key in extra["arrays"].items()}
             self.metadata: Any = extra["metadata"]
+
+    @property
+    def trainable(self) -> list[bool]:
+        """Each layer's flag, in the order of `Description.layers`."""
+        return [entry["trainable"] for entry in self._document["layers"]]
+
+    @property
+    def values(self) -> list[Array]:
+        """Each variable's value, in the order of `Description.variables`."""
+        return [self._arrays[entry["array"]] for entry in self._document["variables"]]
 
     @contextmanager
     def blamed(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ import errno
 import os
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,20 @@ from tinynet.graph.tensor import Array
 from tinynet.graph.variable import Variable
 from tinynet.layers.network import layers_in, variables_in
 from tinynet.paths import PathLike
-from tinynet.storage import ModelFile, check_writable, save_model
+from tinynet.storage import ModelFile, check_savable, check_writable, save_model
 from tinynet.storage.describing import Description, noise_variables
+from tinynet.training import identity
 from tinynet.training.fit import Loop
+from tinynet.training.optimizers import scheduled_steps
+from tinynet.training.stopping import Watch
 
 _COMPARED_SAMPLES = 16
+_START_ANEW = "to train that model in a new way, open it with tn.load and call fit; for a new run, choose another path"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Write the run to `path` after `every` so many epochs, and after the last.
+    """Write the run to `path` after `every` so many epochs, and when it ends.
 
     With `resume`, a run that is already there carries on until it has `epochs` in all. Otherwise a file that this model
     did not write is an error, unless `overwrite` is set.
@@ -43,27 +47,6 @@ class Checkpoint:
             raise ValueError("a checkpoint is either resumed or overwritten; choose one")
 
 
-def _text(value: object) -> str:
-    """The same in every process: no addresses."""
-    if hasattr(value, "__dataclass_fields__") or type(value).__module__ in ("builtins", "numpy"):
-        return str(getattr(value, "__name__", value))
-    return type(value).__name__
-
-
-def _settings(loop: Loop) -> dict[str, Any]:
-    """What makes this run the one it is, apart from the model and the learning rate."""
-    optimizer, whole = loop.optimizer, loop.source.whole
-    options = [f"{f.name}={_text(getattr(optimizer, f.name))}" for f in fields(optimizer) if f.name != "lr"]
-    return {
-        "optimizer": f"{type(optimizer).__name__}({', '.join(options)})",
-        "loss": [[_text(goal.loss), goal.share] for goal in loop.source.objective],
-        "history": list(loop.history),
-        "data": whole and [list(array.shape) for array in whole.arrays],
-        "batch_size": loop.batch_size,
-        "shuffle": loop.shuffle,
-    }
-
-
 def _capture(loop: Loop, variables: Sequence[Variable]) -> dict[str, Array]:
     """The state of a run, apart from the model's own."""
     return {
@@ -79,6 +62,18 @@ def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
+def _values(prefix: str, arrays: Mapping[str, Array], variables: Sequence[Variable]) -> dict[Variable, Array]:
+    values = {variables[int(place)]: array for place, array in _under(prefix, arrays).items()}
+    for variable, array in values.items():
+        Variable(variable.name, variable.shape, dtype=variable.dtype).value = array  # checks it
+    return values
+
+
+def _refuse_difference(name: str, saved: object, ours: object) -> None:
+    if saved != ours:
+        raise ValueError(f"it holds another run, whose {name} is {saved}, not {ours}; {_START_ANEW}")
+
+
 class _State:
     """What `_capture` gave, checked against a run and ready to be put into it."""
 
@@ -87,10 +82,11 @@ class _State:
         self.lr = checks.real(arrays["lr"].item(), "lr", 0, 1e38)
         self.orders = checks.whole(arrays["orders"].item(), "the number of epochs", 0)
         self.history = dict(zip(loop.history, ([*map(float, row)] for row in arrays["history"]), strict=True))
-        self.best = {variables[int(place)]: array for place, array in _under("best.", arrays).items()}
-        for variable, array in self.best.items():
-            Variable(variable.name, variable.shape).value = array
-        self.restore_optimizer = loop.optimizer.prepare_restore(variables, _under("optimizer.", arrays))
+        self.epochs = len(self.history["loss"])
+        self.best, self.latest = _values("best.", arrays, variables), _values("latest.", arrays, variables)
+        optimizer = _under("optimizer.", arrays)
+        self.restore_optimizer = loop.optimizer.storage.prepare_restore(variables, optimizer)
+        self.steps = scheduled_steps(optimizer)
 
     def apply(self) -> None:
         loop = self.loop
@@ -98,16 +94,25 @@ class _State:
         loop.optimizer.lr, loop.memory.epochs, loop.best = self.lr, self.orders, self.best
         for name, values in self.history.items():
             loop.history[name][:] = values
+        for variable, array in self.latest.items():
+            variable.value = array
 
 
 class Keeper:
-    """Looks after the checkpoint of one run. Making it checks the path, and changes nothing."""
+    """Looks after the checkpoint of one run. Making it checks the path and the model, and changes nothing.
+
+    The model in the file is the one that the run has at that moment. When the run has ended on its best weights, or
+    within an epoch, the values that resuming starts from are kept beside it, as the arrays "latest".
+    """
 
     def __init__(self, checkpoint: Checkpoint | PathLike, loop: Loop) -> None:
         self.rule = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
         self.loop, self.path = loop, check_writable(self.rule.path)
-        self.variables = list(Description(loop.net).variables)
-        self.metadata = {"settings": _settings(loop), "first_lr": loop.optimizer.lr}
+        description = check_savable(loop.net, self.rule.path)
+        self.variables, self.layers = list(description.variables), list(description.layers)
+        self.first: dict[str, Any] = {"first_lr": loop.optimizer.lr, "first_trainable": self._trainable()}
+        self._marked: tuple[dict[str, Array], dict[str, Any]] | None = None  # the run after its last whole epoch
+        self._digests: dict[str, tuple[object, str | None]] = {}
         self.expected = self._stamp() if self.rule.resume or self.rule.overwrite else loop.memory.files.get(self.path)
         self._check_unclaimed()
 
@@ -122,40 +127,129 @@ class Keeper:
             advice = "pass tn.Checkpoint(path, resume=True) or overwrite=True, or choose another path"
             raise FileExistsError(errno.EEXIST, f"this run did not write the file; {advice}", os.fspath(self.rule.path))
 
-    def resume(self) -> None:
+    def _trainable(self) -> list[bool]:
+        return [bool(layer.trainable) for layer in self.layers]
+
+    def _data(self) -> dict[str, str | None]:
+        """Data is read for its digest once, and again only if a callback may have refilled it."""
+        for name, source in (("data", self.loop.source), ("validation data", self.loop.validation)):
+            examples = source and source.whole
+            if name not in self._digests or self._digests[name][0] is not examples:
+                self._digests[name] = examples, identity.data_digest(source)
+        return {name: digest for name, (_, digest) in self._digests.items()}
+
+    def _metadata(self) -> dict[str, Any]:
+        loop = self.loop
+        return self.first | {
+            "settings": identity.settings(loop),
+            "epochs": loop.history.epochs,
+            "trainable": self._trainable(),
+            "stopping": loop.watch and loop.watch.settings(),
+            "digests": self._data(),
+            "shapes": loop.shapes,
+            "formulas": identity.formula_digests(loop, loop.shapes, self.variables) if loop.shapes else {},
+        }
+
+    def resume(self) -> bool:
         """Put the run where the file left it, if that is asked for. After an error nothing has changed."""
         if not self.rule.resume or self.expected is None:
-            return
+            return False
         file, loop = ModelFile(self.path), self.loop
         with file.blamed():
             if file.metadata is None:
                 raise ValueError("it is a model, not a checkpoint; open it with tn.load and call fit")
-            saved, ours = dict(file.metadata["settings"]), _settings(loop)
-            first_lr = checks.real(file.metadata["first_lr"], "lr")
-            if loop.memory.files.get(self.path) != self.expected and loop.optimizer.lr != file.arrays["lr"].item():
-                saved["lr"], ours["lr"] = first_lr, loop.optimizer.lr
-            for name, value in ours.items():
-                if saved[name] != value:
-                    raise ValueError(
-                        f"it holds another run, whose {name} is {saved[name]}, not {value}; "
-                        "to train that model in a new way, open it with tn.load and call fit"
-                    )
+            saved = dict(file.metadata)
+            self._check_settings(saved, file.arrays["lr"].item())
             file.check_structure(Description(loop.net))
+            trainable = [checks.flag(flag, "trainable") for flag in saved.get("trainable", file.trainable)]
+            frozen = dict(zip(self.layers, trainable, strict=True))
+            first = {"first_lr": saved["first_lr"], "first_trainable": saved.get("first_trainable", self._trainable())}
+            if self._trainable() != trainable:  # a callback may have frozen or thawed some since the start
+                _refuse_difference(
+                    "list of frozen layers", *map(self._frozen, (first["first_trainable"], self._trainable()))
+                )
+            self._check_contents(saved)
             state = _State(loop, self.variables, file.arrays)
+            if "stopping" not in saved:
+                self._check_best_without_rule(state, dict(zip(self.variables, file.values, strict=True)))
+        loop.check_schedule(state.steps, state.epochs)
         file.load_into(loop.net)
         state.apply()
-        self.metadata["first_lr"], loop.memory.files[self.path] = first_lr, self.expected
+        for layer, flag in frozen.items():
+            vars(layer)["trainable"] = flag  # assigning would also set the layers within it
+        self.first, loop.memory.files[self.path] = first, self.expected
+        loop.shapes = loop.shapes or saved.get("shapes")
+        return True
 
-    def keep(self, last: bool) -> None:
+    def _frozen(self, trainable: Sequence[bool]) -> list[str]:
+        pairs = enumerate(zip(self.layers, trainable, strict=True))
+        return [f"{layer.label} ({place})" for place, (layer, flag) in pairs if not flag]
+
+    def _check_settings(self, saved: Mapping[str, Any], latest_lr: float) -> None:
         loop = self.loop
-        if last or loop.history.epochs % self.rule.every == 0:
-            self._check_unclaimed()
-            try:
-                save_model(loop.net, self.path, arrays=_capture(loop, self.variables), metadata=self.metadata)
-            except KeyboardInterrupt:  # it may have come just after the file was replaced
-                loop.memory.files[self.path] = self._stamp()
-                raise
-            self.expected = loop.memory.files[self.path] = self._stamp()
+        for name, value in identity.settings(loop).items():
+            _refuse_difference(name, saved["settings"][name], value)
+        first_lr = checks.real(saved["first_lr"], "lr")
+        if loop.memory.files.get(self.path) != self.expected and loop.optimizer.lr != latest_lr:
+            _refuse_difference("lr", first_lr, loop.optimizer.lr)
+
+    def _check_contents(self, saved: Mapping[str, Any]) -> None:
+        """Checkpoints of version 0.1.0 record none of these."""
+        loop = self.loop
+        if "stopping" in saved:
+            _refuse_difference("early stopping", saved["stopping"], loop.watch and loop.watch.settings())
+        for name, digest in saved.get("digests", {}).items():
+            _refuse_difference(f"{name}, by its fingerprint,", digest, self._data()[name])
+        if saved.get("shapes"):
+            for name, digest in identity.formula_digests(loop, saved["shapes"], self.variables).items():
+                if saved["formulas"].get(name) != digest:
+                    raise ValueError(
+                        f"it holds a run with another formula for {name}. If a callback changes a value that the "
+                        f"formula reads, set that as it was after epoch {saved['epochs']}; otherwise, {_START_ANEW}"
+                    )
+
+    def _check_best_without_rule(self, state: _State, latest: dict[Variable, Array]) -> None:
+        """A checkpoint of version 0.1.0 does not say which rule chose its best weights, if it has any."""
+        watch = self.loop.watch
+        if not watch or not watch.rule.restore_best or not state.epochs:
+            return
+        if Watch(watch.rule, state.history).catch_up():  # the best epoch is the last
+            state.best = {variable: latest[variable] for variable in variables_in(self.loop.net.outputs)}
+        elif all(np.array_equal(array, latest[variable]) for variable, array in state.best.items()):
+            raise ValueError(f"it holds a run that did not keep the weights of its best epoch; {_START_ANEW}")
+
+    def epoch_ended(self, last: bool) -> None:
+        """Called after each whole epoch."""
+        loop = self.loop
+        if not last and loop.history.epochs % self.rule.every == 0:
+            self._write(_capture(loop, self.variables), self._metadata())
+        if last or loop.stepwise:
+            self.mark()
+
+    def mark(self) -> None:
+        """Note the run as it is between two epochs, since it may end on other weights or within the next one."""
+        arrays = _capture(self.loop, self.variables)
+        if self.loop.stepwise or self.loop.best:
+            arrays |= {f"latest.{place}": variable.value for place, variable in enumerate(self.variables)}
+        self._marked = arrays, self._metadata()
+
+    def run_ended(self) -> None:
+        if self._marked:
+            arrays, metadata = self._marked
+            for place, variable in enumerate(self.variables):
+                if (name := f"latest.{place}") in arrays and np.array_equal(arrays[name], variable.host()):
+                    del arrays[name]
+            self._write(arrays, metadata)
+
+    def _write(self, arrays: Mapping[str, Array], metadata: Mapping[str, Any]) -> None:
+        files = self.loop.memory.files
+        self._check_unclaimed()
+        try:
+            save_model(self.loop.net, self.path, arrays=arrays, metadata=metadata)
+        except KeyboardInterrupt:  # it may have come just after the file was replaced
+            files[self.path] = self._stamp()
+            raise
+        self.expected = files[self.path] = self._stamp()
 
 
 def _variables(loop: Loop) -> list[Variable]:
@@ -166,7 +260,7 @@ def team_settings(loop: Loop) -> dict[str, object]:
     """What must be the same on every rank."""
     sources = [source.whole for source in (loop.source, loop.validation) if source and source.whole]
     picks = [a[:: -(-len(a) // _COMPARED_SAMPLES)] for examples in sources for a in examples.arrays]
-    return _settings(loop) | {
+    return identity.settings(loop) | {
         "model": [(v.shape, v.learned) for v in _variables(loop)],
         "frozen layers": [layer.trainable for layer in (loop.net, *layers_in(loop.net.outputs))],
         "samples": [[examples.count for examples in sources], [zlib.crc32(pick.tobytes()) for pick in picks]],

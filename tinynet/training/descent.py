@@ -38,8 +38,6 @@ class Descent:
     """One traced step that lowers a loss by moving the variables of the layers in `update`."""
 
     def __init__(self, traced: Sequence[Tensor], update: Sequence[Layer], optimizer: Optimizer) -> None:
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"optimizer must be an instance such as tn.Adam(1e-3), not {optimizer!r}")
         self.optimizer = optimizer
         self.layers = layers_in([*traced, *_outputs_of(update)])
         calls = [node for node in topological(traced) if node.op is layer_output]
@@ -88,16 +86,16 @@ class Descent:
 class Plan(Paced):
     """A compiled step, which holds for as long as the same layers are frozen.
 
-    It does not refer to the updated models themselves, so that one which keeps its plans is freed without a collection.
+    It does not refer to the updated models or the optimizer, so that they are freed without a collection.
     """
 
     def __init__(self, executable: Executable, descent: Descent) -> None:
         super().__init__(executable)
-        self._layers, self._optimizer = descent.layers, descent.optimizer
+        self._layers, self._storage = descent.layers, descent.optimizer.storage
         self._made_for = self._conditions()
 
     def _conditions(self) -> Iterable[object]:
-        return self._optimizer.revision, [layer.trainable for layer in self._layers]
+        return self._storage.revision, [layer.trainable for layer in self._layers]
 
     def holds(self) -> bool:
         return self._conditions() == self._made_for

@@ -1,25 +1,30 @@
 """The training loop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from tinynet.backends.base import Executable
 from tinynet.cache import Cache
-from tinynet.graph.tensor import Array
+from tinynet.graph.tensor import Array, Tensor
 from tinynet.graph.variable import Variable
 from tinynet.layers.network import variables_in
 from tinynet.runner import ORDER, Runner
 from tinynet.training.descent import Descent, Plan, current_plan, explained
 from tinynet.training.evaluation import MAX_CLASSES, EvaluationPlan, Evaluator
+from tinynet.training.formula import Binding, Formula, own_code
 from tinynet.training.history import History
-from tinynet.training.objective import Measure, Tally, combined, sums
-from tinynet.training.optimizers import Adam, Optimizer
-from tinynet.training.pacing import MOST_STEPS, whole_steps
+from tinynet.training.objective import Measure, Objective, Tally, combined, sums
+from tinynet.training.optimizers import Adam, Optimizer, scheduled_steps
+from tinynet.training.pacing import whole_steps
 from tinynet.training.parallel import SharedStep
+from tinynet.training.plan_store import PlanStore
 from tinynet.training.progress import Progress
+from tinynet.training.reach import Reach
+from tinynet.training.schedule_check import ScheduleCheck
+from tinynet.training.schedules import is_own, schedule_key
 from tinynet.training.sources import Examples, Source
 from tinynet.training.stopping import EarlyStopping, Watch
 from tinynet.training.team import Team
@@ -27,15 +32,28 @@ from tinynet.training.team import Team
 Callback: TypeAlias = Callable[["Run"], object]
 
 
+def _tensors(measures: Sequence[Measure]) -> list[Tensor]:
+    return [y for m in measures for y in (m.terms, m.weights) if y is not None]
+
+
 class FitPlan(Plan):
     """Its results are the sums of `measures`."""
 
-    def __init__(self, source: Source, examples: Examples, optimizer: Optimizer, team: Team) -> None:
+    def __init__(
+        self, source: Source, examples: Examples, optimizer: Optimizer, team: Team, earlier: Binding | None = None
+    ) -> None:
         net = source.net
         given, traced = net.trace(examples.layout.inputs)
         descent = Descent(traced, [net], optimizer)
         inputs, targets, weights = examples.layout.tensors(given)
-        self.measures = source.objective.measures(descent.outputs, targets, weights)
+        self._arguments = descent.outputs, targets, weights
+        measures, formula = self._traced(source.objective)
+        self.binding = Binding(formula, earlier)
+        bound = iter(self.binding.applied(_tensors(measures)))
+        self.measures = [
+            m._replace(terms=next(bound), weights=None if m.weights is None else next(bound)) for m in measures
+        ]
+        self.followed: object = None  # the state of the user's code with which it was last compared
         executable: Executable
         if team.size > 1:
             executable = SharedStep(net, descent, inputs, self.measures, team)
@@ -46,6 +64,25 @@ class FitPlan(Plan):
             executable = net.backend.compile(program)
         super().__init__(executable, descent)
 
+    def _traced(self, objective: Objective) -> tuple[list[Measure], Formula]:
+        outputs, targets, weights = self._arguments
+        measures = objective.measures(outputs, targets, weights)
+        return measures, Formula([*outputs, *targets, *([] if weights is None else [weights])], _tensors(measures))
+
+    def follow(self, objective: Objective) -> bool:
+        """Take up the numbers that the user's losses and metrics have now. False if that needs another plan."""
+        return self.binding.follow(self._traced(objective)[1])
+
+
+class Keeping(Protocol):
+    """What a run tells its checkpoint."""
+
+    def mark(self) -> None: ...
+
+    def epoch_ended(self, last: bool) -> None: ...
+
+    def run_ended(self) -> None: ...
+
 
 @dataclass(eq=False, repr=False)
 class Memory:
@@ -54,7 +91,7 @@ class Memory:
     history: History = field(default_factory=History)
     optimizer: Optimizer = field(default_factory=Adam)  # for fits that name none
     epochs: int = 0  # begun so far; the next one's order follows from this and the seed
-    fits: Cache[FitPlan] = field(default_factory=Cache)
+    fits: PlanStore[FitPlan] = field(default_factory=PlanStore)
     evaluations: Cache[EvaluationPlan] = field(default_factory=Cache)
     files: dict[str, object] = field(default_factory=dict)  # the checkpoints that are this model's own
 
@@ -112,6 +149,13 @@ class Loop:
         self.watch = None if self.early_stopping is None else Watch(self.early_stopping, self.history)
         self.best: dict[Variable, Array] = {}  # the values after the best epoch
         self.stepwise = self.on_batch is not None
+        self.shapes: Any = None  # of each output and its target, in the first examples
+        self._schedule_check: ScheduleCheck | None = None
+        self._schedule = schedule_key(self.optimizer.schedule)
+        self._own_code = self._users_formulas()
+        self._reach: Reach | None = None  # what that code reads, once other code of the user's may have run
+        self._version = object()  # replaced when that changes
+        self._refilled_by_batch, self._refilled_by_epoch = map(self._reached_by, (self.on_batch, self.on_epoch))
         for source in filter(None, (self.source, self.validation)):
             if self.epochs > 1:
                 source.check_repeatable()
@@ -133,16 +177,64 @@ class Loop:
             raise ValueError('the metric "iou" is measured on validation data alone; pass validation=')
         return [n for n in names if n not in whole_set] + [f"val_{n}" for n in names if self.validation]
 
-    def _plan(self, examples: Examples) -> FitPlan:
-        key = self.source.key(examples), self.optimizer, self.net.trainable, self.team.size > 1 and id(self.team.comm)
-        return current_plan(self.memory.fits, key, lambda: FitPlan(self.source, examples, self.optimizer, self.team))
+    def _users_formulas(self) -> list[object]:
+        losses = [loss for goal in self.source.objective for loss in (goal.loss, *goal.metrics.values())]
+        code = [item for item in map(own_code, losses) if item is not None]
+        return [*code, self.optimizer.schedule] if is_own(self.optimizer.schedule) else code
 
-    def train(self, show: bool, keep: Callable[[bool], None] | None) -> History:
-        """`keep(last)` is called after each whole epoch."""
+    def _reached_by(self, callback: Callback | None) -> list[Source]:
+        """The sources whose arrays a callback could write to."""
+        if callback is None:
+            return []
+        reach = Reach(callback)
+        return [s for s in (self.source, self.validation) if s and s.whole and reach.includes(s.holders())]
+
+    def _read_again(self, sources: Sequence[Source]) -> None:
+        for source in sources:
+            source.read()
+            if self.validation and source is self.source:
+                self.validation.follow(source)
+
+    def _notice_changes(self) -> None:
+        """Called whenever a callback or a stream has run, which may have changed what the user's formulas read."""
+        if self._own_code and (self._reach is None or self._reach.changed()):
+            self._reach, self._version = Reach(*self._own_code), object()
+            self._schedule = schedule_key(self.optimizer.schedule)
+            if self.validation:
+                self.validation.follow(self.source)
+
+    def _plan(self, examples: Examples) -> FitPlan:
+        source, team, plans = self.source, self.team, self.memory.fits.plans_for(self.optimizer)
+        shared = team.size > 1 and id(team.comm)
+        key = source.key(examples), bool(self._own_code), self._schedule, self.net.trainable, shared
+        plan = current_plan(plans, key, lambda: FitPlan(source, examples, self.optimizer, team))
+        if self._own_code and plan.followed is not self._version:
+            if not plan.follow(source.objective):
+                earlier = plan.binding
+                plans.drop(key)
+                plan = plans.get(key, lambda: FitPlan(source, examples, self.optimizer, team, earlier))
+            plan.followed = self._version
+        if self.shapes is None:
+            self.shapes = [(y.shape, shape) for y, shape in zip(examples.outputs, examples.layout.targets, strict=True)]
+        return plan
+
+    def check_schedule(self, steps: int | None = None, done: int = 0) -> None:
+        """Refuse a run that the schedule would not last. A resumed one has taken `steps` in `done` epochs."""
+        if schedule := self.optimizer.schedule:
+            steps = scheduled_steps(self.optimizer.state([])) if steps is None else steps
+            self._schedule_check = ScheduleCheck(
+                schedule, steps, done, self.epochs, self.source.batches(self.batch_size)
+            )
+            if not (self.watch and done):  # early stopping may have ended that run already
+                self._schedule_check.check_run(may_stop_early=self.watch is not None)
+
+    def train(self, show: bool, keeper: Keeping | None) -> History:
         self.memory.history = self.history
         self.run.epoch, progress = self.history.epochs, None
         if self.watch:
             self.watch.catch_up()
+        if keeper and (self.best if self._over() else self.stepwise):
+            keeper.mark()
         if show and not self.team.rank:
             batches = self.source.batches(self.batch_size)
             progress = Progress(self.net.backend.description, self.run.epoch, self.epochs, batches)
@@ -155,14 +247,16 @@ class Loop:
                     if progress:
                         progress.finish_epoch(self.run.epoch, values, self._over())
                     self._call(self.on_epoch)
-                    if keep and whole:
-                        keep(self._over())
+                    self._read_again(self._refilled_by_epoch)
+                    if keeper and whole:
+                        keeper.epoch_ended(self._over())
         finally:
-            if progress:
-                progress.close()
-        if self.watch and self.watch.rule.restore_best:
             for variable, value in self.best.items():
                 variable.value = value
+            if progress:
+                progress.close()
+        if keeper:
+            keeper.run_ended()
         return self.history
 
     def _over(self) -> bool:
@@ -175,15 +269,31 @@ class Loop:
                 return np.random.default_rng((self.net.seed, ORDER, self.memory.epochs - 1)).permutation(examples.count)
         return np.arange(examples.count)
 
+    def _slices(self, examples: Examples) -> Iterator[tuple[FitPlan, int, list[Array]]]:
+        """Train on the examples. After each call of `on_batch`, the plan and the data are looked up again."""
+        source, run, order = self.source, self.run, self._order(examples)
+        batch_size = min(self.batch_size, examples.count) if source.whole else examples.count
+        span = batch_size if self.stepwise else len(order)
+        for start in range(0, len(order), span):
+            plan, rows = self._plan(examples), order[start : start + span]
+            if source in self._refilled_by_batch:
+                data = source.current_rows(rows, f" in batch {run.batch + 1} of epoch {run.epoch}")
+                rows = np.arange(len(rows))
+            else:
+                data = source.data(examples)
+            for samples, results in explained(plan.slices(data, batch_size, rows), run.batch, f"epoch {run.epoch}"):
+                yield plan, samples, results
+
     def _epoch(self, progress: Progress | None) -> tuple[dict[str, float], bool]:
         """The epoch's means, and whether it was not cut short."""
         run, tally = self.run, Tally()
         run.batch = 0
+        if self._schedule_check:
+            self._schedule_check.check_epoch(run.epoch)
         for examples in self.source:
-            plan, data = self._plan(examples), self.source.data(examples)
-            batch_size = min(self.batch_size, examples.count) if self.source.whole else examples.count
-            slices = plan.slices(data, batch_size, self._order(examples), 1 if self.stepwise else MOST_STEPS)
-            for samples, results in explained(slices, run.batch, f"epoch {run.epoch}"):
+            if not self.source.whole:
+                self._notice_changes()
+            for plan, samples, results in self._slices(examples):
                 tally.add(plan.measures, samples, results)
                 run.batch += len(results[0])
                 if progress:
@@ -192,10 +302,13 @@ class Loop:
                     run._batch = plan.measures, samples, results
                     self._call(self.on_batch)
                     if run.stopping:
-                        return tally.means(), False
+                        return tally.means(), run.batch == self.source.batches(self.batch_size)
+        if self._schedule_check:
+            self._schedule_check.count(run.batch)
         return tally.means(), True
 
     def _record(self, values: dict[str, float]) -> None:
+        self._read_again(self._refilled_by_batch)
         if self.team.size > 1:  # machines of different kinds may round differently
             variables = variables_in(self.net.outputs)
             for variable, array in zip(variables, self.team.first([v.host() for v in variables]), strict=True):
@@ -212,6 +325,7 @@ class Loop:
     def _call(self, callback: Callback | None) -> None:
         if callback:
             callback(self.run)
+            self._notice_changes()
         if self.team.size > 1:
             everyone = self.team.gathered((self.run.stopping, self.optimizer.lr))
             self.run.stopping = any(stopping for stopping, _ in everyone)

@@ -1,15 +1,14 @@
 """Optimizers: each is one formula in ops, with PyTorch's definitions and defaults."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from tinynet import checks, ops
 from tinynet.graph.tensor import Array, Tensor
 from tinynet.graph.variable import Variable
+from tinynet.training.optimizer_state import OptimizerState
 
 if TYPE_CHECKING:
     from tinynet.training.schedules import Schedule
@@ -18,6 +17,7 @@ Updates = dict[Variable, Tensor]
 
 LARGEST = 1e38  # state is capped here, so that a finite gradient never leaves an infinity behind
 _LAP = 2**20  # steps are counted in laps, because adding one stops changing a float32 at 2**24
+_SHRINK = 2.0**-80  # brings the squares of the largest gradients, and their sum, into the range of float32
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ class Optimizer(ABC):
     clip_value: float | None = None
 
     def __post_init__(self) -> None:
-        self._rate = Variable("lr", ())
+        self.storage = OptimizerState()
         self.lr = self.lr
         checks.real(self.weight_decay, "weight_decay", 0)
         for name in ("clip_norm", "clip_value"):
@@ -44,38 +44,23 @@ class Optimizer(ABC):
                 checks.positive(getattr(self, name), name)
         if self.schedule is not None and not callable(self.schedule):
             raise TypeError(f"schedule must be like tn.schedules.Cosine(steps), or a function, not {self.schedule!r}")
-        self._slots: dict[tuple[Variable, str], Variable] = {}
-        self._scalars: dict[tuple[Variable | None, str], Variable] = {}
-        self._leaders: dict[Variable, Variable] = {}  # parameters that have taken the same steps share one's scalars
-        self._claimed: set[Variable] = set()
-        self._revision = 0
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name == "lr" and "_rate" in vars(self):
-            self._rate.value = value = checks.real(value, "lr", 0, LARGEST)
-        elif name in self.__dataclass_fields__ and vars(self).get("_claimed"):
+        if name == "lr" and "storage" in vars(self):
+            self.storage.rate.value = value = checks.real(value, "lr", 0, LARGEST)
+        elif name in self.__dataclass_fields__ and "storage" in vars(self) and self.storage.claimed:
             raise AttributeError(f"this optimizer is in use, so its {name} is fixed; only lr may change")
         elif name == "learning_rate":
             raise AttributeError("an optimizer's learning rate is called lr")
         super().__setattr__(name, value)
 
-    @property
-    def revision(self) -> int:
-        """Changes when the programs that were made from `updates` no longer hold."""
-        return self._revision
-
     def slot(self, parameter: Variable, name: str) -> Variable:
         """State in the shape of a parameter, which starts at zero."""
-        if (parameter, name) not in self._slots:
-            self._slots[parameter, name] = Variable(name, parameter.shape)
-        return self._slots[parameter, name]
+        return self.storage.slot(parameter, name)
 
     def scalar(self, parameter: Variable | None, name: str) -> Variable:
         """One number of state, which starts at zero and may depend only on how many steps the parameter has taken."""
-        key = (None if parameter is None else self._leaders[parameter], name)
-        if key not in self._scalars:
-            self._scalars[key] = Variable(name, ())
-        return self._scalars[key]
+        return self.storage.scalar(parameter, name)
 
     @abstractmethod
     def step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:
@@ -83,13 +68,13 @@ class Optimizer(ABC):
 
     def claim(self, variables: Collection[Variable]) -> None:
         """Tie this optimizer to a model, given all its variables."""
-        if self._claimed and self._claimed.isdisjoint(variables):
+        if self.storage.claimed and self.storage.claimed.isdisjoint(variables):
             raise ValueError("this optimizer holds the state of another model's parameters; make one for each model")
-        self._claimed.update(variables)
+        self.storage.claimed.update(variables)
 
     def updates(self, gradients: Mapping[Variable, Tensor]) -> Updates:
         """New values for the parameters and for the optimizer's own state."""
-        self._regroup(gradients)
+        self.storage.regroup(gradients)
         updates: Updates = {}
         lr = self._scheduled(updates)
         for parameter, gradient in self._clipped(gradients).items():
@@ -103,11 +88,11 @@ class Optimizer(ABC):
 
     def _scheduled(self, updates: Updates) -> Tensor:
         if self.schedule is None:
-            return self._rate
+            return self.storage.rate
         laps, steps = self.scalar(None, "laps"), self.scalar(None, "steps")
         full = steps > _LAP - 2
         updates[laps], updates[steps] = laps + full, ops.where(full, 0.0, steps + 1)
-        lr = self._rate * self.schedule(laps * _LAP + steps)
+        lr = self.storage.rate * self.schedule(laps * _LAP + steps)
         if lr.shape or lr.batched:
             raise ValueError(f"a schedule must give one number, not {lr!r}")
         return lr
@@ -116,55 +101,42 @@ class Optimizer(ABC):
         if self.clip_value:
             gradients = {p: ops.clip(g, low=-self.clip_value, high=self.clip_value) for p, g in gradients.items()}
         if self.clip_norm:
-            norm = ops.sqrt(sum((ops.sum(g * g) for g in gradients.values()), ops.constant(0.0)))
-            scale = ops.minimum(self.clip_norm / (norm + 1e-6), 1.0)
-            gradients = {p: g * scale for p, g in gradients.items()}
+            gradients = _within_norm(gradients, self.clip_norm)
         return gradients
-
-    def _regroup(self, moving: Collection[Variable]) -> None:
-        """Part each group whose parameters will no longer step together, as when a layer is frozen."""
-        leaders: dict[tuple[Variable | None, bool], Variable] = {}
-        for parameter in dict.fromkeys([*self._leaders, *moving]):
-            former = self._leaders.get(parameter)
-            self._leaders[parameter] = leader = leaders.setdefault((former, parameter in moving), parameter)
-            if former is not None and leader is parameter and leader is not former:
-                self._revision += 1
-                for (owner, name), shared in list(self._scalars.items()):
-                    if owner is former:
-                        self.scalar(leader, name).value = shared.value
 
     def state(self, variables: Sequence[Variable]) -> dict[str, Array]:
         """Everything that it holds for a model with these variables, which are named by their positions."""
-        places: dict[Variable | None, int] = {None: -1} | {variable: place for place, variable in enumerate(variables)}
-        state = {"leaders": np.array([places.get(self._leaders.get(v), -1) for v in variables], np.int64)}
-        for kind, held in (("slot", self._slots.items()), ("scalar", self._scalars.items())):
-            state |= {f"{kind}.{places[p]}.{name}": v.value for (p, name), v in held if p in places}
-        return state
+        return self.storage.arrays(variables)
 
-    def prepare_restore(self, variables: Sequence[Variable], state: Mapping[str, Array]) -> Callable[[], None]:
-        """Check a result of `state`, and give a function that replaces what the optimizer holds with it."""
-        held = self.state(variables)
-        if held.keys() == state.keys() and all(np.array_equal(held[key], state[key]) for key in held):
-            return lambda: None  # so that its programs stay good
-        owners: dict[str, Variable | None] = {"-1": None} | {str(place): v for place, v in enumerate(variables)}
-        slots, scalars = {}, {}
-        leaders = {v: owners[str(place)] for v, place in zip(variables, state["leaders"], strict=True)}
-        for key in state.keys() - {"leaders"}:
-            kind, place, name = key.split(".", 2)
-            owner = owners[place]
-            if kind == "slot" and owner is not None:
-                variable = slots[owner, name] = Variable(name, owner.shape)
-            else:
-                variable = scalars[owner, name] = Variable(name, ())
-            variable.value = state[key]
-        pairs = sorted(leaders.items(), key=lambda pair: pair[0] is not pair[1])  # each leader ahead of its group
 
-        def restore() -> None:
-            self._slots, self._scalars = slots, scalars
-            self._leaders = {variable: leader for variable, leader in pairs if leader is not None}
-            self._revision += 1
+def check_optimizer(optimizer: Optimizer) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be an instance such as tn.Adam(1e-3), not {optimizer!r}")
+    return optimizer
 
-        return restore
+
+def scheduled_steps(state: Mapping[str, Array]) -> int:
+    """How many steps of its schedule an optimizer has taken, given its `state`."""
+    return int(state.get("scalar.-1.laps", 0)) * _LAP + int(state.get("scalar.-1.steps", 0))
+
+
+def _sum_of_squares(tensors: Iterable[Tensor]) -> Tensor:
+    return sum((ops.sum(x * x) for x in tensors), ops.constant(0.0))
+
+
+def _within_norm(gradients: Mapping[Variable, Tensor], limit: float) -> Updates:
+    """Squares of gradients above 1e19 overflow; then the norm is that of the gradients times `_SHRINK`.
+
+    Both sums are taken in one pass, where scaling by the largest gradient would need two.
+    """
+    plain = _sum_of_squares(gradients.values())
+    # The minimum changes no value. It keeps a shader compiler from squaring first and scaling afterwards.
+    shrunk = _sum_of_squares(ops.minimum(g * _SHRINK, LARGEST) for g in gradients.values())
+    overflows = plain > LARGEST
+    unit = ops.where(overflows, _SHRINK, 1.0)
+    norm = ops.sqrt(ops.where(overflows, shrunk, plain)) + 1e-6 * unit
+    scale = ops.minimum(limit / norm, ops.where(overflows, 1 / _SHRINK, 1.0))
+    return {parameter: g * unit * scale for parameter, g in gradients.items()}
 
 
 def _average(slot: Variable, value: Tensor | float, beta: float, updates: Updates) -> Tensor:

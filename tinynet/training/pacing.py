@@ -23,14 +23,14 @@ _slice = _Slice()
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    if not _slice.running or _slice.interrupted:
+    if not _slice.running:
         raise KeyboardInterrupt
     _slice.interrupted = True
 
 
 @contextmanager
 def whole_steps() -> Iterator[None]:
-    """Make Ctrl-C wait for the slice that is running, so that no step is half applied. A second one does not wait."""
+    """Make Ctrl-C wait for the slice that is running, so that no step is half applied."""
     ours = threading.current_thread() is threading.main_thread()
     ours = ours and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     try:

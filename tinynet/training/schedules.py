@@ -1,17 +1,26 @@
 """Learning-rate schedules. Each maps the number of steps already taken to a factor on `lr`, in ops."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass
 from typing import TypeAlias
 
+import numpy as np
+
 from tinynet import checks, ops
+from tinynet.backends.base import Data
+from tinynet.backends.numpy_backend import NumpyBackend
 from tinynet.graph.pointwise import small_sine
-from tinynet.graph.tensor import Tensor
+from tinynet.graph.program import Program
+from tinynet.graph.rewrite import fingerprint
+from tinynet.graph.tensor import Tensor, as_tensor
+from tinynet.layers.base import Input, unmarked
 
 Schedule: TypeAlias = Callable[[Tensor], Tensor]
 
 __all__ = ["Cosine", "Exponential", "Linear"]
+
+_SMALLEST = float(np.finfo(np.float32).tiny)  # back ends take anything below as zero
 
 
 @dataclass(frozen=True)
@@ -64,3 +73,33 @@ class Exponential:
         # Half a step keeps a division that rounds down from landing on the stair before.
         falls = ops.floor((step + 0.5) / self.steps) if self.staircase else step / self.steps
         return ops.exp(falls * math.log(self.factor))
+
+
+def is_own(schedule: Schedule | None) -> bool:
+    """Whether it is the user's code, whose formula may follow Python values."""
+    return schedule is not None and type(schedule) not in (Linear, Cosine, Exponential)
+
+
+def traced(schedule: Schedule) -> tuple[Tensor, Tensor]:
+    """A step number for each sample, and its factor."""
+    step = Input(())
+    return step, unmarked([as_tensor(schedule(step))])[0]
+
+
+def schedule_key(schedule: Schedule | None) -> Hashable:
+    """Equal for schedules that have the same formula now."""
+    return fingerprint(traced(schedule)) if schedule and is_own(schedule) else schedule
+
+
+def is_spent(schedule: Schedule, steps: range) -> bool:
+    """Whether the factor is zero at each of these steps."""
+    if not is_own(schedule):
+        if isinstance(schedule, Linear):
+            return not schedule.final and steps.start >= schedule.steps
+        if isinstance(schedule, Exponential):
+            falls = steps.start // schedule.steps if schedule.staircase else steps.start / schedule.steps
+            return bool(schedule.factor**falls < _SMALLEST)
+    step, factor = traced(schedule)
+    numbers = np.arange(steps.start, steps.stop, dtype=np.float64)
+    (factors,) = NumpyBackend().compile(Program((step,), (factor,))).run(Data([numbers], len(steps)), len(steps))
+    return bool((factors < _SMALLEST).all())

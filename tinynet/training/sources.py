@@ -1,5 +1,6 @@
 """Where examples come from: arrays, which are checked once, or a stream of batches, checked as they arrive."""
 
+import itertools
 from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -67,6 +68,16 @@ def _is_array(value: object) -> bool:
     return hasattr(value, "__array__")
 
 
+def _is_indexed(value: object) -> bool:
+    return isinstance(value, Sized) and hasattr(value, "__getitem__")
+
+
+def _rows_of(item: Any, rows: Array) -> Any:
+    if isinstance(item, list | tuple):
+        return [item[row] for row in rows]
+    return getattr(item, "iloc", item)[rows] if _is_indexed(item) else np.asarray(item)[rows]
+
+
 class Source:
     """The examples for `fit` or `evaluate`, and the objective that they are for."""
 
@@ -74,12 +85,14 @@ class Source:
         self.net, self.objective, self.name = net, objective, name
         self.whole: Examples | None = None  # unless it is a stream
         self._stream = x
+        self._given, self._asked = (x, y, weights), objective
         self._keys: dict[Layout, Hashable] = {}
         self._staged: tuple[Backend, Data] | None = None
         if y is not None:
-            self.whole = Examples(net, objective, (x, y, weights), name and f" of {name}")
-            self.objective = objective.adapted(self.whole.targets, self.whole.outputs)
-        elif _is_array(x) or isinstance(x, str | bytes) or not (isinstance(x, Iterable) or callable(x)):
+            self.read()
+        elif (
+            _is_array(x) or isinstance(x, str | bytes) or not (isinstance(x, Iterable) or _is_indexed(x) or callable(x))
+        ):
             raise TypeError(
                 f"{name or 'the data'} must be inputs and targets (for an autoencoder, x twice), "
                 f"or a stream of (x, y) batches, not a lone {type(x).__name__}"
@@ -96,8 +109,49 @@ class Source:
             x, y, weights = (*given, None)[:3]
         return cls(training.net, training.objective, x, y, weights, "validation")
 
+    def read(self) -> None:
+        """Check the user's arrays as they are now, and forget all that was derived from them before."""
+        self.whole = Examples(self.net, self._asked, self._given, self.name and f" of {self.name}")
+        self.objective = self._asked.adapted(self.whole.targets, self.whole.outputs)
+        self._keys, self._staged = {}, None
+
+    def follow(self, training: "Source") -> None:
+        """Measure with the training objective as it is now."""
+        self.objective = self._asked = training.objective
+        self._keys = {}
+
+    def _items(self) -> tuple[Sequence[Any], Sequence[Any], Any]:
+        x, y, weights = self._given
+        return several(x, len(self.net.inputs), "x"), several(y, len(self.objective), "y"), weights
+
+    def holders(self) -> list[object]:
+        """The objects through which the data could be changed; none for a stream, which is read anew each epoch."""
+        if not self.whole:
+            return []
+        inputs, targets, weights = self._items()
+        return [item for item in (*self._given[:2], *inputs, *targets, weights, *self.whole.arrays) if item is not None]
+
+    def current_rows(self, rows: Array, where: str) -> Data:
+        """Some samples of `whole` as the user's arrays hold them now, checked, in the layout of `whole`."""
+        assert self.whole
+        inputs, targets, weights = self._items()
+        x, y = ([_rows_of(item, rows) for item in items] for items in (inputs, targets))
+        items = (
+            x[0] if len(x) == 1 else x,
+            y[0] if len(y) == 1 else y,
+            None if weights is None else _rows_of(weights, rows),
+        )
+        batch = Examples(self.net, self.objective, items, where)
+        fed = [y for y, twin in zip(batch.targets, self.whole.layout.twins, strict=True) if twin is None]
+        return Data([*batch.arrays[: len(x)], *fed, *([] if weights is None else batch.arrays[-1:])], len(rows))
+
+    @property
+    def listed(self) -> bool:
+        """Whether it is a plain list of batches."""
+        return self.whole is None and type(self._stream) in (list, tuple)
+
     def check_repeatable(self) -> None:
-        if self.whole is None and isinstance(self._stream, Iterator):
+        if self.whole is None and isinstance(self._stream, Iterator) and self.batches(1) is None:
             raise TypeError(
                 f"{self.name or 'the stream'} is an iterator, which would be empty after one epoch; "
                 "pass something that can be iterated again, such as a list or the generator function itself"
@@ -112,17 +166,44 @@ class Source:
         except TypeError:  # a DataLoader over a source without a length
             return None
 
+    def _epoch_of_stream(self) -> Iterator[Any]:
+        """A stream's length is its epoch, since a loader may well go on for ever."""
+        stream, length = self._stream, self.batches(1)
+        if not isinstance(stream, Iterable):
+            yield from map(stream.__getitem__, range(len(stream))) if _is_indexed(stream) else stream()
+            return
+        batches = iter(stream)
+        yield from itertools.islice(batches, length)
+        if length is not None and batches is not stream:
+            next(batches, None)  # lets it run what follows its last batch, such as a shuffle
+
     def __iter__(self) -> Iterator[Examples]:
         if self.whole:
             yield self.whole
             return
         name, number = self.name or "the stream", 0
-        for number, batch in enumerate(self._stream if isinstance(self._stream, Iterable) else self._stream(), 1):
+        for number, batch in enumerate(self._epoch_of_stream(), 1):
             if not isinstance(batch, list | tuple) or len(batch) not in (2, 3) or np.isscalar(batch[0]):
                 raise TypeError(f"without y, each item of {name} must be a batch, (x, y) or (x, y, weights)")
-            yield Examples(self.net, self.objective, batch, f" in batch {number} of {name}")
+            try:
+                examples = Examples(self.net, self.objective, batch, f" in batch {number} of {name}")
+            except ValueError:
+                if getattr(batch[0], "shape", None) != self.net.inputs[0].shape or self._takes(batch[0]):
+                    raise
+                raise ValueError(
+                    f"item {number} of {name} is a single sample, of shape {tuple(batch[0].shape)}, but a stream gives "
+                    "batches; pass all the samples as arrays x and y, or batch them, as a PyTorch DataLoader does"
+                ) from None
+            yield examples
         if not number:
             raise ValueError(f"{name} gave no batches")
+
+    def _takes(self, x: Any) -> bool:
+        """Whether x is a batch, as (1, H, W) is for a model of grey images."""
+        try:
+            return bool(self.net.samples(x))
+        except ValueError:
+            return False
 
     def key(self, examples: Examples) -> Hashable:
         """Whatever a program for these examples depends on, apart from the model."""

@@ -1,6 +1,7 @@
 """Training steps of the user's own."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,33 +10,72 @@ from tinynet import checks, ops
 from tinynet.backends.base import Data
 from tinynet.cache import Cache
 from tinynet.graph.tensor import Array, Shape, Tensor
+from tinynet.graph.variable import Variable
 from tinynet.layers.base import Input, Layer, as_tensors, trace
 from tinynet.runner import Runner
 from tinynet.samples import as_array, check_finite, common_length
-from tinynet.training.descent import Descent, Plan, current_plan, explained
-from tinynet.training.optimizers import Optimizer
+from tinynet.training.descent import Descent, Plan, explained
+from tinynet.training.formula import Binding, Formula
+from tinynet.training.optimizers import Optimizer, check_optimizer
 from tinynet.training.pacing import whole_steps
+from tinynet.training.reach import Reach
+from tinynet.training.schedules import schedule_key
 
 
 class _StepPlan(Plan):
-    def __init__(self, step: "Step", shapes: Sequence[Shape]) -> None:
-        inputs = [Input(shape) for shape in shapes]
-        returned = trace(step.loss_function, inputs)
-        descent = Descent(as_tensors(returned, "what the loss function returns"), step.update, step.optimizer)
-        loss, *extras = descent.outputs
+    def __init__(
+        self, step: "Step", inputs: Sequence[Tensor], results: Sequence[Tensor], single: bool, binding: Binding
+    ) -> None:
+        descent = Descent(results, step.update, step.optimizer)
+        loss, *extras = binding.applied(descent.outputs)
         loss = ops.mean(loss, batch=loss.batched)
         program = descent.program(inputs, loss, [loss, *extras], 1, step.model.training_noise)
         super().__init__(step.model.backend.compile(program), descent)
-        self.single = isinstance(returned, Tensor)
+        self.single, self.binding = single, binding
         self.batched = [y.batched for y in program.outputs]
+
+
+class _Signature:
+    """The plans of a step for one list of sample shapes, in which None stands for a plain number."""
+
+    def __init__(self, shapes: Sequence[Shape | None]) -> None:
+        self.arguments = [Variable("number", ()) if shape is None else Input(shape) for shape in shapes]
+        self.numbers = [x for x in self.arguments if isinstance(x, Variable)]
+        self._plans: Cache[_StepPlan] = Cache()
+        self._latest: tuple[Reach, _StepPlan] | None = None
+
+    def plan(self, step: "Step") -> _StepPlan:
+        """The plan for what the function computes now."""
+        if self._latest and not self._latest[0].changed() and self._latest[1].holds():
+            return self._latest[1]
+        self._latest = None
+        returned = trace(step.loss_function, self.arguments)
+        results, single = as_tensors(returned, "what the loss function returns"), isinstance(returned, Tensor)
+        inputs = [x for x in self.arguments if not isinstance(x, Variable)]
+        formula = Formula(self.arguments, results)
+        key = formula.outline, single, schedule_key(step.optimizer.schedule)
+
+        def make(earlier: Binding | None = None) -> _StepPlan:
+            return _StepPlan(step, inputs, results, single, Binding(formula, earlier))
+
+        plan = self._plans.get(key, make)
+        if not (plan.holds() and plan.binding.follow(formula)):
+            self._plans.drop(key)
+            plan = self._plans.get(key, partial(make, plan.binding))
+        self._latest = Reach(step.loss_function, step.optimizer.schedule), plan
+        return plan
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or getattr(value, "ndim", None) == 0
 
 
 class Step:
     """One step of `optimizer` that lowers the mean of `loss_function(*tensors)` by moving the models in `update`.
 
-    The function is traced once for each set of sample shapes and then replayed, with new random numbers each time. It
-    may return a tuple: the loss, then other values to read. Gradients flow through any model that it calls, but only
-    those in `update` change. The first of them gives the back end and the seed.
+    The function is traced for each set of sample shapes and then replayed, with new random numbers each time, until a
+    Python value that it reads changes. It may return a tuple: the loss, then other values to read. Gradients flow
+    through any model that it calls, but only those in `update` change. The first gives the back end and the seed.
     """
 
     def __init__(
@@ -43,18 +83,18 @@ class Step:
     ) -> None:
         if not callable(loss_function):
             raise TypeError(f"loss_function must be a function of tensors, not {loss_function!r}")
-        self.loss_function, self.optimizer = loss_function, optimizer
+        self.loss_function, self.optimizer = loss_function, check_optimizer(optimizer)
         self.update = tuple(update) if isinstance(update, list | tuple) else (update,)
         models = [item for item in self.update if isinstance(item, Runner)]
         if not models or not all(isinstance(item, Layer) for item in self.update):
             raise TypeError(f"update must list at least one model, and otherwise only layers, not {update!r}")
         self.model = models[0]
-        self._plans: Cache[_StepPlan] = Cache()
+        self._signatures: Cache[_Signature] = Cache()
 
     def __call__(self, *arrays: Any, samples: int | None = None) -> Any:
-        """Take one step on all the samples; a function without arguments is told their number by `samples`.
+        """Take one step on all the samples; a function that takes no arrays is told their number by `samples`.
 
-        Returns the loss as a float, or a tuple like the function's.
+        A plain number is one value for all samples. Returns the loss as a float, or a tuple like the function's.
         """
         plan, given, count = self._prepare(arrays, samples)
         results = self._run(plan, Data(given, count), count, np.arange(count))
@@ -78,15 +118,24 @@ class Step:
         return results[0] if plan.single else tuple(results)
 
     def _prepare(self, values: Sequence[Any], samples: int | None) -> tuple[_StepPlan, list[Array], int]:
-        if bool(values) == (samples is not None):
-            raise TypeError("a step takes either an array for each argument of its function or, without any, samples=")
-        arrays = [as_array(value, f"argument {place}") for place, value in enumerate(values, 1)]
-        count = checks.whole(common_length(arrays) if arrays else samples, "the number of samples")
-        for place, array in enumerate(arrays, 1):
+        arrays: list[Array] = []
+        numbers: list[Array] = []
+        shapes: list[Shape | None] = []
+        for place, value in enumerate(values, 1):
+            number = _is_number(value)
+            array = as_array(np.reshape(value, 1) if number else value, f"argument {place}")
             check_finite(array, f"argument {place}")
-        shapes = tuple([array.shape[1:] for array in arrays])
-        key = self.model.backend, self.loss_function, self.optimizer, shapes, *(m.trainable for m in self.update)
-        return current_plan(self._plans, key, lambda: _StepPlan(self, shapes)), arrays, count
+            (numbers if number else arrays).append(array)
+            shapes.append(None if number else array.shape[1:])
+        if bool(arrays) == (samples is not None):
+            raise TypeError("a step takes either arrays, which count its samples, or, without any, samples=")
+        count = checks.whole(common_length(arrays) if arrays else samples, "the number of samples")
+        trainable = [layer.trainable for layer in self.update]
+        key = self.model.backend, self.loss_function, self.optimizer.storage, tuple(shapes), *trainable
+        signature = self._signatures.get(key, lambda: _Signature(shapes))
+        for variable, array in zip(signature.numbers, numbers, strict=True):
+            variable.value = array[0]
+        return signature.plan(self), arrays, count
 
     def _run(self, plan: Plan, data: Data, batch_size: int, order: Array) -> list[Array]:
         with whole_steps():

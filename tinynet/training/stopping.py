@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 
 from tinynet import checks
+
+_RISING = {"accuracy", "iou"}
+_FALLING = {"loss", "mse", "mae", "huber", "crossentropy", "binarycrossentropy"}
 
 
 @dataclass(frozen=True)
@@ -12,8 +15,8 @@ class EarlyStopping:
     """Stop once `monitor` has not improved by more than `min_delta` for `patience` epochs.
 
     `monitor` is a key of the history: by default "val_loss", or "loss" without validation. Accuracy and IoU improve
-    upwards and all else downwards, unless `maximize` says otherwise. With `restore_best`, the run ends with the weights
-    of its best epoch, whether or not it stopped early.
+    upwards, and losses and the built-in errors downwards; any other metric needs `maximize`. With `restore_best`, the
+    run ends with the weights of its best epoch, however it ends.
     """
 
     patience: int = 5
@@ -31,6 +34,18 @@ class EarlyStopping:
             checks.flag(self.maximize, "maximize")
 
 
+def _rises(name: str, several_outputs: bool) -> bool:
+    metric = name.removeprefix("val_")
+    if several_outputs and metric != "loss":
+        metric = metric.rpartition("_")[0]  # without the output's position
+    if metric not in _RISING | _FALLING:
+        raise ValueError(
+            f"early stopping cannot tell whether {name} improves upwards or downwards; "
+            "give tn.EarlyStopping maximize=True if higher is better, or maximize=False if lower is"
+        )
+    return metric in _RISING
+
+
 class Watch:
     """Follows the monitored value of one run, whose history is `columns`."""
 
@@ -39,10 +54,16 @@ class Watch:
             raise TypeError(f"early_stopping must be like tn.EarlyStopping(patience=5), not {rule!r}")
         name = rule.monitor or ("val_loss" if "val_loss" in columns else "loss")
         self.rule, self.values = rule, checks.choice(name, columns, "value to monitor")
-        rises = name.removeprefix("val_").rstrip("_0123456789") in ("accuracy", "iou")
-        self.sign = -1 if (rises if rule.maximize is None else rule.maximize) else 1
+        self.name = name
+        self.maximize = _rises(name, "loss_0" in columns) if rule.maximize is None else rule.maximize
+        self.sign = -1 if self.maximize else 1
         self.best = self.mark = math.inf  # the lowest value, and the last one that counted as an improvement
         self.seen = self.waited = 0
+
+    def settings(self) -> str:
+        """The rule, with its defaults filled in."""
+        rule = replace(self.rule, monitor=self.name, maximize=bool(self.maximize), min_delta=float(self.rule.min_delta))
+        return ", ".join(f"{name}={value}" for name, value in asdict(rule).items())
 
     def catch_up(self) -> bool:
         """Read the new epochs; true if the latest is the best so far."""

@@ -12,7 +12,7 @@ from tinynet.training.fit import Callback, Loop, Memory
 from tinynet.training.history import History
 from tinynet.training.losses import LossLike
 from tinynet.training.objective import Objective
-from tinynet.training.optimizers import Optimizer
+from tinynet.training.optimizers import Optimizer, check_optimizer
 from tinynet.training.sources import Source
 from tinynet.training.stopping import EarlyStopping
 from tinynet.training.team import Team
@@ -62,7 +62,7 @@ class Trainer(Runner):
         """
         team = Team(comm)
         with team.together():
-            optimizer = self._memory.optimizer if optimizer is None else optimizer
+            optimizer = self._memory.optimizer if optimizer is None else check_optimizer(optimizer)
             epochs, show = checks.whole(epochs, "epochs"), checks.flag(progress, "progress")
             size = DEFAULT_BATCH_SIZE if batch_size is None else checks.whole(batch_size, "batch_size")
             for name, callback in (("on_batch", on_batch), ("on_epoch", on_epoch)):
@@ -78,12 +78,12 @@ class Trainer(Runner):
             shared = team_settings(loop) if team.size > 1 else {}
         team.check_alike(shared)
         with team.together():
-            if keeper:
-                keeper.resume()
+            if not team.rank and not (keeper and keeper.resume()):
+                loop.check_schedule()
         with team.aborting():
             if team.size > 1:
                 follow_first_rank(loop)
-            return loop.train(show, keeper.keep if keeper else None)
+            return loop.train(show, keeper)
 
     def evaluate(
         self,

@@ -1,0 +1,173 @@
+"""The Python state that a function can reach, so that asking whether any of it has changed takes a microsecond.
+
+Tracing a loss again before every step, or reading the data again after every callback, would always be right, but slow.
+`Reach` says when that work can be skipped. Whatever it cannot watch counts as changed.
+"""
+
+import operator
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tinynet.graph.tensor import Array, Op, Tensor
+
+_MOST_OBJECTS = 2000
+_MOST_ITEMS = 256  # in a watched list or dict; a longer one costs about as much to compare as a trace does
+_MOST_BYTES = 2**16  # in a watched array, for the same reason
+
+_STATELESS_PACKAGES = {"tinynet", "numpy", "math", "builtins", "operator", "_operator", "functools", "itertools", "abc"}
+_IMMUTABLE = (type(None), int, float, complex, str, bytes, range, slice, types.EllipsisType, Enum)
+_LEAVES = (*_IMMUTABLE, np.generic, np.dtype, np.ufunc, type(np.sum), Tensor, Op)
+
+_CALLED_BY_TINYNET = {"forward", "terms", "weights", "classes"}  # methods of a user's layer or loss
+_UNUSED_IN_FORMULAS = {"__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__"}
+_VARYING_NAMES = {"random", "predict", "evaluate", "history"}  # where the stateless packages have state after all
+_DYNAMIC_NAMES = {"getattr", "attrgetter", "vars", "__dict__", "globals", "eval", "exec"}  # they can reach any name
+
+
+def _stateless(module: object) -> bool:
+    return str(module).partition(".")[0] in _STATELESS_PACKAGES
+
+
+def _codes(code: types.CodeType) -> Iterable[types.CodeType]:
+    """A function's code, and that of the functions and comprehensions within it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+def _cell_value(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # the name is not bound yet
+        return None
+
+
+class Reach:
+    """A snapshot of what `roots` can read: closures, globals, items of containers, and the attributes they name."""
+
+    def __init__(self, *roots: object) -> None:
+        self._complete = True  # whether everything that they can reach was found
+        self._watched = True  # whether a change in anything that was found would be seen
+        self._readers: list[Callable[[], object]] = []
+        self._values: list[object] = []
+        self._arrays: list[Array] = []
+        self._found: dict[int, object] = {}
+        self._names = set(_CALLED_BY_TINYNET)
+        self._namespaces: list[tuple[Mapping[str, object], set[str]]] = []  # each with the names already followed
+        self._pending = list(roots)
+        self._explore()
+        self._complete &= self._names.isdisjoint(_DYNAMIC_NAMES)
+        self._watched &= self._complete and self._names.isdisjoint(_VARYING_NAMES)
+        self._watched &= all(array.nbytes <= _MOST_BYTES for array in self._arrays)
+        self._contents = [array.tobytes() for array in self._arrays] if self._watched else []
+
+    def changed(self) -> bool:
+        """False only if the functions would read the same values as when the snapshot was taken."""
+        if not self._watched or not all(map(operator.is_, map(operator.call, self._readers), self._values)):
+            return True
+        return bool(self._arrays) and self._contents != [array.tobytes() for array in self._arrays]
+
+    def includes(self, items: Sequence[object]) -> bool:
+        """False only if the functions can reach none of these objects, nor the memory of those that are arrays."""
+        if not self._complete or any(id(item) in self._found for item in items):
+            return True
+        arrays = [item for item in items if isinstance(item, np.ndarray)]
+        return any(np.may_share_memory(ours, theirs) for ours in self._arrays for theirs in arrays)
+
+    def _explore(self) -> None:
+        while self._pending:
+            item = self._pending.pop()
+            if not isinstance(item, _LEAVES) and id(item) not in self._found:
+                self._found[id(item)] = item
+                self._visit(item)
+            if len(self._found) > _MOST_OBJECTS:
+                self._complete = False
+            if not self._complete:
+                return
+            if not self._pending:  # any function may be given any object, so every name is tried on each
+                for namespace, followed in self._namespaces:
+                    for name in self._names - followed:
+                        if name in namespace:
+                            self._watch(partial(namespace.get, name))
+                    followed |= self._names
+
+    def _watch(self, read: Callable[[], object]) -> None:
+        self._readers.append(read)
+        self._values.append(value := read())
+        self._pending.append(value)
+
+    def _visit(self, item: Any) -> None:
+        if isinstance(item, np.ndarray):
+            self._arrays.append(item)
+        elif isinstance(item, types.FunctionType):
+            self._visit_function(item)
+        elif isinstance(item, types.MethodType):
+            self._pending += [item.__func__, item.__self__]
+        elif isinstance(item, types.BuiltinFunctionType):
+            if not isinstance(item.__self__, types.ModuleType):
+                self._pending.append(item.__self__)
+            elif not _stateless(item.__module__):
+                self._watched = False
+        elif isinstance(item, partial):
+            self._pending += [item.func, item.args, item.keywords]
+        elif isinstance(item, property):
+            self._pending.append(item.fget)
+        elif isinstance(item, staticmethod | classmethod):
+            self._pending.append(item.__func__)
+        elif isinstance(item, types.ModuleType):
+            if not _stateless(item.__name__):
+                self._namespaces.append((vars(item), set()))
+        elif isinstance(item, type):
+            self._visit_class(item)
+        else:
+            self._visit_instance(item)
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        if _stateless(function.__globals__.get("__name__")):
+            return
+        names = {name for code in _codes(function.__code__) for name in code.co_names}
+        self._names |= names
+        for name in names:
+            if name in function.__globals__:
+                self._watch(partial(function.__globals__.get, name))
+        for cell in function.__closure__ or ():
+            self._watch(partial(_cell_value, cell))
+        self._pending += [function.__defaults__, function.__kwdefaults__]
+        self._namespaces.append((vars(function), set()))
+
+    def _visit_class(self, cls: type) -> None:
+        if _stateless(cls.__module__) or cls is types.SimpleNamespace:
+            return
+        self._namespaces.append((vars(cls), set()))
+        self._pending += cls.__bases__
+        for name, member in vars(cls).items():  # operators call these without naming them
+            if name.startswith("__") and name not in _UNUSED_IN_FORMULAS and isinstance(member, types.FunctionType):
+                self._pending.append(member)
+
+    def _visit_instance(self, item: Any) -> None:
+        self._pending.append(type(item))
+        if isinstance(item, tuple | frozenset):
+            self._pending += item
+        elif isinstance(item, list | dict) and len(item) > _MOST_ITEMS:
+            self._watched = False
+            self._pending += item.values() if isinstance(item, dict) else item
+        elif isinstance(item, list):
+            self._watch(item.__len__)  # first, so that a list that has shrunk is not indexed
+            for place in range(len(item)):
+                self._watch(partial(list.__getitem__, item, place))
+        elif isinstance(item, dict):
+            self._watch(item.__len__)
+            self._pending += item
+            for key in item:
+                self._watch(partial(dict.get, item, key))
+        elif not hasattr(item, "__dict__") or hasattr(type(item), "__array__"):
+            self._complete = False
+        if hasattr(item, "__dict__"):
+            self._watch(vars(item).__len__)  # a new attribute may hide one of the class
+            self._namespaces.append((vars(item), set()))
