@@ -8,6 +8,8 @@ from cffi import FFI
 
 SOURCES = Path("native/cpu")
 FLAGS = ["-std=gnu11", "-O2", "-g0", "-Wall", "-Wextra", "-pthread", "-fvisibility=hidden"]
+FLAGS += ["-ffp-contract=off"]  # only mul_add fuses, so every inlined copy of a formula rounds alike
+FLAGS += ["-Wframe-larger-than=16384"]  # kernels also run on the caller's stack, which may be small
 
 ffi = FFI()
 ffi.cdef((SOURCES / "plan.h").read_text())

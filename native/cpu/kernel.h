@@ -20,10 +20,14 @@
 #define END_TARGET PRAGMA(GCC pop_options)
 #endif
 
+/* Kernels keep nothing large on the stack, since the caller's thread may have a small one. */
+enum { SCRATCH_BYTES = 160 * 1024, SCRATCH_ALIGNMENT = 64 };
+
 /* Where a call stands. A kernel does share `part` of `parts` and knows nothing else of threads. */
 typedef struct {
     void *const *bases;
     const int64_t *order;
+    void *scratch; /* SCRATCH_BYTES of this thread's own */
     _Atomic int64_t *failed;
     int64_t step, samples; /* the step's number and batch size */
     int64_t block, row;    /* the block's number in the step, and its first sample's in the run */

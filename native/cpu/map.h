@@ -4,7 +4,7 @@
 #include "functions.h"
 
 /* X(name, the inputs that are usually the same all over a tile, result from the inputs A..F). Those after `broadcast`
- * are common chains; expressions.py has their patterns. */
+ * are common chains; expressions.py has their patterns, which must show each mul_add here as a "fused" product. */
 #define INSTRUCTIONS(X)                                                                                                \
     X(add, HOLD_B, A + B)                                                                                              \
     X(subtract, HOLD_B, A - B)                                                                                         \
@@ -30,7 +30,7 @@
     X(normalize, HOLD_B | HOLD_C | HOLD_D, mul_add(A - B, C, D))                                                       \
     X(normalize_relu, HOLD_B | HOLD_C | HOLD_D, at_least(splat(0), mul_add(A - B, C, D)))                              \
     X(normalize_slope, HOLD_B | HOLD_C | HOLD_D | HOLD_F, mul_add(E, F, mul_add(A - B, C, D)))                         \
-    X(tanh_slope, 0, (A) * mul_add(-B, B, splat(1)))                                                                   \
+    X(tanh_slope, 0, (A) * (1 - (B) * B))                                                                              \
     X(mix, HOLD_B | HOLD_D, mul_add(A, B, (C) * D))                                                                    \
     X(over_root, HOLD_C | HOLD_D, A / mul_add(root(B), C, D))
 
@@ -210,7 +210,8 @@ INLINE void reduce(float *p, int64_t row_stride, int64_t stride, Role role, Tile
 
 static void map(const void *arguments, const Context *at) {
     const Map *m = arguments;
-    vec space[MAP_SPACE], numbers[MAX_REGISTERS][BURST];
+    _Static_assert((MAP_SPACE + MAX_REGISTERS * BURST) * sizeof(vec) <= SCRATCH_BYTES, "the tiles must fit");
+    vec(*const numbers)[BURST] = at->scratch, *const space = numbers[MAX_REGISTERS];
     const int room = MAP_SPACE / (m->operand_count + m->temporary_count + 1);
     vec(*tiles)[least(m->tile_vectors + 2, room)] = (void *)space; /* the gap keeps tiles from aliasing in the cache */
     Register registers[MAX_REGISTERS], *next = registers + m->operand_count;

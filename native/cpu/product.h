@@ -222,21 +222,33 @@ static int64_t before_part(const Job *job, int64_t count, int part, int parts) {
     return !part || within <= 0 ? 0 : part == parts || within >= 1 ? count : (int64_t)(within * (double)count + 0.5);
 }
 
+/* The last vector of a run may reach back over the one before it. Both store to the cells that they share, so a
+ * boundary between two parts' tiles of columns moves on until it separates no such pair. */
+static int64_t past_overlap(const Job *job, const Line *columns, int64_t tile) {
+    for (; tile > 0 && tile < job->column_tiles; tile++) {
+        const Line *next = columns + tile * job->tile_columns;
+        if (next->to < next[-1].to || next->to >= next[-1].to + LANES) break;
+    }
+    return tile;
+}
+
 static void run_jobs(Span s, int depth, bool resumes, const Context *at) {
     const Product *p = s.call;
     for (const Job *job = p->jobs; job != p->jobs + p->job_count; job++) {
         Range rows = {0, job->row_tiles}, columns = {0, job->column_tiles},
               terms = {0, (int64_t)job->term_count * depth};
+        const Line *row = (const Line *)(p->index + job->rows), *column = (const Line *)(p->index + job->columns);
         if (p->split != SPLIT_GROUPS && at->parts > 1) {
             Range *mine = p->split == SPLIT_ROWS ? &rows : p->split == SPLIT_COLUMNS ? &columns : &terms;
             *mine = (Range){before_part(job, mine->stop, at->part, at->parts),
                             before_part(job, mine->stop, at->part + 1, at->parts)};
+            if (p->split == SPLIT_COLUMNS && p->form != FORM_DOT)
+                columns = (Range){past_overlap(job, column, columns.start), past_overlap(job, column, columns.stop)};
             if (mine->start == mine->stop) continue;
             /* Prefetchers run on past a part's last row, and would take the lines that the next part is writing. */
             s.backward = p->split == SPLIT_ROWS && !at->part;
         }
         if (rows.start == rows.stop) continue;
-        const Line *row = (const Line *)(p->index + job->rows), *column = (const Line *)(p->index + job->columns);
         s.rows = row + rows.start * job->tile_rows;
         s.rows_end = row + rows.stop * job->tile_rows;
         s.columns = column + columns.start * job->tile_columns;

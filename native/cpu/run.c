@@ -102,9 +102,16 @@ static void run_stage(Run *run, const Stage *stage, Context at, int thread) {
     }
 }
 
+/* Aligned here, because not every loader honours the alignment of thread-local storage. */
+static void *thread_scratch(void) {
+    static _Thread_local char bytes[SCRATCH_BYTES + SCRATCH_ALIGNMENT];
+    return bytes + -(uintptr_t)bytes % SCRATCH_ALIGNMENT;
+}
+
 static void run_steps(Run *run, int thread) {
     const Plan *plan = run->plan;
     Context at = {.bases = run->bases, .order = run->order, .failed = &run->failed, .lanes = plan->lanes};
+    at.scratch = thread_scratch();
     const Stage *stage = plan->stages + (run->setup ? 0 : plan->setup_count), *end = plan->stages + plan->stage_count;
     for (at.row = run->first; at.row < run->last; at.row += run->batch, stage = plan->stages + plan->setup_count) {
         at.step = at.row / run->batch;

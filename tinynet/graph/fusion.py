@@ -8,6 +8,7 @@ from typing import TypeAlias
 from tinynet.graph import pointwise
 from tinynet.graph.movement import reshape
 from tinynet.graph.pointwise import POINTWISE
+from tinynet.graph.recomputation import wrongly_repeated
 from tinynet.graph.reductions import batch_size, reduce_max, reduce_sum
 from tinynet.graph.tensor import Shape, Tensor, scalar, topological
 
@@ -177,6 +178,15 @@ def fuse(nodes: Sequence[Tensor], wanted: Iterable[Tensor], phase: Callable[[Ten
         for x in node.inputs:
             if not fusable or (x.shape, x.batched) != space:
                 stored.add(x)
+    while True:
+        kernels = _kernels(nodes, stored, phase)
+        if not (more := wrongly_repeated((k.nodes for k in kernels if isinstance(k, Loop)), nodes)):
+            return kernels
+        stored |= more
+
+
+def _kernels(nodes: Sequence[Tensor], stored: set[Tensor], phase: Callable[[Tensor], int]) -> list[Kernel]:
+    """Adds to `stored` whatever else is better kept in memory."""
     kernels: list[Kernel] = []
     _cut_long_expressions(nodes, stored)
     for number in sorted(set(map(phase, nodes)), reverse=True):  # a phase may ask earlier ones to store more

@@ -1,6 +1,11 @@
-"""Turning a fused loop's nodes into the map kernel's instructions."""
+"""Turning a fused loop's nodes into the map kernel's instructions.
+
+Several loops may compute one node, each with other instructions, and all must round it alike. A fused multiply-add is
+the only instruction that rounds differently from its parts, so `fused_products` places those for the whole program.
+"""
 
 from collections import Counter
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tinynet.graph.fusion import REDUCTIONS, Loop
@@ -11,19 +16,21 @@ from tinynet.graph.variable import Variable
 
 Pattern: TypeAlias = tuple[Any, ...] | str | float
 Bindings: TypeAlias = dict[str, Tensor]
+Names: TypeAlias = dict[Tensor, str]  # what patterns call each node
 
 
 def _average(result: str, old: str, new: Pattern, rate: str) -> Pattern:
-    return ("=", result, ("add", old, ("multiply", rate, ("subtract", new, old))))
+    return ("=", result, ("add", old, ("fused", rate, ("subtract", new, old))))
 
 
 _MEAN = _average("x", "c", "b", "f")
 _SQUARE = _average("y", "d", ("minimum", ("multiply", "b", "b"), "h"), "g")
-_ADAM = ("add", "a", ("multiply", "e", ("divide", _MEAN, ("add", ("multiply", ("sqrt", _SQUARE), "i"), "j"))))
-_NORMALIZE = ("add", ("multiply", ("subtract", "a", "b"), "c"), "d")
+_ADAM = ("add", "a", ("fused", "e", ("divide", _MEAN, ("add", ("fused", ("sqrt", _SQUARE), "i"), "j"))))
+_NORMALIZE = ("add", ("fused", ("subtract", "a", "b"), "c"), "d")
 
 # Chains that native/cpu/map.h does in one instruction, longest first. Letters are its registers, in their order:
 # inputs, and then the further results that "=" names.
+# A "fused" product is not rounded before its addition; a "multiply" is.
 _CHAINS: dict[str, list[tuple[str, Pattern]]] = {
     "maximum": [
         ("normalize_relu", ("maximum", _NORMALIZE, 0.0)),
@@ -31,13 +38,13 @@ _CHAINS: dict[str, list[tuple[str, Pattern]]] = {
     ],
     "add": [
         ("adam", _ADAM),
-        ("normalize_slope", ("add", ("multiply", "e", "f"), _NORMALIZE)),
+        ("normalize_slope", ("add", ("fused", "e", "f"), _NORMALIZE)),
         ("normalize", _NORMALIZE),
-        ("mix", ("add", ("multiply", "a", "b"), ("multiply", "c", "d"))),
-        ("mul_add", ("add", ("multiply", "a", "b"), "c")),
+        ("mix", ("add", ("fused", "a", "b"), ("multiply", "c", "d"))),
+        ("mul_add", ("add", ("fused", "a", "b"), "c")),
     ],
     "multiply": [("tanh_slope", ("multiply", "a", ("subtract", 1.0, ("multiply", "b", "b"))))],
-    "divide": [("over_root", ("divide", "a", ("add", ("multiply", ("sqrt", "b"), "c"), "d")))],
+    "divide": [("over_root", ("divide", "a", ("add", ("fused", ("sqrt", "b"), "c"), "d")))],
     "where": [("gate", ("where", "a", "b", 0.0))],
 }
 
@@ -65,15 +72,25 @@ def _ordered(node: Tensor) -> list[Tensor]:
     return sorted(node.inputs, key=lambda x: (x.batched, x.size), reverse=True)
 
 
-def _match(pattern: Pattern, node: Tensor, private: set[Tensor], bound: Bindings, top: bool = False) -> Bindings | None:
-    """Bind a pattern's letters. Nodes inside a chain must be `private`: nothing else needs their values."""
+def fused_products(loops: Sequence[Loop]) -> set[Tensor]:
+    """The products that are never rounded, since only one addition or sum reads them. An addition has one at most."""
+    stored = {y for loop in loops for y in loop.outputs}
+    nodes = stored.union(*(loop.nodes for loop in loops))
+    uses = Counter(x for node in nodes for x in node.inputs)
+    candidates = {x for x in nodes - stored if x.op is multiply and uses[x] == 1}
+    terms = ([x for x in _ordered(node) if x in candidates] for node in nodes if node.op in (add, reduce_sum))
+    return {products[0] for products in terms if products}
+
+
+def _match(pattern: Pattern, node: Tensor, private: Names, bound: Bindings, top: bool = False) -> Bindings | None:
+    """Bind a pattern's letters. Nodes inside a chain must be `private`: nothing else in the loop needs their values."""
     if isinstance(pattern, str):
         return bound | {pattern: node} if bound.get(pattern, node) is node else None
     if isinstance(pattern, float):
         return bound if scalar(node) == pattern else None
     if pattern[0] == "=":
         return _match(pattern[2], node, private, bound | {pattern[1]: node}, top=True)
-    if node.op.name != pattern[0] or not (top or node in private):
+    if (node.op.name if top else private.get(node)) != pattern[0]:
         return None
     ordered = _ordered(node)
     for inputs in (ordered, ordered[::-1]) if node.op in (add, multiply) else (ordered,):
@@ -86,7 +103,7 @@ def _match(pattern: Pattern, node: Tensor, private: set[Tensor], bound: Bindings
     return None
 
 
-def _step(node: Tensor, private: set[Tensor], only_copied: set[Tensor]) -> _Step:
+def _step(node: Tensor, private: Names, only_copied: set[Tensor]) -> _Step:
     for name, pattern in _CHAINS.get(node.op.name, ()):
         if bound := _match(pattern, node, private, {}, top=True):
             values = [bound[letter] for letter in sorted(bound)]
@@ -102,16 +119,18 @@ def _step(node: Tensor, private: set[Tensor], only_copied: set[Tensor]) -> _Step
     return _Step(node.op.name, [node], _ordered(node))
 
 
-def _select(loop: Loop, homes: dict[Tensor, Variable]) -> tuple[list[_Step], dict[Tensor, list[Tensor]]]:
+def _select(
+    loop: Loop, homes: dict[Tensor, Variable], fused: Container[Tensor]
+) -> tuple[list[_Step], dict[Tensor, list[Tensor]]]:
     """The steps in order, and the factors of each reduction."""
     uses = Counter(x for node in {*loop.nodes, *loop.outputs} for x in set(node.inputs))
-    private = {node for node in loop.nodes if uses[node] == 1 and node not in loop.outputs}
+    private = {x: "fused" if x in fused else x.op.name for x in loop.nodes if uses[x] == 1 and x not in loop.outputs}
     only_copied = {y.inputs[0] for y in loop.outputs if y in homes and uses[y.inputs[0]] == 2}.intersection(loop.nodes)
     factors = {}
     for y in loop.outputs:
         if y.op in REDUCTIONS:
             x = y.inputs[0]
-            factors[y] = _ordered(x) if y.op is reduce_sum and x.op is multiply and x in private else [x]
+            factors[y] = _ordered(x) if x in fused else [x]
     needed = {*loop.outputs, *(x for sources in factors.values() for x in sources)}
     steps = []
     for node in sorted(loop.nodes, key=homes.__contains__)[::-1]:  # new values of variables go last
@@ -121,8 +140,9 @@ def _select(loop: Loop, homes: dict[Tensor, Variable]) -> tuple[list[_Step], dic
     return steps[::-1], factors
 
 
-def compile_loop(loop: Loop, homes: dict[Tensor, Variable]) -> Code:
-    steps, factors = _select(loop, homes)
+def compile_loop(loop: Loop, homes: dict[Tensor, Variable], fused: Container[Tensor]) -> Code:
+    """`fused` is the `fused_products` of all the program's loops."""
+    steps, factors = _select(loop, homes, fused)
     last_use = {x: position for position, step in enumerate(steps) for x in step.inputs}
     last_use |= {x: len(steps) for sources in factors.values() for x in sources}
     register = {tensor: number for number, tensor in enumerate([*loop.loads, *loop.outputs])}

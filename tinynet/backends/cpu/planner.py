@@ -8,7 +8,7 @@ from tinynet.backends.cpu import channel_lanes, dense, linear, weight_gradient
 from tinynet.backends.cpu.arrangement import Option, Way, arrange
 from tinynet.backends.cpu.connection import Connection
 from tinynet.backends.cpu.epilogue import epilogue_of
-from tinynet.backends.cpu.expressions import compile_loop
+from tinynet.backends.cpu.expressions import compile_loop, fused_products
 from tinynet.backends.cpu.isa import Isa
 from tinynet.backends.cpu.loops import loop_cycles
 from tinynet.backends.cpu.moments import MOMENTS
@@ -47,7 +47,9 @@ class Planner:
         self.program = prepare(program, self.words)
         self.schedule = schedule(self.program)
         kernels = [*self.schedule.setup, *self.schedule.compute, *self.schedule.commit]
-        self.codes = {k: compile_loop(k, self.schedule.homes) for k in kernels if isinstance(k, Loop)}
+        loops = [kernel for kernel in kernels if isinstance(kernel, Loop)]
+        fused = fused_products(loops)
+        self.codes = {loop: compile_loop(loop, self.schedule.homes, fused) for loop in loops}
         self.connections = {
             k: Connection(k.attrs["geometry"], k.op in (convolution.scatter, window_place), _stores_zeros(k))
             for k in kernels

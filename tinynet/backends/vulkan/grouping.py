@@ -17,6 +17,7 @@ from tinynet.graph.integer import quantize
 from tinynet.graph.modes import hashed
 from tinynet.graph.movement import MOVES
 from tinynet.graph.pointwise import POINTWISE
+from tinynet.graph.recomputation import wrongly_repeated
 from tinynet.graph.tensor import Tensor, topological
 
 Users: TypeAlias = Mapping[Tensor, set[Tensor | None]]  # None stands for whatever is outside the program
@@ -99,6 +100,20 @@ def shorten(tensors: Sequence[Tensor], context: Context) -> None:
         middle = inner[len(inner) // 2]
         context.named.add(middle)
         shorten([middle], context)
+
+
+def name_values(loops: Sequence[Sequence[Tensor]], nodes: Sequence[Tensor], context: Context) -> None:
+    """Name values until each loop fits a dispatch, and no two dispatches repeat what must be computed once."""
+    given = set(context.named)
+    while True:
+        for loop in loops:
+            shorten(loop, context)
+        dispatches = [*loops, *([x] for x in context.named - given)]
+        inlined = ([x for x in _behind(tensors, context) if x not in context.named] for tensors in dispatches)
+        if not (more := wrongly_repeated(inlined, nodes)):
+            return
+        context.named.update(more)
+        loops = [*loops, *([x] for x in nodes if x in more)]
 
 
 def grouped(tensors: Iterable[Tensor], context: Context, users: Users) -> list[Group]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tinynet.backends.vulkan.commands import Commands, Dispatch, bind, stages
 from tinynet.backends.vulkan.device import MAX_WORDS, Device, Limits
 from tinynet.backends.vulkan.expression import Context, Group
-from tinynet.backends.vulkan.grouping import group_of_its_own, grouped, kept, loads, shorten
+from tinynet.backends.vulkan.grouping import group_of_its_own, grouped, kept, loads, name_values
 from tinynet.backends.vulkan.kernels import FLAGS, kernels_of
 from tinynet.backends.vulkan.lowering import for_batch
 from tinynet.backends.vulkan.memory import Region, allocate
@@ -47,8 +47,7 @@ class Blueprint:
         context = Context(batch, limits, named, checks, order.homes)
         commits = [loop for k in order.commit if (loop := [x for x in writes(k) if x in order.homes])]
         given = set(named)
-        for loop in (*([x] for x in setup + step), *commits):
-            shorten(loop, context)
+        name_values([*([x] for x in setup + step), *commits], order.program.nodes, context)
         computed = {*setup, *step} | (named - given)
         setup = [x for x in topological(setup) if x in computed]
         step = [x for x in topological([*step, *order.homes], set(setup)) if x in computed] + list(checks)
