@@ -1,14 +1,39 @@
 """Reverse-mode differentiation: gradients are more ops in the same graph."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
-from tinynet.graph.convolution import weight_gradient
-from tinynet.graph.movement import reshape
+from tinynet.graph.convolution import gather, scatter, weight_gradient
+from tinynet.graph.movement import extract, reshape
 from tinynet.graph.pointwise import POINTWISE, broadcast_like
-from tinynet.graph.reductions import reduce_sum
+from tinynet.graph.pooling import window_max, window_place
+from tinynet.graph.reductions import reduce_max, reduce_sum
 from tinynet.graph.rewrite import lower
-from tinynet.graph.tensor import OPS, Tensor, as_tensor, topological
+from tinynet.graph.slices import Piece, joined
+from tinynet.graph.tensor import OPS, Tensor, as_tensor, composite, topological
 from tinynet.graph.variable import Variable
+
+# Primitives, by the names that users know them under.
+_PUBLIC_NAMES = {
+    gather: "conv",
+    scatter: "deconv",
+    window_max: "max_pool",
+    window_place: "max_unpool",
+    reduce_max: "max",
+    reduce_sum: "sum",
+}
+
+
+@composite
+def gradient_of(gradient: Tensor, *, op: str) -> Tensor:
+    """`gradient`, labelled with the op whose rule gave it, so that an error can name that op."""
+    return gradient
+
+
+def _public_name(node: Tensor) -> str:
+    if node.op is gather and not node.attrs["geometry"].axes:
+        return "dense"
+    return _PUBLIC_NAMES.get(node.op, node.op.name)
 
 
 def _fitted(gradient: Tensor, x: Tensor) -> Tensor:
@@ -37,14 +62,24 @@ def gradients(loss: Tensor, sources: Sequence[Tensor]) -> list[Tensor | None]:
         if not active.isdisjoint(node.inputs):
             active.add(node)
     found = {loss: broadcast_like(as_tensor(1.0), loss)}
+    slices: defaultdict[Tensor, list[Piece]] = defaultdict(list)
+
+    def add(x: Tensor, gradient: Tensor, name: str) -> None:
+        gradient = _masked(gradient, x)
+        found[x] = gradient_of(found[x] + gradient if x in found else gradient, op=name)
+
     for node in reversed(nodes):
+        if node in slices:
+            add(node, joined(slices.pop(node), node.shape), "a slice")
         if not node.inputs or node not in found or node not in active:
+            continue
+        if node.op is extract:
+            slices[node.inputs[0]].append(Piece(found[node], node.attrs["ranges"]))
             continue
         if node.op.gradient is None:
             raise ValueError(f"{node.op.name} has no gradient, so nothing before it can be trained")
         for x, gradient in zip(node.inputs, node.op.gradient(node, found[node]), strict=True):
             if gradient is not None and x in active:
                 gradient = _fitted(gradient, x) if node.op in POINTWISE else broadcast_like(gradient, x)
-                gradient = _masked(gradient, x)
-                found[x] = found[x] + gradient if x in found else gradient
+                add(x, gradient, _public_name(node))
     return [found.get(source) for source in sources]

@@ -58,6 +58,12 @@ def fingerprint(outputs: Sequence[Tensor]) -> Hashable:
     return tuple(nodes), tuple(map(places.get, outputs))
 
 
+def _within(outer: range, inner: range) -> range:
+    """The cells of `outer` at the positions `inner`."""
+    step = outer.step * inner.step if len(inner) > 1 else 1
+    return range(outer[inner[0]], outer[inner[-1]] + (1 if step > 0 else -1), step)
+
+
 def _simplified(node: Tensor) -> Tensor:
     op, inputs = node.op, node.inputs
     if op is reshape:
@@ -69,6 +75,8 @@ def _simplified(node: Tensor) -> Tensor:
         return reshape(x.inputs[0], shape=node.shape) if x.op is reshape else node
     if op is extract and node.attrs["ranges"] == tuple(map(range, inputs[0].shape)):
         return inputs[0]
+    if op is extract and inputs[0].op is extract:  # peeling cells off one by one would copy the rest each time
+        return extract(inputs[0].inputs[0], ranges=tuple(map(_within, inputs[0].attrs["ranges"], node.attrs["ranges"])))
     if (op is reduce_sum or op is reduce_max or op is broadcast) and inputs[0].spec == node.spec:
         return inputs[0]
     if op not in POINTWISE:
