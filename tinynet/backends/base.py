@@ -16,6 +16,8 @@ _FLOAT32 = np.dtype(np.float32)
 class NonFiniteError(ValueError):
     """A checked tensor held NaN or infinity. Steps before `step` of the run were applied, and no others."""
 
+    origin: str | None = None  # in training, a clause that names the op where it arose
+
     def __init__(self, step: int) -> None:
         super().__init__(step)
         self.step = step

@@ -1,0 +1,112 @@
+"""Finding the op where a failed step's NaN or infinity arose.
+
+A failed step changes no variable, so it can be replayed through the NumPy definitions, whichever back end ran it.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tinynet.backends.base import DEFAULT_BATCH, Backend, Data, Executable, NonFiniteError
+from tinynet.backends.reference import evaluate
+from tinynet.graph.gradients import gradient_of
+from tinynet.graph.pointwise import POINTWISE, where
+from tinynet.graph.program import Program
+from tinynet.graph.rewrite import lower
+from tinynet.graph.tensor import Array, Tensor, input_, topological
+
+_SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
+_MOST_RANGES = 3  # of an op's inputs in a message
+
+
+class _Origin(NamedTuple):
+    kind: str  # "NaN" or "infinity"
+    place: str
+    details: str
+    named: bool  # False for a part of a gradient's formula, until the replay reaches the end of that formula
+
+
+def _apply(node: Tensor, inputs: Sequence[Array], samples: int) -> Array:
+    """One op, composite or not, on the values of its inputs."""
+    stand_ins = [Tensor(input_, (), {}, *x.spec) for x in node.inputs]
+    lowered = lower([node.with_inputs(stand_ins)])
+    return evaluate(lowered, dict(zip(stand_ins, inputs, strict=True)), samples)[0]
+
+
+def _cause(node: Tensor, value: Array, inputs: Sequence[Array], suspects: Sequence[int]) -> int | None:
+    """Which of the inputs at the positions `suspects`, which are not finite, spoilt the result.
+
+    A pointwise op is judged at its first bad cell, since `where` may discard a NaN and a quotient an infinity.
+    """
+    if node.op not in POINTWISE:
+        return suspects[0] if suspects else None
+    cell = np.unravel_index(np.argmin(np.isfinite(value)), value.shape)
+    at_cell = []
+    for x, array in zip(node.inputs, inputs, strict=True):
+        if x.batched:
+            array = array.reshape(len(array), *[1] * (len(node.shape) - len(x.shape)), *x.shape)
+        at_cell.append(np.broadcast_to(array, value.shape)[cell])
+    if node.op is where:
+        return 1 if at_cell[0] > 0 else 2
+    return next((position for position in suspects if not np.isfinite(at_cell[position])), None)
+
+
+def _described(node: Tensor, value: Array, inputs: Sequence[Array], forward: bool) -> _Origin:
+    kind = "NaN" if np.isnan(value).any() else "infinity"
+    if not node.inputs:
+        return _Origin(kind, "the data" if node.op is input_ else f"a {node.op.name}", f" of shape {node.shape}", True)
+    ranges = " and ".join(f"{array.min():.3g} to {array.max():.3g}" for array in inputs[:_MOST_RANGES])
+    return _Origin(kind, node.op.name, f" (result shape {node.shape}, from values of {ranges})", forward)
+
+
+def _replay(program: Program, feeds: Mapping[Tensor, Array], samples: int, flush: bool) -> _Origin | None:
+    """Where the first failed check has its origin. Values that are not finite but never reach a check do not count."""
+    nodes = topological(program.checked)
+    forward, checked = set(topological(program.outputs)), set(program.checked)
+    uses = Counter(x for node in nodes for x in node.inputs)
+    values: dict[Tensor, Array] = {}
+    origins: dict[Tensor, _Origin] = {}
+    for node in nodes:
+        inputs = [values[x] for x in node.inputs]
+        value = feeds[node] if node in feeds else _apply(node, inputs, samples)
+        values[node] = np.where(np.abs(value) < _SMALLEST_NORMAL, 0, value) if flush else value
+        if not np.isfinite(value).all():
+            cause = _cause(node, value, inputs, [place for place, x in enumerate(node.inputs) if x in origins])
+            origin = _described(node, value, inputs, node in forward) if cause is None else origins[node.inputs[cause]]
+            if node.op is gradient_of and not origin.named:
+                origin = _Origin(origin.kind, f"the gradient of {node.attrs['op']}", f" (shape {node.shape})", True)
+            if node in checked:
+                return origin
+            origins[node] = origin
+        for x in node.inputs:
+            uses[x] -= 1
+            if not uses[x]:
+                del values[x]
+    return None
+
+
+def find_origin(program: Program, arrays: Sequence[Array], rows: Array) -> str | None:
+    """A clause that names the op at fault in the step on `rows` of `arrays`; None if NumPy finds every check finite."""
+    with np.errstate(all="ignore"):
+        feeds = {x: array[rows].astype(np.float32) for x, array in zip(program.inputs, arrays, strict=True)}
+        for flush in (False, True):  # native back ends take denormals for zero
+            if origin := _replay(program, feeds, len(rows), flush):
+                return f"{origin.kind} arose in {origin.place}{origin.details}"
+    return None
+
+
+class Diagnosed(Executable):
+    """A program compiled for a back end, whose `NonFiniteError` has its `origin`."""
+
+    def __init__(self, backend: Backend, program: Program) -> None:
+        self.program, self.executable = program, backend.compile(program)
+
+    def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:
+        try:
+            return self.executable.run(data, batch_size, order)
+        except NonFiniteError as error:
+            batch, rows = batch_size or DEFAULT_BATCH, np.arange(data.count) if order is None else order
+            error.origin = find_origin(self.program, data.arrays, rows[error.step * batch :][:batch])
+            raise
