@@ -212,7 +212,7 @@ def test_bad_cifar_files_are_refused_cheaply(tmp_path, records, peak_bytes):
     path = tmp_path / "cifar-10-batches-bin" / "data_batch_3.bin"
     good = records[2].tobytes()
     rng = np.random.default_rng(0)
-    cases = [(b"", "truncated"), (good + b"\0", "not a CIFAR-10 batch")]
+    cases = [(b"", "truncated"), (good[:3073], "has 1 records"), (good + b"\0", "not a CIFAR-10 batch")]
     cases += [(good[:length], "truncated") for length in rng.integers(1, 3073, 20)]
     cases += [(good[:3073] + bytes([label]) + good[3074:], "sample 1 the label") for label in rng.integers(10, 256, 20)]
     for data, message in cases:

@@ -9,6 +9,7 @@ from tinynet.paths import PathLike
 
 SHAPE = (3, 32, 32)
 RECORD = np.dtype([("label", np.uint8), ("pixels", np.uint8, SHAPE)])
+RECORDS_A_FILE = 10_000  # as published; smaller sets in this format may have a test file of any length
 NAMES = [*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin"]
 
 
@@ -23,7 +24,13 @@ def cifar10(folder: PathLike) -> tuple[Split, Split]:
             "(the Python version is made of pickles, which are unsafe to read)"
         )
     files = [(root / name, _count(root / name)) for name in NAMES]
-    return _read(files[:-1]), _read(files[-1:])
+    splits = _read(files[:-1]), _read(files[-1:])
+    (shortest, fewest), *_, (longest, most) = sorted(files[:-1], key=lambda file: file[1])
+    if fewest < most:  # without a header, nothing else shows a cut between two records
+        raise ValueError(f"{shortest} is truncated: it has {fewest:,} records, but {longest.name} has {most:,}")
+    if files[-1][1] < most == RECORDS_A_FILE:
+        raise ValueError(f"{files[-1][0]} is truncated: it has {files[-1][1]:,} records of {RECORDS_A_FILE:,}")
+    return splits
 
 
 def _count(path: Path) -> int:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tinynet.datasets.common import BLOCK, Images, Labels, existing_folder
+from tinynet.datasets.splits import training_folders
 from tinynet.paths import PathLike
+from tinynet.pictures.formats import holds_image, image_suffixes
 from tinynet.pictures.reading import Size, read_image
 
-UNREADABLE = (".heic", ".heif", ".avif")  # photos all the same: better an error than a silent gap
-READABLE = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pbm", ".pgm", ".ppm")
 THREADED_BYTES = 8192  # smaller files spend their time in Python, where threads only contend
 
 
@@ -25,8 +25,8 @@ class ImageFolder(NamedTuple):
 
 
 def image_paths(folder: PathLike) -> list[Path]:
-    """The image files in and below a folder, sorted by name, without hidden and stray files."""
-    return list(_walk(existing_folder(folder), ()))
+    """The image files in and below a folder, sorted by name, whatever their suffixes, but without hidden ones."""
+    return list(_walk(existing_folder(folder), (), image_suffixes()))
 
 
 def image_folder(
@@ -35,8 +35,9 @@ def image_folder(
     """Read a folder of images as `images, labels, classes`, in the order of `image_paths`.
 
     Each subfolder is a class, numbered in sorted order, or in the order of `classes`, which must name all that hold
-    images. A folder with no images in subfolders is one class. `size` and `channels` are as in `read_image`;
-    without `size`, all images must have the same size.
+    images. Without `classes`, a test folder is numbered as the training folder beside it. A folder with no images in
+    subfolders is one class. `size` and `channels` are as in `read_image`; without `size`, all images must have the
+    same size.
     """
     root = existing_folder(folder)
     paths, labels, names = _labelled(root, classes)
@@ -69,7 +70,7 @@ def image_folder(
 def _labelled(root: Path, classes: Sequence[str] | None) -> tuple[list[Path], Labels, list[str]]:
     paths, depth = image_paths(root), len(root.parts)
     if not paths:
-        raise FileNotFoundError(f"{root} holds no images; looked for {' '.join(READABLE)}")
+        raise FileNotFoundError(f"{root} holds no images")
     if nested := [path for path in paths if len(path.parts) > depth + 1]:
         if loose := len(paths) - len(nested):
             if loose >= len(nested):  # too many to be strays, such as a preview beside the classes
@@ -79,7 +80,9 @@ def _labelled(root: Path, classes: Sequence[str] | None) -> tuple[list[Path], La
                 )
             warnings.warn(f"left out {loose} images in {root} that are in no class's subfolder", stacklevel=3)
         paths, owners = nested, [path.parts[depth] for path in nested]
-        found = [entry.name for entry in _visible(root) if entry.is_dir()]  # an empty class still takes its number
+        found = _class_names(root)
+        if classes is None:
+            found = _training_classes(root, set(owners)) or found
     else:
         found = [root.resolve().name]
         owners = found * len(paths)
@@ -90,20 +93,42 @@ def _labelled(root: Path, classes: Sequence[str] | None) -> tuple[list[Path], La
     return paths, np.array([numbers[owner] for owner in owners], np.int64), names
 
 
+def _class_names(folder: Path) -> list[str]:
+    return [entry.name for entry in _visible(folder) if entry.is_dir()]  # an empty class still takes its number
+
+
+def _training_classes(root: Path, present: set[str]) -> list[str] | None:
+    """The classes of the training set that `root` is held out from, so that one which it lacks shifts no labels."""
+    readable = (path for path in training_folders(Path(os.path.abspath(root))) if os.access(path, os.R_OK))
+    related = {path: names for path in readable if present.intersection(names := _class_names(path))}
+    if not related:
+        return None
+    (first, names), *others = related.items()
+    advice = "so its labels are ambiguous; pass classes= with the names in the order that the model was trained on"
+    for other, other_names in others:
+        if other_names != names:
+            raise ValueError(f"{root} lies beside {first} and {other}, whose classes differ, {advice}")
+    if unknown := sorted(present.difference(names)):
+        raise ValueError(f"{root} has the classes {unknown}, which {first} lacks, {advice}")
+    return names
+
+
 def _visible(folder: Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
         shown = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX", "@eaDir"))]
     return sorted(shown, key=lambda entry: entry.name)
 
 
-def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+def _walk(folder: Path, above: tuple[Path, ...], suffixes: frozenset[str]) -> Iterator[Path]:
     real = folder.resolve()
     if real in above:  # a link back to an enclosing folder
         return
     for entry in _visible(folder):
         if entry.is_dir():
-            yield from _walk(folder / entry.name, (*above, real))
-        elif entry.name.lower().endswith(READABLE + UNREADABLE):
+            yield from _walk(folder / entry.name, (*above, real), suffixes)
+        elif os.path.splitext(entry.name)[1].lower() in suffixes:
             if not entry.is_file():
                 raise OSError(f"{entry.path} is a broken link or not a regular file")
+            yield folder / entry.name
+        elif entry.is_file() and holds_image(entry.path):
             yield folder / entry.name

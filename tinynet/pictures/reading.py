@@ -1,9 +1,7 @@
-"""Image files as channels-first arrays."""
+"""Image files as channels-first arrays, and masks as class numbers."""
 
 from __future__ import annotations
 
-import os
-import struct
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,15 +9,16 @@ from numpy.typing import NDArray
 
 from tinynet import checks
 from tinynet.paths import PathLike
+from tinynet.pictures.formats import Opened, opened
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 Size = int | tuple[int, int]
+Plane = NDArray[np.float32]
 
-# Files are untrusted, and some of Pillow's other formats start outside programs.
-FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+WHITE_8_BIT, WHITE_16_BIT = 2**8 - 1, 2**16 - 1
 
 
 def read_image(path: PathLike, *, size: Size | None = None, channels: int | None = None) -> NDArray[np.float32]:
@@ -28,60 +27,116 @@ def read_image(path: PathLike, *, size: Size | None = None, channels: int | None
     `size`, an int or (height, width), scales the image to cover that size and keeps the centre. `channels` is 1, 3 or
     4; by default 1 for a grey file and 3 for a colour one. Unless it is 4, transparent parts are laid over white.
     """
-    from PIL import Image, ImageOps, UnidentifiedImageError
-
     if channels is not None and channels not in MODES:
         raise ValueError(f"channels must be 1 (grey), 3 (RGB) or 4 (RGBA), but is {channels!r}")
-    target = None if size is None else _width_and_height(size)
-    with open(os.path.expanduser(path), "rb") as file:
-        try:
-            image: Image.Image = Image.open(file, formats=FORMATS)
-            if target:  # JPEG decodes much faster at a fraction of its size; twice the target keeps it sharp
-                image.draft(None, (2 * max(target), 2 * max(target)))
-            ImageOps.exif_transpose(image, in_place=True)
-            channels = channels or (1 if _is_grey(image) else 3)
-            image = _deep_grey(image) if image.mode[0] in "IF" else _eight_bit(image, MODES[channels])
-        except UnidentifiedImageError:
-            raise ValueError(f"{path} is damaged, or in none of the formats {', '.join(FORMATS)}") from None
-        except (OSError, ValueError, SyntaxError, TypeError, struct.error, Image.DecompressionBombError) as error:
-            raise ValueError(f"cannot read the image {path}: {error}") from error
-    if target and image.size != target:
-        image = ImageOps.fit(image, target, Image.Resampling.BILINEAR)
-    planes = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
-    result = np.empty((channels, image.height, image.width), np.float32)
-    if image.mode == "F":
-        result[:3], result[3:] = planes.clip(0, 1), 1
-    else:
-        np.divide(planes, np.float32(255), out=result)
-    return result
+    target = _width_and_height(size)
+    # JPEG decodes much faster at a fraction of its size; twice the target keeps it sharp.
+    with opened(path, 2 * max(target) if target else None) as file:
+        if file.split_grey_alpha or file.image.mode[0] in "IF":
+            return _from_deep_grey(*_grey_and_alpha(file), channels or 1, target)
+        return _from_eight_bits(file.image, channels or (1 if _is_grey(file.image) else 3), target)
 
 
-def _width_and_height(size: Size) -> tuple[int, int]:
+def read_mask(path: PathLike, *, size: Size | None = None) -> NDArray[np.int64]:
+    """Read a segmentation mask as int64 class numbers of shape (height, width): palette indices, or grey levels.
+
+    `size` and EXIF rotation move the pixels as in `read_image`, but each takes its nearest class, never a blend.
+    """
+    from PIL import Image, ImageOps
+
+    target = _width_and_height(size)
+    with opened(path) as file:
+        labels = _class_numbers(file)
+    if target:
+        labels = np.asarray(ImageOps.fit(Image.fromarray(labels), target, Image.Resampling.NEAREST))
+    return labels.astype(np.int64)
+
+
+def _width_and_height(size: Size | None) -> tuple[int, int] | None:
+    if size is None:
+        return None
     height, width = checks.per_axis(size, 2, "size")
     return width, height
+
+
+def _fitted(image: Image, target: tuple[int, int] | None) -> Image:
+    from PIL import Image, ImageOps
+
+    return ImageOps.fit(image, target, Image.Resampling.BILINEAR) if target and image.size != target else image
 
 
 def _is_grey(image: Image) -> bool:
     if image.mode in ("P", "PA"):
         palette = image.getpalette() or []
         return palette[0::3] == palette[1::3] == palette[2::3]
-    return image.mode in ("1", "L", "LA") or image.mode[0] in "IF"
+    return image.mode in ("1", "L", "LA")
 
 
-def _eight_bit(image: Image, mode: str) -> Image:
+def _from_eight_bits(image: Image, channels: int, target: tuple[int, int] | None) -> NDArray[np.float32]:
     from PIL import Image
 
-    if image.has_transparency_data and mode != "RGBA":
+    if image.has_transparency_data and channels != 4:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == mode else image.convert(mode)
+    image = _fitted(image if image.mode == MODES[channels] else image.convert(MODES[channels]), target)
+    result = np.empty((channels, image.height, image.width), np.float32)
+    np.divide(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1), np.float32(WHITE_8_BIT), out=result)
+    return result
 
 
-def _deep_grey(image: Image) -> Image:
-    """Scale 16-bit or float grey to 0..1. Pillow's own conversion would clip it at 255."""
-    from PIL import Image
-
+def _grey_and_alpha(file: Opened) -> tuple[Plane, Plane | None]:
+    """Scale grey of more than 8 bits to 0..1. Pillow's own conversion would clip it at 255."""
+    image = file.image
+    if file.split_grey_alpha:
+        both = np.asarray(image).view(">u2") / np.float32(WHITE_16_BIT)
+        return both[..., 0], both[..., 1]
     values = np.asarray(image, np.float32)
-    white = 1 if image.mode == "F" else 65535
+    white = 1 if image.mode == "F" else (image.format == "TIFF" and file.largest) or WHITE_16_BIT
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(f"its values should lie in 0..{white}, but span {values.min():g}..{values.max():g}")
-    return Image.fromarray(values / np.float32(white))
+    alpha = (values != image.info["transparency"]).astype(np.float32) if "transparency" in image.info else None
+    return (white - values if file.white_is_zero else values) / np.float32(white), alpha
+
+
+def _from_deep_grey(
+    grey: Plane, alpha: Plane | None, channels: int, target: tuple[int, int] | None
+) -> NDArray[np.float32]:
+    from PIL import Image
+
+    def fitted(plane: Plane) -> Plane:
+        return np.asarray(_fitted(Image.fromarray(plane), target))
+
+    if alpha is None:
+        grey = fitted(grey)
+    elif channels != 4:
+        grey = fitted(grey * alpha + (1 - alpha))
+    elif target:  # weighted by alpha, so that what is transparent does not bleed into its neighbours
+        weighted, alpha = fitted(grey * alpha), fitted(alpha)
+        grey = np.divide(weighted, alpha, np.zeros_like(alpha), where=alpha > 0)
+    result = np.empty((channels, *grey.shape), np.float32)
+    result[:3] = grey
+    if channels == 4:
+        result[3] = 1 if alpha is None else alpha
+    return result.clip(0, 1, out=result)
+
+
+def _class_numbers(file: Opened) -> NDArray[np.int32]:
+    """The numbers that the file stores, with Pillow's stretching and inversion undone."""
+    image = file.image
+    if image.format in ("JPEG", "MPO"):
+        raise ValueError("JPEG blurs class numbers at every edge; save masks as PNG")
+    values = np.asarray(image)
+    if file.split_grey_alpha:
+        values = values.view(">u2")[..., 0]
+    elif image.mode in ("LA", "PA"):
+        values = values[..., 0]
+    elif values.ndim == 3:
+        if image.mode not in ("RGB", "RGBA") or (values[..., 1:3] != values[..., :1]).any():
+            raise ValueError("it holds colours, not class numbers; save masks with a palette, or in grey")
+        values = values[..., 0]
+    elif image.mode == "F" and not ((values == np.floor(values)) & (np.abs(values) < 2**31)).all():
+        raise ValueError("it holds values that are not whole numbers, so they are not class numbers")
+    if file.white_is_zero and image.mode in ("1", "L"):
+        values = ~values
+    if file.largest and (image.mode == "L" or image.format == "PPM"):
+        values = np.rint(values * (file.largest / (WHITE_8_BIT if image.mode == "L" else WHITE_16_BIT)))
+    return values.astype(np.int32)
