@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from contextvars import Context
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from tinynet import checks
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend, Data, Executable, NonFiniteError
-from tinynet.cache import Cache
+from tinynet.cache import Footprint, PlanCache, total
 from tinynet.graph.folding import fold_batch_norms, foldable, folds_accurately
 from tinynet.graph.modes import RandomState, resolve
 from tinynet.graph.program import Program
@@ -32,7 +33,7 @@ class Inference:
         self._norms = foldable(self.outputs)
         self._clock = -1
         self._folded: tuple[Tensor, ...] = ()
-        self.executables: Cache[Executable] = Cache()
+        self.executables: PlanCache[Executable] = PlanCache()
 
     def folded(self) -> tuple[Tensor, ...]:
         """The batch norms that fold, with the statistics as they are now."""
@@ -43,6 +44,16 @@ class Inference:
     def program(self) -> Program:
         outputs = fold_batch_norms(self.outputs, self.folded())
         return Program(self.inputs, tuple(outputs), self.inputs, self.updates)
+
+    @cached_property
+    def _graph_bytes(self) -> int:
+        return Program(self.inputs, tuple(self.outputs)).nbytes
+
+    def footprint(self) -> Footprint:
+        return total([Footprint(self._graph_bytes), self.executables.footprint()])
+
+    def release(self) -> None:
+        self.executables.release()
 
 
 class _LastPrediction(NamedTuple):
@@ -76,7 +87,7 @@ class Runner(Network):
         self.seed = int(np.random.default_rng().integers(2**32)) if seed is None else checks.whole(seed, "seed", 0)
         self.training_noise = RandomState((self.seed, TRAINING_NOISE))
         self.inference_noise = RandomState((self.seed, INFERENCE_NOISE))
-        self._inferences: Cache[Inference] = Cache()
+        self._inferences: PlanCache[Inference] = PlanCache()
         self._last_prediction = _LastPrediction()
         for position, variable in enumerate(variables_in(self.outputs)):
             if not variable.version:
@@ -104,7 +115,7 @@ class Runner(Network):
                 Tiled(program, tiling, self.backend.compile(tiling.part)) if tiling else self.backend.compile(program)
             )
 
-        return inference.executables.get((self.backend, inference.folded()), compiled)
+        return inference.executables.get((self.backend, inference.folded()), compiled, size=())
 
     def samples(self, x: Any, what: str = "x") -> list[Array]:
         """The user's input arrays, each with a row for each sample."""

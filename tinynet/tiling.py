@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tinynet.backends.base import Data, Executable
+from tinynet.cache import Footprint
 from tinynet.graph.program import Program
 from tinynet.graph.tensor import Array, Shape
 from tinynet.threads import get_threads
@@ -96,6 +97,12 @@ class Tiled(Executable):
 
     def __init__(self, whole: Program, tiling: Tiling, executable: Executable) -> None:
         self.shapes, self.tiling, self.executable = [y.shape for y in whole.outputs], tiling, executable
+
+    def footprint(self) -> Footprint:
+        return self.executable.footprint()
+
+    def release(self) -> None:
+        self.executable.release()
 
     def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:
         rows = range(data.count) if order is None else order

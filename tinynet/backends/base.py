@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tinynet.cache import PARKED_PLAN_BYTES, Footprint
 from tinynet.graph.program import Program
 from tinynet.graph.tensor import Array
 
@@ -68,6 +69,13 @@ class Executable(ABC):
         Without a batch size, that is `DEFAULT_BATCH`, or whatever is fastest if the program is `separable`.
         Raises `NonFiniteError` when a check fails.
         """
+
+    def footprint(self) -> Footprint:
+        """The memory that this holds, which decides how many sizes a model keeps plans for. If unknown, it is few."""
+        return Footprint(PARKED_PLAN_BYTES // 8)
+
+    def release(self) -> None:  # noqa: B027
+        """Free any working memory that the next run can allocate again. A run may be under way in another thread."""
 
 
 class Backend(ABC):

@@ -5,6 +5,7 @@ from numpy.typing import DTypeLike
 
 from tinynet.backends.base import DEFAULT_BATCH, Backend, Data, Executable, NonFiniteError
 from tinynet.backends.reference import evaluate
+from tinynet.cache import Footprint
 from tinynet.graph.program import Program
 from tinynet.graph.tensor import Array
 
@@ -28,6 +29,9 @@ class _Interpreter(Executable):
         self.program, self.dtype = program, dtype
         largest = max((node.size for node in program.nodes if node.batched), default=1)
         self.batch = min(DEFAULT_BATCH, -(-_BATCH_VALUES // largest)) if program.separable else DEFAULT_BATCH
+
+    def footprint(self) -> Footprint:
+        return Footprint(self.program.nbytes)
 
     def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:
         program, batch = self.program, batch_size or self.batch

@@ -6,8 +6,10 @@ from functools import cached_property
 
 from tinynet.graph.reductions import batch_size
 from tinynet.graph.rewrite import Expansions, lower
-from tinynet.graph.tensor import Op, Tensor, input_, topological
+from tinynet.graph.tensor import Op, Tensor, constant, input_, topological
 from tinynet.graph.variable import Variable
+
+_NODE_BYTES = 600  # measured with tracemalloc, with what a planner notes about each node
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +47,12 @@ class Program:
         """Whether, once lowered, each sample's outputs depend on that sample alone, so that any batching will do."""
         mixes = (n.op is batch_size or (not n.batched and any(x.batched for x in n.inputs)) for n in self.nodes)
         return not self.updates and all(y.batched for y in self.outputs) and not any(mixes)
+
+    @cached_property
+    def nbytes(self) -> int:
+        """Roughly the memory of the graph and its constants. Variables belong to the model, so they do not count."""
+        constants = sum(node.attrs["value"].nbytes for node in self.nodes if node.op is constant)
+        return _NODE_BYTES * len(self.nodes) + int(constants)
 
     def with_roots(self, roots: list[Tensor]) -> "Program":
         outputs, checked = len(self.outputs), len(self.outputs) + len(self.checked)

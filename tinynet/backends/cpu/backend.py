@@ -14,13 +14,14 @@ from tinynet.backends.cpu.builder import FIRST_ARRAY, Plan
 from tinynet.backends.cpu.division import Divider, Division
 from tinynet.backends.cpu.isa import Isa, instruction_sets
 from tinynet.backends.cpu.planner import Planner
-from tinynet.cache import Cache
+from tinynet.cache import Cache, Footprint, PlanCache
 from tinynet.graph.program import Program
 from tinynet.graph.tensor import Array
 from tinynet.graph.variable import Variable, aligned_zeros
 from tinynet.threads import get_threads
 
 _CYCLES_A_CALL = 3e8  # Ctrl-C is noticed between calls
+_CDATA_BYTES = 100  # the Python object around a C table
 # Looked up once: a small prediction takes microseconds.
 _FLOATS, _ROWS = ffi.typeof("float[]"), ffi.typeof("int64_t[]")
 _empty = functools.partial(np.empty, dtype=np.dtype(np.float32))
@@ -69,6 +70,25 @@ class _Workspace:
         self.versions: list[int] | None = None
 
 
+class _Assembled:
+    """A plan, and the workspaces for it that no run is using."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.idle: list[_Workspace] = []
+
+    @functools.cached_property
+    def _bytes(self) -> int:
+        tables = [item for item in self.plan.owned if isinstance(item, ffi.CData)]
+        return sum(ffi.sizeof(table) + _CDATA_BYTES for table in tables)
+
+    def footprint(self) -> Footprint:
+        return Footprint(self._bytes, sum(workspace.memory.nbytes for workspace in list(self.idle)))
+
+    def release(self) -> None:
+        self.idle.clear()
+
+
 class _Recipe(NamedTuple):
     """How to run so many samples."""
 
@@ -89,17 +109,24 @@ class _Executable(Executable):
         self.read = [variable for variable in self.variables if variable not in program.updates]
         self.packed_versions: list[int] | None = None
         self.divisions: Cache[Division] = Cache(64)
-        self.plans: Cache[tuple[Plan, list[_Workspace]]] = Cache(4)
+        self.plans: PlanCache[_Assembled] = PlanCache(4)
         self.last: tuple[Hashable, _Recipe | None] = None, None
+
+    def footprint(self) -> Footprint:
+        plans, working = self.plans.footprint()
+        return Footprint(plans + self.planner.program.nbytes + self.planner.words.nbytes, working)
+
+    def release(self) -> None:
+        self.plans.release()
 
     def _recipe(self, count: int, batch_size: int | None, available: int, threads: int) -> _Recipe:
         batch = count if self.separable else min(batch_size or DEFAULT_BATCH, available)
         cycles, shape = self.divisions.get((batch, threads), lambda: self.divider.divide(batch, threads))
         blocks, unit = (0, shape.lanes * shape.teams) if self.separable else (-(-batch // shape.lanes), batch)
-        plan, idle = self.plans.get((shape, blocks), lambda: (assemble(self.planner, shape, blocks), []))
+        assembled = self.plans.get((shape, blocks), lambda: _Assembled(assemble(self.planner, shape, blocks)))
         stride = unit * max(1, int(_CYCLES_A_CALL / cycles * batch / unit))
         shapes = [(count if y.batched else -(-count // batch), *y.shape) for y in self.outputs]
-        return _Recipe(plan, idle, batch, unit, stride, shapes)
+        return _Recipe(assembled.plan, assembled.idle, batch, unit, stride, shapes)
 
     def _refresh(self, workspace: _Workspace) -> bool:
         """Bring variables to the host, and say whether the setup stage must run."""

@@ -83,6 +83,11 @@ class Words:
         self.isa = isa
         self._weights: dict[Tensor, _Weights] = {}  # by the variable that holds their words
 
+    @property
+    def nbytes(self) -> int:
+        """The memory of the packed weights."""
+        return sum(4 * words.size for words in self._weights)
+
     def refresh(self) -> None:
         """Pack the weights as they are now."""
         for words, weights in self._weights.items():

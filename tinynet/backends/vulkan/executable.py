@@ -11,16 +11,18 @@ from tinynet.backends.vulkan.device import Device
 from tinynet.backends.vulkan.kernels import FLAGS, power_of_two
 from tinynet.backends.vulkan.lending import Lender
 from tinynet.backends.vulkan.memory import Region, regions
-from tinynet.backends.vulkan.plan import Plan
+from tinynet.backends.vulkan.pipelines import Pipelines
+from tinynet.backends.vulkan.plan import Blueprint, Plan
 from tinynet.backends.vulkan.state import Mirrors, Staging
 from tinynet.backends.vulkan.tiling import parts
 from tinynet.backends.vulkan.window import Resident, Window
-from tinynet.cache import Cache
+from tinynet.cache import Footprint, PlanCache
 from tinynet.graph.program import Program
 from tinynet.graph.tensor import Array
 from tinynet.graph.variable import Variable
 
 _PLANS = 12
+_KERNEL_BYTES = 2**15  # an allowance for a kernel and its pipeline, whose size Vulkan does not tell
 _SUBMIT_DISPATCHES = 2**11  # enough to hide the cost of a submit, yet quick to record
 _PIECE_WORDS, _RESIDENT_WORDS = 2**19, 2**24
 _SUBMIT_WORK = 2**28  # multiply-adds for each multiprocessor: milliseconds, so far from any driver's watchdog
@@ -30,6 +32,28 @@ _MAX_BATCH = 4096
 
 def _power_of_two_within(size: int) -> int:
     return 1 << max(size, 1).bit_length() - 1
+
+
+class _Compiled:
+    """What is slow to make for one batch size and, unless it has been released, its plan and windows on the device."""
+
+    def __init__(self, device: Device, program: Program, batch: int) -> None:
+        self.blueprint = blueprint = Blueprint(program, batch, device.limits)
+        kernels = [kernel for level in (*blueprint.setup, *blueprint.step, *blueprint.commit) for kernel in level]
+        self._pipelines = device.part(Pipelines).get(kernels)  # held, so that they need not compile again
+        self.placed: tuple[Plan, dict[Hashable, Window]] | None = None
+
+    def footprint(self) -> Footprint:
+        placed, words = self.placed, 0
+        if placed:
+            plan, windows = placed
+            steps = sum(window.steps for window in list(windows.values()))
+            words = sum(life.size for life in self.blueprint.lives.values())
+            words += steps * sum(region.size for region in (*plan.inputs, *plan.outputs))
+        return Footprint(_KERNEL_BYTES * len(self._pipelines), 4 * words)
+
+    def release(self) -> None:
+        self.placed = None
 
 
 class VulkanExecutable(Executable):
@@ -44,7 +68,7 @@ class VulkanExecutable(Executable):
         self._traffic = self._fed + sum(y.size for y in program.outputs if y.batched)
         fitting = min(_BATCH_WORDS // max(batched, default=1), _SUBMIT_WORK * device.limits.units // self._work)
         self._largest_batch = _power_of_two_within(min(fitting, _MAX_BATCH))
-        self._plans: Cache[tuple[Plan, dict[Hashable, Window]]] = Cache(_PLANS)
+        self._plans: PlanCache[_Compiled] = PlanCache(_PLANS)
         self._lender = Lender(device, self.program.outputs)
         self._clock = -1
         with device.lock:
@@ -54,6 +78,14 @@ class VulkanExecutable(Executable):
         self._state: dict[Hashable, Region] = {variable: mirror.region for variable, mirror in self._mirrors.items()}
         self._state |= {flag: self._flags.part(flag * device.limits.alignment, 1) for flag in range(FLAGS)}
         self._state[FLAGS] = self._flags
+
+    def footprint(self) -> Footprint:
+        plans, working = self._plans.footprint()
+        return Footprint(plans + self.program.nbytes, working + self._lender.nbytes)
+
+    def release(self) -> None:
+        self._plans.release()
+        self._lender = Lender(self.device, self.program.outputs)
 
     def _batch(self, count: int, asked: int | None) -> int:
         """Where samples are independent, a batch may be padded, so a few powers of two serve every count."""
@@ -71,7 +103,9 @@ class VulkanExecutable(Executable):
         return batch
 
     def _window(self, batch: int, long: bool, resident: bool, lent: bool, turn: int) -> Window:
-        plan, windows = self._plans.get(batch, lambda: (Plan(self.device, self._written, batch, self._state), {}))
+        compiled = self._plans.get(batch, lambda: _Compiled(self.device, self._written, batch))
+        placed = compiled.placed or (Plan(self.device, compiled.blueprint, batch, self._state), {})
+        plan, windows = compiled.placed = placed
         window = windows.get(key := (long, resident, lent, turn))
         if window is None:
             room = (_RESIDENT_WORDS if resident else _PIECE_WORDS // 2) // self._traffic

@@ -52,6 +52,10 @@ class Lender:
         self._latest = 0, 0
         self._loans: list[Loan] = []
 
+    @property
+    def nbytes(self) -> int:
+        return 4 * self._size * self._latest[0] * len(self._loans)
+
     def lend(self, count: int) -> tuple[Loan, list[Array]] | None:
         if count * self._size not in _WORDS:
             return None

@@ -95,10 +95,9 @@ class Blueprint:
 class Plan:
     """A blueprint on a device. `step` is in stages; `commit` follows it, and may run beside other work."""
 
-    def __init__(self, device: Device, program: Program, batch: int, state: Mapping[Hashable, Region]) -> None:
+    def __init__(self, device: Device, blueprint: Blueprint, batch: int, state: Mapping[Hashable, Region]) -> None:
         """`state` has the regions of the variables and of the flags."""
-        blueprint = self.blueprint = Blueprint(program, batch, device.limits)
-        self.device, self.batch = device, batch
+        self.device, self.blueprint, self.batch = device, blueprint, batch
         places: dict[Hashable, Region] = {**state}
         places.update(allocate(device, blueprint.lives).items())
         device.part(Staging).upload((x.attrs["value"], places[x]) for x in blueprint.lives if x.op is constant)
