@@ -68,7 +68,7 @@ def test_random_int8_geometries(seed, cpu_backend, monkeypatch):
     (shape,), (layer,) = case.shapes, case.layers
     layer.activation = tn.Activation("relu") if seed % 4 else None
     x = np.random.default_rng(seed).random((case.batch, *shape), np.float32) - seed % 3 / 4
-    net = tn.Sequential([layer, type(layer)(3, 1)], shape, backend="numpy", seed=seed).quantize(x)
+    net = tn.Sequential([layer, type(layer)(3, 1)], shape, backend="numpy", seed=seed).quantize(x, tolerance=None)
     expected = net.predict(x)
     divide(seed, cpu_backend, monkeypatch)
     assert_allclose(net.to(cpu_backend).predict(x), expected, atol=1e-6 * np.abs(expected).max())

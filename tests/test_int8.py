@@ -184,6 +184,7 @@ def test_skipped_layers_stay_float32():
     x = inputs_for(net)
     report = net.quantize(x, skip=["residual_2", "noisy_5"]).quantization_report(x, net)
     assert list(report.layers) == ["conv_1", "dense_4"]
+    assert {name.split("/")[0] for name in report.float32_layers} == {"residual_2", "noisy_5"}
     assert max(report.output_errors) < 0.03
     assert "residual_2/conv_1" in net.quantize(x).quantization_report(x, net).layers
 
@@ -192,8 +193,12 @@ def test_a_quantile_leaves_out_an_outlying_sample():
     net = tn.Sequential([tn.Dense(8)], 8, backend="numpy", seed=0)
     x = inputs_for(net, 200)
     calibration = np.concatenate([x, x[:1] * 1000])
-    assert error(net.quantize(calibration).predict(x), net.predict(x)) > 0.5
-    assert error(net.quantize(calibration, quantile=0.99).predict(x), net.predict(x)) < 0.02
+    assert error(net.quantize(calibration, tolerance=None).predict(x), net.predict(x)) > 0.5
+    assert 0 < error(net.quantize(calibration, quantile=0.99).predict(x), net.predict(x)) < 0.02
+    with pytest.warns(UserWarning, match="every layer stays float32.*quantile=0.99"):
+        unharmed = net.quantize(calibration)
+    assert_array_equal(unharmed.predict(x), net.predict(x))
+    assert unharmed.quantization_report(x, net).float32_layers == ("dense_1",)
 
 
 @pytest.mark.parametrize(
@@ -205,6 +210,7 @@ def test_a_quantile_leaves_out_an_outlying_sample():
         (np.ones((2, 3, 8, 8)), {}, "calibration must have shape"),
         (np.ones((2, 1, 8, 8)), {"skip": ["frist"]}, "unknown layer to skip 'frist'; choose from 'first'"),
         (np.ones((2, 1, 8, 8)), {"quantile": 99}, "at most 1"),
+        (np.ones((2, 1, 8, 8)), {"tolerance": 0}, "tolerance"),
     ],
 )
 def test_bad_calibration_is_refused(calibration, options, message):

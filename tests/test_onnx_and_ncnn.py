@@ -249,7 +249,7 @@ def test_int8(export, per_channel):
     x = samples(16, 3, 10, 10)
     net = sequential((3, 10, 10), *layers, tn.GlobalAvgPool2D(), tn.Dense(7))
     net.layers[0].weight = net.layers[0].weight * (np.arange(8) > 0).reshape(-1, 1, 1, 1)  # a dead channel
-    small = net.quantize(x, per_channel=per_channel)
+    small = net.quantize(x, per_channel=per_channel, tolerance=None)
     run, loaded = export(small)
     assert_same(run(x), predict(small, x), len(layers) / 127)  # rounding differs by up to a step a layer
     assert_same(predict(loaded, x), predict(small, x))

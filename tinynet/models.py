@@ -49,19 +49,26 @@ class Graph(Trainer):
         return twin
 
     def quantize(
-        self, calibration: Any, *, per_channel: bool = True, quantile: float = 1.0, skip: Iterable[str] = ()
+        self,
+        calibration: Any,
+        *,
+        per_channel: bool = True,
+        quantile: float = 1.0,
+        skip: Iterable[str] = (),
+        tolerance: float | None = 0.05,
     ) -> "Graph":
         """A new model for inference, with batch norm folded and int8 dense, convolution and deconvolution layers.
 
         `calibration` is some typical samples. A layer's input scale covers this `quantile` of their largest values.
-        Weights get a scale for each output channel, or one for all. The layers named in `skip` stay float32.
+        Weights get a scale for each output channel, or one for all. The layers named in `skip` stay float32, and
+        so do as few others as keep the outputs' relative error within `tolerance`; with `None`, no others do.
         """
         from tinynet import quantization
 
-        return cast(Graph, quantization.quantize_model(self, calibration, per_channel, quantile, skip))
+        return cast(Graph, quantization.quantize_model(self, calibration, per_channel, quantile, skip, tolerance))
 
     def quantization_report(self, x: Any, original: "Graph") -> "quantization.QuantizationReport":
-        """For each layer of this int8 model, its error against the float32 `original` and how often it saturates."""
+        """Each int8 layer's saturation and error against the float32 `original`, and which layers stayed float32."""
         from tinynet import quantization
 
         return quantization.quantization_report(self, x, original)

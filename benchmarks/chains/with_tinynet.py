@@ -51,5 +51,6 @@ def build(chain: Chain, task: Task, x: Array, y: Array) -> Run:
         return lambda epochs: net.fit(
             x, y, loss=chain.loss, optimizer=adam, epochs=epochs, batch_size=task.batch, shuffle=True, progress=False
         )
-    model = net.quantize(chain.data(CALIBRATION_SAMPLES)[0]) if "int8" in task.options else net
+    # Without a tolerance no layer stays float32, so all that is timed as int8 is int8.
+    model = net.quantize(chain.data(CALIBRATION_SAMPLES)[0], tolerance=None) if "int8" in task.options else net
     return repeated(lambda: model.predict(x))

@@ -8,7 +8,10 @@ from numpy.typing import ArrayLike
 from tinynet.graph.convolution import conv, deconv, dense, per_channel
 from tinynet.graph.folding import by_output
 from tinynet.graph.integer import LIMIT, quantize
-from tinynet.graph.tensor import Array, Tensor
+from tinynet.graph.modes import random
+from tinynet.graph.pointwise import multiply
+from tinynet.graph.reductions import batch_size
+from tinynet.graph.tensor import Array, Tensor, input_, topological
 from tinynet.graph.variable import Variable
 
 LINEAR = (dense, conv, deconv)
@@ -21,6 +24,13 @@ def stored(name: str, value: Array, **options: Any) -> Variable:
     return variable
 
 
+def has_weights(linear: Tensor) -> bool:
+    """Whether it applies stored weights to samples; fixed filters and weights that vary stay as they are."""
+    x, weight, *bias = linear.inputs
+    varies = any(node.op in (input_, random, batch_size) for node in topological([weight, *bias]))
+    return x.batched and not varies and any(isinstance(node, Variable) for node in topological([weight]))
+
+
 def round_weights(linear: Tensor, weight: Array, *, per_channel: bool) -> tuple[Array, Array]:
     """int8 weights for a linear node, and their scale: one for each output channel, or one for all."""
     split = weight.astype(np.float64).reshape(by_output(linear))
@@ -30,16 +40,31 @@ def round_weights(linear: Tensor, weight: Array, *, per_channel: bool) -> tuple[
 
 
 def int8_linear(
-    linear: Tensor, weight: Variable, weight_scale: ArrayLike, input_scale: float, bias: ArrayLike = 0.0
+    linear: Tensor,
+    weight: Variable,
+    weight_scale: ArrayLike,
+    input_scale: float,
+    bias: ArrayLike = 0.0,
+    output_gain: Array | None = None,
 ) -> Tensor:
     """What a dense, conv or deconv node does to its input, but with int8 `weight` and a float32 `bias`.
 
     Back ends know this very chain of ops, and fuse it with an activation and the next `quantize`.
+    `output_gain` is what equalization has multiplied each channel's weights by. The bias gets it here, which keeps
+    it in the model for the report to divide out.
     """
     channels, scales = linear.shape[:1], np.ravel(weight_scale)
     if scales.shape not in ((1,), channels):
         raise ValueError(f"weights take one scale, or one for each of {channels[0]} outputs, not {len(scales)}")
     sums = linear.op(quantize(linear.inputs[0], scale=input_scale), weight, **linear.attrs)
     multiplier = stored("multiplier", np.broadcast_to(scales * input_scale, channels))
-    offset = stored("bias", np.broadcast_to(bias, channels), learned=True)
+    offset: Tensor = stored("bias", np.broadcast_to(bias, channels), learned=True)
+    if output_gain is not None:
+        offset = offset * stored("output_gain", output_gain)
     return sums * per_channel(multiplier, sums) + per_channel(offset, sums)
+
+
+def without_output_gain(y: Tensor) -> Tensor:
+    """A result of `int8_linear` in the units of the float32 model."""
+    offset = y.inputs[1].inputs[0]
+    return y / per_channel(offset.inputs[1], y) if offset.op is multiply else y

@@ -1,13 +1,22 @@
 """Running parts of a model's graph on users' samples, for a few numbers a sample."""
 
-from collections.abc import Sequence
-from typing import Any
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
-from tinynet.backends.base import Data
+import numpy as np
+
+from tinynet.backends.base import DEFAULT_BATCH, Data
 from tinynet.graph.program import Program
 from tinynet.graph.tensor import Array, Shape, Tensor
 from tinynet.runner import Runner
 from tinynet.samples import check_finite, common_length
+
+
+def outlier_count(count: int, quantile: float) -> int:
+    """How many of so many samples lie above a quantile."""
+    return count - 1 - math.floor(quantile * (count - 1))
 
 
 class Samples:
@@ -23,3 +32,19 @@ class Samples:
 
     def measure(self, inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Array]:
         return self.backend.compile(Program(tuple(inputs), tuple(tensors))).run(self.data)
+
+    def in_parts(self, inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Iterator[list[Array]]:
+        """What `measure` gives, a batch at a time."""
+        executable = self.backend.compile(Program(tuple(inputs), tuple(tensors)))
+        for start in range(0, self.data.count, DEFAULT_BATCH):
+            arrays = [array[start : start + DEFAULT_BATCH] for array in self.data.arrays]
+            yield executable.run(Data(arrays, len(arrays[0])))
+
+    def at_most(self, count: int) -> Self:
+        """So many of the samples. They are drawn at random, the same each time, since data is often sorted."""
+        if self.data.count <= count:
+            return self
+        rows = np.sort(np.random.default_rng(0).choice(self.data.count, count, replace=False))
+        fewer = copy.copy(self)
+        fewer.data = Data([array[rows] for array in self.data.arrays], count)
+        return fewer

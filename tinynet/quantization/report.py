@@ -12,8 +12,8 @@ from tinynet.graph.rewrite import consumers, rewrite
 from tinynet.graph.tensor import Tensor, topological
 from tinynet.inspection.text import Table, Tabular, unique
 from tinynet.layers.base import layer_output
-from tinynet.layers.network import Network
-from tinynet.quantization.linear import LINEAR
+from tinynet.layers.network import Network, variables_in
+from tinynet.quantization.linear import LINEAR, has_weights, without_output_gain
 from tinynet.quantization.measuring import Samples
 from tinynet.runner import Runner
 from tinynet.storage.describing import noise_variables
@@ -32,31 +32,38 @@ class QuantizationReport(Tabular):
 
     layers: dict[str, LayerReport]
     output_errors: tuple[float, ...]
+    float32_layers: tuple[str, ...]  # those with weights that were skipped, or that int8 would have harmed
 
     def table(self) -> Table:
         rows = [["Layer", "Input scale", "Saturated", "Error"]]
         rows += [[k, f"{r.input_scale:.3g}", f"{r.saturation:.3%}", f"{r.error:.2%}"] for k, r in self.layers.items()]
         notes = ["Error of the output: " + ", ".join(f"{error:.2%}" for error in self.output_errors)]
+        notes.append("Left in float32: " + (", ".join(self.float32_layers) or "none"))
         return Table.of("int8 against float32", rows, notes, numeric=3)
 
 
-def _names(network: Network, prefix: str) -> Iterator[tuple[float, Tensor, str]]:
-    """The input scale, weights and layer's name of each int8 op."""
+def _linear_ops(network: Network, prefix: str = "") -> Iterator[tuple[Tensor, str]]:
+    """Each linear op with weights in a network or its recorded layers, and the name of its layer."""
     for node in network.nodes:
-        if node.op in LINEAR and node.inputs[0].dtype == "int8":
-            yield node.inputs[0].attrs["scale"], node.inputs[1], prefix.rstrip("/") or node.op.name
+        if node.op in LINEAR and has_weights(node):
+            yield node, prefix.rstrip("/") or node.op.name
         elif node.op is layer_output:
             layer = node.attrs["call"].layer
             inner = layer.recordings[0].network if isinstance(layer, RecordedLayer) else layer
             if isinstance(inner, Network):
-                yield from _names(inner, f"{prefix}{layer.label}/")
+                yield from _linear_ops(inner, f"{prefix}{layer.label}/")
 
 
 def quantization_report(model: Runner, x: Any, original: Runner) -> QuantizationReport:
     if not isinstance(original, Runner):
         raise TypeError(f"original must be the float32 model, not {type(original).__name__}")
-    names = {(scale, weight): name for scale, weight, name in _names(model, "")}
-    if not names or any(_names(original, "")):
+    names, float32 = {}, list[str]()
+    for node, name in _linear_ops(model):
+        if node.inputs[0].dtype == "int8":
+            names[node.inputs[0].attrs["scale"], node.inputs[1]] = name
+        else:
+            float32.append(name)
+    if model is original or not (names or float32) or any(v.dtype == "int8" for v in variables_in(original.outputs)):
         raise ValueError("ask the int8 model for the report, and give it the float32 one as original")
     samples = Samples(model, x, "x")
     ours, theirs = (net.inference(samples.shapes).program() for net in (model, original))
@@ -77,11 +84,11 @@ def quantization_report(model: Runner, x: Any, original: Runner) -> Quantization
             scale = steps.attrs["scale"]
             scales[unique(names[scale, weight], scales)] = scale
             clipped.append(mean(abs(steps.inputs[0]) > (LIMIT + 0.5) * scale))
-            pairs.append((users[users[linear][0]][0], reference))  # after multiplier and bias
+            pairs.append((without_output_gain(users[users[linear][0]][0]), reference))  # after multiplier and bias
     pairs += zip(ours.outputs, expected, strict=True)
     squares = [mean(value**2) for actual, reference in pairs for value in (actual - reference, reference)]
     means = [float(values.mean(dtype=np.float64)) for values in samples.measure(ours.inputs, clipped + squares)]
     saturations, totals = means[: len(clipped)], means[len(clipped) :]
     errors = [(gap / max(size, 1e-60)) ** 0.5 for gap, size in zip(totals[::2], totals[1::2], strict=True)]
     layers = dict(zip(scales, map(LayerReport, scales.values(), saturations, errors), strict=True))
-    return QuantizationReport(layers, tuple(errors[len(layers) :]))
+    return QuantizationReport(layers, tuple(errors[len(layers) :]), tuple(dict.fromkeys(float32)))
