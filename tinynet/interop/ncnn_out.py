@@ -31,6 +31,7 @@ from tinynet.storage.atomic import atomic_write
 _MAX_NAME = 200  # ncnn reads 255 bytes, and a number may follow
 _FAR = 2**31 - 1  # a slice's open end
 _EXACT_SCALE = 8  # Interp multiplies by 1/scale in float32, which for some larger scales picks the cell before
+_LARGEST = float(np.finfo(np.float32).max)
 _LINEAR = (dense, conv, deconv)
 _UNBOUNDED = (pw.divide, pw.sqrt, pw.exp, pw.log, pw.log1p, pw.power)
 _REFUSED: dict[Op[...], str] = {
@@ -48,6 +49,13 @@ def _fused(node: Tensor) -> dict[int, Any]:
     values = [1 / 6, 0.5] if node.op is act.hard_swish else [node.attrs.get(key) for key in ("slope", "low", "high")]
     given = [float(value) for value in values if value is not None]
     return {9: kinds[node.op]} | ({10: given} if given else {}) if node.op in kinds else {}
+
+
+def _as_float32(setting: Any) -> Any:
+    """ncnn reads neither "inf" nor an exponent of three digits, so a limit beyond float32 becomes its largest."""
+    if isinstance(setting, list):
+        return list(map(_as_float32, setting))
+    return float(np.float32(np.clip(setting, -_LARGEST, _LARGEST))) if isinstance(setting, float) else setting
 
 
 def _by_axis(*settings: tuple[int, int, Sequence[int]]) -> dict[int, Any]:
@@ -77,7 +85,8 @@ class _NcnnWriter(Writer):
     def emit(self, kind: str, inputs: Sequence[str], settings: dict[int, Any] | None = None, *vectors: Array) -> str:
         """A layer, named as its output is. `vectors` go into the .bin file without a tag."""
         name = self.fresh(self.label or kind)
-        self.lines.append(Line(kind, name, list(inputs), [name], settings or {}))
+        written = {key: _as_float32(value) for key, value in (settings or {}).items()}
+        self.lines.append(Line(kind, name, list(inputs), [name], written))
         self.buffers += [np.asarray(vector, "<f4").tobytes() for vector in vectors]
         return name
 
@@ -90,11 +99,15 @@ class _NcnnWriter(Writer):
     def _refuse(self, node: Tensor) -> None:
         raise self.refusal(_REFUSED[node.op])
 
-    def _binary(self, node: Tensor) -> str:
+    def _binary(self, node: Tensor) -> str | Tensor:
         a, b = node.inputs
+        if node.op is pw.divide and b not in self.varying and np.isinf(self.value(b)).any():
+            return a * (1 / b)  # ncnn refines an estimate of the reciprocal, which gives NaN for infinity
         for x, other, codes in ((a, b, ncnn.BINARY), (b, a, ncnn.SWAPPED)):
             if other not in self.varying and other.size == 1 and x.shape == node.shape:
-                return self.emit("BinaryOp", [self.name(x)], {0: codes[node.op], 1: 1, 2: self.value(other).item()})
+                number = self.value(other).item()
+                if math.isfinite(number):  # only the .bin file can hold others
+                    return self.emit("BinaryOp", [self.name(x)], {0: codes[node.op], 1: 1, 2: number})
         names = []
         for x in node.inputs:  # ncnn lines up unequal ranks in a way of its own
             missing = list(range(len(node.shape) - (len(x.shape) or 1)))
@@ -232,7 +245,7 @@ class _NcnnWriter(Writer):
         vectors, last = [] if found.bias is None else [found.bias], found.last
         if int8:
             scale, multiplier = node.inputs[0].attrs["scale"], found.multiplier[: groups if groups > 1 else outputs]
-            vectors += [np.where(multiplier, scale / np.where(multiplier, multiplier, 1), 0), np.array(1 / scale)]
+            vectors += [scale / multiplier, np.array(1 / scale)]
             settings[8] = 1
         if (after := self.follower(last)) is not None and (activation := _fused(after)):
             settings, last = settings | activation, after

@@ -177,12 +177,9 @@ class _OnnxWriter(Writer):
         if found.weight.dtype == np.int8:
             axis = int(transposed and not shared)
             scale = found.multiplier / np.float32(node.inputs[0].attrs["scale"])
-            steps = found.weight
-            if not scale.all():  # a channel that is switched off
-                steps, scale = steps * _along(scale != 0, steps, axis), np.where(scale, scale, scale.max())
             scale = _along(scale, found.weight, axis).ravel() if np.ptp(scale) else _real(scale[0])
             # Unsigned, since ONNX Runtime's sums with signed weights overflow on x86 processors without VNNI.
-            self.arrays[weight] = (steps.astype(np.int16) + 128).astype(np.uint8)
+            self.arrays[weight] = (found.weight.astype(np.int16) + 128).astype(np.uint8)
             weight = self.emit("DequantizeLinear", weight, scale, np.full(scale.shape, 128, np.uint8), axis=axis)
         bias = [] if found.bias is None else [self.array(found.bias, "bias")]
         kind = "Gemm" if node.op is dense else "ConvTranspose" if transposed else "Conv"

@@ -22,6 +22,7 @@ from tinynet.graph.tensor import Array, Op, Shape, Tensor, topological
 from tinynet.inspection.stages import input_names
 from tinynet.interop.equivalents import EQUIVALENTS, SIZE_FREE, margin_after, same_margins
 from tinynet.layers.base import Layer, layer_output
+from tinynet.quantization.sites import scale_outputs
 from tinynet.runner import Runner
 from tinynet.storage.describing import is_model
 from tinynet.storage.recording import recording_of, specs_of
@@ -30,6 +31,8 @@ from tinynet.storage.values import is_built_in
 # Writes a node and gives its value's name, or gives other ops that do the same, or None for the usual ones.
 Rule = Callable[[Any, Tensor], str | Tensor | None]
 REDUCTIONS = (sum_, mean, max_)
+_MOST_BIAS_STEPS = 2**30  # half of int32's range; a sum of int8 products takes at most the other half
+_LEAST_MULTIPLIER = 1e-30  # its reciprocal is well within float32
 
 
 class _NeedsSize(Exception):
@@ -59,6 +62,17 @@ class Weights(NamedTuple):
 
 def constant_value(tensor: Tensor) -> Array:
     return evaluate(lower([tensor]))[0]
+
+
+def _within_reach(linear: Tensor, steps: Array, multiplier: Array, bias: Array) -> tuple[Array, Array]:
+    """The same int8 weights, on a coarser scale in the channels whose own a runtime cannot use.
+
+    ncnn divides by the multiplier, and ONNX Runtime rounds bias / multiplier to int32. Such a channel is all but
+    constant, so what its weights lose is next to nothing beside its bias.
+    """
+    least = np.maximum(np.abs(bias) / _MOST_BIAS_STEPS, _LEAST_MULTIPLIER)
+    usable = np.maximum(np.where(multiplier, multiplier, multiplier.max()), least).astype(np.float32)
+    return np.rint(scale_outputs(linear, steps, multiplier / usable)).astype(np.int8), usable
 
 
 def _for_inference(outputs: Sequence[Tensor]) -> tuple[list[Tensor], dict[Tensor, str]]:
@@ -212,8 +226,9 @@ class Writer:
             weight = weight * table_array(geometry.table).reshape(*weight.shape[:2], *[1] * len(geometry.axes))
         found = Weights(weight, biases[0] if biases else None, np.ones(node.shape[0], np.float32), node)
         product = self._channel_step(node, multiply) if scaled and weight.dtype == np.int8 else None
-        if product and product[1].min() >= 0 and product[1].any() and (total := self._channel_step(product[0], add)):
-            return Weights(weight, total[1], product[1], total[0])
+        if product and product[1].min() >= 0 and (total := self._channel_step(product[0], add)):
+            steps, multiplier = _within_reach(node, weight, product[1], total[1])
+            return Weights(steps, total[1], multiplier, total[0])
         return found
 
     def finish(self, node: Tensor, last: Tensor, name: str) -> str:
