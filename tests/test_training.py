@@ -103,8 +103,9 @@ def test_the_epochs_loss_weights_a_short_batch_by_its_samples():
 
 def test_a_batch_with_nothing_to_count_changes_nothing():
     net = plain()
-    history = fit(net, y=np.full(50, -1), loss=tn.CrossEntropy(ignore_label=-1))
-    assert history["loss"] == [0]
+    labels, loss = np.where(np.arange(50) < 16, -1, LABELS), tn.CrossEntropy(ignore_label=-1)
+    history = fit(net, y=labels, loss=loss, shuffle=False, on_batch=lambda run: run.stop())
+    assert np.isnan(history["loss"]).all()
     assert_same(net, plain())
 
 

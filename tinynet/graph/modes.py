@@ -11,7 +11,7 @@ import numpy as np
 from tinynet import checks
 from tinynet.graph.pointwise import log, small_sine, sqrt, where
 from tinynet.graph.rewrite import rewrite
-from tinynet.graph.tensor import Shape, Spec, Tensor, primitive
+from tinynet.graph.tensor import Shape, Spec, Tensor, primitive, topological
 from tinynet.graph.variable import Variable
 
 _EXACT = 2**24  # float32 counts exactly up to here
@@ -91,14 +91,30 @@ def pin(outputs: Sequence[Tensor], inputs: Sequence[Tensor], *, training: bool) 
     return rewrite(outputs, visit, {x: x for x in inputs})
 
 
+def numbered_tracks(outputs: Sequence[Tensor], first: Sequence[Tensor]) -> list[Tensor]:
+    """The same graph, in which each `track` has its turn for `resolve`: those that `first` need come in that order."""
+    done: dict[Tensor, Tensor] = {}
+    for turn, node in enumerate(topological([*first, *outputs])):
+        new = node.with_inputs([done[x] for x in node.inputs])
+        done[node] = Tensor(track, new.inputs, new.attrs | {"turn": turn}, *new.spec) if node.op is track else new
+    return [done[y] for y in outputs]
+
+
 def resolve(
-    outputs: Sequence[Tensor], state: RandomState, *, training: bool, tracked: Container[Variable] = (), salt: int = 0
+    outputs: Sequence[Tensor],
+    state: RandomState,
+    *,
+    training: bool,
+    tracked: Container[Variable] = (),
+    salt: int = 0,
+    fullness: Tensor | float = 1.0,
 ) -> tuple[list[Tensor], dict[Variable, Tensor]]:
     """`outputs` without this module's placeholders, and the updates that they imply for `tracked` and `state`.
 
-    Random ops are numbered from `salt` on.
+    Random ops are numbered from `salt` on. `fullness` is this batch's size over that of a full one; it scales every
+    momentum, so that each sample has the same say in a running average.
     """
-    updates: dict[Variable, Tensor] = {}
+    tracks: list[Tensor] = []
     draws: list[Tensor] = []
 
     def visit(node: Tensor) -> Tensor:
@@ -107,12 +123,16 @@ def resolve(
             draws.append(hashed(state.stream, state.step, salt=number, shape=node.shape, batched=node.batched))
             return draws[-1]
         if node.op is track:
-            x, average, target = node.inputs
-            if isinstance(average, Variable) and average in tracked:
-                before = updates.get(average, average)  # a layer that is used twice moves twice
-                updates[average] = before + (target - before) * node.attrs["momentum"]
-            return x
+            tracks.append(node)
+            return node.inputs[0]
         return node
 
     outputs = rewrite(pin(outputs, (), training=training), visit)
+    updates: dict[Variable, Tensor] = {}
+    for node in sorted(tracks, key=lambda node: node.attrs.get("turn", 0)):
+        _, average, target = node.inputs
+        if isinstance(average, Variable) and average in tracked:
+            before = updates.get(average, average)  # a layer that is used twice moves twice
+            target = target.with_inputs([before if x is average else x for x in target.inputs])
+            updates[average] = before + (target - before) * (fullness * node.attrs["momentum"])
     return outputs, updates | state.advanced() if draws else updates

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ class Call:
     layer: "Layer"
     inputs: tuple[Tensor, ...]
     training: bool | None
+    number: int = field(default_factory=itertools.count().__next__)  # later calls have higher ones
 
 
 @composite

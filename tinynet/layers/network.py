@@ -52,6 +52,11 @@ class Network(Layer):
         if len(inputs) != len(self.inputs):
             raise ValueError(f"it takes {len(self.inputs)} inputs, not {len(inputs)}")
 
+    def in_call_order(self) -> list[Tensor]:
+        """`nodes`, with the layers' calls in the order in which they were made, which a shared batch norm follows."""
+        calls = sorted((n for n in self.nodes if n.op is layer_output), key=lambda node: node.attrs["call"].number)
+        return topological([*calls, *self.outputs], set(self.inputs), call_inputs)
+
     def replay(
         self,
         inputs: Sequence[Tensor],
@@ -61,7 +66,7 @@ class Network(Layer):
         """For each input and node, what it is with new inputs. The two functions may replace layers and ops."""
         values = dict(zip(self.inputs, inputs, strict=True))
         results: dict[Call, Any] = {}
-        for node in self.nodes:
+        for node in self.in_call_order():
             sources = [values[x] for x in call_inputs(node)]
             if node.op is not layer_output:
                 values[node] = visit(node.with_inputs(sources))

@@ -4,6 +4,8 @@ import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+import numpy as np
+
 from tinynet import ops
 from tinynet.backends.base import Executable, NonFiniteError
 from tinynet.cache import Cache
@@ -11,12 +13,20 @@ from tinynet.graph.gradients import gradients
 from tinynet.graph.modes import RandomState, resolve
 from tinynet.graph.program import Program
 from tinynet.graph.rewrite import rewrite
-from tinynet.graph.tensor import Tensor, topological
+from tinynet.graph.tensor import Array, Tensor, topological
 from tinynet.graph.variable import Variable
 from tinynet.layers.base import Layer, layer_output, unmarked
 from tinynet.layers.network import Network, layers_in, variables_in
+from tinynet.training.batch_norms import in_call_order, needs_two_samples, one_value_a_channel
 from tinynet.training.optimizers import LARGEST, Optimizer, Updates
 from tinynet.training.pacing import Paced
+from tinynet.training.probabilities import check_softmaxes
+
+
+def assign(variable: Variable, value: float | Array) -> None:
+    """Set a variable that a step reads, unless it has that value: a write makes back ends copy it again."""
+    if variable.host().tobytes() != np.asarray(value, np.float32).tobytes():
+        variable.value = value
 
 
 def _outputs_of(layers: Sequence[Layer]) -> list[Tensor]:
@@ -55,15 +65,25 @@ class Descent:
             training, inference = node.inputs  # statistics that are frozen are used as at inference
             return inference if training.op is ops.track and training.inputs[1] in frozen else training
 
-        self.outputs = rewrite(unmarked(traced), in_training)
+        self.outputs = rewrite(unmarked(in_call_order(traced)), in_training)
+        self.full_batch = Variable("full_batch", ())
+        self.needs_two_samples = False  # known once the loss has been differentiated
 
     def differentiate(
-        self, loss: Tensor, results: Sequence[Tensor], noise: RandomState, rank: int = 0
+        self, loss: Tensor, results: Sequence[Tensor], noise: RandomState, rank: int = 0, samples: Tensor | None = None
     ) -> tuple[list[Tensor], Updates, Updates]:
-        """For tensors made from `self.outputs`: the results, the gradients, and the next running and random state."""
+        """For tensors made from `self.outputs`: the results, the gradients, and the next running and random state.
+
+        `samples` is the size of the whole batch, if this rank has only a part of it.
+        """
         # Models with one seed, and the ranks that share a model, each get random numbers of their own.
         salt = zlib.crc32(f"{sum(variable.size for variable in self._owned)} {rank}".encode()) >> 9
-        roots, state = resolve(unmarked([loss, *results]), noise, training=True, tracked=set(self._moving), salt=salt)
+        samples = ops.batch_size() if samples is None else samples
+        fullness, tracked = samples / ops.maximum(samples, self.full_batch), set(self._moving)
+        traced = unmarked([loss, *results])
+        roots, state = resolve(traced, noise, training=True, tracked=tracked, salt=salt, fullness=fullness)
+        check_softmaxes([*self.outputs, *roots])  # a loss may have gone behind the last one
+        self.needs_two_samples = needs_two_samples(roots)
         parameters = [variable for variable in self._moving if variable.learned]
         found = {p: g for p, g in zip(parameters, gradients(roots[0], parameters), strict=True) if g is not None}
         if not found:
@@ -93,6 +113,15 @@ class Plan(Paced):
         super().__init__(executable)
         self._layers, self._storage = descent.layers, descent.optimizer.storage
         self._made_for = self._conditions()
+        self._full_batch, self._full_size = descent.full_batch, 0
+        self.needs_two_samples = descent.needs_two_samples
+
+    def expect(self, full_batch: int, ranks: int = 1) -> None:
+        """Say how large a full batch is. A smaller one moves running statistics less, in proportion."""
+        if self.needs_two_samples and full_batch < 2 * ranks:
+            raise one_value_a_channel(ranks)
+        if full_batch != self._full_size:
+            self._full_batch.value = self._full_size = full_batch
 
     def _conditions(self) -> Iterable[object]:
         return self._storage.revision, [layer.trainable for layer in self._layers]

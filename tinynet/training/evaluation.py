@@ -17,6 +17,7 @@ from tinynet.graph.tensor import Array, Tensor
 from tinynet.layers.base import unmarked
 from tinynet.training.objective import Goal, Objective, Tally, combined, sums
 from tinynet.training.pacing import Paced
+from tinynet.training.probabilities import check_softmaxes
 from tinynet.training.rows import by_rows
 from tinynet.training.sources import Examples, Source
 from tinynet.training.team import Team
@@ -95,7 +96,7 @@ def _results(
     roots, cells = sums(objective.measures(outputs, targets, weights)), {}
     for goal, output, target in zip(objective, outputs, targets, strict=True):
         if "iou" in goal.metrics:
-            predicted, labels, classes = goal.loss.classes(output, target)
+            predicted, labels, classes = goal.classes(output, target, weights)
             if classes <= MAX_CLASSES:
                 cells[goal.suffix] = len(roots), classes
                 roots.append(labels * classes + ops.minimum(predicted, classes - 1.0))
@@ -111,6 +112,7 @@ class EvaluationPlan(Paced):
         outputs = fold_batch_norms(inference.outputs, inference.folded())
         inputs, targets, weights = examples.layout.tensors(inference.inputs)
         self.measures = objective.measures(outputs, targets, weights)
+        check_softmaxes([*outputs, *(measure.terms for measure in self.measures)])
         roots, self.cells = _results(objective, outputs, targets, weights)
         if per_sample:
             losses = objective.measures(outputs, targets, None)[: len(objective)]
@@ -156,6 +158,7 @@ class Evaluator:
                 if self.per_sample:
                     losses.append(results[-1])
         tally.totals, tally.weights = self.team.added(tally.totals), self.team.added(tally.weights)
+        tally.check_counted(self.source.name or "the data")
         return self._result(tally.means(), self.team.added(confusions), np.concatenate(losses) if losses else None)
 
     def _result(self, means: dict[str, float], confusions: dict[str, Array], losses: Array | None) -> Evaluation:

@@ -1,22 +1,25 @@
 """The training loop."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from tinynet import ops
 from tinynet.backends.base import Executable
 from tinynet.cache import Cache
 from tinynet.graph.tensor import Array, Tensor
 from tinynet.graph.variable import Variable
 from tinynet.layers.network import variables_in
 from tinynet.runner import ORDER, Runner
-from tinynet.training.descent import Descent, Plan, current_plan, explained
+from tinynet.training.batch_norms import with_a_larger_batch
+from tinynet.training.descent import Descent, Plan, assign, current_plan, explained
 from tinynet.training.evaluation import MAX_CLASSES, EvaluationPlan, Evaluator
 from tinynet.training.formula import Binding, Formula, own_code
 from tinynet.training.history import History
-from tinynet.training.objective import Measure, Objective, Tally, combined, sums
+from tinynet.training.objective import Measure, Objective, Tally, step_loss, sums
 from tinynet.training.optimizers import Adam, Optimizer, scheduled_steps
 from tinynet.training.pacing import whole_steps
 from tinynet.training.parallel import SharedStep
@@ -28,6 +31,7 @@ from tinynet.training.schedules import is_own, schedule_key
 from tinynet.training.sources import Examples, Source
 from tinynet.training.stopping import EarlyStopping, Watch
 from tinynet.training.team import Team
+from tinynet.training.weighting import MeanWeights, Seen, Weighing
 
 Callback: TypeAlias = Callable[["Run"], object]
 
@@ -54,12 +58,13 @@ class FitPlan(Plan):
             m._replace(terms=next(bound), weights=None if m.weights is None else next(bound)) for m in measures
         ]
         self.followed: object = None  # the state of the user's code with which it was last compared
+        self.mean_weights = Variable("mean_weights", (len(targets),))
         executable: Executable
         if team.size > 1:
-            executable = SharedStep(net, descent, inputs, self.measures, team)
+            executable = SharedStep(net, descent, inputs, self.measures, self.mean_weights, team)
         else:
             losses = self.measures[: len(targets)]
-            loss = combined(losses, [m.weight() for m in losses])
+            loss = step_loss(losses, ops.batch_size(), self.mean_weights)
             program = descent.program(inputs, loss, sums(self.measures), len(losses), net.training_noise)
             executable = net.backend.compile(program)
         super().__init__(executable, descent)
@@ -93,6 +98,8 @@ class Memory:
     epochs: int = 0  # begun so far; the next one's order follows from this and the seed
     fits: PlanStore[FitPlan] = field(default_factory=PlanStore)
     evaluations: Cache[EvaluationPlan] = field(default_factory=Cache)
+    weighings: Cache[Weighing] = field(default_factory=Cache)
+    seen: Seen = field(default_factory=Seen)  # of the latest stream
     files: dict[str, object] = field(default_factory=dict)  # the checkpoints that are this model's own
 
     def __getstate__(self) -> dict[str, object]:
@@ -167,7 +174,11 @@ class Loop:
             if any("iou" in goal.metrics and goal.suffix not in counted for goal in self.source.objective):
                 raise ValueError(f'the metric "iou" takes up to {MAX_CLASSES} classes')
         if self.source.whole:
-            self._plan(self.source.whole)
+            self._plan(self.source.whole).expect(min(self.batch_size, self.source.whole.count), self.team.size)
+        self._seen = self.memory.seen.carried_on(self.source)
+        self._mean_weights = MeanWeights(self.source, self.memory.weighings, self._seen)
+        if self.validation:  # to refuse it now, if nothing in it counts
+            MeanWeights(self.validation, self.memory.weighings, Seen())
 
     def _columns(self) -> list[str]:
         goals = self.source.objective
@@ -229,7 +240,7 @@ class Loop:
                 self._schedule_check.check_run(may_stop_early=self.watch is not None)
 
     def train(self, show: bool, keeper: Keeping | None) -> History:
-        self.memory.history = self.history
+        self.memory.history, self.memory.seen = self.history, self._seen
         self.run.epoch, progress = self.history.epochs, None
         if self.watch:
             self.watch.catch_up()
@@ -274,8 +285,12 @@ class Loop:
         source, run, order = self.source, self.run, self._order(examples)
         batch_size = min(self.batch_size, examples.count) if source.whole else examples.count
         span = batch_size if self.stepwise else len(order)
+        mean_weights = self._mean_weights.at(examples)
+        self._seen.largest_batch = max(self._seen.largest_batch, batch_size)
         for start in range(0, len(order), span):
             plan, rows = self._plan(examples), order[start : start + span]
+            plan.expect(self._seen.largest_batch, self.team.size)
+            assign(plan.mean_weights, mean_weights)
             if source in self._refilled_by_batch:
                 data = source.current_rows(rows, f" in batch {run.batch + 1} of epoch {run.epoch}")
                 rows = np.arange(len(rows))
@@ -284,13 +299,25 @@ class Loop:
             for samples, results in explained(plan.slices(data, batch_size, rows), run.batch, f"epoch {run.epoch}"):
                 yield plan, samples, results
 
+    def _examples(self) -> Iterator[Examples]:
+        """Those of one epoch."""
+        if self.source.listed and self.run.epoch > 1 and (self.on_batch or self.on_epoch):
+            self._mean_weights.measure()  # a callback may have changed the list
+        batches = iter(self.source)
+        first = next(batches)
+        if first.count > 1 or self._seen.largest_batch > 1 or not self._plan(first).needs_two_samples:
+            return itertools.chain([first], batches)
+        held = with_a_larger_batch(first, batches)
+        self._seen.largest_batch = held[-1].count
+        return itertools.chain(held, batches)
+
     def _epoch(self, progress: Progress | None) -> tuple[dict[str, float], bool]:
         """The epoch's means, and whether it was not cut short."""
         run, tally = self.run, Tally()
         run.batch = 0
         if self._schedule_check:
             self._schedule_check.check_epoch(run.epoch)
-        for examples in self.source:
+        for examples in self._examples():
             if not self.source.whole:
                 self._notice_changes()
             for plan, samples, results in self._slices(examples):
@@ -305,6 +332,7 @@ class Loop:
                         return tally.means(), run.batch == self.source.batches(self.batch_size)
         if self._schedule_check:
             self._schedule_check.count(run.batch)
+        tally.check_counted(f"epoch {run.epoch}")
         return tally.means(), True
 
     def _record(self, values: dict[str, float]) -> None:

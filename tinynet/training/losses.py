@@ -3,72 +3,34 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
 from tinynet import checks, ops
-from tinynet.graph.movement import index
 from tinynet.graph.tensor import Array, Op, Shape, Tensor, composite
-from tinynet.layers.base import layer_output
 from tinynet.samples import as_array, as_samples, check_finite, check_range, check_values, pieces
+from tinynet.training import probabilities
 
 ClassWeight: TypeAlias = str | Iterable[float] | Mapping[int, float] | None
 
 
-class Classes(NamedTuple):
-    """An output and its target as class numbers below `number`. A negative label is left out."""
-
-    predicted: Tensor
-    labels: Tensor
-    number: int
-
-
-_PICKS = ops.reshape, ops.transpose, index, ops.upsample, ops.pixel_shuffle, ops.max_pool, ops.max
-_AVERAGES = ops.mean, ops.avg_pool, ops.upsample_linear
-
-
-def _tail(output: Tensor, past: Container[Op[...]] = _PICKS) -> list[Tensor]:
-    """From the output back to the first op that is not one of `past`."""
-    nodes = [output]
-    while nodes[-1].op in past or nodes[-1].op is layer_output:  # marks are still there within a Step
-        nodes.append(nodes[-1].inputs[0])
-    return [node for node in nodes if node.op is not layer_output]
-
-
-def final_node(output: Tensor) -> Tensor:
-    """The op that gives a network's output its values, looking past those that only move or pick values."""
-    return _tail(output)[-1]
-
-
-def _keeps_channels(node: Tensor) -> bool:
-    if node.op is index:
-        return tuple(node.attrs["items"][:1]) == ((None, None, None),)
-    return node.op in (ops.reshape, ops.upsample) and node.shape[:1] == node.inputs[0].shape[:1]
-
-
-def _logits(output: Tensor, own: Op[...], crossed: Op[...], advice: str) -> Tensor:
-    *after, final = _tail(output, _PICKS + _AVERAGES)
-    if final_node(output).op is crossed:
+def _activations(output: Tensor, crossed: Op[...], advice: str) -> frozenset[Op[...]]:
+    """Those that make an output probabilities; none if it is logits."""
+    activations, doubt = probabilities.ending(output)
+    if doubt:
+        raise ValueError(
+            f"this loss needs probabilities or logits, but the network's output {doubt}; "
+            "put the sigmoid or softmax last, or leave it out"
+        )
+    if activations - {ops.clip} == {crossed}:
         raise ValueError(f"the network ends in {crossed.name}, which does not go with this loss; {advice}")
-    if final.op is not own:
-        return output
-    if own is ops.softmax and final.attrs["axis"] % len(final.shape):
-        raise ValueError("cross-entropy works on the channel axis, but the final softmax is over another")
-    logits = final.inputs[0]
-    for node in reversed(after):
-        if node.op in _AVERAGES or (own is ops.softmax and not _keeps_channels(node)):
-            raise ValueError(
-                f"this loss needs the input of the network's {own.name}, which {node.op.name} follows; "
-                f"put the {own.name} last, over the channel axis, or leave it out"
-            )
-        logits = node.with_inputs([logits])
-    return logits
+    return activations
 
 
-def _by_class(values: Iterable[float], like: Tensor) -> Tensor:
+def by_class(values: Iterable[float], like: Tensor) -> Tensor:
     return ops.constant(np.reshape(list(values), (-1, *[1] * (len(like.shape) - 1))))
 
 
@@ -76,22 +38,19 @@ def _channel_sum(x: Tensor) -> Tensor:
     return ops.sum(x, axis=0, keepdims=True)
 
 
-def _argmax(x: Tensor) -> Tensor:
-    """The first channel that holds the largest value."""
-    last = x.shape[0] - 1
-    winners = ops.equal(x, ops.max(x, axis=0, keepdims=True))
-    return last - ops.max(winners * _by_class(range(last, -1, -1), x), axis=0, keepdims=True)
+def _share_of(part: Tensor, total: Tensor) -> Tensor:
+    return part / ops.where(total, total, 1.0)
 
 
 class Loss(ABC):
-    """`output` is the network's output with modes resolved and layer marks gone, so its last op can be read."""
+    """`output` is the network's output as a graph, so a loss can read the ops at its end."""
 
     classifies: ClassVar[bool] = False  # whether `evaluate` gives accuracy and confusion unasked
 
     def targets(self, y: Any, output: Tensor, what: str) -> Array:
         """Check the user's targets, which includes that they are finite, and return a row for each sample."""
         array = as_samples(y, output.shape, what)
-        final = final_node(output)
+        final = probabilities.final_node(output)
         ranges = {ops.sigmoid: (0, 1), ops.softmax: (0, 1), ops.tanh: (-1, 1)}
         bounds = (final.attrs["low"], final.attrs["high"]) if final.op is ops.clip else ranges.get(final.op)
         if bounds is None:
@@ -113,12 +72,6 @@ class Loss(ABC):
     def weights(self, target: Tensor, shape: Shape) -> Tensor | None:
         """How much each term counts in the mean, if not all alike. `shape` is the output's."""
         return None
-
-    def classes(self, output: Tensor, target: Tensor) -> Classes:
-        """The largest channel is the class; with one channel, a value above a half is class 1."""
-        if output.shape[:1] in ((), (1,)):
-            return Classes(output > 0.5, target > 0.5, 2)
-        return Classes(_argmax(output), _argmax(target) if target.shape == output.shape else target, output.shape[0])
 
 
 @dataclass(frozen=True)
@@ -201,7 +154,7 @@ class _Classification(Loss):
 
 @dataclass(frozen=True, kw_only=True)
 class BinaryCrossEntropy(_Classification):
-    """Cross-entropy for each output on its own, on logits or on the input of a final sigmoid. Targets are 0..1.
+    """Cross-entropy for each output on its own, on logits or on the probabilities of sigmoids. Targets are 0..1.
 
     `class_weight` weights the classes 0 and 1, as in `CrossEntropy`.
     """
@@ -211,23 +164,27 @@ class BinaryCrossEntropy(_Classification):
         check_range(array, what, 0, 1, "binary cross-entropy needs targets in 0..1; scale them, e.g. divide by 255")
         return array
 
-    def _logits(self, output: Tensor) -> Tensor:
-        return _logits(output, ops.sigmoid, ops.softmax, 'use loss="cross_entropy", or end in sigmoid')
-
     def _counts(self, targets: Array, shape: Shape) -> Array:
         ones = targets.sum(dtype=np.float64)
         return np.array([targets.size - ones, ones])
 
     def terms(self, output: Tensor, target: Tensor) -> Tensor:
-        logits = self._logits(output)
+        if self.class_weight is not None:  # each class's part of a soft target gets that class's weight
+            zero, one = self._class_weights(2) or ()
+            target = _share_of(one * target, zero * (1 - target) + one * target)
+        logits: Tensor | None = output
+        if _activations(output, ops.softmax, 'use loss="cross_entropy", or end in sigmoid'):
+            logits = probabilities.sigmoid_logits(output)
+        if logits is None:
+            log_one, log_zero = probabilities.log_of(output), probabilities.log_of(probabilities.complement(output))
+            return -(target * log_one + (1 - target) * log_zero)
+        if logits is not output and ops.sigmoid in probabilities.ending(logits).activations:
+            raise ValueError("the network ends in a sigmoid of probabilities, which is never below 0.5; leave one out")
         return ops.softplus(logits) - logits * target
 
     def weights(self, target: Tensor, shape: Shape) -> Tensor | None:
         weights = self._class_weights(2)
         return None if weights is None else weights[0] * (1 - target) + weights[1] * target
-
-    def classes(self, output: Tensor, target: Tensor) -> Classes:
-        return Classes(self._logits(output) > 0, target > 0.5, 2)
 
 
 @composite
@@ -242,11 +199,11 @@ one_hot_cross_entropy.differentiate(lambda y, dy: [dy * (ops.softmax(y.inputs[0]
 
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropy(_Classification):
-    """Cross-entropy over the channel axis, on logits or on the input of a final softmax.
+    """Cross-entropy over the channel axis, on logits or on the probabilities of softmaxes.
 
     Targets are integer labels, one for each sample or pixel, or probabilities in the output's shape. Labels equal to
-    `ignore_label` are left out. `class_weight` is a weight for each class, a dict of those that are not 1, or
-    "balanced", which gives each class the same total.
+    `ignore_label`, and probabilities that are all zero, are left out. `class_weight` is a weight for each class, a dict
+    of those that are not 1, or "balanced", which gives each class the same total.
     """
 
     ignore_label: int | None = None
@@ -289,30 +246,54 @@ class CrossEntropy(_Classification):
         return np.bincount(labels.astype(np.intp), minlength=shape[0])
 
     def terms(self, output: Tensor, target: Tensor) -> Tensor:
-        logits = _logits(output, ops.softmax, ops.sigmoid, 'use loss="binary_cross_entropy", or end in softmax')
-        if target.shape == output.shape:
-            return -_channel_sum(target * ops.log_softmax(logits))
-        return one_hot_cross_entropy(logits, self._one_hot(target, output.shape))
+        logits: Tensor | None = output
+        if ops.softmax in _activations(output, ops.sigmoid, 'use loss="binary_cross_entropy", or end in softmax'):
+            if not probabilities.classes_are_channels(output):
+                raise ValueError(
+                    f"cross-entropy works on the channel axis, but the {output.shape[0]} channels of the output are "
+                    "not the classes of the network's softmax; put the softmax last, over the channel axis"
+                )
+            logits = probabilities.softmax_logits(output)
+        if target.shape != output.shape:
+            target = self._one_hot(target, output.shape)
+            if logits is not None:
+                return one_hot_cross_entropy(logits, target)
+        elif (weights := self._class_weights(output.shape[0])) is not None:
+            weighted = target * by_class(weights, target)  # each class's part of a soft target gets its weight
+            target = _share_of(weighted, _channel_sum(weighted))
+        return -_channel_sum(target * (probabilities.log_of(output) if logits is None else ops.log_softmax(logits)))
 
     def _one_hot(self, labels: Tensor, shape: Shape) -> Tensor:
-        return ops.equal(labels, _by_class(range(shape[0]), labels))
+        return ops.equal(labels, by_class(range(shape[0]), labels))
 
     def weights(self, target: Tensor, shape: Shape) -> Tensor | None:
         weights, ignored = self._class_weights(shape[0]), None if target.shape == shape else self.ignore_label
+        if weights is None and target.shape == shape:
+            return ops.max(target, axis=0, keepdims=True) > 0  # a target of zeros has no label
         if weights is None:
             return None if ignored is None else 1 - ops.equal(target, ignored)
         shares = target if target.shape == shape else self._one_hot(target, shape)
-        return _channel_sum(shares * _by_class((w * (c != ignored) for c, w in enumerate(weights)), target))
-
-    def classes(self, output: Tensor, target: Tensor) -> Classes:
-        if self.ignore_label is not None and target.shape != output.shape:
-            target = ops.where(ops.equal(target, self.ignore_label), -1.0, target)
-        return super().classes(output, target)
+        return _channel_sum(shares * by_class((w * (c != ignored) for c, w in enumerate(weights)), target))
 
 
 @dataclass(frozen=True, repr=False)
-class _Function(Loss):
+class FunctionLoss(Loss):
     function: Callable[[Tensor, Tensor], Tensor]
+
+    def targets(self, y: Any, output: Tensor, what: str) -> Array:
+        """Targets may also have fewer channels than the output, as labels do, or be one number for each sample."""
+        array = as_array(y, what)
+        given, cells = array.shape[1:], output.shape[1:]
+        if given in ((), (1,)) and output.size > 1:
+            narrow: Shape = (1,)
+        elif given == cells and output.shape[:1] > (1,):
+            narrow = (1, *cells)
+        elif given and given[1:] == cells and (0,) < given[:1] < output.shape[:1]:
+            narrow = given
+        else:
+            return super().targets(array, output, what)
+        check_finite(array, what)
+        return as_samples(array, narrow, what)
 
     def terms(self, output: Tensor, target: Tensor) -> Tensor:
         return self.function(output, target)
@@ -337,4 +318,4 @@ def get_loss(loss: LossLike) -> Loss:
         return loss
     if isinstance(loss, type):
         raise TypeError(f"loss must be an instance, not the class itself: write {loss.__name__}()")
-    return _Function(loss) if callable(loss) else checks.choice(loss, _NAMED, "loss")
+    return FunctionLoss(loss) if callable(loss) else checks.choice(loss, _NAMED, "loss")

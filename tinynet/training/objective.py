@@ -1,11 +1,9 @@
 """What a run lowers and reports: a loss and metrics for each output, as ops, and their totals over many steps."""
 
 import dataclasses
-import functools
 import math
-import operator
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from tinynet import checks, ops
@@ -14,7 +12,9 @@ from tinynet.graph.rewrite import fingerprint
 from tinynet.graph.tensor import Array, Shape, Spec, Tensor
 from tinynet.layers.base import Input, trace, unmarked
 from tinynet.samples import several
-from tinynet.training.losses import MAE, MSE, Loss, get_loss
+from tinynet.training.classes import Classes, Reading
+from tinynet.training.expectations import TracedTerms
+from tinynet.training.losses import MAE, MSE, FunctionLoss, Loss, get_loss
 
 _METRICS: dict[str, Loss | None] = {"accuracy": None, "iou": None, "mse": MSE(), "mae": MAE()}
 
@@ -41,13 +41,18 @@ def sums(measures: Sequence[Measure]) -> list[Tensor]:
     return [m.total() for m in measures] + [m.weight() for m in measures if m.weights is not None]
 
 
-def combined(losses: Sequence[Measure], weights: Iterable[Tensor], *, batch: bool = True) -> Tensor:
-    """The loss: each measure's total over its weight, times its share."""
+def combined(losses: Sequence[Measure], divisors: Iterable[Tensor], *, batch: bool = True) -> Tensor:
+    """The loss: each measure's total over its divisor, times its share."""
     total = ops.constant(0.0)
-    for measure, weight in zip(losses, weights, strict=True):
-        divisor = weight if measure.weights is None else ops.where(weight, weight, 1.0)
-        total += measure.total(batch=batch) * (measure.share or 0.0) / divisor
+    for measure, divisor in zip(losses, divisors, strict=True):
+        safe = divisor if measure.weights is None else ops.where(divisor, divisor, 1.0)
+        total += measure.total(batch=batch) * (measure.share or 0.0) / safe
     return total
+
+
+def step_loss(losses: Sequence[Measure], samples: Tensor, mean_weights: Tensor) -> Tensor:
+    """What a step on that many samples lowers. Its expected gradient is the same at every batch size."""
+    return combined(losses, [samples * m.terms.size * mean_weights[place] for place, m in enumerate(losses)])
 
 
 class Tally:
@@ -62,25 +67,40 @@ class Tally:
         next_weights = len(measures)
         for place, (name, terms, weights, share) in enumerate(measures):
             total, weight = self.totals.get(name, 0.0), self.weights.get(name, 0.0)
-            if weights is None:  # samples of any size count alike
-                size, weight = terms.size, weight + samples
+            size = terms.size  # samples of any size count alike
+            if weights is None:
+                weight += samples
             else:
-                size, weight = 1, functools.reduce(operator.add, results[next_weights].tolist(), weight)
+                size = 1 if share is None else size  # accuracy counts pixels, as the confusion matrix does
+                for value in results[next_weights].tolist():
+                    weight += value / size
                 next_weights += 1
             for value in results[place].tolist():
                 total += value / size
             self.totals[name], self.weights[name], self.shares[name] = total, weight, share
 
     def means(self) -> dict[str, float]:
-        """With nothing to count, a loss is zero and a metric is NaN."""
+        """NaN for a measure with nothing to count."""
         means, loss = {"loss": 0.0}, 0.0
         for name, share in self.shares.items():
             weight = self.weights[name]
-            means[name] = self.totals[name] / weight if weight else math.nan if share is None else 0.0
+            means[name] = self.totals[name] / weight if weight else math.nan
             if share:
                 loss += share * means[name]
         means["loss"] = loss
         return means
+
+    def check_counted(self, where: str) -> None:
+        for name, share in self.shares.items():
+            if not self.weights[name] and share != 0:
+                raise nothing_counts(name, where)
+
+
+def nothing_counts(name: str, where: str) -> ValueError:
+    return ValueError(
+        f"nothing in {where} counts towards {name}: every target is ignored, unlabelled or has a weight of 0; "
+        "check ignore_label, class_weight and sample_weight"
+    )
 
 
 def _terms(loss: Loss, output: Tensor, target: Tensor) -> Tensor:
@@ -90,7 +110,24 @@ def _terms(loss: Loss, output: Tensor, target: Tensor) -> Tensor:
     return terms
 
 
-def _each_sample(terms: Tensor) -> Tensor:
+def _checked_terms(loss: Loss, output: Tensor, target: Tensor, *, own_targets: bool) -> Tensor:
+    """With `own_targets`, a subclass has chosen the targets' shape, so it is not second-guessed."""
+    terms = _terms(loss, output, target)
+    if loss.classifies or (own_targets and target.shape != output.shape):
+        return terms
+    formula = TracedTerms(terms, output, target)
+    if target.shape != output.shape and formula.broadcasts_target():
+        raise ValueError(
+            f"{loss!r} needs targets in the output's shape, {output.shape}, not labels or other targets of "
+            f"{target.shape}, which it would broadcast; make one-hot targets with tn.ops.equal(target, classes), "
+            "or repeat the targets if that is meant"
+        )
+    if formula.squashes_probabilities():
+        raise ValueError(f"{loss!r} takes the output for logits, but the network ends in sigmoid; leave one out")
+    return terms
+
+
+def each_sample(terms: Tensor) -> Tensor:
     return broadcast_like(terms, Spec(terms.shape, True))
 
 
@@ -114,25 +151,63 @@ class Goal:
     share: float
     metrics: dict[str, Loss | None]  # None for those that count classes
     suffix: str  # tells the outputs apart in names
+    # Settled by the first targets, so that training, validation and every batch of a stream are scored alike.
+    # The key says whether the targets have the output's shape.
+    readings: dict[bool, Reading] = field(default_factory=dict)
+
+    def targets(self, y: Any, output: Tensor, what: str) -> Array:
+        """The user's targets, checked for the loss and for each metric."""
+        targets = self.loss.targets(y, output, what)
+        for metric in self.metrics.values():
+            if metric is not None and metric.classifies:
+                metric.targets(targets, output, f"{what} (for the metric {type(metric).__name__})")
+        if None in self.metrics.values() and len(targets):
+            shape = targets.shape[1:]
+            full = shape == output.shape
+            if full not in self.readings:
+                given = Input(output.shape), Input(shape)
+                expects = TracedTerms(_terms(self.loss.adapted(targets, output.shape), *given), *given).expects()
+                self.readings[full] = Reading.of(expects, output, targets)
+            if not self.loss.classifies:
+                self.readings[full].check(targets, output, what)
+        return targets
+
+    def adapted(self, targets: Array, shape: Shape) -> Self:
+        metrics = {name: metric and metric.adapted(targets, shape) for name, metric in self.metrics.items()}
+        return dataclasses.replace(self, loss=self.loss.adapted(targets, shape), metrics=metrics)
+
+    def weights(self, target: Tensor, shape: Shape, given: Tensor | None) -> Tensor | None:
+        """The loss's own weights times the `given` sample weights. `shape` is the output's."""
+        own = self.loss.weights(target, shape)
+        return own if given is None else given if own is None else own * given
+
+    def classes(self, output: Tensor, target: Tensor, given: Tensor | None) -> Classes:
+        found = self.readings[target.shape == output.shape].classes(self.loss, output, target)
+        return found if given is None else found._replace(labels=ops.where(given, found.labels, -1.0))
 
     def loss_measure(self, output: Tensor, target: Tensor, given: Tensor | None) -> Measure:
-        terms, weights = _terms(self.loss, output, target), self.loss.weights(target, output.shape)
-        if given is not None:
-            if not terms.batched or (given.shape and terms.shape[1:] != given.shape[1:]):
-                raise ValueError(f"sample_weight of {given.shape[1:]} a sample does not fit a loss that is {terms!r}")
-            weights = given if weights is None else weights * given
-        return Measure("loss" + self.suffix, _each_sample(terms), weights, self.share)
+        terms = _checked_terms(self.loss, output, target, own_targets=not isinstance(self.loss, FunctionLoss))
+        if given is not None and not _fits(given, terms):
+            raise ValueError(f"sample_weight of {given.shape[1:]} a sample does not fit a loss that is {terms!r}")
+        return Measure("loss" + self.suffix, each_sample(terms), self.weights(target, output.shape, given), self.share)
 
-    def metric_measures(self, output: Tensor, target: Tensor) -> Iterable[Measure]:
+    def metric_measures(self, output: Tensor, target: Tensor, given: Tensor | None) -> Iterable[Measure]:
+        """Sample weights do not weigh metrics, but whatever has a weight of 0 is left out of them."""
         for name, metric in self.metrics.items():
             if metric is not None:
-                if isinstance(metric, MSE | MAE) and target.shape != output.shape:
-                    raise ValueError(f"the metric {name} needs targets in the output's shape, not labels")
-                terms = _each_sample(_terms(metric, output, target))
-                yield Measure(name + self.suffix, terms, metric.weights(target, output.shape))
+                terms = _checked_terms(metric, output, target, own_targets=False)
+                weights = metric.weights(target, output.shape)
+                if given is not None and terms.batched:
+                    counted = (given if _fits(given, terms) else ops.max(given)) > 0
+                    weights = counted if weights is None else weights * counted
+                yield Measure(name + self.suffix, each_sample(terms), weights)
             elif name == "accuracy":
-                predicted, labels, _ = self.loss.classes(output, target)
+                predicted, labels, _ = self.classes(output, target, given)
                 yield Measure(name + self.suffix, ops.equal(predicted, labels), labels > -1)
+
+
+def _fits(weights: Tensor, terms: Tensor) -> bool:
+    return terms.batched and (not weights.shape or terms.shape[1:] == weights.shape[1:])
 
 
 class Objective(tuple[Goal, ...]):
@@ -153,17 +228,19 @@ class Objective(tuple[Goal, ...]):
             for place, (one, share, asked) in enumerate(zip(losses, shares, lists, strict=True))
         )
 
+    @property
+    def classifies(self) -> bool:
+        """Whether any loss or metric needs to tell probabilities from logits."""
+        return any(loss is None or loss.classifies for goal in self for loss in (goal.loss, *goal.metrics.values()))
+
     def adapted(self, targets: Sequence[Array], outputs: Sequence[Tensor]) -> Self:
-        return type(self)(
-            dataclasses.replace(goal, loss=goal.loss.adapted(y, output.shape))
-            for goal, y, output in zip(self, targets, outputs, strict=True)
-        )
+        return type(self)(goal.adapted(y, out.shape) for goal, y, out in zip(self, targets, outputs, strict=True))
 
     def measures(self, outputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Tensor | None) -> list[Measure]:
         """A loss for each output, and then the metrics."""
         rows = list(zip(self, outputs, targets, strict=True))
         losses = [goal.loss_measure(output, target, weights) for goal, output, target in rows]
-        return losses + [m for goal, output, target in rows for m in goal.metric_measures(output, target)]
+        return losses + [m for goal, output, target in rows for m in goal.metric_measures(output, target, weights)]
 
     def key(self, outputs: Sequence[Tensor], targets: Sequence[Shape]) -> Hashable:
         """Equal for objectives with the same formulas now, whatever Python values a user's function may read."""

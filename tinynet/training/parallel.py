@@ -11,8 +11,8 @@ from tinynet.graph.program import Program
 from tinynet.graph.tensor import Array, Tensor
 from tinynet.graph.variable import Variable
 from tinynet.runner import Runner
-from tinynet.training.descent import Descent
-from tinynet.training.objective import Measure, combined, sums
+from tinynet.training.descent import Descent, assign
+from tinynet.training.objective import Measure, step_loss, sums
 from tinynet.training.optimizers import LARGEST
 from tinynet.training.team import SharedNonFiniteError, Team
 
@@ -21,20 +21,24 @@ class SharedStep(Executable):
     """Gives the same results on every rank: those of the whole batch."""
 
     def __init__(
-        self, net: Runner, descent: Descent, inputs: tuple[Tensor, ...], measures: Sequence[Measure], team: Team
+        self,
+        net: Runner,
+        descent: Descent,
+        inputs: tuple[Tensor, ...],
+        measures: Sequence[Measure],
+        mean_weights: Tensor,
+        team: Team,
     ) -> None:
         self.team = team
         compile_, noise = net.backend.compile, net.training_noise
         losses = [m for m in measures if m.share is not None]
 
-        # Every rank divides by the whole batch's samples and weights, so that the gradients simply add up.
-        self.divisors = Variable("divisors", (len(losses) + 1,))
-        totals = _flat([*(m.weight() for m in losses), ops.batch_size()])
-        self.weigh = compile_(Program(inputs, (totals,)))
-        loss = combined(losses, [self.divisors[place] for place in range(len(losses))])
-        results, found, state = descent.differentiate(loss, sums(measures), noise, team.rank)
+        # Every rank divides by the whole batch's samples, so that the gradients simply add up.
+        self.samples = Variable("samples", ())
+        loss = step_loss(losses, self.samples, mean_weights)
+        results, found, state = descent.differentiate(loss, sums(measures), noise, team.rank, self.samples)
         counters = {v: state.pop(v) for v in (noise.stream, noise.step) if v in state}
-        share = ops.batch_size() / self.divisors[len(losses)]
+        share = ops.batch_size() / self.samples
         moves = [ops.clip(value - v, low=-LARGEST, high=LARGEST) * share for v, value in state.items()]
         parts = [*found.values(), *moves, *results]
         self.gradients = compile_(Program(inputs, (_flat(parts),)))
@@ -49,12 +53,12 @@ class SharedStep(Executable):
 
     def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:
         batch_size, rows = batch_size or DEFAULT_BATCH, np.arange(data.count) if order is None else order
-        (divisors,) = self.weigh.run(data, batch_size, rows)
-        results, nothing = np.empty((len(self.results), len(divisors)), np.float32), Data([], 1)
-        for step, start in enumerate(range(0, len(rows), batch_size)):
-            self.divisors.host()[:] = divisors[step]
-            self.divisors.written()
-            mine, total = self.team.share(rows[start : start + batch_size]), self.total.host()
+        starts = range(0, len(rows), batch_size)
+        results, nothing = np.empty((len(self.results), len(starts)), np.float32), Data([], 1)
+        for step, start in enumerate(starts):
+            batch = rows[start : start + batch_size]
+            assign(self.samples, len(batch))
+            mine, total = self.team.share(batch), self.total.host()
             part = self.gradients.run(data, len(mine), mine)[0][0] if len(mine) else np.zeros_like(total)
             self.team.comm.Allreduce(np.ascontiguousarray(part, np.float32), total)
             self.total.written()

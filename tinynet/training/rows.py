@@ -12,8 +12,9 @@ from tinynet.graph.tensor import Array, Tensor
 from tinynet.layers.base import Input
 from tinynet.runner import Inference, Runner
 from tinynet.tiling import Tiled, plan_tiles
-from tinynet.training.losses import MAE, MSE, BinaryCrossEntropy, CrossEntropy, Huber, final_node
+from tinynet.training.losses import MAE, MSE, BinaryCrossEntropy, CrossEntropy, Huber
 from tinynet.training.objective import Objective
+from tinynet.training.probabilities import Ending, ending, final_node
 from tinynet.training.sources import Layout
 
 Results: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor | None], list[Tensor]]
@@ -28,9 +29,13 @@ def _without_activations(program: Program) -> Program:
     return Program(program.inputs, tuple(y.inputs[0] if y.op in _ON_LOGITS else y for y in program.outputs))
 
 
-def _splits(output: Tensor) -> bool:
+def _splits(output: Tensor, objective: Objective) -> bool:
+    """Whether a loss that sees only rows of this output, and a final activation, takes them for what they are."""
     final = final_node(output)
-    return final.op not in _ON_LOGITS or (final is output and final.attrs.get("axis", 0) % len(final.shape) == 0)
+    if final.op in _ON_LOGITS:
+        direct = final is output and final.attrs.get("axis", 0) % len(final.shape) == 0
+        return direct and ending(final.inputs[0]) == Ending()
+    return not objective.classifies or ending(output) == Ending()
 
 
 def _row(x: Tensor) -> Tensor:
@@ -43,7 +48,9 @@ def by_rows(net: Runner, objective: Objective, layout: Layout, results: Results)
     losses = [loss for goal in objective for loss in (goal.loss, *goal.metrics.values()) if loss is not None]
     if inference.updates or any(type(loss) not in _BY_PIXEL for loss in losses):
         return None
-    if len({y.shape[1:] for y in inference.outputs}) > 1 or not all(y.shape and _splits(y) for y in inference.outputs):
+    if len({y.shape[1:] for y in inference.outputs}) > 1 or not all(
+        y.shape and _splits(y, objective) for y in inference.outputs
+    ):
         return None
     whole = _without_activations(inference.program())
     tiling = plan_tiles(whole, lambda shapes: _without_activations(Inference(net, shapes).program()))

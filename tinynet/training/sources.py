@@ -47,7 +47,7 @@ class Examples:
         shapes = tuple([array.shape[1:] for array in inputs])
         self.outputs = net.inference(shapes).outputs
         self.targets = [
-            goal.loss.targets(item, output, f"y{goal.suffix}{where}")
+            goal.targets(item, output, f"y{goal.suffix}{where}")
             for goal, item, output in zip(objective, several(y, len(objective), "y" + where), self.outputs, strict=True)
         ]
         weights = [] if w is None else [_weights(w, self.outputs[0].shape, "sample_weight" + where)]
@@ -84,7 +84,7 @@ class Source:
     def __init__(self, net: Runner, objective: Objective, x: Any, y: Any, weights: Any, name: str = "") -> None:
         self.net, self.objective, self.name = net, objective, name
         self.whole: Examples | None = None  # unless it is a stream
-        self._stream = x
+        self.stream = x
         self._given, self._asked = (x, y, weights), objective
         self._keys: dict[Layout, Hashable] = {}
         self._staged: tuple[Backend, Data] | None = None
@@ -148,10 +148,10 @@ class Source:
     @property
     def listed(self) -> bool:
         """Whether it is a plain list of batches."""
-        return self.whole is None and type(self._stream) in (list, tuple)
+        return self.whole is None and type(self.stream) in (list, tuple)
 
     def check_repeatable(self) -> None:
-        if self.whole is None and isinstance(self._stream, Iterator) and self.batches(1) is None:
+        if self.whole is None and isinstance(self.stream, Iterator) and self.batches(1) is None:
             raise TypeError(
                 f"{self.name or 'the stream'} is an iterator, which would be empty after one epoch; "
                 "pass something that can be iterated again, such as a list or the generator function itself"
@@ -162,13 +162,13 @@ class Source:
         if self.whole:
             return -(-self.whole.count // batch_size)
         try:
-            return len(self._stream) if isinstance(self._stream, Sized) else None
+            return len(self.stream) if isinstance(self.stream, Sized) else None
         except TypeError:  # a DataLoader over a source without a length
             return None
 
     def _epoch_of_stream(self) -> Iterator[Any]:
         """A stream's length is its epoch, since a loader may well go on for ever."""
-        stream, length = self._stream, self.batches(1)
+        stream, length = self.stream, self.batches(1)
         if not isinstance(stream, Iterable):
             yield from map(stream.__getitem__, range(len(stream))) if _is_indexed(stream) else stream()
             return

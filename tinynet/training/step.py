@@ -90,6 +90,7 @@ class Step:
             raise TypeError(f"update must list at least one model, and otherwise only layers, not {update!r}")
         self.model = models[0]
         self._signatures: Cache[_Signature] = Cache()
+        self._last_batch_size = 0
 
     def __call__(self, *arrays: Any, samples: int | None = None) -> Any:
         """Take one step on all the samples; a function that takes no arrays is told their number by `samples`.
@@ -138,6 +139,9 @@ class Step:
         return signature.plan(self), arrays, count
 
     def _run(self, plan: Plan, data: Data, batch_size: int, order: Array) -> list[Array]:
+        # In a loop of single steps, only the step before shows that this one is the short end of an epoch.
+        plan.expect(batch_size if len(order) > batch_size else max(batch_size, self._last_batch_size))
+        self._last_batch_size = batch_size
         with whole_steps():
             parts = [results for _, results in explained(plan.slices(data, batch_size, order), 0, "this call")]
         return parts[0] if len(parts) == 1 else [np.concatenate(rows) for rows in zip(*parts, strict=True)]

@@ -1,0 +1,119 @@
+"""The mean weight of a data set, by which a training step divides its weighted loss.
+
+A batch's own total would not do: the weights would cancel in every batch that holds no rare sample.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tinynet import ops
+from tinynet.backends.base import Data
+from tinynet.cache import Cache
+from tinynet.graph.program import Program
+from tinynet.graph.tensor import Array, Tensor, topological
+from tinynet.layers.base import Input
+from tinynet.training.objective import each_sample, nothing_counts
+from tinynet.training.pacing import Paced
+from tinynet.training.sources import Examples, Source
+
+_VALUES = 2**18  # in the largest tensor of a batch
+
+
+class Weighing:
+    """Adds up the mean weights of samples, for each loss. It reads targets and sample weights alone."""
+
+    def __init__(self, source: Source, examples: Examples) -> None:
+        inputs, targets, given = examples.layout.tensors([Input(shape) for shape in examples.layout.inputs])
+        rows = zip(source.objective, targets, examples.outputs, strict=True)
+        weights = [goal.weights(target, output.shape, given) for goal, target, output in rows]
+        self.losses = len(weights)
+        self.paced: Paced | None = None
+        if any(weight is not None for weight in weights):
+            means = [each_sample(ops.mean(ops.constant(1.0) if w is None else w)) for w in weights]
+            nodes: list[Tensor] = topological(means)
+            self.places = [place for place, x in enumerate(inputs) if x in nodes]
+            program = Program(tuple(inputs[place] for place in self.places), tuple(means))
+            self.paced = Paced(source.net.backend.compile(program))
+            self.batch_size = -(-_VALUES // max(node.size for node in nodes))
+
+    def totals(self, examples: Examples) -> Array:
+        if self.paced is None:
+            return np.full(self.losses, float(examples.count))
+        data = Data([examples.arrays[place] for place in self.places], examples.count)
+        slices = self.paced.slices(data, min(self.batch_size, examples.count), np.arange(examples.count))
+        # The slices follow the clock, so they are joined before they are summed.
+        return np.concatenate([np.stack(means, 1) for _, means in slices]).sum(0, np.float64)
+
+
+@dataclass
+class Seen:
+    """What is known of the data so far."""
+
+    samples: int = 0
+    weights: Array | float = 0.0
+    largest_batch: int = 0
+    stream: Callable[[], object] | None = None  # a weak reference
+    losses: str = ""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Seen, ()
+
+    def carried_on(self, source: Source) -> "Seen":
+        """This record if it is of the same stream and losses, so that several short fits equal a long one."""
+        stream, losses = source.stream, repr([goal.loss for goal in source.objective])
+        if source.whole or not type(stream).__weakrefoffset__:
+            return Seen()
+        if self.stream and self.losses == losses:
+            earlier = self.stream()
+            if earlier is stream or (inspect.ismethod(stream) and stream == earlier):
+                return self
+        return Seen(
+            stream=weakref.WeakMethod(stream) if inspect.ismethod(stream) else weakref.ref(stream), losses=losses
+        )
+
+
+class MeanWeights:
+    """Exact for arrays and for a list of batches. Any other stream can be read only as it is trained on, so there it
+    is the mean over all batches up to the present one.
+    """
+
+    def __init__(self, source: Source, plans: Cache[Weighing], seen: Seen) -> None:
+        self.source, self.plans, self.seen = source, plans, seen
+        self.exact: Array | None = None
+        self._measured: Examples | None = None
+        self.measure()
+
+    def _weighing(self, examples: Examples) -> Weighing:
+        return self.plans.get(self.source.key(examples), lambda: Weighing(self.source, examples))
+
+    def measure(self) -> None:
+        """Weigh data that is all at hand, and refuse it if nothing in it counts."""
+        source, self._measured = self.source, self.source.whole
+        if not source.whole:
+            if not source.listed:
+                return
+            given = any(isinstance(batch, list | tuple) and len(batch) > 2 for batch in source.stream)
+            if not given and self._weighing(next(iter(source))).paced is None:
+                self.exact = np.ones(len(source.objective))
+                return
+        totals, samples = np.zeros(len(source.objective)), 0
+        for examples in source:
+            totals, samples = totals + self._weighing(examples).totals(examples), samples + examples.count
+        for goal, total in zip(source.objective, totals, strict=True):
+            if goal.share and not total:
+                raise nothing_counts("loss" + goal.suffix, source.name or "the data")
+        self.exact = totals / samples
+
+    def at(self, examples: Examples) -> Array:
+        """For each loss, the mean weight to use on these examples, which are the next to be trained on."""
+        if self.source.whole is not self._measured:  # a callback has refilled the arrays
+            self.measure()
+        if self.exact is not None:
+            return self.exact
+        self.seen.weights = totals = self.seen.weights + self._weighing(examples).totals(examples)
+        self.seen.samples += examples.count
+        return totals / self.seen.samples
