@@ -62,6 +62,18 @@ def shares_statistics_but_not_noise(comm):
     assert len(np.unique(net.layers[0].weight.round(5))) == comm.size + 1  # kept by none of the ranks, one, two ...
 
 
+def weighs_by_the_whole_set_and_batch(comm):
+    net, rare = tn.Sequential([tn.Dense(1, weight_init="zeros", bias=False)], 1), np.arange(8) == 7
+    options = {"optimizer": tn.SGD(1), "batch_size": 4, "shuffle": False, "comm": comm}
+    fit(net, np.ones((8, 1)), rare, sample_weight=np.where(rare, 7, 1), **options)
+    assert net.layers[0].weight.item() == pytest.approx(2 * 7 / 4 / 1.75)
+    net, x = tn.Sequential([tn.BatchNorm()], 1), np.array([1, 1, 1, 1, 9.0])
+    fit(net, x, x, **options)
+    assert net.layers[0].running_mean.item() == pytest.approx(0.1 + 0.025 * 8.9)
+    with pytest.raises(ValueError, match="one value a channel"):
+        fit(net, x, x, **options | {"batch_size": 2})
+
+
 def stops_saves_and_resumes(comm, folder):
     resume, unbroken, resumed = tn.Checkpoint(folder / "run", resume=True), noisy(), noisy(seed=None)
     expected = fit(unbroken, epochs=4, comm=comm, progress=True)
@@ -89,6 +101,7 @@ def raises_everywhere(comm, folder):
 def everything(comm, folder):
     matches_one_process(comm)
     shares_statistics_but_not_noise(comm)
+    weighs_by_the_whole_set_and_batch(comm)
     stops_saves_and_resumes(comm, folder)
     raises_everywhere(comm, folder)
 

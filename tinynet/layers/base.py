@@ -23,19 +23,24 @@ L = TypeVar("L", bound="Layer")
 
 BUILT_IN: dict[str, type["Layer"]] = {}
 
+_call_numbers = itertools.count()
+
 
 class LayerError(ValueError):
     """An error whose message already names the layer."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Call:
     """One use of a layer."""
 
     layer: "Layer"
     inputs: tuple[Tensor, ...]
     training: bool | None
-    number: int = field(default_factory=itertools.count().__next__)  # later calls have higher ones
+    number: int = field(default_factory=_call_numbers.__next__)  # later calls have higher ones
+
+    def make_latest(self) -> None:
+        self.number = next(_call_numbers)
 
 
 @composite

@@ -11,7 +11,7 @@ from tinynet.graph.integer import LIMIT
 from tinynet.graph.tensor import OPS, Array, Spec, Tensor, as_tensor
 from tinynet.graph.variable import Variable
 from tinynet.initializers import Fans, get_initializer
-from tinynet.layers.base import BUILT_IN, Draw, Input, Layer, as_tensors
+from tinynet.layers.base import BUILT_IN, Draw, Input, Layer, as_tensors, layer_output
 from tinynet.layers.network import Network
 from tinynet.runner import Runner
 from tinynet.storage.describing import noise_variables
@@ -138,6 +138,11 @@ class Builder:
 
         for node in body["nodes"]:
             values.append(self._node(node, tensors(node.get("inputs", ()))))
+        for number in body.get("call_order", ()):
+            result = as_tensors(earlier(values, number, "node"), "what call_order refers to")[0]
+            if result.op is not layer_output:
+                raise ValueError(f"call_order lists node {number}, which calls no layer")
+            result.attrs["call"].make_latest()
         outputs = tensors(body["outputs"])
         check_float(outputs)
         return inputs, outputs[0] if checks.flag(body["single"], "single") else outputs

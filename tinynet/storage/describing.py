@@ -124,7 +124,8 @@ class Description:
                 calls[call] = number
                 nodes.append({"layer": self._layer(call.layer), "inputs": inputs, "training": call.training})
             references[node] = calls[call] if position is None else [calls[call], position]
-        return {
+        order = [calls[call] for call in sorted(calls, key=lambda call: call.number)]
+        return ({} if order == sorted(order) else {"call_order": order}) | {
             "inputs": [{"sample": x.shape, "batched": x.batched} for x in network.inputs],
             "nodes": nodes,
             "outputs": [references[y] for y in network.outputs],

@@ -19,7 +19,7 @@ from tinynet.storage.building import Builder, check_value
 from tinynet.storage.describing import Description, noise_variables
 
 # Two models may differ in these, and in initialisers, and still have the same structure.
-_INCIDENTAL = {"name", "array", "trainable", "seed", "built_for", "sample", "recorded_from", "any_size"}
+_INCIDENTAL = {"name", "array", "trainable", "seed", "built_for", "sample", "recorded_from", "any_size", "call_order"}
 
 
 def check_savable(model: Runner, path: PathLike) -> Description:
