@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 from tinynet import ops
 from tinynet.graph.movement import index
-from tinynet.graph.pointwise import subtract
+from tinynet.graph.pointwise import divide, subtract
 from tinynet.graph.tensor import Tensor, topological
 from tinynet.training.losses import one_hot_cross_entropy
 from tinynet.training.probabilities import ending, past_marks
@@ -20,8 +20,8 @@ class Expects(Enum):
     CLASS_LOGITS = auto()  # scores that compete over the channels
     BINARY_LOGITS = auto()
     PROBABILITIES = auto()  # it takes their logarithm
-    TARGETS = auto()  # it measures their distance from the targets
-    SCORES = auto()  # anything else, such as the margins of a hinge loss
+    MARGINS = auto()  # their sign is the class, as in a hinge loss
+    TARGETS = auto()  # it measures their distance from the targets, or their overlap with them
 
 
 class TracedTerms:
@@ -51,7 +51,15 @@ class TracedTerms:
                 sides = {(x in self.of_output, x in self.of_target) for x in node.inputs}
                 if sides == {(True, False), (False, True)}:
                     return Expects.TARGETS
-        return Expects.SCORES
+        used = {node.op for node in self.nodes if node in self.of_output}
+        if not used.isdisjoint((*_BINARY, ops.exp)):
+            return Expects.BINARY_LOGITS
+        if ops.log in used:
+            return Expects.PROBABILITIES
+        bends = (ops.relu, ops.maximum, ops.clip)
+        hinged = any(n.op in bends and n in self.of_output and n in self.of_target for n in self.nodes)
+        overlap = any(n.op is divide and n.inputs[1] in self.of_output for n in self.nodes)
+        return Expects.MARGINS if hinged and not overlap else Expects.TARGETS
 
     def broadcasts_target(self) -> bool:
         """Whether it holds every value of the output against the same narrow target in the same way.
