@@ -64,8 +64,8 @@ def shares_statistics_but_not_noise(comm):
 
 def weighs_by_the_whole_set_and_batch(comm):
     net, rare = tn.Sequential([tn.Dense(1, weight_init="zeros", bias=False)], 1), np.arange(8) == 7
-    options = {"optimizer": tn.SGD(1), "batch_size": 4, "shuffle": False, "comm": comm}
-    fit(net, np.ones((8, 1)), rare, sample_weight=np.where(rare, 7, 1), **options)
+    options = {"batch_size": 4, "shuffle": False, "comm": comm}
+    fit(net, np.ones((8, 1)), rare, sample_weight=np.where(rare, 7, 1), optimizer=tn.SGD(1), **options)
     assert net.layers[0].weight.item() == pytest.approx(2 * 7 / 4 / 1.75)
     net, x = tn.Sequential([tn.BatchNorm()], 1), np.array([1, 1, 1, 1, 9.0])
     fit(net, x, x, **options)
