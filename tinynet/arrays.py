@@ -71,7 +71,8 @@ def _is_number(kind: type) -> bool:
 
 
 def _is_nested(kind: type) -> bool:
-    return issubclass(kind, list | tuple) or (hasattr(kind, "__array__") and not issubclass(kind, np.generic))
+    is_array = hasattr(kind, "__array__") or (kind.__module__.startswith("scipy.sparse.") and hasattr(kind, "toarray"))
+    return issubclass(kind, list | tuple) or (is_array and not issubclass(kind, np.generic))
 
 
 def _with_plain_items(items: list[Any] | tuple[Any, ...], what: str) -> Any:

@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 PARKED_PLAN_BYTES = 2**27  # hundreds of sizes of a small model
 PARKED_WORKING_BYTES = 2**24  # spares the smallest plans an allocation that would take as long as their run
+_LEAST_BYTES = 2**14  # for a key and bookkeeping, so that the count of plans is bounded too
 
 
 class Footprint(NamedTuple):
@@ -99,7 +100,7 @@ class PlanCache(Cache[R]):
         self._sizes.pop(key, None)
         if plan := self._values.pop(key, None):
             footprint = plan.footprint()
-            self._parked[key], self._plan_bytes[key] = plan, footprint.plan
+            self._parked[key], self._plan_bytes[key] = plan, max(footprint.plan, _LEAST_BYTES)
             if footprint.working + sum(self._working_bytes.values()) <= PARKED_WORKING_BYTES:
                 self._working_bytes[key] = footprint.working
             else:

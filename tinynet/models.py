@@ -31,11 +31,13 @@ class Graph(Trainer):
 
     def save(self, path: PathLike) -> None:
         """Write the graph and the weights to one safetensors file. If that fails, an earlier file stays whole."""
-        save_model(self, path)
+        with self._between_steps():
+            save_model(self, path)
 
     def load_weights(self, path: PathLike) -> None:
         """Take the weights and running statistics of a saved model that has the same structure."""
-        ModelFile(path).load_into(self, random_state=False)
+        with self._between_steps(writing=True):
+            ModelFile(path).load_into(self, random_state=False)
 
     def clone(self, seed: int | None = None) -> Self:
         """An untrained copy, with new weights from `seed`. For a copy with the same weights, use `copy.deepcopy`."""
@@ -65,7 +67,8 @@ class Graph(Trainer):
         """
         from tinynet import quantization
 
-        return cast(Graph, quantization.quantize_model(self, calibration, per_channel, quantile, skip, tolerance))
+        with self._between_steps():
+            return cast(Graph, quantization.quantize_model(self, calibration, per_channel, quantile, skip, tolerance))
 
     def quantization_report(self, x: Any, original: "Graph") -> "quantization.QuantizationReport":
         """Each int8 layer's saturation and error against the float32 `original`, and which layers stayed float32."""
@@ -77,13 +80,15 @@ class Graph(Trainer):
         """Write the model as ONNX, for any batch size. With `any_size`, spatial axes are free wherever they can be."""
         from tinynet.interop.onnx_out import export_onnx
 
-        export_onnx(self, path, any_size=any_size)
+        with self._between_steps():
+            export_onnx(self, path, any_size=any_size)
 
     def export_ncnn(self, stem: PathLike) -> None:
         """Write the model as `stem`.param and `stem`.bin for ncnn."""
         from tinynet.interop.ncnn_out import export_ncnn
 
-        export_ncnn(self, stem)
+        with self._between_steps():
+            export_ncnn(self, stem)
 
     def summary(self) -> str:
         """A table of layers, output shapes and parameter counts."""
@@ -111,13 +116,15 @@ class Graph(Trainer):
         """By name, what each layer gives for some samples at inference."""
         from tinynet import inspection
 
-        return inspection.layer_outputs(self, x)
+        with self._between_steps():
+            return inspection.layer_outputs(self, x)
 
     def layer_images(self, x: Any, *, zoom: int | None = None) -> dict[str, "Image"]:
         """`layer_outputs` as images: a tile for each channel and, for several samples, a row for each sample."""
         from tinynet import inspection
 
-        return inspection.layer_images(self, x, zoom)
+        with self._between_steps():
+            return inspection.layer_images(self, x, zoom)
 
     def profile(self, x: Any, batch_size: int | None = None, *, repeats: int = 5) -> "inspection.Profile":
         """The time that each layer takes to predict `x` on this model's back end, as the best of `repeats` runs."""

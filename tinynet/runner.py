@@ -11,6 +11,7 @@ from tinynet import checks
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend, Data, Executable, NonFiniteError
 from tinynet.cache import Footprint, PlanCache, total
+from tinynet.graph import turns
 from tinynet.graph.folding import fold_batch_norms, foldable, folds_accurately
 from tinynet.graph.modes import RandomState, resolve
 from tinynet.graph.program import Program
@@ -89,9 +90,15 @@ class Runner(Network):
         self.inference_noise = RandomState((self.seed, INFERENCE_NOISE))
         self._inferences: PlanCache[Inference] = PlanCache()
         self._last_prediction = _LastPrediction()
-        for position, variable in enumerate(variables_in(self.outputs)):
+        variables = variables_in(self.outputs)
+        self._all_variables = frozenset(variables)
+        for position, variable in enumerate(variables):
             if not variable.version:
                 variable.initialize(np.random.default_rng((self.seed, WEIGHTS, position)))
+
+    def _between_steps(self, *, writing: bool = False) -> turns.Turn:
+        """A block in which no other thread takes a training step on this model nor, if `writing`, uses it."""
+        return turns.Turn(self._all_variables, self._all_variables if writing else frozenset())
 
     def trace(self, shapes: Sequence[Shape]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         """New inputs of the given shapes, and the outputs for them."""
@@ -129,7 +136,23 @@ class Runner(Network):
         """
         if tracing.get() is not None:  # a loss may work out a constant this way, which is no part of its trace
             return Context().run(self.predict, x, batch_size)
-        # A small network takes microseconds, so a call like the last one skips the search for its executable.
+        # A small network takes microseconds, too little to take a turn each time. In the rare case that another thread
+        # has trained it meanwhile, the result is thrown away instead.
+        clock = Variable.clock
+        if not (turns.queue and turns.being_written(self._all_variables)):
+            result = self._predict(x, batch_size)
+            if (not turns.queue and clock == Variable.clock) or not self._trained_since(clock):
+                return result
+        with self._between_steps():
+            return self._predict(x, batch_size)
+
+    def _trained_since(self, clock: int) -> bool:
+        return turns.being_written(self._all_variables) or any(
+            variable.version > clock for variable in self._all_variables
+        )
+
+    def _predict(self, x: Any, batch_size: int | None) -> Any:
+        # A call like the last one skips the search for its executable.
         call = (x.shape, self.backend, Variable.clock) if type(x) is np.ndarray and x.dtype.kind in "fu" else None
         last_call, executable = self._last_prediction
         if call == last_call and executable:

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from tinynet import checks
 from tinynet.arrays import real_array
 from tinynet.graph.tensor import Array, Shape, Spec, Tensor, primitive, tracing
+from tinynet.graph.turns import Turn
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 
@@ -92,7 +93,8 @@ class Variable(Tensor):
         """A read-only snapshot; assign to change it."""
         if tracing.get() is not None:
             raise TypeError(f"in a forward or a loss, {self.name}.value would stay as it is now; leave out .value")
-        snapshot = self.host().copy()
+        with Turn({self}):
+            snapshot = self.host().copy()
         snapshot.flags.writeable = False
         return snapshot
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tinynet import ops
 from tinynet.backends.base import Executable, NonFiniteError
-from tinynet.cache import Cache
+from tinynet.cache import PlanCache
 from tinynet.graph.gradients import gradients
 from tinynet.graph.modes import RandomState, resolve
 from tinynet.graph.program import Program
@@ -112,6 +112,8 @@ class Plan(Paced):
     def __init__(self, executable: Executable, descent: Descent) -> None:
         super().__init__(executable)
         self._layers, self._storage = descent.layers, descent.optimizer.storage
+        self.writes = frozenset(descent._moving)
+        self.uses = self.writes.union(variables_in(descent.outputs))
         self._made_for = self._conditions()
         self._full_batch, self._full_size = descent.full_batch, 0
         self.needs_two_samples = descent.needs_two_samples
@@ -134,12 +136,12 @@ T = TypeVar("T")
 P = TypeVar("P", bound=Plan)
 
 
-def current_plan(plans: Cache[P], key: Hashable, make: Callable[[], P]) -> P:
-    plan = plans.get(key, make)
+def current_plan(plans: PlanCache[P], key: Hashable, make: Callable[[], P], size: Hashable) -> P:
+    plan = plans.get(key, make, size)
     if plan.holds():
         return plan
     plans.drop(key)
-    return plans.get(key, make)
+    return plans.get(key, make, size)
 
 
 def explained(slices: Iterator[T], taken: int, where: str) -> Iterator[T]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tinynet import ops
 from tinynet.backends.base import DEFAULT_BATCH
-from tinynet.cache import Cache
+from tinynet.cache import PlanCache
 from tinynet.graph.folding import fold_batch_norms
 from tinynet.graph.modes import resolve
 from tinynet.graph.program import Program
@@ -129,14 +129,16 @@ class EvaluationPlan(Paced):
 class Evaluator:
     """Evaluates a source, as often as asked."""
 
-    def __init__(self, source: Source, plans: Cache[EvaluationPlan], team: Team, per_sample: bool = False) -> None:
+    def __init__(self, source: Source, plans: PlanCache[EvaluationPlan], team: Team, per_sample: bool = False) -> None:
         self.source, self.plans, self.team, self.per_sample = source, plans, team, per_sample
 
     def plan(self, examples: Examples) -> EvaluationPlan:
         folded = self.source.net.inference(examples.layout.inputs).folded()
         counted = tuple(["iou" in goal.metrics for goal in self.source.objective])
         key = self.source.key(examples), folded, counted, self.per_sample
-        return self.plans.get(key, lambda: EvaluationPlan(self.source, examples, self.per_sample))
+        return self.plans.get(
+            key, lambda: EvaluationPlan(self.source, examples, self.per_sample), examples.layout.inputs
+        )
 
     def __call__(self, batch_size: int | None = None) -> Evaluation:
         tally, losses = Tally(), []

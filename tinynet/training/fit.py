@@ -9,8 +9,9 @@ import numpy as np
 
 from tinynet import ops
 from tinynet.backends.base import Executable
-from tinynet.cache import Cache
+from tinynet.cache import PlanCache
 from tinynet.graph.tensor import Array, Tensor
+from tinynet.graph.turns import Turn
 from tinynet.graph.variable import Variable
 from tinynet.layers.network import variables_in
 from tinynet.runner import ORDER, Runner
@@ -97,8 +98,8 @@ class Memory:
     optimizer: Optimizer = field(default_factory=Adam)  # for fits that name none
     epochs: int = 0  # begun so far; the next one's order follows from this and the seed
     fits: PlanStore[FitPlan] = field(default_factory=PlanStore)
-    evaluations: Cache[EvaluationPlan] = field(default_factory=Cache)
-    weighings: Cache[Weighing] = field(default_factory=Cache)
+    evaluations: PlanCache[EvaluationPlan] = field(default_factory=PlanCache)
+    weighings: PlanCache[Weighing] = field(default_factory=PlanCache)
     seen: Seen = field(default_factory=Seen)  # of the latest stream
     files: dict[str, object] = field(default_factory=dict)  # the checkpoints that are this model's own
 
@@ -218,12 +219,13 @@ class Loop:
         source, team, plans = self.source, self.team, self.memory.fits.plans_for(self.optimizer)
         shared = team.size > 1 and id(team.comm)
         key = source.key(examples), bool(self._own_code), self._schedule, self.net.trainable, shared
-        plan = current_plan(plans, key, lambda: FitPlan(source, examples, self.optimizer, team))
+        size = examples.layout.inputs
+        plan = current_plan(plans, key, lambda: FitPlan(source, examples, self.optimizer, team), size)
         if self._own_code and plan.followed is not self._version:
             if not plan.follow(source.objective):
                 earlier = plan.binding
                 plans.drop(key)
-                plan = plans.get(key, lambda: FitPlan(source, examples, self.optimizer, team, earlier))
+                plan = plans.get(key, lambda: FitPlan(source, examples, self.optimizer, team, earlier), size)
             plan.followed = self._version
         if self.shapes is None:
             self.shapes = [(y.shape, shape) for y, shape in zip(examples.outputs, examples.layout.targets, strict=True)]
@@ -262,8 +264,9 @@ class Loop:
                     if keeper and whole:
                         keeper.epoch_ended(self._over())
         finally:
-            for variable, value in self.best.items():
-                variable.value = value
+            with Turn(self.best.keys(), self.best.keys()):
+                for variable, value in self.best.items():
+                    variable.value = value
             if progress:
                 progress.close()
         if keeper:

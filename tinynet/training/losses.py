@@ -10,11 +10,23 @@ from typing import Any, ClassVar, Self, TypeAlias
 import numpy as np
 
 from tinynet import checks, ops
+from tinynet.arrays import is_series, real_array
 from tinynet.graph.tensor import Array, Op, Shape, Tensor, composite
 from tinynet.samples import as_array, as_samples, check_finite, check_range, check_values, pieces
 from tinynet.training import probabilities
 
 ClassWeight: TypeAlias = str | Iterable[float] | Mapping[int, float] | None
+
+
+def _by_index(series: Any) -> dict[int, float]:
+    """Class weights from a pandas Series. One made by `value_counts` is in order of frequency, not of class."""
+    classes = series.index.tolist()
+    if not all(isinstance(label, int | float) and label % 1 == 0 for label in classes) or not series.index.is_unique:
+        raise ValueError(
+            f"the index of class_weight must hold class numbers, but is {classes}; "
+            "give the weights in the order of the classes, as in weights[classes].to_numpy()"
+        )
+    return dict(zip(map(int, classes), real_array(series, "class_weight").tolist(), strict=True))
 
 
 def _activations(output: Tensor, crossed: Op[...], advice: str) -> frozenset[Op[...]]:
@@ -119,6 +131,10 @@ class _Classification(Loss):
 
     def __post_init__(self) -> None:
         given = self.class_weight
+        if is_series(given):
+            given = _by_index(given)
+        elif hasattr(given, "__array__") and not isinstance(given, str):
+            given = real_array(given, "class_weight").tolist()
         if isinstance(given, str):
             checks.choice(given, {"balanced": None}, "class_weight")
         elif isinstance(given, Mapping):

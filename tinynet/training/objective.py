@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from tinynet import checks, ops
+from tinynet.arrays import real_array
 from tinynet.graph.pointwise import broadcast_like
 from tinynet.graph.rewrite import fingerprint
 from tinynet.graph.tensor import Array, Shape, Spec, Tensor
@@ -217,6 +218,8 @@ class Objective(tuple[Goal, ...]):
     def of(cls, outputs: int, loss: Any, loss_weights: Any, metrics: Any) -> Self:
         losses = loss if isinstance(loss, list | tuple) else [loss] * outputs
         shares = [1.0] * outputs if loss_weights is None else loss_weights
+        if hasattr(shares, "__array__"):
+            shares = real_array(shares, "loss_weights").tolist()
         for what, items in (("loss", losses), ("loss_weights", shares)):
             if not isinstance(items, list | tuple) or len(items) != outputs:
                 raise ValueError(f"{what} must list one item for each of the model's {outputs} outputs, not {items!r}")

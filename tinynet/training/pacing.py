@@ -8,7 +8,9 @@ from time import perf_counter
 from types import FrameType
 
 from tinynet.backends.base import Data, Executable, NonFiniteError
+from tinynet.cache import Footprint
 from tinynet.graph.tensor import Array
+from tinynet.graph.turns import Turn
 
 SLICE_SECONDS = 0.08
 MOST_STEPS = 2**16  # in a slice
@@ -47,7 +49,15 @@ class Paced:
 
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
+        self.uses: frozenset[object] = frozenset()  # the variables for which a slice takes turns with other threads
+        self.writes: frozenset[object] = frozenset()
         self._batch_size, self._steps = 0, 1
+
+    def footprint(self) -> Footprint:
+        return self.executable.footprint()
+
+    def release(self) -> None:
+        self.executable.release()
 
     def slices(
         self, data: Data, batch_size: int, order: Array, most: int = MOST_STEPS
@@ -61,7 +71,8 @@ class Paced:
             began = perf_counter()
             try:
                 _slice.running = True
-                results = self.executable.run(data, batch_size, rows)
+                with Turn(self.uses, self.writes):
+                    results = self.executable.run(data, batch_size, rows)
             except NonFiniteError as error:
                 error.step += start // batch_size
                 raise

@@ -5,12 +5,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, fields
 from typing import Generic, TypeVar
 
-from tinynet.cache import Cache
+from tinynet.cache import PlanCache, Releasable
 from tinynet.training.optimizer_state import OptimizerState
 from tinynet.training.optimizers import Optimizer
 from tinynet.training.schedules import schedule_key
 
-P = TypeVar("P")
+P = TypeVar("P", bound=Releasable)
 
 _MOST_OPTIMIZERS = 8
 
@@ -28,7 +28,7 @@ class _Group(Generic[P]):
     state: OptimizerState
     kind: Hashable
     owner: "weakref.ref[Optimizer]"
-    plans: Cache[P] = field(default_factory=Cache)
+    plans: PlanCache[P] = field(default_factory=PlanCache)
 
 
 class PlanStore(Generic[P]):
@@ -37,7 +37,7 @@ class PlanStore(Generic[P]):
     def __init__(self) -> None:
         self._groups: list[_Group[P]] = []
 
-    def plans_for(self, optimizer: Optimizer) -> Cache[P]:
+    def plans_for(self, optimizer: Optimizer) -> PlanCache[P]:
         groups = self._groups
         if groups and groups[-1].state is optimizer.storage and groups[-1].owner() is optimizer:
             return groups[-1].plans

@@ -7,6 +7,7 @@ import numpy as np
 
 from tinynet import ops
 from tinynet.backends.base import Data, Executable
+from tinynet.cache import Footprint, total
 from tinynet.graph.program import Program
 from tinynet.graph.tensor import Array, Tensor
 from tinynet.layers.base import Input
@@ -73,6 +74,13 @@ class _ByRows(Executable):
         self.network, self.inputs, self.places = network, len(net.inputs), places
         self.executable, self.outputs = net.backend.compile(program), program.outputs
         self.batch_size = max(1, _VALUES // max(x.size for x in program.inputs))
+
+    def footprint(self) -> Footprint:
+        return total([self.network.footprint(), self.executable.footprint()])
+
+    def release(self) -> None:
+        self.network.release()
+        self.executable.release()
 
     def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:
         samples = range(data.count) if order is None else order

@@ -75,7 +75,9 @@ def _is_indexed(value: object) -> bool:
 def _rows_of(item: Any, rows: Array) -> Any:
     if isinstance(item, list | tuple):
         return [item[row] for row in rows]
-    return getattr(item, "iloc", item)[rows] if _is_indexed(item) else np.asarray(item)[rows]
+    if hasattr(item, "tocsr"):  # most sparse formats cannot be indexed
+        return item.tocsr()[rows]
+    return getattr(item, "iloc", item)[rows] if _is_indexed(item) else as_array(item, "the data")[rows]
 
 
 class Source:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tinynet import checks, ops
 from tinynet.backends.base import Data
-from tinynet.cache import Cache
+from tinynet.cache import Footprint, PlanCache
 from tinynet.graph.tensor import Array, Shape, Tensor
 from tinynet.graph.variable import Variable
 from tinynet.layers.base import Input, Layer, as_tensors, trace
@@ -41,8 +41,14 @@ class _Signature:
     def __init__(self, shapes: Sequence[Shape | None]) -> None:
         self.arguments = [Variable("number", ()) if shape is None else Input(shape) for shape in shapes]
         self.numbers = [x for x in self.arguments if isinstance(x, Variable)]
-        self._plans: Cache[_StepPlan] = Cache()
+        self._plans: PlanCache[_StepPlan] = PlanCache()
         self._latest: tuple[Reach, _StepPlan] | None = None
+
+    def footprint(self) -> Footprint:
+        return self._plans.footprint()
+
+    def release(self) -> None:
+        self._plans.release()
 
     def plan(self, step: "Step") -> _StepPlan:
         """The plan for what the function computes now."""
@@ -58,10 +64,10 @@ class _Signature:
         def make(earlier: Binding | None = None) -> _StepPlan:
             return _StepPlan(step, inputs, results, single, Binding(formula, earlier))
 
-        plan = self._plans.get(key, make)
+        plan = self._plans.get(key, make, size=())
         if not (plan.holds() and plan.binding.follow(formula)):
             self._plans.drop(key)
-            plan = self._plans.get(key, partial(make, plan.binding))
+            plan = self._plans.get(key, partial(make, plan.binding), size=())
         self._latest = Reach(step.loss_function, step.optimizer.schedule), plan
         return plan
 
@@ -89,7 +95,7 @@ class Step:
         if not models or not all(isinstance(item, Layer) for item in self.update):
             raise TypeError(f"update must list at least one model, and otherwise only layers, not {update!r}")
         self.model = models[0]
-        self._signatures: Cache[_Signature] = Cache()
+        self._signatures: PlanCache[_Signature] = PlanCache()
         self._last_batch_size = 0
 
     def __call__(self, *arrays: Any, samples: int | None = None) -> Any:
@@ -133,7 +139,7 @@ class Step:
         count = checks.whole(common_length(arrays) if arrays else samples, "the number of samples")
         trainable = [layer.trainable for layer in self.update]
         key = self.model.backend, self.loss_function, self.optimizer.storage, tuple(shapes), *trainable
-        signature = self._signatures.get(key, lambda: _Signature(shapes))
+        signature = self._signatures.get(key, lambda: _Signature(shapes), tuple(shapes))
         for variable, array in zip(signature.numbers, numbers, strict=True):
             variable.value = array[0]
         return signature.plan(self), arrays, count

@@ -104,4 +104,5 @@ class Trainer(Runner):
         objective = Objective(map(with_classes, Objective.of(len(self.outputs), loss, loss_weights, metrics)))
         source = Source(self, objective, x, y, sample_weight)
         evaluator = Evaluator(source, self._memory.evaluations, Team(), checks.flag(per_sample, "per_sample"))
-        return evaluator(None if batch_size is None else checks.whole(batch_size, "batch_size"))
+        with self._between_steps():
+            return evaluator(None if batch_size is None else checks.whole(batch_size, "batch_size"))

@@ -12,7 +12,7 @@ import numpy as np
 
 from tinynet import ops
 from tinynet.backends.base import Data
-from tinynet.cache import Cache
+from tinynet.cache import Footprint, PlanCache
 from tinynet.graph.program import Program
 from tinynet.graph.tensor import Array, Tensor, topological
 from tinynet.layers.base import Input
@@ -39,6 +39,13 @@ class Weighing:
             program = Program(tuple(inputs[place] for place in self.places), tuple(means))
             self.paced = Paced(source.net.backend.compile(program))
             self.batch_size = -(-_VALUES // max(node.size for node in nodes))
+
+    def footprint(self) -> Footprint:
+        return self.paced.footprint() if self.paced else Footprint(0)
+
+    def release(self) -> None:
+        if self.paced:
+            self.paced.release()
 
     def totals(self, examples: Examples) -> Array:
         if self.paced is None:
@@ -81,14 +88,16 @@ class MeanWeights:
     is the mean over all batches up to the present one.
     """
 
-    def __init__(self, source: Source, plans: Cache[Weighing], seen: Seen) -> None:
+    def __init__(self, source: Source, plans: PlanCache[Weighing], seen: Seen) -> None:
         self.source, self.plans, self.seen = source, plans, seen
         self.exact: Array | None = None
         self._measured: Examples | None = None
         self.measure()
 
     def _weighing(self, examples: Examples) -> Weighing:
-        return self.plans.get(self.source.key(examples), lambda: Weighing(self.source, examples))
+        return self.plans.get(
+            self.source.key(examples), lambda: Weighing(self.source, examples), examples.layout.inputs
+        )
 
     def measure(self) -> None:
         """Weigh data that is all at hand, and refuse it if nothing in it counts."""
