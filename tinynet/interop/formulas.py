@@ -11,14 +11,29 @@ from tinynet.graph.activations import _density_and_tail, clip, relu
 from tinynet.graph.convolution import conv, dense
 from tinynet.graph.geometry import Axis
 from tinynet.graph.movement import concat, pad, reshape, transpose
-from tinynet.graph.pointwise import add, equal, floor, maximum, minimum, tanh, where
+from tinynet.graph.pointwise import (
+    add,
+    broadcast_like,
+    equal,
+    exp,
+    floor,
+    log,
+    maximum,
+    minimum,
+    sqrt,
+    stop_gradient,
+    tanh,
+    where,
+)
 from tinynet.graph.pooling import avg_pool, max_pool
-from tinynet.graph.tensor import Array, Shape, Tensor
+from tinynet.graph.tensor import Array, Shape, Tensor, constant, scalar
 from tinynet.interop.equivalents import margin_after
 from tinynet.interop.reading import Draft
 
 Margins = Sequence[tuple[int, int]]
 _LARGEST = 3.4e38  # files write float32's largest value for "no bound"
+_SMALLEST = float(np.finfo(np.float32).smallest_normal)
+_QUOTIENT_BITS = 128  # a finite float32 is below 2 to this power
 
 
 def cut(x: Tensor, axis: int, part: slice | int) -> Tensor:
@@ -48,6 +63,58 @@ def tanh_gelu(x: Tensor) -> Tensor:
 def round_to_even(x: Tensor) -> Tensor:
     below = floor(x)
     return below + (x - below > 0.5) + equal(x - below, 0.5) * (below - 2 * floor(below * 0.5))
+
+
+def above_zero(eps: float) -> float:
+    """A norm's eps as the layers take it. In place of 0 comes a number too small to change a float32 variance."""
+    return eps or _SMALLEST
+
+
+def _nan_where(condition: Tensor) -> Tensor:
+    """NaN where a comparison holds, and 0 elsewhere. A model can hold no NaN as a constant."""
+    return stop_gradient(sqrt(-condition))
+
+
+def raised(base: Tensor, exponent: Tensor) -> Tensor:
+    """C's pow: a negative base needs a whole exponent and otherwise gives NaN, and 0 ** 0 is 1."""
+    if (fixed := scalar(exponent)) is not None:
+        return broadcast_like(base**fixed, base * exponent)
+    zero, negative = equal(base, 0.0), base < 0
+    magnitude = exp(log(abs(base) + zero) * exponent)  # with 1 in place of a base of 0, which keeps gradients finite
+    odd = exponent - 2 * floor(exponent * 0.5)
+    y = magnitude * (1 - 2 * negative * odd) * (1 - zero * (exponent > 0)) / (1 - zero * (exponent < 0))
+    slope_at_zero = base * zero * equal(exponent, 1.0)
+    return y + slope_at_zero + _nan_where(negative * (exponent > floor(exponent)))
+
+
+def _long_division(a: Tensor, b: Tensor) -> Tensor:
+    """What is left of a ≥ 0 after taking out b ≥ 0 as often as it fits, found bit by bit."""
+    rest, divisor = stop_gradient(a), stop_gradient(b)
+    for bit in reversed(range(_QUOTIENT_BITS)):
+        multiple = minimum(divisor * 2.0**bit, float(np.finfo(np.float32).max))
+        rest -= multiple * (rest >= multiple)  # exact, as the rest is below twice the multiple
+    # The two differences are zero, and carry the gradients.
+    rest += a - stop_gradient(a) - floor(a / b) * (b - divisor)
+    return rest + _nan_where(rest >= b)
+
+
+def remainder(a: Tensor, b: Tensor) -> Tensor:
+    """C's fmod, which has the sign of `a` and is exact.
+
+    a − floor(a / b)·b is exact only if b is a power of two. Otherwise it can be off by all of b, as for 1 and 0.1.
+    """
+    size, divisor = abs(a), abs(b)
+    if b.op is constant and (abs(np.frexp(b.attrs["value"])[0]) == 0.5).all():
+        rest = size - floor(size / divisor) * divisor
+    else:
+        rest = _long_division(size, divisor)
+    return rest * (1 - 2 * (a < 0))
+
+
+def modulo(a: Tensor, b: Tensor) -> Tensor:
+    """Python's a % b, which has the sign of `b`."""
+    rest = remainder(a, b)
+    return rest + b * ((rest < 0) * (b > 0) + (rest > 0) * (b < 0))
 
 
 def padded(draft: Draft, x: Tensor, widths: Margins, mode: str, fill: float) -> Tensor:
@@ -147,6 +214,7 @@ def interpolated(
     """
     size, reach = x.shape[axis], math.ceil((1 if cubic is None else 2) * stretch)
     draft.charge(len(centres) * (size + 16 * reach))
+    centres = centres.astype(np.float64)
     cells = np.floor(centres)[:, None].astype(np.int64) + np.arange(1 - reach, reach + 1)
     gap = abs(cells - centres[:, None]) / stretch
     if cubic is None:

@@ -17,7 +17,7 @@ from tinynet.graph.convolution import conv, deconv, dense
 from tinynet.graph.integer import LIMIT
 from tinynet.graph.movement import axis_index, concat, reshape, transpose
 from tinynet.graph.reductions import max_, mean, sum_
-from tinynet.graph.tensor import Array, Shape, Tensor, constant
+from tinynet.graph.tensor import Array, Shape, Tensor, as_tensor, constant
 from tinynet.graph.upsampling import pixel_shuffle, upsample, upsample_linear
 from tinynet.interop import formulas
 from tinynet.interop import ncnn_format as ncnn
@@ -25,7 +25,8 @@ from tinynet.interop.ncnn_file import Buffers
 from tinynet.interop.reading import Draft, Int8
 
 _UNSET = -233
-_TINY = 1e-12  # for an eps of 0
+_DEAD_VARIANCE = 1e-8  # what BatchNorm takes where variance + eps is 0
+_LONGEST_AXIS = 4096  # up to which Interp's rounding is compared with that of plain upsampling
 _SAME = {number: mode for mode, number in ncnn.SAME.items()}
 
 
@@ -188,13 +189,10 @@ def _pooling(s: Step) -> Tensor:
 
 
 def _binary(s: Step) -> Tensor:
-    def raised(a: Tensor, b: Any) -> Tensor:
-        return pw.exp(pw.log(a) * b) if isinstance(b, Tensor) else a**b
-
     kinds: dict[int, Any] = {code: lambda a, b, op=op: op(b, a) for op, code in ncnn.SWAPPED.items()}
-    kinds |= {code: op for op, code in ncnn.BINARY.items()} | {6: raised}
+    kinds |= {code: op for op, code in ncnn.BINARY.items()} | {6: formulas.raised}
     function, number = _chosen(s.whole(0), kinds, "operation"), s.real(2)
-    operands: list[Any] = [s.x, number] if s.whole(1) else []
+    operands: list[Any] = [s.x, as_tensor(number)] if s.whole(1) else []
     if not operands and len(s.inputs) != 2:
         raise ValueError(f"it takes two inputs, not {len(s.inputs)}")
     for x in () if operands else s.inputs:  # ncnn lines up the first axes, unless a vector does not fit there
@@ -240,7 +238,9 @@ def _softmax(s: Step) -> Tensor:
 
 def _batch_norm(s: Step) -> Tensor:
     scale, centre, variance, shift = s.vectors(s.whole(0), None, None, None, None)
-    return norm.batch_norm_inference(s.x, scale, shift, centre, variance, eps=s.real(1) or _TINY)
+    eps, stored = s.real(1), variance.attrs["value"]
+    variance = s.draft.constant(np.where(stored + eps == 0, _DEAD_VARIANCE - eps, stored))
+    return norm.batch_norm_inference(s.x, scale, shift, centre, variance, eps=formulas.above_zero(eps))
 
 
 def _affine(s: Step, count: int, stored: int) -> list[Tensor]:
@@ -250,7 +250,9 @@ def _affine(s: Step, count: int, stored: int) -> list[Tensor]:
 def _group_norm(s: Step) -> Tensor:
     first = int(s.line.kind == "GroupNorm")  # InstanceNorm has the same settings without the number of groups
     groups, count = s.whole(0, 1) if first else s.x.shape[0], s.whole(first) or s.x.shape[0]
-    return norm.group_norm(s.x, *_affine(s, count, s.whole(first + 2, 1)), groups=groups, eps=s.real(first + 1, 1e-3))
+    return norm.group_norm(
+        s.x, *_affine(s, count, s.whole(first + 2, 1)), groups=groups, eps=formulas.above_zero(s.real(first + 1, 1e-3))
+    )
 
 
 def _layer_norm(s: Step) -> Tensor:
@@ -259,13 +261,17 @@ def _layer_norm(s: Step) -> Tensor:
     if first is None or (first == 0 and len(x.shape) > 1):
         raise ValueError(f"its {count} weights do not fit the last axes of {x.shape}")
     weights = (s.reshaped(v, x.shape[first:]) for v in _affine(s, count, s.whole(2, 1)))
-    return norm.layer_norm(x, *weights, axis=tuple(range(first, len(x.shape))), eps=s.real(1, 1e-3))
+    return norm.layer_norm(
+        x, *weights, axis=tuple(range(first, len(x.shape))), eps=formulas.above_zero(s.real(1, 1e-3))
+    )
 
 
 def _local_response_norm(s: Step) -> Tensor:
     if not (size := s.whole(1, 5)) % 2:
         raise ValueError("an even size is not supported")
-    return norm.local_response_norm(s.x, size=size, alpha=s.real(2, 1), beta=s.real(3, 0.75), k=s.real(4, 1))
+    return norm.local_response_norm(
+        s.x, size=size, alpha=s.real(2, 1), beta=s.real(3, 0.75), k=formulas.above_zero(s.real(4, 1))
+    )
 
 
 def _reshape(s: Step) -> Tensor:
@@ -313,22 +319,43 @@ def _padding(s: Step) -> Tensor:
     return formulas.padded(s.draft, s.x, widths, mode, s.real(5))
 
 
+def _nearest_cells(cells: Array, step: np.float32) -> Array:
+    """The product is rounded to float32, as in ncnn, and that decides the cell where it is close to a whole number."""
+    return np.floor(cells.astype(np.float32) * step)
+
+
+def _repeats_cells(scale: int, step: np.float32) -> bool:
+    """Whether nearest Interp is plain repetition. For some scales, such as 41, it reads the cell before."""
+    cells = np.arange(_LONGEST_AXIS)
+    return np.array_equal(_nearest_cells(cells * scale, step), cells)
+
+
 def _interp(s: Step) -> Tensor:
     y, nearest, aligned = s.x, _chosen(s.whole(0), {1: True, 2: False}, "type"), s.whole(6)
     if len(y.shape) not in (2, 3):
         raise ValueError(f"it cannot resize samples of {y.shape}")
-    rank, old = len(y.shape) - 1, y.shape[1:]
-    scales, sizes = [s.real(1, 1), s.real(2, 1)][-rank:], [s.whole(3), s.whole(4)][-rank:]
-    if all(sizes):
-        scales, s.draft.one_size = [size / n for size, n in zip(sizes, old, strict=True)], True
-    else:
-        sizes = [int(np.float32(scale) * n) for scale, n in zip(scales, old, strict=True)]
-    if all(scale == int(scale) for scale in scales) and (nearest or not aligned):
-        return (upsample if nearest else upsample_linear)(y, scale=tuple(map(int, scales)))
-    for axis, (n, size, scale) in enumerate(zip(old, sizes, scales, strict=True), 1):
+    rank, old = len(y.shape) - 1, np.array(y.shape[1:], np.float32)
+    scales, stated = np.array([s.real(1, 1), s.real(2, 1)], np.float32)[-rank:], [s.whole(3), s.whole(4)]
+    # Stated sizes count only as a pair, also in 1-D, but each one alone changes how its axis is sampled.
+    sizes = stated[-rank:] if all(stated) else [int(size) for size in scales * old]
+    new, given = np.array(sizes, np.float32), np.array(stated[-rank:], bool)
+    scales, steps = np.where(given, new / old, scales), np.where(given, old / new, 1 / scales)
+    s.draft.one_size |= bool(given.any())
+    if all(scale.is_integer() and scale > 0 for scale in scales):
+        factors = tuple(map(int, scales))
+        if all(map(_repeats_cells, factors, steps)) if nearest else not aligned:
+            return (upsample if nearest else upsample_linear)(y, scale=factors)
+    if tuple(sizes) == y.shape[1:]:  # a copy, even if a scale is not quite 1
+        s.draft.one_size = True
+        return y
+    for axis, (size, step) in enumerate(zip(sizes, steps, strict=True), 1):
+        if size == y.shape[axis] and not nearest:
+            continue
         cells = formulas.coordinates(s.draft, size)
-        centres = cells * (n - 1) / max(size - 1, 1) if aligned else (cells + 0.5) * n / size - 0.5
-        centres = np.floor(cells.astype(np.float32) * np.float32(1 / scale)) if nearest else centres
+        if nearest:
+            centres = _nearest_cells(cells, step)
+        else:
+            centres = cells * (y.shape[axis] - 1) / max(size - 1, 1) if aligned else (cells + 0.5) * step - 0.5
         y = formulas.interpolated(s.draft, y, axis, centres)
     return y
 

@@ -24,13 +24,6 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-def _raise(a: Tensor, b: Tensor) -> Tensor:
-    if (exponent := scalar(b)) is not None:
-        return pw.broadcast_like(a**exponent, a * b)
-    magnitude = pw.exp(pw.log(pw.maximum(abs(a), 1e-37)) * b) * (1 - pw.equal(a, 0.0) * (b > 0))
-    return magnitude * (1 - 2 * (a < 0) * (b - 2 * pw.floor(b * 0.5)))
-
-
 # On constants these keep integers exact; other operators are worked out through their tensors' rules.
 ON_CONSTANTS: dict[str, Callable[..., Any]] = {
     **{"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": _divide, "Neg": np.negative, "Abs": np.abs},
@@ -45,10 +38,10 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "Erf": formulas.erf,
     "Erfc": lambda x: 1 - formulas.erf(x),  # not in the standard, but Keras writes it for GELU
     "Less": lambda a, b: a < b,
-    "Mod": lambda a, b: a - pw.floor(a / b) * b,
+    "Mod": formulas.modulo,
     "Neg": lambda x: -x,
     "Not": lambda x: 1 - x,
-    "Pow": _raise,
+    "Pow": formulas.raised,
     "Reciprocal": lambda x: 1 / x,
     "Round": formulas.round_to_even,
     "Sum": pw.add,
@@ -75,7 +68,7 @@ def _pointwise(n: Node) -> Value:
         return _on_constants(n)
     inputs = n.operands()
     if n.kind == "Mod" and n.setting("fmod", 0):
-        return _FORMULAS["Mod"](*map(abs, inputs)) * (1 - 2 * (inputs[0] < 0))
+        return formulas.remainder(*inputs)
     if n.kind == "Gelu" and n.setting("approximate", "none") == "tanh":
         return formulas.tanh_gelu(*inputs)
     if n.kind == "Selu" and n.attributes:

@@ -6,7 +6,7 @@ from typing import Any
 from tinynet.backends.base import Backend
 from tinynet.graph.rewrite import lower
 from tinynet.graph.tensor import Tensor, topological
-from tinynet.interop import onnx_arithmetic, onnx_layers, onnx_shapes  # noqa: F401 (they fill RULES)
+from tinynet.interop import onnx_arithmetic, onnx_layers, onnx_resize, onnx_shapes  # noqa: F401 (they fill RULES)
 from tinynet.interop.layering import imported
 from tinynet.interop.onnx_file import OnnxFile, dtype_of
 from tinynet.interop.onnx_names import SHAPES_KEY

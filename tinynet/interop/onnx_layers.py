@@ -1,6 +1,5 @@
 """Reading the ONNX operators that have weights or windows."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,20 +12,13 @@ from tinynet.graph.integer import MAX_TERMS
 from tinynet.graph.movement import pad, reshape, transpose
 from tinynet.graph.reductions import sum_
 from tinynet.graph.tensor import Array, Shape, Tensor
-from tinynet.graph.upsampling import upsample, upsample_linear
 from tinynet.interop import formulas
 from tinynet.interop.equivalents import same_margins
 from tinynet.interop.formulas import Margins
-from tinynet.interop.onnx_node import BATCH, Known, Node, Value, known, rule
+from tinynet.interop.onnx_node import Known, Node, Value, rule
 from tinynet.interop.reading import Int8
 
 _MODES = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower", "VALID": "valid"}
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda v: np.ceil(v - 0.5),
-    "round_prefer_ceil": lambda v: np.floor(v + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
 
 
 def _weights(n: Node, *positions: int) -> list[Tensor]:
@@ -179,19 +171,23 @@ def _pool(n: Node) -> Value:
     return formulas.pooled(x, size, stride, padding, counted)
 
 
+def _epsilon(n: Node) -> float:
+    return formulas.above_zero(n.setting("epsilon", 1e-5))
+
+
 @rule("BatchNormalization")
 def _batch_norm(n: Node) -> Value:
     if n.setting("training_mode", 0) or not n.setting("spatial", 1):
         raise ValueError("it is in training mode, or not spatial; export the model in inference mode")
     vectors = _weights(n, 1, 2, 3, 4)
     n.draft.momenta[vectors[0]] = round(1 - n.setting("momentum", 0.9), 6)  # ONNX's weights the old value
-    return norm.batch_norm_inference(n.channels_first(), *vectors, eps=n.setting("epsilon", 1e-5))
+    return norm.batch_norm_inference(n.channels_first(), *vectors, eps=_epsilon(n))
 
 
 @rule("InstanceNormalization", "GroupNormalization")
 def _group_norm(n: Node) -> Value:
     n.ignore("stash_type")
-    x, eps = n.channels_first(), n.setting("epsilon", 1e-5)
+    x, eps = n.channels_first(), _epsilon(n)
     groups = checks.whole(n.setting("num_groups", x.shape[0]), "num_groups")
     scale, shift = n.array(1), n.array(2)
     if x.op is reshape and len(x.shape) == 2 and groups == x.shape[0] and (scale == 1).all() and not shift.any():
@@ -208,68 +204,17 @@ def _layer_norm(n: Node) -> Value:
     n.ignore("stash_type")
     x, first = n.tensor(), n.axis(n.setting("axis", -1))
     weights = [n.draft.constant(np.broadcast_to(v, x.shape[first:])) for v in (n.array(1), n.array(2, 0.0))]
-    return norm.layer_norm(x, *weights, axis=tuple(range(first, len(x.shape))), eps=n.setting("epsilon", 1e-5))
+    return norm.layer_norm(x, *weights, axis=tuple(range(first, len(x.shape))), eps=_epsilon(n))
 
 
 @rule("LRN")
 def _local_response_norm(n: Node) -> Value:
     x, size = n.channels_first(), n.setting("size")
-    settings = {"alpha": n.setting("alpha", 1e-4), "beta": n.setting("beta", 0.75), "k": n.setting("bias", 1.0)}
+    settings = {
+        "alpha": n.setting("alpha", 1e-4),
+        "beta": n.setting("beta", 0.75),
+    }
+    settings["k"] = formulas.above_zero(n.setting("bias", 1.0))
     if size % 2:
         return norm.local_response_norm(x, size=size, **settings)
     return norm.local_response_norm(x[::-1], size=size, **settings)[::-1]  # ONNX's even window reaches forward
-
-
-def _scales(n: Node) -> dict[int, tuple[float, int]]:
-    """For each of ONNX's axes that changes, its scale and its new size."""
-    shape, policy = n.shape(), n.setting("keep_aspect_ratio_policy", "stretch")
-    axes = [n.whole_axis(axis) for axis in n.setting("axes", range(len(shape)))]
-    if n.has(3) and (sizes := n.known(3)).value.size:
-        n.inputs[3], n.draft.one_size = known(sizes.value, sizes.marks & ~np.uint8(BATCH)), True
-        wanted = n.numbers(3)
-        scales = [size / shape[axis] for axis, size in zip(axes, wanted, strict=True)]
-        if policy != "stretch":
-            scales = [{"not_larger": min, "not_smaller": max}[policy](scales)] * len(axes)
-            wanted = [int(scales[0] * shape[axis] + 0.5) for axis in axes]
-    else:
-        scales = n.numbers(2 if n.opset >= 11 else 1, "scales")
-        wanted = [int(np.float32(scale) * shape[axis]) for axis, scale in zip(axes, scales, strict=True)]
-    return {axis: (scale, size) for axis, scale, size in zip(axes, scales, wanted, strict=True) if scale != 1}
-
-
-def _centres(cells: Array, size: int, scale: float, mode: str) -> Array:
-    count, halves = len(cells), (cells + 0.5) / scale - 0.5
-    modes: dict[str, Array] = {
-        "half_pixel": halves,
-        "pytorch_half_pixel": halves * (count > 1),
-        "half_pixel_symmetric": halves + size / 2 * (1 - count / (scale * size)),
-        "align_corners": cells * (size - 1) / max(count - 1, 1),
-        "asymmetric": cells / scale,
-        "tf_half_pixel_for_nn": halves + 0.5,
-    }
-    return checks.choice(mode, modes, "coordinate_transformation_mode")
-
-
-@rule("Resize", "Upsample")
-def _resize(n: Node) -> Value:
-    n.ignore("extrapolation_value")
-    x, old = n.tensor(), n.opset < 11
-    mode, cubic = n.setting("mode", "nearest"), n.setting("cubic_coeff_a", -0.75)
-    placing = n.setting("coordinate_transformation_mode", "asymmetric" if old else "half_pixel")
-    rounded = checks.choice(n.setting("nearest_mode", "floor" if old else "round_prefer_floor"), _ROUNDINGS, "rounding")
-    smooth, inside = n.setting("antialias", 0) and mode != "nearest", bool(n.setting("exclude_outside", 0))
-    options = checks.choice(mode, {"nearest": None, "linear": None, "cubic": cubic}, "mode")
-    y, factors, native = x, [1] * len(x.shape), mode != "cubic" and placing != "align_corners"
-    plans = []
-    for whole_axis, (scale, count) in _scales(n).items():
-        axis, cells = n.axis(whole_axis), formulas.coordinates(n.draft, count)
-        centres, factors[axis] = _centres(cells, x.shape[axis], scale, placing), int(scale)
-        centres = rounded(centres).clip(0, x.shape[axis] - 1) if mode == "nearest" else centres
-        usual = cells // scale if mode == "nearest" else (cells + 0.5) / scale - 0.5
-        native = native and axis > 0 and scale == int(scale) and np.allclose(centres, usual, rtol=0, atol=1e-9)
-        plans.append((axis, centres, max(1 / scale, 1) if smooth else 1))
-    if native and plans and len(x.shape) in (2, 3):
-        return (upsample if mode == "nearest" else upsample_linear)(x, scale=tuple(factors[1:]))
-    for axis, centres, stretch in plans:
-        y = formulas.interpolated(n.draft, y, axis, centres, cubic=options, stretch=stretch, inside=inside)
-    return y
