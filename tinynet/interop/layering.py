@@ -59,6 +59,20 @@ def _int8_layer(node: Tensor, int8: Int8, bias: Sequence[Array], activation: Act
     return layer
 
 
+def _tie(layer: Layer, first: Layer) -> None:
+    """Let a layer train the same variables as the first one that read its weights, as far as their values agree.
+
+    Exporters also merge arrays that merely start out equal, such as ones and zeros. Those stay apart.
+    """
+    same = [
+        name
+        for name, v in first.variables.items()
+        if name in layer.variables and np.array_equal(v.value, layer.variables[name].value)
+    ]
+    if "weight" in same and np.ptp(first.variables["weight"].value):
+        layer.variables.update({name: first.variables[name] for name in same})
+
+
 class _Layering:
     def __init__(self, draft: Draft) -> None:
         nodes = topological(draft.outputs)
@@ -67,6 +81,7 @@ class _Layering:
         self.names = {tidy[node]: draft.names[node] for node in reversed(nodes) if node in draft.names}
         self.users = consumers(topological(self.outputs))
         self.ends, self.taken = set(self.outputs), set[str]()
+        self.first_readers: dict[str, Layer] = {}  # by the file's name for their weights
 
     def _follower(self, node: Tensor) -> Tensor | None:
         return self.users[node][0] if len(self.users[node]) == 1 and node not in self.ends else None
@@ -123,6 +138,8 @@ class _Layering:
             layer.build_for((node.inputs[0].shape,))
         for variable, value in zip(layer.variables.values(), values, strict=True):
             variable.value = value
+        if values and (origin := self.draft.origins.get(node.inputs[1])):
+            _tie(layer, self.first_readers.setdefault(origin, layer))
         if node.op is norm.batch_norm_inference and not np.all(values[3] + settings["eps"] > 0):
             raise ValueError("a variance is negative")
         return layer, last

@@ -21,8 +21,14 @@ from tinynet.interop.reading import Int8
 _MODES = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower", "VALID": "valid"}
 
 
+def _named(n: Node, position: int, weights: Tensor) -> Tensor:
+    """Note which of the file's values some weights are, so that the nodes that share them go on doing so."""
+    n.draft.origins[weights] = n.proto.input[position]
+    return weights
+
+
 def _weights(n: Node, *positions: int) -> list[Tensor]:
-    return [n.draft.constant(n.settled(n.known(position))) for position in positions if n.has(position)]
+    return [_named(n, p, n.draft.constant(n.settled(n.known(p)))) for p in positions if n.has(p)]
 
 
 def _per_axis(n: Node, name: str, rank: int, default: int | None = 1) -> Shape:
@@ -126,7 +132,7 @@ def _matmul(n: Node) -> Value:
     a = _flipped(a) if flip_a else a
     if isinstance(given, Known) and ranks[1] == 2 and a.batched:
         matrix = n.settled(given) if flip_b else n.settled(given).T
-        weight = formulas.mixing_weights(n.draft, matrix * np.float32(alpha), a)
+        weight = _named(n, 1, formulas.mixing_weights(n.draft, matrix * np.float32(alpha), a))
         if given.steps and len(a.shape) == 1:
             steps, scales = (v if flip_b else v.T for v in np.broadcast_arrays(*given.steps))
             a = _integer_input(n, a, weight, steps, scales * np.float32(alpha))
@@ -194,17 +200,16 @@ def _group_norm(n: Node) -> Value:
         return norm.standardize(x, axis=(1,), groups=groups, eps=eps)
     repeats = x.shape[0] // groups if n.opset < 21 else 1
     n.draft.charge(2 * scale.size * repeats)
-    return norm.group_norm(
-        x, *(n.draft.constant(np.repeat(v, repeats)) for v in (scale, shift)), groups=groups, eps=eps
-    )
+    weight, bias = (n.draft.constant(np.repeat(v, repeats)) for v in (scale, shift))
+    return norm.group_norm(x, _named(n, 1, weight), bias, groups=groups, eps=eps)
 
 
 @rule("LayerNormalization")
 def _layer_norm(n: Node) -> Value:
     n.ignore("stash_type")
     x, first = n.tensor(), n.axis(n.setting("axis", -1))
-    weights = [n.draft.constant(np.broadcast_to(v, x.shape[first:])) for v in (n.array(1), n.array(2, 0.0))]
-    return norm.layer_norm(x, *weights, axis=tuple(range(first, len(x.shape))), eps=_epsilon(n))
+    weight, bias = (n.draft.constant(np.broadcast_to(v, x.shape[first:])) for v in (n.array(1), n.array(2, 0.0)))
+    return norm.layer_norm(x, _named(n, 1, weight), bias, axis=tuple(range(first, len(x.shape))), eps=_epsilon(n))
 
 
 @rule("LRN")

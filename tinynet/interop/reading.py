@@ -37,6 +37,7 @@ class Draft:
     names: dict[Tensor, str] = field(default_factory=dict)
     int8: dict[Tensor, Int8] = field(default_factory=dict)
     momenta: dict[Tensor, float] = field(default_factory=dict)
+    origins: dict[Tensor, str] = field(default_factory=dict)  # the file's name for weights, which nodes may share
     filters: set[Tensor] = field(default_factory=set)  # weights that are part of a formula, and must not be trained
     one_size: bool = False  # something was worked out from the spatial sizes, so others must be refused
     guessed: bool = False  # the file left sizes open
