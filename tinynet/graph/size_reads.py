@@ -5,12 +5,15 @@ it happens. Reads within an op or a called layer are left out, as those are made
 a plan uses plain tuples.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from tinynet.graph.tensor import Tensor, observer
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -20,16 +23,24 @@ class SizeReads:
     spatial: bool = False
     first_axes: list[int] = field(default_factory=list)
 
-    def observe(self, function: Callable[[Sequence[Tensor]], object], inputs: Sequence[Tensor]) -> None:
-        """Note what `function(inputs)` reads. The inputs must be new tensors, as their shapes are replaced."""
+    def observe(self, function: Callable[[Sequence[Tensor]], T], inputs: Sequence[Tensor]) -> T:
+        """`function(inputs)`, with its reads noted. The inputs must be new tensors, as their shapes are replaced."""
+        trace = _Trace(self)
         for x in inputs:
-            x.shape = _ObservedShape(x.shape)
-        reads, calls = _reads.set(self), observer.set(_call_unobserved)
+            trace.watch(x)
+        noting, calls = _reads.set(self), observer.set(trace.call)
         try:
-            function(inputs)
+            result = function(inputs)
         finally:
-            _reads.reset(reads)
+            _reads.reset(noting)
             observer.reset(calls)
+        for x in trace.tensors:
+            x.shape = _ObservedShape(x.shape)
+        # Only shapes that the function has stored still refer to the trace. Another layer may read those at any time.
+        kept = weakref.ref(trace)
+        del trace, calls
+        self.spatial |= kept() is not None
+        return result
 
 
 _reads: ContextVar[SizeReads | None] = ContextVar("reads", default=None)
@@ -45,7 +56,7 @@ def _reading_all(method: Callable[..., Any]) -> Callable[..., Any]:
 class _ObservedShape(tuple[int, ...]):
     """A shape of which only the length can be read unnoticed."""
 
-    __slots__ = ()
+    trace: "_Trace"
 
     def __getitem__(self, index: Any) -> Any:
         result = super().__getitem__(index)
@@ -66,23 +77,37 @@ class _ObservedShape(tuple[int, ...]):
     __reduce__ = _reading_all(lambda sizes: (tuple, (sizes,)))
 
 
-def _call_unobserved(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call an op or a layer, and observe its results if they come from observed tensors."""
-    reads = _reads.get()
-    assert reads is not None
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, _ObservedShape):  # a shape that is handed on, as in reshape(y, shape=x.shape), is read
-            tuple(value)
-    noting, calls = _reads.set(None), observer.set(None)
-    try:
-        result = function(*args, **kwargs)
-    except Exception:
-        reads.spatial = True  # a caller that catches the error has learned something of the sizes
-        raise
-    finally:
-        _reads.reset(noting)
-        observer.reset(calls)
-    if any(isinstance(x, Tensor) and isinstance(x.shape, _ObservedShape) for x in args):
-        for y in result if isinstance(result, tuple) else (result,):
-            y.shape = _ObservedShape(y.shape)
-    return result
+class _Trace:
+    """The tensors of one observed call whose shapes may depend on those of its inputs."""
+
+    def __init__(self, reads: SizeReads) -> None:
+        self.reads = reads
+        self.tensors: list[Tensor] = []
+
+    def watch(self, x: Tensor) -> None:
+        x.shape = shape = _ObservedShape(x.shape)
+        shape.trace = self
+        self.tensors.append(x)
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call an op or a layer unobserved, and watch its results if they come from watched tensors."""
+        # A shape that is handed on, as in reshape(y, shape=x.shape), is read.
+        kwargs = {key: value[:] if isinstance(value, _ObservedShape) else value for key, value in kwargs.items()}
+        args = tuple(value[:] if isinstance(value, _ObservedShape) else value for value in args)
+        watched = [(x, x.shape) for x in args if isinstance(x, Tensor) and isinstance(x.shape, _ObservedShape)]
+        noting, calls = _reads.set(None), observer.set(None)
+        try:
+            for x, shape in watched:
+                x.shape = shape[:]  # a plain tuple, which ops may keep
+            result = function(*args, **kwargs)
+            for y in (result if isinstance(result, tuple) else [result]) if watched else ():
+                self.watch(y)
+            return result
+        except Exception:
+            self.reads.spatial = True  # a caller that catches the error has learned something of the sizes
+            raise
+        finally:
+            for x, shape in watched:
+                x.shape = shape
+            _reads.reset(noting)
+            observer.reset(calls)

@@ -15,7 +15,7 @@ from tinynet import checks
 from tinynet.arrays import real_array
 from tinynet.graph.modes import pin
 from tinynet.graph.rewrite import rewrite
-from tinynet.graph.tensor import Shape, Tensor, composite, input_, tracing
+from tinynet.graph.tensor import Shape, Tensor, composite, constant, input_, observer, topological, tracing
 from tinynet.graph.variable import Variable
 from tinynet.initializers import Fans, Initializer, get_initializer
 
@@ -104,6 +104,21 @@ def plain(value: Any) -> Any:
     return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value
 
 
+def fingerprint(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Any]:
+    """The ops, settings and constants between some tensors, in a form that is equal for two traces that do the same."""
+    nodes = topological(outputs, set(inputs))
+    numbers = {node: number for number, node in enumerate([*inputs, *nodes])}
+
+    def action(node: Tensor) -> Any:
+        if node.op is constant:
+            return node.shape, node.attrs["value"].tobytes()
+        if isinstance(node, Variable):
+            return id(node)
+        return node.op, {key: plain(value) for key, value in node.attrs.items() if not isinstance(value, Call)}
+
+    return [*((action(node), [numbers[x] for x in node.inputs]) for node in nodes), [numbers[y] for y in outputs]]
+
+
 @dataclass(eq=False, repr=False)
 class Layer:
     """Subclass this: create variables in `build` and compute with `tn.ops` in `forward`.
@@ -179,6 +194,8 @@ class Layer:
     def __call__(self, *inputs: Tensor | Sequence[Tensor], training: bool | None = None) -> Any:
         """Apply the layer to symbolic tensors. `training` fixes its mode, which otherwise follows the program's."""
         tensors = as_tensors(inputs[0] if len(inputs) == 1 else inputs, f"the inputs of {self.label}")
+        if observe := observer.get():
+            return observe(Layer.__call__, self, *tensors, training=training)
         try:
             result = self._apply(tensors)
         except LayerError:
@@ -203,9 +220,31 @@ class Layer:
             self.check_inputs(*inputs)
             if self.built_for is None:
                 self.build_for(tuple(x.shape for x in inputs))
+                vars(self)["_unexamined"] = not self._is_built_in()
         finally:
             tracing.reset(token)
-        return self._trace(inputs)
+        result = self._trace(inputs)
+        if vars(self).get("_unexamined"):
+            self._examine(inputs, result)
+        return result
+
+    def _is_built_in(self) -> bool:
+        return type(self) is BUILT_IN.get(type(self).__name__)
+
+    def _examine(self, inputs: Sequence[Tensor], result: Any) -> None:
+        """After a user's `forward` first ran: check that it repeats itself, and note the layers that it calls."""
+        outputs, again = (as_tensors(y, f"what {self.label}'s forward returns") for y in (result, self._trace(inputs)))
+        if fingerprint(inputs, outputs) != fingerprint(inputs, again):
+            raise ValueError(
+                "its forward gave other ops or numbers when it was traced a second time. It runs once for a plan, not "
+                "for each batch: draw random numbers with tn.ops.uniform or tn.ops.normal, and fixed ones in build"
+            )
+        called = (node.attrs["call"].layer for node in topological(outputs, set(inputs)) if node.op is layer_output)
+        held = set(self.sublayers())
+        hidden = tuple(dict.fromkeys(layer for layer in called if layer.variables and layer not in held))
+        vars(self).update(_unexamined=False, _hidden_layers=hidden)  # as an attribute, `sublayers` finds them
+        for layer in () if self.trainable else hidden:
+            layer.trainable = False
 
     def _trace(self, inputs: Sequence[Tensor]) -> Any:
         return trace(self.forward, inputs, "its forward", "in __init__ or build")
@@ -230,7 +269,7 @@ class Layer:
             layer.trainable = False
 
     def sublayers(self) -> list["Layer"]:
-        """The layers that this one holds at any depth: as attributes, or in their lists, tuples and dicts."""
+        """The layers that this one calls or holds at any depth: as attributes, or in their lists, tuples and dicts."""
         found: dict[Layer, None] = {}
         pending: list[Any] = [self]
         seen = {id(self)}
@@ -277,7 +316,7 @@ class Layer:
         """Refuse an assignment to a built layer that its plans would not follow."""
         if hasattr(inspect.getattr_static(type(self), name, None), "__set__"):  # weights, or a property
             return
-        built_in = type(self) is BUILT_IN.get(type(self).__name__)
+        built_in = self._is_built_in()
         if hasattr(self, name):
             advice = "" if built_in else ", or keep a value that changes in a variable from add_state"
             raise AttributeError(f"{self.label} is built, so its {name} is fixed; make a new layer instead{advice}")

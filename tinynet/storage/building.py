@@ -90,11 +90,12 @@ class Builder:
         if kind in MODELS:
             layer: Layer = self._model(entry)
         elif kind == "Recorded":
-            recordings = [
-                Recording(Network(*self._body(body)), checks.flag(body["any_size"], "any_size"))
-                for body in entry["bodies"]
-            ]
-            layer = RecordedLayer(_text(entry["recorded_from"]), recordings, name=entry["name"])
+            usual: list[Recording] = []
+            frozen: list[Recording] = []
+            for body in entry["bodies"]:
+                recording = Recording(Network(*self._body(body)), checks.flag(body["any_size"], "any_size"))
+                (frozen if checks.flag(body.get("frozen", False), "frozen") else usual).append(recording)
+            layer = RecordedLayer(_text(entry["recorded_from"]), usual, frozen, name=entry["name"])
         else:
             if kind not in BUILT_IN:
                 raise ValueError(f"there is no layer class {kind!r}; if a newer tinynet wrote the file, upgrade")

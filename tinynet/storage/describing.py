@@ -1,6 +1,7 @@
 """A model as JSON and arrays."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,16 @@ from tinynet.graph.variable import Variable
 from tinynet.layers.base import Call, Draw, Layer, layer_output
 from tinynet.layers.network import Network, call_inputs
 from tinynet.runner import Runner
-from tinynet.storage.recording import RecordedLayer, Recording, Specs, class_name, record, recording_of, specs_of
+from tinynet.storage.recording import (
+    RecordedLayer,
+    Recording,
+    Specs,
+    class_name,
+    record,
+    recording_of,
+    recordings_by_flag,
+    specs_of,
+)
 from tinynet.storage.rules import MODELS, check_op
 from tinynet.storage.values import encode, encode_all, is_built_in
 
@@ -36,7 +46,7 @@ class Description:
         self.variables: dict[Variable, int] = {}
         self.layers: dict[Layer, int] = {}
         self.document: dict[str, list[Any]] = {"variables": [], "layers": []}
-        self._uses: dict[Layer, dict[Specs, Recording]] = {}
+        self._uses: dict[Layer, dict[Specs, tuple[Recording, ...]]] = {}  # while trainable, and while not
         self._visit(model, specs_of(model.inputs))
         # Built-in layers make their own variables, so they come before any other layer that reads those.
         for layer in [*filter(is_built_in, self._uses), model]:
@@ -56,20 +66,25 @@ class Description:
         if is_built_in(layer) or specs in uses:
             return
         if isinstance(layer, Runner) and is_model(layer):
+            uses[specs] = (Recording(layer, True),)
             networks: list[Network] = [layer]
-            uses[specs] = Recording(layer, True)
         else:
-            uses[specs] = recording_of(layer, specs)
-            networks = [r.network for r in self._recordings(layer)]
-        if specs_of(uses[specs].network.inputs) != specs:
-            networks.append(record(uses[specs].network, specs))
+            recorded = isinstance(layer, RecordedLayer)
+            uses[specs] = (recording_of(layer, specs),) if recorded else recordings_by_flag(layer, specs)
+            networks = [r.network for recordings in self._recordings(layer) for r in recordings]
+        if specs_of(uses[specs][0].network.inputs) != specs:
+            networks.append(record(uses[specs][0].network, specs))
         for network in networks:
             for node in network.nodes:
                 if node.op is layer_output:
                     self._visit(node.attrs["call"].layer, specs_of(call_inputs(node)))
 
-    def _recordings(self, layer: Layer) -> list[Recording]:
-        return list(layer.recordings if isinstance(layer, RecordedLayer) else self._uses[layer].values())
+    def _recordings(self, layer: Layer) -> tuple[Sequence[Recording], Sequence[Recording]]:
+        """A layer's recordings, and those for when it is not trainable, if any of them differs."""
+        if isinstance(layer, RecordedLayer):
+            return layer.recordings, layer.frozen
+        usual, frozen = zip(*self._uses[layer].values(), strict=True)
+        return usual, () if frozen == usual else frozen
 
     def _variable(self, variable: Variable, owner: str, *, own: bool = True) -> int:
         """`own` is False where the owner makes the variable, so that only its value is needed."""
@@ -103,7 +118,9 @@ class Description:
             else:
                 entry |= {"class": "Graph", "bodies": [self._body(layer, label)]}
         else:
-            bodies = [self._body(r.network, label) | {"any_size": r.any_size} for r in self._recordings(layer)]
+            usual, frozen = self._recordings(layer)
+            bodies = [self._body(r.network, label) | {"any_size": r.any_size} for r in usual]
+            bodies += [self._body(r.network, label) | {"any_size": r.any_size, "frozen": True} for r in frozen]
             entry |= {"class": "Recorded", "recorded_from": class_name(layer), "bodies": bodies}
         self.layers[layer] = len(self.layers)
         self.document["layers"].append(entry)

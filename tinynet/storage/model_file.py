@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,12 @@ from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
 from tinynet.backends.numpy_backend import NumpyBackend
 from tinynet.graph.tensor import Array
-from tinynet.paths import PathLike
+from tinynet.paths import PathLike, checked_path
 from tinynet.runner import Runner
 from tinynet.storage import container
 from tinynet.storage.building import Builder, check_value
-from tinynet.storage.describing import Description, noise_variables
-
-# Two models may differ in these, and in initialisers, and still have the same structure.
-_INCIDENTAL = {"name", "array", "trainable", "seed", "built_for", "sample", "recorded_from", "any_size", "call_order"}
+from tinynet.storage.describing import Description, is_model, noise_variables
+from tinynet.storage.structure import Comparison
 
 
 def check_savable(model: Runner, path: PathLike) -> Description:
@@ -42,28 +39,13 @@ def save_model(
     container.write(path, description.document | {"extra": extra}, description.arrays)
 
 
-def _structure(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _structure(item) for key, item in value.items() if key not in _INCIDENTAL and "init" not in key}
-    return [_structure(item) for item in value] if isinstance(value, list) else value
-
-
-def _difference(saved: Any, ours: Any) -> str:
-    if not saved or not ours:
-        return "the file has " + ("more" if saved else "fewer") + " layers than the model"
-    theirs, mine = (_structure({"class": entry["class"], **entry.get("settings", {})}) for entry in (saved, ours))
-    key = next((key for key in theirs | mine if theirs.get(key) != mine.get(key)), None)
-    how = f"has {key} {mine.get(key)!r}, not {theirs.get(key)!r}" if key else "has other ops, shapes or connections"
-    return f"the model's {ours['name'] or ours['class']} {how} as in the file"
-
-
 class ModelFile:
     """A model file, read whole and checked against its checksum. `arrays` and `metadata` are a checkpoint's extras."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path = os.fspath(path)
+        self.path = checked_path(path)
         with self.blamed():
-            self._document, self._arrays = container.read(os.path.expanduser(self.path))
+            self._document, self._arrays = container.read(self.path)
             extra = self._document["extra"]
             self.arrays: dict[str, Array] = {name: self._arrays.pop(key) for name, key in extra["arrays"].items()}
             self.metadata: Any = extra["metadata"]
@@ -103,27 +85,28 @@ class ModelFile:
         with self.blamed():
             return builder.build()
 
-    def check_structure(self, description: Description) -> None:
-        for saved, entry in zip_longest(self._document["layers"], description.document["layers"]):
-            if _structure(saved) != _structure(entry):
-                raise ValueError(f"it holds another model: {_difference(saved, entry)}")
+    def check_structure(self, description: Description, *, training: bool = True) -> None:
+        """Refuse a model that computes something else at inference or, with `training`, in a training step."""
+        Comparison(self._document, self._arrays, description, training=training).check()
 
     def load_into(self, model: Runner, *, random_state: bool = True) -> None:
         """Give a model of the same structure the file's values and, with `random_state`, its seed and noise counters.
 
-        Names, initialisers and what is frozen may differ, and stay. After an error nothing has changed.
+        Names, initialisers and what is frozen may differ, and stay. Without `random_state` no run is continued, so
+        the same goes for dropout and batch norm's momentum. After an error nothing has changed.
         """
         description = Description(model)
         with self.blamed():
-            self.check_structure(description)
+            self.check_structure(description, training=random_state)
             keys = [entry["array"] for entry in self._document["variables"]]
             values = {variable: self._arrays[keys[number]] for variable, number in description.variables.items()}
             for (variable, array), key in zip(values.items(), keys, strict=True):
                 check_value(variable, array, key)
                 if not np.isfinite(array).all():
                     raise ValueError(f"array {key!r} holds NaN or infinity")
-            entries = zip(description.layers, self._document["layers"], strict=True)
-            seeds = {layer: abs(int(e["seed"])) for layer, e in entries if isinstance(layer, Runner) and "seed" in e}
+            runners = [layer for layer in description.layers if isinstance(layer, Runner) and is_model(layer)]
+            saved_seeds = [abs(int(entry["seed"])) for entry in self._document["layers"] if "seed" in entry]
+            seeds = dict(zip(runners, saved_seeds, strict=True))
         for runner, seed in seeds.items():
             if random_state:
                 runner.seed = seed

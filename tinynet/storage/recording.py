@@ -1,13 +1,12 @@
 """A layer as the ops and calls that its `forward` makes, so that it can do without its class."""
 
-import dis
-from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FunctionType
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from tinynet.graph.size_reads import SizeReads
 from tinynet.graph.tensor import Spec, Tensor, constant, input_
 from tinynet.graph.variable import Variable
-from tinynet.layers.base import Layer, layer_output
+from tinynet.layers.base import Layer, fingerprint, layer_output
 from tinynet.layers.network import Network, call_inputs
 from tinynet.storage.values import encode_all, is_built_in
 
@@ -32,9 +31,9 @@ def placeholders(specs: Specs) -> list[Tensor]:
     return [Tensor(input_, (), {"shape": spec.shape}, *spec) for spec in specs]
 
 
-def record(layer: Layer, specs: Specs) -> Network:
+def record(layer: Layer, specs: Specs, reads: SizeReads | None = None) -> Network:
     inputs = placeholders(specs)
-    return Network(inputs, layer._trace(inputs))
+    return Network(inputs, layer._trace(inputs) if reads is None else reads.observe(layer._trace, inputs))
 
 
 class Recording(NamedTuple):
@@ -49,11 +48,21 @@ class Recording(NamedTuple):
 
 
 class RecordedLayer(Layer):
-    """Replays what another layer did. It refuses shapes for which that layer might have done something else."""
+    """Replays what another layer did. It refuses shapes for which that layer might have done something else.
 
-    def __init__(self, class_name: str, recordings: Sequence[Recording], *, name: str | None = None) -> None:
+    `frozen` takes the place of `recordings` while the layer is not trainable, if that made a difference.
+    """
+
+    def __init__(
+        self,
+        class_name: str,
+        recordings: Sequence[Recording],
+        frozen: Sequence[Recording] = (),
+        *,
+        name: str | None = None,
+    ) -> None:
         super().__init__(name=name)
-        self.class_name, self.recordings = class_name, tuple(recordings)
+        self.class_name, self.recordings, self.frozen = class_name, tuple(recordings), tuple(frozen)
         self.built_for = self.recordings[0].network.built_for
 
     def _check_change(self, name: str) -> None:
@@ -63,8 +72,9 @@ class RecordedLayer(Layer):
         )
 
     def recording(self, specs: Specs) -> Recording:
-        exact = [r for r in self.recordings if specs_of(r.network.inputs) == specs]
-        if found := exact or [r for r in self.recordings if r.fits(specs)]:
+        recordings = self.frozen if self.frozen and not self.trainable else self.recordings
+        exact = [r for r in recordings if specs_of(r.network.inputs) == specs]
+        if found := exact or [r for r in recordings if r.fits(specs)]:
             return found[0]
         known = " or ".join(" and ".join(str(x.shape) for x in r.network.inputs) for r in self.recordings)
         raise ValueError(
@@ -90,8 +100,28 @@ def class_name(layer: Layer) -> str:
 def recording_of(layer: Layer, specs: Specs) -> Recording:
     if isinstance(layer, RecordedLayer):
         return layer.recording(specs)
+    network, reads = record(layer, specs), SizeReads()
+    record(layer, specs, reads)
+    if reads.spatial:
+        return Recording(network, False)
+    any_size = _same_at_other_sizes(layer, network, reads)
+    # A layer may keep a tensor whose shape a later layer reads. That must be this shape, observed, and no probe's.
+    record(layer, specs, SizeReads())
+    return Recording(network, any_size)
+
+
+def recordings_by_flag(layer: Layer, specs: Specs) -> tuple[Recording, Recording]:
+    """What a layer does while it is trainable, and while it is not: one recording twice, if `forward` does not care."""
+    flag = layer.trainable
     network = record(layer, specs)
-    return Recording(network, not _reads_sizes(layer) and _same_at_other_sizes(layer, network))
+    vars(layer)["trainable"] = not flag  # not by assignment, which would reach the layers inside
+    try:
+        first, second = (fingerprint(n.inputs, n.outputs) for n in (network, record(layer, specs)))
+        other = None if first == second else recording_of(layer, specs)
+    finally:
+        vars(layer)["trainable"] = flag
+    own = recording_of(layer, specs)
+    return (own, other or own) if flag else (other or own, own)
 
 
 def _steps(network: Network) -> list[Any]:
@@ -113,48 +143,26 @@ def _steps(network: Network) -> list[Any]:
     return [steps, [numbers[y] for y in network.outputs], network.single_output]
 
 
-def _same_at_other_sizes(layer: Layer, network: Network) -> bool:
-    """Whether, at each probed size, the layer does the same again, or it and its recording both refuse."""
+def _same_at_other_sizes(layer: Layer, network: Network, reads: SizeReads) -> bool:
+    """Whether, at each probed size, the layer reads and does the same again, or it and its recording both refuse.
+
+    This finds a spatial size that has moved to the first axis, as by flattening, where it passes for the channels.
+    """
     steps, specs = _steps(network), specs_of(network.inputs)
     for probe in _PROBES if any(len(spec.shape) > 1 for spec in specs) else ():
         shapes = ([probe(size, axis) if axis else size for axis, size in enumerate(spec.shape)] for spec in specs)
         probed = tuple(spec._replace(shape=tuple(shape)) for spec, shape in zip(specs, shapes, strict=True))
+        again = SizeReads()
         try:
             layer.check_inputs(*placeholders(probed))
-            if _steps(record(layer, probed)) != steps:
+            if _steps(record(layer, probed, again)) != steps or again != reads:
                 return False
         except Exception:  # users' code refuses in any way that it likes
+            if again.first_axes != reads.first_axes[: len(again.first_axes)]:
+                return False
             try:
                 record(network, probed)
             except (ValueError, IndexError):
                 continue
             return False
     return True
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _instructions(inner)
-
-
-def _reads_sizes(layer: Layer) -> bool:
-    """Whether users' code behind `forward` looks at a size other than the channels.
-
-    Probing alone would miss a branch for one particular size.
-    """
-    functions: list[Any] = [type(layer).forward]
-    for function in functions:
-        if not isinstance(function, FunctionType) or str(function.__module__).startswith("tinynet."):
-            continue
-        code = list(_instructions(function.__code__))
-        for before, this, after in zip(code, code[1:], code[2:], strict=False):
-            if this.opname == "LOAD_ATTR" and this.argval in ("shape", "size") and before.argval != "self":
-                if after.argval != 0:
-                    return True
-            elif isinstance(this.argval, str):
-                scopes = vars(layer), function.__globals__, *map(vars, type(layer).__mro__)
-                named = (scope.get(this.argval) for scope in scopes)
-                functions += [f for f in named if isinstance(f, FunctionType) and f not in functions]
-    return False
