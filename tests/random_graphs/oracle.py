@@ -18,7 +18,7 @@ ROUNDING = 1e-6  # the largest relative error of one op: a few units in float32'
 MARGIN = 4  # times the largest change that such errors make
 PROBES = 48
 NEGLIGIBLE = 1e-30  # native back ends flush denormals, in intermediate values too
-LARGEST = 1e15  # beyond this a square could overflow float32
+LARGEST = 1e30  # beyond this float32 could rightly overflow
 
 _SUMS = (
     reductions.reduce_sum,
@@ -37,6 +37,12 @@ def _hashed(values, key):
         bits = (np.abs(values).view(np.uint64) ^ key) * np.uint64(0x9E3779B97F4A7C15)
         bits = (bits ^ bits >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93)
     return (bits >> np.uint64(11)) * 2.0**-52 - 1
+
+
+def _coarse(values, steps):
+    """Rounded to so many steps of the mantissa."""
+    mantissa, exponent = np.frexp(values)
+    return np.ldexp(np.round(mantissa * steps) / steps, exponent)
 
 
 class Oracle:
@@ -58,14 +64,21 @@ class Oracle:
         return evaluate([node], values, self.samples, np.float64)[0]
 
     def _probe(self):
-        """Probes come in pairs of opposite errors, so that one of each pair pushes a near tie the other way."""
-        rng, error = np.random.default_rng(self._probes // 2), ROUNDING * (-1) ** self._probes
+        """Probes come in threes. Two have opposite errors, so that one of them pushes a near tie the other way.
+
+        The third rounds, which turns near ties into exact ones, as where tanh saturates.
+        """
+        turn, kind = divmod(self._probes, 3)
+        rng, error = np.random.default_rng(turn), ROUNDING * (-1) ** kind
+        steps = 2 * round(2 ** rng.uniform(19, 23))
         self._probes += 1
         values = dict(self.leaves)
         for node in (node for node in self.nodes if node.inputs):
             inputs = {x: values[x] for x in node.inputs}
             value = self._apply(node, inputs)
-            if node.op in _SUMS:  # the order of the terms is free, so each cell errs on its own
+            if kind == 2 and (node.op in _SUMS or node.op in _ROUNDED):
+                value = _coarse(value, steps)
+            elif node.op in _SUMS:  # the order of the terms is free, so each cell errs on its own
                 terms = self._apply(node, {x: np.abs(array) for x, array in inputs.items()})
                 value = value + terms * error * rng.uniform(-1, 1, value.shape)
             elif node.op in _ROUNDED:
