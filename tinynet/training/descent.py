@@ -149,9 +149,10 @@ def explained(slices: Iterator[T], taken: int, where: str) -> Iterator[T]:
     try:
         yield from slices
     except NonFiniteError as error:
+        origin = f": {error.origin}" if error.origin else ""
         error.args = (
             f"the loss or a gradient was not finite at batch {taken + error.step + 1} of {where}, so that step was not "
-            "applied and the model keeps its last good state; try a lower learning rate, clip_norm= on the optimizer, "
-            "or scaling the data",
+            f"applied and the model keeps its last good state{origin}; try a lower learning rate, clip_norm= on the "
+            "optimizer, or scaling the data",
         )
         raise

@@ -9,6 +9,7 @@ import numpy as np
 
 from tinynet import ops
 from tinynet.backends.base import Executable
+from tinynet.backends.non_finite import Diagnosed
 from tinynet.cache import PlanCache
 from tinynet.graph.tensor import Array, Tensor
 from tinynet.graph.turns import Turn
@@ -67,7 +68,7 @@ class FitPlan(Plan):
             losses = self.measures[: len(targets)]
             loss = step_loss(losses, ops.batch_size(), self.mean_weights)
             program = descent.program(inputs, loss, sums(self.measures), len(losses), net.training_noise)
-            executable = net.backend.compile(program)
+            executable = Diagnosed(net.backend, program)
         super().__init__(executable, descent)
 
     def _traced(self, objective: Objective) -> tuple[list[Measure], Formula]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tinynet import ops
 from tinynet.backends.base import DEFAULT_BATCH, Data, Executable, NonFiniteError
+from tinynet.backends.non_finite import find_origin
 from tinynet.graph.program import Program
 from tinynet.graph.tensor import Array, Tensor
 from tinynet.graph.variable import Variable
@@ -42,6 +43,7 @@ class SharedStep(Executable):
         moves = [ops.clip(value - v, low=-LARGEST, high=LARGEST) * share for v, value in state.items()]
         parts = [*found.values(), *moves, *results]
         self.gradients = compile_(Program(inputs, (_flat(parts),)))
+        self.replayed = Program(inputs, tuple(results), (*results[: len(losses)], *found.values(), *moves))
 
         edges = list(itertools.pairwise([0, *itertools.accumulate(part.size for part in parts)]))
         self.total = Variable("total", (edges[-1][1],))
@@ -66,7 +68,10 @@ class SharedStep(Executable):
             try:
                 self.commit.run(nothing, 1)
             except NonFiniteError:
-                raise SharedNonFiniteError(step) from None
+                error = SharedNonFiniteError(step)
+                own = find_origin(self.replayed, data.arrays, mine) if len(mine) else None
+                error.origin = next(filter(None, self.team.gathered(own)), None)
+                raise error from None
         return list(results)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from tinynet import checks, ops
 from tinynet.backends.base import Data
+from tinynet.backends.non_finite import Diagnosed
 from tinynet.cache import Footprint, PlanCache
 from tinynet.graph.tensor import Array, Shape, Tensor
 from tinynet.graph.variable import Variable
@@ -30,7 +31,7 @@ class _StepPlan(Plan):
         loss, *extras = binding.applied(descent.outputs)
         loss = ops.mean(loss, batch=loss.batched)
         program = descent.program(inputs, loss, [loss, *extras], 1, step.model.training_noise)
-        super().__init__(step.model.backend.compile(program), descent)
+        super().__init__(Diagnosed(step.model.backend, program), descent)
         self.single, self.binding = single, binding
         self.batched = [y.batched for y in program.outputs]
 
