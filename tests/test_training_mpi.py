@@ -91,7 +91,11 @@ def raises_everywhere(comm, folder):
         ({"epochs": 1 + last}, ValueError, "differ in epochs"),
         ({"checkpoint": folder / "run"}, (FileExistsError, RuntimeError), "did not write"),
         ({"x": [(X, Y)], "y": None}, ValueError, "not a stream"),
-        ({"y": np.where(np.arange(50)[:, None], Y, 1e30), "shuffle": False}, tn.NonFiniteError, "batch 1 of epoch 1"),
+        (
+            {"y": np.where(np.arange(50)[:, None], Y, 1e30), "shuffle": False},
+            tn.NonFiniteError,
+            "batch 1 of epoch 1.*infinity arose in",
+        ),
     ]:
         with pytest.raises(kind, match=message):
             fit(net, comm=comm, **options)
