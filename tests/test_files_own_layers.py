@@ -107,7 +107,10 @@ def test_a_shape_that_one_layer_keeps_for_another(path):
 
 
 class OwnNorm(tn.BatchNorm):
-    """Its forward reads `trainable`."""
+    """Its forward reads `trainable`, and makes a layer only while that is set."""
+
+    def forward(self, x):
+        return tn.Activation("tanh")(super().forward(x)) if self.trainable else super().forward(x)
 
 
 @pytest.mark.parametrize("saved_trainable", [True, False])

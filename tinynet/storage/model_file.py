@@ -49,11 +49,7 @@ class ModelFile:
             extra = self._document["extra"]
             self.arrays: dict[str, Array] = {name: self._arrays.pop(key) for name, key in extra["arrays"].items()}
             self.metadata: Any = extra["metadata"]
-
-    @property
-    def trainable(self) -> list[bool]:
-        """Each layer's flag, in the order of `Description.layers`."""
-        return [entry["trainable"] for entry in self._document["layers"]]
+        self.trainable: list[bool] = []  # see `check_structure`
 
     @property
     def values(self) -> list[Array]:
@@ -86,8 +82,14 @@ class ModelFile:
             return builder.build()
 
     def check_structure(self, description: Description, *, training: bool = True) -> None:
-        """Refuse a model that computes something else at inference or, with `training`, in a training step."""
-        Comparison(self._document, self._arrays, description, training=training).check()
+        """Refuse a model that computes something else at inference or, with `training`, in a training step.
+
+        Afterwards `trainable` holds the file's flags in the order of `description.layers`. The file need not list the
+        same layers: it may lack those that a `forward` makes only when its own flag is the other way.
+        """
+        numbers = Comparison(self._document, self._arrays, description, training=training).check()
+        saved = {ours: self._document["layers"][theirs]["trainable"] for ours, theirs in numbers.items()}
+        self.trainable = [saved.get(number, layer.trainable) for layer, number in description.layers.items()]
 
     def load_into(self, model: Runner, *, random_state: bool = True) -> None:
         """Give a model of the same structure the file's values and, with `random_state`, its seed and noise counters.

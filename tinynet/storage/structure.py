@@ -50,14 +50,15 @@ class Comparison:
         self._compared: set[tuple[int, int]] = set()
         self._renumbered: list[Entry] = []
 
-    def check(self) -> None:
-        """Raise a ValueError that names a difference, if there is one."""
+    def check(self) -> dict[int, int]:
+        """For the model's layers by number, their counterparts in the file; or a ValueError that names a difference."""
         self._layers(len(self.saved["layers"]) - 1, len(self.ours["layers"]) - 1)
         # Any other difference also shifts the numbers of variables, so these come last.
         for layer in self._renumbered:
             _refuse(layer, "shares its weights in another way than in the file")
         if len(self.saved["variables"]) != len(self.ours["variables"]):
             _refuse(self.ours["layers"][-1], "has another number of variables than in the file")
+        return {ours: saved for saved, ours in self._compared}
 
     def _layers(self, saved_number: int, our_number: int) -> None:
         if (saved_number, our_number) in self._compared:
