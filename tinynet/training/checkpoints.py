@@ -3,6 +3,7 @@
 import errno
 import os
 import zlib
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from tinynet.training import identity
 from tinynet.training.fit import Loop
 from tinynet.training.optimizers import scheduled_steps
 from tinynet.training.stopping import Watch
+from tinynet.training.stream_digest import StreamDigest
 
 _COMPARED_SAMPLES = 16
 _START_ANEW = "to train that model in a new way, open it with tn.load and call fit; for a new run, choose another path"
@@ -113,6 +115,12 @@ class Keeper:
         self.first: dict[str, Any] = {"first_lr": loop.optimizer.lr, "first_trainable": self._trainable()}
         self._marked: tuple[dict[str, Array], dict[str, Any]] | None = None  # the run after its last whole epoch
         self._digests: dict[str, tuple[object, str | None]] = {}
+        self._sources = {"data": loop.source, "validation data": loop.validation}
+        self._streams: dict[str, StreamDigest] = {}
+        for name, source in self._sources.items():
+            if source and not source.whole and not source.listed:
+                self._streams[name] = StreamDigest(name)
+                source.observer = self._streams[name].observed
         self.expected = self._stamp() if self.rule.resume or self.rule.overwrite else loop.memory.files.get(self.path)
         self._check_unclaimed()
 
@@ -132,7 +140,7 @@ class Keeper:
 
     def _data(self) -> dict[str, str | None]:
         """Data is read for its digest once, and again only if a callback may have refilled it."""
-        for name, source in (("data", self.loop.source), ("validation data", self.loop.validation)):
+        for name, source in self._sources.items():
             examples = source and source.whole
             if name not in self._digests or self._digests[name][0] is not examples:
                 self._digests[name] = examples, identity.data_digest(source)
@@ -146,6 +154,7 @@ class Keeper:
             "trainable": self._trainable(),
             "stopping": loop.watch and loop.watch.settings(),
             "digests": self._data(),
+            "streams": {name: stream.state() for name, stream in self._streams.items()},
             "shapes": loop.shapes,
             "formulas": identity.formula_digests(loop, loop.shapes, self.variables) if loop.shapes else {},
         }
@@ -172,7 +181,14 @@ class Keeper:
             state = _State(loop, self.variables, file.arrays)
             if "stopping" not in saved:
                 self._check_best_without_rule(state, dict(zip(self.variables, file.values, strict=True)))
-        loop.check_schedule(state.steps, state.epochs)
+            finished = self._is_finished(state)
+            for name, stream in saved.get("streams", {}).items():
+                self._streams[name].restore(stream, finished)
+        for name, stream in self._streams.items():
+            if finished and stream.digest is not None:  # no epoch will read it, so it is read now
+                deque(self._sources[name] or (), maxlen=0)
+        if not finished:
+            loop.check_schedule(state.steps, state.epochs)
         file.load_into(loop.net)
         state.apply()
         for layer, flag in frozen.items():
@@ -180,6 +196,12 @@ class Keeper:
         self.first, loop.memory.files[self.path] = first, self.expected
         loop.shapes = loop.shapes or saved.get("shapes")
         return True
+
+    def _is_finished(self, state: _State) -> bool:
+        watch = self.loop.watch and Watch(self.loop.watch.rule, state.history)
+        if watch:
+            watch.catch_up()
+        return state.epochs >= self.loop.epochs or bool(watch and watch.exhausted)
 
     def _frozen(self, trainable: Sequence[bool]) -> list[str]:
         pairs = enumerate(zip(self.layers, trainable, strict=True))

@@ -24,6 +24,7 @@ class OptimizerState:
         self.leaders: dict[Variable, Variable] = {}  # parameters that have taken the same steps share one's scalars
         self.claimed: set[Variable] = set()  # the variables of its model
         self.revision = 0  # changes when the programs that were compiled for it no longer hold
+        self.planning = False  # while the optimizer's formula is being traced
 
     @property
     def unused(self) -> bool:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 from typing import TYPE_CHECKING
 
 from tinynet import checks, ops
@@ -48,11 +49,16 @@ class Optimizer(ABC):
     def __setattr__(self, name: str, value: object) -> None:
         if name == "lr" and "storage" in vars(self):
             self.storage.rate.value = value = checks.real(value, "lr", 0, LARGEST)
-        elif name in self.__dataclass_fields__ and "storage" in vars(self) and self.storage.claimed:
+        elif "storage" in vars(self) and self.storage.claimed and self._is_setting(name):
             raise AttributeError(f"this optimizer is in use, so its {name} is fixed; only lr may change")
         elif name == "learning_rate":
             raise AttributeError("an optimizer's learning rate is called lr")
         super().__setattr__(name, value)
+
+    def _is_setting(self, name: str) -> bool:
+        """A field, or a number that a subclass keeps, which its formula may have read."""
+        own_number = isinstance(getattr(self, name, None), Real) and not self.storage.planning
+        return name in self.__dataclass_fields__ or own_number
 
     def slot(self, parameter: Variable, name: str) -> Variable:
         """State in the shape of a parameter, which starts at zero."""
@@ -77,8 +83,12 @@ class Optimizer(ABC):
         self.storage.regroup(gradients)
         updates: Updates = {}
         lr = self._scheduled(updates)
-        for parameter, gradient in self._clipped(gradients).items():
-            updates[parameter] = self._decayed_step(parameter, gradient, lr, updates)
+        self.storage.planning = True
+        try:
+            for parameter, gradient in self._clipped(gradients).items():
+                updates[parameter] = self._decayed_step(parameter, gradient, lr, updates)
+        finally:
+            self.storage.planning = False
         return updates
 
     def _decayed_step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:

@@ -1,7 +1,7 @@
 """Where examples come from: arrays, which are checked once, or a stream of batches, checked as they arrive."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,6 +87,7 @@ class Source:
         self.net, self.objective, self.name = net, objective, name
         self.whole: Examples | None = None  # unless it is a stream
         self.stream = x
+        self.observer: Callable[[Iterator[Examples]], Iterator[Examples]] = iter  # sees each epoch of a stream
         self._given, self._asked = (x, y, weights), objective
         self._keys: dict[Layout, Hashable] = {}
         self._staged: tuple[Backend, Data] | None = None
@@ -180,9 +181,9 @@ class Source:
             next(batches, None)  # lets it run what follows its last batch, such as a shuffle
 
     def __iter__(self) -> Iterator[Examples]:
-        if self.whole:
-            yield self.whole
-            return
+        return iter([self.whole]) if self.whole else self.observer(self._checked_batches())
+
+    def _checked_batches(self) -> Iterator[Examples]:
         name, number = self.name or "the stream", 0
         for number, batch in enumerate(self._epoch_of_stream(), 1):
             if not isinstance(batch, list | tuple) or len(batch) not in (2, 3) or np.isscalar(batch[0]):
