@@ -133,7 +133,8 @@ def test_scales_for_each_channel_keep_small_channels():
     net = tn.Sequential([tn.Deconv2D(4, 2, groups=2, bias=False)], (4, 3, 3), backend="numpy", seed=0)
     net.layers[0].weight = net.layers[0].weight * np.repeat([[1, 1e-3], [1e3, 0]], 2, 0)[:, :, None, None]
     x = inputs_for(net, 20)
-    expected, each, one = net.predict(x), net.quantize(x).predict(x), net.quantize(x, per_channel=False).predict(x)
+    expected, each = net.predict(x), net.quantize(x).predict(x)
+    one = net.quantize(x, per_channel=False, tolerance=None).predict(x)
     assert all(error(each[:, c], expected[:, c]) < 0.02 for c in range(3))
     assert error(one[:, 2], expected[:, 2]) < 0.02
     assert not one[:, 1].any()

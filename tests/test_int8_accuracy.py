@@ -63,14 +63,14 @@ def test_unequal_channels_are_evened_out_in_the_weights(make, per_channel):
 
 
 @pytest.mark.parametrize("activation", ["relu", "hard_swish"])
-def test_an_equalized_model_survives_files(activation, backend, tmp_path):
-    net, x = unbalanced([], tn.Conv2D(4, 3, groups=4), backend, activation), samples(32, 2, 6, 6)
+def test_an_equalized_model_survives_files(activation, tmp_path):
+    net, x = unbalanced([], tn.Conv2D(4, 3, groups=4), "auto", activation), samples(32, 2, 6, 6)
     small = net.quantize(x)
     assert has(small, "input_gain") == [False, activation == "hard_swish"]
     assert 0 < error(small.predict(x), net.predict(x)) < 0.03
     path = tmp_path / "model"
     small.save(path)
-    assert tn.load(path, backend).quantization_report(x, net) == small.quantization_report(x, net)
+    assert tn.load(path).quantization_report(x, net) == small.quantization_report(x, net)
     require("onnx")
     small.export_onnx(path)
     small.export_ncnn(path)
@@ -116,13 +116,18 @@ def fragile(depth, weak, backend, offset=0.0):
 
 
 @pytest.mark.parametrize("offset", [0, 1000])
-def test_only_the_layers_that_int8_harms_stay_float32(offset, backend):
-    net, x = fragile(5, (1, 3), backend, offset), samples(64, 6)
+def test_only_the_layers_that_int8_harms_stay_float32(offset):
+    net, x = fragile(5, (1, 3), "auto", offset), samples(64, 6)
     small = net.quantize(x)
     report = small.quantization_report(x, net)
     assert (report.float32_layers, list(report.layers)) == (("d1", "d3"), ["d0", "d2", "d4"])
     assert "Left in float32: d1, d3" in str(report)
     assert error(small.predict(x) - offset, net.predict(x) - offset) < 0.03
+
+
+def test_the_search_runs_on_every_back_end(backend):
+    net, x = fragile(2, (1,), backend), samples(16, 6)
+    assert ["int8" in {v.dtype for v in layer.variables.values()} for layer in net.quantize(x).layers] == [1, 0, 0]
 
 
 def test_a_larger_tolerance_or_none_leaves_fewer_in_float32():
@@ -162,6 +167,12 @@ def test_changed_classes_count_even_where_the_error_is_small(form):
     reference = Reference(output(margins), 1.0)
     assert reference.distance(output(margins + 0.02)) < 0.01
     assert reference.distance(output(margins - 0.02)) > 0.05
+
+
+def test_an_output_in_large_units_does_not_hide_the_error_of_another():
+    y = samples(50, 200) * np.array([1e5] + [1] * 199)
+    assert Reference(y, 1.0).distance(y * 1.01) == pytest.approx(0.01, rel=0.1)
+    assert Reference(y, 1.0).distance(y + 0.2) == pytest.approx(0.2, rel=0.1)
 
 
 FRONTS = {

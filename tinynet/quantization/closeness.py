@@ -38,6 +38,14 @@ def _squares(y: Array) -> Array:
     return np.asarray(np.einsum("ij,ij->i", _rows(y), _rows(y), dtype=np.float64))
 
 
+def _channel_factors(y: Array, deviations: Array) -> Array:
+    """Factors that make all channels vary alike, as each may have a unit of its own. Mostly constant ones get 1."""
+    others = (0, *range(2, y.ndim))
+    spread, level = (np.abs(values).mean(others, np.float64, keepdims=True) for values in (deviations, y))
+    varies = (spread > level * _LEAST_VARIATION) & ((deviations != 0).mean(others, keepdims=True) > 0.5)
+    return np.asarray(np.divide(spread.max(), spread, out=np.ones_like(spread), where=varies))
+
+
 class Reference:
     """One output of the float32 model on the calibration samples."""
 
@@ -48,24 +56,26 @@ class Reference:
         self.bounded = bool(y.min() >= 0 and y.max() <= 1)
         # Errors are relative to how the output varies between samples, as a constant offset would hide them. The
         # median keeps a few huge outputs from hiding them too; between 0 and 1 there are none.
-        variation = _squares(y - np.median(y, axis=0) if len(y) > 1 else y)
+        deviations = y - np.median(y, axis=0) if len(y) > 1 else y
+        self.factors = np.ones(()) if self.bounded or len(y) == 1 else _channel_factors(y, deviations)
+        variation = _squares(deviations * self.factors)
         typical = (0 if self.bounded else np.median(variation)) or variation.mean()
-        least = np.maximum(_squares(y) * _LEAST_VARIATION**2, np.finfo(np.float32).tiny)
+        least = np.maximum(_squares(y * self.factors) * _LEAST_VARIATION**2, np.finfo(np.float32).tiny)
         self.squared_scales = np.maximum(variation, np.maximum(typical, least))
         self.probabilities = _probabilities(y, self.bounded)
 
     def weights(self, rng: np.random.Generator) -> Array:
         """Random weights for the output's values. The mean square of the weighted error is that of `distance`."""
         signs = rng.integers(2, size=_rows(self.y).shape, dtype=np.int8) * np.float32(2) - 1
-        signs /= np.sqrt(self.squared_scales)[:, None]
-        return np.asarray(signs.reshape(self.y.shape) * self.finite)
+        weights = (signs / np.sqrt(self.squared_scales)[:, None]).reshape(self.y.shape) * self.factors
+        return np.asarray(weights * self.finite, np.float32)
 
     def distance(self, y: Array) -> float:
         """The relative RMS error of `y` or, if that is more, the accuracy that it would cost, on the same scale."""
         y = np.where(self.finite, y, 0)
         if not np.isfinite(y).all():
             return np.inf
-        errors = _squares(y - self.y) / self.squared_scales
+        errors = _squares((y - self.y) * self.factors) / self.squared_scales
         counted = np.argsort(errors)[: self.counted]
         return max(float(np.sqrt(errors[counted].mean())), self._accuracy_lost(y, counted) / _ACCURACY_PER_ERROR)
 
