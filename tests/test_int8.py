@@ -103,7 +103,7 @@ def test_a_quantized_model_is_close_all_int8_and_survives_a_file(make, backend, 
     net = train(make()).to(backend)
     x = inputs_for(net, 40)
     expected = net.predict(x)
-    small = net.quantize(x)
+    small = net.quantize(x, tolerance=None if backend.name == "vulkan" else 0.05)  # which is slow to compile for
     assert (type(small), small.backend) == (type(net), backend)
     assert 0 < error(small.predict(x), expected) < 0.05
     assert all(node.inputs[1].dtype == "int8" for node in nodes(small) if node.op in LINEAR)
