@@ -57,6 +57,12 @@ def test_another_stream_is_weighed_by_all_its_batches_so_far_across_fits():
     assert gradients(net, lambda: batches(), None, loss="mse")[1] == pytest.approx(-7.5 / means[0])
 
 
+def test_a_large_set_is_weighed_in_parts(monkeypatch):
+    monkeypatch.setattr("tinynet.training.weighting._VALUES", 3)
+    found = gradients(constant("auto"), loss="mse", batch_size=4, sample_weight=WEIGHTS)
+    assert found == pytest.approx([0, -4, 0, 0])
+
+
 def test_a_batch_without_weights_has_weights_of_one():
     mixed = [batch if batch[1].any() else batch[:2] for batch in batches()]
     nets = plain_net, weighted_net = constant("auto"), constant("auto")

@@ -4,8 +4,6 @@ import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-import numpy as np
-
 from tinynet import ops
 from tinynet.backends.base import Executable, NonFiniteError
 from tinynet.cache import PlanCache
@@ -13,7 +11,7 @@ from tinynet.graph.gradients import gradients
 from tinynet.graph.modes import RandomState, resolve
 from tinynet.graph.program import Program
 from tinynet.graph.rewrite import rewrite
-from tinynet.graph.tensor import Array, Tensor, topological
+from tinynet.graph.tensor import Shape, Tensor, topological
 from tinynet.graph.variable import Variable
 from tinynet.layers.base import Layer, layer_output, unmarked
 from tinynet.layers.network import Network, layers_in, variables_in
@@ -23,10 +21,16 @@ from tinynet.training.pacing import Paced
 from tinynet.training.probabilities import check_softmaxes
 
 
-def assign(variable: Variable, value: float | Array) -> None:
-    """Set a variable that a step reads, unless it has that value: a write makes back ends copy it again."""
-    if variable.host().tobytes() != np.asarray(value, np.float32).tobytes():
-        variable.value = value
+class Setting:
+    """A variable that a step reads and Python sets. It is written only when it changes, as back ends then copy it."""
+
+    def __init__(self, name: str, shape: Shape = ()) -> None:
+        self.variable = Variable(name, shape)
+        self._value: float | list[float] | None = None
+
+    def set(self, value: float | list[float]) -> None:
+        if value != self._value:
+            self.variable.value = self._value = value
 
 
 def _outputs_of(layers: Sequence[Layer]) -> list[Tensor]:
@@ -66,7 +70,7 @@ class Descent:
             return inference if training.op is ops.track and training.inputs[1] in frozen else training
 
         self.outputs = rewrite(unmarked(in_call_order(traced)), in_training)
-        self.full_batch = Variable("full_batch", ())
+        self.full_batch = Setting("full_batch")
         self.needs_two_samples = False  # known once the loss has been differentiated
 
     def differentiate(
@@ -79,7 +83,7 @@ class Descent:
         # Models with one seed, and the ranks that share a model, each get random numbers of their own.
         salt = zlib.crc32(f"{sum(variable.size for variable in self._owned)} {rank}".encode()) >> 9
         samples = ops.batch_size() if samples is None else samples
-        fullness, tracked = samples / ops.maximum(samples, self.full_batch), set(self._moving)
+        fullness, tracked = samples / ops.maximum(samples, self.full_batch.variable), set(self._moving)
         traced = unmarked([loss, *results])
         roots, state = resolve(traced, noise, training=True, tracked=tracked, salt=salt, fullness=fullness)
         check_softmaxes([*self.outputs, *roots])  # a loss may have gone behind the last one
@@ -115,15 +119,14 @@ class Plan(Paced):
         self.writes = frozenset(descent._moving)
         self.uses = self.writes.union(variables_in(descent.outputs))
         self._made_for = self._conditions()
-        self._full_batch, self._full_size = descent.full_batch, 0
+        self._full_batch = descent.full_batch
         self.needs_two_samples = descent.needs_two_samples
 
     def expect(self, full_batch: int, ranks: int = 1) -> None:
         """Say how large a full batch is. A smaller one moves running statistics less, in proportion."""
         if self.needs_two_samples and full_batch < 2 * ranks:
             raise one_value_a_channel(ranks)
-        if full_batch != self._full_size:
-            self._full_batch.value = self._full_size = full_batch
+        self._full_batch.set(full_batch)
 
     def _conditions(self) -> Iterable[object]:
         return self._storage.revision, [layer.trainable for layer in self._layers]

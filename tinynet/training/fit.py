@@ -17,7 +17,7 @@ from tinynet.graph.variable import Variable
 from tinynet.layers.network import variables_in
 from tinynet.runner import ORDER, Runner
 from tinynet.training.batch_norms import with_a_larger_batch
-from tinynet.training.descent import Descent, Plan, assign, current_plan, explained
+from tinynet.training.descent import Descent, Plan, Setting, current_plan, explained
 from tinynet.training.evaluation import MAX_CLASSES, EvaluationPlan, Evaluator
 from tinynet.training.formula import Binding, Formula, own_code
 from tinynet.training.history import History
@@ -60,13 +60,13 @@ class FitPlan(Plan):
             m._replace(terms=next(bound), weights=None if m.weights is None else next(bound)) for m in measures
         ]
         self.followed: object = None  # the state of the user's code with which it was last compared
-        self.mean_weights = Variable("mean_weights", (len(targets),))
+        self.mean_weights = Setting("mean_weights", (len(targets),))
         executable: Executable
         if team.size > 1:
-            executable = SharedStep(net, descent, inputs, self.measures, self.mean_weights, team)
+            executable = SharedStep(net, descent, inputs, self.measures, self.mean_weights.variable, team)
         else:
             losses = self.measures[: len(targets)]
-            loss = step_loss(losses, ops.batch_size(), self.mean_weights)
+            loss = step_loss(losses, ops.batch_size(), self.mean_weights.variable)
             program = descent.program(inputs, loss, sums(self.measures), len(losses), net.training_noise)
             executable = Diagnosed(net.backend, program)
         super().__init__(executable, descent)
@@ -294,7 +294,7 @@ class Loop:
         for start in range(0, len(order), span):
             plan, rows = self._plan(examples), order[start : start + span]
             plan.expect(self._seen.largest_batch, self.team.size)
-            assign(plan.mean_weights, mean_weights)
+            plan.mean_weights.set(mean_weights)
             if source in self._refilled_by_batch:
                 data = source.current_rows(rows, f" in batch {run.batch + 1} of epoch {run.epoch}")
                 rows = np.arange(len(rows))

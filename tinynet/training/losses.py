@@ -185,8 +185,8 @@ class BinaryCrossEntropy(_Classification):
         return np.array([targets.size - ones, ones])
 
     def terms(self, output: Tensor, target: Tensor) -> Tensor:
-        if self.class_weight is not None:  # each class's part of a soft target gets that class's weight
-            zero, one = self._class_weights(2) or ()
+        if (weights := self._class_weights(2)) is not None:  # each class's part of a soft target gets its weight
+            zero, one = weights
             target = _share_of(one * target, zero * (1 - target) + one * target)
         logits: Tensor | None = output
         if _activations(output, ops.softmax, 'use loss="cross_entropy", or end in sigmoid'):

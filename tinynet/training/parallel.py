@@ -12,7 +12,7 @@ from tinynet.graph.program import Program
 from tinynet.graph.tensor import Array, Tensor
 from tinynet.graph.variable import Variable
 from tinynet.runner import Runner
-from tinynet.training.descent import Descent, assign
+from tinynet.training.descent import Descent, Setting
 from tinynet.training.objective import Measure, step_loss, sums
 from tinynet.training.optimizers import LARGEST
 from tinynet.training.team import SharedNonFiniteError, Team
@@ -35,11 +35,12 @@ class SharedStep(Executable):
         losses = [m for m in measures if m.share is not None]
 
         # Every rank divides by the whole batch's samples, so that the gradients simply add up.
-        self.samples = Variable("samples", ())
-        loss = step_loss(losses, self.samples, mean_weights)
-        results, found, state = descent.differentiate(loss, sums(measures), noise, team.rank, self.samples)
+        self.samples = Setting("samples")
+        samples = self.samples.variable
+        loss = step_loss(losses, samples, mean_weights)
+        results, found, state = descent.differentiate(loss, sums(measures), noise, team.rank, samples)
         counters = {v: state.pop(v) for v in (noise.stream, noise.step) if v in state}
-        share = ops.batch_size() / self.samples
+        share = ops.batch_size() / samples
         moves = [ops.clip(value - v, low=-LARGEST, high=LARGEST) * share for v, value in state.items()]
         parts = [*found.values(), *moves, *results]
         self.gradients = compile_(Program(inputs, (_flat(parts),)))
@@ -59,7 +60,7 @@ class SharedStep(Executable):
         results, nothing = np.empty((len(self.results), len(starts)), np.float32), Data([], 1)
         for step, start in enumerate(starts):
             batch = rows[start : start + batch_size]
-            assign(self.samples, len(batch))
+            self.samples.set(len(batch))
             mine, total = self.team.share(batch), self.total.host()
             part = self.gradients.run(data, len(mine), mine)[0][0] if len(mine) else np.zeros_like(total)
             self.team.comm.Allreduce(np.ascontiguousarray(part, np.float32), total)

@@ -5,7 +5,7 @@ A batch's own total would not do: the weights would cancel in every batch that h
 
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,11 +14,11 @@ from tinynet import ops
 from tinynet.backends.base import Data
 from tinynet.cache import Footprint, PlanCache
 from tinynet.graph.program import Program
-from tinynet.graph.tensor import Array, Tensor, topological
+from tinynet.graph.tensor import Tensor, topological
 from tinynet.layers.base import Input
 from tinynet.training.objective import each_sample, nothing_counts
 from tinynet.training.pacing import Paced
-from tinynet.training.sources import Examples, Source
+from tinynet.training.sources import Examples, Layout, Source
 
 _VALUES = 2**18  # in the largest tensor of a batch
 
@@ -47,13 +47,16 @@ class Weighing:
         if self.paced:
             self.paced.release()
 
-    def totals(self, examples: Examples) -> Array:
+    def totals(self, examples: Examples) -> list[float]:
         if self.paced is None:
-            return np.full(self.losses, float(examples.count))
+            return [examples.count] * self.losses
         data = Data([examples.arrays[place] for place in self.places], examples.count)
-        slices = self.paced.slices(data, min(self.batch_size, examples.count), np.arange(examples.count))
-        # The slices follow the clock, so they are joined before they are summed.
-        return np.concatenate([np.stack(means, 1) for _, means in slices]).sum(0, np.float64)
+        if examples.count <= self.batch_size:
+            means = self.paced.executable.run(data, examples.count)
+        else:  # the slices follow the clock, so they are joined before they are summed
+            slices = self.paced.slices(data, self.batch_size, np.arange(examples.count))
+            means = [np.concatenate(parts) for parts in zip(*(results for _, results in slices), strict=True)]
+        return [float(np.add.reduce(mean, dtype=np.float64)) for mean in means]
 
 
 @dataclass
@@ -61,7 +64,7 @@ class Seen:
     """What is known of the data so far."""
 
     samples: int = 0
-    weights: Array | float = 0.0
+    weights: Sequence[float] = ()
     largest_batch: int = 0
     stream: Callable[[], object] | None = None  # a weak reference
     losses: str = ""
@@ -90,24 +93,26 @@ class MeanWeights:
 
     def __init__(self, source: Source, plans: PlanCache[Weighing], seen: Seen) -> None:
         self.source, self.plans, self.seen = source, plans, seen
-        self.exact: Array | None = None
+        self.exact: list[float] | None = None
+        self._latest: tuple[Layout, Weighing] | None = None
         self._measured: Examples | None = None
         self.measure()
 
     def _weighing(self, examples: Examples) -> Weighing:
-        return self.plans.get(
-            self.source.key(examples), lambda: Weighing(self.source, examples), examples.layout.inputs
-        )
+        if self._latest is None or self._latest[0] != examples.layout:
+            key, shapes = self.source.key(examples), examples.layout.inputs
+            self._latest = examples.layout, self.plans.get(key, lambda: Weighing(self.source, examples), shapes)
+        return self._latest[1]
 
     def measure(self) -> None:
         """Weigh data that is all at hand, and refuse it if nothing in it counts."""
-        source, self._measured = self.source, self.source.whole
+        source, self._measured, self._latest = self.source, self.source.whole, None
         if not source.whole:
             if not source.listed:
                 return
             given = any(isinstance(batch, list | tuple) and len(batch) > 2 for batch in source.stream)
             if not given and self._weighing(next(iter(source))).paced is None:
-                self.exact = np.ones(len(source.objective))
+                self.exact = [1.0] * len(source.objective)
                 return
         totals, samples = np.zeros(len(source.objective)), 0
         for examples in source:
@@ -115,14 +120,15 @@ class MeanWeights:
         for goal, total in zip(source.objective, totals, strict=True):
             if goal.share and not total:
                 raise nothing_counts("loss" + goal.suffix, source.name or "the data")
-        self.exact = totals / samples
+        self.exact = (totals / samples).tolist()
 
-    def at(self, examples: Examples) -> Array:
+    def at(self, examples: Examples) -> list[float]:
         """For each loss, the mean weight to use on these examples, which are the next to be trained on."""
         if self.source.whole is not self._measured:  # a callback has refilled the arrays
             self.measure()
         if self.exact is not None:
             return self.exact
-        self.seen.weights = totals = self.seen.weights + self._weighing(examples).totals(examples)
-        self.seen.samples += examples.count
-        return totals / self.seen.samples
+        seen, totals = self.seen, self._weighing(examples).totals(examples)
+        seen.weights = [old + new for old, new in zip(seen.weights, totals, strict=True)] if seen.samples else totals
+        seen.samples += examples.count
+        return [total / seen.samples for total in seen.weights]
