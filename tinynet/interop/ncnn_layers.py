@@ -321,7 +321,7 @@ def _padding(s: Step) -> Tensor:
 
 def _nearest_cells(cells: Array, step: np.float32) -> Array:
     """The product is rounded to float32, as in ncnn, and that decides the cell where it is close to a whole number."""
-    return np.floor(cells.astype(np.float32) * step)
+    return np.asarray(np.floor(cells.astype(np.float32) * step))
 
 
 def _repeats_cells(scale: int, step: np.float32) -> bool:
