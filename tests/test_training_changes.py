@@ -69,6 +69,27 @@ def test_a_formula_a_schedule_and_frozen_layers_change_within_an_epoch():
     assert_close(net, twin)
 
 
+def test_a_value_that_a_users_layer_reads_takes_effect():
+    gain = [1.0]
+
+    class Gain(tn.Layer):
+        def forward(self, x):
+            return gain[0] * x
+
+    net = tn.Sequential([tn.Dense(3), tn.BatchNorm(), tn.Dropout(0.0), Gain()], 6, backend=Counting(), seed=0)
+    options = {"y": 0 * Y, "optimizer": tn.SGD(0), "batch_size": 50}
+    step = tn.Step(lambda x: net(x) ** 2, tn.SGD(0), net)
+    first, compiled = step(X), net.backend.compiled
+    fit(net, **options, epochs=2, on_epoch=lambda run: gain.append(gain[0]))
+    fit(net, **options)
+    assert net.backend.compiled == compiled + 1
+    history = fit(net, **options, epochs=2, validation=(X, 0 * Y), on_epoch=lambda run: gain.insert(0, 2.0))
+    assert history["loss"] == pytest.approx([first, 4 * first], 1e-5)
+    assert history["val_loss"][1] == pytest.approx(np.square(net.predict(X)).mean(), 1e-5)
+    assert history["val_loss"][1] > 3 * history["val_loss"][0]
+    assert step(X) == pytest.approx(4 * first, 1e-5)
+
+
 class Settings:
     beta = 1.0
 

@@ -63,10 +63,10 @@ def test_a_second_ctrl_c_does_not_tear_a_step(monkeypatch):
 
 
 def test_a_finished_run_loads_as_it_ended_and_resumes_from_its_last_epoch(backend, keep):
-    net, unbroken = noisy(backend), noisy(backend)
+    net, unbroken = plain(backend), plain(backend)
     assert np.argmin(overfit(net, epochs=4, checkpoint=keep)["val_loss"]) < 3
     assert_same(tn.load(keep.path), net)
-    net = noisy(backend)
+    net = plain(backend)
     assert overfit(net, checkpoint=keep) == overfit(unbroken)
     assert_same(net, unbroken)
 
@@ -132,6 +132,16 @@ def test_the_same_values_in_another_form_and_an_augmenting_stream_resume(keep):
     for epochs in (2, 2, 3):
         augmented = lambda: [(X + np.random.default_rng().random(), Y)]  # noqa: E731
         assert fit(plain(), augmented, None, epochs=epochs, checkpoint=keep).epochs == epochs
+
+
+def test_a_weighted_stream_resumes_bit_for_bit(keep):
+    def batches():
+        return [(X[:40], Y[:40], np.ones(40)), (X[40:], Y[40:], np.full(10, 9))]
+
+    net, unbroken = noisy(), noisy()
+    fit(noisy(), batches, None, checkpoint=keep)
+    assert fit(net, batches, None, epochs=2, checkpoint=keep) == fit(unbroken, batches, None, epochs=2)
+    assert_same(net, unbroken)
 
 
 def test_layers_that_a_callback_thawed_are_restored_and_other_frozen_layers_refused(keep):

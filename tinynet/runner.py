@@ -88,13 +88,17 @@ class Runner(Network):
         self.seed = int(np.random.default_rng().integers(2**32)) if seed is None else checks.whole(seed, "seed", 0)
         self.training_noise = RandomState((self.seed, TRAINING_NOISE))
         self.inference_noise = RandomState((self.seed, INFERENCE_NOISE))
-        self._inferences: PlanCache[Inference] = PlanCache()
-        self._last_prediction = _LastPrediction()
+        self.forget_inferences()
         variables = variables_in(self.outputs)
         self._all_variables = frozenset(variables)
         for position, variable in enumerate(variables):
             if not variable.version:
                 variable.initialize(np.random.default_rng((self.seed, WEIGHTS, position)))
+
+    def forget_inferences(self) -> None:
+        """Have the next prediction trace the model again."""
+        self._inferences: PlanCache[Inference] = PlanCache()
+        self._last_prediction = _LastPrediction()
 
     def _between_steps(self, *, writing: bool = False) -> turns.Turn:
         """A block in which no other thread takes a training step on this model nor, if `writing`, uses it."""

@@ -51,10 +51,12 @@ class Checkpoint:
 
 def _capture(loop: Loop, variables: Sequence[Variable]) -> dict[str, Array]:
     """The state of a run, apart from the model's own."""
+    seen = loop.seen
     return {
         "lr": np.array(loop.optimizer.lr),
         "orders": np.array(loop.memory.epochs, np.int64),
         "history": np.array(list(loop.history.values()), np.float64),
+        "seen": np.array([seen.samples, seen.largest_batch, *seen.weights], np.float64),
         **{f"optimizer.{name}": array for name, array in loop.optimizer.state(variables).items()},
         **{f"best.{place}": loop.best[v] for place, v in enumerate(variables) if v in loop.best},
     }
@@ -89,6 +91,10 @@ class _State:
         optimizer = _under("optimizer.", arrays)
         self.restore_optimizer = loop.optimizer.storage.prepare_restore(variables, optimizer)
         self.steps = scheduled_steps(optimizer)
+        self.seen = arrays.get("seen")  # a stream's samples, largest batch and total weights; version 0.1.0 has none
+        shapes = (2,), (2 + len(loop.source.objective),)
+        if self.seen is not None and not (self.seen.shape in shapes and np.isfinite(self.seen).all()):
+            raise ValueError("its record of the data seen so far is malformed")
 
     def apply(self) -> None:
         loop = self.loop
@@ -96,6 +102,9 @@ class _State:
         loop.optimizer.lr, loop.memory.epochs, loop.best = self.lr, self.orders, self.best
         for name, values in self.history.items():
             loop.history[name][:] = values
+        if self.seen is not None:
+            loop.seen.samples, loop.seen.largest_batch = map(int, self.seen[:2])
+            loop.seen.weights = self.seen[2:].tolist()
         for variable, array in self.latest.items():
             variable.value = array
 

@@ -23,6 +23,7 @@ from tinynet.training.formula import Binding, Formula, own_code
 from tinynet.training.history import History
 from tinynet.training.objective import Measure, Objective, Tally, step_loss, sums
 from tinynet.training.optimizers import Adam, Optimizer, scheduled_steps
+from tinynet.training.own_layers import OwnLayers
 from tinynet.training.pacing import whole_steps
 from tinynet.training.parallel import SharedStep
 from tinynet.training.plan_store import PlanStore
@@ -103,6 +104,13 @@ class Memory:
     weighings: PlanCache[Weighing] = field(default_factory=PlanCache)
     seen: Seen = field(default_factory=Seen)  # of the latest stream
     files: dict[str, object] = field(default_factory=dict)  # the checkpoints that are this model's own
+    own_layers: OwnLayers = field(default_factory=OwnLayers)
+
+    def drop_stale_plans(self, net: Runner) -> None:
+        if self.own_layers.changed(net):
+            net.forget_inferences()
+            self.fits = PlanStore()
+            self.evaluations = PlanCache()
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"files": {}}  # a copy's runs are other runs
@@ -170,15 +178,14 @@ class Loop:
                 source.check_repeatable()
             if self.team.size > 1 and not source.whole:
                 raise ValueError("with comm, the data must be arrays (memory-mapped ones will do), not a stream")
-        self.validate = self.validation and Evaluator(self.validation, self.memory.evaluations, self.team)
-        if self.validate and self.validate.source.whole:
-            counted = self.validate.plan(self.validate.source.whole).cells
+        if self.validation and self.validation.whole:
+            counted = Evaluator(self.validation, self.memory.evaluations, self.team).plan(self.validation.whole).cells
             if any("iou" in goal.metrics and goal.suffix not in counted for goal in self.source.objective):
                 raise ValueError(f'the metric "iou" takes up to {MAX_CLASSES} classes')
         if self.source.whole:
             self._plan(self.source.whole).expect(min(self.batch_size, self.source.whole.count), self.team.size)
-        self._seen = self.memory.seen.carried_on(self.source)
-        self._mean_weights = MeanWeights(self.source, self.memory.weighings, self._seen)
+        self.seen = self.memory.seen.carried_on(self.source)
+        self._mean_weights = MeanWeights(self.source, self.memory.weighings, self.seen)
         if self.validation:  # to refuse it now, if nothing in it counts
             MeanWeights(self.validation, self.memory.weighings, Seen())
 
@@ -210,6 +217,7 @@ class Loop:
 
     def _notice_changes(self) -> None:
         """Called whenever a callback or a stream has run, which may have changed what the user's formulas read."""
+        self.memory.drop_stale_plans(self.net)
         if self._own_code and (self._reach is None or self._reach.changed()):
             self._reach, self._version = Reach(*self._own_code), object()
             self._schedule = schedule_key(self.optimizer.schedule)
@@ -239,11 +247,10 @@ class Loop:
             self._schedule_check = ScheduleCheck(
                 schedule, steps, done, self.epochs, self.source.batches(self.batch_size)
             )
-            if not (self.watch and done):  # early stopping may have ended that run already
-                self._schedule_check.check_run(may_stop_early=self.watch is not None)
+            self._schedule_check.check_run(may_stop_early=self.watch is not None)
 
     def train(self, show: bool, keeper: Keeping | None) -> History:
-        self.memory.history, self.memory.seen = self.history, self._seen
+        self.memory.history, self.memory.seen = self.history, self.seen
         self.run.epoch, progress = self.history.epochs, None
         if self.watch:
             self.watch.catch_up()
@@ -290,10 +297,10 @@ class Loop:
         batch_size = min(self.batch_size, examples.count) if source.whole else examples.count
         span = batch_size if self.stepwise else len(order)
         mean_weights = self._mean_weights.at(examples)
-        self._seen.largest_batch = max(self._seen.largest_batch, batch_size)
+        self.seen.largest_batch = max(self.seen.largest_batch, batch_size)
         for start in range(0, len(order), span):
             plan, rows = self._plan(examples), order[start : start + span]
-            plan.expect(self._seen.largest_batch, self.team.size)
+            plan.expect(self.seen.largest_batch, self.team.size)
             plan.mean_weights.set(mean_weights)
             if source in self._refilled_by_batch:
                 data = source.current_rows(rows, f" in batch {run.batch + 1} of epoch {run.epoch}")
@@ -309,10 +316,10 @@ class Loop:
             self._mean_weights.measure()  # a callback may have changed the list
         batches = iter(self.source)
         first = next(batches)
-        if first.count > 1 or self._seen.largest_batch > 1 or not self._plan(first).needs_two_samples:
+        if first.count > 1 or self.seen.largest_batch > 1 or not self._plan(first).needs_two_samples:
             return itertools.chain([first], batches)
         held = with_a_larger_batch(first, batches)
-        self._seen.largest_batch = held[-1].count
+        self.seen.largest_batch = held[-1].count
         return itertools.chain(held, batches)
 
     def _epoch(self, progress: Progress | None) -> tuple[dict[str, float], bool]:
@@ -345,8 +352,8 @@ class Loop:
             variables = variables_in(self.net.outputs)
             for variable, array in zip(variables, self.team.first([v.host() for v in variables]), strict=True):
                 variable.value = array
-        if self.validate:
-            result = self.validate()
+        if self.validation:
+            result = Evaluator(self.validation, self.memory.evaluations, self.team)()
             values |= {f"val_{name}": value for name, value in ({"loss": result.loss} | result.metrics).items()}
         for name, value in values.items():
             self.history[name].append(value)

@@ -18,6 +18,7 @@ from tinynet.samples import as_array, check_finite, common_length
 from tinynet.training.descent import Descent, Plan, explained
 from tinynet.training.formula import Binding, Formula
 from tinynet.training.optimizers import Optimizer, check_optimizer
+from tinynet.training.own_layers import own_layers_in
 from tinynet.training.pacing import whole_steps
 from tinynet.training.reach import Reach
 from tinynet.training.schedules import schedule_key
@@ -69,7 +70,7 @@ class _Signature:
         if not (plan.holds() and plan.binding.follow(formula)):
             self._plans.drop(key)
             plan = self._plans.get(key, partial(make, plan.binding), size=())
-        self._latest = Reach(step.loss_function, step.optimizer.schedule), plan
+        self._latest = Reach(step.loss_function, step.optimizer.schedule, *own_layers_in(results)), plan
         return plan
 
 

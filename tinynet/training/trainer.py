@@ -68,6 +68,7 @@ class Trainer(Runner):
             for name, callback in (("on_batch", on_batch), ("on_epoch", on_epoch)):
                 if callback is not None and not callable(callback):
                     raise TypeError(f"{name} must be a function that takes the run, not {callback!r}")
+            self._memory.drop_stale_plans(self)
             source = Source(self, Objective.of(len(self.outputs), loss, loss_weights, metrics), x, y, sample_weight)
             if batch_size is not None and not source.whole:
                 raise ValueError("a stream brings its own batches, so leave out batch_size")
@@ -102,6 +103,7 @@ class Trainer(Runner):
         With `per_sample`, the result has each sample's loss as well.
         """
         objective = Objective(map(with_classes, Objective.of(len(self.outputs), loss, loss_weights, metrics)))
+        self._memory.drop_stale_plans(self)
         source = Source(self, objective, x, y, sample_weight)
         evaluator = Evaluator(source, self._memory.evaluations, Team(), checks.flag(per_sample, "per_sample"))
         with self._between_steps():
