@@ -63,7 +63,9 @@ class Binding:
         varying: list[int] = []
         if earlier and earlier._formula.outline == formula.outline:
             varying = [*earlier._variables, *earlier._differing(self._values)]
-        self._variables = {p: Variable("number", self._values[p].shape) for p in varying if _storable(self._values[p])}
+        self._variables: dict[int, Variable] = {
+            p: Variable("number", self._values[p].shape) for p in varying if _storable(self._values[p])
+        }
         for place, variable in self._variables.items():
             variable.value = self._values[place]
 

@@ -15,7 +15,7 @@ def _sum_of_samples(examples: Examples) -> int:
     checksums = [0] * examples.count
     for array in examples.arrays:
         rows = np.ascontiguousarray(array, np.float32).reshape(examples.count, -1)
-        checksums = list(map(zlib.crc32, rows, checksums))
+        checksums = [zlib.crc32(row.data, checksum) for row, checksum in zip(rows, checksums, strict=True)]
     return sum(checksums)
 
 
