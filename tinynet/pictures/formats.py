@@ -26,7 +26,7 @@ _RAW_SUFFIXES = frozenset({".3fr", ".arw", ".cr2", ".dng", ".erf", ".iiq", ".nef
 _TIFF_BITS, _TIFF_PHOTOMETRIC, _TIFF_SHORT = 258, 262, 3
 _WHITE_IS_ZERO, _BLACK_IS_ZERO = 0, 1
 _TIFF_ENTRY_BYTES = 12
-_PNG_LARGEST = {"L;2": 3, "L;4": 15}  # by raw mode; Pillow stretches these samples to 0..255
+_PNG_LARGEST = {"1": 1, "L;2": 3, "L;4": 15}  # by raw mode; Pillow stretches these samples to 0..255
 
 
 class Opened(NamedTuple):
