@@ -56,7 +56,8 @@ def work(backend, batches):
 
 def test_a_second_epoch_plans_nothing_and_released_plans_give_the_same(monkeypatch):
     rng = np.random.default_rng(0)
-    batches = [rng.random((3, 2, size), np.float32) for size in range(4, 15)]
+    sizes = range(4, 22)  # more than are kept of an executable that does not tell its footprint
+    batches = [rng.random((3, 2, size), np.float32) for size in sizes]
     kept = work("auto", batches)
     expected = kept(), kept()
     monkeypatch.setattr(cache, "PARKED_WORKING_BYTES", 0)

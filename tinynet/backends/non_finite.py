@@ -11,6 +11,7 @@ import numpy as np
 
 from tinynet.backends.base import DEFAULT_BATCH, Backend, Data, Executable, NonFiniteError
 from tinynet.backends.reference import evaluate
+from tinynet.cache import Footprint, total
 from tinynet.graph.gradients import gradient_of
 from tinynet.graph.pointwise import POINTWISE, where
 from tinynet.graph.program import Program
@@ -102,6 +103,12 @@ class Diagnosed(Executable):
 
     def __init__(self, backend: Backend, program: Program) -> None:
         self.program, self.executable = program, backend.compile(program)
+
+    def footprint(self) -> Footprint:
+        return total([Footprint(self.program.nbytes), self.executable.footprint()])
+
+    def release(self) -> None:
+        self.executable.release()
 
     def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:
         try:
