@@ -12,7 +12,7 @@ from tinynet.backends.vulkan import VulkanBackend
 from tinynet.backends.vulkan.commands import Commands
 from tinynet.backends.vulkan.device import Submitter
 from tinynet.backends.vulkan.executable import VulkanExecutable
-from tinynet.graph.program import Program
+from tinynet.passes.program import Program
 
 
 class Watched(VulkanBackend):

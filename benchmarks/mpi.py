@@ -9,7 +9,7 @@ import tinynet as tn
 from benchmarks.chains.spec import Chain
 from benchmarks.chains.with_tinynet import network
 from benchmarks.workloads import CHAINS
-from tinynet.extras import require
+from tinynet._util.extras import require
 
 SAMPLES = 2048
 

@@ -16,8 +16,8 @@ ffi.cdef((SOURCES / "plan.h").read_text())
 ffi.set_source(
     "tinynet._cpu",
     '#include <stdint.h>\n#include "plan.h"',
-    sources=sorted(map(str, SOURCES.glob("*.c"))),
-    depends=sorted(map(str, SOURCES.glob("*.h"))),
+    sources=sorted(map(str, SOURCES.rglob("*.c"))),
+    depends=sorted(map(str, SOURCES.rglob("*.h"))),
     include_dirs=[str(SOURCES)],
     extra_compile_args=FLAGS + shlex.split(os.environ.get("CFLAGS", "")),  # the builder's own flags come last, and win
     extra_link_args=["-pthread"],

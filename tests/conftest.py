@@ -7,7 +7,7 @@ import platform
 import pytest
 from numpy._core._multiarray_umath import __cpu_features__
 
-from tests.support import unavailable
+from tests.helpers.support import unavailable
 from tinynet.backends import get_backend
 
 # Asked of NumPy, so that a fault in our own detection fails the tests instead of skipping them.

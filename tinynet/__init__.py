@@ -5,14 +5,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from tinynet import initializers, ops
+from tinynet._util.threads import get_threads, set_threads
 from tinynet.backends.base import Backend, Data, Executable, NonFiniteError
-from tinynet.gradient_check import gradient_check
-from tinynet.graph.program import Program
-from tinynet.graph.tensor import Tensor
-from tinynet.graph.variable import Variable
 from tinynet.interop import load_ncnn, load_onnx
+from tinynet.ir.tensor import Tensor
+from tinynet.ir.variable import Variable
 from tinynet.layers.activation import Activation, PReLU
-from tinynet.layers.base import Input, Layer
+from tinynet.layers.base import Layer
 from tinynet.layers.elementwise import Add, Dropout, Normalize, Power, ScaleShift
 from tinynet.layers.linear import Conv1D, Conv2D, Deconv1D, Deconv2D, Dense
 from tinynet.layers.normalization import BatchNorm, GroupNorm, L2Norm, LayerNorm, LocalResponseNorm
@@ -29,6 +28,7 @@ from tinynet.layers.pooling import (
 )
 from tinynet.layers.shaping import Concat, Crop1D, Crop2D, Flatten, Reshape, Slice, ZeroPad1D, ZeroPad2D
 from tinynet.layers.table import ConnectionTable
+from tinynet.layers.tracing import Input
 from tinynet.layers.upsampling import (
     AvgUnpool1D,
     AvgUnpool2D,
@@ -38,16 +38,17 @@ from tinynet.layers.upsampling import (
     Upsample1D,
     Upsample2D,
 )
-from tinynet.models import Graph, Sequential, load
-from tinynet.threads import get_threads, set_threads
+from tinynet.model.model import Graph, Sequential, load
+from tinynet.passes.program import Program
 from tinynet.training.checkpoints import Checkpoint
+from tinynet.training.early_stopping import EarlyStopping
 from tinynet.training.evaluation import Evaluation
 from tinynet.training.fit import Run
+from tinynet.training.gradient_check import gradient_check
 from tinynet.training.history import History
 from tinynet.training.losses import MAE, MSE, BinaryCrossEntropy, CrossEntropy, Huber, Loss
 from tinynet.training.optimizers import SGD, Adagrad, Adam, Adamax, AdamW, Optimizer, RMSprop
 from tinynet.training.step import Step
-from tinynet.training.stopping import EarlyStopping
 
 __version__ = "0.1.0"  # pyproject.toml reads it without importing the package, so it must stay a literal
 

@@ -3,9 +3,9 @@
 import functools
 import warnings
 
-from tinynet import checks
+from tinynet._util import checks
 from tinynet.backends.base import Backend
-from tinynet.backends.numpy_backend import NumpyBackend
+from tinynet.backends.numpy import NumpyBackend
 
 
 def _numpy(name: str, option: str | None) -> Backend:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tinynet.cache import PARKED_PLAN_BYTES, Footprint
-from tinynet.graph.program import Program
-from tinynet.graph.tensor import Array
+from tinynet._util.cache import PARKED_PLAN_BYTES, Footprint
+from tinynet.ir.tensor import Array
+from tinynet.passes.program import Program
 
 DEFAULT_BATCH = 256
 _CHUNK_BYTES = 2**24

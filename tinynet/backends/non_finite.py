@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tinynet._util.cache import Footprint, total
 from tinynet.backends.base import DEFAULT_BATCH, Backend, Data, Executable, NonFiniteError
 from tinynet.backends.reference import evaluate
-from tinynet.cache import Footprint, total
-from tinynet.graph.gradients import gradient_of
-from tinynet.graph.pointwise import POINTWISE, where
-from tinynet.graph.program import Program
-from tinynet.graph.rewrite import lower
-from tinynet.graph.tensor import Array, Tensor, input_, topological
+from tinynet.ir.tensor import Array, Tensor, input_, topological
+from tinynet.ops.pointwise import POINTWISE, where
+from tinynet.passes.autodiff import gradient_of
+from tinynet.passes.lower import lower
+from tinynet.passes.program import Program
 
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 _MOST_RANGES = 3  # of an op's inputs in a message

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinynet.graph import convolution, integer, modes, movement, pooling, reductions
-from tinynet.graph.geometry import Geometry, table_array
-from tinynet.graph.pointwise import POINTWISE
-from tinynet.graph.tensor import Array, Op, Tensor, constant, topological
-from tinynet.graph.variable import Variable
+from tinynet.ir.geometry import Geometry, table_array
+from tinynet.ir.tensor import Array, Op, Tensor, constant, topological
+from tinynet.ir.variable import Variable
+from tinynet.ops import convolution, integer, modes, movement, pooling, reductions
+from tinynet.ops.pointwise import POINTWISE
 
 
 def _slices(ranges: Sequence[range]) -> tuple[Any, ...]:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tinynet._util.paths import PathLike
 from tinynet.datasets.common import Split, check_size, existing_folder, scale_into, ten_classes
-from tinynet.paths import PathLike
 
 SHAPE = (3, 32, 32)
 RECORD = np.dtype([("label", np.uint8), ("pixels", np.uint8, SHAPE)])

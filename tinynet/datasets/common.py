@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from tinynet.paths import PathLike
+from tinynet._util.paths import PathLike
 
 Images = NDArray[np.float32]
 Labels = NDArray[np.int64]

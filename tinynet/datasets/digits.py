@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tinynet._util.paths import PathLike
 from tinynet.datasets.common import Split, existing_folder, scale_into
 from tinynet.datasets.idx import read_split
-from tinynet.paths import PathLike
 
 URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
 SHA256 = {

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tinynet._util.paths import PathLike
 from tinynet.datasets.common import BLOCK, Images, Labels, existing_folder
 from tinynet.datasets.splits import training_folders
-from tinynet.paths import PathLike
 from tinynet.pictures.formats import holds_image, image_suffixes
 from tinynet.pictures.reading import Size, read_image
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tinynet.arrays import real_array
+from tinynet._util.arrays import real_array
 from tinynet.datasets.common import BLOCK, Images
 
 

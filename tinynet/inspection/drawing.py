@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tinynet.extras import require
+from tinynet._util.extras import require
 from tinynet.inspection.stages import input_names, stages
 from tinynet.inspection.summary import parameter_count
 from tinynet.inspection.text import printable

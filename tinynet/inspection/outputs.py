@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tinynet.graph.tensor import Array
+from tinynet.inference.predictor import Runner
 from tinynet.inspection.stages import output_names, stages
+from tinynet.ir.tensor import Array
 from tinynet.pictures.images import image_grid
-from tinynet.runner import Runner
 
 if TYPE_CHECKING:
     from PIL.Image import Image

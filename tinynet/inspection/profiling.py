@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tinynet import checks
+from tinynet._util import checks
 from tinynet.backends.base import Data
-from tinynet.graph.modes import RandomState, resolve
-from tinynet.graph.movement import index
-from tinynet.graph.program import Program
-from tinynet.graph.rewrite import rewrite
-from tinynet.graph.tensor import Array, Spec, Tensor
+from tinynet.inference.predictor import Runner
 from tinynet.inspection.stages import Stage, stages
 from tinynet.inspection.text import Table, Tabular
-from tinynet.layers.base import Input, unmarked
-from tinynet.runner import Runner
-from tinynet.storage.recording import record
+from tinynet.ir.rewrite import rewrite
+from tinynet.ir.tensor import Array, Spec, Tensor
+from tinynet.layers.tracing import Input, unmarked
+from tinynet.ops.movement import index
+from tinynet.passes.program import Program
+from tinynet.passes.resolve_modes import RandomState, resolve
+from tinynet.serialization.traced_layer import record
 
 
 @dataclass(frozen=True, repr=False)

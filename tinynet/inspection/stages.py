@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tinynet.graph.tensor import Tensor, topological
-from tinynet.graph.variable import Variable
 from tinynet.inspection.text import unique
-from tinynet.layers.base import Layer, layer_output
+from tinynet.ir.tensor import Tensor, topological
+from tinynet.ir.variable import Variable
+from tinynet.layers.base import Layer
 from tinynet.layers.network import Network, call_inputs
-from tinynet.storage.recording import class_name
+from tinynet.layers.tracing import layer_output
+from tinynet.serialization.traced_layer import class_name
 
 
 @dataclass

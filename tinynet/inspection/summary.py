@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tinynet.graph.variable import Variable
+from tinynet.inference.predictor import Runner
 from tinynet.inspection.stages import input_names, output_names, shapes, stages
 from tinynet.inspection.text import Table
+from tinynet.ir.variable import Variable
 from tinynet.layers.network import Network, variables_in
-from tinynet.runner import Runner
-from tinynet.storage.recording import record, specs_of
+from tinynet.serialization.traced_layer import record, specs_of
 
 
 def parameter_count(variables: Iterable[Variable]) -> int:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from tinynet import checks
+from tinynet._util import checks
+from tinynet._util.paths import PathLike, checked_path
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
-from tinynet.paths import PathLike, checked_path
 
 if TYPE_CHECKING:
-    from tinynet.models import Graph
+    from tinynet.model.model import Graph
 
 Shapes: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | None
 
@@ -22,13 +22,13 @@ def load_onnx(
     `input_shape` is that of one sample (a list of them, for several inputs), where the file leaves it open.
     With `batch_axis=False`, the whole of each input is one sample.
     """
-    from tinynet.interop import onnx_in
+    from tinynet.interop.onnx import importer
 
-    return onnx_in.load(checked_path(path), get_backend(backend), input_shape, checks.flag(batch_axis, "batch_axis"))
+    return importer.load(checked_path(path), get_backend(backend), input_shape, checks.flag(batch_axis, "batch_axis"))
 
 
 def load_ncnn(stem: PathLike, backend: str | Backend = "auto", *, input_shape: Shapes = None) -> "Graph":
     """The model in ncnn's `stem`.param and `stem`.bin, which can be trained further. See `load_onnx`."""
-    from tinynet.interop import ncnn_in
+    from tinynet.interop.ncnn import importer
 
-    return ncnn_in.load(checked_path(stem), get_backend(backend), input_shape)
+    return importer.load(checked_path(stem), get_backend(backend), input_shape)

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any, TypeAlias
 
-from tinynet import checks
-from tinynet.graph import activations, pointwise
-from tinynet.graph.tensor import Shape, Tensor
+from tinynet._util import checks
 from tinynet.initializers import Constant
-from tinynet.layers.base import BUILT_IN, Layer, Weights, any_sample, built_in, plain
+from tinynet.ir.tensor import Shape, Tensor
+from tinynet.layers.base import BUILT_IN, Layer
+from tinynet.layers.builtin import Weights, built_in
+from tinynet.layers.tracing import any_sample, plain
+from tinynet.ops import activations, pointwise
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "relu": activations.relu,

@@ -2,121 +2,27 @@
 
 import dataclasses
 import inspect
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tinynet import checks
-from tinynet.arrays import real_array
-from tinynet.graph.modes import pin
-from tinynet.graph.rewrite import rewrite
-from tinynet.graph.tensor import Shape, Tensor, composite, constant, input_, observer, topological, tracing
-from tinynet.graph.variable import Variable
+from tinynet._util import checks
+from tinynet._util.arrays import real_array
 from tinynet.initializers import Fans, Initializer, get_initializer
-
-L = TypeVar("L", bound="Layer")
+from tinynet.ir.tensor import Shape, Tensor, observer, topological, tracing
+from tinynet.ir.variable import Variable
+from tinynet.layers.tracing import Call, as_tensors, fingerprint, layer_output, plain, source_name, trace
+from tinynet.passes.resolve_modes import pin
 
 BUILT_IN: dict[str, type["Layer"]] = {}
-
-_call_numbers = itertools.count()
 
 
 class LayerError(ValueError):
     """An error whose message already names the layer."""
-
-
-@dataclass(eq=False)
-class Call:
-    """One use of a layer."""
-
-    layer: "Layer"
-    inputs: tuple[Tensor, ...]
-    training: bool | None
-    number: int = field(default_factory=_call_numbers.__next__)  # later calls have higher ones
-
-    def make_latest(self) -> None:
-        self.number = next(_call_numbers)
-
-
-@composite
-def layer_output(y: Tensor, *, call: Call, position: int | None) -> Tensor:
-    """`y`, marked as the result of a call (or one of several), so that a graph can also be read layer by layer."""
-    return y
-
-
-def unmarked(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """The same graph as ops alone."""
-    return rewrite(outputs, lambda node: node.inputs[0] if node.op is layer_output else node)
-
-
-def Input(shape: int | Sequence[int]) -> Tensor:
-    """A symbolic input of a `Graph`; `shape` is that of one sample."""
-    return input_(shape=checks.shape(shape, "the input shape"))
-
-
-def any_sample() -> Tensor:
-    """An input that has every axis, on which a constructor can try its settings."""
-    return Input((1,) * checks.MAX_RANK)
-
-
-def as_tensors(value: object, what: str) -> tuple[Tensor, ...]:
-    tensors = tuple(value) if isinstance(value, list | tuple) else (value,)
-    if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors):
-        kinds = ", ".join(type(item).__name__ for item in tensors) or "nothing"
-        raise TypeError(f"{what} must be symbolic tensors, not {kinds}; to compute on arrays, use a model's predict")
-    return tensors
-
-
-def trace(
-    function: Callable[..., Any], inputs: Sequence[Tensor], what: str = "the loss", instead: str = "outside it"
-) -> Any:
-    """Call a formula on symbolic tensors. It runs once for each plan, so it must not make weights of its own."""
-    made: list[Layer] = []
-    token = tracing.set(made)
-    try:
-        result = function(*inputs)
-    finally:
-        tracing.reset(token)
-    for layer in made:
-        if layer.variables:
-            raise ValueError(f"{what} makes a new {type(layer).__name__}; make that {instead}")
-    return result
-
-
-def source_name(x: Tensor) -> str:
-    """What produced a tensor, for error messages."""
-    if x.op is layer_output:
-        return str(x.attrs["call"].layer.label)
-    return "the input" if x.op is input_ else x.op.name
-
-
-def plain(value: Any) -> Any:
-    """A setting as Python's own immutable values, whatever arrays, Series or lists it came in."""
-    if hasattr(value, "__array__") and type(value) is not np.ndarray and not isinstance(value, np.generic | Tensor):
-        value = real_array(value, "a layer's setting")
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value
-
-
-def fingerprint(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Any]:
-    """The ops, settings and constants between some tensors, in a form that is equal for two traces that do the same."""
-    nodes = topological(outputs, set(inputs))
-    numbers = {node: number for number, node in enumerate([*inputs, *nodes])}
-
-    def action(node: Tensor) -> Any:
-        if node.op is constant:
-            return node.shape, node.attrs["value"].tobytes()
-        if isinstance(node, Variable):
-            return id(node)
-        return node.op, {key: plain(value) for key, value in node.attrs.items() if not isinstance(value, Call)}
-
-    return [*((action(node), [numbers[x] for x in node.inputs]) for node in nodes), [numbers[y] for y in outputs]]
 
 
 @dataclass(eq=False, repr=False)
@@ -340,53 +246,3 @@ class Draw:
 
     def __call__(self, rng: Any, /) -> ArrayLike:
         return self.initializer(rng, self.shape, self.fans)
-
-
-@dataclass_transform(eq_default=False, field_specifiers=(field,))
-def built_in(cls: type[L]) -> type[L]:
-    """Make a layer's annotated fields its constructor and settings, and let model files name it."""
-    if not cls.__name__.startswith("_"):
-        BUILT_IN[cls.__name__] = cls
-    cls = dataclass(eq=False, repr=False)(cls)
-    cls._plain_fields = tuple(f.name for f in dataclasses.fields(cls))
-    return cls
-
-
-class Spatial(Layer):
-    """A layer for samples with channels and `rank` spatial axes."""
-
-    rank: ClassVar[int]
-
-    def check_inputs(self, x: Tensor, *others: Tensor) -> None:
-        if len(x.shape) != self.rank + 1:
-            wanted = "(channels, length)" if self.rank == 1 else "(channels, height, width)"
-            advice = "add a channel axis to" if len(x.shape) <= self.rank else "leave the batch axis out of"
-            raise LayerError(
-                f"{self.label} needs {wanted} per sample, but {source_name(x)} gives {x.shape}; "
-                f"{advice} the input shape, or put Reshape() between them."
-            )
-
-
-class Weights:
-    """A layer attribute for the variable of the same name: reading gives a read-only snapshot; assigning sets it.
-
-    In a `forward` or a loss it is the variable itself, as a snapshot would neither train nor follow training.
-    """
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def _variable(self, layer: Layer) -> Variable:
-        if self.name not in layer.variables:
-            reason = "it was made without one" if layer.built_for else "put it in a model first, which sizes it"
-            raise AttributeError(f"{layer.label} has no {self.name}: {reason}")
-        return layer.variables[self.name]
-
-    def __get__(self, layer: Layer | None, owner: type | None = None) -> Any:
-        if layer is None:
-            raise AttributeError(f"{self.name} belongs to a layer, not to its class")
-        variable = self._variable(layer)
-        return variable.value if tracing.get() is None else variable
-
-    def __set__(self, layer: Layer, value: ArrayLike) -> None:
-        self._variable(layer).value = value

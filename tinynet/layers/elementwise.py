@@ -5,13 +5,15 @@ from dataclasses import KW_ONLY
 
 import numpy as np
 
-from tinynet import checks
-from tinynet.graph.modes import dropout
-from tinynet.graph.normalization import scale_shift
-from tinynet.graph.tensor import Shape, Tensor
+from tinynet._util import checks
+from tinynet.ir.tensor import Shape, Tensor
 from tinynet.layers.activation import ActivationLike, activate, check_activation
-from tinynet.layers.base import Layer, any_sample, built_in
+from tinynet.layers.base import Layer
+from tinynet.layers.builtin import built_in
 from tinynet.layers.normalization import Affine
+from tinynet.layers.tracing import any_sample
+from tinynet.ops.modes import dropout
+from tinynet.ops.normalization import scale_shift
 
 
 @built_in

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from tinynet import checks
-from tinynet.graph.convolution import conv, deconv, dense
-from tinynet.graph.geometry import Padding, Sizes, check_output, check_padding
-from tinynet.graph.tensor import Array, Shape, Tensor
+from tinynet._util import checks
 from tinynet.initializers import Fans, Initializer, get_initializer
+from tinynet.ir.geometry import Padding, Sizes, check_output, check_padding
+from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.layers.activation import ActivationLike, activate, check_activation
-from tinynet.layers.base import Layer, LayerError, Spatial, Weights, built_in, source_name
+from tinynet.layers.base import Layer, LayerError
+from tinynet.layers.builtin import Spatial, Weights, built_in
 from tinynet.layers.table import ConnectionTable
+from tinynet.layers.tracing import source_name
+from tinynet.ops.convolution import conv, deconv, dense
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tinynet.graph.tensor import Tensor, input_, topological
-from tinynet.graph.variable import Variable
-from tinynet.layers.base import Call, Layer, as_tensors, layer_output
+from tinynet.ir.tensor import Tensor, input_, topological
+from tinynet.ir.variable import Variable
+from tinynet.layers.base import Layer
+from tinynet.layers.tracing import Call, as_tensors, layer_output
 
 
 def call_inputs(node: Tensor) -> Sequence[Tensor]:

@@ -2,9 +2,15 @@
 
 from dataclasses import KW_ONLY
 
-from tinynet import checks
-from tinynet.graph.modes import check_momentum
-from tinynet.graph.normalization import (
+from tinynet._util import checks
+from tinynet.initializers import Constant
+from tinynet.ir.tensor import Shape, Tensor
+from tinynet.layers.activation import ActivationLike, activate, check_activation
+from tinynet.layers.base import Layer
+from tinynet.layers.builtin import Weights, built_in
+from tinynet.layers.tracing import Input, any_sample
+from tinynet.ops.modes import check_momentum
+from tinynet.ops.normalization import (
     batch_norm,
     batch_norm_inference,
     group_norm,
@@ -12,11 +18,7 @@ from tinynet.graph.normalization import (
     layer_norm,
     local_response_norm,
 )
-from tinynet.graph.reductions import Axes, resolve_axes
-from tinynet.graph.tensor import Shape, Tensor
-from tinynet.initializers import Constant
-from tinynet.layers.activation import ActivationLike, activate, check_activation
-from tinynet.layers.base import Input, Layer, Weights, any_sample, built_in
+from tinynet.ops.reductions import Axes, resolve_axes
 
 
 class Affine(Layer):

@@ -3,15 +3,15 @@
 from dataclasses import KW_ONLY
 from typing import Any
 
-from tinynet import checks
-from tinynet.graph.geometry import Padding, Sizes, check_padding
-from tinynet.graph.normalization import scale_shift
-from tinynet.graph.pooling import avg_pool, max_pool, max_pool_positions
-from tinynet.graph.reductions import max_, mean
-from tinynet.graph.tensor import Shape, Tensor
+from tinynet._util import checks
+from tinynet.ir.geometry import Padding, Sizes, check_padding
+from tinynet.ir.tensor import Shape, Tensor
 from tinynet.layers.activation import ActivationLike, activate, check_activation
-from tinynet.layers.base import Spatial, built_in
+from tinynet.layers.builtin import Spatial, built_in
 from tinynet.layers.normalization import Affine
+from tinynet.ops.normalization import scale_shift
+from tinynet.ops.pooling import avg_pool, max_pool, max_pool_positions
+from tinynet.ops.reductions import max_, mean
 
 
 @built_in

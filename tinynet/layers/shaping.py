@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 
-from tinynet import checks
-from tinynet.graph.geometry import Padding, check_margins
-from tinynet.graph.movement import axis_index, concat, pad, reshape
-from tinynet.graph.tensor import Tensor
-from tinynet.layers.base import Layer, Spatial, built_in
+from tinynet._util import checks
+from tinynet.ir.geometry import Padding, check_margins
+from tinynet.ir.tensor import Tensor
+from tinynet.layers.base import Layer
+from tinynet.layers.builtin import Spatial, built_in
+from tinynet.ops.movement import axis_index, concat, pad, reshape
 
 
 class _Reshaping(Layer):

@@ -5,10 +5,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tinynet import checks
-from tinynet.arrays import real_array
-from tinynet.graph.geometry import table_array, table_rows
-from tinynet.graph.tensor import Array
+from tinynet._util import checks
+from tinynet._util.arrays import real_array
+from tinynet.ir.geometry import table_array, table_rows
+from tinynet.ir.tensor import Array
 
 _LENET5 = (
     "1000111001111011",

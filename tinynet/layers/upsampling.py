@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from dataclasses import KW_ONLY
 
-from tinynet import checks
-from tinynet.graph.geometry import Sizes
-from tinynet.graph.pooling import max_pool_positions, pool_geometry
-from tinynet.graph.tensor import Tensor
-from tinynet.graph.upsampling import avg_unpool, max_unpool, pixel_shuffle, unpool_geometry, upsample, upsample_linear
-from tinynet.layers.base import Layer, Spatial, built_in, layer_output
+from tinynet._util import checks
+from tinynet.ir.geometry import Sizes
+from tinynet.ir.tensor import Tensor
+from tinynet.layers.base import Layer
+from tinynet.layers.builtin import Spatial, built_in
 from tinynet.layers.pooling import _Windows
+from tinynet.layers.tracing import layer_output
+from tinynet.ops.pooling import max_pool_positions, pool_geometry
+from tinynet.ops.upsampling import avg_unpool, max_unpool, pixel_shuffle, unpool_geometry, upsample, upsample_linear
 
 
 @built_in

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
-from tinynet.paths import PathLike
+from tinynet._util.paths import PathLike
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tinynet import checks
-from tinynet.arrays import real_array
+from tinynet._util import checks
+from tinynet._util.arrays import real_array
 from tinynet.pictures.pixels import Limits, Pixels, picture, shade, sheet, value_range
 
 if TYPE_CHECKING:

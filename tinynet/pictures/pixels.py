@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tinynet import checks
-from tinynet.arrays import real_array
+from tinynet._util import checks
+from tinynet._util.arrays import real_array
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tinynet.arrays import real_array
-from tinynet.extras import require
+from tinynet._util.arrays import real_array
+from tinynet._util.extras import require
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

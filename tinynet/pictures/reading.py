@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from tinynet import checks
-from tinynet.paths import PathLike
+from tinynet._util import checks
+from tinynet._util.paths import PathLike
 from tinynet.pictures.formats import Opened, opened
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tinynet.arrays import real_array
+from tinynet._util.arrays import real_array
 from tinynet.pictures.pixels import Limits, Pixels, shade, sheet, value_range
 
 if TYPE_CHECKING:

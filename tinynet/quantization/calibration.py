@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tinynet.graph.integer import LIMIT
-from tinynet.graph.movement import reshape
-from tinynet.graph.reductions import max_, mean
-from tinynet.graph.tensor import Array, Tensor
+from tinynet.ir.tensor import Array, Tensor
+from tinynet.ops.integer import LIMIT
+from tinynet.ops.movement import reshape
+from tinynet.ops.reductions import max_, mean
 from tinynet.quantization.measuring import Samples, outlier_count
 from tinynet.quantization.sites import FlatGraph, Site
 

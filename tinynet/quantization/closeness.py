@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tinynet.graph.tensor import Array
+from tinynet.ir.tensor import Array
 from tinynet.quantization.measuring import outlier_count
 
 _ACCURACY_PER_ERROR = 0.2  # a tolerance of 5% allows one point of accuracy

@@ -6,17 +6,18 @@ from collections.abc import Container, Iterable
 from functools import partial
 from typing import Any
 
-from tinynet import checks
+from tinynet._util import checks
 from tinynet.backends.reference import evaluate
-from tinynet.graph.folding import fold_batch_norms
-from tinynet.graph.integer import MAX_TERMS
-from tinynet.graph.modes import RandomState, resolve
-from tinynet.graph.normalization import batch_norm_inference
-from tinynet.graph.rewrite import lower
-from tinynet.graph.tensor import Array, Tensor, topological
-from tinynet.graph.variable import Variable
-from tinynet.layers.base import unmarked
+from tinynet.inference.predictor import Inference, Runner
+from tinynet.ir.tensor import Array, Tensor, topological
+from tinynet.ir.variable import Variable
 from tinynet.layers.network import variables_in
+from tinynet.layers.tracing import unmarked
+from tinynet.ops.integer import MAX_TERMS
+from tinynet.ops.normalization import batch_norm_inference
+from tinynet.passes.fold_batch_norm import fold_batch_norms
+from tinynet.passes.lower import lower
+from tinynet.passes.resolve_modes import RandomState, resolve
 from tinynet.quantization.calibration import correct_biases, measure_ranges
 from tinynet.quantization.equalization import equalize
 from tinynet.quantization.linear import LINEAR, has_weights, stored
@@ -24,7 +25,6 @@ from tinynet.quantization.measuring import Samples
 from tinynet.quantization.rebuilding import Path, rebuild
 from tinynet.quantization.selection import choose_int8
 from tinynet.quantization.sites import FlatGraph, SharedWeights, Site
-from tinynet.runner import Inference, Runner
 
 _JUDGED_SAMPLES = 1024  # enough for means and errors; only the ranges need every sample
 

@@ -8,15 +8,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tinynet.graph.activations import leaky_relu, prelu, relu
-from tinynet.graph.convolution import dense
-from tinynet.graph.integer import LIMIT
-from tinynet.graph.movement import pad, reshape
-from tinynet.graph.pooling import avg_pool, max_pool
-from tinynet.graph.reductions import max_, mean, resolve_axes, sum_
-from tinynet.graph.rewrite import consumers
-from tinynet.graph.tensor import Array, Tensor, topological
-from tinynet.graph.upsampling import avg_unpool, upsample, upsample_linear
+from tinynet.ir.rewrite import consumers
+from tinynet.ir.tensor import Array, Tensor, topological
+from tinynet.ops.activations import leaky_relu, prelu, relu
+from tinynet.ops.convolution import dense
+from tinynet.ops.integer import LIMIT
+from tinynet.ops.movement import pad, reshape
+from tinynet.ops.pooling import avg_pool, max_pool
+from tinynet.ops.reductions import max_, mean, resolve_axes, sum_
+from tinynet.ops.upsampling import avg_unpool, upsample, upsample_linear
 from tinynet.quantization.calibration import Range
 from tinynet.quantization.sites import FlatGraph, Site, by_group, scale_inputs, scale_outputs
 

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tinynet.graph.convolution import conv, deconv, dense, per_channel
-from tinynet.graph.folding import by_output
-from tinynet.graph.integer import LIMIT, quantize
-from tinynet.graph.modes import random
-from tinynet.graph.pointwise import multiply
-from tinynet.graph.reductions import batch_size
-from tinynet.graph.tensor import Array, Tensor, input_, topological
-from tinynet.graph.variable import Variable
+from tinynet.ir.tensor import Array, Tensor, input_, topological
+from tinynet.ir.variable import Variable
+from tinynet.ops.convolution import conv, deconv, dense, per_channel
+from tinynet.ops.integer import LIMIT, quantize
+from tinynet.ops.modes import random
+from tinynet.ops.pointwise import multiply
+from tinynet.ops.reductions import batch_size
+from tinynet.passes.fold_batch_norm import by_output
 
 LINEAR = (dense, conv, deconv)
 

@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from tinynet.backends.base import DEFAULT_BATCH, Data
-from tinynet.graph.program import Program
-from tinynet.graph.tensor import Array, Shape, Tensor
-from tinynet.runner import Runner
-from tinynet.samples import check_finite, common_length
+from tinynet.inference.input_checks import check_finite, common_length
+from tinynet.inference.predictor import Runner
+from tinynet.ir.tensor import Array, Shape, Tensor
+from tinynet.passes.program import Program
 
 
 def outlier_count(count: int, quantile: float) -> int:

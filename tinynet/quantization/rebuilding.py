@@ -3,17 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from tinynet.graph.modes import by_mode
-from tinynet.graph.normalization import batch_norm_inference
-from tinynet.graph.tensor import Tensor
-from tinynet.graph.variable import Variable
+from tinynet.inference.predictor import Runner
 from tinynet.inspection.text import unique
-from tinynet.layers.base import Call, Layer
+from tinynet.ir.tensor import Tensor
+from tinynet.ir.variable import Variable
+from tinynet.layers.base import Layer
 from tinynet.layers.network import Network
+from tinynet.layers.tracing import Call
+from tinynet.ops.modes import by_mode
+from tinynet.ops.normalization import batch_norm_inference
 from tinynet.quantization.linear import LINEAR
-from tinynet.runner import Runner
-from tinynet.storage.describing import is_model
-from tinynet.storage.recording import (
+from tinynet.serialization.limits import MODELS
+from tinynet.serialization.serialize import is_model
+from tinynet.serialization.traced_layer import (
     RecordedLayer,
     Recording,
     Specs,
@@ -23,8 +25,7 @@ from tinynet.storage.recording import (
     recording_of,
     specs_of,
 )
-from tinynet.storage.rules import MODELS
-from tinynet.storage.values import is_built_in
+from tinynet.serialization.values import is_built_in
 
 Path = tuple[str, ...]  # the names of the layers around an op, outermost first
 

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinynet.graph.integer import LIMIT
-from tinynet.graph.reductions import mean
-from tinynet.graph.rewrite import consumers, rewrite
-from tinynet.graph.tensor import Tensor, topological
+from tinynet.inference.predictor import Runner
 from tinynet.inspection.text import Table, Tabular, unique
-from tinynet.layers.base import layer_output
+from tinynet.ir.rewrite import consumers, rewrite
+from tinynet.ir.tensor import Tensor, topological
 from tinynet.layers.network import Network, variables_in
+from tinynet.layers.tracing import layer_output
+from tinynet.ops.integer import LIMIT
+from tinynet.ops.reductions import mean
 from tinynet.quantization.linear import LINEAR, has_weights, without_output_gain
 from tinynet.quantization.measuring import Samples
-from tinynet.runner import Runner
-from tinynet.storage.describing import noise_variables
-from tinynet.storage.recording import RecordedLayer
+from tinynet.serialization.serialize import noise_variables
+from tinynet.serialization.traced_layer import RecordedLayer
 
 
 class LayerReport(NamedTuple):

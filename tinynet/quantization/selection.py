@@ -11,10 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tinynet.backends.base import Data
-from tinynet.graph.gradients import gradients
-from tinynet.graph.program import Program
-from tinynet.graph.reductions import sum_
-from tinynet.graph.tensor import Tensor, as_tensor, input_
+from tinynet.ir.tensor import Tensor, as_tensor, input_
+from tinynet.ops.reductions import sum_
+from tinynet.passes.autodiff import gradients
+from tinynet.passes.program import Program
 from tinynet.quantization.calibration import rounding_errors
 from tinynet.quantization.closeness import Reference
 from tinynet.quantization.measuring import Samples

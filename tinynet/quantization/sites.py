@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tinynet.graph.convolution import deconv, per_channel
-from tinynet.graph.folding import by_output
-from tinynet.graph.tensor import Array, Tensor, topological
-from tinynet.graph.variable import Variable
+from tinynet.ir.tensor import Array, Tensor, topological
+from tinynet.ir.variable import Variable
+from tinynet.ops.convolution import deconv, per_channel
+from tinynet.passes.fold_batch_norm import by_output
 from tinynet.quantization.linear import int8_linear, round_weights, stored
 
 SharedWeights = dict[tuple[Tensor, bytes], Variable]

@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from tinynet.graph.modes import numbered_tracks
-from tinynet.graph.normalization import batch_norm_training
-from tinynet.graph.tensor import Tensor, topological
-from tinynet.layers.base import layer_output
-from tinynet.training.sources import Examples
+from tinynet.ir.tensor import Tensor, topological
+from tinynet.layers.tracing import layer_output
+from tinynet.ops.normalization import batch_norm_training
+from tinynet.passes.resolve_modes import numbered_tracks
+from tinynet.training.data import Examples
 
 _LOOKAHEAD = 100  # batches of one sample, after which a stream is taken to have no larger one
 

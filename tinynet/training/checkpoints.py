@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from tinynet import checks
-from tinynet.graph.tensor import Array
-from tinynet.graph.variable import Variable
+from tinynet._util import checks
+from tinynet._util.atomic_write import check_writable
+from tinynet._util.paths import PathLike
+from tinynet.ir.tensor import Array
+from tinynet.ir.variable import Variable
 from tinynet.layers.network import layers_in, variables_in
-from tinynet.paths import PathLike
-from tinynet.storage import ModelFile, check_savable, check_writable, save_model
-from tinynet.storage.describing import Description, noise_variables
+from tinynet.serialization import ModelFile, check_savable, save_model
+from tinynet.serialization.serialize import Description, noise_variables
 from tinynet.training import identity
+from tinynet.training.early_stopping import Watch
 from tinynet.training.fit import Loop
 from tinynet.training.optimizers import scheduled_steps
-from tinynet.training.stopping import Watch
 from tinynet.training.stream_digest import StreamDigest
 
 _COMPARED_SAMPLES = 16

@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tinynet import ops
-from tinynet.graph.tensor import Array, Tensor
-from tinynet.samples import check_range, check_values, pieces
+from tinynet.inference.input_checks import check_range, check_values, pieces
+from tinynet.ir.tensor import Array, Tensor
 from tinynet.training.expectations import Expects
 from tinynet.training.losses import CrossEntropy, Loss, by_class
 from tinynet.training.probabilities import ending

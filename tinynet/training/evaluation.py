@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 
 from tinynet import ops
+from tinynet._util.cache import PlanCache
 from tinynet.backends.base import DEFAULT_BATCH
-from tinynet.cache import PlanCache
-from tinynet.graph.folding import fold_batch_norms
-from tinynet.graph.modes import resolve
-from tinynet.graph.program import Program
-from tinynet.graph.tensor import Array, Tensor
-from tinynet.layers.base import unmarked
-from tinynet.training.objective import Goal, Objective, Tally, combined, sums
-from tinynet.training.pacing import Paced
+from tinynet.ir.tensor import Array, Tensor
+from tinynet.layers.tracing import unmarked
+from tinynet.passes.fold_batch_norm import fold_batch_norms
+from tinynet.passes.program import Program
+from tinynet.passes.resolve_modes import resolve
+from tinynet.training.data import Examples, Source
+from tinynet.training.distributed import Team
+from tinynet.training.interrupts import Paced
+from tinynet.training.metrics import Tally, combined, sums
+from tinynet.training.objective import Goal, Objective
 from tinynet.training.probabilities import check_softmaxes
-from tinynet.training.rows import by_rows
-from tinynet.training.sources import Examples, Source
-from tinynet.training.team import Team
+from tinynet.training.tiled_evaluation import by_rows
 
 MAX_CLASSES = 4096  # in a confusion matrix: float32 numbers its cells exactly
 _VALUES = 2**22  # in the largest tensor of a batch, and in the results of a slice

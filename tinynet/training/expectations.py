@@ -3,9 +3,9 @@
 from enum import Enum, auto
 
 from tinynet import ops
-from tinynet.graph.movement import index
-from tinynet.graph.pointwise import divide, subtract
-from tinynet.graph.tensor import Tensor, topological
+from tinynet.ir.tensor import Tensor, topological
+from tinynet.ops.movement import index
+from tinynet.ops.pointwise import divide, subtract
 from tinynet.training.losses import one_hot_cross_entropy
 from tinynet.training.probabilities import ending, past_marks
 

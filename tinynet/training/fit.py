@@ -7,30 +7,30 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from tinynet.cache import PlanCache
-from tinynet.graph.tensor import Array
-from tinynet.graph.turns import Turn
-from tinynet.graph.variable import Variable
+from tinynet._util.cache import PlanCache
+from tinynet.inference.predictor import ORDER, Runner
+from tinynet.ir.tensor import Array
+from tinynet.ir.turns import Turn
+from tinynet.ir.variable import Variable
 from tinynet.layers.network import variables_in
-from tinynet.runner import ORDER, Runner
 from tinynet.training.batch_norms import with_a_larger_batch
-from tinynet.training.descent import current_plan, explained
+from tinynet.training.data import Examples, Source
+from tinynet.training.distributed import Team
+from tinynet.training.early_stopping import EarlyStopping, Watch
 from tinynet.training.evaluation import MAX_CLASSES, EvaluationPlan, Evaluator
 from tinynet.training.fit_plan import FitPlan
 from tinynet.training.formula import own_code
 from tinynet.training.history import History
-from tinynet.training.objective import Measure, Tally
+from tinynet.training.interrupts import whole_steps
+from tinynet.training.metrics import Measure, Tally
 from tinynet.training.optimizers import Adam, Optimizer, scheduled_steps
 from tinynet.training.own_layers import OwnLayers
-from tinynet.training.pacing import whole_steps
 from tinynet.training.plan_store import PlanStore
 from tinynet.training.progress import Progress
 from tinynet.training.reach import Reach
 from tinynet.training.schedule_check import ScheduleCheck
 from tinynet.training.schedules import is_own, schedule_key
-from tinynet.training.sources import Examples, Source
-from tinynet.training.stopping import EarlyStopping, Watch
-from tinynet.training.team import Team
+from tinynet.training.train_step import current_plan, explained
 from tinynet.training.weighting import MeanWeights, Seen, Weighing
 
 Callback: TypeAlias = Callable[["Run"], object]

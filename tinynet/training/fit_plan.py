@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from tinynet import ops
 from tinynet.backends.base import Executable
 from tinynet.backends.non_finite import Diagnosed
-from tinynet.graph.tensor import Tensor
-from tinynet.training.descent import Descent, Plan, Setting
+from tinynet.ir.tensor import Tensor
+from tinynet.training.data import Examples, Source
+from tinynet.training.data_parallel import SharedStep
+from tinynet.training.distributed import Team
 from tinynet.training.formula import Binding, Formula
-from tinynet.training.objective import Measure, Objective, step_loss, sums
+from tinynet.training.metrics import Measure, step_loss, sums
+from tinynet.training.objective import Objective
 from tinynet.training.optimizers import Optimizer
-from tinynet.training.parallel import SharedStep
-from tinynet.training.sources import Examples, Source
-from tinynet.training.team import Team
+from tinynet.training.train_step import Descent, Plan, Setting
 
 
 def _tensors(measures: Sequence[Measure]) -> list[Tensor]:

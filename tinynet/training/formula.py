@@ -4,10 +4,10 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from tinynet.graph.rewrite import rewrite
-from tinynet.graph.tensor import Array, Tensor, constant, topological
-from tinynet.graph.variable import Variable
-from tinynet.layers.base import layer_output, plain
+from tinynet.ir.rewrite import rewrite
+from tinynet.ir.tensor import Array, Tensor, constant, topological
+from tinynet.ir.variable import Variable
+from tinynet.layers.tracing import layer_output, plain
 from tinynet.training.losses import Loss
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from tinynet.graph.tensor import Array, Tensor
-from tinynet.graph.variable import Variable
-from tinynet.layers.base import Input, trace, unmarked
-from tinynet.samples import pieces
+from tinynet.inference.input_checks import pieces
+from tinynet.ir.tensor import Array, Tensor
+from tinynet.ir.variable import Variable
+from tinynet.layers.tracing import Input, trace, unmarked
 from tinynet.training import schedules
+from tinynet.training.data import Source
 from tinynet.training.fit import Loop
 from tinynet.training.formula import Formula, own_code
-from tinynet.training.sources import Source
 
 _DIGEST_DIGITS = 16
 

@@ -9,10 +9,11 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from tinynet import checks, ops
-from tinynet.arrays import is_series, real_array
-from tinynet.graph.tensor import Array, Op, Shape, Tensor, composite
-from tinynet.samples import as_array, as_samples, check_finite, check_range, check_values, pieces
+from tinynet import ops
+from tinynet._util import checks
+from tinynet._util.arrays import is_series, real_array
+from tinynet.inference.input_checks import as_array, as_samples, check_finite, check_range, check_values, pieces
+from tinynet.ir.tensor import Array, Op, Shape, Tensor, composite
 from tinynet.training import probabilities
 
 ClassWeight: TypeAlias = str | Iterable[float] | Mapping[int, float] | None

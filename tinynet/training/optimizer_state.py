@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from tinynet.graph.tensor import Array
-from tinynet.graph.variable import Variable
+from tinynet.ir.tensor import Array
+from tinynet.ir.variable import Variable
 
 
 def _copied(variable: Variable) -> Variable:

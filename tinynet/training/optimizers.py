@@ -6,9 +6,10 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import TYPE_CHECKING
 
-from tinynet import checks, ops
-from tinynet.graph.tensor import Array, Tensor
-from tinynet.graph.variable import Variable
+from tinynet import ops
+from tinynet._util import checks
+from tinynet.ir.tensor import Array, Tensor
+from tinynet.ir.variable import Variable
 from tinynet.training.optimizer_state import OptimizerState
 
 if TYPE_CHECKING:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from tinynet.graph.tensor import Tensor
+from tinynet.inference.predictor import Runner
+from tinynet.ir.tensor import Tensor
 from tinynet.layers.base import Layer
 from tinynet.layers.network import layers_in
-from tinynet.runner import Runner
 from tinynet.training.formula import Binding, Formula
 from tinynet.training.reach import Reach
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, fields
 from typing import Generic, TypeVar
 
-from tinynet.cache import PlanCache, Releasable
+from tinynet._util.cache import PlanCache, Releasable
 from tinynet.training.optimizer_state import OptimizerState
 from tinynet.training.optimizers import Optimizer
 from tinynet.training.schedules import schedule_key

@@ -8,12 +8,12 @@ import numpy as np
 
 from tinynet import ops
 from tinynet.backends.reference import evaluate
-from tinynet.graph.movement import index
-from tinynet.graph.pointwise import add, divide, greater, multiply
-from tinynet.graph.rewrite import lower
-from tinynet.graph.tensor import Array, Op, Tensor, constant, input_, scalar, topological
-from tinynet.graph.variable import Variable
-from tinynet.layers.base import layer_output
+from tinynet.ir.tensor import Array, Op, Tensor, constant, input_, scalar, topological
+from tinynet.ir.variable import Variable
+from tinynet.layers.tracing import layer_output
+from tinynet.ops.movement import index
+from tinynet.ops.pointwise import add, divide, greater, multiply
+from tinynet.passes.lower import lower
 
 # These give their first input. Only a training graph still has `by_mode`, so its training side is the one that counts.
 _MARKS = layer_output, ops.by_mode, ops.track

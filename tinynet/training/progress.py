@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from time import perf_counter
 
-from tinynet.training.objective import Tally
+from tinynet.training.metrics import Tally
 
 _LINES = 50  # at most, however many epochs there are
 _REDRAW_SECONDS = 0.1

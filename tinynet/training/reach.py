@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tinynet.graph.tensor import Array, Op, Tensor
+from tinynet.ir.tensor import Array, Op, Tensor
 
 _MOST_OBJECTS = 2000
 _MOST_ITEMS = 256  # in a watched list or dict; a longer one costs about as much to compare as a trace does

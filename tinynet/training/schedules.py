@@ -7,14 +7,15 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tinynet import checks, ops
+from tinynet import ops
+from tinynet._util import checks
 from tinynet.backends.base import Data
-from tinynet.backends.numpy_backend import NumpyBackend
-from tinynet.graph.pointwise import small_sine
-from tinynet.graph.program import Program
-from tinynet.graph.rewrite import fingerprint
-from tinynet.graph.tensor import Tensor, as_tensor
-from tinynet.layers.base import Input, unmarked
+from tinynet.backends.numpy import NumpyBackend
+from tinynet.ir.rewrite import fingerprint
+from tinynet.ir.tensor import Tensor, as_tensor
+from tinynet.layers.tracing import Input, unmarked
+from tinynet.ops.pointwise import small_sine
+from tinynet.passes.program import Program
 
 Schedule: TypeAlias = Callable[[Tensor], Tensor]
 

@@ -6,22 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from tinynet import checks, ops
+from tinynet import ops
+from tinynet._util import checks
+from tinynet._util.cache import Footprint, PlanCache
 from tinynet.backends.base import Data
 from tinynet.backends.non_finite import Diagnosed
-from tinynet.cache import Footprint, PlanCache
-from tinynet.graph.tensor import Array, Shape, Tensor
-from tinynet.graph.variable import Variable
-from tinynet.layers.base import Input, Layer, as_tensors, trace
-from tinynet.runner import Runner
-from tinynet.samples import as_array, check_finite, common_length
-from tinynet.training.descent import Descent, Plan, explained
+from tinynet.inference.input_checks import as_array, check_finite, common_length
+from tinynet.inference.predictor import Runner
+from tinynet.ir.tensor import Array, Shape, Tensor
+from tinynet.ir.variable import Variable
+from tinynet.layers.base import Layer
+from tinynet.layers.tracing import Input, as_tensors, trace
 from tinynet.training.formula import Binding, Formula
+from tinynet.training.interrupts import whole_steps
 from tinynet.training.optimizers import Optimizer, check_optimizer
 from tinynet.training.own_layers import own_layers_in
-from tinynet.training.pacing import whole_steps
 from tinynet.training.reach import Reach
 from tinynet.training.schedules import schedule_key
+from tinynet.training.train_step import Descent, Plan, explained
 
 
 class _StepPlan(Plan):

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tinynet import checks
-from tinynet.training.sources import Examples
+from tinynet._util import checks
+from tinynet.training.data import Examples
 
 
 def _sum_of_samples(examples: Examples) -> int:

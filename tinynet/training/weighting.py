@@ -11,14 +11,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from tinynet import ops
+from tinynet._util.cache import Footprint, PlanCache
 from tinynet.backends.base import Data
-from tinynet.cache import Footprint, PlanCache
-from tinynet.graph.program import Program
-from tinynet.graph.tensor import Tensor, topological
-from tinynet.layers.base import Input
-from tinynet.training.objective import each_sample, nothing_counts
-from tinynet.training.pacing import Paced
-from tinynet.training.sources import Examples, Layout, Source
+from tinynet.ir.tensor import Tensor, topological
+from tinynet.layers.tracing import Input
+from tinynet.passes.program import Program
+from tinynet.training.data import Examples, Layout, Source
+from tinynet.training.interrupts import Paced
+from tinynet.training.metrics import nothing_counts
+from tinynet.training.objective import each_sample
 
 _VALUES = 2**18  # in the largest tensor of a batch
 

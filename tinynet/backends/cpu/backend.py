@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinynet._cpu import ffi, lib
+from tinynet._util.cache import Cache, Footprint, PlanCache
+from tinynet._util.threads import get_threads
 from tinynet.backends.base import DEFAULT_BATCH, Backend, Data, Executable, NonFiniteError
-from tinynet.backends.cpu.assembly import assemble
-from tinynet.backends.cpu.builder import FIRST_ARRAY, Plan
-from tinynet.backends.cpu.division import Divider, Division
 from tinynet.backends.cpu.isa import Isa, instruction_sets
-from tinynet.backends.cpu.planner import Planner
-from tinynet.cache import Cache, Footprint, PlanCache
-from tinynet.graph.program import Program
-from tinynet.graph.tensor import Array
-from tinynet.graph.variable import Variable, aligned_zeros
-from tinynet.threads import get_threads
+from tinynet.backends.cpu.plan_builder import FIRST_ARRAY, Plan
+from tinynet.backends.cpu.planning.analysis import Planner
+from tinynet.backends.cpu.planning.emit import assemble
+from tinynet.backends.cpu.planning.partition import Divider, Division
+from tinynet.ir.tensor import Array
+from tinynet.ir.variable import Variable, aligned_zeros
+from tinynet.passes.program import Program
 
 _CYCLES_A_CALL = 3e8  # Ctrl-C is noticed between calls
 _CDATA_BYTES = 100  # the Python object around a C table

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tinynet.backends.cpu.builder import Buffer, Builder, Place, spread
-from tinynet.graph.fusion import storage
-from tinynet.graph.movement import reshape
-from tinynet.graph.tensor import Array, Shape, Tensor, constant
-from tinynet.graph.variable import Variable, aligned_zeros
+from tinynet.backends.cpu.plan_builder import Buffer, Builder, Place, spread
+from tinynet.ir.tensor import Array, Shape, Tensor, constant
+from tinynet.ir.variable import Variable, aligned_zeros
+from tinynet.ops.movement import reshape
+from tinynet.passes.fusion import storage
 
 
 class Planes(NamedTuple):
@@ -35,7 +35,7 @@ class Layout:
     def __init__(self, builder: Builder, nodes: Sequence[Tensor], homes: dict[Tensor, Variable]) -> None:
         self.builder, self.homes = builder, homes
         self.places: dict[Tensor, Place] = {}
-        self.packed_by_channel: dict[Tensor, Planes] = {}  # results that lie as channel_lanes.py left them
+        self.packed_by_channel: dict[Tensor, Planes] = {}  # results that lie as nchwc.py left them
         # A gap between channels only works if every reshape of the memory agrees on what a channel is.
         self._packed = {storage(n) for n in nodes if n.op is reshape and n.shape[:1] != n.inputs[0].shape[:1]}
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from tinynet import checks
+from tinynet._util import checks
 from tinynet.backends.base import Backend, Data, Executable
 from tinynet.backends.vulkan.device import adapters, open_device
 from tinynet.backends.vulkan.executable import VulkanExecutable
 from tinynet.backends.vulkan.memory import regions
 from tinynet.backends.vulkan.state import Staging
 from tinynet.backends.vulkan.window import Resident
-from tinynet.graph.program import Program
-from tinynet.graph.tensor import Array
+from tinynet.ir.tensor import Array
+from tinynet.passes.program import Program
 
 __all__ = ["VulkanBackend", "device_names"]
 

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from tinynet.graph.convolution import gather, scatter, weight_gradient
-from tinynet.graph.geometry import Axis, Geometry
-from tinynet.graph.tensor import Tensor
+from tinynet.ir.geometry import Axis, Geometry
+from tinynet.ir.tensor import Tensor
+from tinynet.ops.convolution import gather, scatter, weight_gradient
 
 CONTRACTIONS = (gather, scatter, weight_gradient)
 

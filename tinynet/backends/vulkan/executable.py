@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
+from tinynet._util.cache import Footprint, PlanCache
 from tinynet.backends.base import DEFAULT_BATCH, Data, Executable, NonFiniteError
 from tinynet.backends.vulkan.contraction import CONTRACTIONS
 from tinynet.backends.vulkan.device import Device
@@ -16,10 +17,9 @@ from tinynet.backends.vulkan.plan import Blueprint, Plan
 from tinynet.backends.vulkan.state import Mirrors, Staging
 from tinynet.backends.vulkan.tiling import parts
 from tinynet.backends.vulkan.window import Resident, Window
-from tinynet.cache import Footprint, PlanCache
-from tinynet.graph.program import Program
-from tinynet.graph.tensor import Array
-from tinynet.graph.variable import Variable
+from tinynet.ir.tensor import Array
+from tinynet.ir.variable import Variable
+from tinynet.passes.program import Program
 
 _PLANS = 12
 _KERNEL_BYTES = 2**15  # an allowance for a kernel and its pipeline, whose size Vulkan does not tell

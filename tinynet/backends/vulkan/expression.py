@@ -9,14 +9,14 @@ import numpy as np
 from tinynet.backends.vulkan.device import Limits
 from tinynet.backends.vulkan.patterns import Pattern, broadcast_pattern, count, identity, words
 from tinynet.backends.vulkan.pipelines import Operands
-from tinynet.graph.convolution import per_channel
-from tinynet.graph.fusion import REDUCTIONS, storage
-from tinynet.graph.integer import quantize
-from tinynet.graph.modes import hashed
-from tinynet.graph.pointwise import broadcast
-from tinynet.graph.reductions import reduce_max
-from tinynet.graph.tensor import Tensor, scalar
-from tinynet.graph.variable import Variable
+from tinynet.ir.tensor import Tensor, scalar
+from tinynet.ir.variable import Variable
+from tinynet.ops.convolution import per_channel
+from tinynet.ops.integer import quantize
+from tinynet.ops.modes import hashed
+from tinynet.ops.pointwise import broadcast
+from tinynet.ops.reductions import reduce_max
+from tinynet.passes.fusion import REDUCTIONS, storage
 
 MAX_LENGTH = 57  # the shaders hold 128, but from 64 on NVIDIA's compiler interprets the code, ten times slower
 MAX_PASSES, MAX_TOTALS = 3, 4

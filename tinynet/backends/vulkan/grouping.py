@@ -12,13 +12,13 @@ from typing import TypeAlias
 from tinynet.backends.vulkan.expression import MAX_LENGTH, MAX_PASSES, MAX_TOTALS, Context, Group
 from tinynet.backends.vulkan.kernels import kernels_of
 from tinynet.backends.vulkan.patterns import broadcast_pattern, count, identity, rows_and_columns, words
-from tinynet.graph.fusion import REDUCTIONS, storage
-from tinynet.graph.integer import quantize
-from tinynet.graph.modes import hashed
-from tinynet.graph.movement import MOVES
-from tinynet.graph.pointwise import POINTWISE
-from tinynet.graph.recomputation import wrongly_repeated
-from tinynet.graph.tensor import Tensor, topological
+from tinynet.ir.tensor import Tensor, topological
+from tinynet.ops.integer import quantize
+from tinynet.ops.modes import hashed
+from tinynet.ops.movement import MOVES
+from tinynet.ops.pointwise import POINTWISE
+from tinynet.passes.fusion import REDUCTIONS, storage
+from tinynet.passes.recomputation import wrongly_repeated
 
 Users: TypeAlias = Mapping[Tensor, set[Tensor | None]]  # None stands for whatever is outside the program
 

@@ -4,7 +4,7 @@ import functools
 import os
 from typing import Any, NamedTuple
 
-from tinynet.extras import require
+from tinynet._util.extras import require
 
 VALIDATION = "TINYNET_VULKAN_VALIDATION"
 VERSION = 1 << 22 | 1 << 12  # 1.1

@@ -9,10 +9,10 @@ from tinynet.backends.vulkan.expression import Code, Context, Group, Misaligned
 from tinynet.backends.vulkan.patterns import count, dimensions, words
 from tinynet.backends.vulkan.pipelines import Kernel, Operands
 from tinynet.backends.vulkan.tiling import MAX_ROUNDS, Layout, parts
-from tinynet.graph import pooling
-from tinynet.graph.fusion import storage
-from tinynet.graph.movement import MOVES, View, copies, embed
-from tinynet.graph.tensor import Tensor
+from tinynet.ir.tensor import Tensor
+from tinynet.ops import pooling
+from tinynet.ops.movement import MOVES, View, copies, embed
+from tinynet.passes.fusion import storage
 
 WINDOWS = (pooling.window_max, pooling.window_argmax, pooling.window_pick, pooling.window_place)  # as in window.comp
 THREADS = 128  # every device allows this many

@@ -13,7 +13,7 @@ import numpy as np
 from tinynet.backends.vulkan.commands import Commands
 from tinynet.backends.vulkan.device import Device
 from tinynet.backends.vulkan.memory import Memory, regions
-from tinynet.graph.tensor import Array, Tensor
+from tinynet.ir.tensor import Array, Tensor
 
 _WORDS = range(2**14, 2**23 + 1)  # less is as quickly copied; more would pin too much memory
 _LOANS = 2  # `y = net.predict(x)` holds the last result until it has the next

@@ -9,16 +9,16 @@ from tinynet.backends.vulkan.contraction import CONTRACTIONS, contraction
 from tinynet.backends.vulkan.device import Limits
 from tinynet.backends.vulkan.patterns import count, rows_and_columns, words
 from tinynet.backends.vulkan.tiling import MAX_ROUNDS, best_tiling, parts
-from tinynet.graph.convolution import per_channel, weight_gradient
-from tinynet.graph.fusion import REDUCTIONS
-from tinynet.graph.geometry import table_array
-from tinynet.graph.movement import reshape, transpose
-from tinynet.graph.normalization import channel_mean, channel_variance
-from tinynet.graph.pointwise import maximum, where
-from tinynet.graph.program import Program
-from tinynet.graph.reductions import batch_size, mean, reduce_sum
-from tinynet.graph.rewrite import expand
-from tinynet.graph.tensor import Op, Tensor, as_tensor, topological
+from tinynet.ir.geometry import table_array
+from tinynet.ir.rewrite import expand
+from tinynet.ir.tensor import Op, Tensor, as_tensor, topological
+from tinynet.ops.convolution import per_channel, weight_gradient
+from tinynet.ops.movement import reshape, transpose
+from tinynet.ops.normalization import channel_mean, channel_variance
+from tinynet.ops.pointwise import maximum, where
+from tinynet.ops.reductions import batch_size, mean, reduce_sum
+from tinynet.passes.fusion import REDUCTIONS
+from tinynet.passes.program import Program
 
 # What a second dispatch adds, in nanoseconds. A weight gradient's runs beside the next layer's work.
 _SPLIT_COST, _SIDE_SPLIT_COST = 3500.0, 1000.0

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tinynet.backends.vulkan.device import Device
-from tinynet.graph.arena import Life, place
-from tinynet.graph.tensor import Array
+from tinynet.ir.tensor import Array
+from tinynet.passes.memory_plan import Life, place
 
 K = TypeVar("K", bound=Hashable)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from tinynet.graph.tensor import Tensor
+from tinynet.ir.tensor import Tensor
 
 # Runs of (stride, size), innermost first: the small index has a digit `index // stride % size` for each.
 Pattern: TypeAlias = tuple[tuple[int, int], ...]

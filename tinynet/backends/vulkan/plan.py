@@ -15,13 +15,13 @@ from tinynet.backends.vulkan.memory import Region, allocate
 from tinynet.backends.vulkan.patterns import words
 from tinynet.backends.vulkan.pipelines import Kernel
 from tinynet.backends.vulkan.state import Staging
-from tinynet.graph.arena import Life
-from tinynet.graph.fusion import storage, writes
-from tinynet.graph.pointwise import POINTWISE, broadcast
-from tinynet.graph.program import Program
-from tinynet.graph.schedule import schedule
-from tinynet.graph.tensor import Tensor, constant, topological
-from tinynet.graph.variable import Variable
+from tinynet.ir.tensor import Tensor, constant, topological
+from tinynet.ir.variable import Variable
+from tinynet.ops.pointwise import POINTWISE, broadcast
+from tinynet.passes.fusion import storage, writes
+from tinynet.passes.memory_plan import Life
+from tinynet.passes.program import Program
+from tinynet.passes.schedule import schedule
 
 
 def _copy(x: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ import numpy as np
 from tinynet.backends.vulkan.commands import Commands
 from tinynet.backends.vulkan.device import Device, Submitter
 from tinynet.backends.vulkan.memory import Memory, Region, regions
-from tinynet.graph.tensor import Array
-from tinynet.graph.variable import Variable
+from tinynet.ir.tensor import Array
+from tinynet.ir.variable import Variable
 
 _STAGING_WORDS = 2**22
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tinynet.backends.vulkan.contraction import Contraction, Side
 from tinynet.backends.vulkan.device import Limits
-from tinynet.graph.tensor import Array
+from tinynet.ir.tensor import Array
 
 WARP = 32  # only the costs assume this
 MAX_ROUNDS = 2**13  # Mesa's software device ends a thread's loops after 65,535 turns in all

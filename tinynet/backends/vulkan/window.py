@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from tinynet._util.cache import Cache
 from tinynet.backends.base import Data
 from tinynet.backends.vulkan.commands import Commands, Dispatch, bind, stages
 from tinynet.backends.vulkan.device import Device, Submitter
@@ -12,8 +13,7 @@ from tinynet.backends.vulkan.lending import Loan
 from tinynet.backends.vulkan.memory import Memory, Region, regions
 from tinynet.backends.vulkan.plan import Plan
 from tinynet.backends.vulkan.tiling import parts
-from tinynet.cache import Cache
-from tinynet.graph.tensor import Array, Tensor
+from tinynet.ir.tensor import Array, Tensor
 
 
 def _transfers(device: Device, jobs: Sequence[tuple[int, Sequence[Region]]]) -> list[Dispatch]:

@@ -1,0 +1,38 @@
+/* The vector vocabulary of AVX-512, apart from integer products. */
+#pragma once
+
+#define LANES 16
+#define REGISTERS 32
+#include "simd/vector.h"
+
+INLINE vec splat(float x) { return _mm512_set1_ps(x); }
+INLINE vec mul_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec at_least(vec bound, vec x) { return _mm512_max_ps(bound, x); }
+INLINE vec at_most(vec bound, vec x) { return _mm512_min_ps(bound, x); }
+INLINE vec root(vec x) { return _mm512_sqrt_ps(x); }
+INLINE vec round_down(vec x) { return _mm512_floor_ps(x); }
+INLINE vec load_lanes(const float *p, ivec mask) {
+    return _mm512_maskz_loadu_ps(_mm512_movepi32_mask((__m512i)mask), p);
+}
+INLINE void store_some(float *p, vec x, int count) { _mm512_mask_storeu_ps(p, (__mmask16)((1u << count) - 1), x); }
+
+INLINE quad totals(vec a, vec b, vec c, vec d) {
+    vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
+    vec cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
+    vec all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xEE);
+    __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
+    return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
+}
+
+INLINE vec from_pair(vec a, vec b, ivec lanes) { return _mm512_permutex2var_ps(a, (__m512i)lanes, b); }
+
+INLINE void zip(vec a, vec b, vec *low, vec *high) {
+    const ivec lanes = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES;
+    *low = from_pair(a, b, lanes);
+    *high = from_pair(a, b, lanes + LANES / 2);
+}
+
+INLINE void unzip(vec a, vec b, vec *even, vec *odd) {
+    *even = from_pair(a, b, lane_numbers() * 2);
+    *odd = from_pair(a, b, lane_numbers() * 2 + 1);
+}

@@ -1,0 +1,302 @@
+"""The Vulkan back end around its kernels: devices, data, memory, threads, processes and failures."""
+
+import copy
+import gc
+import os
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tinynet as tn
+from tests.helpers.processes import linux_only, status
+from tests.helpers.support import unavailable
+from tinynet.backends import get_backend
+from tinynet.backends.vulkan import VulkanBackend, device_names, executable, instance, state
+from tinynet.backends.vulkan.commands import Commands
+from tinynet.backends.vulkan.device import Device, Submitter
+from tinynet.backends.vulkan.window import Resident
+
+X = np.random.default_rng(0).normal(size=(203, 6)).astype(np.float32)
+Y = np.tanh(X[:, :3] * X[:, 3:])
+
+
+def network(backend, seed=0):
+    return tn.Sequential([tn.Dense(8, activation="tanh"), tn.Dense(3)], 6, backend=backend, seed=seed)
+
+
+def trained(backend, seed=0, x=X, epochs=2):
+    net = network(backend, seed)
+    net.fit(x, Y, loss="mse", epochs=epochs, batch_size=4, progress=False)
+    return net
+
+
+def weights(net):
+    return np.concatenate([layer.weight.ravel() for layer in net.layers])
+
+
+class Altered:
+    """The loader, with some functions replaced."""
+
+    def __init__(self, lib, **functions):
+        self.__dict__.update(functions, lib=lib)
+
+    def __getattr__(self, name):
+        return getattr(self.lib, name)
+
+
+@pytest.fixture
+def spare(gpu):
+    """A back end on a device of its own, which a test may ruin."""
+    backend = VulkanBackend()
+    backend.device = Device(gpu.device.instance, gpu.device.adapter)
+    return backend
+
+
+def python(code, **environment):
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
+    return done.stdout + done.stderr
+
+
+def test_real_gpus_come_first_and_old_drivers_are_left_out():
+    kinds = ["software", "integrated", "discrete", "discrete"]
+    adapters = [instance.Adapter(None, str(i), kind, instance.VERSION) for i, kind in enumerate(kinds)]
+    adapters.append(instance.Adapter(None, "1.0", "discrete", 1 << 22))
+    assert [adapter.name for adapter in instance.ranked(adapters)] == ["2", "3", "1", "0"]
+
+
+def test_devices_by_index_and_name(gpu):
+    names = device_names()
+    assert get_backend("vulkan:0").device is gpu.device
+    assert names[0] in network(gpu).summary()
+    with pytest.raises(RuntimeError, match=rf"no device vulkan:{len(names)}; choose from vulkan:0"):
+        get_backend(f"vulkan:{len(names)}")
+    with pytest.raises(ValueError, match="index of a device"):
+        get_backend("vulkan:best")
+
+
+def test_the_device_shows_in_the_progress_line_and_the_listing(gpu, capsys):
+    network(gpu).fit(X, Y, loss="mse", batch_size=4)
+    assert device_names()[0] in "".join(capsys.readouterr())
+    assert device_names()[0] in python("import runpy; runpy.run_module('tinynet', run_name='__main__')")
+
+
+def test_portability_drivers_are_asked_for(gpu, monkeypatch):
+    vk, seen = gpu.device.vk, []
+
+    def create(info, *_):
+        names = [vk.ffi.string(info.ppEnabledExtensionNames[i]) for i in range(info.enabledExtensionCount)]
+        seen.append((info.flags, b"VK_KHR_portability_enumeration" in names))
+        return vk.VK_ERROR_INCOMPATIBLE_DRIVER
+
+    monkeypatch.setattr(vk, "lib", Altered(vk.lib, vkCreateInstance=create))
+    monkeypatch.setattr(instance, "extensions", lambda _: {"VK_KHR_portability_enumeration"})
+    with pytest.raises(RuntimeError, match=r"no Vulkan 1\.1 device"):
+        instance.Instance()
+    assert seen == [(vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR, True)]
+
+
+START = "import tinynet as tn; tn.Sequential([tn.Dense(1)], 1, backend='vulkan')"
+
+
+@linux_only
+def test_no_extra_no_loader_and_no_driver(gpu, tmp_path):
+    assert 'pip install ".[vulkan]"' in python(f"import sys; sys.modules['vulkan'] = None; {START}")
+    (tmp_path / "libvulkan.so.1").write_text("no library")
+    assert "RuntimeError: the Vulkan loader" in python(START, LD_LIBRARY_PATH=str(tmp_path))
+    nowhere = dict.fromkeys(["VK_DRIVER_FILES", "VK_ICD_FILENAMES"], str(tmp_path / "none.json"))
+    assert "RuntimeError: there is no Vulkan 1.1 device" in python(START, **nowhere)
+
+
+def test_the_validation_layer_notices_a_missing_barrier(gpu):
+    if os.environ.get(instance.VALIDATION) != "1":
+        unavailable(f"needs {instance.VALIDATION}=1")
+    x = tn.Input(6)
+    y = tn.ops.dense(tn.ops.dense(x, np.ones((5, 6))), np.ones((4, 5)))
+    program = gpu.compile(tn.Program((x,), (y,)))
+    first, second = program._window(1, False, False, False, 0).plan.step
+    submitter = Submitter(gpu.device)
+    submitter.start([Commands(gpu.device, [first + second])])
+    with pytest.raises(RuntimeError, match="SYNC-HAZARD-READ-AFTER-WRITE"):
+        submitter.wait()
+
+
+def test_resident_and_streamed_data_train_alike_bit_for_bit(gpu, limit, monkeypatch):
+    monkeypatch.setattr(executable, "_SUBMIT_DISPATCHES", 200)  # several windows an epoch
+    staging = gpu.device.part(state.Staging)
+    for name in ("inbound", "outbound"):  # so that arrays pass in pieces
+        monkeypatch.setattr(staging, name, getattr(staging, name).part(0, 40))
+    assert isinstance(gpu.stage([X], len(X)), Resident)
+    resident = weights(trained(gpu))
+    np.testing.assert_allclose(resident, weights(trained("numpy")), atol=1e-5)
+    limit(heap=100)
+    assert not isinstance(gpu.stage([X], len(X)), Resident)
+    for x in (X, np.asfortranarray(X), X.astype(np.float64)):
+        np.testing.assert_array_equal(weights(trained(gpu, x=x)), resident)
+
+
+def test_nothing_is_read_back_until_it_is_asked_for(gpu, monkeypatch):
+    sizes, download = [], state.Staging.download
+    monkeypatch.setattr(
+        state.Staging, "download", lambda self, *args: (sizes.append(args[0].size), download(self, *args))
+    )
+    net = trained(gpu)
+    net.predict(X)
+    assert not sizes
+    net.to("numpy")  # the back end object and the plans go, the values do not
+    gc.collect()
+    assert net.layers[1].weight.any()
+    assert sizes == [24]
+
+
+@pytest.mark.parametrize("bad", [0, 37, 100])
+def test_a_failed_check_stops_all_later_steps_of_that_run_only(gpu, monkeypatch, bad):
+    monkeypatch.setattr(executable, "_SUBMIT_DISPATCHES", 100)
+    x, total = tn.Input(()), tn.Variable("total", ())
+    program = gpu.compile(tn.Program((x,), (total,), (x,), {total: total + tn.ops.sum(x, batch=True)}))
+    data = np.ones(201, np.float32)
+    data[2 * bad] = np.inf
+    with pytest.raises(tn.NonFiniteError) as caught:
+        program.run(tn.Data([data], 201), 2)
+    assert (caught.value.step, total.value) == (bad, 2 * bad)
+    assert program.run(tn.Data([np.ones(4)], 4), 2)[0].tolist() == [2 * bad, 2 * bad + 2]
+
+
+def test_many_batch_sizes_share_a_few_plans(gpu):
+    net = network(gpu)
+    expected = net.to("numpy").predict(X)
+    net.to(gpu).predict(X)
+    before = gpu.device.alive
+    for count in range(1, 65):
+        np.testing.assert_allclose(net.predict(X[:count]), expected[:count], atol=1e-6)
+    assert gpu.device.alive - before < 7 * 25  # the objects of seven plans
+
+
+def test_lent_results_are_never_overwritten(gpu, monkeypatch):
+    if not gpu.device.limits.importing:
+        unavailable("the device cannot write to ordinary memory")
+    monkeypatch.setattr(executable, "_PIECE_WORDS", 2**14)
+    x = np.random.default_rng(0).random((6, 5000), np.float32)
+    net = tn.Sequential([tn.Activation("relu")], 5000, backend=gpu)
+    kept = [net.predict(x + i)[1:, ::2] for i in range(5)]
+    for _ in range(3):
+        net.predict(x - 1)
+    del net
+    gc.collect()
+    for i, view in enumerate(kept):
+        np.testing.assert_array_equal(view, (x + i)[1:, ::2])
+    assert [view.base.flags.owndata for view in kept] == [True, False, False, True, True]
+
+
+def test_memory_that_is_not_coherent(spare):
+    device, calls = spare.device, []
+
+    def noting(name):
+        return lambda *args: (calls.append((name, args[2].offset, args[2].size)), getattr(lib, name)(*args))[1]
+
+    lib, names = device.lib, ["vkFlushMappedMemoryRanges", "vkInvalidateMappedMemoryRanges"]
+    device.lib = Altered(lib, **{name: noting(name) for name in names})
+    device.memory_types = [flags & ~device.vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT for flags in device.memory_types]
+    net = trained(spare, epochs=1)
+    np.testing.assert_allclose(weights(net), weights(trained("numpy", epochs=1)), atol=1e-5)
+    net.predict(X)
+    calls.clear()
+    net.predict(X)
+    assert list(dict.fromkeys(calls)) == [(name, 0, 2**64 - 1) for name in names]  # whole allocations are aligned
+
+
+@pytest.mark.parametrize("failing", ["vkQueueSubmit", "vkGetFenceStatus"])
+def test_a_lost_device_is_an_error_and_never_stale_data(spare, failing):
+    net, device = trained(spare, epochs=1), spare.device
+    net.predict(X)
+    device.lib = Altered(device.lib, **{failing: lambda *_: device.vk.VK_ERROR_DEVICE_LOST})
+    for use in (lambda: net.predict(X), lambda: net.layers[0].weight, lambda: net.to("numpy").predict(X)):
+        with pytest.raises(RuntimeError, match="was lost"):
+            use()
+    device.lib.vkDeviceWaitIdle(device.handle)  # it is not really lost
+
+
+def test_running_out_of_memory_loses_nothing(gpu, limit, monkeypatch):
+    net, device = trained(gpu), gpu.device
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            device, "lib", Altered(device.lib, vkAllocateMemory=lambda *_: device.vk.VK_ERROR_OUT_OF_DEVICE_MEMORY)
+        )
+        for use in (lambda: net.predict(X), lambda: net.fit(X, Y, loss="mse", batch_size=50, progress=False)):
+            with pytest.raises(MemoryError, match="smaller batch"):
+                use()
+    np.testing.assert_array_equal(net.predict(X), trained(gpu).predict(X))
+    limit(allocation=1000)
+    with pytest.raises(MemoryError, match="in one piece"):
+        network(gpu).predict(X)
+
+
+@linux_only
+def test_dropped_models_and_many_steps_leak_nothing(gpu):
+    def settled():
+        gc.collect()
+        return gpu.device.alive, status("VmRSS")
+
+    def cycle(models, steps):
+        for _ in range(models):
+            net = network(gpu)
+            net.fit(X[:4], Y[:4], loss="mse", progress=False)
+            net.predict(X[:4])
+        net.fit(X, Y, loss="mse", batch_size=1, epochs=steps // len(X), progress=False)
+
+    cycle(10, 500)
+    objects, memory = settled()
+    cycle(40, 2000)
+    assert settled()[0] == objects
+    assert settled()[1] - memory < 20_000
+
+
+def test_threads_predict_on_one_model_and_train_their_own(gpu):
+    shared = trained(gpu)
+
+    def work(seed):
+        return weights(trained(gpu, seed, epochs=1)), [shared.predict(X[seed : seed + 4]) for _ in range(20)]
+
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(work, range(4)))
+    np.testing.assert_equal(together, list(map(work, range(4))))
+
+
+def test_copies_keep_the_device_and_have_their_own_weights(gpu):
+    net = trained(gpu)
+    expected = net.predict(X)
+    for twin in (copy.deepcopy(net), pickle.loads(pickle.dumps(net))):
+        assert twin.backend.device is gpu.device
+        np.testing.assert_array_equal(twin.predict(X), expected)
+        twin.fit(X, Y, loss="mse", batch_size=4, progress=False)
+    np.testing.assert_array_equal(net.predict(X), expected)
+
+
+FORK = """
+import gc, os, numpy as np, tinynet as tn
+net = tn.Sequential([tn.Activation("relu")], 20000, backend="vulkan")
+x = np.ones((2, 20000), np.float32)
+results = [net.predict(x) for _ in range(2)]
+if not os.fork():
+    for use in (lambda: net.predict(x), lambda: net.to("vulkan")):
+        try:
+            use()
+        except RuntimeError as error:
+            print("spawn" in str(error))
+    del net
+    gc.collect()
+    print(results[1].sum(), flush=True)
+    os._exit(0)
+print(os.wait()[1])
+results[1][:] = 0
+del results
+print([float(net.predict(x * k).mean()) for k in (2, 3, 4)])
+"""
+
+
+@linux_only
+def test_a_forked_child_gets_an_error_and_keeps_its_arrays(gpu):
+    assert python(FORK, PYTHONWARNINGS="ignore").endswith("True\nTrue\n40000.0\n0\n[2.0, 3.0, 4.0]\n")

@@ -1,0 +1,140 @@
+"""Running a case on a back end, and comparing that with the float64 NumPy definition.
+
+`check_backend(case, backend)` is all that most tests need; `case` may be from the table or made on the spot.
+"""
+
+import copy
+import functools
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+import tinynet as tn
+from tinynet.backends.numpy import NumpyBackend
+from tinynet.layers.network import variables_in
+from tinynet.layers.tracing import unmarked
+from tinynet.passes.autodiff import gradients
+from tinynet.passes.resolve_modes import resolve
+from tinynet.training.gradient_check import weighted_total
+
+TOLERANCE = 1e-4
+
+
+def chain(layers, *inputs):
+    y = layers[0](*inputs)
+    return chain(layers[1:], y) if layers[1:] else y
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """`wiring(layers, *inputs)` gives the outputs, both from tinynet's layers and from their PyTorch twins."""
+
+    name: str
+    shapes: list  # of one sample of each input
+    batch: int
+    layers: list  # unbuilt, and copied for each use
+    wiring: Callable = chain
+    spread: float = 1.0  # of the normally distributed inputs
+    trains: bool = True  # False if it has no gradients
+    has_twin: bool = True  # False if PyTorch has nothing like it
+
+
+class Formula(tn.Layer):
+    """`function(*inputs, *parameters)`, and `twin(torch, *inputs, *parameters)`, whose inputs have a batch axis."""
+
+    def __init__(self, function, twin=None, parameters=()):
+        self.function, self.twin, self.shapes = function, twin, parameters
+
+    def build(self, *shapes):
+        for position, shape in enumerate(self.shapes):
+            self.add_parameter(f"p{position}", shape, "normal")
+
+    def forward(self, *inputs):
+        return self.function(*inputs, *self.variables.values())
+
+
+def several(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+class Trial:
+    """A case with its seeded weights, inputs `x` and output gradients `dy`. Results are dicts of named arrays."""
+
+    def __init__(self, case, backend):
+        seed = zlib.crc32(case.name.encode())
+        rng = np.random.default_rng(seed)
+        self.case, self.layers = case, copy.deepcopy(case.layers)
+        inputs = [tn.Input(shape) for shape in case.shapes]
+        self.net = tn.Graph(inputs, several(case.wiring(self.layers, *inputs)), backend=backend, seed=seed)
+        self.variables = {f"{v.name} {i}": v for i, v in enumerate(variables_in(self.net.outputs))}
+        for variable in self.variables.values():
+            if np.ptp(variable.value) == 0:  # ones and zeros would hide faults
+                variable.value = variable.value + rng.uniform(-0.5, 0.5, variable.shape)
+        self.x = [np.float32(rng.normal(0, case.spread, (case.batch, *x.shape))) for x in inputs]
+        self.dy = [np.float32(rng.normal(0, 1, (case.batch, *y.shape))) for y in self.net.outputs]
+
+    def _run(self, inputs, arrays, tensors):
+        executable = self.net.backend.compile(tn.Program(tuple(inputs), tuple(tensors.values())))
+        results = executable.run(tn.Data(arrays, self.case.batch), self.case.batch)
+        return {name: r if y.batched else r[0] for (name, y), r in zip(tensors.items(), results, strict=True)}
+
+    def predicted(self):
+        """Through `predict`, with its folding."""
+        return numbered("prediction", self.net.predict(self.x if len(self.x) > 1 else self.x[0]))
+
+    def inferred(self):
+        """The same from the ops as they were written."""
+        outputs, _ = resolve(unmarked(self.net.outputs), self.net.inference_noise, training=False)
+        return self._run(self.net.inputs, self.x, numbered("prediction", outputs))
+
+    def training_tensors(self):
+        """The inputs of a training step, and by name its outputs, gradients and new running statistics."""
+        net, variables = self.net, self.variables
+        outputs, updates = resolve(unmarked(net.outputs), net.training_noise, training=True, tracked=variables.values())
+        weights = [tn.Input(y.shape) for y in outputs]
+        sources = numbered("input", net.inputs) | {name: v for name, v in variables.items() if v.learned}
+        found = zip(sources, gradients(weighted_total(outputs, weights), list(sources.values())), strict=True)
+        tensors = numbered("output", outputs) | {f"gradient of {name}": g for name, g in found if g is not None}
+        tensors |= {f"new {name}": updates[v] for name, v in variables.items() if v in updates}
+        return [*net.inputs, *weights], tensors
+
+    def trained(self):
+        if not self.case.trains:
+            return {}
+        inputs, tensors = self.training_tensors()
+        return self._run(inputs, self.x + self.dy, tensors)
+
+
+def numbered(stem, items):
+    return {f"{stem} {position}": item for position, item in enumerate(items)}
+
+
+@functools.cache
+def definition(case):
+    trial = Trial(case, NumpyBackend(np.float64))
+    return trial.inferred() | trial.trained()
+
+
+def assert_close(actual, expected, tolerance=TOLERANCE):
+    """Each array's error is judged against its largest value; that of a gradient of zero, against the largest one."""
+    assert actual.keys() == expected.keys()
+    sizes = {name: np.abs(array).max() for name, array in expected.items()}
+    largest = max((size for name, size in sizes.items() if name.startswith("gradient")), default=0)
+    faults = []
+    for name, array in expected.items():
+        assert actual[name].shape == array.shape, name
+        scale = largest if name.startswith("gradient") and sizes[name] < 1e-9 * largest else sizes[name]
+        errors = np.abs(actual[name] - array)
+        if not errors.max() <= tolerance * scale:
+            at = tuple(map(int, np.unravel_index(np.argmax(errors), errors.shape)))
+            wrong = np.sum(~(errors <= tolerance * scale))
+            faults.append(f"{name} {array.shape}: {wrong} wrong; at {at}, {actual[name][at]} is not {array[at]}")
+    assert not faults, "\n".join(faults)
+
+
+def check_backend(case, backend):
+    """Predictions, training outputs, every gradient and the running statistics must match the definition."""
+    trial = Trial(case, backend)
+    assert_close(trial.predicted() | trial.trained(), definition(case))

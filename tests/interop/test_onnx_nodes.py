@@ -1,0 +1,118 @@
+"""The standard's own cases, for every operator that `load_onnx` reads. docs/export.md lists those left out."""
+
+import functools
+import re
+import warnings
+
+import numpy as np
+
+import tinynet as tn
+from tests.helpers.runtimes import predict
+from tests.helpers.support import require
+from tinynet.interop.onnx.importer import RULES
+
+onnx = require("onnx")
+
+# By the name of a case, the words with which it must be refused.
+LEFT_OUT = {
+    "_3d_.*|convtranspose_3d": "only 1-D and 2-D",
+    "training": "training mode",
+    "blocked": "in blocks",
+    "tf_crop_and_resize": "tf_crop_and_resize",
+    "cast|quantizelinear": "data type",
+    "mod_float_edge_cases": "NaN",
+}
+ONLY_ON_CONSTANTS = ("Constant", "ConstantOfShape", "Shape")
+WITHOUT_CASES = {"Erfc", "RandomNormalLike", "RandomUniformLike"}
+
+
+def as_array(value):
+    """Only the cases of casts hold protos. They also hold NaN and infinity, which no model takes."""
+    if not isinstance(value, onnx.TensorProto):
+        return value
+    array = onnx.numpy_helper.to_array(value)
+    return np.nan_to_num(array, posinf=0, neginf=0) if held(array) else array
+
+
+@functools.cache
+def standard_cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = require("onnx.backend.test.loader").load_model_tests(kind="node")
+    return [case for case in cases if len(case.model.graph.node) == 1]
+
+
+def held(value):
+    """Whether tinynet has such tensors: not empty, and of one of NumPy's own types of number."""
+    array = isinstance(value, np.ndarray | np.generic)
+    return array and value.size > 0 and value.dtype.kind in "fiub" and value.dtype.isbuiltin == 1
+
+
+def prepared(case, constants):
+    """The case's model with its last inputs as constants, and without optional outputs."""
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    graph, arrays = model.graph, list(map(as_array, case.data_sets[0][0]))
+    for info, array in list(zip(graph.input, arrays, strict=True))[constants]:
+        graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), info.name))
+    if graph.node[0].op_type != "Split":
+        del graph.output[1:]
+    model.opset_import[0].version = max(model.opset_import[0].version, 7)
+    return model
+
+
+def on_samples(case, path, x):
+    onnx.save(prepared(case, slice(1, None)), path)
+    try:
+        return predict(tn.load_onnx(path, "numpy"), x)
+    except ValueError as error:
+        if "batch_axis=False" not in str(error):
+            raise
+    return [y[0] for y in predict(tn.load_onnx(path, "numpy", batch_axis=False), np.asarray(x)[None])]
+
+
+def on_constants(case, path):
+    """Worked out while loading, and added to an input of zero."""
+    model, helper = prepared(case, slice(None)), onnx.helper
+    model.graph.input.append(helper.make_tensor_value_info("zero", onnx.TensorProto.FLOAT, []))
+    for info in model.graph.output:
+        model.graph.node.append(helper.make_node("Cast", [info.name], [f"{info.name} real"], to=onnx.TensorProto.FLOAT))
+        model.graph.node.append(helper.make_node("Add", ["zero", f"{info.name} real"], [f"{info.name} sum"]))
+        info.name += " sum"
+    onnx.save(model, path)
+    return [y[0] for y in predict(tn.load_onnx(path, "numpy", batch_axis=False), np.zeros(1))]
+
+
+def check(case, path):
+    """Floating-point cases run on samples; the rest as the arithmetic of constants, as shapes need it."""
+    inputs, expected = (list(map(as_array, values)) for values in case.data_sets[0])
+    kind = case.model.graph.node[0].op_type
+    sampled = kind not in ONLY_ON_CONSTANTS and np.isfinite(inputs[0]).all()
+    try:
+        actual = on_samples(case, path, inputs[0]) if sampled else on_constants(case, path)
+    except ValueError as error:
+        if "arithmetic on integer tensors" not in str(error):
+            raise
+        actual = on_constants(case, path)
+    for ours, theirs in zip(actual, expected, strict=False):
+        assert ours.shape == theirs.shape
+        rough = np.float16 in (theirs.dtype, *(x.dtype for x in inputs)) or "starts_on_pad" in case.name  # 4 digits
+        np.testing.assert_allclose(ours, theirs, rtol=2e-3 if rough else 1e-4, atol=1e-5)
+
+
+def test_the_standard_cases(tmp_path):
+    """One test, as making the cases takes some seconds."""
+    passed, faults = [], []
+    for case in standard_cases():
+        kind, (inputs, outputs) = case.model.graph.node[0].op_type, case.data_sets[0]
+        values = list(map(as_array, [*inputs[:1], *outputs]))
+        if kind not in RULES or not all(map(held, values)):
+            continue
+        refusal = "|".join(why for name, why in LEFT_OUT.items() if re.search(name, case.name))
+        try:
+            check(case, tmp_path / "case.onnx")
+            passed.append(kind)
+        except (AssertionError, ValueError) as error:
+            if not (refusal and isinstance(error, ValueError) and re.search(refusal, str(error))):
+                faults.append(f"{case.name}: {error}")
+    assert not faults, "\n".join(faults)
+    assert set(passed) == set(RULES) - WITHOUT_CASES

@@ -1,0 +1,78 @@
+"""Data of many sizes: each is planned once, and memory stays bounded."""
+
+import numpy as np
+import pytest
+
+import tinynet as tn
+from tinynet._util import cache
+from tinynet._util.cache import Footprint, PlanCache
+
+
+class Plan:
+    def __init__(self, nbytes, working):
+        self.nbytes, self.working = nbytes, working
+
+    def footprint(self):
+        return Footprint(self.nbytes, self.working)
+
+    def release(self):
+        self.working = 0
+
+
+@pytest.mark.parametrize(("sizes", "most_misses"), [(9, 0), (108, 0), (109, 0.05), (130, 0.4)])
+def test_misses_grow_gradually_past_the_budget(sizes, most_misses):
+    plans, made, working = PlanCache(), [], cache.PARKED_WORKING_BYTES // 3
+
+    def make():
+        made.append(Plan(cache.PARKED_PLAN_BYTES // 100, 0))
+        return made[-1]
+
+    for size in list(range(sizes)) * 11:
+        plans.get(size, make).working = working
+        assert plans.footprint().plan <= 108 * made[0].nbytes
+        assert plans.footprint().working <= (8 + 3) * working
+    assert len(made) - sizes <= most_misses * 10 * sizes
+
+
+def test_old_settings_of_one_size_are_dropped():
+    plans = PlanCache()
+    for setting in range(20):
+        plans.get(setting, lambda setting=setting: Plan(setting, 0), size=(28, 28))
+    assert [plan.nbytes for plan in plans.values()] == list(range(12, 20))
+
+
+def work(backend, batches):
+    """A function that goes through all the batches in each way that there is."""
+    net = tn.Sequential([tn.Conv1D(2, 3, padding="same")], (2, 4), backend=backend, seed=0)
+    step = tn.Step(lambda x: net(x) ** 2, tn.SGD(0.01), net)
+
+    def once():
+        net.fit([(x, x) for x in batches], loss="mse", progress=False)
+        losses = [*map(step, batches), net.evaluate([(x, x) for x in batches], loss="mse").loss]
+        return np.concatenate([losses, *(net.predict(x).ravel() for x in batches)])
+
+    return once
+
+
+def test_a_second_epoch_plans_nothing_and_released_plans_give_the_same(monkeypatch):
+    rng = np.random.default_rng(0)
+    sizes = range(4, 22)  # more than are kept of an executable that does not tell its footprint
+    batches = [rng.random((3, 2, size), np.float32) for size in sizes]
+    kept = work("auto", batches)
+    expected = kept(), kept()
+    monkeypatch.setattr(cache, "PARKED_WORKING_BYTES", 0)
+    released = work("auto", batches)
+    np.testing.assert_array_equal(released(), expected[0])
+    monkeypatch.setattr(tn.Sequential, "trace", lambda *_: pytest.fail("traced again"))
+    monkeypatch.setattr("tinynet.backends.cpu.backend.assemble", lambda *_: pytest.fail("planned again"))
+    np.testing.assert_array_equal(released(), expected[1])
+
+
+def test_a_released_executable_frees_its_memory_and_runs_on(backend):
+    net, x = tn.Sequential([tn.Dense(4), tn.Dense(2)], 3, backend=backend), np.ones((5, 3), np.float32)
+    expected = net.predict(x)
+    executable = net.executable(net.inference(((3,),)))
+    assert executable.footprint().working or net.backend.name == "numpy"
+    executable.release()
+    assert executable.footprint().plan > executable.footprint().working == 0
+    np.testing.assert_array_equal(net.predict(x), expected)

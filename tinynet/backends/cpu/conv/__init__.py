@@ -1,0 +1,1 @@
+"""Convolution, deconvolution and dense ops, and their weight gradients, as indirect GEMMs."""

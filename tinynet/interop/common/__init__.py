@@ -1,0 +1,1 @@
+"""What the importers and exporters of all formats share."""

@@ -1,0 +1,38 @@
+"""What the ONNX exporter and importer agree on."""
+
+from tinynet.ir.tensor import Op
+from tinynet.ops import activations as act
+from tinynet.ops import pointwise as pw
+
+OPSET, IR_VERSION = 20, 9
+SHAPES_KEY = "tinynet.input_shapes"  # metadata: the sizes that a model with free axes was built for
+
+# Operators that are one op, and ONNX's attribute and default for each of the op's settings.
+PLAIN: dict[str, tuple[Op[...], dict[str, tuple[str, float]]]] = {
+    "Abs": (pw.abs_, {}),
+    "Asinh": (act.asinh, {}),
+    "Elu": (act.elu, {"alpha": ("alpha", 1.0)}),
+    "Exp": (pw.exp, {}),
+    "Floor": (pw.floor, {}),
+    "Gelu": (act.gelu, {}),
+    "HardSwish": (act.hard_swish, {}),
+    "LeakyRelu": (act.leaky_relu, {"slope": ("alpha", 0.01)}),
+    "Log": (pw.log, {}),
+    "Mish": (act.mish, {}),
+    "Relu": (act.relu, {}),
+    "Selu": (act.selu, {}),
+    "Sigmoid": (pw.sigmoid, {}),
+    "Softplus": (act.softplus, {}),
+    "Softsign": (act.softsign, {}),
+    "Sqrt": (pw.sqrt, {}),
+    "Tanh": (pw.tanh, {}),
+}
+BINARY: dict[str, Op[...]] = {
+    "Add": pw.add,
+    "Sub": pw.subtract,
+    "Mul": pw.multiply,
+    "Div": pw.divide,
+    "Max": pw.maximum,
+    "Min": pw.minimum,
+}
+COMPARISONS: dict[str, Op[...]] = {"Greater": pw.greater, "Equal": pw.equal}

@@ -1,0 +1,260 @@
+"""Symbolic tensors and the ops that make them.
+
+A tensor's shape is that of one sample. `batched` says whether there is one value for each sample of the batch or one
+for all of them, so a graph is the same for every batch size and no op can mix up the batch axis.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from types import EllipsisType
+from typing import Any, Generic, NamedTuple, NoReturn, ParamSpec, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tinynet._util import checks
+from tinynet._util.arrays import real_array
+
+P = ParamSpec("P")
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+Index: TypeAlias = int | slice | EllipsisType
+Operand: TypeAlias = "Tensor | float | Array"
+GradientRule: TypeAlias = "Callable[[Tensor, Tensor], Sequence[Tensor | None]]"
+
+OPS: dict[str, Op[...]] = {}
+
+tracing: ContextVar[list[Any] | None] = ContextVar("tracing", default=None)  # in a forward or a loss: layers it made
+# Set by `size_reads`, to make each call of an op or a layer while it observes a forward.
+observer: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
+
+
+class Spec(NamedTuple):
+    """What a primitive op's rule says of its result."""
+
+    shape: Shape
+    batched: bool
+    dtype: str = "float32"
+
+
+class Op(Generic[P]):
+    """An operation. Positional arguments are tensors, and keyword arguments are its settings (`attrs`).
+
+    A primitive's rule returns a `Spec`, and every back end implements it. A composite's rule builds the result from
+    other ops; it stays one node so that it can have a better gradient, a kernel of its own or a name in an export.
+    """
+
+    def __init__(self, rule: Callable[P, Spec | Tensor], *, composite: bool) -> None:
+        self.name = rule.__name__.rstrip("_")
+        self.rule: Callable[..., Spec | Tensor] = rule
+        self.composite = composite
+        self.outline: Callable[..., Spec | Tensor] = rule  # or a shorter way to the same checks and result shape
+        self.gradient: GradientRule | None = None
+        self.__doc__ = rule.__doc__
+        self.__wrapped__ = rule  # so that help() and editors show its arguments
+        OPS[self.name] = self
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+        if observe := observer.get():
+            return observe(self, *args, **kwargs)  # type: ignore[no-any-return]
+        inputs = tuple([arg if isinstance(arg, Tensor) else as_tensor(arg) for arg in args])
+        defaults = self.rule.__kwdefaults__
+        attrs = defaults | kwargs if defaults else kwargs
+        like = self.outline(*inputs, **attrs)
+        if len(like.shape) > checks.MAX_RANK or math.prod(like.shape) > checks.MAX_ELEMENTS:
+            raise ValueError(
+                f"{self.name} would give {like.shape}; a tensor holds at most {checks.MAX_ELEMENTS:,} values a sample, "
+                f"on at most {checks.MAX_RANK} axes"
+            )
+        return Tensor(self, inputs, attrs, like.shape, like.batched, like.dtype)
+
+    def differentiate(self, rule: GradientRule) -> GradientRule:
+        """Register `rule(y, dy)`, which gives a gradient or None for each of `y.inputs`, broadcast or not."""
+        self.gradient = rule
+        return rule
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named_op, (self.name,)
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+
+def _named_op(name: str) -> Op[...]:
+    return OPS[name]
+
+
+def primitive(rule: Callable[P, Spec]) -> Op[P]:
+    return Op(rule, composite=False)
+
+
+def composite(rule: Callable[P, Tensor]) -> Op[P]:
+    return Op(rule, composite=True)
+
+
+def _operator(name: str, *, swap: bool = False) -> Callable[[Tensor, Operand], Tensor]:
+    def apply(self: Tensor, other: Operand) -> Tensor:
+        return OPS[name](other, self) if swap else OPS[name](self, other)
+
+    return apply
+
+
+class Tensor:
+    """A value that a program will compute. It holds no numbers; it records the op and the inputs that give them."""
+
+    __slots__ = ("attrs", "batched", "dtype", "inputs", "op", "shape")
+    __array_ufunc__ = None  # so that `array * tensor` comes here
+    __pandas_priority__ = 5000  # and `series * tensor`: pandas defers to a number above its own, which end at 4000
+
+    def __init__(
+        self, op: Op[...], inputs: tuple[Tensor, ...], attrs: dict[str, Any], shape: Shape, batched: bool, dtype: str
+    ) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.attrs = attrs
+        self.shape = shape
+        self.batched = batched
+        self.dtype = dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.batched, self.dtype)
+
+    def with_inputs(self, inputs: Sequence[Tensor]) -> Tensor:
+        """The same op on other inputs, whose shapes may differ."""
+        same = True
+        for new, old in zip(inputs, self.inputs, strict=True):
+            if new is not old:
+                same = False
+                if new.shape != old.shape or new.batched != old.batched or new.dtype != old.dtype:
+                    return self.op(*inputs, **self.attrs)
+        return self if same else Tensor(self.op, tuple(inputs), self.attrs, self.shape, self.batched, self.dtype)
+
+    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swap=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
+    __gt__, __lt__ = _operator("greater"), _operator("greater", swap=True)
+
+    def __ge__(self, other: Tensor | float) -> Tensor:
+        return 1.0 - (self < other)
+
+    def __le__(self, other: Tensor | float) -> Tensor:
+        return 1.0 - (self > other)
+
+    def __neg__(self) -> Tensor:
+        return self * -1.0
+
+    def __abs__(self) -> Tensor:
+        return OPS["abs"](self)
+
+    def __pow__(self, exponent: float) -> Tensor:
+        return OPS["power"](self, exponent=exponent)
+
+    def __rpow__(self, base: float) -> Tensor:
+        return OPS["exp"](self * math.log(checks.positive(base, "the base of a power")))
+
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> Tensor:
+        """Index the axes of one sample: `x[:4]` is the first four channels."""
+        items: list[object] = []
+        given = index if isinstance(index, tuple) else (index,)
+        for item in given:
+            if item is ... and sum(other is ... for other in given) == 1:
+                items += [(None, None, None)] * (len(self.shape) - len(given) + 1)
+            elif isinstance(item, slice):
+                items.append(tuple(n if n is None else operator.index(n) for n in (item.start, item.stop, item.step)))
+            else:
+                items.append(checks.whole(item, "an index that is not a slice", -(2**63)))
+        return OPS["index"](self, items=tuple(items))
+
+    def __iter__(self) -> Iterator[Tensor]:
+        raise TypeError(f"{self!r} is one tensor, not several; index it to take a part")
+
+    def __eq__(self, other: object) -> bool:
+        """Graph passes ask which node this is; a formula would mean its values."""
+        if isinstance(other, Tensor):
+            if tracing.get() is not None:
+                self.__bool__()
+        elif isinstance(other, int | float | np.ndarray | np.number):
+            self.__bool__()
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __bool__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            "a traced tensor has no value yet, so Python and NumPy cannot branch on it or convert it; "
+            "use tn.ops.where(condition, a, b), tn.ops.equal and the other tn.ops"
+        )
+
+    __float__ = __int__ = __index__ = __array__ = __bool__
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.op.name} {self.shape}{' per sample' if self.batched else ''}>"
+
+
+@primitive
+def input_(*, shape: Shape) -> Spec:
+    """Samples that are fed to a program."""
+    return Spec(shape, True)
+
+
+@primitive
+def constant(*, value: Array) -> Spec:
+    """A fixed array. Back ends round it to their own precision."""
+    return Spec(value.shape, False)
+
+
+def as_tensor(value: object) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, bool):
+        raise TypeError(f"expected a tensor or a number, not {value}; to compare two tensors, use tn.ops.equal, not ==")
+    if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
+        raise TypeError("an op takes tensors as separate arguments, not in a list: write tn.ops.concat(*parts)")
+    array = np.array(value if isinstance(value, float) else real_array(value, "an operand that is not a tensor"))
+    if not array.size:
+        raise TypeError(f"expected a tensor, a number or an array of numbers, not {value!r}")
+    return Tensor(constant, (), {"value": array.astype(np.float64, copy=False)}, array.shape, False, "float32")
+
+
+def is_filled(tensor: Tensor, value: float) -> bool:
+    """Whether a tensor is a constant with that value everywhere."""
+    return tensor.op is constant and bool((tensor.attrs["value"] == value).all())
+
+
+def scalar(tensor: Tensor) -> float | None:
+    """The number that a tensor is, if it is one constant."""
+    if tensor.op is constant and tensor.attrs["value"].size == 1:
+        return float(tensor.attrs["value"].item())
+    return None
+
+
+def topological(
+    outputs: Iterable[Tensor],
+    stop: Container[Tensor] = (),
+    inputs_of: Callable[[Tensor], Sequence[Tensor]] | None = None,
+) -> list[Tensor]:
+    """Every tensor that `outputs` need, inputs first, leaving out `stop` and whatever only it needs."""
+    order: list[Tensor] = []
+    seen: set[Tensor] = set()
+    stack = [(output, False) for output in outputs][::-1]
+    while stack:
+        node, finished = stack.pop()
+        if finished:
+            order.append(node)
+        elif node not in seen and node not in stop:
+            seen.add(node)
+            stack.append((node, True))
+            for source in reversed(inputs_of(node) if inputs_of else node.inputs):
+                if source not in seen:
+                    stack.append((source, False))
+    return order

@@ -1,0 +1,64 @@
+"""What the built-in layers share: their decorator, spatial input checks and weight attributes."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar, dataclass_transform
+
+from numpy.typing import ArrayLike
+
+from tinynet.ir.tensor import Tensor, tracing
+from tinynet.ir.variable import Variable
+from tinynet.layers.base import BUILT_IN, Layer, LayerError
+from tinynet.layers.tracing import source_name
+
+L = TypeVar("L", bound="Layer")
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
+def built_in(cls: type[L]) -> type[L]:
+    """Make a layer's annotated fields its constructor and settings, and let model files name it."""
+    if not cls.__name__.startswith("_"):
+        BUILT_IN[cls.__name__] = cls
+    cls = dataclass(eq=False, repr=False)(cls)
+    cls._plain_fields = tuple(f.name for f in dataclasses.fields(cls))
+    return cls
+
+
+class Spatial(Layer):
+    """A layer for samples with channels and `rank` spatial axes."""
+
+    rank: ClassVar[int]
+
+    def check_inputs(self, x: Tensor, *others: Tensor) -> None:
+        if len(x.shape) != self.rank + 1:
+            wanted = "(channels, length)" if self.rank == 1 else "(channels, height, width)"
+            advice = "add a channel axis to" if len(x.shape) <= self.rank else "leave the batch axis out of"
+            raise LayerError(
+                f"{self.label} needs {wanted} per sample, but {source_name(x)} gives {x.shape}; "
+                f"{advice} the input shape, or put Reshape() between them."
+            )
+
+
+class Weights:
+    """A layer attribute for the variable of the same name: reading gives a read-only snapshot; assigning sets it.
+
+    In a `forward` or a loss it is the variable itself, as a snapshot would neither train nor follow training.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def _variable(self, layer: Layer) -> Variable:
+        if self.name not in layer.variables:
+            reason = "it was made without one" if layer.built_for else "put it in a model first, which sizes it"
+            raise AttributeError(f"{layer.label} has no {self.name}: {reason}")
+        return layer.variables[self.name]
+
+    def __get__(self, layer: Layer | None, owner: type | None = None) -> Any:
+        if layer is None:
+            raise AttributeError(f"{self.name} belongs to a layer, not to its class")
+        variable = self._variable(layer)
+        return variable.value if tracing.get() is None else variable
+
+    def __set__(self, layer: Layer, value: ArrayLike) -> None:
+        self._variable(layer).value = value

@@ -1,0 +1,108 @@
+"""The ops that layers and losses are made of.
+
+Shapes and axes are those of one sample: axis 0 is the channels. Tensors also take + - * / **, abs(), indexing,
+and < > <= >=, which give 1 or 0.
+"""
+
+from tinynet.ir.tensor import as_tensor as constant
+from tinynet.ops.activations import (
+    asinh,
+    clip,
+    elu,
+    gelu,
+    hard_swish,
+    leaky_relu,
+    log_softmax,
+    mish,
+    prelu,
+    relu,
+    selu,
+    silu,
+    softmax,
+    softplus,
+    softsign,
+)
+from tinynet.ops.convolution import conv, deconv, dense, per_channel
+from tinynet.ops.modes import by_mode, dropout, normal, track, uniform
+from tinynet.ops.movement import concat, pad, reshape, transpose
+from tinynet.ops.normalization import group_norm, l2_norm, layer_norm, local_response_norm, scale_shift
+from tinynet.ops.pointwise import (
+    equal,
+    exp,
+    floor,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    sigmoid,
+    sqrt,
+    stop_gradient,
+    tanh,
+    where,
+)
+from tinynet.ops.pooling import avg_pool, max_pool, max_pool_positions
+from tinynet.ops.reductions import batch_size, mean
+from tinynet.ops.reductions import max_ as max
+from tinynet.ops.reductions import sum_ as sum
+from tinynet.ops.upsampling import avg_unpool, max_unpool, pixel_shuffle, upsample, upsample_linear
+
+__all__ = [
+    "asinh",
+    "avg_pool",
+    "avg_unpool",
+    "batch_size",
+    "by_mode",
+    "clip",
+    "concat",
+    "constant",
+    "conv",
+    "deconv",
+    "dense",
+    "dropout",
+    "elu",
+    "equal",
+    "exp",
+    "floor",
+    "gelu",
+    "group_norm",
+    "hard_swish",
+    "l2_norm",
+    "layer_norm",
+    "leaky_relu",
+    "local_response_norm",
+    "log",
+    "log1p",
+    "log_softmax",
+    "max",
+    "max_pool",
+    "max_pool_positions",
+    "max_unpool",
+    "maximum",
+    "mean",
+    "minimum",
+    "mish",
+    "normal",
+    "pad",
+    "per_channel",
+    "pixel_shuffle",
+    "prelu",
+    "relu",
+    "reshape",
+    "scale_shift",
+    "selu",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "softsign",
+    "sqrt",
+    "stop_gradient",
+    "sum",
+    "tanh",
+    "track",
+    "transpose",
+    "uniform",
+    "upsample",
+    "upsample_linear",
+    "where",
+]

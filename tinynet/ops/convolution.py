@@ -1,0 +1,137 @@
+"""Dense, convolution and deconvolution ops: three primitives on one geometry."""
+
+from tinynet._util import checks
+from tinynet.ir.geometry import Geometry, Padding, Sizes, Table, resolve, table_array, table_rows
+from tinynet.ir.tensor import Spec, Tensor, composite, primitive
+from tinynet.ops.integer import MAX_TERMS
+from tinynet.ops.movement import reshape
+from tinynet.ops.pointwise import broadcast_like
+from tinynet.ops.reductions import sum_
+
+
+@primitive
+def gather(wide: Tensor, weight: Tensor, *bias: Tensor, geometry: Geometry) -> Spec:
+    """Each narrow cell sums the weighted wide cells that it meets: convolution, and deconvolution's input gradient."""
+    return Spec(geometry.narrow_shape, True)
+
+
+@primitive
+def scatter(narrow: Tensor, weight: Tensor, *bias: Tensor, geometry: Geometry) -> Spec:
+    """The adjoint of `gather`: deconvolution, and convolution's input gradient."""
+    return Spec(geometry.wide_shape, True)
+
+
+@primitive
+def weight_gradient(wide: Tensor, narrow: Tensor, *, geometry: Geometry) -> Spec:
+    """For each weight, the sum over samples and cells of the products that it links; zero for unconnected pairs."""
+    return Spec(geometry.weight_shape, False)
+
+
+@gather.differentiate
+@scatter.differentiate
+def _(y: Tensor, dy: Tensor) -> list[Tensor]:
+    x, weight, *bias = y.inputs
+    adjoint, wide, narrow = (scatter, x, dy) if y.op is gather else (gather, dy, x)
+    gradients = [adjoint(dy, weight, **y.attrs), weight_gradient(wide, narrow, **y.attrs)]
+    return gradients + [sum_(dy, axis=range(1, len(y.shape)), batch=True) for _ in bias]
+
+
+def per_channel(values: Tensor, like: Tensor) -> Tensor:
+    """A vector with a value for each channel, shaped to broadcast against `like`."""
+    return reshape(values, shape=(-1,) + (1,) * (len(like.shape) - 1))
+
+
+def check_per_channel(x: Tensor, *vectors: Tensor) -> None:
+    for vector in vectors:
+        if not x.shape or vector.batched or vector.shape != x.shape[:1]:
+            raise ValueError(f"expected one fixed value for each channel of {x.shape}, but there are {vector.shape}")
+
+
+def spatial_rank(x: Tensor) -> int:
+    if len(x.shape) not in (2, 3):
+        raise ValueError(f"expected samples of (channels, length) or (channels, height, width), not {x.shape}")
+    return len(x.shape) - 1
+
+
+def _linear(x: Tensor, weight: Tensor, bias: tuple[Tensor, ...], geometry: Geometry, *, transposed: bool) -> Tensor:
+    inputs, outputs = (geometry.wide_channels, geometry.narrow_channels)[:: -1 if transposed else 1]
+    if x.shape[0] != inputs:
+        raise ValueError(f"weights of {weight.shape} take {inputs} input channels or features, but got {x.shape}")
+    if geometry.narrow_channels % geometry.groups:
+        raise ValueError(f"{geometry.groups} groups do not divide {geometry.narrow_channels} channels")
+    if weight.batched or any(b.batched for b in bias):
+        raise ValueError("weights and bias must be the same for every sample")
+    if [b.shape for b in bias] not in ([], [(outputs,)]):
+        raise ValueError(f"the bias must be one tensor of ({outputs},), not {[b.shape for b in bias]}")
+    if x.dtype != weight.dtype or (x.dtype == "int8" and (bias or weight.size // outputs > MAX_TERMS)):
+        raise ValueError(f"int8 needs int8 inputs and weights, no bias, and at most {MAX_TERMS:,} terms in a sum")
+    if geometry.table is not None:
+        if not all(isinstance(row, str) and not row.strip("01") for row in geometry.table):
+            raise ValueError("the table must be rows of 0 and 1 as text, such as a ConnectionTable's rows")
+        if geometry.groups != 1 or len(geometry.table) != inputs or {len(row) for row in geometry.table} != {outputs}:
+            raise ValueError(
+                f"the table must have {inputs} rows (inputs) of {outputs} columns (outputs), and no groups"
+            )
+        rows = table_array(geometry.table)
+        geometry = geometry._replace(table=table_rows(rows if transposed else rows.T))
+    x = broadcast_like(x, Spec(x.shape, True))
+    return (scatter if transposed else gather)(x, weight, *bias, geometry=geometry)
+
+
+def _check_ranks(x: Tensor, weight: Tensor, spatial: int) -> None:
+    if (len(x.shape), len(weight.shape)) != (spatial + 1, spatial + 2):
+        raise ValueError(f"weights of {weight.shape} do not fit samples of {x.shape}")
+
+
+@composite
+def dense(x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+    """weight @ x + bias, with weight of (outputs, inputs)."""
+    _check_ranks(x, weight, 0)
+    return _linear(x, weight, bias, Geometry((), weight.shape[1], weight.shape[0]), transposed=False)
+
+
+@composite
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    *bias: Tensor,
+    stride: Sizes = 1,
+    padding: Padding = "valid",
+    dilation: Sizes = 1,
+    groups: int = 1,
+    table: Table | None = None,
+) -> Tensor:
+    """1-D or 2-D convolution with weight of (outputs, inputs / groups, *kernel). `table` has a row for each input."""
+    _check_ranks(x, weight, spatial_rank(x))
+    axes = resolve(x.shape[1:], weight.shape[2:], stride, padding, dilation)
+    geometry = Geometry(axes, weight.shape[1] * checks.whole(groups, "groups"), weight.shape[0], groups, table)
+    return _linear(x, weight, bias, geometry, transposed=False)
+
+
+@composite
+def deconv(
+    x: Tensor,
+    weight: Tensor,
+    *bias: Tensor,
+    stride: Sizes = 1,
+    padding: Padding = "valid",
+    dilation: Sizes = 1,
+    groups: int = 1,
+    table: Table | None = None,
+    output_padding: Sizes = 0,
+    output_size: Sizes | None = None,
+) -> Tensor:
+    """1-D or 2-D deconvolution with weight of (inputs, outputs / groups, *kernel). `table` has a row for each input."""
+    _check_ranks(x, weight, spatial_rank(x))
+    axes = resolve(
+        x.shape[1:],
+        weight.shape[2:],
+        stride,
+        padding,
+        dilation,
+        transposed=True,
+        output_padding=output_padding,
+        output_size=output_size,
+    )
+    geometry = Geometry(axes, weight.shape[1] * checks.whole(groups, "groups"), weight.shape[0], groups, table)
+    return _linear(x, weight, bias, geometry, transposed=True)

@@ -1,0 +1,135 @@
+"""Ops that move the values of a sample without changing them."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from tinynet._util import checks
+from tinynet.ir.tensor import Shape, Spec, Tensor, composite, primitive
+
+Ranges: TypeAlias = tuple[range, ...]
+
+
+def axis_index(axis: int, x: Tensor) -> int:
+    rank = len(x.shape)
+    if not -rank <= checks.whole(axis, "axis", -(2**31)) < rank:
+        raise ValueError(f"a sample of {x.shape} has no axis {axis}; axes leave out the batch, so channels are axis 0")
+    return axis % rank
+
+
+@primitive
+def reshape(x: Tensor, *, shape: Shape) -> Spec:
+    """The same values in another shape, in which one size may be -1."""
+    sizes = checks.shape(shape, "the new shape", -1)
+    known = math.prod(size for size in sizes if size != -1)
+    if sizes.count(-1) == 1 and known:
+        sizes = tuple(x.size // known if size == -1 else size for size in sizes)
+    if -1 in sizes or math.prod(sizes) != x.size:
+        raise ValueError(f"cannot reshape {x.shape}, which has {x.size} values, to {shape}")
+    return Spec(sizes, x.batched, x.dtype)
+
+
+@primitive
+def transpose(x: Tensor, *, axes: Shape) -> Spec:
+    """The axes of each sample in a new order."""
+    if sorted(checks.shape(axes, "axes", 0)) != list(range(len(x.shape))):
+        raise ValueError(f"axes {axes} must name each axis of a sample of {x.shape} once")
+    return Spec(tuple(x.shape[axis] for axis in axes), x.batched, x.dtype)
+
+
+@primitive
+def concat(*parts: Tensor, axis: int = 0) -> Spec:
+    """Tensors joined along an axis of the sample; by default, their channels."""
+    if not parts:
+        raise ValueError("concat needs at least one tensor")
+    first = parts[0]
+    axis = axis_index(axis, first)
+    if len({(len(p.shape), p.shape[:axis], p.shape[axis + 1 :], p.batched, p.dtype) for p in parts}) > 1:
+        raise ValueError(f"cannot join {', '.join(map(repr, parts))} along axis {axis}: all else must agree")
+    joined = sum(part.shape[axis] for part in parts)
+    return Spec((*first.shape[:axis], joined, *first.shape[axis + 1 :]), first.batched, first.dtype)
+
+
+@primitive
+def extract(x: Tensor, *, ranges: Ranges) -> Spec:
+    """The cells that one range an axis picks."""
+    return Spec(tuple(map(len, ranges)), x.batched, x.dtype)
+
+
+@primitive
+def embed(x: Tensor, *, ranges: Ranges, shape: Shape) -> Spec:
+    """The adjoint of `extract`: zeros of `shape`, with `x` in the cells that `ranges` pick."""
+    return Spec(shape, x.batched, x.dtype)
+
+
+def _concat_ranges(y: Tensor) -> list[Ranges]:
+    axis = axis_index(y.attrs["axis"], y)
+    edges = [0, *itertools.accumulate(part.shape[axis] for part in y.inputs)]
+    return [
+        tuple(range(start, stop) if a == axis else range(size) for a, size in enumerate(y.shape))
+        for start, stop in itertools.pairwise(edges)
+    ]
+
+
+reshape.differentiate(lambda y, dy: [reshape(dy, shape=y.inputs[0].shape)])
+transpose.differentiate(lambda y, dy: [transpose(dy, axes=tuple(map(y.attrs["axes"].index, range(len(y.shape)))))])
+concat.differentiate(lambda y, dy: [extract(dy, ranges=ranges) for ranges in _concat_ranges(y)])
+extract.differentiate(lambda y, dy: [embed(dy, ranges=y.attrs["ranges"], shape=y.inputs[0].shape)])
+embed.differentiate(lambda y, dy: [extract(dy, ranges=y.attrs["ranges"])])
+
+
+@composite
+def index(x: Tensor, *, items: tuple[Any, ...]) -> Tensor:
+    """`x[...]`: for each leading axis, a position or a (start, stop, step) as in a Python slice."""
+    if not isinstance(items, tuple | list) or len(items) > len(x.shape):
+        raise ValueError(f"the indices {items} do not fit a sample of {x.shape}; they leave out the batch axis")
+    ranges, shape = [], []
+    for size, item in zip(x.shape, [*items, *[(None,)] * len(x.shape)], strict=False):
+        if isinstance(item, Sequence):
+            ranges.append(range(size)[slice(*item)])
+            shape.append(len(ranges[-1]))
+            if shape[-1] == 1:  # a huge step would overflow a kernel's strides
+                ranges[-1] = range(ranges[-1].start, ranges[-1].start + 1)
+        elif -size <= checks.whole(item, "an index", -(2**63)) < size:
+            ranges.append(range(item % size, item % size + 1))
+        else:
+            raise ValueError(f"index {item} is outside an axis of size {size} in {x.shape}")
+    if 0 in shape:
+        raise ValueError(f"the slice {items} of {x.shape} is empty")
+    return reshape(extract(x, ranges=tuple(ranges)), shape=tuple(shape))
+
+
+@composite
+def pad(x: Tensor, *, widths: Sequence[Sequence[int]]) -> Tensor:
+    """Zeros around each sample: one (before, after) pair for each axis."""
+    if len(widths) != len(x.shape):
+        raise ValueError(f"pad needs a (before, after) pair for each axis of {x.shape}, not {widths}")
+    pairs = [checks.per_axis(pair, 2, "a pad width", 0) for pair in widths]
+    ranges = tuple(range(before, before + size) for (before, _), size in zip(pairs, x.shape, strict=True))
+    return embed(x, ranges=ranges, shape=tuple(r.stop + after for r, (_, after) in zip(ranges, pairs, strict=True)))
+
+
+class View(NamedTuple):
+    """Where the cells of a box lie in memory."""
+
+    offset: int
+    strides: Shape
+
+    def within(self, ranges: Ranges) -> "View":
+        pairs = list(zip(ranges, self.strides, strict=True))
+        return View(self.offset + sum(r.start * s for r, s in pairs), tuple(r.step * s for r, s in pairs))
+
+
+MOVES = (transpose, concat, extract, embed)
+
+
+def copies(y: Tensor, sources: Sequence[View], target: View) -> list[tuple[Shape, View, View]]:
+    """One of `MOVES` as a strided copy (shape, from, to) for each input. `embed` needs its target zeroed first."""
+    source = sources[0]
+    if y.op is transpose:
+        return [(y.shape, View(source.offset, tuple(source.strides[axis] for axis in y.attrs["axes"])), target)]
+    if y.op is extract:
+        return [(y.shape, source.within(y.attrs["ranges"]), target)]
+    places = _concat_ranges(y) if y.op is concat else [y.attrs["ranges"]]
+    return [(x.shape, view, target.within(ranges)) for x, view, ranges in zip(y.inputs, sources, places, strict=True)]

@@ -1,0 +1,77 @@
+"""Sums and maxima over the axes of a sample, and over the batch."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from tinynet._util import checks
+from tinynet.ir.tensor import Shape, Spec, Tensor, composite, primitive
+from tinynet.ops.movement import axis_index, reshape
+from tinynet.ops.pointwise import equal
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def _collapsed(shape: Shape, axes: Shape) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+@primitive
+def reduce_sum(x: Tensor, *, axes: Shape, batch: bool) -> Spec:
+    """Sum over `axes`, which keep size 1, and with `batch` over the samples too."""
+    return Spec(_collapsed(x.shape, axes), x.batched and not batch)
+
+
+@primitive
+def reduce_max(x: Tensor, *, axes: Shape) -> Spec:
+    return Spec(_collapsed(x.shape, axes), x.batched)
+
+
+@primitive
+def batch_size() -> Spec:
+    """The number of samples in this step."""
+    return Spec((), False)
+
+
+reduce_sum.differentiate(lambda y, dy: [dy])
+
+
+@reduce_max.differentiate
+def _(y: Tensor, dy: Tensor) -> list[Tensor]:
+    winners = equal(y.inputs[0], y)
+    return [winners * (dy / reduce_sum(winners, axes=y.attrs["axes"], batch=False))]
+
+
+def resolve_axes(x: Tensor, axis: Axes) -> Shape:
+    if axis is None:
+        return tuple(range(len(x.shape)))
+    return tuple(sorted({axis_index(a, x) for a in (axis if isinstance(axis, Sequence) else [axis])}))
+
+
+def _squeezed(y: Tensor, axes: Shape, keepdims: bool) -> Tensor:
+    if checks.flag(keepdims, "keepdims"):
+        return y
+    return reshape(y, shape=tuple(size for axis, size in enumerate(y.shape) if axis not in axes))
+
+
+@composite
+def sum_(x: Tensor, *, axis: Axes = None, keepdims: bool = False, batch: bool = False) -> Tensor:
+    """Sum over axes of each sample (all of them by default); with `batch`, over the samples too."""
+    if checks.flag(batch, "batch") and not x.batched:
+        raise ValueError("batch=True needs a tensor that has a value for each sample")
+    axes = resolve_axes(x, axis)
+    return _squeezed(reduce_sum(x, axes=axes, batch=batch), axes, keepdims)
+
+
+@composite
+def mean(x: Tensor, *, axis: Axes = None, keepdims: bool = False, batch: bool = False) -> Tensor:
+    """Mean over axes of each sample (all of them by default); with `batch`, over the samples too."""
+    count = float(math.prod(x.shape[a] for a in resolve_axes(x, axis)))
+    return sum_(x, axis=axis, keepdims=keepdims, batch=batch) / (batch_size() * count if batch else count)
+
+
+@composite
+def max_(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Maximum over axes of each sample (all of them by default). Ties share the gradient."""
+    axes = resolve_axes(x, axis)
+    return _squeezed(reduce_max(x, axes=axes), axes, keepdims)

@@ -1,0 +1,1 @@
+"""Graph transformations and analyses that all back ends share, and the `Program` that they work on."""

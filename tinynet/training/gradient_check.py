@@ -1,0 +1,96 @@
+"""Checking gradient rules against finite differences."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tinynet._util import checks
+from tinynet.backends.reference import evaluate
+from tinynet.inference.input_checks import as_array, check_finite, common_length
+from tinynet.ir.tensor import Array, Tensor, as_tensor
+from tinynet.ir.variable import Variable
+from tinynet.layers.network import layers_in, variables_in
+from tinynet.layers.tracing import Input, as_tensors, unmarked
+from tinynet.ops.reductions import sum_
+from tinynet.passes.autodiff import gradients
+from tinynet.passes.lower import lower
+from tinynet.passes.resolve_modes import RandomState, resolve
+
+_DIRECTIONS = 2  # random ones for each input and parameter; a wrong entry shows along almost any
+_STEPS = (1e-6, 1e-8, 1e-4)  # a kink may lie within the first, and rounding may swamp it
+_NEGLIGIBLE = 1e-6  # of the largest gradient: such a one is judged against the largest, not against itself
+
+
+def weighted_total(outputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    """One number whose gradient for each output is its weight."""
+    return sum((sum_(y * w, batch=y.batched) for y, w in zip(outputs, weights, strict=True)), as_tensor(0.0))
+
+
+def gradient_check(
+    function: Callable[..., Any], *arrays: ArrayLike, training: bool = True, tolerance: float = 1e-5, seed: int = 0
+) -> float:
+    """Compare the gradients of a layer, model or function of tensors with finite differences, in float64.
+
+    `arrays` hold a few samples for each input; keep them off kinks, such as exact zeros into a relu. Every input and
+    parameter is checked, and none that has a value is changed. Returns the largest relative error, and raises
+    ValueError, naming the input or parameter, if that is above `tolerance`.
+    """
+    checks.positive(tolerance, "tolerance")
+    rng = np.random.default_rng(checks.whole(seed, "seed", 0))
+    samples = [as_array(array, "each input") for array in arrays]
+    if not samples or not (count := common_length(samples)):
+        raise ValueError("gradient_check needs an array with at least one sample for each input")
+    for array in samples:
+        check_finite(array, "an input")
+    inputs = [Input(array.shape[1:]) for array in samples]
+    traced = as_tensors(function(*inputs), "what the function returns")
+    outputs, _ = resolve(unmarked(traced), RandomState(seed), training=checks.flag(training, "training"))
+
+    values: dict[Tensor, Array] = {x: array.astype(np.float64) for x, array in zip(inputs, samples, strict=True)}
+    names = {x: f"input {position}" for position, x in enumerate(inputs)}
+    owners = {v: f"{layer.label}." for layer in layers_in(traced) for v in layer.variables.values()}
+    for variable in variables_in(traced):
+        if variable.version:
+            values[variable] = variable.value.astype(np.float64)
+        else:  # its first value is left to the seed of the model that it joins
+            values[variable] = variable.drawn(rng).astype(np.float64)
+        if variable.learned:
+            names[variable] = owners.get(variable, "") + variable.name
+    weights = [Input(y.shape) if y.batched else as_tensor(rng.standard_normal(y.shape)) for y in outputs]
+    values |= {w: rng.standard_normal((count, *w.shape)) for w in weights if w.batched}
+
+    total = weighted_total(outputs, weights)
+    found = [as_tensor(0.0) if g is None else g for g in gradients(total, list(names))]
+    claimed = dict(zip(names, evaluate(lower(found), values, count, np.float64), strict=True))
+    forward = lower([total])
+    norms = {source: float(np.linalg.norm(gradient.ravel())) for source, gradient in claimed.items()}
+    for source, norm in norms.items():
+        if not np.isfinite(norm):
+            raise ValueError(f"the gradient for {names[source]} holds NaN or infinity at these values")
+
+    def slope(source: Tensor, direction: Array, step: float) -> float:
+        ahead, behind = (
+            float(evaluate(forward, values | {source: values[source] + h * direction}, count, np.float64)[0])
+            for h in (step, -step)
+        )
+        return (ahead - behind) / (2 * step)
+
+    worst, largest = 0.0, max(norms.values())
+    for source in [*names] * _DIRECTIONS:
+        direction = rng.standard_normal(values[source].shape)
+        direction = source.masked(direction) if isinstance(source, Variable) else direction
+        expected = float(np.sum(claimed[source] * direction))
+        scale = norms[source] if norms[source] > _NEGLIGIBLE * largest else largest or 1.0
+        for step in _STEPS:
+            measured = slope(source, direction, step)
+            if (error := abs(measured - expected) / scale) <= tolerance:
+                break
+        else:
+            raise ValueError(
+                f"the gradient for {names[source]} is wrong: along a random direction it gives a slope of "
+                f"{expected:.6g}, but finite differences give {measured:.6g} (relative error {error:.2g})"
+            )
+        worst = max(worst, error)
+    return worst
