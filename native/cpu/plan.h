@@ -45,7 +45,7 @@ typedef struct {
     int term_count; /* for each unit of the call's depth */
     float band[2];  /* where the job lies in a whole from 0 to 1, of which each part takes an equal stretch */
     Start start;
-} Job;
+} GemmTask;
 
 typedef enum {
     FORM_SCALED,   /* a is one number; b and c are vectors */
@@ -67,7 +67,7 @@ typedef struct {
     Ref a, b, c, bias, scale; /* scales lie as biases do */
     int64_t a_group, b_group, c_group, bias_group;
     const int32_t *index;
-    const Job *jobs;
+    const GemmTask *jobs;
     /* The sums run over `depth` input channels in passes of `pass_depth`, whose values stay in cache. Jobs list the
      * terms of the first pass. A depth of 0 stands for the number of blocks in the step. */
     int64_t a_pass, b_pass;
@@ -126,13 +126,13 @@ typedef struct {
 /* Cell q of phase r is cell q * stride + r - offset of an axis of `size`. */
 typedef struct {
     int64_t size, stride, offset, phases, count;
-} Phasing;
+} PolyphaseAxis;
 
 /* Between planes and [channel][row phase][column phase][row][column], with `fill` where the planes have no cell. */
 typedef struct {
     Ref planes, phased;
     int64_t channels, plane_stride, channel_stride, phase_stride;
-    Phasing rows, columns;
+    PolyphaseAxis rows, columns;
     float fill;
     int back, by_region; /* parts share out rows, not channels */
 } Phases;

@@ -5,7 +5,7 @@ import pytest
 
 import tinynet as tn
 from tests.helpers.cases import CASES
-from tests.helpers.parity import Trial, assert_close, check_backend, definition, numbered, several
+from tests.helpers.parity import Trial, as_tuple, assert_close, check_backend, definition, numbered
 from tests.helpers.support import require
 from tinynet.ir.tensor import OPS, topological
 from tinynet.layers.base import BUILT_IN
@@ -38,7 +38,7 @@ def test_definition_matches_pytorch(case):
     values = {v: torch.tensor(v.value, dtype=torch.float64, requires_grad=v.learned) for v in trial.variables.values()}
 
     def run(training):
-        return several(case.wiring([twin(layer, values, training) for layer in trial.layers], *inputs.values()))
+        return as_tuple(case.wiring([twin(layer, values, training) for layer in trial.layers], *inputs.values()))
 
     results, outputs = numbered("prediction", run(False)), run(True)
     sum((y * torch.tensor(dy)).sum() for y, dy in zip(outputs, trial.dy, strict=True)).backward()

@@ -12,7 +12,7 @@ from tinynet.backends.cpu.kernels import bytecode
 from tinynet.backends.cpu.planning import analysis
 from tinynet.ops.pointwise import divide
 from tinynet.passes import fusion
-from tinynet.passes.fusion import Loop
+from tinynet.passes.fusion import FusedKernel
 from tinynet.passes.schedule import schedule
 
 SEEDS = [
@@ -90,6 +90,6 @@ def test_a_quotient_that_two_loops_read_is_computed_once():
     x = tn.Input((4, 5))
     quotient = x / 3
     program = tn.Program((x,), (quotient - ops.sum(quotient * 2),)).lower()
-    loops = [kernel for kernel in schedule(program).compute if isinstance(kernel, Loop)]
+    loops = [kernel for kernel in schedule(program).compute if isinstance(kernel, FusedKernel)]
     assert len(loops) > 1
     assert sum(node.op is divide for loop in loops for node in loop.nodes) == 1

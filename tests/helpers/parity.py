@@ -14,9 +14,9 @@ import numpy as np
 import tinynet as tn
 from tinynet.backends.numpy import NumpyBackend
 from tinynet.layers.network import variables_in
-from tinynet.layers.tracing import unmarked
+from tinynet.layers.tracing import strip_layer_marks
 from tinynet.passes.autodiff import gradients
-from tinynet.passes.resolve_modes import resolve
+from tinynet.passes.resolve_modes import resolve_modes
 from tinynet.training.gradient_check import weighted_total
 
 TOLERANCE = 1e-4
@@ -55,7 +55,7 @@ class Formula(tn.Layer):
         return self.function(*inputs, *self.variables.values())
 
 
-def several(result):
+def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
 
 
@@ -67,7 +67,7 @@ class Trial:
         rng = np.random.default_rng(seed)
         self.case, self.layers = case, copy.deepcopy(case.layers)
         inputs = [tn.Input(shape) for shape in case.shapes]
-        self.net = tn.Graph(inputs, several(case.wiring(self.layers, *inputs)), backend=backend, seed=seed)
+        self.net = tn.Graph(inputs, as_tuple(case.wiring(self.layers, *inputs)), backend=backend, seed=seed)
         self.variables = {f"{v.name} {i}": v for i, v in enumerate(variables_in(self.net.outputs))}
         for variable in self.variables.values():
             if np.ptp(variable.value) == 0:  # ones and zeros would hide faults
@@ -86,13 +86,15 @@ class Trial:
 
     def inferred(self):
         """The same from the ops as they were written."""
-        outputs, _ = resolve(unmarked(self.net.outputs), self.net.inference_noise, training=False)
+        outputs, _ = resolve_modes(strip_layer_marks(self.net.outputs), self.net.inference_random_state, training=False)
         return self._run(self.net.inputs, self.x, numbered("prediction", outputs))
 
     def training_tensors(self):
         """The inputs of a training step, and by name its outputs, gradients and new running statistics."""
         net, variables = self.net, self.variables
-        outputs, updates = resolve(unmarked(net.outputs), net.training_noise, training=True, tracked=variables.values())
+        outputs, updates = resolve_modes(
+            strip_layer_marks(net.outputs), net.training_random_state, training=True, tracked=variables.values()
+        )
         weights = [tn.Input(y.shape) for y in outputs]
         sources = numbered("input", net.inputs) | {name: v for name, v in variables.items() if v.learned}
         found = zip(sources, gradients(weighted_total(outputs, weights), list(sources.values())), strict=True)

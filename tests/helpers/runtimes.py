@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.helpers.parity import assert_close, numbered, several
+from tests.helpers.parity import as_tuple, assert_close, numbered
 from tests.helpers.support import require
 
 
@@ -43,7 +43,7 @@ def run_ncnn(stem, *arrays):
 
 
 def predict(net, *arrays):
-    return several(net.predict(arrays if len(arrays) > 1 else arrays[0]))
+    return as_tuple(net.predict(arrays if len(arrays) > 1 else arrays[0]))
 
 
 def assert_same(actual, expected, tolerance=1e-4):

@@ -9,10 +9,10 @@ import pytest
 
 import tinynet as tn
 from tests.helpers.cases import CASES
-from tests.helpers.parity import several
+from tests.helpers.parity import as_tuple
 from tinynet import ops
 from tinynet.ir.tensor import topological
-from tinynet.layers.tracing import unmarked
+from tinynet.layers.tracing import strip_layer_marks
 from tinynet.passes.lower import lower
 
 REFUSED = (ValueError, TypeError)
@@ -158,7 +158,7 @@ def test_composites_refuse_junk_settings_or_give_a_sound_shape():
     for case in CASES:
         inputs = [tn.Input(shape) for shape in case.shapes]
         outputs = case.wiring(copy.deepcopy(case.layers), *inputs)
-        nodes |= {n.op: n for n in topological(unmarked(several(outputs))) if n.op.composite and n.attrs}
+        nodes |= {n.op: n for n in topological(strip_layer_marks(as_tuple(outputs))) if n.op.composite and n.attrs}
     assert len(nodes) > 20
     for node in nodes.values():
         for key, junk in itertools.product(node.attrs, JUNK):

@@ -11,7 +11,7 @@ MAX_ELEMENTS = 2**31 - 1  # in one sample of a tensor, or in one parameter: kern
 MAX_RANK = 6
 
 
-def whole(value: object, what: str, least: int = 1) -> int:
+def check_int(value: object, what: str, least: int = 1) -> int:
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
         raise TypeError(f"{what} must be a whole number, not {value!r}")
     number = int(value)
@@ -20,7 +20,7 @@ def whole(value: object, what: str, least: int = 1) -> int:
     return number
 
 
-def real(value: object, what: str, least: float = -math.inf, below: float = math.inf) -> float:
+def check_float(value: object, what: str, least: float = -math.inf, below: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{what} must be a number, not {value!r}")
     number = math.inf if isinstance(value, int) and value.bit_length() > 1023 else float(value)
@@ -32,35 +32,35 @@ def real(value: object, what: str, least: float = -math.inf, below: float = math
     return number
 
 
-def positive(value: object, what: str) -> float:
-    number = real(value, what)
+def check_positive(value: object, what: str) -> float:
+    number = check_float(value, what)
     if number <= 0:
         raise ValueError(f"{what} must be above 0, not {value}")
     return number
 
 
-def flag(value: object, what: str) -> bool:
+def check_bool(value: object, what: str) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{what} must be True or False, not {value!r}")
     return value
 
 
-def per_axis(value: object, rank: int, what: str, least: int = 1) -> tuple[int, ...]:
+def check_int_tuple(value: object, rank: int, what: str, least: int = 1) -> tuple[int, ...]:
     """One whole number for all axes, or one for each."""
     values = value if isinstance(value, Sequence) and not isinstance(value, str) else (value,) * rank
     if len(values) != rank:
         raise ValueError(f"{what} takes one number, or one for each of {rank} axes, not {value!r}")
-    return tuple(whole(item, what, least) for item in values)
+    return tuple(check_int(item, what, least) for item in values)
 
 
-def shape(value: object, what: str, least: int = 1) -> tuple[int, ...]:
+def check_shape(value: object, what: str, least: int = 1) -> tuple[int, ...]:
     values = value if isinstance(value, Sequence) and not isinstance(value, str) else (value,)
     if None in values:
         raise ValueError(f"{what} is the shape of one sample, without a batch axis or None, not {value!r}")
-    return tuple(whole(item, f"each size in {what}", least) for item in values)
+    return tuple(check_int(item, f"each size in {what}", least) for item in values)
 
 
-def choice(name: object, choices: Mapping[str, T], what: str) -> T:
+def check_choice(name: object, choices: Mapping[str, T], what: str) -> T:
     if not isinstance(name, str) or name not in choices:
         raise ValueError(f"unknown {what} {name!r}; choose from {', '.join(map(repr, choices))}")
     return choices[name]

@@ -3,7 +3,7 @@
 import functools
 import os
 
-from tinynet._util import checks
+from tinynet._util.checks import check_int
 
 MAX_THREADS = 256
 
@@ -13,7 +13,7 @@ _chosen: int | None = None
 def set_threads(count: int | None) -> None:
     """Use at most so many threads from now on; None goes back to the default."""
     global _chosen
-    count = None if count is None else checks.whole(count, "the thread count")
+    count = None if count is None else check_int(count, "the thread count")
     if count and count > MAX_THREADS:
         raise ValueError(f"the thread count must be at most {MAX_THREADS}, not {count}")
     _chosen = count

@@ -3,7 +3,7 @@
 import functools
 import warnings
 
-from tinynet._util import checks
+from tinynet._util.checks import check_choice
 from tinynet.backends.base import Backend
 from tinynet.backends.numpy import NumpyBackend
 
@@ -53,4 +53,4 @@ def get_backend(backend: str | Backend) -> Backend:
     if not isinstance(backend, str):
         raise TypeError(f"backend must be a name or a tn.Backend instance, not {backend!r}")
     name, colon, option = backend.partition(":")
-    return checks.choice(name, _MAKERS, "back end")(name, option if colon else None)
+    return check_choice(name, _MAKERS, "back end")(name, option if colon else None)

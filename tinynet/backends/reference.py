@@ -96,7 +96,7 @@ def _embed(x: Array, *, ranges: Sequence[range], shape: Sequence[int]) -> Array:
 
 
 def _quantize(x: Array, *, scale: float) -> Array:
-    steps = np.clip(x.astype(np.float32) * np.float32(1 / scale), -integer.LIMIT, integer.LIMIT)
+    steps = np.clip(x.astype(np.float32) * np.float32(1 / scale), -integer.INT8_MAX, integer.INT8_MAX)
     return np.trunc(steps + np.copysign(0.5, steps, dtype=np.float64))  # type: ignore[no-any-return]
 
 

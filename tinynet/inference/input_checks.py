@@ -23,7 +23,7 @@ def as_array(value: Any, what: str) -> Array:
     return array
 
 
-def several(value: Any, count: int, what: str) -> Sequence[Any]:
+def as_tuple(value: Any, count: int, what: str) -> Sequence[Any]:
     """One item for each of a model's `count` inputs or outputs."""
     if count == 1:
         return (value,)
@@ -66,7 +66,7 @@ def common_length(arrays: Sequence[Array]) -> int:
     return lengths[0]
 
 
-def pieces(array: Array) -> Iterator[tuple[int, Array]]:
+def sample_chunks(array: Array) -> Iterator[tuple[int, Array]]:
     """A few whole samples at a time, each piece with the number of its first."""
     step = max(1, _SCAN_VALUES * len(array) // max(1, array.size))
     for start in range(0, len(array), step):
@@ -77,7 +77,7 @@ def _holds(array: Array, test: Callable[[Array], object]) -> bool:
     """Whether every piece passes. One core cannot read memory at full speed, so a large array takes a few."""
 
     def scan(part: Array) -> bool:
-        return all(test(piece) for _, piece in pieces(part))
+        return all(test(piece) for _, piece in sample_chunks(part))
 
     if array.nbytes < 2 * _THREAD_BYTES or get_threads() == 1:
         return scan(array)
@@ -91,7 +91,7 @@ def _holds(array: Array, test: Callable[[Array], object]) -> bool:
 def check_values(array: Array, what: str, good: Callable[[Array], Array], problem: str) -> None:
     """Name the first sample that has a value which is not `good`."""
     if not _holds(array, lambda part: good(part).all()):
-        start, part = next((start, part) for start, part in pieces(array) if not good(part).all())
+        start, part = next((start, part) for start, part in sample_chunks(array) if not good(part).all())
         position = np.unravel_index(np.argmin(good(part)), part.shape)
         raise ValueError(f"sample {start + position[0]} of {what} holds {part[position]}: {problem}")
 

@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinynet._util import checks
 from tinynet._util.cache import Footprint, PlanCache, total
+from tinynet._util.checks import check_int
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend, Data, Executable, NonFiniteError
-from tinynet.inference.input_checks import as_samples, check_finite, common_length, several
+from tinynet.inference.input_checks import as_samples, as_tuple, check_finite, common_length
 from tinynet.inference.tiled_inference import Tiled, plan_tiles
 from tinynet.ir import turns
 from tinynet.ir.tensor import Array, Shape, Tensor, tracing
 from tinynet.ir.variable import Variable
 from tinynet.layers.network import Network, variables_in
-from tinynet.layers.tracing import Input, as_tensors, unmarked
-from tinynet.passes.fold_batch_norm import fold_batch_norms, foldable, folds_accurately
+from tinynet.layers.tracing import Input, as_tensors, strip_layer_marks
+from tinynet.passes.fold_batch_norm import fold_batch_norms, foldable_batch_norms, folds_accurately
 from tinynet.passes.program import Program
-from tinynet.passes.resolve_modes import RandomState, resolve
+from tinynet.passes.resolve_modes import RandomState, resolve_modes
 
-WEIGHTS, ORDER, TRAINING_NOISE, INFERENCE_NOISE = range(4)  # the independent streams that one seed gives
+WEIGHTS, ORDER, TRAINING_RANDOM, INFERENCE_RANDOM = range(4)  # the independent streams that one seed gives
 
 
 class Inference:
@@ -30,8 +30,10 @@ class Inference:
 
     def __init__(self, network: "Runner", shapes: Sequence[Shape]) -> None:
         self.inputs, traced = network.trace(shapes)
-        self.outputs, self.updates = resolve(unmarked(traced), network.inference_noise, training=False)
-        self._norms = foldable(self.outputs)
+        self.outputs, self.updates = resolve_modes(
+            strip_layer_marks(traced), network.inference_random_state, training=False
+        )
+        self._norms = foldable_batch_norms(self.outputs)
         self._clock = -1
         self._folded: tuple[Tensor, ...] = ()
         self.executables: PlanCache[Executable] = PlanCache()
@@ -85,9 +87,9 @@ class Runner(Network):
 
     def start(self, seed: int | None) -> None:
         """Begin the random streams of a seed, and draw each variable that has no value yet."""
-        self.seed = int(np.random.default_rng().integers(2**32)) if seed is None else checks.whole(seed, "seed", 0)
-        self.training_noise = RandomState((self.seed, TRAINING_NOISE))
-        self.inference_noise = RandomState((self.seed, INFERENCE_NOISE))
+        self.seed = int(np.random.default_rng().integers(2**32)) if seed is None else check_int(seed, "seed", 0)
+        self.training_random_state = RandomState((self.seed, TRAINING_RANDOM))
+        self.inference_random_state = RandomState((self.seed, INFERENCE_RANDOM))
         self.forget_inferences()
         variables = variables_in(self.outputs)
         self._all_variables = frozenset(variables)
@@ -130,7 +132,7 @@ class Runner(Network):
 
     def samples(self, x: Any, what: str = "x") -> list[Array]:
         """The user's input arrays, each with a row for each sample."""
-        items = several(x, len(self.inputs), what)
+        items = as_tuple(x, len(self.inputs), what)
         return [as_samples(item, i.shape, what, any_size=True) for item, i in zip(items, self.inputs, strict=True)]
 
     def predict(self, x: Any, batch_size: int | None = None) -> Any:
@@ -169,7 +171,7 @@ class Runner(Network):
                 return self._outputs([np.empty((0, *y.shape), np.float32) for y in inference.outputs])
             executable = self.executable(inference)
             self._last_prediction = _LastPrediction(call, executable if call and arrays[0] is x else None)
-        batch = None if batch_size is None else checks.whole(batch_size, "batch_size")
+        batch = None if batch_size is None else check_int(batch_size, "batch_size")
         try:
             return self._outputs(executable.run(Data(arrays, count), batch))
         except NonFiniteError:

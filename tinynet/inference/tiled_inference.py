@@ -14,7 +14,7 @@ from tinynet.ir.tensor import Array, Shape
 from tinynet.passes.program import Program
 
 if TYPE_CHECKING:
-    from tinynet.passes.receptive_field import Locality
+    from tinynet.passes.receptive_field import ReceptiveField
 
 LARGEST_UNTILED = 2**22  # values in any tensor of one sample
 _TILE_VALUES = 2**19  # the same for a tile, unless its margins need more
@@ -35,13 +35,13 @@ class Tiling(NamedTuple):
     cuts: list[list[Cut]]  # for each spatial axis
 
 
-def _overlap(local: "Locality", size: int, output_sizes: Sequence[int]) -> int:
+def _overlap(local: "ReceptiveField", size: int, output_sizes: Sequence[int]) -> int:
     """How many input cells neighbouring tiles must share for their right outputs to meet."""
     pairs = zip(local.outputs, output_sizes, strict=True)
     return max(0, *(math.ceil(size - (cells - r.before - r.after) / r.scale) for r, cells in pairs))
 
 
-def _cuts(local: "Locality", size: int, tile: int, stride: int, output_sizes: Sequence[int]) -> list[Cut]:
+def _cuts(local: "ReceptiveField", size: int, tile: int, stride: int, output_sizes: Sequence[int]) -> list[Cut]:
     origins = [*range(0, size - tile, stride), size - tile]
     cuts = [Cut(slice(origin, origin + tile), [], []) for origin in origins]
     for reach, cells in zip(local.outputs, output_sizes, strict=True):
@@ -58,13 +58,13 @@ def plan_tiles(whole: Program, program_for: Callable[[tuple[Shape, ...]], Progra
     largest, sizes = max(node.size for node in whole.nodes if node.batched), whole.inputs[0].shape[1:]
     if largest <= LARGEST_UNTILED:
         return None
-    from tinynet.passes.receptive_field import locality
+    from tinynet.passes.receptive_field import receptive_field
 
     whole = whole.lower()
     if not whole.separable or any(x.shape[1:] != sizes for x in whole.inputs):
         return None
     axes = range(-len(sizes), 0)
-    localities = [local for axis in axes if (local := locality(whole.outputs, axis))]
+    localities = [local for axis in axes if (local := receptive_field(whole.outputs, axis))]
     if not sizes or len(localities) < len(sizes):
         return None
     side = (math.prod(sizes) * _TILE_VALUES / largest) ** (1 / len(sizes))
@@ -87,7 +87,7 @@ def plan_tiles(whole: Program, program_for: Callable[[tuple[Shape, ...]], Progra
         shrunk = [
             y.shape[axis] - (size - tile[axis]) * r.scale for y, r in zip(whole.outputs, local.outputs, strict=True)
         ]
-        if locality(lowered, axis) != local or [y.shape[axis] for y in part.outputs] != shrunk:
+        if receptive_field(lowered, axis) != local or [y.shape[axis] for y in part.outputs] != shrunk:
             return None
     return Tiling(part, cuts) if tuple(tile) != sizes else None
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tinynet._util import checks
+from tinynet._util.checks import check_bool, check_choice, check_float, check_positive
 from tinynet.ir.tensor import Shape
 
 __all__ = ["Constant", "Default", "Fans", "He", "LeCun", "Normal", "Xavier"]
@@ -44,8 +44,8 @@ class _Scaled:
     normal: bool = False
 
     def __post_init__(self) -> None:
-        checks.positive(self.gain, "gain")
-        checks.flag(self.normal, "normal")
+        check_positive(self.gain, "gain")
+        check_bool(self.normal, "normal")
 
     def __call__(self, rng: np.random.Generator, shape: Shape, fans: Fans) -> ArrayLike:
         unit = rng.standard_normal(shape) if self.normal else rng.uniform(-math.sqrt(3), math.sqrt(3), shape)
@@ -84,8 +84,8 @@ class Normal:
     mean: float = 0.0
 
     def __post_init__(self) -> None:
-        checks.real(self.std, "std", 0)
-        checks.real(self.mean, "mean")
+        check_float(self.std, "std", 0)
+        check_float(self.mean, "mean")
 
     def __call__(self, rng: np.random.Generator, shape: Shape, fans: Fans) -> ArrayLike:
         return rng.normal(self.mean, self.std, shape)
@@ -98,7 +98,7 @@ class Constant:
     value: float = 0.0
 
     def __post_init__(self) -> None:
-        checks.real(self.value, "value")
+        check_float(self.value, "value")
 
     def __call__(self, rng: np.random.Generator, shape: Shape, fans: Fans) -> ArrayLike:
         return self.value
@@ -118,4 +118,4 @@ _NAMED: dict[str, Initializer] = {
 def get_initializer(init: str | Initializer) -> Initializer:
     if isinstance(init, type):
         raise TypeError(f"give an initialiser, not its class: {init.__name__}()")
-    return init if callable(init) else checks.choice(init, _NAMED, "initialiser")
+    return init if callable(init) else check_choice(init, _NAMED, "initialiser")

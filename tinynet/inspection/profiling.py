@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tinynet._util import checks
+from tinynet._util.checks import check_int
 from tinynet.backends.base import Data
 from tinynet.inference.predictor import Runner
 from tinynet.inspection.stages import Stage, stages
 from tinynet.inspection.text import Table, Tabular
 from tinynet.ir.rewrite import rewrite
 from tinynet.ir.tensor import Array, Spec, Tensor
-from tinynet.layers.tracing import Input, unmarked
+from tinynet.layers.tracing import Input, strip_layer_marks
 from tinynet.ops.movement import index
 from tinynet.passes.program import Program
-from tinynet.passes.resolve_modes import RandomState, resolve
-from tinynet.serialization.traced_layer import record
+from tinynet.passes.resolve_modes import RandomState, resolve_modes
+from tinynet.serialization.traced_layer import trace_layer
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,7 +38,7 @@ class Profile(Tabular):
 def _program(stage: Stage, sources: Sequence[Tensor]) -> Program:
     inputs = tuple(Input(x.shape) for x in sources)
     outputs = rewrite(stage.outputs, lambda node: node, dict(zip(sources, inputs, strict=True)))
-    return Program(inputs, tuple(resolve(unmarked(outputs), RandomState(0), training=False)[0]))
+    return Program(inputs, tuple(resolve_modes(strip_layer_marks(outputs), RandomState(0), training=False)[0]))
 
 
 def _time(model: Runner, program: Program, data: Data, batch_size: int | None, repeats: int) -> float:
@@ -49,13 +49,13 @@ def _time(model: Runner, program: Program, data: Data, batch_size: int | None, r
 
 
 def profile(model: Runner, x: Any, batch_size: int | None, repeats: int) -> Profile:
-    checks.whole(repeats, "repeats")
+    check_int(repeats, "repeats")
     total = min(timeit.repeat(lambda: model.predict(x, batch_size), number=1, repeat=repeats + 1)[1:])
     arrays = model.samples(x)
     count = len(arrays[0])
     if not count:
         raise ValueError("x must hold at least one sample to time")
-    network = record(model, tuple(Spec(array.shape[1:], True) for array in arrays))
+    network = trace_layer(model, tuple(Spec(array.shape[1:], True) for array in arrays))
     values: dict[Tensor, Array] = dict(zip(network.inputs, arrays, strict=True))
     found = stages(network)
     last_use = {source: stage for stage in found for source in stage.inputs}

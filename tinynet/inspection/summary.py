@@ -9,7 +9,7 @@ from tinynet.inspection.stages import input_names, output_names, shapes, stages
 from tinynet.inspection.text import Table
 from tinynet.ir.variable import Variable
 from tinynet.layers.network import Network, variables_in
-from tinynet.serialization.traced_layer import record, specs_of
+from tinynet.serialization.traced_layer import specs_of, trace_layer
 
 
 def parameter_count(variables: Iterable[Variable]) -> int:
@@ -31,7 +31,7 @@ def _rows(network: Network, indent: str) -> Iterator[list[str]]:
         count = parameter_count(stage.variables)
         yield [indent + stage.name, stage.kind, sources, shapes(stage.outputs), f"{count:,}" if count else ""]
         if isinstance(stage.layer, Network):
-            yield from _rows(record(stage.layer, specs_of(stage.outputs[0].attrs["call"].inputs)), indent + "  ")
+            yield from _rows(trace_layer(stage.layer, specs_of(stage.outputs[0].attrs["call"].inputs)), indent + "  ")
 
 
 def summarize(model: Runner) -> Table:

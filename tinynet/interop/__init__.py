@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from tinynet._util import checks
+from tinynet._util.checks import check_bool
 from tinynet._util.paths import PathLike, checked_path
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
@@ -24,7 +24,7 @@ def load_onnx(
     """
     from tinynet.interop.onnx import importer
 
-    return importer.load(checked_path(path), get_backend(backend), input_shape, checks.flag(batch_axis, "batch_axis"))
+    return importer.load(checked_path(path), get_backend(backend), input_shape, check_bool(batch_axis, "batch_axis"))
 
 
 def load_ncnn(stem: PathLike, backend: str | Backend = "auto", *, input_shape: Shapes = None) -> "Graph":

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from tinynet._util import checks
+from tinynet._util.checks import check_choice, check_int_tuple
 from tinynet.ir.tensor import Array, Shape
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -76,7 +76,7 @@ def check_padding(padding: Padding, rank: int) -> str | tuple[Shape, ...]:
     """One of the "same" modes, or a (before, after) pair for each axis."""
     if isinstance(padding, str):
         modes: dict[str, str | tuple[Shape, ...]] = {"valid": ((0, 0),) * rank} | {mode: mode for mode in SAME}
-        return checks.choice(padding, modes, "padding")
+        return check_choice(padding, modes, "padding")
     return check_margins(padding, rank, "padding")
 
 
@@ -84,24 +84,24 @@ def check_margins(widths: Padding, rank: int, what: str) -> tuple[Shape, ...]:
     """A (before, after) pair for each axis."""
     items = widths if isinstance(widths, Sequence) and not isinstance(widths, str) else (widths,) * rank
     if rank == 1 and len(items) == 2 and not isinstance(items[0], Sequence):
-        return (checks.per_axis(items, 2, what, 0),)
+        return (check_int_tuple(items, 2, what, 0),)
     if len(items) != rank:
         raise ValueError(f"{what} takes a number or a (before, after) pair for each of {rank} axes, not {widths!r}")
-    return tuple(checks.per_axis(item, 2, what, 0) for item in items)
+    return tuple(check_int_tuple(item, 2, what, 0) for item in items)
 
 
 def check_output(
     padding: Padding, output_padding: Sizes, output_size: Sizes | None, rank: int
 ) -> tuple[Shape, Shape | None]:
-    extra = checks.per_axis(output_padding, rank, "output_padding", 0)
+    extra = check_int_tuple(output_padding, rank, "output_padding", 0)
     if padding in SAME and any(extra):
         raise ValueError(f"output_padding does not go with padding={padding!r}; give output_size instead")
     if padding not in SAME and output_size is not None:
         raise ValueError(f'output_size goes with padding "same" or "same_lower", not {padding!r}; use output_padding')
-    return extra, None if output_size is None else checks.per_axis(output_size, rank, "output_size")
+    return extra, None if output_size is None else check_int_tuple(output_size, rank, "output_size")
 
 
-def resolve(
+def resolve_conv_axes(
     sizes: Shape,
     kernel: Sizes,
     stride: Sizes,
@@ -116,8 +116,8 @@ def resolve(
     rank = len(sizes)
     pads = check_padding(padding, rank)
     extra, wanted = check_output(padding, output_padding, output_size, rank)
-    kernels, strides = checks.per_axis(kernel, rank, "kernel"), checks.per_axis(stride, rank, "stride")
-    dilations = checks.per_axis(dilation, rank, "dilation")
+    kernels, strides = check_int_tuple(kernel, rank, "kernel"), check_int_tuple(stride, rank, "stride")
+    dilations = check_int_tuple(dilation, rank, "dilation")
     axes = []
     for a, (n, k, s, d) in enumerate(zip(sizes, kernels, strides, dilations, strict=True)):
         extent = d * (k - 1) + 1

@@ -34,17 +34,17 @@ def expand(node: Tensor) -> Tensor:
     return result
 
 
-def _frozen(value: object) -> Hashable:
+def hashable_attr(value: object) -> Hashable:
     if isinstance(value, np.ndarray):
         return value.shape, value.tobytes()
-    return tuple(map(_frozen, value)) if isinstance(value, list) or type(value) is tuple else value
+    return tuple(map(hashable_attr, value)) if isinstance(value, list) or type(value) is tuple else value
 
 
 def fingerprint(outputs: Sequence[Tensor]) -> Hashable:
     """Equal for graphs that apply the same ops and settings to the same variables."""
     places = {node: place for place, node in enumerate(topological(outputs))}
     nodes = [
-        n if n.op is variable else (n.op, *map(places.get, n.inputs), *n.attrs, *map(_frozen, n.attrs.values()))
+        n if n.op is variable else (n.op, *map(places.get, n.inputs), *n.attrs, *map(hashable_attr, n.attrs.values()))
         for n in places
     ]
     return tuple(nodes), tuple(map(places.get, outputs))

@@ -16,8 +16,8 @@ from typing import Any, Generic, NamedTuple, NoReturn, ParamSpec, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tinynet._util import checks
 from tinynet._util.arrays import real_array
+from tinynet._util.checks import MAX_ELEMENTS, MAX_RANK, check_int, check_positive
 
 P = ParamSpec("P")
 Array: TypeAlias = NDArray[Any]
@@ -65,10 +65,10 @@ class Op(Generic[P]):
         defaults = self.rule.__kwdefaults__
         attrs = defaults | kwargs if defaults else kwargs
         like = self.outline(*inputs, **attrs)
-        if len(like.shape) > checks.MAX_RANK or math.prod(like.shape) > checks.MAX_ELEMENTS:
+        if len(like.shape) > MAX_RANK or math.prod(like.shape) > MAX_ELEMENTS:
             raise ValueError(
-                f"{self.name} would give {like.shape}; a tensor holds at most {checks.MAX_ELEMENTS:,} values a sample, "
-                f"on at most {checks.MAX_RANK} axes"
+                f"{self.name} would give {like.shape}; a tensor holds at most {MAX_ELEMENTS:,} values a sample, "
+                f"on at most {MAX_RANK} axes"
             )
         return Tensor(self, inputs, attrs, like.shape, like.batched, like.dtype)
 
@@ -160,7 +160,7 @@ class Tensor:
         return OPS["power"](self, exponent=exponent)
 
     def __rpow__(self, base: float) -> Tensor:
-        return OPS["exp"](self * math.log(checks.positive(base, "the base of a power")))
+        return OPS["exp"](self * math.log(check_positive(base, "the base of a power")))
 
     def __getitem__(self, index: Index | tuple[Index, ...]) -> Tensor:
         """Index the axes of one sample: `x[:4]` is the first four channels."""
@@ -172,7 +172,7 @@ class Tensor:
             elif isinstance(item, slice):
                 items.append(tuple(n if n is None else operator.index(n) for n in (item.start, item.stop, item.step)))
             else:
-                items.append(checks.whole(item, "an index that is not a slice", -(2**63)))
+                items.append(check_int(item, "an index that is not a slice", -(2**63)))
         return OPS["index"](self, items=tuple(items))
 
     def __iter__(self) -> Iterator[Tensor]:

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tinynet._util import checks
 from tinynet._util.arrays import real_array
+from tinynet._util.checks import MAX_ELEMENTS
 from tinynet.ir.tensor import Array, Shape, Spec, Tensor, primitive, tracing
 from tinynet.ir.turns import Turn
 
@@ -52,8 +52,8 @@ class Variable(Tensor):
         mask: Array | None = None,
         dtype: str = "float32",
     ) -> None:
-        if math.prod(shape) > checks.MAX_ELEMENTS:
-            raise ValueError(f"{name} would have shape {shape}, over the limit of {checks.MAX_ELEMENTS:,} values")
+        if math.prod(shape) > MAX_ELEMENTS:
+            raise ValueError(f"{name} would have shape {shape}, over the limit of {MAX_ELEMENTS:,} values")
         super().__init__(variable, (), {}, shape, False, dtype)
         self.name = name
         self.learned = learned  # a parameter, which optimizers move

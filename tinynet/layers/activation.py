@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any, TypeAlias
 
-from tinynet._util import checks
+from tinynet._util.checks import check_bool, check_choice, check_float
 from tinynet.initializers import Constant
 from tinynet.ir.tensor import Shape, Tensor
 from tinynet.layers.base import BUILT_IN, Layer
@@ -35,7 +35,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 def _function(name: str) -> Callable[..., Tensor]:
     if name == "prelu":
         raise ValueError("prelu has learned slopes, so it is a layer of its own: add tn.PReLU()")
-    return checks.choice(name, FUNCTIONS, "activation")
+    return check_choice(name, FUNCTIONS, "activation")
 
 
 class Activation(Layer):
@@ -89,8 +89,8 @@ class PReLU(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.real(self.slope, "slope")
-        checks.flag(self.shared, "shared")
+        check_float(self.slope, "slope")
+        check_bool(self.shared, "shared")
 
     def build(self, shape: Shape) -> None:
         self.add_parameter("weight", 1 if self.shared else shape[:1], Constant(self.slope))

@@ -10,13 +10,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tinynet._util import checks
 from tinynet._util.arrays import real_array
+from tinynet._util.checks import check_bool, check_shape
 from tinynet.initializers import Fans, Initializer, get_initializer
 from tinynet.ir.tensor import Shape, Tensor, observer, topological, tracing
 from tinynet.ir.variable import Variable
-from tinynet.layers.tracing import Call, as_tensors, fingerprint, layer_output, plain, source_name, trace
-from tinynet.passes.resolve_modes import pin
+from tinynet.layers.tracing import Call, as_tensors, layer_output, plain, source_name, trace, trace_fingerprint
+from tinynet.passes.resolve_modes import pin_mode
 
 BUILT_IN: dict[str, type["Layer"]] = {}
 
@@ -76,7 +76,7 @@ class Layer:
         """A variable that training moves. Entries where `mask` is False are always zero."""
         if mask is not None:
             mask = real_array(mask, f"the mask of {name}").astype(bool)
-            sizes = checks.shape(shape, f"the shape of {name}")
+            sizes = check_shape(shape, f"the shape of {name}")
             if np.broadcast_shapes(mask.shape, sizes) != sizes:
                 raise ValueError(f"a mask of {mask.shape} does not fit {name}, which has shape {sizes}")
         return self._add(name, shape, init, fans, learned=True, mask=mask)
@@ -88,7 +88,7 @@ class Layer:
     def _add(
         self, name: str, shape: int | Sequence[int], init: str | Initializer, fans: Fans | None, **options: Any
     ) -> Variable:
-        sizes, initializer = checks.shape(shape, f"the shape of {name}"), get_initializer(init)
+        sizes, initializer = check_shape(shape, f"the shape of {name}"), get_initializer(init)
         if name in self.variables:
             raise ValueError(f"there is a variable named {name!r} already; create each one once, in build")
         if fans is None:
@@ -114,7 +114,7 @@ class Layer:
             raise
         outputs: Sequence[Tensor] = as_tensors(result, f"what {self.label}'s forward returns")
         if training is not None:
-            outputs = pin(outputs, tensors, training=checks.flag(training, "training"))
+            outputs = pin_mode(outputs, tensors, training=check_bool(training, "training"))
         call = Call(self, tensors, training)
         if isinstance(result, Tensor):
             return layer_output(outputs[0], call=call, position=None)
@@ -140,7 +140,7 @@ class Layer:
     def _examine(self, inputs: Sequence[Tensor], result: Any) -> None:
         """After a user's `forward` first ran: check that it repeats itself, and note the layers that it calls."""
         outputs, again = (as_tensors(y, f"what {self.label}'s forward returns") for y in (result, self._trace(inputs)))
-        if fingerprint(inputs, outputs) != fingerprint(inputs, again):
+        if trace_fingerprint(inputs, outputs) != trace_fingerprint(inputs, again):
             raise ValueError(
                 "its forward gave other ops or numbers when it was traced a second time. It runs once for a plan, not "
                 "for each batch: draw random numbers with tn.ops.uniform or tn.ops.normal, and fixed ones in build"
@@ -211,7 +211,7 @@ class Layer:
             held.value = value  # like `layer.weight = array`; replacing the variable would cut it off from training
             return
         if name == "trainable":
-            checks.flag(value, "trainable")
+            check_bool(value, "trainable")
             for layer in self.sublayers():
                 vars(layer)[name] = value
         elif name not in ("name", "variables") and vars(self).get("built_for") is not None and tracing.get() is None:

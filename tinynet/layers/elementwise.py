@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY
 
 import numpy as np
 
-from tinynet._util import checks
+from tinynet._util.checks import check_float, check_positive
 from tinynet.ir.tensor import Shape, Tensor
 from tinynet.layers.activation import ActivationLike, activate, check_activation
 from tinynet.layers.base import Layer
@@ -60,7 +60,7 @@ class Power(Layer):
         self.forward(any_sample())
 
     def forward(self, x: Tensor) -> Tensor:
-        return x**self.exponent * checks.real(self.scale, "scale")
+        return x**self.exponent * check_float(self.scale, "scale")
 
 
 @built_in
@@ -72,8 +72,8 @@ class ScaleShift(Affine):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.real(self.scale, "scale")
-        checks.real(self.shift, "shift")
+        check_float(self.scale, "scale")
+        check_float(self.shift, "shift")
 
     def build(self, shape: Shape) -> None:
         self._add_affine(shape[:1], self.scale, self.shift)
@@ -91,7 +91,7 @@ class Normalize(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for what, check in (("mean", checks.real), ("std", checks.positive)):
+        for what, check in (("mean", check_float), ("std", check_positive)):
             setting = getattr(self, what)
             for value in setting if isinstance(setting, tuple) else (setting,):
                 check(value, what)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from tinynet._util import checks
+from tinynet._util.checks import check_bool, check_int, check_int_tuple, check_shape
 from tinynet.initializers import Fans, Initializer, get_initializer
 from tinynet.ir.geometry import Padding, Sizes, check_output, check_padding
 from tinynet.ir.tensor import Array, Shape, Tensor
@@ -34,7 +34,7 @@ class _Bias(Weights):
         if "has_bias" in vars(layer):
             super().__set__(layer, value)
         else:
-            layer.has_bias = checks.flag(value, "bias")
+            layer.has_bias = check_bool(value, "bias")
 
 
 @built_in
@@ -73,7 +73,7 @@ class Dense(_Linear):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.units = checks.whole(self.units, "units")
+        self.units = check_int(self.units, "units")
 
     def check_inputs(self, x: Tensor) -> None:
         if len(x.shape) != 1:
@@ -96,7 +96,7 @@ class Dense(_Linear):
         from tinynet.pictures import weight_image
 
         weight = self.weight
-        shape = (1, 1, *checks.shape(weight.shape[1] if tile is None else tile, "tile"))[-3:]
+        shape = (1, 1, *check_shape(weight.shape[1] if tile is None else tile, "tile"))[-3:]
         if math.prod(shape) != weight.shape[1]:
             raise ValueError(f"{self.label} has {weight.shape[1]} weights a unit, which do not fill a tile of {tile}")
         tiles = weight.reshape(self.units, *shape).swapaxes(0, 1)
@@ -120,11 +120,11 @@ class _Convolution(_Linear, Spatial):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.out_channels = checks.whole(self.out_channels, "out_channels")
+        self.out_channels = check_int(self.out_channels, "out_channels")
         for what in ("kernel", "stride", "dilation"):
-            checks.per_axis(getattr(self, what), self.rank, what)
+            check_int_tuple(getattr(self, what), self.rank, what)
         check_padding(self.padding, self.rank)
-        if self.out_channels % checks.whole(self.groups, "groups"):
+        if self.out_channels % check_int(self.groups, "groups"):
             raise ValueError(f"{self.groups} groups do not divide {self.out_channels} output channels")
         if self.table is not None:
             if not isinstance(self.table, ConnectionTable):
@@ -147,7 +147,7 @@ class _Convolution(_Linear, Spatial):
                 raise ValueError(f"the table has {self.table.shape[0]} rows, but needs one for each input channel")
             mask = self.table.connected if self.transposed else self.table.connected.T
             pairs, mask = int(mask.sum()), mask.reshape(mask.shape + (1,) * self.rank)
-        kernel = checks.per_axis(self.kernel, self.rank, "kernel")
+        kernel = check_int_tuple(self.kernel, self.rank, "kernel")
         fan_in, fan_out = (pairs * math.prod(kernel) / channels for channels in (outputs, inputs))
         channels = (inputs, outputs // groups) if self.transposed else (outputs, inputs // groups)
         fans = Fans(fan_in, fan_out, fan_out if self.transposed else fan_in)

@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY
 
-from tinynet._util import checks
+from tinynet._util.checks import check_int, check_positive
 from tinynet.initializers import Constant
 from tinynet.ir.tensor import Shape, Tensor
 from tinynet.layers.activation import ActivationLike, activate, check_activation
@@ -42,7 +42,7 @@ class _Norm(Affine):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.positive(self.eps, "eps")
+        check_positive(self.eps, "eps")
         check_activation(self.activation)
 
 
@@ -88,7 +88,7 @@ class GroupNorm(_Norm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.whole(self.groups, "groups")
+        check_int(self.groups, "groups")
 
     def build(self, shape: Shape) -> None:
         self._add_affine(shape[:1])

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY
 from typing import Any
 
-from tinynet._util import checks
+from tinynet._util.checks import check_bool, check_int_tuple
 from tinynet.ir.geometry import Padding, Sizes, check_padding
 from tinynet.ir.tensor import Shape, Tensor
 from tinynet.layers.activation import ActivationLike, activate, check_activation
@@ -25,8 +25,8 @@ class _Windows(Spatial):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.per_axis(self.size, self.rank, "size")
-        checks.per_axis(self.size if self.stride is None else self.stride, self.rank, "stride")
+        check_int_tuple(self.size, self.rank, "size")
+        check_int_tuple(self.size if self.stride is None else self.stride, self.rank, "stride")
         check_padding(self.padding, self.rank)
 
     def _window(self) -> dict[str, Any]:
@@ -42,7 +42,7 @@ class _MaxPool(_Windows):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.flag(self.positions, "positions")
+        check_bool(self.positions, "positions")
 
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         y = max_pool(x, **self._window())
@@ -58,7 +58,7 @@ class _AvgPool(_Windows):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.flag(self.count_padding, "count_padding")
+        check_bool(self.count_padding, "count_padding")
 
     def forward(self, x: Tensor) -> Tensor:
         return avg_pool(x, **self.settings())

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 
-from tinynet._util import checks
+from tinynet._util.checks import MAX_ELEMENTS, MAX_RANK, check_int, check_shape
 from tinynet.ir.geometry import Padding, check_margins
 from tinynet.ir.tensor import Tensor
 from tinynet.layers.base import Layer
@@ -35,10 +35,10 @@ class Reshape(_Reshaping):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.shape = checks.shape(self.shape, "shape", -1)
+        self.shape = check_shape(self.shape, "shape", -1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return reshape(x, shape=checks.shape(self.shape, "shape", -1))
+        return reshape(x, shape=check_shape(self.shape, "shape", -1))
 
 
 @built_in
@@ -49,7 +49,7 @@ class Concat(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.whole(self.axis, "axis", -checks.MAX_RANK)
+        check_int(self.axis, "axis", -MAX_RANK)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return concat(*inputs, axis=self.axis)
@@ -69,7 +69,7 @@ class Slice(Layer):
         super().__post_init__()
         for what, value in self.settings().items():
             if value is not None or what in ("step", "axis"):
-                checks.whole(value, what, -checks.MAX_ELEMENTS)
+                check_int(value, what, -MAX_ELEMENTS)
         if not self.step:
             raise ValueError("step must not be 0")
 

@@ -5,8 +5,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tinynet._util import checks
 from tinynet._util.arrays import real_array
+from tinynet._util.checks import check_int
 from tinynet.ir.geometry import table_array, table_rows
 from tinynet.ir.tensor import Array
 
@@ -34,8 +34,8 @@ class ConnectionTable:
     @classmethod
     def grouped(cls, groups: int, inputs: int, outputs: int) -> Self:
         """Each of `groups` equal runs of inputs feeds its own run of outputs."""
-        checks.whole(groups, "groups")
-        if checks.whole(inputs, "inputs") % groups or checks.whole(outputs, "outputs") % groups:
+        check_int(groups, "groups")
+        if check_int(inputs, "inputs") % groups or check_int(outputs, "outputs") % groups:
             raise ValueError(f"{groups} groups must divide both {inputs} inputs and {outputs} outputs")
         return cls(np.kron(np.eye(groups, dtype=bool), np.ones((inputs // groups, outputs // groups), bool)))
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tinynet._util import checks
 from tinynet._util.arrays import real_array
+from tinynet._util.checks import MAX_RANK, check_shape
 from tinynet.ir.rewrite import rewrite
 from tinynet.ir.tensor import Tensor, composite, constant, input_, topological, tracing
 from tinynet.ir.variable import Variable
@@ -38,19 +38,19 @@ def layer_output(y: Tensor, *, call: Call, position: int | None) -> Tensor:
     return y
 
 
-def unmarked(outputs: Sequence[Tensor]) -> list[Tensor]:
+def strip_layer_marks(outputs: Sequence[Tensor]) -> list[Tensor]:
     """The same graph as ops alone."""
     return rewrite(outputs, lambda node: node.inputs[0] if node.op is layer_output else node)
 
 
 def Input(shape: int | Sequence[int]) -> Tensor:
     """A symbolic input of a `Graph`; `shape` is that of one sample."""
-    return input_(shape=checks.shape(shape, "the input shape"))
+    return input_(shape=check_shape(shape, "the input shape"))
 
 
 def any_sample() -> Tensor:
     """An input that has every axis, on which a constructor can try its settings."""
-    return Input((1,) * checks.MAX_RANK)
+    return Input((1,) * MAX_RANK)
 
 
 def as_tensors(value: object, what: str) -> tuple[Tensor, ...]:
@@ -93,7 +93,7 @@ def plain(value: Any) -> Any:
     return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value
 
 
-def fingerprint(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Any]:
+def trace_fingerprint(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Any]:
     """The ops, settings and constants between some tensors, in a form that is equal for two traces that do the same."""
     nodes = topological(outputs, set(inputs))
     numbers = {node: number for number, node in enumerate([*inputs, *nodes])}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import KW_ONLY
 
-from tinynet._util import checks
+from tinynet._util.checks import check_choice, check_int_tuple, check_shape
 from tinynet.ir.geometry import Sizes
 from tinynet.ir.tensor import Tensor
 from tinynet.layers.base import Layer
@@ -24,12 +24,12 @@ class _Upsample(Spatial):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.per_axis(self.scale, self.rank, "scale")
+        check_int_tuple(self.scale, self.rank, "scale")
         self._op()
 
     def _op(self) -> Callable[..., Tensor]:
         modes = {"nearest": upsample, "linear" if self.rank == 1 else "bilinear": upsample_linear}
-        return checks.choice(self.mode, modes, "mode")
+        return check_choice(self.mode, modes, "mode")
 
     def forward(self, x: Tensor) -> Tensor:
         return self._op()(x, scale=self.scale)
@@ -106,7 +106,7 @@ class PixelShuffle(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.shape(self.scale, "scale")
+        check_shape(self.scale, "scale")
 
     def forward(self, x: Tensor) -> Tensor:
         return pixel_shuffle(x, scale=self.scale)

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tinynet._util import checks
+from tinynet._util.checks import check_bool, check_int
 from tinynet._util.paths import PathLike
 from tinynet.inference.predictor import Runner
-from tinynet.training.checkpoints import Checkpoint, Keeper, follow_first_rank, team_settings
+from tinynet.training.checkpoints import Checkpoint, CheckpointWriter, follow_first_rank, team_settings
 from tinynet.training.data import Source
-from tinynet.training.distributed import Team
+from tinynet.training.distributed import ProcessGroup
 from tinynet.training.early_stopping import EarlyStopping
 from tinynet.training.evaluation import Evaluation, Evaluator, with_classes
-from tinynet.training.fit import Callback, Loop, Memory
+from tinynet.training.fit import Callback, TrainingLoop, TrainingState
 from tinynet.training.history import History
 from tinynet.training.losses import LossLike
 from tinynet.training.objective import Objective
@@ -25,7 +25,7 @@ class Trainer(Runner):
 
     def start(self, seed: int | None) -> None:
         super().start(seed)
-        self._memory = Memory()
+        self._memory = TrainingState()
 
     @property
     def history(self) -> History:
@@ -60,11 +60,11 @@ class Trainer(Runner):
         or outputs, `x`, `y`, `loss`, `loss_weights` and `metrics` have an item for each. A later call with the same
         optimizer carries on exactly where this one ends.
         """
-        team = Team(comm)
+        team = ProcessGroup(comm)
         with team.together():
             optimizer = self._memory.optimizer if optimizer is None else check_optimizer(optimizer)
-            epochs, show = checks.whole(epochs, "epochs"), checks.flag(progress, "progress")
-            size = DEFAULT_BATCH_SIZE if batch_size is None else checks.whole(batch_size, "batch_size")
+            epochs, show = check_int(epochs, "epochs"), check_bool(progress, "progress")
+            size = DEFAULT_BATCH_SIZE if batch_size is None else check_int(batch_size, "batch_size")
             for name, callback in (("on_batch", on_batch), ("on_epoch", on_epoch)):
                 if callback is not None and not callable(callback):
                     raise TypeError(f"{name} must be a function that takes the run, not {callback!r}")
@@ -73,9 +73,9 @@ class Trainer(Runner):
             if batch_size is not None and not source.whole:
                 raise ValueError("a stream brings its own batches, so leave out batch_size")
             held_out = None if validation is None else Source.for_validation(source, validation)
-            settings = epochs, size, checks.flag(shuffle, "shuffle"), on_batch, on_epoch, early_stopping
-            loop = Loop(source, held_out, self._memory, optimizer, team, *settings)
-            keeper = None if checkpoint is None or team.rank else Keeper(checkpoint, loop)
+            settings = epochs, size, check_bool(shuffle, "shuffle"), on_batch, on_epoch, early_stopping
+            loop = TrainingLoop(source, held_out, self._memory, optimizer, team, *settings)
+            keeper = None if checkpoint is None or team.rank else CheckpointWriter(checkpoint, loop)
             shared = team_settings(loop) if team.size > 1 else {}
         team.check_alike(shared)
         with team.together():
@@ -105,6 +105,6 @@ class Trainer(Runner):
         objective = Objective(map(with_classes, Objective.of(len(self.outputs), loss, loss_weights, metrics)))
         self._memory.drop_stale_plans(self)
         source = Source(self, objective, x, y, sample_weight)
-        evaluator = Evaluator(source, self._memory.evaluations, Team(), checks.flag(per_sample, "per_sample"))
+        evaluator = Evaluator(source, self._memory.evaluations, ProcessGroup(), check_bool(per_sample, "per_sample"))
         with self._between_steps():
-            return evaluator(None if batch_size is None else checks.whole(batch_size, "batch_size"))
+            return evaluator(None if batch_size is None else check_int(batch_size, "batch_size"))

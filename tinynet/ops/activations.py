@@ -2,7 +2,7 @@
 
 import math
 
-from tinynet._util import checks
+from tinynet._util.checks import check_float
 from tinynet.ir.tensor import Tensor, composite
 from tinynet.ops.convolution import per_channel
 from tinynet.ops.pointwise import exp, log, log1p, maximum, minimum, polynomial, sigmoid, sqrt, tanh, where
@@ -25,7 +25,7 @@ relu.differentiate(lambda y, dy: [where(y, dy, 0.0)])
 @composite
 def leaky_relu(x: Tensor, *, slope: float = 0.01) -> Tensor:
     """x above zero, else slope·x."""
-    return where(x, x, x * checks.real(slope, "slope"))
+    return where(x, x, x * check_float(slope, "slope"))
 
 
 @leaky_relu.differentiate
@@ -37,7 +37,7 @@ def _(y: Tensor, dy: Tensor) -> list[Tensor]:
 @composite
 def clip(x: Tensor, *, low: float = -1.0, high: float = 1.0) -> Tensor:
     """x limited to low..high."""
-    return minimum(maximum(x, checks.real(low, "low")), checks.real(high, "high", low))
+    return minimum(maximum(x, check_float(low, "low")), check_float(high, "high", low))
 
 
 clip.differentiate(lambda y, dy: [where(minimum(y - y.attrs["low"], y.attrs["high"] - y), dy, 0.0)])
@@ -78,7 +78,7 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     """x above zero, else alpha·(exp(x) − 1)."""
     t = tanh(minimum(x, 0.0) * 0.5)  # exp(x) − 1 is 2t/(1 − t), which keeps its digits near zero
-    return where(x, x, t * (2 * checks.real(alpha, "alpha", 0)) / (1 - t))
+    return where(x, x, t * (2 * check_float(alpha, "alpha", 0)) / (1 - t))
 
 
 elu.differentiate(lambda y, dy: [where(y, dy, dy * (y + y.attrs["alpha"]))])
@@ -93,7 +93,7 @@ def selu(x: Tensor) -> Tensor:
 selu.differentiate(lambda y, dy: [dy * where(y, _SELU_SCALE, y + _SELU_ALPHA * _SELU_SCALE)])
 
 
-def _density_and_tail(x: Tensor) -> tuple[Tensor, Tensor]:
+def normal_density_and_tail(x: Tensor) -> tuple[Tensor, Tensor]:
     density = exp(x * x * -0.5 - math.log(2 * math.pi) / 2)
     return density, density * polynomial(1 / (abs(x) * _TAIL_RATE + 1), _TAIL_TERMS)
 
@@ -101,13 +101,13 @@ def _density_and_tail(x: Tensor) -> tuple[Tensor, Tensor]:
 @composite
 def gelu(x: Tensor) -> Tensor:
     """x·Φ(x), with Φ the normal distribution function itself, not its tanh approximation."""
-    return maximum(x, 0.0) - abs(x) * _density_and_tail(x)[1]
+    return maximum(x, 0.0) - abs(x) * normal_density_and_tail(x)[1]
 
 
 @gelu.differentiate
 def _(y: Tensor, dy: Tensor) -> list[Tensor]:
     (x,) = y.inputs
-    density, tail = _density_and_tail(x)
+    density, tail = normal_density_and_tail(x)
     return [dy * (where(x, 1 - tail, tail) + x * density)]
 
 

@@ -1,9 +1,9 @@
 """Dense, convolution and deconvolution ops: three primitives on one geometry."""
 
-from tinynet._util import checks
-from tinynet.ir.geometry import Geometry, Padding, Sizes, Table, resolve, table_array, table_rows
+from tinynet._util.checks import check_int
+from tinynet.ir.geometry import Geometry, Padding, Sizes, Table, resolve_conv_axes, table_array, table_rows
 from tinynet.ir.tensor import Spec, Tensor, composite, primitive
-from tinynet.ops.integer import MAX_TERMS
+from tinynet.ops.integer import MAX_INT8_TERMS
 from tinynet.ops.movement import reshape
 from tinynet.ops.pointwise import broadcast_like
 from tinynet.ops.reductions import sum_
@@ -63,8 +63,8 @@ def _linear(x: Tensor, weight: Tensor, bias: tuple[Tensor, ...], geometry: Geome
         raise ValueError("weights and bias must be the same for every sample")
     if [b.shape for b in bias] not in ([], [(outputs,)]):
         raise ValueError(f"the bias must be one tensor of ({outputs},), not {[b.shape for b in bias]}")
-    if x.dtype != weight.dtype or (x.dtype == "int8" and (bias or weight.size // outputs > MAX_TERMS)):
-        raise ValueError(f"int8 needs int8 inputs and weights, no bias, and at most {MAX_TERMS:,} terms in a sum")
+    if x.dtype != weight.dtype or (x.dtype == "int8" and (bias or weight.size // outputs > MAX_INT8_TERMS)):
+        raise ValueError(f"int8 needs int8 inputs and weights, no bias, and at most {MAX_INT8_TERMS:,} terms in a sum")
     if geometry.table is not None:
         if not all(isinstance(row, str) and not row.strip("01") for row in geometry.table):
             raise ValueError("the table must be rows of 0 and 1 as text, such as a ConnectionTable's rows")
@@ -103,8 +103,8 @@ def conv(
 ) -> Tensor:
     """1-D or 2-D convolution with weight of (outputs, inputs / groups, *kernel). `table` has a row for each input."""
     _check_ranks(x, weight, spatial_rank(x))
-    axes = resolve(x.shape[1:], weight.shape[2:], stride, padding, dilation)
-    geometry = Geometry(axes, weight.shape[1] * checks.whole(groups, "groups"), weight.shape[0], groups, table)
+    axes = resolve_conv_axes(x.shape[1:], weight.shape[2:], stride, padding, dilation)
+    geometry = Geometry(axes, weight.shape[1] * check_int(groups, "groups"), weight.shape[0], groups, table)
     return _linear(x, weight, bias, geometry, transposed=False)
 
 
@@ -123,7 +123,7 @@ def deconv(
 ) -> Tensor:
     """1-D or 2-D deconvolution with weight of (inputs, outputs / groups, *kernel). `table` has a row for each input."""
     _check_ranks(x, weight, spatial_rank(x))
-    axes = resolve(
+    axes = resolve_conv_axes(
         x.shape[1:],
         weight.shape[2:],
         stride,
@@ -133,5 +133,5 @@ def deconv(
         output_padding=output_padding,
         output_size=output_size,
     )
-    geometry = Geometry(axes, weight.shape[1] * checks.whole(groups, "groups"), weight.shape[0], groups, table)
+    geometry = Geometry(axes, weight.shape[1] * check_int(groups, "groups"), weight.shape[0], groups, table)
     return _linear(x, weight, bias, geometry, transposed=True)

@@ -5,7 +5,7 @@ These ops are placeholders that a pass replaces, so a layer's `forward` and a sa
 
 import math
 
-from tinynet._util import checks
+from tinynet._util.checks import check_float, check_shape
 from tinynet.ir.tensor import Shape, Spec, Tensor, primitive
 from tinynet.ir.variable import Variable
 from tinynet.ops.pointwise import log, small_sine, sqrt, where
@@ -20,7 +20,7 @@ def by_mode(training: Tensor, inference: Tensor) -> Spec:
 
 
 def check_momentum(momentum: float) -> None:
-    if checks.real(momentum, "momentum", 0) > 1:
+    if check_float(momentum, "momentum", 0) > 1:
         raise ValueError(f"momentum is the weight of the new batch, from 0 to 1, not {momentum}")
 
 
@@ -36,7 +36,7 @@ def track(x: Tensor, average: Tensor, target: Tensor, *, momentum: float) -> Spe
 @primitive
 def random(*like: Tensor, shape: Shape | None = None) -> Spec:
     """Uniform numbers in (0, 1), new for each step and sample, in the shape of a tensor or in `shape`."""
-    return Spec(like[0].shape, like[0].batched) if like else Spec(checks.shape(shape, "shape"), True)
+    return Spec(like[0].shape, like[0].batched) if like else Spec(check_shape(shape, "shape"), True)
 
 
 @primitive
@@ -59,5 +59,5 @@ def normal(like: Tensor | Shape) -> Tensor:
 
 def dropout(x: Tensor, *, rate: float) -> Tensor:
     """While training, a share `rate` of the values become zero and the rest grow to keep the mean; else `x`."""
-    gain = 1 / (1 - checks.real(rate, "rate", 0, 1))
+    gain = 1 / (1 - check_float(rate, "rate", 0, 1))
     return by_mode(where(uniform(x) - rate, x * gain, 0.0), x) if rate else x

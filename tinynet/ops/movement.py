@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from tinynet._util import checks
+from tinynet._util.checks import check_int, check_int_tuple, check_shape
 from tinynet.ir.tensor import Shape, Spec, Tensor, composite, primitive
 
 Ranges: TypeAlias = tuple[range, ...]
@@ -13,7 +13,7 @@ Ranges: TypeAlias = tuple[range, ...]
 
 def axis_index(axis: int, x: Tensor) -> int:
     rank = len(x.shape)
-    if not -rank <= checks.whole(axis, "axis", -(2**31)) < rank:
+    if not -rank <= check_int(axis, "axis", -(2**31)) < rank:
         raise ValueError(f"a sample of {x.shape} has no axis {axis}; axes leave out the batch, so channels are axis 0")
     return axis % rank
 
@@ -21,7 +21,7 @@ def axis_index(axis: int, x: Tensor) -> int:
 @primitive
 def reshape(x: Tensor, *, shape: Shape) -> Spec:
     """The same values in another shape, in which one size may be -1."""
-    sizes = checks.shape(shape, "the new shape", -1)
+    sizes = check_shape(shape, "the new shape", -1)
     known = math.prod(size for size in sizes if size != -1)
     if sizes.count(-1) == 1 and known:
         sizes = tuple(x.size // known if size == -1 else size for size in sizes)
@@ -33,7 +33,7 @@ def reshape(x: Tensor, *, shape: Shape) -> Spec:
 @primitive
 def transpose(x: Tensor, *, axes: Shape) -> Spec:
     """The axes of each sample in a new order."""
-    if sorted(checks.shape(axes, "axes", 0)) != list(range(len(x.shape))):
+    if sorted(check_shape(axes, "axes", 0)) != list(range(len(x.shape))):
         raise ValueError(f"axes {axes} must name each axis of a sample of {x.shape} once")
     return Spec(tuple(x.shape[axis] for axis in axes), x.batched, x.dtype)
 
@@ -91,7 +91,7 @@ def index(x: Tensor, *, items: tuple[Any, ...]) -> Tensor:
             shape.append(len(ranges[-1]))
             if shape[-1] == 1:  # a huge step would overflow a kernel's strides
                 ranges[-1] = range(ranges[-1].start, ranges[-1].start + 1)
-        elif -size <= checks.whole(item, "an index", -(2**63)) < size:
+        elif -size <= check_int(item, "an index", -(2**63)) < size:
             ranges.append(range(item % size, item % size + 1))
         else:
             raise ValueError(f"index {item} is outside an axis of size {size} in {x.shape}")
@@ -105,7 +105,7 @@ def pad(x: Tensor, *, widths: Sequence[Sequence[int]]) -> Tensor:
     """Zeros around each sample: one (before, after) pair for each axis."""
     if len(widths) != len(x.shape):
         raise ValueError(f"pad needs a (before, after) pair for each axis of {x.shape}, not {widths}")
-    pairs = [checks.per_axis(pair, 2, "a pad width", 0) for pair in widths]
+    pairs = [check_int_tuple(pair, 2, "a pad width", 0) for pair in widths]
     ranges = tuple(range(before, before + size) for (before, _), size in zip(pairs, x.shape, strict=True))
     return embed(x, ranges=ranges, shape=tuple(r.stop + after for r, (_, after) in zip(ranges, pairs, strict=True)))
 

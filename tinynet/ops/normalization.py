@@ -2,7 +2,7 @@
 
 import math
 
-from tinynet._util import checks
+from tinynet._util.checks import check_float, check_int, check_positive
 from tinynet.ir.tensor import Tensor, composite
 from tinynet.ops.convolution import check_per_channel, per_channel
 from tinynet.ops.modes import by_mode, track
@@ -48,7 +48,7 @@ channel_mean.outline = channel_variance.outline = channel_sum
 
 
 def _check(x: Tensor, vectors: tuple[Tensor, ...], eps: float) -> None:
-    checks.positive(eps, "eps")
+    check_positive(eps, "eps")
     check_per_channel(x, *vectors)
 
 
@@ -117,13 +117,13 @@ def _centred_and_gain(x: Tensor, *, axis: Axes, groups: int | None, eps: float) 
     rest = x - _pooled_mean(x, axis, groups)  # two passes, as in `_moments`
     correction = _pooled_mean(rest, axis, groups)
     variance = maximum(_pooled_mean(rest * rest, axis, groups) - correction * correction, 0.0)
-    return rest - correction, 1 / sqrt(variance + checks.positive(eps, "eps"))
+    return rest - correction, 1 / sqrt(variance + check_positive(eps, "eps"))
 
 
 @composite
 def standardize(x: Tensor, *, axis: Axes, groups: int | None, eps: float) -> Tensor:
     """Mean 0 and variance 1 over `axis`. With `groups`, `axis` is the spatial axes and a group's channels join."""
-    if groups is not None and (not x.shape or x.shape[0] % checks.whole(groups, "groups")):
+    if groups is not None and (not x.shape or x.shape[0] % check_int(groups, "groups")):
         raise ValueError(f"{groups} groups do not divide the channels of {x.shape}")
     centred, gain = _centred_and_gain(x, axis=axis, groups=groups, eps=eps)
     return centred * gain
@@ -139,7 +139,7 @@ def _(y: Tensor, dy: Tensor) -> list[Tensor]:
 @composite
 def group_norm(x: Tensor, scale: Tensor, shift: Tensor, *, groups: int, eps: float = 1e-5) -> Tensor:
     """Mean 0 and variance 1 in each group of channels of a sample, then a scale and shift for each channel."""
-    y = standardize(x, axis=tuple(range(1, len(x.shape))), groups=checks.whole(groups, "groups"), eps=eps)
+    y = standardize(x, axis=tuple(range(1, len(x.shape))), groups=check_int(groups, "groups"), eps=eps)
     return scale_shift(y, scale, shift)
 
 
@@ -155,7 +155,7 @@ def layer_norm(x: Tensor, scale: Tensor, shift: Tensor, *, axis: Axes = 0, eps: 
 
 
 def _length(x: Tensor, axis: Axes, eps: float) -> Tensor:
-    return maximum(sqrt(sum_(x * x, axis=axis, keepdims=True)), checks.positive(eps, "eps"))
+    return maximum(sqrt(sum_(x * x, axis=axis, keepdims=True)), check_positive(eps, "eps"))
 
 
 @composite
@@ -176,7 +176,7 @@ def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: floa
     """x / (k + alpha·the mean of x² over `size` neighbouring channels)^beta; an even window reaches further back."""
     if not x.shape:
         raise ValueError("local response norm needs samples with a channel axis")
-    margins = checks.whole(size, "size") // 2, (size - 1) // 2
+    margins = check_int(size, "size") // 2, (size - 1) // 2
     squares = reshape(x * x, shape=(1, x.shape[0], -1))  # one image whose rows are the channels
     means = reshape(avg_pool(squares, size=(size, 1), stride=1, padding=(margins, 0)), shape=x.shape)
-    return x * (means * checks.real(alpha, "alpha", 0) + checks.positive(k, "k")) ** -checks.real(beta, "beta")
+    return x * (means * check_float(alpha, "alpha", 0) + check_positive(k, "k")) ** -check_float(beta, "beta")

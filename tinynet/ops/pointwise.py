@@ -7,7 +7,7 @@ from inspect import Parameter, Signature
 
 import numpy as np
 
-from tinynet._util import checks
+from tinynet._util.checks import check_bool, check_float, check_shape
 from tinynet.ir.tensor import Array, Op, Operand, Shape, Spec, Tensor, as_tensor, composite, primitive
 
 # The pointwise primitives, each with its definition.
@@ -83,7 +83,7 @@ sigmoid = _pointwise("sigmoid", 1, lambda x: 1 / (1 + np.exp(-x)), lambda dy, y,
 @primitive
 def broadcast(x: Tensor, *, shape: Shape, batched: bool) -> Spec:
     """`x` repeated to fill a larger shape, or the batch; with its own shape, a plain copy."""
-    return _common(x, Spec(checks.shape(shape, "shape"), checks.flag(batched, "batched")))
+    return _common(x, Spec(check_shape(shape, "shape"), check_bool(batched, "batched")))
 
 
 broadcast.differentiate(lambda y, dy: [dy])
@@ -109,7 +109,7 @@ stop_gradient.differentiate(lambda y, dy: [None])
 @composite
 def power(x: Tensor, *, exponent: float) -> Tensor:
     """x ** exponent, for a fixed exponent."""
-    exponent = checks.real(exponent, "the exponent")
+    exponent = check_float(exponent, "the exponent")
     if exponent < 0:
         return 1 / x**-exponent
     if exponent == 0:

@@ -7,15 +7,15 @@ from contextvars import ContextVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tinynet._util import checks
-from tinynet.ir.geometry import Axis, Geometry, Padding, Sizes, resolve
+from tinynet._util.checks import check_bool, check_int_tuple
+from tinynet.ir.geometry import Axis, Geometry, Padding, Sizes, resolve_conv_axes
 from tinynet.ir.tensor import Array, Spec, Tensor, as_tensor, composite, primitive
 from tinynet.ops.convolution import gather, spatial_rank
 
 MAX_WINDOW = 2**24  # cells in one window of every channel together
 
 # Told how many constants an op is about to work out, so that the reader of an untrusted file can refuse.
-meter: ContextVar[Callable[[int], None]] = ContextVar("meter", default=lambda count: None)
+on_constant_allocation: ContextVar[Callable[[int], None]] = ContextVar("meter", default=lambda count: None)
 
 
 @primitive
@@ -59,15 +59,17 @@ def channelwise(x: Tensor, axes: tuple[Axis, ...], channels: int | None = None) 
 
 
 def pool_geometry(x: Tensor, size: Sizes, stride: Sizes | None, padding: Padding) -> Geometry:
-    size = checks.per_axis(size, spatial_rank(x), "size")
-    axes = resolve(x.shape[1:], size, size if stride is None else stride, padding, 1)
+    size = check_int_tuple(size, spatial_rank(x), "size")
+    axes = resolve_conv_axes(x.shape[1:], size, size if stride is None else stride, padding, 1)
     if any(a.offset >= a.kernel or (a.narrow - 1) * a.stride - a.offset >= a.wide for a in axes):
         raise ValueError(f"padding {padding} leaves windows of size {size} with no input in them; pad less")
     return channelwise(x, axes)
 
 
 def fixed_weights(geometry: Geometry, window: ArrayLike) -> Tensor:
-    meter.get()(math.prod(geometry.weight_shape) + sum(max(axis.wide, axis.narrow) for axis in geometry.axes))
+    on_constant_allocation.get()(
+        math.prod(geometry.weight_shape) + sum(max(axis.wide, axis.narrow) for axis in geometry.axes)
+    )
     return as_tensor(np.broadcast_to(window, geometry.weight_shape))
 
 
@@ -98,7 +100,7 @@ def avg_pool(
     """The mean of each window. Padding counts as zeros or, without `count_padding`, not at all."""
     geometry = pool_geometry(x, size, stride, padding)
     y = gather(x, fixed_weights(geometry, 1 / math.prod(geometry.weight_shape[2:])), geometry=geometry)
-    if checks.flag(count_padding, "count_padding"):
+    if check_bool(count_padding, "count_padding"):
         return y
     shares = []
     for axis in geometry.axes:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from tinynet._util import checks
+from tinynet._util.checks import check_bool
 from tinynet.ir.tensor import Shape, Spec, Tensor, composite, primitive
 from tinynet.ops.movement import axis_index, reshape
 from tinynet.ops.pointwise import equal
@@ -49,7 +49,7 @@ def resolve_axes(x: Tensor, axis: Axes) -> Shape:
 
 
 def _squeezed(y: Tensor, axes: Shape, keepdims: bool) -> Tensor:
-    if checks.flag(keepdims, "keepdims"):
+    if check_bool(keepdims, "keepdims"):
         return y
     return reshape(y, shape=tuple(size for axis, size in enumerate(y.shape) if axis not in axes))
 
@@ -57,7 +57,7 @@ def _squeezed(y: Tensor, axes: Shape, keepdims: bool) -> Tensor:
 @composite
 def sum_(x: Tensor, *, axis: Axes = None, keepdims: bool = False, batch: bool = False) -> Tensor:
     """Sum over axes of each sample (all of them by default); with `batch`, over the samples too."""
-    if checks.flag(batch, "batch") and not x.batched:
+    if check_bool(batch, "batch") and not x.batched:
         raise ValueError("batch=True needs a tensor that has a value for each sample")
     axes = resolve_axes(x, axis)
     return _squeezed(reduce_sum(x, axes=axes, batch=batch), axes, keepdims)

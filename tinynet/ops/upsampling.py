@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from tinynet._util import checks
-from tinynet.ir.geometry import Axis, Geometry, Padding, Sizes, resolve
+from tinynet._util.checks import check_int_tuple
+from tinynet.ir.geometry import Axis, Geometry, Padding, Sizes, resolve_conv_axes
 from tinynet.ir.tensor import Tensor, composite
 from tinynet.ops.convolution import scatter, spatial_rank
 from tinynet.ops.pointwise import broadcast_like, maximum
@@ -14,8 +14,8 @@ from tinynet.ops.pooling import channelwise, divided_along, fixed_weights, pool_
 
 
 def _spread(x: Tensor, size: Sizes, stride: Sizes | None = None, padding: Padding = "valid") -> tuple[Axis, ...]:
-    size = checks.per_axis(size, spatial_rank(x), "size")
-    return resolve(x.shape[1:], size, size if stride is None else stride, padding, 1, transposed=True)
+    size = check_int_tuple(size, spatial_rank(x), "size")
+    return resolve_conv_axes(x.shape[1:], size, size if stride is None else stride, padding, 1, transposed=True)
 
 
 @composite
@@ -54,13 +54,13 @@ def max_unpool(
 @composite
 def upsample(x: Tensor, *, scale: Sizes) -> Tensor:
     """Each cell repeated `scale` times along each spatial axis."""
-    return avg_unpool(x, size=checks.per_axis(scale, spatial_rank(x), "scale"))
+    return avg_unpool(x, size=check_int_tuple(scale, spatial_rank(x), "scale"))
 
 
 @composite
 def upsample_linear(x: Tensor, *, scale: Sizes) -> Tensor:
     """Linear or bilinear interpolation between cell centres, holding the edge values (no `align_corners`)."""
-    scale = checks.per_axis(scale, spatial_rank(x), "scale")
+    scale = check_int_tuple(scale, spatial_rank(x), "scale")
     geometry = channelwise(x, _spread(x, [2 * s - s % 2 for s in scale], scale, "same"))
     tents = [1 - abs(np.arange(a.kernel) - (a.kernel - 1) / 2) / a.stride for a in geometry.axes]
     y = scatter(x, fixed_weights(geometry, functools.reduce(np.multiply.outer, tents)), geometry=geometry)
@@ -74,7 +74,7 @@ def upsample_linear(x: Tensor, *, scale: Sizes) -> Tensor:
 @composite
 def pixel_shuffle(x: Tensor, *, scale: Sizes) -> Tensor:
     """Each run of channels becomes the block of cells of one channel: (C·scale², H, W) to (C, H·scale, W·scale)."""
-    scale = checks.per_axis(scale, spatial_rank(x), "scale")
+    scale = check_int_tuple(scale, spatial_rank(x), "scale")
     block = math.prod(scale)
     if x.shape[0] % block:
         raise ValueError(f"pixel shuffle by {scale} needs a multiple of {block} channels, not {x.shape[0]}")

@@ -16,7 +16,7 @@ from tinynet.ops.pointwise import sqrt
 _LARGEST_OFFSET = 64.0
 
 
-def foldable(outputs: Sequence[Tensor]) -> list[Tensor]:
+def foldable_batch_norms(outputs: Sequence[Tensor]) -> list[Tensor]:
     """The batch norms that directly follow a linear op that nothing else reads. Layer marks must be gone."""
     nodes = topological(outputs)
     users = consumers(nodes)
@@ -39,7 +39,7 @@ def folds_accurately(norm: Tensor) -> bool:
     return bool(np.all(np.square(mean * scale) <= _LARGEST_OFFSET**2 * (variance + norm.attrs["eps"])))
 
 
-def by_output(linear: Tensor) -> Shape:
+def output_channel_shape(linear: Tensor) -> Shape:
     """A shape for a linear op's weights in which axes 0 and 2 together count its output channels."""
     weight = linear.inputs[1]
     if linear.op is not deconv:
@@ -52,7 +52,7 @@ def _folded(norm: Tensor) -> Tensor:
     linear, scale, shift, mean, variance = norm.inputs
     x, weight, *bias = linear.inputs
     gain = scale / sqrt(variance + norm.attrs["eps"])
-    split = by_output(linear)
+    split = output_channel_shape(linear)
     gains = reshape(gain, shape=(split[0], 1, -1, 1))
     weight = reshape(reshape(weight, shape=split) * gains, shape=weight.shape)
     return linear.op(x, weight, ((bias[0] if bias else as_tensor(0.0)) - mean) * gain + shift, **linear.attrs)

@@ -101,7 +101,7 @@ def _is_plain_linear(x: Tensor) -> bool:
     return x.op in (gather, scatter) and len(x.inputs) == 2 and x.inputs[0].dtype == "float32"
 
 
-def folded(node: Tensor) -> Tensor | None:
+def fold_upsample(node: Tensor) -> Tensor | None:
     """A gather, scatter or weight gradient with the upsampling before it or the pooling of it folded in, if any."""
     x, other, *bias = node.inputs
     if node.op is weight_gradient:

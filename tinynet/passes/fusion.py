@@ -22,7 +22,7 @@ _RECOMPUTED = 5  # the cost up to which computing a value again beats storing it
 
 
 @dataclass(eq=False)
-class Loop:
+class FusedKernel:
     """One pass over `shape`, and over the batch if `batched`.
 
     It reads `loads`, which broadcast, computes the pointwise `nodes` in order (their other inputs are scalar
@@ -36,15 +36,15 @@ class Loop:
     outputs: list[Tensor] = field(default_factory=list)
 
 
-Kernel: TypeAlias = Loop | Tensor
+Kernel: TypeAlias = FusedKernel | Tensor
 
 
 def reads(kernel: Kernel) -> Sequence[Tensor]:
-    return kernel.loads if isinstance(kernel, Loop) else kernel.inputs
+    return kernel.loads if isinstance(kernel, FusedKernel) else kernel.inputs
 
 
 def writes(kernel: Kernel) -> Sequence[Tensor]:
-    return kernel.outputs if isinstance(kernel, Loop) else (kernel,)
+    return kernel.outputs if isinstance(kernel, FusedKernel) else (kernel,)
 
 
 def storage(tensor: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ class _Grouping:
         self.kernels: list[Kernel] = []
         self.level: dict[Kernel, int] = {}
         self.writer: dict[Tensor, Kernel] = {}
-        self.touching: dict[Tensor, list[Loop]] = {}
+        self.touching: dict[Tensor, list[FusedKernel]] = {}
         self.consumed: set[Kernel] = set()
 
     def _writers(self, tensors: Iterable[Tensor]) -> list[Kernel]:
@@ -115,7 +115,7 @@ class _Grouping:
         self.consumed.update(self._writers(sources))
         self.writer[node] = kernel
 
-    def _can_join(self, loop: Loop, root: Tensor, loads: list[Tensor], nodes: list[Tensor]) -> bool:
+    def _can_join(self, loop: FusedKernel, root: Tensor, loads: list[Tensor], nodes: list[Tensor]) -> bool:
         if (loop.shape, loop.batched) != _space(root):
             return False
         outside = _without(loads, loop.nodes)
@@ -138,7 +138,7 @@ class _Grouping:
         space = _space(root)
         shared = [x for x in loads if (x.shape, x.batched) == space]
         near = dict.fromkeys(loop for x in shared for loop in reversed(self.touching.get(x, ())))
-        loop = next((loop for loop in near if self._can_join(loop, root, loads, nodes)), None) or Loop(*space)
+        loop = next((loop for loop in near if self._can_join(loop, root, loads, nodes)), None) or FusedKernel(*space)
         outside = _without(loads, loop.nodes)
         loop.loads += _without(outside, loop.loads)
         loop.nodes += _without(nodes, loop.nodes)
@@ -149,7 +149,7 @@ class _Grouping:
 
     def worth_storing(self) -> set[Tensor]:
         """Values that several loops compute, and that cost more to compute than to load."""
-        loops = [kernel for kernel in self.kernels if isinstance(kernel, Loop)]
+        loops = [kernel for kernel in self.kernels if isinstance(kernel, FusedKernel)]
         uses = Counter(node for loop in loops for node in loop.nodes)
         found = set()
         for node in (node for loop in loops for node in loop.nodes):
@@ -180,7 +180,7 @@ def fuse(nodes: Sequence[Tensor], wanted: Iterable[Tensor], phase: Callable[[Ten
                 stored.add(x)
     while True:
         kernels = _kernels(nodes, stored, phase)
-        if not (more := wrongly_repeated((k.nodes for k in kernels if isinstance(k, Loop)), nodes)):
+        if not (more := wrongly_repeated((k.nodes for k in kernels if isinstance(k, FusedKernel)), nodes)):
             return kernels
         stored |= more
 

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tinynet.ir.rewrite import _frozen, expand
+from tinynet.ir.rewrite import expand, hashable_attr
 from tinynet.ir.tensor import Op, Tensor, as_tensor, constant, input_, scalar, topological
 from tinynet.ir.variable import variable
 from tinynet.ops.movement import extract, reshape
@@ -69,7 +69,7 @@ def lower(
         op = node.op
         if op is input_ or op is variable:
             return node
-        key = (op, node.inputs, *map(_frozen, node.attrs.values()))
+        key = (op, node.inputs, *map(hashable_attr, node.attrs.values()))
         result = known.get(key)
         if result is None:
             if op in own:

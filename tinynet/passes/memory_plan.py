@@ -6,13 +6,13 @@ from typing import NamedTuple, TypeVar
 K = TypeVar("K", bound=Hashable)
 
 
-class Life(NamedTuple):
+class LiveRange(NamedTuple):
     size: int
     first: int  # the times of the first and the last use
     last: int
 
 
-def place(lives: Mapping[K, Life], alignment: int) -> tuple[dict[K, int], int]:
+def assign_offsets(lives: Mapping[K, LiveRange], alignment: int) -> tuple[dict[K, int], int]:
     """An offset for each buffer, and the size of the whole. The largest go first, each into the lowest gap."""
     offsets: dict[K, int] = {}
     taken: list[tuple[int, int, int, int]] = []

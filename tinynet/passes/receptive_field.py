@@ -16,7 +16,7 @@ from tinynet.ops.pooling import window_argmax, window_max, window_pick, window_p
 from tinynet.passes.fusion import REDUCTIONS
 
 
-class Reach(NamedTuple):
+class Halo(NamedTuple):
     """A tensor along the axis, when the input is a cut-out of a larger one."""
 
     scale: Fraction  # its cells for each cell of the input
@@ -24,8 +24,8 @@ class Reach(NamedTuple):
     after: int
 
 
-class Locality(NamedTuple):
-    outputs: list[Reach]
+class ReceptiveField(NamedTuple):
+    outputs: list[Halo]
     period: int  # cuts at multiples of this keep every stride in phase
     signature: Hashable  # equal for two sizes of input if they are treated alike
 
@@ -53,23 +53,23 @@ def _edges(operand: Tensor, axis: int) -> tuple[int, int, bytes]:
     return int(same[0]), int(len(values) - 1 - same[-1]), np.delete(values, same[1:]).tobytes()
 
 
-def _through_windows(node: Tensor, x: Reach, axis: int) -> Reach:
+def _through_windows(node: Tensor, x: Halo, axis: int) -> Halo:
     wide, narrow, kernel, stride, dilation, offset = node.attrs["geometry"].axes[axis]
     span = (kernel - 1) * dilation
     if node.op in (scatter, window_place):
         first, stop = (x.before - 1) * stride + span - offset + 1, (narrow - x.after) * stride - offset
-        return Reach(x.scale * stride, max(first, 0), max(wide - stop, 0))
+        return Halo(x.scale * stride, max(first, 0), max(wide - stop, 0))
     first, stop = -(-(x.before + offset) // stride), (wide - 1 - x.after + offset - span) // stride + 1
-    return Reach(x.scale / stride, first, max(narrow - stop, 0))
+    return Halo(x.scale / stride, first, max(narrow - stop, 0))
 
 
-def _joined(reaches: Sequence[Reach]) -> Reach:
+def _joined(reaches: Sequence[Halo]) -> Halo:
     if len({reach.scale for reach in reaches}) != 1:
         raise _NotLocal
-    return Reach(reaches[0].scale, max(r.before for r in reaches), max(r.after for r in reaches))
+    return Halo(reaches[0].scale, max(r.before for r in reaches), max(r.after for r in reaches))
 
 
-def _reach(node: Tensor, sources: list[Reach], axis: int) -> tuple[Reach, Hashable]:
+def _halo(node: Tensor, sources: list[Halo], axis: int) -> tuple[Halo, Hashable]:
     """A batched node's reach, and whatever else about it must not change with the size."""
     op, x = node.op, node.inputs[0]
     if len(node.shape) <= -axis or not sources:
@@ -86,7 +86,7 @@ def _reach(node: Tensor, sources: list[Reach], axis: int) -> tuple[Reach, Hashab
         if cells.step != 1:
             raise _NotLocal
         margins = cells.start, size - cells.stop
-        return Reach(scale, max(before + sign * margins[0], 0), max(after + sign * margins[1], 0)), margins
+        return Halo(scale, max(before + sign * margins[0], 0), max(after + sign * margins[1], 0)), margins
     keeps_axis = all(source.shape[axis:][:1] == node.shape[axis:][:1] for source in node.inputs if source.batched)
     if keeps_axis and (
         op in (concat, quantize, *REDUCTIONS) or (op is reshape and x.shape[axis:] == node.shape[axis:])
@@ -94,21 +94,21 @@ def _reach(node: Tensor, sources: list[Reach], axis: int) -> tuple[Reach, Hashab
         return _joined(sources), None
     if keeps_axis and op in POINTWISE:
         edges = [_edges(operand, axis) for operand in node.inputs if not operand.batched]
-        return _joined([*sources, *(Reach(sources[0].scale, *edge[:2]) for edge in edges)]), tuple(edges)
+        return _joined([*sources, *(Halo(sources[0].scale, *edge[:2]) for edge in edges)]), tuple(edges)
     raise _NotLocal
 
 
-def locality(outputs: Sequence[Tensor], axis: int) -> Locality | None:
+def receptive_field(outputs: Sequence[Tensor], axis: int) -> ReceptiveField | None:
     """Along `axis`, counted from the end. None if an output may depend on cells that lie any distance away."""
-    reaches: dict[Tensor, Reach] = {}
+    reaches: dict[Tensor, Halo] = {}
     signature: list[Hashable] = []
     try:
         for node in topological(outputs):
             detail: Hashable = None
             if node.op is input_:
-                reaches[node] = Reach(Fraction(1), 0, 0)
+                reaches[node] = Halo(Fraction(1), 0, 0)
             elif node.batched:
-                reaches[node], detail = _reach(node, [reaches[x] for x in node.inputs if x.batched], axis)
+                reaches[node], detail = _halo(node, [reaches[x] for x in node.inputs if x.batched], axis)
             elif any(x.batched for x in node.inputs):
                 raise _NotLocal
             elif node.op is constant and node.size == 1:
@@ -117,4 +117,4 @@ def locality(outputs: Sequence[Tensor], axis: int) -> Locality | None:
     except _NotLocal:
         return None
     period = math.lcm(*(reach.scale.denominator for reach in reaches.values()))
-    return Locality([reaches[y] for y in outputs], period, tuple(signature))
+    return ReceptiveField([reaches[y] for y in outputs], period, tuple(signature))

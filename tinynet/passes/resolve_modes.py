@@ -26,7 +26,7 @@ class RandomState:
         return {self.step: where(wraps, 0.0, self.step + 1), self.stream: self.stream + wraps}
 
 
-def pin(outputs: Sequence[Tensor], inputs: Sequence[Tensor], *, training: bool) -> list[Tensor]:
+def pin_mode(outputs: Sequence[Tensor], inputs: Sequence[Tensor], *, training: bool) -> list[Tensor]:
     """Fix the mode of everything between `inputs` and `outputs`."""
 
     def visit(node: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ def pin(outputs: Sequence[Tensor], inputs: Sequence[Tensor], *, training: bool) 
 
 
 def numbered_tracks(outputs: Sequence[Tensor], first: Sequence[Tensor]) -> list[Tensor]:
-    """The same graph, in which each `track` has its turn for `resolve`: those that `first` need come in that order."""
+    """The same graph with each `track` numbered for `resolve_modes`: those that `first` need come in that order."""
     done: dict[Tensor, Tensor] = {}
     for turn, node in enumerate(topological([*first, *outputs])):
         new = node.with_inputs([done[x] for x in node.inputs])
@@ -44,7 +44,7 @@ def numbered_tracks(outputs: Sequence[Tensor], first: Sequence[Tensor]) -> list[
     return [done[y] for y in outputs]
 
 
-def resolve(
+def resolve_modes(
     outputs: Sequence[Tensor],
     state: RandomState,
     *,
@@ -71,7 +71,7 @@ def resolve(
             return node.inputs[0]
         return node
 
-    outputs = rewrite(pin(outputs, (), training=training), visit)
+    outputs = rewrite(pin_mode(outputs, (), training=training), visit)
     updates: dict[Variable, Tensor] = {}
     for node in sorted(tracks, key=lambda node: node.attrs.get("turn", 0)):
         _, average, target = node.inputs

@@ -6,7 +6,7 @@ from tinynet.ir.tensor import Tensor, topological
 from tinynet.ir.variable import Variable
 from tinynet.ops.pointwise import broadcast
 from tinynet.ops.reductions import batch_size
-from tinynet.passes.fusion import Kernel, Loop, fuse, reads, storage, writes
+from tinynet.passes.fusion import FusedKernel, Kernel, fuse, reads, storage, writes
 from tinynet.passes.program import Program
 
 SETUP, COMPUTE, COMMIT = range(3)
@@ -56,7 +56,7 @@ def schedule(program: Program) -> Schedule:
             reshaped = any(storage(x) is variable and x is not variable for x in reads(kernel))
             if reshaped or last_read.get(variable, -1) > position:
                 copy = _copy(value)
-                commit.append(Loop(value.shape, False, [value], [copy], [copy]))
+                commit.append(FusedKernel(value.shape, False, [value], [copy], [copy]))
                 value = copy
             homes[value] = variable
     return Schedule(program, by_phase[SETUP], by_phase[COMPUTE], commit, homes)

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from tinynet._util import checks
+from tinynet._util.checks import MAX_RANK
 from tinynet.ir.tensor import Shape, Tensor
 from tinynet.ops.movement import Ranges, concat, embed, extract, reshape
 
@@ -112,7 +112,7 @@ def joined(pieces: Sequence[Piece], shape: Shape) -> Tensor:
 
     terms = []
     for step, slabs in by_step.items():
-        if step > 1 and len(slabs) > 2 and len(shape) < checks.MAX_RANK:
+        if step > 1 and len(slabs) > 2 and len(shape) < MAX_RANK:
             terms.append(_interleaved(slabs, axis, shape))
         else:
             terms += [_concatenated(track, axis, shape) for track in _tracks(slabs, axis)]

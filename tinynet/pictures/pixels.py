@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tinynet._util import checks
 from tinynet._util.arrays import real_array
+from tinynet._util.checks import check_int
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -53,7 +53,7 @@ def picture(pixels: Pixels) -> Image:
 
 def sheet(tiles: Pixels, shown: NDArray[np.bool_], zoom: int, background: int = WHITE) -> Image:
     """Lay (rows, columns, height, width, channels) tiles out with 1-pixel borders, leaving gaps where not shown."""
-    zoom = checks.whole(zoom, "zoom")
+    zoom = check_int(zoom, "zoom")
     rows, columns, height, width, channels = tiles.shape
     down, across = height * zoom + 1, width * zoom + 1
     size = rows * down + 1, columns * across + 1

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from tinynet._util import checks
+from tinynet._util.checks import check_int_tuple
 from tinynet._util.paths import PathLike
 from tinynet.pictures.formats import Opened, opened
 
@@ -55,7 +55,7 @@ def read_mask(path: PathLike, *, size: Size | None = None) -> NDArray[np.int64]:
 def _width_and_height(size: Size | None) -> tuple[int, int] | None:
     if size is None:
         return None
-    height, width = checks.per_axis(size, 2, "size")
+    height, width = check_int_tuple(size, 2, "size")
     return width, height
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tinynet.ir.tensor import Array, Tensor
-from tinynet.ops.integer import LIMIT
+from tinynet.ops.integer import INT8_MAX
 from tinynet.ops.movement import reshape
 from tinynet.ops.reductions import max_, mean
 from tinynet.quantization.measuring import Samples, outlier_count
@@ -47,7 +47,7 @@ def measure_ranges(graph: FlatGraph, samples: Samples, quantile: float) -> dict[
             raise ValueError(f"on the calibration data, the input of {site.name} reaches {peaks.max()}")
         peak = float(np.quantile(peaks, quantile)) or float(peaks.max())
         peak = peak if peak > _SMALLEST_PEAK else 1.0  # any scale suits an input that is always zero
-        site.input_scale = float(np.float32(peak / LIMIT))
+        site.input_scale = float(np.float32(peak / INT8_MAX))
         seen, lower = top[[_RANKS - 1, max(_RANKS - (count - outliers), 0)]].astype(np.float64)
         known = (lower > 0) & (count * math.prod(site.node.inputs[0].shape[1:]) >= _FEWEST_VALUES)
         likely = np.divide(seen * seen, lower, out=np.full_like(seen, np.inf), where=known)
@@ -72,7 +72,7 @@ def correct_biases(graph: FlatGraph, samples: Samples) -> None:
         tensors += [max_(abs(site.gained(x))), mean(_by_channel(error), axis=1)]
     measured = samples.measure(graph.inputs, tensors)
     for site, peaks, means in zip(errors, measured[::2], measured[1::2], strict=True):
-        means = means[peaks <= (LIMIT + 0.5) * site.input_scale]  # a saturated sample's error is not one of rounding
+        means = means[peaks <= (INT8_MAX + 0.5) * site.input_scale]  # a saturated sample's error is not one of rounding
         if len(means) > 1 and np.isfinite(means).all():
             shift, spread = means.mean(0, dtype=np.float64), means.std(0, dtype=np.float64, ddof=1)
             site.correction = np.where(np.abs(shift) * math.sqrt(len(means)) > _STANDARD_ERRORS * spread, -shift, 0.0)

@@ -6,18 +6,18 @@ from collections.abc import Container, Iterable
 from functools import partial
 from typing import Any
 
-from tinynet._util import checks
+from tinynet._util.checks import check_bool, check_choice, check_float, check_positive
 from tinynet.backends.reference import evaluate
 from tinynet.inference.predictor import Inference, Runner
 from tinynet.ir.tensor import Array, Tensor, topological
 from tinynet.ir.variable import Variable
 from tinynet.layers.network import variables_in
-from tinynet.layers.tracing import unmarked
-from tinynet.ops.integer import MAX_TERMS
+from tinynet.layers.tracing import strip_layer_marks
+from tinynet.ops.integer import MAX_INT8_TERMS
 from tinynet.ops.normalization import batch_norm_inference
 from tinynet.passes.fold_batch_norm import fold_batch_norms
 from tinynet.passes.lower import lower
-from tinynet.passes.resolve_modes import RandomState, resolve
+from tinynet.passes.resolve_modes import RandomState, resolve_modes
 from tinynet.quantization.calibration import correct_biases, measure_ranges
 from tinynet.quantization.equalization import equalize
 from tinynet.quantization.linear import LINEAR, has_weights, stored
@@ -30,7 +30,7 @@ _JUDGED_SAMPLES = 1024  # enough for means and errors; only the ranges need ever
 
 
 def _values(tensors: Iterable[Tensor]) -> list[Array]:
-    resolved, _ = resolve(unmarked(list(tensors)), RandomState(0), training=False)
+    resolved, _ = resolve_modes(strip_layer_marks(list(tensors)), RandomState(0), training=False)
     return evaluate(lower(resolved))
 
 
@@ -61,10 +61,10 @@ class _Pass:
             for mark in (source for source in sources if source in self.marks):
                 (path, origin), (weight, *bias) = self.marks[mark], _values(node.inputs[1:])
                 name, skipped = "/".join(path) or f"the model's {node.op.name} op", skip.intersection(_enclosing(path))
-                if not skipped and weight.size // node.shape[0] > MAX_TERMS:
+                if not skipped and weight.size // node.shape[0] > MAX_INT8_TERMS:
                     raise ValueError(
                         f"{name} sums {weight.size // node.shape[0]:,} products, and int8 allows "
-                        f"{MAX_TERMS:,}; keep it in float32 by naming it in skip="
+                        f"{MAX_INT8_TERMS:,}; keep it in float32 by naming it in skip="
                     )
                 self.sites[mark] = Site(name, node, origin, weight, bias, bool(skipped))
         return FlatGraph(inference.inputs, outputs, {site.node: site for site in self.sites.values()})
@@ -99,10 +99,10 @@ def _calibrate(
 def quantize_model(
     model: Runner, calibration: Any, per_channel: bool, quantile: float, skip: Iterable[str], tolerance: float | None
 ) -> Runner:
-    checks.flag(per_channel, "per_channel")
+    check_bool(per_channel, "per_channel")
     if tolerance is not None:
-        checks.positive(tolerance, "tolerance")
-    if not 0 < checks.real(quantile, "quantile") <= 1:
+        check_positive(tolerance, "tolerance")
+    if not 0 < check_float(quantile, "quantile") <= 1:
         raise ValueError(f"quantile must be above 0 and at most 1, not {quantile}")
     if any(variable.dtype == "int8" for variable in variables_in(model.outputs)):
         raise ValueError("this model is int8 already; quantize the float32 model that it came from")
@@ -113,7 +113,7 @@ def quantize_model(
     work = _Pass()
     marked = rebuild(model, work.mark, partial(copy.deepcopy, memo={}))
     names = {name: name for path, _ in work.marks.values() for name in _enclosing(path)}
-    skipped = {checks.choice(name, names, "layer to skip") for name in ([skip] if isinstance(skip, str) else skip)}
+    skipped = {check_choice(name, names, "layer to skip") for name in ([skip] if isinstance(skip, str) else skip)}
     graph = work.flatten(marked.inference(samples.shapes), skipped)
     if not graph.candidates:
         raise ValueError("there is nothing to quantize: no dense, convolution or deconvolution layer is left")

@@ -12,7 +12,7 @@ from tinynet.ir.rewrite import consumers
 from tinynet.ir.tensor import Array, Tensor, topological
 from tinynet.ops.activations import leaky_relu, prelu, relu
 from tinynet.ops.convolution import dense
-from tinynet.ops.integer import LIMIT
+from tinynet.ops.integer import INT8_MAX
 from tinynet.ops.movement import pad, reshape
 from tinynet.ops.pooling import avg_pool, max_pool
 from tinynet.ops.reductions import max_, mean, resolve_axes, sum_
@@ -88,7 +88,7 @@ class _Balance:
         signal = np.einsum("goc,gc->go", self.power, variance[:, 0])
         noise = np.einsum("goc,gc->go", self.power, np.where(self.seen > 0, ranges**2, 0)[:, 0])
         noise += self._weight_ranges(ranges)[..., 0] ** 2 * self.taps * (variance / ranges**2).sum(2)
-        shares = np.divide(noise / (12 * LIMIT**2), signal, out=np.zeros_like(signal), where=signal > 0)
+        shares = np.divide(noise / (12 * INT8_MAX**2), signal, out=np.zeros_like(signal), where=signal > 0)
         return float(np.sqrt(np.minimum(shares, 1).mean()))
 
 

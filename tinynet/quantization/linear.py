@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike
 from tinynet.ir.tensor import Array, Tensor, input_, topological
 from tinynet.ir.variable import Variable
 from tinynet.ops.convolution import conv, deconv, dense, per_channel
-from tinynet.ops.integer import LIMIT, quantize
+from tinynet.ops.integer import INT8_MAX, quantize
 from tinynet.ops.modes import random
 from tinynet.ops.pointwise import multiply
 from tinynet.ops.reductions import batch_size
-from tinynet.passes.fold_batch_norm import by_output
+from tinynet.passes.fold_batch_norm import output_channel_shape
 
 LINEAR = (dense, conv, deconv)
 
@@ -33,8 +33,8 @@ def has_weights(linear: Tensor) -> bool:
 
 def round_weights(linear: Tensor, weight: Array, *, per_channel: bool) -> tuple[Array, Array]:
     """int8 weights for a linear node, and their scale: one for each output channel, or one for all."""
-    split = weight.astype(np.float64).reshape(by_output(linear))
-    scale = np.abs(split).max((1, 3) if per_channel else None, keepdims=True) / LIMIT
+    split = weight.astype(np.float64).reshape(output_channel_shape(linear))
+    scale = np.abs(split).max((1, 3) if per_channel else None, keepdims=True) / INT8_MAX
     steps = split / np.where(scale, scale, 1)
     return np.trunc(steps + np.copysign(0.5, steps)).astype(np.int8).reshape(weight.shape), scale.ravel()
 

@@ -16,14 +16,14 @@ from tinynet.quantization.linear import LINEAR
 from tinynet.serialization.limits import MODELS
 from tinynet.serialization.serialize import is_model
 from tinynet.serialization.traced_layer import (
-    RecordedLayer,
-    Recording,
+    LayerTrace,
     Specs,
+    TracedLayer,
     class_name,
     placeholders,
-    record,
-    recording_of,
     specs_of,
+    trace_layer,
+    trace_of,
 )
 from tinynet.serialization.values import is_built_in
 
@@ -43,7 +43,7 @@ def rebuild(
     """
 
     def copied(layer: Layer, specs: Specs, path: Path, training: bool) -> Layer:
-        if is_built_in(layer) and not any(map(_changeable, record(layer, specs).nodes)):
+        if is_built_in(layer) and not any(map(_changeable, trace_layer(layer, specs).nodes)):
             return cast(Layer, keep(layer))
         inputs = placeholders(specs)
         chain: list[Layer] = []
@@ -61,7 +61,7 @@ def rebuild(
             return change(node, path) if _changeable(node) else node
 
         whole = isinstance(layer, Runner) and is_model(layer)
-        network, any_size = (cast(Network, layer), True) if whole else recording_of(layer, specs)
+        network, any_size = (cast(Network, layer), True) if whole else trace_of(layer, specs)
         values = network.replay(inputs, layer_for, visit)
         outputs = values[network.outputs[0]] if network.single_output else [values[y] for y in network.outputs]
         if isinstance(layer, Runner) and whole:
@@ -70,7 +70,7 @@ def rebuild(
                 return cast(Layer, MODELS["Sequential"](chain, specs[0].shape, **options))
             return cast(Layer, MODELS["Graph"](inputs, outputs, **options))
         network = Network(inputs, outputs)
-        result = RecordedLayer(class_name(layer), [Recording(network, any_size)], name=layer.name)
+        result = TracedLayer(class_name(layer), [LayerTrace(network, any_size)], name=layer.name)
         for node in network.nodes:
             if isinstance(node, Variable):
                 result.variables[unique(node.name, result.variables)] = node

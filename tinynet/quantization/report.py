@@ -12,12 +12,12 @@ from tinynet.ir.rewrite import consumers, rewrite
 from tinynet.ir.tensor import Tensor, topological
 from tinynet.layers.network import Network, variables_in
 from tinynet.layers.tracing import layer_output
-from tinynet.ops.integer import LIMIT
+from tinynet.ops.integer import INT8_MAX
 from tinynet.ops.reductions import mean
 from tinynet.quantization.linear import LINEAR, has_weights, without_output_gain
 from tinynet.quantization.measuring import Samples
-from tinynet.serialization.serialize import noise_variables
-from tinynet.serialization.traced_layer import RecordedLayer
+from tinynet.serialization.serialize import random_state_variables
+from tinynet.serialization.traced_layer import TracedLayer
 
 
 class LayerReport(NamedTuple):
@@ -49,7 +49,7 @@ def _linear_ops(network: Network, prefix: str = "") -> Iterator[tuple[Tensor, st
             yield node, prefix.rstrip("/") or node.op.name
         elif node.op is layer_output:
             layer = node.attrs["call"].layer
-            inner = layer.recordings[0].network if isinstance(layer, RecordedLayer) else layer
+            inner = layer.recordings[0].network if isinstance(layer, TracedLayer) else layer
             if isinstance(inner, Network):
                 yield from _linear_ops(inner, f"{prefix}{layer.label}/")
 
@@ -68,7 +68,9 @@ def quantization_report(model: Runner, x: Any, original: Runner) -> Quantization
     samples = Samples(model, x, "x")
     ours, theirs = (net.inference(samples.shapes).program() for net in (model, original))
     # On the same inputs and the same random numbers
-    given = zip([*theirs.inputs, *noise_variables(original)], [*ours.inputs, *noise_variables(model)], strict=True)
+    given = zip(
+        [*theirs.inputs, *random_state_variables(original)], [*ours.inputs, *random_state_variables(model)], strict=True
+    )
     expected = rewrite(theirs.outputs, lambda node: node, dict(given))
     nodes = topological(ours.outputs)
     linears, references = ([n for n in graph if n.op in LINEAR] for graph in (nodes, topological(expected)))
@@ -83,7 +85,7 @@ def quantization_report(model: Runner, x: Any, original: Runner) -> Quantization
         if steps.dtype == "int8":
             scale = steps.attrs["scale"]
             scales[unique(names[scale, weight], scales)] = scale
-            clipped.append(mean(abs(steps.inputs[0]) > (LIMIT + 0.5) * scale))
+            clipped.append(mean(abs(steps.inputs[0]) > (INT8_MAX + 0.5) * scale))
             pairs.append((without_output_gain(users[users[linear][0]][0]), reference))  # after multiplier and bias
     pairs += zip(ours.outputs, expected, strict=True)
     squares = [mean(value**2) for actual, reference in pairs for value in (actual - reference, reference)]

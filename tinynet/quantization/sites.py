@@ -8,7 +8,7 @@ import numpy as np
 from tinynet.ir.tensor import Array, Tensor, topological
 from tinynet.ir.variable import Variable
 from tinynet.ops.convolution import deconv, per_channel
-from tinynet.passes.fold_batch_norm import by_output
+from tinynet.passes.fold_batch_norm import output_channel_shape
 from tinynet.quantization.linear import int8_linear, round_weights, stored
 
 SharedWeights = dict[tuple[Tensor, bytes], Variable]
@@ -74,7 +74,7 @@ def scale_inputs(linear: Tensor, weight: Array, factors: Array) -> Array:
 
 def scale_outputs(linear: Tensor, weight: Array, factors: Array) -> Array:
     """Weights in which those of each output channel are multiplied by its factor."""
-    split = by_output(linear)
+    split = output_channel_shape(linear)
     return np.asarray(weight.reshape(split) * factors.reshape(split[0], 1, -1, 1), np.float32).reshape(weight.shape)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tinynet._util import checks
+from tinynet._util.checks import check_bool, check_float, check_int, check_positive
 from tinynet.backends.base import Backend
 from tinynet.inference.predictor import Runner
 from tinynet.initializers import Fans, get_initializer
@@ -14,18 +14,18 @@ from tinynet.ir.variable import Variable
 from tinynet.layers.base import BUILT_IN, Draw, Layer
 from tinynet.layers.network import Network
 from tinynet.layers.tracing import Input, as_tensors, layer_output
-from tinynet.ops.integer import LIMIT
-from tinynet.serialization.limits import MODELS, check_float, check_op, check_size, earlier, limited_constants
-from tinynet.serialization.serialize import noise_variables
-from tinynet.serialization.traced_layer import RecordedLayer, Recording, placeholders
+from tinynet.ops.integer import INT8_MAX
+from tinynet.serialization.limits import MODELS, check_float32_tensors, check_op, check_size, earlier, limited_constants
+from tinynet.serialization.serialize import random_state_variables
+from tinynet.serialization.traced_layer import LayerTrace, TracedLayer, placeholders
 from tinynet.serialization.values import decode, decode_all
 
 
 def check_value(variable: Variable, array: Array, key: str) -> None:
     if (array.shape, array.dtype.name) != (variable.shape, variable.dtype):
         raise ValueError(f"array {key!r} is {array.dtype} {array.shape}, not {variable.dtype} {variable.shape}")
-    if array.dtype == np.int8 and array.min() < -LIMIT:
-        raise ValueError(f"array {key!r} holds {array.min()}, but int8 weights lie in ±{LIMIT}")
+    if array.dtype == np.int8 and array.min() < -INT8_MAX:
+        raise ValueError(f"array {key!r} holds {array.min()}, but int8 weights lie in ±{INT8_MAX}")
 
 
 def _text(value: object) -> str:
@@ -34,7 +34,7 @@ def _text(value: object) -> str:
     return value
 
 
-class Builder:
+class Deserializer:
     def __init__(self, document: Mapping[str, Any], arrays: Mapping[str, Array], backend: Backend) -> None:
         self.document, self.backend = document, backend
         self.unused = dict(arrays)
@@ -77,12 +77,12 @@ class Builder:
     def _new_variable(self, entry: Mapping[str, Any], array: Array) -> Variable:
         shape, draw, mask = Input(array.shape).shape, None, None
         if "init" in entry:
-            fans = Fans(*(checks.positive(fan, "a fan") for fan in entry["fans"]))
+            fans = Fans(*(check_positive(fan, "a fan") for fan in entry["fans"]))
             draw = Draw(get_initializer(decode(entry["init"])), shape, fans)
         if "mask" in entry:
             mask = self._take(entry["mask"]).astype(bool)
             np.broadcast_to(mask, shape)  # checks that it fits
-        learned = checks.flag(entry["learned"], "learned")
+        learned = check_bool(entry["learned"], "learned")
         dtype = "int8" if array.dtype == np.int8 and not learned else "float32"
         return Variable(_text(entry["name"]), shape, draw, learned=learned, mask=mask, dtype=dtype)
 
@@ -91,12 +91,12 @@ class Builder:
         if kind in MODELS:
             layer: Layer = self._model(entry)
         elif kind == "Recorded":
-            usual: list[Recording] = []
-            frozen: list[Recording] = []
+            usual: list[LayerTrace] = []
+            frozen: list[LayerTrace] = []
             for body in entry["bodies"]:
-                recording = Recording(Network(*self._body(body)), checks.flag(body["any_size"], "any_size"))
-                (frozen if checks.flag(body.get("frozen", False), "frozen") else usual).append(recording)
-            layer = RecordedLayer(_text(entry["recorded_from"]), usual, frozen, name=entry["name"])
+                recording = LayerTrace(Network(*self._body(body)), check_bool(body["any_size"], "any_size"))
+                (frozen if check_bool(body.get("frozen", False), "frozen") else usual).append(recording)
+            layer = TracedLayer(_text(entry["recorded_from"]), usual, frozen, name=entry["name"])
         else:
             if kind not in BUILT_IN:
                 raise ValueError(f"there is no layer class {kind!r}; if a newer tinynet wrote the file, upgrade")
@@ -106,11 +106,11 @@ class Builder:
                 raise ValueError(f"it has the variables {list(layer.variables)}, not {list(entry['variables'])}")
         for name, number in entry["variables"].items():
             layer.variables[name] = self._variable(number, layer.variables.get(name))
-        vars(layer)["trainable"] = checks.flag(entry["trainable"], "trainable")  # the layers inside have their own
+        vars(layer)["trainable"] = check_bool(entry["trainable"], "trainable")  # the layers inside have their own
         return layer
 
     def _model(self, entry: Mapping[str, Any]) -> Runner:
-        options = {"backend": self.backend, "seed": checks.whole(entry["seed"], "seed", 0), "name": entry["name"]}
+        options = {"backend": self.backend, "seed": check_int(entry["seed"], "seed", 0), "name": entry["name"]}
         if entry["class"] == "Sequential":
             chain = [earlier(self.layers, number, "layer") for number in entry["chain"]]
             model: Runner = MODELS["Sequential"](chain, *entry["built_for"], **options)
@@ -119,13 +119,13 @@ class Builder:
             model = MODELS["Graph"](*self._body(body), **options)
         if not all(x.batched for x in model.inputs):
             raise ValueError("a model's inputs must have a value for each sample")
-        for number, variable in zip(entry["noise"], noise_variables(model), strict=True):
+        for number, variable in zip(entry["noise"], random_state_variables(model), strict=True):
             if self._variable(number, variable) is not variable or not 0 <= variable.host() <= 2**24:
                 raise ValueError("its random state is shared or out of range")
         return model
 
     def _body(self, body: Mapping[str, Any]) -> tuple[list[Tensor], Tensor | Sequence[Tensor]]:
-        specs = (Spec(Input(x["sample"]).shape, checks.flag(x["batched"], "batched")) for x in body["inputs"])
+        specs = (Spec(Input(x["sample"]).shape, check_bool(x["batched"], "batched")) for x in body["inputs"])
         inputs = placeholders(tuple(specs))
         values: list[Any] = list(inputs)
 
@@ -146,17 +146,17 @@ class Builder:
                 raise ValueError(f"call_order lists node {number}, which calls no layer")
             result.attrs["call"].make_latest()
         outputs = tensors(body["outputs"])
-        check_float(outputs)
-        return inputs, outputs[0] if checks.flag(body["single"], "single") else outputs
+        check_float32_tensors(outputs)
+        return inputs, outputs[0] if check_bool(body["single"], "single") else outputs
 
     def _node(self, node: Mapping[str, Any], inputs: list[Tensor]) -> Any:
         if "layer" in node:
-            check_float(inputs)
+            check_float32_tensors(inputs)
             return earlier(self.layers, node["layer"], "layer")(*inputs, training=node["training"])
         if "variable" in node:
             return self._variable(node["variable"])
         if "constant" in node:
-            return as_tensor(checks.real(node["constant"], "a constant"))
+            return as_tensor(check_float(node["constant"], "a constant"))
         if "array" in node:
             value = as_tensor(self._take(node["array"]))
             Input(value.shape)  # checks the rank

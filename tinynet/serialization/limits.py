@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from tinynet._util import checks
+from tinynet._util.checks import check_int
 from tinynet.ir.tensor import Op, Tensor
 from tinynet.layers.tracing import layer_output
 from tinynet.ops.convolution import conv, deconv, dense
@@ -12,7 +12,7 @@ from tinynet.ops.integer import quantize
 from tinynet.ops.modes import by_mode, random, track
 from tinynet.ops.movement import concat, reshape, transpose
 from tinynet.ops.pointwise import POINTWISE
-from tinynet.ops.pooling import meter
+from tinynet.ops.pooling import on_constant_allocation
 from tinynet.ops.reductions import batch_size
 
 T = TypeVar("T")
@@ -33,17 +33,17 @@ def check_op(op: Op[...], inputs: Sequence[Tensor]) -> None:
     ours = op.rule.__module__.startswith("tinynet.") and op is not layer_output
     if not (ours and (op.composite or op in POINTWISE or op in _CHECKED_PRIMITIVES)):
         raise ValueError(f"the op {op.name} is not one of tn.ops, so a model file cannot hold it")
-    check_float(inputs[2:] if op in (dense, conv, deconv) else inputs)
+    check_float32_tensors(inputs[2:] if op in (dense, conv, deconv) else inputs)
 
 
-def check_float(tensors: Sequence[Tensor]) -> None:
+def check_float32_tensors(tensors: Sequence[Tensor]) -> None:
     if any(x.dtype != "float32" for x in tensors):
         raise ValueError("int8 values may only be the input and weights of dense, conv and deconv")
 
 
 def earlier(items: Sequence[T], number: object, what: str) -> T:
     """An item by its number. Entries refer only to those before them, so a file holds no cycle."""
-    position = checks.whole(number, f"the number of a {what}", 0)
+    position = check_int(number, f"the number of a {what}", 0)
     if position >= len(items):
         raise ValueError(f"it refers to {what} {position}, but there are only {len(items)} before it")
     return items[position]
@@ -81,8 +81,8 @@ def limited_constants() -> Iterator[None]:
                 f"pooling and upsampling need over {MAX_CONSTANTS:,} constants, the limit for a model file"
             )
 
-    token = meter.set(charge)
+    token = on_constant_allocation.set(charge)
     try:
         yield
     finally:
-        meter.reset(token)
+        on_constant_allocation.reset(token)

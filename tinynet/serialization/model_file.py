@@ -14,16 +14,16 @@ from tinynet.backends.numpy import NumpyBackend
 from tinynet.inference.predictor import Runner
 from tinynet.ir.tensor import Array
 from tinynet.serialization import container
-from tinynet.serialization.deserialize import Builder, check_value
-from tinynet.serialization.serialize import Description, is_model, noise_variables
+from tinynet.serialization.deserialize import Deserializer, check_value
+from tinynet.serialization.serialize import Serializer, is_model, random_state_variables
 from tinynet.serialization.structure import Comparison
 
 
-def check_savable(model: Runner, path: PathLike) -> Description:
+def check_savable(model: Runner, path: PathLike) -> Serializer:
     """The model's description, or the error that saving it would raise. Nothing is written."""
-    description = Description(model)
+    description = Serializer(model)
     try:  # a file that would not load must not replace one that does
-        Builder(description.document, description.arrays, NumpyBackend()).build()
+        Deserializer(description.document, description.arrays, NumpyBackend()).build()
     except ValueError as error:
         raise ValueError(f"cannot save {os.fspath(path)}: {error}") from None
     return description
@@ -53,7 +53,7 @@ class ModelFile:
 
     @property
     def values(self) -> list[Array]:
-        """Each variable's value, in the order of `Description.variables`."""
+        """Each variable's value, in the order of `Serializer.variables`."""
         return [self._arrays[entry["array"]] for entry in self._document["variables"]]
 
     @contextmanager
@@ -77,11 +77,11 @@ class ModelFile:
 
     def build(self, backend: str | Backend = "auto") -> Runner:
         """The model as it was saved."""
-        builder = Builder(self._document, self._arrays, get_backend(backend))
+        builder = Deserializer(self._document, self._arrays, get_backend(backend))
         with self.blamed():
             return builder.build()
 
-    def check_structure(self, description: Description, *, training: bool = True) -> None:
+    def check_structure(self, description: Serializer, *, training: bool = True) -> None:
         """Refuse a model that computes something else at inference or, with `training`, in a training step.
 
         Afterwards `trainable` holds the file's flags in the order of `description.layers`. The file need not list the
@@ -97,7 +97,7 @@ class ModelFile:
         Names, initialisers and what is frozen may differ, and stay. Without `random_state` no run is continued, so
         the same goes for dropout and batch norm's momentum. After an error nothing has changed.
         """
-        description = Description(model)
+        description = Serializer(model)
         with self.blamed():
             self.check_structure(description, training=random_state)
             keys = [entry["array"] for entry in self._document["variables"]]
@@ -113,7 +113,7 @@ class ModelFile:
             if random_state:
                 runner.seed = seed
             else:
-                for variable in noise_variables(runner):
+                for variable in random_state_variables(runner):
                     del values[variable]
         for variable, array in values.items():
             variable.value = array

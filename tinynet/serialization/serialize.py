@@ -14,14 +14,14 @@ from tinynet.layers.network import Network, call_inputs
 from tinynet.layers.tracing import Call, layer_output
 from tinynet.serialization.limits import MODELS, check_op
 from tinynet.serialization.traced_layer import (
-    RecordedLayer,
-    Recording,
+    LayerTrace,
     Specs,
+    TracedLayer,
     class_name,
-    record,
-    recording_of,
     recordings_by_flag,
     specs_of,
+    trace_layer,
+    trace_of,
 )
 from tinynet.serialization.values import encode, encode_all, is_built_in
 
@@ -31,11 +31,13 @@ def is_model(layer: Layer) -> bool:
     return isinstance(layer, Runner) and type(layer).forward is Network.forward
 
 
-def noise_variables(model: Runner) -> list[Variable]:
-    return [v for state in (model.training_noise, model.inference_noise) for v in (state.stream, state.step)]
+def random_state_variables(model: Runner) -> list[Variable]:
+    return [
+        v for state in (model.training_random_state, model.inference_random_state) for v in (state.stream, state.step)
+    ]
 
 
-class Description:
+class Serializer:
     """`document` lists a model's variables and layers; `variables` and `layers` are the objects, in that order."""
 
     def __init__(self, model: Runner) -> None:
@@ -47,7 +49,7 @@ class Description:
         self.variables: dict[Variable, int] = {}
         self.layers: dict[Layer, int] = {}
         self.document: dict[str, list[Any]] = {"variables": [], "layers": []}
-        self._uses: dict[Layer, dict[Specs, tuple[Recording, ...]]] = {}  # while trainable, and while not
+        self._uses: dict[Layer, dict[Specs, tuple[LayerTrace, ...]]] = {}  # while trainable, and while not
         self._visit(model, specs_of(model.inputs))
         # Built-in layers make their own variables, so they come before any other layer that reads those.
         for layer in [*filter(is_built_in, self._uses), model]:
@@ -67,22 +69,22 @@ class Description:
         if is_built_in(layer) or specs in uses:
             return
         if isinstance(layer, Runner) and is_model(layer):
-            uses[specs] = (Recording(layer, True),)
+            uses[specs] = (LayerTrace(layer, True),)
             networks: list[Network] = [layer]
         else:
-            recorded = isinstance(layer, RecordedLayer)
-            uses[specs] = (recording_of(layer, specs),) if recorded else recordings_by_flag(layer, specs)
+            recorded = isinstance(layer, TracedLayer)
+            uses[specs] = (trace_of(layer, specs),) if recorded else recordings_by_flag(layer, specs)
             networks = [r.network for recordings in self._recordings(layer) for r in recordings]
         if specs_of(uses[specs][0].network.inputs) != specs:
-            networks.append(record(uses[specs][0].network, specs))
+            networks.append(trace_layer(uses[specs][0].network, specs))
         for network in networks:
             for node in network.nodes:
                 if node.op is layer_output:
                     self._visit(node.attrs["call"].layer, specs_of(call_inputs(node)))
 
-    def _recordings(self, layer: Layer) -> tuple[Sequence[Recording], Sequence[Recording]]:
+    def _recordings(self, layer: Layer) -> tuple[Sequence[LayerTrace], Sequence[LayerTrace]]:
         """A layer's recordings, and those for when it is not trainable, if any of them differs."""
-        if isinstance(layer, RecordedLayer):
+        if isinstance(layer, TracedLayer):
             return layer.recordings, layer.frozen
         usual, frozen = zip(*self._uses[layer].values(), strict=True)
         return usual, () if frozen == usual else frozen
@@ -111,7 +113,7 @@ class Description:
             entry |= {"class": class_name(layer), "built_for": layer.built_for}
             entry["settings"] = encode_all(layer.settings())
         elif isinstance(layer, Runner) and is_model(layer):
-            noise = [self._variable(variable, label, own=False) for variable in noise_variables(layer)]
+            noise = [self._variable(variable, label, own=False) for variable in random_state_variables(layer)]
             entry |= {"seed": layer.seed, "noise": noise}
             if isinstance(layer, MODELS["Sequential"]):
                 chain = [self._layer(item) for item in layer.layers]

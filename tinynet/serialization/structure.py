@@ -7,7 +7,7 @@ import numpy as np
 
 from tinynet.ir.tensor import Array
 from tinynet.serialization.limits import earlier
-from tinynet.serialization.serialize import Description
+from tinynet.serialization.serialize import Serializer
 
 Entry: TypeAlias = Mapping[str, Any]  # a layer, a body or a node, in the form that docs/files.md describes
 
@@ -43,7 +43,7 @@ class Comparison:
     Without `training`, so may what has no effect on inference, such as dropout.
     """
 
-    def __init__(self, document: Entry, arrays: Mapping[str, Array], model: Description, *, training: bool) -> None:
+    def __init__(self, document: Entry, arrays: Mapping[str, Array], model: Serializer, *, training: bool) -> None:
         self.saved, self.saved_arrays = document, arrays
         self.ours, self.our_arrays = model.document, model.arrays
         self.training = training

@@ -8,7 +8,7 @@ from tinynet.ir.tensor import Spec, Tensor, constant, input_
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import Layer
 from tinynet.layers.network import Network, call_inputs
-from tinynet.layers.tracing import fingerprint, layer_output
+from tinynet.layers.tracing import layer_output, trace_fingerprint
 from tinynet.serialization.values import encode_all, is_built_in
 
 Specs = tuple[Spec, ...]
@@ -32,12 +32,12 @@ def placeholders(specs: Specs) -> list[Tensor]:
     return [Tensor(input_, (), {"shape": spec.shape}, *spec) for spec in specs]
 
 
-def record(layer: Layer, specs: Specs, reads: SizeReads | None = None) -> Network:
+def trace_layer(layer: Layer, specs: Specs, reads: SizeReads | None = None) -> Network:
     inputs = placeholders(specs)
     return Network(inputs, layer._trace(inputs) if reads is None else reads.observe(layer._trace, inputs))
 
 
-class Recording(NamedTuple):
+class LayerTrace(NamedTuple):
     network: Network
     any_size: bool  # whether it also holds for other spatial sizes
 
@@ -48,7 +48,7 @@ class Recording(NamedTuple):
         return self.any_size and outline(specs) == outline(specs_of(self.network.inputs))
 
 
-class RecordedLayer(Layer):
+class TracedLayer(Layer):
     """Replays what another layer did. It refuses shapes for which that layer might have done something else.
 
     `frozen` takes the place of `recordings` while the layer is not trainable, if that made a difference.
@@ -57,8 +57,8 @@ class RecordedLayer(Layer):
     def __init__(
         self,
         class_name: str,
-        recordings: Sequence[Recording],
-        frozen: Sequence[Recording] = (),
+        recordings: Sequence[LayerTrace],
+        frozen: Sequence[LayerTrace] = (),
         *,
         name: str | None = None,
     ) -> None:
@@ -72,7 +72,7 @@ class RecordedLayer(Layer):
             f"assign to layer.variables[name].value, for a name in {list(self.variables)}"
         )
 
-    def recording(self, specs: Specs) -> Recording:
+    def recording(self, specs: Specs) -> LayerTrace:
         recordings = self.frozen if self.frozen and not self.trainable else self.recordings
         exact = [r for r in recordings if specs_of(r.network.inputs) == specs]
         if found := exact or [r for r in recordings if r.fits(specs)]:
@@ -95,33 +95,33 @@ class RecordedLayer(Layer):
 
 
 def class_name(layer: Layer) -> str:
-    return layer.class_name if isinstance(layer, RecordedLayer) else type(layer).__name__
+    return layer.class_name if isinstance(layer, TracedLayer) else type(layer).__name__
 
 
-def recording_of(layer: Layer, specs: Specs) -> Recording:
-    if isinstance(layer, RecordedLayer):
+def trace_of(layer: Layer, specs: Specs) -> LayerTrace:
+    if isinstance(layer, TracedLayer):
         return layer.recording(specs)
-    network, reads = record(layer, specs), SizeReads()
-    record(layer, specs, reads)
+    network, reads = trace_layer(layer, specs), SizeReads()
+    trace_layer(layer, specs, reads)
     if reads.spatial:
-        return Recording(network, False)
+        return LayerTrace(network, False)
     any_size = _same_at_other_sizes(layer, network, reads)
     # A layer may keep a tensor whose shape a later layer reads. That must be this shape, observed, and no probe's.
-    record(layer, specs, SizeReads())
-    return Recording(network, any_size)
+    trace_layer(layer, specs, SizeReads())
+    return LayerTrace(network, any_size)
 
 
-def recordings_by_flag(layer: Layer, specs: Specs) -> tuple[Recording, Recording]:
+def recordings_by_flag(layer: Layer, specs: Specs) -> tuple[LayerTrace, LayerTrace]:
     """What a layer does while it is trainable, and while it is not: one recording twice, if `forward` does not care."""
     flag = layer.trainable
-    network = record(layer, specs)
+    network = trace_layer(layer, specs)
     vars(layer)["trainable"] = not flag  # not by assignment, which would reach the layers inside
     try:
-        first, second = (fingerprint(n.inputs, n.outputs) for n in (network, record(layer, specs)))
-        other = None if first == second else recording_of(layer, specs)
+        first, second = (trace_fingerprint(n.inputs, n.outputs) for n in (network, trace_layer(layer, specs)))
+        other = None if first == second else trace_of(layer, specs)
     finally:
         vars(layer)["trainable"] = flag
-    own = recording_of(layer, specs)
+    own = trace_of(layer, specs)
     return (own, other or own) if flag else (other or own, own)
 
 
@@ -156,13 +156,13 @@ def _same_at_other_sizes(layer: Layer, network: Network, reads: SizeReads) -> bo
         again = SizeReads()
         try:
             layer.check_inputs(*placeholders(probed))
-            if _steps(record(layer, probed, again)) != steps or again != reads:
+            if _steps(trace_layer(layer, probed, again)) != steps or again != reads:
                 return False
         except Exception:  # users' code refuses in any way that it likes
             if again.first_axes != reads.first_axes[: len(again.first_axes)]:
                 return False
             try:
-                record(network, probed)
+                trace_layer(network, probed)
             except (ValueError, IndexError):
                 continue
             return False

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tinynet import initializers
-from tinynet._util import checks
+from tinynet._util.checks import check_choice
 from tinynet.ir.geometry import table_array
 from tinynet.layers.base import BUILT_IN, Layer
 from tinynet.layers.table import ConnectionTable
@@ -61,8 +61,8 @@ def decode(value: Any) -> Any:
     if "table" in value:
         return ConnectionTable(table_array(decode(value["table"])))
     if "layer" in value:
-        return checks.choice(value["layer"], BUILT_IN, "layer")(**decode_all(value["settings"]))
-    return checks.choice(value["initializer"], _INITIALIZERS, "initialiser")(**decode_all(value["settings"]))
+        return check_choice(value["layer"], BUILT_IN, "layer")(**decode_all(value["settings"]))
+    return check_choice(value["initializer"], _INITIALIZERS, "initialiser")(**decode_all(value["settings"]))
 
 
 def decode_all(settings: Mapping[str, Any]) -> dict[str, Any]:

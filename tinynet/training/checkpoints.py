@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from tinynet._util import checks
 from tinynet._util.atomic_write import check_writable
+from tinynet._util.checks import check_bool, check_float, check_int
 from tinynet._util.paths import PathLike
 from tinynet.ir.tensor import Array
 from tinynet.ir.variable import Variable
 from tinynet.layers.network import layers_in, variables_in
 from tinynet.serialization import ModelFile, check_savable, save_model
-from tinynet.serialization.serialize import Description, noise_variables
+from tinynet.serialization.serialize import Serializer, random_state_variables
 from tinynet.training import identity
-from tinynet.training.early_stopping import Watch
-from tinynet.training.fit import Loop
+from tinynet.training.early_stopping import EarlyStopState
+from tinynet.training.fit import TrainingLoop
 from tinynet.training.optimizers import scheduled_steps
 from tinynet.training.stream_digest import StreamDigest
 
@@ -45,12 +45,12 @@ class Checkpoint:
     def __post_init__(self) -> None:
         if not isinstance(self.path, str | os.PathLike):
             raise TypeError(f"checkpoint must be a path or a tn.Checkpoint, not {self.path!r}")
-        checks.whole(self.every, "every")
-        if checks.flag(self.resume, "resume") & checks.flag(self.overwrite, "overwrite"):
+        check_int(self.every, "every")
+        if check_bool(self.resume, "resume") & check_bool(self.overwrite, "overwrite"):
             raise ValueError("a checkpoint is either resumed or overwritten; choose one")
 
 
-def _capture(loop: Loop, variables: Sequence[Variable]) -> dict[str, Array]:
+def _capture(loop: TrainingLoop, variables: Sequence[Variable]) -> dict[str, Array]:
     """The state of a run, apart from the model's own."""
     seen = loop.seen
     return {
@@ -82,10 +82,10 @@ def _refuse_difference(name: str, saved: object, ours: object) -> None:
 class _State:
     """What `_capture` gave, checked against a run and ready to be put into it."""
 
-    def __init__(self, loop: Loop, variables: Sequence[Variable], arrays: Mapping[str, Array]) -> None:
+    def __init__(self, loop: TrainingLoop, variables: Sequence[Variable], arrays: Mapping[str, Array]) -> None:
         self.loop = loop
-        self.lr = checks.real(arrays["lr"].item(), "lr", 0, 1e38)
-        self.orders = checks.whole(arrays["orders"].item(), "the number of epochs", 0)
+        self.lr = check_float(arrays["lr"].item(), "lr", 0, 1e38)
+        self.orders = check_int(arrays["orders"].item(), "the number of epochs", 0)
         self.history = dict(zip(loop.history, ([*map(float, row)] for row in arrays["history"]), strict=True))
         self.epochs = len(self.history["loss"])
         self.best, self.latest = _values("best.", arrays, variables), _values("latest.", arrays, variables)
@@ -110,14 +110,14 @@ class _State:
             variable.value = array
 
 
-class Keeper:
+class CheckpointWriter:
     """Looks after the checkpoint of one run. Making it checks the path and the model, and changes nothing.
 
     The model in the file is the one that the run has at that moment. When the run has ended on its best weights, or
     within an epoch, the values that resuming starts from are kept beside it, as the arrays "latest".
     """
 
-    def __init__(self, checkpoint: Checkpoint | PathLike, loop: Loop) -> None:
+    def __init__(self, checkpoint: Checkpoint | PathLike, loop: TrainingLoop) -> None:
         self.rule = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
         self.loop, self.path = loop, check_writable(self.rule.path)
         description = check_savable(loop.net, self.rule.path)
@@ -179,8 +179,8 @@ class Keeper:
                 raise ValueError("it is a model, not a checkpoint; open it with tn.load and call fit")
             saved = dict(file.metadata)
             self._check_settings(saved, file.arrays["lr"].item())
-            file.check_structure(Description(loop.net))
-            trainable = [checks.flag(flag, "trainable") for flag in saved.get("trainable", file.trainable)]
+            file.check_structure(Serializer(loop.net))
+            trainable = [check_bool(flag, "trainable") for flag in saved.get("trainable", file.trainable)]
             frozen = dict(zip(self.layers, trainable, strict=True))
             first = {"first_lr": saved["first_lr"], "first_trainable": saved.get("first_trainable", self._trainable())}
             if self._trainable() != trainable:  # a callback may have frozen or thawed some since the start
@@ -208,7 +208,7 @@ class Keeper:
         return True
 
     def _is_finished(self, state: _State) -> bool:
-        watch = self.loop.watch and Watch(self.loop.watch.rule, state.history)
+        watch = self.loop.watch and EarlyStopState(self.loop.watch.rule, state.history)
         if watch:
             watch.catch_up()
         return state.epochs >= self.loop.epochs or bool(watch and watch.exhausted)
@@ -221,7 +221,7 @@ class Keeper:
         loop = self.loop
         for name, value in identity.settings(loop).items():
             _refuse_difference(name, saved["settings"][name], value)
-        first_lr = checks.real(saved["first_lr"], "lr")
+        first_lr = check_float(saved["first_lr"], "lr")
         if loop.memory.files.get(self.path) != self.expected and loop.optimizer.lr != latest_lr:
             _refuse_difference("lr", first_lr, loop.optimizer.lr)
 
@@ -245,7 +245,7 @@ class Keeper:
         watch = self.loop.watch
         if not watch or not watch.rule.restore_best or not state.epochs:
             return
-        if Watch(watch.rule, state.history).catch_up():  # the best epoch is the last
+        if EarlyStopState(watch.rule, state.history).catch_up():  # the best epoch is the last
             state.best = {variable: latest[variable] for variable in variables_in(self.loop.net.outputs)}
         elif all(np.array_equal(array, latest[variable]) for variable, array in state.best.items()):
             raise ValueError(f"it holds a run that did not keep the weights of its best epoch; {_START_ANEW}")
@@ -284,11 +284,11 @@ class Keeper:
         self.expected = files[self.path] = self._stamp()
 
 
-def _variables(loop: Loop) -> list[Variable]:
-    return [*variables_in(loop.net.outputs), *noise_variables(loop.net)]
+def _variables(loop: TrainingLoop) -> list[Variable]:
+    return [*variables_in(loop.net.outputs), *random_state_variables(loop.net)]
 
 
-def team_settings(loop: Loop) -> dict[str, object]:
+def team_settings(loop: TrainingLoop) -> dict[str, object]:
     """What must be the same on every rank."""
     sources = [source.whole for source in (loop.source, loop.validation) if source and source.whole]
     picks = [a[:: -(-len(a) // _COMPARED_SAMPLES)] for examples in sources for a in examples.arrays]
@@ -301,7 +301,7 @@ def team_settings(loop: Loop) -> dict[str, object]:
     }
 
 
-def follow_first_rank(loop: Loop) -> None:
+def follow_first_rank(loop: TrainingLoop) -> None:
     """Give every rank the model and the run as rank 0 has them."""
     team, net, variables = loop.team, loop.net, _variables(loop)
     loop.stepwise = any(team.gathered(loop.stepwise))

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tinynet import ops
-from tinynet.inference.input_checks import check_range, check_values, pieces
+from tinynet.inference.input_checks import check_range, check_values, sample_chunks
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.training.expectations import Expects
 from tinynet.training.losses import CrossEntropy, Loss, by_class
@@ -34,9 +34,9 @@ def _argmax(x: Tensor) -> Tensor:
 def _one_class_a_cell(targets: Array, output: Tensor) -> bool:
     """Whether targets of the output's shape look one-hot rather than multi-label."""
     if ops.sigmoid not in ending(output).activations:
-        return all(((part == 1).sum(1) <= 1).all() for _, part in pieces(targets))
+        return all(((part == 1).sum(1) <= 1).all() for _, part in sample_chunks(targets))
     # After a sigmoid, a cell without any class is background, which only a multi-label reading can score.
-    return all(((part > 0.5).sum(1) <= 1).all() and part.any(1).all() for _, part in pieces(targets))
+    return all(((part > 0.5).sum(1) <= 1).all() and part.any(1).all() for _, part in sample_chunks(targets))
 
 
 class Reading(NamedTuple):
@@ -57,7 +57,7 @@ class Reading(NamedTuple):
             binary = expects is Expects.BINARY_LOGITS or (expects is Expects.PROBABILITIES and activations)
             if not binary and _one_class_a_cell(targets, output):
                 return cls(False)
-        negative = min(0.0, *(float(part.min()) for _, part in pieces(targets)))
+        negative = min(0.0, *(float(part.min()) for _, part in sample_chunks(targets)))
         halfway = expects in (Expects.TARGETS, Expects.PROBABILITIES) and not negative
         return cls(True, 0.5 * halfway, negative)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinynet.backends.base import Backend, Data
-from tinynet.inference.input_checks import as_array, as_samples, check_finite, check_range, common_length, several
+from tinynet.inference.input_checks import as_array, as_samples, as_tuple, check_finite, check_range, common_length
 from tinynet.inference.predictor import Runner
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.layers.tracing import Input
@@ -48,7 +48,9 @@ class Examples:
         self.outputs = net.inference(shapes).outputs
         self.targets = [
             goal.targets(item, output, f"y{goal.suffix}{where}")
-            for goal, item, output in zip(objective, several(y, len(objective), "y" + where), self.outputs, strict=True)
+            for goal, item, output in zip(
+                objective, as_tuple(y, len(objective), "y" + where), self.outputs, strict=True
+            )
         ]
         weights = [] if w is None else [_weights(w, self.outputs[0].shape, "sample_weight" + where)]
         self.count = common_length([*inputs, *self.targets, *weights])
@@ -125,7 +127,7 @@ class Source:
 
     def _items(self) -> tuple[Sequence[Any], Sequence[Any], Any]:
         x, y, weights = self._given
-        return several(x, len(self.net.inputs), "x"), several(y, len(self.objective), "y"), weights
+        return as_tuple(x, len(self.net.inputs), "x"), as_tuple(y, len(self.objective), "y"), weights
 
     def holders(self) -> list[object]:
         """The objects through which the data could be changed; none for a stream, which is read anew each epoch."""

@@ -12,26 +12,26 @@ from tinynet.inference.predictor import Runner
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.ir.variable import Variable
 from tinynet.passes.program import Program
-from tinynet.training.distributed import SharedNonFiniteError, Team
-from tinynet.training.metrics import Measure, step_loss, sums
+from tinynet.training.distributed import ProcessGroup, SharedNonFiniteError
+from tinynet.training.metrics import Metric, step_loss, sums
 from tinynet.training.optimizers import LARGEST
-from tinynet.training.train_step import Descent, Setting
+from tinynet.training.train_step import Setting, TrainStepBuilder
 
 
-class SharedStep(Executable):
+class DataParallelStep(Executable):
     """Gives the same results on every rank: those of the whole batch."""
 
     def __init__(
         self,
         net: Runner,
-        descent: Descent,
+        descent: TrainStepBuilder,
         inputs: tuple[Tensor, ...],
-        measures: Sequence[Measure],
+        measures: Sequence[Metric],
         mean_weights: Tensor,
-        team: Team,
+        team: ProcessGroup,
     ) -> None:
         self.team = team
-        compile_, noise = net.backend.compile, net.training_noise
+        compile_, noise = net.backend.compile, net.training_random_state
         losses = [m for m in measures if m.share is not None]
 
         # Every rank divides by the whole batch's samples, so that the gradients simply add up.

@@ -15,7 +15,7 @@ class SharedNonFiniteError(NonFiniteError):
     """One that every rank meets at the same step, so that each can raise it."""
 
 
-class Team:
+class ProcessGroup:
     """Every rank must call the same methods in the same order."""
 
     def __init__(self, comm: Any = None) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 
-from tinynet._util import checks
+from tinynet._util.checks import check_bool, check_choice, check_float, check_int
 
 _RISING = {"accuracy", "iou"}
 _FALLING = {"loss", "mse", "mae", "huber", "crossentropy", "binarycrossentropy"}
@@ -27,11 +27,11 @@ class EarlyStopping:
     restore_best: bool = True
 
     def __post_init__(self) -> None:
-        checks.whole(self.patience, "patience")
-        checks.real(self.min_delta, "min_delta", 0)
-        checks.flag(self.restore_best, "restore_best")
+        check_int(self.patience, "patience")
+        check_float(self.min_delta, "min_delta", 0)
+        check_bool(self.restore_best, "restore_best")
         if self.maximize is not None:
-            checks.flag(self.maximize, "maximize")
+            check_bool(self.maximize, "maximize")
 
 
 def _rises(name: str, several_outputs: bool) -> bool:
@@ -46,14 +46,14 @@ def _rises(name: str, several_outputs: bool) -> bool:
     return metric in _RISING
 
 
-class Watch:
+class EarlyStopState:
     """Follows the monitored value of one run, whose history is `columns`."""
 
     def __init__(self, rule: EarlyStopping, columns: Mapping[str, Sequence[float]]) -> None:
         if not isinstance(rule, EarlyStopping):
             raise TypeError(f"early_stopping must be like tn.EarlyStopping(patience=5), not {rule!r}")
         name = rule.monitor or ("val_loss" if "val_loss" in columns else "loss")
-        self.rule, self.values = rule, checks.choice(name, columns, "value to monitor")
+        self.rule, self.values = rule, check_choice(name, columns, "value to monitor")
         self.name = name
         self.maximize = _rises(name, "loss_0" in columns) if rule.maximize is None else rule.maximize
         self.sign = -1 if self.maximize else 1

@@ -11,15 +11,15 @@ from tinynet import ops
 from tinynet._util.cache import PlanCache
 from tinynet.backends.base import DEFAULT_BATCH
 from tinynet.ir.tensor import Array, Tensor
-from tinynet.layers.tracing import unmarked
+from tinynet.layers.tracing import strip_layer_marks
 from tinynet.passes.fold_batch_norm import fold_batch_norms
 from tinynet.passes.program import Program
-from tinynet.passes.resolve_modes import resolve
+from tinynet.passes.resolve_modes import resolve_modes
 from tinynet.training.data import Examples, Source
-from tinynet.training.distributed import Team
+from tinynet.training.distributed import ProcessGroup
 from tinynet.training.interrupts import Paced
-from tinynet.training.metrics import Tally, combined, sums
-from tinynet.training.objective import Goal, Objective
+from tinynet.training.metrics import MetricAccumulator, combined, sums
+from tinynet.training.objective import Objective, OutputSpec
 from tinynet.training.probabilities import check_softmaxes
 from tinynet.training.tiled_evaluation import by_rows
 
@@ -83,7 +83,7 @@ def _iou(confusion: Array) -> Array:
     return np.divide(both, either, np.full(len(both), np.nan), where=either > 0)  # type: ignore[no-any-return]
 
 
-def with_classes(goal: Goal) -> Goal:
+def with_classes(goal: OutputSpec) -> OutputSpec:
     """A classifier's goal, or one with a metric that counts classes, with all such metrics."""
     if goal.loss.classifies or None in goal.metrics.values():
         return dataclasses.replace(goal, metrics=goal.metrics | {"accuracy": None, "iou": None})
@@ -118,7 +118,7 @@ class EvaluationPlan(Paced):
         if per_sample:
             losses = objective.measures(outputs, targets, None)[: len(objective)]
             roots.append(combined(losses, [m.weight(batch=False) for m in losses], batch=False))
-        roots, updates = resolve(unmarked(roots), net.inference_noise, training=False, salt=2**20)
+        roots, updates = resolve_modes(strip_layer_marks(roots), net.inference_random_state, training=False, salt=2**20)
         program = Program(inputs, tuple(roots), (), inference.updates | updates)
         rows = None if per_sample else by_rows(net, objective, examples.layout, lambda *t: _results(objective, *t)[0])
         super().__init__(rows or net.backend.compile(program))
@@ -130,7 +130,9 @@ class EvaluationPlan(Paced):
 class Evaluator:
     """Evaluates a source, as often as asked."""
 
-    def __init__(self, source: Source, plans: PlanCache[EvaluationPlan], team: Team, per_sample: bool = False) -> None:
+    def __init__(
+        self, source: Source, plans: PlanCache[EvaluationPlan], team: ProcessGroup, per_sample: bool = False
+    ) -> None:
         self.source, self.plans, self.team, self.per_sample = source, plans, team, per_sample
 
     def plan(self, examples: Examples) -> EvaluationPlan:
@@ -142,7 +144,7 @@ class Evaluator:
         )
 
     def __call__(self, batch_size: int | None = None) -> Evaluation:
-        tally, losses = Tally(), []
+        tally, losses = MetricAccumulator(), []
         confusions: dict[str, Array] = {}
         for examples in self.source:
             plan = self.plan(examples)

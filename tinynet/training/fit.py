@@ -15,14 +15,14 @@ from tinynet.ir.variable import Variable
 from tinynet.layers.network import variables_in
 from tinynet.training.batch_norms import with_a_larger_batch
 from tinynet.training.data import Examples, Source
-from tinynet.training.distributed import Team
-from tinynet.training.early_stopping import EarlyStopping, Watch
+from tinynet.training.distributed import ProcessGroup
+from tinynet.training.early_stopping import EarlyStopping, EarlyStopState
 from tinynet.training.evaluation import MAX_CLASSES, EvaluationPlan, Evaluator
 from tinynet.training.fit_plan import FitPlan
 from tinynet.training.formula import own_code
 from tinynet.training.history import History
 from tinynet.training.interrupts import whole_steps
-from tinynet.training.metrics import Measure, Tally
+from tinynet.training.metrics import Metric, MetricAccumulator
 from tinynet.training.optimizers import Adam, Optimizer, scheduled_steps
 from tinynet.training.own_layers import OwnLayers
 from tinynet.training.plan_store import PlanStore
@@ -47,7 +47,7 @@ class Keeping(Protocol):
 
 
 @dataclass(eq=False, repr=False)
-class Memory:
+class TrainingState:
     """What a model keeps from one `fit` to the next."""
 
     history: History = field(default_factory=History)
@@ -81,14 +81,14 @@ class Run:
         self.model, self.optimizer, self.history, self.rank = model, optimizer, history, rank
         self.epoch = self.batch = 0
         self.stopping = False
-        self._batch: tuple[Sequence[Measure], int, list[Array]] | None = None
+        self._batch: tuple[Sequence[Metric], int, list[Array]] | None = None
 
     @property
     def loss(self) -> float:
         """That of the batch or the epoch that has just ended."""
         if self._batch is None:
             return self.history["loss"][-1]
-        tally = Tally()
+        tally = MetricAccumulator()
         tally.add(*self._batch)
         return tally.means()["loss"]
 
@@ -98,14 +98,14 @@ class Run:
 
 
 @dataclass(eq=False, repr=False)
-class Loop:
+class TrainingLoop:
     """One `fit`. Making it checks and compiles what it can, and changes nothing."""
 
     source: Source
     validation: Source | None
-    memory: Memory
+    memory: TrainingState
     optimizer: Optimizer
-    team: Team
+    team: ProcessGroup
     epochs: int
     batch_size: int
     shuffle: bool
@@ -117,7 +117,7 @@ class Loop:
         self.net = self.source.net
         self.history = History({name: [] for name in self._columns()})
         self.run = Run(self.net, self.optimizer, self.history, self.team.rank)
-        self.watch = None if self.early_stopping is None else Watch(self.early_stopping, self.history)
+        self.watch = None if self.early_stopping is None else EarlyStopState(self.early_stopping, self.history)
         self.best: dict[Variable, Array] = {}  # the values after the best epoch
         self.stepwise = self.on_batch is not None
         self.shapes: Any = None  # of each output and its target, in the first examples
@@ -278,7 +278,7 @@ class Loop:
 
     def _epoch(self, progress: Progress | None) -> tuple[dict[str, float], bool]:
         """The epoch's means, and whether it was not cut short."""
-        run, tally = self.run, Tally()
+        run, tally = self.run, MetricAccumulator()
         run.batch = 0
         if self._schedule_check:
             self._schedule_check.check_epoch(run.epoch)

@@ -7,16 +7,16 @@ from tinynet.backends.base import Executable
 from tinynet.backends.non_finite import Diagnosed
 from tinynet.ir.tensor import Tensor
 from tinynet.training.data import Examples, Source
-from tinynet.training.data_parallel import SharedStep
-from tinynet.training.distributed import Team
+from tinynet.training.data_parallel import DataParallelStep
+from tinynet.training.distributed import ProcessGroup
 from tinynet.training.formula import Binding, Formula
-from tinynet.training.metrics import Measure, step_loss, sums
+from tinynet.training.metrics import Metric, step_loss, sums
 from tinynet.training.objective import Objective
 from tinynet.training.optimizers import Optimizer
-from tinynet.training.train_step import Descent, Plan, Setting
+from tinynet.training.train_step import Plan, Setting, TrainStepBuilder
 
 
-def _tensors(measures: Sequence[Measure]) -> list[Tensor]:
+def _tensors(measures: Sequence[Metric]) -> list[Tensor]:
     return [y for m in measures for y in (m.terms, m.weights) if y is not None]
 
 
@@ -24,11 +24,16 @@ class FitPlan(Plan):
     """Its results are the sums of `measures`."""
 
     def __init__(
-        self, source: Source, examples: Examples, optimizer: Optimizer, team: Team, earlier: Binding | None = None
+        self,
+        source: Source,
+        examples: Examples,
+        optimizer: Optimizer,
+        team: ProcessGroup,
+        earlier: Binding | None = None,
     ) -> None:
         net = source.net
         given, traced = net.trace(examples.layout.inputs)
-        descent = Descent(traced, [net], optimizer)
+        descent = TrainStepBuilder(traced, [net], optimizer)
         inputs, targets, weights = examples.layout.tensors(given)
         self._arguments = descent.outputs, targets, weights
         measures, formula = self._traced(source.objective)
@@ -41,15 +46,15 @@ class FitPlan(Plan):
         self.mean_weights = Setting("mean_weights", (len(targets),))
         executable: Executable
         if team.size > 1:
-            executable = SharedStep(net, descent, inputs, self.measures, self.mean_weights.variable, team)
+            executable = DataParallelStep(net, descent, inputs, self.measures, self.mean_weights.variable, team)
         else:
             losses = self.measures[: len(targets)]
             loss = step_loss(losses, ops.batch_size(), self.mean_weights.variable)
-            program = descent.program(inputs, loss, sums(self.measures), len(losses), net.training_noise)
+            program = descent.program(inputs, loss, sums(self.measures), len(losses), net.training_random_state)
             executable = Diagnosed(net.backend, program)
         super().__init__(executable, descent)
 
-    def _traced(self, objective: Objective) -> tuple[list[Measure], Formula]:
+    def _traced(self, objective: Objective) -> tuple[list[Metric], Formula]:
         outputs, targets, weights = self._arguments
         measures = objective.measures(outputs, targets, weights)
         return measures, Formula([*outputs, *targets, *([] if weights is None else [weights])], _tensors(measures))

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tinynet._util import checks
+from tinynet._util.checks import check_bool, check_int, check_positive
 from tinynet.backends.reference import evaluate
 from tinynet.inference.input_checks import as_array, check_finite, common_length
 from tinynet.ir.tensor import Array, Tensor, as_tensor
 from tinynet.ir.variable import Variable
 from tinynet.layers.network import layers_in, variables_in
-from tinynet.layers.tracing import Input, as_tensors, unmarked
+from tinynet.layers.tracing import Input, as_tensors, strip_layer_marks
 from tinynet.ops.reductions import sum_
 from tinynet.passes.autodiff import gradients
 from tinynet.passes.lower import lower
-from tinynet.passes.resolve_modes import RandomState, resolve
+from tinynet.passes.resolve_modes import RandomState, resolve_modes
 
 _DIRECTIONS = 2  # random ones for each input and parameter; a wrong entry shows along almost any
 _STEPS = (1e-6, 1e-8, 1e-4)  # a kink may lie within the first, and rounding may swamp it
@@ -37,8 +37,8 @@ def gradient_check(
     parameter is checked, and none that has a value is changed. Returns the largest relative error, and raises
     ValueError, naming the input or parameter, if that is above `tolerance`.
     """
-    checks.positive(tolerance, "tolerance")
-    rng = np.random.default_rng(checks.whole(seed, "seed", 0))
+    check_positive(tolerance, "tolerance")
+    rng = np.random.default_rng(check_int(seed, "seed", 0))
     samples = [as_array(array, "each input") for array in arrays]
     if not samples or not (count := common_length(samples)):
         raise ValueError("gradient_check needs an array with at least one sample for each input")
@@ -46,7 +46,7 @@ def gradient_check(
         check_finite(array, "an input")
     inputs = [Input(array.shape[1:]) for array in samples]
     traced = as_tensors(function(*inputs), "what the function returns")
-    outputs, _ = resolve(unmarked(traced), RandomState(seed), training=checks.flag(training, "training"))
+    outputs, _ = resolve_modes(strip_layer_marks(traced), RandomState(seed), training=check_bool(training, "training"))
 
     values: dict[Tensor, Array] = {x: array.astype(np.float64) for x, array in zip(inputs, samples, strict=True)}
     names = {x: f"input {position}" for position, x in enumerate(inputs)}

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tinynet.inference.input_checks import pieces
+from tinynet.inference.input_checks import sample_chunks
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.ir.variable import Variable
-from tinynet.layers.tracing import Input, trace, unmarked
+from tinynet.layers.tracing import Input, strip_layer_marks, trace
 from tinynet.training import schedules
 from tinynet.training.data import Source
-from tinynet.training.fit import Loop
+from tinynet.training.fit import TrainingLoop
 from tinynet.training.formula import Formula, own_code
 
 _DIGEST_DIGITS = 16
@@ -25,7 +25,7 @@ def _text(value: object) -> str:
     return type(value).__name__
 
 
-def settings(loop: Loop) -> dict[str, Any]:
+def settings(loop: TrainingLoop) -> dict[str, Any]:
     """The arguments of the run, apart from the learning rate and the stopping rule."""
     optimizer, whole = loop.optimizer, loop.source.whole
     options = [f"{f.name}={_text(getattr(optimizer, f.name))}" for f in fields(optimizer) if f.name != "lr"]
@@ -46,7 +46,7 @@ def _digest(text: str, arrays: Iterable[Array]) -> str:
     digest = hashlib.sha256(text.encode())
     for array in arrays:
         digest.update(str(array.shape).encode())
-        for _, piece in pieces(np.atleast_1d(array)):
+        for _, piece in sample_chunks(np.atleast_1d(array)):
             with np.errstate(over="ignore"):
                 digest.update(np.ascontiguousarray(piece, np.float32).data)
     return digest.hexdigest()[:_DIGEST_DIGITS]
@@ -64,12 +64,15 @@ def data_digest(source: Source | None) -> str | None:
 
 def _formula_digest(arguments: Sequence[Tensor], results: Sequence[Tensor], model: Sequence[Variable]) -> str:
     """The model's own variables count by position, and those of any other model that is called by value."""
-    formula, places = Formula(arguments, unmarked(results)), {variable: place for place, variable in enumerate(model)}
+    formula, places = (
+        Formula(arguments, strip_layer_marks(results)),
+        {variable: place for place, variable in enumerate(model)},
+    )
     others = [variable.host() for variable in formula.variables if variable not in places]
     return _digest(repr((formula.outline, [places.get(v) for v in formula.variables])), [*formula.values(), *others])
 
 
-def formula_digests(loop: Loop, shapes: Any, model: Sequence[Variable]) -> dict[str, str]:
+def formula_digests(loop: TrainingLoop, shapes: Any, model: Sequence[Variable]) -> dict[str, str]:
     """Of the losses, metrics and schedule as they are now. `shapes` has an output's and a target's for each goal."""
     digests = {}
     for goal, (output_shape, target_shape) in zip(loop.source.objective, shapes, strict=True):

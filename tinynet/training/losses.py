@@ -10,9 +10,9 @@ from typing import Any, ClassVar, Self, TypeAlias
 import numpy as np
 
 from tinynet import ops
-from tinynet._util import checks
 from tinynet._util.arrays import is_series, real_array
-from tinynet.inference.input_checks import as_array, as_samples, check_finite, check_range, check_values, pieces
+from tinynet._util.checks import check_choice, check_float, check_int, check_positive
+from tinynet.inference.input_checks import as_array, as_samples, check_finite, check_range, check_values, sample_chunks
 from tinynet.ir.tensor import Array, Op, Shape, Tensor, composite
 from tinynet.training import probabilities
 
@@ -102,7 +102,7 @@ class MAE(Loss):
     dead_zone: float = 0.0
 
     def __post_init__(self) -> None:
-        checks.real(self.dead_zone, "dead_zone", 0)
+        check_float(self.dead_zone, "dead_zone", 0)
 
     def terms(self, output: Tensor, target: Tensor) -> Tensor:
         error = abs(output - target)
@@ -116,7 +116,7 @@ class Huber(Loss):
     delta: float = 1.0
 
     def __post_init__(self) -> None:
-        checks.positive(self.delta, "delta")
+        check_positive(self.delta, "delta")
 
     def terms(self, output: Tensor, target: Tensor) -> Tensor:
         error = output - target
@@ -137,12 +137,12 @@ class _Classification(Loss):
         elif hasattr(given, "__array__") and not isinstance(given, str):
             given = real_array(given, "class_weight").tolist()
         if isinstance(given, str):
-            checks.choice(given, {"balanced": None}, "class_weight")
+            check_choice(given, {"balanced": None}, "class_weight")
         elif isinstance(given, Mapping):
-            items = {checks.whole(k, "a class", 0): checks.real(v, "a class weight", 0) for k, v in given.items()}
+            items = {check_int(k, "a class", 0): check_float(v, "a class weight", 0) for k, v in given.items()}
             object.__setattr__(self, "class_weight", items)
         elif isinstance(given, Iterable):
-            object.__setattr__(self, "class_weight", tuple(checks.real(v, "a class weight", 0) for v in given))
+            object.__setattr__(self, "class_weight", tuple(check_float(v, "a class weight", 0) for v in given))
         elif given is not None:
             raise TypeError(f'class_weight must be "balanced", a weight for each class or a dict, not {given!r}')
 
@@ -153,7 +153,7 @@ class _Classification(Loss):
     def adapted(self, targets: Array, shape: Shape) -> Self:
         if self.class_weight != "balanced":
             return self
-        counts = np.sum([self._counts(part, shape) for _, part in pieces(targets)], axis=0)
+        counts = np.sum([self._counts(part, shape) for _, part in sample_chunks(targets)], axis=0)
         even = counts.sum() / max(1, np.count_nonzero(counts))
         return dataclasses.replace(self, class_weight=np.divide(even, counts, np.ones(len(counts)), where=counts > 0))
 
@@ -228,7 +228,7 @@ class CrossEntropy(_Classification):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.ignore_label is not None:
-            checks.real(checks.whole(self.ignore_label, "ignore_label", -(2**24)), "ignore_label", below=2**24)
+            check_float(check_int(self.ignore_label, "ignore_label", -(2**24)), "ignore_label", below=2**24)
 
     def targets(self, y: Any, output: Tensor, what: str) -> Array:
         """Labels come back with a channel axis of one."""
@@ -335,4 +335,4 @@ def get_loss(loss: LossLike) -> Loss:
         return loss
     if isinstance(loss, type):
         raise TypeError(f"loss must be an instance, not the class itself: write {loss.__name__}()")
-    return FunctionLoss(loss) if callable(loss) else checks.choice(loss, _NAMED, "loss")
+    return FunctionLoss(loss) if callable(loss) else check_choice(loss, _NAMED, "loss")

@@ -8,7 +8,7 @@ from tinynet import ops
 from tinynet.ir.tensor import Array, Tensor
 
 
-class Measure(NamedTuple):
+class Metric(NamedTuple):
     """A mean of `terms`. A step gives only sums, so that the mean over any number of steps is exact."""
 
     name: str
@@ -25,12 +25,12 @@ class Measure(NamedTuple):
         return ops.sum(self.weights, batch=batch) * (self.terms.size / self.weights.size)
 
 
-def sums(measures: Sequence[Measure]) -> list[Tensor]:
-    """What a step gives to a `Tally`: the totals, losses first, and then the weights that are not plain counts."""
+def sums(measures: Sequence[Metric]) -> list[Tensor]:
+    """A step's input to a `MetricAccumulator`: totals, losses first, then the weights that are not plain counts."""
     return [m.total() for m in measures] + [m.weight() for m in measures if m.weights is not None]
 
 
-def combined(losses: Sequence[Measure], divisors: Iterable[Tensor], *, batch: bool = True) -> Tensor:
+def combined(losses: Sequence[Metric], divisors: Iterable[Tensor], *, batch: bool = True) -> Tensor:
     """The loss: each measure's total over its divisor, times its share."""
     total = ops.constant(0.0)
     for measure, divisor in zip(losses, divisors, strict=True):
@@ -39,12 +39,12 @@ def combined(losses: Sequence[Measure], divisors: Iterable[Tensor], *, batch: bo
     return total
 
 
-def step_loss(losses: Sequence[Measure], samples: Tensor, mean_weights: Tensor) -> Tensor:
+def step_loss(losses: Sequence[Metric], samples: Tensor, mean_weights: Tensor) -> Tensor:
     """What a step on that many samples lowers. Its expected gradient is the same at every batch size."""
     return combined(losses, [samples * m.terms.size * mean_weights[place] for place, m in enumerate(losses)])
 
 
-class Tally:
+class MetricAccumulator:
     """Means over steps. Sums are taken one step after another, so they do not depend on how a run was sliced."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Tally:
         self.weights: dict[str, float] = {}
         self.shares: dict[str, float | None] = {}
 
-    def add(self, measures: Sequence[Measure], samples: int, results: Sequence[Array]) -> None:
+    def add(self, measures: Sequence[Metric], samples: int, results: Sequence[Array]) -> None:
         next_weights = len(measures)
         for place, (name, terms, weights, share) in enumerate(measures):
             total, weight = self.totals.get(name, 0.0), self.weights.get(name, 0.0)

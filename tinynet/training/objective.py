@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tinynet import ops
-from tinynet._util import checks
 from tinynet._util.arrays import real_array
-from tinynet.inference.input_checks import several
+from tinynet._util.checks import check_choice, check_float
+from tinynet.inference.input_checks import as_tuple
 from tinynet.ir.rewrite import fingerprint
 from tinynet.ir.tensor import Array, Shape, Spec, Tensor
-from tinynet.layers.tracing import Input, trace, unmarked
+from tinynet.layers.tracing import Input, strip_layer_marks, trace
 from tinynet.ops.pointwise import broadcast_like
 from tinynet.training.classes import Classes, Reading
 from tinynet.training.expectations import TracedTerms
 from tinynet.training.losses import MAE, MSE, FunctionLoss, Loss, get_loss
-from tinynet.training.metrics import Measure
+from tinynet.training.metrics import Metric
 
 _METRICS: dict[str, Loss | None] = {"accuracy": None, "iou": None, "mse": MSE(), "mae": MAE()}
 
@@ -52,7 +52,7 @@ def each_sample(terms: Tensor) -> Tensor:
 def _metrics(given: Any) -> dict[str, Loss | None]:
     found: dict[str, Loss | None] = {}
     for metric in given if isinstance(given, list | tuple) else [given]:
-        function = checks.choice(metric, _METRICS, "metric") if isinstance(metric, str) else get_loss(metric)
+        function = check_choice(metric, _METRICS, "metric") if isinstance(metric, str) else get_loss(metric)
         name = metric if isinstance(metric, str) else repr(function)
         name = type(metric).__name__.lower() if isinstance(metric, Loss) else name
         if name in found or name == "loss" or name.startswith("val_"):
@@ -62,7 +62,7 @@ def _metrics(given: Any) -> dict[str, Loss | None]:
 
 
 @dataclass(frozen=True)
-class Goal:
+class OutputSpec:
     """What is asked of one output."""
 
     loss: Loss
@@ -103,13 +103,13 @@ class Goal:
         found = self.readings[target.shape == output.shape].classes(self.loss, output, target)
         return found if given is None else found._replace(labels=ops.where(given, found.labels, -1.0))
 
-    def loss_measure(self, output: Tensor, target: Tensor, given: Tensor | None) -> Measure:
+    def loss_measure(self, output: Tensor, target: Tensor, given: Tensor | None) -> Metric:
         terms = _checked_terms(self.loss, output, target, own_targets=not isinstance(self.loss, FunctionLoss))
         if given is not None and not _fits(given, terms):
             raise ValueError(f"sample_weight of {given.shape[1:]} a sample does not fit a loss that is {terms!r}")
-        return Measure("loss" + self.suffix, each_sample(terms), self.weights(target, output.shape, given), self.share)
+        return Metric("loss" + self.suffix, each_sample(terms), self.weights(target, output.shape, given), self.share)
 
-    def metric_measures(self, output: Tensor, target: Tensor, given: Tensor | None) -> Iterable[Measure]:
+    def metric_measures(self, output: Tensor, target: Tensor, given: Tensor | None) -> Iterable[Metric]:
         """Sample weights do not weigh metrics, but whatever has a weight of 0 is left out of them."""
         for name, metric in self.metrics.items():
             if metric is not None:
@@ -118,17 +118,17 @@ class Goal:
                 if given is not None and terms.batched:
                     counted = (given if _fits(given, terms) else ops.max(given)) > 0
                     weights = counted if weights is None else weights * counted
-                yield Measure(name + self.suffix, each_sample(terms), weights)
+                yield Metric(name + self.suffix, each_sample(terms), weights)
             elif name == "accuracy":
                 predicted, labels, _ = self.classes(output, target, given)
-                yield Measure(name + self.suffix, ops.equal(predicted, labels), labels > -1)
+                yield Metric(name + self.suffix, ops.equal(predicted, labels), labels > -1)
 
 
 def _fits(weights: Tensor, terms: Tensor) -> bool:
     return terms.batched and (not weights.shape or terms.shape[1:] == weights.shape[1:])
 
 
-class Objective(tuple[Goal, ...]):
+class Objective(tuple[OutputSpec, ...]):
     """A goal for each output of a model."""
 
     @classmethod
@@ -140,11 +140,13 @@ class Objective(tuple[Goal, ...]):
         for what, items in (("loss", losses), ("loss_weights", shares)):
             if not isinstance(items, list | tuple) or len(items) != outputs:
                 raise ValueError(f"{what} must list one item for each of the model's {outputs} outputs, not {items!r}")
-        lists = several(metrics, outputs, "metrics") if metrics else [()] * outputs
+        lists = as_tuple(metrics, outputs, "metrics") if metrics else [()] * outputs
         if outputs > 1 and not all(isinstance(item, list | tuple) for item in lists):
             raise ValueError('with several outputs, metrics is a list for each, such as [["accuracy"], []]')
         return cls(
-            Goal(get_loss(one), checks.real(share, "a loss weight", 0), _metrics(asked), f"_{place}" * (outputs > 1))
+            OutputSpec(
+                get_loss(one), check_float(share, "a loss weight", 0), _metrics(asked), f"_{place}" * (outputs > 1)
+            )
             for place, (one, share, asked) in enumerate(zip(losses, shares, lists, strict=True))
         )
 
@@ -156,7 +158,7 @@ class Objective(tuple[Goal, ...]):
     def adapted(self, targets: Sequence[Array], outputs: Sequence[Tensor]) -> Self:
         return type(self)(goal.adapted(y, out.shape) for goal, y, out in zip(self, targets, outputs, strict=True))
 
-    def measures(self, outputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Tensor | None) -> list[Measure]:
+    def measures(self, outputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Tensor | None) -> list[Metric]:
         """A loss for each output, and then the metrics."""
         rows = list(zip(self, outputs, targets, strict=True))
         losses = [goal.loss_measure(output, target, weights) for goal, output, target in rows]
@@ -167,4 +169,4 @@ class Objective(tuple[Goal, ...]):
         given = [Input(y.shape) for y in outputs], [Input(shape) for shape in targets]
         measures = self.measures(*given, None)
         roots = [*given[0], *given[1], *(y for m in measures for y in (m.terms, m.weights) if y is not None)]
-        return fingerprint(unmarked(roots)), tuple((m.name, m.share) for m in measures)
+        return fingerprint(strip_layer_marks(roots)), tuple((m.name, m.share) for m in measures)

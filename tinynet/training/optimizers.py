@@ -7,7 +7,7 @@ from numbers import Real
 from typing import TYPE_CHECKING
 
 from tinynet import ops
-from tinynet._util import checks
+from tinynet._util.checks import check_bool, check_float, check_positive
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.ir.variable import Variable
 from tinynet.training.optimizer_state import OptimizerState
@@ -40,16 +40,16 @@ class Optimizer(ABC):
     def __post_init__(self) -> None:
         self.storage = OptimizerState()
         self.lr = self.lr
-        checks.real(self.weight_decay, "weight_decay", 0)
+        check_float(self.weight_decay, "weight_decay", 0)
         for name in ("clip_norm", "clip_value"):
             if getattr(self, name) is not None:
-                checks.positive(getattr(self, name), name)
+                check_positive(getattr(self, name), name)
         if self.schedule is not None and not callable(self.schedule):
             raise TypeError(f"schedule must be like tn.schedules.Cosine(steps), or a function, not {self.schedule!r}")
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "lr" and "storage" in vars(self):
-            self.storage.rate.value = value = checks.real(value, "lr", 0, LARGEST)
+            self.storage.rate.value = value = check_float(value, "lr", 0, LARGEST)
         elif "storage" in vars(self) and self.storage.claimed and self._is_setting(name):
             raise AttributeError(f"this optimizer is in use, so its {name} is fixed; only lr may change")
         elif name == "learning_rate":
@@ -170,8 +170,8 @@ class SGD(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.real(self.momentum, "momentum", 0, 1)
-        if checks.flag(self.nesterov, "nesterov") and not self.momentum:
+        check_float(self.momentum, "momentum", 0, 1)
+        if check_bool(self.nesterov, "nesterov") and not self.momentum:
             raise ValueError("nesterov=True needs a momentum above 0")
 
     def step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:
@@ -194,8 +194,8 @@ class Adam(Optimizer):
         super().__post_init__()
         if not isinstance(self.betas, Sequence) or len(self.betas) != 2:
             raise TypeError(f"betas must be a pair of numbers, not {self.betas!r}")
-        self.betas = checks.real(self.betas[0], "betas[0]", 0, 1), checks.real(self.betas[1], "betas[1]", 0, 1)
-        checks.real(self.eps, "eps", 1e-30)
+        self.betas = check_float(self.betas[0], "betas[0]", 0, 1), check_float(self.betas[1], "betas[1]", 0, 1)
+        check_float(self.eps, "eps", 1e-30)
 
     def step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:
         mean = _average(self.slot(parameter, "mean"), gradient, self.betas[0], updates)
@@ -241,7 +241,7 @@ class Adagrad(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.real(self.eps, "eps", 1e-30)
+        check_float(self.eps, "eps", 1e-30)
 
     def step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:
         slot = self.slot(parameter, "sum")
@@ -261,9 +261,9 @@ class RMSprop(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.real(self.alpha, "alpha", 0, 1)
-        checks.real(self.eps, "eps", 1e-30)
-        checks.real(self.momentum, "momentum", 0, 1)
+        check_float(self.alpha, "alpha", 0, 1)
+        check_float(self.eps, "eps", 1e-30)
+        check_float(self.momentum, "momentum", 0, 1)
 
     def step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:
         square = _average(self.slot(parameter, "square"), _square(gradient), self.alpha, updates)

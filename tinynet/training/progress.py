@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from time import perf_counter
 
-from tinynet.training.metrics import Tally
+from tinynet.training.metrics import MetricAccumulator
 
 _LINES = 50  # at most, however many epochs there are
 _REDRAW_SECONDS = 0.1
@@ -33,7 +33,7 @@ class Progress:
         self.due = 0.0
         self.pause = _REDRAW_SECONDS if sys.stderr.isatty() or "ipykernel" in sys.modules else _LOG_SECONDS
 
-    def advance(self, epoch: int, batches: int, samples: int, tally: Tally) -> None:
+    def advance(self, epoch: int, batches: int, samples: int, tally: MetricAccumulator) -> None:
         self.samples += samples
         self.bar.n += batches
         if perf_counter() >= self.due:

@@ -8,12 +8,12 @@ from typing import TypeAlias
 import numpy as np
 
 from tinynet import ops
-from tinynet._util import checks
+from tinynet._util.checks import check_bool, check_float, check_int, check_positive
 from tinynet.backends.base import Data
 from tinynet.backends.numpy import NumpyBackend
 from tinynet.ir.rewrite import fingerprint
 from tinynet.ir.tensor import Tensor, as_tensor
-from tinynet.layers.tracing import Input, unmarked
+from tinynet.layers.tracing import Input, strip_layer_marks
 from tinynet.ops.pointwise import small_sine
 from tinynet.passes.program import Program
 
@@ -34,8 +34,8 @@ class Linear:
     warmup: int = 0
 
     def __post_init__(self) -> None:
-        checks.whole(self.steps, "steps, which includes the warm-up,", checks.whole(self.warmup, "warmup", 0) + 1)
-        checks.real(self.final, "final", 0)
+        check_int(self.steps, "steps, which includes the warm-up,", check_int(self.warmup, "warmup", 0) + 1)
+        check_float(self.final, "final", 0)
 
     def _curve(self, left: Tensor) -> Tensor:
         return left
@@ -65,9 +65,9 @@ class Exponential:
     staircase: bool = False
 
     def __post_init__(self) -> None:
-        checks.whole(self.steps, "steps")
-        checks.flag(self.staircase, "staircase")
-        if checks.positive(self.factor, "factor") > 1:
+        check_int(self.steps, "steps")
+        check_bool(self.staircase, "staircase")
+        if check_positive(self.factor, "factor") > 1:
             raise ValueError(f"factor must be at most 1, not {self.factor}")
 
     def __call__(self, step: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def is_own(schedule: Schedule | None) -> bool:
 def traced(schedule: Schedule) -> tuple[Tensor, Tensor]:
     """A step number for each sample, and its factor."""
     step = Input(())
-    return step, unmarked([as_tensor(schedule(step))])[0]
+    return step, strip_layer_marks([as_tensor(schedule(step))])[0]
 
 
 def schedule_key(schedule: Schedule | None) -> Hashable:

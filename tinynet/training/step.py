@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from tinynet import ops
-from tinynet._util import checks
 from tinynet._util.cache import Footprint, PlanCache
+from tinynet._util.checks import check_int
 from tinynet.backends.base import Data
 from tinynet.backends.non_finite import Diagnosed
 from tinynet.inference.input_checks import as_array, check_finite, common_length
@@ -23,17 +23,17 @@ from tinynet.training.optimizers import Optimizer, check_optimizer
 from tinynet.training.own_layers import own_layers_in
 from tinynet.training.reach import Reach
 from tinynet.training.schedules import schedule_key
-from tinynet.training.train_step import Descent, Plan, explained
+from tinynet.training.train_step import Plan, TrainStepBuilder, explained
 
 
 class _StepPlan(Plan):
     def __init__(
         self, step: "Step", inputs: Sequence[Tensor], results: Sequence[Tensor], single: bool, binding: Binding
     ) -> None:
-        descent = Descent(results, step.update, step.optimizer)
+        descent = TrainStepBuilder(results, step.update, step.optimizer)
         loss, *extras = binding.applied(descent.outputs)
         loss = ops.mean(loss, batch=loss.batched)
-        program = descent.program(inputs, loss, [loss, *extras], 1, step.model.training_noise)
+        program = descent.program(inputs, loss, [loss, *extras], 1, step.model.training_random_state)
         super().__init__(Diagnosed(step.model.backend, program), descent)
         self.single, self.binding = single, binding
         self.batched = [y.batched for y in program.outputs]
@@ -119,7 +119,7 @@ class Step:
 
         Each result has a row for each step or, if it has a value for each sample, for each of those.
         """
-        batch_size = checks.whole(batch_size, "batch_size")
+        batch_size = check_int(batch_size, "batch_size")
         plan, given, count = self._prepare(arrays, samples)
         rows = np.arange(count) if order is None else as_array(order, "order")
         if rows.dtype.kind not in "iu" or rows.ndim != 1 or not len(rows) or rows.min() < 0 or rows.max() >= count:
@@ -140,7 +140,7 @@ class Step:
             shapes.append(None if number else array.shape[1:])
         if bool(arrays) == (samples is not None):
             raise TypeError("a step takes either arrays, which count its samples, or, without any, samples=")
-        count = checks.whole(common_length(arrays) if arrays else samples, "the number of samples")
+        count = check_int(common_length(arrays) if arrays else samples, "the number of samples")
         trainable = [layer.trainable for layer in self.update]
         key = self.model.backend, self.loss_function, self.optimizer.storage, tuple(shapes), *trainable
         signature = self._signatures.get(key, lambda: _Signature(shapes), tuple(shapes))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tinynet._util import checks
+from tinynet._util.checks import check_int
 from tinynet.training.data import Examples
 
 
@@ -37,7 +37,7 @@ class StreamDigest:
         One epoch does not show whether a stream repeats itself. Only a finished run is refused on that evidence, since
         it would otherwise be reported without ever having seen the data.
         """
-        self.epochs, self.digest = checks.whole(state["epochs"], "epochs", 0), state["digest"]
+        self.epochs, self.digest = check_int(state["epochs"], "epochs", 0), state["digest"]
         self._must_match = self.digest is not None and (finished or self.epochs > 1)
 
     def observed(self, batches: Iterator[Examples]) -> Iterator[Examples]:

@@ -12,10 +12,10 @@ from tinynet.ir.tensor import Shape, Tensor, topological
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import Layer
 from tinynet.layers.network import Network, layers_in, variables_in
-from tinynet.layers.tracing import layer_output, unmarked
+from tinynet.layers.tracing import layer_output, strip_layer_marks
 from tinynet.passes.autodiff import gradients
 from tinynet.passes.program import Program
-from tinynet.passes.resolve_modes import RandomState, resolve
+from tinynet.passes.resolve_modes import RandomState, resolve_modes
 from tinynet.training.batch_norms import in_call_order, needs_two_samples, one_value_a_channel
 from tinynet.training.interrupts import Paced
 from tinynet.training.optimizers import LARGEST, Optimizer, Updates
@@ -49,7 +49,7 @@ def _variables_of(layers: Sequence[Layer], calls: Sequence[Tensor]) -> list[Vari
     return list(dict.fromkeys(found))
 
 
-class Descent:
+class TrainStepBuilder:
     """One traced step that lowers a loss by moving the variables of the layers in `update`."""
 
     def __init__(self, traced: Sequence[Tensor], update: Sequence[Layer], optimizer: Optimizer) -> None:
@@ -70,7 +70,7 @@ class Descent:
             training, inference = node.inputs  # statistics that are frozen are used as at inference
             return inference if training.op is ops.track and training.inputs[1] in frozen else training
 
-        self.outputs = rewrite(unmarked(in_call_order(traced)), in_training)
+        self.outputs = rewrite(strip_layer_marks(in_call_order(traced)), in_training)
         self.full_batch = Setting("full_batch")
         self.needs_two_samples = False  # known once the loss has been differentiated
 
@@ -85,8 +85,8 @@ class Descent:
         salt = zlib.crc32(f"{sum(variable.size for variable in self._owned)} {rank}".encode()) >> 9
         samples = ops.batch_size() if samples is None else samples
         fullness, tracked = samples / ops.maximum(samples, self.full_batch.variable), set(self._moving)
-        traced = unmarked([loss, *results])
-        roots, state = resolve(traced, noise, training=True, tracked=tracked, salt=salt, fullness=fullness)
+        traced = strip_layer_marks([loss, *results])
+        roots, state = resolve_modes(traced, noise, training=True, tracked=tracked, salt=salt, fullness=fullness)
         check_softmaxes([*self.outputs, *roots])  # a loss may have gone behind the last one
         self.needs_two_samples = needs_two_samples(roots)
         parameters = [variable for variable in self._moving if variable.learned]
@@ -114,7 +114,7 @@ class Plan(Paced):
     It does not refer to the updated models or the optimizer, so that they are freed without a collection.
     """
 
-    def __init__(self, executable: Executable, descent: Descent) -> None:
+    def __init__(self, executable: Executable, descent: TrainStepBuilder) -> None:
         super().__init__(executable)
         self._layers, self._storage = descent.layers, descent.optimizer.storage
         self.writes = frozenset(descent._moving)

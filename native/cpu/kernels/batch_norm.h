@@ -34,7 +34,7 @@ static void moments(const void *arguments, const Context *at) {
     const Moments *m = arguments;
     const Range mine = m->regions > 1 ? (Range){0, m->channels} : share(m->channels, at->part, at->parts);
     const Range region = m->regions > 1 ? share_words(m->count, at->lanes, at) : (Range){0, m->count};
-    const int64_t run = pieces(4096, at->lanes) * at->lanes;
+    const int64_t run = ceil_div(4096, at->lanes) * at->lanes;
     Moment *gathered = (Moment *)locate(&m->gathered, at);
     for (int64_t c = mine.start; c < mine.stop; c++) {
         const float *plane = locate(&m->from, at) + c * m->from_stride;
@@ -44,7 +44,7 @@ static void moments(const void *arguments, const Context *at) {
             const double count = (double)(words / at->lanes * at->valid);
             vec sum, squares;
             /* The mean of an eighth is within three deviations of the whole's, so little cancels below. */
-            const int64_t cells = pieces(words / at->lanes, 8);
+            const int64_t cells = ceil_div(words / at->lanes, 8);
             add_distances(plane + start, cells * at->lanes, 0, &sum, &squares, at);
             const float centre = total(sum) / (float)(cells * at->valid);
             add_distances(plane + start, words, centre, &sum, &squares, at);

@@ -39,7 +39,7 @@ static void copy(const void *arguments, const Context *at) {
     int64_t size[MAX_DIMS], position[MAX_DIMS], units = 1;
     memcpy(size, c->nest.size, sizeof size);
     const Range region = c->by_region ? share_words(rows, LANES, at) : (Range){0, rows};
-    size[outer] = pieces(region.stop - region.start, LANES);
+    size[outer] = ceil_div(region.stop - region.start, LANES);
     for (int d = 0; d <= outer; d++) units *= size[d];
     const bool few = !c->by_region && units < 2 * at->parts && run >= 16 * LANES * at->parts; /* share out the run */
     const Range mine = c->by_region || few ? (Range){0, units} : share(units, at->part, at->parts);

@@ -229,8 +229,8 @@ static void map(const void *arguments, const Context *at) {
     const int tile_rows = short_runs ? m->tile_rows : 1, longest = m->tile_vectors * LANES;
     int64_t size[MAX_DIMS], position[MAX_DIMS], units = 1;
     memcpy(size, m->nest.size, sizeof size);
-    size[outer] = pieces(rows, tile_rows);
-    size[outer + 1] = short_runs ? 1 : pieces(whole, longest) + (whole < count);
+    size[outer] = ceil_div(rows, tile_rows);
+    size[outer + 1] = short_runs ? 1 : ceil_div(whole, longest) + (whole < count);
     for (int d = 0; d < rank; d++) units *= size[d];
 
     float *bases[MAX_OPERANDS], *places[MAX_OPERANDS];
@@ -248,7 +248,7 @@ static void map(const void *arguments, const Context *at) {
         const int64_t row = position[outer] * tile_rows, start = least(position[outer + 1] * longest, whole);
         Tile t = {(int)least(tile_rows, rows - row), 0, 0};
         t.count = (int)(short_runs ? count : start < whole ? least(longest, whole - start) : count - whole);
-        t.vectors = (int)pieces(t.count, LANES);
+        t.vectors = (int)ceil_div(t.count, LANES);
         const int vectors = t.rows * t.vectors, lane = masks ? (int)((region.start + start) % at->lanes) : 0;
         for (int i = 0; i < m->operand_count; i++) {
             const Operand *o = m->operands + i;

@@ -1,4 +1,4 @@
-/* The micro-kernel behind every linear op, and the window ops, which walk the same lists. See Job in plan.h. */
+/* The micro-kernel behind every linear op, and the window ops, which walk the same lists. See GemmTask in plan.h. */
 #pragma once
 
 #include "kernels/quantize.h"
@@ -217,14 +217,14 @@ static void windows(const Span *span) {
 }
 
 /* How many of a job's `count` units lie before a part's stretch. */
-static int64_t before_part(const Job *job, int64_t count, int part, int parts) {
+static int64_t before_part(const GemmTask *job, int64_t count, int part, int parts) {
     const double within = ((double)part / parts - job->band[0]) / ((double)job->band[1] - job->band[0]);
     return !part || within <= 0 ? 0 : part == parts || within >= 1 ? count : (int64_t)(within * (double)count + 0.5);
 }
 
 /* The last vector of a run may reach back over the one before it. Both store to the cells that they share, so a
  * boundary between two parts' tiles of columns moves on until it separates no such pair. */
-static int64_t past_overlap(const Job *job, const Line *columns, int64_t tile) {
+static int64_t past_overlap(const GemmTask *job, const Line *columns, int64_t tile) {
     for (; tile > 0 && tile < job->column_tiles; tile++) {
         const Line *next = columns + tile * job->tile_columns;
         if (next->to < next[-1].to || next->to >= next[-1].to + LANES) break;
@@ -234,7 +234,7 @@ static int64_t past_overlap(const Job *job, const Line *columns, int64_t tile) {
 
 static void run_jobs(Span s, int depth, bool resumes, const Context *at) {
     const Product *p = s.call;
-    for (const Job *job = p->jobs; job != p->jobs + p->job_count; job++) {
+    for (const GemmTask *job = p->jobs; job != p->jobs + p->job_count; job++) {
         Range rows = {0, job->row_tiles}, columns = {0, job->column_tiles},
               terms = {0, (int64_t)job->term_count * depth};
         const Line *row = (const Line *)(p->index + job->rows), *column = (const Line *)(p->index + job->columns);
@@ -270,7 +270,7 @@ static void product(const void *arguments, const Context *at) {
     const float *scale = locate(&p->scale, at);
     float *c = locate(&p->c, at);
     const Range groups = p->split == SPLIT_GROUPS ? share(p->groups, at->part, at->parts) : (Range){0, p->groups};
-    const int64_t depth = p->depth ? p->depth : pieces(at->samples, at->lanes);
+    const int64_t depth = p->depth ? p->depth : ceil_div(at->samples, at->lanes);
     for (int64_t g = groups.start; g < groups.stop; g++) {
         for (int64_t pass = 0, left = depth; left > 0; pass++, left -= p->pass_depth) {
             Span s = {.a = a + g * p->a_group + pass * p->a_pass, .b = b + g * p->b_group + pass * p->b_pass};

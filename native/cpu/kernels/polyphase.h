@@ -8,9 +8,9 @@ INLINE void fill_run(float *to, float value, int64_t count) {
 }
 
 /* The cells q of a phase that lie inside the axis. */
-static Range inside(const Phasing *axis, int64_t phase) {
-    const int64_t start = least(axis->count, pieces(most(axis->offset - phase, 0), axis->stride));
-    const int64_t stop = pieces(most(axis->size + axis->offset - phase, 0), axis->stride);
+static Range inside(const PolyphaseAxis *axis, int64_t phase) {
+    const int64_t start = least(axis->count, ceil_div(most(axis->offset - phase, 0), axis->stride));
+    const int64_t stop = ceil_div(most(axis->size + axis->offset - phase, 0), axis->stride);
     return (Range){start, most(start, least(axis->count, stop))};
 }
 
@@ -22,7 +22,7 @@ typedef struct {
 
 /* The cells of one column phase, one by one. */
 static void move_cells(const Phases *p, Rows rows, int64_t phase, Range cells) {
-    const Phasing *x = &p->columns;
+    const PolyphaseAxis *x = &p->columns;
     for (int64_t q = cells.start; q < cells.stop; q++) {
         float *cell = rows.plane + q * x->stride + phase - x->offset, *copy = rows.phased + phase * p->phase_stride + q;
         if (p->back)
@@ -34,7 +34,7 @@ static void move_cells(const Phases *p, Rows rows, int64_t phase, Range cells) {
 
 /* Goes from right to left, so that a last vector may run on into the next row, which is written afterwards. */
 INLINE void deal(const Phases *p, Rows rows, int stride) {
-    const Phasing x = p->columns;
+    const PolyphaseAxis x = p->columns;
     const int64_t apart = p->phase_stride;
     for (int64_t q = (x.count - 1) / LANES * LANES; q >= 0; q -= LANES) {
         const int64_t first = q * stride - x.offset;
@@ -83,7 +83,7 @@ INLINE void move_vectors(const Phases *p, Rows rows, int stride, const Range *ce
 }
 
 static void move_rows(const Phases *p, Rows rows, const Range *cells) {
-    const Phasing *x = &p->columns;
+    const PolyphaseAxis *x = &p->columns;
     switch (p->back && x->phases < x->stride ? 0 : x->stride) {
     case 1: return move_vectors(p, rows, 1, cells);
     case 2: return move_vectors(p, rows, 2, cells);
@@ -97,12 +97,12 @@ static void move_rows(const Phases *p, Rows rows, const Range *cells) {
 
 static void phases(const void *arguments, const Context *at) {
     const Phases *p = arguments;
-    const Phasing *y = &p->rows, *x = &p->columns;
+    const PolyphaseAxis *y = &p->rows, *x = &p->columns;
     Range cells[4];
     for (int phase = 0; phase < least(x->phases, 4); phase++) cells[phase] = inside(x, phase);
     const Range channels = p->by_region ? (Range){0, p->channels} : share(p->channels, at->part, at->parts);
     const Range mine = p->by_region ? share(y->count, at->part, at->parts) : (Range){0, y->count};
-    const int64_t band = pieces(2048, x->count * x->phases); /* rows that stay in cache while their columns pass */
+    const int64_t band = ceil_div(2048, x->count * x->phases); /* rows that stay in cache while their columns pass */
     const int64_t end = mine.stop == y->count && mine.start < mine.stop ? p->phase_stride : mine.stop * x->count;
     float *planes = locate(&p->planes, at), *phased = locate(&p->phased, at);
     for (int64_t phase = 0; phase < y->phases; phase++) {

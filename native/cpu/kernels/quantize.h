@@ -21,7 +21,7 @@ INLINE vec pack(const ivec *steps, int count, bool has_sign) {
 INLINE void quantize_words(const Quantize *q, const Context *at, int packs) {
     const float *from = locate(&q->from, at);
     float *to = locate(&q->to, at);
-    const int64_t words = pieces(q->channels, packs);
+    const int64_t words = ceil_div(q->channels, packs);
     ivec steps[4];
     if (q->from_stride == 1) { /* a plain vector: neighbours share a word */
         const Range mine = share_words(words, LANES, at);

@@ -48,7 +48,7 @@ typedef struct {
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
-static inline int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
+static inline int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 static inline Range share(int64_t count, int part, int parts) {
     return parts == 1 ? (Range){0, count} : (Range){count * part / parts, count * (part + 1) / parts};
@@ -56,7 +56,7 @@ static inline Range share(int64_t count, int part, int parts) {
 
 /* A part's share of `count` words, which it takes in whole `unit`s. */
 static inline Range share_words(int64_t count, int64_t unit, const Context *at) {
-    const Range units = share(pieces(count, unit), at->part, at->parts);
+    const Range units = share(ceil_div(count, unit), at->part, at->parts);
     return (Range){least(count, units.start * unit), least(count, units.stop * unit)};
 }
 

@@ -116,7 +116,7 @@ static void run_steps(Run *run, int thread) {
     for (at.row = run->first; at.row < run->last; at.row += run->batch, stage = plan->stages + plan->setup_count) {
         at.step = at.row / run->batch;
         at.samples = least(run->batch, run->last - at.row);
-        at.busy_teams = (int)least(plan->teams, pieces(at.samples, plan->lanes));
+        at.busy_teams = (int)least(plan->teams, ceil_div(at.samples, plan->lanes));
         for (; stage != end; stage++) {
             run_stage(run, stage, at, thread);
             if (stage + 1 == end && at.row + run->batch >= run->last) return; /* the pool waits for everyone */

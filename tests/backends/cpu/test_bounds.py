@@ -12,13 +12,13 @@ import tinynet as tn
 from tests.backends.cpu.test_plans import WAYS, check_chain, force
 from tests.helpers.cases import CASES, random_geometry
 from tests.helpers.parity import check_backend
-from tinynet.backends.cpu.plan_builder import WORD, Builder
+from tinynet.backends.cpu.plan_builder import WORD, PlanBuilder
 from tinynet.ir import variable
 
 
 @pytest.fixture(autouse=True)
 def _separate_buffers(monkeypatch):
-    assign_addresses = Builder._assign_addresses
+    assign_addresses = PlanBuilder._assign_addresses
 
     def separate(builder):
         refs = [(ref, buffer, ref["offset"]) for ref, buffer in builder._refs if buffer.array is None]
@@ -34,7 +34,7 @@ def _separate_buffers(monkeypatch):
             ref |= {"base": 0, "offset": buffer.array.ctypes.data + offset}
         return 1
 
-    monkeypatch.setattr(Builder, "_assign_addresses", separate)
+    monkeypatch.setattr(PlanBuilder, "_assign_addresses", separate)
     monkeypatch.setattr(variable, "ALIGNMENT", 1)  # leaves no spare word around weights and constants
 
 

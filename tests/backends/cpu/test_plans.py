@@ -19,8 +19,8 @@ WAYS = [(0, 1, 1, False), (0, 2, 1, True), (0, 1, 3, False), (0, 1, 2, True), (1
 
 def force(way, cpu_backend, monkeypatch):
     vectors, teams, members, across_channels = way
-    shape = plan_builder.Shape(vectors * cpu_backend.isa.lanes or 1, teams, members)
-    monkeypatch.setattr(partition.Divider, "divide", lambda *_: partition.Division(1e8, shape))
+    shape = plan_builder.Partition(vectors * cpu_backend.isa.lanes or 1, teams, members)
+    monkeypatch.setattr(partition.PartitionSearch, "divide", lambda *_: partition.PartitionChoice(1e8, shape))
     monkeypatch.setattr(plan_builder, "_CYCLES_A_PART", 1)
     monkeypatch.setattr(plan_builder, "_VECTORS_A_STRIPE", 2)
     monkeypatch.setattr(problem.Choice, "between", lambda *_: problem.Choice(1, across_channels))
@@ -102,7 +102,7 @@ def test_upsampling_folds_into_the_convolution_after_it(cpu_backend, monkeypatch
     x = np.random.default_rng(0).normal(size=(5, 2, 9, 8))
     small = net.quantize(x, tolerance=None)
     small.layers[1].variables["bias"].value = np.zeros(3)  # which leaves no rounding to differ
-    expected, seen = small.predict(x), calls(monkeypatch, analysis, "Connection")
+    expected, seen = small.predict(x), calls(monkeypatch, analysis, "ConvProblem")
     net.to(cpu_backend).predict(x)
     np.testing.assert_array_equal(small.to(cpu_backend).predict(x), expected)
     assert [[axis.stride for axis in geometry.axes] for geometry, *_ in seen] == [[2, 2]] * 2

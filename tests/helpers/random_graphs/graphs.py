@@ -18,7 +18,7 @@ from tinynet.ir.variable import Variable
 from tinynet.ops.normalization import batch_norm
 from tinynet.ops.pointwise import broadcast_like
 from tinynet.passes.autodiff import gradients
-from tinynet.passes.resolve_modes import RandomState, resolve
+from tinynet.passes.resolve_modes import RandomState, resolve_modes
 
 MOST_OPS = 12
 MOST_VALUES = 1500  # in one sample of a tensor
@@ -248,7 +248,7 @@ def draw(seed):
         builder.pool[1:], builder.chance(0.2)
     )  # an output must be stored, which alters fusion
     tracked = set(builder.statistics)
-    (loss, *shown), state = resolve([builder.loss(), *shown], RandomState(seed), training=True, tracked=tracked)
+    (loss, *shown), state = resolve_modes([builder.loss(), *shown], RandomState(seed), training=True, tracked=tracked)
     pairs = zip(builder.parameters, gradients(loss, builder.parameters), strict=True)
     found = {parameter: gradient for parameter, gradient in pairs if gradient is not None}
     optimizer = builder.random.choice(OPTIMIZERS)(0.1, **builder.random.choice(OPTIONS))

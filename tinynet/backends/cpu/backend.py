@@ -15,7 +15,7 @@ from tinynet.backends.cpu.isa import Isa, instruction_sets
 from tinynet.backends.cpu.plan_builder import FIRST_ARRAY, Plan
 from tinynet.backends.cpu.planning.analysis import Planner
 from tinynet.backends.cpu.planning.emit import assemble
-from tinynet.backends.cpu.planning.partition import Divider, Division
+from tinynet.backends.cpu.planning.partition import PartitionChoice, PartitionSearch
 from tinynet.ir.tensor import Array
 from tinynet.ir.variable import Variable, aligned_zeros
 from tinynet.passes.program import Program
@@ -103,12 +103,12 @@ class _Recipe(NamedTuple):
 class _Executable(Executable):
     def __init__(self, program: Program, isa: Isa) -> None:
         self.planner = Planner(program, isa)
-        self.divider = Divider(self.planner)
+        self.divider = PartitionSearch(self.planner)
         self.outputs, self.separable = program.outputs, self.planner.program.separable
         self.updated, self.variables = list(program.updates), program.variables
         self.read = [variable for variable in self.variables if variable not in program.updates]
         self.packed_versions: list[int] | None = None
-        self.divisions: Cache[Division] = Cache(64)
+        self.divisions: Cache[PartitionChoice] = Cache(64)
         self.plans: PlanCache[_Assembled] = PlanCache(4)
         self.last: tuple[Hashable, _Recipe | None] = None, None
 

@@ -4,17 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tinynet.backends.cpu.plan_builder import Buffer, Builder, Place, spread
+from tinynet.backends.cpu.plan_builder import Buffer, BufferRef, PlanBuilder, spread
 from tinynet.ir.tensor import Array, Shape, Tensor, constant
 from tinynet.ir.variable import Variable, aligned_zeros
 from tinynet.ops.movement import reshape
 from tinynet.passes.fusion import storage
 
 
-class Planes(NamedTuple):
+class TensorView(NamedTuple):
     """A tensor as `channels` runs of `cells` times `lanes` words, `stride` apart."""
 
-    place: Place
+    place: BufferRef
     channels: int
     cells: int
     lanes: int
@@ -25,17 +25,17 @@ class Planes(NamedTuple):
         return self.channels * self.stride
 
 
-def own_memory(array: Array) -> Place:
-    return Place(Buffer(array.size, array=array))
+def own_memory(array: Array) -> BufferRef:
+    return BufferRef(Buffer(array.size, array=array))
 
 
 class Layout:
     """Gives each tensor of a program its memory, the first time that it is asked for."""
 
-    def __init__(self, builder: Builder, nodes: Sequence[Tensor], homes: dict[Tensor, Variable]) -> None:
+    def __init__(self, builder: PlanBuilder, nodes: Sequence[Tensor], homes: dict[Tensor, Variable]) -> None:
         self.builder, self.homes = builder, homes
-        self.places: dict[Tensor, Place] = {}
-        self.packed_by_channel: dict[Tensor, Planes] = {}  # results that lie as nchwc.py left them
+        self.places: dict[Tensor, BufferRef] = {}
+        self.packed_by_channel: dict[Tensor, TensorView] = {}  # results that lie as nchwc.py left them
         # A gap between channels only works if every reshape of the memory agrees on what a channel is.
         self._packed = {storage(n) for n in nodes if n.op is reshape and n.shape[:1] != n.inputs[0].shape[:1]}
 
@@ -48,7 +48,7 @@ class Layout:
         self.places[new] = place
         return True
 
-    def planes(self, tensor: Tensor) -> Planes:
+    def planes(self, tensor: Tensor) -> TensorView:
         owner = storage(tensor)
         owner = self.homes.get(owner, owner)
         channels = tensor.shape[0] if tensor.shape else 1
@@ -64,9 +64,9 @@ class Layout:
                 self.places[owner] = own_memory(array)
             else:
                 self.places[owner] = self.builder.allocate(channels * stride, batched=tensor.batched)
-        return Planes(self.places[owner], channels, cells, lanes, stride)
+        return TensorView(self.places[owner], channels, cells, lanes, stride)
 
-    def place(self, tensor: Tensor) -> Place:
+    def place(self, tensor: Tensor) -> BufferRef:
         return self.planes(tensor).place
 
     def strides(self, tensor: Tensor) -> Shape:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinynet._cpu import ffi
-from tinynet._util import checks
+from tinynet._util.checks import MAX_ELEMENTS
 from tinynet.backends.cpu.isa import Isa
 from tinynet.ir.tensor import Array
-from tinynet.passes.memory_plan import Life, place
+from tinynet.passes.memory_plan import LiveRange, assign_offsets
 
 WORD = 4
 LINE = 16  # words in a cache line
@@ -28,7 +28,7 @@ _SMALL_GAP, _LARGEST_GAP = 2**13, 2**20  # after a buffer, and after the common 
 _EPOCHS = 10**7  # more than any stage has
 
 
-class Shape(NamedTuple):
+class Partition(NamedTuple):
     """How a plan divides a batch."""
 
     lanes: int  # samples in a block
@@ -46,15 +46,15 @@ class Buffer:
     copies: dict[Hashable, Any] = field(default_factory=dict)  # made of it since it was last written
 
 
-class Place(NamedTuple):
+class BufferRef(NamedTuple):
     buffer: Buffer
     offset: int = 0
 
-    def shifted(self, words: int) -> "Place":
-        return Place(self.buffer, self.offset + words)
+    def shifted(self, words: int) -> "BufferRef":
+        return BufferRef(self.buffer, self.offset + words)
 
 
-class Later(NamedTuple):
+class DeferredArray(NamedTuple):
     """A C array to make once addresses are known."""
 
     ctype: str
@@ -91,18 +91,18 @@ def in_stripes(plane_words: int, vector: int, members: int) -> bool:
     return members > 1 and plane_words >= _VECTORS_A_STRIPE * vector * members
 
 
-def _place(lives: dict[Buffer, Life], threads: int) -> tuple[dict[Buffer, int], int]:
+def _place(lives: dict[Buffer, LiveRange], threads: int) -> tuple[dict[Buffer, int], int]:
     """Memory that another core wrote last is slow to write, so threads reuse none while all of it fits their caches."""
     if threads > 1 and sum(life.size for life in lives.values()) <= _UNSHARED_WORDS * threads:
         offsets = [0, *itertools.accumulate(life.size + min(life.size, _SMALL_GAP) for life in lives.values())]
         return dict(zip(lives, offsets, strict=False)), offsets[-1]
-    return place(lives, LINE)
+    return assign_offsets(lives, LINE)
 
 
-class Builder:
+class PlanBuilder:
     """`ref` notes what the next call touches, and `call` adds it to `stage`."""
 
-    def __init__(self, isa: Isa, shape: Shape, blocks: int) -> None:
+    def __init__(self, isa: Isa, shape: Partition, blocks: int) -> None:
         """For batches of up to `blocks` blocks; with 0, for any number of independent ones."""
         self.isa, self.blocks = isa, blocks
         self.lanes, self.teams, self.members = self.shape = shape
@@ -111,16 +111,16 @@ class Builder:
         self._touched: list[tuple[Buffer, bool]] = []
         self._refs: list[tuple[dict[str, int], Buffer]] = []
 
-    def allocate(self, words: int, *, batched: bool) -> Place:
-        if words > checks.MAX_ELEMENTS:
-            raise ValueError(f"a buffer of {words:,} values is over the limit of {checks.MAX_ELEMENTS:,}")
-        return Place(Buffer(padded(words), batched))
+    def allocate(self, words: int, *, batched: bool) -> BufferRef:
+        if words > MAX_ELEMENTS:
+            raise ValueError(f"a buffer of {words:,} values is over the limit of {MAX_ELEMENTS:,}")
+        return BufferRef(Buffer(padded(words), batched))
 
-    def make_private(self, where: Place) -> None:
+    def make_private(self, where: BufferRef) -> None:
         """For a copy that every member reads whole: making it all is quicker than fetching parts from other cores."""
         where.buffer.private = 1 < self.members <= _MOST_PRIVATE_COPIES
 
-    def ref(self, where: Place, *, writes: bool = False, team: int = 0, part: int = 0) -> dict[str, int]:
+    def ref(self, where: BufferRef, *, writes: bool = False, team: int = 0, part: int = 0) -> dict[str, int]:
         part = where.buffer.size if where.buffer.private else part
         ref = {"offset": where.offset * WORD, "team": team * WORD, "part": part * WORD}
         if writes:
@@ -169,8 +169,8 @@ class Builder:
         There, a buffer that one stage uses exists once; others, once for each of the team's blocks.
         """
         rounds = -(-self.blocks // self.teams)
-        common: dict[Buffer, Life] = {}
-        own: dict[Buffer, Life] = {}
+        common: dict[Buffer, LiveRange] = {}
+        own: dict[Buffer, LiveRange] = {}
         kept = set()
         for buffer in dict.fromkeys(buffer for _, buffer in self._refs if buffer.array is None):
             (first_stage, first), (last_stage, last) = min(buffer.uses), max(buffer.uses)
@@ -180,9 +180,9 @@ class Builder:
                 kept.add(buffer)
             span = first_stage * _EPOCHS + first, last_stage * _EPOCHS + last
             if buffer.batched and all(stage % 2 for stage, _ in buffer.uses):
-                own[buffer] = Life(self._block_words(buffer) * (rounds if buffer in kept else 1), *span)
+                own[buffer] = LiveRange(self._block_words(buffer) * (rounds if buffer in kept else 1), *span)
             else:
-                common[buffer] = Life(buffer.size * (self.blocks if buffer.batched else 1), *span)
+                common[buffer] = LiveRange(buffer.size * (self.blocks if buffer.batched else 1), *span)
         common_offsets, common_size = _place(common, self.teams * self.members)
         own_offsets, own_size = _place(own, self.members)
         gap = min(2 * own_size, _LARGEST_GAP)
@@ -221,7 +221,7 @@ class Builder:
             if isinstance(item, np.ndarray):
                 owned.append(ffi.from_buffer("int32_t[]", item))
                 return owned[-1]
-            return new(*item) if isinstance(item, Later) else item
+            return new(*item) if isinstance(item, DeferredArray) else item
 
         gate = max((number for number in self._stages if number < commit_stage), default=None)
         races = not self.blocks and self.members == 1 and sum(number % 2 for number in self._stages) == 1

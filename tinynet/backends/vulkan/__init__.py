@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tinynet._util import checks
+from tinynet._util.checks import check_int
 from tinynet.backends.base import Backend, Data, Executable
 from tinynet.backends.vulkan.device import adapters, open_device
 from tinynet.backends.vulkan.executable import VulkanExecutable
@@ -29,7 +29,7 @@ class VulkanBackend(Backend):
     name = "vulkan"
 
     def __init__(self, index: int = 0) -> None:
-        self.index, self.device = index, open_device(checks.whole(index, "the index of a Vulkan device", 0))
+        self.index, self.device = index, open_device(check_int(index, "the index of a Vulkan device", 0))
 
     @property
     def description(self) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tinynet.backends.vulkan.device import Device
 from tinynet.ir.tensor import Array
-from tinynet.passes.memory_plan import Life, place
+from tinynet.passes.memory_plan import LiveRange, assign_offsets
 
 K = TypeVar("K", bound=Hashable)
 
@@ -118,11 +118,11 @@ class Region(NamedTuple):
         return self.buffer.words[self.offset : self.offset + self.size]
 
 
-def allocate(device: Device, lives: Mapping[K, Life], memory: Memory = Memory.DEVICE) -> dict[K, Region]:
+def allocate(device: Device, lives: Mapping[K, LiveRange], memory: Memory = Memory.DEVICE) -> dict[K, Region]:
     """Regions in as few buffers as the device allows. Those whose lives do not overlap may share memory."""
     if not lives:
         return {}
-    offsets, total = place(lives, max(device.limits.alignment, _LINE))
+    offsets, total = assign_offsets(lives, max(device.limits.alignment, _LINE))
     if total > device.limits.allocation and len(lives) > 1:
         items, half = list(lives.items()), len(lives) // 2
         return allocate(device, dict(items[:half]), memory) | allocate(device, dict(items[half:]), memory)
@@ -132,5 +132,5 @@ def allocate(device: Device, lives: Mapping[K, Life], memory: Memory = Memory.DE
 
 def regions(device: Device, sizes: list[int], memory: Memory = Memory.DEVICE) -> list[Region]:
     """Regions that share no memory."""
-    found = allocate(device, {index: Life(size, 0, 0) for index, size in enumerate(sizes)}, memory)
+    found = allocate(device, {index: LiveRange(size, 0, 0) for index, size in enumerate(sizes)}, memory)
     return [found[index] for index in range(len(sizes))]

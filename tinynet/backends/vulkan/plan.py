@@ -19,7 +19,7 @@ from tinynet.ir.tensor import Tensor, constant, topological
 from tinynet.ir.variable import Variable
 from tinynet.ops.pointwise import POINTWISE, broadcast
 from tinynet.passes.fusion import storage, writes
-from tinynet.passes.memory_plan import Life
+from tinynet.passes.memory_plan import LiveRange
 from tinynet.passes.program import Program
 from tinynet.passes.schedule import schedule
 
@@ -76,7 +76,7 @@ class Blueprint:
         self.setup_variables = [node for node in topological(setup) if isinstance(node, Variable)]
         self.lives = self._lives(batch, {*setup, *self.inputs})
 
-    def _lives(self, batch: int, lasting: set[Tensor]) -> dict[Tensor, Life]:
+    def _lives(self, batch: int, lasting: set[Tensor]) -> dict[Tensor, LiveRange]:
         levels = [*self.setup, *self.step, *self.commit]
         times: dict[Tensor, list[int]] = {x: [] for x in self.inputs}
         for time, level in enumerate(levels):
@@ -86,7 +86,9 @@ class Blueprint:
         for y in map(storage, self.outputs):
             times.setdefault(y, []).append(len(levels))
         return {
-            x: Life(words(x, batch), *((0, len(levels)) if x in lasting or x.op is constant else (used[0], used[-1])))
+            x: LiveRange(
+                words(x, batch), *((0, len(levels)) if x in lasting or x.op is constant else (used[0], used[-1]))
+            )
             for x, used in times.items()
             if not isinstance(x, Variable)
         }

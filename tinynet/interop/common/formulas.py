@@ -11,7 +11,7 @@ from tinynet.interop.common.equivalents import margin_after
 from tinynet.interop.common.reading import Draft
 from tinynet.ir.geometry import Axis
 from tinynet.ir.tensor import Array, Shape, Tensor, constant, scalar
-from tinynet.ops.activations import _density_and_tail, clip, relu
+from tinynet.ops.activations import clip, normal_density_and_tail, relu
 from tinynet.ops.convolution import conv, dense
 from tinynet.ops.movement import concat, pad, reshape, transpose
 from tinynet.ops.pointwise import (
@@ -52,7 +52,7 @@ def hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
 
 
 def erf(x: Tensor) -> Tensor:
-    magnitude = 1 - 2 * _density_and_tail(x * math.sqrt(2))[1]
+    magnitude = 1 - 2 * normal_density_and_tail(x * math.sqrt(2))[1]
     return where(x, magnitude, -magnitude)
 
 

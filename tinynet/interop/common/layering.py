@@ -26,7 +26,7 @@ from tinynet.ops.pooling import avg_pool, max_pool
 from tinynet.ops.reductions import max_, mean
 from tinynet.ops.upsampling import pixel_shuffle, upsample, upsample_linear
 from tinynet.quantization.linear import int8_linear, stored
-from tinynet.serialization.traced_layer import RecordedLayer, Recording
+from tinynet.serialization.traced_layer import LayerTrace, TracedLayer
 
 _LINEAR: dict[Op[...], str] = {dense: "Dense", conv: "Conv{}D", deconv: "Deconv{}D"}
 # The layers whose settings are those of their op. "{}" is the number of spatial axes.
@@ -55,7 +55,7 @@ def _int8_layer(node: Tensor, int8: Int8, bias: Sequence[Array], activation: Act
     x, weight = Input(node.inputs[0].shape), stored("weight", int8.steps, dtype="int8")
     y = int8_linear(node.with_inputs([x, *node.inputs[1:]]), weight, int8.weight_scale, int8.input_scale, *bias)
     network = Network(x, activate(y, activation))
-    layer = RecordedLayer(_LINEAR[node.op].format(len(x.shape) - 1), [Recording(network, True)])
+    layer = TracedLayer(_LINEAR[node.op].format(len(x.shape) - 1), [LayerTrace(network, True)])
     layer.variables = {v.name: v for v in network.nodes if isinstance(v, Variable)}
     return layer
 

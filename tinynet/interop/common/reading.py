@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinynet._util import checks
+from tinynet._util.checks import check_shape
 from tinynet._util.paths import PathLike, file_size
 from tinynet.ir.tensor import Array, Shape, Tensor, as_tensor, topological
 from tinynet.serialization.limits import MAX_CONSTANTS, limited_constants
@@ -71,7 +71,7 @@ class Draft:
     def sample_shape(self, declared: Sequence[int | None] | None, given: Any, name: str) -> Shape:
         """The shape to build for, from the file's (None where it is open) and the caller's."""
         if given is not None:
-            shape = checks.shape(given, "input_shape")
+            shape = check_shape(given, "input_shape")
             if declared is not None and (
                 len(shape) != len(declared)
                 or any(size not in (None, n) for size, n in zip(declared, shape, strict=True))

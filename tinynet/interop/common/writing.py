@@ -23,11 +23,11 @@ from tinynet.ops.modes import by_mode, random, track
 from tinynet.ops.movement import index, transpose
 from tinynet.ops.pointwise import add, multiply
 from tinynet.ops.reductions import batch_size, max_, mean, resolve_axes, sum_
-from tinynet.passes.fold_batch_norm import fold_batch_norms, foldable, folds_accurately
+from tinynet.passes.fold_batch_norm import fold_batch_norms, foldable_batch_norms, folds_accurately
 from tinynet.passes.lower import lower
 from tinynet.quantization.sites import scale_outputs
 from tinynet.serialization.serialize import is_model
-from tinynet.serialization.traced_layer import recording_of, specs_of
+from tinynet.serialization.traced_layer import specs_of, trace_of
 from tinynet.serialization.values import is_built_in
 
 # Writes a node and gives its value's name, or gives other ops that do the same, or None for the usual ones.
@@ -90,14 +90,14 @@ def _for_inference(outputs: Sequence[Tensor]) -> tuple[list[Tensor], dict[Tensor
             for inner in topological([plain[node]], {plain[x] for x in node.attrs["call"].inputs}):
                 labels.setdefault(inner, node.attrs["call"].layer.label)
     outputs = [plain[y] for y in outputs]
-    nodes, norms = topological(outputs), set(filter(folds_accurately, foldable(outputs)))
+    nodes, norms = topological(outputs), set(filter(folds_accurately, foldable_batch_norms(outputs)))
     folded = dict(zip(nodes, fold_batch_norms(nodes, norms), strict=True))
     named = {folded[node]: labels.get(node.inputs[0] if node in norms else node, node.op.name) for node in nodes}
     return [folded[y] for y in outputs], named
 
 
 def _holds_at_any_size(layer: Layer, inputs: Sequence[Tensor]) -> bool:
-    return is_built_in(layer) or is_model(layer) or recording_of(layer, specs_of(inputs)).any_size
+    return is_built_in(layer) or is_model(layer) or trace_of(layer, specs_of(inputs)).any_size
 
 
 class Writer:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tinynet._util import checks
+from tinynet._util.checks import check_int, check_shape
 from tinynet.interop.common import formulas
 from tinynet.interop.common.reading import Draft, Int8
 from tinynet.interop.ncnn import file_format as ncnn
@@ -19,7 +19,7 @@ from tinynet.ops import activations as act
 from tinynet.ops import normalization as norm
 from tinynet.ops import pointwise as pw
 from tinynet.ops.convolution import conv, deconv, dense
-from tinynet.ops.integer import LIMIT
+from tinynet.ops.integer import INT8_MAX
 from tinynet.ops.movement import axis_index, concat, reshape, transpose
 from tinynet.ops.reductions import max_, mean, sum_
 from tinynet.ops.upsampling import pixel_shuffle, upsample, upsample_linear
@@ -46,7 +46,7 @@ class Step:
         return self.inputs[0]
 
     def whole(self, key: int, default: int = 0) -> int:
-        return checks.whole(self.line.settings.pop(key, default), f"setting {key}", -(2**31))
+        return check_int(self.line.settings.pop(key, default), f"setting {key}", -(2**31))
 
     def real(self, key: int, default: float = 0.0) -> float:
         return float(self.line.settings.pop(key, default))
@@ -110,7 +110,7 @@ def _weights(s: Step, arrange: Callable[[Array], Array], count: int, biased: int
     if not term:
         return [s.draft.constant(arrange(array)), *bias]
     scales = s.buffers.vector(outputs if "DepthWise" not in s.line.kind else groups if term % 100 == 1 else 1)
-    steps, (gain, *_) = arrange(array).clip(-LIMIT, LIMIT), s.buffers.vector(1 + (term > 100))
+    steps, (gain, *_) = arrange(array).clip(-INT8_MAX, INT8_MAX), s.buffers.vector(1 + (term > 100))
     scales = np.repeat(np.where(scales, 1 / scales.astype(np.float64), 0), outputs // len(scales))
     s.draft.int8[weight := s.draft.constant(steps)] = Int8(steps, scales, 1 / float(gain))
     return [weight, *bias]
@@ -140,7 +140,7 @@ def _gemm(s: Step) -> Tensor:
 def _convolution(s: Step) -> Tensor:
     transposed, x, outputs = s.line.kind.startswith("Deconv"), s.x, s.line.settings.get(0, 0)
     kernel, margins = s.pair(1, 11, 0), s.margins(4, 14, 15, 16)
-    groups = checks.whole(s.whole(7, 1), "the number of groups")
+    groups = check_int(s.whole(7, 1), "the number of groups")
     settings: dict[str, Any] = {"dilation": s.pair(2, 12, 1), "stride": s.pair(3, 13, 1), "groups": groups}
     mode = _SAME.get(margins[-1][0])
 
@@ -367,7 +367,7 @@ def _pixel_shuffle(s: Step) -> Tensor:
 
 
 def _memory_data(s: Step) -> Tensor:
-    shape = checks.shape(s.sizes(0) or [1], "its shape")
+    shape = check_shape(s.sizes(0) or [1], "its shape")
     read = s.buffers.vector if s.whole(21, 1) else s.buffers.tagged
     return s.draft.constant(read(math.prod(shape)).reshape(shape))
 

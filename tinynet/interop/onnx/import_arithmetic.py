@@ -14,7 +14,7 @@ from tinynet.interop.onnx.parser import dtype_of
 from tinynet.ir.tensor import Array, Tensor, as_tensor, scalar
 from tinynet.ops import activations as act
 from tinynet.ops import pointwise as pw
-from tinynet.ops.integer import LIMIT
+from tinynet.ops.integer import INT8_MAX
 from tinynet.ops.modes import normal, uniform
 from tinynet.ops.movement import reshape
 from tinynet.ops.reductions import max_, mean, sum_
@@ -176,7 +176,7 @@ def _dequantize(n: Node) -> Value:
     if n.constant:
         stored = n.array(0)
         steps = stored.astype(np.float32) - zero.astype(np.float32)
-        symmetric = stored.itemsize == 1 and np.abs(steps).max() <= LIMIT
+        symmetric = stored.itemsize == 1 and np.abs(steps).max() <= INT8_MAX
         return known(steps * scale)._replace(steps=(steps.astype(np.int8), scale) if symmetric else None)
     x = n.tensor()
     y = (x - zero) * scale

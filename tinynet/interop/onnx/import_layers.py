@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from tinynet._util import checks
+from tinynet._util.checks import check_choice, check_int, check_int_tuple
 from tinynet.interop.common import formulas
 from tinynet.interop.common.equivalents import same_margins
 from tinynet.interop.common.formulas import Margins
 from tinynet.interop.common.reading import Int8
 from tinynet.interop.onnx.node import Known, Node, Value, rule
-from tinynet.ir.geometry import resolve
+from tinynet.ir.geometry import resolve_conv_axes
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.ops import normalization as norm
 from tinynet.ops.convolution import conv, deconv
-from tinynet.ops.integer import MAX_TERMS
+from tinynet.ops.integer import MAX_INT8_TERMS
 from tinynet.ops.movement import pad, reshape, transpose
 from tinynet.ops.reductions import sum_
 
@@ -32,13 +32,13 @@ def _weights(n: Node, *positions: int) -> list[Tensor]:
 
 
 def _per_axis(n: Node, name: str, rank: int, default: int | None = 1) -> Shape:
-    return checks.per_axis(n.setting(name, default), rank, name, int(default != 0))
+    return check_int_tuple(n.setting(name, default), rank, name, int(default != 0))
 
 
 def _padding(n: Node, rank: int) -> str | Margins:
     mode, pads = n.setting("auto_pad", "NOTSET"), _per_axis(n, "pads", 2 * rank, 0)
     if mode not in ("NOTSET", ""):
-        padding = checks.choice(mode, _MODES, "auto_pad")
+        padding = check_choice(mode, _MODES, "auto_pad")
         return padding if padding != "valid" else ((0, 0),) * rank
     return tuple(zip(pads[:rank], pads[rank:], strict=True))
 
@@ -63,7 +63,7 @@ def _rank(n: Node) -> int:
 
 def _integer_input(n: Node, x: Tensor, weight: Tensor, steps: Array, scales: Array) -> Tensor:
     """The input for an op on `weight`. `scales` has a row for each output; if all fits, the op is noted as int8."""
-    if x not in n.context.restored or np.ptp(scales, axis=1).any() or scales.shape[1] > MAX_TERMS:
+    if x not in n.context.restored or np.ptp(scales, axis=1).any() or scales.shape[1] > MAX_INT8_TERMS:
         return x
     source, input_scale = n.context.restored[x]
     n.draft.int8[weight] = Int8(steps.reshape(weight.shape), scales[:, 0], input_scale)
@@ -89,7 +89,7 @@ def _output_padding(n: Node, x: Tensor, extents: list[int], stride: Shape) -> di
 
 @rule("Conv", "ConvTranspose")
 def _conv(n: Node) -> Value:
-    rank, groups, (weight, *bias) = _rank(n), checks.whole(n.setting("group", 1), "group"), _weights(n, 1, 2)
+    rank, groups, (weight, *bias) = _rank(n), check_int(n.setting("group", 1), "group"), _weights(n, 1, 2)
     stride, dilation, kernel = _per_axis(n, "strides", rank), _per_axis(n, "dilations", rank), weight.shape[2:]
     if len(kernel) != rank or tuple(n.setting("kernel_shape", kernel)) != kernel or weight.shape[0] % groups:
         raise ValueError(f"its weights of {weight.shape} do not fit its attributes and an input of {n.shape()}")
@@ -173,7 +173,9 @@ def _pool(n: Node) -> Value:
             wider = [(0, new - old) for (_, new), (_, old) in zip(wider, padding, strict=True)]
         padding = wider
     if max(dilation) > 1:
-        return formulas.pooled_sparsely(n.draft, x, resolve(x.shape[1:], size, stride, padding, dilation), counted)
+        return formulas.pooled_sparsely(
+            n.draft, x, resolve_conv_axes(x.shape[1:], size, stride, padding, dilation), counted
+        )
     return formulas.pooled(x, size, stride, padding, counted)
 
 
@@ -194,7 +196,7 @@ def _batch_norm(n: Node) -> Value:
 def _group_norm(n: Node) -> Value:
     n.ignore("stash_type")
     x, eps = n.channels_first(), _epsilon(n)
-    groups = checks.whole(n.setting("num_groups", x.shape[0]), "num_groups")
+    groups = check_int(n.setting("num_groups", x.shape[0]), "num_groups")
     scale, shift = n.array(1), n.array(2)
     if x.op is reshape and len(x.shape) == 2 and groups == x.shape[0] and (scale == 1).all() and not shift.any():
         return norm.standardize(x, axis=(1,), groups=groups, eps=eps)

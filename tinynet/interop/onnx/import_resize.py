@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tinynet._util import checks
+from tinynet._util.checks import check_choice
 from tinynet.interop.common import formulas
 from tinynet.interop.onnx.node import BATCH, Node, Value, known, rule
 from tinynet.ir.tensor import Array
@@ -55,7 +55,7 @@ def _centres(cells: Array, size: int, scale: np.float32, mode: str) -> Array:
         "asymmetric": cells / scale,
         "tf_half_pixel_for_nn": shifted,
     }
-    return checks.choice(mode, modes, "coordinate_transformation_mode")
+    return check_choice(mode, modes, "coordinate_transformation_mode")
 
 
 @rule("Resize", "Upsample")
@@ -63,9 +63,9 @@ def _resize(n: Node) -> Value:
     n.ignore("extrapolation_value")
     x, old = n.tensor(), n.opset < 11
     mode, coefficient = n.setting("mode", "nearest"), n.setting("cubic_coeff_a", -0.75)
-    cubic = checks.choice(mode, {"nearest": None, "linear": None, "cubic": coefficient}, "mode")
+    cubic = check_choice(mode, {"nearest": None, "linear": None, "cubic": coefficient}, "mode")
     placing = n.setting("coordinate_transformation_mode", "asymmetric" if old else "half_pixel")
-    rounded = checks.choice(n.setting("nearest_mode", "floor" if old else "round_prefer_floor"), _ROUNDINGS, "rounding")
+    rounded = check_choice(n.setting("nearest_mode", "floor" if old else "round_prefer_floor"), _ROUNDINGS, "rounding")
     smooth, inside = n.setting("antialias", 0) and mode != "nearest", bool(n.setting("exclude_outside", 0))
     scales = {n.axis(axis): found for axis, found in _scales(n).items()}
 

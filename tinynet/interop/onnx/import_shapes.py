@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from tinynet._util import checks
+from tinynet._util.checks import check_int_tuple
 from tinynet.interop.common.formulas import cut, padded
 from tinynet.interop.onnx.node import BATCH, SIZE, Known, Node, Value, known, rule
 from tinynet.interop.onnx.parser import dtype_of
@@ -237,7 +237,7 @@ def _gather(n: Node) -> Value:
 
 @rule("Tile")
 def _tile(n: Node) -> Value:
-    repeats = checks.per_axis(n.numbers(1), len(n.shape()), "repeats")
+    repeats = check_int_tuple(n.numbers(1), len(n.shape()), "repeats")
     if n.constant:
         n.draft.charge(math.prod(repeats) * max(math.prod(n.shape()), 1))
         return n.moved(lambda x: np.tile(x, repeats))

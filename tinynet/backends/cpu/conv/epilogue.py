@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinynet._cpu import lib
-from tinynet.backends.cpu.plan_builder import Builder, Place
+from tinynet.backends.cpu.plan_builder import BufferRef, PlanBuilder
 from tinynet.ir.tensor import Tensor
-from tinynet.ops.integer import LIMIT
+from tinynet.ops.integer import INT8_MAX
 
 
 class Epilogue(NamedTuple):
@@ -24,12 +24,14 @@ class Epilogue(NamedTuple):
         low, high = self.low, self.high
         if self.packs:
             with np.errstate(over="ignore"):
-                low, high = (np.array([low, high], np.float32) * np.float32(self.inverse)).clip(-LIMIT, LIMIT).tolist()
+                low, high = (
+                    (np.array([low, high], np.float32) * np.float32(self.inverse)).clip(-INT8_MAX, INT8_MAX).tolist()
+                )
         clamps = (low, high) != (-math.inf, math.inf)
         return {"clamps": clamps, "low": low, "high": high, "packs": self.packs, "inverse": self.inverse}
 
 
-def per_output(builder: Builder, vectors: list[Place], group_stride: int) -> dict[str, Any]:
+def per_output(builder: PlanBuilder, vectors: list[BufferRef], group_stride: int) -> dict[str, Any]:
     """A product's fields for its bias and scale, if any."""
     refs = {name: builder.ref(vector) for name, vector in zip(("bias", "scale"), vectors, strict=False)}
     return refs | {"bias_group": group_stride}

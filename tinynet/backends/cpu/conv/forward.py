@@ -7,30 +7,30 @@ Lanes hold *samples* whenever a block has several. For blocks of one they hold *
 from tinynet._cpu import lib
 from tinynet.backends.cpu.conv import gemv, nchwc
 from tinynet.backends.cpu.conv.epilogue import Epilogue, epilogue_of, per_output
-from tinynet.backends.cpu.conv.igemm import Jobs, best_tile, by_groups, pass_depth
-from tinynet.backends.cpu.conv.indirection import Link, main_link, outer, steps
-from tinynet.backends.cpu.conv.polyphase import Staging
-from tinynet.backends.cpu.conv.problem import Connection
-from tinynet.backends.cpu.conv.vectorization import Way
+from tinynet.backends.cpu.conv.igemm import GemmTasks, best_tile, by_groups, pass_depth
+from tinynet.backends.cpu.conv.indirection import IndirectionBlock, main_link, outer, steps
+from tinynet.backends.cpu.conv.polyphase import PolyphaseBuffer
+from tinynet.backends.cpu.conv.problem import ConvProblem
+from tinynet.backends.cpu.conv.vectorization import Vectorization
 from tinynet.backends.cpu.isa import Isa
 from tinynet.backends.cpu.kernels.copy import quantize
-from tinynet.backends.cpu.layout import Layout, Planes
-from tinynet.backends.cpu.plan_builder import SETUP, Builder, Place, spread
+from tinynet.backends.cpu.layout import Layout, TensorView
+from tinynet.backends.cpu.plan_builder import SETUP, BufferRef, PlanBuilder, spread
 from tinynet.ir.tensor import Tensor
 
 _DEEP_SUM = 512  # terms
 
 
-def _staging(c: Connection, vector: int) -> Staging:
+def _staging(c: ConvProblem, vector: int) -> PolyphaseBuffer:
     """Deep sums go in passes, which add to their result, so its vectors had better not overlap."""
-    usual = Staging(c.y, c.x, vector)
+    usual = PolyphaseBuffer(c.y, c.x, vector)
     if not usual.overlaps or c.inputs * c.taps < _DEEP_SUM:
         return usual
-    disjoint = Staging(c.y, c.x, vector, disjoint=True)
+    disjoint = PolyphaseBuffer(c.y, c.x, vector, disjoint=True)
     return disjoint if disjoint.vectors <= 1.05 * usual.vectors else usual
 
 
-def cycles(c: Connection, isa: Isa, lanes: int) -> float:
+def cycles(c: ConvProblem, isa: Isa, lanes: int) -> float:
     """For one block, with samples or pixels across the lanes."""
     vector, (sets, outputs, inputs) = isa.lanes, c.typical_set()
     if lanes > 1:
@@ -43,12 +43,12 @@ def cycles(c: Connection, isa: Isa, lanes: int) -> float:
 
 
 def _weights_times_vectors(
-    builder: Builder,
-    c: Connection,
-    links: list[Link],
-    weights: list[Place],
-    x: Planes,
-    y: Planes,
+    builder: PlanBuilder,
+    c: ConvProblem,
+    links: list[IndirectionBlock],
+    weights: list[BufferRef],
+    x: TensorView,
+    y: TensorView,
     epilogue: Epilogue,
     overlaps: bool = False,
 ) -> None:
@@ -59,7 +59,7 @@ def _weights_times_vectors(
     if not builder.by_region(c.cells * x.lanes) or c.group_stride > c.inputs * x.stride:  # or weights outweigh inputs
         many_rows = c.table is None and row_count >= min(4 * builder.members, len(main.cells))
         split = by_groups(builder, c.groups, lib.SPLIT_ROWS if many_rows else split)
-    jobs = Jobs(builder, epilogue.form, split, unit)
+    jobs = GemmTasks(builder, epilogue.form, split, unit)
     _, (m, n) = jobs.tile(row_count, len(main.cells), c.inputs * len(main.terms))
     depth = c.inputs
     # Passes pay where several tiles of rows read the same inputs. They add to the result, so it must hold plain sums.
@@ -87,7 +87,7 @@ def _weights_times_vectors(
     jobs.call(fields | strides | vectors | epilogue.fields(), c.groups, c.inputs / depth)
 
 
-def add_linear(layout: Layout, node: Tensor, c: Connection, way: Way, static: bool) -> None:
+def add_linear(layout: Layout, node: Tensor, c: ConvProblem, way: Vectorization, static: bool) -> None:
     """A gather or scatter with its epilogue."""
     early = SETUP if static else layout.builder.stage - 1
     builder, vector, epilogue = layout.builder, layout.builder.isa.lanes, epilogue_of(node)
@@ -103,7 +103,7 @@ def add_linear(layout: Layout, node: Tensor, c: Connection, way: Way, static: bo
         staging.outputs.move(builder, y, scratch, back=True)
     elif epilogue.packs:  # channels that share a word lie in different lanes here, so they are packed afterwards
         channels, stride = c.groups * c.outputs, spread(c.cells)
-        floats = Planes(builder.allocate(channels * stride, batched=True), channels, c.cells, 1, stride)
+        floats = TensorView(builder.allocate(channels * stride, batched=True), channels, c.cells, 1, stride)
         nchwc.add_product(builder, c, weights, x, floats, epilogue._replace(packs=0), early)
         quantize(builder, floats, y, epilogue.packs, epilogue.inverse)
     else:

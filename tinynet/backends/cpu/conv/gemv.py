@@ -6,28 +6,28 @@ better packed, unless the outputs are too few to keep the multipliers busy.
 
 from tinynet._cpu import lib
 from tinynet.backends.cpu.conv.epilogue import Epilogue, per_output
-from tinynet.backends.cpu.conv.igemm import Jobs, best_tile
+from tinynet.backends.cpu.conv.igemm import GemmTasks, best_tile
 from tinynet.backends.cpu.conv.indirection import covering, steps
-from tinynet.backends.cpu.conv.problem import Connection
+from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.isa import Isa
 from tinynet.backends.cpu.kernels.copy import clear, copy
-from tinynet.backends.cpu.plan_builder import Builder, Place
+from tinynet.backends.cpu.plan_builder import BufferRef, PlanBuilder
 
 
-def applies(c: Connection, form: int, vector: int, static: bool) -> bool:
+def applies(c: ConvProblem, form: int, vector: int, static: bool) -> bool:
     """The axis along which weights are neighbours must fill a vector."""
     plain = c.is_matrix and c.groups == 1 and c.table is None and form == lib.FORM_SCALED
     narrows = c.in_stride == 1 and c.outputs <= 2 * vector <= c.inputs // 8
     return plain and (c.inputs if c.in_stride == 1 else c.outputs) >= vector and (narrows or not static)
 
 
-def cycles(c: Connection, isa: Isa) -> float:
+def cycles(c: ConvProblem, isa: Isa) -> float:
     if c.in_stride == 1:
         return best_tile(isa, c.outputs, 1, -(-c.inputs // isa.lanes), lib.FORM_DOT)[0] / 2  # these loads are in order
     return best_tile(isa, 1, -(-c.outputs // isa.lanes), c.inputs, lib.FORM_SCALED)[0]
 
 
-def _with_tail_apart(builder: Builder, x: Place, count: int) -> Place:
+def _with_tail_apart(builder: PlanBuilder, x: BufferRef, count: int) -> BufferRef:
     """A copy whose last few values end a vector of zeros, to meet weights that reach back from the end of a row."""
     vector = builder.isa.lanes
     whole, rest = count - count % vector, count % vector
@@ -38,17 +38,19 @@ def _with_tail_apart(builder: Builder, x: Place, count: int) -> Place:
     return scratch
 
 
-def add_product(builder: Builder, c: Connection, weights: list[Place], x: Place, y: Place, epilogue: Epilogue) -> None:
+def add_product(
+    builder: PlanBuilder, c: ConvProblem, weights: list[BufferRef], x: BufferRef, y: BufferRef, epilogue: Epilogue
+) -> None:
     vector, (weight, *bias), one = builder.isa.lanes, weights, steps(1, 0, 0, 0)
     length = c.inputs if c.in_stride == 1 else c.outputs
     starts = covering(length, vector)
     if c.in_stride == 1:
         a, b = weight, _with_tail_apart(builder, x, length) if length % vector else x
-        jobs, start = Jobs(builder, lib.FORM_DOT, lib.SPLIT_ROWS), lib.START_ROW_BIAS
+        jobs, start = GemmTasks(builder, lib.FORM_DOT, lib.SPLIT_ROWS), lib.START_ROW_BIAS
         lists = steps(c.outputs, c.out_stride, 1, 1), one, steps(starts, 1, 0) + steps(len(starts), 0, vector)
     else:
         a, b = x, weight
-        jobs, start = Jobs(builder, lib.FORM_SCALED, lib.SPLIT_COLUMNS), lib.START_COLUMN_BIAS
+        jobs, start = GemmTasks(builder, lib.FORM_SCALED, lib.SPLIT_COLUMNS), lib.START_COLUMN_BIAS
         lists = one, steps(starts, 1, 1, 1), steps(c.inputs, 1, c.in_stride)
     jobs.add(*lists, start if bias else lib.START_ZERO)
     fields = {"a": builder.ref(a), "b": builder.ref(b), "c": builder.ref(y, writes=True)}

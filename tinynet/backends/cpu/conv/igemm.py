@@ -7,7 +7,7 @@ import numpy as np
 
 from tinynet._cpu import lib
 from tinynet.backends.cpu.isa import Isa
-from tinynet.backends.cpu.plan_builder import Builder, Later
+from tinynet.backends.cpu.plan_builder import DeferredArray, PlanBuilder
 from tinynet.ir.tensor import Array
 
 L1_WORDS = 5 * 1024  # of the first-level cache that one pass may fill with inputs
@@ -44,10 +44,10 @@ def pass_depth(channels: int, words_a_channel: int) -> int:
     return -(-channels // -(-channels * max(1, words_a_channel) // L1_WORDS))
 
 
-class Jobs:
+class GemmTasks:
     """The jobs of one call. Rows and columns are arrays of (from, to, bias), and terms of (a, b)."""
 
-    def __init__(self, builder: Builder, form: int, split: int, unit: int = 1) -> None:
+    def __init__(self, builder: PlanBuilder, form: int, split: int, unit: int = 1) -> None:
         """Rows come in runs of `unit` that a tile must not part."""
         self.builder, self.form, self.split, self.unit = builder, form, split, unit
         self.cycles = 0.0
@@ -101,7 +101,7 @@ class Jobs:
             self._jobs.append((*lines, first_term + 2 * done, *shape, length, where, begins))
 
     def call(self, fields: dict[str, Any], groups: int = 1, passes: float = 1, parts: int | None = None) -> None:
-        lists = {"index": np.concatenate(self._lists, dtype=np.int32), "jobs": Later("Job[]", self._jobs)}
+        lists = {"index": np.concatenate(self._lists, dtype=np.int32), "jobs": DeferredArray("GemmTask[]", self._jobs)}
         counts = {"groups": groups, "job_count": len(self._jobs), "depth": 1, "pass_depth": 1}
         fields = lists | counts | {"form": self.form, "split": self.split} | fields
         self.builder.call(
@@ -109,6 +109,6 @@ class Jobs:
         )
 
 
-def by_groups(builder: Builder, groups: int, otherwise: int) -> int:
+def by_groups(builder: PlanBuilder, groups: int, otherwise: int) -> int:
     """Share out groups if that comes out even enough."""
     return int(lib.SPLIT_GROUPS) if groups % builder.members == 0 or groups >= 4 * builder.members else otherwise

@@ -17,7 +17,7 @@ from tinynet.ir.tensor import Array
 Shifts = list[tuple[int, int]]  # (tap, shift)
 
 
-class Segment(NamedTuple):
+class AxisRegion(NamedTuple):
     """Along one axis, at each of `positions` q: output cell q·out_step + a row's shift sums, over the terms, input
     cell q·in_step + the term's shift times the weight at the row's tap + the term's tap."""
 
@@ -26,7 +26,7 @@ class Segment(NamedTuple):
     terms: Shifts
 
 
-class Link(NamedTuple):
+class IndirectionBlock(NamedTuple):
     """A class in two dimensions, as offsets that add up."""
 
     rows: Array  # (tap, output)
@@ -47,11 +47,11 @@ class Link(NamedTuple):
         return self.terms @ [[0, tap_stride, 0], [1, 0, 0]]
 
 
-def main_link(links: list[Link]) -> Link:
+def main_link(links: list[IndirectionBlock]) -> IndirectionBlock:
     return max(links, key=lambda link: len(link.cells) * len(link.terms))
 
 
-class Sweep(NamedTuple):
+class AxisPlan(NamedTuple):
     """One axis of a gather or a scatter."""
 
     kernel: int
@@ -59,13 +59,13 @@ class Sweep(NamedTuple):
     in_step: int
     out_size: int
     out_step: int
-    phases: list[Segment]  # as if the input had no end
+    phases: list[AxisRegion]  # as if the input had no end
 
-    def band(self, segment: Segment) -> tuple[float, float]:
+    def band(self, segment: AxisRegion) -> tuple[float, float]:
         whole, part = self.phases[0].positions, segment.positions
         return (part.start - whole.start) / len(whole), (part.stop - whole.start) / len(whole)
 
-    def _cuts(self, phase: Segment) -> tuple[list[int], list[range], list[range]]:
+    def _cuts(self, phase: AxisRegion) -> tuple[list[int], list[range], list[range]]:
         """Where a row or a term enters or leaves its tensor, and the span of each."""
         positions, rows, terms = phase
         row_spans = [_span(shift, self.out_step, self.out_size) for _, shift in rows]
@@ -77,14 +77,14 @@ class Sweep(NamedTuple):
         """At most how many segments there are."""
         return sum(len(self._cuts(phase)[0]) - 1 for phase in self.phases)
 
-    def segments(self) -> list[Segment]:
+    def segments(self) -> list[AxisRegion]:
         found = []
         for phase in self.phases:
             cuts, row_spans, term_spans = self._cuts(phase)
             for start, stop in itertools.pairwise(cuts):
                 if rows := [row for row, span in zip(phase.rows, row_spans, strict=True) if start in span]:
                     terms = [term for term, span in zip(phase.terms, term_spans, strict=True) if start in span]
-                    found.append(Segment(range(start, stop), rows, terms))
+                    found.append(AxisRegion(range(start, stop), rows, terms))
         return found
 
 
@@ -92,11 +92,11 @@ def _span(shift: int, step: int, size: int) -> range:
     return range(-(shift // step), -((shift - size) // step))
 
 
-def sweep(axis: Axis, transposed: bool) -> Sweep:
+def sweep(axis: Axis, transposed: bool) -> AxisPlan:
     wide, narrow, kernel, stride, dilation, offset = axis
     if not transposed:
         terms = [(tap, tap * dilation - offset) for tap in range(kernel)]
-        return Sweep(kernel, wide, stride, narrow, 1, [Segment(range(narrow), [(0, 0)], terms)])
+        return AxisPlan(kernel, wide, stride, narrow, 1, [AxisRegion(range(narrow), [(0, 0)], terms)])
     period = stride // math.gcd(stride, dilation)  # taps this far apart land on the same phase
     firsts = {tap * dilation % stride: tap for tap in range(min(kernel, period))}
     rows_of: dict[tuple[tuple[int, int], ...], Shifts] = {}
@@ -105,7 +105,9 @@ def sweep(axis: Axis, transposed: bool) -> Sweep:
         shared = tuple((tap - first, -(tap * dilation // stride)) for tap in range(first, kernel, period))
         rows_of.setdefault(shared, []).append((first if shared else 0, phase - offset))
     positions = range(offset // stride, (wide - 1 + offset) // stride + 1)
-    return Sweep(kernel, narrow, 1, wide, stride, [Segment(positions, rows, list(t)) for t, rows in rows_of.items()])
+    return AxisPlan(
+        kernel, narrow, 1, wide, stride, [AxisRegion(positions, rows, list(t)) for t, rows in rows_of.items()]
+    )
 
 
 def outer(*parts: Array) -> Array:
@@ -130,22 +132,24 @@ Locator = Callable[[int], int]  # from a shift along one axis to an offset
 
 
 def link(
-    down: Segment,
-    across: Segment,
+    down: AxisRegion,
+    across: AxisRegion,
     kernel_width: int,
     inputs: tuple[Locator, Locator],
     outputs: tuple[Locator, Locator],
     cells: Array,
     band: tuple[float, float] = (0, 1),
-) -> Link:
+) -> IndirectionBlock:
     def pairs(ys: Shifts, xs: Shifts, locate: tuple[Locator, Locator]) -> Array:
         offsets = [(ty * kernel_width + tx, locate[0](y) + locate[1](x)) for ty, y in ys for tx, x in xs]
         return np.array(offsets, np.int64).reshape(-1, 2)
 
-    return Link(pairs(down.rows, across.rows, outputs), pairs(down.terms, across.terms, inputs), cells, band)
+    return IndirectionBlock(
+        pairs(down.rows, across.rows, outputs), pairs(down.terms, across.terms, inputs), cells, band
+    )
 
 
-def exact_links(y: Sweep, x: Sweep, in_cell: int, out_cell: int, within: Array) -> list[Link]:
+def exact_links(y: AxisPlan, x: AxisPlan, in_cell: int, out_cell: int, within: Array) -> list[IndirectionBlock]:
     """Links on tensors as they lie: cells so many words apart, and the (input, output) offsets `within` each."""
     in_row, out_row = x.in_size * in_cell, x.out_size * out_cell
     inputs, outputs = (in_row.__mul__, in_cell.__mul__), (out_row.__mul__, out_cell.__mul__)

@@ -10,14 +10,14 @@ import numpy as np
 
 from tinynet._cpu import lib
 from tinynet.backends.cpu.conv.epilogue import Epilogue, per_output
-from tinynet.backends.cpu.conv.igemm import Jobs, best_tile, by_groups, pass_depth
+from tinynet.backends.cpu.conv.igemm import GemmTasks, best_tile, by_groups, pass_depth
 from tinynet.backends.cpu.conv.indirection import exact_links, main_link, outer, steps
 from tinynet.backends.cpu.conv.packing import Packing
-from tinynet.backends.cpu.conv.problem import Connection
+from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.isa import Isa
 from tinynet.backends.cpu.kernels.copy import copy_cycles
-from tinynet.backends.cpu.layout import Planes
-from tinynet.backends.cpu.plan_builder import Builder, Place, padded
+from tinynet.backends.cpu.layout import TensorView
+from tinynet.backends.cpu.plan_builder import BufferRef, PlanBuilder, padded
 
 
 class Costs(NamedTuple):
@@ -28,17 +28,17 @@ class Costs(NamedTuple):
     unpacking: float
 
 
-def _lane_by_lane(c: Connection, form: int) -> bool:
+def _lane_by_lane(c: ConvProblem, form: int) -> bool:
     return form == lib.FORM_SCALED and c.groups > 1 and c.inputs == c.outputs == 1
 
 
-def can_stay_packed(c: Connection, form: int) -> bool:
+def can_stay_packed(c: ConvProblem, form: int) -> bool:
     """Whether an op's input and result may be packed by channel alone, with no regard to groups or words."""
     plain = form == lib.FORM_SCALED and c.table is None and c.cells > 1
     return plain and (c.groups == 1 or _lane_by_lane(c, form))
 
 
-def costs(c: Connection, form: int, isa: Isa, static: bool) -> Costs:
+def costs(c: ConvProblem, form: int, isa: Isa, static: bool) -> Costs:
     """`static` says that the weights seldom change, so that packing them is free."""
     vector, terms, positions = isa.lanes, -(-c.inputs * c.taps // c.phases), -(-c.cells // c.phases)
     rest = c.listing_penalty + (0 if static else copy_cycles(c.groups * c.group_stride, vector))
@@ -50,20 +50,20 @@ def costs(c: Connection, form: int, isa: Isa, static: bool) -> Costs:
     return Costs(0, product + rest, copy_cycles(c.groups * c.cells * (c.outputs + vector), vector))
 
 
-def _packed_planes(packing: Packing, place: Place, cells: int) -> Planes:
-    return Planes(place, packing.vectors, cells, packing.vector, packing.vector_words)
+def _packed_planes(packing: Packing, place: BufferRef, cells: int) -> TensorView:
+    return TensorView(place, packing.vectors, cells, packing.vector, packing.vector_words)
 
 
 def add_product(
-    builder: Builder,
-    c: Connection,
-    weights: list[Place],
-    x: Planes,
-    y: Planes,
+    builder: PlanBuilder,
+    c: ConvProblem,
+    weights: list[BufferRef],
+    x: TensorView,
+    y: TensorView,
     epilogue: Epilogue,
     early: int,
     stays_packed: bool = False,
-) -> Planes:
+) -> TensorView:
     """Weights are packed in stage `early`, and `x` may be packed. Returns `y`, or with `stays_packed` its stand-in."""
     vector, (weight, *bias), lanewise = builder.isa.lanes, weights, _lane_by_lane(c, epilogue.form)
     form = (
@@ -89,7 +89,7 @@ def add_product(
         c.group_stride < 4 * c.inputs * x.cells or column_count < builder.members
     )
     split = lib.SPLIT_ROWS if by_pixels else lib.SPLIT_COLUMNS
-    jobs = Jobs(builder, form, split if lanewise and by_pixels else by_groups(builder, groups, split))
+    jobs = GemmTasks(builder, form, split if lanewise and by_pixels else by_groups(builder, groups, split))
     _, (m, n) = jobs.tile(len(main.cells), column_count, c.inputs * len(main.terms))
     if len(main.cells) > 2 * m and form == lib.FORM_SCALED:
         depth = min(c.inputs, padded(pass_depth(c.inputs, len(main.terms) * n * vector), x.lanes))

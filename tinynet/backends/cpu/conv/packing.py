@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tinynet.backends.cpu.kernels.copy import copy
-from tinynet.backends.cpu.plan_builder import Builder, Place, spread
+from tinynet.backends.cpu.plan_builder import BufferRef, PlanBuilder, spread
 
 
 class Packing(NamedTuple):
@@ -34,7 +34,7 @@ class Packing(NamedTuple):
     def words(self) -> int:
         return self.groups * self.group_words
 
-    def move(self, builder: Builder, plain: Place, packed: Place, *, back: bool, stage: int) -> None:
+    def move(self, builder: PlanBuilder, plain: BufferRef, packed: BufferRef, *, back: bool, stage: int) -> None:
         """Lanes past the last channel are left as they are: no result that is kept depends on them."""
         whole, rest = divmod(self.channels, self.vector)
         shared, stride = [(self.groups, self.group_stride, self.group_words)], self.vector
@@ -52,7 +52,7 @@ class Packing(NamedTuple):
                 else:
                     copy(builder, here, there, dimensions, stage)
 
-    def packed(self, builder: Builder, plain: Place, stage: int, *, private: bool = False) -> Place:
+    def packed(self, builder: PlanBuilder, plain: BufferRef, stage: int, *, private: bool = False) -> BufferRef:
         packed = builder.allocate(self.words, batched=plain.buffer.batched)
         if private:
             builder.make_private(packed)

@@ -7,13 +7,13 @@ image with its border. Every tap is then one offset, and a whole phase is one ru
 from typing import NamedTuple
 
 from tinynet._cpu import lib
-from tinynet.backends.cpu.conv.indirection import Link, Locator, Sweep, covering, link, outer, steps
+from tinynet.backends.cpu.conv.indirection import AxisPlan, IndirectionBlock, Locator, covering, link, outer, steps
 from tinynet.backends.cpu.kernels.copy import copy_cycles
-from tinynet.backends.cpu.layout import Planes
-from tinynet.backends.cpu.plan_builder import Builder, padded, spread
+from tinynet.backends.cpu.layout import TensorView
+from tinynet.backends.cpu.plan_builder import PlanBuilder, padded, spread
 
 
-class Phasing(NamedTuple):
+class PolyphaseAxis(NamedTuple):
     """As in plan.h."""
 
     size: int
@@ -24,16 +24,16 @@ class Phasing(NamedTuple):
 
 
 class Side(NamedTuple):
-    rows: Phasing
-    columns: Phasing
+    rows: PolyphaseAxis
+    columns: PolyphaseAxis
     phase_stride: int  # 0 if the tensor is used as it lies
 
     @property
     def channel_words(self) -> int:
         return self.phase_stride * self.rows.phases * self.columns.phases
 
-    def locators(self, y: Sweep, x: Sweep) -> tuple[Locator, Locator]:
-        def along(axis: Phasing, first: int, phase_stride: int, cell_stride: int) -> Locator:
+    def locators(self, y: AxisPlan, x: AxisPlan) -> tuple[Locator, Locator]:
+        def along(axis: PolyphaseAxis, first: int, phase_stride: int, cell_stride: int) -> Locator:
             def locate(shift: int) -> int:
                 cell, phase = divmod(first * axis.stride + shift + axis.offset, axis.stride)
                 return phase * phase_stride + cell * cell_stride
@@ -45,13 +45,15 @@ class Side(NamedTuple):
         )
         return down, along(self.columns, x.phases[0].positions.start, self.phase_stride, 1)
 
-    def scratch(self, builder: Builder, planes: Planes) -> Planes:
+    def scratch(self, builder: PlanBuilder, planes: TensorView) -> TensorView:
         if not self.phase_stride:
             return planes
         stride = spread(self.channel_words)
         return planes._replace(place=builder.allocate(planes.channels * stride, batched=True), stride=stride)
 
-    def move(self, builder: Builder, planes: Planes, scratch: Planes, *, back: bool, fill: float = 0.0) -> None:
+    def move(
+        self, builder: PlanBuilder, planes: TensorView, scratch: TensorView, *, back: bool, fill: float = 0.0
+    ) -> None:
         if not self.phase_stride:
             return
         fields = {
@@ -71,13 +73,13 @@ class Side(NamedTuple):
             lib.KERNEL_PHASES, "Phases", fields, builder.parts(planes.channels * self.cycles(builder.isa.lanes))
         )
 
-    def staged(self, builder: Builder, planes: Planes, fill: float = 0.0) -> Planes:
+    def staged(self, builder: PlanBuilder, planes: TensorView, fill: float = 0.0) -> TensorView:
         """A stage makes each copy once, as when an op and its weight gradient read the same."""
         made, key = planes.place.buffer.copies, (self, planes[1:], fill, builder.stage)
         if key not in made:
             made[key] = self.scratch(builder, planes)
             self.move(builder, planes, made[key], back=False, fill=fill)
-        scratch: Planes = made[key]
+        scratch: TensorView = made[key]
         return scratch
 
     def cycles(self, vector: int) -> float:
@@ -90,21 +92,21 @@ class Side(NamedTuple):
         return copy_cycles(words, vector if vectorised else 2) * (1 + self.rows.phases / 8)
 
 
-def _phasing(axis: Sweep, size: int, step: int, shifts: list[int]) -> Phasing:
+def _phasing(axis: AxisPlan, size: int, step: int, shifts: list[int]) -> PolyphaseAxis:
     positions = axis.phases[0].positions
     low, high = min(shifts, default=0), max(shifts, default=0)
     offset = -(positions.start * step + low)
-    return Phasing(size, step, offset, min(step, high - low + 1), len(positions) + (high - low) // step)
+    return PolyphaseAxis(size, step, offset, min(step, high - low + 1), len(positions) + (high - low) // step)
 
 
-def _lies_ready(rows: Phasing, columns: Phasing) -> bool:
+def _lies_ready(rows: PolyphaseAxis, columns: PolyphaseAxis) -> bool:
     return all(axis.stride == 1 and not axis.offset and axis.length == axis.size for axis in (rows, columns))
 
 
-class Staging:
+class PolyphaseBuffer:
     """Both sides of a gather or scatter. With `disjoint`, no two vectors may cover one output cell."""
 
-    def __init__(self, y: Sweep, x: Sweep, vector: int, *, disjoint: bool = False) -> None:
+    def __init__(self, y: AxisPlan, x: AxisPlan, vector: int, *, disjoint: bool = False) -> None:
         self.y, self.x, self.vector = y, x, vector
         in_y, in_x = (_phasing(a, a.in_size, a.in_step, [s for p in a.phases for _, s in p.terms]) for a in (y, x))
         out_y, out_x = (_phasing(a, a.out_size, a.out_step, [s for p in a.phases for _, s in p.rows]) for a in (y, x))
@@ -127,7 +129,7 @@ class Staging:
             words = spread(padded(self.height * in_x.length, vector))
             self.outputs = Side(out_y, out_x._replace(length=in_x.length), words)
 
-    def links(self) -> list[Link]:
+    def links(self) -> list[IndirectionBlock]:
         if self.by_row:
             starts = covering(self.width, self.vector)
             cells = outer(steps(self.height, self.inputs.columns.length, self.width), steps(starts, 1, 1))

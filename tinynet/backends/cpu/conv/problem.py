@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tinynet.backends.cpu.conv.indirection import Link, exact_links, steps, sweep
-from tinynet.backends.cpu.conv.polyphase import Staging
+from tinynet.backends.cpu.conv.indirection import IndirectionBlock, exact_links, steps, sweep
+from tinynet.backends.cpu.conv.polyphase import PolyphaseBuffer
 from tinynet.ir.geometry import Axis, Geometry, table_array
 from tinynet.ir.tensor import Array
 
@@ -17,7 +17,7 @@ def _plane(geometry: Geometry) -> tuple[Axis, Axis]:
     return y, x
 
 
-class Connection:
+class ConvProblem:
     """A geometry seen from input to output. Channel counts and weight strides are those of one group."""
 
     def __init__(self, geometry: Geometry, transposed: bool, zeros_stored: bool = False) -> None:
@@ -63,7 +63,7 @@ class Connection:
                 pairs.append((np.array([lone[a], lone[b]]), np.flatnonzero(rows[a] + rows[b])))
         return pairs + [(outputs, inputs) for outputs, inputs in sets if outputs[0] not in taken]
 
-    def sample_links(self, lanes: int, vector: int) -> list[Link]:
+    def sample_links(self, lanes: int, vector: int) -> list[IndirectionBlock]:
         return exact_links(self.y, self.x, lanes, lanes, steps(lanes // vector, vector, vector))
 
     def typical_set(self) -> tuple[int, int, int]:
@@ -72,7 +72,7 @@ class Connection:
             return self.groups, self.outputs, self.inputs
         return self.outputs, 1, int(self.table.sum()) // self.outputs + 1
 
-    def staging_cycles(self, staging: Staging, vector: int) -> float:
+    def staging_cycles(self, staging: PolyphaseBuffer, vector: int) -> float:
         return self.groups * (
             self.inputs * staging.inputs.cycles(vector) + self.outputs * staging.outputs.cycles(vector)
         )

@@ -8,16 +8,16 @@ batch's values has no copies: all threads make one product of all blocks, in the
 from typing import NamedTuple
 
 from tinynet._cpu import lib
-from tinynet.backends.cpu.conv.igemm import L1_WORDS, Jobs, best_tile, by_groups
-from tinynet.backends.cpu.conv.indirection import Link, exact_links, outer, steps
+from tinynet.backends.cpu.conv.igemm import L1_WORDS, GemmTasks, best_tile, by_groups
+from tinynet.backends.cpu.conv.indirection import IndirectionBlock, exact_links, outer, steps
 from tinynet.backends.cpu.conv.packing import Packing
-from tinynet.backends.cpu.conv.polyphase import Staging
-from tinynet.backends.cpu.conv.problem import Choice, Connection
+from tinynet.backends.cpu.conv.polyphase import PolyphaseBuffer
+from tinynet.backends.cpu.conv.problem import Choice, ConvProblem
 from tinynet.backends.cpu.isa import Isa
 from tinynet.backends.cpu.kernels.copy import clear, copy_cycles
 from tinynet.backends.cpu.kernels.elementwise import combine
-from tinynet.backends.cpu.layout import Layout, Planes
-from tinynet.backends.cpu.plan_builder import Builder, Place, padded
+from tinynet.backends.cpu.layout import Layout, TensorView
+from tinynet.backends.cpu.plan_builder import BufferRef, PlanBuilder, padded
 from tinynet.ir.tensor import Array, Tensor
 
 _MOST_TERMS = 2**17  # listed one by one when channels go across the lanes
@@ -31,13 +31,13 @@ class _Work(NamedTuple):
 
 
 class _Result(NamedTuple):
-    place: Place
+    place: BufferRef
     words: int
     copies: int  # of each team, which are still to be added
     packing: Packing | None  # if it does not lie as the weights do
 
 
-def choose(c: Connection, isa: Isa, lanes: int) -> Choice:
+def choose(c: ConvProblem, isa: Isa, lanes: int) -> Choice:
     vector, (sets, outputs, inputs) = isa.lanes, c.typical_set()
 
     def cycles(rows: int, columns: int, terms: int, classes: int, form: int) -> float:
@@ -48,7 +48,7 @@ def choose(c: Connection, isa: Isa, lanes: int) -> Choice:
     if lanes > 1:
         dots = cycles(outputs, features, terms // vector, c.classes, lib.FORM_DOT) + c.listing_penalty
     else:
-        staging = Staging(c.y, c.x, vector, disjoint=True)
+        staging = PolyphaseBuffer(c.y, c.x, vector, disjoint=True)
         dots = cycles(outputs, features, staging.vectors, 1, lib.FORM_DOT) + c.staging_cycles(staging, vector)
     if c.table is not None or terms > _MOST_TERMS:
         return Choice(dots, False)
@@ -63,7 +63,14 @@ class _Sum:
     """Where a weight gradient is gathered: a copy for each team, or for each member if they share out the image."""
 
     def __init__(
-        self, builder: Builder, c: Connection, place: Place, words: int, cycles: float, *, divisible: bool = True
+        self,
+        builder: PlanBuilder,
+        c: ConvProblem,
+        place: BufferRef,
+        words: int,
+        cycles: float,
+        *,
+        divisible: bool = True,
     ) -> None:
         """`divisible` says that there are weights for every member to own."""
         self.builder, self.place, self.words, self.groups = builder, place, words, c.groups
@@ -74,9 +81,9 @@ class _Sum:
         self.copies = self.parts if self.by_region else 1
         place.buffer.size = padded(words) * self.copies * builder.teams
 
-    def jobs(self, form: int, split: int) -> Jobs:
+    def jobs(self, form: int, split: int) -> GemmTasks:
         """Unless members have a copy each, they must own the same weights in every job, and share out those."""
-        return Jobs(
+        return GemmTasks(
             self.builder, form, lib.SPLIT_TERMS if self.by_region else by_groups(self.builder, self.groups, split)
         )
 
@@ -88,22 +95,22 @@ class _Sum:
         clear(self.builder, self.place, words, team=words, first_block_only=True)
         return int(lib.START_RESULT)
 
-    def call(self, jobs: Jobs, a: Place, a_group: int, b: Place, b_group: int) -> None:
+    def call(self, jobs: GemmTasks, a: BufferRef, a_group: int, b: BufferRef, b_group: int) -> None:
         builder, copy = self.builder, padded(self.words)
         c = builder.ref(self.place, writes=True, team=copy * self.copies, part=copy if self.by_region else 0)
         strides = {"a_group": a_group, "b_group": b_group, "c_group": self.words // self.groups}
         jobs.call({"a": builder.ref(a), "b": builder.ref(b), "c": c} | strides, self.groups, parts=self.parts)
 
 
-def _covers(c: Connection, links: list[Link]) -> bool:
+def _covers(c: ConvProblem, links: list[IndirectionBlock]) -> bool:
     return c.table is None and len(links[0].terms) == c.taps
 
 
-def _largest_first(links: list[Link]) -> list[Link]:
+def _largest_first(links: list[IndirectionBlock]) -> list[IndirectionBlock]:
     return sorted(links, key=lambda link: (-len(link.terms), -len(link.cells)))
 
 
-def _dots(c: Connection, links: list[Link], wide: Planes, narrow: Planes, total: _Sum) -> None:
+def _dots(c: ConvProblem, links: list[IndirectionBlock], wide: TensorView, narrow: TensorView, total: _Sum) -> None:
     links, sets = _largest_first(links), c.channel_sets()
     by_columns = len(links) == 1 and c.inputs * c.taps > c.outputs  # columns change from link to link
     jobs = total.jobs(lib.FORM_DOT, lib.SPLIT_COLUMNS if by_columns else lib.SPLIT_ROWS)
@@ -121,7 +128,13 @@ def _dots(c: Connection, links: list[Link], wide: Planes, narrow: Planes, total:
 
 
 def _outer_products(
-    total: _Sum, scalars: Planes, packed: Place, operand: Packing, columns: Array, work: list[_Work], covered: bool
+    total: _Sum,
+    scalars: TensorView,
+    packed: BufferRef,
+    operand: Packing,
+    columns: Array,
+    work: list[_Work],
+    covered: bool,
 ) -> None:
     jobs = total.jobs(lib.FORM_SCALED, lib.SPLIT_ROWS if len(work) == 1 else lib.SPLIT_COLUMNS)
     start = total.start(covered)
@@ -133,10 +146,12 @@ def _outer_products(
     total.call(jobs, scalars.place, scalars.words // operand.groups, packed, operand.group_words)
 
 
-def _all_blocks(builder: Builder, scalars: Place, packed: Place, target: Place, work: _Work, columns: Array) -> None:
+def _all_blocks(
+    builder: PlanBuilder, scalars: BufferRef, packed: BufferRef, target: BufferRef, work: _Work, columns: Array
+) -> None:
     """One product over the whole batch, whose blocks are its depth."""
     builder.stage += 1
-    jobs, strides = Jobs(builder, lib.FORM_SCALED, lib.SPLIT_ROWS), (scalars.buffer.size, packed.buffer.size)
+    jobs, strides = GemmTasks(builder, lib.FORM_SCALED, lib.SPLIT_ROWS), (scalars.buffer.size, packed.buffer.size)
     depth = max(1, min(builder.blocks, _TERMS_A_PASS // builder.lanes))
     jobs.add(work.rows, columns, outer(steps(depth, *strides), work.terms), lib.START_ZERO, depth=depth)
     fields = {"a": builder.ref(scalars), "b": builder.ref(packed), "c": builder.ref(target, writes=True)}
@@ -145,7 +160,9 @@ def _all_blocks(builder: Builder, scalars: Place, packed: Place, target: Place, 
     builder.stage -= 1
 
 
-def _of_matrix(builder: Builder, c: Connection, wide: Planes, narrow: Planes, place: Place, cycles: float) -> _Result:
+def _of_matrix(
+    builder: PlanBuilder, c: ConvProblem, wide: TensorView, narrow: TensorView, place: BufferRef, cycles: float
+) -> _Result:
     """Inputs go across the lanes, as they do in the weights."""
     vector, lanes = builder.isa.lanes, builder.lanes
     operand = Packing(c.groups, c.inputs * lanes, c.inputs, lanes, [(lanes, 1)], vector)
@@ -166,7 +183,9 @@ def _of_matrix(builder: Builder, c: Connection, wide: Planes, narrow: Planes, pl
     return _Result(place, words, total.copies, packing)
 
 
-def _across_channels(builder: Builder, c: Connection, wide: Planes, narrow: Planes, cycles: float) -> _Result:
+def _across_channels(
+    builder: PlanBuilder, c: ConvProblem, wide: TensorView, narrow: TensorView, cycles: float
+) -> _Result:
     vector, lanes = builder.isa.lanes, builder.lanes
     operand = Packing(c.groups, c.outputs * narrow.stride, c.outputs, narrow.stride, [(c.cells * lanes, 1)], vector)
     packing = Packing(c.groups, c.group_stride, c.outputs, c.out_stride, [(c.inputs * c.taps, 1)], vector)
@@ -182,18 +201,20 @@ def _across_channels(builder: Builder, c: Connection, wide: Planes, narrow: Plan
     return _Result(total.place, total.words, total.copies, packing)
 
 
-def _along_lanes(builder: Builder, c: Connection, wide: Planes, narrow: Planes, place: Place, cycles: float) -> _Result:
+def _along_lanes(
+    builder: PlanBuilder, c: ConvProblem, wide: TensorView, narrow: TensorView, place: BufferRef, cycles: float
+) -> _Result:
     total, vector = _Sum(builder, c, place, c.groups * c.group_stride, cycles), builder.isa.lanes
     if builder.lanes > 1:
         _dots(c, c.sample_links(builder.lanes, vector), wide, narrow, total)
     else:
-        staging = Staging(c.y, c.x, vector, disjoint=True)
+        staging = PolyphaseBuffer(c.y, c.x, vector, disjoint=True)
         wide, narrow = staging.inputs.staged(builder, wide), staging.outputs.staged(builder, narrow)
         _dots(c, staging.links(), wide, narrow, total)
     return _Result(place, total.words, total.copies, None)
 
 
-def add_weight_gradient(layout: Layout, node: Tensor, c: Connection, checked: set[Tensor]) -> None:
+def add_weight_gradient(layout: Layout, node: Tensor, c: ConvProblem, checked: set[Tensor]) -> None:
     builder, place = layout.builder, layout.place(node)
     wide, narrow = map(layout.planes, node.inputs)
     cycles, across_channels = choose(c, builder.isa, builder.lanes)

@@ -12,7 +12,7 @@ from tinynet.ir.tensor import Tensor, scalar
 from tinynet.ir.variable import Variable
 from tinynet.ops.pointwise import add, multiply
 from tinynet.ops.reductions import reduce_sum
-from tinynet.passes.fusion import REDUCTIONS, Loop
+from tinynet.passes.fusion import REDUCTIONS, FusedKernel
 
 Pattern: TypeAlias = tuple[Any, ...] | str | float
 Bindings: TypeAlias = dict[str, Tensor]
@@ -72,7 +72,7 @@ def _ordered(node: Tensor) -> list[Tensor]:
     return sorted(node.inputs, key=lambda x: (x.batched, x.size), reverse=True)
 
 
-def fused_products(loops: Sequence[Loop]) -> set[Tensor]:
+def fused_products(loops: Sequence[FusedKernel]) -> set[Tensor]:
     """The products that are never rounded, since only one addition or sum reads them. An addition has one at most."""
     stored = {y for loop in loops for y in loop.outputs}
     nodes = stored.union(*(loop.nodes for loop in loops))
@@ -120,7 +120,7 @@ def _step(node: Tensor, private: Names, only_copied: set[Tensor]) -> _Step:
 
 
 def _select(
-    loop: Loop, homes: dict[Tensor, Variable], fused: Container[Tensor]
+    loop: FusedKernel, homes: dict[Tensor, Variable], fused: Container[Tensor]
 ) -> tuple[list[_Step], dict[Tensor, list[Tensor]]]:
     """The steps in order, and the factors of each reduction."""
     uses = Counter(x for node in {*loop.nodes, *loop.outputs} for x in set(node.inputs))
@@ -140,7 +140,7 @@ def _select(
     return steps[::-1], factors
 
 
-def compile_loop(loop: Loop, homes: dict[Tensor, Variable], fused: Container[Tensor]) -> Code:
+def compile_loop(loop: FusedKernel, homes: dict[Tensor, Variable], fused: Container[Tensor]) -> Code:
     """`fused` is the `fused_products` of all the program's loops."""
     steps, factors = _select(loop, homes, fused)
     last_use = {x: position for position, step in enumerate(steps) for x in step.inputs}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tinynet._cpu import lib
-from tinynet.backends.cpu.layout import Layout, Planes, merge_loops
-from tinynet.backends.cpu.plan_builder import WORD, Builder, Place
+from tinynet.backends.cpu.layout import Layout, TensorView, merge_loops
+from tinynet.backends.cpu.plan_builder import WORD, BufferRef, PlanBuilder
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.movement import View, copies, embed
 
@@ -18,7 +18,11 @@ def copy_cycles(words: int, vector: int) -> float:
 
 
 def copy(
-    builder: Builder, source: Place, target: Place, dimensions: Sequence[Dimension], stage: int | None = None
+    builder: PlanBuilder,
+    source: BufferRef,
+    target: BufferRef,
+    dimensions: Sequence[Dimension],
+    stage: int | None = None,
 ) -> None:
     # Writes go in order; where reads then jump, their own contiguous axis comes next, so that tiles are transposed.
     ordered = sorted((d for d in dimensions if d[0] > 1), key=lambda d: -abs(d[2]))
@@ -35,7 +39,9 @@ def copy(
     builder.call(lib.KERNEL_COPY, "Copy", fields | {"from_stride": reads, "to_stride": writes}, parts, stage)
 
 
-def clear(builder: Builder, target: Place, words: int, *, team: int = 0, first_block_only: bool = False) -> None:
+def clear(
+    builder: PlanBuilder, target: BufferRef, words: int, *, team: int = 0, first_block_only: bool = False
+) -> None:
     fields = {"to": builder.ref(target, writes=True, team=team), "count": words, "first_block_only": first_block_only}
     builder.call(lib.KERNEL_CLEAR, "Clear", fields, builder.parts(words / builder.isa.lanes))
 
@@ -51,7 +57,7 @@ def add_move(layout: Layout, node: Tensor) -> None:
         copy(layout.builder, layout.place(x).shifted(source.offset), target.place.shifted(goal.offset), dimensions)
 
 
-def _runs(planes: Planes) -> dict[str, Any]:
+def _runs(planes: TensorView) -> dict[str, Any]:
     gaps = planes.stride != planes.cells * planes.lanes
     channels, cells = (planes.channels, planes.cells) if gaps else (1, planes.channels * planes.cells)
     return {"channels": channels, "cells": cells, "channel_stride": planes.stride}
@@ -70,7 +76,7 @@ def transfer(layout: Layout, tensor: Tensor, array: int, *, feeds: bool, check: 
         builder.call(lib.KERNEL_COPY, "Copy", fields | {"from_stride": [0, 1], "to_stride": [0, 1]}, 1)
 
 
-def quantize(builder: Builder, x: Planes, y: Planes, packs: int, inverse: float) -> None:
+def quantize(builder: PlanBuilder, x: TensorView, y: TensorView, packs: int, inverse: float) -> None:
     fields = {"from": builder.ref(x.place), "to": builder.ref(y.place, writes=True), "packs": packs, "inverse": inverse}
     sizes = {"channels": x.channels, "count": x.cells * x.lanes, "from_stride": x.stride, "to_stride": y.stride}
     builder.call(

@@ -6,17 +6,17 @@ from tinynet._cpu import lib
 from tinynet.backends.cpu.conv.igemm import L1_WORDS
 from tinynet.backends.cpu.kernels.bytecode import Code
 from tinynet.backends.cpu.layout import Layout, merge_loops
-from tinynet.backends.cpu.plan_builder import Builder, Later, Place, padded
+from tinynet.backends.cpu.plan_builder import BufferRef, DeferredArray, PlanBuilder, padded
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.reductions import reduce_sum
-from tinynet.passes.fusion import Loop
+from tinynet.passes.fusion import FusedKernel
 
 _SLOW = {"exp": 7, "log": 10, "log1p": 14, "tanh": 7, "sigmoid": 10, "sqrt": 5, "divide": 4, "over_root": 9, "adam": 9}
 _LONGEST_TILE = 2048  # vectors, for a lone instruction, which reads nothing twice
 _SHORT_RUN = 8  # vectors; such runs share a tile
 
 
-def loop_cycles(loop: Loop, code: Code, lanes: int, vector: int) -> float:
+def loop_cycles(loop: FusedKernel, code: Code, lanes: int, vector: int) -> float:
     """For one block."""
     each = sum(_SLOW.get(name, 1) for name, _, _ in code.instructions) + len(loop.outputs)
     vectors = math.prod(loop.shape) * (lanes if loop.batched else 1) / vector
@@ -25,7 +25,9 @@ def loop_cycles(loop: Loop, code: Code, lanes: int, vector: int) -> float:
     return 100 + each * vectors + 200 * tiles
 
 
-def combine(builder: Builder, total: Place, count: int, copies_per_team: int, *, check: bool, stage: int) -> None:
+def combine(
+    builder: PlanBuilder, total: BufferRef, count: int, copies_per_team: int, *, check: bool, stage: int
+) -> None:
     """Add up the copies of a sum that lie `padded(count)` apart, and check that it is finite."""
     copies = builder.teams * copies_per_team
     if copies > 1 or check:
@@ -35,7 +37,7 @@ def combine(builder: Builder, total: Place, count: int, copies_per_team: int, *,
         builder.call(lib.KERNEL_COMBINE, "Combine", fields_and_sum, parts, stage)
 
 
-def _strides(layout: Layout, tensor: Tensor, loop: Loop) -> list[int]:
+def _strides(layout: Layout, tensor: Tensor, loop: FusedKernel) -> list[int]:
     """Along each axis of the loop, and then along the lanes."""
     own = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, layout.strides(tensor), strict=True)]
     return [0] * (len(loop.shape) - len(own)) + own + [int(tensor.batched)]
@@ -60,7 +62,7 @@ def _tiling(
     return {"by_region": by_region, "tile_vectors": max(4, -(-run // tiles))}
 
 
-def add_loop(layout: Layout, loop: Loop, code: Code, checked: set[Tensor]) -> None:
+def add_loop(layout: Layout, loop: FusedKernel, code: Code, checked: set[Tensor]) -> None:
     """Sums over the batch that are `checked` are checked here and leave that set."""
     builder = layout.builder
     tensors = [*loop.loads, *loop.outputs]
@@ -91,9 +93,9 @@ def add_loop(layout: Layout, loop: Loop, code: Code, checked: set[Tensor]) -> No
     instructions = [(builder.isa.codes[name], to, sources) for name, to, sources in code.instructions]
     fields = {
         "nest": (len(sizes), sizes),
-        "operands": Later("Operand[]", operands),
-        "constants": Later("float[]", code.constants),
-        "code": Later("Instruction[]", instructions),
+        "operands": DeferredArray("Operand[]", operands),
+        "constants": DeferredArray("float[]", code.constants),
+        "code": DeferredArray("Instruction[]", instructions),
         "operand_count": len(operands),
         "constant_count": len(code.constants),
         "temporary_count": code.temporaries,

@@ -3,9 +3,9 @@
 import math
 
 from tinynet._cpu import lib
-from tinynet.backends.cpu.conv.igemm import Jobs
-from tinynet.backends.cpu.conv.polyphase import Staging
-from tinynet.backends.cpu.conv.problem import Connection
+from tinynet.backends.cpu.conv.igemm import GemmTasks
+from tinynet.backends.cpu.conv.polyphase import PolyphaseBuffer
+from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.layout import Layout
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.pooling import window_argmax, window_max, window_pick, window_place
@@ -18,16 +18,16 @@ FORMS = {
 }
 
 
-def add_window(layout: Layout, node: Tensor, c: Connection) -> None:
+def add_window(layout: Layout, node: Tensor, c: ConvProblem) -> None:
     builder = layout.builder
     by_region = builder.by_region(c.cells * builder.lanes)
-    jobs = Jobs(builder, FORMS[node.op], lib.SPLIT_COLUMNS if by_region else lib.SPLIT_GROUPS)
+    jobs = GemmTasks(builder, FORMS[node.op], lib.SPLIT_COLUMNS if by_region else lib.SPLIT_GROUPS)
     (x, *taps), y = map(layout.planes, node.inputs), layout.planes(node)
     staging, target = None, y
     if builder.lanes > 1:
         links = c.sample_links(builder.lanes, builder.isa.lanes)
     else:
-        staging = Staging(c.y, c.x, builder.isa.lanes)
+        staging = PolyphaseBuffer(c.y, c.x, builder.isa.lanes)
         x = staging.inputs.staged(builder, x, 0.0 if taps else -math.inf)
         taps = [(staging.outputs if node.op is window_pick else staging.inputs).staged(builder, t) for t in taps]
         links, target = staging.links(), staging.outputs.scratch(builder, y)

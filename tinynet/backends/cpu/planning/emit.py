@@ -10,7 +10,7 @@ from tinynet.backends.cpu.kernels.copy import add_move, add_random, quantize, tr
 from tinynet.backends.cpu.kernels.elementwise import add_loop, combine
 from tinynet.backends.cpu.kernels.pooling import FORMS, add_window
 from tinynet.backends.cpu.layout import Layout
-from tinynet.backends.cpu.plan_builder import FIRST_ARRAY, SETUP, Builder, Plan, Shape
+from tinynet.backends.cpu.plan_builder import FIRST_ARRAY, SETUP, Partition, Plan, PlanBuilder
 from tinynet.backends.cpu.planning.analysis import LINEAR, Planner, is_batched
 from tinynet.backends.cpu.planning.int8_packing import pack_words
 from tinynet.ir.tensor import Tensor
@@ -18,13 +18,13 @@ from tinynet.ops.convolution import weight_gradient
 from tinynet.ops.modes import hashed
 from tinynet.ops.movement import MOVES
 from tinynet.ops.reductions import batch_size
-from tinynet.passes.fusion import Kernel, Loop, reads, storage, writes
+from tinynet.passes.fusion import FusedKernel, Kernel, reads, storage, writes
 
 
 class _Assembly:
-    def __init__(self, planner: Planner, shape: Shape, blocks: int) -> None:
+    def __init__(self, planner: Planner, shape: Partition, blocks: int) -> None:
         program = planner.program
-        self.planner, self.builder = planner, Builder(planner.isa, shape, blocks)
+        self.planner, self.builder = planner, PlanBuilder(planner.isa, shape, blocks)
         self.layout = Layout(self.builder, program.nodes, planner.schedule.homes)
         self.unchecked = {storage(x) for x in program.checked}
         self.unfed = {x: FIRST_ARRAY + position for position, x in enumerate(program.inputs)}
@@ -38,7 +38,7 @@ class _Assembly:
     def add(self, kernel: Kernel) -> None:
         """To the present stage."""
         planner, layout, builder = self.planner, self.layout, self.builder
-        if isinstance(kernel, Loop):
+        if isinstance(kernel, FusedKernel):
             add_loop(layout, kernel, planner.codes[kernel], self.unchecked)
         elif kernel.op in LINEAR:
             way = planner.way(kernel, builder.lanes)
@@ -78,7 +78,7 @@ class _Assembly:
                 self.ready[x] = stage
                 self.unchecked.discard(x)
 
-    def _work_in_place(self, loop: Loop) -> None:
+    def _work_in_place(self, loop: FusedKernel) -> None:
         """Let results take the memory of inputs that nothing else will read, which halves what the cache must hold."""
         owners = Counter(map(storage, loop.loads))
         free = {x for x in loop.loads if not self.readers[storage(x)] and owners[storage(x)] == 1}
@@ -92,7 +92,7 @@ class _Assembly:
         sources = [storage(x) for x in reads(kernel)]
         self.enter(sources, is_batched(kernel))
         self.readers.subtract(sources)
-        if isinstance(kernel, Loop) and kernel.batched:
+        if isinstance(kernel, FusedKernel) and kernel.batched:
             self._work_in_place(kernel)
         self.add(kernel)
         stage = self.builder.stage
@@ -100,7 +100,7 @@ class _Assembly:
             self.made[y], self.ready[y] = stage, stage + (stage % 2 != y.batched)
 
 
-def assemble(planner: Planner, shape: Shape, blocks: int) -> Plan:
+def assemble(planner: Planner, shape: Partition, blocks: int) -> Plan:
     """The plan for batches of up to `blocks` blocks; with 0, for any number of independent ones."""
     program, schedule, assembly = planner.program, planner.schedule, _Assembly(planner, shape, blocks)
     builder, layout = assembly.builder, assembly.layout

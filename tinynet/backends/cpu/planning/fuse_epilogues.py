@@ -6,7 +6,7 @@ import math
 from tinynet._cpu import lib
 from tinynet.backends.cpu.conv.epilogue import Epilogue, epilogue_of, with_epilogue
 from tinynet.backends.cpu.kernels.batch_norm import MOMENTS
-from tinynet.backends.cpu.planning.int8_packing import Words, with_paired_taps
+from tinynet.backends.cpu.planning.int8_packing import Int8Packer, with_paired_taps
 from tinynet.ir.geometry import Axis, Geometry
 from tinynet.ir.rewrite import consumers
 from tinynet.ir.tensor import Spec, Tensor, input_, is_filled, scalar
@@ -15,7 +15,7 @@ from tinynet.ops.integer import quantize
 from tinynet.ops.movement import reshape
 from tinynet.ops.pointwise import add, broadcast_like, maximum, minimum, multiply
 from tinynet.ops.reductions import sum_
-from tinynet.passes.fold_upsample import folded, pooling_weight
+from tinynet.passes.fold_upsample import fold_upsample, pooling_weight
 from tinynet.passes.fusion import storage
 from tinynet.passes.lower import Expansions
 from tinynet.passes.program import Program
@@ -28,7 +28,7 @@ def _checkable(x: Tensor) -> Tensor:
 
 def _reshaped_linear(node: Tensor) -> Tensor:
     """The same op in a faster form: one whose window is the whole image is a dense layer, or a sum."""
-    if (shorter := folded(node)) is not None:
+    if (shorter := fold_upsample(node)) is not None:
         return shorter
     if node.inputs[0].dtype == "int8":
         return with_paired_taps(node)
@@ -70,7 +70,7 @@ def _absorbed(linear: Tensor, node: Tensor, operand: Tensor) -> Tensor | None:
     return linear.with_inputs([words, weight, bias, values]) if node.op is multiply and is_filled(scale, 1) else None
 
 
-def _fuse_epilogues(program: Program, words: Words) -> Program:
+def _fuse_epilogues(program: Program, words: Int8Packer) -> Program:
     users, roots = consumers(program.nodes), set(program.roots)
     done: dict[Tensor, Tensor] = {}
     for node in program.nodes:
@@ -89,7 +89,7 @@ def _fuse_epilogues(program: Program, words: Words) -> Program:
     return program.with_roots([done[root] for root in program.roots])
 
 
-def prepare(program: Program, words: Words) -> Program:
+def prepare(program: Program, words: Int8Packer) -> Program:
     program = dataclasses.replace(program, checked=tuple(map(_checkable, program.checked)))
     expansions: Expansions = dict.fromkeys((gather, scatter, weight_gradient), _reshaped_linear)
     return _fuse_epilogues(program.lower(MOMENTS, expansions), words)

@@ -76,7 +76,7 @@ class _Weights(NamedTuple):
         target[...] = wide.reshape(*target.shape[:3], packs, taps).swapaxes(3, 4).copy().view("<i4")[..., 0]
 
 
-class Words:
+class Int8Packer:
     """Rewrites the integer ops of one program."""
 
     def __init__(self, isa: Isa) -> None:

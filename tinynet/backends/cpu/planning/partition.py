@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from tinynet._cpu import lib
-from tinynet.backends.cpu.plan_builder import Shape, in_stripes
+from tinynet.backends.cpu.plan_builder import Partition, in_stripes
 from tinynet.backends.cpu.planning.analysis import Planner, is_batched
 from tinynet.passes.fusion import Kernel, reads, writes
 
@@ -24,12 +24,12 @@ _CORES = {
 _THIRD_LEVEL = 6  # doublings of half the second level that a core's share of the third holds
 
 
-class Division(NamedTuple):
+class PartitionChoice(NamedTuple):
     cycles: float  # for the whole batch
-    shape: Shape
+    shape: Partition
 
 
-class Divider:
+class PartitionSearch:
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
         kernels = [*planner.schedule.compute, *planner.schedule.commit]
@@ -78,7 +78,7 @@ class Divider:
             cycles += x.size * lanes * (2 * edges * steps if in_stripes(plane, vector, members) else 0.55)
         return cycles
 
-    def _cycles(self, samples: int, shape: Shape) -> float:
+    def _cycles(self, samples: int, shape: Partition) -> float:
         lanes, teams, members = shape
         threads = teams * members
         # Teams' sums are read by others, and then every team reads all the new weights.
@@ -88,7 +88,7 @@ class Divider:
             self._blocks[lanes, members] = self._block(lanes, members)
         return math.ceil(math.ceil(samples / lanes) / teams) * self._blocks[lanes, members] + rest
 
-    def divide(self, samples: int, threads: int) -> Division:
+    def divide(self, samples: int, threads: int) -> PartitionChoice:
         vector = self.planner.isa.lanes
         counts = sorted({threads, *(n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128) if n < threads)})
         candidates = set()
@@ -98,5 +98,5 @@ class Divider:
             widths = {math.ceil(each / math.ceil(each / most)) for most in (1, 2, 3, 4, 6, _MOST_VECTORS)}
             for lanes in {1, *(n * vector for n in widths if n * vector * self.largest <= _LARGEST_BLOCK)}:
                 if (teams - 1) * lanes < samples:
-                    candidates |= {Shape(lanes, teams, members) for members in counts if teams * members <= threads}
-        return min(Division(self._cycles(samples, shape), shape) for shape in candidates)
+                    candidates |= {Partition(lanes, teams, members) for members in counts if teams * members <= threads}
+        return min(PartitionChoice(self._cycles(samples, shape), shape) for shape in candidates)
