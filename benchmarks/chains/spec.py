@@ -30,7 +30,7 @@ class Conv:
     def size(self, n: int) -> int:
         if self.transposed:
             return n * self.stride if self.same else (n - 1) * self.stride + self.extent
-        return -(-n // self.stride) if self.same else (n - self.extent) // self.stride + 1
+        return math.ceil(n / self.stride) if self.same else (n - self.extent) // self.stride + 1
 
     def margins(self, n: int) -> tuple[int, int]:
         """The cells padded (if transposed: cut) before and after an axis; negative for unused (extra) cells.

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tinynet._util.cache import Footprint
+from tinynet._util.intmath import ceil_div
 from tinynet.backends.base import DEFAULT_BATCH, Backend, Data, Executable, NonFiniteError
 from tinynet.backends.reference import evaluate
 from tinynet.ir.tensor import Array
@@ -28,7 +29,7 @@ class _Interpreter(Executable):
     def __init__(self, program: Program, dtype: DTypeLike) -> None:
         self.program, self.dtype = program, dtype
         largest = max((node.size for node in program.nodes if node.batched), default=1)
-        self.batch = min(DEFAULT_BATCH, -(-_BATCH_VALUES // largest)) if program.separable else DEFAULT_BATCH
+        self.batch = min(DEFAULT_BATCH, ceil_div(_BATCH_VALUES, largest)) if program.separable else DEFAULT_BATCH
 
     def footprint(self) -> Footprint:
         return Footprint(self.program.nbytes)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tinynet._util.cache import Footprint
+from tinynet._util.intmath import ceil_div
 from tinynet._util.threads import get_threads
 from tinynet.backends.base import Data, Executable
 from tinynet.ir.tensor import Array, Shape
@@ -74,7 +75,7 @@ def plan_tiles(whole: Program, program_for: Callable[[tuple[Shape, ...]], Progra
         overlap = _overlap(local, size, output_sizes)
         # Equal tiles, each a whole number of periods from the next and from the far edge.
         count = max(1, round((size - overlap) / max(side, _TILE_IN_OVERLAPS * overlap, period)))
-        stride = period * max(1, math.ceil((size - overlap) / count / period))
+        stride = period * max(1, ceil_div(size - overlap, count * period))
         tile.append(size - max(0, (size - stride - overlap) // period * period))
         cuts.append(_cuts(local, size, tile[-1], stride, output_sizes))
     shapes = tuple((x.shape[0], *tile) for x in whole.inputs)

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from tinynet._util.checks import check_choice, check_int_tuple
+from tinynet._util.intmath import ceil_div
 from tinynet.ir.tensor import Array, Shape
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -31,7 +32,7 @@ class Axis(NamedTuple):
     def reach(self, tap: int) -> tuple[range, range]:
         """The narrow cells for which a tap lands inside the wide side, and the wide cells where it lands."""
         shift = tap * self.dilation - self.offset
-        first = max(0, -(shift // self.stride))
+        first = max(0, ceil_div(-shift, self.stride))
         stop = max(first, min(self.narrow, (self.wide - 1 - shift) // self.stride + 1))
         return range(first, stop), range(first * self.stride + shift, stop * self.stride + shift, self.stride)
 
@@ -122,7 +123,7 @@ def resolve_conv_axes(
     for a, (n, k, s, d) in enumerate(zip(sizes, kernels, strides, dilations, strict=True)):
         extent = d * (k - 1) + 1
         if isinstance(pads, str):
-            wide, narrow = (wanted[a] if wanted else n * s, n) if transposed else (n, -(-n // s))
+            wide, narrow = (wanted[a] if wanted else n * s, n) if transposed else (n, ceil_div(n, s))
             cut = max((narrow - 1) * s + extent - wide, 0)
             offset = (cut + (pads == "same_lower")) // 2
         else:

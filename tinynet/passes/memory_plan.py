@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
+from tinynet._util.intmath import round_up
+
 K = TypeVar("K", bound=Hashable)
 
 
@@ -18,7 +20,7 @@ def assign_offsets(lives: Mapping[K, LiveRange], alignment: int) -> tuple[dict[K
     taken: list[tuple[int, int, int, int]] = []
     total = 0
     for key, (size, first, last) in sorted(lives.items(), key=lambda item: -item[1].size):
-        size += -size % alignment
+        size = round_up(size, alignment)
         offset = 0
         for start, end, _, _ in sorted([t for t in taken if t[2] <= last and first <= t[3]]):
             if offset + size <= start:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tinynet._util.intmath import ceil_div
 from tinynet.ir.tensor import Tensor, constant, input_, topological
 from tinynet.ops.convolution import gather, scatter
 from tinynet.ops.integer import quantize
@@ -59,7 +60,7 @@ def _through_windows(node: Tensor, x: Halo, axis: int) -> Halo:
     if node.op in (scatter, window_place):
         first, stop = (x.before - 1) * stride + span - offset + 1, (narrow - x.after) * stride - offset
         return Halo(x.scale * stride, max(first, 0), max(wide - stop, 0))
-    first, stop = -(-(x.before + offset) // stride), (wide - 1 - x.after + offset - span) // stride + 1
+    first, stop = ceil_div(x.before + offset, stride), (wide - 1 - x.after + offset - span) // stride + 1
     return Halo(x.scale / stride, first, max(narrow - stop, 0))
 
 

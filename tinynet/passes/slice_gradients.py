@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from tinynet._util.checks import MAX_RANK
+from tinynet._util.intmath import ceil_div
 from tinynet.ir.tensor import Shape, Tensor
 from tinynet.ops.movement import Ranges, concat, embed, extract, reshape
 
@@ -82,7 +83,7 @@ def _concatenated(track: Sequence[Piece], axis: int, shape: Shape) -> Tensor:
 def _interleaved(pieces: Sequence[Piece], axis: int, shape: Shape) -> Tensor:
     """Pieces with one step along `axis` are plain runs once that is folded into rows of so many cells."""
     step = pieces[0].ranges[axis].step
-    rows = -(-shape[axis] // step)
+    rows = ceil_div(shape[axis], step)
     folded = []
     for values, ranges in pieces:
         row, column = divmod(ranges[axis].start, step)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from tinynet._util.arrays import real_array
 from tinynet._util.checks import check_int
+from tinynet._util.intmath import round_up
 from tinynet.pictures.pixels import Limits, Pixels, picture, shade, sheet, value_range
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def image_grid(images: ArrayLike, *, columns: int | None = None, zoom: int = 1, 
     pixels = _pixels(images, limits, batch=True)
     count = len(pixels)
     columns = math.isqrt(count - 1) + 1 if columns is None else min(check_int(columns, "columns"), count)
-    places = np.arange(math.ceil(count / columns) * columns).reshape(-1, columns)
+    places = np.arange(round_up(count, columns)).reshape(-1, columns)
     return sheet(pixels.take(places, axis=0, mode="clip"), places < count, zoom)
 
 

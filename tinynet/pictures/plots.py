@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from tinynet._util.arrays import real_array
 from tinynet._util.extras import require
+from tinynet._util.intmath import ceil_div
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -46,7 +46,7 @@ def loss_curves(history: Mapping[str, Sequence[float]]) -> Figure:
     if not panels:
         raise ValueError("the history is empty; train for at least one epoch first")
     columns = min(len(panels), 3)
-    rows = math.ceil(len(panels) / columns)
+    rows = ceil_div(len(panels), columns)
     figure = _figure(4.8 * columns, 3.4 * rows)
     for place, (name, curves) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, place)
@@ -80,7 +80,7 @@ def confusion_matrix(matrix: ArrayLike, labels: Sequence[object] | None = None) 
     figure = _figure(side + 1, side)
     axes = figure.add_subplot()
     figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the true class", shrink=0.8)
-    ticks = slice(None, None, math.ceil(classes / _MAX_TICKS))
+    ticks = slice(None, None, ceil_div(classes, _MAX_TICKS))
     slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     axes.set_xticks(range(classes)[ticks], names[ticks], **(slant if max(map(len, names)) > 2 else {}))
     axes.set_yticks(range(classes)[ticks], names[ticks])

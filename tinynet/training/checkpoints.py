@@ -12,6 +12,7 @@ import numpy as np
 
 from tinynet._util.atomic_write import check_writable
 from tinynet._util.checks import check_bool, check_float, check_int
+from tinynet._util.intmath import ceil_div
 from tinynet._util.paths import PathLike
 from tinynet.ir.tensor import Array
 from tinynet.ir.variable import Variable
@@ -291,7 +292,7 @@ def _variables(loop: TrainingLoop) -> list[Variable]:
 def team_settings(loop: TrainingLoop) -> dict[str, object]:
     """What must be the same on every rank."""
     sources = [source.whole for source in (loop.source, loop.validation) if source and source.whole]
-    picks = [a[:: -(-len(a) // _COMPARED_SAMPLES)] for examples in sources for a in examples.arrays]
+    picks = [a[:: ceil_div(len(a), _COMPARED_SAMPLES)] for examples in sources for a in examples.arrays]
     return identity.settings(loop) | {
         "model": [(v.shape, v.learned) for v in _variables(loop)],
         "frozen layers": [layer.trainable for layer in (loop.net, *layers_in(loop.net.outputs))],

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinynet._util.intmath import ceil_div
 from tinynet.backends.base import Backend, Data
 from tinynet.inference.input_checks import as_array, as_samples, as_tuple, check_finite, check_range, common_length
 from tinynet.inference.predictor import Runner
@@ -165,7 +166,7 @@ class Source:
     def batches(self, batch_size: int) -> int | None:
         """How many there are in an epoch, if that is known."""
         if self.whole:
-            return -(-self.whole.count // batch_size)
+            return ceil_div(self.whole.count, batch_size)
         try:
             return len(self.stream) if isinstance(self.stream, Sized) else None
         except TypeError:  # a DataLoader over a source without a length

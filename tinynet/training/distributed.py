@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from tinynet._util.intmath import ceil_div
 from tinynet.backends.base import NonFiniteError
 from tinynet.ir.tensor import Array
 
@@ -27,7 +28,7 @@ class ProcessGroup:
 
     def share(self, rows: Array) -> Array:
         """This rank's part of some rows; the last ranks may get one fewer."""
-        return rows[-(-len(rows) * self.rank // self.size) : -(-len(rows) * (self.rank + 1) // self.size)]
+        return rows[ceil_div(len(rows) * self.rank, self.size) : ceil_div(len(rows) * (self.rank + 1), self.size)]
 
     def gathered(self, value: T) -> list[T]:
         return [value] if self.size == 1 else list(self.comm.allgather(value))

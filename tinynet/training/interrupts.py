@@ -8,6 +8,7 @@ from time import perf_counter
 from types import FrameType
 
 from tinynet._util.cache import Footprint
+from tinynet._util.intmath import ceil_div
 from tinynet.backends.base import Data, Executable, NonFiniteError
 from tinynet.ir.tensor import Array
 from tinynet.ir.turns import Turn
@@ -81,6 +82,6 @@ class Paced:
                 if _slice.interrupted:
                     _slice.interrupted = False
                     raise KeyboardInterrupt
-            self._steps = 1 + int(SLICE_SECONDS * -(-len(rows) // batch_size) / (perf_counter() - began + 1e-7))
+            self._steps = 1 + int(SLICE_SECONDS * ceil_div(len(rows), batch_size) / (perf_counter() - began + 1e-7))
             start += len(rows)
             yield len(rows), results

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tinynet import ops
+from tinynet._util.intmath import ceil_div
 from tinynet.backends.reference import evaluate
 from tinynet.ir.tensor import Array, Op, Tensor, constant, input_, scalar, topological
 from tinynet.ir.variable import Variable
@@ -93,7 +94,7 @@ def _probe(output: Tensor, known: dict[Tensor, Values]) -> Array:
     """
     rng, given, copies = np.random.default_rng(0), {}, {}
     nodes = topological([output], (), lambda node: [x for x in _operands(node) if known[x].fixed])
-    samples = -(-_PROBE_VALUES // max(node.size for node in nodes))
+    samples = ceil_div(_PROBE_VALUES, max(node.size for node in nodes))
     for node in nodes:
         for x in node.inputs[:1] if node.op in _MARKS else node.inputs:
             if x not in copies:

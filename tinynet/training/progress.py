@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 from time import perf_counter
 
+from tinynet._util.intmath import ceil_div
 from tinynet.training.metrics import MetricAccumulator
 
 _LINES = 50  # at most, however many epochs there are
@@ -46,7 +47,7 @@ class Progress:
         self.due = perf_counter() + self.pause
 
     def finish_epoch(self, epoch: int, values: Mapping[str, float], last: bool) -> None:
-        if last or epoch % -(-self.epochs // _LINES) == 0:
+        if last or epoch % ceil_div(self.epochs, _LINES) == 0:
             self._draw(epoch, values["loss"])
             line = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
             self.bar.write(f"epoch {epoch}/{self.epochs}: {line}", file=sys.stderr)

@@ -12,6 +12,7 @@ import numpy as np
 
 from tinynet import ops
 from tinynet._util.cache import Footprint, PlanCache
+from tinynet._util.intmath import ceil_div
 from tinynet.backends.base import Data
 from tinynet.ir.tensor import Tensor, topological
 from tinynet.layers.tracing import Input
@@ -39,7 +40,7 @@ class Weighing:
             self.places = [place for place, x in enumerate(inputs) if x in nodes]
             program = Program(tuple(inputs[place] for place in self.places), tuple(means))
             self.paced = Paced(source.net.backend.compile(program))
-            self.batch_size = -(-_VALUES // max(node.size for node in nodes))
+            self.batch_size = ceil_div(_VALUES, max(node.size for node in nodes))
 
     def footprint(self) -> Footprint:
         return self.paced.footprint() if self.paced else Footprint(0)

@@ -12,6 +12,7 @@ import tinynet as tn
 from tests.backends.cpu.test_plans import WAYS, check_chain, force
 from tests.helpers.cases import CASES, random_geometry
 from tests.helpers.parity import check_backend
+from tinynet._util.intmath import ceil_div
 from tinynet.backends.cpu.plan_builder import WORD, PlanBuilder
 from tinynet.ir import variable
 
@@ -24,7 +25,7 @@ def _separate_buffers(monkeypatch):
         refs = [(ref, buffer, ref["offset"]) for ref, buffer in builder._refs if buffer.array is None]
         assign_addresses(builder)
         for ref, buffer, offset in refs:
-            words = builder._block_words(buffer) * (-(-builder.blocks // builder.teams) if ref.get("round") else 1)
+            words = builder._block_words(buffer) * (ceil_div(builder.blocks, builder.teams) if ref.get("round") else 1)
             if buffer.batched and any(stage % 2 == 0 for stage, _ in buffer.uses):
                 words = buffer.size * builder.blocks
             elif buffer.batched:

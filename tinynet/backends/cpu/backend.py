@@ -9,6 +9,7 @@ import numpy as np
 
 from tinynet._cpu import ffi, lib
 from tinynet._util.cache import Cache, Footprint, PlanCache
+from tinynet._util.intmath import ceil_div
 from tinynet._util.threads import get_threads
 from tinynet.backends.base import DEFAULT_BATCH, Backend, Data, Executable, NonFiniteError
 from tinynet.backends.cpu.isa import Isa, instruction_sets
@@ -122,10 +123,10 @@ class _Executable(Executable):
     def _recipe(self, count: int, batch_size: int | None, available: int, threads: int) -> _Recipe:
         batch = count if self.separable else min(batch_size or DEFAULT_BATCH, available)
         cycles, shape = self.divisions.get((batch, threads), lambda: self.divider.divide(batch, threads))
-        blocks, unit = (0, shape.lanes * shape.teams) if self.separable else (-(-batch // shape.lanes), batch)
+        blocks, unit = (0, shape.lanes * shape.teams) if self.separable else (ceil_div(batch, shape.lanes), batch)
         assembled = self.plans.get((shape, blocks), lambda: _Assembled(assemble(self.planner, shape, blocks)))
         stride = unit * max(1, int(_CYCLES_A_CALL / cycles * batch / unit))
-        shapes = [(count if y.batched else -(-count // batch), *y.shape) for y in self.outputs]
+        shapes = [(count if y.batched else ceil_div(count, batch), *y.shape) for y in self.outputs]
         return _Recipe(assembled.plan, assembled.idle, batch, unit, stride, shapes)
 
     def _refresh(self, workspace: _Workspace) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from tinynet._cpu import ffi
 from tinynet._util.checks import MAX_ELEMENTS
+from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.cpu.isa import Isa
 from tinynet.ir.tensor import Array
 from tinynet.passes.memory_plan import LiveRange, assign_offsets
@@ -76,8 +77,9 @@ class Plan(NamedTuple):
     owned: list[object]  # whatever the handle points into
 
 
-def padded(words: int, unit: int = LINE) -> int:
-    return words + -words % unit
+def padded(words: int) -> int:
+    """Round up to whole cache lines."""
+    return round_up(words, LINE)
 
 
 def spread(words: int) -> int:
@@ -168,7 +170,7 @@ class PlanBuilder:
 
         There, a buffer that one stage uses exists once; others, once for each of the team's blocks.
         """
-        rounds = -(-self.blocks // self.teams)
+        rounds = ceil_div(self.blocks, self.teams)
         common: dict[Buffer, LiveRange] = {}
         own: dict[Buffer, LiveRange] = {}
         kept = set()

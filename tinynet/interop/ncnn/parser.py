@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tinynet._util.intmath import round_up
 from tinynet.interop.common.reading import MAX_NODES, blamed, read_file
 from tinynet.interop.ncnn import file_format as ncnn
 from tinynet.ir.tensor import Array
@@ -71,7 +72,7 @@ class Buffers:
         size = count * np.dtype(dtype).itemsize
         if not 0 < size <= len(self.data) - self.at:
             raise ValueError(f"it asks for {count:,} values; the .bin file is truncated, or belongs to another model")
-        start, self.at = self.at, self.at + size + -size % 4
+        start, self.at = self.at, self.at + round_up(size, 4)
         return np.frombuffer(self.data, dtype, count, start)
 
     def tagged(self, count: int) -> Array:

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from tinynet._util.checks import check_int_tuple
+from tinynet._util.intmath import ceil_div
 from tinynet.interop.common.formulas import cut, padded
 from tinynet.interop.onnx.node import BATCH, SIZE, Known, Node, Value, known, rule
 from tinynet.interop.onnx.parser import dtype_of
@@ -211,7 +212,7 @@ def _split(n: Node) -> list[Value]:
     axis, count = n.whole_axis(n.setting("axis", 0)), n.setting("num_outputs", len(n.proto.output))
     size, sizes = n.shape()[axis], n.numbers(1, "split")
     if sizes is None:
-        share = -(-size // count)
+        share = ceil_div(size, count)
         sizes = [min(share, size - share * part) for part in range(len(n.proto.output))]
     if sum(sizes) != size or min(sizes) < 0 or len(sizes) != count:
         raise ValueError(f"it cannot split {size} values into {count} parts of {sizes}")

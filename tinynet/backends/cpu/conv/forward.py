@@ -5,6 +5,7 @@ Lanes hold *samples* whenever a block has several. For blocks of one they hold *
 """
 
 from tinynet._cpu import lib
+from tinynet._util.intmath import ceil_div
 from tinynet.backends.cpu.conv import gemv, nchwc
 from tinynet.backends.cpu.conv.epilogue import Epilogue, epilogue_of, per_output
 from tinynet.backends.cpu.conv.igemm import GemmTasks, best_tile, by_groups, pass_depth
@@ -34,11 +35,11 @@ def cycles(c: ConvProblem, isa: Isa, lanes: int) -> float:
     """For one block, with samples or pixels across the lanes."""
     vector, (sets, outputs, inputs) = isa.lanes, c.typical_set()
     if lanes > 1:
-        columns, rest = -(-c.cells // c.phases) * lanes // vector, c.listing_penalty
+        columns, rest = ceil_div(c.cells, c.phases) * lanes // vector, c.listing_penalty
     else:
         staging = _staging(c, vector)
         columns, rest = staging.vectors, c.staging_cycles(staging, vector)
-    terms = -(-inputs * c.taps // c.phases)
+    terms = ceil_div(inputs * c.taps, c.phases)
     return sets * best_tile(isa, outputs * c.phases, columns, terms, lib.FORM_SCALED)[0] + rest
 
 

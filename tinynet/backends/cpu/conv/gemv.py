@@ -5,6 +5,7 @@ better packed, unless the outputs are too few to keep the multipliers busy.
 """
 
 from tinynet._cpu import lib
+from tinynet._util.intmath import ceil_div
 from tinynet.backends.cpu.conv.epilogue import Epilogue, per_output
 from tinynet.backends.cpu.conv.igemm import GemmTasks, best_tile
 from tinynet.backends.cpu.conv.indirection import covering, steps
@@ -23,8 +24,9 @@ def applies(c: ConvProblem, form: int, vector: int, static: bool) -> bool:
 
 def cycles(c: ConvProblem, isa: Isa) -> float:
     if c.in_stride == 1:
-        return best_tile(isa, c.outputs, 1, -(-c.inputs // isa.lanes), lib.FORM_DOT)[0] / 2  # these loads are in order
-    return best_tile(isa, 1, -(-c.outputs // isa.lanes), c.inputs, lib.FORM_SCALED)[0]
+        # These loads are in order, so they cost half.
+        return best_tile(isa, c.outputs, 1, ceil_div(c.inputs, isa.lanes), lib.FORM_DOT)[0] / 2
+    return best_tile(isa, 1, ceil_div(c.outputs, isa.lanes), c.inputs, lib.FORM_SCALED)[0]
 
 
 def _with_tail_apart(builder: PlanBuilder, x: BufferRef, count: int) -> BufferRef:

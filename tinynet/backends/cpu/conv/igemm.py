@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tinynet._cpu import lib
+from tinynet._util.intmath import ceil_div
 from tinynet.backends.cpu.isa import Isa
 from tinynet.backends.cpu.plan_builder import DeferredArray, PlanBuilder
 from tinynet.ir.tensor import Array
@@ -36,12 +37,14 @@ def best_tile(isa: Isa, rows: int, columns: int, terms: int, form: int, unit: in
     if form >= lib.FORM_MAX:
         return rows * columns * (4 + 3 * terms), (1, 1)
     costs = _tile_costs(isa, form, unit)
-    return min([((-rows // m) * (-columns // n) * (terms * term + ends), (m, n)) for m, n, term, ends in costs])
+    return min(
+        [(ceil_div(rows, m) * ceil_div(columns, n) * (terms * term + ends), (m, n)) for m, n, term, ends in costs]
+    )
 
 
 def pass_depth(channels: int, words_a_channel: int) -> int:
     """How many input channels to take in one pass."""
-    return -(-channels // -(-channels * max(1, words_a_channel) // L1_WORDS))
+    return ceil_div(channels, ceil_div(channels * max(1, words_a_channel), L1_WORDS))
 
 
 class GemmTasks:
@@ -61,9 +64,9 @@ class GemmTasks:
         cycles, (m, n) = best_tile(isa, rows, columns, terms, self.form, self.unit)
         parts = self.builder.parts(cycles) if shared else 1
         if self.split == lib.SPLIT_ROWS and rows < _TILES_A_PART * parts * m:
-            rows = -(-rows // parts)
+            rows = ceil_div(rows, parts)
         elif self.split == lib.SPLIT_COLUMNS and columns < _TILES_A_PART * parts * n:
-            columns = -(-columns // parts)
+            columns = ceil_div(columns, parts)
         return cycles, best_tile(isa, rows, columns, terms, self.form, self.unit)[1]
 
     def _store(self, items: Array, multiple: int = 1, unit: int = 1) -> int:
@@ -91,8 +94,8 @@ class GemmTasks:
         self.cycles += cycles
         lines = self._store(rows, m, self.unit), self._store(columns, n)
         first_term, count = self._store(terms), len(terms) // depth
-        shape = -(-len(rows) // m), -(-len(columns) // n), m, n
-        run = -(-count // -(-count // run)) if run and count else max(count, 1)
+        shape = ceil_div(len(rows), m), ceil_div(len(columns), n), m, n
+        run = ceil_div(count, ceil_div(count, run)) if run and count else max(count, 1)
         for done in range(0, max(count, 1), run):
             begins = lib.START_RESULT if done else start
             length, where = min(run, count - done), list(band)

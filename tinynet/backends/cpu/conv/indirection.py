@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tinynet._util.intmath import ceil_div
 from tinynet.ir.geometry import Axis
 from tinynet.ir.tensor import Array
 
@@ -89,7 +90,7 @@ class AxisPlan(NamedTuple):
 
 
 def _span(shift: int, step: int, size: int) -> range:
-    return range(-(shift // step), -((shift - size) // step))
+    return range(ceil_div(-shift, step), ceil_div(size - shift, step))
 
 
 def sweep(axis: Axis, transposed: bool) -> AxisPlan:

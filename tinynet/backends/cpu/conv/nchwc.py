@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tinynet._cpu import lib
+from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.cpu.conv.epilogue import Epilogue, per_output
 from tinynet.backends.cpu.conv.igemm import GemmTasks, best_tile, by_groups, pass_depth
 from tinynet.backends.cpu.conv.indirection import exact_links, main_link, outer, steps
@@ -17,7 +18,7 @@ from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.isa import Isa
 from tinynet.backends.cpu.kernels.copy import copy_cycles
 from tinynet.backends.cpu.layout import TensorView
-from tinynet.backends.cpu.plan_builder import BufferRef, PlanBuilder, padded
+from tinynet.backends.cpu.plan_builder import BufferRef, PlanBuilder
 
 
 class Costs(NamedTuple):
@@ -40,13 +41,13 @@ def can_stay_packed(c: ConvProblem, form: int) -> bool:
 
 def costs(c: ConvProblem, form: int, isa: Isa, static: bool) -> Costs:
     """`static` says that the weights seldom change, so that packing them is free."""
-    vector, terms, positions = isa.lanes, -(-c.inputs * c.taps // c.phases), -(-c.cells // c.phases)
+    vector, terms, positions = isa.lanes, ceil_div(c.inputs * c.taps, c.phases), ceil_div(c.cells, c.phases)
     rest = c.listing_penalty + (0 if static else copy_cycles(c.groups * c.group_stride, vector))
     if _lane_by_lane(c, form):
-        lanes, cells = padded(c.groups, vector), c.y.in_size * c.x.in_size
+        lanes, cells = round_up(c.groups, vector), c.y.in_size * c.x.in_size
         product = lanes // vector * c.phases * best_tile(isa, positions, 1, terms, lib.FORM_LANEWISE)[0]
         return Costs(copy_cycles(lanes * cells, vector), product + rest, copy_cycles(lanes * c.cells, vector))
-    product = c.groups * best_tile(isa, positions, -(-c.outputs // vector) * c.phases, terms, lib.FORM_SCALED)[0]
+    product = c.groups * best_tile(isa, positions, ceil_div(c.outputs, vector) * c.phases, terms, lib.FORM_SCALED)[0]
     return Costs(0, product + rest, copy_cycles(c.groups * c.cells * (c.outputs + vector), vector))
 
 
@@ -92,10 +93,10 @@ def add_product(
     jobs = GemmTasks(builder, form, split if lanewise and by_pixels else by_groups(builder, groups, split))
     _, (m, n) = jobs.tile(len(main.cells), column_count, c.inputs * len(main.terms))
     if len(main.cells) > 2 * m and form == lib.FORM_SCALED:
-        depth = min(c.inputs, padded(pass_depth(c.inputs, len(main.terms) * n * vector), x.lanes))
+        depth = min(c.inputs, round_up(pass_depth(c.inputs, len(main.terms) * n * vector), x.lanes))
     channels = steps(vectors, filters.vector_words, results.vector_words, vector)
     sources = outer(
-        steps(-(-depth // x.lanes), x.stride, x.lanes * c.taps * vector), steps(x.lanes, 1, c.taps * vector)
+        steps(ceil_div(depth, x.lanes), x.stride, x.lanes * c.taps * vector), steps(x.lanes, 1, c.taps * vector)
     )
     for link in links:
         jobs.add(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tinynet._util.intmath import ceil_div
 from tinynet.backends.cpu.kernels.copy import copy
 from tinynet.backends.cpu.plan_builder import BufferRef, PlanBuilder, spread
 
@@ -20,7 +21,7 @@ class Packing(NamedTuple):
 
     @property
     def vectors(self) -> int:
-        return -(-self.channels // self.vector)
+        return ceil_div(self.channels, self.vector)
 
     @property
     def vector_words(self) -> int:

@@ -7,10 +7,11 @@ image with its border. Every tap is then one offset, and a whole phase is one ru
 from typing import NamedTuple
 
 from tinynet._cpu import lib
+from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.cpu.conv.indirection import AxisPlan, IndirectionBlock, Locator, covering, link, outer, steps
 from tinynet.backends.cpu.kernels.copy import copy_cycles
 from tinynet.backends.cpu.layout import TensorView
-from tinynet.backends.cpu.plan_builder import PlanBuilder, padded, spread
+from tinynet.backends.cpu.plan_builder import PlanBuilder, spread
 
 
 class PolyphaseAxis(NamedTuple):
@@ -88,7 +89,7 @@ class Side(NamedTuple):
             return 0
         x = self.columns
         vectorised = x.stride in (1, 2, 4)
-        words = self.channel_words * padded(x.length, vector) // x.length if vectorised else self.channel_words
+        words = self.channel_words * round_up(x.length, vector) // x.length if vectorised else self.channel_words
         return copy_cycles(words, vector if vectorised else 2) * (1 + self.rows.phases / 8)
 
 
@@ -120,13 +121,15 @@ class PolyphaseBuffer:
         )
         self.overlaps = self.by_row and waste > 0
         self.run = (self.height - 1) * in_x.length + self.width
-        self.vectors = self.height * -(-self.width // vector) if self.by_row else -(-self.run // vector)
+        self.vectors = self.height * ceil_div(self.width, vector) if self.by_row else ceil_div(self.run, vector)
         as_it_lies = self.by_row and _lies_ready(in_y, in_x)
-        self.inputs = Side(in_y, in_x, 0 if as_it_lies else spread(padded(in_y.length * in_x.length + vector, vector)))
+        self.inputs = Side(
+            in_y, in_x, 0 if as_it_lies else spread(round_up(in_y.length * in_x.length + vector, vector))
+        )
         if self.by_row:
             self.outputs = Side(out_y, out_x, 0)
         else:
-            words = spread(padded(self.height * in_x.length, vector))
+            words = spread(round_up(self.height * in_x.length, vector))
             self.outputs = Side(out_y, out_x._replace(length=in_x.length), words)
 
     def links(self) -> list[IndirectionBlock]:

@@ -8,6 +8,7 @@ batch's values has no copies: all threads make one product of all blocks, in the
 from typing import NamedTuple
 
 from tinynet._cpu import lib
+from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.cpu.conv.igemm import L1_WORDS, GemmTasks, best_tile, by_groups
 from tinynet.backends.cpu.conv.indirection import IndirectionBlock, exact_links, outer, steps
 from tinynet.backends.cpu.conv.packing import Packing
@@ -53,9 +54,9 @@ def choose(c: ConvProblem, isa: Isa, lanes: int) -> Choice:
     if c.table is not None or terms > _MOST_TERMS:
         return Choice(dots, False)
     scalars, packed, unpacking = (outputs, features, 0) if c.is_matrix else (features, outputs, features * outputs)
-    packing = sets * copy_cycles(padded(packed, vector) * terms + unpacking, vector)
+    packing = sets * copy_cycles(round_up(packed, vector) * terms + unpacking, vector)
     return Choice.between(
-        dots, cycles(scalars, -(-packed // vector), terms, c.classes, lib.FORM_SCALED) + packing + c.listing_penalty
+        dots, cycles(scalars, ceil_div(packed, vector), terms, c.classes, lib.FORM_SCALED) + packing + c.listing_penalty
     )
 
 

@@ -3,6 +3,7 @@
 import math
 
 from tinynet._cpu import lib
+from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.cpu.conv.igemm import L1_WORDS
 from tinynet.backends.cpu.kernels.bytecode import Code
 from tinynet.backends.cpu.layout import Layout, merge_loops
@@ -47,7 +48,7 @@ def _tiling(
     sizes: list[int], strides: list[list[int]], code: Code, vector: int, parts: int, by_region: bool
 ) -> dict[str, int]:
     """Tiles as large as the first-level cache allows, since each costs a hundred cycles or so to set up."""
-    run = -(-sizes[-1] // (vector * parts if by_region else vector))
+    run = ceil_div(sizes[-1], vector * parts if by_region else vector)
     short = not by_region and (run <= _SHORT_RUN or (run <= 32 and sizes[-1] % vector > 0))
     streams = code.temporaries + sum(bool(s[-1] or (short and s[-2])) for s in strides)
     room = lib.MAP_SPACE // (len(strides) + code.temporaries + 1) - 2
@@ -56,10 +57,10 @@ def _tiling(
     vectors = max(32, min(most, math.prod(sizes) // vector // parts))
     if short:
         return {"tile_rows": vectors // run, "tile_vectors": vectors}
-    tiles = -(-run // vectors)
+    tiles = ceil_div(run, vectors)
     if not by_region and math.prod(sizes[:-1]) == 1:
-        tiles = padded(tiles, parts)
-    return {"by_region": by_region, "tile_vectors": max(4, -(-run // tiles))}
+        tiles = round_up(tiles, parts)
+    return {"by_region": by_region, "tile_vectors": max(4, ceil_div(run, tiles))}
 
 
 def add_loop(layout: Layout, loop: FusedKernel, code: Code, checked: set[Tensor]) -> None:

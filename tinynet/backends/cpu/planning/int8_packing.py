@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tinynet._cpu import lib
+from tinynet._util.intmath import ceil_div
 from tinynet.backends.cpu.conv.epilogue import epilogue_of, with_epilogue
 from tinynet.backends.cpu.isa import Isa
 from tinynet.backends.reference import evaluate
@@ -22,7 +23,7 @@ from tinynet.ops.movement import concat, embed, pad, reshape, transpose
 
 @primitive
 def pack_words(x: Tensor, *, packs: int, inverse: float) -> Spec:
-    return Spec((-(-x.shape[0] // packs), *x.shape[1:]), True)
+    return Spec((ceil_div(x.shape[0], packs), *x.shape[1:]), True)
 
 
 def _never_negative(x: Tensor) -> bool:
@@ -40,7 +41,7 @@ def with_paired_taps(node: Tensor) -> Tensor:
     if node.op is scatter or words.op is not quantize or old.wide_channels > 1 or old.table or old.plane[1].kernel < 4:
         return node
     (x,), (wide, narrow, kernel, stride, dilation, offset) = words.inputs, old.axes[-1]
-    before, pairs = min(dilation, offset), -(-kernel // 2)
+    before, pairs = min(dilation, offset), ceil_div(kernel, 2)
     x = pad(x, widths=[*[(0, 0)] * len(old.axes), (before, dilation)])
     x = concat(x[..., : wide + before], x[..., dilation:])
     weight = pad(weight, widths=[*[(0, 0)] * (len(old.axes) + 1), (0, kernel % 2)])

@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 from tinynet._cpu import lib
+from tinynet._util.intmath import ceil_div
 from tinynet.backends.cpu.plan_builder import Partition, in_stripes
 from tinynet.backends.cpu.planning.analysis import Planner, is_batched
 from tinynet.passes.fusion import Kernel, reads, writes
@@ -86,7 +87,7 @@ class PartitionSearch:
         rest = self.unbatched / threads + combining + self.meetings * self._barrier(threads) + 16000 * (threads > 1)
         if (lanes, members) not in self._blocks:
             self._blocks[lanes, members] = self._block(lanes, members)
-        return math.ceil(math.ceil(samples / lanes) / teams) * self._blocks[lanes, members] + rest
+        return ceil_div(ceil_div(samples, lanes), teams) * self._blocks[lanes, members] + rest
 
     def divide(self, samples: int, threads: int) -> PartitionChoice:
         vector = self.planner.isa.lanes
@@ -94,8 +95,8 @@ class PartitionSearch:
         candidates = set()
         for teams in counts:
             # Whole rounds of blocks, one for each team: few and wide, or more and narrow enough to stay in cache.
-            each = math.ceil(samples / teams / vector)
-            widths = {math.ceil(each / math.ceil(each / most)) for most in (1, 2, 3, 4, 6, _MOST_VECTORS)}
+            each = ceil_div(samples, teams * vector)
+            widths = {ceil_div(each, ceil_div(each, most)) for most in (1, 2, 3, 4, 6, _MOST_VECTORS)}
             for lanes in {1, *(n * vector for n in widths if n * vector * self.largest <= _LARGEST_BLOCK)}:
                 if (teams - 1) * lanes < samples:
                     candidates |= {Partition(lanes, teams, members) for members in counts if teams * members <= threads}
