@@ -7,6 +7,7 @@ import platform
 import pytest
 from numpy._core._multiarray_umath import __cpu_features__
 
+from tests.helpers.snapshots import Snapshots
 from tests.helpers.support import unavailable
 from tinynet.backends import get_backend
 
@@ -23,6 +24,16 @@ BACKENDS = [
 
 if os.environ.get("CI"):  # users may lack the Khronos layer; any message of it raises in the test that caused it
     os.environ.setdefault("TINYNET_VULKAN_VALIDATION", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--update-snapshots", action="store_true", help="rewrite the stored snapshots, such as plans")
+
+
+@pytest.fixture
+def snapshot(request):
+    """`snapshot(name, text)` compares text with snapshots/NAME.txt beside the test's file."""
+    return Snapshots(request.path.parent / "snapshots", update=request.config.getoption("--update-snapshots"))
 
 
 def named(name):
