@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from tinynet import initializers, ops
 from tinynet._util.threads import get_threads, set_threads
 from tinynet.backends.base import Backend, Data, Executable, NonFiniteError
-from tinynet.interop import load_ncnn, load_onnx
 from tinynet.ir.tensor import Tensor
 from tinynet.ir.variable import Variable
 from tinynet.layers.activation import Activation, PReLU
@@ -38,7 +37,8 @@ from tinynet.layers.upsampling import (
     Upsample1D,
     Upsample2D,
 )
-from tinynet.model.model import Graph, Sequential, load
+from tinynet.model.loading import load, load_ncnn, load_onnx
+from tinynet.model.model import Graph, Sequential
 from tinynet.passes.program import Program
 from tinynet.training.checkpoints import Checkpoint
 from tinynet.training.early_stopping import EarlyStopping

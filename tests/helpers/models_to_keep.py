@@ -79,6 +79,6 @@ def flat(outputs):
 def train(net, epochs=1):
     x = inputs_for(net, 8, seed=1)
     y = [np.zeros((8, *output.shape), np.float32) for output in net.outputs]
-    y = y[0] if net.single_output else y
+    y = y[0] if net.network.single_output else y
     net.fit(x, y, loss="mse", optimizer=tn.SGD(0.05), epochs=epochs, batch_size=4, shuffle=False, progress=False)
     return net

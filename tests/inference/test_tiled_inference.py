@@ -9,6 +9,7 @@ import pytest
 import tinynet as tn
 from tinynet import ops
 from tinynet.inference import tiled_inference
+from tinynet.inference.predictor import compile_inference
 from tinynet.training import tiled_evaluation
 
 
@@ -21,9 +22,9 @@ def tiled_and_whole(monkeypatch):
         monkeypatch.setattr(tiled_inference, "LARGEST_UNTILED", 0)
         monkeypatch.setattr(tiled_inference, "_TILE_VALUES", 64)
         monkeypatch.setattr(tiled_inference, "_TILE_IN_OVERLAPS", 1)
-        net.start(net.seed)  # forgets its plans
+        net.forget_inferences()
         result = net.predict(x)
-        return result, whole, isinstance(net.executable(net.inference((x.shape[1:],))), tiled_inference.Tiled)
+        return result, whole, isinstance(compile_inference(net, net.inference((x.shape[1:],))), tiled_inference.Tiled)
 
     return predict
 
@@ -147,7 +148,7 @@ def test_evaluating_by_rows_gives_the_whole_result(sides, weighted, last, loss, 
     monkeypatch.setattr(tiled_evaluation, "_VALUES", 500)
     tiled, run = [], tiled_inference.Tiled.run
     monkeypatch.setattr(tiled_inference.Tiled, "run", lambda *arguments: tiled.append(1) or run(*arguments))
-    net.start(net.seed)
+    net.forget_inferences()
     result = net.evaluate(x, y, loss=loss, sample_weight=weights, metrics=["iou"])
     assert len(tiled) == len(x) * by_rows
     assert result.loss == pytest.approx(whole.loss, rel=1e-5)

@@ -198,7 +198,7 @@ def loads(load, path, **options):
     except ValueError as error:
         assert str(error).startswith("cannot load")  # noqa: PT017
         return False
-    if max(step.size for step in [*net.inputs, *net.nodes]) < 20_000:
+    if max(step.size for step in [*net.inputs, *net.network.nodes]) < 20_000:
         net.inference(tuple(x.shape for x in net.inputs)).program().lower()
     return True
 

@@ -89,7 +89,7 @@ def test_a_keras_classifier_is_transposed_once(tmp_path):
         **{"w3": (8, 5), "b3": (5,), "pads": [0, 1, 1, 0, 0, 1, 1, 0]},
     )
     net = loaded_and_checked(proto, tmp_path, samples(3, 9, 9, 3))
-    assert sum(step.op is transpose for step in net.nodes) == 1
+    assert sum(step.op is transpose for step in net.network.nodes) == 1
     kinds = ["conv", "scaleshift", "conv", "add", "concat", "maxpool", "prelu", "globalavgpool", "dense"]
     assert [layer.kind for layer in net.layers] == kinds
     assert (net.layers[0].activation, net.layers[0].bias.shape, net.layers[-1].activation.function) == (

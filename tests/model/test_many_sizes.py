@@ -6,6 +6,7 @@ import pytest
 import tinynet as tn
 from tinynet._util import cache
 from tinynet._util.cache import Footprint, PlanCache
+from tinynet.inference.predictor import compile_inference
 
 
 class Plan:
@@ -71,7 +72,7 @@ def test_a_second_epoch_plans_nothing_and_released_plans_give_the_same(monkeypat
 def test_a_released_executable_frees_its_memory_and_runs_on(backend):
     net, x = tn.Sequential([tn.Dense(4), tn.Dense(2)], 3, backend=backend), np.ones((5, 3), np.float32)
     expected = net.predict(x)
-    executable = net.executable(net.inference(((3,),)))
+    executable = compile_inference(net, net.inference(((3,),)))
     assert executable.footprint().working or net.backend.name == "numpy"
     executable.release()
     assert executable.footprint().plan > executable.footprint().working == 0

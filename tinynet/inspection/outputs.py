@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tinynet.inference.predictor import Runner
+from tinynet.inference.interface import Model
 from tinynet.inspection.stages import output_names, stages
 from tinynet.ir.tensor import Array
 from tinynet.pictures.images import image_grid
@@ -15,11 +15,11 @@ _CELL = 8  # the same for one value of a vector
 _ROW = 32  # values of a vector that are drawn in one row
 
 
-def layer_outputs(model: Runner, x: Any) -> dict[str, Array]:
-    names = output_names([stage for stage in stages(model) if stage.layer])
+def layer_outputs(model: Model, x: Any) -> dict[str, Array]:
+    names = output_names([stage for stage in stages(model.network) if stage.layer])
     if not names:
         return {}
-    probe = Runner(model.inputs, list(names), backend=model.backend, seed=model.seed)
+    probe = model.constructors.graph(model.inputs, list(names), backend=model.backend, seed=model.seed)
     return dict(zip(names.values(), probe.predict(x), strict=True))
 
 
@@ -35,7 +35,7 @@ def _image(output: Array, zoom: int | None) -> "Image":
     return image_grid(tiles, columns=columns, zoom=zoom, limits=None)
 
 
-def layer_images(model: Runner, x: Any, zoom: int | None) -> dict[str, "Image"]:
+def layer_images(model: Model, x: Any, zoom: int | None) -> dict[str, "Image"]:
     if not len(model.samples(x)[0]):
         raise ValueError("x must hold at least one sample to draw")
     return {name: _image(output, zoom) for name, output in layer_outputs(model, x).items()}

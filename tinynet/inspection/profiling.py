@@ -7,7 +7,7 @@ from typing import Any
 
 from tinynet._util.checks import check_int
 from tinynet.backends.base import Data
-from tinynet.inference.predictor import Runner
+from tinynet.inference.interface import Model, as_layer
 from tinynet.inspection.stages import Stage, stages
 from tinynet.inspection.text import Table, Tabular
 from tinynet.ir.rewrite import rewrite
@@ -41,21 +41,21 @@ def _program(stage: Stage, sources: Sequence[Tensor]) -> Program:
     return Program(inputs, tuple(resolve_modes(strip_layer_marks(outputs), RandomState(0), training=False)[0]))
 
 
-def _time(model: Runner, program: Program, data: Data, batch_size: int | None, repeats: int) -> float:
+def _time(model: Model, program: Program, data: Data, batch_size: int | None, repeats: int) -> float:
     # One value of each output makes the back end compute them all, without timing their way back to NumPy.
     corners = tuple(index(y, items=(0,) * len(y.shape)) for y in program.outputs)
     executable = model.backend.compile(Program(program.inputs, corners))
     return min(timeit.repeat(lambda: executable.run(data, batch_size), number=1, repeat=repeats + 1)[1:])
 
 
-def profile(model: Runner, x: Any, batch_size: int | None, repeats: int) -> Profile:
+def profile(model: Model, x: Any, batch_size: int | None, repeats: int) -> Profile:
     check_int(repeats, "repeats")
     total = min(timeit.repeat(lambda: model.predict(x, batch_size), number=1, repeat=repeats + 1)[1:])
     arrays = model.samples(x)
     count = len(arrays[0])
     if not count:
         raise ValueError("x must hold at least one sample to time")
-    network = trace_layer(model, tuple(Spec(array.shape[1:], True) for array in arrays))
+    network = trace_layer(as_layer(model), tuple(Spec(array.shape[1:], True) for array in arrays))
     values: dict[Tensor, Array] = dict(zip(network.inputs, arrays, strict=True))
     found = stages(network)
     last_use = {source: stage for stage in found for source in stage.inputs}

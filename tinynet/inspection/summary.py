@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tinynet.inference.predictor import Runner
+from tinynet.inference.interface import Model, network_of
 from tinynet.inspection.stages import input_names, output_names, shapes, stages
 from tinynet.inspection.text import Table
 from tinynet.ir.variable import Variable
@@ -30,14 +30,14 @@ def _rows(network: Network, indent: str) -> Iterator[list[str]]:
         previous = stage.outputs
         count = parameter_count(stage.variables)
         yield [indent + stage.name, stage.kind, sources, shapes(stage.outputs), f"{count:,}" if count else ""]
-        if isinstance(stage.layer, Network):
+        if stage.layer and network_of(stage.layer):
             yield from _rows(trace_layer(stage.layer, specs_of(stage.outputs[0].attrs["call"].inputs)), indent + "  ")
 
 
-def summarize(model: Runner) -> Table:
+def summarize(model: Model) -> Table:
     rows = [["Layer", "Type", "From", "Output", "Parameters"]]
-    rows += [[name, "Input", "", str(x.shape), ""] for x, name in input_names(model).items()]
-    rows += _rows(model, "")
+    rows += [[name, "Input", "", str(x.shape), ""] for x, name in input_names(model.network).items()]
+    rows += _rows(model.network, "")
     if not any(row[2] for row in rows[1:]):  # a plain chain
         rows = [row[:2] + row[3:] for row in rows]
     variables = variables_in(model.outputs)
@@ -47,7 +47,7 @@ def summarize(model: Runner) -> Table:
     return Table.of(" ".join(filter(None, [type(model).__name__, model.name])), rows, notes, numeric=1)
 
 
-def one_line(model: Runner) -> str:
+def one_line(model: Model) -> str:
     title = type(model).__name__ + (f" {model.name!r}" if model.name else "")
     counts = {"layer": len(model.layers), "parameter": parameter_count(variables_in(model.outputs))}
     sizes = ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items())

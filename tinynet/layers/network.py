@@ -1,7 +1,7 @@
-"""A graph of layers and ops that is itself a layer."""
+"""The topology of a model, or of a traced layer: the layer calls and ops between some inputs and outputs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, final
 
 from tinynet.ir.tensor import Tensor, input_, topological
 from tinynet.ir.variable import Variable
@@ -10,12 +10,12 @@ from tinynet.layers.tracing import Call, as_tensors, layer_output
 
 
 def call_inputs(node: Tensor) -> Sequence[Tensor]:
-    """A node's inputs when each call of a layer counts as one step."""
+    """Return a node's inputs, treating each call of a layer as a single node."""
     return node.attrs["call"].inputs if node.op is layer_output else node.inputs
 
 
 def name_layers(layers: Sequence[Layer]) -> None:
-    """Name the unnamed by kind and position."""
+    """Give each unnamed layer a unique name made of its kind and its position."""
     taken = {layer.name for layer in layers}
     for position, layer in enumerate(layers, 1):
         while layer.name is None:
@@ -25,8 +25,12 @@ def name_layers(layers: Sequence[Layer]) -> None:
             position += len(layers)
 
 
+@final
 class Network(Layer):
-    """Whatever lies between some inputs and outputs. Calling it applies the same layers to new inputs."""
+    """The layer calls and ops between some inputs and outputs. Calling it applies them to new inputs.
+
+    `nodes` lists them in topological order, with each call of a layer as one node; `layers` lists each layer once.
+    """
 
     def __init__(
         self, inputs: Tensor | Sequence[Tensor], outputs: Tensor | Sequence[Tensor], *, name: str | None = None
@@ -45,16 +49,12 @@ class Network(Layer):
         name_layers(self.layers)
         self.built_for = tuple(x.shape for x in self.inputs)
 
-    def _check_change(self, name: str) -> None:
-        if name == "layers":
-            raise AttributeError("a model's layers are fixed; make a new model of them, and they keep their weights")
-
     def check_inputs(self, *inputs: Tensor) -> None:
         if len(inputs) != len(self.inputs):
             raise ValueError(f"it takes {len(self.inputs)} inputs, not {len(inputs)}")
 
     def in_call_order(self) -> list[Tensor]:
-        """`nodes`, with the layers' calls in the order in which they were made, which a shared batch norm follows."""
+        """Return `nodes` with layer calls in the order they were made, in which a shared batch norm is updated."""
         calls = sorted((n for n in self.nodes if n.op is layer_output), key=lambda node: node.attrs["call"].number)
         return topological([*calls, *self.outputs], set(self.inputs), call_inputs)
 
@@ -64,7 +64,10 @@ class Network(Layer):
         layer_for: Callable[[Call, list[Tensor]], Layer] = lambda call, inputs: call.layer,
         visit: Callable[[Tensor], Tensor] = lambda node: node,
     ) -> dict[Tensor, Tensor]:
-        """For each input and node, what it is with new inputs. The two functions may replace layers and ops."""
+        """Apply the network to new inputs, and return the new tensor for each of its inputs and nodes.
+
+        `layer_for` may substitute another layer in a call, and `visit` another tensor for an op.
+        """
         values = dict(zip(self.inputs, inputs, strict=True))
         results: dict[Call, Any] = {}
         for node in self.in_call_order():
@@ -83,20 +86,26 @@ class Network(Layer):
         values = self.replay(inputs)
         return values[self.outputs[0]] if self.single_output else tuple(values[y] for y in self.outputs)
 
+    def all_tensors(self) -> list[Tensor]:
+        """Return every tensor, those inside layers included, each after its inputs.
+
+        Copying them in this order keeps `deepcopy` from recursing along the whole depth of the graph.
+        """
+        return topological(self.outputs, (), lambda node: (*call_inputs(node), *node.inputs))
+
     def __getstate__(self) -> tuple[list[Tensor], dict[str, Any]]:
-        # With every tensor listed after its inputs, pickle and deepcopy need not recurse along the whole graph.
-        return topological(self.outputs, (), lambda node: (*call_inputs(node), *node.inputs)), vars(self)
+        return self.all_tensors(), vars(self)
 
     def __setstate__(self, state: tuple[list[Tensor], dict[str, Any]]) -> None:
         vars(self).update(state[1])
 
 
 def layers_in(outputs: Sequence[Tensor]) -> list[Layer]:
-    """Every layer that takes part in `outputs`, nested ones included."""
+    """Return every layer that takes part in `outputs`, nested ones included."""
     return list(dict.fromkeys(n.attrs["call"].layer for n in topological(outputs) if n.op is layer_output))
 
 
 def variables_in(outputs: Sequence[Tensor]) -> list[Variable]:
-    """Every variable that `outputs` read or that belongs to one of their layers, in a fixed order."""
+    """Return every variable that `outputs` read or that belongs to one of their layers, in a fixed order."""
     owned = (variable for layer in layers_in(outputs) for variable in layer.variables.values())
     return list(dict.fromkeys([*owned, *(n for n in topological(outputs) if isinstance(n, Variable))]))

@@ -1,30 +1,187 @@
-"""The models that users build: `Graph`, and its chain case `Sequential`."""
+"""The model class, `Graph`, and its chain case, `Sequential`.
+
+Every public method of a model is defined here, and delegates its work: the topology to `Network`, inference to
+`Predictor`, training to `tinynet.training`, and so on.
+"""
 
 import copy
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, cast
 
+import numpy as np
+
+from tinynet._util.checks import check_bool, check_int
 from tinynet._util.paths import PathLike
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
-from tinynet.ir.tensor import Array, Shape
+from tinynet.inference.inference_graph import Inference
+from tinynet.inference.input_checks import as_samples, as_tuple
+from tinynet.inference.interface import INFERENCE_STREAM, TRAINING_STREAM, WEIGHT_STREAM, Constructors
+from tinynet.inference.predictor import Predictor
+from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.layers.base import Layer
 from tinynet.layers.builtin import Spatial
-from tinynet.layers.network import name_layers, variables_in
-from tinynet.layers.tracing import Input
-from tinynet.model.trainer import Trainer
+from tinynet.layers.network import Network, name_layers, variables_in
+from tinynet.layers.tracing import Input, as_tensors
+from tinynet.passes.resolve_modes import RandomState
 from tinynet.serialization import ModelFile, save_model
-from tinynet.serialization.limits import MODELS
+from tinynet.training.checkpoints import Checkpoint, CheckpointWriter, follow_first_rank, team_settings
+from tinynet.training.data import Source
+from tinynet.training.distributed import ProcessGroup
+from tinynet.training.early_stopping import EarlyStopping
+from tinynet.training.evaluation import Evaluation, Evaluator, with_classes
+from tinynet.training.fit import Callback, TrainingLoop, TrainingState
+from tinynet.training.history import History
+from tinynet.training.losses import LossLike
+from tinynet.training.objective import Objective
+from tinynet.training.optimizers import Optimizer, check_optimizer
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from tinynet import inspection, quantization  # each method imports its own, to keep `import tinynet` quick
+    from tinynet import inspection, quantization  # Each method imports its own, to keep `import tinynet` quick.
+
+DEFAULT_BATCH_SIZE = 32
+_SMALLEST_IMAGE_SIDE = 24  # Below this, a leading size is more likely a channel count than an image's height.
 
 
-class Graph(Trainer):
-    """A model made of whatever lies between some `Input`s and some outputs. It is itself a layer."""
+class Graph(Layer):
+    """A model made of everything between some `Input`s and some outputs.
+
+    A model is itself a layer: calling it on tensors applies the same layers, with the same weights, to them.
+
+    Args:
+        inputs: A tensor made by `tn.Input`, or a list of them.
+        outputs: A tensor computed from the inputs, or a list of them.
+        backend: The back end's name, or a `Backend`.
+        seed: Determines the initial weights, the shuffling and the dropout masks. By default it is random.
+        name: The model's name in summaries and error messages.
+    """
+
+    def __init__(
+        self,
+        inputs: Tensor | Sequence[Tensor],
+        outputs: Tensor | Sequence[Tensor],
+        *,
+        backend: str | Backend = "auto",
+        seed: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        network = Network(inputs, outputs)
+        if not all(y.batched for y in network.outputs):
+            raise ValueError("each output of a model must have a value for each sample, so it must depend on an input")
+        self.inputs, self.outputs, self.layers = network.inputs, network.outputs, network.layers
+        self.built_for = network.built_for
+        self.backend = get_backend(backend)
+        self._predictor = Predictor(network)
+        self._initialize(seed)
+
+    def _initialize(self, seed: int | None) -> None:
+        """Start the random streams of a seed, forget all training, and draw each variable that has no value yet."""
+        self.seed = int(np.random.default_rng().integers(2**32)) if seed is None else check_int(seed, "seed", 0)
+        self.training_random_state = RandomState((self.seed, TRAINING_STREAM))
+        self.inference_random_state = RandomState((self.seed, INFERENCE_STREAM))
+        self._predictor.clear()
+        self._training = TrainingState()
+        for position, variable in enumerate(variables_in(self.outputs)):
+            if not variable.version:
+                variable.initialize(np.random.default_rng((self.seed, WEIGHT_STREAM, position)))
+
+    # Inference and training
+
+    def predict(self, x: Any, batch_size: int | None = None) -> Any:
+        """Return the outputs for an array of samples, of shape (N, *input_shape).
+
+        With several inputs or outputs, `x` or the result is a tuple of arrays. Without `batch_size` the back end picks
+        the fastest. A model without dense layers takes any spatial size.
+        """
+        return self._predictor.predict(self, x, batch_size)
+
+    @property
+    def history(self) -> History:
+        """The finished epochs of the latest `fit`, even if that ended in an error or Ctrl-C."""
+        return self._training.history
+
+    def fit(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        loss: LossLike | Sequence[LossLike],
+        optimizer: Optimizer | None = None,
+        epochs: int = 1,
+        batch_size: int | None = None,
+        shuffle: bool = True,
+        validation: Any = None,
+        progress: bool = True,
+        metrics: Any = (),
+        loss_weights: Sequence[float] | None = None,
+        sample_weight: Any = None,
+        on_batch: Callback | None = None,
+        on_epoch: Callback | None = None,
+        early_stopping: EarlyStopping | None = None,
+        checkpoint: Checkpoint | PathLike | None = None,
+        comm: Any = None,
+    ) -> History:
+        """Train on inputs `x` and targets `y`, or on a stream of (x, y) batches, and return the history.
+
+        Without `optimizer`, the model uses an Adam(1e-3) of its own. `batch_size` is 32 by default. `validation` is
+        (x, y), (x, y, weights) or a stream. `on_batch` and `on_epoch` are called with the `Run`. With several inputs
+        or outputs, `x`, `y`, `loss`, `loss_weights` and `metrics` have an item for each. A later call with the same
+        optimizer carries on exactly where this one ends.
+        """
+        team = ProcessGroup(comm)
+        with team.together():
+            optimizer = self._training.optimizer if optimizer is None else check_optimizer(optimizer)
+            epochs, show = check_int(epochs, "epochs"), check_bool(progress, "progress")
+            size = DEFAULT_BATCH_SIZE if batch_size is None else check_int(batch_size, "batch_size")
+            for name, callback in (("on_batch", on_batch), ("on_epoch", on_epoch)):
+                if callback is not None and not callable(callback):
+                    raise TypeError(f"{name} must be a function that takes the run, not {callback!r}")
+            self._training.drop_stale_plans(self)
+            source = Source(self, Objective.of(len(self.outputs), loss, loss_weights, metrics), x, y, sample_weight)
+            if batch_size is not None and not source.whole:
+                raise ValueError("a stream brings its own batches, so leave out batch_size")
+            held_out = None if validation is None else Source.for_validation(source, validation)
+            settings = epochs, size, check_bool(shuffle, "shuffle"), on_batch, on_epoch, early_stopping
+            loop = TrainingLoop(source, held_out, self._training, optimizer, team, *settings)
+            keeper = None if checkpoint is None or team.rank else CheckpointWriter(checkpoint, loop)
+            shared = team_settings(loop) if team.size > 1 else {}
+        team.check_alike(shared)
+        with team.together():
+            if not team.rank and not (keeper and keeper.resume()):
+                loop.check_schedule()
+        with team.aborting():
+            if team.size > 1:
+                follow_first_rank(loop)
+            return loop.train(show, keeper)
+
+    def evaluate(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        loss: LossLike | Sequence[LossLike],
+        metrics: Any = (),
+        loss_weights: Sequence[float] | None = None,
+        sample_weight: Any = None,
+        batch_size: int | None = None,
+        per_sample: bool = False,
+    ) -> Evaluation:
+        """The loss and metrics at inference, on data as `fit` takes it; for a classifier, also accuracy and confusion.
+
+        With `per_sample`, the result has each sample's loss as well.
+        """
+        objective = Objective(map(with_classes, Objective.of(len(self.outputs), loss, loss_weights, metrics)))
+        self._training.drop_stale_plans(self)
+        source = Source(self, objective, x, y, sample_weight)
+        evaluator = Evaluator(source, self._training.evaluations, ProcessGroup(), check_bool(per_sample, "per_sample"))
+        with self._predictor.between_steps():
+            return evaluator(None if batch_size is None else check_int(batch_size, "batch_size"))
+
+    # Back ends, files, copies and inspection
 
     def to(self, backend: str | Backend) -> Self:
         """Use another back end from now on. Weights and optimizer state come along."""
@@ -33,12 +190,12 @@ class Graph(Trainer):
 
     def save(self, path: PathLike) -> None:
         """Write the graph and the weights to one safetensors file. If that fails, an earlier file stays whole."""
-        with self._between_steps():
+        with self._predictor.between_steps():
             save_model(self, path)
 
     def load_weights(self, path: PathLike) -> None:
         """Take the weights and running statistics of a saved model that has the same structure."""
-        with self._between_steps(writing=True):
+        with self._predictor.between_steps(writing=True):
             ModelFile(path).load_into(self, random_state=False)
 
     def clone(self, seed: int | None = None) -> Self:
@@ -49,7 +206,7 @@ class Graph(Trainer):
                 variable.version = 0
             elif variable.dtype == "int8":
                 raise ValueError("an int8 model cannot be trained, so it has no clone; clone the float32 model")
-        twin.start(seed)
+        twin._initialize(seed)
         return twin
 
     def quantize(
@@ -69,7 +226,7 @@ class Graph(Trainer):
         """
         from tinynet import quantization
 
-        with self._between_steps():
+        with self._predictor.between_steps():
             return cast(Graph, quantization.quantize_model(self, calibration, per_channel, quantile, skip, tolerance))
 
     def quantization_report(self, x: Any, original: "Graph") -> "quantization.QuantizationReport":
@@ -82,14 +239,14 @@ class Graph(Trainer):
         """Write the model as ONNX, for any batch size. With `any_size`, spatial axes are free wherever they can be."""
         from tinynet.interop.onnx.exporter import export_onnx
 
-        with self._between_steps():
+        with self._predictor.between_steps():
             export_onnx(self, path, any_size=any_size)
 
     def export_ncnn(self, stem: PathLike) -> None:
         """Write the model as `stem`.param and `stem`.bin for ncnn."""
         from tinynet.interop.ncnn.exporter import export_ncnn
 
-        with self._between_steps():
+        with self._predictor.between_steps():
             export_ncnn(self, stem)
 
     def summary(self) -> str:
@@ -112,20 +269,20 @@ class Graph(Trainer):
         """The layers and their connections as a `graphviz.Digraph`."""
         from tinynet import inspection
 
-        return inspection.to_graphviz(self)
+        return inspection.to_graphviz(self.network)
 
     def layer_outputs(self, x: Any) -> dict[str, Array]:
         """By name, what each layer gives for some samples at inference."""
         from tinynet import inspection
 
-        with self._between_steps():
+        with self._predictor.between_steps():
             return inspection.layer_outputs(self, x)
 
     def layer_images(self, x: Any, *, zoom: int | None = None) -> dict[str, "Image"]:
         """`layer_outputs` as images: a tile for each channel and, for several samples, a row for each sample."""
         from tinynet import inspection
 
-        with self._between_steps():
+        with self._predictor.between_steps():
             return inspection.layer_images(self, x, zoom)
 
     def profile(self, x: Any, batch_size: int | None = None, *, repeats: int = 5) -> "inspection.Profile":
@@ -134,10 +291,76 @@ class Graph(Trainer):
 
         return inspection.profile(self, x, batch_size, repeats)
 
+    # A model as a layer
+
+    def check_inputs(self, *inputs: Tensor) -> None:
+        """Refuse the wrong number of inputs."""
+        self.network.check_inputs(*inputs)
+
+    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
+        """Apply the model's layers and ops to new symbolic inputs."""
+        return self.network.forward(*inputs)
+
+    def _check_change(self, name: str) -> None:
+        if name == "layers":
+            raise AttributeError("a model's layers are fixed; make a new model of them, and they keep their weights")
+
+    def __getstate__(self) -> tuple[list[Tensor], dict[str, Any]]:
+        return self.network.all_tensors(), vars(self)
+
+    def __setstate__(self, state: tuple[list[Tensor], dict[str, Any]]) -> None:
+        vars(self).update(state[1])
+
+    # What the lower packages use, through `tinynet.inference.interface.Model`
+
+    @property
+    def network(self) -> Network:
+        """The model's topology."""
+        return self._predictor.network
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether the model is a `Sequential`."""
+        return isinstance(self, Sequential)
+
+    @property
+    def overrides_forward(self) -> bool:
+        """Whether a subclass replaces `forward`, so that `network` may not be all that the model computes."""
+        return type(self).forward is not Graph.forward
+
+    @property
+    def constructors(self) -> Constructors:
+        """The means to build other models, such as a quantized copy."""
+        return CONSTRUCTORS
+
+    def trace(self, shapes: Sequence[Shape]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """Return new symbolic inputs with the given sample shapes, and the model's outputs for them."""
+        inputs = tuple(map(Input, shapes))
+        try:
+            return inputs, as_tensors(self.forward(*inputs), "outputs")
+        except ValueError as error:
+            if tuple(shapes) == self.built_for:
+                raise
+            built, given = (", ".join(map(str, item)) for item in (self.built_for or (), shapes))
+            raise ValueError(f"the model was built for samples of {built} and cannot take {given}: {error}") from None
+
+    def inference(self, shapes: tuple[Shape, ...]) -> Inference:
+        """Return the cached inference graph for the given sample shapes."""
+        return self._predictor.inference(self, shapes)
+
+    def forget_inferences(self) -> None:
+        """Make the next prediction trace the model again."""
+        self._predictor.clear()
+
+    def samples(self, x: Any, what: str = "x") -> list[Array]:
+        """Return the user's data as one array of samples for each input. `what` names the data in errors."""
+        pairs = zip(as_tuple(x, len(self.inputs), what), self.inputs, strict=True)
+        return [as_samples(item, tensor.shape, what, any_size=True) for item, tensor in pairs]
+
 
 def _looks_channels_last(shape: Shape) -> bool:
     """Such a shape is valid, and the data would match it, so nothing else shows the mistake."""
-    return len(shape) == 3 and shape[2] in (1, 3) and min(shape[:2]) >= 24
+    return len(shape) == 3 and shape[2] in (1, 3) and min(shape[:2]) >= _SMALLEST_IMAGE_SIDE
 
 
 class Sequential(Graph):
@@ -170,9 +393,4 @@ class Sequential(Graph):
         vars(self)["layers"] = chain  # with a layer that is used twice in both places
 
 
-MODELS.update(Graph=Graph, Sequential=Sequential)
-
-
-def load(path: PathLike, backend: str | Backend = "auto") -> Graph:
-    """The model in a file that `save` or a checkpoint wrote. Loading runs no code from the file."""
-    return cast(Graph, ModelFile(path).build(backend))
+CONSTRUCTORS = Constructors(Graph, Sequential)

@@ -8,7 +8,8 @@ from typing import Any
 
 from tinynet._util.checks import check_bool, check_choice, check_float, check_positive
 from tinynet.backends.reference import evaluate
-from tinynet.inference.predictor import Inference, Runner
+from tinynet.inference.inference_graph import Inference
+from tinynet.inference.interface import Model
 from tinynet.ir.tensor import Array, Tensor, topological
 from tinynet.ir.variable import Variable
 from tinynet.layers.network import variables_in
@@ -97,8 +98,8 @@ def _calibrate(
 
 
 def quantize_model(
-    model: Runner, calibration: Any, per_channel: bool, quantile: float, skip: Iterable[str], tolerance: float | None
-) -> Runner:
+    model: Model, calibration: Any, per_channel: bool, quantile: float, skip: Iterable[str], tolerance: float | None
+) -> Model:
     check_bool(per_channel, "per_channel")
     if tolerance is not None:
         check_positive(tolerance, "tolerance")

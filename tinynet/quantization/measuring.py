@@ -9,7 +9,7 @@ import numpy as np
 
 from tinynet.backends.base import DEFAULT_BATCH, Data
 from tinynet.inference.input_checks import check_finite, common_length
-from tinynet.inference.predictor import Runner
+from tinynet.inference.interface import Model
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.passes.program import Program
 
@@ -20,7 +20,7 @@ def outlier_count(count: int, quantile: float) -> int:
 
 
 class Samples:
-    def __init__(self, model: Runner, x: Any, what: str) -> None:
+    def __init__(self, model: Model, x: Any, what: str) -> None:
         arrays = model.samples(x, what)
         count = common_length(arrays)
         if not count:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from tinynet.inference.predictor import Runner
+from tinynet.inference.interface import Model, as_layer
 from tinynet.inspection.text import unique
 from tinynet.ir.tensor import Tensor
 from tinynet.ir.variable import Variable
@@ -13,7 +13,6 @@ from tinynet.layers.tracing import Call
 from tinynet.ops.modes import by_mode
 from tinynet.ops.normalization import batch_norm_inference
 from tinynet.quantization.linear import LINEAR
-from tinynet.serialization.limits import MODELS
 from tinynet.serialization.serialize import is_model
 from tinynet.serialization.traced_layer import (
     LayerTrace,
@@ -34,9 +33,7 @@ def _changeable(node: Tensor) -> bool:
     return node.op in LINEAR or node.op is batch_norm_inference
 
 
-def rebuild(
-    model: Runner, change: Callable[[Tensor, Path], Tensor], keep: Callable[[Any], Any] = lambda x: x
-) -> Runner:
+def rebuild(model: Model, change: Callable[[Tensor, Path], Tensor], keep: Callable[[Any], Any] = lambda x: x) -> Model:
     """A model with `change` applied to each linear op and batch norm, and `keep` to variables and other layers.
 
     Each call of a layer that holds one becomes a layer of its own, as two calls need not change alike.
@@ -60,15 +57,15 @@ def rebuild(
                 return node.inputs[not training]
             return change(node, path) if _changeable(node) else node
 
-        whole = isinstance(layer, Runner) and is_model(layer)
-        network, any_size = (cast(Network, layer), True) if whole else trace_of(layer, specs)
+        nested = layer if isinstance(layer, Model) and is_model(layer) else None
+        network, any_size = (nested.network, True) if nested else trace_of(layer, specs)
         values = network.replay(inputs, layer_for, visit)
         outputs = values[network.outputs[0]] if network.single_output else [values[y] for y in network.outputs]
-        if isinstance(layer, Runner) and whole:
-            options = {"backend": model.backend, "seed": layer.seed, "name": layer.name}
-            if isinstance(layer, MODELS["Sequential"]):
-                return cast(Layer, MODELS["Sequential"](chain, specs[0].shape, **options))
-            return cast(Layer, MODELS["Graph"](inputs, outputs, **options))
+        if nested:
+            options = {"backend": model.backend, "seed": nested.seed, "name": layer.name}
+            if nested.is_chain:
+                return as_layer(model.constructors.sequential(chain, specs[0].shape, **options))
+            return as_layer(model.constructors.graph(inputs, outputs, **options))
         network = Network(inputs, outputs)
         result = TracedLayer(class_name(layer), [LayerTrace(network, any_size)], name=layer.name)
         for node in network.nodes:
@@ -76,4 +73,4 @@ def rebuild(
                 result.variables[unique(node.name, result.variables)] = node
         return result
 
-    return cast(Runner, copied(model, specs_of(model.inputs), (), False))
+    return cast(Model, copied(as_layer(model), specs_of(model.inputs), (), False))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinynet.inference.predictor import Runner
+from tinynet.inference.interface import Model, network_of
 from tinynet.inspection.text import Table, Tabular, unique
 from tinynet.ir.rewrite import consumers, rewrite
 from tinynet.ir.tensor import Tensor, topological
@@ -49,16 +49,16 @@ def _linear_ops(network: Network, prefix: str = "") -> Iterator[tuple[Tensor, st
             yield node, prefix.rstrip("/") or node.op.name
         elif node.op is layer_output:
             layer = node.attrs["call"].layer
-            inner = layer.recordings[0].network if isinstance(layer, TracedLayer) else layer
-            if isinstance(inner, Network):
+            inner = layer.recordings[0].network if isinstance(layer, TracedLayer) else network_of(layer)
+            if inner is not None:
                 yield from _linear_ops(inner, f"{prefix}{layer.label}/")
 
 
-def quantization_report(model: Runner, x: Any, original: Runner) -> QuantizationReport:
-    if not isinstance(original, Runner):
+def quantization_report(model: Model, x: Any, original: Model) -> QuantizationReport:
+    if not isinstance(original, Model):
         raise TypeError(f"original must be the float32 model, not {type(original).__name__}")
     names, float32 = {}, list[str]()
-    for node, name in _linear_ops(model):
+    for node, name in _linear_ops(model.network):
         if node.inputs[0].dtype == "int8":
             names[node.inputs[0].attrs["scale"], node.inputs[1]] = name
         else:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tinynet._util.checks import check_bool, check_float, check_int, check_positive
 from tinynet.backends.base import Backend
-from tinynet.inference.predictor import Runner
+from tinynet.inference.interface import Constructors, Model, as_layer
 from tinynet.initializers import Fans, get_initializer
 from tinynet.ir.tensor import OPS, Array, Spec, Tensor, as_tensor
 from tinynet.ir.variable import Variable
@@ -15,7 +15,7 @@ from tinynet.layers.base import BUILT_IN, Draw, Layer
 from tinynet.layers.network import Network
 from tinynet.layers.tracing import Input, as_tensors, layer_output
 from tinynet.ops.integer import INT8_MAX
-from tinynet.serialization.limits import MODELS, check_float32_tensors, check_op, check_size, earlier, limited_constants
+from tinynet.serialization.limits import check_float32_tensors, check_op, check_size, earlier, limited_constants
 from tinynet.serialization.serialize import random_state_variables
 from tinynet.serialization.traced_layer import LayerTrace, TracedLayer, placeholders
 from tinynet.serialization.values import decode, decode_all
@@ -35,13 +35,15 @@ def _text(value: object) -> str:
 
 
 class Deserializer:
-    def __init__(self, document: Mapping[str, Any], arrays: Mapping[str, Array], backend: Backend) -> None:
-        self.document, self.backend = document, backend
+    def __init__(
+        self, document: Mapping[str, Any], arrays: Mapping[str, Array], backend: Backend, constructors: Constructors
+    ) -> None:
+        self.document, self.backend, self.constructors = document, backend, constructors
         self.unused = dict(arrays)
         self.variables: dict[int, Variable] = {}
         self.layers: list[Layer] = []
 
-    def build(self) -> Runner:
+    def build(self) -> Model:
         check_size(self.document["layers"])
         with limited_constants():
             for entry in self.document["layers"]:
@@ -49,7 +51,7 @@ class Deserializer:
                     self.layers.append(self._layer(entry))
                 except (ValueError, TypeError) as error:
                     raise ValueError(f"layer {entry.get('name')!r} is inconsistent: {error}") from None
-        if not self.layers or not isinstance(self.layers[-1], Runner):
+        if not self.layers or not isinstance(self.layers[-1], Model):
             raise ValueError("its last layer is not a model")
         if self.unused:
             raise ValueError(f"its graph has no use for the arrays {list(self.unused)[:5]}")
@@ -88,8 +90,8 @@ class Deserializer:
 
     def _layer(self, entry: Mapping[str, Any]) -> Layer:
         kind = entry["class"]
-        if kind in MODELS:
-            layer: Layer = self._model(entry)
+        if kind in ("Graph", "Sequential"):
+            layer = as_layer(self._model(entry))
         elif kind == "Recorded":
             usual: list[LayerTrace] = []
             frozen: list[LayerTrace] = []
@@ -109,14 +111,14 @@ class Deserializer:
         vars(layer)["trainable"] = check_bool(entry["trainable"], "trainable")  # the layers inside have their own
         return layer
 
-    def _model(self, entry: Mapping[str, Any]) -> Runner:
+    def _model(self, entry: Mapping[str, Any]) -> Model:
         options = {"backend": self.backend, "seed": check_int(entry["seed"], "seed", 0), "name": entry["name"]}
         if entry["class"] == "Sequential":
             chain = [earlier(self.layers, number, "layer") for number in entry["chain"]]
-            model: Runner = MODELS["Sequential"](chain, *entry["built_for"], **options)
+            model = self.constructors.sequential(chain, *entry["built_for"], **options)
         else:
             (body,) = entry["bodies"]
-            model = MODELS["Graph"](*self._body(body), **options)
+            model = self.constructors.graph(*self._body(body), **options)
         if not all(x.batched for x in model.inputs):
             raise ValueError("a model's inputs must have a value for each sample")
         for number, variable in zip(entry["noise"], random_state_variables(model), strict=True):

@@ -22,9 +22,6 @@ _STEP_TEXT = 500  # characters of settings, such as a table, that take about as 
 MAX_DEPTH = 32  # of layers within layers
 MAX_CONSTANTS = 2**24  # values that pooling and upsampling work out while they are traced, all together
 
-# `tinynet.model.model` enters Graph and Sequential here, as it is above this package.
-MODELS: dict[str, Any] = {}
-
 # The other primitives take geometries and ranges on trust, and only composites, which check theirs, may make them.
 _CHECKED_PRIMITIVES = {reshape, transpose, concat, by_mode, track, random, batch_size, quantize}
 

@@ -11,7 +11,7 @@ from tinynet._util.paths import PathLike, checked_path
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
 from tinynet.backends.numpy import NumpyBackend
-from tinynet.inference.predictor import Runner
+from tinynet.inference.interface import Constructors, Model
 from tinynet.ir.tensor import Array
 from tinynet.serialization import container
 from tinynet.serialization.deserialize import Deserializer, check_value
@@ -19,18 +19,18 @@ from tinynet.serialization.serialize import Serializer, is_model, random_state_v
 from tinynet.serialization.structure import Comparison
 
 
-def check_savable(model: Runner, path: PathLike) -> Serializer:
+def check_savable(model: Model, path: PathLike) -> Serializer:
     """The model's description, or the error that saving it would raise. Nothing is written."""
     description = Serializer(model)
     try:  # a file that would not load must not replace one that does
-        Deserializer(description.document, description.arrays, NumpyBackend()).build()
+        Deserializer(description.document, description.arrays, NumpyBackend(), model.constructors).build()
     except ValueError as error:
         raise ValueError(f"cannot save {os.fspath(path)}: {error}") from None
     return description
 
 
 def save_model(
-    model: Runner, path: PathLike, *, arrays: Mapping[str, Array] | None = None, metadata: Any = None
+    model: Model, path: PathLike, *, arrays: Mapping[str, Array] | None = None, metadata: Any = None
 ) -> None:
     """Write a model atomically. A checkpoint adds named `arrays` and any JSON `metadata` (without NaN or infinity)."""
     description = check_savable(model, path)
@@ -75,9 +75,9 @@ class ModelFile:
             return
         raise ValueError(f"cannot load {self.path}: {cause[:600]}") from None
 
-    def build(self, backend: str | Backend = "auto") -> Runner:
+    def build(self, constructors: Constructors, backend: str | Backend = "auto") -> Model:
         """The model as it was saved."""
-        builder = Deserializer(self._document, self._arrays, get_backend(backend))
+        builder = Deserializer(self._document, self._arrays, get_backend(backend), constructors)
         with self.blamed():
             return builder.build()
 
@@ -91,7 +91,7 @@ class ModelFile:
         saved = {ours: self._document["layers"][theirs]["trainable"] for ours, theirs in numbers.items()}
         self.trainable = [saved.get(number, layer.trainable) for layer, number in description.layers.items()]
 
-    def load_into(self, model: Runner, *, random_state: bool = True) -> None:
+    def load_into(self, model: Model, *, random_state: bool = True) -> None:
         """Give a model of the same structure the file's values and, with `random_state`, its seed and noise counters.
 
         Names, initialisers and what is frozen may differ, and stay. Without `random_state` no run is continued, so
@@ -106,7 +106,7 @@ class ModelFile:
                 check_value(variable, array, key)
                 if not np.isfinite(array).all():
                     raise ValueError(f"array {key!r} holds NaN or infinity")
-            runners = [layer for layer in description.layers if isinstance(layer, Runner) and is_model(layer)]
+            runners = [layer for layer in description.layers if isinstance(layer, Model) and is_model(layer)]
             saved_seeds = [abs(int(entry["seed"])) for entry in self._document["layers"] if "seed" in entry]
             seeds = dict(zip(runners, saved_seeds, strict=True))
         for runner, seed in seeds.items():

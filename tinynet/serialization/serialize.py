@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tinynet.inference.predictor import Runner
+from tinynet.inference.interface import Model, as_layer
 from tinynet.ir.tensor import Array, Tensor, constant
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import Draw, Layer
 from tinynet.layers.network import Network, call_inputs
 from tinynet.layers.tracing import Call, layer_output
-from tinynet.serialization.limits import MODELS, check_op
+from tinynet.serialization.limits import check_op
 from tinynet.serialization.traced_layer import (
     LayerTrace,
     Specs,
@@ -26,12 +26,12 @@ from tinynet.serialization.traced_layer import (
 from tinynet.serialization.values import encode, encode_all, is_built_in
 
 
-def is_model(layer: Layer) -> bool:
+def is_model(layer: object) -> bool:
     """Whether a layer is a model that does just what its graph says."""
-    return isinstance(layer, Runner) and type(layer).forward is Network.forward
+    return isinstance(layer, Model) and not layer.overrides_forward
 
 
-def random_state_variables(model: Runner) -> list[Variable]:
+def random_state_variables(model: Model) -> list[Variable]:
     return [
         v for state in (model.training_random_state, model.inference_random_state) for v in (state.stream, state.step)
     ]
@@ -40,7 +40,7 @@ def random_state_variables(model: Runner) -> list[Variable]:
 class Serializer:
     """`document` lists a model's variables and layers; `variables` and `layers` are the objects, in that order."""
 
-    def __init__(self, model: Runner) -> None:
+    def __init__(self, model: Model) -> None:
         import json
 
         if not is_model(model):
@@ -50,9 +50,9 @@ class Serializer:
         self.layers: dict[Layer, int] = {}
         self.document: dict[str, list[Any]] = {"variables": [], "layers": []}
         self._uses: dict[Layer, dict[Specs, tuple[LayerTrace, ...]]] = {}  # while trainable, and while not
-        self._visit(model, specs_of(model.inputs))
+        self._visit(as_layer(model), specs_of(model.inputs))
         # Built-in layers make their own variables, so they come before any other layer that reads those.
-        for layer in [*filter(is_built_in, self._uses), model]:
+        for layer in [*filter(is_built_in, self._uses), as_layer(model)]:
             self._layer(layer)
         self.document = json.loads(json.dumps(self.document))  # as it would be read: with lists for tuples
 
@@ -68,9 +68,9 @@ class Serializer:
         uses = self._uses.setdefault(layer, {})
         if is_built_in(layer) or specs in uses:
             return
-        if isinstance(layer, Runner) and is_model(layer):
-            uses[specs] = (LayerTrace(layer, True),)
-            networks: list[Network] = [layer]
+        if isinstance(layer, Model) and is_model(layer):
+            uses[specs] = (LayerTrace(layer.network, True),)
+            networks: list[Network] = [layer.network]
         else:
             recorded = isinstance(layer, TracedLayer)
             uses[specs] = (trace_of(layer, specs),) if recorded else recordings_by_flag(layer, specs)
@@ -112,14 +112,14 @@ class Serializer:
         if built_in:
             entry |= {"class": class_name(layer), "built_for": layer.built_for}
             entry["settings"] = encode_all(layer.settings())
-        elif isinstance(layer, Runner) and is_model(layer):
+        elif isinstance(layer, Model) and is_model(layer):
             noise = [self._variable(variable, label, own=False) for variable in random_state_variables(layer)]
             entry |= {"seed": layer.seed, "noise": noise}
-            if isinstance(layer, MODELS["Sequential"]):
+            if layer.is_chain:
                 chain = [self._layer(item) for item in layer.layers]
                 entry |= {"class": "Sequential", "built_for": layer.built_for, "chain": chain}
             else:
-                entry |= {"class": "Graph", "bodies": [self._body(layer, label)]}
+                entry |= {"class": "Graph", "bodies": [self._body(layer.network, label)]}
         else:
             usual, frozen = self._recordings(layer)
             bodies = [self._body(r.network, label) | {"any_size": r.any_size} for r in usual]

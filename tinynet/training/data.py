@@ -9,7 +9,7 @@ import numpy as np
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.base import Backend, Data
 from tinynet.inference.input_checks import as_array, as_samples, as_tuple, check_finite, check_range, common_length
-from tinynet.inference.predictor import Runner
+from tinynet.inference.interface import Model
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.layers.tracing import Input
 from tinynet.training.objective import Objective
@@ -42,7 +42,7 @@ def _weights(value: Any, shape: Shape, what: str) -> Array:
 class Examples:
     """Checked arrays, in the order of `layout.tensors`. `where` says in messages what they are part of."""
 
-    def __init__(self, net: Runner, objective: Objective, items: Sequence[Any], where: str) -> None:
+    def __init__(self, net: Model, objective: Objective, items: Sequence[Any], where: str) -> None:
         x, y, w = (*items, None)[:3]
         inputs = net.samples(x, "x" + where)
         shapes = tuple([array.shape[1:] for array in inputs])
@@ -86,7 +86,7 @@ def _rows_of(item: Any, rows: Array) -> Any:
 class Source:
     """The examples for `fit` or `evaluate`, and the objective that they are for."""
 
-    def __init__(self, net: Runner, objective: Objective, x: Any, y: Any, weights: Any, name: str = "") -> None:
+    def __init__(self, net: Model, objective: Objective, x: Any, y: Any, weights: Any, name: str = "") -> None:
         self.net, self.objective, self.name = net, objective, name
         self.whole: Examples | None = None  # unless it is a stream
         self.stream = x

@@ -8,7 +8,7 @@ import numpy as np
 from tinynet import ops
 from tinynet.backends.base import DEFAULT_BATCH, Data, Executable, NonFiniteError
 from tinynet.backends.non_finite import find_origin
-from tinynet.inference.predictor import Runner
+from tinynet.inference.interface import Model
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.ir.variable import Variable
 from tinynet.passes.program import Program
@@ -23,7 +23,7 @@ class DataParallelStep(Executable):
 
     def __init__(
         self,
-        net: Runner,
+        net: Model,
         descent: TrainStepBuilder,
         inputs: tuple[Tensor, ...],
         measures: Sequence[Metric],

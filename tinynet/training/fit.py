@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from tinynet._util.cache import PlanCache
-from tinynet.inference.predictor import ORDER, Runner
+from tinynet.inference.interface import SHUFFLE_STREAM, Model
 from tinynet.ir.tensor import Array
 from tinynet.ir.turns import Turn
 from tinynet.ir.variable import Variable
@@ -60,7 +60,7 @@ class TrainingState:
     files: dict[str, object] = field(default_factory=dict)  # the checkpoints that are this model's own
     own_layers: OwnLayers = field(default_factory=OwnLayers)
 
-    def drop_stale_plans(self, net: Runner) -> None:
+    def drop_stale_plans(self, net: Model) -> None:
         if self.own_layers.changed(net):
             net.forget_inferences()
             self.fits = PlanStore()
@@ -77,7 +77,7 @@ class Run:
     MPI.
     """
 
-    def __init__(self, model: Runner, optimizer: Optimizer, history: History, rank: int) -> None:
+    def __init__(self, model: Model, optimizer: Optimizer, history: History, rank: int) -> None:
         self.model, self.optimizer, self.history, self.rank = model, optimizer, history, rank
         self.epoch = self.batch = 0
         self.stopping = False
@@ -242,7 +242,9 @@ class TrainingLoop:
         if examples is self.source.whole:
             self.memory.epochs += 1
             if self.shuffle:
-                return np.random.default_rng((self.net.seed, ORDER, self.memory.epochs - 1)).permutation(examples.count)
+                return np.random.default_rng((self.net.seed, SHUFFLE_STREAM, self.memory.epochs - 1)).permutation(
+                    examples.count
+                )
         return np.arange(examples.count)
 
     def _slices(self, examples: Examples) -> Iterator[tuple[FitPlan, int, list[Array]]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tinynet.inference.predictor import Runner
+from tinynet.inference.interface import Model
 from tinynet.ir.tensor import Tensor
 from tinynet.layers.base import Layer
 from tinynet.layers.network import layers_in
@@ -21,7 +21,7 @@ class OwnLayers:
         self._layers: list[Layer] | None = None
         self._latest: tuple[Reach, Formula] | None = None
 
-    def changed(self, net: Runner) -> bool:
+    def changed(self, net: Model) -> bool:
         """Whether the model's formula has changed since the last call or, at the first, since it was built."""
         if self._layers is None:
             self._layers = own_layers_in(net.outputs)

@@ -12,7 +12,7 @@ from tinynet._util.checks import check_int
 from tinynet.backends.base import Data
 from tinynet.backends.non_finite import Diagnosed
 from tinynet.inference.input_checks import as_array, check_finite, common_length
-from tinynet.inference.predictor import Runner
+from tinynet.inference.interface import Model
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import Layer
@@ -95,7 +95,7 @@ class Step:
             raise TypeError(f"loss_function must be a function of tensors, not {loss_function!r}")
         self.loss_function, self.optimizer = loss_function, check_optimizer(optimizer)
         self.update = tuple(update) if isinstance(update, list | tuple) else (update,)
-        models = [item for item in self.update if isinstance(item, Runner)]
+        models = [item for item in self.update if isinstance(item, Model)]
         if not models or not all(isinstance(item, Layer) for item in self.update):
             raise TypeError(f"update must list at least one model, and otherwise only layers, not {update!r}")
         self.model = models[0]

@@ -8,7 +8,8 @@ import numpy as np
 from tinynet import ops
 from tinynet._util.cache import Footprint, total
 from tinynet.backends.base import Data, Executable
-from tinynet.inference.predictor import Inference, Runner
+from tinynet.inference.interface import Model
+from tinynet.inference.predictor import trace_inference
 from tinynet.inference.tiled_inference import Tiled, plan_tiles
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.layers.tracing import Input
@@ -43,7 +44,7 @@ def _row(x: Tensor) -> Tensor:
     return Input((x.shape[0], *x.shape[2:])) if x.shape else x
 
 
-def by_rows(net: Runner, objective: Objective, layout: Layout, results: Results) -> Executable | None:
+def by_rows(net: Model, objective: Objective, layout: Layout, results: Results) -> Executable | None:
     """An executable for sums and for values of each pixel; None unless the samples are large and that is exact."""
     inference = net.inference(layout.inputs)
     losses = [loss for goal in objective for loss in (goal.loss, *goal.metrics.values()) if loss is not None]
@@ -54,7 +55,7 @@ def by_rows(net: Runner, objective: Objective, layout: Layout, results: Results)
     ):
         return None
     whole = _without_activations(inference.program())
-    tiling = plan_tiles(whole, lambda shapes: _without_activations(Inference(net, shapes).program()))
+    tiling = plan_tiles(whole, lambda shapes: _without_activations(trace_inference(net, shapes).program()))
     if not tiling:
         return None
     inputs, targets, weights = layout.tensors(inference.inputs)
@@ -70,7 +71,7 @@ def by_rows(net: Runner, objective: Objective, layout: Layout, results: Results)
 class _ByRows(Executable):
     """Each sample is a step. `program` takes rows of the network's outputs, and then of the arrays at `places`."""
 
-    def __init__(self, net: Runner, network: Executable, program: Program, places: list[int]) -> None:
+    def __init__(self, net: Model, network: Executable, program: Program, places: list[int]) -> None:
         self.network, self.inputs, self.places = network, len(net.inputs), places
         self.executable, self.outputs = net.backend.compile(program), program.outputs
         self.batch_size = max(1, _VALUES // max(x.size for x in program.inputs))

@@ -7,6 +7,7 @@ from typing import TypeVar
 from tinynet import ops
 from tinynet._util.cache import PlanCache
 from tinynet.backends.base import Executable, NonFiniteError
+from tinynet.inference.interface import Model
 from tinynet.ir.rewrite import rewrite
 from tinynet.ir.tensor import Shape, Tensor, topological
 from tinynet.ir.variable import Variable
@@ -35,7 +36,7 @@ class Setting:
 
 
 def _outputs_of(layers: Sequence[Layer]) -> list[Tensor]:
-    return [y for layer in layers if isinstance(layer, Network) for y in layer.outputs]
+    return [y for layer in layers if isinstance(layer, Model | Network) for y in layer.outputs]
 
 
 def _variables_of(layers: Sequence[Layer], calls: Sequence[Tensor]) -> list[Variable]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tinynet.backends.base import Backend
+from tinynet.inference.interface import Constructors, Model
 from tinynet.interop.common.reading import GUESS, Draft, Int8, blamed
 from tinynet.interop.common.tidying import ACTIVATIONS, channel_values, tidied
 from tinynet.ir.rewrite import consumers, rewrite
@@ -16,7 +17,6 @@ from tinynet.layers.base import BUILT_IN, Layer
 from tinynet.layers.network import Network
 from tinynet.layers.shaping import Reshape
 from tinynet.layers.tracing import Input
-from tinynet.model.model import Graph
 from tinynet.ops import activations as act
 from tinynet.ops import normalization as norm
 from tinynet.ops.convolution import conv, deconv, dense
@@ -166,11 +166,11 @@ class _Layering:
         return [values[y] for y in self.outputs]
 
 
-def _model(draft: Draft, backend: Backend) -> Graph:
+def _model(draft: Draft, backend: Backend, constructors: Constructors) -> Model:
     if not draft.inputs or not draft.outputs:
         raise ValueError("it has no inputs or no outputs")
     outputs = _Layering(draft).applied()
-    model = Graph(draft.inputs, outputs if len(outputs) > 1 else outputs[0], backend=backend)
+    model = constructors.graph(draft.inputs, outputs if len(outputs) > 1 else outputs[0], backend=backend)
     if draft.guessed:
         model.trace(
             [tuple(2 * n if axis and n == GUESS else n for axis, n in enumerate(x.shape)) for x in draft.inputs]
@@ -178,11 +178,11 @@ def _model(draft: Draft, backend: Backend) -> Graph:
     return model
 
 
-def imported(draft: Draft, read: Callable[[], None], backend: Backend) -> Graph:
+def imported(draft: Draft, read: Callable[[], None], backend: Backend, constructors: Constructors) -> Model:
     """The model that `read` puts into `draft`."""
     try:
         read()
-        return _model(draft, backend)
+        return _model(draft, backend, constructors)
     except ValueError as error:
         if not draft.guessed:
             raise

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from tinynet.backends.reference import evaluate
-from tinynet.inference.predictor import Runner
+from tinynet.inference.interface import Model, as_layer
 from tinynet.inspection.stages import input_names
 from tinynet.interop.common.equivalents import EQUIVALENTS, SIZE_FREE, margin_after, same_margins
 from tinynet.ir.geometry import SAME, Geometry, check_margins, table_array
@@ -106,24 +106,24 @@ class Writer:
     FORMAT: ClassVar[str]
     RULES: ClassVar[dict[Op[...], Rule]]
 
-    def __init__(self, model: Runner, *, any_size: bool) -> None:
+    def __init__(self, model: Model, *, any_size: bool) -> None:
         self.inputs, traced = model.trace([x.shape for x in model.inputs])
         self.outputs, self.labels = _for_inference(traced)
         self.users = consumers(topological(self.outputs))
         self.free = {x for x in self.inputs if any_size and len(x.shape) > 1}
         self.varying = set(self.inputs)  # those that are no constants
-        self.names = dict(zip(self.inputs, input_names(model).values(), strict=True))
+        self.names = dict(zip(self.inputs, input_names(model.network).values(), strict=True))
         several = len(self.outputs) > 1
         self.output_names = [f"output_{n}" if several else "output" for n in range(1, len(self.outputs) + 1)]
         self.label = ""
         self._taken = Counter([*self.names.values(), *self.output_names])
         calls = dict.fromkeys(node.attrs["call"] for node in topological(traced) if node.op is layer_output)
-        uses = [(model, self.inputs), *((call.layer, call.inputs) for call in calls)]
+        uses = [(as_layer(model), self.inputs), *((call.layer, call.inputs) for call in calls)]
         if self.free and not all(_holds_at_any_size(*use) for use in uses):
             raise _NeedsSize
 
     @classmethod
-    def of(cls, model: Runner, *, any_size: bool) -> Self:
+    def of(cls, model: Model, *, any_size: bool) -> Self:
         """A writer that has been through a model: for any spatial size, if that is wanted and can be right."""
         try:
             writer = cls(model, any_size=any_size)

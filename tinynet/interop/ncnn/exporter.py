@@ -10,7 +10,7 @@ import numpy as np
 
 from tinynet._util.atomic_write import atomic_write
 from tinynet._util.paths import PathLike
-from tinynet.inference.predictor import Runner
+from tinynet.inference.interface import Model
 from tinynet.interop.common.equivalents import enlargement, linear_geometry, with_batch
 from tinynet.interop.common.writing import REDUCTIONS, Rule, Window, Writer
 from tinynet.interop.ncnn import file_format as ncnn
@@ -66,7 +66,7 @@ def _by_axis(*settings: tuple[int, int, Sequence[int]]) -> dict[int, Any]:
 class _NcnnWriter(Writer):
     FORMAT = "ncnn"
 
-    def __init__(self, model: Runner, *, any_size: bool) -> None:
+    def __init__(self, model: Model, *, any_size: bool) -> None:
         super().__init__(model, any_size=any_size)
         self.lines: list[Line] = []
         self.buffers: list[bytes] = []
@@ -362,7 +362,7 @@ class _NcnnWriter(Writer):
         return "\n".join(map(str, [ncnn.MAGIC, f"{len(lines)} {sum(len(line.outputs) for line in lines)}", *lines, ""]))
 
 
-def export_ncnn(model: Runner, stem: PathLike) -> None:
+def export_ncnn(model: Model, stem: PathLike) -> None:
     writer = _NcnnWriter.of(model, any_size=True)
     text = writer.param_text()
     param_name, bin_name = ncnn.file_names(stem)

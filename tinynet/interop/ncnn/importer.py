@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from tinynet._util.paths import PathLike
 from tinynet.backends.base import Backend
+from tinynet.inference.interface import Constructors, Model
 from tinynet.interop.common.layering import imported
 from tinynet.interop.common.reading import Draft, blamed, check_supported, each_input, loading
 from tinynet.interop.ncnn.file_format import Line, file_names
@@ -15,7 +16,6 @@ from tinynet.interop.ncnn.import_layers import ALIKE, CONVOLUTIONS, RULES, Step
 from tinynet.interop.ncnn.parser import Buffers, read_lines
 from tinynet.ir.tensor import Tensor
 from tinynet.layers.tracing import Input
-from tinynet.model.model import Graph
 
 _HINTS = (30, 31)  # of shapes and of precision, which change no result
 
@@ -73,9 +73,9 @@ def _read(lines: list[Line], buffers: Buffers, draft: Draft, input_shape: Any) -
     draft.outputs = [blobs[name] for name in ends]
 
 
-def load(stem: PathLike, backend: Backend, input_shape: Any) -> Graph:
+def load(stem: PathLike, backend: Backend, input_shape: Any, constructors: Constructors) -> Model:
     param_name, bin_name = file_names(stem)
     with loading(param_name):
         lines, buffers = read_lines(param_name), Buffers(bin_name)
         draft = Draft.for_bytes(len(buffers.data))
-        return imported(draft, lambda: _read(lines, buffers, draft, input_shape), backend)
+        return imported(draft, lambda: _read(lines, buffers, draft, input_shape), backend, constructors)

@@ -9,7 +9,7 @@ import numpy as np
 from tinynet._util.atomic_write import atomic_write
 from tinynet._util.extras import require
 from tinynet._util.paths import PathLike
-from tinynet.inference.predictor import Runner
+from tinynet.inference.interface import Model
 from tinynet.interop.common.equivalents import deconv_then_pad, enlargement, linear_geometry, same_margins, with_batch
 from tinynet.interop.common.reading import MAX_BYTES
 from tinynet.interop.common.writing import REDUCTIONS, Rule, Window, Writer
@@ -38,7 +38,7 @@ _KINDS |= {act.log_softmax: "LogSoftmax", max_pool: "MaxPool", avg_pool: "Averag
 class _OnnxWriter(Writer):
     FORMAT = "ONNX"
 
-    def __init__(self, model: Runner, *, any_size: bool) -> None:
+    def __init__(self, model: Model, *, any_size: bool) -> None:
         super().__init__(model, any_size=any_size)
         self.onnx = require("onnx", "onnx")
         self.nodes: list[Any] = []
@@ -304,7 +304,7 @@ def _along(values: Array, weight: Array, axis: int) -> Array:
     return values.reshape(-1, *[1] * (weight.ndim - axis - 1))
 
 
-def export_onnx(model: Runner, path: PathLike, *, any_size: bool) -> None:
+def export_onnx(model: Model, path: PathLike, *, any_size: bool) -> None:
     data = _OnnxWriter.of(model, any_size=any_size).serialized(model.label)
     with atomic_write(path) as file:
         file.write(data)

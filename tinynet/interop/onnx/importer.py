@@ -5,6 +5,7 @@ from typing import Any
 
 from tinynet._util.paths import PathLike
 from tinynet.backends.base import Backend
+from tinynet.inference.interface import Constructors, Model
 from tinynet.interop.common.layering import imported
 from tinynet.interop.common.reading import blamed, check_supported, each_input, loading
 from tinynet.interop.common.writing import constant_value
@@ -14,7 +15,6 @@ from tinynet.interop.onnx.node import RULES, Context, Known, Node, Value, known
 from tinynet.interop.onnx.parser import OnnxFile, dtype_of
 from tinynet.ir.tensor import Tensor, topological
 from tinynet.layers.tracing import Input
-from tinynet.model.model import Graph
 from tinynet.passes.lower import lower
 
 # Integers are held as float32, in which these give what they would give on integers.
@@ -120,7 +120,7 @@ def _read(file: OnnxFile, input_shape: Any, batch_axis: bool) -> None:
         file.draft.outputs.append(y)
 
 
-def load(path: PathLike, backend: Backend, input_shape: Any, batch_axis: bool) -> Graph:
+def load(path: PathLike, backend: Backend, input_shape: Any, batch_axis: bool, constructors: Constructors) -> Model:
     with loading(path):
         file = OnnxFile(path)
-        return imported(file.draft, lambda: _read(file, input_shape, batch_axis), backend)
+        return imported(file.draft, lambda: _read(file, input_shape, batch_axis), backend, constructors)

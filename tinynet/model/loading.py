@@ -1,0 +1,42 @@
+"""Opening model files. The importers are imported on first use, to keep `import tinynet` quick."""
+
+from collections.abc import Sequence
+from typing import TypeAlias, cast
+
+from tinynet._util.checks import check_bool
+from tinynet._util.paths import PathLike, checked_path
+from tinynet.backends import get_backend
+from tinynet.backends.base import Backend
+from tinynet.model.model import CONSTRUCTORS, Graph
+from tinynet.serialization import ModelFile
+
+InputShapes: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | None
+
+
+def load(path: PathLike, backend: str | Backend = "auto") -> Graph:
+    """Return the model in a file that `save` or `fit`'s checkpoint wrote. Loading runs no code from the file."""
+    return cast(Graph, ModelFile(path).build(CONSTRUCTORS, backend))
+
+
+def load_onnx(
+    path: PathLike, backend: str | Backend = "auto", *, input_shape: InputShapes = None, batch_axis: bool = True
+) -> Graph:
+    """Return a feedforward ONNX model as a tinynet model, which can be trained further.
+
+    Args:
+        path: The .onnx file.
+        backend: The back end that the model runs on.
+        input_shape: The shape of one sample (a list of them, for several inputs), if the file leaves it open.
+        batch_axis: If False, the file's inputs have no batch axis, so the whole of each is one sample.
+    """
+    from tinynet.interop.onnx import importer
+
+    batch_axis = check_bool(batch_axis, "batch_axis")
+    return cast(Graph, importer.load(checked_path(path), get_backend(backend), input_shape, batch_axis, CONSTRUCTORS))
+
+
+def load_ncnn(stem: PathLike, backend: str | Backend = "auto", *, input_shape: InputShapes = None) -> Graph:
+    """Return the model in ncnn's `stem`.param and `stem`.bin, which can be trained further. See `load_onnx`."""
+    from tinynet.interop.ncnn import importer
+
+    return cast(Graph, importer.load(checked_path(stem), get_backend(backend), input_shape, CONSTRUCTORS))
