@@ -9,6 +9,7 @@ import tinynet as tn
 from tests.conftest import named
 from tests.helpers.paths import ROOT
 from tests.helpers.support import require, unavailable
+from tinynet.inference.interface import Model
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -85,8 +86,9 @@ def public_names(module=tn, prefix=""):
 
 
 def model_methods():
-    """Below `fit`'s class lie the internals, but for `predict`."""
-    names = {"fit", "evaluate", "predict", *(name for name in vars(tn.Graph) if not name.startswith("_"))}
+    """The methods meant for users: not those of every layer, nor those that serve the lower packages."""
+    methods = {name for name, value in vars(tn.Graph).items() if inspect.isfunction(value) and name[0] != "_"}
+    names = methods - {*vars(tn.Layer), *vars(Model)} | {"predict"}
     return [(f"net.{name}", getattr(tn.Graph, name)) for name in sorted(names)]
 
 
