@@ -61,6 +61,8 @@ class Data:
 class Executable(ABC):
     """A program that is ready to run. It reads and writes variables only as `Variable` describes."""
 
+    _compiled_from: Program | None = None  # recorded by `Backend.compile_program`
+
     @abstractmethod
     def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:
         """Run one step for each batch of the rows in `order` (int64; by default all), of which the last may be short.
@@ -69,6 +71,15 @@ class Executable(ABC):
         Without a batch size, that is `DEFAULT_BATCH`, or whatever is fastest if the program is `separable`.
         Raises `NonFiniteError` when a check fails.
         """
+
+    def explain(self, batch_size: int) -> str:
+        """Describe how a batch of `batch_size` samples would be computed, without computing it.
+
+        By default this is the lowered program. A back end that plans ahead overrides it to show its plan.
+        """
+        if self._compiled_from is None:
+            raise ValueError("this executable does not know its program; compile it with backend.compile_program")
+        return str(self._compiled_from.lower())
 
     def footprint(self) -> Footprint:
         """The memory that this holds, which decides how many sizes a model keeps plans for. If unknown, it is few."""
@@ -91,6 +102,12 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, program: Program) -> Executable:
         """Prepare a program for any batch size. `program.lower()` gives it in primitive ops."""
+
+    def compile_program(self, program: Program) -> Executable:
+        """`compile`, with the program recorded for the default `Executable.explain`. Back ends do not override it."""
+        executable = self.compile(program)
+        executable._compiled_from = program
+        return executable
 
     def stage(self, arrays: Sequence[Array], count: int) -> Data:
         """Wrap data that many runs will read unchanged; a back end with memory of its own may move it there."""

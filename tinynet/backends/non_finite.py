@@ -98,11 +98,14 @@ def find_origin(program: Program, arrays: Sequence[Array], rows: Array) -> str |
     return None
 
 
-class Diagnosed(Executable):
+class DiagnosingExecutable(Executable):
     """A program compiled for a back end, whose `NonFiniteError` has its `origin`."""
 
     def __init__(self, backend: Backend, program: Program) -> None:
-        self.program, self.executable = program, backend.compile(program)
+        self.program, self.executable = program, backend.compile_program(program)
+
+    def explain(self, batch_size: int) -> str:
+        return self.executable.explain(batch_size)
 
     def footprint(self) -> Footprint:
         return total([Footprint(self.program.nbytes), self.executable.footprint()])

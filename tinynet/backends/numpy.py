@@ -27,7 +27,8 @@ class NumpyBackend(Backend):
 
 class _Interpreter(Executable):
     def __init__(self, program: Program, dtype: DTypeLike) -> None:
-        self.program, self.dtype = program, dtype
+        self._compiled_from = self.program = program
+        self.dtype = dtype
         largest = max((node.size for node in program.nodes if node.batched), default=1)
         self.batch = min(DEFAULT_BATCH, ceil_div(_BATCH_VALUES, largest)) if program.separable else DEFAULT_BATCH
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from tinynet._util.cache import Footprint, PlanCache, total
 from tinynet.backends.base import Executable
 from tinynet.ir.tensor import Tensor
-from tinynet.ir.variable import Variable
+from tinynet.ir.variable import Variable, VariableSet
 from tinynet.layers.tracing import strip_layer_marks
 from tinynet.passes.fold_batch_norm import fold_batch_norms, foldable_batch_norms, folds_accurately
 from tinynet.passes.program import Program
@@ -25,12 +25,13 @@ class Inference:
         self.executables: PlanCache[Executable] = PlanCache()
         self._foldable = foldable_batch_norms(self.outputs)
         self._folded: tuple[Tensor, ...] = ()
-        self._folded_at_clock = -1
+        self._norm_variables = VariableSet(x for norm in self._foldable for x in norm.inputs if isinstance(x, Variable))
+        self._writes_seen = -1
 
     def folded(self) -> tuple[Tensor, ...]:
         """Return the batch norms whose current statistics can be folded into the preceding op without loss."""
-        if self._foldable and self._folded_at_clock != Variable.clock:
-            self._folded_at_clock, self._folded = Variable.clock, tuple(filter(folds_accurately, self._foldable))
+        if self._writes_seen != (writes := self._norm_variables.write_count):
+            self._writes_seen, self._folded = writes, tuple(filter(folds_accurately, self._foldable))
         return self._folded
 
     def program(self) -> Program:

@@ -13,9 +13,9 @@ from tinynet.inference.inference_graph import Inference
 from tinynet.inference.input_checks import check_finite, common_length
 from tinynet.inference.interface import Model
 from tinynet.inference.tiled_inference import Tiled, plan_tiles
-from tinynet.ir import turns
+from tinynet.ir import locks
 from tinynet.ir.tensor import Array, Shape, tracing
-from tinynet.ir.variable import Variable
+from tinynet.ir.variable import VariableSet
 from tinynet.layers.network import Network, variables_in
 
 
@@ -52,7 +52,7 @@ class Predictor:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self._variables = frozenset(variables_in(network.outputs))
+        self._variables = VariableSet(variables_in(network.outputs))
         self.clear()
 
     def clear(self) -> None:
@@ -60,9 +60,9 @@ class Predictor:
         self._inferences: PlanCache[Inference] = PlanCache()
         self._last_call = _LastCall()
 
-    def between_steps(self, *, writing: bool = False) -> turns.Turn:
+    def between_steps(self, *, writing: bool = False) -> locks.VariableLock:
         """Return a context in which no other thread trains the model nor, if `writing`, uses it at all."""
-        return turns.Turn(self._variables, self._variables if writing else frozenset())
+        return locks.VariableLock(self._variables, self._variables if writing else frozenset())
 
     def inference(self, model: Model, shapes: tuple[Shape, ...]) -> Inference:
         """Return the cached inference graph for these sample shapes."""
@@ -75,20 +75,18 @@ class Predictor:
             return Context().run(self.predict, model, x, batch_size)
         # A small network takes microseconds, so locking on each call would dominate. Run optimistically, and repeat
         # under the lock in the rare case that another thread trained the model meanwhile.
-        clock = Variable.clock
-        if not (turns.queue and turns.being_written(self._variables)):
+        variables = self._variables
+        writes = variables.write_count
+        if not (locks.queue and locks.being_written(variables)):
             result = self._run(model, x, batch_size)
-            if (not turns.queue and clock == Variable.clock) or not self._written_since(clock):
+            if not (locks.queue and locks.being_written(variables)) and writes == variables.write_count:
                 return result
         with self.between_steps():
             return self._run(model, x, batch_size)
 
-    def _written_since(self, clock: int) -> bool:
-        return turns.being_written(self._variables) or any(variable.version > clock for variable in self._variables)
-
     def _run(self, model: Model, x: Any, batch_size: int | None) -> Any:
         is_plain_array = type(x) is np.ndarray and x.dtype.kind in "fu"
-        key = (x.shape, model.backend, Variable.clock) if is_plain_array else None
+        key = (x.shape, model.backend, self._variables.write_count) if is_plain_array else None
         last_key, executable = self._last_call
         if key == last_key and executable:  # The shape checks and cache look-ups would give the same result again.
             arrays, count = [x], len(x)

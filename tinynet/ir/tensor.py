@@ -48,7 +48,7 @@ class Op(Generic[P]):
     other ops; it stays one node so that it can have a better gradient, a kernel of its own or a name in an export.
     """
 
-    def __init__(self, rule: Callable[P, Spec | Tensor], *, composite: bool) -> None:
+    def __init__(self, rule: Callable[P, Spec | Tensor], *, composite: bool, registered: bool = True) -> None:
         self.name = rule.__name__.rstrip("_")
         self.rule: Callable[..., Spec | Tensor] = rule
         self.composite = composite
@@ -56,7 +56,9 @@ class Op(Generic[P]):
         self.gradient: GradientRule | None = None
         self.__doc__ = rule.__doc__
         self.__wrapped__ = rule  # so that help() and editors show its arguments
-        OPS[self.name] = self
+        self.__module__ = rule.__module__
+        if registered:
+            OPS[self.name] = self
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Tensor:
         if observe := observer.get():
@@ -77,8 +79,9 @@ class Op(Generic[P]):
         self.gradient = rule
         return rule
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _named_op, (self.name,)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Ops are singletons: a copy is the op of the same name, in `OPS` or else in the module that declares it."""
+        return (_named_op, (self.name,)) if OPS.get(self.name) is self else self.rule.__name__
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
@@ -94,6 +97,11 @@ def primitive(rule: Callable[P, Spec]) -> Op[P]:
 
 def composite(rule: Callable[P, Tensor]) -> Op[P]:
     return Op(rule, composite=True)
+
+
+def private_op(rule: Callable[P, Spec]) -> Op[P]:
+    """Declare a primitive that only one back end or pass makes. It is not in `OPS`, so no model file can name it."""
+    return Op(rule, composite=False, registered=False)
 
 
 def _operator(name: str, *, swap: bool = False) -> Callable[[Tensor, Operand], Tensor]:

@@ -4,16 +4,17 @@ from __future__ import annotations  # naming np.random would import it, which is
 
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tinynet._util.arrays import real_array
 from tinynet._util.checks import MAX_ELEMENTS
+from tinynet.ir.locks import VariableLock
 from tinynet.ir.tensor import Array, Shape, Spec, Tensor, primitive, tracing
-from tinynet.ir.turns import Turn
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 
@@ -40,7 +41,13 @@ class Variable(Tensor):
     it when `version` has changed, and after writing to it leaves a `fetch` function, so nothing is read back unasked.
     """
 
-    clock: ClassVar[int] = 0  # changes whenever any variable does: one comparison tells a cache that it is still good
+    _sets: list[weakref.ref[VariableSet]]  # those that hold this variable, and count its writes
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Not in `__init__`, because a copy of a `VariableSet` may join a copied variable before that has its state.
+        self = super().__new__(cls)
+        self._sets = []
+        return self
 
     def __init__(
         self,
@@ -86,14 +93,17 @@ class Variable(Tensor):
     def written(self, fetch: Callable[[Array], None] | None = None) -> None:
         """Note a new value: in the host array or, with `fetch`, somewhere that `fetch(host)` copies it from."""
         self._fetch = fetch
-        self.version = Variable.clock = next(_ticks)
+        self.version = next(_ticks)
+        for reference in self._sets.copy():  # a set that is collected meanwhile removes itself
+            if (variables := reference()) is not None:
+                variables.write_count += 1
 
     @property
     def value(self) -> Array:
         """A read-only snapshot; assign to change it."""
         if tracing.get() is not None:
             raise TypeError(f"in a forward or a loss, {self.name}.value would stay as it is now; leave out .value")
-        with Turn({self}):
+        with VariableLock({self}):
             snapshot = self.host().copy()
         snapshot.flags.writeable = False
         return snapshot
@@ -112,7 +122,9 @@ class Variable(Tensor):
 
     def __getstate__(self) -> dict[str, Any]:
         slots = {name: getattr(self, name) for name in Tensor.__slots__}
-        return slots | vars(self) | {"_host": self.host() if self.version else None, "_fetch": None}
+        state = slots | vars(self) | {"_host": self.host() if self.version else None, "_fetch": None}
+        del state["_sets"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy has aligned memory of its own, and a version from this process's clock."""
@@ -125,3 +137,40 @@ class Variable(Tensor):
 
     def __repr__(self) -> str:
         return f"<Variable {self.name} {self.shape}>"
+
+
+class VariableSet(frozenset[Variable]):
+    """A frozen set of variables that counts the writes to them, so that one comparison validates a cache.
+
+    Equal sets are one object. A write therefore costs the same however many plans a model has for different sizes.
+    """
+
+    write_count: int  # grows by one with each `Variable.written` of a member
+
+    def __new__(cls, variables: Iterable[Variable]) -> VariableSet:
+        members = frozenset(variables)
+        self = _variable_sets.get(members)
+        if self is None:
+            self = super().__new__(cls, members)
+            self.write_count = 0
+            self._subscribe()
+            _variable_sets[members] = self
+        return self
+
+    def _subscribe(self) -> None:
+        """Have each member report its writes, without keeping this set, and so the other members, alive."""
+        subscriptions = [member._sets for member in self]
+
+        def unsubscribe(dead: weakref.ref[VariableSet]) -> None:
+            for sets in subscriptions:
+                sets.remove(dead)
+
+        reference = weakref.ref(self, unsubscribe)
+        for sets in subscriptions:
+            sets.append(reference)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return VariableSet, (list(self),)
+
+
+_variable_sets: weakref.WeakValueDictionary[frozenset[Variable], VariableSet] = weakref.WeakValueDictionary()

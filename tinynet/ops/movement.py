@@ -30,6 +30,13 @@ def reshape(x: Tensor, *, shape: Shape) -> Spec:
     return Spec(sizes, x.batched, x.dtype)
 
 
+def storage(tensor: Tensor) -> Tensor:
+    """The tensor that owns the memory of `tensor`. A reshape is a view, with no memory of its own."""
+    while tensor.op is reshape:
+        tensor = tensor.inputs[0]
+    return tensor
+
+
 @primitive
 def transpose(x: Tensor, *, axes: Shape) -> Spec:
     """The axes of each sample in a new order."""

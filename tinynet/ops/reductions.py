@@ -27,6 +27,9 @@ def reduce_max(x: Tensor, *, axes: Shape) -> Spec:
     return Spec(_collapsed(x.shape, axes), x.batched)
 
 
+REDUCTIONS = (reduce_sum, reduce_max)
+
+
 @primitive
 def batch_size() -> Spec:
     """The number of samples in this step."""

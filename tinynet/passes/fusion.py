@@ -7,12 +7,11 @@ from typing import TypeAlias
 
 from tinynet.ir.tensor import Shape, Tensor, scalar, topological
 from tinynet.ops import pointwise
-from tinynet.ops.movement import reshape
+from tinynet.ops.movement import reshape, storage
 from tinynet.ops.pointwise import POINTWISE
-from tinynet.ops.reductions import batch_size, reduce_max, reduce_sum
+from tinynet.ops.reductions import REDUCTIONS, batch_size
 from tinynet.passes.recomputation import wrongly_repeated
 
-REDUCTIONS = (reduce_sum, reduce_max)
 MAX_NODES = 32  # in one loop
 MAX_OPERANDS = 12  # loads and outputs of one loop together
 
@@ -45,13 +44,6 @@ def reads(kernel: Kernel) -> Sequence[Tensor]:
 
 def writes(kernel: Kernel) -> Sequence[Tensor]:
     return kernel.outputs if isinstance(kernel, FusedKernel) else (kernel,)
-
-
-def storage(tensor: Tensor) -> Tensor:
-    """The tensor whose memory this one is: a reshape has none of its own."""
-    while tensor.op is reshape:
-        tensor = tensor.inputs[0]
-    return tensor
 
 
 def _space(node: Tensor) -> tuple[Shape, bool]:

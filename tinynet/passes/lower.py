@@ -1,89 +1,135 @@
-"""Lowering: expanding composite ops into primitives, folding constants and merging equal nodes."""
+"""Lowering a graph to the ops that a back end implements.
 
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+Input: a graph whose modes are resolved, with any mix of composite and primitive ops.
+Output: a graph of primitives, and of the composites that the caller keeps.
+Invariant: each output keeps its shape and its value. No two nodes are equal, and no rule below applies to any node.
+Method: macro expansion, constant folding, algebraic simplification and common subexpression elimination, applied
+together until a fixpoint.
+"""
+
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
-from tinynet.ir.rewrite import expand, hashable_attr
-from tinynet.ir.tensor import Op, Tensor, as_tensor, constant, input_, scalar, topological
-from tinynet.ir.variable import variable
+from tinynet.ir.rewrite import Match, OpsWhere, Rule, apply_rules, expand, rule
+from tinynet.ir.tensor import Op, Tensor, as_tensor, constant, scalar
 from tinynet.ops.movement import extract, reshape
 from tinynet.ops.pointwise import POINTWISE, add, broadcast, broadcast_like, divide, multiply, subtract
 from tinynet.ops.reductions import reduce_max, reduce_sum
 
 Expansions: TypeAlias = Mapping[Op[...], Callable[[Tensor], Tensor]]
 
-_NEUTRAL = {add: 0.0, subtract: 0.0, multiply: 1.0, divide: 1.0}
+_IDENTITY_ELEMENTS = {add: 0.0, subtract: 0.0, multiply: 1.0, divide: 1.0}
 
 
-def _within(outer: range, inner: range) -> range:
-    """The cells of `outer` at the positions `inner`."""
-    step = outer.step * inner.step if len(inner) > 1 else 1
-    return range(outer[inner[0]], outer[inner[-1]] + (1 if step > 0 else -1), step)
+def _input_is(op: Op[...]) -> Callable[[Match], bool]:
+    return lambda match: match.node.inputs[0].op is op
 
 
-def _simplified(node: Tensor) -> Tensor:
-    op, inputs = node.op, node.inputs
-    if op is reshape:
-        x = inputs[0]
-        if x.shape == node.shape:
-            return x
-        if x.op is constant:
-            return as_tensor(x.attrs["value"].reshape(node.shape))
-        return reshape(x.inputs[0], shape=node.shape) if x.op is reshape else node
-    if op is extract and node.attrs["ranges"] == tuple(map(range, inputs[0].shape)):
-        return inputs[0]
-    if op is extract and inputs[0].op is extract:  # peeling cells off one by one would copy the rest each time
-        return extract(inputs[0].inputs[0], ranges=tuple(map(_within, inputs[0].attrs["ranges"], node.attrs["ranges"])))
-    if (op is reduce_sum or op is reduce_max or op is broadcast) and inputs[0].spec == node.spec:
-        return inputs[0]
-    if op not in POINTWISE:
-        return node
-    if any(x.op is broadcast for x in inputs):  # work on the small tensor, and broadcast last
-        small = op(*(x.inputs[0] if x.op is broadcast else x for x in inputs), **node.attrs)
-        return broadcast_like(small, node)
-    if op is not broadcast and all(x.op is constant for x in inputs):
-        with np.errstate(all="ignore"):
-            return as_tensor(POINTWISE[op](*(x.attrs["value"] for x in inputs)))
-    if op in _NEUTRAL:
-        if scalar(inputs[1]) == _NEUTRAL[op]:
-            return broadcast_like(inputs[0], node)
-        if op in (add, multiply) and scalar(inputs[0]) == _NEUTRAL[op]:
-            return broadcast_like(inputs[1], node)
-    return node
+def _keeps_type(match: Match) -> bool:
+    return match.node.inputs[0].spec == match.node.spec
+
+
+@rule((reshape, reduce_sum, reduce_max, broadcast), when=_keeps_type)
+def drop_no_op(match: Match) -> Tensor:
+    """A reshape, reduction or broadcast to the shape that its input has already is that input."""
+    return match.node.inputs[0]
+
+
+@rule(reshape, when=_input_is(constant))
+def reshape_constant(match: Match) -> Tensor:
+    """A reshaped constant is a constant."""
+    return as_tensor(match.node.inputs[0].attrs["value"].reshape(match.node.shape))
+
+
+@rule(reshape, when=_input_is(reshape))
+def merge_reshapes(match: Match) -> Tensor:
+    """Of two reshapes in a row, only the last matters."""
+    return reshape(match.node.inputs[0].inputs[0], shape=match.node.shape)
+
+
+@rule(extract)
+def drop_whole_extract(match: Match) -> Tensor | None:
+    """A slice that takes every element in order is its input."""
+    (x,) = match.node.inputs
+    return x if match.node.attrs["ranges"] == tuple(map(range, x.shape)) else None
+
+
+def _compose_ranges(first: range, second: range) -> range:
+    """The elements of `first` at the positions `second`."""
+    step = first.step * second.step if len(second) > 1 else 1
+    return range(first[second[0]], first[second[-1]] + (1 if step > 0 else -1), step)
+
+
+@rule(extract, when=_input_is(extract))
+def merge_extracts(match: Match) -> Tensor:
+    """A slice of a slice is one slice. Otherwise a loop that drops one element a turn would copy the rest each time."""
+    (first,) = match.node.inputs
+    ranges = tuple(map(_compose_ranges, first.attrs["ranges"], match.node.attrs["ranges"]))
+    return extract(first.inputs[0], ranges=ranges)
+
+
+@rule(POINTWISE, when=lambda match: broadcast in [x.op for x in match.node.inputs])
+def sink_broadcast(match: Match) -> Tensor:
+    """f(broadcast(x)) is broadcast(f(x)), which computes fewer elements."""
+    node = match.node
+    operands = [x.inputs[0] if x.op is broadcast else x for x in node.inputs]
+    return broadcast_like(node.op(*operands, **node.attrs), node)
+
+
+@rule(OpsWhere(lambda op: op in POINTWISE and op is not broadcast))
+def fold_constants(match: Match) -> Tensor | None:
+    """A pointwise op on constants is a constant. A broadcast is left alone, since its result would be large."""
+    node = match.node
+    for x in node.inputs:
+        if x.op is not constant:
+            return None
+    with np.errstate(all="ignore"):
+        return as_tensor(POINTWISE[node.op](*(x.attrs["value"] for x in node.inputs)))
+
+
+@rule(_IDENTITY_ELEMENTS)
+def drop_identity_operand(match: Match) -> Tensor | None:
+    """x + 0, 0 + x, x − 0, x·1, 1·x and x / 1 are x."""
+    node = match.node
+    (left, right), identity = node.inputs, _IDENTITY_ELEMENTS[node.op]
+    if scalar(right) == identity:
+        return broadcast_like(left, node)
+    if node.op in (add, multiply) and scalar(left) == identity:
+        return broadcast_like(right, node)
+    return None
+
+
+SIMPLIFICATIONS = (
+    drop_no_op,
+    reshape_constant,
+    merge_reshapes,
+    drop_whole_extract,
+    merge_extracts,
+    sink_broadcast,
+    fold_constants,
+    drop_identity_operand,
+)
 
 
 def lower(
-    outputs: Sequence[Tensor], keep: Container[Op[...]] = (), expansions: Expansions | None = None
+    outputs: Sequence[Tensor],
+    keep: Container[Op[...]] = (),
+    expansions: Expansions | None = None,
+    rules: Sequence[Rule] = (),
 ) -> list[Tensor]:
-    """Expand composites other than `keep`, fold constants, drop ops that do nothing and merge equal nodes.
+    """Expand the composites that are not in `keep`, and simplify the result.
 
-    `expansions` replaces any op in the caller's own way; one that returns its node leaves it as it is.
+    A back end can add to this in two ways, and what they return is lowered in turn. Its `rules` see each node first.
+    Its `expansions` then take the place of the standard treatment of their ops; one that returns its node keeps it.
     """
-    own = expansions or {}
-    done: dict[Tensor, Tensor] = {}
-    known: dict[Hashable, Tensor] = {}
-
-    def visit(node: Tensor) -> Tensor:
-        op = node.op
-        if op is input_ or op is variable:
-            return node
-        key = (op, node.inputs, *map(hashable_attr, node.attrs.values()))
-        result = known.get(key)
-        if result is None:
-            if op in own:
-                result = own[op](node)
-            else:
-                result = expand(node) if op.composite and op not in keep else _simplified(node)
-            if result is not node:
-                (result,) = run([result])
-            known[key] = done[result] = result
-        return result
-
-    def run(roots: Sequence[Tensor]) -> list[Tensor]:
-        for node in topological(roots, done):
-            done[node] = visit(node.with_inputs([done[x] for x in node.inputs]))
-        return [done[root] for root in roots]
-
-    return run(outputs)
+    custom = expansions or {}
+    expanded_ops = OpsWhere(lambda op: op.composite and op not in keep)
+    all_rules = [
+        *rules,
+        Rule("custom_expansion", custom, lambda match: custom[match.node.op](match.node)),
+        Rule("expand_composite", expanded_ops, lambda match: expand(match.node)),
+        *SIMPLIFICATIONS,
+    ]
+    return apply_rules("lower", outputs, all_rules, fixpoint=True, merge_equal=True)

@@ -14,7 +14,7 @@ from tinynet.ops.integer import quantize
 from tinynet.ops.movement import concat, embed, extract, reshape
 from tinynet.ops.pointwise import POINTWISE
 from tinynet.ops.pooling import window_argmax, window_max, window_pick, window_place
-from tinynet.passes.fusion import REDUCTIONS
+from tinynet.ops.reductions import REDUCTIONS
 
 
 class Halo(NamedTuple):

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from tinynet.ir.tensor import Tensor, topological
 from tinynet.ir.variable import Variable
+from tinynet.ops.movement import storage
 from tinynet.ops.pointwise import broadcast
 from tinynet.ops.reductions import batch_size
-from tinynet.passes.fusion import FusedKernel, Kernel, fuse, reads, storage, writes
+from tinynet.passes.fusion import FusedKernel, Kernel, fuse, reads, writes
 from tinynet.passes.program import Program
 
 SETUP, COMPUTE, COMMIT = range(3)

@@ -9,8 +9,8 @@ import numpy as np
 
 from tinynet._util.cache import PlanCache
 from tinynet.inference.interface import SHUFFLE_STREAM, Model
+from tinynet.ir.locks import VariableLock
 from tinynet.ir.tensor import Array
-from tinynet.ir.turns import Turn
 from tinynet.ir.variable import Variable
 from tinynet.layers.network import variables_in
 from tinynet.training.batch_norms import with_a_larger_batch
@@ -226,7 +226,7 @@ class TrainingLoop:
                     if keeper and whole:
                         keeper.epoch_ended(self._over())
         finally:
-            with Turn(self.best.keys(), self.best.keys()):
+            with VariableLock(self.best.keys(), self.best.keys()):
                 for variable, value in self.best.items():
                     variable.value = value
             if progress:

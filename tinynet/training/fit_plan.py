@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tinynet import ops
 from tinynet.backends.base import Executable
-from tinynet.backends.non_finite import Diagnosed
+from tinynet.backends.non_finite import DiagnosingExecutable
 from tinynet.ir.tensor import Tensor
 from tinynet.training.data import Examples, Source
 from tinynet.training.data_parallel import DataParallelStep
@@ -51,7 +51,7 @@ class FitPlan(Plan):
             losses = self.measures[: len(targets)]
             loss = step_loss(losses, ops.batch_size(), self.mean_weights.variable)
             program = descent.program(inputs, loss, sums(self.measures), len(losses), net.training_random_state)
-            executable = Diagnosed(net.backend, program)
+            executable = DiagnosingExecutable(net.backend, program)
         super().__init__(executable, descent)
 
     def _traced(self, objective: Objective) -> tuple[list[Metric], Formula]:

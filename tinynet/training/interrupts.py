@@ -10,8 +10,8 @@ from types import FrameType
 from tinynet._util.cache import Footprint
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.base import Data, Executable, NonFiniteError
+from tinynet.ir.locks import VariableLock
 from tinynet.ir.tensor import Array
-from tinynet.ir.turns import Turn
 
 SLICE_SECONDS = 0.08
 MOST_STEPS = 2**16  # in a slice
@@ -72,7 +72,7 @@ class Paced:
             began = perf_counter()
             try:
                 _slice.running = True
-                with Turn(self.uses, self.writes):
+                with VariableLock(self.uses, self.writes):
                     results = self.executable.run(data, batch_size, rows)
             except NonFiniteError as error:
                 error.step += start // batch_size

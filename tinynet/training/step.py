@@ -10,7 +10,7 @@ from tinynet import ops
 from tinynet._util.cache import Footprint, PlanCache
 from tinynet._util.checks import check_int
 from tinynet.backends.base import Data
-from tinynet.backends.non_finite import Diagnosed
+from tinynet.backends.non_finite import DiagnosingExecutable
 from tinynet.inference.input_checks import as_array, check_finite, common_length
 from tinynet.inference.interface import Model
 from tinynet.ir.tensor import Array, Shape, Tensor
@@ -34,7 +34,7 @@ class _StepPlan(Plan):
         loss, *extras = binding.applied(descent.outputs)
         loss = ops.mean(loss, batch=loss.batched)
         program = descent.program(inputs, loss, [loss, *extras], 1, step.model.training_random_state)
-        super().__init__(Diagnosed(step.model.backend, program), descent)
+        super().__init__(DiagnosingExecutable(step.model.backend, program), descent)
         self.single, self.binding = single, binding
         self.batched = [y.batched for y in program.outputs]
 

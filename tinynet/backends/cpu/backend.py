@@ -18,7 +18,7 @@ from tinynet.backends.cpu.planning.analysis import Planner
 from tinynet.backends.cpu.planning.emit import assemble
 from tinynet.backends.cpu.planning.partition import PartitionChoice, PartitionSearch
 from tinynet.ir.tensor import Array
-from tinynet.ir.variable import Variable, aligned_zeros
+from tinynet.ir.variable import VariableSet, aligned_zeros
 from tinynet.passes.program import Program
 
 _CYCLES_A_CALL = 3e8  # Ctrl-C is noticed between calls
@@ -67,7 +67,7 @@ class _Workspace:
     def __init__(self, plan: Plan, arrays: int) -> None:
         self.memory = aligned_zeros((plan.workspace_words,))
         self.bases = ffi.new("void *[]", [ffi.NULL, ffi.from_buffer(self.memory)] + [ffi.NULL] * arrays)
-        self.clock = -1
+        self.writes_seen = -1
         self.versions: list[int] | None = None
 
 
@@ -106,8 +106,8 @@ class _Executable(Executable):
         self.planner = Planner(program, isa)
         self.divider = PartitionSearch(self.planner)
         self.outputs, self.separable = program.outputs, self.planner.program.separable
-        self.updated, self.variables = list(program.updates), program.variables
-        self.read = [variable for variable in self.variables if variable not in program.updates]
+        self.updated, self.variables = list(program.updates), VariableSet(program.variables)
+        self.read = [variable for variable in program.variables if variable not in program.updates]
         self.packed_versions: list[int] | None = None
         self.divisions: Cache[PartitionChoice] = Cache(64)
         self.plans: PlanCache[_Assembled] = PlanCache(4)
@@ -131,7 +131,7 @@ class _Executable(Executable):
 
     def _refresh(self, workspace: _Workspace) -> bool:
         """Bring variables to the host, and say whether the setup stage must run."""
-        workspace.clock = Variable.clock
+        workspace.writes_seen = self.variables.write_count
         for variable in self.variables:
             variable.host()
         before, workspace.versions = workspace.versions, [variable.version for variable in self.read]
@@ -155,7 +155,7 @@ class _Executable(Executable):
             workspace = recipe.idle.pop()
         except IndexError:
             workspace = _Workspace(recipe.plan, len(data.arrays) + len(results))
-        setup = workspace.clock != Variable.clock and self._refresh(workspace)
+        setup = workspace.writes_seen != self.variables.write_count and self._refresh(workspace)
         try:
             if data.ready:
                 _run_rows(recipe, workspace, data.arrays + results, order, count, setup, 0)
@@ -169,8 +169,8 @@ class _Executable(Executable):
         finally:
             for variable in self.updated:
                 variable.written()
-        if Variable.clock == workspace.clock + len(self.updated):  # nothing but this run has written since
-            workspace.clock += len(self.updated)
+        if self.variables.write_count == workspace.writes_seen + len(self.updated):  # only this run has written
+            workspace.writes_seen += len(self.updated)
         recipe.idle.append(workspace)  # not after an error, which may have come before its setup
         return results
 

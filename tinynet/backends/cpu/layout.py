@@ -7,8 +7,7 @@ from typing import NamedTuple
 from tinynet.backends.cpu.plan_builder import Buffer, BufferRef, PlanBuilder, spread
 from tinynet.ir.tensor import Array, Shape, Tensor, constant
 from tinynet.ir.variable import Variable, aligned_zeros
-from tinynet.ops.movement import reshape
-from tinynet.passes.fusion import storage
+from tinynet.ops.movement import reshape, storage
 
 
 class TensorView(NamedTuple):

@@ -18,7 +18,7 @@ from tinynet.backends.vulkan.state import Mirrors, Staging
 from tinynet.backends.vulkan.tiling import parts
 from tinynet.backends.vulkan.window import Resident, Window
 from tinynet.ir.tensor import Array
-from tinynet.ir.variable import Variable
+from tinynet.ir.variable import VariableSet
 from tinynet.passes.program import Program
 
 _PLANS = 12
@@ -70,7 +70,7 @@ class VulkanExecutable(Executable):
         self._largest_batch = _power_of_two_within(min(fitting, _MAX_BATCH))
         self._plans: PlanCache[_Compiled] = PlanCache(_PLANS)
         self._lender = Lender(device, self.program.outputs)
-        self._clock = -1
+        self._variables, self._clock = VariableSet(program.variables), -1
         with device.lock:
             self._mirrors = device.part(Mirrors).of(self.program.variables)
             (self._flags,) = regions(device, [FLAGS * device.limits.alignment])
@@ -138,7 +138,7 @@ class VulkanExecutable(Executable):
                 result[first : first + steps] = values[:steps]
 
     def _prepare(self) -> None:
-        if self._clock != (clock := Variable.clock):
+        if self._clock != (clock := self._variables.write_count):
             self.device.part(Mirrors).refresh(self._mirrors)
             self._clock = clock
         if not self._flags_clear:

@@ -14,9 +14,9 @@ from tinynet.ir.variable import Variable
 from tinynet.ops.convolution import per_channel
 from tinynet.ops.integer import quantize
 from tinynet.ops.modes import hashed
+from tinynet.ops.movement import storage
 from tinynet.ops.pointwise import broadcast
-from tinynet.ops.reductions import reduce_max
-from tinynet.passes.fusion import REDUCTIONS, storage
+from tinynet.ops.reductions import REDUCTIONS, reduce_max
 
 MAX_LENGTH = 57  # the shaders hold 128, but from 64 on NVIDIA's compiler interprets the code, ten times slower
 MAX_PASSES, MAX_TOTALS = 3, 4

@@ -15,9 +15,9 @@ from tinynet.backends.vulkan.patterns import broadcast_pattern, count, identity,
 from tinynet.ir.tensor import Tensor, topological
 from tinynet.ops.integer import quantize
 from tinynet.ops.modes import hashed
-from tinynet.ops.movement import MOVES
+from tinynet.ops.movement import MOVES, storage
 from tinynet.ops.pointwise import POINTWISE
-from tinynet.passes.fusion import REDUCTIONS, storage
+from tinynet.ops.reductions import REDUCTIONS
 from tinynet.passes.recomputation import wrongly_repeated
 
 Users: TypeAlias = Mapping[Tensor, set[Tensor | None]]  # None stands for whatever is outside the program

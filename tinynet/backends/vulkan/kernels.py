@@ -11,8 +11,7 @@ from tinynet.backends.vulkan.pipelines import Kernel, Operands
 from tinynet.backends.vulkan.tiling import MAX_ROUNDS, Layout, parts
 from tinynet.ir.tensor import Tensor
 from tinynet.ops import pooling
-from tinynet.ops.movement import MOVES, View, copies, embed
-from tinynet.passes.fusion import storage
+from tinynet.ops.movement import MOVES, View, copies, embed, storage
 
 WINDOWS = (pooling.window_max, pooling.window_argmax, pooling.window_pick, pooling.window_place)  # as in window.comp
 THREADS = 128  # every device allows this many

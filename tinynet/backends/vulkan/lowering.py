@@ -16,8 +16,7 @@ from tinynet.ops.convolution import per_channel, weight_gradient
 from tinynet.ops.movement import reshape, transpose
 from tinynet.ops.normalization import channel_mean, channel_variance
 from tinynet.ops.pointwise import maximum, where
-from tinynet.ops.reductions import batch_size, mean, reduce_sum
-from tinynet.passes.fusion import REDUCTIONS
+from tinynet.ops.reductions import REDUCTIONS, batch_size, mean, reduce_sum
 from tinynet.passes.program import Program
 
 # What a second dispatch adds, in nanoseconds. A weight gradient's runs beside the next layer's work.

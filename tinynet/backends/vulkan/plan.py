@@ -17,8 +17,9 @@ from tinynet.backends.vulkan.pipelines import Kernel
 from tinynet.backends.vulkan.state import Staging
 from tinynet.ir.tensor import Tensor, constant, topological
 from tinynet.ir.variable import Variable
+from tinynet.ops.movement import storage
 from tinynet.ops.pointwise import POINTWISE, broadcast
-from tinynet.passes.fusion import storage, writes
+from tinynet.passes.fusion import writes
 from tinynet.passes.memory_plan import LiveRange
 from tinynet.passes.program import Program
 from tinynet.passes.schedule import schedule

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 from tinynet.ir.tensor import Tensor, scalar
 from tinynet.ir.variable import Variable
 from tinynet.ops.pointwise import add, multiply
-from tinynet.ops.reductions import reduce_sum
-from tinynet.passes.fusion import REDUCTIONS, FusedKernel
+from tinynet.ops.reductions import REDUCTIONS, reduce_sum
+from tinynet.passes.fusion import FusedKernel
 
 Pattern: TypeAlias = tuple[Any, ...] | str | float
 Bindings: TypeAlias = dict[str, Tensor]

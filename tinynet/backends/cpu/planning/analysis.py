@@ -21,8 +21,9 @@ from tinynet.ir.rewrite import consumers
 from tinynet.ir.tensor import Tensor
 from tinynet.ir.variable import Variable
 from tinynet.ops import convolution
+from tinynet.ops.movement import storage
 from tinynet.ops.pooling import window_place
-from tinynet.passes.fusion import FusedKernel, Kernel, reads, storage, writes
+from tinynet.passes.fusion import FusedKernel, Kernel, reads, writes
 from tinynet.passes.program import Program
 from tinynet.passes.schedule import schedule
 

@@ -16,9 +16,9 @@ from tinynet.backends.cpu.planning.int8_packing import pack_words
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.convolution import weight_gradient
 from tinynet.ops.modes import hashed
-from tinynet.ops.movement import MOVES
+from tinynet.ops.movement import MOVES, storage
 from tinynet.ops.reductions import batch_size
-from tinynet.passes.fusion import FusedKernel, Kernel, reads, storage, writes
+from tinynet.passes.fusion import FusedKernel, Kernel, reads, writes
 
 
 class _Assembly:

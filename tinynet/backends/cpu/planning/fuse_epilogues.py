@@ -12,11 +12,10 @@ from tinynet.ir.rewrite import consumers
 from tinynet.ir.tensor import Spec, Tensor, input_, is_filled, scalar
 from tinynet.ops.convolution import gather, per_channel, scatter, weight_gradient
 from tinynet.ops.integer import quantize
-from tinynet.ops.movement import reshape
+from tinynet.ops.movement import reshape, storage
 from tinynet.ops.pointwise import add, broadcast_like, maximum, minimum, multiply
 from tinynet.ops.reductions import sum_
 from tinynet.passes.fold_upsample import fold_upsample, pooling_weight
-from tinynet.passes.fusion import storage
 from tinynet.passes.lower import Expansions
 from tinynet.passes.program import Program
 

@@ -8,7 +8,7 @@ import pytest
 
 import tinynet as tn
 from tinynet.backends.numpy import NumpyBackend
-from tinynet.ir import turns
+from tinynet.ir import locks
 
 X = np.ones((1, 1))
 BRIEFLY, PATIENCE = 0.03, 30  # seconds
@@ -53,9 +53,9 @@ def saved(net, path):
 
 
 def forked(net, _):
-    turns._before_fork()
+    locks._before_fork()
     weight = net.layers[0].variables["weight"].host().item()
-    turns._forking.turn.__exit__()
+    locks._forking.lock.__exit__()
     return weight
 
 
@@ -79,7 +79,7 @@ def test_readers_wait_for_the_step_and_other_models_do_not(read, tmp_path):
         assert model().evaluate(X, X * 0, loss="mae").loss == 1
         net.backend.resume.set()
         assert (reading.result(), training.result()) == (0.5, None)
-    assert not turns.queue
+    assert not locks.queue
 
 
 def test_a_prediction_that_a_step_overtakes_is_made_again():
