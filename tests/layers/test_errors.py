@@ -1,4 +1,4 @@
-"""Wrong settings and shapes are refused early, in words that say where and what to try."""
+"""Wrong settings and shapes are refused early, with messages that name the layer and say what to try."""
 
 import copy
 import itertools
@@ -16,7 +16,24 @@ from tinynet.layers.tracing import strip_layer_marks
 from tinynet.passes.lower import lower
 
 REFUSED = (ValueError, TypeError)
-JUNK = [None, True, "x", "", -1, 0, 1.5, 2**40, 10**400, float("nan"), (), (0,), (-1, 2**40), ((1,),), ((), None), {}]
+BAD_VALUES = [
+    None,
+    True,
+    "x",
+    "",
+    -1,
+    0,
+    1.5,
+    2**40,
+    10**400,
+    float("nan"),
+    (),
+    (0,),
+    (-1, 2**40),
+    ((1,),),
+    ((), None),
+    {},
+]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +118,7 @@ def test_bad_settings(make, message):
         ([tn.ZeroPad2D(2**20)], (1, 1, 1), "at most 2,147,483,647 values"),
     ],
 )
-def test_unfit_shapes(layers, shape, message):
+def test_wrong_input_shapes(layers, shape, message):
     with pytest.raises(REFUSED, match=message):
         tn.Sequential(layers, shape, backend="numpy")
 
@@ -152,19 +169,20 @@ def test_settings_become_plain_data():
     assert json.dumps(tn.Normalize(np.float32([1, 2]), np.float32(2)).settings()) == '{"mean": [1.0, 2.0], "std": 2.0}'
 
 
-def test_composites_refuse_junk_settings_or_give_a_sound_shape():
+def test_composites_refuse_bad_settings_or_give_a_valid_shape():
     """Settings come from model files, so anything that JSON holds may arrive."""
     nodes = {}
     for case in CASES:
         inputs = [tn.Input(shape) for shape in case.shapes]
         outputs = case.wiring(copy.deepcopy(case.layers), *inputs)
-        nodes |= {n.op: n for n in topological(strip_layer_marks(as_tuple(outputs))) if n.op.composite and n.attrs}
+        graph = topological(strip_layer_marks(as_tuple(outputs)))
+        nodes |= {node.op: node for node in graph if node.op.composite and node.attrs}
     assert len(nodes) > 20
     for node in nodes.values():
-        for key, junk in itertools.product(node.attrs, JUNK):
+        for key, bad_value in itertools.product(node.attrs, BAD_VALUES):
             try:
-                y = node.op(*node.inputs, **node.attrs | {key: junk})
+                y = node.op(*node.inputs, **node.attrs | {key: bad_value})
             except REFUSED:
                 continue
-            assert min(y.shape, default=1) > 0, (node, key, junk)
+            assert min(y.shape, default=1) > 0, (node, key, bad_value)
             assert lower([y])[0].spec == y.spec

@@ -18,7 +18,7 @@ def built(layer, shape, seed=0):
     return layer
 
 
-def test_a_weight_is_a_read_only_snapshot():
+def test_a_weight_is_a_read_only_copy():
     layer = built(tn.Dense(2), 3)
     before = layer.weight
     with pytest.raises(ValueError, match="read-only"):
@@ -96,12 +96,12 @@ def test_a_table_of_groups_equals_groups(backend):
     assert_allclose(nets[0].predict(x), nets[1].predict(x), atol=1e-5)
 
 
-def assert_alike(ours, theirs):
-    """The same distribution, as far as quantiles of some 20,000 values tell."""
-    shares = [0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99]
+def assert_same_distribution(ours, theirs):
+    """Compare the quantiles and the standard deviations of two arrays of some 20,000 values."""
+    quantiles = [0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99]
     theirs = theirs.detach().numpy()
     assert ours.shape == theirs.shape
-    assert_allclose(np.quantile(ours, shares), np.quantile(theirs, shares), atol=0.1 * theirs.std())
+    assert_allclose(np.quantile(ours, quantiles), np.quantile(theirs, quantiles), atol=0.1 * theirs.std())
     assert ours.std() == pytest.approx(theirs.std(), rel=0.02)
 
 
@@ -121,12 +121,12 @@ def assert_alike(ours, theirs):
 def test_initialisers_have_pytorchs_distributions(init, reference):
     torch = require("torch")
     torch.manual_seed(0)
-    for layer, shape, twin in [
+    for layer, shape, torch_layer in [
         (tn.Dense(100, weight_init=init), 300, torch.nn.Linear(300, 100)),
         (tn.Conv2D(90, 3, weight_init=init), (30, 3, 3), torch.nn.Conv2d(30, 90, 3)),
         (tn.Deconv1D(40, 5, weight_init=init), (120, 3), torch.nn.ConvTranspose1d(120, 40, 5)),
     ]:
-        assert_alike(built(layer, shape).weight, reference(torch.nn.init, twin.weight))
+        assert_same_distribution(built(layer, shape).weight, reference(torch.nn.init, torch_layer.weight))
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,8 @@ def test_weight_image_has_a_row_per_input_and_a_column_per_output(kind):
     layer = built(kind(3, (1, 2), table=TABLE), (2, 4, 4))
     tiles = np.array([[[10, 20], [0, 0], [30, 40]], [[0, 0], [50, 60], [70, 265]]])[:, :, None]
     layer.weight = tiles if kind is tn.Deconv2D else tiles.swapaxes(0, 1)
-    image, W = layer.weight_image(), 255
+    image = layer.weight_image()
+    W = 255  # white: borders, unconnected tiles and the largest weight
     assert (image.mode, image.size) == ("L", (3 * 3 + 1, 2 * 2 + 1))
     assert_array_equal(np.asarray(image)[::2], W)
     assert_array_equal(np.asarray(image)[1::2], [[W, 0, 10, W, W, W, W, 20, 30, W], [W, W, W, W, 40, 50, W, 60, W, W]])

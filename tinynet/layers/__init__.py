@@ -1,1 +1,5 @@
-"""Layers: settings and parameters, with a `forward` that builds ops."""
+"""Layers. Each holds its settings and variables, and has a `forward` that builds a graph of ops.
+
+`base` defines `Layer`, `tracing` records calls of layers in a graph, and `network` turns such a graph into a layer.
+`builtin` has what the built-in layers share, and each other module is one family of them.
+"""

@@ -1,4 +1,4 @@
-"""Activations, as a layer or as the `activation=` of another."""
+"""Activation functions, as layers of their own or as the `activation` argument of another layer."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
@@ -39,11 +39,32 @@ def _function(name: str) -> Callable[..., Tensor]:
 
 
 class Activation(Layer):
-    """A named function with its parameters: `Activation("leaky_relu", slope=0.2)`."""
+    """An activation function, as a layer or as another layer's `activation`: `Activation("leaky_relu", slope=0.2)`.
+
+    The functions, with the defaults of their parameters:
+        relu, relu6               max(x, 0); min(max(x, 0), 6)
+        leaky_relu(slope=0.01)    x if x > 0, else slope·x
+        clip(low=-1, high=1)      min(max(x, low), high)
+        elu(alpha=1), selu        x if x > 0, else alpha·(exp(x) − 1); 1.0507·elu with alpha 1.6733
+        gelu                      x·Φ(x), where Φ is the normal distribution function
+        silu, mish                x·sigmoid(x); x·tanh(softplus(x))
+        hard_swish                x·min(max(x/6 + 1/2, 0), 1)
+        sigmoid, tanh, asinh      1/(1 + exp(−x)); tanh(x); asinh(x)
+        softplus, softsign        log(1 + exp(x)); x/(1 + |x|)
+        softmax(axis=0)           exp(x)/Σ exp(x) along `axis`; axis 0 is the channels
+
+    The output has the shape of the input.
+
+    Args:
+        function: The function's name.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+        parameters: The function's parameters, by keyword.
+    """
 
     def __init__(self, function: str, *, name: str | None = None, **parameters: float) -> None:
         super().__init__(name=name)
-        self.function, self.parameters = function, {key: plain(value) for key, value in parameters.items()}
+        self.function = function
+        self.parameters = {key: plain(value) for key, value in parameters.items()}
         try:
             self.forward(any_sample())
         except TypeError as error:
@@ -66,6 +87,7 @@ ActivationLike: TypeAlias = str | Activation | None
 
 
 def activate(x: Tensor, activation: ActivationLike) -> Tensor:
+    """Apply a layer's `activation` argument as ops, without recording a call of a layer."""
     if activation is None:
         return x
     if isinstance(activation, Activation):
@@ -74,12 +96,21 @@ def activate(x: Tensor, activation: ActivationLike) -> Tensor:
 
 
 def check_activation(activation: ActivationLike) -> None:
+    """Refuse an `activation` argument that `activate` could not apply."""
     activate(any_sample(), activation)
 
 
 @built_in
 class PReLU(Layer):
-    """x above zero, else weight·x. The learned weight starts at `slope`: one a channel or, if `shared`, just one."""
+    """A leaky ReLU with a learned slope (He et al., 2015): y = x if x > 0, else weight·x.
+
+    The output has the shape of the input. `weight` has shape (channels,), or (1,) if it is shared.
+
+    Args:
+        slope: The initial value of `weight`.
+        shared: Whether all channels share one slope.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     slope: float = 0.25
     _: KW_ONLY

@@ -1,4 +1,4 @@
-"""What the built-in layers share: their decorator, spatial input checks and weight attributes."""
+"""What the built-in layers share: their decorators, spatial input checks and weight attributes."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -15,19 +15,29 @@ L = TypeVar("L", bound="Layer")
 
 
 @dataclass_transform(eq_default=False, field_specifiers=(field,))
-def built_in(cls: type[L]) -> type[L]:
-    """Make a layer's annotated fields its constructor and settings, and let model files name it."""
-    if not cls.__name__.startswith("_"):
-        BUILT_IN[cls.__name__] = cls
+def layer_fields(cls: type[L]) -> type[L]:
+    """Turn a layer class's annotated fields into its constructor's arguments and its `settings`."""
     cls = dataclass(eq=False, repr=False)(cls)
     cls._plain_fields = tuple(f.name for f in dataclasses.fields(cls))
     return cls
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
+def built_in(cls: type[L]) -> type[L]:
+    """Apply `layer_fields` to a public layer class, and register it so that model files can name it."""
+    BUILT_IN[cls.__name__] = cls
+    return layer_fields(cls)
 
 
 class Spatial(Layer):
     """A layer for samples with channels and `rank` spatial axes."""
 
     rank: ClassVar[int]
+
+    @property
+    def spatial_axes(self) -> tuple[int, ...]:
+        """The axes of a sample that follow the channels."""
+        return tuple(range(1, self.rank + 1))
 
     def check_inputs(self, x: Tensor, *others: Tensor) -> None:
         if len(x.shape) != self.rank + 1:
@@ -40,9 +50,10 @@ class Spatial(Layer):
 
 
 class Weights:
-    """A layer attribute for the variable of the same name: reading gives a read-only snapshot; assigning sets it.
+    """A descriptor for the layer's variable of the same name, such as `layer.weight`.
 
-    In a `forward` or a loss it is the variable itself, as a snapshot would neither train nor follow training.
+    Reading gives a read-only copy of the values, and assigning sets them. While a `forward` or a loss is traced,
+    reading gives the variable itself, because a copy would be a constant that training never updates.
     """
 
     def __set_name__(self, owner: type, name: str) -> None:

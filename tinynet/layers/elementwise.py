@@ -1,4 +1,4 @@
-"""Layers that work value by value."""
+"""Elementwise layers."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
@@ -18,7 +18,14 @@ from tinynet.ops.normalization import scale_shift
 
 @built_in
 class Add(Layer):
-    """activation(the sum of its inputs), which all have one shape."""
+    """The sum of two or more inputs: y = activation(x1 + x2 + ...).
+
+    The inputs and the output all have one shape. To broadcast, use the + operator.
+
+    Args:
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     _: KW_ONLY
     activation: ActivationLike = None
@@ -35,7 +42,14 @@ class Add(Layer):
 
 @built_in
 class Dropout(Layer):
-    """While training, a share `rate` of the values become zero and the rest grow by 1/(1 − rate)."""
+    """Inverted dropout: in training, y = 0 with probability `rate`, else x / (1 − rate). At inference, y = x.
+
+    The output has the shape of the input. The mask is new for each step and sample, and follows from the model's seed.
+
+    Args:
+        rate: The probability that a value becomes zero: at least 0 and below 1.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     rate: float
 
@@ -49,7 +63,15 @@ class Dropout(Layer):
 
 @built_in
 class Power(Layer):
-    """scale·x^exponent. A negative x needs a whole exponent."""
+    """A fixed power: y = scale·x^exponent.
+
+    The output has the shape of the input.
+
+    Args:
+        exponent: The exponent. It must be an integer if x can be negative.
+        scale: The factor on the result.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     exponent: float
     _: KW_ONLY
@@ -65,7 +87,15 @@ class Power(Layer):
 
 @built_in
 class ScaleShift(Affine):
-    """weight·x + bias, both learned for each channel and starting at `scale` and `shift`."""
+    """A learned affine map for each channel: y[c] = weight[c]·x[c] + bias[c].
+
+    The output has the shape of the input. `weight` and `bias` have shape (channels,).
+
+    Args:
+        scale: The initial value of `weight`.
+        shift: The initial value of `bias`.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     scale: float = 1.0
     shift: float = 0.0
@@ -84,7 +114,16 @@ class ScaleShift(Affine):
 
 @built_in
 class Normalize(Layer):
-    """(x − mean) / std with fixed values, one or one for each channel, so that input scaling goes with the model."""
+    """Fixed standardisation: y = (x − mean) / std.
+
+    The output has the shape of the input. Nothing is learned. As a first layer, it makes the scaling of the input part
+    of the model, so that it is saved and exported too.
+
+    Args:
+        mean: What is subtracted: one number, or one for each channel.
+        std: The positive divisor: one number, or one for each channel.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     mean: float | Sequence[float] = 0.0
     std: float | Sequence[float] = 1.0
@@ -101,6 +140,6 @@ class Normalize(Layer):
         for what, values in (("mean", mean), ("std", std)):
             if values.ndim and values.shape != x.shape[:1]:
                 raise ValueError(f"{what} has {values.size} values, but needs one number, or one for each channel")
-        trailing = (1,) * (len(x.shape) - 1)
-        mean, gain = (v.reshape(-1, *trailing) if v.ndim else v for v in (mean, 1 / std))
-        return (x - mean) * gain
+        per_channel = (-1,) + (1,) * (len(x.shape) - 1)
+        mean, inverse_std = (values.reshape(per_channel) if values.ndim else values for values in (mean, 1 / std))
+        return (x - mean) * inverse_std

@@ -1,4 +1,4 @@
-"""Layers that weight their inputs and add a bias: dense, convolution and deconvolution."""
+"""Dense, convolution and deconvolution layers: a linear map, a bias and an activation."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from tinynet.ir.geometry import Padding, Sizes, check_output, check_padding
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.layers.activation import ActivationLike, activate, check_activation
 from tinynet.layers.base import Layer, LayerError
-from tinynet.layers.builtin import Spatial, Weights, built_in
+from tinynet.layers.builtin import Spatial, Weights, built_in, layer_fields
 from tinynet.layers.table import ConnectionTable
 from tinynet.layers.tracing import source_name
 from tinynet.ops.convolution import conv, deconv, dense
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class _Bias(Weights):
-    """`bias` is both a constructor flag and, afterwards, the values (None without them)."""
+    """The `bias` attribute, which is a flag in the constructor and afterwards the values, or None without a bias."""
 
     def __get__(self, layer: Any, owner: type | None = None) -> Any:
         if layer is None:
@@ -31,13 +31,13 @@ class _Bias(Weights):
         return super().__get__(layer) if layer.has_bias else None
 
     def __set__(self, layer: Any, value: Any) -> None:
-        if "has_bias" in vars(layer):
+        if "has_bias" in vars(layer):  # the first assignment is the constructor's flag
             super().__set__(layer, value)
         else:
             layer.has_bias = check_bool(value, "bias")
 
 
-@built_in
+@layer_fields
 class _Linear(Layer):
     """A layer with a weight, an optional bias and an activation."""
 
@@ -67,7 +67,22 @@ class _Linear(Layer):
 
 @built_in
 class Dense(_Linear):
-    """activation(weight @ x + bias) on one vector per sample. `weight` is (units, inputs)."""
+    """A fully connected layer: y = activation(weight @ x + bias).
+
+    Shapes, without the batch axis:
+        input (inputs,), output (units,), `weight` (units, inputs), `bias` (units,)
+
+    The number of inputs is inferred at the first call. By default `weight` and `bias` start uniform in ±1/sqrt(inputs).
+
+    Args:
+        units: The number of outputs.
+        bias: Whether to add a learned bias.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        weight_init: The initializer of `weight`: a name such as "he", an object from `tn.initializers`, or a function
+            `(rng, shape, fans)`.
+        bias_init: The initializer of `bias`, given in the same way.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     units: int
 
@@ -83,29 +98,32 @@ class Dense(_Linear):
             )
 
     def build(self, shape: Shape) -> None:
-        self._add_weights((self.units, shape[0]), self.units, Fans(shape[0], self.units, shape[0]))
+        (inputs,) = shape
+        self._add_weights((self.units, inputs), self.units, Fans(inputs, self.units, stored=inputs))
 
     def forward(self, x: Tensor) -> Tensor:
         return activate(dense(x, *self.variables.values()), self.activation)
 
     def weight_image(self, tile: Sequence[int] | None = None, **options: Any) -> "Image":
-        """A tile for each unit: its weights laid out as `tile`, (height, width) or (channels, height, width).
+        """Draw the weights as an image with one tile for each unit.
 
-        The default is one row. `options` are those of `tn.pictures.weight_image`.
+        `tile` lays out a unit's weights as (height, width) or (channels, height, width); the default is one row.
+        `options` are those of `tn.pictures.weight_image`.
         """
         from tinynet.pictures import weight_image
 
         weight = self.weight
-        shape = (1, 1, *check_shape(weight.shape[1] if tile is None else tile, "tile"))[-3:]
+        sizes = check_shape(weight.shape[1] if tile is None else tile, "tile")
+        shape = (1, 1, *sizes)[-3:]  # (channels, height, width)
         if math.prod(shape) != weight.shape[1]:
             raise ValueError(f"{self.label} has {weight.shape[1]} weights a unit, which do not fill a tile of {tile}")
         tiles = weight.reshape(self.units, *shape).swapaxes(0, 1)
         return weight_image(tiles, np.ones(tiles.shape[:2], bool), **options)
 
 
-@built_in
+@layer_fields
 class _Convolution(_Linear, Spatial):
-    """What convolution and deconvolution share."""
+    """The settings and weights that convolution and deconvolution share."""
 
     out_channels: int
     kernel: Sizes
@@ -141,44 +159,57 @@ class _Convolution(_Linear, Spatial):
         inputs, outputs, groups = shape[0], self.out_channels, self.groups
         if inputs % groups:
             raise ValueError(f"{groups} groups do not divide {inputs} input channels")
-        pairs, mask = inputs * outputs // groups, None
-        if self.table is not None:
-            if self.table.shape[0] != inputs:
-                raise ValueError(f"the table has {self.table.shape[0]} rows, but needs one for each input channel")
-            mask = self.table.connected if self.transposed else self.table.connected.T
-            pairs, mask = int(mask.sum()), mask.reshape(mask.shape + (1,) * self.rank)
+        mask = self._weight_mask(inputs)
+        connected_pairs = inputs * outputs // groups if mask is None else int(mask.sum())
         kernel = check_int_tuple(self.kernel, self.rank, "kernel")
-        fan_in, fan_out = (pairs * math.prod(kernel) / channels for channels in (outputs, inputs))
-        channels = (inputs, outputs // groups) if self.transposed else (outputs, inputs // groups)
-        fans = Fans(fan_in, fan_out, fan_out if self.transposed else fan_in)
+        weight_count = connected_pairs * math.prod(kernel)
+        fan_in, fan_out = weight_count / outputs, weight_count / inputs
+        if self.transposed:
+            channels, fans = (inputs, outputs // groups), Fans(fan_in, fan_out, stored=fan_out)
+        else:
+            channels, fans = (outputs, inputs // groups), Fans(fan_in, fan_out, stored=fan_in)
         self._add_weights(channels + kernel, outputs, fans, mask)
 
-    def _geometry(self) -> dict[str, Any]:
-        table = self.table and self.table.rows
+    def _weight_mask(self, inputs: int) -> Array | None:
+        """The connection table as booleans that broadcast against the weight, or None without a table."""
+        if self.table is None:
+            return None
+        if self.table.shape[0] != inputs:
+            raise ValueError(f"the table has {self.table.shape[0]} rows, but needs one for each input channel")
+        connected = self.table.connected if self.transposed else self.table.connected.T
+        return connected.reshape(connected.shape + (1,) * self.rank)
+
+    def _op_settings(self) -> dict[str, Any]:
+        table = None if self.table is None else self.table.rows
         return {key: getattr(self, key) for key in ("stride", "padding", "dilation", "groups")} | {"table": table}
 
     def forward(self, x: Tensor) -> Tensor:
         op = deconv if self.transposed else conv
-        return activate(op(x, *self.variables.values(), **self._geometry()), self.activation)
+        return activate(op(x, *self.variables.values(), **self._op_settings()), self.activation)
 
     def weight_image(self, **options: Any) -> "Image":
-        """A row of tiles per input channel, a column per output. `options` are those of `tn.pictures.weight_image`."""
+        """Draw the kernels as tiles, with a row for each input channel and a column for each output channel.
+
+        `options` are those of `tn.pictures.weight_image`.
+        """
         from tinynet.pictures import weight_image
 
         weight = self.weight
-        weight = weight.reshape(*weight.shape[:2], -1, weight.shape[-1])
-        first, second = len(weight), weight.shape[1] * self.groups
-        stored = ConnectionTable.grouped(self.groups, first, second).connected
-        tiles = np.zeros((first, second, *weight.shape[2:]), weight.dtype)
-        tiles[stored] = weight.reshape(-1, *weight.shape[2:])
-        if not self.transposed:
-            tiles, stored = tiles.swapaxes(0, 1), stored.T
-        return weight_image(tiles, self.table.connected if self.table else stored, **options)
+        weight = weight.reshape(*weight.shape[:2], -1, weight.shape[-1])  # a 1-D kernel becomes one row
+        tile_shape = weight.shape[2:]
+        # A grouped weight stores only the blocks on the diagonal; spread them over all pairs of channels.
+        rows, columns = len(weight), weight.shape[1] * self.groups
+        in_group = ConnectionTable.grouped(self.groups, rows, columns).connected
+        tiles = np.zeros((rows, columns, *tile_shape), weight.dtype)
+        tiles[in_group] = weight.reshape(-1, *tile_shape)
+        if not self.transposed:  # a convolution's weight has its output channels first
+            tiles, in_group = tiles.swapaxes(0, 1), in_group.T
+        return weight_image(tiles, self.table.connected if self.table else in_group, **options)
 
 
-@built_in
+@layer_fields
 class _Deconvolution(_Convolution):
-    """A deconvolution also has to be told its output size."""
+    """A transposed convolution. Several output sizes fit one input size, so two more settings choose among them."""
 
     _: KW_ONLY
     output_padding: Sizes = 0
@@ -190,22 +221,87 @@ class _Deconvolution(_Convolution):
         super().__post_init__()
         check_output(self.padding, self.output_padding, self.output_size, self.rank)
 
-    def _geometry(self) -> dict[str, Any]:
-        return super()._geometry() | {"output_padding": self.output_padding, "output_size": self.output_size}
+    def _op_settings(self) -> dict[str, Any]:
+        return super()._op_settings() | {"output_padding": self.output_padding, "output_size": self.output_size}
 
 
 @built_in
 class Conv1D(_Convolution):
-    """Convolution on (channels, length). `weight` is (out_channels, inputs / groups, kernel)."""
+    """A 1-D convolution, computed as a cross-correlation like PyTorch's `Conv1d`.
+
+        y[o, i] = activation(bias[o] + Σ_c Σ_t weight[o, c, t]·x[c, i·stride + t·dilation − before])
+
+    `before` is the padding at the start, and x is zero outside its bounds.
+
+    Shapes, without the batch axis:
+        input (in_channels, length), output (out_channels, out_length),
+        `weight` (out_channels, in_channels / groups, kernel), `bias` (out_channels,)
+
+    The output size for an input size n is floor((n + before + after − dilation·(kernel − 1) − 1) / stride) + 1.
+
+    The input channels are inferred at the first call. By default `weight` and `bias` start uniform in ±1/sqrt(fan_in),
+    where fan_in is the number of weights that feed one output value.
+
+    Args:
+        out_channels: The number of output channels.
+        kernel: The kernel's size.
+        stride: The step between windows.
+        padding: The zeros added around the input. "valid" adds none. "same" gives the size ceil(n / stride) and puts an
+            odd zero at the end; "same_lower" puts it at the start. Otherwise give a number for both ends, or (before,
+            after).
+        dilation: The distance between the kernel's taps.
+        groups: Splits the input and output channels into this many groups, each connected only within itself. As many
+            groups as input channels make a depthwise layer.
+        table: A `tn.ConnectionTable` of the pairs of channels that are connected, in place of `groups`. The other
+            weights are always zero.
+        bias: Whether to add a learned bias.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        weight_init: The initializer of `weight`: a name such as "he", an object from `tn.initializers`, or a function
+            `(rng, shape, fans)`.
+        bias_init: The initializer of `bias`, given in the same way.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     rank = 1
 
 
 @built_in
 class Conv2D(_Convolution):
-    """Convolution on (channels, height, width). `weight` is (out_channels, inputs / groups, *kernel).
+    """A 2-D convolution, computed as a cross-correlation like PyTorch's `Conv2d`.
 
-    "same" padding gives ceil(n / stride) cells and pads an odd cell at the end; "same_lower" pads it at the start.
+        y[o, i] = activation(bias[o] + Σ_c Σ_t weight[o, c, t]·x[c, i·stride + t·dilation − before])
+
+    `before` is the padding at the start, and x is zero outside its bounds. Positions i and taps t are (row, column)
+    pairs.
+
+    Shapes, without the batch axis:
+        input (in_channels, height, width), output (out_channels, out_height, out_width),
+        `weight` (out_channels, in_channels / groups, *kernel), `bias` (out_channels,)
+
+    Along each axis, the output size for an input size n is floor((n + before + after − dilation·(kernel − 1) − 1) /
+    stride) + 1.
+
+    The input channels are inferred at the first call. By default `weight` and `bias` start uniform in ±1/sqrt(fan_in),
+    where fan_in is the number of weights that feed one output value.
+
+    Args:
+        out_channels: The number of output channels.
+        kernel: The kernel's size. One number, or (height, width).
+        stride: The step between windows. One number, or (height, width).
+        padding: The zeros added around the input. "valid" adds none. "same" gives the size ceil(n / stride) and puts an
+            odd zero at the end; "same_lower" puts it at the start. Otherwise give one number, a number for each axis,
+            or a (before, after) pair for each axis.
+        dilation: The distance between the kernel's taps. One number, or (height, width).
+        groups: Splits the input and output channels into this many groups, each connected only within itself. As many
+            groups as input channels make a depthwise layer.
+        table: A `tn.ConnectionTable` of the pairs of channels that are connected, in place of `groups`. The other
+            weights are always zero.
+        bias: Whether to add a learned bias.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        weight_init: The initializer of `weight`: a name such as "he", an object from `tn.initializers`, or a function
+            `(rng, shape, fans)`.
+        bias_init: The initializer of `bias`, given in the same way.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
     """
 
     rank = 2
@@ -213,17 +309,88 @@ class Conv2D(_Convolution):
 
 @built_in
 class Deconv1D(_Deconvolution):
-    """Deconvolution on (channels, length). `weight` is (inputs, out_channels / groups, kernel)."""
+    """A 1-D transposed convolution (deconvolution), the adjoint of `Conv1D`, like PyTorch's `ConvTranspose1d`.
+
+        y[o, i·stride + t·dilation − before] += weight[c, o, t]·x[c, i]    for every c, i and t
+
+    The bias is then added and the activation applied. `before` is the padding at the start.
+
+    Shapes, without the batch axis:
+        input (in_channels, length), output (out_channels, out_length),
+        `weight` (in_channels, out_channels / groups, kernel), `bias` (out_channels,)
+
+    The output size for an input size n is (n − 1)·stride + dilation·(kernel − 1) + 1 + output_padding − before − after.
+
+    The input channels are inferred at the first call. By default `weight` and `bias` start uniform in ±1/sqrt(fan_in),
+    where fan_in, as in PyTorch, is the number of weights that one input value feeds.
+
+    Args:
+        out_channels: The number of output channels.
+        kernel: The kernel's size.
+        stride: The distance in the output between neighbouring inputs, and so the factor of enlargement.
+        padding: What is cropped from the full result. "valid" crops nothing. "same" gives the size n·stride and crops
+            an odd element at the end; "same_lower" crops it at the start. Otherwise give a number for both ends, or
+            (before, after).
+        dilation: The distance between the kernel's taps.
+        groups: Splits the input and output channels into this many groups, each connected only within itself. As many
+            groups as input channels make a depthwise layer.
+        table: A `tn.ConnectionTable` of the pairs of channels that are connected, in place of `groups`. The other
+            weights are always zero.
+        output_padding: Extra elements at the end of the output, for any padding but "same" and "same_lower".
+        output_size: The output's size in place of n·stride, for "same" and "same_lower" only.
+        bias: Whether to add a learned bias.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        weight_init: The initializer of `weight`: a name such as "he", an object from `tn.initializers`, or a function
+            `(rng, shape, fans)`.
+        bias_init: The initializer of `bias`, given in the same way.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     rank = 1
 
 
 @built_in
 class Deconv2D(_Deconvolution):
-    """Deconvolution on (channels, height, width). `weight` is (inputs, out_channels / groups, *kernel).
+    """A 2-D transposed convolution (deconvolution), the adjoint of `Conv2D`, like PyTorch's `ConvTranspose2d`.
 
-    Input cell i times tap t is added at i·stride + t·dilation. "valid" keeps all of that and `output_padding` cells
-    more; explicit padding crops it; "same" gives n·stride cells, or `output_size`.
+        y[o, i·stride + t·dilation − before] += weight[c, o, t]·x[c, i]    for every c, i and t
+
+    The bias is then added and the activation applied. `before` is the padding at the start. Positions i and taps t are
+    (row, column) pairs.
+
+    Shapes, without the batch axis:
+        input (in_channels, height, width), output (out_channels, out_height, out_width),
+        `weight` (in_channels, out_channels / groups, *kernel), `bias` (out_channels,)
+
+    Along each axis, the output size for an input size n is (n − 1)·stride + dilation·(kernel − 1) + 1 + output_padding
+    − before − after.
+
+    The input channels are inferred at the first call. By default `weight` and `bias` start uniform in ±1/sqrt(fan_in),
+    where fan_in, as in PyTorch, is the number of weights that one input value feeds.
+
+    Args:
+        out_channels: The number of output channels.
+        kernel: The kernel's size. One number, or (height, width).
+        stride: The distance in the output between neighbouring inputs, and so the factor of enlargement. One number, or
+            (height, width).
+        padding: What is cropped from the full result. "valid" crops nothing. "same" gives the size n·stride and crops
+            an odd element at the end; "same_lower" crops it at the start. Otherwise give one number, a number for each
+            axis, or a (before, after) pair for each axis.
+        dilation: The distance between the kernel's taps. One number, or (height, width).
+        groups: Splits the input and output channels into this many groups, each connected only within itself. As many
+            groups as input channels make a depthwise layer.
+        table: A `tn.ConnectionTable` of the pairs of channels that are connected, in place of `groups`. The other
+            weights are always zero.
+        output_padding: Extra elements at the end of the output, for any padding but "same" and "same_lower". One
+            number, or (height, width).
+        output_size: The output's size in place of n·stride, for "same" and "same_lower" only. One number, or (height,
+            width).
+        bias: Whether to add a learned bias.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        weight_init: The initializer of `weight`: a name such as "he", an object from `tn.initializers`, or a function
+            `(rng, shape, fans)`.
+        bias_init: The initializer of `bias`, given in the same way.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
     """
 
     rank = 2

@@ -1,4 +1,4 @@
-"""Layers that normalise."""
+"""Normalisation layers."""
 
 from dataclasses import KW_ONLY
 
@@ -7,7 +7,7 @@ from tinynet.initializers import Constant
 from tinynet.ir.tensor import Shape, Tensor
 from tinynet.layers.activation import ActivationLike, activate, check_activation
 from tinynet.layers.base import Layer
-from tinynet.layers.builtin import Weights, built_in
+from tinynet.layers.builtin import Weights, built_in, layer_fields
 from tinynet.layers.tracing import Input, any_sample
 from tinynet.ops.modes import check_momentum
 from tinynet.ops.normalization import (
@@ -32,7 +32,7 @@ class Affine(Layer):
         self.add_parameter("bias", shape, Constant(shift))
 
 
-@built_in
+@layer_fields
 class _Norm(Affine):
     """A normalisation with a learned weight and bias, and an activation."""
 
@@ -48,10 +48,25 @@ class _Norm(Affine):
 
 @built_in
 class BatchNorm(_Norm):
-    """(x − mean)·weight / sqrt(variance + eps) + bias for each channel, on samples of rank 1, 2 or 3.
+    """Batch normalisation (Ioffe and Szegedy, 2015), for each channel over the batch and the spatial axes.
 
-    Training uses the batch's statistics and moves the running ones towards them by `momentum`. Inference, and a layer
-    that is not `trainable`, use the running ones.
+        y = activation((x − mean) / sqrt(variance + eps)·weight + bias)
+
+    Training uses the batch's mean and variance, and updates the running statistics: running += momentum·(batch −
+    running). Inference, and a layer that is not `trainable`, use the running statistics.
+
+    Shapes, without the batch axis:
+        input and output (channels,), (channels, length) or (channels, height, width);
+        `weight`, `bias`, `running_mean` and `running_var` (channels,)
+
+    `weight` and `running_var` start at 1, and `bias` and `running_mean` at 0.
+
+    Args:
+        momentum: The weight of a new, full batch in the running statistics, from 0 to 1. A short batch counts in
+            proportion to its size.
+        eps: Added to the variance, to avoid dividing by zero.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
     """
 
     _: KW_ONLY
@@ -82,7 +97,19 @@ class BatchNorm(_Norm):
 
 @built_in
 class GroupNorm(_Norm):
-    """Mean 0 and variance 1 in each of `groups` runs of a sample's channels, then a weight and bias a channel."""
+    """Group normalisation (Wu and He, 2018), within each sample over each group of consecutive channels.
+
+        y = activation((x − mean) / sqrt(variance + eps)·weight + bias)
+
+    The output has the shape of the input. `weight` and `bias` have shape (channels,). `weight` starts at 1 and `bias`
+    at 0.
+
+    Args:
+        groups: The number of groups, which must divide the channels.
+        eps: Added to the variance, to avoid dividing by zero.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     groups: int
 
@@ -99,7 +126,19 @@ class GroupNorm(_Norm):
 
 @built_in
 class LayerNorm(_Norm):
-    """Mean 0 and variance 1 over the channels or another `axis` (None for all), then a weight and bias along it."""
+    """Layer normalisation (Ba et al., 2016), within each sample over `axis`.
+
+        y = activation((x − mean) / sqrt(variance + eps)·weight + bias)
+
+    The output has the shape of the input. `weight` and `bias` have the sizes of the normalised axes. `weight` starts at
+    1 and `bias` at 0.
+
+    Args:
+        axis: The axis or axes of a sample to normalise over. Axis 0 is the channels, and None is the whole sample.
+        eps: Added to the variance, to avoid dividing by zero.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     axis: Axes = 0
 
@@ -116,7 +155,15 @@ class LayerNorm(_Norm):
 
 @built_in
 class L2Norm(Layer):
-    """x / max(its Euclidean length, eps), over the channels or another `axis` (None for all)."""
+    """Scaling to unit Euclidean length: y = x / max(sqrt(Σ x²), eps), with the sum over `axis`.
+
+    The output has the shape of the input.
+
+    Args:
+        axis: The axis or axes of a sample to normalise over. Axis 0 is the channels, and None is the whole sample.
+        eps: The smallest divisor.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     axis: Axes = 0
     _: KW_ONLY
@@ -132,7 +179,19 @@ class L2Norm(Layer):
 
 @built_in
 class LocalResponseNorm(Layer):
-    """x / (k + alpha·the mean of x² over `size` neighbouring channels)^beta."""
+    """Local response normalisation across channels (Krizhevsky et al., 2012).
+
+        y[c] = x[c] / (k + alpha·Σ x[j]² / size)^beta    for j from c − size // 2 to c + (size − 1) // 2
+
+    Channels outside the input count as zero. The output has the shape of the input.
+
+    Args:
+        size: The number of neighbouring channels in the sum.
+        alpha: The factor on the mean of the squares.
+        beta: The exponent.
+        k: The positive offset.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     size: int
     _: KW_ONLY

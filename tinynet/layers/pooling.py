@@ -1,4 +1,4 @@
-"""Layers that shrink the spatial axes."""
+"""Pooling layers, which reduce windows of the spatial axes, or the whole axes."""
 
 from dataclasses import KW_ONLY
 from typing import Any
@@ -7,16 +7,16 @@ from tinynet._util.checks import check_bool, check_int_tuple
 from tinynet.ir.geometry import Padding, Sizes, check_padding
 from tinynet.ir.tensor import Shape, Tensor
 from tinynet.layers.activation import ActivationLike, activate, check_activation
-from tinynet.layers.builtin import Spatial, built_in
+from tinynet.layers.builtin import Spatial, built_in, layer_fields
 from tinynet.layers.normalization import Affine
 from tinynet.ops.normalization import scale_shift
 from tinynet.ops.pooling import avg_pool, max_pool, max_pool_positions
 from tinynet.ops.reductions import max_, mean
 
 
-@built_in
-class _Windows(Spatial):
-    """A layer that works window by window. The stride defaults to the size."""
+@layer_fields
+class Windowed(Spatial):
+    """The window settings that pooling and unpooling share. The stride defaults to the size."""
 
     size: Sizes
     _: KW_ONLY
@@ -29,13 +29,13 @@ class _Windows(Spatial):
         check_int_tuple(self.size if self.stride is None else self.stride, self.rank, "stride")
         check_padding(self.padding, self.rank)
 
-    def _window(self) -> dict[str, Any]:
+    def _window_settings(self) -> dict[str, Any]:
         return {"size": self.size, "stride": self.stride, "padding": self.padding}
 
 
-@built_in
-class _MaxPool(_Windows):
-    """Max pooling at either rank."""
+@layer_fields
+class _MaxPool(Windowed):
+    """Max pooling in one or two dimensions."""
 
     _: KW_ONLY
     positions: bool = False
@@ -45,13 +45,13 @@ class _MaxPool(_Windows):
         check_bool(self.positions, "positions")
 
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        y = max_pool(x, **self._window())
-        return (y, max_pool_positions(x, **self._window())) if self.positions else y
+        y = max_pool(x, **self._window_settings())
+        return (y, max_pool_positions(x, **self._window_settings())) if self.positions else y
 
 
-@built_in
-class _AvgPool(_Windows):
-    """Average pooling at either rank."""
+@layer_fields
+class _AvgPool(Windowed):
+    """Average pooling in one or two dimensions."""
 
     _: KW_ONLY
     count_padding: bool = True
@@ -66,35 +66,113 @@ class _AvgPool(_Windows):
 
 @built_in
 class MaxPool1D(_MaxPool):
-    """The maximum of each window on (channels, length); with `positions`, also where each was found."""
+    """1-D max pooling: y[c, i] = max over t in the window of x[c, i·stride + t − before].
+
+    Shapes, without the batch axis:
+        input (channels, length), output (channels, out_length)
+
+    An axis of size n gives floor((n + before + after − size) / stride) + 1, where `before` and `after` are its padding.
+    Padding is never the maximum.
+
+    Args:
+        size: The window's size.
+        stride: The step between windows; by default, `size`.
+        padding: "valid" for none; "same" or "same_lower" for the output size ceil(n / stride), with an odd element
+            padded at the end or at the start; or a number for both ends, or (before, after).
+        positions: Whether to return (y, positions), for `MaxUnpool1D`. `positions` has the shape of y and holds the
+            index of each maximum within its window.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     rank = 1
 
 
 @built_in
 class MaxPool2D(_MaxPool):
-    """The maximum of each window on (channels, height, width); with `positions`, also where each was found."""
+    """2-D max pooling: y[c, i] = max over t in the window of x[c, i·stride + t − before].
+
+    Shapes, without the batch axis:
+        input (channels, height, width), output (channels, out_height, out_width)
+
+    An axis of size n gives floor((n + before + after − size) / stride) + 1, where `before` and `after` are its padding.
+    Padding is never the maximum.
+
+    Args:
+        size: The window's size. One number, or (height, width).
+        stride: The step between windows; by default, `size`. One number, or (height, width).
+        padding: "valid" for none; "same" or "same_lower" for the output size ceil(n / stride), with an odd element
+            padded at the end or at the start; or one number, a number for each axis, or a (before, after) pair for each
+            axis.
+        positions: Whether to return (y, positions), for `MaxUnpool2D`. `positions` has the shape of y and holds the
+            index of each maximum within its window, counted row by row.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     rank = 2
 
 
 @built_in
 class AvgPool1D(_AvgPool):
-    """The mean of each window on (channels, length). Padding counts as zeros unless `count_padding` is False."""
+    """1-D average pooling: y[c, i] = mean over t in the window of x[c, i·stride + t − before].
+
+    Shapes, without the batch axis:
+        input (channels, length), output (channels, out_length)
+
+    An axis of size n gives floor((n + before + after − size) / stride) + 1, where `before` and `after` are its padding.
+
+    Args:
+        size: The window's size.
+        stride: The step between windows; by default, `size`.
+        padding: "valid" for none; "same" or "same_lower" for the output size ceil(n / stride), with an odd element
+            padded at the end or at the start; or a number for both ends, or (before, after).
+        count_padding: Whether padding counts in the mean, as zeros. If not, the mean is over real elements only.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     rank = 1
 
 
 @built_in
 class AvgPool2D(_AvgPool):
-    """The mean of each window on (channels, height, width). Padding counts as zeros unless `count_padding` is False."""
+    """2-D average pooling: y[c, i] = mean over t in the window of x[c, i·stride + t − before].
+
+    Shapes, without the batch axis:
+        input (channels, height, width), output (channels, out_height, out_width)
+
+    An axis of size n gives floor((n + before + after − size) / stride) + 1, where `before` and `after` are its padding.
+
+    Args:
+        size: The window's size. One number, or (height, width).
+        stride: The step between windows; by default, `size`. One number, or (height, width).
+        padding: "valid" for none; "same" or "same_lower" for the output size ceil(n / stride), with an odd element
+            padded at the end or at the start; or one number, a number for each axis, or a (before, after) pair for each
+            axis.
+        count_padding: Whether padding counts in the mean, as zeros. If not, the mean is over real elements only.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     rank = 2
 
 
 @built_in
-class Subsample2D(_Windows, Affine):
-    """LeNet's trainable subsampling: activation(weight·the mean of each window + bias), for each channel."""
+class Subsample2D(Windowed, Affine):
+    """LeNet's trainable subsampling: y[c] = activation(weight[c]·avg_pool(x[c]) + bias[c]).
+
+    Shapes, without the batch axis:
+        input (channels, height, width), output (channels, out_height, out_width), `weight` and `bias` (channels,)
+
+    An axis of size n gives floor((n + before + after − size) / stride) + 1, where `before` and `after` are its padding.
+    Padding counts as zeros. `weight` starts at 1 and `bias` at 0.
+
+    Args:
+        size: The window's size. One number, or (height, width).
+        stride: The step between windows; by default, `size`. One number, or (height, width).
+        padding: "valid" for none; "same" or "same_lower" for the output size ceil(n / stride), with an odd element
+            padded at the end or at the start; or one number, a number for each axis, or a (before, after) pair for each
+            axis.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     _: KW_ONLY
     activation: ActivationLike = None
@@ -109,42 +187,74 @@ class Subsample2D(_Windows, Affine):
         self._add_affine(shape[:1])
 
     def forward(self, x: Tensor) -> Tensor:
-        return activate(scale_shift(avg_pool(x, **self._window()), *self.variables.values()), self.activation)
+        return activate(scale_shift(avg_pool(x, **self._window_settings()), *self.variables.values()), self.activation)
 
 
 class _GlobalAvgPool(Spatial):
     def forward(self, x: Tensor) -> Tensor:
-        return mean(x, axis=(1, 2)[: self.rank])
+        return mean(x, axis=self.spatial_axes)
 
 
 class _GlobalMaxPool(Spatial):
     def forward(self, x: Tensor) -> Tensor:
-        return max_(x, axis=(1, 2)[: self.rank])
+        return max_(x, axis=self.spatial_axes)
 
 
 @built_in
 class GlobalAvgPool1D(_GlobalAvgPool):
-    """Each channel's mean: (channels, length) to (channels,)."""
+    """The mean of each channel: y[c] = mean over all positions i of x[c, i].
+
+    Shapes, without the batch axis:
+        input (channels, length), output (channels,)
+
+    Args:
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     rank = 1
 
 
 @built_in
 class GlobalAvgPool2D(_GlobalAvgPool):
-    """Each channel's mean: (channels, height, width) to (channels,)."""
+    """The mean of each channel: y[c] = mean over all positions i of x[c, i].
+
+    Shapes, without the batch axis:
+        input (channels, height, width), output (channels,)
+
+    Args:
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     rank = 2
 
 
 @built_in
 class GlobalMaxPool1D(_GlobalMaxPool):
-    """Each channel's maximum: (channels, length) to (channels,)."""
+    """The maximum of each channel: y[c] = max over all positions i of x[c, i].
+
+    Shapes, without the batch axis:
+        input (channels, length), output (channels,)
+
+    Equal maxima share the gradient.
+
+    Args:
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     rank = 1
 
 
 @built_in
 class GlobalMaxPool2D(_GlobalMaxPool):
-    """Each channel's maximum: (channels, height, width) to (channels,)."""
+    """The maximum of each channel: y[c] = max over all positions i of x[c, i].
+
+    Shapes, without the batch axis:
+        input (channels, height, width), output (channels,)
+
+    Equal maxima share the gradient.
+
+    Args:
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
 
     rank = 2

@@ -21,7 +21,13 @@ _LENET5 = (
 
 
 class ConnectionTable:
-    """Booleans, with a row for each input channel and a column for each output channel."""
+    """Which input channels of a convolution or deconvolution feed which output channels.
+
+    Give it as a layer's `table`. The weight keeps its dense shape, and its unconnected entries are always zero.
+
+    Args:
+        rows: Booleans of shape (in_channels, out_channels), true where a pair of channels is connected.
+    """
 
     def __init__(self, rows: ArrayLike) -> None:
         array = real_array(rows, "a connection table")
@@ -33,7 +39,7 @@ class ConnectionTable:
 
     @classmethod
     def grouped(cls, groups: int, inputs: int, outputs: int) -> Self:
-        """Each of `groups` equal runs of inputs feeds its own run of outputs."""
+        """The table of a grouped convolution: each of `groups` equal blocks of inputs feeds one block of outputs."""
         check_int(groups, "groups")
         if check_int(inputs, "inputs") % groups or check_int(outputs, "outputs") % groups:
             raise ValueError(f"{groups} groups must divide both {inputs} inputs and {outputs} outputs")
@@ -46,10 +52,12 @@ class ConnectionTable:
 
     @property
     def connected(self) -> Array:
+        """The table as booleans of shape (in_channels, out_channels)."""
         return table_array(self.rows)
 
     @property
     def shape(self) -> tuple[int, int]:
+        """(in_channels, out_channels)."""
         return len(self.rows), len(self.rows[0])
 
     def __eq__(self, other: object) -> bool:

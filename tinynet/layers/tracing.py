@@ -1,9 +1,13 @@
-"""Calling layers on symbolic tensors, and the marks that record each call in the graph."""
+"""Tracing: running Python functions on symbolic tensors to obtain their graph.
+
+Each result of a layer passes through a `layer_output` node, called its mark, which records the `Call`. One graph can
+therefore be read op by op, through `node.inputs`, or layer by layer, through the inputs of the calls.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,47 +17,50 @@ from tinynet.ir.rewrite import rewrite
 from tinynet.ir.tensor import Tensor, composite, constant, input_, topological, tracing
 from tinynet.ir.variable import Variable
 
-if TYPE_CHECKING:
-    from tinynet.layers.base import Layer
-
 _call_numbers = itertools.count()
 
 
 @dataclass(eq=False)
 class Call:
-    """One use of a layer."""
+    """One application of a layer to some tensors."""
 
-    layer: "Layer"
+    layer: Any  # a `Layer`; that class is built on this module
     inputs: tuple[Tensor, ...]
-    training: bool | None
-    number: int = field(default_factory=_call_numbers.__next__)  # later calls have higher ones
+    training: bool | None  # the mode that the call fixes, or None to follow the program's
+    number: int = field(default_factory=_call_numbers.__next__)  # orders the calls in time
 
     def make_latest(self) -> None:
+        """Count this call as made after all others so far."""
         self.number = next(_call_numbers)
 
 
 @composite
 def layer_output(y: Tensor, *, call: Call, position: int | None) -> Tensor:
-    """`y`, marked as the result of a call (or one of several), so that a graph can also be read layer by layer."""
+    """`y`, marked as a result of `call`. `position` is its index in a tuple of results, or None for a single one."""
     return y
 
 
 def strip_layer_marks(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """The same graph as ops alone."""
+    """The same graph without its `layer_output` nodes."""
     return rewrite(outputs, lambda node: node.inputs[0] if node.op is layer_output else node)
 
 
 def Input(shape: int | Sequence[int]) -> Tensor:
-    """A symbolic input of a `Graph`; `shape` is that of one sample."""
+    """A symbolic input of a `Graph`.
+
+    Args:
+        shape: The shape of one sample, channels first and without the batch axis.
+    """
     return input_(shape=check_shape(shape, "the input shape"))
 
 
 def any_sample() -> Tensor:
-    """An input that has every axis, on which a constructor can try its settings."""
+    """A dummy input of the highest rank. Constructors apply their op to it to have the op check their settings."""
     return Input((1,) * MAX_RANK)
 
 
 def as_tensors(value: object, what: str) -> tuple[Tensor, ...]:
+    """A tensor, or a list or tuple of them, as a tuple. `what` names the value in the error for anything else."""
     tensors = tuple(value) if isinstance(value, list | tuple) else (value,)
     if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors):
         kinds = ", ".join(type(item).__name__ for item in tensors) or "nothing"
@@ -64,29 +71,34 @@ def as_tensors(value: object, what: str) -> tuple[Tensor, ...]:
 def trace(
     function: Callable[..., Any], inputs: Sequence[Tensor], what: str = "the loss", instead: str = "outside it"
 ) -> Any:
-    """Call a formula on symbolic tensors. It runs once for each plan, so it must not make weights of its own."""
-    made: list[Layer] = []
-    token = tracing.set(made)
+    """Call a `forward` or a loss on symbolic tensors, and return its result.
+
+    Such a function is traced again for each plan, so a layer with weights that it creates would be a new one each time.
+    That is refused: `what` names the function in the error, and `instead` says where to create the layer.
+    """
+    new_layers: list[Any] = []  # `Layer.__new__` appends to it
+    token = tracing.set(new_layers)
     try:
         result = function(*inputs)
     finally:
         tracing.reset(token)
-    for layer in made:
+    for layer in new_layers:
         if layer.variables:
             raise ValueError(f"{what} makes a new {type(layer).__name__}; make that {instead}")
     return result
 
 
 def source_name(x: Tensor) -> str:
-    """What produced a tensor, for error messages."""
+    """The name of the layer or op that produced a tensor, for error messages."""
     if x.op is layer_output:
         return str(x.attrs["call"].layer.label)
     return "the input" if x.op is input_ else x.op.name
 
 
 def plain(value: Any) -> Any:
-    """A setting as Python's own immutable values, whatever arrays, Series or lists it came in."""
-    if hasattr(value, "__array__") and type(value) is not np.ndarray and not isinstance(value, np.generic | Tensor):
+    """A setting as Python numbers and tuples, whether it came as NumPy values, a pandas Series or lists."""
+    is_array_like = hasattr(value, "__array__") and not isinstance(value, np.generic | Tensor)
+    if is_array_like and type(value) is not np.ndarray:
         value = real_array(value, "a layer's setting")
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
@@ -94,15 +106,16 @@ def plain(value: Any) -> Any:
 
 
 def trace_fingerprint(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Any]:
-    """The ops, settings and constants between some tensors, in a form that is equal for two traces that do the same."""
+    """A value that is equal for two traces with the same ops, settings, constants, variables and connections."""
     nodes = topological(outputs, set(inputs))
     numbers = {node: number for number, node in enumerate([*inputs, *nodes])}
 
-    def action(node: Tensor) -> Any:
+    def operation(node: Tensor) -> Any:
         if node.op is constant:
             return node.shape, node.attrs["value"].tobytes()
         if isinstance(node, Variable):
             return id(node)
         return node.op, {key: plain(value) for key, value in node.attrs.items() if not isinstance(value, Call)}
 
-    return [*((action(node), [numbers[x] for x in node.inputs]) for node in nodes), [numbers[y] for y in outputs]]
+    steps = [(operation(node), [numbers[x] for x in node.inputs]) for node in nodes]
+    return [*steps, [numbers[y] for y in outputs]]
