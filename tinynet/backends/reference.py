@@ -127,6 +127,7 @@ DEFINITIONS: dict[Op[...], Callable[..., Array]] = {
     convolution.scatter: _scatter,
     convolution.weight_gradient: _weight_gradient,
     integer.quantize: _quantize,
+    integer.int8_to_float: lambda weight: weight.astype(np.float32),
     pooling.window_max: lambda x, geometry: _unfold(x, geometry, -np.inf).max(2),
     pooling.window_argmax: lambda x, geometry: _unfold(x, geometry, -np.inf).argmax(2),
     pooling.window_pick: lambda x, taps, geometry: np.where(_chosen(taps, geometry), _unfold(x, geometry), 0).sum(2),

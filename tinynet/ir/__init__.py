@@ -1,1 +1,1 @@
-"""The intermediate representation: symbolic tensors, variables, and the tools that rewrite their graphs."""
+"""The intermediate representation: symbolic tensors and variables, and the tools that rewrite and print graphs."""

@@ -1,9 +1,15 @@
 """The one geometry behind convolution, deconvolution, pooling and dense layers.
 
-It links a *wide* side (a convolution's input, a deconvolution's output) to a *narrow* side. Along each axis, narrow
-cell i and tap t meet wide cell i·stride + t·dilation − offset; a cell outside the wide side takes no part.
+It connects a *wide* side (a convolution's input, a deconvolution's output) to a *narrow* side (a convolution's output,
+a deconvolution's input). A *cell* is a spatial position, and a *tap* is a position in the kernel. Along each axis,
+narrow cell i and tap t meet wide cell
+
+    i·stride + t·dilation − offset.
+
+A cell outside the wide side takes no part, so padding is never stored: every padding mode is an offset and a size.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -15,19 +21,21 @@ from tinynet.ir.tensor import Array, Shape
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
-Table: TypeAlias = tuple[str, ...]  # a row of "0" and "1" for each channel of one side
+Table: TypeAlias = tuple[str, ...]  # a connection table: a row of "0" and "1" for each channel of one side
 
 SAME = ("same", "same_lower")
-MAX_SPAN = 2**20  # of a stride, a pad or a dilated kernel
+MAX_SPAN = 2**20  # the most cells in a stride, a pad or a dilated kernel
 
 
 class Axis(NamedTuple):
+    """One spatial axis: the sizes of the two sides, and the window that slides over the wide one."""
+
     wide: int
     narrow: int
     kernel: int = 1
     stride: int = 1
     dilation: int = 1
-    offset: int = 0
+    offset: int = 0  # the padding before the wide side
 
     def reach(self, tap: int) -> tuple[range, range]:
         """The narrow cells for which a tap lands inside the wide side, and the wide cells where it lands."""
@@ -36,45 +44,86 @@ class Axis(NamedTuple):
         stop = max(first, min(self.narrow, (self.wide - 1 - shift) // self.stride + 1))
         return range(first, stop), range(first * self.stride + shift, stop * self.stride + shift, self.stride)
 
+    @property
+    def tap_period(self) -> int:
+        """The distance between consecutive taps of one stride phase."""
+        return self.stride // math.gcd(self.stride, self.dilation)
+
+    def stride_phases(self) -> list[range]:
+        """The polyphase decomposition: for each stride phase p, the taps that land on it, which may be none.
+
+        Wide cell w has the phase p and the position q for which w + offset = q·stride + p. Each tap t of that phase
+        connects it to narrow cell q − t·dilation // stride, so a phase of a deconvolution is a convolution of stride 1.
+        Phases that begin beyond the end of the wide side are left out.
+        """
+        period = self.tap_period
+        first_taps = {tap * self.dilation % self.stride: tap for tap in range(min(self.kernel, period))}
+        count = min(self.stride, self.wide + self.offset)
+        return [range(first_taps.get(phase, self.kernel), self.kernel, period) for phase in range(count)]
+
 
 class Geometry(NamedTuple):
-    """Weights have shape (narrow_channels, wide_channels / groups, *kernel). A dense layer has no axes."""
+    """The axes and channels of a linear or pooling op. A dense layer has no axes."""
 
     axes: tuple[Axis, ...]
     wide_channels: int
     narrow_channels: int
     groups: int = 1
-    table: Table | None = None  # a row for each narrow channel; weights of unconnected pairs count as zero
+    table: Table | None = None  # a row for each narrow channel; the weights of unconnected pairs count as zero
 
     @property
     def wide_shape(self) -> Shape:
-        return (self.wide_channels, *(axis.wide for axis in self.axes))
+        """(wide channels, *wide sizes)."""
+        return (self.wide_channels, *[axis.wide for axis in self.axes])
 
     @property
     def narrow_shape(self) -> Shape:
-        return (self.narrow_channels, *(axis.narrow for axis in self.axes))
+        """(narrow channels, *narrow sizes)."""
+        return (self.narrow_channels, *[axis.narrow for axis in self.axes])
 
     @property
     def weight_shape(self) -> Shape:
-        return (self.narrow_channels, self.wide_channels // self.groups, *(axis.kernel for axis in self.axes))
+        """(narrow channels, wide channels of a group, *kernel sizes)."""
+        return (self.narrow_channels, self.wide_channels // self.groups, *[axis.kernel for axis in self.axes])
 
     @property
     def plane(self) -> tuple[Axis, Axis]:
-        """The axes as (rows, columns), so that kernels need only the 2-D case."""
+        """The axes as (rows, columns), with missing ones of size 1, so that kernels need only the 2-D case."""
         rows, columns = (Axis(1, 1), Axis(1, 1), *self.axes)[-2:]
         return rows, columns
 
 
 def table_array(table: Table) -> Array:
-    return np.equal(np.frombuffer("".join(table).encode(), np.uint8), ord("1")).reshape(len(table), -1)
+    """A connection table as a matrix of booleans."""
+    characters = np.frombuffer("".join(table).encode(), np.uint8)
+    return np.equal(characters, ord("1")).reshape(len(table), -1)
 
 
 def table_rows(connected: Array) -> Table:
+    """A matrix of booleans as a connection table, which is hashable and can be stored in a model file."""
     return tuple(row.tobytes().decode() for row in connected.astype(np.uint8) + ord("0"))
 
 
+def window_extent(kernel: int, dilation: int) -> int:
+    """The cells from the first tap of a dilated kernel to its last."""
+    return dilation * (kernel - 1) + 1
+
+
+def split_same_padding(total: int, mode: str) -> tuple[int, int]:
+    """`total` cells of padding as (before, after). "same" puts an odd cell after, and "same_lower" puts it before."""
+    total = max(total, 0)
+    before = (total + 1) // 2 if mode == "same_lower" else total // 2
+    return before, total - before
+
+
+def same_padding(size: int, kernel: int, stride: int, dilation: int, mode: str) -> tuple[int, int]:
+    """The (before, after) padding with which a convolution of `size` cells gives ceil(size / stride) cells."""
+    covered = (ceil_div(size, stride) - 1) * stride + window_extent(kernel, dilation)
+    return split_same_padding(covered - size, mode)
+
+
 def check_padding(padding: Padding, rank: int) -> str | tuple[Shape, ...]:
-    """One of the "same" modes, or a (before, after) pair for each axis."""
+    """A user's padding as one of the "same" modes, or as a (before, after) pair for each axis."""
     if isinstance(padding, str):
         modes: dict[str, str | tuple[Shape, ...]] = {"valid": ((0, 0),) * rank} | {mode: mode for mode in SAME}
         return check_choice(padding, modes, "padding")
@@ -82,7 +131,7 @@ def check_padding(padding: Padding, rank: int) -> str | tuple[Shape, ...]:
 
 
 def check_margins(widths: Padding, rank: int, what: str) -> tuple[Shape, ...]:
-    """A (before, after) pair for each axis."""
+    """A user's widths as a (before, after) pair for each axis. With one axis, two numbers are its pair."""
     items = widths if isinstance(widths, Sequence) and not isinstance(widths, str) else (widths,) * rank
     if rank == 1 and len(items) == 2 and not isinstance(items[0], Sequence):
         return (check_int_tuple(items, 2, what, 0),)
@@ -94,12 +143,32 @@ def check_margins(widths: Padding, rank: int, what: str) -> tuple[Shape, ...]:
 def check_output(
     padding: Padding, output_padding: Sizes, output_size: Sizes | None, rank: int
 ) -> tuple[Shape, Shape | None]:
-    extra = check_int_tuple(output_padding, rank, "output_padding", 0)
-    if padding in SAME and any(extra):
+    """A deconvolution's `output_padding` and `output_size` for each axis. Its padding mode allows only one of them."""
+    extra_cells = check_int_tuple(output_padding, rank, "output_padding", 0)
+    if padding in SAME and any(extra_cells):
         raise ValueError(f"output_padding does not go with padding={padding!r}; give output_size instead")
     if padding not in SAME and output_size is not None:
         raise ValueError(f'output_size goes with padding "same" or "same_lower", not {padding!r}; use output_padding')
-    return extra, None if output_size is None else check_int_tuple(output_size, rank, "output_size")
+    return extra_cells, None if output_size is None else check_int_tuple(output_size, rank, "output_size")
+
+
+def _conv_axis(size: int, kernel: int, stride: int, dilation: int, padding: str | Shape) -> Axis:
+    before, after = same_padding(size, kernel, stride, dilation, padding) if isinstance(padding, str) else padding
+    narrow = (before + size + after - window_extent(kernel, dilation)) // stride + 1
+    return Axis(size, narrow, kernel, stride, dilation, before)
+
+
+def _deconv_axis(
+    size: int, kernel: int, stride: int, dilation: int, padding: str | Shape, extra_cells: int, output_size: int | None
+) -> Axis:
+    uncropped = (size - 1) * stride + window_extent(kernel, dilation)
+    if isinstance(padding, str):
+        wide = output_size or size * stride
+        before, _ = split_same_padding(uncropped - wide, padding)
+    else:
+        before, after = padding
+        wide = uncropped + extra_cells - before - after
+    return Axis(wide, size, kernel, stride, dilation, before)
 
 
 def resolve_conv_axes(
@@ -116,25 +185,23 @@ def resolve_conv_axes(
     """The axes of a convolution on an input of `sizes` or, if `transposed`, of a deconvolution."""
     rank = len(sizes)
     pads = check_padding(padding, rank)
-    extra, wanted = check_output(padding, output_padding, output_size, rank)
-    kernels, strides = check_int_tuple(kernel, rank, "kernel"), check_int_tuple(stride, rank, "stride")
+    extra_cells, output_sizes = check_output(padding, output_padding, output_size, rank)
+    kernels = check_int_tuple(kernel, rank, "kernel")
+    strides = check_int_tuple(stride, rank, "stride")
     dilations = check_int_tuple(dilation, rank, "dilation")
     axes = []
-    for a, (n, k, s, d) in enumerate(zip(sizes, kernels, strides, dilations, strict=True)):
-        extent = d * (k - 1) + 1
-        if isinstance(pads, str):
-            wide, narrow = (wanted[a] if wanted else n * s, n) if transposed else (n, ceil_div(n, s))
-            cut = max((narrow - 1) * s + extent - wide, 0)
-            offset = (cut + (pads == "same_lower")) // 2
+    for i, size in enumerate(sizes):
+        window = kernels[i], strides[i], dilations[i]
+        pad = pads if isinstance(pads, str) else pads[i]
+        if transposed:
+            axis = _deconv_axis(size, *window, pad, extra_cells[i], output_sizes[i] if output_sizes else None)
         else:
-            offset, margin = pads[a][0], sum(pads[a])
-            wide, narrow = (
-                ((n - 1) * s + extent + extra[a] - margin, n) if transposed else (n, (n + margin - extent) // s + 1)
-            )
-        if min(wide, narrow) < 1:
+            axis = _conv_axis(size, *window, pad)
+        extent = window_extent(axis.kernel, axis.dilation)
+        if min(axis.wide, axis.narrow) < 1:
             cause = "padding crops all of its output" if transposed else f"it is smaller than the window of {extent}"
-            raise ValueError(f"an input of size {sizes} gives no output on axis {a}: {cause}; change size or padding")
-        if max(s, d, extent, offset) > MAX_SPAN:
+            raise ValueError(f"an input of size {sizes} gives no output on axis {i}: {cause}; change size or padding")
+        if max(axis.stride, axis.dilation, extent, axis.offset) > MAX_SPAN:
             raise ValueError(f"strides, pads and dilated kernels may span at most {MAX_SPAN:,} cells")
-        axes.append(Axis(wide, narrow, k, s, d, offset))
+        axes.append(axis)
     return tuple(axes)

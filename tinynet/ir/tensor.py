@@ -1,5 +1,7 @@
 """Symbolic tensors and the ops that make them.
 
+A graph is a DAG of tensors, each of which is also the node that computes it. It is identified by its outputs.
+
 A tensor's shape is that of one sample. `batched` says whether there is one value for each sample of the batch or one
 for all of them, so a graph is the same for every batch size and no op can mix up the batch axis.
 """
@@ -26,15 +28,16 @@ Index: TypeAlias = int | slice | EllipsisType
 Operand: TypeAlias = "Tensor | float | Array"
 GradientRule: TypeAlias = "Callable[[Tensor, Tensor], Sequence[Tensor | None]]"
 
-OPS: dict[str, Op[...]] = {}
+OPS: dict[str, Op[...]] = {}  # the registry: every op that a model file can name
 
-tracing: ContextVar[list[Any] | None] = ContextVar("tracing", default=None)  # in a forward or a loss: layers it made
-# Set by `size_reads`, to make each call of an op or a layer while it observes a forward.
+# While a user's forward or loss is being traced, the layers that it has created so far. Otherwise None.
+tracing: ContextVar[list[Any] | None] = ContextVar("tracing", default=None)
+# While `size_reads` observes a forward, each call of an op or a layer goes through `observer(callee, *args, **kwargs)`.
 observer: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
 
 
 class Spec(NamedTuple):
-    """What a primitive op's rule says of its result."""
+    """The type of a tensor, which is what a primitive op's shape rule returns."""
 
     shape: Shape
     batched: bool
@@ -42,17 +45,18 @@ class Spec(NamedTuple):
 
 
 class Op(Generic[P]):
-    """An operation. Positional arguments are tensors, and keyword arguments are its settings (`attrs`).
+    """An operation. Positional arguments are tensors, and keyword arguments are its attributes (`attrs`).
 
     A primitive's rule returns a `Spec`, and every back end implements it. A composite's rule builds the result from
     other ops; it stays one node so that it can have a better gradient, a kernel of its own or a name in an export.
     """
 
     def __init__(self, rule: Callable[P, Spec | Tensor], *, composite: bool, registered: bool = True) -> None:
-        self.name = rule.__name__.rstrip("_")
+        self.name = rule.__name__.rstrip("_")  # the rule of `sum` is called `sum_`, to leave the builtin alone
         self.rule: Callable[..., Spec | Tensor] = rule
         self.composite = composite
-        self.outline: Callable[..., Spec | Tensor] = rule  # or a shorter way to the same checks and result shape
+        # Checks the arguments and gives the result's type. A composite that is slow to build may set a quicker one.
+        self.infer_type: Callable[..., Spec | Tensor] = rule
         self.gradient: GradientRule | None = None
         self.__doc__ = rule.__doc__
         self.__wrapped__ = rule  # so that help() and editors show its arguments
@@ -61,21 +65,25 @@ class Op(Generic[P]):
             OPS[self.name] = self
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+        """A new node that applies this op. Numbers and arrays among `args` become constants."""
         if observe := observer.get():
             return observe(self, *args, **kwargs)  # type: ignore[no-any-return]
         inputs = tuple([arg if isinstance(arg, Tensor) else as_tensor(arg) for arg in args])
         defaults = self.rule.__kwdefaults__
         attrs = defaults | kwargs if defaults else kwargs
-        like = self.outline(*inputs, **attrs)
-        if len(like.shape) > MAX_RANK or math.prod(like.shape) > MAX_ELEMENTS:
+        result = self.infer_type(*inputs, **attrs)
+        if len(result.shape) > MAX_RANK or math.prod(result.shape) > MAX_ELEMENTS:
             raise ValueError(
-                f"{self.name} would give {like.shape}; a tensor holds at most {MAX_ELEMENTS:,} values a sample, "
+                f"{self.name} would give {result.shape}; a tensor holds at most {MAX_ELEMENTS:,} values a sample, "
                 f"on at most {MAX_RANK} axes"
             )
-        return Tensor(self, inputs, attrs, like.shape, like.batched, like.dtype)
+        return Tensor(self, inputs, attrs, result.shape, result.batched, result.dtype)
 
     def differentiate(self, rule: GradientRule) -> GradientRule:
-        """Register `rule(y, dy)`, which gives a gradient or None for each of `y.inputs`, broadcast or not."""
+        """Register the gradient rule (vector-Jacobian product) `rule(y, dy)`, where `dy` is the gradient of node `y`.
+
+        It returns a gradient, or None, for each of `y.inputs`. Autodiff sums or broadcasts each to its input's shape.
+        """
         self.gradient = rule
         return rule
 
@@ -92,10 +100,12 @@ def _named_op(name: str) -> Op[...]:
 
 
 def primitive(rule: Callable[P, Spec]) -> Op[P]:
+    """Declare an op that every back end implements. `rule` checks its arguments and returns the result's type."""
     return Op(rule, composite=False)
 
 
 def composite(rule: Callable[P, Tensor]) -> Op[P]:
+    """Declare an op that `rule` defines in terms of other ops."""
     return Op(rule, composite=True)
 
 
@@ -105,6 +115,8 @@ def private_op(rule: Callable[P, Spec]) -> Op[P]:
 
 
 def _operator(name: str, *, swap: bool = False) -> Callable[[Tensor, Operand], Tensor]:
+    """A Python operator that applies an op, which is looked up late because the ops import this module."""
+
     def apply(self: Tensor, other: Operand) -> Tensor:
         return OPS[name](other, self) if swap else OPS[name](self, other)
 
@@ -115,8 +127,8 @@ class Tensor:
     """A value that a program will compute. It holds no numbers; it records the op and the inputs that give them."""
 
     __slots__ = ("attrs", "batched", "dtype", "inputs", "op", "shape")
-    __array_ufunc__ = None  # so that `array * tensor` comes here
-    __pandas_priority__ = 5000  # and `series * tensor`: pandas defers to a number above its own, which end at 4000
+    __array_ufunc__ = None  # makes NumPy leave `array * tensor` to `__rmul__`
+    __pandas_priority__ = 5000  # likewise for pandas, which defers to any priority above its highest, 4000
 
     def __init__(
         self, op: Op[...], inputs: tuple[Tensor, ...], attrs: dict[str, Any], shape: Shape, batched: bool, dtype: str
@@ -130,21 +142,25 @@ class Tensor:
 
     @property
     def size(self) -> int:
+        """The number of elements in one sample."""
         return math.prod(self.shape)
 
     @property
     def spec(self) -> Spec:
+        """The tensor's type."""
         return Spec(self.shape, self.batched, self.dtype)
 
     def with_inputs(self, inputs: Sequence[Tensor]) -> Tensor:
-        """The same op on other inputs, whose shapes may differ."""
-        same = True
+        """The same op on other inputs. The shape rule runs again only if their types differ."""
+        unchanged = True
         for new, old in zip(inputs, self.inputs, strict=True):
             if new is not old:
-                same = False
+                unchanged = False
                 if new.shape != old.shape or new.batched != old.batched or new.dtype != old.dtype:
                     return self.op(*inputs, **self.attrs)
-        return self if same else Tensor(self.op, tuple(inputs), self.attrs, self.shape, self.batched, self.dtype)
+        if unchanged:
+            return self
+        return Tensor(self.op, tuple(inputs), self.attrs, self.shape, self.batched, self.dtype)
 
     __add__, __radd__ = _operator("add"), _operator("add", swap=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
@@ -187,7 +203,7 @@ class Tensor:
         raise TypeError(f"{self!r} is one tensor, not several; index it to take a part")
 
     def __eq__(self, other: object) -> bool:
-        """Graph passes ask which node this is; a formula would mean its values."""
+        """Compare identity, as passes need. In a user's formula `==` would mean the values, so there it is an error."""
         if isinstance(other, Tensor):
             if tracing.get() is not None:
                 self.__bool__()
@@ -222,6 +238,7 @@ def constant(*, value: Array) -> Spec:
 
 
 def as_tensor(value: object) -> Tensor:
+    """A tensor as it is, or a number or an array as a constant that is the same for every sample."""
     if isinstance(value, Tensor):
         return value
     if isinstance(value, bool):
@@ -240,7 +257,7 @@ def is_filled(tensor: Tensor, value: float) -> bool:
 
 
 def scalar(tensor: Tensor) -> float | None:
-    """The number that a tensor is, if it is one constant."""
+    """The value of a constant that has one element, or None for any other tensor."""
     if tensor.op is constant and tensor.attrs["value"].size == 1:
         return float(tensor.attrs["value"].item())
     return None
@@ -251,13 +268,17 @@ def topological(
     stop: Container[Tensor] = (),
     inputs_of: Callable[[Tensor], Sequence[Tensor]] | None = None,
 ) -> list[Tensor]:
-    """Every tensor that `outputs` need, inputs first, leaving out `stop` and whatever only it needs."""
+    """Every tensor that `outputs` need, in depth-first post-order, so that each comes after its inputs.
+
+    The walk neither lists nor passes the tensors in `stop`. `inputs_of` replaces the edges that it follows. It keeps
+    its own stack, because an unrolled loop is deeper than Python's recursion limit.
+    """
     order: list[Tensor] = []
     seen: set[Tensor] = set()
     stack = [(output, False) for output in outputs][::-1]
     while stack:
-        node, finished = stack.pop()
-        if finished:
+        node, inputs_listed = stack.pop()
+        if inputs_listed:
             order.append(node)
         elif node not in seen and node not in stop:
             seen.add(node)

@@ -18,10 +18,11 @@ from tinynet.ir.tensor import Array, Shape, Spec, Tensor, primitive, tracing
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 
-_ticks = itertools.count(1)
+_versions = itertools.count(1)
 
 
 def aligned_zeros(shape: Shape, dtype: DTypeLike = np.float32) -> Array:
+    """An array of zeros whose address is a multiple of `ALIGNMENT`."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.zeros(size + ALIGNMENT, np.uint8)
     start = -raw.__array_interface__["data"][0] % ALIGNMENT
@@ -37,8 +38,9 @@ def variable(*, shape: Shape) -> Spec:
 class Variable(Tensor):
     """A tensor with a stored value, shared by every program and back end that uses it.
 
-    The value lives in one host array that never moves. A back end with memory of its own keeps a copy there, refreshes
-    it when `version` has changed, and after writing to it leaves a `fetch` function, so nothing is read back unasked.
+    The value lives in one host array that never moves. A back end with memory of its own keeps a copy there, and
+    refreshes it when `version` has changed. After writing to that copy it passes `written` a function that fetches the
+    value, so nothing is read back until someone asks for it.
     """
 
     _sets: list[weakref.ref[VariableSet]]  # those that hold this variable, and count its writes
@@ -63,10 +65,10 @@ class Variable(Tensor):
             raise ValueError(f"{name} would have shape {shape}, over the limit of {MAX_ELEMENTS:,} values")
         super().__init__(variable, (), {}, shape, False, dtype)
         self.name = name
-        self.learned = learned  # a parameter, which optimizers move
-        self.draw = draw  # gives the initial value; without it that is zero
-        self.mask = mask  # entries where it is False are always zero
-        self.version = 0  # 0 until it has a value
+        self.learned = learned  # True for a parameter, which optimizers update
+        self.draw = draw  # draws the initial value, which is otherwise zero
+        self.mask = mask  # elements where the mask is False are always zero
+        self.version = 0  # changes with each write; 0 until the variable has a value
         self._host = aligned_zeros(shape, dtype)
         self._fetch: Callable[[Array], None] | None = None
 
@@ -76,13 +78,15 @@ class Variable(Tensor):
         return self.masked(np.broadcast_to(initial, self.shape))
 
     def masked(self, array: Array) -> Array:
+        """`array` with zeros where the mask demands them."""
         return array if self.mask is None else np.where(self.mask, array, 0)
 
     def initialize(self, rng: np.random.Generator) -> None:
+        """Draw an initial value and store it."""
         self.value = self.drawn(rng)
 
     def host(self) -> Array:
-        """The live array, up to date. Whoever writes to it calls `written`."""
+        """The host array itself, brought up to date. A caller that writes to it must then call `written`."""
         if not self.version and self.draw:
             self.initialize(np.random.default_rng())
         if self._fetch:
@@ -91,9 +95,9 @@ class Variable(Tensor):
         return self._host
 
     def written(self, fetch: Callable[[Array], None] | None = None) -> None:
-        """Note a new value: in the host array or, with `fetch`, somewhere that `fetch(host)` copies it from."""
+        """Record a write: to the host array or, with `fetch`, to memory from which `fetch(host)` copies it."""
         self._fetch = fetch
-        self.version = next(_ticks)
+        self.version = next(_versions)
         for reference in self._sets.copy():  # a set that is collected meanwhile removes itself
             if (variables := reference()) is not None:
                 variables.write_count += 1
@@ -127,7 +131,7 @@ class Variable(Tensor):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy has aligned memory of its own, and a version from this process's clock."""
+        """Give a copy aligned memory of its own, and a new version."""
         for name, item in state.items():
             setattr(self, name, item)
         self._host = aligned_zeros(self.shape, self.dtype)

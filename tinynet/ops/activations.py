@@ -1,4 +1,4 @@
-"""Activation functions. Gradients use the output where they can, so that the input need not be kept."""
+"""Activation functions. Gradient rules use the output where they can, so that the input need not stay in memory."""
 
 import math
 
@@ -10,7 +10,11 @@ from tinynet.ops.reductions import max_, sum_
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 # The normal distribution's upper tail within 7.5e-8: Abramowitz and Stegun, formula 26.2.17.
-_TAIL_RATE, _TAIL_TERMS = 0.2316419, (1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530, 0.0)
+_TAIL_RATE = 0.2316419
+_TAIL_COEFFICIENTS = (1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530, 0.0)
+# Beyond these inputs a factor of the formula is 1 in float32. Clamping there keeps the squares in it finite.
+_MISH_SATURATION = 20.0
+_ASINH_SATURATION = 1e9
 
 
 @composite
@@ -29,9 +33,10 @@ def leaky_relu(x: Tensor, *, slope: float = 0.01) -> Tensor:
 
 
 @leaky_relu.differentiate
-def _(y: Tensor, dy: Tensor) -> list[Tensor]:
+def _leaky_relu_gradient(y: Tensor, dy: Tensor) -> list[Tensor]:
     slope = y.attrs["slope"]
-    return [where(y if slope >= 0 else y.inputs[0], dy, dy * slope)]
+    sign_source = y if slope >= 0 else y.inputs[0]  # a negative slope makes every output positive
+    return [where(sign_source, dy, dy * slope)]
 
 
 @composite
@@ -40,7 +45,10 @@ def clip(x: Tensor, *, low: float = -1.0, high: float = 1.0) -> Tensor:
     return minimum(maximum(x, check_float(low, "low")), check_float(high, "high", low))
 
 
-clip.differentiate(lambda y, dy: [where(minimum(y - y.attrs["low"], y.attrs["high"] - y), dy, 0.0)])
+@clip.differentiate
+def _clip_gradient(y: Tensor, dy: Tensor) -> list[Tensor]:
+    distance_to_bound = minimum(y - y.attrs["low"], y.attrs["high"] - y)
+    return [where(distance_to_bound, dy, 0.0)]
 
 
 @composite
@@ -52,8 +60,8 @@ def hard_swish(x: Tensor) -> Tensor:
 @composite
 def mish(x: Tensor) -> Tensor:
     """x·tanh(log(1 + exp(x)))."""
-    e = exp(minimum(x, 20.0))  # the factor is 1 from there on, and e·e stays finite
-    n = e * (e + 2)
+    e = exp(minimum(x, _MISH_SATURATION))
+    n = e * (e + 2)  # tanh(log(1 + e)) is n / (n + 2)
     return x * (n / (n + 2))
 
 
@@ -77,7 +85,7 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
 @composite
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     """x above zero, else alpha·(exp(x) − 1)."""
-    t = tanh(minimum(x, 0.0) * 0.5)  # exp(x) − 1 is 2t/(1 − t), which keeps its digits near zero
+    t = tanh(minimum(x, 0.0) * 0.5)  # exp(x) − 1 is 2t/(1 − t), which does not cancel near zero
     return where(x, x, t * (2 * check_float(alpha, "alpha", 0)) / (1 - t))
 
 
@@ -94,18 +102,20 @@ selu.differentiate(lambda y, dy: [dy * where(y, _SELU_SCALE, y + _SELU_ALPHA * _
 
 
 def normal_density_and_tail(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The standard normal density at x, and the probability of a value above |x|."""
     density = exp(x * x * -0.5 - math.log(2 * math.pi) / 2)
-    return density, density * polynomial(1 / (abs(x) * _TAIL_RATE + 1), _TAIL_TERMS)
+    return density, density * polynomial(1 / (abs(x) * _TAIL_RATE + 1), _TAIL_COEFFICIENTS)
 
 
 @composite
 def gelu(x: Tensor) -> Tensor:
     """x·Φ(x), with Φ the normal distribution function itself, not its tanh approximation."""
-    return maximum(x, 0.0) - abs(x) * normal_density_and_tail(x)[1]
+    _, tail = normal_density_and_tail(x)
+    return maximum(x, 0.0) - abs(x) * tail
 
 
 @gelu.differentiate
-def _(y: Tensor, dy: Tensor) -> list[Tensor]:
+def _gelu_gradient(y: Tensor, dy: Tensor) -> list[Tensor]:
     (x,) = y.inputs
     density, tail = normal_density_and_tail(x)
     return [dy * (where(x, 1 - tail, tail) + x * density)]
@@ -129,7 +139,8 @@ softsign.differentiate(lambda y, dy: [dy / (abs(y.inputs[0]) + 1) ** 2])
 @composite
 def asinh(x: Tensor) -> Tensor:
     """The inverse of the hyperbolic sine."""
-    capped = minimum(abs(x), 1e9)  # the ratio below is 1 from there on, and the square stays finite
+    # log(|x| + sqrt(x² + 1)), rearranged for log1p so that it does not cancel near zero.
+    capped = minimum(abs(x), _ASINH_SATURATION)
     magnitude = log1p(abs(x) * (capped / (sqrt(capped * capped + 1) + 1) + 1))
     return where(x, magnitude, -magnitude)
 
@@ -137,14 +148,15 @@ def asinh(x: Tensor) -> Tensor:
 asinh.differentiate(lambda y, dy: [dy / sqrt(y.inputs[0] ** 2 + 1)])
 
 
-def _centred(x: Tensor, axis: int) -> Tensor:
+def _minus_max(x: Tensor, axis: int) -> Tensor:
+    """Shift `x` to a maximum of 0, which leaves its softmax unchanged and keeps `exp` from overflowing."""
     return x - max_(x, axis=axis, keepdims=True)
 
 
 @composite
 def softmax(x: Tensor, *, axis: int = 0) -> Tensor:
     """exp(x), scaled to sum to one over an axis of the sample; by default, the channels."""
-    e = exp(_centred(x, axis))
+    e = exp(_minus_max(x, axis))
     return e / sum_(e, axis=axis, keepdims=True)
 
 
@@ -154,7 +166,7 @@ softmax.differentiate(lambda y, dy: [y * (dy - sum_(y * dy, axis=y.attrs["axis"]
 @composite
 def log_softmax(x: Tensor, *, axis: int = 0) -> Tensor:
     """log(softmax(x)), finite for any finite x."""
-    x = _centred(x, axis)
+    x = _minus_max(x, axis)
     return x - log(sum_(exp(x), axis=axis, keepdims=True))
 
 

@@ -1,6 +1,6 @@
 """What differs between training and inference, or between steps: modes, running averages and random numbers.
 
-These ops are placeholders that a pass replaces, so a layer's `forward` and a saved model serve both modes.
+These ops are placeholders that `passes.resolve_modes` replaces, so one traced graph serves both modes.
 """
 
 import math
@@ -20,13 +20,14 @@ def by_mode(training: Tensor, inference: Tensor) -> Spec:
 
 
 def check_momentum(momentum: float) -> None:
+    """Refuse a running average's momentum unless it lies from 0 to 1."""
     if check_float(momentum, "momentum", 0) > 1:
         raise ValueError(f"momentum is the weight of the new batch, from 0 to 1, not {momentum}")
 
 
 @primitive
 def track(x: Tensor, average: Tensor, target: Tensor, *, momentum: float) -> Spec:
-    """`x`; a training step that uses it also moves the variable `average` towards `target` by `momentum` of the gap."""
+    """Return `x`. A training step that uses the result also sets `average += momentum·(target − average)`."""
     check_momentum(momentum)
     if not isinstance(average, Variable) or average.learned or target.spec != average.spec:
         raise ValueError(f"track needs a state variable and an unbatched target of its shape, not {average}, {target}")
@@ -41,7 +42,10 @@ def random(*like: Tensor, shape: Shape | None = None) -> Spec:
 
 @primitive
 def hashed(stream: Tensor, step: Tensor, *, salt: int, shape: Shape, batched: bool) -> Spec:
-    """What `random` becomes: a hash of two scalars, the op's number and the index of the value in the batch."""
+    """A counter-based random generator, which is what `random` is resolved to.
+
+    Each element is a hash, in (0, 1), of the scalars `stream` and `step`, of `salt` and of its index in the batch.
+    """
     return Spec(shape, batched)
 
 
@@ -52,7 +56,8 @@ def uniform(like: Tensor | Shape) -> Tensor:
 
 def normal(like: Tensor | Shape) -> Tensor:
     """Standard normal random numbers, new for each step and sample, shaped like a tensor or as given."""
-    angle = (uniform(like) - 0.5) * math.pi  # Box and Muller's method; half a turn gives every sine
+    # The Box-Muller transform. The sine has the same distribution over half a circle as over a whole one.
+    angle = (uniform(like) - 0.5) * math.pi
     sine = small_sine(angle)
     return sqrt(log(uniform(like)) * -2) * sine
 

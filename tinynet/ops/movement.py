@@ -1,4 +1,4 @@
-"""Ops that move the values of a sample without changing them."""
+"""Data movement: ops that rearrange the elements of a sample without changing them."""
 
 import itertools
 import math
@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 from tinynet._util.checks import check_int, check_int_tuple, check_shape
 from tinynet.ir.tensor import Shape, Spec, Tensor, composite, primitive
 
-Ranges: TypeAlias = tuple[range, ...]
+Ranges: TypeAlias = tuple[range, ...]  # a strided slice: the indices that it takes along each axis
 
 
 def axis_index(axis: int, x: Tensor) -> int:
+    """A user's axis of `x`, which may count from the end, as an index from 0."""
     rank = len(x.shape)
     if not -rank <= check_int(axis, "axis", -(2**31)) < rank:
         raise ValueError(f"a sample of {x.shape} has no axis {axis}; axes leave out the batch, so channels are axis 0")
@@ -60,17 +61,18 @@ def concat(*parts: Tensor, axis: int = 0) -> Spec:
 
 @primitive
 def extract(x: Tensor, *, ranges: Ranges) -> Spec:
-    """The cells that one range an axis picks."""
+    """A strided slice: the elements at `ranges`, which has one range for each axis."""
     return Spec(tuple(map(len, ranges)), x.batched, x.dtype)
 
 
 @primitive
 def embed(x: Tensor, *, ranges: Ranges, shape: Shape) -> Spec:
-    """The adjoint of `extract`: zeros of `shape`, with `x` in the cells that `ranges` pick."""
+    """The adjoint of `extract`: zeros of `shape`, with the elements of `x` at `ranges`."""
     return Spec(shape, x.batched, x.dtype)
 
 
 def _concat_ranges(y: Tensor) -> list[Ranges]:
+    """Where each input of a concatenation lies in its result."""
     axis = axis_index(y.attrs["axis"], y)
     edges = [0, *itertools.accumulate(part.shape[axis] for part in y.inputs)]
     return [
@@ -79,8 +81,12 @@ def _concat_ranges(y: Tensor) -> list[Ranges]:
     ]
 
 
+def _inverse_permutation(axes: Shape) -> Shape:
+    return tuple(axes.index(axis) for axis in range(len(axes)))
+
+
 reshape.differentiate(lambda y, dy: [reshape(dy, shape=y.inputs[0].shape)])
-transpose.differentiate(lambda y, dy: [transpose(dy, axes=tuple(map(y.attrs["axes"].index, range(len(y.shape)))))])
+transpose.differentiate(lambda y, dy: [transpose(dy, axes=_inverse_permutation(y.attrs["axes"]))])
 concat.differentiate(lambda y, dy: [extract(dy, ranges=ranges) for ranges in _concat_ranges(y)])
 extract.differentiate(lambda y, dy: [embed(dy, ranges=y.attrs["ranges"], shape=y.inputs[0].shape)])
 embed.differentiate(lambda y, dy: [extract(dy, ranges=y.attrs["ranges"])])
@@ -92,7 +98,8 @@ def index(x: Tensor, *, items: tuple[Any, ...]) -> Tensor:
     if not isinstance(items, tuple | list) or len(items) > len(x.shape):
         raise ValueError(f"the indices {items} do not fit a sample of {x.shape}; they leave out the batch axis")
     ranges, shape = [], []
-    for size, item in zip(x.shape, [*items, *[(None,)] * len(x.shape)], strict=False):
+    whole_axes = [(None, None, None)] * (len(x.shape) - len(items))
+    for size, item in zip(x.shape, [*items, *whole_axes], strict=True):
         if isinstance(item, Sequence):
             ranges.append(range(size)[slice(*item)])
             shape.append(len(ranges[-1]))
@@ -118,21 +125,25 @@ def pad(x: Tensor, *, widths: Sequence[Sequence[int]]) -> Tensor:
 
 
 class View(NamedTuple):
-    """Where the cells of a box lie in memory."""
+    """A strided view: element (i, j, ...) lies at offset + i·strides[0] + j·strides[1] + ..."""
 
     offset: int
     strides: Shape
 
     def within(self, ranges: Ranges) -> "View":
+        """The view of the slice `ranges` of this one."""
         pairs = list(zip(ranges, self.strides, strict=True))
         return View(self.offset + sum(r.start * s for r, s in pairs), tuple(r.step * s for r, s in pairs))
 
 
-MOVES = (transpose, concat, extract, embed)
+MOVES = (transpose, concat, extract, embed)  # the movement primitives that copy; `reshape` is free
 
 
 def copies(y: Tensor, sources: Sequence[View], target: View) -> list[tuple[Shape, View, View]]:
-    """One of `MOVES` as a strided copy (shape, from, to) for each input. `embed` needs its target zeroed first."""
+    """A node of `MOVES` as one strided copy (shape, source view, target view) for each of its inputs.
+
+    `sources` and `target` are the views of its inputs and its result. For `embed`, zero the target first.
+    """
     source = sources[0]
     if y.op is transpose:
         return [(y.shape, View(source.offset, tuple(source.strides[axis] for axis in y.attrs["axes"])), target)]

@@ -1,6 +1,8 @@
 """Normalisation: over the batch, or within each sample."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 from tinynet._util.checks import check_float, check_int, check_positive
 from tinynet.ir.tensor import Tensor, composite
@@ -12,42 +14,69 @@ from tinynet.ops.pooling import avg_pool
 from tinynet.ops.reductions import Axes, batch_size, resolve_axes, sum_
 
 
+class Moments(NamedTuple):
+    """The parts of a mean and a biased variance. The mean is `estimate + correction`."""
+
+    estimate: Tensor  # the first pass's mean
+    residual: Tensor  # x − estimate
+    correction: Tensor  # the mean of the residual, which is the first pass's rounding error
+    variance: Tensor
+
+    @property
+    def mean(self) -> Tensor:
+        """The corrected mean."""
+        return self.estimate + self.correction
+
+    @property
+    def centred(self) -> Tensor:
+        """x − mean, without the rounding of a large mean."""
+        return self.residual - self.correction
+
+
+def two_pass_moments(x: Tensor, average: Callable[[Tensor], Tensor]) -> Moments:
+    """The corrected two-pass algorithm (Chan, Golub and LeVeque), which stays accurate when the mean is large.
+
+    `average` takes the mean over the wanted elements, in a shape that broadcasts against `x`.
+    """
+    estimate = average(x)
+    residual = x - estimate
+    correction = average(residual)
+    variance = maximum(average(residual * residual) - correction * correction, 0.0)
+    return Moments(estimate, residual, correction, variance)
+
+
 def channel_count(x: Tensor) -> Tensor:
     """How many values each channel has in the batch."""
     return batch_size() * float(math.prod(x.shape[1:]))
 
 
 def channel_sum(x: Tensor) -> Tensor:
-    """Over the batch and all cells; the result broadcasts against `x`."""
+    """Each channel's sum over the batch and all cells; the result broadcasts against `x`."""
     return sum_(x, axis=tuple(range(1, len(x.shape))), keepdims=True, batch=True)
 
 
-def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    # The second pass also corrects the first one's rounding, so a large mean costs no accuracy.
+def _channel_moments(x: Tensor) -> Moments:
     count = channel_count(x)
-    rough = channel_sum(x) / count
-    rest = x - rough
-    correction = channel_sum(rest) / count
-    return rough + correction, maximum(channel_sum(rest * rest) / count - correction * correction, 0.0)
+    return two_pass_moments(x, lambda values: channel_sum(values) / count)
 
 
 @composite
 def channel_mean(x: Tensor) -> Tensor:
     """Each channel's mean over the batch and all cells; the result broadcasts against `x`."""
-    return _moments(x)[0]
+    return _channel_moments(x).mean
 
 
 @composite
 def channel_variance(x: Tensor) -> Tensor:
     """Each channel's biased variance over the batch and all cells; the result broadcasts against `x`."""
-    return _moments(x)[1]
+    return _channel_moments(x).variance
 
 
-# Each batch norm names its statistics a dozen times, and their formulas are long to build.
-channel_mean.outline = channel_variance.outline = channel_sum
+# Each batch norm makes these nodes a dozen times. A sum has the same type as they have, and is much quicker to build.
+channel_mean.infer_type = channel_variance.infer_type = channel_sum
 
 
-def _check(x: Tensor, vectors: tuple[Tensor, ...], eps: float) -> None:
+def _check_batch_norm(x: Tensor, vectors: tuple[Tensor, ...], eps: float) -> None:
     check_positive(eps, "eps")
     check_per_channel(x, *vectors)
 
@@ -55,17 +84,18 @@ def _check(x: Tensor, vectors: tuple[Tensor, ...], eps: float) -> None:
 @composite
 def batch_norm_training(x: Tensor, scale: Tensor, shift: Tensor, *, eps: float) -> Tensor:
     """Batch norm with the batch's own statistics."""
-    _check(x, (scale, shift), eps)
+    _check_batch_norm(x, (scale, shift), eps)
     return (x - channel_mean(x)) * (per_channel(scale, x) / sqrt(channel_variance(x) + eps)) + per_channel(shift, x)
 
 
 @batch_norm_training.differentiate
-def _(y: Tensor, dy: Tensor) -> list[Tensor]:
+def _batch_norm_gradient(y: Tensor, dy: Tensor) -> list[Tensor]:
     x, scale, _ = y.inputs
-    centred, spread = x - channel_mean(x), sqrt(channel_variance(x) + y.attrs["eps"])
-    d_shift, d_scale = channel_sum(dy), channel_sum(dy * centred) / spread
-    gain, count = per_channel(scale, x) / spread, channel_count(x)
-    dx = dy * gain + (centred * (gain * d_scale / (spread * -count)) + gain * d_shift / -count)
+    centred, std = x - channel_mean(x), sqrt(channel_variance(x) + y.attrs["eps"])
+    d_shift, d_scale = channel_sum(dy), channel_sum(dy * centred) / std
+    gain, count = per_channel(scale, x) / std, channel_count(x)
+    # dx = gain·(dy − mean(dy) − x̂·mean(dy·x̂)), arranged so that all factors but `dy` and `centred` are per channel.
+    dx = dy * gain + (centred * (gain * d_scale / (std * -count)) + gain * d_shift / -count)
     return [dx, reshape(d_scale, shape=scale.shape), reshape(d_shift, shape=scale.shape)]
 
 
@@ -74,7 +104,7 @@ def batch_norm_inference(
     x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, variance: Tensor, *, eps: float
 ) -> Tensor:
     """Batch norm with stored statistics."""
-    _check(x, (scale, shift, mean, variance), eps)
+    _check_batch_norm(x, (scale, shift, mean, variance), eps)
     return (x - per_channel(mean, x)) * per_channel(scale / sqrt(variance + eps), x) + per_channel(shift, x)
 
 
@@ -103,7 +133,7 @@ def scale_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return x * per_channel(scale, x) + per_channel(shift, x)
 
 
-def _pooled_mean(x: Tensor, axis: Axes, groups: int | None) -> Tensor:
+def _group_mean(x: Tensor, axis: Axes, groups: int | None) -> Tensor:
     """The mean over `axis` and, with `groups`, each group of channels. Only the small result is ever reshaped."""
     sums = sum_(x, axis=axis, keepdims=True)
     if groups is None or groups == sums.size:
@@ -113,27 +143,25 @@ def _pooled_mean(x: Tensor, axis: Axes, groups: int | None) -> Tensor:
     return reshape(broadcast(means, shape=split.shape, batched=x.batched), shape=sums.shape)
 
 
-def _centred_and_gain(x: Tensor, *, axis: Axes, groups: int | None, eps: float) -> tuple[Tensor, Tensor]:
-    rest = x - _pooled_mean(x, axis, groups)  # two passes, as in `_moments`
-    correction = _pooled_mean(rest, axis, groups)
-    variance = maximum(_pooled_mean(rest * rest, axis, groups) - correction * correction, 0.0)
-    return rest - correction, 1 / sqrt(variance + check_positive(eps, "eps"))
+def _centred_and_inverse_std(x: Tensor, *, axis: Axes, groups: int | None, eps: float) -> tuple[Tensor, Tensor]:
+    moments = two_pass_moments(x, lambda values: _group_mean(values, axis, groups))
+    return moments.centred, 1 / sqrt(moments.variance + check_positive(eps, "eps"))
 
 
 @composite
 def standardize(x: Tensor, *, axis: Axes, groups: int | None, eps: float) -> Tensor:
-    """Mean 0 and variance 1 over `axis`. With `groups`, `axis` is the spatial axes and a group's channels join."""
+    """Mean 0 and variance 1 over `axis`. With `groups`, the statistics also span each group of channels."""
     if groups is not None and (not x.shape or x.shape[0] % check_int(groups, "groups")):
         raise ValueError(f"{groups} groups do not divide the channels of {x.shape}")
-    centred, gain = _centred_and_gain(x, axis=axis, groups=groups, eps=eps)
-    return centred * gain
+    centred, inverse_std = _centred_and_inverse_std(x, axis=axis, groups=groups, eps=eps)
+    return centred * inverse_std
 
 
 @standardize.differentiate
-def _(y: Tensor, dy: Tensor) -> list[Tensor]:
-    over = y.attrs["axis"], y.attrs["groups"]
-    gain = _centred_and_gain(*y.inputs, **y.attrs)[1]
-    return [(dy - _pooled_mean(dy, *over) - y * _pooled_mean(dy * y, *over)) * gain]
+def _standardize_gradient(y: Tensor, dy: Tensor) -> list[Tensor]:
+    axis, groups = y.attrs["axis"], y.attrs["groups"]
+    _, inverse_std = _centred_and_inverse_std(*y.inputs, **y.attrs)
+    return [(dy - _group_mean(dy, axis, groups) - y * _group_mean(dy * y, axis, groups)) * inverse_std]
 
 
 @composite
@@ -154,21 +182,22 @@ def layer_norm(x: Tensor, scale: Tensor, shift: Tensor, *, axis: Axes = 0, eps: 
     return standardize(x, axis=axes, groups=None, eps=eps) * reshape(scale, shape=shape) + reshape(shift, shape=shape)
 
 
-def _length(x: Tensor, axis: Axes, eps: float) -> Tensor:
+def _clamped_length(x: Tensor, axis: Axes, eps: float) -> Tensor:
     return maximum(sqrt(sum_(x * x, axis=axis, keepdims=True)), check_positive(eps, "eps"))
 
 
 @composite
 def l2_norm(x: Tensor, *, axis: Axes = 0, eps: float = 1e-12) -> Tensor:
     """x / max(its Euclidean length over `axis`, eps)."""
-    return x * (1 / _length(x, axis, eps))
+    return x * (1 / _clamped_length(x, axis, eps))
 
 
 @l2_norm.differentiate
-def _(y: Tensor, dy: Tensor) -> list[Tensor]:
-    length = _length(y.inputs[0], **y.attrs)
-    along = where(length - y.attrs["eps"], sum_(dy * y, axis=y.attrs["axis"], keepdims=True), 0.0)
-    return [(dy - y * along) * (1 / length)]
+def _l2_norm_gradient(y: Tensor, dy: Tensor) -> list[Tensor]:
+    length = _clamped_length(y.inputs[0], **y.attrs)
+    # The part of dy along y has no effect, except where the length is clamped and so constant.
+    projection = where(length - y.attrs["eps"], sum_(dy * y, axis=y.attrs["axis"], keepdims=True), 0.0)
+    return [(dy - y * projection) * (1 / length)]
 
 
 @composite

@@ -1,4 +1,4 @@
-"""Pooling. The linear kind is a depthwise convolution with fixed weights."""
+"""Pooling. Max pooling has primitives of its own, and average pooling is a depthwise convolution by a constant."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,35 +10,42 @@ from numpy.typing import ArrayLike
 from tinynet._util.checks import check_bool, check_int_tuple
 from tinynet.ir.geometry import Axis, Geometry, Padding, Sizes, resolve_conv_axes
 from tinynet.ir.tensor import Array, Spec, Tensor, as_tensor, composite, primitive
-from tinynet.ops.convolution import gather, spatial_rank
+from tinynet.ops.convolution import check_operand, gather, spatial_rank
 
-MAX_WINDOW = 2**24  # cells in one window of every channel together
+MAX_WINDOW = 2**24  # the most taps in a window, times the channels
 
-# Told how many constants an op is about to work out, so that the reader of an untrusted file can refuse.
-on_constant_allocation: ContextVar[Callable[[int], None]] = ContextVar("meter", default=lambda count: None)
+# Called with the number of constant values that an op is about to allocate. The reader of a model file sets it, so that
+# a small file cannot demand a huge allocation.
+on_constant_allocation: ContextVar[Callable[[int], None]] = ContextVar(
+    "on_constant_allocation", default=lambda count: None
+)
 
 
 @primitive
 def window_max(wide: Tensor, *, geometry: Geometry) -> Spec:
     """The largest value in each window; cells outside the input take no part."""
+    check_operand(wide, geometry.wide_shape, "wide")
     return Spec(geometry.narrow_shape, True)
 
 
 @primitive
 def window_argmax(wide: Tensor, *, geometry: Geometry) -> Spec:
     """The tap, counted row by row, of the first largest value in each window."""
+    check_operand(wide, geometry.wide_shape, "wide")
     return Spec(geometry.narrow_shape, True)
 
 
 @primitive
 def window_pick(wide: Tensor, taps: Tensor, *, geometry: Geometry) -> Spec:
     """From each window, the value at the tap that `taps` names; zero if that is no cell of the input."""
+    check_operand(wide, geometry.wide_shape, "wide")
     return Spec(geometry.narrow_shape, True)
 
 
 @primitive
 def window_place(narrow: Tensor, taps: Tensor, *, geometry: Geometry) -> Spec:
     """The adjoint of `window_pick`: each value is added at its tap, and other cells are zero."""
+    check_operand(narrow, geometry.narrow_shape, "narrow")
     return Spec(geometry.wide_shape, True)
 
 
@@ -48,8 +55,8 @@ window_pick.differentiate(lambda y, dy: [window_place(dy, y.inputs[1], **y.attrs
 window_place.differentiate(lambda y, dy: [window_pick(dy, y.inputs[1], **y.attrs), None])
 
 
-def channelwise(x: Tensor, axes: tuple[Axis, ...], channels: int | None = None) -> Geometry:
-    """Windows that keep to one of `channels` on the wide side; by default, there are as many as `x` has."""
+def depthwise_geometry(x: Tensor, axes: tuple[Axis, ...], channels: int | None = None) -> Geometry:
+    """A geometry with one group for each of the wide side's `channels`. By default, it has as many as `x`."""
     if not x.batched:
         raise ValueError("pooling and upsampling need a tensor that has a value for each sample")
     kernel = tuple(axis.kernel for axis in axes)
@@ -59,25 +66,26 @@ def channelwise(x: Tensor, axes: tuple[Axis, ...], channels: int | None = None) 
 
 
 def pool_geometry(x: Tensor, size: Sizes, stride: Sizes | None, padding: Padding) -> Geometry:
+    """The geometry of pooling `x`, in which every window must hold at least one input cell."""
     size = check_int_tuple(size, spatial_rank(x), "size")
     axes = resolve_conv_axes(x.shape[1:], size, size if stride is None else stride, padding, 1)
     if any(a.offset >= a.kernel or (a.narrow - 1) * a.stride - a.offset >= a.wide for a in axes):
         raise ValueError(f"padding {padding} leaves windows of size {size} with no input in them; pad less")
-    return channelwise(x, axes)
+    return depthwise_geometry(x, axes)
 
 
-def fixed_weights(geometry: Geometry, window: ArrayLike) -> Tensor:
-    on_constant_allocation.get()(
-        math.prod(geometry.weight_shape) + sum(max(axis.wide, axis.narrow) for axis in geometry.axes)
-    )
+def constant_weights(geometry: Geometry, window: ArrayLike) -> Tensor:
+    """`window`, broadcast to the weights of `geometry`."""
+    divisor_values = sum(max(axis.wide, axis.narrow) for axis in geometry.axes)  # for a later `divide_separably`
+    on_constant_allocation.get()(math.prod(geometry.weight_shape) + divisor_values)
     return as_tensor(np.broadcast_to(window, geometry.weight_shape))
 
 
-def divided_along(y: Tensor, divisors: Sequence[Array]) -> Tensor:
+def divide_separably(y: Tensor, divisors: Sequence[Array]) -> Tensor:
     """`y` divided by a vector along each spatial axis, so that no constant is as large as an image."""
-    for trailing, divisor in enumerate(reversed(divisors)):
+    for trailing_axes, divisor in enumerate(reversed(divisors)):
         if np.any(divisor != 1):
-            y = y * (1 / divisor).reshape(-1, *[1] * trailing)
+            y = y * (1 / divisor).reshape(-1, *[1] * trailing_axes)
     return y
 
 
@@ -99,11 +107,12 @@ def avg_pool(
 ) -> Tensor:
     """The mean of each window. Padding counts as zeros or, without `count_padding`, not at all."""
     geometry = pool_geometry(x, size, stride, padding)
-    y = gather(x, fixed_weights(geometry, 1 / math.prod(geometry.weight_shape[2:])), geometry=geometry)
+    y = gather(x, constant_weights(geometry, 1 / math.prod(geometry.weight_shape[2:])), geometry=geometry)
     if check_bool(count_padding, "count_padding"):
         return y
-    shares = []
+    inside_fractions = []  # of each window, along each axis
     for axis in geometry.axes:
         starts = np.arange(axis.narrow) * axis.stride - axis.offset
-        shares.append((np.minimum(starts + axis.kernel, axis.wide) - np.maximum(starts, 0)) / axis.kernel)
-    return divided_along(y, shares)
+        inside = np.minimum(starts + axis.kernel, axis.wide) - np.maximum(starts, 0)
+        inside_fractions.append(inside / axis.kernel)
+    return divide_separably(y, inside_fractions)

@@ -12,19 +12,20 @@ from tinynet.ops.pointwise import equal
 Axes: TypeAlias = int | Sequence[int] | None
 
 
-def _collapsed(shape: Shape, axes: Shape) -> Shape:
+def _reduced_shape(shape: Shape, axes: Shape) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
 @primitive
 def reduce_sum(x: Tensor, *, axes: Shape, batch: bool) -> Spec:
     """Sum over `axes`, which keep size 1, and with `batch` over the samples too."""
-    return Spec(_collapsed(x.shape, axes), x.batched and not batch)
+    return Spec(_reduced_shape(x.shape, axes), x.batched and not batch)
 
 
 @primitive
 def reduce_max(x: Tensor, *, axes: Shape) -> Spec:
-    return Spec(_collapsed(x.shape, axes), x.batched)
+    """Maximum over `axes`, which keep size 1."""
+    return Spec(_reduced_shape(x.shape, axes), x.batched)
 
 
 REDUCTIONS = (reduce_sum, reduce_max)
@@ -40,18 +41,20 @@ reduce_sum.differentiate(lambda y, dy: [dy])
 
 
 @reduce_max.differentiate
-def _(y: Tensor, dy: Tensor) -> list[Tensor]:
+def _reduce_max_gradient(y: Tensor, dy: Tensor) -> list[Tensor]:
+    """The elements that equal the maximum share its gradient equally."""
     winners = equal(y.inputs[0], y)
     return [winners * (dy / reduce_sum(winners, axes=y.attrs["axes"], batch=False))]
 
 
 def resolve_axes(x: Tensor, axis: Axes) -> Shape:
+    """A user's axis, axes or None (for all) as sorted indices from 0."""
     if axis is None:
         return tuple(range(len(x.shape)))
     return tuple(sorted({axis_index(a, x) for a in (axis if isinstance(axis, Sequence) else [axis])}))
 
 
-def _squeezed(y: Tensor, axes: Shape, keepdims: bool) -> Tensor:
+def _apply_keepdims(y: Tensor, axes: Shape, keepdims: bool) -> Tensor:
     if check_bool(keepdims, "keepdims"):
         return y
     return reshape(y, shape=tuple(size for axis, size in enumerate(y.shape) if axis not in axes))
@@ -63,7 +66,7 @@ def sum_(x: Tensor, *, axis: Axes = None, keepdims: bool = False, batch: bool = 
     if check_bool(batch, "batch") and not x.batched:
         raise ValueError("batch=True needs a tensor that has a value for each sample")
     axes = resolve_axes(x, axis)
-    return _squeezed(reduce_sum(x, axes=axes, batch=batch), axes, keepdims)
+    return _apply_keepdims(reduce_sum(x, axes=axes, batch=batch), axes, keepdims)
 
 
 @composite
@@ -77,4 +80,4 @@ def mean(x: Tensor, *, axis: Axes = None, keepdims: bool = False, batch: bool = 
 def max_(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Maximum over axes of each sample (all of them by default). Ties share the gradient."""
     axes = resolve_axes(x, axis)
-    return _squeezed(reduce_max(x, axes=axes), axes, keepdims)
+    return _apply_keepdims(reduce_max(x, axes=axes), axes, keepdims)
