@@ -1,4 +1,4 @@
-"""Models come back from files as they were."""
+"""Saving and loading give back the same model, and a failed save loses nothing."""
 
 import errno
 import os
@@ -50,7 +50,7 @@ def test_a_file_predicts_the_same_on_any_back_end(make, path, backend):
 
 
 @pytest.mark.parametrize("make", MODELS)
-def test_training_goes_on_as_if_nothing_had_happened(make, path):
+def test_a_loaded_model_trains_like_the_original(make, path):
     net = train(make())
     loaded = reloaded(net, path)
     before = flat(loaded.predict(inputs_for(net)))
@@ -72,13 +72,13 @@ def test_every_case_and_built_in_layer_comes_back(path):
             with pytest.raises(ValueError, match=r"window_pick is not one of tn\.ops"):
                 trial.net.save(path)
             continue
-        original, trial.net = trial.net, reloaded(trial.net, path)
+        original, loaded = trial.net, reloaded(trial.net, path)
         x = trial.x if len(trial.x) > 1 else trial.x[0]
-        assert_array_equal(flat(trial.net.predict(x)), flat(original.predict(x)), case.name)
-        for old, new in zip(original.layers, trial.net.layers, strict=True):
+        assert_array_equal(flat(loaded.predict(x)), flat(original.predict(x)), case.name)
+        for old, new in zip(original.layers, loaded.layers, strict=True):
             if type(old) in BUILT_IN.values():
                 assert (type(new), repr(new)) == (type(old), repr(old))
-        seen |= {type(layer).__name__ for layer in layers_in(trial.net.outputs)}
+        seen |= {type(layer).__name__ for layer in layers_in(loaded.outputs)}
     assert not set(BUILT_IN) - seen
 
 
@@ -116,7 +116,7 @@ def test_a_layer_that_is_used_twice_in_a_chain_stays_one(path):
     assert loaded.layers[0] is loaded.layers[2]
 
 
-def test_a_layer_of_ones_own_takes_other_sizes_if_its_ops_do(path):
+def test_a_saved_user_layer_takes_other_sizes_if_it_reads_none(path):
     gate = Formula(lambda x: x[: x.shape[0] // 2] * ops.sigmoid(x[x.shape[0] // 2 :]))
     net = tn.Sequential([Residual(2), gate], (2, 6, 6), backend="numpy")
     x = np.random.default_rng(0).normal(size=(2, 2, 9, 5))
@@ -141,7 +141,7 @@ def hidden_size(x):
         lambda x: x * 2 if hidden_size(x) % 2 else x,
     ],
 )
-def test_a_layer_that_baked_in_a_size_refuses_others(function, path):
+def test_a_saved_layer_that_reads_a_size_refuses_other_sizes(function, path):
     net = tn.Sequential([Formula(function)], (2, 6, 6), backend="numpy")
     loaded = reloaded(reloaded(net, path), path)
     assert_array_equal(loaded.predict(inputs_for(net)), net.predict(inputs_for(net)))
@@ -149,7 +149,7 @@ def test_a_layer_that_baked_in_a_size_refuses_others(function, path):
         loaded.predict(np.ones((1, 2, 11, 11)))
 
 
-def test_such_a_layer_is_right_at_each_size_where_the_model_calls_it(path):
+def test_a_size_reading_layer_is_right_at_each_size_where_the_model_calls_it(path):
     shrink = Formula(lambda x: x / x.shape[1])
     inner = tn.Sequential([shrink], (1, 2), backend="numpy")
     a, b = tn.Input((1, 4)), tn.Input((1, 8))
@@ -166,7 +166,7 @@ def test_a_file_with_a_users_class_loads_where_that_is_unknown(path):
     assert float(printed) == pytest.approx(net.predict(np.ones((1, 2, 6, 6))).sum())
 
 
-def test_an_initialiser_of_ones_own_is_not_silently_replaced(path):
+def test_a_users_initializer_is_not_silently_replaced(path):
     loaded = reloaded(tn.Sequential([tn.Dense(2, weight_init=lambda rng, shape, fans: 7.0)], 3), path)
     assert (loaded.layers[0].weight == 7).all()
     with pytest.raises(ValueError, match="initialiser of your own"):
@@ -174,7 +174,7 @@ def test_an_initialiser_of_ones_own_is_not_silently_replaced(path):
 
 
 @pytest.mark.parametrize("make", MODELS)
-def test_extras_ride_along_and_values_go_into_an_existing_model(make, path):
+def test_extras_are_stored_and_values_load_into_an_existing_model(make, path):
     net, other = train(make()), make(seed=5)
     arrays = {"step": np.array(7), "moments": np.arange(6.0).reshape(2, 3).T}
     save_model(net, path, arrays=arrays, metadata={"epoch": 3, "loss": [0.1]})
@@ -213,21 +213,21 @@ def test_another_structure_is_refused_and_unchanged(layers, size, message, path)
     assert_array_equal(other.layers[0].weight, before)
 
 
-def run_saver(path, setup):
+def save_in_subprocess(path, setup):
     code = f"import os, resource, signal, sys, tinynet as tn\nnet = tn.Sequential([tn.Dense(99)], 99)\n{setup}"
     return subprocess.run([sys.executable, "-c", code + "\nnet.save(sys.argv[1])", path], capture_output=True)
 
 
 def test_a_kill_in_mid_write_leaves_the_previous_file(path):
     path.write_bytes(b"previous")
-    result = run_saver(path, "os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL)")
+    result = save_in_subprocess(path, "os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL)")
     assert result.returncode == -signal.SIGKILL
     assert path.read_bytes() == b"previous"
 
 
-def test_a_full_disk_leaves_the_previous_file_and_no_litter(path):
+def test_a_full_disk_leaves_the_previous_file_and_no_temporary_file(path):
     path.write_bytes(b"previous")
-    result = run_saver(path, "resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999))")
+    result = save_in_subprocess(path, "resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999))")
     assert f"[Errno {errno.EFBIG}]" in result.stderr.decode()
     assert path.name in result.stderr.decode().splitlines()[-1]
     assert path.read_bytes() == b"previous"
@@ -268,7 +268,7 @@ def test_what_would_not_load_is_not_saved(path):
 
 @pytest.mark.parametrize("name", ["model", "int8", "checkpoint"])
 def test_files_of_format_1_still_open(name, backend):
-    """These files must never be written again: they stand for users' own."""
+    """Version 0.1.0 wrote these files. Never regenerate them: they stand for the files that users already have."""
     expected = np.load(DATA / "format1_outputs.npz")
     net = tn.load(DATA / f"format1_{name}.safetensors", backend=backend)
     assert_allclose(net.predict(expected["x"]), expected[name], atol=3e-3 if name == "int8" else 1e-4)

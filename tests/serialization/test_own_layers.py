@@ -1,4 +1,4 @@
-"""A saved layer of the user's own does what the live one does, or refuses; `load_weights` takes what fits."""
+"""A user's layer that was saved computes what the original does, or refuses the input. Also `load_weights`."""
 
 import copy
 import functools
@@ -16,7 +16,8 @@ from tests.helpers.runtimes import samples
 from tinynet import ops
 from tinynet.serialization import ModelFile
 
-SHAPE, ODD_ONE = (2, 6, 6), (2, 11, 11)  # no probe reaches the second from the first
+SHAPE = (2, 6, 6)
+UNPROBED = (2, 11, 11)  # not among the sizes at which saving probes a layer built for SHAPE
 
 
 @pytest.fixture
@@ -41,14 +42,15 @@ def fails_to_broadcast(x):
     return True
 
 
-READS = {
+# Each reads a spatial size in another way, and is true for UNPROBED only.
+SIZE_READS = {
     "index": lambda x: x.shape[-1] == 11,
     "slice": lambda x: x.shape[1:] == (11, 11),
-    "equal": lambda x: x.shape == ODD_ONE,
+    "equal": lambda x: x.shape == UNPROBED,
     "reflected": lambda x: (2, 11, 11) == x.shape,  # noqa: SIM300
     "contains": lambda x: 11 in x.shape,
-    "hash": lambda x: x.shape in {ODD_ONE: 1},
-    "cached": lambda x: functools.cache(lambda shape: shape == ODD_ONE)(x.shape),
+    "hash": lambda x: x.shape in {UNPROBED: 1},
+    "cached": lambda x: functools.cache(lambda shape: shape == UNPROBED)(x.shape),
     "joined": lambda x: ((1,) + x.shape)[2] == 11,  # noqa: RUF005
     "starred": lambda x: max(*x.shape) == 11,
     "product": lambda x: math.prod(x.shape) == 242,
@@ -65,10 +67,10 @@ READS = {
 }
 
 
-@pytest.mark.parametrize("name", READS)
-def test_every_way_of_reading_a_size_is_seen(name, path):
-    net = chain(Formula(lambda x: x * 2 if READS[name](x) else x))
-    loaded, x, other = reloaded(net, path), samples(1, *SHAPE), samples(1, *ODD_ONE)
+@pytest.mark.parametrize("name", SIZE_READS)
+def test_every_way_of_reading_a_size_is_detected(name, path):
+    net = chain(Formula(lambda x: x * 2 if SIZE_READS[name](x) else x))
+    loaded, x, other = reloaded(net, path), samples(1, *SHAPE), samples(1, *UNPROBED)
     assert_array_equal(net.predict(other), 2 * other)
     assert_array_equal(loaded.predict(x), x)
     with pytest.raises(ValueError, match="recorded for"):
@@ -87,7 +89,7 @@ def test_every_way_of_reading_a_size_is_seen(name, path):
     ],
 )
 def test_channels_ranks_and_weights_may_be_read(function, path):
-    net, x = chain(Formula(function, parameters=[(3, 2, 1, 1)])), samples(1, *ODD_ONE)
+    net, x = chain(Formula(function, parameters=[(3, 2, 1, 1)])), samples(1, *UNPROBED)
     assert_array_equal(reloaded(net, path).predict(x), net.predict(x))
 
 
@@ -103,7 +105,7 @@ def test_a_shape_that_one_layer_keeps_for_another(path):
     assert_allclose(loaded.predict(x), 6 * x.mean((2, 3)), rtol=1e-5)
     assert type(pickle.loads(pickle.dumps(shrink.seen))) is tuple
     with pytest.raises(ValueError, match="recorded for"):
-        loaded.predict(samples(1, *ODD_ONE))
+        loaded.predict(samples(1, *UNPROBED))
 
 
 class OwnNorm(tn.BatchNorm):
@@ -139,7 +141,7 @@ def test_freezing_reaches_a_layer_wherever_it_is_kept(before_building):
     assert_array_equal(parts.dense.weight, weight)
 
 
-def test_noise_from_numpy_is_refused():
+def test_random_numbers_from_numpy_are_refused():
     rng = np.random.default_rng(0)
     noisy = Formula(lambda x: x + rng.normal(size=x.shape))
     for _ in range(2):
@@ -156,7 +158,7 @@ def regularised(rate, momentum, seed):
 
 
 @pytest.mark.parametrize(("rate", "momentum"), [(0.1, 0.1), (0, 0.1), (0.5, 0.01)])
-def test_weights_load_whatever_the_training_settings_but_a_run_does_not(rate, momentum, path):
+def test_other_training_settings_allow_load_weights_but_not_resuming(rate, momentum, path):
     net, other, x = regularised(0.5, 0.1, 0), regularised(rate, momentum, 1), samples(3, 4)
     net.save(path)
     with pytest.raises(ValueError, match="another model"):
@@ -169,7 +171,7 @@ def test_weights_load_into_a_size_reading_model_of_another_size(path):
     def make(shape, seed):
         return chain(tn.Conv2D(2, 1), Formula(lambda x: x / x.size), shape=shape, seed=seed)
 
-    net, other, x = make(SHAPE, 0), make(ODD_ONE, 1), samples(1, *ODD_ONE)
+    net, other, x = make(SHAPE, 0), make(UNPROBED, 1), samples(1, *UNPROBED)
     net.save(path)
     other.load_weights(path)
     assert_array_equal(other.predict(x), net.predict(x))
@@ -185,7 +187,7 @@ def test_weights_load_into_a_size_reading_model_of_another_size(path):
         ([Formula(lambda x: x * samples(4))], [Formula(lambda x: x * samples(4, seed=1))], "another constant array"),
     ],
 )
-def test_weights_that_would_mean_something_else_are_refused(first, second, message, path):
+def test_load_weights_refuses_a_model_that_computes_something_else(first, second, message, path):
     chain(*first, shape=4).save(path)
     with pytest.raises(ValueError, match=message):
         chain(*second, shape=4).load_weights(path)

@@ -15,8 +15,8 @@ from tests.helpers.models_to_keep import MODELS, chain, inputs_for, tangle
 from tinynet.serialization import container
 
 
-class Sample:
-    """A saved model, whose document and arrays can be changed and written again with a right checksum."""
+class EditableFile:
+    """A saved model, whose document and arrays can be changed and written again with a valid checksum."""
 
     def __init__(self, net, path):
         net.save(path)
@@ -28,48 +28,48 @@ class Sample:
         container.write(self.path, self.document, self.arrays)
         return self.path
 
-    def refused(self, message):
+    def assert_refused(self, message):
         with pytest.raises(ValueError, match=f"cannot load .*{self.path.name}: .*{message}"):
             tn.load(self.write(), "numpy")
 
 
 @pytest.fixture(autouse=True)
-def no_waiting_for_the_disk(monkeypatch):
+def skip_fsync(monkeypatch):
     monkeypatch.setattr("os.fsync", lambda file: None)
 
 
 @pytest.fixture
-def sample(tmp_path):
-    return Sample(chain(), tmp_path / "chain")
+def saved(tmp_path):
+    return EditableFile(chain(), tmp_path / "chain")
 
 
-def graph(path, shape, *nodes):
+def file_of_nodes(path, shape, *nodes):
     """A file whose model is `nodes` on one input."""
     x = tn.Input(shape)
-    sample = Sample(tn.Graph(x, x, backend="numpy"), path)
-    sample.layers[-1]["bodies"][0] |= {"nodes": list(nodes), "outputs": [len(nodes)]}
-    return sample
+    saved = EditableFile(tn.Graph(x, x, backend="numpy"), path)
+    saved.layers[-1]["bodies"][0] |= {"nodes": list(nodes), "outputs": [len(nodes)]}
+    return saved
 
 
 def op(name, *inputs, **settings):
     return {"op": name, "inputs": list(inputs), "settings": settings}
 
 
-def test_every_truncation_is_noticed(sample):
-    for size in [*range(20), *range(20, len(sample.bytes), 97), len(sample.bytes) - 1]:
-        sample.path.write_bytes(sample.bytes[:size])
+def test_every_truncation_is_noticed(saved):
+    for size in [*range(20), *range(20, len(saved.bytes), 97), len(saved.bytes) - 1]:
+        saved.path.write_bytes(saved.bytes[:size])
         with pytest.raises(ValueError, match="truncated"):
-            tn.load(sample.path)
+            tn.load(saved.path)
 
 
-def test_a_flipped_bit_anywhere_is_noticed(sample):
+def test_a_flipped_bit_anywhere_is_noticed(saved):
     rng = random.Random(0)
-    for position in [*range(12), *rng.sample(range(len(sample.bytes)), 600)]:
-        damaged = bytearray(sample.bytes)
+    for position in [*range(12), *rng.sample(range(len(saved.bytes)), 600)]:
+        damaged = bytearray(saved.bytes)
         damaged[position] ^= 1 << rng.randrange(8)
-        sample.path.write_bytes(damaged)
+        saved.path.write_bytes(damaged)
         with pytest.raises(ValueError, match="cannot load"):
-            tn.load(sample.path)
+            tn.load(saved.path)
 
 
 @pytest.mark.parametrize(
@@ -119,9 +119,9 @@ def test_other_safetensors_files_are_named(metadata, message, tmp_path):
         (lambda s: s.layers[0].pop("built_for"), "'built_for' is missing"),
     ],
 )
-def test_inconsistencies_are_named(change, message, sample):
-    change(sample)
-    sample.refused(message)
+def test_inconsistencies_are_named(change, message, saved):
+    change(saved)
+    saved.assert_refused(message)
 
 
 @pytest.mark.parametrize(
@@ -137,21 +137,21 @@ def test_inconsistencies_are_named(change, message, sample):
     ],
 )
 def test_only_checked_ops_are_accepted(nodes, message, tmp_path):
-    graph(tmp_path / "file", (1, 4, 4), *nodes).refused(message)
+    file_of_nodes(tmp_path / "file", (1, 4, 4), *nodes).assert_refused(message)
 
 
 def test_int8_weights_keep_to_their_range(tmp_path):
-    sample = Sample(chain().quantize(inputs_for(chain())), tmp_path / "file")
-    sample.arrays["first.weight"].flat[0] = -128
-    sample.refused("holds -128")
+    saved = EditableFile(chain().quantize(inputs_for(chain())), tmp_path / "file")
+    saved.arrays["first.weight"].flat[0] = -128
+    saved.assert_refused("holds -128")
 
 
-def bombs(folder):
-    """Small files that ask for a great deal, each with what it must be told."""
-    doubling = Sample(tn.Sequential([tn.Flatten()], 2), folder / "doubling")
+def oversized_files(folder):
+    """Small files that describe huge models, each with the error that it must raise."""
+    doubling = EditableFile(tn.Sequential([tn.Flatten()], 2), folder / "doubling")
     doubling.layers += [doubling.layers[1] | {"chain": [n, n]} for n in range(1, 31)]
     yield doubling, "more than 20,000 steps"
-    deep = Sample(tn.Sequential([tn.Flatten()], 2), folder / "deep")
+    deep = EditableFile(tn.Sequential([tn.Flatten()], 2), folder / "deep")
     deep.layers += [deep.layers[1] | {"chain": [n]} for n in range(1, 5000)]
     yield deep, "nested more than 32 deep"
     for units, message in [
@@ -159,18 +159,18 @@ def bombs(folder):
         (10**5 * 2, "more memory"),
         (10**12, "over the limit"),
     ]:
-        wide = Sample(tn.Sequential([tn.Dense(2)], 2), folder / f"wide{units}")
+        wide = EditableFile(tn.Sequential([tn.Dense(2)], 2), folder / f"wide{units}")
         wide.layers[0]["settings"]["units"], wide.layers[0]["built_for"] = units, [[10**4]]
         yield wide, message
-    wordy = Sample(tn.Sequential([tn.Normalize([0] * 10**5)], 10**5), folder / "wordy")
-    wordy.layers[1]["chain"] *= 9000
-    yield wordy, "more than 20,000 steps"
-    yield graph(folder / "long", (1, 2**30), op("upsample_linear", 0, scale=1)), "constants"
-    yield graph(folder / "window", (1, 1, 1), op("upsample", 0, scale=40_000)), "over the limit"
-    yield graph(folder / "windows", (1, 1, 1), *[op("upsample", 0, scale=2000)] * 9000), "constants"
+    long_settings = EditableFile(tn.Sequential([tn.Normalize([0] * 10**5)], 10**5), folder / "long_settings")
+    long_settings.layers[1]["chain"] *= 9000
+    yield long_settings, "more than 20,000 steps"
+    yield file_of_nodes(folder / "long", (1, 2**30), op("upsample_linear", 0, scale=1)), "constants"
+    yield file_of_nodes(folder / "window", (1, 1, 1), op("upsample", 0, scale=40_000)), "over the limit"
+    yield file_of_nodes(folder / "windows", (1, 1, 1), *[op("upsample", 0, scale=2000)] * 9000), "constants"
 
 
-CAPPED = """
+LOAD_UNDER_LIMITS = """
 import resource, sys, tinynet as tn
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**30,) * 2)
@@ -185,40 +185,41 @@ for path in sys.argv[1:]:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
 def test_absurd_sizes_are_refused_under_caps_on_memory_and_time(tmp_path):
-    samples, messages = zip(*bombs(tmp_path), strict=True)
-    command = [sys.executable, "-c", CAPPED, *(sample.write() for sample in samples)]
+    files, messages = zip(*oversized_files(tmp_path), strict=True)
+    command = [sys.executable, "-c", LOAD_UNDER_LIMITS, *(saved.write() for saved in files)]
     lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
     for message, line in zip(messages, lines, strict=True):
         assert line.startswith("cannot load")
         assert message in line
 
 
-ODD_VALUES = [None, True, 0, -1, 1, 2, 3, 2**31, 10**30, 0.5, -1e300, "", "same", "é", [], [0], [[1, 2]], {}, [1] * 9]
+FUZZ_VALUES = [None, True, 0, -1, 1, 2, 3, 2**31, 10**30, 0.5, -1e300, "", "same", "é", [], [0], [[1, 2]], {}, [1] * 9]
 
 
-def places(value):
+def json_slots(value):
+    """Each (container, key) pair in a JSON value, at any depth."""
     items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
     for key, item in items:
         yield value, key
-        yield from places(item)
+        yield from json_slots(item)
 
 
 def fuzz(net, path, seed, rounds):
     """Change one or two things in the graph. Returns how many of the files still loaded and predicted."""
-    sample, rng, working = Sample(net, path), random.Random(seed), 0
-    text = json.dumps(sample.document)
+    saved, rng, working = EditableFile(net, path), random.Random(seed), 0
+    text = json.dumps(saved.document)
     for _ in range(rounds):
-        sample.document = json.loads(text)
-        spots = list(places(sample.document))
-        for holder, key in rng.sample(spots, rng.choice([1, 1, 2])):
-            other, other_key = rng.choice(spots)
+        saved.document = json.loads(text)
+        slots = list(json_slots(saved.document))
+        for holder, key in rng.sample(slots, rng.choice([1, 1, 2])):
+            other, other_key = rng.choice(slots)
             with contextlib.suppress(LookupError):
                 if rng.random() < 0.1:
                     del holder[key]
                 else:
-                    holder[key] = json.loads(json.dumps(rng.choice([other[other_key], *rng.sample(ODD_VALUES, 3)])))
+                    holder[key] = json.loads(json.dumps(rng.choice([other[other_key], *rng.sample(FUZZ_VALUES, 3)])))
         try:
-            loaded = tn.load(sample.write(), "numpy")
+            loaded = tn.load(saved.write(), "numpy")
         except ValueError as error:
             assert str(error).startswith("cannot load")  # noqa: PT017
             continue

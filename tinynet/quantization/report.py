@@ -49,7 +49,7 @@ def _linear_ops(network: Network, prefix: str = "") -> Iterator[tuple[Tensor, st
             yield node, prefix.rstrip("/") or node.op.name
         elif node.op is layer_output:
             layer = node.attrs["call"].layer
-            inner = layer.recordings[0].network if isinstance(layer, TracedLayer) else network_of(layer)
+            inner = layer.traces[0].network if isinstance(layer, TracedLayer) else network_of(layer)
             if inner is not None:
                 yield from _linear_ops(inner, f"{prefix}{layer.label}/")
 

@@ -1,4 +1,8 @@
-"""Model files: one safetensors file with the graph in its metadata. docs/files.md specifies the format."""
+"""Model files: one safetensors file with the graph in its metadata. docs/files.md specifies the format.
+
+`serialize` turns a model into a JSON document and arrays, `container` writes and reads those, and `deserialize` builds
+a model from them, within `limits`. `model_file` joins these steps.
+"""
 
 from tinynet.serialization.model_file import ModelFile, check_savable, save_model
 

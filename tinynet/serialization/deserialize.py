@@ -1,4 +1,7 @@
-"""JSON and arrays as a model again. Nothing in them is trusted: layers and ops check their own settings."""
+"""Building a model from a file's JSON document and arrays.
+
+Nothing in them is trusted. Layers and ops validate their own settings, and `limits` bounds the work.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,41 +12,53 @@ from tinynet._util.checks import check_bool, check_float, check_int, check_posit
 from tinynet.backends.base import Backend
 from tinynet.inference.interface import Constructors, Model, as_layer
 from tinynet.initializers import Fans, get_initializer
-from tinynet.ir.tensor import OPS, Array, Spec, Tensor, as_tensor
+from tinynet.ir.tensor import OPS, Array, Shape, Spec, Tensor, as_tensor
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import BUILT_IN, Draw, Layer
 from tinynet.layers.network import Network
-from tinynet.layers.tracing import Input, as_tensors, layer_output
+from tinynet.layers.tracing import Input
 from tinynet.ops.integer import INT8_MAX
+from tinynet.serialization.body import Entry, read_body
 from tinynet.serialization.limits import check_float32_tensors, check_op, check_size, earlier, limited_constants
 from tinynet.serialization.serialize import random_state_variables
 from tinynet.serialization.traced_layer import LayerTrace, TracedLayer, placeholders
 from tinynet.serialization.values import decode, decode_all
 
+_MAX_RANDOM_COUNTER = 2**24  # the random state counts in float32, which is exact up to here
+
 
 def check_value(variable: Variable, array: Array, key: str) -> None:
+    """Refuse an array, stored under `key`, that cannot be the value of `variable`."""
     if (array.shape, array.dtype.name) != (variable.shape, variable.dtype):
         raise ValueError(f"array {key!r} is {array.dtype} {array.shape}, not {variable.dtype} {variable.shape}")
     if array.dtype == np.int8 and array.min() < -INT8_MAX:
         raise ValueError(f"array {key!r} holds {array.min()}, but int8 weights lie in ±{INT8_MAX}")
 
 
-def _text(value: object) -> str:
+def _check_name(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"a name must be text, not {type(value).__name__}")
     return value
 
 
+def _checked_shape(shape: Any) -> Shape:
+    """A shape from a file, if a tensor can have it."""
+    return Input(shape).shape
+
+
 class Deserializer:
+    """Builds the layers of one document in order. Each refers only to earlier ones, and the last is the model."""
+
     def __init__(
-        self, document: Mapping[str, Any], arrays: Mapping[str, Array], backend: Backend, constructors: Constructors
+        self, document: Entry, arrays: Mapping[str, Array], backend: Backend, constructors: Constructors
     ) -> None:
         self.document, self.backend, self.constructors = document, backend, constructors
-        self.unused = dict(arrays)
+        self.unused_arrays = dict(arrays)
         self.variables: dict[int, Variable] = {}
         self.layers: list[Layer] = []
 
     def build(self) -> Model:
+        """Return the model, or raise an error that names the first inconsistency."""
         check_size(self.document["layers"])
         with limited_constants():
             for entry in self.document["layers"]:
@@ -53,65 +68,80 @@ class Deserializer:
                     raise ValueError(f"layer {entry.get('name')!r} is inconsistent: {error}") from None
         if not self.layers or not isinstance(self.layers[-1], Model):
             raise ValueError("its last layer is not a model")
-        if self.unused:
-            raise ValueError(f"its graph has no use for the arrays {list(self.unused)[:5]}")
+        if self.unused_arrays:
+            raise ValueError(f"its graph has no use for the arrays {list(self.unused_arrays)[:5]}")
         return self.layers[-1]
 
-    def _take(self, key: str) -> Array:
-        """Each array serves once, so a model never needs much more memory than its file."""
-        if key not in self.unused:
+    def _take_array(self, key: str) -> Array:
+        """Each array may be used only once, so that a model never needs much more memory than its file."""
+        if key not in self.unused_arrays:
             raise ValueError(f"array {key!r} is missing or used twice")
-        return self.unused.pop(key)
+        return self.unused_arrays.pop(key)
 
-    def _variable(self, number: int, made: Variable | None = None) -> Variable:
-        """The variable of a number, with its value. `made` is what its owner has made for it, if anything."""
+    def _variable(self, number: int, created: Variable | None = None) -> Variable:
+        """The variable with this number, holding its saved value.
+
+        Built-in layers and models create their variables themselves, and pass that one as `created`. It is used unless
+        an earlier layer shares the variable.
+        """
         entry = earlier(self.document["variables"], number, "variable")
         if number not in self.variables:
-            array = self._take(entry["array"])
-            variable = self._new_variable(entry, array) if made is None else made
+            array = self._take_array(entry["array"])
+            variable = self._new_variable(entry, array) if created is None else created
             check_value(variable, array, entry["array"])
             variable.value = array
             self.variables[number] = variable
-        if made is not None and made.spec != self.variables[number].spec:
-            raise ValueError(f"it needs {made!r}, but shares {self.variables[number]!r}")
+        if created is not None and created.spec != self.variables[number].spec:
+            raise ValueError(f"it needs {created!r}, but shares {self.variables[number]!r}")
         return self.variables[number]
 
-    def _new_variable(self, entry: Mapping[str, Any], array: Array) -> Variable:
-        shape, draw, mask = Input(array.shape).shape, None, None
+    def _new_variable(self, entry: Entry, array: Array) -> Variable:
+        """A variable that the file describes in full, as it does those of traced layers."""
+        shape = _checked_shape(array.shape)
+        draw, mask = None, None
         if "init" in entry:
             fans = Fans(*(check_positive(fan, "a fan") for fan in entry["fans"]))
             draw = Draw(get_initializer(decode(entry["init"])), shape, fans)
         if "mask" in entry:
-            mask = self._take(entry["mask"]).astype(bool)
-            np.broadcast_to(mask, shape)  # checks that it fits
+            mask = self._take_array(entry["mask"]).astype(bool)
+            np.broadcast_to(mask, shape)  # raises a ValueError unless it fits
         learned = check_bool(entry["learned"], "learned")
         dtype = "int8" if array.dtype == np.int8 and not learned else "float32"
-        return Variable(_text(entry["name"]), shape, draw, learned=learned, mask=mask, dtype=dtype)
+        return Variable(_check_name(entry["name"]), shape, draw, learned=learned, mask=mask, dtype=dtype)
 
-    def _layer(self, entry: Mapping[str, Any]) -> Layer:
-        kind = entry["class"]
-        if kind in ("Graph", "Sequential"):
+    def _layer(self, entry: Entry) -> Layer:
+        if entry["class"] in ("Graph", "Sequential"):
             layer = as_layer(self._model(entry))
-        elif kind == "Recorded":
-            usual: list[LayerTrace] = []
-            frozen: list[LayerTrace] = []
-            for body in entry["bodies"]:
-                recording = LayerTrace(Network(*self._body(body)), check_bool(body["any_size"], "any_size"))
-                (frozen if check_bool(body.get("frozen", False), "frozen") else usual).append(recording)
-            layer = TracedLayer(_text(entry["recorded_from"]), usual, frozen, name=entry["name"])
+        elif entry["class"] == "Recorded":
+            layer = self._traced_layer(entry)
         else:
-            if kind not in BUILT_IN:
-                raise ValueError(f"there is no layer class {kind!r}; if a newer tinynet wrote the file, upgrade")
-            layer = BUILT_IN[kind](**decode_all(entry["settings"]), name=entry["name"])
-            layer.build_for(tuple(Input(shape).shape for shape in entry["built_for"]))
-            if list(layer.variables) != list(entry["variables"]):
-                raise ValueError(f"it has the variables {list(layer.variables)}, not {list(entry['variables'])}")
+            layer = self._built_in_layer(entry)
         for name, number in entry["variables"].items():
             layer.variables[name] = self._variable(number, layer.variables.get(name))
-        vars(layer)["trainable"] = check_bool(entry["trainable"], "trainable")  # the layers inside have their own
+        # An assignment would also set the flags of the layers inside, which have entries of their own.
+        vars(layer)["trainable"] = check_bool(entry["trainable"], "trainable")
         return layer
 
-    def _model(self, entry: Mapping[str, Any]) -> Model:
+    def _built_in_layer(self, entry: Entry) -> Layer:
+        name = entry["class"]
+        if name not in BUILT_IN:
+            raise ValueError(f"there is no layer class {name!r}; if a newer tinynet wrote the file, upgrade")
+        layer = BUILT_IN[name](**decode_all(entry["settings"]), name=entry["name"])
+        layer.build_for(tuple(map(_checked_shape, entry["built_for"])))
+        if list(layer.variables) != list(entry["variables"]):
+            raise ValueError(f"it has the variables {list(layer.variables)}, not {list(entry['variables'])}")
+        return layer
+
+    def _traced_layer(self, entry: Entry) -> TracedLayer:
+        traces: list[LayerTrace] = []
+        frozen_traces: list[LayerTrace] = []
+        for body in entry["bodies"]:
+            trace = LayerTrace(Network(*self._body(body)), check_bool(body["any_size"], "any_size"))
+            is_frozen = check_bool(body.get("frozen", False), "frozen")
+            (frozen_traces if is_frozen else traces).append(trace)
+        return TracedLayer(_check_name(entry["recorded_from"]), traces, frozen_traces, name=entry["name"])
+
+    def _model(self, entry: Entry) -> Model:
         options = {"backend": self.backend, "seed": check_int(entry["seed"], "seed", 0), "name": entry["name"]}
         if entry["class"] == "Sequential":
             chain = [earlier(self.layers, number, "layer") for number in entry["chain"]]
@@ -122,36 +152,19 @@ class Deserializer:
         if not all(x.batched for x in model.inputs):
             raise ValueError("a model's inputs must have a value for each sample")
         for number, variable in zip(entry["noise"], random_state_variables(model), strict=True):
-            if self._variable(number, variable) is not variable or not 0 <= variable.host() <= 2**24:
+            if self._variable(number, variable) is not variable or not 0 <= variable.host() <= _MAX_RANDOM_COUNTER:
                 raise ValueError("its random state is shared or out of range")
         return model
 
-    def _body(self, body: Mapping[str, Any]) -> tuple[list[Tensor], Tensor | Sequence[Tensor]]:
-        specs = (Spec(Input(x["sample"]).shape, check_bool(x["batched"], "batched")) for x in body["inputs"])
+    def _body(self, body: Entry) -> tuple[list[Tensor], Tensor | Sequence[Tensor]]:
+        """New inputs for a body, and its output or outputs."""
+        specs = (Spec(_checked_shape(x["sample"]), check_bool(x["batched"], "batched")) for x in body["inputs"])
         inputs = placeholders(tuple(specs))
-        values: list[Any] = list(inputs)
+        outputs = read_body(body, inputs, self._node)
+        check_float32_tensors([outputs] if isinstance(outputs, Tensor) else outputs)
+        return inputs, outputs
 
-        def tensors(references: Sequence[Any]) -> list[Tensor]:
-            found = [
-                earlier(earlier(values, r[0], "node"), r[1], "output")
-                if type(r) is list
-                else earlier(values, r, "node")
-                for r in references
-            ]
-            return list(as_tensors(found, "what a node refers to")) if found else []
-
-        for node in body["nodes"]:
-            values.append(self._node(node, tensors(node.get("inputs", ()))))
-        for number in body.get("call_order", ()):
-            result = as_tensors(earlier(values, number, "node"), "what call_order refers to")[0]
-            if result.op is not layer_output:
-                raise ValueError(f"call_order lists node {number}, which calls no layer")
-            result.attrs["call"].make_latest()
-        outputs = tensors(body["outputs"])
-        check_float32_tensors(outputs)
-        return inputs, outputs[0] if check_bool(body["single"], "single") else outputs
-
-    def _node(self, node: Mapping[str, Any], inputs: list[Tensor]) -> Any:
+    def _node(self, node: Entry, inputs: list[Tensor]) -> Any:
         if "layer" in node:
             check_float32_tensors(inputs)
             return earlier(self.layers, node["layer"], "layer")(*inputs, training=node["training"])
@@ -160,20 +173,20 @@ class Deserializer:
         if "constant" in node:
             return as_tensor(check_float(node["constant"], "a constant"))
         if "array" in node:
-            value = as_tensor(self._take(node["array"]))
-            Input(value.shape)  # checks the rank
+            value = as_tensor(self._take_array(node["array"]))
+            _checked_shape(value.shape)
             return value
         if node["op"] not in OPS:
             raise ValueError(f"there is no op {node['op']!r}; if a newer tinynet wrote the file, upgrade")
         op = OPS[node["op"]]
         check_op(op, inputs)
         settings = decode_all(node["settings"])
-        if unknown := [key for key in settings if key not in _settings_of(op.rule)]:
+        if unknown := [key for key in settings if key not in _setting_names(op.rule)]:
             raise ValueError(f"{op.name} has no setting {unknown[0]!r}")
         return op(*inputs, **settings)
 
 
-def _settings_of(rule: Any) -> Sequence[str]:
-    """Keyword-only parameters; any other keyword would stand in for a tensor."""
+def _setting_names(rule: Any) -> Sequence[str]:
+    """The keyword-only parameters of an op's rule. Any other keyword could replace one of its input tensors."""
     code = rule.__code__
     return tuple(code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount])

@@ -1,8 +1,8 @@
-"""What a model file may hold."""
+"""What a model file may hold. These limits bound the time and memory that loading an untrusted file can take."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tinynet._util.checks import check_int
 from tinynet.ir.tensor import Op, Tensor
@@ -17,19 +17,23 @@ from tinynet.ops.reductions import batch_size
 
 T = TypeVar("T")
 
-MAX_STEPS = 20_000  # variables, and uses of a tensor, counted again for each model or layer around it
-_STEP_TEXT = 500  # characters of settings, such as a table, that take about as long to check as a step
+MAX_STEPS = 20_000  # variables and uses of a tensor, counted again for each enclosing model or layer
+_CHARACTERS_PER_STEP = 500  # of settings, such as a table, which take about as long to check as one step
 MAX_DEPTH = 32  # of layers within layers
-MAX_CONSTANTS = 2**24  # values that pooling and upsampling work out while they are traced, all together
+MAX_CONSTANTS = 2**24  # the total size of the arrays that pooling and upsampling allocate when they are traced
 
-# The other primitives take geometries and ranges on trust, and only composites, which check theirs, may make them.
+# The primitives, apart from pointwise ones, that validate their own settings. The others trust their geometries and
+# index ranges, so a file may reach them only through a composite op, which validates its settings first.
 _CHECKED_PRIMITIVES = {reshape, transpose, concat, by_mode, track, random, batch_size, quantize}
 
 
 def check_op(op: Op[...], inputs: Sequence[Tensor]) -> None:
-    ours = op.rule.__module__.startswith("tinynet.") and op is not layer_output
-    if not (ours and (op.composite or op in POINTWISE or op in _CHECKED_PRIMITIVES)):
+    """Refuse an op that a model file may not name, or int8 inputs that it cannot take."""
+    is_built_in = op.rule.__module__.startswith("tinynet.") and op is not layer_output
+    validates_settings = op.composite or op in POINTWISE or op in _CHECKED_PRIMITIVES
+    if not (is_built_in and validates_settings):
         raise ValueError(f"the op {op.name} is not one of tn.ops, so a model file cannot hold it")
+    # The input and the weight of a linear op may be int8; its bias may not.
     check_float32_tensors(inputs[2:] if op in (dense, conv, deconv) else inputs)
 
 
@@ -39,38 +43,55 @@ def check_float32_tensors(tensors: Sequence[Tensor]) -> None:
 
 
 def earlier(items: Sequence[T], number: object, what: str) -> T:
-    """An item by its number. Entries refer only to those before them, so a file holds no cycle."""
+    """`items[number]`, for a number read from a file. Entries refer only to earlier ones, which rules out cycles."""
     position = check_int(number, f"the number of a {what}", 0)
     if position >= len(items):
         raise ValueError(f"it refers to {what} {position}, but there are only {len(items)} before it")
     return items[position]
 
 
+class _TracingCost(NamedTuple):
+    steps: int
+    depth: int
+
+
+def _tracing_cost(entry: Mapping[str, Any], earlier_costs: Sequence[_TracingCost]) -> _TracingCost:
+    """The cost of one call of a layer, including the layers that it calls."""
+    bodies = entry.get("bodies", ())
+    nodes = [node for body in bodies for node in body["nodes"]]
+    nodes += [{"layer": number} for number in entry.get("chain", ())]
+    called = [earlier(earlier_costs, node["layer"], "layer") for node in nodes if "layer" in node]
+    steps = len(entry["variables"])
+    steps += sum(len(body["inputs"]) + len(body["outputs"]) for body in bodies)
+    steps += sum(max(1, len(node.get("inputs", ()))) for node in nodes)
+    steps += sum(len(str(item.get("settings"))) // _CHARACTERS_PER_STEP for item in (entry, *nodes))
+    steps += sum(cost.steps for cost in called)
+    return _TracingCost(steps, 1 + max((cost.depth for cost in called), default=0))
+
+
 def check_size(layers: Sequence[Mapping[str, Any]]) -> None:
-    """Bound the work of tracing before any is done: a few nested layers can stand for billions of ops."""
-    measures: list[tuple[int, int]] = []
-    total = 0
+    """Bound the work of tracing before any is done, because a few nested layers can expand to billions of ops."""
+    costs: list[_TracingCost] = []
+    total_steps = 0
     for entry in layers:
-        bodies = entry.get("bodies", ())
-        nodes = [node for body in bodies for node in body["nodes"]] + [{"layer": n} for n in entry.get("chain", ())]
-        called = [earlier(measures, node["layer"], "layer") for node in nodes if "layer" in node]
-        steps = sum(len(body["inputs"]) + len(body["outputs"]) for body in bodies)
-        steps += sum(max(1, len(node.get("inputs", ()))) for node in nodes) + sum(size for size, _ in called)
-        steps += len(entry["variables"]) + sum(len(str(item.get("settings"))) // _STEP_TEXT for item in (entry, *nodes))
-        measures.append((steps, 1 + max((depth for _, depth in called), default=0)))
-        total += max(steps, 1)
-        if measures[-1][1] > MAX_DEPTH:
+        cost = _tracing_cost(entry, costs)
+        costs.append(cost)
+        total_steps += max(cost.steps, 1)
+        if cost.depth > MAX_DEPTH:
             raise ValueError(f"layers are nested more than {MAX_DEPTH} deep, which is the limit for a model file")
-        if total > MAX_STEPS:
+        if total_steps > MAX_STEPS:
             raise ValueError(f"the graph has more than {MAX_STEPS:,} steps, which is the limit for a model file")
 
 
 @contextmanager
 def limited_constants() -> Iterator[None]:
-    """A few bytes of settings can ask for gigabytes of windows, again and again."""
+    """Within this block, limit the constant arrays that pooling and upsampling allocate to `MAX_CONSTANTS` values.
+
+    Without it, a few bytes of settings in a file could ask for gigabytes, once for each node.
+    """
     total = 0
 
-    def charge(count: int) -> None:
+    def count_allocation(count: int) -> None:
         nonlocal total
         total += count
         if total > MAX_CONSTANTS:
@@ -78,7 +99,7 @@ def limited_constants() -> Iterator[None]:
                 f"pooling and upsampling need over {MAX_CONSTANTS:,} constants, the limit for a model file"
             )
 
-    token = on_constant_allocation.set(charge)
+    token = on_constant_allocation.set(count_allocation)
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""Saving a model, and the two things to do with a saved one: build it, or load its values into a model."""
+"""Saving a model, and reading a saved one: as a new model, or as values for an existing one."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -18,25 +18,27 @@ from tinynet.serialization.deserialize import Deserializer, check_value
 from tinynet.serialization.serialize import Serializer, is_model, random_state_variables
 from tinynet.serialization.structure import Comparison
 
+_MAX_CAUSE_LENGTH = 600  # characters; a message may quote values of any length from the file
+
 
 def check_savable(model: Model, path: PathLike) -> Serializer:
-    """The model's description, or the error that saving it would raise. Nothing is written."""
-    description = Serializer(model)
-    try:  # a file that would not load must not replace one that does
-        Deserializer(description.document, description.arrays, NumpyBackend(), model.constructors).build()
+    """Return the serialized model, or raise the error that saving it to `path` would. Nothing is written."""
+    serialized = Serializer(model)
+    try:  # Load it once, so that a file that would not load never replaces one that does.
+        Deserializer(serialized.document, serialized.arrays, NumpyBackend(), model.constructors).build()
     except ValueError as error:
         raise ValueError(f"cannot save {os.fspath(path)}: {error}") from None
-    return description
+    return serialized
 
 
 def save_model(
     model: Model, path: PathLike, *, arrays: Mapping[str, Array] | None = None, metadata: Any = None
 ) -> None:
     """Write a model atomically. A checkpoint adds named `arrays` and any JSON `metadata` (without NaN or infinity)."""
-    description = check_savable(model, path)
-    keys = {name: description.store(array, f"extra.{name}") for name, array in (arrays or {}).items()}
+    serialized = check_savable(model, path)
+    keys = {name: serialized.store(array, f"extra.{name}") for name, array in (arrays or {}).items()}
     extra = {"arrays": keys, "metadata": metadata}
-    container.write(path, description.document | {"extra": extra}, description.arrays)
+    container.write(path, serialized.document | {"extra": extra}, serialized.arrays)
 
 
 class ModelFile:
@@ -49,7 +51,7 @@ class ModelFile:
             extra = self._document["extra"]
             self.arrays: dict[str, Array] = {name: self._arrays.pop(key) for name, key in extra["arrays"].items()}
             self.metadata: Any = extra["metadata"]
-        self.trainable: list[bool] = []  # see `check_structure`
+        self.trainable: list[bool] = []  # set by `check_structure`
 
     @property
     def values(self) -> list[Array]:
@@ -58,7 +60,10 @@ class ModelFile:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """JSON of the wrong form fails in many ways; each becomes one short error that names the file."""
+        """Turn any error in the block into a short ValueError that names this file.
+
+        A malformed document can fail in many ways, such as a missing key or a list where a number should be.
+        """
         try:
             yield
         except ValueError as error:
@@ -73,47 +78,48 @@ class ModelFile:
             raise MemoryError(f"cannot load {self.path}: it needs more memory than there is ({error})") from None
         else:
             return
-        raise ValueError(f"cannot load {self.path}: {cause[:600]}") from None
+        raise ValueError(f"cannot load {self.path}: {cause[:_MAX_CAUSE_LENGTH]}") from None
 
     def build(self, constructors: Constructors, backend: str | Backend = "auto") -> Model:
         """The model as it was saved."""
-        builder = Deserializer(self._document, self._arrays, get_backend(backend), constructors)
+        deserializer = Deserializer(self._document, self._arrays, get_backend(backend), constructors)
         with self.blamed():
-            return builder.build()
+            return deserializer.build()
 
-    def check_structure(self, description: Serializer, *, training: bool = True) -> None:
+    def check_structure(self, serialized: Serializer, *, training: bool = True) -> None:
         """Refuse a model that computes something else at inference or, with `training`, in a training step.
 
-        Afterwards `trainable` holds the file's flags in the order of `description.layers`. The file need not list the
-        same layers: it may lack those that a `forward` makes only when its own flag is the other way.
+        Afterwards `trainable` holds the file's flags in the order of `serialized.layers`. The file need not list the
+        same layers: it lacks those that a `forward` calls only with the other value of its `trainable` flag.
         """
-        numbers = Comparison(self._document, self._arrays, description, training=training).check()
-        saved = {ours: self._document["layers"][theirs]["trainable"] for ours, theirs in numbers.items()}
-        self.trainable = [saved.get(number, layer.trainable) for layer, number in description.layers.items()]
+        numbers = Comparison(self._document, self._arrays, serialized, training=training).check()
+        saved = {ours: self._document["layers"][in_file]["trainable"] for ours, in_file in numbers.items()}
+        self.trainable = [saved.get(number, layer.trainable) for layer, number in serialized.layers.items()]
 
     def load_into(self, model: Model, *, random_state: bool = True) -> None:
-        """Give a model of the same structure the file's values and, with `random_state`, its seed and noise counters.
+        """Copy the file's values into a model of the same structure. After an error nothing has changed.
 
-        Names, initialisers and what is frozen may differ, and stay. Without `random_state` no run is continued, so
-        the same goes for dropout and batch norm's momentum. After an error nothing has changed.
+        With `random_state`, the model also takes the file's seeds and random counters, to continue a run. Without it,
+        dropout and batch norm's momentum may differ from the file's. Names, initializers and `trainable` flags may
+        always differ, and stay as they are.
         """
-        description = Serializer(model)
+        serialized = Serializer(model)
         with self.blamed():
-            self.check_structure(description, training=random_state)
+            self.check_structure(serialized, training=random_state)
             keys = [entry["array"] for entry in self._document["variables"]]
-            values = {variable: self._arrays[keys[number]] for variable, number in description.variables.items()}
+            values = {variable: self._arrays[keys[number]] for variable, number in serialized.variables.items()}
             for (variable, array), key in zip(values.items(), keys, strict=True):
                 check_value(variable, array, key)
                 if not np.isfinite(array).all():
                     raise ValueError(f"array {key!r} holds NaN or infinity")
-            runners = [layer for layer in description.layers if isinstance(layer, Model) and is_model(layer)]
+            models = [layer for layer in serialized.layers if isinstance(layer, Model) and is_model(layer)]
             saved_seeds = [abs(int(entry["seed"])) for entry in self._document["layers"] if "seed" in entry]
-            seeds = dict(zip(runners, saved_seeds, strict=True))
-        for runner, seed in seeds.items():
+            seeds = dict(zip(models, saved_seeds, strict=True))
+        for inner_model, seed in seeds.items():
             if random_state:
-                runner.seed = seed
+                inner_model.seed = seed
             else:
-                for variable in random_state_variables(runner):
+                for variable in random_state_variables(inner_model):
                     del values[variable]
         for variable, array in values.items():
             variable.value = array

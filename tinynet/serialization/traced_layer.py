@@ -1,4 +1,8 @@
-"""A layer as the ops and calls that its `forward` makes, so that it can do without its class."""
+"""Traces of layers: the ops and layer calls that a `forward` makes, which can be saved without the layer's class.
+
+A trace is made for one set of input shapes. It also holds for other spatial sizes only if `forward` does not depend on
+them, which `trace_of` finds out by watching what it reads and by tracing it at other sizes.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +17,8 @@ from tinynet.serialization.values import encode_all, is_built_in
 
 Specs = tuple[Spec, ...]
 
-# New spatial sizes from old ones: even and odd, one axis at a time, very large and very small.
+# The other sizes at which a layer is traced, from each spatial size and its axis: an even size, the other parity,
+# another aspect ratio, a very large size and a small one.
 _PROBES: tuple[Callable[[int, int], int], ...] = (
     lambda size, axis: size * 2,
     lambda size, axis: size + 1,
@@ -28,43 +33,50 @@ def specs_of(tensors: Sequence[Tensor]) -> Specs:
 
 
 def placeholders(specs: Specs) -> list[Tensor]:
-    """Like `Input`s, but a layer may also be given a tensor that is the same for every sample."""
+    """Inputs with these specs. Unlike those from `Input`, they may be unbatched, as a layer's inputs may."""
     return [Tensor(input_, (), {"shape": spec.shape}, *spec) for spec in specs]
 
 
 def trace_layer(layer: Layer, specs: Specs, reads: SizeReads | None = None) -> Network:
+    """Run a layer's `forward` on new inputs with these specs. `reads` collects the sizes that it looks at."""
     inputs = placeholders(specs)
     return Network(inputs, layer._trace(inputs) if reads is None else reads.observe(layer._trace, inputs))
 
 
 class LayerTrace(NamedTuple):
+    """What a layer computes for one set of input specs."""
+
     network: Network
     any_size: bool  # whether it also holds for other spatial sizes
 
     def fits(self, specs: Specs) -> bool:
-        def outline(items: Specs) -> list[Any]:
+        """Whether the trace holds for inputs with these specs, which differ from its own."""
+
+        def ranks_and_channels(items: Specs) -> list[Any]:
             return [(len(spec.shape), spec.shape[:1]) for spec in items]
 
-        return self.any_size and outline(specs) == outline(specs_of(self.network.inputs))
+        return self.any_size and ranks_and_channels(specs) == ranks_and_channels(specs_of(self.network.inputs))
 
 
 class TracedLayer(Layer):
-    """Replays what another layer did. It refuses shapes for which that layer might have done something else.
+    """A layer that replays the traces of another. The manual and the file format call it a recorded layer.
 
-    `frozen` takes the place of `recordings` while the layer is not trainable, if that made a difference.
+    It refuses shapes for which the original might have computed something else. While it is not trainable it uses
+    `frozen_traces`, which is empty unless the original's `forward` depended on that flag.
     """
 
     def __init__(
         self,
         class_name: str,
-        recordings: Sequence[LayerTrace],
-        frozen: Sequence[LayerTrace] = (),
+        traces: Sequence[LayerTrace],
+        frozen_traces: Sequence[LayerTrace] = (),
         *,
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
-        self.class_name, self.recordings, self.frozen = class_name, tuple(recordings), tuple(frozen)
-        self.built_for = self.recordings[0].network.built_for
+        self.class_name = class_name
+        self.traces, self.frozen_traces = tuple(traces), tuple(frozen_traces)
+        self.built_for = self.traces[0].network.built_for
 
     def _check_change(self, name: str) -> None:
         raise AttributeError(
@@ -72,19 +84,20 @@ class TracedLayer(Layer):
             f"assign to layer.variables[name].value, for a name in {list(self.variables)}"
         )
 
-    def recording(self, specs: Specs) -> LayerTrace:
-        recordings = self.frozen if self.frozen and not self.trainable else self.recordings
-        exact = [r for r in recordings if specs_of(r.network.inputs) == specs]
-        if found := exact or [r for r in recordings if r.fits(specs)]:
+    def trace_for(self, specs: Specs) -> LayerTrace:
+        """The trace that was made for these specs, or else one that holds at any size."""
+        traces = self.frozen_traces if self.frozen_traces and not self.trainable else self.traces
+        exact = [trace for trace in traces if specs_of(trace.network.inputs) == specs]
+        if found := exact or [trace for trace in traces if trace.fits(specs)]:
             return found[0]
-        known = " or ".join(" and ".join(str(x.shape) for x in r.network.inputs) for r in self.recordings)
+        known = " or ".join(" and ".join(str(x.shape) for x in trace.network.inputs) for trace in self.traces)
         raise ValueError(
             f"the ops of this {self.class_name} were recorded for {known} and may not hold for other shapes; "
             "build the model with the class itself and call load_weights"
         )
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        return self.recording(specs_of(inputs)).network.forward(*inputs)
+        return self.trace_for(specs_of(inputs)).network.forward(*inputs)
 
     @property
     def kind(self) -> str:
@@ -95,75 +108,92 @@ class TracedLayer(Layer):
 
 
 def class_name(layer: Layer) -> str:
+    """The name of a layer's class or, for a traced layer, of the original's."""
     return layer.class_name if isinstance(layer, TracedLayer) else type(layer).__name__
 
 
 def trace_of(layer: Layer, specs: Specs) -> LayerTrace:
+    """A layer's trace for these specs, and whether it holds at other spatial sizes."""
     if isinstance(layer, TracedLayer):
-        return layer.recording(specs)
+        return layer.trace_for(specs)
     network, reads = trace_layer(layer, specs), SizeReads()
     trace_layer(layer, specs, reads)
     if reads.spatial:
         return LayerTrace(network, False)
     any_size = _same_at_other_sizes(layer, network, reads)
-    # A layer may keep a tensor whose shape a later layer reads. That must be this shape, observed, and no probe's.
+    # A layer may store a tensor whose shape a later layer reads. Trace once more, so that the stored tensor has the
+    # real size, not that of the last probe, and so that reading its shape is still observed.
     trace_layer(layer, specs, SizeReads())
     return LayerTrace(network, any_size)
 
 
-def recordings_by_flag(layer: Layer, specs: Specs) -> tuple[LayerTrace, LayerTrace]:
-    """What a layer does while it is trainable, and while it is not: one recording twice, if `forward` does not care."""
-    flag = layer.trainable
+def trainable_and_frozen_traces(layer: Layer, specs: Specs) -> tuple[LayerTrace, LayerTrace]:
+    """A layer's trace while it is trainable, and while it is not. They are one object if `forward` ignores the flag."""
+    trainable = layer.trainable
     network = trace_layer(layer, specs)
-    vars(layer)["trainable"] = not flag  # not by assignment, which would reach the layers inside
+    vars(layer)["trainable"] = not trainable  # an assignment would also set the flags of the layers inside
     try:
-        first, second = (trace_fingerprint(n.inputs, n.outputs) for n in (network, trace_layer(layer, specs)))
-        other = None if first == second else trace_of(layer, specs)
+        flipped = trace_layer(layer, specs)
+        same = trace_fingerprint(network.inputs, network.outputs) == trace_fingerprint(flipped.inputs, flipped.outputs)
+        flipped_trace = None if same else trace_of(layer, specs)
     finally:
-        vars(layer)["trainable"] = flag
-    own = trace_of(layer, specs)
-    return (own, other or own) if flag else (other or own, own)
+        vars(layer)["trainable"] = trainable
+    current = trace_of(layer, specs)
+    other = flipped_trace or current
+    return (current, other) if trainable else (other, current)
 
 
-def _steps(network: Network) -> list[Any]:
-    """What a network does, apart from the shapes that follow from that."""
+def _shapeless_fingerprint(network: Network) -> list[Any]:
+    """A value that is equal for networks with the same ops, settings, layers and connections, whatever their sizes."""
     numbers = {node: number for number, node in enumerate([*network.inputs, *network.nodes])}
 
-    def action(node: Tensor) -> Any:
+    def operation(node: Tensor) -> Any:
         if node.op is constant:
             return node.shape, node.attrs["value"].tobytes()
         if node.op is not layer_output:
             return id(node) if isinstance(node, Variable) else (node.op, encode_all(node.attrs))
         call = node.attrs["call"]
         layer = call.layer
-        if is_built_in(layer) and not layer.variables:  # which `forward` may make anew each time
+        if is_built_in(layer) and not layer.variables:  # `forward` may create such a layer anew in each trace
             layer = type(layer), encode_all(layer.settings())
         return layer, call.training, node.attrs["position"]
 
-    steps = [(action(node), [numbers[x] for x in call_inputs(node)]) for node in network.nodes]
+    steps = [(operation(node), [numbers[x] for x in call_inputs(node)]) for node in network.nodes]
     return [steps, [numbers[y] for y in network.outputs], network.single_output]
 
 
-def _same_at_other_sizes(layer: Layer, network: Network, reads: SizeReads) -> bool:
-    """Whether, at each probed size, the layer reads and does the same again, or it and its recording both refuse.
+def _resized(spec: Spec, probe: Callable[[int, int], int]) -> Spec:
+    return spec._replace(shape=tuple(probe(size, axis) if axis else size for axis, size in enumerate(spec.shape)))
 
-    This finds a spatial size that has moved to the first axis, as by flattening, where it passes for the channels.
+
+def _refuses(network: Network, specs: Specs) -> bool:
+    try:
+        trace_layer(network, specs)
+    except (ValueError, IndexError):
+        return True
+    return False
+
+
+def _same_at_other_sizes(layer: Layer, network: Network, reads: SizeReads) -> bool:
+    """Whether, at each probed size, the layer reads the same sizes and makes the same ops, or it and its trace fail.
+
+    `SizeReads` takes the first axis for the channels. Probing finds a spatial size that has moved there, as it does
+    when a tensor is flattened.
     """
-    steps, specs = _steps(network), specs_of(network.inputs)
-    for probe in _PROBES if any(len(spec.shape) > 1 for spec in specs) else ():
-        shapes = ([probe(size, axis) if axis else size for axis, size in enumerate(spec.shape)] for spec in specs)
-        probed = tuple(spec._replace(shape=tuple(shape)) for spec, shape in zip(specs, shapes, strict=True))
-        again = SizeReads()
+    specs = specs_of(network.inputs)
+    fingerprint = _shapeless_fingerprint(network)
+    if all(len(spec.shape) <= 1 for spec in specs):
+        return True
+    for probe in _PROBES:
+        probed_specs = tuple(_resized(spec, probe) for spec in specs)
+        probed_reads = SizeReads()
         try:
-            layer.check_inputs(*placeholders(probed))
-            if _steps(trace_layer(layer, probed, again)) != steps or again != reads:
+            layer.check_inputs(*placeholders(probed_specs))
+            probed = _shapeless_fingerprint(trace_layer(layer, probed_specs, probed_reads))
+            if probed != fingerprint or probed_reads != reads:
                 return False
-        except Exception:  # users' code refuses in any way that it likes
-            if again.first_axes != reads.first_axes[: len(again.first_axes)]:
+        except Exception:  # a user's layer may refuse a size with any kind of error
+            read_the_same_so_far = probed_reads.first_axes == reads.first_axes[: len(probed_reads.first_axes)]
+            if not (read_the_same_so_far and _refuses(network, probed_specs)):
                 return False
-            try:
-                trace_layer(network, probed)
-            except (ValueError, IndexError):
-                continue
-            return False
     return True

@@ -1,4 +1,7 @@
-"""Settings of layers and ops as JSON, and back. Only the classes listed here or in `BUILT_IN` are ever made."""
+"""Encoding the settings of layers and ops as JSON values, and decoding them.
+
+Decoding only ever constructs the classes listed here or in `BUILT_IN`, so a file cannot make it run other code.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +18,7 @@ from tinynet.layers.table import ConnectionTable
 
 @dataclasses.dataclass(frozen=True)
 class Unsaved:
-    """Stands for an initialiser that was Python code."""
+    """The placeholder for a user's own initializer, which is Python code and so cannot be saved."""
 
     def __call__(self, *args: object) -> NoReturn:
         raise ValueError("new weights need an initialiser of your own, which a file cannot hold; build the model anew")
@@ -28,10 +31,12 @@ _INITIALIZERS["Unsaved"] = Unsaved
 
 
 def is_built_in(layer: Layer) -> bool:
+    """Whether a layer's class is one of tinynet's own, and not a subclass of one."""
     return BUILT_IN.get(type(layer).__name__) is type(layer)
 
 
 def encode(value: Any) -> Any:
+    """One setting as a JSON value. Any callable other than a layer is taken for an initializer."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, int | float | str):
@@ -54,6 +59,7 @@ def encode_all(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def decode(value: Any) -> Any:
+    """The setting that `encode` turned into this JSON value, with tuples for its sequences."""
     if isinstance(value, list):
         return tuple(decode(item) for item in value)
     if not isinstance(value, dict):
