@@ -1,1 +1,4 @@
-"""Graph transformations and analyses that all back ends share, and the `Program` that they work on."""
+"""`Program`, and the graph passes that all back ends share.
+
+Each pass's module opens with its input, its output, the invariant that it keeps and the name of its method.
+"""

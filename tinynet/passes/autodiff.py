@@ -1,19 +1,27 @@
-"""Reverse-mode differentiation: gradients are more ops in the same graph."""
+"""Automatic differentiation.
+
+Input: a loss, in a graph whose modes are resolved, and the variables or inputs to differentiate it by.
+Output: their gradients, as further nodes of the same graph. Back ends therefore need no code for a backward pass.
+Invariant: a gradient has the shape of its tensor, and is batched exactly if that is. It is zero where a variable's
+mask holds the variable at zero.
+Method: reverse-mode differentiation by graph transformation, with one vector-Jacobian product for each op.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
 from tinynet.ir.tensor import OPS, Tensor, as_tensor, composite, topological
 from tinynet.ir.variable import Variable
+from tinynet.ir.verify import report_pass
 from tinynet.ops.convolution import gather, scatter, weight_gradient
 from tinynet.ops.movement import extract, reshape
 from tinynet.ops.pointwise import POINTWISE, broadcast_like
 from tinynet.ops.pooling import window_max, window_place
 from tinynet.ops.reductions import reduce_max, reduce_sum
 from tinynet.passes.lower import lower
-from tinynet.passes.slice_gradients import Piece, joined
+from tinynet.passes.slice_gradients import SliceGradient, sum_slice_gradients
 
-# Primitives, by the names that users know them under.
+# Primitives, by the names under which users know them.
 _PUBLIC_NAMES = {
     gather: "conv",
     scatter: "deconv",
@@ -36,50 +44,61 @@ def _public_name(node: Tensor) -> str:
     return _PUBLIC_NAMES.get(node.op, node.op.name)
 
 
-def _fitted(gradient: Tensor, x: Tensor) -> Tensor:
-    """Sum away the axes along which `x` was broadcast."""
-    shape = (1,) * (len(gradient.shape) - len(x.shape)) + x.shape
-    axes = tuple(axis for axis, size in enumerate(gradient.shape) if size != shape[axis])
-    batch = gradient.batched and not x.batched
-    if axes or batch:
-        gradient = reduce_sum(gradient, axes=axes, batch=batch)
+def _unbroadcast(gradient: Tensor, x: Tensor) -> Tensor:
+    """Sum a gradient over the axes, including the batch, along which `x` was broadcast."""
+    aligned_shape = (1,) * (len(gradient.shape) - len(x.shape)) + x.shape
+    axes = tuple(axis for axis, size in enumerate(gradient.shape) if size != aligned_shape[axis])
+    over_batch = gradient.batched and not x.batched
+    if axes or over_batch:
+        gradient = reduce_sum(gradient, axes=axes, batch=over_batch)
     return gradient if gradient.shape == x.shape else reshape(gradient, shape=x.shape)
 
 
-def _masked(gradient: Tensor, x: Tensor) -> Tensor:
-    """Zero where a variable's mask holds it at zero, as the gradient through a connection table already is."""
+def _apply_mask(gradient: Tensor, x: Tensor) -> Tensor:
+    """Zero a gradient where the mask of variable `x` holds it at zero."""
     if not isinstance(x, Variable) or x.mask is None:
         return gradient
-    return gradient if gradient.op is weight_gradient and gradient.attrs["geometry"].table else gradient * x.mask
+    if gradient.op is weight_gradient and gradient.attrs["geometry"].table:
+        return gradient  # the connection table has done so already
+    return gradient * x.mask
 
 
-def gradients(loss: Tensor, sources: Sequence[Tensor]) -> list[Tensor | None]:
-    """The gradient of the sum of `loss` for each source (a variable or an input); None where it has no influence."""
-    (loss,) = lower([loss], keep={op for op in OPS.values() if op.gradient})
-    nodes = topological([loss])
+def _dependents(nodes: Sequence[Tensor], sources: Sequence[Tensor]) -> set[Tensor]:
+    """`sources`, and those of the topologically ordered `nodes` that depend on them (activity analysis)."""
     active = set(sources)
     for node in nodes:
         if not active.isdisjoint(node.inputs):
             active.add(node)
-    found = {loss: broadcast_like(as_tensor(1.0), loss)}
-    slices: defaultdict[Tensor, list[Piece]] = defaultdict(list)
+    return active
 
-    def add(x: Tensor, gradient: Tensor, name: str) -> None:
-        gradient = _masked(gradient, x)
-        found[x] = gradient_of(found[x] + gradient if x in found else gradient, op=name)
+
+def gradients(loss: Tensor, sources: Sequence[Tensor]) -> list[Tensor | None]:
+    """The gradient of the sum of `loss` for each source, or None for a source that has no influence on it."""
+    # A composite without a gradient rule is differentiated through its definition.
+    (loss,) = lower([loss], keep={op for op in OPS.values() if op.gradient})
+    nodes = topological([loss])
+    active = _dependents(nodes, sources)
+    adjoints = {loss: broadcast_like(as_tensor(1.0), loss)}
+    # The gradients of a tensor's slices wait until all are known, since they are much cheaper to add up together.
+    pending_slices: defaultdict[Tensor, list[SliceGradient]] = defaultdict(list)
+
+    def accumulate(x: Tensor, gradient: Tensor, op_name: str) -> None:
+        gradient = _apply_mask(gradient, x)
+        adjoints[x] = gradient_of(adjoints[x] + gradient if x in adjoints else gradient, op=op_name)
 
     for node in reversed(nodes):
-        if node in slices:
-            add(node, joined(slices.pop(node), node.shape), "a slice")
-        if not node.inputs or node not in found or node not in active:
+        if node in pending_slices:
+            accumulate(node, sum_slice_gradients(pending_slices.pop(node), node.shape), "a slice")
+        if not node.inputs or node not in adjoints or node not in active:
             continue
         if node.op is extract:
-            slices[node.inputs[0]].append(Piece(found[node], node.attrs["ranges"]))
+            pending_slices[node.inputs[0]].append(SliceGradient(adjoints[node], node.attrs["ranges"]))
             continue
         if node.op.gradient is None:
             raise ValueError(f"{node.op.name} has no gradient, so nothing before it can be trained")
-        for x, gradient in zip(node.inputs, node.op.gradient(node, found[node]), strict=True):
+        for x, gradient in zip(node.inputs, node.op.gradient(node, adjoints[node]), strict=True):
             if gradient is not None and x in active:
-                gradient = _fitted(gradient, x) if node.op in POINTWISE else broadcast_like(gradient, x)
-                add(x, gradient, _public_name(node))
-    return [found.get(source) for source in sources]
+                gradient = _unbroadcast(gradient, x) if node.op in POINTWISE else broadcast_like(gradient, x)
+                accumulate(x, gradient, _public_name(node))
+    report_pass("autodiff", [adjoints[source] for source in sources if source in adjoints])
+    return [adjoints.get(source) for source in sources]

@@ -1,119 +1,168 @@
-"""Folding nearest upsampling into the convolution after it.
+"""Folding nearest-neighbour upsampling into the convolution after it.
 
-Taps that meet copies of one cell can add their weights first. That makes the pair one strided deconvolution, with 4/9
-of the products for a 3×3 kernel at twice the size. Average pooling is upsampling's adjoint, so gradients fold as well.
+Input: a program. The rules run during lowering, where upsampling is a `scatter` with constant weights.
+Output: the lowered program, with each such pair that it pays to fold replaced by one strided deconvolution.
+Invariant: outputs keep their values up to rounding. The new weights are ops on the old ones.
+Method: a resize-convolution rewritten as a transposed (sub-pixel) convolution. Taps that meet copies of one cell add
+their weights first, which leaves 4/9 of the products for a 3×3 kernel and a scale of 2. Sum pooling is the adjoint of
+upsampling, so the input gradient and the weight gradient fold as well.
 """
 
 import functools
 import math
 import operator
+from collections.abc import Container
 from typing import NamedTuple
 
-import numpy as np
-
-from tinynet.ir.geometry import Axis, Geometry
-from tinynet.ir.rewrite import rewrite
-from tinynet.ir.tensor import Op, Spec, Tensor, constant, is_filled, primitive
+from tinynet.ir.geometry import Axis, Geometry, window_extent
+from tinynet.ir.rewrite import Match, rule, substitute
+from tinynet.ir.tensor import Op, Tensor, constant, is_filled
 from tinynet.ir.variable import Variable
 from tinynet.ops.convolution import gather, scatter, weight_gradient
-from tinynet.ops.integer import quantize
+from tinynet.ops.integer import int8_to_float, quantize
 from tinynet.ops.movement import embed, reshape, transpose
-from tinynet.ops.pointwise import POINTWISE
 from tinynet.passes.autodiff import gradients
+from tinynet.passes.program import Program
 
-_LARGEST_SCALE = 8  # sums of int8 weights must fit 16 bits
-_FEWEST_CELLS = 64  # on smaller images, adding up the weights costs what it saves
-
-
-@primitive
-def as_floats(weight: Tensor) -> Spec:
-    """int8 weights as numbers that can be added. Only NumPy computes this, when weights are packed into words."""
-    if weight.dtype != "int8":
-        raise ValueError(f"as_floats takes int8 weights, not {weight!r}")
-    return Spec(weight.shape, False)
-
-
-POINTWISE[as_floats] = lambda weight: weight.astype(np.float32)
+_MAX_SCALE = 8  # sums of int8 weights must fit 16 bits
+_MIN_CELLS = 64  # on smaller images, adding up the weights costs as much as it saves
 
 
 def pooling_weight(node: Tensor) -> float | None:
-    """The one weight of a gather or scatter that is plain pooling or unpooling of each channel."""
-    geometry, (_, weight, *bias) = node.attrs["geometry"], node.inputs
-    if bias or weight.op is not constant or not geometry.groups == geometry.wide_channels == geometry.narrow_channels:
+    """The single weight of a gather or scatter that only pools or unpools each channel. None for any other."""
+    geometry = node.attrs["geometry"]
+    _, weight, *bias = node.inputs
+    is_depthwise = geometry.groups == geometry.wide_channels == geometry.narrow_channels
+    if bias or weight.op is not constant or not is_depthwise or geometry.table:
         return None
     first = float(weight.attrs["value"].flat[0])
-    return first if is_filled(weight, first) and not geometry.table else None
+    return first if is_filled(weight, first) else None
 
 
 class _Fold(NamedTuple):
-    """A linear op of geometry `old` whose one side is enlarged, as a deconvolution `new` with the scales as strides."""
+    """How a linear op with one upsampled side becomes a deconvolution whose strides are the upsampling's scales."""
 
-    old: Geometry
-    new: Geometry
-    gain: float
-    turned: bool  # the wide side is enlarged, so kernels flip and the channels change places
+    original: Geometry
+    folded: Geometry
+    gain: float  # the weight of the upsampling or pooling
+    flipped: bool  # whether the upsampled side is the wide one, so that kernels reverse and the channel axes swap
 
-    def weights(self, weight: Tensor) -> Tensor:
-        old, new = self.old, self.new
-        by_group = reshape(weight, shape=(old.groups, -1, old.weight_shape[1], math.prod(old.weight_shape[2:])))
-        taps_first = transpose(by_group, axes=(3, 0, 2, 1) if self.turned else (3, 0, 1, 2))  # for long runs
-        w = reshape(taps_first, shape=(*old.weight_shape[2:], -1))
-        for a, axis in enumerate(old.axes):
-            shape = (*w.shape[:a], new.axes[a].kernel, *w.shape[a + 1 :])
-            shifted = []
-            for shift in range(new.axes[a].stride):
-                taps = range(shift, shift + axis.kernel * axis.dilation, axis.dilation)[:: -1 if self.turned else 1]
-                ranges = tuple(taps if b == a else range(size) for b, size in enumerate(shape))
-                shifted.append(embed(w, ranges=ranges, shape=shape))
-            w = functools.reduce(operator.add, shifted)
-        return reshape(transpose(reshape(w * self.gain, shape=(-1, w.shape[-1])), axes=(1, 0)), shape=new.weight_shape)
+    def fold_weights(self, weight: Tensor) -> Tensor:
+        """The deconvolution's weights: the original kernel convolved, along each axis, with a box of the scale."""
+        _, group_channels, *kernel = self.original.weight_shape
+        by_group = reshape(weight, shape=(self.original.groups, -1, group_channels, math.prod(kernel)))
+        # With the taps outermost, each copy and sum below handles long contiguous runs.
+        taps_first = transpose(by_group, axes=(3, 0, 2, 1) if self.flipped else (3, 0, 1, 2))
+        taps = reshape(taps_first, shape=(*kernel, -1))
+        for axis_number in range(len(kernel)):
+            taps = self._convolve_with_box(taps, axis_number)
+        matrix = reshape(taps * self.gain, shape=(-1, taps.shape[-1]))
+        return reshape(transpose(matrix, axes=(1, 0)), shape=self.folded.weight_shape)
 
-    def gradient(self, folded: Tensor) -> Tensor:
-        """The old weights' gradient, from that of the new ones."""
-        weight, stand_in = Variable("weight", self.old.weight_shape), Variable("gradient", folded.shape)
-        (found,) = gradients(self.weights(weight) * stand_in, [weight])
-        assert found is not None
-        return rewrite([found], lambda node: node, {stand_in: folded})[0]
+    def _convolve_with_box(self, taps: Tensor, axis_number: int) -> Tensor:
+        original, folded = self.original.axes[axis_number], self.folded.axes[axis_number]
+        shape = (*taps.shape[:axis_number], folded.kernel, *taps.shape[axis_number + 1 :])
+        shifted_copies = []
+        for shift in range(folded.stride):
+            positions = range(shift, shift + original.kernel * original.dilation, original.dilation)
+            ranges = [range(size) for size in shape]
+            ranges[axis_number] = positions[::-1] if self.flipped else positions
+            shifted_copies.append(embed(taps, ranges=tuple(ranges), shape=shape))
+        return functools.reduce(operator.add, shifted_copies)
+
+    def unfold_gradient(self, folded_gradient: Tensor) -> Tensor:
+        """The original weights' gradient from that of the folded ones, by the adjoint of `fold_weights`."""
+        weight = Variable("weight", self.original.weight_shape)
+        placeholder = Variable("gradient", folded_gradient.shape)  # keeps autodiff out of the real gradient's graph
+        (gradient,) = gradients(self.fold_weights(weight) * placeholder, [weight])
+        assert gradient is not None
+        return substitute([gradient], {placeholder: folded_gradient})[0]
 
 
-def _fold(linear: Tensor, box: Tensor, box_op: Op[...], *, turned: bool) -> _Fold | None:
-    """If `box` repeats cells or sums the repeats, on a side of `linear` where that saves products."""
-    if box.op is not box_op or (gain := pooling_weight(box)) is None:
+def _fold_axis(axis: Axis, window: Axis, flipped: bool) -> Axis | None:
+    """One axis of the deconvolution, if `window` repeats each cell and `axis` has a stride of 1."""
+    scale, span = window.stride, window_extent(axis.kernel, axis.dilation) - 1
+    size, offset = (axis.narrow, span - axis.offset) if flipped else (axis.wide, axis.offset)
+    repeats_cells = window == Axis(window.narrow * scale, window.narrow, scale, scale)
+    if not repeats_cells or scale > _MAX_SCALE or axis.stride > 1 or offset < 0:
         return None
-    old, windows = linear.attrs["geometry"], box.attrs["geometry"].axes
-    if old.table or linear.inputs[1].op is constant or math.prod(w.wide for w in windows) < _FEWEST_CELLS:
+    return Axis(size, window.narrow, span + scale, scale, 1, offset)
+
+
+def _plan_fold(linear: Tensor, resampling: Tensor, resampling_op: Op[...], *, flipped: bool) -> _Fold | None:
+    """The fold of `linear` with an upsampling (`scatter`) or a pooling (`gather`), if it is valid and saves work."""
+    if resampling.op is not resampling_op or (gain := pooling_weight(resampling)) is None:
+        return None
+    original, windows = linear.attrs["geometry"], resampling.attrs["geometry"].axes
+    if original.table or linear.inputs[1].op is constant or math.prod(w.wide for w in windows) < _MIN_CELLS:
         return None
     axes = []
-    for axis, window in zip(old.axes, windows, strict=True):
-        scale, reach = window.stride, (axis.kernel - 1) * axis.dilation
-        size, offset = (axis.narrow, reach - axis.offset) if turned else (axis.wide, axis.offset)
-        repeats = window == Axis(window.narrow * scale, window.narrow, scale, scale)
-        if not repeats or scale > _LARGEST_SCALE or axis.stride > 1 or offset < 0:
+    for axis, window in zip(original.axes, windows, strict=True):
+        if (folded_axis := _fold_axis(axis, window, flipped)) is None:
             return None
-        axes.append(Axis(size, window.narrow, reach + scale, scale, 1, offset))
-    wide, narrow = (old.wide_channels, old.narrow_channels)[:: -1 if turned else 1]
-    new = Geometry(tuple(axes), wide, narrow, old.groups)
-    saves = math.prod(new.weight_shape) < math.prod(old.weight_shape) * math.prod(axis.stride for axis in axes)
-    return _Fold(old, new, gain, turned) if saves else None
+        axes.append(folded_axis)
+    wide, narrow = original.wide_channels, original.narrow_channels
+    if flipped:
+        wide, narrow = narrow, wide
+    folded = Geometry(tuple(axes), wide, narrow, original.groups)
+    # Both count the products for each cell of the small image.
+    products_before = math.prod(original.weight_shape) * math.prod(axis.stride for axis in axes)
+    products_after = math.prod(folded.weight_shape)
+    return _Fold(original, folded, gain, flipped) if products_after < products_before else None
 
 
-def _is_plain_linear(x: Tensor) -> bool:
-    return x.op in (gather, scatter) and len(x.inputs) == 2 and x.inputs[0].dtype == "float32"
-
-
-def fold_upsample(node: Tensor) -> Tensor | None:
-    """A gather, scatter or weight gradient with the upsampling before it or the pooling of it folded in, if any."""
-    x, other, *bias = node.inputs
-    if node.op is weight_gradient:
-        for box, rest, turned in ((x, other, True), (other, x, False)):
-            if fold := _fold(node, box, scatter, turned=turned):
-                return fold.gradient(weight_gradient(rest, box.inputs[0], geometry=fold.new))
-    elif x.op is quantize:
-        box = x.inputs[0]
-        if (fold := _fold(node, box, scatter, turned=node.op is gather)) and fold.gain == 1:
-            return scatter(quantize(box.inputs[0], **x.attrs), fold.weights(as_floats(other)), geometry=fold.new)
-    elif fold := _fold(node, x, scatter, turned=node.op is gather):
-        return scatter(x.inputs[0], fold.weights(other), *bias, geometry=fold.new)
-    elif _is_plain_linear(x) and (fold := _fold(x, node, gather, turned=x.op is scatter)):
-        return gather(x.inputs[0], fold.weights(x.inputs[1]), geometry=fold.new)
+@rule((gather, scatter))
+def fold_upsampled_input(match: Match) -> Tensor | None:
+    """linear(upsample(x)) is a deconvolution of x."""
+    node = match.node
+    upsampled, weight, *bias = node.inputs
+    if fold := _plan_fold(node, upsampled, scatter, flipped=node.op is gather):
+        return scatter(upsampled.inputs[0], fold.fold_weights(weight), *bias, geometry=fold.folded)
     return None
+
+
+@rule(gather, when=lambda match: match.node.inputs[0].op in (gather, scatter))
+def fold_pooled_output(match: Match) -> Tensor | None:
+    """pool(linear(x)) is a strided convolution of x. The input gradient of an upsampled convolution has this form."""
+    linear = match.node.inputs[0]
+    x, weight, *bias = linear.inputs
+    if bias or x.dtype != "float32":
+        return None
+    if fold := _plan_fold(linear, match.node, gather, flipped=linear.op is scatter):
+        return gather(x, fold.fold_weights(weight), geometry=fold.folded)
+    return None
+
+
+@rule(weight_gradient)
+def fold_upsampled_weight_gradient(match: Match) -> Tensor | None:
+    """A weight gradient with an upsampled operand follows from that of the folded deconvolution."""
+    wide, narrow = match.node.inputs
+    for upsampled, other, flipped in ((wide, narrow, True), (narrow, wide, False)):
+        if fold := _plan_fold(match.node, upsampled, scatter, flipped=flipped):
+            return fold.unfold_gradient(weight_gradient(other, upsampled.inputs[0], geometry=fold.folded))
+    return None
+
+
+@rule((gather, scatter), when=lambda match: match.node.inputs[0].op is quantize)
+def fold_upsampled_int8_input(match: Match) -> Tensor | None:
+    """linear(quantize(upsample(x))) is a deconvolution of quantize(x).
+
+    Its weights are whole numbers of up to 16 bits, held as float32. Only a back end that can multiply int8 inputs by
+    those may use this rule, so it is not among `UPSAMPLING_RULES`.
+    """
+    node = match.node
+    quantized, weight = node.inputs[:2]
+    (upsampled,) = quantized.inputs
+    fold = _plan_fold(node, upsampled, scatter, flipped=node.op is gather)
+    if fold is None or fold.gain != 1:
+        return None
+    small = quantize(upsampled.inputs[0], **quantized.attrs)
+    return scatter(small, fold.fold_weights(int8_to_float(weight)), geometry=fold.folded)
+
+
+UPSAMPLING_RULES = (fold_upsampled_input, fold_pooled_output, fold_upsampled_weight_gradient)
+
+
+def fold_upsampling(program: Program, keep: Container[Op[...]] = ()) -> Program:
+    """Lower a program with its upsampling folded. A back end with rules of its own adds `UPSAMPLING_RULES` to them."""
+    return program.lower(keep, rules=UPSAMPLING_RULES)

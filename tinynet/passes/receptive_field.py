@@ -1,4 +1,12 @@
-"""How far the ops of a lowered graph look along one spatial axis, which says whether and how it can run on tiles."""
+"""Finding how far a graph's outputs look along one spatial axis, so that `predict` can run it on tiles.
+
+Input: a lowered graph, traced for the size of one tile, and an axis.
+Output: for each output, its scale and its halo. There is none if an op looks along the whole axis or depends on the
+position.
+Invariant: outside its halo, a tile's output equals that part of the whole image's output, provided that the tile
+starts at a multiple of the period.
+Method: receptive field arithmetic, as a forward dataflow analysis (halo inference for overlapped tiling).
+"""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -8,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tinynet._util.intmath import ceil_div
+from tinynet.ir.geometry import window_extent
 from tinynet.ir.tensor import Tensor, constant, input_, topological
 from tinynet.ops.convolution import gather, scatter
 from tinynet.ops.integer import quantize
@@ -16,106 +25,130 @@ from tinynet.ops.pointwise import POINTWISE
 from tinynet.ops.pooling import window_argmax, window_max, window_pick, window_place
 from tinynet.ops.reductions import REDUCTIONS
 
+_WINDOW_OPS = (gather, scatter, window_max, window_argmax, window_pick, window_place)
+
 
 class Halo(NamedTuple):
-    """A tensor along the axis, when the input is a cut-out of a larger one."""
+    """A tensor along the axis, when the graph's input is a tile of a larger image."""
 
     scale: Fraction  # its cells for each cell of the input
-    before: int  # how many cells at each end differ from those that the whole input gives
-    after: int
+    before: int  # how many cells at its start differ from those that the whole image gives
+    after: int  # likewise at its end
 
 
 class ReceptiveField(NamedTuple):
+    """The result of the analysis along one axis."""
+
     outputs: list[Halo]
-    period: int  # cuts at multiples of this keep every stride in phase
-    signature: Hashable  # equal for two sizes of input if they are treated alike
+    period: int  # tiles that start at multiples of this keep every stride in phase
+    signature: Hashable  # equal for the graphs of two input sizes only if they compute the same local function
 
 
 class _NotLocal(Exception):
     """An op looks along the whole axis, or depends on the position."""
 
 
-def _edges(operand: Tensor, axis: int) -> tuple[int, int, bytes]:
-    """For an unbatched operand: the cells at each end where it differs from its middle, and what it holds."""
+class _Border(NamedTuple):
+    """An unbatched operand that is uniform along the axis but for its ends, as the divisors of average pooling are."""
+
+    before: int
+    after: int
+    values: bytes  # what it holds, in a form that does not depend on its length
+
+
+def _border(operand: Tensor, axis: int) -> _Border:
     varies = len(operand.shape) >= -axis and operand.shape[axis] > 1
     if operand.op is not constant:
         if varies:
             raise _NotLocal
-        return 0, 0, b""
+        return _Border(0, 0, b"")
     values = operand.attrs["value"]
-    if not varies:  # if it varies along another axis, that axis answers for it
-        return 0, 0, np.unique(values).tobytes()
+    if not varies:  # if it varies along another axis, the analysis of that axis judges it
+        return _Border(0, 0, np.unique(values).tobytes())
     if values.size != operand.shape[axis]:
         raise _NotLocal
     values = values.ravel()
-    same = np.flatnonzero(values == values[len(values) // 2])
-    if len(same) != same[-1] - same[0] + 1:
+    interior = np.flatnonzero(values == values[len(values) // 2])
+    first, last = int(interior[0]), int(interior[-1])
+    if len(interior) != last - first + 1:
         raise _NotLocal
-    return int(same[0]), int(len(values) - 1 - same[-1]), np.delete(values, same[1:]).tobytes()
+    return _Border(first, len(values) - 1 - last, np.delete(values, interior[1:]).tobytes())
 
 
-def _through_windows(node: Tensor, x: Halo, axis: int) -> Halo:
+def _union(halos: Sequence[Halo]) -> Halo:
+    """The halo of a result that combines, cell by cell, tensors with these halos."""
+    if len({halo.scale for halo in halos}) != 1:
+        raise _NotLocal
+    return Halo(halos[0].scale, max(halo.before for halo in halos), max(halo.after for halo in halos))
+
+
+def _window_halo(node: Tensor, input_halos: Sequence[Halo], axis: int) -> tuple[Halo, Hashable]:
+    """A result cell is valid if every input cell that it depends on is valid, and so lies inside the tile."""
     wide, narrow, kernel, stride, dilation, offset = node.attrs["geometry"].axes[axis]
-    span = (kernel - 1) * dilation
+    extent = window_extent(kernel, dilation)
+    x = _union(input_halos) if node.op is window_place else input_halos[0]
     if node.op in (scatter, window_place):
-        first, stop = (x.before - 1) * stride + span - offset + 1, (narrow - x.after) * stride - offset
-        return Halo(x.scale * stride, max(first, 0), max(wide - stop, 0))
-    first, stop = ceil_div(x.before + offset, stride), (wide - 1 - x.after + offset - span) // stride + 1
-    return Halo(x.scale / stride, first, max(narrow - stop, 0))
+        first_valid = (x.before - 1) * stride + extent - offset
+        end_valid = (narrow - x.after) * stride - offset
+        halo = Halo(x.scale * stride, max(first_valid, 0), max(wide - end_valid, 0))
+    else:
+        first_valid = ceil_div(x.before + offset, stride)
+        end_valid = (wide - x.after + offset - extent) // stride + 1
+        halo = Halo(x.scale / stride, first_valid, max(narrow - end_valid, 0))
+    if node.op is window_pick:  # its taps lie on the narrow side, like its result
+        halo = _union([halo, input_halos[1]])
+    weights = [operand.attrs["value"].tobytes() for operand in node.inputs[1:] if operand.op is constant]
+    return halo, (kernel, stride, dilation, offset, *weights)
 
 
-def _joined(reaches: Sequence[Halo]) -> Halo:
-    if len({reach.scale for reach in reaches}) != 1:
+def _crop_or_pad_halo(node: Tensor, x: Halo, axis: int) -> tuple[Halo, Hashable]:
+    """Cropping removes cells from the halo, and padding adds to it."""
+    cells = node.attrs["ranges"][axis]
+    if cells.step != 1:
         raise _NotLocal
-    return Halo(reaches[0].scale, max(r.before for r in reaches), max(r.after for r in reaches))
+    sign, larger = (-1, node.inputs[0]) if node.op is extract else (1, node)
+    before, after = cells.start, larger.shape[axis] - cells.stop
+    return Halo(x.scale, max(x.before + sign * before, 0), max(x.after + sign * after, 0)), (before, after)
 
 
-def _halo(node: Tensor, sources: list[Halo], axis: int) -> tuple[Halo, Hashable]:
-    """A batched node's reach, and whatever else about it must not change with the size."""
-    op, x = node.op, node.inputs[0]
-    if len(node.shape) <= -axis or not sources:
+def _halo(node: Tensor, input_halos: Sequence[Halo], axis: int) -> tuple[Halo, Hashable]:
+    """A batched node's halo, from those of its batched inputs, and the settings that must not change with the size."""
+    op = node.op
+    if len(node.shape) <= -axis or not input_halos:
         raise _NotLocal
-    if op in (gather, scatter, window_max, window_argmax, window_pick, window_place):
-        weights = [w.attrs["value"].tobytes() for w in node.inputs[1:] if w.op is constant]
-        found = _through_windows(node, _joined(sources) if op is window_place else sources[0], axis)
-        found = _joined([found, sources[1]]) if op is window_pick else found
-        return found, (node.attrs["geometry"].axes[axis][2:], *weights)
+    if op in _WINDOW_OPS:
+        return _window_halo(node, input_halos, axis)
     if op in (extract, embed):
-        cells = node.attrs["ranges"][axis]
-        sign, size = (-1, x.shape[axis]) if op is extract else (1, node.shape[axis])
-        scale, before, after = sources[0]
-        if cells.step != 1:
-            raise _NotLocal
-        margins = cells.start, size - cells.stop
-        return Halo(scale, max(before + sign * margins[0], 0), max(after + sign * margins[1], 0)), margins
-    keeps_axis = all(source.shape[axis:][:1] == node.shape[axis:][:1] for source in node.inputs if source.batched)
-    if keeps_axis and (
-        op in (concat, quantize, *REDUCTIONS) or (op is reshape and x.shape[axis:] == node.shape[axis:])
-    ):
-        return _joined(sources), None
-    if keeps_axis and op in POINTWISE:
-        edges = [_edges(operand, axis) for operand in node.inputs if not operand.batched]
-        return _joined([*sources, *(Halo(sources[0].scale, *edge[:2]) for edge in edges)]), tuple(edges)
+        return _crop_or_pad_halo(node, input_halos[0], axis)
+    # Any other op is local only if it leaves the axis as it is.
+    if any(x.shape[axis:][:1] != node.shape[axis:][:1] for x in node.inputs if x.batched):
+        raise _NotLocal
+    if op in (concat, quantize, *REDUCTIONS) or (op is reshape and node.inputs[0].shape[axis:] == node.shape[axis:]):
+        return _union(input_halos), None
+    if op in POINTWISE:
+        borders = tuple(_border(operand, axis) for operand in node.inputs if not operand.batched)
+        border_halos = [Halo(input_halos[0].scale, border.before, border.after) for border in borders]
+        return _union([*input_halos, *border_halos]), borders
     raise _NotLocal
 
 
 def receptive_field(outputs: Sequence[Tensor], axis: int) -> ReceptiveField | None:
-    """Along `axis`, counted from the end. None if an output may depend on cells that lie any distance away."""
-    reaches: dict[Tensor, Halo] = {}
+    """Analyse the negative `axis`. The result is None if an output may depend on cells at any distance."""
+    halos: dict[Tensor, Halo] = {}
     signature: list[Hashable] = []
     try:
         for node in topological(outputs):
-            detail: Hashable = None
+            settings: Hashable = None
             if node.op is input_:
-                reaches[node] = Halo(Fraction(1), 0, 0)
+                halos[node] = Halo(Fraction(1), 0, 0)
             elif node.batched:
-                reaches[node], detail = _halo(node, [reaches[x] for x in node.inputs if x.batched], axis)
+                halos[node], settings = _halo(node, [halos[x] for x in node.inputs if x.batched], axis)
             elif any(x.batched for x in node.inputs):
                 raise _NotLocal
             elif node.op is constant and node.size == 1:
-                detail = node.attrs["value"].tobytes()
-            signature.append((node.op, reaches.get(node), detail))
+                settings = node.attrs["value"].tobytes()
+            signature.append((node.op, halos.get(node), settings))
     except _NotLocal:
         return None
-    period = math.lcm(*(reach.scale.denominator for reach in reaches.values()))
-    return ReceptiveField([reaches[y] for y in outputs], period, tuple(signature))
+    period = math.lcm(*(halo.scale.denominator for halo in halos.values()))
+    return ReceptiveField([halos[y] for y in outputs], period, tuple(signature))

@@ -1,7 +1,11 @@
 """Adding up the gradients of many slices of one tensor.
 
-Padding each to the whole tensor would cost its size for every slice, which is quadratic for a loop over time steps.
-Slices that do not overlap are concatenated instead, so the work is about that of the slices and the tensor together.
+Input: the gradients of strided slices of a tensor, with their ranges.
+Output: the tensor's gradient, which is their sum once each is padded with zeros to the whole tensor.
+Invariant: the work is about that of the slices and the tensor together. Padding each slice on its own would cost the
+tensor's size every time, which is quadratic for a loop over time steps.
+Method: interval partitioning (greedy colouring of an interval graph), one axis at a time. The slices of one colour do
+not overlap, so they are concatenated, and only the few concatenations are added.
 """
 
 import functools
@@ -18,103 +22,112 @@ from tinynet.ops.movement import Ranges, concat, embed, extract, reshape
 
 T = TypeVar("T")
 
+_MIN_INTERLEAVED = 3  # fewer strided slices are as cheap to pad one by one
 
-class Piece(NamedTuple):
-    """Values, and the cells of a larger tensor that they belong to."""
+
+class SliceGradient(NamedTuple):
+    """The gradient of a slice, and the ranges that the slice takes from its tensor."""
 
     values: Tensor
     ranges: Ranges
 
 
-def _replaced(items: tuple[T, ...], axis: int, *new: T) -> tuple[T, ...]:
+def _splice(items: tuple[T, ...], axis: int, *new: T) -> tuple[T, ...]:
+    """`items` with the one at `axis` replaced by all of `new`."""
     return (*items[:axis], *new, *items[axis + 1 :])
 
 
-def _whole(shape: Shape) -> Ranges:
+def _whole_ranges(shape: Shape) -> Ranges:
     return tuple(map(range, shape))
 
 
-def _total(terms: Iterable[Tensor]) -> Tensor:
+def _add_all(terms: Iterable[Tensor]) -> Tensor:
     return functools.reduce(operator.add, terms)
 
 
-def _padded(piece: Piece, shape: Shape) -> Tensor:
-    return piece.values if piece.ranges == _whole(shape) else embed(piece.values, ranges=piece.ranges, shape=shape)
+def _zero_pad(part: SliceGradient, shape: Shape) -> Tensor:
+    return part.values if part.ranges == _whole_ranges(shape) else embed(part.values, ranges=part.ranges, shape=shape)
 
 
-def _ascending(piece: Piece) -> Piece:
-    """The same piece with positive steps, and a step of 1 along each axis where it has one cell."""
-    values, ranges = piece
+def _ascending_range(indices: range) -> range:
+    low, high = sorted((indices[0], indices[-1]))
+    return range(low, high + 1, abs(indices.step) if len(indices) > 1 else 1)
+
+
+def _ascending(part: SliceGradient) -> SliceGradient:
+    """The same slice with positive steps, and a step of 1 along each axis where it has one element."""
+    values, ranges = part
     if any(r.step < 0 for r in ranges):
         values = extract(values, ranges=tuple(range(len(r))[:: -1 if r.step < 0 else 1] for r in ranges))
-    return Piece(
-        values, tuple(range(min(r[0], r[-1]), max(r[0], r[-1]) + 1, abs(r.step) if r[1:] else 1) for r in ranges)
-    )
+    return SliceGradient(values, tuple(map(_ascending_range, ranges)))
 
 
-def _tracks(pieces: Sequence[Piece], axis: int) -> list[list[Piece]]:
-    """The fewest lists in which each piece ends before the next begins."""
-    tracks: list[list[Piece]] = []
-    ends: list[tuple[int, int]] = []  # a heap of (where a track ends, its number)
-    for piece in sorted(pieces, key=lambda piece: piece.ranges[axis].start):
-        cells = piece.ranges[axis]
+def _disjoint_runs(slices: Sequence[SliceGradient], axis: int) -> list[list[SliceGradient]]:
+    """Partition slices into the fewest runs in which, along `axis`, each slice ends before the next begins."""
+    runs: list[list[SliceGradient]] = []
+    ends: list[tuple[int, int]] = []  # a heap of (where a run ends, its index in `runs`)
+    for part in sorted(slices, key=lambda part: part.ranges[axis].start):
+        cells = part.ranges[axis]
         if ends and ends[0][0] <= cells.start:
             number = heapq.heappop(ends)[1]
         else:
-            number = len(tracks)
-            tracks.append([])
-        tracks[number].append(piece)
+            number = len(runs)
+            runs.append([])
+        runs[number].append(part)
         heapq.heappush(ends, (cells.stop, number))
-    return tracks
+    return runs
 
 
-def _concatenated(track: Sequence[Piece], axis: int, shape: Shape) -> Tensor:
-    """Each piece is whole along the other axes. It is padded with the gap before it, and the last to the end."""
-    parts, start = [], 0
-    for piece in track:
-        cells = piece.ranges[axis]
-        stop = shape[axis] if piece is track[-1] else cells.stop
-        shifted = _replaced(piece.ranges, axis, range(cells.start - start, cells.stop - start, cells.step))
-        parts.append(_padded(Piece(piece.values, shifted), _replaced(shape, axis, stop - start)))
+def _concatenated(run: Sequence[SliceGradient], axis: int, shape: Shape) -> Tensor:
+    """Concatenate a run whose slices are whole along the other axes, with zeros in the gaps between them."""
+    padded, start = [], 0
+    for part in run:
+        cells = part.ranges[axis]
+        stop = shape[axis] if part is run[-1] else cells.stop
+        shifted = _splice(part.ranges, axis, range(cells.start - start, cells.stop - start, cells.step))
+        padded.append(_zero_pad(SliceGradient(part.values, shifted), _splice(shape, axis, stop - start)))
         start = stop
-    return concat(*parts, axis=axis) if parts[1:] else parts[0]
+    return concat(*padded, axis=axis) if len(padded) > 1 else padded[0]
 
 
-def _interleaved(pieces: Sequence[Piece], axis: int, shape: Shape) -> Tensor:
-    """Pieces with one step along `axis` are plain runs once that is folded into rows of so many cells."""
-    step = pieces[0].ranges[axis].step
+def _interleaved(slices: Sequence[SliceGradient], axis: int, shape: Shape) -> Tensor:
+    """Add up slices that have the same step along `axis`, such as x[0::3], x[1::3] and x[2::3].
+
+    Their intervals all overlap. With the axis reshaped to rows of `step` elements, each lies in a column of its own.
+    """
+    step = slices[0].ranges[axis].step
     rows = ceil_div(shape[axis], step)
-    folded = []
-    for values, ranges in pieces:
+    columns = []
+    for values, ranges in slices:
         row, column = divmod(ranges[axis].start, step)
-        ranges = _replaced(ranges, axis, range(row, row + len(ranges[axis])), range(column, column + 1))
-        folded.append(Piece(reshape(values, shape=tuple(map(len, ranges))), ranges))
-    total = joined(folded, _replaced(shape, axis, rows, step))
-    return extract(reshape(total, shape=_replaced(shape, axis, rows * step)), ranges=_whole(shape))
+        ranges = _splice(ranges, axis, range(row, row + len(ranges[axis])), range(column, column + 1))
+        columns.append(SliceGradient(reshape(values, shape=tuple(map(len, ranges))), ranges))
+    total = sum_slice_gradients(columns, _splice(shape, axis, rows, step))
+    return extract(reshape(total, shape=_splice(shape, axis, rows * step)), ranges=_whole_ranges(shape))
 
 
-def joined(pieces: Sequence[Piece], shape: Shape) -> Tensor:
-    """The sum of the pieces, each padded with zeros to `shape`."""
-    axes = [axis for axis, size in enumerate(shape) if any(piece.ranges[axis] != range(size) for piece in pieces)]
-    if len(pieces) == 1 or not axes:
-        return _total(_padded(piece, shape) for piece in pieces)
-    pieces = [_ascending(piece) for piece in pieces]
+def sum_slice_gradients(slices: Sequence[SliceGradient], shape: Shape) -> Tensor:
+    """The sum of the slices' gradients, each padded with zeros to `shape`."""
+    sliced_axes = [axis for axis, size in enumerate(shape) if any(part.ranges[axis] != range(size) for part in slices)]
+    if len(slices) == 1 or not sliced_axes:
+        return _add_all(_zero_pad(part, shape) for part in slices)
+    slices = [_ascending(part) for part in slices]
 
-    # Pieces that agree along one axis are first joined into a slab that is whole along the others. The best axis is
+    # Slices that agree along one axis are first added up into a slab that is whole along the others. The best axis is
     # the one whose slabs cover the tensor the fewest times.
-    axis = min(axes, key=lambda a: sum(map(len, {piece.ranges[a] for piece in pieces})) / shape[a])
-    alike: defaultdict[range, list[Piece]] = defaultdict(list)
-    for values, ranges in pieces:
-        alike[ranges[axis]].append(Piece(values, _replaced(ranges, axis, range(len(ranges[axis])))))
-    by_step: defaultdict[int, list[Piece]] = defaultdict(list)
-    for cells, members in alike.items():
-        slab = joined(members, _replaced(shape, axis, len(cells)))
-        by_step[cells.step].append(Piece(slab, _replaced(_whole(shape), axis, cells)))
+    axis = min(sliced_axes, key=lambda a: sum(map(len, {part.ranges[a] for part in slices})) / shape[a])
+    by_range: defaultdict[range, list[SliceGradient]] = defaultdict(list)
+    for values, ranges in slices:
+        by_range[ranges[axis]].append(SliceGradient(values, _splice(ranges, axis, range(len(ranges[axis])))))
+    by_step: defaultdict[int, list[SliceGradient]] = defaultdict(list)
+    for cells, members in by_range.items():
+        slab = sum_slice_gradients(members, _splice(shape, axis, len(cells)))
+        by_step[cells.step].append(SliceGradient(slab, _splice(_whole_ranges(shape), axis, cells)))
 
     terms = []
     for step, slabs in by_step.items():
-        if step > 1 and len(slabs) > 2 and len(shape) < MAX_RANK:
+        if step > 1 and len(slabs) >= _MIN_INTERLEAVED and len(shape) < MAX_RANK:
             terms.append(_interleaved(slabs, axis, shape))
         else:
-            terms += [_concatenated(track, axis, shape) for track in _tracks(slabs, axis)]
-    return _total(terms)
+            terms += [_concatenated(run, axis, shape) for run in _disjoint_runs(slabs, axis)]
+    return _add_all(terms)

@@ -15,7 +15,7 @@ from tinynet.ops.integer import quantize
 from tinynet.ops.movement import reshape, storage
 from tinynet.ops.pointwise import add, broadcast_like, maximum, minimum, multiply
 from tinynet.ops.reductions import sum_
-from tinynet.passes.fold_upsample import fold_upsample, pooling_weight
+from tinynet.passes.fold_upsample import UPSAMPLING_RULES, fold_upsampled_int8_input, pooling_weight
 from tinynet.passes.lower import Expansions
 from tinynet.passes.program import Program
 
@@ -27,8 +27,6 @@ def _checkable(x: Tensor) -> Tensor:
 
 def _reshaped_linear(node: Tensor) -> Tensor:
     """The same op in a faster form: one whose window is the whole image is a dense layer, or a sum."""
-    if (shorter := fold_upsample(node)) is not None:
-        return shorter
     if node.inputs[0].dtype == "int8":
         return with_paired_taps(node)
     old = node.attrs["geometry"]
@@ -91,4 +89,5 @@ def _fuse_epilogues(program: Program, words: Int8Packer) -> Program:
 def prepare(program: Program, words: Int8Packer) -> Program:
     program = dataclasses.replace(program, checked=tuple(map(_checkable, program.checked)))
     expansions: Expansions = dict.fromkeys((gather, scatter, weight_gradient), _reshaped_linear)
-    return _fuse_epilogues(program.lower(MOMENTS, expansions), words)
+    lowered = program.lower(MOMENTS, expansions, rules=[*UPSAMPLING_RULES, fold_upsampled_int8_input])
+    return _fuse_epilogues(lowered, words)
