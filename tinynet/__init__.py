@@ -1,5 +1,6 @@
 """tinynet: the fastest and simplest way to train a small network."""
 
+import sys
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -37,8 +38,11 @@ from tinynet.layers.upsampling import (
     Upsample1D,
     Upsample2D,
 )
+from tinynet.model import old_pickles as _old_pickles
+from tinynet.model import pickling as _pickling
 from tinynet.model.loading import load, load_ncnn, load_onnx
 from tinynet.model.model import Graph, Sequential
+from tinynet.model.pickling import _unpickle as _unpickle  # pickles name it, so it must stay here
 from tinynet.passes.program import Program
 from tinynet.training.checkpoints import Checkpoint
 from tinynet.training.early_stopping import EarlyStopping
@@ -153,3 +157,6 @@ __all__ = [
     "schedules",
     "set_threads",
 ]
+
+_pickling.register(sys.modules[__name__], ops)
+_old_pickles.explain_removed_modules()

@@ -53,4 +53,6 @@ def get_backend(backend: str | Backend) -> Backend:
     if not isinstance(backend, str):
         raise TypeError(f"backend must be a name or a tn.Backend instance, not {backend!r}")
     name, colon, option = backend.partition(":")
-    return check_choice(name, _MAKERS, "back end")(name, option if colon else None)
+    chosen = check_choice(name, _MAKERS, "back end")(name, option if colon else None)
+    chosen.chosen_by = backend
+    return chosen

@@ -93,6 +93,7 @@ class Backend(ABC):
     """Something that runs programs. Pass an instance as `backend=` to plug in your own."""
 
     name: str
+    chosen_by: str | None = None  # the string that `get_backend` made it from, such as "auto"; pickles store that
 
     @property
     def description(self) -> str:

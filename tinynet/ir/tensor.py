@@ -87,16 +87,12 @@ class Op(Generic[P]):
         self.gradient = rule
         return rule
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        """Ops are singletons: a copy is the op of the same name, in `OPS` or else in the module that declares it."""
-        return (_named_op, (self.name,)) if OPS.get(self.name) is self else self.rule.__name__
+    def __reduce__(self) -> str:
+        """Ops are singletons, so a copy is the op itself. `model/pickling.py` gives those in `OPS` a stable name."""
+        return self.rule.__name__
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
-
-
-def _named_op(name: str) -> Op[...]:
-    return OPS[name]
 
 
 def primitive(rule: Callable[P, Spec]) -> Op[P]:

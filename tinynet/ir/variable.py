@@ -6,7 +6,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -43,14 +43,6 @@ class Variable(Tensor):
     value, so nothing is read back until someone asks for it.
     """
 
-    _sets: list[weakref.ref[VariableSet]]  # those that hold this variable, and count its writes
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # Not in `__init__`, because a copy of a `VariableSet` may join a copied variable before that has its state.
-        self = super().__new__(cls)
-        self._sets = []
-        return self
-
     def __init__(
         self,
         name: str,
@@ -71,6 +63,7 @@ class Variable(Tensor):
         self.version = 0  # changes with each write; 0 until the variable has a value
         self._host = aligned_zeros(shape, dtype)
         self._fetch: Callable[[Array], None] | None = None
+        self._sets: list[weakref.ref[VariableSet]] = []  # those that hold this variable, and count its writes
 
     def drawn(self, rng: np.random.Generator) -> Array:
         """A fresh initial value, which is not stored."""
@@ -123,21 +116,6 @@ class Variable(Tensor):
             raise ValueError(f"the new value of {self.name} holds NaN or infinity")
         self._host[...] = self.masked(array)
         self.written()
-
-    def __getstate__(self) -> dict[str, Any]:
-        slots = {name: getattr(self, name) for name in Tensor.__slots__}
-        state = slots | vars(self) | {"_host": self.host() if self.version else None, "_fetch": None}
-        del state["_sets"]
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Give a copy aligned memory of its own, and a new version."""
-        for name, item in state.items():
-            setattr(self, name, item)
-        self._host = aligned_zeros(self.shape, self.dtype)
-        if self.version:
-            self._host[...] = state["_host"]
-            self.written()
 
     def __repr__(self) -> str:
         return f"<Variable {self.name} {self.shape}>"

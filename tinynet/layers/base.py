@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,10 +16,12 @@ from tinynet._util.checks import check_bool, check_shape
 from tinynet.initializers import Fans, Initializer, get_initializer
 from tinynet.ir.tensor import Shape, Tensor, observer, topological, tracing
 from tinynet.ir.variable import Variable
-from tinynet.layers.tracing import Call, as_tensors, layer_output, plain, source_name, trace, trace_fingerprint
+from tinynet.layers.tracing import as_tensors, layer_output, plain, source_name, trace, trace_fingerprint
 from tinynet.passes.resolve_modes import pin_mode
 
 BUILT_IN: dict[str, type["Layer"]] = {}  # the layer classes that model files can name, by class name
+
+_call_numbers = itertools.count()
 
 
 class LayerError(ValueError):
@@ -289,3 +292,17 @@ class Draw:
 
     def __call__(self, rng: Any, /) -> ArrayLike:
         return self.initializer(rng, self.shape, self.fans)
+
+
+@dataclass(eq=False)
+class Call:
+    """One application of a layer to some tensors."""
+
+    layer: Layer
+    inputs: tuple[Tensor, ...]
+    training: bool | None  # the mode that the call fixes, or None to follow the program's
+    number: int = field(default_factory=_call_numbers.__next__)  # orders the calls in time
+
+    def make_latest(self) -> None:
+        """Count this call as made after all others so far."""
+        self.number = next(_call_numbers)

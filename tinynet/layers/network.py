@@ -5,8 +5,8 @@ from typing import Any, final
 
 from tinynet.ir.tensor import Tensor, input_, topological
 from tinynet.ir.variable import Variable
-from tinynet.layers.base import Layer
-from tinynet.layers.tracing import Call, as_tensors, layer_output
+from tinynet.layers.base import Call, Layer
+from tinynet.layers.tracing import as_tensors, layer_output
 
 
 def call_inputs(node: Tensor) -> Sequence[Tensor]:
@@ -85,19 +85,6 @@ class Network(Layer):
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         values = self.replay(inputs)
         return values[self.outputs[0]] if self.single_output else tuple(values[y] for y in self.outputs)
-
-    def all_tensors(self) -> list[Tensor]:
-        """Return every tensor, those inside layers included, each after its inputs.
-
-        Copying them in this order keeps `deepcopy` from recursing along the whole depth of the graph.
-        """
-        return topological(self.outputs, (), lambda node: (*call_inputs(node), *node.inputs))
-
-    def __getstate__(self) -> tuple[list[Tensor], dict[str, Any]]:
-        return self.all_tensors(), vars(self)
-
-    def __setstate__(self, state: tuple[list[Tensor], dict[str, Any]]) -> None:
-        vars(self).update(state[1])
 
 
 def layers_in(outputs: Sequence[Tensor]) -> list[Layer]:

@@ -4,9 +4,7 @@ Each result of a layer passes through a `layer_output` node, called its mark, wh
 therefore be read op by op, through `node.inputs`, or layer by layer, through the inputs of the calls.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,26 +15,10 @@ from tinynet.ir.rewrite import rewrite
 from tinynet.ir.tensor import Tensor, composite, constant, input_, topological, tracing
 from tinynet.ir.variable import Variable
 
-_call_numbers = itertools.count()
-
-
-@dataclass(eq=False)
-class Call:
-    """One application of a layer to some tensors."""
-
-    layer: Any  # a `Layer`; that class is built on this module
-    inputs: tuple[Tensor, ...]
-    training: bool | None  # the mode that the call fixes, or None to follow the program's
-    number: int = field(default_factory=_call_numbers.__next__)  # orders the calls in time
-
-    def make_latest(self) -> None:
-        """Count this call as made after all others so far."""
-        self.number = next(_call_numbers)
-
 
 @composite
-def layer_output(y: Tensor, *, call: Call, position: int | None) -> Tensor:
-    """`y`, marked as a result of `call`. `position` is its index in a tuple of results, or None for a single one."""
+def layer_output(y: Tensor, *, call: object, position: int | None) -> Tensor:
+    """`y`, marked as a result of a layer's `Call`. `position` is its index in a tuple of results, or else None."""
     return y
 
 
@@ -115,7 +97,9 @@ def trace_fingerprint(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> li
             return node.shape, node.attrs["value"].tobytes()
         if isinstance(node, Variable):
             return id(node)
-        return node.op, {key: plain(value) for key, value in node.attrs.items() if not isinstance(value, Call)}
+        if node.op is layer_output:  # each trace has `Call` objects of its own
+            return node.op, node.attrs["position"]
+        return node.op, {key: plain(value) for key, value in node.attrs.items()}
 
     steps = [(operation(node), [numbers[x] for x in node.inputs]) for node in nodes]
     return [*steps, [numbers[y] for y in outputs]]

@@ -24,8 +24,10 @@ from tinynet.layers.base import Layer
 from tinynet.layers.builtin import Spatial
 from tinynet.layers.network import Network, name_layers, variables_in
 from tinynet.layers.tracing import Input, as_tensors
+from tinynet.model.pickle_records import added_attributes, callee_states, check_format, model_record, replay_record
 from tinynet.passes.resolve_modes import RandomState
 from tinynet.serialization import ModelFile, save_model
+from tinynet.serialization.serialize import random_state_variables
 from tinynet.training.checkpoints import Checkpoint, CheckpointWriter, follow_first_rank, team_settings
 from tinynet.training.data import Source
 from tinynet.training.distributed import ProcessGroup
@@ -305,11 +307,35 @@ class Graph(Layer):
         if name == "layers":
             raise AttributeError("a model's layers are fixed; make a new model of them, and they keep their weights")
 
-    def __getstate__(self) -> tuple[list[Tensor], dict[str, Any]]:
-        return self.network.all_tensors(), vars(self)
+    def __getstate__(self) -> dict[str, Any]:
+        training = self._training
+        return model_record(self) | {
+            "callees": callee_states(self),
+            "training": {"history": training.history, "optimizer": training.optimizer, "epochs": training.epochs},
+            "attributes": added_attributes(self),
+        }
 
-    def __setstate__(self, state: tuple[list[Tensor], dict[str, Any]]) -> None:
-        vars(self).update(state[1])
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format(state["format"])
+        for layer, layer_state in state["callees"]:
+            if layer.built_for is not None:  # It has its state already, unless it refers back to this model.
+                continue
+            if isinstance(layer, Graph):
+                layer._restore(layer_state)
+            else:
+                vars(layer).update(layer_state)
+        if self.built_for is None:
+            self._restore(state)
+        self._training = TrainingState(**state["training"])
+        vars(self).update(state["attributes"])
+
+    def _restore(self, record: dict[str, Any]) -> None:
+        """Initialize an empty model from a `model_record`. A subclass's own constructor does not run."""
+        options = {"backend": record["backend"].backend, "seed": record["seed"], "name": record["name"]}
+        Graph.__init__(self, *replay_record(record), **options)
+        vars(self).update({key: record[key] for key in ("layers", "variables", "trainable")})
+        for counter, saved in zip(random_state_variables(self), record["noise"], strict=True):
+            counter.value = saved.host()
 
     # What the lower packages use, through `tinynet.inference.interface.Model`
 

@@ -7,9 +7,8 @@ from tinynet.inference.interface import Model, as_layer
 from tinynet.inspection.text import unique
 from tinynet.ir.tensor import Tensor
 from tinynet.ir.variable import Variable
-from tinynet.layers.base import Layer
+from tinynet.layers.base import Call, Layer
 from tinynet.layers.network import Network
-from tinynet.layers.tracing import Call
 from tinynet.ops.modes import by_mode
 from tinynet.ops.normalization import batch_norm_inference
 from tinynet.quantization.linear import LINEAR

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 from tinynet._util.checks import check_bool
 from tinynet.ir.tensor import Tensor
-from tinynet.layers.base import Layer
+from tinynet.layers.base import Call, Layer
 from tinynet.layers.network import Network, call_inputs
-from tinynet.layers.tracing import Call, as_tensors, layer_output
+from tinynet.layers.tracing import as_tensors, layer_output
 from tinynet.serialization.limits import earlier
 
 Entry: TypeAlias = Mapping[str, Any]  # a layer, a variable, a body or a node, in the form that docs/files.md describes

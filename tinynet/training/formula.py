@@ -15,7 +15,7 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 def own_code(loss: Loss | None) -> object:
     """The user's function or object behind a loss or metric; None for a built-in one, whose formula is fixed."""
-    if loss is None or type(loss).__module__.startswith("tinynet."):
+    if loss is None or type(loss).__module__.partition(".")[0] == "tinynet":
         return getattr(loss, "function", None)
     return loss
 

@@ -1,0 +1,196 @@
+"""Pickles that name no internal module, and so keep loading when the code moves.
+
+Public classes are pickled by their public names, such as `tinynet.Dense`. Every other object that a model or an
+optimizer holds is reduced to a call `tinynet._unpickle(format, kind, *arguments)`, whose arguments follow the file
+format. `copy.deepcopy` uses the same reductions. A model's own record is in `pickle_records`.
+
+Kinds and their arguments are stored data: add to them, but keep reading those that exist.
+"""
+
+import copyreg
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import Any, TypeAlias
+
+from tinynet.backends import get_backend
+from tinynet.backends.base import Backend
+from tinynet.initializers import Fans
+from tinynet.ir.tensor import OPS, Array, Op, Tensor, topological
+from tinynet.ir.variable import Variable
+from tinynet.layers.base import BUILT_IN, Call, Draw, Layer
+from tinynet.layers.network import Network, call_inputs
+from tinynet.layers.tracing import layer_output
+from tinynet.model.pickle_records import BackendChoice, check_format, network_record, replay_record
+from tinynet.serialization.body import Entry
+from tinynet.serialization.container import FORMAT
+from tinynet.serialization.traced_layer import LayerTrace, TracedLayer
+from tinynet.serialization.values import Unsaved
+from tinynet.training import schedules
+from tinynet.training.optimizer_state import OptimizerState
+
+Reduction: TypeAlias = tuple[Any, ...]  # what `__reduce__` returns
+
+
+def _unpickle(version: int, kind: str, *arguments: Any) -> Any:
+    """The one function that pickles call. They know it as `tinynet._unpickle`."""
+    check_format(version)
+    return _READERS[kind](*arguments)
+
+
+def _reduction(kind: str, *arguments: Any) -> Reduction:
+    return _unpickle, (FORMAT, kind, *arguments)
+
+
+# Layers
+
+
+def _layer_entry(layer: Layer) -> dict[str, Any]:
+    return {"name": layer.name, "trainable": layer.trainable, "variables": layer.variables}
+
+
+def _with_entry(layer: Layer, entry: Entry) -> Layer:
+    # Assignments would be refused by a built layer, and `trainable` would reach the layers inside.
+    vars(layer).update(name=entry["name"], trainable=entry["trainable"], variables=entry["variables"])
+    return layer
+
+
+def _reduce_built_in(layer: Layer) -> Reduction:
+    settings = layer.settings()
+    entry = _layer_entry(layer) | {"class": type(layer).__name__, "settings": settings, "built_for": layer.built_for}
+    usual = {*vars(type(layer)(**settings)), *entry}
+    added_by_user = {name: value for name, value in vars(layer).items() if name not in usual}
+    return *_reduction("layer", entry), added_by_user or None
+
+
+def _read_built_in(entry: Entry) -> Layer:
+    layer = BUILT_IN[entry["class"]](**entry["settings"])
+    layer.built_for = entry["built_for"]
+    return _with_entry(layer, entry)
+
+
+def _reduce_traced(layer: TracedLayer) -> Reduction:
+    bodies = [(trace.network, trace.any_size) for trace in layer.traces]
+    frozen_bodies = [(trace.network, trace.any_size) for trace in layer.frozen_traces]
+    entry = _layer_entry(layer) | {"recorded_from": layer.class_name, "bodies": bodies, "frozen": frozen_bodies}
+    return _reduction("recorded", entry)
+
+
+def _read_traced(entry: Entry) -> Layer:
+    traces, frozen_traces = ([LayerTrace(*body) for body in entry[key]] for key in ("bodies", "frozen"))
+    return _with_entry(TracedLayer(entry["recorded_from"], traces, frozen_traces), entry)
+
+
+def _reduce_network(network: Network) -> Reduction:
+    return _reduction("network", _layer_entry(network) | network_record(network))
+
+
+def _read_network(entry: Entry) -> Layer:
+    return _with_entry(Network(*replay_record(entry)), entry)
+
+
+# Variables and tensors
+
+
+def _reduce_variable(variable: Variable) -> Reduction:
+    entry = {key: getattr(variable, key) for key in ("name", "shape", "dtype", "learned", "mask")}
+    # A variable that has no value yet draws one from the seed of the first model that it joins.
+    array = variable.host() if variable.version else None
+    return _reduction("variable", entry | {"init": variable.draw, "array": array})
+
+
+def _read_variable(entry: Entry) -> Variable:
+    options = {key: entry[key] for key in ("dtype", "learned", "mask")}
+    variable = Variable(entry["name"], entry["shape"], entry["init"], **options)
+    if entry["array"] is not None:
+        variable.written()  # first, so that `host` draws no initial value
+        variable.host()[...] = entry["array"]
+    return variable
+
+
+def _reduce_tensor(tensor: Tensor) -> Reduction:
+    """For the inputs of a model, and for any tensor that is kept in an attribute or pickled beside the model."""
+    # With the earlier layers' results listed first, pickle recurses through one layer at a time, not the whole graph.
+    earlier_results = [node for node in topological(call_inputs(tensor), (), call_inputs) if node.op is layer_output]
+    return _reduction("tensor", earlier_results, tensor.op, tensor.inputs, tensor.attrs, *tensor.spec)
+
+
+def _reduce_op(op: Op[...]) -> Reduction | str:
+    return _reduction("op", op.name) if OPS.get(op.name) is op else op.__reduce__()
+
+
+# Training and back ends
+
+
+def _reduce_optimizer_state(state: OptimizerState) -> Reduction:
+    """The arrays that a checkpoint would hold, and the variables that they name by position."""
+    owners = (owner for owner, _ in (*state.slots, *state.scalars) if owner is not None)
+    variables = list(dict.fromkeys([*state.leaders, *owners]))
+    return _reduction("optimizer_state", state.rate.host(), variables, state.arrays(variables), list(state.claimed))
+
+
+def _read_optimizer_state(
+    rate: Array, variables: Sequence[Variable], arrays: Mapping[str, Array], claimed: Sequence[Variable]
+) -> OptimizerState:
+    state = OptimizerState()
+    state.prepare_restore(variables, arrays)()
+    state.rate.value = rate
+    state.claimed.update(claimed)
+    return state
+
+
+def _reduce_schedule(schedule: Any) -> Reduction:
+    return _reduction("schedule", type(schedule).__name__, dataclasses.asdict(schedule))
+
+
+def _reduce_backend_choice(choice: BackendChoice) -> Reduction:
+    """A back end that the user constructed has no name, and is pickled as any other object."""
+    return _reduction("backend", choice.backend.chosen_by or choice.backend)
+
+
+def _read_backend_choice(backend: str | Backend) -> BackendChoice:
+    return BackendChoice(get_backend(backend))
+
+
+_REDUCERS: dict[type, Callable[[Any], Reduction | str]] = {
+    TracedLayer: _reduce_traced,
+    Network: _reduce_network,
+    Variable: _reduce_variable,
+    Draw: lambda draw: _reduction("draw", draw.initializer, draw.shape, tuple(draw.fans)),
+    Unsaved: lambda _: _reduction("unsaved"),
+    Tensor: _reduce_tensor,
+    Call: lambda call: _reduction("call", call.layer, call.inputs, call.training),
+    Op: _reduce_op,
+    OptimizerState: _reduce_optimizer_state,
+    BackendChoice: _reduce_backend_choice,
+    **{getattr(schedules, name): _reduce_schedule for name in schedules.__all__},
+}
+
+_READERS: dict[str, Callable[..., Any]] = {
+    "layer": _read_built_in,
+    "recorded": _read_traced,
+    "network": _read_network,
+    "variable": _read_variable,
+    "draw": lambda initializer, shape, fans: Draw(initializer, shape, Fans(*fans)),
+    "unsaved": Unsaved,
+    "tensor": lambda earlier_results, *arguments: Tensor(*arguments),
+    "call": Call,
+    "op": OPS.__getitem__,
+    "optimizer_state": _read_optimizer_state,
+    "schedule": lambda name, settings: getattr(schedules, name)(**settings),
+    "backend": _read_backend_choice,
+}
+
+
+def register(package: ModuleType, ops: ModuleType) -> None:
+    """Tell pickle the public names of `tinynet` and `tinynet.ops`, and the reductions above."""
+    _unpickle.__module__ = package.__name__
+    for module in (package, ops):
+        for name in module.__all__:
+            value = vars(module).get(name)  # not `getattr`, which would import the lazy submodules
+            if inspect.isclass(value) or inspect.isfunction(value):
+                value.__module__, value.__qualname__ = module.__name__, name
+    # These apply to exact types only. A user's subclass is pickled as any object is: by its name and its attributes.
+    for cls, reducer in (dict.fromkeys(BUILT_IN.values(), _reduce_built_in) | _REDUCERS).items():
+        copyreg.pickle(cls, reducer)
