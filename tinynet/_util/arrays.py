@@ -1,4 +1,4 @@
-"""The one conversion from whatever users hold their numbers in to a plain NumPy array."""
+"""Converting users' data, in any of the usual containers, to a plain NumPy array."""
 
 import math
 import sys
@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-REAL_KINDS = "fiub"
-MAX_DENSIFIED = 2**30  # values of a sparse matrix, which is small however many zeros it stands for
+REAL_KINDS = "fiub"  # NumPy's codes for floats, signed and unsigned integers, and booleans
+MAX_DENSIFIED = 2**30  # the most elements of a sparse matrix, whose dense form can be vastly larger than it is
+_MAX_EXACT_INTEGER = 2**53  # in float64
+_QUOTED_CHARACTERS = 40  # of a text in an error
 
 
 def real_array(value: Any, what: str) -> NDArray[Any]:
@@ -41,7 +43,7 @@ def real_array(value: Any, what: str) -> NDArray[Any]:
 
 
 def is_series(value: object) -> bool:
-    """Whether `value` is a pandas Series, whose index may say more than its order."""
+    """Whether `value` is a pandas Series, for callers that must go by its index and not by its order."""
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, pandas.Series)
 
@@ -67,23 +69,25 @@ def _from_sparse(matrix: Any, what: str) -> NDArray[Any]:
 
 
 def _is_number(kind: type) -> bool:
-    return issubclass(kind, Real | np.bool_) or (issubclass(kind, Number) and not issubclass(kind, Complex))  # Decimal
+    """Whether a type holds a real number. `Decimal` does, although it is registered only as a `Number`."""
+    return issubclass(kind, Real | np.bool_) or (issubclass(kind, Number) and not issubclass(kind, Complex))
 
 
 def _is_nested(kind: type) -> bool:
+    """Whether a type is a container of numbers."""
     is_array = hasattr(kind, "__array__") or (kind.__module__.startswith("scipy.sparse.") and hasattr(kind, "toarray"))
     return issubclass(kind, list | tuple) or (is_array and not issubclass(kind, np.generic))
 
 
 def _with_plain_items(items: list[Any] | tuple[Any, ...], what: str) -> Any:
-    """NumPy drops the masks of arrays inside a list, so those are converted one by one."""
+    """Convert the arrays inside a list one by one, because NumPy would drop their masks."""
     if not any(_is_nested(kind) for kind in set(map(type, items)) - {np.ndarray}):
         return items
     return [
-        _with_plain_items(item, f"{what}[{place}]")
+        _with_plain_items(item, f"{what}[{position}]")
         if isinstance(item, list | tuple)
-        else real_array(item, f"{what}[{place}]")
-        for place, item in enumerate(items)
+        else real_array(item, f"{what}[{position}]")
+        for position, item in enumerate(items)
     ]
 
 
@@ -98,7 +102,7 @@ def _refuse_masked(array: NDArray[Any], what: str) -> None:
 
 
 def _from_objects(array: NDArray[Any], what: str) -> NDArray[Any]:
-    """Python objects, as in a row of a frame of mixed types, or in a column with an array in each cell."""
+    """Convert an array of Python objects, as in a row of a frame of mixed types or a column of arrays."""
     if array.shape == () and array.item() is None:
         raise TypeError(f"{what} must be an array of real numbers, not None")
     kinds = set(map(type, array.flat))
@@ -109,10 +113,11 @@ def _from_objects(array: NDArray[Any], what: str) -> NDArray[Any]:
         item = next(item for item in array.flat if type(item) in wrong)
         found = f"a {type(item).__name__}"
         if isinstance(item, str):
-            found = f"the text {item[:40]!r}; encode categories as numbers, as pd.get_dummies and pd.factorize do"
+            advice = "encode categories as numbers, as pd.get_dummies and pd.factorize do"
+            found = f"the text {item[:_QUOTED_CHARACTERS]!r}; {advice}"
         raise TypeError(f"{what} must be an array of real numbers, but {'holds' if array.ndim else 'is'} {found}")
     if kinds & missing:
         array = np.array([math.nan if type(item) in missing else item for item in array.flat]).reshape(array.shape)
-    whole = bool(kinds) and all(issubclass(kind, int | np.integer) for kind in kinds)
+    all_integers = bool(kinds) and all(issubclass(kind, int | np.integer) for kind in kinds)
     floats = array.astype(np.float64)
-    return floats.astype(np.int64) if whole and np.abs(floats).max() < 2**53 else floats
+    return floats.astype(np.int64) if all_integers and np.abs(floats).max() < _MAX_EXACT_INTEGER else floats

@@ -1,4 +1,4 @@
-"""Writing a file so that it is either whole or as it was."""
+"""Replacing a file atomically, so that a failed or interrupted write leaves the old one intact."""
 
 import errno
 import os
@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from tinynet._util.paths import PathLike
+
+_NAME_CHARACTERS = 40  # of the target's name in the temporary one, which must not exceed the limit on names
 
 
 def check_writable(path: PathLike) -> str:
@@ -30,9 +32,9 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path`, and its permissions, only if the block ends without an error."""
     target = check_writable(path)
     folder, name = os.path.split(target)
-    temporary = os.path.join(folder, f".{name[:40]}.{os.urandom(6).hex()}.tmp")
+    temporary = os.path.join(folder, f".{name[:_NAME_CHARACTERS]}.{os.urandom(6).hex()}.tmp")
     try:
-        with open(temporary, "xb") as file:  # unlike tempfile's, it follows the umask
+        with open(temporary, "xb") as file:  # unlike a file from `tempfile`, this one follows the umask
             with suppress(FileNotFoundError):
                 os.chmod(temporary, stat.S_IMODE(os.stat(target).st_mode))
             yield file
@@ -42,6 +44,7 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     except OSError as error:
         if error.errno is None or error.filename not in (None, temporary):
             raise
+        # Name the user's path, not the temporary file.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         with suppress(FileNotFoundError):

@@ -1,12 +1,13 @@
-"""Caches for plans."""
+"""Bounded caches: `Cache` for small values, and `PlanCache` for compiled plans that hold memory."""
 
 import random
 from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-PARKED_PLAN_BYTES = 2**27  # hundreds of sizes of a small model
-PARKED_WORKING_BYTES = 2**24  # spares the smallest plans an allocation that would take as long as their run
-_LEAST_BYTES = 2**14  # for a key and bookkeeping, so that the count of plans is bounded too
+PARKED_PLAN_BYTES = 2**27  # the budget for parked plans, enough for hundreds of sizes of a small model
+# The working memory that parked plans may keep. For a tiny plan, allocating it again takes as long as a run.
+PARKED_WORKING_BYTES = 2**24
+_MIN_PLAN_BYTES = 2**14  # the least that a plan counts for, which covers its key and bounds the number of plans
 
 
 class Footprint(NamedTuple):
@@ -17,11 +18,15 @@ class Footprint(NamedTuple):
 
 
 def total(footprints: list[Footprint]) -> Footprint:
+    """The sum of several footprints."""
     return Footprint(sum(each.plan for each in footprints), sum(each.working for each in footprints))
 
 
 class Releasable(Protocol):
-    def footprint(self) -> Footprint: ...
+    """A plan that a `PlanCache` can hold."""
+
+    def footprint(self) -> Footprint:
+        """The memory that it holds now."""
 
     def release(self) -> None:
         """Free the working memory. The next run allocates it again."""
@@ -32,27 +37,30 @@ R = TypeVar("R", bound=Releasable)
 
 
 class Cache(Generic[V]):
-    """Keeps the most recently used values. Threads may share it; at worst, two of them make the same value."""
+    """A least-recently-used cache. Threads may share it without a lock; at worst, two of them make the same value."""
 
     def __init__(self, capacity: int = 8) -> None:
         self.capacity = capacity
-        self._values: dict[Hashable, V] = {}
+        self._values: dict[Hashable, V] = {}  # the most recently used comes last
 
     def get(self, key: Hashable, make: Callable[[], V]) -> V:
+        """The value for `key`, which `make()` gives if there is none."""
         value = self._values.pop(key, None)
         self._values[key] = value = make() if value is None else value
         if len(self._values) > self.capacity:
-            self._make_room()
+            self._evict()
         return value
 
-    def _make_room(self) -> None:
+    def _evict(self) -> None:
         for oldest in list(self._values)[: -self.capacity]:
             self._values.pop(oldest, None)
 
     def values(self) -> list[V]:
+        """Every value in the cache."""
         return list(self._values.values())
 
     def drop(self, key: Hashable) -> None:
+        """Forget `key`, if it is there."""
         self._values.pop(key, None)
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
@@ -63,33 +71,34 @@ class PlanCache(Cache[R]):
     """Plans for data that comes in any number of sizes, in bounded memory.
 
     Up to `capacity` plans are active. Others are parked: they give up their working memory, and stay while they fit a
-    budget. Which plan is parked or dropped is left to chance, because streams cycle through their sizes: the least
-    recently used plan is the next one needed, so one size too many would make every lookup miss.
+    budget. Eviction is by random replacement, because streams cycle through their sizes. There the least recently used
+    plan is the next one needed, so with LRU one size too many would make every lookup miss.
     """
 
     def __init__(self, capacity: int = 8) -> None:
         super().__init__(capacity)
         self._parked: dict[Hashable, R] = {}
         self._plan_bytes: dict[Hashable, int] = {}  # of each parked plan
-        self._working_bytes: dict[Hashable, int] = {}  # of those that were allowed to keep their working memory
-        self._sizes: dict[Hashable, Hashable] = {}  # of each active plan
+        self._working_bytes: dict[Hashable, int] = {}  # of each parked plan that kept its working memory
+        self._sizes: dict[Hashable, Hashable] = {}  # the data size that each active plan is for
         self._random = random.Random(0)
 
     def get(self, key: Hashable, make: Callable[[], R], size: Hashable = None) -> R:
-        """`size` is the part of the key that describes the data, if there is more to the key than that."""
+        """The plan for `key`. If the key also holds settings, `size` is the part of it that describes the data."""
         plan = self._values.pop(key, None)
         if plan is None:
             plan = self._unpark(key) or make()
             self._sizes[key] = key if size is None else size
         self._values[key] = plan
         if len(self._values) > self.capacity:
-            self._make_room()
+            self._evict()
         return plan
 
-    def _make_room(self) -> None:
+    def _evict(self) -> None:
         older = list(self._values)[:-1]
         while len(older) >= self.capacity:
-            if len(set(self._sizes.values())) == 1:  # settings keep changing, and old ones seldom come back
+            # Plans that are all for one size differ in their settings, and old settings seldom come back.
+            if len(set(self._sizes.values())) == 1:
                 self.drop(older.pop(0))
             else:
                 self._park(older.pop(self._random.randrange(len(older))))
@@ -100,7 +109,7 @@ class PlanCache(Cache[R]):
         self._sizes.pop(key, None)
         if plan := self._values.pop(key, None):
             footprint = plan.footprint()
-            self._parked[key], self._plan_bytes[key] = plan, max(footprint.plan, _LEAST_BYTES)
+            self._parked[key], self._plan_bytes[key] = plan, max(footprint.plan, _MIN_PLAN_BYTES)
             if footprint.working + sum(self._working_bytes.values()) <= PARKED_WORKING_BYTES:
                 self._working_bytes[key] = footprint.working
             else:
@@ -120,9 +129,11 @@ class PlanCache(Cache[R]):
         self._unpark(key)
 
     def footprint(self) -> Footprint:
+        """The memory of all plans, active and parked."""
         return total([plan.footprint() for plan in self.values()])
 
     def release(self) -> None:
+        """Free the working memory of all plans."""
         for plan in self.values():
             plan.release()
         self._working_bytes.clear()

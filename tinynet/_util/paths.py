@@ -1,4 +1,4 @@
-"""What the readers and writers of files share."""
+"""Checks on the paths that users give to the readers and writers of files."""
 
 import os
 import stat
@@ -6,12 +6,14 @@ from typing import TypeAlias
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-LFS_START, LFS_POINTER = b"version https", "a Git LFS pointer; fetch the real file with `git lfs pull`"
+# A checkout without Git LFS holds short pointer files in place of large ones. This is how they start, and what to say.
+LFS_START = b"version https"
+LFS_POINTER = "a Git LFS pointer; fetch the real file with `git lfs pull`"
 _LONGEST_PATH = 4096  # PATH_MAX on Linux, and more than on macOS
 
 
 def file_size(path: PathLike) -> int:
-    """Call this before opening an untrusted path: a pipe would block, and a device need not end."""
+    """The size of a regular file. Call it before opening a user's path: a pipe would block, and a device never end."""
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise ValueError(f"{os.path.basename(path)} is a folder, a pipe or a device, not a file")
@@ -19,7 +21,7 @@ def file_size(path: PathLike) -> int:
 
 
 def checked_path(path: object) -> str:
-    """A user's path as text, with ~ expanded. Errors quote paths, so a file's contents must not pass for one."""
+    """A user's path as text, with ~ expanded. A file's contents are refused, as later errors would quote them all."""
     if not isinstance(path, str | os.PathLike) or not isinstance(text := os.fspath(path), str):
         raise TypeError(
             f"expected the path of a file as text or a Path, not {type(path).__name__}; "

@@ -7,21 +7,21 @@ from tinynet._util.checks import check_int
 
 MAX_THREADS = 256
 
-_chosen: int | None = None
+_requested_count: int | None = None
 
 
 def set_threads(count: int | None) -> None:
-    """Use at most so many threads from now on; None goes back to the default."""
-    global _chosen
+    """Use at most `count` threads from now on. None restores the default."""
+    global _requested_count
     count = None if count is None else check_int(count, "the thread count")
     if count and count > MAX_THREADS:
         raise ValueError(f"the thread count must be at most {MAX_THREADS}, not {count}")
-    _chosen = count
+    _requested_count = count
 
 
 def get_threads() -> int:
     """The count from `set_threads`, else TINYNET_NUM_THREADS, else OMP_NUM_THREADS, else the usable cores."""
-    return _chosen or _default_threads()
+    return _requested_count or _default_threads()
 
 
 @functools.cache
@@ -37,10 +37,10 @@ def _default_threads() -> int:
     return min(cores, MAX_THREADS, *cpu_quotas("/"))
 
 
-os.register_at_fork(after_in_child=_default_threads.cache_clear)  # workers often set their own limits
+os.register_at_fork(after_in_child=_default_threads.cache_clear)  # a forked worker may set its own limits
 
 
-def _text(path: str) -> str:
+def _read_if_present(path: str) -> str:
     if not os.path.exists(path):
         return ""
     with open(path) as file:
@@ -50,13 +50,15 @@ def _text(path: str) -> str:
 def cpu_quotas(root: str | os.PathLike[str]) -> list[int]:
     """The limits, in whole cores, of this process's control groups and those above them (as in `docker --cpus`)."""
     quotas = []
-    for line in _text(os.path.join(root, "proc/self/cgroup")).splitlines():
+    for line in _read_if_present(os.path.join(root, "proc/self/cgroup")).splitlines():
         _, controllers, group = line.split(":", 2)
+        # Version 1 of cgroups names its controllers and has two files. Version 2 has both numbers in one.
         names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
         parts = [part for part in group.split("/") if part]
         for depth in range(len(parts), -1, -1):
             folder = os.path.join(root, "sys/fs/cgroup", controllers, *parts[:depth])
-            quota, period, *_ = *" ".join(_text(os.path.join(folder, name)) for name in names).split(), "", ""
-            if quota.isdecimal():
+            fields = [field for name in names for field in _read_if_present(os.path.join(folder, name)).split()]
+            if fields and fields[0].isdecimal():  # without a limit, the quota is "max" or -1
+                quota, period = fields
                 quotas.append(max(1, int(quota) // int(period)))
     return quotas

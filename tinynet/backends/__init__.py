@@ -1,4 +1,7 @@
-"""Choosing a back end by name."""
+"""Choosing a back end by name.
+
+The native back ends are imported on first use, so that `import tinynet` stays quick and needs no Vulkan driver.
+"""
 
 import functools
 import warnings
@@ -8,19 +11,19 @@ from tinynet.backends.base import Backend
 from tinynet.backends.numpy import NumpyBackend
 
 
-def _numpy(name: str, option: str | None) -> Backend:
+def _make_numpy(name: str, option: str | None) -> Backend:
     if option is not None:
         raise ValueError(f'the "{name}" back end takes no option, but got {option!r}')
     return NumpyBackend()
 
 
-def _cpu(name: str, option: str | None) -> Backend:
+def _make_cpu(name: str, option: str | None) -> Backend:
     from tinynet.backends.cpu import CpuBackend
 
     return CpuBackend(name, option)
 
 
-def _vulkan(name: str, option: str | None) -> Backend:
+def _make_vulkan(name: str, option: str | None) -> Backend:
     from tinynet.backends.vulkan import VulkanBackend
 
     if option is not None and not option.isdecimal():
@@ -28,22 +31,29 @@ def _vulkan(name: str, option: str | None) -> Backend:
     return VulkanBackend(int(option or 0))
 
 
-def _auto(name: str, option: str | None) -> Backend:
+def _make_fastest_cpu(name: str, option: str | None) -> Backend:
     from tinynet.backends.cpu import CpuBackend, instruction_sets
 
     if option is not None or any(isa.supported for isa in instruction_sets()):
         return CpuBackend(None, option)
-    _warn_of_numpy()
+    _warn_once_of_numpy()
     return NumpyBackend()
 
 
 @functools.cache
-def _warn_of_numpy() -> None:
-    lacking = "this processor is neither x86-64 with AVX2 nor 64-bit Arm"
-    warnings.warn(f'{lacking}, so backend="auto" is the much slower NumPy back end', stacklevel=2)
+def _warn_once_of_numpy() -> None:
+    reason = "this processor is neither x86-64 with AVX2 nor 64-bit Arm"
+    warnings.warn(f'{reason}, so backend="auto" is the much slower NumPy back end', stacklevel=2)
 
 
-_MAKERS = {"auto": _auto, "numpy": _numpy, "avx": _cpu, "neon": _cpu, "vulkan": _vulkan}
+# Each takes the name, and the option that follows its colon.
+_FACTORIES = {
+    "auto": _make_fastest_cpu,
+    "numpy": _make_numpy,
+    "avx": _make_cpu,
+    "neon": _make_cpu,
+    "vulkan": _make_vulkan,
+}
 
 
 def get_backend(backend: str | Backend) -> Backend:
@@ -53,6 +63,7 @@ def get_backend(backend: str | Backend) -> Backend:
     if not isinstance(backend, str):
         raise TypeError(f"backend must be a name or a tn.Backend instance, not {backend!r}")
     name, colon, option = backend.partition(":")
-    chosen = check_choice(name, _MAKERS, "back end")(name, option if colon else None)
+    factory = check_choice(name, _FACTORIES, "back end")
+    chosen = factory(name, option if colon else None)
     chosen.chosen_by = backend
     return chosen

@@ -1,4 +1,4 @@
-"""The interface between models and whatever computes them."""
+"""The interface of a back end: `Backend` compiles a `Program` to an `Executable`, which runs on `Data`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,9 @@ from tinynet.ir.tensor import Array
 from tinynet.passes.program import Program
 
 DEFAULT_BATCH = 256
-_CHUNK_BYTES = 2**24
+_CHUNK_BYTES = 2**24  # the most of a user's array that is converted to float32 at once
 _FLOAT32 = np.dtype(np.float32)
+_DEFAULT_PLAN_BYTES = PARKED_PLAN_BYTES // 8  # so that a cache parks eight plans whose size it does not know
 
 
 class NonFiniteError(ValueError):
@@ -24,8 +25,8 @@ class NonFiniteError(ValueError):
         self.step = step
 
 
-def _converted(array: Array) -> Array:
-    with np.errstate(over="ignore"):  # the check for finite values names the sample
+def _to_float32(array: Array) -> Array:
+    with np.errstate(over="ignore"):  # an overflow gives infinity, which the program's check then reports
         return np.require(array, np.float32, ["C", "A"])
 
 
@@ -34,14 +35,14 @@ class Data:
 
     def __init__(self, arrays: Sequence[Array], count: int) -> None:
         self.count, self.arrays = count, list(arrays)
-        self.ready = True  # whether all are contiguous float32
+        self.ready = True  # whether all arrays are contiguous float32; small ones are converted at once
         for position, array in enumerate(arrays):
             flags = array.flags
             if array.dtype != _FLOAT32 or not flags.c_contiguous or not flags.aligned:
-                if array.size * 4 > _CHUNK_BYTES:
+                if array.size * _FLOAT32.itemsize > _CHUNK_BYTES:
                     self.ready = False
                 else:
-                    self.arrays[position] = _converted(array)
+                    self.arrays[position] = _to_float32(array)
 
     def chunks(self, batch_size: int, order: Array | None) -> Iterator[tuple[list[Array], Array | None, int]]:
         """The samples of `order` (or all) as (contiguous float32 arrays, rows of them or None for all, count).
@@ -52,10 +53,11 @@ class Data:
         if self.ready:
             yield self.arrays, order, count
             return
-        step = batch_size * max(1, _CHUNK_BYTES // (batch_size * sum(a[0].size * 4 for a in self.arrays)))
-        for start in range(0, count, step):
-            rows = slice(start, start + step) if order is None else order[start : start + step]
-            yield [_converted(a[rows]) for a in self.arrays], None, min(step, count - start)
+        batch_bytes = batch_size * _FLOAT32.itemsize * sum(array[0].size for array in self.arrays)
+        chunk_size = batch_size * max(1, _CHUNK_BYTES // batch_bytes)
+        for start in range(0, count, chunk_size):
+            rows = slice(start, start + chunk_size) if order is None else order[start : start + chunk_size]
+            yield [_to_float32(a[rows]) for a in self.arrays], None, min(chunk_size, count - start)
 
 
 class Executable(ABC):
@@ -82,22 +84,22 @@ class Executable(ABC):
         return str(self._compiled_from.lower())
 
     def footprint(self) -> Footprint:
-        """The memory that this holds, which decides how many sizes a model keeps plans for. If unknown, it is few."""
-        return Footprint(PARKED_PLAN_BYTES // 8)
+        """The memory that this holds, which decides for how many input sizes a model keeps its executables."""
+        return Footprint(_DEFAULT_PLAN_BYTES)
 
     def release(self) -> None:  # noqa: B027
         """Free any working memory that the next run can allocate again. A run may be under way in another thread."""
 
 
 class Backend(ABC):
-    """Something that runs programs. Pass an instance as `backend=` to plug in your own."""
+    """A compiler and runtime for programs. Pass an instance as `backend=` to plug in your own."""
 
     name: str
     chosen_by: str | None = None  # the string that `get_backend` made it from, such as "auto"; pickles store that
 
     @property
     def description(self) -> str:
-        """The name, with whatever tells the hardware apart."""
+        """The name, with details of the hardware, such as the instruction set or the device."""
         return self.name
 
     @abstractmethod

@@ -19,71 +19,76 @@ from tinynet.passes.lower import lower
 from tinynet.passes.program import Program
 
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
-_MOST_RANGES = 3  # of an op's inputs in a message
+_MAX_REPORTED_INPUTS = 3  # the inputs of an op whose ranges a message gives
 
 
 class _Origin(NamedTuple):
+    """The op at which a value first stopped being finite, in the words of a message."""
+
     kind: str  # "NaN" or "infinity"
     place: str
     details: str
-    named: bool  # False for a part of a gradient's formula, until the replay reaches the end of that formula
+    # False inside a gradient rule, whose ops the user never wrote. The next `gradient_of` label then names the place.
+    recognisable: bool
 
 
-def _apply(node: Tensor, inputs: Sequence[Array], samples: int) -> Array:
-    """One op, composite or not, on the values of its inputs."""
-    stand_ins = [Tensor(input_, (), {}, *x.spec) for x in node.inputs]
-    lowered = lower([node.with_inputs(stand_ins)])
-    return evaluate(lowered, dict(zip(stand_ins, inputs, strict=True)), samples)[0]
+def _evaluate_node(node: Tensor, inputs: Sequence[Array], samples: int) -> Array:
+    """Compute one node, composite or not, from the values of its inputs."""
+    placeholders = [Tensor(input_, (), {}, *x.spec) for x in node.inputs]
+    lowered = lower([node.with_inputs(placeholders)])
+    return evaluate(lowered, dict(zip(placeholders, inputs, strict=True)), samples)[0]
 
 
-def _cause(node: Tensor, value: Array, inputs: Sequence[Array], suspects: Sequence[int]) -> int | None:
-    """Which of the inputs at the positions `suspects`, which are not finite, spoilt the result.
+def _guilty_input(node: Tensor, value: Array, inputs: Sequence[Array], suspects: Sequence[int]) -> int | None:
+    """The position of the input that made `value` non-finite, or None if the op itself did.
 
-    A pointwise op is judged at its first bad cell, since `where` may discard a NaN and a quotient an infinity.
+    `suspects` are the positions of the inputs that are not finite. A pointwise op is judged at its first bad
+    element, since `where` may discard a NaN, and a quotient an infinity.
     """
     if node.op not in POINTWISE:
         return suspects[0] if suspects else None
-    cell = np.unravel_index(np.argmin(np.isfinite(value)), value.shape)
-    at_cell = []
+    first_bad = np.unravel_index(np.argmin(np.isfinite(value)), value.shape)
+    operands = []
     for x, array in zip(node.inputs, inputs, strict=True):
         if x.batched:
             array = array.reshape(len(array), *[1] * (len(node.shape) - len(x.shape)), *x.shape)
-        at_cell.append(np.broadcast_to(array, value.shape)[cell])
+        operands.append(np.broadcast_to(array, value.shape)[first_bad])
     if node.op is where:
-        return 1 if at_cell[0] > 0 else 2
-    return next((position for position in suspects if not np.isfinite(at_cell[position])), None)
+        return 1 if operands[0] > 0 else 2
+    return next((position for position in suspects if not np.isfinite(operands[position])), None)
 
 
-def _described(node: Tensor, value: Array, inputs: Sequence[Array], forward: bool) -> _Origin:
+def _describe(node: Tensor, value: Array, inputs: Sequence[Array], in_forward_pass: bool) -> _Origin:
     kind = "NaN" if np.isnan(value).any() else "infinity"
     if not node.inputs:
         return _Origin(kind, "the data" if node.op is input_ else f"a {node.op.name}", f" of shape {node.shape}", True)
-    ranges = " and ".join(f"{array.min():.3g} to {array.max():.3g}" for array in inputs[:_MOST_RANGES])
-    return _Origin(kind, node.op.name, f" (result shape {node.shape}, from values of {ranges})", forward)
+    ranges = " and ".join(f"{array.min():.3g} to {array.max():.3g}" for array in inputs[:_MAX_REPORTED_INPUTS])
+    return _Origin(kind, node.op.name, f" (result shape {node.shape}, from values of {ranges})", in_forward_pass)
 
 
-def _replay(program: Program, feeds: Mapping[Tensor, Array], samples: int, flush: bool) -> _Origin | None:
-    """Where the first failed check has its origin. Values that are not finite but never reach a check do not count."""
+def _replay(program: Program, feeds: Mapping[Tensor, Array], samples: int, flush_denormals: bool) -> _Origin | None:
+    """The origin of the first failed check. Values that are not finite but never reach a check do not count."""
     nodes = topological(program.checked)
     forward, checked = set(topological(program.outputs)), set(program.checked)
-    uses = Counter(x for node in nodes for x in node.inputs)
+    remaining_uses = Counter(x for node in nodes for x in node.inputs)
     values: dict[Tensor, Array] = {}
     origins: dict[Tensor, _Origin] = {}
     for node in nodes:
         inputs = [values[x] for x in node.inputs]
-        value = feeds[node] if node in feeds else _apply(node, inputs, samples)
-        values[node] = np.where(np.abs(value) < _SMALLEST_NORMAL, 0, value) if flush else value
+        value = feeds[node] if node in feeds else _evaluate_node(node, inputs, samples)
+        values[node] = np.where(np.abs(value) < _SMALLEST_NORMAL, 0, value) if flush_denormals else value
         if not np.isfinite(value).all():
-            cause = _cause(node, value, inputs, [place for place, x in enumerate(node.inputs) if x in origins])
-            origin = _described(node, value, inputs, node in forward) if cause is None else origins[node.inputs[cause]]
-            if node.op is gradient_of and not origin.named:
+            suspects = [position for position, x in enumerate(node.inputs) if x in origins]
+            cause = _guilty_input(node, value, inputs, suspects)
+            origin = _describe(node, value, inputs, node in forward) if cause is None else origins[node.inputs[cause]]
+            if node.op is gradient_of and not origin.recognisable:
                 origin = _Origin(origin.kind, f"the gradient of {node.attrs['op']}", f" (shape {node.shape})", True)
             if node in checked:
                 return origin
             origins[node] = origin
         for x in node.inputs:
-            uses[x] -= 1
-            if not uses[x]:
+            remaining_uses[x] -= 1
+            if not remaining_uses[x]:
                 del values[x]
     return None
 
@@ -92,14 +97,14 @@ def find_origin(program: Program, arrays: Sequence[Array], rows: Array) -> str |
     """A clause that names the op at fault in the step on `rows` of `arrays`; None if NumPy finds every check finite."""
     with np.errstate(all="ignore"):
         feeds = {x: array[rows].astype(np.float32) for x, array in zip(program.inputs, arrays, strict=True)}
-        for flush in (False, True):  # native back ends take denormals for zero
-            if origin := _replay(program, feeds, len(rows), flush):
+        for flush_denormals in (False, True):  # native back ends flush denormals to zero
+            if origin := _replay(program, feeds, len(rows), flush_denormals):
                 return f"{origin.kind} arose in {origin.place}{origin.details}"
     return None
 
 
 class DiagnosingExecutable(Executable):
-    """A program compiled for a back end, whose `NonFiniteError` has its `origin`."""
+    """A program compiled for a back end, with the `origin` filled in on each `NonFiniteError` that it raises."""
 
     def __init__(self, backend: Backend, program: Program) -> None:
         self.program, self.executable = program, backend.compile_program(program)
@@ -117,6 +122,8 @@ class DiagnosingExecutable(Executable):
         try:
             return self.executable.run(data, batch_size, order)
         except NonFiniteError as error:
-            batch, rows = batch_size or DEFAULT_BATCH, np.arange(data.count) if order is None else order
-            error.origin = find_origin(self.program, data.arrays, rows[error.step * batch :][:batch])
+            batch = batch_size or DEFAULT_BATCH
+            rows = np.arange(data.count) if order is None else order
+            start = error.step * batch
+            error.origin = find_origin(self.program, data.arrays, rows[start : start + batch])
             raise

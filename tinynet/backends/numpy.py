@@ -1,4 +1,4 @@
-"""The back end that runs the NumPy definitions, one op at a time."""
+"""The NumPy back end: an interpreter that runs the definitions in `reference`, one op at a time."""
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -7,14 +7,14 @@ from tinynet._util.cache import Footprint
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.base import DEFAULT_BATCH, Backend, Data, Executable, NonFiniteError
 from tinynet.backends.reference import evaluate
-from tinynet.ir.tensor import Array
+from tinynet.ir.tensor import Array, Tensor
 from tinynet.passes.program import Program
 
-_BATCH_VALUES = 2**22  # in the largest tensor, where the batch size is ours to choose
+_BATCH_ELEMENTS = 2**22  # the size of the largest tensor, when the back end may choose the batch size
 
 
 class NumpyBackend(Backend):
-    """With `dtype=np.float64` it computes in double precision; variables are stored in float32 all the same."""
+    """The slow, simple back end. With `dtype=np.float64` it computes in double precision, but stores float32."""
 
     name = "numpy"
 
@@ -29,24 +29,21 @@ class _Interpreter(Executable):
     def __init__(self, program: Program, dtype: DTypeLike) -> None:
         self._compiled_from = self.program = program
         self.dtype = dtype
-        largest = max((node.size for node in program.nodes if node.batched), default=1)
-        self.batch = min(DEFAULT_BATCH, ceil_div(_BATCH_VALUES, largest)) if program.separable else DEFAULT_BATCH
+        self.default_batch = DEFAULT_BATCH
+        if program.separable:
+            largest = max((node.size for node in program.nodes if node.batched), default=1)
+            self.default_batch = min(DEFAULT_BATCH, ceil_div(_BATCH_ELEMENTS, largest))
 
     def footprint(self) -> Footprint:
         return Footprint(self.program.nbytes)
 
     def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:
-        program, batch = self.program, batch_size or self.batch
+        program, batch = self.program, batch_size or self.default_batch
         rows = np.arange(data.count) if order is None else order
         starts = range(0, len(rows), batch)
         results = [np.empty((len(rows if y.batched else starts), *y.shape), self.dtype) for y in program.outputs]
         for step, start in enumerate(starts):
-            chosen = rows[start : start + batch]
-            with np.errstate(over="ignore"):
-                feeds = {
-                    x: array[chosen].astype(self.dtype) for x, array in zip(program.inputs, data.arrays, strict=True)
-                }
-            values = dict(zip(program.roots, evaluate(program.roots, feeds, len(chosen), self.dtype), strict=True))
+            values = self._evaluate_roots(data, rows[start : start + batch])
             if not all(np.isfinite(values[tensor]).all() for tensor in program.checked):
                 raise NonFiniteError(step)
             for y, result in zip(program.outputs, results, strict=True):
@@ -55,3 +52,9 @@ class _Interpreter(Executable):
                 variable.host()[...] = values[tensor]
                 variable.written()
         return results
+
+    def _evaluate_roots(self, data: Data, rows: Array) -> dict[Tensor, Array]:
+        inputs, roots = self.program.inputs, self.program.roots
+        with np.errstate(over="ignore"):
+            feeds = {x: array[rows].astype(self.dtype) for x, array in zip(inputs, data.arrays, strict=True)}
+        return dict(zip(roots, evaluate(roots, feeds, len(rows), self.dtype), strict=True))
