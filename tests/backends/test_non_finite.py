@@ -10,7 +10,8 @@ from tinynet import ops
 X = np.float32([[1, 2, 3]] * 4 + [[1, -2, 0], [1, 2, 3]])  # the third batch of two is the bad one
 
 
-def message(formula, backend="auto", x=X):
+def reported_origin(formula, backend="auto", x=X):
+    """The origin in the error that `fit` raises for a layer that computes `formula(x, weight)`."""
     net = tn.Sequential([Formula(formula, parameters=[(3,)])], (3,), backend=backend, seed=0)
     weight = net.layers[0].variables["p0"]
     weight.value = np.ones(3)
@@ -21,7 +22,7 @@ def message(formula, backend="auto", x=X):
 
 
 def test_every_back_end_names_the_op(backend):
-    found = message(lambda x, w: ops.tanh(ops.log(x) * w), backend)
+    found = reported_origin(lambda x, w: ops.tanh(ops.log(x) * w), backend)
     assert found == "NaN arose in log (result shape (3,), from values of -2 to 3)"
 
 
@@ -38,12 +39,12 @@ def test_every_back_end_names_the_op(backend):
     ids=["forward", "composite", "backward", "branch not taken", "a discarded NaN", "a harmless infinity"],
 )
 def test_the_op_is_the_one_whose_value_reaches_the_check(formula, expected):
-    assert message(formula).startswith(expected)
+    assert reported_origin(formula).startswith(expected)
 
 
-def test_a_denormal_that_the_back_end_takes_for_zero(cpu_backend):
+def test_the_op_is_found_when_the_back_end_flushes_a_denormal_to_zero(cpu_backend):
     x = np.where(X > 0, X, 1e-10)
-    assert message(lambda x, w: ops.log(x * 1e-30) * w, cpu_backend, x).startswith("infinity arose in log")
+    assert reported_origin(lambda x, w: ops.log(x * 1e-30) * w, cpu_backend, x).startswith("infinity arose in log")
 
 
 def test_a_step_replays_its_own_rows_and_random_numbers():

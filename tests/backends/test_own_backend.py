@@ -1,4 +1,4 @@
-"""A back end written on the public interface alone, with its own memory and its own kernels, trains."""
+"""A small back end that uses only the public interface, with its own memory and its own kernels."""
 
 import numpy as np
 from numpy.testing import assert_allclose
@@ -38,12 +38,16 @@ class Toy(tn.Backend):
         return ToyExecutable(self, program.lower())
 
     def read(self, variable):
-        if self.memory.get(variable, (None,))[0] != variable.version:
+        """This back end's copy of a variable, refreshed if anything else has written the variable since."""
+        version, _ = self.memory.get(variable, (None, None))
+        if version != variable.version:
             value = variable.host().astype(np.float64)
             self.memory[variable] = variable.version, value
         return self.memory[variable][1]
 
     def write(self, variable, value):
+        """Keep a new value here. It is copied to the host only when someone asks for it."""
+
         def fetch(host):
             self.fetches += 1
             host[...] = value
@@ -67,8 +71,10 @@ class ToyExecutable(tn.Executable):
             value = DENSE[name](*inputs)
         elif name == "reduce_sum":
             value = inputs[0].sum((0,) * attrs["batch"] + tuple(axis + 1 for axis in attrs["axes"]))
+        elif name == "reshape":
+            value = inputs[0]
         else:
-            value = {"constant": attrs.get("value"), "batch_size": samples, "reshape": inputs and inputs[0]}[name]
+            value = {"constant": attrs.get("value"), "batch_size": samples}[name]
         return np.reshape(value, shape).astype(np.float64)
 
     def run(self, data, batch_size=None, order=None):
@@ -92,16 +98,18 @@ def test_it_trains_like_the_built_in_one_and_hands_its_weights_back():
     x = np.random.default_rng(0).normal(size=(50, 3))
     y, toy = np.tanh(x @ [[1], [-2], [0.5]]), Toy()
     nets = [tn.Sequential([tn.Dense(8, activation="tanh"), tn.Dense(1)], 3, backend=b, seed=0) for b in (toy, "numpy")]
-    ours, theirs = (
-        net.fit(x, y, loss="mse", optimizer=tn.SGD(0.05, momentum=0.9), epochs=10, batch_size=16, progress=False)[
-            "loss"
-        ]
-        for net in nets
-    )
+    options = {"loss": "mse", "epochs": 10, "batch_size": 16, "progress": False}
+    losses, expected = (net.fit(x, y, optimizer=tn.SGD(0.05, momentum=0.9), **options)["loss"] for net in nets)
     assert nets[0].backend.name == "toy"
     assert toy.steps == 40
     assert toy.fetches < toy.steps
-    assert ours[-1] < ours[0] / 5
-    assert_allclose(ours, theirs, rtol=1e-4)
+    assert losses[-1] < losses[0] / 5
+    assert_allclose(losses, expected, rtol=1e-4)
     assert_allclose(nets[0].predict(x), nets[1].predict(x), atol=1e-5)
     assert_allclose(nets[0].to("numpy").predict(x), nets[1].predict(x), atol=1e-5)
+
+
+def test_it_explains_itself_with_the_lowered_program():
+    x = tn.Input(3)
+    executable = Toy().compile_program(tn.Program((x,), (tn.ops.relu(x),)))
+    assert executable.explain(8) == "%0 = input : f32[N,3]\n%1 = maximum(%0, 0) : f32[N,3]\nreturn %1"

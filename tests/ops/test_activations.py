@@ -1,4 +1,4 @@
-"""Activations value by value, from the tiny to the huge, where the case table only judges against the largest."""
+"""The relative error of each activation, for tiny to huge inputs. The case table judges only the absolute error."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ MAGNITUDES = np.concatenate([np.logspace(-20, 30, 100), np.linspace(0.013, 12, 4
 
 
 @pytest.mark.parametrize("name", sorted(set(FUNCTIONS) - {"softmax"}))
-def test_values_and_slopes_have_float32_accuracy(backend, name):
+def test_values_and_derivatives_have_float32_accuracy(backend, name):
     torch = require("torch")
     from tests.helpers.twins import ACTIVATIONS
 
@@ -25,7 +25,7 @@ def test_values_and_slopes_have_float32_accuracy(backend, name):
     y = ACTIVATIONS[name](x)
     y.sum().backward()
     errors = abs(results["output 0"] - y.detach().numpy())
-    vanishes_at_zero = name not in ("sigmoid", "softplus")  # there, an error must shrink with the input
+    vanishes_at_zero = name not in ("sigmoid", "softplus")  # then the error must shrink with the input
     allowed = 2e-6 * abs(y.detach().numpy()) + 4e-7 * (np.minimum(MAGNITUDES, 1) if vanishes_at_zero else 1)
     assert (errors <= allowed).all(), trial.x[0][~(errors <= allowed)]
     assert_allclose(results["gradient of input 0"], x.grad, rtol=2e-6, atol=5e-6)

@@ -5,14 +5,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tinynet as tn
-from tests.helpers.parity import Case, Formula, Trial, check_backend
+from tests.helpers.parity import Case, Formula, Trial, chain, check_backend
 from tinynet import ops
 
 
-def run(backend, layers, x, dy=None, wiring=None, **weights):
-    """Everything that a step gives for a batch `x`, with the first layer's `weights` set."""
+def run(backend, layers, x, dy=None, wiring=chain, **weights):
+    """The predictions, outputs and gradients for a batch `x`, after setting the first layer's `weights`."""
     x = np.float32(x)
-    trial = Trial(Case("known", [x.shape[1:]], len(x), layers, *[wiring] * bool(wiring)), backend)
+    trial = Trial(Case("known", [x.shape[1:]], len(x), layers, wiring), backend)
     for name, value in weights.items():
         variable = trial.layers[0].variables[name]
         variable.value = np.broadcast_to(value, variable.shape)
@@ -56,7 +56,7 @@ def test_cells_that_the_stride_never_reaches_get_no_gradient(backend):
 
 
 @pytest.mark.parametrize(("activation", "last"), [(None, 0.5), ("tanh", np.tanh(0.5))])
-def test_extra_cells_hold_the_activated_bias(backend, activation, last):
+def test_output_padding_holds_the_activated_bias(backend, activation, last):
     layer = tn.Deconv1D(1, 3, stride=2, output_padding=1, activation=activation)
     y = run(backend, [layer], [[[1, 2, 3]]], weight=[1, 10, 100], bias=0.5)["prediction 0"]
     assert y.shape == (1, 1, 8)
@@ -64,7 +64,7 @@ def test_extra_cells_hold_the_activated_bias(backend, activation, last):
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [((2, 3), (1, 2)), ((3, 4), (3, 1)), ((4, 2), (2, 3))])
-def test_same_padding_backward_on_oblong_shapes(backend, kernel, stride):
+def test_same_padding_backward_on_non_square_shapes(backend, kernel, stride):
     layers = [
         tn.Deconv2D(3, kernel, stride=stride, padding="same", bias=stride[0] > 1),
         tn.Conv2D(2, kernel, stride=stride, padding="same", bias=stride[1] > 1),
@@ -123,7 +123,7 @@ def test_log_softmax_of_extreme_logits_is_finite(backend):
 
 
 @pytest.mark.parametrize("layer", [tn.BatchNorm(), tn.GroupNorm(1), tn.LayerNorm(None)], ids=lambda layer: layer.kind)
-def test_normalisation_does_not_cancel(backend, layer):
+def test_normalisation_stays_accurate_with_a_large_mean(backend, layer):
     x = np.random.default_rng(0).normal(1e4, 0.1, (17, 2, 20, 20))
     y = run(backend, [layer], x, weight=1, bias=0)["output 0"]
     assert y.std() == pytest.approx(1, abs=0.01)
@@ -162,7 +162,7 @@ def test_gradients_of_branches_and_of_a_shared_layer_add(backend):
     assert_array_equal(results["gradient of weight 0"], [[2 * 2 * 3 + 3]])
 
 
-def test_powers_and_lengths_of_zero_are_finite(backend):
+def test_power_and_l2_norm_are_finite_at_zero(backend):
     results = run(backend, [Formula(lambda x: x**1.5 + x**5 + ops.l2_norm(x, eps=0.5))], [[0, 0]])
     assert_allclose(results["output 0"], 0, atol=1e-30)
     assert_allclose(results["gradient of input 0"], 2)
@@ -171,12 +171,13 @@ def test_powers_and_lengths_of_zero_are_finite(backend):
 def test_random_numbers_have_their_distributions_and_are_new_each_time(backend):
     x = tn.Input(500)
     nets = [tn.Graph(x, (ops.uniform(x), ops.normal(x), ops.normal(x)), backend=backend, seed=s) for s in (1, 1, 2)]
-    (first, twin, other), second = ([net.predict(np.zeros((200, 500))) for net in nets], nets[0].predict([[0] * 500]))
+    first, same_seed, other_seed = (net.predict(np.zeros((200, 500))) for net in nets)
+    second = nets[0].predict([[0] * 500])
     uniform, normal, independent = (array.ravel() for array in first)
     assert 0 < uniform.min() < uniform.max() < 1
     assert_allclose(np.quantile(uniform, [0.1, 0.5, 0.9]), [0.1, 0.5, 0.9], atol=0.006)
     assert_allclose(np.quantile(normal, [0.0228, 0.1587, 0.5, 0.8413, 0.9772]), [-2, -1, 0, 1, 2], atol=0.04)
     assert abs(np.corrcoef(normal, independent)[0, 1]) < 0.015
-    assert_array_equal(first, twin)
-    assert np.mean(first[0] == other[0]) < 0.01
+    assert_array_equal(first, same_seed)
+    assert np.mean(first[0] == other_seed[0]) < 0.01
     assert np.mean(first[0][:1] == second[0]) < 0.01

@@ -42,13 +42,13 @@ def test_any_slices_and_slices_of_slices_get_the_gradient_of_their_cells():
         np.testing.assert_array_equal(found.ravel(), expected, f"seed {seed}")
 
 
-def peeled(x, n):
+def drop_one_step_at_a_time(x, n):
     for _ in range(n - 1):
         yield x[:, 0]
         x = x[:, 1:]
 
 
-READINGS = {
+ACCESS_PATTERNS = {
     "steps": lambda x, n: (x[:, t] for t in range(n)),
     "both directions": lambda x, n: (x[:, t] * x[:, -1 - t] for t in range(n)),
     "gates": lambda x, n: (x[:2, t] * x[2:, t] for t in range(n)),
@@ -56,18 +56,18 @@ READINGS = {
     "every other": lambda x, n: (x[:, t] for t in range(0, n, 2)),
     "phases": lambda x, n: (x[:, t :: n // 4] for t in range(n // 4)),
     "cells": lambda x, n: (x[t % 4, t] for t in range(n)),
-    "peeled": peeled,
+    "slices of slices": drop_one_step_at_a_time,
 }
 
 
-@pytest.mark.parametrize("reading", READINGS)
-def test_the_values_in_a_gradient_grow_as_the_length_does(reading):
-    def values(n):
+@pytest.mark.parametrize("pattern", ACCESS_PATTERNS)
+def test_the_work_of_a_gradient_grows_linearly_with_the_length(pattern):
+    def element_count(n):
         x = tn.Input((4, n))
-        loss = sum(ops.sum(ops.tanh(part)) for part in READINGS[reading](x, n))
+        loss = sum(ops.sum(ops.tanh(part)) for part in ACCESS_PATTERNS[pattern](x, n))
         return sum(node.size for node in topological(lower(gradients(loss, [x]))))
 
-    assert values(64) < 4.6 * values(16)
+    assert element_count(64) < 4.6 * element_count(16)  # quadratic growth would give 16
 
 
 def test_a_recurrence_trains_on_every_back_end(backend):

@@ -20,67 +20,67 @@ def model(*first):
     return tn.Sequential([*first, tn.Dense(3)], 3, seed=0)
 
 
-def fitted(x, y, loss="mse", **options):
+def fit_results(x, y, loss="mse", **options):
     net = model()
     return [*net.fit(x, y, loss=loss, progress=False, **options).values(), net.layers[0].weight]
 
 
-def stepped(x, **options):
+def step_losses(x, **options):
     net = model()
     return tn.Step(lambda x: net(x) ** 2, tn.SGD(0.1), net).run(x, batch_size=2, **options)
 
 
-def assigned(name, value):
+def assign_and_read(name, value):
     net = tn.Sequential([tn.Dense(4)], 3)
     setattr(net.layers[0], name, value)
     return getattr(net.layers[0], name)
 
 
-def with_constant(formula):
+def predict_formula(formula):
     x = tn.Input(4)
     return tn.Graph(x, formula(x)).predict(TABLE.T)
 
 
-TAKE_TABLES = {
+USES_OF_TABLES = {
     "predict": lambda x: model().predict(x),
-    "fit": lambda x: fitted(x, x, validation=(x, x)),
-    "stream": lambda x: fitted([(x, TABLE)], None),
+    "fit": lambda x: fit_results(x, x, validation=(x, x)),
+    "stream": lambda x: fit_results([(x, TABLE)], None),
     "evaluate": lambda x: model().evaluate(TABLE, x, loss="mse").loss,
-    "step": stepped,
+    "step": step_losses,
     "calibration": lambda x: model().quantize(x).predict(TABLE),
     "layer outputs": lambda x: list(model().layer_outputs(x).values()),
     "gradient check": lambda x: tn.gradient_check(tn.ops.tanh, x),
-    "weight": lambda x: assigned("weight", x),
+    "weight": lambda x: assign_and_read("weight", x),
     "initialiser": lambda x: tn.Sequential([tn.Dense(4, weight_init=lambda *_: x)], 3).layers[0].weight,
     "corrupt": lambda x: tn.datasets.corrupt(x, 0.5, seed=0),
     "picture": lambda x: np.asarray(tn.pictures.to_image(x, limits=None)),
     "grid": lambda x: np.asarray(tn.pictures.image_grid([x, x], limits=None)),
 }
-TAKE_COLUMNS = {
-    "labels": lambda y: fitted(TABLE, y, "cross_entropy"),
-    "sample weights": lambda w: fitted(TABLE, TABLE, sample_weight=w),
-    "order": lambda rows: stepped(TABLE, order=rows),
-    "bias": lambda bias: assigned("bias", bias),
+USES_OF_COLUMNS = {
+    "labels": lambda y: fit_results(TABLE, y, "cross_entropy"),
+    "sample weights": lambda w: fit_results(TABLE, TABLE, sample_weight=w),
+    "order": lambda rows: step_losses(TABLE, order=rows),
+    "bias": lambda bias: assign_and_read("bias", bias),
     "normalize": lambda mean: tn.Sequential([tn.Normalize(mean, mean + 1)], 4).predict(TABLE.T),
-    "operand": lambda c: with_constant(lambda x: c * x - c),
-    "class weights": lambda w: fitted(TABLE, LABELS, tn.CrossEntropy(class_weight=w[:3])),
+    "operand": lambda c: predict_formula(lambda x: c * x - c),
+    "class weights": lambda w: fit_results(TABLE, LABELS, tn.CrossEntropy(class_weight=w[:3])),
 }
 
 
-@pytest.mark.parametrize("use", TAKE_TABLES.values(), ids=TAKE_TABLES)
-def test_tables(use):
+@pytest.mark.parametrize("use", USES_OF_TABLES.values(), ids=USES_OF_TABLES)
+def test_every_kind_of_table_gives_the_result_of_its_array(use):
     frame = pd.DataFrame(TABLE, index=[9, 7, 8, 6]).astype({1: int, 2: bool})
     expected = use(TABLE)
     for table in (frame, frame.convert_dtypes(), frame.to_numpy(), sparse.csr_matrix(TABLE), np.ma.array(TABLE)):
         np.testing.assert_equal(use(table), expected)
-    hidden = np.ma.masked_equal(TABLE, -3)
-    for table in (hidden, list(hidden), [list(row) for row in hidden]):
+    masked = np.ma.masked_equal(TABLE, -3)
+    for table in (masked, list(masked), [list(row) for row in masked]):
         with pytest.raises(ValueError, match=r"\[2.*filled"):
             use(table)
 
 
-@pytest.mark.parametrize("use", TAKE_COLUMNS.values(), ids=TAKE_COLUMNS)
-def test_columns(use):
+@pytest.mark.parametrize("use", USES_OF_COLUMNS.values(), ids=USES_OF_COLUMNS)
+def test_every_kind_of_series_gives_the_result_of_its_array(use):
     expected = use(LABELS)
     for dtype in ("int64", "Int64", "UInt8", object):
         np.testing.assert_equal(use(pd.Series(LABELS, dtype=dtype)), expected)
@@ -110,7 +110,7 @@ def test_a_column_that_is_not_numbers_is_named(column):
         model().predict(pd.DataFrame({"a": 1.0, "b": True, "town": column}))
 
 
-def test_other_holders_of_numbers():
+def test_other_containers_convert_and_a_huge_sparse_matrix_is_refused():
     assert_array_equal(real_array(pd.Series(list(TABLE)), "x"), TABLE)
     assert_array_equal(real_array([Decimal("1.5"), True, 2], "x"), [1.5, 1, 2])
     assert np.shares_memory(real_array(pd.DataFrame(TABLE, copy=False), "x"), TABLE)

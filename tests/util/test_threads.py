@@ -18,27 +18,29 @@ X = np.random.default_rng(0).random((96, 2, 16, 16), np.float32)
 
 
 @pytest.fixture(autouse=True)
-def _no_settings(monkeypatch):
+def _default_thread_count(monkeypatch):
+    """Start and end each test with no thread count set. The default is cached for the life of a process."""
     for name in ("TINYNET_NUM_THREADS", "OMP_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(threads, "_chosen", None)
+    tn.set_threads(None)
     threads._default_threads.cache_clear()
     yield
+    tn.set_threads(None)
     threads._default_threads.cache_clear()
 
 
 def model(backend="auto", seed=0):
-    """Enough work for several threads."""
+    """A model with enough work for several threads."""
     layers = [tn.Conv2D(16, 3, bias=False), tn.BatchNorm(activation="tanh"), tn.Dropout(0.1), tn.Deconv2D(2, 3)]
     return tn.Sequential(layers, X.shape[1:], backend=backend, seed=seed)
 
 
-def trained(net):
+def train_and_predict(net):
     net.fit(X, X, loss="mse", batch_size=64, progress=False)
     return net.predict(X)
 
 
-def test_set_threads_comes_before_our_variable_and_that_before_openmps(monkeypatch):
+def test_set_threads_overrides_tinynet_num_threads_which_overrides_omp_num_threads(monkeypatch):
     for name, text, count in [
         ("OMP_NUM_THREADS", "5,2", 5),
         ("TINYNET_NUM_THREADS", "", 5),
@@ -55,7 +57,7 @@ def test_set_threads_comes_before_our_variable_and_that_before_openmps(monkeypat
 
 
 @pytest.mark.parametrize("text", ["0", "-1", "two", "1.5"])
-def test_a_bad_variable_is_named(text, monkeypatch):
+def test_a_bad_environment_variable_is_named(text, monkeypatch):
     monkeypatch.setenv("TINYNET_NUM_THREADS", text)
     with pytest.raises(ValueError, match="TINYNET_NUM_THREADS must be a whole number above 0"):
         tn.get_threads()
@@ -76,7 +78,7 @@ def test_the_default_is_the_usable_cores(quotas, count, monkeypatch):
     assert tn.get_threads() == count
 
 
-def version_1(folder, quota):
+def cgroup_v1_files(folder, quota):
     return {f"{folder}/cpu.cfs_quota_us": quota, f"{folder}/cpu.cfs_period_us": 100000}
 
 
@@ -88,9 +90,13 @@ def version_1(folder, quota):
         ("0::/", {"cpu.max": "250000 100000"}, [2]),
         ("0::/", {"cpu.max": "20000 100000"}, [1]),
         ("0::/a/b:c", {"a/b:c/cpu.max": "800000 100000", "a/cpu.max": "150000 50000"}, [8, 3]),
-        ("5:memory:/a\n4:cpu,cpuacct:/a\n0::/", version_1("cpu,cpuacct/a", 400000), [4]),
-        ("4:cpu,cpuacct:/docker/abc", version_1("cpu,cpuacct", 200000), [2]),  # a container sees its group as the root
-        ("4:cpu:/", version_1("cpu", -1), []),
+        ("5:memory:/a\n4:cpu,cpuacct:/a\n0::/", cgroup_v1_files("cpu,cpuacct/a", 400000), [4]),
+        (
+            "4:cpu,cpuacct:/docker/abc",
+            cgroup_v1_files("cpu,cpuacct", 200000),
+            [2],
+        ),  # a container sees its group as the root
+        ("4:cpu:/", cgroup_v1_files("cpu", -1), []),
     ],
 )
 def test_control_group_quotas(listing, files, quotas, tmp_path):
@@ -107,7 +113,7 @@ def test_the_pool_keeps_to_the_count_and_sleeps_when_idle():
     net, others = model(), status("Threads") - 1
     for count in (1, 2):
         tn.set_threads(count)
-        trained(net)
+        train_and_predict(net)
         assert status("Threads") - others == count
     time.sleep(0.05)
     before = time.process_time()
@@ -116,12 +122,12 @@ def test_the_pool_keeps_to_the_count_and_sleeps_when_idle():
 
 
 def test_runs_repeat_bit_for_bit_and_thread_counts_agree(cpu_backend):
-    expected = trained(model("numpy"))
+    expected = train_and_predict(model("numpy"))
     for count in (1, 2, 3, 8):
         tn.set_threads(count)
-        first = trained(model(cpu_backend))
+        first = train_and_predict(model(cpu_backend))
         assert_allclose(first, expected, atol=1e-4)
-        assert_array_equal(trained(model(cpu_backend)), first)
+        assert_array_equal(train_and_predict(model(cpu_backend)), first)
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -136,7 +142,7 @@ def test_threads_predict_on_one_model(count, cpu_backend):
 @pytest.mark.parametrize("count", [1, 2])
 def test_threads_train_different_models(count, cpu_backend):
     def work(seed):
-        return trained(model(cpu_backend, seed))
+        return train_and_predict(model(cpu_backend, seed))
 
     tn.set_threads(count)
     with ThreadPoolExecutor(4) as pool:
@@ -146,7 +152,7 @@ def test_threads_train_different_models(count, cpu_backend):
 @in_own_process
 def test_a_fork_trains_even_if_another_thread_was_training():
     def check():
-        assert_array_equal(trained(net), expected)
+        assert_array_equal(train_and_predict(net), expected)
 
     def stop_if_done(run):
         started.set()
@@ -154,7 +160,7 @@ def test_a_fork_trains_even_if_another_thread_was_training():
             run.stop()
 
     tn.set_threads(2)
-    net, expected = model(), trained(model())
+    net, expected = model(), train_and_predict(model())
     net.predict(X)  # its plans are made for the parent's pool
     many, started, done = np.tile(X, (20, 1, 1, 1)), threading.Event(), threading.Event()
     with ThreadPoolExecutor(1) as pool:
@@ -175,6 +181,6 @@ def test_a_fork_trains_even_if_another_thread_was_training():
 def test_a_spawned_process_carries_on_training(monkeypatch):
     monkeypatch.setenv("TINYNET_NUM_THREADS", "2")
     net = model()
-    trained(net)
+    train_and_predict(net)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        assert_array_equal(pool.submit(trained, net).result(), trained(net))
+        assert_array_equal(pool.submit(train_and_predict, net).result(), train_and_predict(net))
