@@ -3,7 +3,8 @@
 import sys
 
 # Every such pickle of a model, a built layer or an optimizer names one of these before any other missing module.
-_REMOVED_MODULES = {"tinynet.models", "tinynet.graph"}
+# In a checkout, a leftover `__pycache__` can keep `tinynet.graph` itself importable.
+_REMOVED_MODULES = {"tinynet.models", "tinynet.graph", "tinynet.graph.tensor", "tinynet.graph.variable"}
 
 
 class _RemovedModuleFinder:
