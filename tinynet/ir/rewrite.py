@@ -11,13 +11,14 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from tinynet.ir.tensor import Op, Tensor, input_, topological
 from tinynet.ir.variable import variable
 from tinynet.ir.verify import report_pass
+
+_PLAIN_TYPES = {int, float, bool, str}
 
 
 def rewrite(
@@ -74,7 +75,8 @@ class Uses:
         return readers[0] if len(readers) == 1 and not self.is_output(x) else None
 
 
-class Match(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Match:
     """A node that is offered to a rule."""
 
     node: Tensor  # on its rewritten inputs
@@ -148,10 +150,12 @@ class _Rewriter:
     def run(self, roots: Sequence[Tensor]) -> list[Tensor]:
         rebuilt = self._rebuilt
         for original in topological(roots, rebuilt):
-            node = original.with_inputs([rebuilt[x] for x in original.inputs])
+            node = original.with_inputs([rebuilt[x] for x in original.inputs]) if original.inputs else original
             # Two inputs or variables of one shape look alike, but hold different values.
             if self._merge_equal and node.op is not input_ and node.op is not variable:
-                key = (node.op, node.inputs, *map(hashable_attr, node.attrs.values()))
+                key: tuple[Hashable, ...] = (node.op, node.inputs)
+                if node.attrs:
+                    key += tuple(map(hashable_attr, node.attrs.values()))
                 result = self._by_value.get(key)
                 if result is None:
                     result = self._by_value[key] = self._replace(node, original)
@@ -173,8 +177,11 @@ class _Rewriter:
         for each in rules:
             if each.condition is None or each.condition(match):
                 result = each.replacement(match)
-                if result is not None:
-                    return self.run([result])[0] if self._fixpoint and result is not node else result
+                if result is None:
+                    continue
+                if not self._fixpoint or result is node:
+                    return result
+                return self._rebuilt[result] if result in self._rebuilt else self.run([result])[0]
         return node
 
 
@@ -201,6 +208,8 @@ def expand(node: Tensor) -> Tensor:
 
 def hashable_attr(value: object) -> Hashable:
     """A key that is equal for equal attributes, including arrays and lists."""
+    if type(value) in _PLAIN_TYPES:  # by far the commonest case
+        return value
     if isinstance(value, np.ndarray):
         return value.shape, value.tobytes()
     if isinstance(value, list) or type(value) is tuple:  # named tuples, such as a geometry, are hashable already

@@ -28,7 +28,8 @@ def _input_is(op: Op[...]) -> Callable[[Match], bool]:
 
 
 def _keeps_type(match: Match) -> bool:
-    return match.node.inputs[0].spec == match.node.spec
+    node = match.node
+    return node.inputs[0].shape == node.shape and node.inputs[0].spec == node.spec  # the first test is quicker
 
 
 @rule((reshape, reduce_sum, reduce_max, broadcast), when=_keeps_type)
@@ -70,12 +71,15 @@ def merge_extracts(match: Match) -> Tensor:
     return extract(first.inputs[0], ranges=ranges)
 
 
-@rule(POINTWISE, when=lambda match: broadcast in [x.op for x in match.node.inputs])
-def sink_broadcast(match: Match) -> Tensor:
+@rule(POINTWISE)
+def sink_broadcast(match: Match) -> Tensor | None:
     """f(broadcast(x)) is broadcast(f(x)), which computes fewer elements."""
     node = match.node
-    operands = [x.inputs[0] if x.op is broadcast else x for x in node.inputs]
-    return broadcast_like(node.op(*operands, **node.attrs), node)
+    for candidate in node.inputs:
+        if candidate.op is broadcast:
+            operands = [x.inputs[0] if x.op is broadcast else x for x in node.inputs]
+            return broadcast_like(node.op(*operands, **node.attrs), node)
+    return None
 
 
 @rule(OpsWhere(lambda op: op in POINTWISE and op is not broadcast))
