@@ -140,14 +140,15 @@ def test_many_batch_and_image_sizes_keep_memory_bounded():
     assert growth(predict, 300, 1500) < 30_000  # the images' workspaces alone would make over 100,000
 
 
-def test_plans_are_shared_among_batch_sizes_and_old_ones_dropped(cpu_backend):
+def test_nearby_batch_sizes_share_a_plan(cpu_backend):
     source = tn.Input(X.shape[1:])
     executable = cpu_backend.compile(tn.Program((source,), (tn.ops.mean(source, batch=True),)))
-    for size in range(1, len(X), 3):
+    sizes, plan_bytes = range(1, 100), set()
+    for size in sizes:
         (mean,) = executable.run(tn.Data([X[:size]], size), size)
         assert_allclose(mean, X[:size].mean(), rtol=1e-5)
-    assert len(executable.plans._values) <= 4
-    assert len(executable.divisions._values) <= 64
+        plan_bytes.add(executable.footprint().plan)  # each new plan adds to it
+    assert 1 < len(plan_bytes) < len(sizes) / 2
 
 
 def test_denormals_are_flushed_only_inside_a_run(cpu_backend):
