@@ -283,7 +283,8 @@ def test_a_failed_write_leaves_the_earlier_files(export, tmp_path, monkeypatch):
 
 def test_the_manual_lists_all_that_loads():
     from tinynet.interop.ncnn import import_layers
+    from tinynet.interop.ncnn import importer as ncnn_importer
     from tinynet.interop.onnx import importer
 
     words = set(re.findall(r"\w+", (ROOT / "docs/export.md").read_text()))
-    assert not {*importer.RULES, *import_layers.RULES} - set(import_layers.CONVOLUTIONS) - words
+    assert not {*importer.RULES, *ncnn_importer.RULES} - set(import_layers.CONVOLUTIONS) - words

@@ -206,7 +206,7 @@ def loads(load, path, **options):
 @linux_only
 @in_own_process
 def test_mutated_files_load_or_are_refused():
-    from tinynet.interop.ncnn import import_layers
+    from tinynet.interop.ncnn import importer as ncnn_importer
     from tinynet.interop.onnx import importer
 
     rng, outcomes = random.Random(0), []
@@ -221,7 +221,7 @@ def test_mutated_files_load_or_are_refused():
         for _ in range(FUZZ_ROUNDS):
             stem.write_bytes(mutated_onnx(rng, rng.choice(protos), sorted(importer.RULES)))
             param, weights = pair = rng.choice([pairs[0], *pairs])
-            stem.with_suffix(".param").write_bytes(mutated_param(rng, param, sorted(import_layers.RULES)))
+            stem.with_suffix(".param").write_bytes(mutated_param(rng, param, sorted(ncnn_importer.RULES)))
             stem.with_suffix(".bin").write_bytes(weights)
             outcomes += (
                 loads(tn.load_onnx, stem),

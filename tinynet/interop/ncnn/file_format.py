@@ -1,57 +1,81 @@
-"""What the ncnn exporter and importer agree on: the lines of a .param file, and the meaning of some numbers."""
+"""The syntax of ncnn's .param and .bin files, and the layer types and codes that stand for exactly one op."""
 
 import itertools
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from tinynet._util.paths import PathLike
+from tinynet.interop.ncnn.params import BinaryType, UnaryType
 from tinynet.ir.tensor import Op, Shape
 from tinynet.ops import activations as act
 from tinynet.ops import pointwise as pw
 
-MAGIC = 7767517
-ARRAY = -23300  # an array's id is this minus the setting's
-FLOAT32, FLOAT16, INT8 = 0, 0x01306B47, 0x000D4B38  # the tags before weights
-SAME = {"same": -233, "same_lower": -234}
-SIZE_IDS = {1: (0,), 2: (1, 0), 3: (2, 1, 0), 4: (2, 11, 1, 0)}  # by rank, the ids of a shape's sizes
+Params: TypeAlias = dict[int, Any]  # a layer's parameters by id: numbers, or lists of numbers
 
-BINARY: dict[Op[...], int] = {pw.add: 0, pw.subtract: 1, pw.multiply: 2, pw.divide: 3, pw.maximum: 4, pw.minimum: 5}
-SWAPPED: dict[Op[...], int] = BINARY | {pw.subtract: 7, pw.divide: 8}
-UNARY: dict[Op[...], int] = {pw.abs_: 0, pw.floor: 2, pw.sqrt: 5, pw.exp: 7, pw.log: 8}
-PLAIN: dict[Op[...], str] = {pw.sigmoid: "Sigmoid", pw.tanh: "TanH", act.mish: "Mish", act.silu: "Swish"}
+MAGIC = 7767517  # the first line of a .param file
+ARRAY_ID_BASE = -23300  # A parameter that holds an array is written with this number minus its id.
+
+# In a .bin file, a 32-bit tag gives the type of a layer's main weights. Other vectors are untagged float32.
+TAG_FLOAT32 = 0
+TAG_FLOAT32_RAW = 0x0002C056
+TAG_FLOAT16 = 0x01306B47
+TAG_INT8 = 0x000D4B38
+ALIGNMENT = 4  # Each array in a .bin file is padded to a multiple of this many bytes.
+
+BINARY_CODES: dict[Op[...], int] = {
+    pw.add: BinaryType.ADD,
+    pw.subtract: BinaryType.SUB,
+    pw.multiply: BinaryType.MUL,
+    pw.divide: BinaryType.DIV,
+    pw.maximum: BinaryType.MAX,
+    pw.minimum: BinaryType.MIN,
+}
+# The codes that compute op(b, a) from the inputs a and b.
+SWAPPED_BINARY_CODES: dict[Op[...], int] = BINARY_CODES | {pw.subtract: BinaryType.RSUB, pw.divide: BinaryType.RDIV}
+UNARY_CODES: dict[Op[...], int] = {
+    pw.abs_: UnaryType.ABS,
+    pw.floor: UnaryType.FLOOR,
+    pw.sqrt: UnaryType.SQRT,
+    pw.exp: UnaryType.EXP,
+    pw.log: UnaryType.LOG,
+}
+PARAMETERLESS_LAYERS: dict[Op[...], str] = {pw.sigmoid: "Sigmoid", pw.tanh: "TanH", act.mish: "Mish", act.silu: "Swish"}
+HARD_SWISH_ALPHA, HARD_SWISH_BETA = 1 / 6, 0.5  # x·clip(alpha·x + beta, 0, 1) is the usual hard swish with these.
 
 
 @dataclass
-class Line:
-    """One layer. Its settings go by number."""
+class LayerLine:
+    """One layer of a .param file. `inputs` and `outputs` name blobs, which are ncnn's tensors of one sample."""
 
     kind: str
     name: str
     inputs: list[str]
     outputs: list[str]
-    settings: dict[int, Any] = field(default_factory=dict)
+    params: Params = field(default_factory=dict)
 
     def __str__(self) -> str:
-        items = [
-            f"{ARRAY - key}={','.join(map(_text, [len(value), *value]))}"
-            if isinstance(value, list)
-            else f"{key}={_text(value)}"
-            for key, value in self.settings.items()
-        ]
         counts = f"{len(self.inputs)} {len(self.outputs)}"
-        return " ".join([f"{self.kind:24} {self.name:24}", counts, *self.inputs, *self.outputs, *items])
+        params = itertools.starmap(_format_param, self.params.items())
+        return " ".join([f"{self.kind:24} {self.name:24}", counts, *self.inputs, *self.outputs, *params])
 
 
-def _text(number: float) -> str:
+def _format_param(param_id: int, value: Any) -> str:
+    if isinstance(value, list):
+        return f"{ARRAY_ID_BASE - param_id}={','.join(map(_format_number, [len(value), *value]))}"
+    return f"{param_id}={_format_number(value)}"
+
+
+def _format_number(number: float) -> str:
     return f"{number:.8e}" if isinstance(number, float) else str(int(number))
 
 
-def orders(rank: int) -> list[Shape]:
-    """The axes that each of Permute's numbers stands for."""
+def permute_orders(rank: int) -> list[Shape]:
+    """Return the permutations of the axes, indexed by Permute's order type."""
     return list(itertools.permutations(range(rank)))
 
 
 def file_names(stem: PathLike) -> tuple[str, str]:
+    """Return the paths of the .param and the .bin file. `stem` may already end in .param."""
     stem = os.fspath(stem).removesuffix(".param")
     return f"{stem}.param", f"{stem}.bin"

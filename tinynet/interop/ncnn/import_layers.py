@@ -1,435 +1,184 @@
-"""Reading ncnn's layer types. The numbers are the ids of their settings, and the defaults are ncnn's."""
+"""Import rules for ncnn's dense layers, convolutions and pooling."""
 
-import functools
 import itertools
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tinynet._util.checks import check_int, check_shape
-from tinynet.interop.common import formulas
-from tinynet.interop.common.reading import Draft, Int8
-from tinynet.interop.ncnn import file_format as ncnn
-from tinynet.interop.ncnn.parser import Buffers
-from tinynet.ir.tensor import Array, Shape, Tensor, as_tensor, constant
-from tinynet.ops import activations as act
-from tinynet.ops import normalization as norm
-from tinynet.ops import pointwise as pw
+from tinynet._util.checks import check_int
+from tinynet.interop.common import emulated_spatial
+from tinynet.interop.common.imported_graph import Int8Weights
+from tinynet.interop.common.windows import Pads
+from tinynet.interop.ncnn import params as ids
+from tinynet.interop.ncnn.import_arithmetic import apply_fused_activation
+from tinynet.interop.ncnn.layer_reader import ImportRule, LayerReader
+from tinynet.ir.geometry import split_same_padding
+from tinynet.ir.tensor import Array, Tensor
 from tinynet.ops.convolution import conv, deconv, dense
 from tinynet.ops.integer import INT8_MAX
-from tinynet.ops.movement import axis_index, concat, reshape, transpose
-from tinynet.ops.reductions import max_, mean, sum_
-from tinynet.ops.upsampling import pixel_shuffle, upsample, upsample_linear
+from tinynet.ops.movement import reshape
+from tinynet.ops.reductions import max_, mean
 
-_UNSET = -233
-_DEAD_VARIANCE = 1e-8  # what BatchNorm takes where variance + eps is 0
-_LONGEST_AXIS = 4096  # up to which Interp's rounding is compared with that of plain upsampling
-_SAME = {number: mode for mode, number in ncnn.SAME.items()}
-
-
-@dataclass
-class Step:
-    """One layer as its rule sees it. Settings that no rule asks for are refused, unless they are zero."""
-
-    line: ncnn.Line
-    inputs: list[Tensor]
-    draft: Draft
-    buffers: Buffers
-
-    @property
-    def x(self) -> Tensor:
-        if len(self.inputs) != 1:
-            raise ValueError(f"it is supported with one input, not {len(self.inputs)}")
-        return self.inputs[0]
-
-    def whole(self, key: int, default: int = 0) -> int:
-        return check_int(self.line.settings.pop(key, default), f"setting {key}", -(2**31))
-
-    def real(self, key: int, default: float = 0.0) -> float:
-        return float(self.line.settings.pop(key, default))
-
-    def many(self, key: int) -> list[Any]:
-        value = self.line.settings.pop(key, [])
-        values = value if isinstance(value, list) else [value]
-        self.draft.charge(0, len(values))
-        return values
-
-    def pair(self, width: int, height: int, default: int) -> Shape:
-        """A value for each spatial axis; the height's defaults to the width's."""
-        across = self.whole(width, default)
-        return (across,) if self.line.kind.endswith("1D") else (self.whole(height, across), across)
-
-    def margins(self, left: int, top: int, right: int, bottom: int) -> formulas.Margins:
-        before = self.pair(left, top, 0)
-        after = [self.whole(key, n) for key, n in zip((bottom, right)[-len(before) :], before, strict=True)]
-        return tuple(zip(before, after, strict=True))
-
-    def vectors(self, count: int, *defaults: float | None) -> list[Tensor]:
-        """Untagged vectors from the file, where the default is None."""
-        arrays = (self.buffers.vector(count) if v is None else np.broadcast_to(v, count) for v in defaults)
-        return list(map(self.draft.constant, arrays))
-
-    def reshaped(self, x: Tensor, shape: Shape) -> Tensor:
-        return self.draft.constant(x.attrs["value"].reshape(shape)) if x.op is constant else reshape(x, shape=shape)
-
-    def sizes(self, unset: int) -> list[int]:
-        found = {key: self.whole(key, unset) for key in ncnn.SIZE_IDS[4]}
-        return [size for size in found.values() if size != unset]
+CONVOLUTIONS = list(map("".join, itertools.product(("Convolution", "Deconvolution"), ("", "DepthWise"), ("", "1D"))))
+_SAME_MODES = {pad_value: mode for mode, pad_value in ids.SAME_PADDING.items()}
+_PER_GROUP = (ids.Int8Scales.PER_GROUP, ids.Int8Scales.PER_GROUP_REQUANTIZED)
+_REQUANTIZED = (ids.Int8Scales.PER_GROUP_REQUANTIZED, ids.Int8Scales.PER_TENSOR_REQUANTIZED)
+_IS_AVERAGE: dict[int, bool] = {ids.PoolingType.MAX: False, ids.PoolingType.AVERAGE: True}
+_POOLING_PAD_MODES: dict[int, str] = {
+    ids.PoolingPadMode.FULL: "ceil",
+    ids.PoolingPadMode.VALID: "floor",
+    ids.PoolingPadMode.SAME_UPPER: "same",
+    ids.PoolingPadMode.SAME_LOWER: "same_lower",
+}
 
 
-def _hard_swish(x: Tensor, alpha: float, beta: float) -> Tensor:
-    usual = math.isclose(alpha, 1 / 6, rel_tol=1e-5) and beta == 0.5
-    return act.hard_swish(x) if usual else x * formulas.hard_sigmoid(x, alpha, beta)
+def _read_weights(
+    layer: LayerReader,
+    layer_ids: type[ids.InnerProduct | ids.Convolution],
+    arrange: Callable[[Array, int], Array],
+    groups: int = 1,
+) -> list[Tensor]:
+    """Read a linear layer's weight and, if it has one, its bias. int8 scales are noted in the graph.
 
-
-def _relu(x: Tensor, slope: float = 0.0) -> Tensor:
-    return act.leaky_relu(x, slope=slope) if slope else act.relu(x)
-
-
-def _chosen(number: int, choices: dict[int, Any], what: str) -> Any:
-    if number not in choices:
-        raise ValueError(f"{what} {number} is not supported")
-    return choices[number]
-
-
-def _activated(s: Step, y: Tensor) -> Tensor:
-    kinds = {0: lambda x: x, 1: _relu, 2: _relu, 3: formulas.limited, 4: pw.sigmoid, 5: act.mish, 6: _hard_swish}
-    result: Tensor = _chosen(s.whole(9), kinds, "activation")(y, *map(float, s.many(10)))
-    return result
-
-
-def _weights(s: Step, arrange: Callable[[Array], Array], count: int, biased: int, groups: int) -> list[Tensor]:
-    outputs, term = s.whole(0), s.whole(8)
-    array = s.buffers.tagged(count)
-    bias = s.vectors(outputs, None) if biased else []
-    if bool(term) != (array.dtype == np.int8) or term not in (0, 1, 2, 101, 102):
+    `arrange(flat weights, output channels)` gives the weights in the layout of the op.
+    """
+    outputs, scale_term = layer.read_int(layer_ids.NUM_OUTPUT), layer.read_int(layer_ids.INT8_SCALE_TERM)
+    flat = layer.bin_file.read_tagged(layer.read_int(layer_ids.WEIGHT_DATA_SIZE))
+    bias = [layer.read_vector(outputs)] if layer.read_int(layer_ids.BIAS_TERM) else []
+    if bool(scale_term) != (flat.dtype == np.int8) or scale_term not in set(ids.Int8Scales):
         raise ValueError("int8 weights and int8 scales must come together")
-    if not term:
-        return [s.draft.constant(arrange(array)), *bias]
-    scales = s.buffers.vector(outputs if "DepthWise" not in s.line.kind else groups if term % 100 == 1 else 1)
-    steps, (gain, *_) = arrange(array).clip(-INT8_MAX, INT8_MAX), s.buffers.vector(1 + (term > 100))
-    scales = np.repeat(np.where(scales, 1 / scales.astype(np.float64), 0), outputs // len(scales))
-    s.draft.int8[weight := s.draft.constant(steps)] = Int8(steps, scales, 1 / float(gain))
+    if scale_term == ids.Int8Scales.NONE:
+        return [layer.graph.constant(arrange(flat, outputs)), *bias]
+    scale_count = outputs
+    if "DepthWise" in layer.line.kind:
+        scale_count = groups if scale_term in _PER_GROUP else 1
+    # ncnn stores reciprocal scales: those of the weights, that of the input and, if it requantizes, that of the output.
+    inverse_scales = layer.bin_file.read_untagged(scale_count)
+    quantized = arrange(flat, outputs).clip(-INT8_MAX, INT8_MAX)
+    inverse_input_scale = layer.bin_file.read_untagged(2 if scale_term in _REQUANTIZED else 1)[0]
+    scales = np.repeat(np.where(inverse_scales, 1 / inverse_scales.astype(np.float64), 0), outputs // scale_count)
+    weight = layer.graph.constant(quantized)
+    layer.graph.int8_weights[weight] = Int8Weights(quantized, scales, 1 / float(inverse_input_scale))
     return [weight, *bias]
 
 
-def _inner_product(s: Step) -> Tensor:
-    outputs, biased, count, x = s.line.settings.get(0, 0), s.whole(1), s.whole(2), s.x
-    rows = len(x.shape) == 2 and x.shape[1] * outputs == count  # ncnn then takes each row as a sample
-    weights = _weights(s, lambda w: w.reshape(outputs, -1, *[1] * rows), count, biased, 1)
-    return _activated(s, formulas.mixed(x, *weights, axis=1) if rows else dense(reshape(x, shape=(-1,)), *weights))
+def _inner_product(layer: LayerReader) -> Tensor:
+    x, params = layer.x, layer.line.params
+    outputs, weight_count = params.get(ids.InnerProduct.NUM_OUTPUT, 0), params.get(ids.InnerProduct.WEIGHT_DATA_SIZE, 0)
+    if len(x.shape) == 2 and x.shape[1] * outputs == weight_count:  # ncnn then applies the layer to each row.
+        weights = _read_weights(layer, ids.InnerProduct, lambda flat, outputs: flat.reshape(outputs, -1, 1))
+        y = emulated_spatial.dense_along_axis(x, *weights, axis=1)
+    else:
+        weights = _read_weights(layer, ids.InnerProduct, lambda flat, outputs: flat.reshape(outputs, -1))
+        y = dense(reshape(x, shape=(-1,)), *weights)
+    return apply_fused_activation(layer, y)
 
 
-def _gemm(s: Step) -> Tensor:
-    s.whole(7)
-    outputs, inputs, flipped, offset = s.whole(8), s.whole(9), s.whole(3), s.whole(10) if s.whole(6) else -1
-    if (s.real(0, 1), s.real(1, 1), s.whole(5), len(s.x.shape)) != (1, 1, 1, 2) or offset not in (-1, 4):
+def _gemm(layer: LayerReader) -> Tensor:
+    x, graph = layer.x, layer.graph
+    layer.read_int(ids.Gemm.CONSTANT_M)  # The number of rows follows from the input.
+    outputs, inputs = layer.read_int(ids.Gemm.CONSTANT_N), layer.read_int(ids.Gemm.CONSTANT_K)
+    bias_type = layer.read_int(ids.Gemm.BROADCAST_TYPE_C) if layer.read_int(ids.Gemm.CONSTANT_C) else ids.GemmBias.NONE
+    unscaled = layer.read_float(ids.Gemm.ALPHA, 1) == layer.read_float(ids.Gemm.BETA, 1) == 1
+    if (
+        not unscaled
+        or layer.read_int(ids.Gemm.CONSTANT_B) != 1
+        or len(x.shape) != 2
+        or bias_type not in set(ids.GemmBias)
+    ):
         raise ValueError("it is supported only as a dense layer on each row")
-    array = s.buffers.tagged(outputs * inputs)
-    weight = formulas.mixing_weights(
-        s.draft, array.reshape(outputs, -1) if flipped else array.reshape(inputs, -1).T, s.x
-    )
-    return formulas.mixed(
-        s.x, weight, *(s.draft.constant(s.buffers.tagged(outputs)) for _ in range(offset > 0)), axis=1
-    )
+    flat = layer.bin_file.read_tagged(outputs * inputs)
+    matrix = flat.reshape(outputs, -1) if layer.read_int(ids.Gemm.TRANS_B) else flat.reshape(inputs, -1).T
+    weight = emulated_spatial.dense_axis_weights(graph, matrix, x)
+    bias = [] if bias_type == ids.GemmBias.NONE else [graph.constant(layer.bin_file.read_tagged(outputs))]
+    return emulated_spatial.dense_along_axis(x, weight, *bias, axis=1)
 
 
-def _convolution(s: Step) -> Tensor:
-    transposed, x, outputs = s.line.kind.startswith("Deconv"), s.x, s.line.settings.get(0, 0)
-    kernel, margins = s.pair(1, 11, 0), s.margins(4, 14, 15, 16)
-    groups = check_int(s.whole(7, 1), "the number of groups")
-    settings: dict[str, Any] = {"dilation": s.pair(2, 12, 1), "stride": s.pair(3, 13, 1), "groups": groups}
-    mode = _SAME.get(margins[-1][0])
+def _convolution(layer: LayerReader) -> Tensor:
+    """Import any of the `CONVOLUTIONS`."""
+    transposed = layer.line.kind.startswith("Deconv")
+    kernel = layer.read_per_axis(ids.Convolution.KERNEL, 0)
+    pads = layer.read_pads(ids.Convolution.PAD_BEGIN, ids.Convolution.PAD_END)
+    groups = check_int(layer.read_int(ids.Convolution.GROUP, 1), "the number of groups")
+    attrs = {
+        "dilation": layer.read_per_axis(ids.Convolution.DILATION, 1),
+        "stride": layer.read_per_axis(ids.Convolution.STRIDE, 1),
+        "groups": groups,
+    }
 
-    def arrange(array: Array) -> Array:
-        array = array.reshape(groups, outputs // groups, -1, *kernel)
-        array = array.swapaxes(1, 2) if transposed else array
-        return array.reshape(-1, *array.shape[2:])
+    def arrange(flat: Array, outputs: int) -> Array:
+        grouped = flat.reshape(groups, outputs // groups, -1, *kernel)
+        grouped = grouped.swapaxes(1, 2) if transposed else grouped
+        return grouped.reshape(-1, *grouped.shape[2:])
 
-    if transposed and s.line.settings.get(8):
+    if transposed and layer.line.params.get(ids.Convolution.INT8_SCALE_TERM):
         raise ValueError("ncnn has no int8 deconvolution")
-    weights = _weights(s, arrange, s.whole(6), s.whole(5), groups)
-    if transposed:
-        extra, size = s.pair(18, 19, 0), s.pair(20, 21, 0)
-        settings |= {"padding": "valid" if mode else margins, "output_padding": extra}
-        if mode and all(size):
-            s.draft.one_size = True
-            full = deconv(x, *weights, **settings).shape[1:]
-            cuts = [n - wanted for n, wanted in zip(full, size, strict=True)]
-            settings["padding"] = tuple(((cut + (mode != "same")) // 2, (cut + (mode == "same")) // 2) for cut in cuts)
-        return _activated(s, deconv(x, *weights, **settings))
-    if fill := s.real(18):
+    weights = _read_weights(layer, ids.Convolution, arrange, groups)
+    apply = _apply_deconv if transposed else _apply_conv
+    pad_left = pads[-1][0]
+    return apply_fused_activation(layer, apply(layer, weights, pads, _SAME_MODES.get(pad_left), attrs))
+
+
+def _apply_conv(
+    layer: LayerReader, weights: list[Tensor], pads: Pads, mode: str | None, attrs: dict[str, Any]
+) -> Tensor:
+    x = layer.x
+    if fill := layer.read_float(ids.Convolution.PAD_VALUE):
         if mode:
             raise ValueError('"same" padding with a value other than zero is not supported')
-        x, mode = formulas.padded(s.draft, x, [(0, 0), *margins], "constant", fill), "valid"
-    if len(x.shape) == 1 and kernel == (1, 1):  # ncnn then acts as a dense layer
-        return _activated(s, reshape(conv(reshape(x, shape=(-1, 1, 1)), *weights, **settings), shape=(-1,)))
-    return _activated(s, conv(x, *weights, padding=mode or margins, **settings))
+        x, mode = emulated_spatial.pad_with_mode(layer.graph, x, [(0, 0), *pads], "constant", fill), "valid"
+    if len(x.shape) == 1 and weights[0].shape[2:] == (1, 1):  # On a vector, ncnn's 1×1 convolution is a dense layer.
+        return reshape(conv(reshape(x, shape=(-1, 1, 1)), *weights, **attrs), shape=(-1,))
+    return conv(x, *weights, padding=mode or pads, **attrs)
 
 
-def _pooling(s: Step) -> Tensor:
-    x, average, everything, mode = s.x, _chosen(s.whole(0), {0: False, 1: True}, "type"), s.whole(4), s.whole(5)
-    size, stride, margins, counted = s.pair(1, 11, 0), s.pair(2, 12, 1), s.margins(3, 13, 14, 15), bool(s.whole(6))
-    if len(x.shape) != len(size) + 1:
+def _apply_deconv(
+    layer: LayerReader, weights: list[Tensor], pads: Pads, mode: str | None, attrs: dict[str, Any]
+) -> Tensor:
+    output_padding = layer.read_per_axis(ids.Convolution.OUTPUT_PAD, 0)
+    output_size = layer.read_per_axis(ids.Convolution.OUTPUT_SIZE, 0)
+    attrs = attrs | {"padding": "valid" if mode else pads, "output_padding": output_padding}
+    if mode and all(output_size):  # A "same" mode crops the full output to the stated size.
+        layer.graph.fixed_size = True
+        full_size = deconv(layer.x, *weights, **attrs).shape[1:]
+        crops = [full - size for full, size in zip(full_size, output_size, strict=True)]
+        if min(crops) < 0:
+            raise ValueError(f"its output size {output_size} is larger than the full output of {full_size}")
+        attrs["padding"] = tuple(split_same_padding(crop, mode) for crop in crops)
+    return deconv(layer.x, *weights, **attrs)
+
+
+def _pooling(layer: LayerReader) -> Tensor:
+    x, average = layer.x, layer.read_choice(ids.Pooling.TYPE, _IS_AVERAGE, "type")
+    kernel, stride = layer.read_per_axis(ids.Pooling.KERNEL, 0), layer.read_per_axis(ids.Pooling.STRIDE, 1)
+    pads = layer.read_pads(ids.Pooling.PAD_BEGIN, ids.Pooling.PAD_END)
+    count_padding = bool(layer.read_int(ids.Pooling.COUNT_INCLUDE_PAD))
+    if len(x.shape) != len(kernel) + 1:
         raise ValueError(f"it cannot pool samples of {x.shape}")
-    if everything:
+    if layer.read_int(ids.Pooling.GLOBAL):
+        layer.read_int(ids.Pooling.PAD_MODE)  # Global pooling ignores it.
         return (mean if average else max_)(x, axis=tuple(range(1, len(x.shape))))
-    if mode > 1 and any(map(any, margins)):
-        raise ValueError('it has both "same" padding and padding of its own')
-    padding = _chosen(mode, {0: margins, 1: margins, 2: "same", 3: "same_lower"}, "padding mode")
-    padding = padding if mode else formulas.rounding_up(s.draft, x, size, stride, margins)
-    y = formulas.pooled(x, size, stride, padding, (counted or mode > 1) if average else None)
-    ends = zip(x.shape[1:], y.shape[1:], size, stride, margins, strict=True)
-    if not mode and any((cells - 1) * step + k < n + sum(pair) for n, cells, k, step, pair in ends):
-        raise ValueError("its last window would hold no input")
+    mode = layer.read_choice(ids.Pooling.PAD_MODE, _POOLING_PAD_MODES, "padding mode")
+    padding: str | Pads = pads
+    if mode == "ceil":
+        padding = emulated_spatial.ceil_mode_pads(layer.graph, x, kernel, stride, pads)
+    elif mode != "floor":
+        if any(map(any, pads)):
+            raise ValueError('it has both "same" padding and padding of its own')
+        padding, count_padding = mode, True  # ncnn always counts the padding that it works out itself.
+    y = emulated_spatial.pool(x, kernel, stride, padding, count_padding if average else None)
+    if mode == "ceil":
+        for size, windows, taps, step, pair in zip(x.shape[1:], y.shape[1:], kernel, stride, pads, strict=True):
+            if (windows - 1) * step + taps < size + sum(pair):
+                raise ValueError("its last window would hold no input")
     return y
 
 
-def _binary(s: Step) -> Tensor:
-    kinds: dict[int, Any] = {code: lambda a, b, op=op: op(b, a) for op, code in ncnn.SWAPPED.items()}
-    kinds |= {code: op for op, code in ncnn.BINARY.items()} | {6: formulas.raised}
-    function, number = _chosen(s.whole(0), kinds, "operation"), s.real(2)
-    operands: list[Any] = [s.x, as_tensor(number)] if s.whole(1) else []
-    if not operands and len(s.inputs) != 2:
-        raise ValueError(f"it takes two inputs, not {len(s.inputs)}")
-    for x in () if operands else s.inputs:  # ncnn lines up the first axes, unless a vector does not fit there
-        large = max(s.inputs, key=lambda y: len(y.shape)).shape
-        leading = len(x.shape) > 1 or x.shape[0] == large[0]
-        shape = x.shape + (1,) * (len(large) - len(x.shape))
-        operands.append(s.reshaped(x, shape) if leading and shape != x.shape else x)
-    result: Tensor = function(*operands)
-    return result
-
-
-def _unary(s: Step) -> Tensor:
-    kinds: dict[int, Callable[[Tensor], Tensor]] = {code: op for op, code in ncnn.UNARY.items()}
-    kinds |= {1: lambda x: -x, 3: lambda x: -pw.floor(-x), 4: lambda x: x * x, 6: lambda x: x**-0.5}
-    result: Tensor = _chosen(s.whole(0), kinds | {15: lambda x: 1 / x, 16: pw.tanh}, "operation")(s.x)
-    return result
-
-
-def _eltwise(s: Step) -> Tensor:
-    op, factors = _chosen(s.whole(0), {0: pw.multiply, 1: pw.add, 2: pw.maximum}, "operation"), s.many(1)
-    scaled = [x * float(f) for x, f in zip(s.inputs, factors, strict=True)] if factors and op is pw.add else s.inputs
-    return functools.reduce(op, scaled)
-
-
-def _reduction(s: Step) -> Tensor:
-    x, axes, everything, factor = s.x, tuple(s.many(3)), s.whole(1, 1), s.real(2, 1)
-    if not s.whole(5) and axes:
-        raise ValueError("its axes are in an old form, which ncnn itself refuses")
-    kinds = {0: (sum_, x), 1: (sum_, abs(x)), 2: (sum_, x * x), 3: (mean, x), 4: (max_, x)}
-    op, x = _chosen(s.whole(0), kinds, "operation")
-    over = tuple(sorted(axis_index(axis, x) for axis in (range(len(x.shape)) if everything else axes)))
-    y: Tensor = op(x, axis=over, keepdims=bool(s.whole(4)))
-    y = y if y.shape else reshape(y, shape=(1,))
-    return y if factor == 1 else y * factor
-
-
-def _softmax(s: Step) -> Tensor:
-    axis = s.whole(0)
-    if not s.whole(1) and axis:
-        raise ValueError("its axis is in an old form, which ncnn itself refuses")
-    return act.softmax(s.x, axis=axis)
-
-
-def _batch_norm(s: Step) -> Tensor:
-    scale, centre, variance, shift = s.vectors(s.whole(0), None, None, None, None)
-    eps, stored = s.real(1), variance.attrs["value"]
-    variance = s.draft.constant(np.where(stored + eps == 0, _DEAD_VARIANCE - eps, stored))
-    return norm.batch_norm_inference(s.x, scale, shift, centre, variance, eps=formulas.above_zero(eps))
-
-
-def _affine(s: Step, count: int, stored: int) -> list[Tensor]:
-    return s.vectors(count, None, None) if stored else s.vectors(count, 1.0, 0.0)
-
-
-def _group_norm(s: Step) -> Tensor:
-    first = int(s.line.kind == "GroupNorm")  # InstanceNorm has the same settings without the number of groups
-    groups, count = s.whole(0, 1) if first else s.x.shape[0], s.whole(first) or s.x.shape[0]
-    return norm.group_norm(
-        s.x, *_affine(s, count, s.whole(first + 2, 1)), groups=groups, eps=formulas.above_zero(s.real(first + 1, 1e-3))
-    )
-
-
-def _layer_norm(s: Step) -> Tensor:
-    x, count = s.x, s.whole(0)
-    first = next((a for a in range(len(x.shape))[::-1] if math.prod(x.shape[a:]) == count), None)
-    if first is None or (first == 0 and len(x.shape) > 1):
-        raise ValueError(f"its {count} weights do not fit the last axes of {x.shape}")
-    weights = (s.reshaped(v, x.shape[first:]) for v in _affine(s, count, s.whole(2, 1)))
-    return norm.layer_norm(
-        x, *weights, axis=tuple(range(first, len(x.shape))), eps=formulas.above_zero(s.real(1, 1e-3))
-    )
-
-
-def _local_response_norm(s: Step) -> Tensor:
-    if not (size := s.whole(1, 5)) % 2:
-        raise ValueError("an even size is not supported")
-    return norm.local_response_norm(
-        s.x, size=size, alpha=s.real(2, 1), beta=s.real(3, 0.75), k=formulas.above_zero(s.real(4, 1))
-    )
-
-
-def _reshape(s: Step) -> Tensor:
-    sizes = s.sizes(_UNSET)
-    old = dict(zip(ncnn.SIZE_IDS[len(s.x.shape)], s.x.shape, strict=True))
-    keys = ncnn.SIZE_IDS[len(sizes)]
-    return reshape(s.x, shape=tuple(size or old.get(key, 1) for key, size in zip(keys, sizes, strict=True)))
-
-
-def _expand_dims(s: Step) -> Tensor:
-    axes = s.many(3)
-    return reshape(s.x, shape=np.expand_dims(np.broadcast_to(0, s.x.shape), tuple(axes)).shape)
-
-
-def _squeeze(s: Step) -> Tensor:
-    axes = {axis_index(axis, s.x) for axis in s.many(3)}
-    return reshape(s.x, shape=tuple(n for a, n in enumerate(s.x.shape) if n > 1 or a not in axes) or (1,))
-
-
-def _crop(s: Step) -> Tensor:
-    y, starts, ends = s.x, s.many(9), s.many(10)
-    for axis, start, end in zip(s.many(11) or range(len(starts)), starts, ends, strict=True):
-        part = slice(None if start == _UNSET else start, None if end in (_UNSET, 0) else end)
-        y = formulas.cut(y, axis_index(axis, y), part)
-    return y
-
-
-def _slice(s: Step) -> list[Tensor]:
-    axis, sizes, edges = axis_index(s.whole(1), s.x), s.many(0), [0]
-    s.draft.one_size |= axis > 0
-    for position, size in enumerate(sizes):
-        edges.append(edges[-1] + ((s.x.shape[axis] - edges[-1]) // (len(sizes) - position) if size == _UNSET else size))
-    edges = edges if sizes else [0, *s.many(2), s.x.shape[axis]]
-    return [formulas.cut(s.x, axis, slice(*ends)) for ends in itertools.pairwise(edges)]
-
-
-def _flip(s: Step) -> Tensor:
-    axes = {axis_index(axis, s.x) for axis in s.many(0)}
-    return s.x[*(slice(None, None, -1 if axis in axes else 1) for axis in range(len(s.x.shape)))]
-
-
-def _padding(s: Step) -> Tensor:
-    widths = [(0, 0), *((s.whole(before), s.whole(before + 1)) for before in (7, 0, 2))][-len(s.x.shape) :]
-    mode = _chosen(s.whole(4), {0: "constant", 1: "edge", 2: "reflect"}, "type")
-    return formulas.padded(s.draft, s.x, widths, mode, s.real(5))
-
-
-def _nearest_cells(cells: Array, step: np.float32) -> Array:
-    """The product is rounded to float32, as in ncnn, and that decides the cell where it is close to a whole number."""
-    return np.asarray(np.floor(cells.astype(np.float32) * step))
-
-
-def _repeats_cells(scale: int, step: np.float32) -> bool:
-    """Whether nearest Interp is plain repetition. For some scales, such as 41, it reads the cell before."""
-    cells = np.arange(_LONGEST_AXIS)
-    return np.array_equal(_nearest_cells(cells * scale, step), cells)
-
-
-def _interp(s: Step) -> Tensor:
-    y, nearest, aligned = s.x, _chosen(s.whole(0), {1: True, 2: False}, "type"), s.whole(6)
-    if len(y.shape) not in (2, 3):
-        raise ValueError(f"it cannot resize samples of {y.shape}")
-    rank, old = len(y.shape) - 1, np.array(y.shape[1:], np.float32)
-    scales, stated = np.array([s.real(1, 1), s.real(2, 1)], np.float32)[-rank:], [s.whole(3), s.whole(4)]
-    # Stated sizes count only as a pair, also in 1-D, but each one alone changes how its axis is sampled.
-    sizes = stated[-rank:] if all(stated) else [int(size) for size in scales * old]
-    new, given = np.array(sizes, np.float32), np.array(stated[-rank:], bool)
-    scales, steps = np.where(given, new / old, scales), np.where(given, old / new, 1 / scales)
-    s.draft.one_size |= bool(given.any())
-    if all(scale.is_integer() and scale > 0 for scale in scales):
-        factors = tuple(map(int, scales))
-        if all(map(_repeats_cells, factors, steps)) if nearest else not aligned:
-            return (upsample if nearest else upsample_linear)(y, scale=factors)
-    if tuple(sizes) == y.shape[1:]:  # a copy, even if a scale is not quite 1
-        s.draft.one_size = True
-        return y
-    for axis, (size, step) in enumerate(zip(sizes, steps, strict=True), 1):
-        if size == y.shape[axis] and not nearest:
-            continue
-        cells = formulas.coordinates(s.draft, size)
-        if nearest:
-            centres = _nearest_cells(cells, step)
-        else:
-            centres = cells * (y.shape[axis] - 1) / max(size - 1, 1) if aligned else (cells + 0.5) * step - 0.5
-        y = formulas.interpolated(s.draft, y, axis, centres)
-    return y
-
-
-def _pixel_shuffle(s: Step) -> Tensor:
-    scale = s.whole(0, 1)
-    s.draft.charge(s.x.shape[0] * scale * scale)
-    return pixel_shuffle(s.x, scale=scale)
-
-
-def _memory_data(s: Step) -> Tensor:
-    shape = check_shape(s.sizes(0) or [1], "its shape")
-    read = s.buffers.vector if s.whole(21, 1) else s.buffers.tagged
-    return s.draft.constant(read(math.prod(shape)).reshape(shape))
-
-
-def _selu(s: Step) -> Tensor:
-    if not s.line.settings:
-        return act.selu(s.x)
-    return act.elu(s.x, alpha=s.real(0, 1.67326324)) * s.real(1, 1.050700987)
-
-
-Rule = Callable[[Step], Tensor | Sequence[Tensor]]
-_PLAIN = {kind: op for op, kind in ncnn.PLAIN.items()} | {"AbsVal": pw.abs_, "Softplus": act.softplus}
-CONVOLUTIONS = list(map("".join, itertools.product(("Convolution", "Deconvolution"), ("", "DepthWise"), ("", "1D"))))
-
-# The layers that keep the shape of their input.
-ALIKE: dict[str, Rule] = {
-    **dict.fromkeys(_PLAIN, lambda s: _PLAIN[s.line.kind](s.x)),
-    "BatchNorm": _batch_norm,
-    "BinaryOp": _binary,
-    "Clip": lambda s: formulas.limited(s.x, s.real(0, -math.inf), s.real(1, math.inf)),
-    "Dropout": lambda s: s.x * s.real(0, 1),
-    "ELU": lambda s: act.elu(s.x, alpha=s.real(0, 0.1)),
-    "Eltwise": _eltwise,
-    "GELU": lambda s: formulas.tanh_gelu(s.x) if s.whole(0) else act.gelu(s.x),
-    "GroupNorm": _group_norm,
-    "HardSigmoid": lambda s: formulas.hard_sigmoid(s.x, s.real(0, 0.2), s.real(1, 0.5)),
-    "HardSwish": lambda s: _hard_swish(s.x, s.real(0, 0.2), s.real(1, 0.5)),
-    "InstanceNorm": _group_norm,
-    "LRN": _local_response_norm,
-    "LayerNorm": _layer_norm,
-    "Noop": lambda s: s.inputs,
-    "PReLU": lambda s: act.prelu(s.x, *s.vectors(s.whole(0), None)),
-    "ReLU": lambda s: _relu(s.x, s.real(0)),
-    "SELU": _selu,
-    "Scale": lambda s: norm.scale_shift(s.x, *s.vectors(s.whole(0), None, None if s.whole(1) else 0.0)),
-    "Softmax": _softmax,
-    "Split": lambda s: [s.x] * len(s.line.outputs),
-    "Threshold": lambda s: s.x > s.real(0),
-    "UnaryOp": _unary,
-}
-RULES: dict[str, Rule] = ALIKE | {
+RULES: dict[str, ImportRule] = {
     **dict.fromkeys(CONVOLUTIONS, _convolution),
-    "Concat": lambda s: concat(
-        *(pw.broadcast_like(x, x.spec._replace(batched=True)) for x in s.inputs), axis=s.whole(0)
-    ),
-    "Crop": _crop,
-    "ExpandDims": _expand_dims,
-    "Flatten": lambda s: reshape(s.x, shape=(-1,)),
-    "Flip": _flip,
     "Gemm": _gemm,
     "InnerProduct": _inner_product,
-    "Interp": _interp,
-    "MemoryData": _memory_data,
-    "Padding": _padding,
-    "Permute": lambda s: transpose(
-        s.x, axes=_chosen(s.whole(0), dict(enumerate(ncnn.orders(len(s.x.shape)))), "order")
-    ),
-    "PixelShuffle": _pixel_shuffle,
     "Pooling": _pooling,
     "Pooling1D": _pooling,
-    "Reduction": _reduction,
-    "Reshape": _reshape,
-    "Slice": _slice,
-    "Squeeze": _squeeze,
 }

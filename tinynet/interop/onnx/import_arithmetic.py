@@ -1,4 +1,4 @@
-"""Reading the ONNX operators that work value by value, or reduce."""
+"""Import rules for ONNX's elementwise operators, reductions, random sampling and quantization."""
 
 import functools
 import math
@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tinynet.interop.common import formulas
-from tinynet.interop.onnx.names import BINARY, COMPARISONS, PLAIN
-from tinynet.interop.onnx.node import RULES, Known, Node, Value, known, rule
+from tinynet.interop.common import emulated_math
+from tinynet.interop.onnx.node_reader import RULES, Constant, NodeReader, Value, make_constant, rule
+from tinynet.interop.onnx.operators import BINARY, COMPARISONS, UNARY
 from tinynet.interop.onnx.parser import dtype_of
 from tinynet.ir.tensor import Array, Tensor, as_tensor, scalar
 from tinynet.ops import activations as act
@@ -21,86 +21,95 @@ from tinynet.ops.reductions import max_, mean, sum_
 
 
 def _divide(a: Array, b: Array) -> Any:
+    """Divide as ONNX does, which truncates integer quotients towards zero."""
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-# On constants these keep integers exact; other operators are worked out through their tensors' rules.
-ON_CONSTANTS: dict[str, Callable[..., Any]] = {
+# These fold constants in their own type, which keeps integers exact. Other operators are folded in float32.
+_NUMPY_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": _divide, "Neg": np.negative, "Abs": np.abs},
     **{"Max": np.maximum, "Min": np.minimum, "Floor": np.floor, "Ceil": np.ceil, "Where": np.where},
     **{"Equal": np.equal, "Greater": np.greater, "Less": np.less, "Not": np.logical_not, "Mod": np.mod},
     "Pow": lambda a, b: np.power(a, b).astype(a.dtype),
 }
-_FORMULAS: dict[str, Callable[..., Tensor]] = {
+_TENSOR_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **BINARY,
     **COMPARISONS,
-    "Ceil": lambda x: -pw.floor(-x),
-    "Erf": formulas.erf,
-    "Erfc": lambda x: 1 - formulas.erf(x),  # not in the standard, but Keras writes it for GELU
+    "Ceil": emulated_math.ceil,
+    "Erf": emulated_math.erf,
+    "Erfc": lambda x: 1 - emulated_math.erf(x),  # not in the standard, but Keras writes it for GELU
     "Less": lambda a, b: a < b,
-    "Mod": formulas.modulo,
+    "Mod": emulated_math.python_mod,
     "Neg": lambda x: -x,
     "Not": lambda x: 1 - x,
-    "Pow": formulas.raised,
+    "Pow": emulated_math.c_pow,
     "Reciprocal": lambda x: 1 / x,
-    "Round": formulas.round_to_even,
+    "Round": emulated_math.round_to_even,
     "Sum": pw.add,
     "Where": pw.where,
 }
-_ANY_COUNT = ("Max", "Min", "Sum")
-GIVE_BOOLEANS = {"Equal", "Greater", "Less", "Not"}
+_ONNX_UINT8 = 2  # the type of a zero point that is left out
+_VARIADIC = ("Max", "Min", "Sum")
+BOOLEAN_OPERATORS = {"Equal", "Greater", "Less", "Not"}
 
 
-def _on_constants(n: Node) -> Known:
-    parts = [n.known(position) for position in range(len(n.inputs))]
-    n.draft.charge(len(parts) * math.prod(np.broadcast_shapes(*(part.value.shape for part in parts))))
-    function = np.fmod if n.kind == "Mod" and n.setting("fmod", 0) else ON_CONSTANTS[n.kind]
+def _fold_constants(node: NodeReader) -> Constant:
+    parts = [node.constant_input(position) for position in range(len(node.inputs))]
+    node.graph.charge(len(parts) * math.prod(np.broadcast_shapes(*(part.value.shape for part in parts))))
+    function = np.fmod if node.kind == "Mod" and node.attribute("fmod", 0) else _NUMPY_FUNCTIONS[node.kind]
     arrays = [part.value for part in parts]
-    if n.kind not in _ANY_COUNT and len(arrays) != getattr(function, "nin", len(arrays)):
+    if node.kind not in _VARIADIC and len(arrays) != getattr(function, "nin", len(arrays)):
         raise ValueError(f"it cannot take {len(arrays)} inputs")
-    value = functools.reduce(function, arrays) if n.kind in _ANY_COUNT else function(*arrays)
-    return known(value, functools.reduce(np.bitwise_or, (part.marks for part in parts)))
+    value = functools.reduce(function, arrays) if node.kind in _VARIADIC else function(*arrays)
+    return make_constant(value, functools.reduce(np.bitwise_or, (part.origins for part in parts)))
 
 
-@rule(*PLAIN, *_FORMULAS)
-def _pointwise(n: Node) -> Value:
-    if n.constant and n.kind in ON_CONSTANTS:
-        return _on_constants(n)
-    inputs = n.operands()
-    if n.kind == "Mod" and n.setting("fmod", 0):
-        return formulas.remainder(*inputs)
-    if n.kind == "Gelu" and n.setting("approximate", "none") == "tanh":
-        return formulas.tanh_gelu(*inputs)
-    if n.kind == "Selu" and n.attributes:
-        return act.elu(inputs[0], alpha=n.setting("alpha", 1.6732632)) * float(n.setting("gamma", 1.050701))
-    if n.kind in PLAIN:
-        op, settings = PLAIN[n.kind]
-        return op(*inputs, **{ours: n.setting(*theirs) for ours, theirs in settings.items()})
-    return functools.reduce(_FORMULAS[n.kind], inputs) if n.kind in _ANY_COUNT else _FORMULAS[n.kind](*inputs)
+@rule(*UNARY, *_TENSOR_FUNCTIONS)
+def _pointwise(node: NodeReader) -> Value:
+    if node.all_constant and node.kind in _NUMPY_FUNCTIONS:
+        return _fold_constants(node)
+    inputs = node.operands()
+    if node.kind == "Mod" and node.attribute("fmod", 0):
+        return emulated_math.c_fmod(*inputs)
+    if node.kind == "Gelu" and node.attribute("approximate", "none") == "tanh":
+        return emulated_math.tanh_gelu(*inputs)
+    if node.kind == "Selu" and node.attributes:
+        return act.elu(inputs[0], alpha=node.attribute("alpha", 1.6732632)) * float(node.attribute("gamma", 1.050701))
+    if node.kind in UNARY:
+        op, settings = UNARY[node.kind]
+        return op(*inputs, **{ours: node.attribute(*theirs) for ours, theirs in settings.items()})
+    return (
+        functools.reduce(_TENSOR_FUNCTIONS[node.kind], inputs)
+        if node.kind in _VARIADIC
+        else _TENSOR_FUNCTIONS[node.kind](*inputs)
+    )
 
 
-RULES["HardSigmoid"] = lambda n: formulas.hard_sigmoid(n.tensor(), n.setting("alpha", 0.2), n.setting("beta", 0.5))
+RULES["HardSigmoid"] = lambda node: emulated_math.hard_sigmoid(
+    node.tensor(), node.attribute("alpha", 0.2), node.attribute("beta", 0.5)
+)
 
 
 @rule("Clip")
-def _clip(n: Node) -> Value:
-    low, high = np.ravel(n.numbers(1, "min", -np.inf)), np.ravel(n.numbers(2, "max", np.inf))
-    return formulas.limited(n.tensor(), float(low.item()), float(high.item()))
+def _clip(node: NodeReader) -> Value:
+    low, high = np.ravel(node.numbers(1, "min", -np.inf)), np.ravel(node.numbers(2, "max", np.inf))
+    return emulated_math.clamp(node.tensor(), float(low.item()), float(high.item()))
 
 
 @rule("PRelu")
-def _prelu(n: Node) -> Value:
-    x, slope = n.operands()
+def _prelu(node: NodeReader) -> Value:
+    x, slope = node.operands()
     if x.shape and (shared := scalar(slope)) is not None:
         return act.prelu(x, as_tensor([shared]))
-    return pw.where(x, x, x * slope)  # which becomes prelu once the channels come first
+    return pw.where(x, x, x * slope)  # `canonicalize` makes this a prelu once the channels come first.
 
 
 @rule("Softmax", "LogSoftmax")
-def _softmax(n: Node) -> Value:
-    x, op = n.tensor(), act.softmax if n.kind == "Softmax" else act.log_softmax
-    axis = n.axis(n.setting("axis", -1 if n.opset >= 13 else 1))
-    if n.opset >= 13 or axis == len(x.shape) - 1:
+def _softmax(node: NodeReader) -> Value:
+    """Before opset 13, softmax works on all the axes from `axis` on, flattened into one."""
+    x, op = node.tensor(), act.softmax if node.kind == "Softmax" else act.log_softmax
+    axis = node.sample_axis(node.attribute("axis", -1 if node.opset >= 13 else 1))
+    if node.opset >= 13 or axis == len(x.shape) - 1:
         return op(x, axis=axis)
     return reshape(op(reshape(x, shape=(*x.shape[:axis], -1)), axis=axis), shape=x.shape)
 
@@ -109,77 +118,86 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "ReduceSum": sum_,
     "ReduceMean": mean,
     "ReduceMax": max_,
-    "ReduceMin": lambda x, **over: -max_(-x, **over),
-    "ReduceSumSquare": lambda x, **over: sum_(x * x, **over),
-    "ReduceL2": lambda x, **over: pw.sqrt(sum_(x * x, **over)),
+    "ReduceMin": lambda x, **reduction: -max_(-x, **reduction),
+    "ReduceSumSquare": lambda x, **reduction: sum_(x * x, **reduction),
+    "ReduceL2": lambda x, **reduction: pw.sqrt(sum_(x * x, **reduction)),
 }
 
 
 @rule(*_REDUCTIONS)
-def _reduce(n: Node) -> Value:
-    keep, idle = bool(n.setting("keepdims", 1)), n.setting("noop_with_empty_axes", 0)
-    axes = sorted(map(n.whole_axis, n.numbers(1, "axes") or range(0 if idle else len(n.shape()))))
-    over: dict[str, Any] = {"keepdims": keep}
-    if n.lead and axes[:1] == [0] and keep and n.kind in ("ReduceSum", "ReduceMean"):
-        over["batch"], axes = n.tensor().batched, axes[1:]
-    return _REDUCTIONS[n.kind](n.tensor(), axis=tuple(map(n.axis, axes)), **over)
+def _reduce(node: NodeReader) -> Value:
+    keepdims, noop_if_empty = bool(node.attribute("keepdims", 1)), node.attribute("noop_with_empty_axes", 0)
+    axes = sorted(map(node.onnx_axis, node.numbers(1, "axes") or range(0 if noop_if_empty else len(node.shape()))))
+    reduction: dict[str, Any] = {"keepdims": keepdims}
+    if node.batch_axes and axes[:1] == [0] and keepdims and node.kind in ("ReduceSum", "ReduceMean"):
+        reduction["batch"], axes = node.tensor().batched, axes[1:]
+    return _REDUCTIONS[node.kind](node.tensor(), axis=tuple(map(node.sample_axis, axes)), **reduction)
 
 
 @rule("GlobalAveragePool", "GlobalMaxPool")
-def _global_pool(n: Node) -> Value:
-    x = n.channels_first()
-    return (max_ if n.kind == "GlobalMaxPool" else mean)(x, axis=tuple(range(1, len(x.shape))), keepdims=True)
+def _global_pool(node: NodeReader) -> Value:
+    x = node.channels_first()
+    return (max_ if node.kind == "GlobalMaxPool" else mean)(x, axis=tuple(range(1, len(x.shape))), keepdims=True)
 
 
 @rule("RandomUniformLike", "RandomNormalLike")
-def _random(n: Node) -> Value:
-    n.ignore("seed", "dtype")
-    n.lead, n.constant = n.context.lead, False
-    if n.kind == "RandomNormalLike":
-        return normal(n.tensor()) * float(n.setting("scale", 1.0)) + float(n.setting("mean", 0.0))
-    low = float(n.setting("low", 0.0))
-    return uniform(n.tensor()) * (float(n.setting("high", 1.0)) - low) + low
+def _random(node: NodeReader) -> Value:
+    node.ignore("seed", "dtype")
+    node.batch_axes, node.all_constant = node.context.batch_axes, False
+    if node.kind == "RandomNormalLike":
+        return normal(node.tensor()) * float(node.attribute("scale", 1.0)) + float(node.attribute("mean", 0.0))
+    low = float(node.attribute("low", 0.0))
+    return uniform(node.tensor()) * (float(node.attribute("high", 1.0)) - low) + low
 
 
-def _scale_and_zero(n: Node) -> tuple[Array, Array]:
-    """Both shaped to broadcast against the input."""
-    n.ignore("saturate")
-    scale, axis = n.array(1), n.setting("axis", 1)
-    if n.setting("block_size", 0) or scale.ndim > 1:
+def _scale_and_zero_point(node: NodeReader) -> tuple[Array, Array]:
+    """Return the scale and the zero point, shaped to broadcast against the input."""
+    node.ignore("saturate")
+    scale, axis = node.array(1), node.attribute("axis", 1)
+    if node.attribute("block_size", 0) or scale.ndim > 1:
         raise ValueError("quantization in blocks is not supported")
-    shape = () if scale.size == 1 else (-1, *[1] * (len(n.shape()) - 1 - n.lead - n.axis(axis)))
-    zero = n.array(2, np.zeros(scale.shape, dtype_of(n.setting("output_dtype", 0) or 2)))
-    if scale.size not in (1, n.shape()[axis] if shape else 1):
-        raise ValueError(f"it has {scale.size} scales for a value of {n.shape()}")
-    return scale.reshape(shape), zero.reshape(shape)
+    shape = () if scale.size == 1 else (-1, *[1] * (len(node.shape()) - 1 - node.batch_axes - node.sample_axis(axis)))
+    zero_point = node.array(2, np.zeros(scale.shape, dtype_of(node.attribute("output_dtype", 0) or _ONNX_UINT8)))
+    if scale.size not in (1, node.shape()[axis] if shape else 1):
+        raise ValueError(f"it has {scale.size} scales for a value of {node.shape()}")
+    return scale.reshape(shape), zero_point.reshape(shape)
 
 
 @rule("QuantizeLinear")
-def _quantize(n: Node) -> Value:
-    scale, zero = _scale_and_zero(n)
-    bounds = np.iinfo(zero.dtype)
-    if n.constant:
-        return known((np.rint(n.array(0) / scale) + zero).clip(bounds.min, bounds.max).astype(zero.dtype))
-    x = n.tensor()
-    steps = x / scale
-    rounded = pw.stop_gradient(formulas.round_to_even(steps)) + (steps - pw.stop_gradient(steps))  # so that it trains
-    y = act.clip(rounded + zero, low=float(bounds.min), high=float(bounds.max))
-    n.context.whole.add(y)
-    if zero.dtype == np.int8 and not zero.ndim and not zero:
-        n.context.rounded[y] = x, float(scale)
+def _quantize(node: NodeReader) -> Value:
+    scale, zero_point = _scale_and_zero_point(node)
+    bounds = np.iinfo(zero_point.dtype)
+    if node.all_constant:
+        return make_constant(
+            (np.rint(node.array(0) / scale) + zero_point).clip(bounds.min, bounds.max).astype(zero_point.dtype)
+        )
+    x = node.tensor()
+    quantized = x / scale
+    # The straight-through estimator lets gradients pass the rounding.
+    rounded = pw.stop_gradient(emulated_math.round_to_even(quantized)) + (quantized - pw.stop_gradient(quantized))
+    y = act.clip(rounded + zero_point, low=float(bounds.min), high=float(bounds.max))
+    node.context.integers.add(y)
+    if zero_point.dtype == np.int8 and not zero_point.ndim and not zero_point:
+        node.context.quantized_from[y] = x, float(scale)
     return y
 
 
 @rule("DequantizeLinear")
-def _dequantize(n: Node) -> Value:
-    scale, zero = _scale_and_zero(n)
-    if n.constant:
-        stored = n.array(0)
-        steps = stored.astype(np.float32) - zero.astype(np.float32)
-        symmetric = stored.itemsize == 1 and np.abs(steps).max() <= INT8_MAX
-        return known(steps * scale)._replace(steps=(steps.astype(np.int8), scale) if symmetric else None)
-    x = n.tensor()
-    y = (x - zero) * scale
-    if x in n.context.rounded and not zero.any() and np.array_equal(scale, n.context.rounded[x][1]):
-        n.context.restored[y] = n.context.rounded[x]
+def _dequantize(node: NodeReader) -> Value:
+    scale, zero_point = _scale_and_zero_point(node)
+    if node.all_constant:
+        stored = node.array(0)
+        quantized = stored.astype(np.float32) - zero_point.astype(np.float32)
+        symmetric = stored.itemsize == 1 and np.abs(quantized).max() <= INT8_MAX
+        return make_constant(quantized * scale)._replace(
+            quantized=(quantized.astype(np.int8), scale) if symmetric else None
+        )
+    x = node.tensor()
+    y = (x - zero_point) * scale
+    if (
+        x in node.context.quantized_from
+        and not zero_point.any()
+        and np.array_equal(scale, node.context.quantized_from[x][1])
+    ):
+        node.context.dequantized_from[y] = node.context.quantized_from[x]
     return y

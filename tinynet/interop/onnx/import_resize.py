@@ -1,7 +1,7 @@
-"""Reading ONNX's Resize and Upsample.
+"""Import rules for ONNX's Resize and Upsample.
 
-Scales and coordinates are worked out in float32 and in ONNX Runtime's order of operations. Nearest mode rounds them, so
-the last bit decides which cell is read: 6 / 1.2 is 5 in float32, and just below 5 in float64.
+Scales and coordinates are computed in float32 and in ONNX Runtime's order of operations. Nearest mode rounds
+them, so the last bit decides which cell is read: 6 / 1.2 is 5 in float32, and just below 5 in float64.
 """
 
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tinynet._util.checks import check_choice
-from tinynet.interop.common import formulas
-from tinynet.interop.onnx.node import BATCH, Node, Value, known, rule
+from tinynet.interop.common import interpolation
+from tinynet.interop.onnx.node_reader import FROM_BATCH_SIZE, NodeReader, Value, make_constant, rule
 from tinynet.ir.tensor import Array
 from tinynet.ops.upsampling import upsample, upsample_linear
 
@@ -24,25 +24,28 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _scales(n: Node) -> dict[int, tuple[np.float32, int]]:
+def _scales(node: NodeReader) -> dict[int, tuple[np.float32, int]]:
     """For each of ONNX's axes that is scaled, its scale and its new size."""
-    shape, policy = n.shape(), n.setting("keep_aspect_ratio_policy", "stretch")
-    axes = [n.whole_axis(axis) for axis in n.setting("axes", range(len(shape)))]
+    shape, policy = node.shape(), node.attribute("keep_aspect_ratio_policy", "stretch")
+    axes = [node.onnx_axis(axis) for axis in node.attribute("axes", range(len(shape)))]
     old = np.array([shape[axis] for axis in axes], np.float32)
-    if n.has(3) and (sizes := n.known(3)).value.size:
-        n.inputs[3], n.draft.one_size = known(sizes.value, sizes.marks & ~np.uint8(BATCH)), True
-        new = n.numbers(3)
+    if node.has(3) and (sizes := node.constant_input(3)).value.size:
+        node.inputs[3], node.graph.fixed_size = (
+            make_constant(sizes.value, sizes.origins & ~np.uint8(FROM_BATCH_SIZE)),
+            True,
+        )
+        new = node.numbers(3)
         scales = np.array(new, np.float32) / old
         if policy != "stretch":
             scales[:] = {"not_larger": min, "not_smaller": max}[policy](scales)
             new = scales * old + 0.5
     else:
-        scales = np.array(n.numbers(2 if n.opset >= 11 else 1, "scales"), np.float32)
+        scales = np.array(node.numbers(2 if node.opset >= 11 else 1, "scales"), np.float32)
         new = scales * old
     return {axis: (scale, int(size)) for axis, scale, size in zip(axes, scales, new, strict=True) if scale != 1}
 
 
-def _centres(cells: Array, size: int, scale: np.float32, mode: str) -> Array:
+def _source_coordinates(cells: Array, size: int, scale: np.float32, mode: str) -> Array:
     """Where each output cell lies on an input axis of `size` cells."""
     count, cells = len(cells), cells.astype(np.float32)
     shifted = (cells + 0.5) / scale
@@ -59,39 +62,46 @@ def _centres(cells: Array, size: int, scale: np.float32, mode: str) -> Array:
 
 
 @rule("Resize", "Upsample")
-def _resize(n: Node) -> Value:
-    n.ignore("extrapolation_value")
-    x, old = n.tensor(), n.opset < 11
-    mode, coefficient = n.setting("mode", "nearest"), n.setting("cubic_coeff_a", -0.75)
+def _resize(node: NodeReader) -> Value:
+    node.ignore("extrapolation_value")
+    x, old = node.tensor(), node.opset < 11
+    mode, coefficient = node.attribute("mode", "nearest"), node.attribute("cubic_coeff_a", -0.75)
     cubic = check_choice(mode, {"nearest": None, "linear": None, "cubic": coefficient}, "mode")
-    placing = n.setting("coordinate_transformation_mode", "asymmetric" if old else "half_pixel")
-    rounded = check_choice(n.setting("nearest_mode", "floor" if old else "round_prefer_floor"), _ROUNDINGS, "rounding")
-    smooth, inside = n.setting("antialias", 0) and mode != "nearest", bool(n.setting("exclude_outside", 0))
-    scales = {n.axis(axis): found for axis, found in _scales(n).items()}
+    transformation = node.attribute("coordinate_transformation_mode", "asymmetric" if old else "half_pixel")
+    rounded = check_choice(
+        node.attribute("nearest_mode", "floor" if old else "round_prefer_floor"), _ROUNDINGS, "rounding"
+    )
+    antialias, exclude_outside = (
+        node.attribute("antialias", 0) and mode != "nearest",
+        bool(node.attribute("exclude_outside", 0)),
+    )
+    scales = {node.sample_axis(axis): found for axis, found in _scales(node).items()}
 
     def sources(size: int, scale: np.float32, count: int) -> Array:
-        centres = _centres(formulas.coordinates(n.draft, count), size, scale, placing)
+        coordinates = _source_coordinates(interpolation.output_cells(node.graph, count), size, scale, transformation)
         if mode != "nearest":
-            return centres
-        return (np.ceil if old and scale < 1 else rounded)(centres).clip(0, size - 1)
+            return coordinates
+        return (np.ceil if old and scale < 1 else rounded)(coordinates).clip(0, size - 1)
 
     def is_upsampling(scale: np.float32) -> bool:
         """Whether tinynet's own op reads the same cells, which lets the model take any size."""
-        if not scale.is_integer() or mode == "cubic" or placing == "align_corners":
+        if not scale.is_integer() or mode == "cubic" or transformation == "align_corners":
             return False
-        cells = formulas.coordinates(n.draft, _GENERAL_SIZE * int(scale))
-        usual = cells // scale if mode == "nearest" else (cells + 0.5) / scale - 0.5
-        return np.allclose(sources(_GENERAL_SIZE, scale, len(cells)), usual, rtol=0, atol=_TIE)
+        cells = interpolation.output_cells(node.graph, _GENERAL_SIZE * int(scale))
+        own_coordinates = cells // scale if mode == "nearest" else (cells + 0.5) / scale - 0.5
+        return np.allclose(sources(_GENERAL_SIZE, scale, len(cells)), own_coordinates, rtol=0, atol=_TIE)
 
     if all(count == x.shape[axis] for axis, (_, count) in scales.items()):  # a copy, even if a scale is not quite 1
-        n.draft.one_size |= bool(scales)
+        node.graph.fixed_size |= bool(scales)
         return x
     if len(x.shape) in (2, 3) and 0 not in scales and all(is_upsampling(scale) for scale, _ in scales.values()):
         factors = tuple(int(scales[axis][0]) if axis in scales else 1 for axis in range(1, len(x.shape)))
         return (upsample if mode == "nearest" else upsample_linear)(x, scale=factors)
     for axis, (scale, count) in scales.items():
-        if smooth and count == x.shape[axis]:  # antialiasing leaves out an axis that keeps its size
+        if antialias and count == x.shape[axis]:  # antialiasing leaves out an axis that keeps its size
             continue
-        centres, stretch = sources(x.shape[axis], scale, count), max(1 / float(scale), 1) if smooth else 1
-        x = formulas.interpolated(n.draft, x, axis, centres, cubic=cubic, stretch=stretch, inside=inside)
+        coordinates, filter_scale = sources(x.shape[axis], scale, count), max(1 / float(scale), 1) if antialias else 1
+        x = interpolation.interpolate_axis(
+            node.graph, x, axis, coordinates, cubic=cubic, filter_scale=filter_scale, exclude_outside=exclude_outside
+        )
     return x

@@ -1,4 +1,4 @@
-"""Reading the ONNX operators that make or move values. On constants, they are the arithmetic of shapes."""
+"""Import rules for the ONNX operators that make or move values. On constants, they compute shapes."""
 
 import itertools
 import math
@@ -7,9 +7,18 @@ import numpy as np
 
 from tinynet._util.checks import check_int_tuple
 from tinynet._util.intmath import ceil_div
-from tinynet.interop.common.formulas import cut, padded
-from tinynet.interop.onnx.node import BATCH, SIZE, Known, Node, Value, known, rule
-from tinynet.interop.onnx.parser import dtype_of
+from tinynet.interop.common.emulated_math import ceil
+from tinynet.interop.common.emulated_spatial import pad_with_mode, slice_axis
+from tinynet.interop.onnx.node_reader import (
+    FROM_BATCH_SIZE,
+    FROM_SPATIAL_SIZE,
+    Constant,
+    NodeReader,
+    Value,
+    make_constant,
+    rule,
+)
+from tinynet.interop.onnx.parser import MAX_RANK, dtype_of
 from tinynet.ir.geometry import SAME
 from tinynet.ir.tensor import Shape, Spec, Tensor
 from tinynet.ops.movement import concat, reshape, transpose
@@ -17,265 +26,283 @@ from tinynet.ops.normalization import standardize
 from tinynet.ops.pointwise import broadcast_like, equal, floor, where
 from tinynet.ops.upsampling import pixel_shuffle
 
-# These leave the type of their values as it is.
-MOVES = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat", "Slice", "Split", "Gather"}
-MOVES |= {"Pad", "Expand", "Tile", "DepthToSpace", "SpaceToDepth", "MaxPool"}
+_OPEN_END = 2**40  # Exporters write huge numbers for a slice that runs to the end of its axis.
+# These operators keep the element type of their input.
+DATA_MOVEMENT = {
+    "Identity",
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Transpose",
+    "Concat",
+    "Slice",
+    "Split",
+    "Gather",
+}
+DATA_MOVEMENT |= {"Pad", "Expand", "Tile", "DepthToSpace", "SpaceToDepth", "MaxPool"}
 
 
 @rule("Constant")
-def _constant(n: Node) -> Value:
-    if "value" in n.attributes:
-        return known(n.context.file.array(n.setting("value")))
+def _constant(node: NodeReader) -> Value:
+    if "value" in node.attributes:
+        return make_constant(node.context.file.array(node.attribute("value")))
     for name, dtype in (("float", np.float32), ("floats", np.float32), ("int", np.int64), ("ints", np.int64)):
-        if f"value_{name}" in n.attributes:
-            return known(np.array(n.setting(f"value_{name}"), dtype))
+        if f"value_{name}" in node.attributes:
+            return make_constant(np.array(node.attribute(f"value_{name}"), dtype))
     raise ValueError("only dense constants of numbers are supported")
 
 
 @rule("Identity", "Dropout")
-def _identity(n: Node) -> Value:
-    n.ignore("ratio", "seed")
-    if n.array(2, False):
+def _identity(node: NodeReader) -> Value:
+    node.ignore("ratio", "seed")
+    if node.array(2, False):
         raise ValueError("it is in training mode; export the model in inference mode")
-    return n.value()
+    return node.value()
 
 
 @rule("Shape")
-def _shape(n: Node) -> Value:
-    x, shape = n.value(), n.shape()
-    marks = [0] * len(shape)
+def _shape(node: NodeReader) -> Value:
+    x, shape = node.value(), node.shape()
+    origins = [0] * len(shape)
     if isinstance(x, Tensor):
-        first = SIZE * (x.op is transpose)
-        marks = [BATCH * x.batched] * n.lead + [SIZE if axis else first for axis in range(len(x.shape))]
-    part = slice(n.setting("start"), n.setting("end"))
-    return known(np.array(shape[part], np.int64), marks[part])
+        # After a transpose, the first axis may be a spatial one too.
+        first = FROM_SPATIAL_SIZE * (x.op is transpose)
+        origins = [FROM_BATCH_SIZE * x.batched] * node.batch_axes + [
+            FROM_SPATIAL_SIZE if axis else first for axis in range(len(x.shape))
+        ]
+    part = slice(node.attribute("start"), node.attribute("end"))
+    return make_constant(np.array(shape[part], np.int64), origins[part])
 
 
 @rule("Cast", "CastLike")
-def _cast(n: Node) -> Value:
-    n.ignore("saturate", "round_mode")
-    if n.kind == "Cast":
-        dtype = dtype_of(n.setting("to"))
-    elif isinstance(like := n.value(1), Known):
+def _cast(node: NodeReader) -> Value:
+    node.ignore("saturate", "round_mode")
+    if node.kind == "Cast":
+        dtype = dtype_of(node.attribute("to"))
+    elif isinstance(like := node.value(1), Constant):
         dtype = like.value.dtype
-    elif like in n.context.whole:
+    elif like in node.context.integers:
         raise ValueError("casting like an integer tensor is not supported")
     else:
         dtype = np.dtype(np.float32)
-    if isinstance(x := n.value(), Known):
-        n.draft.charge(x.value.size)
-        return known(x.value.astype(dtype), x.marks)
+    if isinstance(x := node.value(), Constant):
+        node.graph.charge(x.value.size)
+        return make_constant(x.value.astype(dtype), x.origins)
     if dtype.kind == "f":  # everything is computed in float32
-        return x * 1.0 if x in n.context.whole else x
-    y = 1 - equal(x, 0.0) if dtype.kind == "b" else where(x, floor(x), -floor(-x))
-    n.context.whole.add(y)
+        return x * 1.0 if x in node.context.integers else x
+    y = 1 - equal(x, 0.0) if dtype.kind == "b" else where(x, floor(x), ceil(x))
+    node.context.integers.add(y)
     return y
 
 
-def _target(n: Node, position: int) -> tuple[list[int], bool]:
-    """A shape that is an input, and whether its first size came from the batch size."""
-    sizes = n.known(position)
-    if sizes.value.ndim != 1 or sizes.value.size > 32 or sizes.value.dtype.kind != "i":
+def _target_shape(node: NodeReader, position: int) -> tuple[list[int], bool]:
+    """Read an input that is a shape, and tell whether its first size came from the batch size."""
+    sizes = node.constant_input(position)
+    if sizes.value.ndim != 1 or sizes.value.size > MAX_RANK or sizes.value.dtype.kind != "i":
         raise ValueError(f"its input {position} is not a shape")
-    per_sample = bool(n.context.lead and sizes.value.size and sizes.marks[0] & BATCH)
-    n.settled(known(sizes.value[per_sample:], sizes.marks[per_sample:]))
-    return sizes.value.tolist(), per_sample
+    follows_batch = bool(node.context.batch_axes and sizes.value.size and sizes.origins[0] & FROM_BATCH_SIZE)
+    node.embed(make_constant(sizes.value[follows_batch:], sizes.origins[follows_batch:]))
+    return sizes.value.tolist(), follows_batch
 
 
 @rule("Expand", "ConstantOfShape")
-def _expand(n: Node) -> Value:
-    target, per_sample = _target(n, int(n.kind == "Expand"))
-    if n.kind == "ConstantOfShape":
-        fill = n.setting("value")
-        n.inputs = [known(np.float32(0) if fill is None else n.context.file.array(fill).reshape(()))]
-    shape = np.broadcast_shapes(n.shape(), tuple(target))
-    if n.constant and not per_sample:
-        n.draft.charge(math.prod(shape))
-        return n.moved(lambda x: np.broadcast_to(x, shape))
-    n.lead, n.constant = n.context.lead, False
-    x = n.tensor(0, len(shape))
-    if n.lead and (shape[0] not in (1, n.context.batch) or (x.batched and len(n.shape()) < len(shape))):
-        raise n.off_batch()
-    return broadcast_like(x, Spec(shape[n.lead :], per_sample or x.batched))
+def _expand(node: NodeReader) -> Value:
+    target, follows_batch = _target_shape(node, int(node.kind == "Expand"))
+    if node.kind == "ConstantOfShape":
+        fill = node.attribute("value")
+        node.inputs = [make_constant(np.float32(0) if fill is None else node.context.file.array(fill).reshape(()))]
+    shape = np.broadcast_shapes(node.shape(), tuple(target))
+    if node.all_constant and not follows_batch:
+        node.graph.charge(math.prod(shape))
+        return node.rearrange(lambda x: np.broadcast_to(x, shape))
+    node.batch_axes, node.all_constant = node.context.batch_axes, False
+    x = node.tensor(0, len(shape))
+    if node.batch_axes and (
+        shape[0] not in (1, node.context.batch_size) or (x.batched and len(node.shape()) < len(shape))
+    ):
+        raise node.batch_axis_error()
+    return broadcast_like(x, Spec(shape[node.batch_axes :], follows_batch or x.batched))
 
 
-def _reshaped(n: Node, shape: Shape, growing: int | None) -> Value:
-    """`growing` is the axis whose size follows the batch size, where the file leaves that open."""
-    if math.prod(shape) != math.prod(n.shape()):
-        raise ValueError(f"cannot reshape {n.shape()} to {shape}")
-    if n.constant:
-        return n.moved(lambda x: x.reshape(shape))
-    x = n.tensor()
-    if not n.lead:
+def _reshaped(node: NodeReader, shape: Shape, batch_axis: int | None) -> Value:
+    """Reshape the first input to one of ONNX's shapes. `batch_axis` is the axis that grows with an open batch size."""
+    if math.prod(shape) != math.prod(node.shape()):
+        raise ValueError(f"cannot reshape {node.shape()} to {shape}")
+    if node.all_constant:
+        return node.rearrange(lambda x: x.reshape(shape))
+    x = node.tensor()
+    if not node.batch_axes:
         return reshape(x, shape=shape)
-    batch = n.context.batch if x.batched else 1
-    if shape[:1] == (batch or 1,) and (batch or growing == 0):
+    batch = node.context.batch_size if x.batched else 1
+    if shape[:1] == (batch or 1,) and (batch or batch_axis == 0):
         return reshape(x, shape=shape[1:])
-    # Converters from Keras pass through two other forms: with an axis before the batch, and with all cells as rows.
-    if growing == 1 and shape[:2] == (1, batch or 1):
+    # Converters from Keras use two irregular shapes: with an axis before the batch, and with a row for each pixel.
+    if batch_axis == 1 and shape[:2] == (1, batch or 1):
         y = reshape(x, shape=shape[2:])
-    elif len(shape) == 2 and not shape[0] % (batch or 1) and (batch or growing == 0):
+    elif len(shape) == 2 and not shape[0] % (batch or 1) and (batch or batch_axis == 0):
         y = reshape(x, shape=(-1, shape[1]))
     else:
-        raise n.off_batch()
-    n.context.passing[y] = shape
+        raise node.batch_axis_error()
+    node.context.irregular_shapes[y] = shape
     return y
 
 
 @rule("Reshape")
-def _reshape(n: Node) -> Value:
-    x, zeros = n.value(), n.setting("allowzero", 0)
-    if isinstance(x, Tensor) and x.op is standardize and x.inputs[0].op is reshape:  # group norm's usual spelling
+def _reshape(node: NodeReader) -> Value:
+    x, allow_zero = node.value(), node.attribute("allowzero", 0)
+    if isinstance(x, Tensor) and x.op is standardize and x.inputs[0].op is reshape:  # the end of a group norm
         source = x.inputs[0].inputs[0]
         fits = source.shape and not source.shape[0] % x.shape[0]
-        if fits and n.known(1).value.tolist() == [n.shape()[0], *source.shape]:
+        if fits and node.constant_input(1).value.tolist() == [node.shape()[0], *source.shape]:
             return standardize(source, axis=tuple(range(1, len(source.shape))), groups=x.shape[0], eps=x.attrs["eps"])
-    target, per_sample = _target(n, 1)
-    copied = target[:1] == [0] and not (isinstance(x, Tensor) and x in n.context.passing)
-    growing = 0 if per_sample or copied else target.index(-1) if -1 in target else None
-    sizes = [n.shape()[axis] if not size and not zeros else size for axis, size in enumerate(target)]
+    target, follows_batch = _target_shape(node, 1)
+    copied = target[:1] == [0] and not (isinstance(x, Tensor) and x in node.context.irregular_shapes)
+    batch_axis = 0 if follows_batch or copied else target.index(-1) if -1 in target else None
+    sizes = [node.shape()[axis] if not size and not allow_zero else size for axis, size in enumerate(target)]
     if sizes.count(-1) == 1:
-        sizes[sizes.index(-1)] = math.prod(n.shape()) // -math.prod(sizes)
-    return _reshaped(n, tuple(sizes), growing)
+        sizes[sizes.index(-1)] = math.prod(node.shape()) // -math.prod(sizes)
+    return _reshaped(node, tuple(sizes), batch_axis)
 
 
 @rule("Flatten")
-def _flatten(n: Node) -> Value:
-    axis, shape = n.setting("axis", 1), n.shape()
-    return _reshaped(n, (math.prod(shape[:axis]), math.prod(shape[axis:])), 0 if shape[:axis] else 1)
+def _flatten(node: NodeReader) -> Value:
+    axis, shape = node.attribute("axis", 1), node.shape()
+    return _reshaped(node, (math.prod(shape[:axis]), math.prod(shape[axis:])), 0 if shape[:axis] else 1)
 
 
 @rule("Squeeze")
-def _squeeze(n: Node) -> Value:
-    shape = n.shape()
-    ones = [axis for axis, size in enumerate(shape) if size == 1 and axis >= n.lead]
-    axes = set(map(n.whole_axis, n.numbers(1, "axes", ones)))
-    passing = isinstance(x := n.value(), Tensor) and x in n.context.passing
-    if n.lead and ((axes != {0} or len(shape) < 3) if passing else 0 in axes):
-        raise n.off_batch()
-    return _reshaped(n, tuple(size for axis, size in enumerate(shape) if axis not in axes), 0)
+def _squeeze(node: NodeReader) -> Value:
+    shape = node.shape()
+    ones = [axis for axis, size in enumerate(shape) if size == 1 and axis >= node.batch_axes]
+    axes = set(map(node.onnx_axis, node.numbers(1, "axes", ones)))
+    irregular = isinstance(x := node.value(), Tensor) and x in node.context.irregular_shapes
+    if node.batch_axes and ((axes != {0} or len(shape) < 3) if irregular else 0 in axes):
+        raise node.batch_axis_error()
+    return _reshaped(node, tuple(size for axis, size in enumerate(shape) if axis not in axes), 0)
 
 
 @rule("Unsqueeze")
-def _unsqueeze(n: Node) -> Value:
-    shape, given = list(n.shape()), n.numbers(1, "axes")
-    axes = sorted(n.whole_axis(axis, len(shape) + len(given)) for axis in given)
+def _unsqueeze(node: NodeReader) -> Value:
+    shape, given = list(node.shape()), node.numbers(1, "axes")
+    axes = sorted(node.onnx_axis(axis, len(shape) + len(given)) for axis in given)
     for axis in axes:
         shape.insert(axis, 1)
-    return _reshaped(n, tuple(shape), next(a for a in itertools.count() if a not in axes))
+    return _reshaped(node, tuple(shape), next(a for a in itertools.count() if a not in axes))
 
 
 @rule("Transpose")
-def _transpose(n: Node) -> Value:
-    order = list(n.setting("perm", range(len(n.shape()))[::-1]))
-    if n.constant:
-        return n.moved(lambda x: x.transpose(order))
-    if n.lead and order[0]:
-        raise n.off_batch()
-    return transpose(n.tensor(), axes=tuple(axis - n.lead for axis in order[n.lead :]))
+def _transpose(node: NodeReader) -> Value:
+    order = list(node.attribute("perm", range(len(node.shape()))[::-1]))
+    if node.all_constant:
+        return node.rearrange(lambda x: x.transpose(order))
+    if node.batch_axes and order[0]:
+        raise node.batch_axis_error()
+    return transpose(node.tensor(), axes=tuple(axis - node.batch_axes for axis in order[node.batch_axes :]))
 
 
 @rule("Concat")
-def _concat(n: Node) -> Value:
-    axis, positions = n.axis(n.setting("axis")), range(len(n.inputs))
-    if n.constant:
-        return n.moved(lambda *parts: np.concatenate(parts, axis), *map(n.known, positions))
-    parts = [n.tensor(position) for position in positions if 0 not in n.shape(position)]
+def _concat(node: NodeReader) -> Value:
+    axis, positions = node.sample_axis(node.attribute("axis")), range(len(node.inputs))
+    if node.all_constant:
+        return node.rearrange(lambda *parts: np.concatenate(parts, axis), *map(node.constant_input, positions))
+    parts = [node.tensor(position) for position in positions if 0 not in node.shape(position)]
     batched = any(x.batched for x in parts)
     return concat(*(broadcast_like(x, Spec(x.shape, batched)) for x in parts), axis=axis)
 
 
-def _cut(n: Node, parts: dict[int, slice]) -> Value:
-    items = tuple(parts.get(axis, slice(None)) for axis in range(len(n.shape())))
-    if n.constant:
-        return n.moved(lambda x: x[items])
-    if n.lead and items[0] != slice(None):
-        whole = n.context.batch or 2**31 - 1
-        if range(whole)[items[0]] != range(whole):
-            raise n.off_batch()
-    return n.tensor()[items[n.lead :]]
+def _apply_slices(node: NodeReader, parts: dict[int, slice]) -> Value:
+    """Slice the first input along ONNX's axes. A slice of the batch axis must keep all of it."""
+    items = tuple(parts.get(axis, slice(None)) for axis in range(len(node.shape())))
+    if node.all_constant:
+        return node.rearrange(lambda x: x[items])
+    if node.batch_axes and items[0] != slice(None):
+        batch_size = node.context.batch_size or 2**31 - 1
+        if range(batch_size)[items[0]] != range(batch_size):
+            raise node.batch_axis_error()
+    return node.tensor()[items[node.batch_axes :]]
 
 
 @rule("Slice")
-def _slice(n: Node) -> Value:
-    starts, ends = n.numbers(1, "starts"), n.numbers(2, "ends")
-    axes, steps = n.numbers(3, "axes", range(len(starts))), n.numbers(4, default=[1] * len(starts))
+def _slice(node: NodeReader) -> Value:
+    starts, ends = node.numbers(1, "starts"), node.numbers(2, "ends")
+    axes, steps = node.numbers(3, "axes", range(len(starts))), node.numbers(4, default=[1] * len(starts))
     parts = {}
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        first = max(start, -n.shape()[n.whole_axis(axis)]) if step < 0 else start or None
-        parts[n.whole_axis(axis)] = slice(first, None if end * step >= 2**40 else end, step)
-    return _cut(n, parts)
+        first = max(start, -node.shape()[node.onnx_axis(axis)]) if step < 0 else start or None
+        parts[node.onnx_axis(axis)] = slice(first, None if end * step >= _OPEN_END else end, step)
+    return _apply_slices(node, parts)
 
 
 @rule("Split")
-def _split(n: Node) -> list[Value]:
-    axis, count = n.whole_axis(n.setting("axis", 0)), n.setting("num_outputs", len(n.proto.output))
-    size, sizes = n.shape()[axis], n.numbers(1, "split")
+def _split(node: NodeReader) -> list[Value]:
+    axis, count = node.onnx_axis(node.attribute("axis", 0)), node.attribute("num_outputs", len(node.proto.output))
+    size, sizes = node.shape()[axis], node.numbers(1, "split")
     if sizes is None:
         share = ceil_div(size, count)
-        sizes = [min(share, size - share * part) for part in range(len(n.proto.output))]
+        sizes = [min(share, size - share * part) for part in range(len(node.proto.output))]
     if sum(sizes) != size or min(sizes) < 0 or len(sizes) != count:
         raise ValueError(f"it cannot split {size} values into {count} parts of {sizes}")
-    n.draft.one_size |= axis > n.lead
-    return [_cut(n, {axis: slice(*ends)}) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+    node.graph.fixed_size |= axis > node.batch_axes
+    return [_apply_slices(node, {axis: slice(*ends)}) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
 @rule("Gather")
-def _gather(n: Node) -> Value:
-    axis = n.axis(n.setting("axis", 0))
-    if n.constant:
-        cells = n.known(1)
-        n.draft.charge(cells.value.size * math.prod(n.shape()) // max(n.shape()[axis], 1))
-        found = n.moved(lambda x: np.take(x, cells.value, axis))
-        return known(found.value, found.marks | np.bitwise_or.reduce(cells.marks, None))
-    x, chosen = n.tensor(), n.array(1)
+def _gather(node: NodeReader) -> Value:
+    axis = node.sample_axis(node.attribute("axis", 0))
+    if node.all_constant:
+        cells = node.constant_input(1)
+        node.graph.charge(cells.value.size * math.prod(node.shape()) // max(node.shape()[axis], 1))
+        found = node.rearrange(lambda x: np.take(x, cells.value, axis))
+        return make_constant(found.value, found.origins | np.bitwise_or.reduce(cells.origins, None))
+    x, chosen = node.tensor(), node.array(1)
     if not chosen.ndim:
-        return cut(x, axis, chosen.item())
-    n.draft.charge(0, 2 * chosen.size)
-    y = concat(*(cut(x, axis, slice(cell, cell + 1 or None)) for cell in chosen.ravel().tolist()), axis=axis)
+        return slice_axis(x, axis, chosen.item())
+    node.graph.charge(edges=2 * chosen.size)
+    y = concat(*(slice_axis(x, axis, slice(cell, cell + 1 or None)) for cell in chosen.ravel().tolist()), axis=axis)
     return y if chosen.ndim == 1 else reshape(y, shape=(*x.shape[:axis], *chosen.shape, *x.shape[axis + 1 :]))
 
 
 @rule("Tile")
-def _tile(n: Node) -> Value:
-    repeats = check_int_tuple(n.numbers(1), len(n.shape()), "repeats")
-    if n.constant:
-        n.draft.charge(math.prod(repeats) * max(math.prod(n.shape()), 1))
-        return n.moved(lambda x: np.tile(x, repeats))
-    n.draft.charge(0, sum(repeats))
-    y = n.tensor()
+def _tile(node: NodeReader) -> Value:
+    repeats = check_int_tuple(node.numbers(1), len(node.shape()), "repeats")
+    if node.all_constant:
+        node.graph.charge(math.prod(repeats) * max(math.prod(node.shape()), 1))
+        return node.rearrange(lambda x: np.tile(x, repeats))
+    node.graph.charge(edges=sum(repeats))
+    y = node.tensor()
     for axis, count in enumerate(repeats):
-        y = concat(*[y] * count, axis=n.axis(axis)) if count > 1 else y
+        y = concat(*[y] * count, axis=node.sample_axis(axis)) if count > 1 else y
     return y
 
 
 @rule("Pad")
-def _pad(n: Node) -> Value:
-    x, mode, same = n.tensor(), n.setting("mode", "constant"), n.proto.doc_string
-    if same in SAME and n.has(1):  # our own padding by size: the op that reads it can be told so, or else settles it
-        n.inputs[1] = known(n.known(1).value)
-    pads, axes = n.numbers(1, "pads"), n.numbers(3, default=range(len(n.shape())))
-    (fill,) = np.ravel(n.numbers(2, "value", 0.0)).tolist() or [0.0]
+def _pad(node: NodeReader) -> Value:
+    x, mode, same_mode = node.tensor(), node.attribute("mode", "constant"), node.proto.doc_string
+    if same_mode in SAME and node.has(1):  # tinynet wrote this Pad. Its consumer restores the mode or fixes the size.
+        node.inputs[1] = make_constant(node.constant_input(1).value)
+    pads, axes = node.numbers(1, "pads"), node.numbers(3, default=range(len(node.shape())))
+    (fill,) = np.ravel(node.numbers(2, "value", 0.0)).tolist() or [0.0]
     widths = [(0, 0)] * len(x.shape)
     for axis, *pair in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         if any(pair):
-            widths[n.axis(axis)] = pair[0], pair[1]
-    y = padded(n.draft, x, widths, mode, fill)
-    if same in SAME:
-        y = y * 1.0  # never `x` itself, which has other readers
-        n.context.same[y] = x, same, widths if mode == "constant" else None, fill
+            widths[node.sample_axis(axis)] = pair[0], pair[1]
+    y = pad_with_mode(node.graph, x, widths, mode, fill)
+    if same_mode in SAME:
+        y = y * 1.0  # The entry needs a tensor of its own, as `x` has other consumers.
+        node.context.same_padded[y] = x, same_mode, widths if mode == "constant" else None, fill
     return y
 
 
 @rule("DepthToSpace", "SpaceToDepth")
-def _blocks(n: Node) -> Value:
-    x, block, mode = n.channels_first(), n.setting("blocksize"), n.setting("mode", "DCR")
+def _rearrange_blocks(node: NodeReader) -> Value:
+    x, block, mode = node.channels_first(), node.attribute("blocksize"), node.attribute("mode", "DCR")
     channels, height, width = x.shape
-    if n.kind == "SpaceToDepth":
+    if node.kind == "SpaceToDepth":
         y = reshape(x, shape=(channels, height // block, block, width // block, block))
         y = transpose(y, axes={"DCR": (2, 4, 0, 1, 3), "CRD": (0, 2, 4, 1, 3)}[mode])
         return reshape(y, shape=(-1, *y.shape[3:]))
     if mode != "CRD":
         x = reshape(transpose(reshape(x, shape=(block * block, -1, height * width)), axes=(1, 0, 2)), shape=x.shape)
-    n.draft.charge(channels * block * block)
+    node.graph.charge(channels * block * block)
     return pixel_shuffle(x, scale=block)

@@ -1,4 +1,4 @@
-"""What the ONNX exporter and importer agree on."""
+"""The ONNX operators that stand for exactly one op, and the format versions that are written."""
 
 from tinynet.ir.tensor import Op
 from tinynet.ops import activations as act
@@ -7,8 +7,8 @@ from tinynet.ops import pointwise as pw
 OPSET, IR_VERSION = 20, 9
 SHAPES_KEY = "tinynet.input_shapes"  # metadata: the sizes that a model with free axes was built for
 
-# Operators that are one op, and ONNX's attribute and default for each of the op's settings.
-PLAIN: dict[str, tuple[Op[...], dict[str, tuple[str, float]]]] = {
+# Each entry holds the op and, for each of the op's attributes, ONNX's name and default for it.
+UNARY: dict[str, tuple[Op[...], dict[str, tuple[str, float]]]] = {
     "Abs": (pw.abs_, {}),
     "Asinh": (act.asinh, {}),
     "Elu": (act.elu, {"alpha": ("alpha", 1.0)}),

@@ -1,0 +1,48 @@
+"""Reading untrusted model files: limits on their size, and errors that say where the fault lies."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from tinynet._util.paths import PathLike, file_size
+from tinynet.serialization.limits import limited_constants
+
+MAX_FILE_BYTES = 2**31 - 1  # of one file, which is also the most that a protocol buffer holds
+MAX_NODES = 10_000
+
+
+def read_file(path: PathLike, limit: int = MAX_FILE_BYTES) -> bytes:
+    """Read a whole file, unless it has more than `limit` bytes."""
+    if not 0 <= (size := file_size(path)) <= limit:
+        raise ValueError(f"{os.path.basename(path)} has {size:,} bytes, over the limit of {limit:,}")
+    with open(path, "rb") as file:
+        return file.read(size)
+
+
+def check_supported(kinds: Sequence[str], known: Callable[[str], bool], what: str) -> None:
+    """Refuse a graph with too many nodes, or list all the node types in it that have no import rule."""
+    if len(kinds) > MAX_NODES:
+        raise ValueError(f"it has {len(kinds):,} nodes, over the limit of {MAX_NODES:,}")
+    if unknown := sorted({repr(kind[:60]) for kind in kinds if not known(kind)}):
+        raise ValueError(f"tinynet does not support these {what}: {', '.join(unknown)}")
+
+
+@contextmanager
+def errors_located(where: str) -> Iterator[None]:
+    """Turn any error that malformed content causes inside the block into a ValueError that starts with `where`."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except ValueError as error:
+        raise ValueError(f"{where}: {str(error)[:4000]}") from None
+    except (TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        raise ValueError(f"{where}: it is inconsistent ({type(error).__name__}: {str(error)[:300]})") from None
+
+
+@contextmanager
+def loading(path: PathLike) -> Iterator[None]:
+    """Wrap a whole import: errors name the file, and the constants that ops allocate are limited."""
+    with errors_located(f"cannot load {os.fspath(path)}"), limited_constants():
+        yield

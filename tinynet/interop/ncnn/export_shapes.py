@@ -1,0 +1,119 @@
+"""Export rules for the ops that move values: reshaping, slicing, padding and resizing."""
+
+import itertools
+import math
+
+import numpy as np
+
+from tinynet.interop.common.graph_writer import ExportRule, as_slice
+from tinynet.interop.common.windows import upsampling_factors
+from tinynet.interop.ncnn import file_format as ncnn
+from tinynet.interop.ncnn import params as ids
+from tinynet.interop.ncnn.writer import NcnnWriter
+from tinynet.ir.tensor import Op, Tensor
+from tinynet.ops.movement import axis_index, concat, index, pad, reshape, transpose
+from tinynet.ops.upsampling import pixel_shuffle, upsample, upsample_linear
+
+_OPEN_END = 2**31 - 1  # the end of a slice that runs to the end of its axis
+_MAX_EXACT_SCALE = 8  # Interp multiplies by 1/scale in float32, which for some larger scales picks the previous cell.
+
+
+def _reshape(writer: NcnnWriter, node: Tensor) -> str:
+    writer.require_fixed_size(node)
+    if len(node.shape) < 2:
+        return writer.emit_unary(node, "Flatten")
+    return writer.emit_unary(node, "Reshape", writer.shape_params(node.shape))
+
+
+def _transpose(writer: NcnnWriter, node: Tensor) -> str:
+    order_type = ncnn.permute_orders(len(node.shape)).index(tuple(node.attrs["axes"]))
+    return writer.emit_unary(node, "Permute", {ids.Permute.ORDER_TYPE: order_type})
+
+
+def _concat(writer: NcnnWriter, node: Tensor) -> str:
+    inputs = [writer.name_of(x) for x in node.inputs]
+    return writer.emit("Concat", inputs, {ids.Concat.AXIS: axis_index(node.attrs["axis"], node)})
+
+
+def _index(writer: NcnnWriter, node: Tensor) -> str | Tensor:
+    (x,), items = node.inputs, node.attrs["items"]
+    slices = [as_slice(item) for item in items]
+    for axis, part in enumerate(slices):
+        if (part.step or 1) == 1:
+            continue
+        if all(other == slice(None) for other in slices[:axis] + slices[axis + 1 :]):
+            return _strided_slice(writer, x, axis, part)
+        # Take the strided axis in an op of its own, and then the other axes.
+        remaining = tuple((None,) if other == axis else item for other, item in enumerate(items))
+        return index(x[*[slice(None)] * axis, part], items=remaining)
+    name = writer.name_of(x)
+    if cropped := {axis: part for axis, part in enumerate(slices) if part.start or part.stop is not None}:
+        params = {
+            ids.Crop.STARTS: [max(part.start or 0, -_OPEN_END, -x.shape[axis]) for axis, part in cropped.items()],
+            ids.Crop.ENDS: [_OPEN_END if part.stop is None else min(part.stop, _OPEN_END) for part in cropped.values()],
+            ids.Crop.AXES: list(cropped),
+        }
+        name = writer.emit("Crop", [name], params)
+    dropped = [axis for axis, item in enumerate(items) if isinstance(item, int)]
+    if not node.shape:  # A scalar stays a vector of one value.
+        dropped = dropped[1:]
+    return writer.emit("Squeeze", [name], {ids.Squeeze.AXES: dropped}) if dropped else name
+
+
+def _strided_slice(writer: NcnnWriter, x: Tensor, axis: int, part: slice) -> str | Tensor:
+    """ncnn's Crop has no step, so reshape the axis into rows of `step` cells and keep the start of each row."""
+    if axis:
+        writer.require_fixed_size(x)
+    if part == slice(None, None, -1):
+        return writer.emit("Flip", [writer.name_of(x)], {ids.Flip.AXES: [axis]})
+    cells, leading = range(x.shape[axis])[part], [slice(None)] * axis
+    y, step = x[*leading, min(cells) : max(cells) + 1], abs(cells.step)
+    if step > 1 and len(cells) > 1:
+        outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+        rows = pad(reshape(y, shape=(outer, y.shape[axis], -1)), widths=((0, 0), (0, step - 1), (0, 0)))
+        rows = reshape(rows, shape=(outer, len(cells), -1))[:, :, :inner]
+        y = reshape(rows, shape=(*x.shape[:axis], len(cells), *x.shape[axis + 1 :]))
+    return y[*leading, ::-1] if cells.step < 0 else y
+
+
+def _pad(writer: NcnnWriter, node: Tensor) -> str:
+    innermost_first = [np.broadcast_to(pair, 2).tolist() for pair in reversed(node.attrs["widths"])]
+    if len(innermost_first) > 3 and any(innermost_first[3]):
+        raise writer.unsupported("padding on the first of four axes")
+    param_ids = (*ids.Padding.WIDTH, *ids.Padding.HEIGHT, *ids.Padding.DEPTH)
+    params = zip(param_ids, itertools.chain(*innermost_first), strict=False)
+    return writer.emit_unary(node, "Padding", dict(sorted(params)))
+
+
+def _resize(writer: NcnnWriter, node: Tensor) -> str | None:
+    scales, nearest = upsampling_factors(node), node.op is upsample
+    if nearest and max(scales) > _MAX_EXACT_SCALE:
+        return None
+    if not nearest and 1 in node.inputs[0].shape[1:]:  # Bilinear Interp reads out of bounds on an axis of one cell.
+        return None
+    height, width = [1, *scales][-2:]
+    params = {
+        ids.Interp.RESIZE_TYPE: ids.ResizeType.NEAREST if nearest else ids.ResizeType.BILINEAR,
+        ids.Interp.HEIGHT_SCALE: float(height),
+        ids.Interp.WIDTH_SCALE: float(width),
+    }
+    return writer.emit_unary(node, "Interp", params)
+
+
+def _pixel_shuffle(writer: NcnnWriter, node: Tensor) -> str | None:
+    scales = upsampling_factors(node)
+    if len(scales) != 2 or scales[0] != scales[1]:
+        return None
+    return writer.emit_unary(node, "PixelShuffle", {ids.PixelShuffle.UPSCALE_FACTOR: scales[0]})
+
+
+RULES: dict[Op[...], ExportRule] = {
+    reshape: _reshape,
+    transpose: _transpose,
+    concat: _concat,
+    index: _index,
+    pad: _pad,
+    upsample: _resize,
+    upsample_linear: _resize,
+    pixel_shuffle: _pixel_shuffle,
+}

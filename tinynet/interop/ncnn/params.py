@@ -1,0 +1,342 @@
+"""The ids of ncnn's layer parameters, and the codes that some of them take, for the exporter and the importer alike.
+
+A .param file gives each parameter as `id=value`, and the meaning of an id depends on the layer type. The names follow
+ncnn's operator reference. The 1-D layer types use the ids for the width, the left and the right.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+UNSET = -233  # the value that stands for "not given" where 0 has another meaning
+SAME_PADDING = {"same": -233, "same_lower": -234}  # pad values that ask ncnn to work out the padding
+HINTS = (30, 31)  # Any layer may have these hints about shapes and precision. They change no result.
+
+
+class AxisIds(NamedTuple):
+    """The two ids of a parameter that has a value for each spatial axis."""
+
+    width: int
+    height: int
+
+
+class Size(IntEnum):
+    """The shape of Input, MemoryData and Reshape."""
+
+    W = 0
+    H = 1
+    C = 2
+    D = 11
+
+
+# For each rank, the ids of a shape's sizes, outermost axis first.
+SIZE_IDS = {1: (Size.W,), 2: (Size.H, Size.W), 3: (Size.C, Size.H, Size.W), 4: (Size.C, Size.D, Size.H, Size.W)}
+
+
+class Linear:
+    """The ids that InnerProduct, the convolutions and the deconvolutions have in common."""
+
+    NUM_OUTPUT = 0
+    INT8_SCALE_TERM = 8
+    ACTIVATION_TYPE = 9
+    ACTIVATION_PARAMS = 10
+
+
+class InnerProduct(Linear):
+    BIAS_TERM = 1
+    WEIGHT_DATA_SIZE = 2
+
+
+class Convolution(Linear):
+    """Convolution and Deconvolution, with their DepthWise and 1D variants."""
+
+    KERNEL = AxisIds(1, 11)
+    DILATION = AxisIds(2, 12)
+    STRIDE = AxisIds(3, 13)
+    PAD_BEGIN = AxisIds(4, 14)
+    PAD_END = AxisIds(15, 16)
+    BIAS_TERM = 5
+    WEIGHT_DATA_SIZE = 6
+    GROUP = 7
+    PAD_VALUE = 18  # convolutions only
+    OUTPUT_PAD = AxisIds(18, 19)  # deconvolutions only
+    OUTPUT_SIZE = AxisIds(20, 21)  # deconvolutions only
+
+
+class Int8Scales(IntEnum):
+    """Codes of `Linear.INT8_SCALE_TERM`. Only the DepthWise types tell PER_GROUP from PER_TENSOR."""
+
+    NONE = 0
+    PER_GROUP = 1
+    PER_TENSOR = 2
+    PER_GROUP_REQUANTIZED = 101  # "Requantized" layers also store a scale for their output.
+    PER_TENSOR_REQUANTIZED = 102
+
+
+class ActivationType(IntEnum):
+    NONE = 0
+    RELU = 1
+    LEAKY_RELU = 2
+    CLIP = 3
+    SIGMOID = 4
+    MISH = 5
+    HARD_SWISH = 6
+
+
+class Gemm:
+    ALPHA = 0
+    BETA = 1
+    TRANS_B = 3
+    CONSTANT_B = 5
+    CONSTANT_C = 6
+    CONSTANT_M = 7
+    CONSTANT_N = 8
+    CONSTANT_K = 9
+    BROADCAST_TYPE_C = 10
+
+
+class GemmBias(IntEnum):
+    """Codes of `Gemm.BROADCAST_TYPE_C`."""
+
+    NONE = -1
+    PER_COLUMN = 4
+
+
+class Pooling:
+    TYPE = 0
+    KERNEL = AxisIds(1, 11)
+    STRIDE = AxisIds(2, 12)
+    PAD_BEGIN = AxisIds(3, 13)
+    PAD_END = AxisIds(14, 15)
+    GLOBAL = 4
+    PAD_MODE = 5
+    COUNT_INCLUDE_PAD = 6
+
+
+class PoolingType(IntEnum):
+    MAX = 0
+    AVERAGE = 1
+
+
+class PoolingPadMode(IntEnum):
+    FULL = 0  # The output size is rounded up.
+    VALID = 1  # The output size is rounded down.
+    SAME_UPPER = 2
+    SAME_LOWER = 3
+
+
+class Interp:
+    RESIZE_TYPE = 0
+    HEIGHT_SCALE = 1
+    WIDTH_SCALE = 2
+    OUTPUT_HEIGHT = 3
+    OUTPUT_WIDTH = 4
+    ALIGN_CORNERS = 6
+
+
+class ResizeType(IntEnum):
+    NEAREST = 1
+    BILINEAR = 2
+
+
+class BinaryOp:
+    OP_TYPE = 0
+    WITH_SCALAR = 1
+    SCALAR = 2
+
+
+class BinaryType(IntEnum):
+    ADD = 0
+    SUB = 1
+    MUL = 2
+    DIV = 3
+    MAX = 4
+    MIN = 5
+    POW = 6
+    RSUB = 7
+    RDIV = 8
+
+
+class UnaryOp:
+    OP_TYPE = 0
+
+
+class UnaryType(IntEnum):
+    ABS = 0
+    NEG = 1
+    FLOOR = 2
+    CEIL = 3
+    SQUARE = 4
+    SQRT = 5
+    RSQRT = 6
+    EXP = 7
+    LOG = 8
+    RECIPROCAL = 15
+    TANH = 16
+
+
+class Eltwise:
+    OP_TYPE = 0
+    COEFFICIENTS = 1
+
+
+class EltwiseType(IntEnum):
+    PROD = 0
+    SUM = 1
+    MAX = 2
+
+
+class Reduction:
+    OPERATION = 0
+    REDUCE_ALL = 1
+    COEFFICIENT = 2
+    AXES = 3
+    KEEPDIMS = 4
+    FIXED_AXES = 5  # ncnn's "fixbug0": the axes are in the current numbering.
+
+
+class ReductionType(IntEnum):
+    SUM = 0
+    ABS_SUM = 1
+    SQUARE_SUM = 2
+    MEAN = 3
+    MAX = 4
+
+
+class Softmax:
+    AXIS = 0
+    FIXED_AXIS = 1  # ncnn's "fixbug0": the axis is in the current numbering.
+
+
+class Padding:
+    HEIGHT = (0, 1)  # top and bottom
+    WIDTH = (2, 3)  # left and right
+    DEPTH = (7, 8)  # front and behind
+    TYPE = 4
+    VALUE = 5
+
+
+class PaddingType(IntEnum):
+    CONSTANT = 0
+    REPLICATE = 1
+    REFLECT = 2
+
+
+class BatchNorm:
+    CHANNELS = 0
+    EPS = 1
+
+
+class GroupNorm:
+    GROUP = 0
+    CHANNELS = 1
+    EPS = 2
+    AFFINE = 3
+
+
+class InstanceNorm:
+    CHANNELS = 0
+    EPS = 1
+    AFFINE = 2
+
+
+class LayerNorm:
+    AFFINE_SIZE = 0
+    EPS = 1
+    AFFINE = 2
+
+
+class LRN:
+    REGION_TYPE = 0
+    LOCAL_SIZE = 1
+    ALPHA = 2
+    BETA = 3
+    BIAS = 4
+
+
+class Scale:
+    SIZE = 0
+    BIAS_TERM = 1
+
+
+class ReLU:
+    SLOPE = 0
+
+
+class PReLU:
+    NUM_SLOPE = 0
+
+
+class Clip:
+    MIN = 0
+    MAX = 1
+
+
+class ELU:
+    ALPHA = 0
+
+
+class SELU:
+    ALPHA = 0
+    LAMBDA = 1
+
+
+class GELU:
+    FAST = 0
+
+
+class HardSigmoid:
+    ALPHA = 0
+    BETA = 1
+
+
+class HardSwish:
+    ALPHA = 0
+    BETA = 1
+
+
+class Threshold:
+    THRESHOLD = 0
+
+
+class Dropout:
+    SCALE = 0
+
+
+class Concat:
+    AXIS = 0
+
+
+class Crop:
+    STARTS = 9
+    ENDS = 10
+    AXES = 11
+
+
+class Slice:
+    SIZES = 0
+    AXIS = 1
+    INDICES = 2
+
+
+class ExpandDims:
+    AXES = 3
+
+
+class Squeeze:
+    AXES = 3
+
+
+class Flip:
+    AXES = 0
+
+
+class Permute:
+    ORDER_TYPE = 0
+
+
+class PixelShuffle:
+    UPSCALE_FACTOR = 0
+
+
+class MemoryData:
+    LOAD_TYPE = 21

@@ -1,0 +1,90 @@
+"""Export rules for elementwise ops, activations, reductions and random sampling."""
+
+import numpy as np
+
+from tinynet.interop.common.graph_writer import ExportRule
+from tinynet.interop.onnx.operators import BINARY, COMPARISONS, UNARY
+from tinynet.interop.onnx.writer import ONNX_FLOAT, OnnxWriter, float_scalar
+from tinynet.ir.tensor import Op, Tensor
+from tinynet.ops import activations as act
+from tinynet.ops.convolution import per_channel
+from tinynet.ops.integer import quantize
+from tinynet.ops.modes import random
+from tinynet.ops.movement import axis_index
+from tinynet.ops.pointwise import broadcast, power, where
+from tinynet.ops.reductions import max_, mean, resolve_axes, sum_
+
+_ELEMENTWISE: dict[Op[...], str] = {op: kind for kind, op in (BINARY | COMPARISONS).items()}
+_ELEMENTWISE |= {op: kind for kind, (op, _) in UNARY.items()}
+_OPERATORS = _ELEMENTWISE | {
+    sum_: "ReduceSum",
+    mean: "ReduceMean",
+    max_: "ReduceMax",
+    act.softmax: "Softmax",
+    act.log_softmax: "LogSoftmax",
+}
+_UNIFORM_MARGIN = 2.0**-24  # keeps uniform samples away from 0 and 1, as tinynet's own are
+
+
+def _pointwise(writer: OnnxWriter, node: Tensor) -> str:
+    kind = _OPERATORS[node.op]
+    attributes = UNARY[kind][1] if kind in UNARY else {}
+    y = writer.emit(
+        kind, *writer.operands(node), **{key: float(node.attrs[ours]) for ours, (key, _) in attributes.items()}
+    )
+    return writer.emit("Cast", y, to=ONNX_FLOAT) if kind in COMPARISONS else y
+
+
+def _where(writer: OnnxWriter, node: Tensor) -> str:
+    condition, *choices = writer.operands(node)
+    return writer.emit("Where", writer.emit("Greater", condition, float_scalar(0)), *choices)
+
+
+def _prelu(writer: OnnxWriter, node: Tensor) -> str:
+    return writer.emit_unary(node, "PRelu", writer.constant_of(per_channel(node.inputs[1], node)))
+
+
+def _softmax(writer: OnnxWriter, node: Tensor) -> str:
+    return writer.emit_unary(node, _OPERATORS[node.op], axis=axis_index(node.attrs["axis"], node) + 1)
+
+
+def _random(writer: OnnxWriter, node: Tensor) -> str:
+    like = (
+        writer.name_of(node.inputs[0])
+        if node.inputs
+        else writer.emit_expand(writer.emit_initializer(float_scalar(0)), node)
+    )
+    return writer.emit("RandomUniformLike", like, low=_UNIFORM_MARGIN, high=1 - _UNIFORM_MARGIN)
+
+
+def _reduce(writer: OnnxWriter, node: Tensor) -> str | Tensor:
+    (x,), keepdims, batch = node.inputs, node.attrs["keepdims"], node.attrs.get("batch", False)
+    axes = [axis + 1 for axis in resolve_axes(x, node.attrs["axis"])]
+    if batch:
+        y = writer.emit_unary(node, _OPERATORS[node.op], [0, *axes])
+        return y if keepdims or not axes else writer.emit("Squeeze", y, axes)
+    if node.op is not sum_ and axes and axes == list(range(2, len(x.shape) + 1)) and (keepdims or len(node.shape) == 1):
+        y = writer.emit_unary(node, "GlobalMaxPool" if node.op is max_ else "GlobalAveragePool")
+        return y if keepdims else writer.emit("Flatten", y)
+    return writer.emit_unary(node, _OPERATORS[node.op], axes, keepdims=int(keepdims)) if axes else x
+
+
+def _quantize(writer: OnnxWriter, node: Tensor) -> str:
+    scale = float_scalar(node.attrs["scale"]), np.zeros((), np.int8)
+    return writer.emit("DequantizeLinear", writer.emit_unary(node, "QuantizeLinear", *scale), *scale)
+
+
+RULES: dict[Op[...], ExportRule] = {
+    **dict.fromkeys(_ELEMENTWISE, _pointwise),
+    **dict.fromkeys((sum_, mean, max_), _reduce),
+    **dict.fromkeys((act.softmax, act.log_softmax), _softmax),
+    act.clip: lambda writer, node: writer.emit_unary(
+        node, "Clip", float_scalar(node.attrs["low"]), float_scalar(node.attrs["high"])
+    ),
+    act.prelu: _prelu,
+    power: lambda writer, node: writer.emit_unary(node, "Pow", float_scalar(node.attrs["exponent"])),
+    where: _where,
+    broadcast: lambda writer, node: writer.emit_expand(writer.operands(node)[0], node),
+    random: _random,
+    quantize: _quantize,
+}

@@ -1,0 +1,117 @@
+"""Export rules for dense layers, convolutions, pooling and normalization."""
+
+from typing import Any
+
+import numpy as np
+
+from tinynet.interop.common.decompositions import broadcast_input_over_batch, deconv_then_pad
+from tinynet.interop.common.graph_writer import ExportRule
+from tinynet.interop.common.windows import conv_geometry
+from tinynet.interop.onnx.writer import OnnxWriter, float_scalar
+from tinynet.ir.tensor import Array, Op, Tensor
+from tinynet.ops import normalization as norm
+from tinynet.ops.convolution import conv, deconv, dense
+from tinynet.ops.pooling import avg_pool, max_pool, pool_geometry
+from tinynet.ops.reductions import resolve_axes
+from tinynet.passes.fold_batch_norm import folds_accurately
+
+_UINT8_ZERO_POINT = 128
+
+
+def _repeat_along_axis(values: Array, weight: Array, axis: int) -> Array:
+    """Repeat a value for each output channel so that the values lie along one axis of the weights."""
+    values = np.repeat(values, weight.shape[axis] // len(values))
+    return values.reshape(-1, *[1] * (weight.ndim - axis - 1))
+
+
+def _linear(writer: OnnxWriter, node: Tensor) -> str | Tensor:
+    """Write a dense, conv or deconv op. int8 weights take the QDQ form, behind a DequantizeLinear."""
+    if not node.inputs[0].batched:
+        return broadcast_input_over_batch(node)
+    geometry, transposed = conv_geometry(node), node.op is deconv
+    x, attributes = writer.name_of(node.inputs[0]), dict[str, Any](transB=1)
+    if node.op is not dense:
+        window = writer.window_of(node, geometry, transposed=transposed)
+        if any(
+            output_padding >= stride
+            for output_padding, stride in zip(window.output_padding, window.stride, strict=True)
+        ):
+            return deconv_then_pad(node)  # ONNX Runtime refuses so much output padding
+        x, spatial = writer.emit_padded(node, window)
+        attributes = spatial | {"dilations": window.dilation, "group": geometry.groups}
+        attributes |= {"output_padding": window.output_padding} if transposed else {}
+    # Scales lie along one axis of the weights, which a grouped deconvolution's output channels need not do.
+    shared = transposed and geometry.groups > 1
+    weights = writer.linear_weights(node, geometry, absorb_scales=not shared or geometry.weight_shape[1] == 1)
+    weight = writer.emit_initializer(weights.weight, "weight")
+    if weights.weight.dtype == np.int8:
+        axis = int(transposed and not shared)
+        scale = weights.multiplier / np.float32(node.inputs[0].attrs["scale"])
+        scale = _repeat_along_axis(scale, weights.weight, axis).ravel() if np.ptp(scale) else float_scalar(scale[0])
+        # Unsigned, since ONNX Runtime's sums with signed weights overflow on x86 processors without VNNI.
+        writer.initializers[weight] = (weights.weight.astype(np.int16) + _UINT8_ZERO_POINT).astype(np.uint8)
+        weight = writer.emit(
+            "DequantizeLinear", weight, scale, np.full(scale.shape, _UINT8_ZERO_POINT, np.uint8), axis=axis
+        )
+    bias = [] if weights.bias is None else [writer.emit_initializer(weights.bias, "bias")]
+    kind = "Gemm" if node.op is dense else "ConvTranspose" if transposed else "Conv"
+    return writer.name_fused(node, weights.last, writer.emit(kind, x, weight, *bias, **attributes))
+
+
+def _pool(writer: OnnxWriter, node: Tensor) -> str:
+    attributes = dict(node.attrs)
+    count_padding = attributes.pop("count_padding", None)
+    window = writer.window_of(node, pool_geometry(node.inputs[0], **attributes))
+    if window.same_mode and count_padding is False:
+        writer.require_fixed_size(node)
+    x, attributes = writer.emit_padded(node, window, 0 if count_padding else -np.inf)
+    if node.op is max_pool:
+        return writer.emit("MaxPool", x, **attributes)
+    return writer.emit("AveragePool", x, **attributes, count_include_pad=int(count_padding))
+
+
+def _batch_norm(writer: OnnxWriter, node: Tensor) -> str | None:
+    if not folds_accurately(node):  # Runtimes compute x·a + b, which would lose precision by cancellation.
+        return None
+    return writer.emit_unary(node, "BatchNormalization", *writer.weights_of(node), epsilon=float(node.attrs["eps"]))
+
+
+def _standardize(writer: OnnxWriter, node: Tensor) -> str | None:
+    """Write the core of group norm as PyTorch does: an instance norm between two reshapes."""
+    groups, x = node.attrs["groups"], writer.name_of(node.inputs[0])
+    if groups is None:
+        return None
+    y = writer.emit("Reshape", x, [0, groups, -1])
+    ones = np.ones(groups, np.float32)
+    y = writer.emit("InstanceNormalization", y, ones, ones * 0, epsilon=float(node.attrs["eps"]))
+    return writer.emit("Reshape", y, writer.emit("Shape", x))
+
+
+def _layer_norm(writer: OnnxWriter, node: Tensor) -> str:
+    """LayerNormalization works on the last axes, so other axes are transposed there and back."""
+    axes = resolve_axes(node, node.attrs["axis"])
+    order = [0, *(a + 1 for a in range(len(node.shape)) if a not in axes), *(a + 1 for a in axes)]
+    moved = order != sorted(order)
+    if axes != (0,):
+        writer.require_fixed_size(node)
+    y = writer.emit_unary(node, "Transpose", perm=order) if moved else writer.name_of(node.inputs[0])
+    weights = writer.weights_of(node)
+    y = writer.emit("LayerNormalization", y, *weights, axis=-len(axes), epsilon=float(node.attrs["eps"]))
+    return writer.emit("Transpose", y, perm=np.argsort(order).tolist()) if moved else y
+
+
+def _local_response_norm(writer: OnnxWriter, node: Tensor) -> str | None:
+    size, alpha, beta, k = (node.attrs[key] for key in ("size", "alpha", "beta", "k"))
+    if len(node.shape) != 3 or not size % 2 or min(alpha, beta) <= 0:  # ONNX Runtime refuses these.
+        return None
+    return writer.emit_unary(node, "LRN", size=size, alpha=float(alpha), beta=float(beta), bias=float(k))
+
+
+RULES: dict[Op[...], ExportRule] = {
+    **dict.fromkeys((dense, conv, deconv), _linear),
+    **dict.fromkeys((max_pool, avg_pool), _pool),
+    norm.batch_norm_inference: _batch_norm,
+    norm.standardize: _standardize,
+    norm.layer_norm: _layer_norm,
+    norm.local_response_norm: _local_response_norm,
+}

@@ -1,0 +1,77 @@
+"""Export rules for the ops that move values. A sample's axis n is ONNX's axis n + 1."""
+
+import numpy as np
+
+from tinynet.interop.common.graph_writer import ExportRule, as_slice
+from tinynet.interop.common.windows import upsampling_factors
+from tinynet.interop.onnx.writer import OnnxWriter
+from tinynet.ir.tensor import Op, Tensor
+from tinynet.ops.movement import axis_index, concat, index, pad, reshape, transpose
+from tinynet.ops.upsampling import pixel_shuffle, upsample, upsample_linear
+
+_OPEN_END = 2**62  # a slice's open end
+
+
+def _reshape(writer: OnnxWriter, node: Tensor) -> str:
+    writer.require_fixed_size(node)
+    return (
+        writer.emit_unary(node, "Flatten")
+        if len(node.shape) == 1
+        else writer.emit_unary(node, "Reshape", (-1, *node.shape))
+    )
+
+
+def _concat(writer: OnnxWriter, node: Tensor) -> str:
+    return writer.emit("Concat", *map(writer.name_of, node.inputs), axis=axis_index(node.attrs["axis"], node) + 1)
+
+
+def _index(writer: OnnxWriter, node: Tensor) -> str:
+    bounds, dropped, y = [], [], writer.name_of(node.inputs[0])
+    for axis, item in enumerate(node.attrs["items"], 1):
+        if isinstance(item, int):
+            dropped.append(axis)
+        part = as_slice(item)
+        step = part.step or 1
+        far = _OPEN_END if step > 0 else -_OPEN_END
+        if (part.start, part.stop, step) != (None, None, 1):
+            start = (0 if step > 0 else -1) if part.start is None else part.start
+            bounds.append(
+                [
+                    max(-_OPEN_END, min(n, _OPEN_END))
+                    for n in (start, far if part.stop is None else part.stop, axis, step)
+                ]
+            )
+    y = writer.emit("Slice", y, *zip(*bounds, strict=True)) if bounds else y
+    return writer.emit("Squeeze", y, dropped) if dropped else y
+
+
+def _pad(writer: OnnxWriter, node: Tensor) -> str:
+    before, after = np.array([np.broadcast_to(pair, 2) for pair in (0, *node.attrs["widths"])]).T.tolist()
+    return writer.emit_unary(node, "Pad", before + after)
+
+
+def _resize(writer: OnnxWriter, node: Tensor) -> str:
+    scales = np.array([1, 1, *upsampling_factors(node)], np.float32)
+    mode = "nearest" if node.op is upsample else "linear"
+    return writer.emit("Resize", writer.name_of(node.inputs[0]), "", scales, mode=mode)
+
+
+def _pixel_shuffle(writer: OnnxWriter, node: Tensor) -> str | None:
+    scales = upsampling_factors(node)
+    return (
+        writer.emit_unary(node, "DepthToSpace", blocksize=scales[0], mode="CRD") if scales == scales[:1] * 2 else None
+    )
+
+
+RULES: dict[Op[...], ExportRule] = {
+    reshape: _reshape,
+    transpose: lambda writer, node: writer.emit_unary(
+        node, "Transpose", perm=[0, *(axis + 1 for axis in node.attrs["axes"])]
+    ),
+    concat: _concat,
+    index: _index,
+    pad: _pad,
+    upsample: _resize,
+    upsample_linear: _resize,
+    pixel_shuffle: _pixel_shuffle,
+}
