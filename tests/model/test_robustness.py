@@ -163,7 +163,7 @@ def test_denormals_are_flushed_only_inside_a_run(cpu_backend):
 def test_auto_warns_once_where_there_are_no_kernels(monkeypatch):
     monkeypatch.setattr(cpu, "instruction_sets", tuple)
     monkeypatch.setattr(cpu.backend, "instruction_sets", tuple)
-    backends._warn_of_numpy.cache_clear()
+    backends._warn_once_of_numpy.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert [small().backend.name, small().backend.name] == ["numpy", "numpy"]

@@ -223,7 +223,7 @@ def fuzz(net, path, seed, rounds):
         except ValueError as error:
             assert str(error).startswith("cannot load")  # noqa: PT017
             continue
-        if max(node.size for node in (*loaded.inputs, *loaded.nodes)) < 10**5:
+        if max(node.size for node in (*loaded.inputs, *loaded.network.nodes)) < 10**5:
             loaded.summary()
             loaded.predict(inputs_for(loaded, 2))
             working += 1
