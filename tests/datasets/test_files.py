@@ -11,7 +11,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import numpy as np
 import pytest
 
-from tinynet.datasets import cifar, cifar10, digits, mnist, mnist_sample
+from tinynet.datasets import cifar, cifar10, mnist, mnist_files, mnist_sample
 
 RNG = np.random.default_rng(0)
 ARRAYS = {
@@ -161,10 +161,10 @@ def served(tmp_path, monkeypatch):
     """The folder behind a local server that stands in for MNIST's site."""
     site = tmp_path / "site"
     write_mnist(site, "{}.gz".format, gzip.compress)
-    sums = {name: hashlib.sha256((site / name).read_bytes()).hexdigest() for name in digits.SHA256}
+    sums = {name: hashlib.sha256((site / name).read_bytes()).hexdigest() for name in mnist_files.SHA256}
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site)) as server:
-        monkeypatch.setattr(digits, "URL", f"http://127.0.0.1:{server.server_port}/")
-        monkeypatch.setattr(digits, "SHA256", sums)
+        monkeypatch.setattr(mnist_files, "URL", f"http://127.0.0.1:{server.server_port}/")
+        monkeypatch.setattr(mnist_files, "SHA256", sums)
         monkeypatch.setenv("TINYNET_DATA_DIR", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -195,7 +195,7 @@ def records(tmp_path):
     batches = np.random.default_rng(1).integers(0, 256, (6, 2, 3073), np.uint8)
     batches[..., 0] %= 10
     (tmp_path / "cifar-10-batches-bin").mkdir()
-    for name, batch in zip(cifar.NAMES, batches, strict=True):
+    for name, batch in zip(cifar.FILE_NAMES, batches, strict=True):
         batch.tofile(tmp_path / "cifar-10-batches-bin" / name)
     return batches
 

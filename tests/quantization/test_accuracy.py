@@ -10,7 +10,7 @@ from tests.helpers.runtimes import assert_same, run_ncnn, run_onnx, samples
 from tests.helpers.support import require
 from tinynet import ops
 from tinynet.backends.numpy import NumpyBackend
-from tinynet.quantization.closeness import Reference
+from tinynet.quantization.output_error import OutputReference
 
 GAIN = np.array([300, 1, 1, 0.1])
 
@@ -164,15 +164,15 @@ def test_changed_classes_count_even_where_the_error_is_small(form):
         return np.stack((forms | {"logit": [margins], "sigmoid": [sigmoid]})[form], 1)
 
     margins = np.tile([5, -5, 5, -5, 0.01], 20)
-    reference = Reference(output(margins), 1.0)
+    reference = OutputReference(output(margins), 1.0)
     assert reference.distance(output(margins + 0.02)) < 0.01
     assert reference.distance(output(margins - 0.02)) > 0.05
 
 
 def test_an_output_in_large_units_does_not_hide_the_error_of_another():
     y = samples(50, 200) * np.array([1e5] + [1] * 199)
-    assert Reference(y, 1.0).distance(y * 1.01) == pytest.approx(0.01, rel=0.1)
-    assert Reference(y, 1.0).distance(y + 0.2) == pytest.approx(0.2, rel=0.1)
+    assert OutputReference(y, 1.0).distance(y * 1.01) == pytest.approx(0.01, rel=0.1)
+    assert OutputReference(y, 1.0).distance(y + 0.2) == pytest.approx(0.2, rel=0.1)
 
 
 FRONTS = {

@@ -16,11 +16,11 @@ from tinynet.layers.network import variables_in
 from tinynet.ops.integer import quantize
 from tinynet.ops.normalization import batch_norm_inference
 from tinynet.quantization import int8_linear
-from tinynet.quantization.linear import LINEAR, stored
+from tinynet.quantization.linear import LINEAR, variable_with_value
 
 
 def int8(op, x, weight, weight_scale=1.0, input_scale=1.0, bias=0.0, **settings):
-    steps = stored("weight", np.asarray(weight), dtype="int8")
+    steps = variable_with_value("weight", np.asarray(weight), dtype="int8")
     return int8_linear(op(x, np.asarray(weight, float), **settings), steps, weight_scale, input_scale, bias)
 
 
@@ -49,7 +49,7 @@ def test_the_largest_products_sum_exactly(op, shape, sign, backend):
 def test_activations_between_int8_layers(activation, value, scale, steps, backend):
     def pair(x):  # the second layer gives back the steps that it was handed
         y = activation(int8(ops.conv, x, [[[1]]], input_scale=0.5))
-        return ops.conv(quantize(y, scale=scale), stored("one", np.ones((1, 1, 1)), dtype="int8"))
+        return ops.conv(quantize(y, scale=scale), variable_with_value("one", np.ones((1, 1, 1)), dtype="int8"))
 
     assert (run(pair, np.full((2, 1, 5), value), backend) == steps).all()
 

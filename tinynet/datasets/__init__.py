@@ -1,8 +1,8 @@
 """Data sets as NumPy arrays: images are float32 in 0..1 and channels-first, labels are int64."""
 
 from tinynet.datasets.cifar import cifar10
-from tinynet.datasets.digits import mnist, mnist_sample
-from tinynet.datasets.folders import ImageFolder, image_folder, image_paths
-from tinynet.datasets.noise import corrupt
+from tinynet.datasets.corruption import corrupt
+from tinynet.datasets.image_folders import ImageFolder, image_folder, image_paths
+from tinynet.datasets.mnist_files import mnist, mnist_sample
 
 __all__ = ["ImageFolder", "cifar10", "corrupt", "image_folder", "image_paths", "mnist", "mnist_sample"]

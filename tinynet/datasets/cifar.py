@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from tinynet._util.paths import PathLike
-from tinynet.datasets.common import Split, check_size, existing_folder, scale_into, ten_classes
+from tinynet.datasets.common import Split, check_size, checked_labels, existing_folder, scale_into
 
 SHAPE = (3, 32, 32)
 RECORD = np.dtype([("label", np.uint8), ("pixels", np.uint8, SHAPE)])
-RECORDS_A_FILE = 10_000  # as published; smaller sets in this format may have a test file of any length
-NAMES = [*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin"]
+RECORDS_PER_FILE = 10_000  # as published; smaller sets in this format may have a test file of any length
+FILE_NAMES = [*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin"]
 
 
 def cifar10(folder: PathLike) -> tuple[Split, Split]:
@@ -18,22 +18,22 @@ def cifar10(folder: PathLike) -> tuple[Split, Split]:
     root = existing_folder(folder)
     if (unpacked := root / "cifar-10-batches-bin").is_dir():
         root = unpacked
-    if missing := [name for name in NAMES if not (root / name).is_file()]:
+    if missing := [name for name in FILE_NAMES if not (root / name).is_file()]:
         raise FileNotFoundError(
             f"{root} lacks {', '.join(missing)}; unpack cifar-10-binary.tar.gz there "
             "(the Python version is made of pickles, which are unsafe to read)"
         )
-    files = [(root / name, _count(root / name)) for name in NAMES]
+    files = [(root / name, _record_count(root / name)) for name in FILE_NAMES]
     splits = _read(files[:-1]), _read(files[-1:])
     (shortest, fewest), *_, (longest, most) = sorted(files[:-1], key=lambda file: file[1])
-    if fewest < most:  # without a header, nothing else shows a cut between two records
+    if fewest < most:  # The files have no header, so only this reveals a truncation between two records.
         raise ValueError(f"{shortest} is truncated: it has {fewest:,} records, but {longest.name} has {most:,}")
-    if files[-1][1] < most == RECORDS_A_FILE:
-        raise ValueError(f"{files[-1][0]} is truncated: it has {files[-1][1]:,} records of {RECORDS_A_FILE:,}")
+    if files[-1][1] < most == RECORDS_PER_FILE:
+        raise ValueError(f"{files[-1][0]} is truncated: it has {files[-1][1]:,} records of {RECORDS_PER_FILE:,}")
     return splits
 
 
-def _count(path: Path) -> int:
+def _record_count(path: Path) -> int:
     size = path.stat().st_size
     count, rest = divmod(size, RECORD.itemsize)
     if rest or not count:
@@ -45,13 +45,14 @@ def _count(path: Path) -> int:
 
 
 def _read(files: list[tuple[Path, int]]) -> Split:
+    """Read (path, record count) pairs into one array of images and one of labels."""
     total = sum(count for _, count in files)
     check_size(files[0][0].parent, total * RECORD["pixels"].itemsize)
     images, labels = np.empty((total, *SHAPE), np.float32), np.empty(total, np.int64)
     start = 0
     for path, count in files:
         records = np.fromfile(path, RECORD, count)
-        labels[start : start + count] = ten_classes(path, records["label"])
+        labels[start : start + count] = checked_labels(path, records["label"])
         scale_into(images[start : start + count], records["pixels"])
         start += count
     return images, labels

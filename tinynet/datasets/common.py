@@ -1,4 +1,4 @@
-"""What the readers share."""
+"""The types, limits and checks that all data set readers share."""
 
 from pathlib import Path
 
@@ -11,11 +11,13 @@ Images = NDArray[np.float32]
 Labels = NDArray[np.int64]
 Split = tuple[Images, Labels]
 
+MAX_LABEL = 9  # MNIST and CIFAR-10 both have ten classes.
 MAX_VALUES = 1 << 30  # in a training or test set: 4 GiB as float32
-BLOCK = 1 << 20  # values handled at a time, so that working memory stays small beside the result
+BLOCK_VALUES = 1 << 20  # values handled at a time, so that working memory stays small beside the result
 
 
 def existing_folder(folder: PathLike) -> Path:
+    """Expand a user's path, and check that it is a folder."""
     path = Path(folder).expanduser()
     if path.is_file():
         raise NotADirectoryError(f"{path} is a file; pass the folder that holds the data, unpacking any archive first")
@@ -25,16 +27,21 @@ def existing_folder(folder: PathLike) -> Path:
 
 
 def check_size(source: Path, values: int) -> None:
+    """Refuse a file that claims too many values, before any memory is allocated for them."""
     if values > MAX_VALUES:
         raise ValueError(f"{source} claims {values:,} values, over the limit of {MAX_VALUES:,}")
 
 
 def scale_into(out: Images, pixels: NDArray[np.uint8]) -> None:
+    """Write 8-bit pixels into `out` as values in 0..1, without a temporary array."""
     np.divide(pixels, np.float32(255), out=out)
 
 
-def ten_classes(source: Path, labels: NDArray[np.uint8]) -> Labels:
-    if labels.max() > 9:
-        sample = int(np.argmax(labels > 9))
-        raise ValueError(f"{source} gives sample {sample} the label {labels[sample]}, but labels run from 0 to 9")
+def checked_labels(source: Path, labels: NDArray[np.uint8]) -> Labels:
+    """Check that labels lie in 0..9, and convert them to int64."""
+    if labels.max() > MAX_LABEL:
+        sample = int(np.argmax(labels > MAX_LABEL))
+        raise ValueError(
+            f"{source} gives sample {sample} the label {labels[sample]}, but labels run from 0 to {MAX_LABEL}"
+        )
     return labels.astype(np.int64)

@@ -12,34 +12,36 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from tinynet.datasets.common import BLOCK, Split, check_size, scale_into, ten_classes
+from tinynet.datasets.common import BLOCK_VALUES, Split, check_size, checked_labels, scale_into
 
+_GZIP_MAGIC = b"\x1f\x8b"
+_UNSIGNED_BYTE = 0x08  # IDX's code for the element type
 # Real images shrink about fivefold. Small files are exempt, since blank test images shrink far more.
 MAX_EXPANSION = 100
-SMALL = 1 << 24
+EXPANSION_EXEMPT_VALUES = 1 << 24
 
 
 def read_split(images_path: Path, labels_path: Path) -> Split:
     """Read a file of images and the file of their labels, checking both headers before any data."""
-    with _opened(images_path, rank=3) as (shape, pixels), _opened(labels_path, rank=1) as ((count,), label_blocks):
+    with _open_idx(images_path, rank=3) as (shape, pixels), _open_idx(labels_path, rank=1) as ((count,), label_blocks):
         if count != shape[0]:
             raise ValueError(f"{images_path} has {shape[0]:,} images, but {labels_path} has {count:,} labels")
-        labels = ten_classes(labels_path, np.concatenate(list(label_blocks)))
+        labels = checked_labels(labels_path, np.concatenate(list(label_blocks)))
         images = np.empty(math.prod(shape), np.float32)
         for index, block in enumerate(pixels):
-            scale_into(images[index * BLOCK : (index + 1) * BLOCK], block)
+            scale_into(images[index * BLOCK_VALUES : (index + 1) * BLOCK_VALUES], block)
     return images.reshape(count, 1, *shape[1:]), labels
 
 
 @contextmanager
-def _opened(path: Path, rank: int) -> Iterator[tuple[tuple[int, ...], Iterator[NDArray[np.uint8]]]]:
-    """Give the file's shape, and its values in blocks."""
+def _open_idx(path: Path, rank: int) -> Iterator[tuple[tuple[int, ...], Iterator[NDArray[np.uint8]]]]:
+    """Check a file's header, and give its shape and an iterator over blocks of its values."""
     with path.open("rb") as file:
-        zipped = file.peek(2)[:2] == b"\x1f\x8b"  # browsers unpack a download and keep its .gz name
+        zipped = file.peek(2)[:2] == _GZIP_MAGIC  # Browsers may unpack a download and keep its .gz name.
         stream = gzip.GzipFile(fileobj=file) if zipped else file
-        magic, expected = _read(path, stream, 4), bytes([0, 0, 8, rank])
+        magic, expected = _read(path, stream, 4), bytes([0, 0, _UNSIGNED_BYTE, rank])
         if magic != expected:
-            hint = "; it was gzipped twice, so unpack it once" if magic.startswith(b"\x1f\x8b") else ""
+            hint = "; it was gzipped twice, so unpack it once" if magic.startswith(_GZIP_MAGIC) else ""
             raise ValueError(
                 f"{path} is not an IDX file of {'labels' if rank == 1 else 'images'}: "
                 f"it should start with {expected!r}, but starts with {magic!r}{hint}"
@@ -52,7 +54,7 @@ def _opened(path: Path, rank: int) -> Iterator[tuple[tuple[int, ...], Iterator[N
         if values == 0:
             raise ValueError(f"{path} is empty: its header gives the shape {shape}")
         check_size(path, values)
-        if values > max(SMALL, MAX_EXPANSION * stored):
+        if values > max(EXPANSION_EXEMPT_VALUES, MAX_EXPANSION * stored):
             raise ValueError(
                 f"{path} is truncated, or expands more than the limit of {MAX_EXPANSION} times: "
                 f"it has {stored:,} bytes and claims {values:,} values"
@@ -61,8 +63,9 @@ def _opened(path: Path, rank: int) -> Iterator[tuple[tuple[int, ...], Iterator[N
 
 
 def _blocks(path: Path, stream: io.BufferedIOBase, values: int) -> Iterator[NDArray[np.uint8]]:
-    for start in range(0, values, BLOCK):
-        wanted = min(BLOCK, values - start)
+    """Yield the values block by block, and check that the file holds exactly that many."""
+    for start in range(0, values, BLOCK_VALUES):
+        wanted = min(BLOCK_VALUES, values - start)
         data = _read(path, stream, wanted)
         if len(data) < wanted:
             raise ValueError(f"{path} is truncated: it claims {values:,} values, but has {start + len(data):,}")

@@ -1,7 +1,7 @@
 """Looking into a model: its layers as a table or a drawing, their outputs, and their times."""
 
-from tinynet.inspection.drawing import to_graphviz
-from tinynet.inspection.outputs import layer_images, layer_outputs
+from tinynet.inspection.activations import layer_images, layer_outputs
+from tinynet.inspection.graphviz_export import to_graphviz
 from tinynet.inspection.profiling import Profile, profile
 from tinynet.inspection.summary import one_line, summarize
 

@@ -1,9 +1,9 @@
-"""A network read one level deep: each call of a layer, and each op between layers."""
+"""The top level of a network as a list of stages, which summaries, drawings and profiles all show."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tinynet.inspection.text import unique
+from tinynet.inspection.tables import unique_name
 from tinynet.ir.tensor import Tensor, topological
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import Layer
@@ -14,23 +14,29 @@ from tinynet.serialization.traced_layer import class_name
 
 @dataclass
 class Stage:
+    """One call of a layer, or one op that is applied between layers."""
+
     name: str  # unique in its network
     layer: Layer | None  # None for an op
-    inputs: list[Tensor]  # those that have a value for each sample
+    inputs: list[Tensor]  # only the batched ones
     outputs: list[Tensor] = field(default_factory=list)
 
     @property
     def variables(self) -> list[Variable]:
+        """The variables that the stage reads, and any others that its layer owns."""
         found = [node for node in topological(self.outputs, set(self.inputs)) if isinstance(node, Variable)]
         return list(dict.fromkeys([*found, *(self.layer.variables.values() if self.layer else ())]))
 
     @property
     def kind(self) -> str:
+        """The layer's class name, or "op", followed by "int8" if it is quantized."""
+        name = class_name(self.layer) if self.layer else "op"
         int8 = any(variable.dtype == "int8" for variable in self.variables)
-        return (class_name(self.layer) if self.layer else "op") + " int8" * int8
+        return f"{name} int8" if int8 else name
 
 
 def stages(network: Network) -> list[Stage]:
+    """List a network's stages in the order of computation, without looking into nested models."""
     found: dict[object, Stage] = {}
     names = set(input_names(network).values())
     for node in network.nodes:
@@ -38,8 +44,9 @@ def stages(network: Network) -> list[Stage]:
             continue
         call = node.attrs["call"] if node.op is layer_output else None
         if (call or node) not in found:
-            name = unique(call.layer.label if call else node.op.name, names)
+            name = unique_name(call.layer.label if call else node.op.name, names)
             names.add(name)
+            # A `quantize` is no stage of its own, so an int8 op is shown as reading that op's input.
             inputs = [x if x.dtype == "float32" else x.inputs[0] for x in call_inputs(node) if x.batched]
             found[call or node] = Stage(name, call and call.layer, inputs)
         found[call or node].outputs.append(node)
@@ -47,12 +54,13 @@ def stages(network: Network) -> list[Stage]:
 
 
 def input_names(network: Network) -> dict[Tensor, str]:
-    several = len(network.inputs) > 1
-    return {x: f"input_{number}" if several else "input" for number, x in enumerate(network.inputs, 1)}
+    """Name the inputs "input", or "input_1" and so on. Exported files use the same names."""
+    numbered = len(network.inputs) > 1
+    return {x: f"input_{number}" if numbered else "input" for number, x in enumerate(network.inputs, 1)}
 
 
 def output_names(found: Sequence[Stage]) -> dict[Tensor, str]:
-    """A stage's name for its output, or `name[position]` for each of several."""
+    """Name each stage's output after the stage, or `name[position]` if it has several."""
     return {
         y: stage.name if y.attrs.get("position") is None else f"{stage.name}[{y.attrs['position']}]"
         for stage in found
@@ -60,5 +68,5 @@ def output_names(found: Sequence[Stage]) -> dict[Tensor, str]:
     }
 
 
-def shapes(tensors: Sequence[Tensor]) -> str:
+def format_shapes(tensors: Sequence[Tensor]) -> str:
     return ", ".join(str(x.shape) for x in tensors)

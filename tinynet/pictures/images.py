@@ -11,35 +11,37 @@ from numpy.typing import ArrayLike
 from tinynet._util.arrays import real_array
 from tinynet._util.checks import check_int
 from tinynet._util.intmath import round_up
-from tinynet.pictures.pixels import Limits, Pixels, picture, shade, sheet, value_range
+from tinynet.pictures.raster import Limits, Pixels, from_pixels, tile_sheet, to_levels, value_range
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-UNIT = (0.0, 1.0)
+UNIT_RANGE = (0.0, 1.0)
 
 
-def to_image(array: ArrayLike, *, limits: Limits | None = UNIT) -> Image:
+def to_image(array: ArrayLike, *, limits: Limits | None = UNIT_RANGE) -> Image:
     """Draw one (H, W), (1, H, W), (3, H, W) or (4, H, W) array as a grey, RGB or RGBA image.
 
     `limits` become 0 and 255, and values beyond them are clipped. `None` takes the array's own least and greatest.
     """
-    return picture(_pixels(array, limits, batch=False)[0])
+    return from_pixels(_checked_pixels(array, limits, batch=False)[0])
 
 
-def image_grid(images: ArrayLike, *, columns: int | None = None, zoom: int = 1, limits: Limits | None = UNIT) -> Image:
+def image_grid(
+    images: ArrayLike, *, columns: int | None = None, zoom: int = 1, limits: Limits | None = UNIT_RANGE
+) -> Image:
     """Draw (N, H, W) or (N, C, H, W) images row by row, with 1-pixel white borders; square unless `columns` is given.
 
     All share one scale, as in `to_image`. `zoom` enlarges the images by a whole number.
     """
-    pixels = _pixels(images, limits, batch=True)
+    pixels = _checked_pixels(images, limits, batch=True)
     count = len(pixels)
     columns = math.isqrt(count - 1) + 1 if columns is None else min(check_int(columns, "columns"), count)
-    places = np.arange(round_up(count, columns)).reshape(-1, columns)
-    return sheet(pixels.take(places, axis=0, mode="clip"), places < count, zoom)
+    indices = np.arange(round_up(count, columns)).reshape(-1, columns)
+    return tile_sheet(pixels.take(indices, axis=0, mode="clip"), indices < count, zoom)
 
 
-def _pixels(images: ArrayLike, limits: Limits | None, batch: bool) -> Pixels:
+def _checked_pixels(images: ArrayLike, limits: Limits | None, batch: bool) -> Pixels:
     """Check and scale channels-first images, giving (N, H, W, C) bytes."""
     name, axis = ("image_grid", "N, ") if batch else ("to_image", "")
     given = real_array(images, f"the array for {name}")
@@ -56,6 +58,6 @@ def _pixels(images: ArrayLike, limits: Limits | None, batch: bool) -> Pixels:
             f"{name} needs the shape ({axis}H, W) or ({axis}C, H, W) with 1, 3 or 4 channels, "
             f"but got {given.shape}{hint}"
         )
-    if limits is UNIT and array.dtype.kind in "iu" and array.max() > 1:
+    if limits is UNIT_RANGE and array.dtype.kind in "iu" and array.max() > 1:
         raise ValueError(f"{name} draws 0..1, but got integers up to {array.max()}; pass limits=(0, 255) or None")
-    return shade(array, *value_range(array, limits)).transpose(0, 2, 3, 1)
+    return to_levels(array, *value_range(array, limits)).transpose(0, 2, 3, 1)

@@ -8,12 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tinynet._util.arrays import real_array
-from tinynet.pictures.pixels import Limits, Pixels, shade, sheet, value_range
+from tinynet.pictures.raster import MID_GREY, Limits, Pixels, tile_sheet, to_levels, value_range
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-GREY = 128  # the signed colour map holds no grey, so gaps cannot be taken for weights
 
 
 def weight_image(
@@ -42,17 +40,18 @@ def weight_image(
         raise ValueError("signed and rgb each need the colours; choose one of them")
     low, high = value_range(tiles[connected], limits)
     tiles = np.where(connected[..., None, None], tiles, 0)
-    if signed:
-        return sheet(_blue_to_red(tiles, max(abs(low), abs(high)) or 1.0), connected, zoom, GREY)
-    pixels = shade(tiles, low, high)[..., None]
+    if signed:  # The signed colour map has no grey, so grey gaps cannot be mistaken for weights.
+        return tile_sheet(_blue_to_red(tiles, max(abs(low), abs(high)) or 1.0), connected, zoom, MID_GREY)
+    pixels = to_levels(tiles, low, high)[..., None]
     if rgb:
         if 3 not in connected.shape:
             raise ValueError(f"rgb needs three input or three output channels, but these are {connected.shape}")
         axis = connected.shape.index(3)
         pixels, connected = pixels.swapaxes(axis, -1), np.any(connected, axis, keepdims=True)
-    return sheet(pixels, connected, zoom)
+    return tile_sheet(pixels, connected, zoom)
 
 
-def _blue_to_red(values: NDArray[Any], reach: float) -> Pixels:
-    red, blue = shade(values, -reach, 0), shade(-values, -reach, 0)
+def _blue_to_red(values: NDArray[Any], max_magnitude: float) -> Pixels:
+    """Apply a diverging colour map, from blue at −max_magnitude through white to red at +max_magnitude."""
+    red, blue = to_levels(values, -max_magnitude, 0), to_levels(-values, -max_magnitude, 0)
     return np.stack([red, np.minimum(red, blue), blue], axis=-1)

@@ -1,4 +1,13 @@
-"""The int8 pass: mark each linear op, decide on the flat graph what it becomes, then put that in its place."""
+"""Post-training quantization of a model to int8.
+
+Input: a float32 model and calibration samples. Output: a copy for inference, with the same layers, in which batch
+norms are folded and linear ops are int8 as far as the tolerance allows. Invariant: the original model is
+unchanged.
+
+The model is copied with a mark on each linear op. Calibration, cross-layer equalization, bias correction and the
+choice of precision work on that copy's flat graph. A second copy then puts the results in place of the marked
+ops.
+"""
 
 import copy
 import warnings
@@ -20,86 +29,100 @@ from tinynet.passes.fold_batch_norm import fold_batch_norms
 from tinynet.passes.lower import lower
 from tinynet.passes.resolve_modes import RandomState, resolve_modes
 from tinynet.quantization.calibration import correct_biases, measure_ranges
+from tinynet.quantization.copy_model import LayerPath, copy_model
 from tinynet.quantization.equalization import equalize
-from tinynet.quantization.linear import LINEAR, has_weights, stored
-from tinynet.quantization.measuring import Samples
-from tinynet.quantization.rebuilding import Path, rebuild
-from tinynet.quantization.selection import choose_int8
-from tinynet.quantization.sites import FlatGraph, SharedWeights, Site
+from tinynet.quantization.linear import LINEAR, has_weights, variable_with_value
+from tinynet.quantization.linear_sites import FlatGraph, LinearSite, SharedWeights
+from tinynet.quantization.mixed_precision import choose_int8
+from tinynet.quantization.samples import SampleSet
 
-_JUDGED_SAMPLES = 1024  # enough for means and errors; only the ranges need every sample
+_MAX_EVALUATION_SAMPLES = 1024  # This is enough for means and errors. Only the ranges need every sample.
 
 
-def _values(tensors: Iterable[Tensor]) -> list[Array]:
+def _evaluate_constants(tensors: Iterable[Tensor]) -> list[Array]:
     resolved, _ = resolve_modes(strip_layer_marks(list(tensors)), RandomState(0), training=False)
     return evaluate(lower(resolved))
 
 
-class _Pass:
-    """Ops are told apart across traces by a variable that only they read, as their second input."""
+class _Quantizer:
+    """Carries what was decided on the flat graph back into the model's layers.
+
+    Tracing a model again makes new nodes but keeps its variables. So each op is marked with a variable that only
+    it reads, as its second input.
+    """
 
     def __init__(self) -> None:
-        self.marks: dict[Tensor, tuple[Path, Tensor]] = {}
-        self.sites: dict[Tensor, Site] = {}
-        self.folded: set[Tensor] = set()
+        self.marks: dict[Tensor, tuple[LayerPath, Tensor]] = {}  # each linear op's layer and original weights
+        self.sites: dict[Tensor, LinearSite] = {}  # by mark
+        self.folded: set[Tensor] = set()  # the marks of the batch norms that were folded away
 
-    def mark(self, node: Tensor, path: Path) -> Tensor:
-        x, second, *rest = node.inputs
+    def mark(self, node: Tensor, path: LayerPath) -> Tensor:
+        """Give a linear op or a batch norm its own copy of its first parameter."""
+        x, parameter, *rest = node.inputs
         if node.op is batch_norm_inference:
-            return node.with_inputs([x, copy.deepcopy(second) if isinstance(second, Variable) else second, *rest])
+            return node.with_inputs(
+                [x, copy.deepcopy(parameter) if isinstance(parameter, Variable) else parameter, *rest]
+            )
         if not has_weights(node):
             return node
-        weight = stored("weight", _values([second])[0])
-        self.marks[weight] = path, second
+        weight = variable_with_value("weight", _evaluate_constants([parameter])[0])
+        self.marks[weight] = path, parameter
         return node.with_inputs([x, weight, *rest])
 
     def flatten(self, inference: Inference, skip: set[str]) -> FlatGraph:
+        """Fold the batch norms of the marked model, and make a site for each marked linear op."""
         norms = {norm for norm in inference.folded() if norm.inputs[0].inputs[1] in self.marks}
         self.folded = {norm.inputs[1] for norm in norms}
         outputs = fold_batch_norms(inference.outputs, norms)
         for node in topological(outputs):
             sources = topological(node.inputs[1:2]) if node.op in LINEAR else []
             for mark in (source for source in sources if source in self.marks):
-                (path, origin), (weight, *bias) = self.marks[mark], _values(node.inputs[1:])
-                name, skipped = "/".join(path) or f"the model's {node.op.name} op", skip.intersection(_enclosing(path))
+                (path, origin), (weight, *bias) = self.marks[mark], _evaluate_constants(node.inputs[1:])
+                name, skipped = (
+                    "/".join(path) or f"the model's {node.op.name} op",
+                    skip.intersection(_enclosing_layers(path)),
+                )
                 if not skipped and weight.size // node.shape[0] > MAX_INT8_TERMS:
                     raise ValueError(
                         f"{name} sums {weight.size // node.shape[0]:,} products, and int8 allows "
                         f"{MAX_INT8_TERMS:,}; keep it in float32 by naming it in skip="
                     )
-                self.sites[mark] = Site(name, node, origin, weight, bias, bool(skipped))
+                self.sites[mark] = LinearSite(name, node, origin, weight, bias, bool(skipped))
         return FlatGraph(inference.inputs, outputs, {site.node: site for site in self.sites.values()})
 
-    def replace(self, int8: Container[Site], node: Tensor, path: Path) -> Tensor:
+    def replace(self, int8: Container[LinearSite], node: Tensor, path: LayerPath) -> Tensor:
+        """Return the final form of a marked op: nothing for a folded batch norm, else its int8 or float32 ops."""
         x, mark = node.inputs[:2]
         if mark in self.folded:
             return x
         if mark not in self.sites:
             return node
         site = self.sites[mark]
-        return site.in_int8(x) if site in int8 else site.in_float32(x)
+        return site.build_int8(x) if site in int8 else site.build_float32(x)
 
 
-def _enclosing(path: Path) -> list[str]:
+def _enclosing_layers(path: LayerPath) -> list[str]:
+    """Return the full names of all the layers along a path, such as "block" and "block/conv"."""
     return ["/".join(path[:end]) for end in range(1, len(path) + 1)]
 
 
 def _calibrate(
-    graph: FlatGraph, samples: Samples, per_channel: bool, quantile: float, tolerance: float | None
-) -> set[Site]:
-    """Settle the scales, weights and bias of each candidate, and give those that become int8."""
+    graph: FlatGraph, samples: SampleSet, per_channel: bool, quantile: float, tolerance: float | None
+) -> set[LinearSite]:
+    """Set the scales, weights and bias of each candidate, and return those that become int8."""
     equalize(graph, measure_ranges(graph, samples, quantile), per_channel=per_channel)
     shared: SharedWeights = {}
     for site in graph.candidates:
-        site.round(shared, per_channel=per_channel)
-    judged = samples.at_most(_JUDGED_SAMPLES)
-    correct_biases(graph, judged)
-    return set(graph.candidates) if tolerance is None else choose_int8(graph, judged, quantile, tolerance)
+        site.quantize_weights(shared, per_channel=per_channel)
+    evaluation_samples = samples.subsample(_MAX_EVALUATION_SAMPLES)
+    correct_biases(graph, evaluation_samples)
+    return set(graph.candidates) if tolerance is None else choose_int8(graph, evaluation_samples, quantile, tolerance)
 
 
 def quantize_model(
     model: Model, calibration: Any, per_channel: bool, quantile: float, skip: Iterable[str], tolerance: float | None
 ) -> Model:
+    """Return an int8 copy of `model`. `Graph.quantize` describes the arguments."""
     check_bool(per_channel, "per_channel")
     if tolerance is not None:
         check_positive(tolerance, "tolerance")
@@ -107,15 +130,15 @@ def quantize_model(
         raise ValueError(f"quantile must be above 0 and at most 1, not {quantile}")
     if any(variable.dtype == "int8" for variable in variables_in(model.outputs)):
         raise ValueError("this model is int8 already; quantize the float32 model that it came from")
-    samples = Samples(model, calibration, "calibration")
+    samples = SampleSet(model, calibration, "calibration")
     if not any(array.any() for array in samples.data.arrays):
         raise ValueError("the calibration data is all zeros, which gives no scales; pass a few hundred typical samples")
-    model.trace(samples.shapes)  # sizes that do not fit are refused in the user's own layers' words
-    work = _Pass()
-    marked = rebuild(model, work.mark, partial(copy.deepcopy, memo={}))
-    names = {name: name for path, _ in work.marks.values() for name in _enclosing(path)}
+    model.trace(samples.shapes)  # Sizes that do not fit must be refused in terms of the original layers.
+    quantizer = _Quantizer()
+    marked = copy_model(model, quantizer.mark, partial(copy.deepcopy, memo={}))
+    names = {name: name for path, _ in quantizer.marks.values() for name in _enclosing_layers(path)}
     skipped = {check_choice(name, names, "layer to skip") for name in ([skip] if isinstance(skip, str) else skip)}
-    graph = work.flatten(marked.inference(samples.shapes), skipped)
+    graph = quantizer.flatten(marked.inference(samples.shapes), skipped)
     if not graph.candidates:
         raise ValueError("there is nothing to quantize: no dense, convolution or deconvolution layer is left")
     int8 = _calibrate(graph, samples, per_channel, quantile, tolerance)
@@ -125,4 +148,4 @@ def quantize_model(
             "if a few calibration samples are outliers, pass quantile=0.99, or else raise tolerance",
             stacklevel=3,
         )
-    return rebuild(marked, partial(work.replace, int8))
+    return copy_model(marked, partial(quantizer.replace, int8))

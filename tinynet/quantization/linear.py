@@ -1,4 +1,4 @@
-"""One linear op in int8. Scales are symmetric: real = q·scale, with q in ±127."""
+"""The int8 form of one linear op. Quantization is symmetric: real = q·scale, with q in ±127."""
 
 from typing import Any
 
@@ -17,26 +17,26 @@ from tinynet.passes.fold_batch_norm import output_channel_shape
 LINEAR = (dense, conv, deconv)
 
 
-def stored(name: str, value: Array, **options: Any) -> Variable:
-    """A variable with a value and no initialiser."""
+def variable_with_value(name: str, value: Array, **options: Any) -> Variable:
+    """Make a variable that holds `value` and has no initializer."""
     variable = Variable(name, value.shape, **options)
     variable.value = value
     return variable
 
 
 def has_weights(linear: Tensor) -> bool:
-    """Whether it applies stored weights to samples; fixed filters and weights that vary stay as they are."""
+    """Tell whether a linear op applies stored weights to samples, rather than a fixed filter or weights that vary."""
     x, weight, *bias = linear.inputs
     varies = any(node.op in (input_, random, batch_size) for node in topological([weight, *bias]))
     return x.batched and not varies and any(isinstance(node, Variable) for node in topological([weight]))
 
 
 def round_weights(linear: Tensor, weight: Array, *, per_channel: bool) -> tuple[Array, Array]:
-    """int8 weights for a linear node, and their scale: one for each output channel, or one for all."""
+    """Return int8 weights, with ties rounded away from zero, and a scale for each output channel or one for all."""
     split = weight.astype(np.float64).reshape(output_channel_shape(linear))
     scale = np.abs(split).max((1, 3) if per_channel else None, keepdims=True) / INT8_MAX
-    steps = split / np.where(scale, scale, 1)
-    return np.trunc(steps + np.copysign(0.5, steps)).astype(np.int8).reshape(weight.shape), scale.ravel()
+    quantized = split / np.where(scale, scale, 1)
+    return np.trunc(quantized + np.copysign(0.5, quantized)).astype(np.int8).reshape(weight.shape), scale.ravel()
 
 
 def int8_linear(
@@ -47,24 +47,24 @@ def int8_linear(
     bias: ArrayLike = 0.0,
     output_gain: Array | None = None,
 ) -> Tensor:
-    """What a dense, conv or deconv node does to its input, but with int8 `weight` and a float32 `bias`.
+    """Build a dense, conv or deconv node anew with an int8 `weight`: quantize, sum in integers, rescale, add `bias`.
 
-    Back ends know this very chain of ops, and fuse it with an activation and the next `quantize`.
-    `output_gain` is what equalization has multiplied each channel's weights by. The bias gets it here, which keeps
-    it in the model for the report to divide out.
+    Back ends match exactly this chain of ops, and fuse it with an activation and the next `quantize`.
+    `output_gain` is the factor by which equalization has multiplied each channel's weights. The bias is
+    multiplied by it in the graph, so that the report can find the gain and divide it out.
     """
     channels, scales = linear.shape[:1], np.ravel(weight_scale)
     if scales.shape not in ((1,), channels):
         raise ValueError(f"weights take one scale, or one for each of {channels[0]} outputs, not {len(scales)}")
     sums = linear.op(quantize(linear.inputs[0], scale=input_scale), weight, **linear.attrs)
-    multiplier = stored("multiplier", np.broadcast_to(scales * input_scale, channels))
-    offset: Tensor = stored("bias", np.broadcast_to(bias, channels), learned=True)
+    multiplier = variable_with_value("multiplier", np.broadcast_to(scales * input_scale, channels))
+    offset: Tensor = variable_with_value("bias", np.broadcast_to(bias, channels), learned=True)
     if output_gain is not None:
-        offset = offset * stored("output_gain", output_gain)
+        offset = offset * variable_with_value("output_gain", output_gain)
     return sums * per_channel(multiplier, sums) + per_channel(offset, sums)
 
 
 def without_output_gain(y: Tensor) -> Tensor:
-    """A result of `int8_linear` in the units of the float32 model."""
+    """Convert a result of `int8_linear` to the units of the float32 model."""
     offset = y.inputs[1].inputs[0]
     return y / per_channel(offset.inputs[1], y) if offset.op is multiply else y

@@ -4,7 +4,7 @@ Converters wrap ops in transposes and spell single ops out as several. This pass
 outputs until they cancel, merges reshapes, and turns known patterns back into one op.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,10 +96,9 @@ def _simplified_reshape(node: Tensor) -> Tensor:
     return node
 
 
-@rule(where)
-def recognize_prelu(match: Match) -> Tensor | None:
+def _recognize_prelu(node: Tensor) -> Tensor | None:
     """where(x, x, x·slopes) is PReLU."""
-    condition, positive, negative = match.node.inputs
+    condition, positive, negative = node.inputs
     if condition is positive and negative.op is multiply:
         x, factor = negative.inputs
         if x is condition and (slopes := per_channel_values(factor, x)) is not None:
@@ -107,10 +106,9 @@ def recognize_prelu(match: Match) -> Tensor | None:
     return None
 
 
-@rule(multiply)
-def recognize_silu_and_mish(match: Match) -> Tensor | None:
+def _recognize_silu_and_mish(node: Tensor) -> Tensor | None:
     """x·sigmoid(x) is SiLU, and x·tanh(softplus(x)) is Mish."""
-    for x, gate in (match.node.inputs, match.node.inputs[::-1]):
+    for x, gate in (node.inputs, node.inputs[::-1]):
         if gate.op is sigmoid and gate.inputs[0] is x:
             return act.silu(x)
         if gate.op is tanh and gate.inputs[0].op is act.softplus and gate.inputs[0].inputs[0] is x:
@@ -118,10 +116,9 @@ def recognize_silu_and_mish(match: Match) -> Tensor | None:
     return None
 
 
-@rule(add)
-def recognize_affine(match: Match) -> Tensor | None:
+def _recognize_affine(node: Tensor) -> Tensor | None:
     """x·scale + shift, with constants for each channel, is `scale_shift` or the end of a group norm."""
-    for product, offset in (match.node.inputs, match.node.inputs[::-1]):
+    for product, offset in (node.inputs, node.inputs[::-1]):
         if product.op is multiply and product.batched and (shift := per_channel_values(offset, product)) is not None:
             for x, factor in (product.inputs, product.inputs[::-1]):
                 if x.shape == product.shape and factor.shape and (scale := per_channel_values(factor, x)) is not None:
@@ -129,7 +126,17 @@ def recognize_affine(match: Match) -> Tensor | None:
     return None
 
 
-_PATTERNS = (recognize_prelu, recognize_silu_and_mish, recognize_affine)
+# By the last op of each pattern.
+_PATTERNS: dict[Op[...], Callable[[Tensor], Tensor | None]] = {
+    where: _recognize_prelu,
+    multiply: _recognize_silu_and_mish,
+    add: _recognize_affine,
+}
+
+
+@rule(_PATTERNS)
+def recognize_pattern(match: Match) -> Tensor | None:
+    return _PATTERNS[match.node.op](match.node)
 
 
 def _affine(x: Tensor, scale: Array, shift: Array) -> Tensor:
@@ -157,12 +164,11 @@ def sink_transpose(match: Match) -> Tensor | None:
     if moved is None:
         return None
     inner = moved.inputs[0] if moved.op is transpose else moved
-    for pattern in _PATTERNS:
-        if inner.op in pattern.ops and (found := pattern.replacement(match._replace(node=inner))) is not None:
-            return found if inner is moved else moved.with_inputs([found])
+    if inner.op in _PATTERNS and (found := _PATTERNS[inner.op](inner)) is not None:
+        return found if inner is moved else moved.with_inputs([found])
     return moved
 
 
 def canonicalize(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Return the canonical form of each tensor."""
-    return apply_rules("canonicalize", tensors, [merge_transposes, simplify_reshape, sink_transpose, *_PATTERNS])
+    return apply_rules("canonicalize", tensors, [merge_transposes, simplify_reshape, sink_transpose, recognize_pattern])

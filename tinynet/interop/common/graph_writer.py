@@ -27,7 +27,7 @@ from tinynet.ops.pointwise import add, multiply
 from tinynet.ops.reductions import batch_size, max_, mean, resolve_axes, sum_
 from tinynet.passes.fold_batch_norm import fold_batch_norms, foldable_batch_norms, folds_accurately
 from tinynet.passes.lower import lower
-from tinynet.quantization.sites import scale_outputs
+from tinynet.quantization.linear_sites import scale_outputs
 from tinynet.serialization.serialize import is_model
 from tinynet.serialization.traced_layer import specs_of, trace_of
 from tinynet.serialization.values import is_built_in

@@ -26,7 +26,7 @@ from tinynet.ops.pointwise import add
 from tinynet.ops.pooling import avg_pool, max_pool
 from tinynet.ops.reductions import max_, mean
 from tinynet.ops.upsampling import pixel_shuffle, upsample, upsample_linear
-from tinynet.quantization.linear import int8_linear, stored
+from tinynet.quantization.linear import int8_linear, variable_with_value
 from tinynet.serialization.traced_layer import LayerTrace, TracedLayer
 
 _LINEAR: dict[Op[...], str] = {dense: "Dense", conv: "Conv{}D", deconv: "Deconv{}D"}
@@ -55,7 +55,7 @@ def _activation(node: Tensor) -> Activation | None:
 
 def _int8_layer(node: Tensor, int8: Int8Weights, bias: Sequence[Array], activation: ActivationLike) -> Layer:
     """Build the layer that `quantize` would have made of a linear op with these int8 weights."""
-    x, weight = Input(node.inputs[0].shape), stored("weight", int8.quantized, dtype="int8")
+    x, weight = Input(node.inputs[0].shape), variable_with_value("weight", int8.quantized, dtype="int8")
     y = int8_linear(node.with_inputs([x, *node.inputs[1:]]), weight, int8.weight_scale, int8.input_scale, *bias)
     network = Network(x, activate(y, activation))
     layer = TracedLayer(_LINEAR[node.op].format(len(x.shape) - 1), [LayerTrace(network, True)])

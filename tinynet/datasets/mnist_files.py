@@ -8,6 +8,7 @@ from tinynet._util.paths import PathLike
 from tinynet.datasets.common import Split, existing_folder, scale_into
 from tinynet.datasets.idx import read_split
 
+_SAMPLE_TRAINING, _SAMPLE_TEST = 10_000, 2_000  # the digits in mnist_sample.npz, in this order
 URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
 SHA256 = {
     "train-images-idx3-ubyte.gz": "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
@@ -20,9 +21,15 @@ SHA256 = {
 def mnist_sample() -> tuple[Split, Split]:
     """The 10,000 training and 2,000 test digits that ship with the package, as `(x, labels), (x_test, labels_test)`."""
     with np.load(Path(__file__).with_name("mnist_sample.npz")) as archive:
-        images, labels = np.empty((12_000, 1, 28, 28), np.float32), archive["labels"].astype(np.int64)
+        images, labels = (
+            np.empty((_SAMPLE_TRAINING + _SAMPLE_TEST, 1, 28, 28), np.float32),
+            archive["labels"].astype(np.int64),
+        )
         scale_into(images, archive["images"])
-    return (images[:10_000], labels[:10_000]), (images[10_000:], labels[10_000:])
+    return (images[:_SAMPLE_TRAINING], labels[:_SAMPLE_TRAINING]), (
+        images[_SAMPLE_TRAINING:],
+        labels[_SAMPLE_TRAINING:],
+    )
 
 
 def mnist(folder: PathLike | None = None) -> tuple[Split, Split]:
@@ -40,6 +47,7 @@ def mnist(folder: PathLike | None = None) -> tuple[Split, Split]:
 
 
 def _find(root: Path, name: str) -> Path:
+    """Find one IDX file under any of the names and subfolders that downloads and unpackers give it."""
     spellings = [stem + suffix for suffix in ("", ".gz") for stem in (name, name.replace("-idx", ".idx"))]
     # torchvision keeps the files in raw/, and some unpackers put each into a folder of its own name.
     for inner in ("", "raw", "MNIST/raw", *spellings):
@@ -50,6 +58,7 @@ def _find(root: Path, name: str) -> Path:
 
 
 def _download() -> Path:
+    """Fetch the files that are missing from the cache or damaged, and return the cache's folder."""
     import pooch
 
     cache = pooch.create(pooch.os_cache("tinynet"), URL, registry=SHA256, env="TINYNET_DATA_DIR")

@@ -1,4 +1,4 @@
-"""Running parts of a model's graph on users' samples, for a few numbers a sample."""
+"""Evaluating tensors of a model's graph on the user's samples."""
 
 import copy
 import math
@@ -15,11 +15,13 @@ from tinynet.passes.program import Program
 
 
 def outlier_count(count: int, quantile: float) -> int:
-    """How many of so many samples lie above a quantile."""
+    """Return how many of `count` samples lie above a quantile."""
     return count - 1 - math.floor(quantile * (count - 1))
 
 
-class Samples:
+class SampleSet:
+    """Checked samples, and the back end that runs them. `what` names the user's argument in errors."""
+
     def __init__(self, model: Model, x: Any, what: str) -> None:
         arrays = model.samples(x, what)
         count = common_length(arrays)
@@ -31,20 +33,21 @@ class Samples:
         self.backend, self.data = model.backend, Data(arrays, count)
 
     def measure(self, inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Array]:
+        """Compute `tensors` for all samples."""
         return self.backend.compile(Program(tuple(inputs), tuple(tensors))).run(self.data)
 
-    def in_parts(self, inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Iterator[list[Array]]:
-        """What `measure` gives, a batch at a time."""
+    def measure_batches(self, inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Iterator[list[Array]]:
+        """Compute `tensors` one batch at a time, so that the results need not all be in memory."""
         executable = self.backend.compile(Program(tuple(inputs), tuple(tensors)))
         for start in range(0, self.data.count, DEFAULT_BATCH):
             arrays = [array[start : start + DEFAULT_BATCH] for array in self.data.arrays]
             yield executable.run(Data(arrays, len(arrays[0])))
 
-    def at_most(self, count: int) -> Self:
-        """So many of the samples. They are drawn at random, the same each time, since data is often sorted."""
+    def subsample(self, count: int) -> Self:
+        """Take at most `count` samples. They are drawn at random, with a fixed seed, since data is often sorted."""
         if self.data.count <= count:
             return self
         rows = np.sort(np.random.default_rng(0).choice(self.data.count, count, replace=False))
-        fewer = copy.copy(self)
-        fewer.data = Data([array[rows] for array in self.data.arrays], count)
-        return fewer
+        subset = copy.copy(self)
+        subset.data = Data([array[rows] for array in self.data.arrays], count)
+        return subset

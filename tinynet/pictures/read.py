@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tinynet._util.checks import check_int_tuple
 from tinynet._util.paths import PathLike
-from tinynet.pictures.formats import Opened, opened
+from tinynet.pictures.file_formats import DecodedImage, decode_image
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Size = int | tuple[int, int]
 Plane = NDArray[np.float32]
 
-MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+MODE_OF_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 WHITE_8_BIT, WHITE_16_BIT = 2**8 - 1, 2**16 - 1
 
 
@@ -27,13 +27,13 @@ def read_image(path: PathLike, *, size: Size | None = None, channels: int | None
     `size`, an int or (height, width), scales the image to cover that size and keeps the centre. `channels` is 1, 3 or
     4; by default 1 for a grey file and 3 for a colour one. Unless it is 4, transparent parts are laid over white.
     """
-    if channels is not None and channels not in MODES:
+    if channels is not None and channels not in MODE_OF_CHANNELS:
         raise ValueError(f"channels must be 1 (grey), 3 (RGB) or 4 (RGBA), but is {channels!r}")
     target = _width_and_height(size)
     # JPEG decodes much faster at a fraction of its size; twice the target keeps it sharp.
-    with opened(path, 2 * max(target) if target else None) as file:
+    with decode_image(path, 2 * max(target) if target else None) as file:
         if file.split_grey_alpha or file.image.mode[0] in "IF":
-            return _from_deep_grey(*_grey_and_alpha(file), channels or 1, target)
+            return _from_high_depth_grey(*_grey_and_alpha(file), channels or 1, target)
         return _from_eight_bits(file.image, channels or (1 if _is_grey(file.image) else 3), target)
 
 
@@ -45,7 +45,7 @@ def read_mask(path: PathLike, *, size: Size | None = None) -> NDArray[np.int64]:
     from PIL import Image, ImageOps
 
     target = _width_and_height(size)
-    with opened(path) as file:
+    with decode_image(path) as file:
         labels = _class_numbers(file)
     if target:
         labels = np.asarray(ImageOps.fit(Image.fromarray(labels), target, Image.Resampling.NEAREST))
@@ -53,13 +53,15 @@ def read_mask(path: PathLike, *, size: Size | None = None) -> NDArray[np.int64]:
 
 
 def _width_and_height(size: Size | None) -> tuple[int, int] | None:
+    """Convert a user's size to Pillow's order."""
     if size is None:
         return None
     height, width = check_int_tuple(size, 2, "size")
     return width, height
 
 
-def _fitted(image: Image, target: tuple[int, int] | None) -> Image:
+def _resize_and_crop(image: Image, target: tuple[int, int] | None) -> Image:
+    """Scale an image to cover `target`, and keep the centre."""
     from PIL import Image, ImageOps
 
     return ImageOps.fit(image, target, Image.Resampling.BILINEAR) if target and image.size != target else image
@@ -73,44 +75,48 @@ def _is_grey(image: Image) -> bool:
 
 
 def _from_eight_bits(image: Image, channels: int, target: tuple[int, int] | None) -> NDArray[np.float32]:
+    """Convert an image of up to 8 bits a sample to a float32 array."""
     from PIL import Image
 
     if image.has_transparency_data and channels != 4:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = _fitted(image if image.mode == MODES[channels] else image.convert(MODES[channels]), target)
+    image = _resize_and_crop(
+        image if image.mode == MODE_OF_CHANNELS[channels] else image.convert(MODE_OF_CHANNELS[channels]), target
+    )
     result = np.empty((channels, image.height, image.width), np.float32)
     np.divide(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1), np.float32(WHITE_8_BIT), out=result)
     return result
 
 
-def _grey_and_alpha(file: Opened) -> tuple[Plane, Plane | None]:
+def _grey_and_alpha(file: DecodedImage) -> tuple[Plane, Plane | None]:
     """Scale grey of more than 8 bits to 0..1. Pillow's own conversion would clip it at 255."""
     image = file.image
     if file.split_grey_alpha:
         both = np.asarray(image).view(">u2") / np.float32(WHITE_16_BIT)
         return both[..., 0], both[..., 1]
     values = np.asarray(image, np.float32)
-    white = 1 if image.mode == "F" else (image.format == "TIFF" and file.largest) or WHITE_16_BIT
+    white = 1 if image.mode == "F" else (image.format == "TIFF" and file.max_sample) or WHITE_16_BIT
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(f"its values should lie in 0..{white}, but span {values.min():g}..{values.max():g}")
     alpha = (values != image.info["transparency"]).astype(np.float32) if "transparency" in image.info else None
     return (white - values if file.white_is_zero else values) / np.float32(white), alpha
 
 
-def _from_deep_grey(
+def _from_high_depth_grey(
     grey: Plane, alpha: Plane | None, channels: int, target: tuple[int, int] | None
 ) -> NDArray[np.float32]:
+    """Composite, resize and stack grey and alpha planes in float32, which keeps their precision."""
     from PIL import Image
 
-    def fitted(plane: Plane) -> Plane:
-        return np.asarray(_fitted(Image.fromarray(plane), target))
+    def resize_and_crop(plane: Plane) -> Plane:
+        return np.asarray(_resize_and_crop(Image.fromarray(plane), target))
 
     if alpha is None:
-        grey = fitted(grey)
+        grey = resize_and_crop(grey)
     elif channels != 4:
-        grey = fitted(grey * alpha + (1 - alpha))
+        grey = resize_and_crop(grey * alpha + (1 - alpha))
     elif target:  # weighted by alpha, so that what is transparent does not bleed into its neighbours
-        weighted, alpha = fitted(grey * alpha), fitted(alpha)
+        weighted, alpha = resize_and_crop(grey * alpha), resize_and_crop(alpha)
         grey = np.divide(weighted, alpha, np.zeros_like(alpha), where=alpha > 0)
     result = np.empty((channels, *grey.shape), np.float32)
     result[:3] = grey
@@ -119,8 +125,8 @@ def _from_deep_grey(
     return result.clip(0, 1, out=result)
 
 
-def _class_numbers(file: Opened) -> NDArray[np.int32]:
-    """The numbers that the file stores, with Pillow's stretching and inversion undone."""
+def _class_numbers(file: DecodedImage) -> NDArray[np.int32]:
+    """Return the integers that the file stores, undoing Pillow's rescaling and inversion of grey levels."""
     image = file.image
     if image.format in ("JPEG", "MPO"):
         raise ValueError("JPEG blurs class numbers at every edge; save masks as PNG")
@@ -137,6 +143,6 @@ def _class_numbers(file: Opened) -> NDArray[np.int32]:
         raise ValueError("it holds values that are not whole numbers, so they are not class numbers")
     if file.white_is_zero and image.mode in ("1", "L"):
         values = ~values
-    if file.largest and (image.mode == "L" or image.format == "PPM"):
-        values = np.rint(values * (file.largest / (WHITE_8_BIT if image.mode == "L" else WHITE_16_BIT)))
+    if file.max_sample and (image.mode == "L" or image.format == "PPM"):
+        values = np.rint(values * (file.max_sample / (WHITE_8_BIT if image.mode == "L" else WHITE_16_BIT)))
     return values.astype(np.int32)

@@ -1,4 +1,4 @@
-"""Opening image files, and what their formats say that Pillow does not act on."""
+"""Decoding image files, including the bit depths, polarity and transparency that Pillow does not handle itself."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 # Files are untrusted: Pillow hands PostScript to an outside program, and IPTC may wrap PostScript. It recognises the
 # other formats here, but cannot decode them.
-_NOT_READ = frozenset({"EPS", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"})
-# Images all the same, so an error that names them is better than a silent gap in a data set.
+_REFUSED_FORMATS = frozenset({"EPS", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"})
+# These are images that cannot be decoded. An error that names such a file is better than a silent gap in a data set.
 _UNREADABLE_SUFFIXES = frozenset({".avif", ".eps", ".heic", ".heif", ".jxl"})
 # Pillow would take the thumbnail in a camera's raw file for the photo.
 _RAW_SUFFIXES = frozenset({".3fr", ".arw", ".cr2", ".dng", ".erf", ".iiq", ".nef", ".nrw", ".pef", ".sr2", ".srw"})
@@ -26,36 +26,38 @@ _RAW_SUFFIXES = frozenset({".3fr", ".arw", ".cr2", ".dng", ".erf", ".iiq", ".nef
 _TIFF_BITS, _TIFF_PHOTOMETRIC, _TIFF_SHORT = 258, 262, 3
 _WHITE_IS_ZERO, _BLACK_IS_ZERO = 0, 1
 _TIFF_ENTRY_BYTES = 12
-_PNG_LARGEST = {"1": 1, "L;2": 3, "L;4": 15}  # by raw mode; Pillow stretches these samples to 0..255
+_PNG_MAX_SAMPLE = {"1": 1, "L;2": 3, "L;4": 15}  # by raw mode; Pillow stretches these samples to 0..255
 
 
-class Opened(NamedTuple):
+class DecodedImage(NamedTuple):
     """An upright image, and how its file stores grey levels."""
 
     image: Image
-    largest: int | None = None  # the greatest number that a sample can hold, if the image's mode does not tell
+    max_sample: int | None = None  # the greatest number that a sample can hold, if the image's mode does not tell
     white_is_zero: bool = False  # Pillow inverts such samples only up to 8 bits
     split_grey_alpha: bool = False  # the four bands are the high and low bytes of grey, and then of alpha
 
 
-def _formats() -> list[str]:
-    """Those that Pillow and its plug-ins read, with the ones that have no signature last."""
+def _readable_formats() -> list[str]:
+    """List the formats to try. Those without a signature come last, as they might match any file."""
     from PIL import Image
 
     Image.init()
-    return sorted((name for name in Image.OPEN if name not in _NOT_READ), key=lambda name: not Image.OPEN[name][1])
+    return sorted(
+        (name for name in Image.OPEN if name not in _REFUSED_FORMATS), key=lambda name: not Image.OPEN[name][1]
+    )
 
 
 def image_suffixes() -> frozenset[str]:
-    """The suffixes that promise an image, so that a file which is not one is an error."""
+    """Return the suffixes of image files. A file that has one and is not an image is an error."""
     from PIL import Image
 
-    formats = _formats()
+    formats = _readable_formats()
     return _UNREADABLE_SUFFIXES | {suffix for suffix, name in Image.registered_extensions().items() if name in formats}
 
 
 def holds_image(path: str) -> bool:
-    """Whether a file begins like an image, whatever it is called."""
+    """Tell from its header whether a file is an image, whatever its suffix."""
     from PIL import Image
 
     if os.path.splitext(path)[1].lower() in _RAW_SUFFIXES:
@@ -65,21 +67,24 @@ def holds_image(path: str) -> bool:
             _open(file)
         except Image.DecompressionBombError:
             return True
-        except Exception:  # any of Pillow's parsers may trip over a file of another kind, each in its own way
+        except Exception:  # Pillow's parsers raise errors of many kinds on files that are not images.
             return False
     return True
 
 
 @contextmanager
-def opened(path: PathLike, at_least: int | None = None) -> Iterator[Opened]:
-    """Decode a file, perhaps reduced to sides of `at_least` pixels. Any failure inside the block names the file."""
+def decode_image(path: PathLike, min_side: int | None = None) -> Iterator[DecodedImage]:
+    """Decode a file. Any failure inside the block becomes a ValueError that names it.
+
+    With `min_side`, a JPEG may be decoded at a reduced size whose sides are at least that long.
+    """
     from PIL import ImageOps, UnidentifiedImageError
 
     with open(os.path.expanduser(path), "rb") as file:
         try:
             result = _open(file)
-            if at_least:
-                result.image.draft(None, (at_least, at_least))
+            if min_side:
+                result.image.draft(None, (min_side, min_side))
             ImageOps.exif_transpose(result.image, in_place=True)
             yield result
         except UnidentifiedImageError:
@@ -90,45 +95,47 @@ def opened(path: PathLike, at_least: int | None = None) -> Iterator[Opened]:
             raise ValueError(f"cannot read the image {path}: {error}") from error
 
 
-def _open(file: IO[bytes]) -> Opened:
+def _open(file: IO[bytes]) -> DecodedImage:
+    """Read a file's header, and find out how it stores grey levels."""
     from PIL import Image, UnidentifiedImageError
 
     try:
-        image: Any = Image.open(file, formats=_formats())
+        image: Any = Image.open(file, formats=_readable_formats())
     except UnidentifiedImageError:
         if not (relabelled := _as_black_is_zero(file)):
             raise
         image = Image.open(relabelled, formats=["TIFF"])
         if image.mode[0] != "I":
             raise
-        return Opened(image, white_is_zero=True)
+        return DecodedImage(image, white_is_zero=True)
     if image.format == "PNG":
-        return _png(image)
-    if image.format == "TIFF" and image.mode[0] in "1LIF" and image.mode != "LAB":
+        return _inspect_png(image)
+    if image.format == "TIFF" and image.mode[0] in "1LIF" and image.mode != "LAB":  # the grey modes
         bits = image.tag_v2.get(_TIFF_BITS, (1,))[0]
         white_is_zero = image.tag_v2.get(_TIFF_PHOTOMETRIC, _WHITE_IS_ZERO) == _WHITE_IS_ZERO
-        return Opened(image, 2**bits - 1 if bits in (2, 4, 12) else None, white_is_zero)
+        return DecodedImage(image, 2**bits - 1 if bits in (2, 4, 12) else None, white_is_zero)
     if image.format == "PPM" and image.mode in ("L", "I") and image.tile[0].codec_name != "raw":
-        return Opened(image, image.tile[0].args[-1])
-    return Opened(image)
+        return DecodedImage(image, image.tile[0].args[-1])
+    return DecodedImage(image)
 
 
-def _png(image: ImageFile) -> Opened:
+def _inspect_png(image: ImageFile) -> DecodedImage:
+    """Correct Pillow's handling of 16-bit grey with alpha, and of a transparent colour that is not 8-bit."""
     raw_mode = str(image.tile[0].args) if image.tile else ""
-    if raw_mode == "LA;16B":  # Pillow would give 8-bit colour; a pixel has four bytes either way
+    if raw_mode == "LA;16B":  # Pillow would reduce it to 8 bits. Reading it as RGBA keeps all four bytes.
         image.tile = [image.tile[0]._replace(args="RGBA")]
-        return Opened(image, split_grey_alpha=True)
+        return DecodedImage(image, split_grey_alpha=True)
     # Pillow scales the samples to 8 bits, but not the colour that is marked as transparent.
-    largest, key = _PNG_LARGEST.get(raw_mode), image.info.get("transparency")
-    if key is not None and largest and key <= largest:
-        image.info["transparency"] = key * 255 // largest
+    max_sample, key = _PNG_MAX_SAMPLE.get(raw_mode), image.info.get("transparency")
+    if key is not None and max_sample and key <= max_sample:
+        image.info["transparency"] = key * 255 // max_sample
     elif key is not None and raw_mode == "RGB;16B":
         image.info["transparency"] = tuple(sample >> 8 for sample in key)
-    return Opened(image, largest)
+    return DecodedImage(image, max_sample)
 
 
 def _as_black_is_zero(file: IO[bytes]) -> IO[bytes] | None:
-    """A copy of a big-endian WhiteIsZero TIFF that claims the opposite, since Pillow refuses one of 16 bits."""
+    """Copy a big-endian WhiteIsZero TIFF with its tag set to BlackIsZero, since Pillow refuses a 16-bit one."""
     file.seek(0)
     if file.read(4) != b"MM\0*":
         return None

@@ -6,41 +6,43 @@ from pathlib import Path
 
 _TRAINING = r"train(?:ing)?"
 _HELD_OUT = r"test(?:ing)?|val(?:id(?:ation)?)?|eval(?:uation)?|dev|h[eo]ld[-_ ]?out"
-_LEVELS = 3  # how far above the classes the splits may part, as in test/images/cat
+_MAX_SPLIT_DEPTH = 3  # how many levels above the classes the split's name may stand, as in test/images/cat
 
 
-def _word(words: str) -> re.Pattern[str]:
+def _word_pattern(words: str) -> re.Pattern[str]:
     """Any of `words` as part of a name, as in seg_test, val2017, TestData or testset, but not in latest."""
     return re.compile(rf"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:{words})(?=sets?|data|[^a-z]|$)")
 
 
-def _folders(parent: Path) -> list[Path]:
+def _subfolders(parent: Path) -> list[Path]:
     try:
         return sorted(path for path in parent.iterdir() if not path.name.startswith(".") and path.is_dir())
-    except (PermissionError, FileNotFoundError):  # a user may be given one folder and nothing around it
+    except (PermissionError, FileNotFoundError):  # The user may have access to one folder only.
         return []
 
 
-def _twins(folder: Path, levels: int) -> Iterator[Path]:
+def _training_counterparts(folder: Path, levels: int) -> Iterator[Path]:
     """Folders whose path differs only in saying "train" where this one says "test" or the like."""
     if not levels or folder == folder.parent:
         return
-    pattern = _word(_HELD_OUT).sub("*", folder.name).lower()
-    parents = list(_twins(folder.parent, levels - 1))
+    pattern = _word_pattern(_HELD_OUT).sub("*", folder.name).lower()
+    parents = list(_training_counterparts(folder.parent, levels - 1))
     if pattern == folder.name.lower():
         yield from (parent / folder.name for parent in parents if (parent / folder.name).is_dir())
         return
     for parent in (folder.parent, *parents):
-        yield from (path for path in _folders(parent) if _word(_TRAINING).sub("*", path.name).lower() == pattern)
+        yield from (
+            path for path in _subfolders(parent) if _word_pattern(_TRAINING).sub("*", path.name).lower() == pattern
+        )
 
 
 def training_folders(folder: Path) -> list[Path]:
     """The folders that, by their names and places, may hold the training set of `folder`, an absolute path."""
-    if _word(_TRAINING).search(folder.name):
+    if _word_pattern(_TRAINING).search(folder.name):
         return []
-    if twins := list(_twins(folder, _LEVELS)):
-        return twins
-    beside = [path for path in _folders(folder.parent) if path != folder]
+    if counterparts := list(_training_counterparts(folder, _MAX_SPLIT_DEPTH)):
+        return counterparts
+    siblings = [path for path in _subfolders(folder.parent) if path != folder]
     held_out = re.fullmatch(_HELD_OUT, folder.name, re.IGNORECASE)
-    named = [path for path in beside if re.fullmatch(_TRAINING, path.name, re.IGNORECASE)]
-    return named or [path for path in beside if held_out and not _word(_HELD_OUT).search(path.name)]
+    named = [path for path in siblings if re.fullmatch(_TRAINING, path.name, re.IGNORECASE)]
+    return named or [path for path in siblings if held_out and not _word_pattern(_HELD_OUT).search(path.name)]

@@ -1,10 +1,10 @@
-"""Copying a model for inference while changing its linear ops and batch norms, layer for layer."""
+"""Copying a model for inference, layer by layer, while replacing its linear ops and batch norms."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from tinynet.inference.interface import Model, as_layer
-from tinynet.inspection.text import unique
+from tinynet.inspection.tables import unique_name
 from tinynet.ir.tensor import Tensor
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import Call, Layer
@@ -25,28 +25,31 @@ from tinynet.serialization.traced_layer import (
 )
 from tinynet.serialization.values import is_built_in
 
-Path = tuple[str, ...]  # the names of the layers around an op, outermost first
+LayerPath = tuple[str, ...]  # the names of the layers around an op, outermost first
 
 
-def _changeable(node: Tensor) -> bool:
+def _is_linear_or_norm(node: Tensor) -> bool:
     return node.op in LINEAR or node.op is batch_norm_inference
 
 
-def rebuild(model: Model, change: Callable[[Tensor, Path], Tensor], keep: Callable[[Any], Any] = lambda x: x) -> Model:
-    """A model with `change` applied to each linear op and batch norm, and `keep` to variables and other layers.
+def copy_model(
+    model: Model, change: Callable[[Tensor, LayerPath], Tensor], keep: Callable[[Any], Any] = lambda x: x
+) -> Model:
+    """Copy a model, applying `change` to each linear op and batch norm, and `keep` to variables and other layers.
 
-    Each call of a layer that holds one becomes a layer of its own, as two calls need not change alike.
+    Each call of a layer that holds such an op becomes a separate layer, since two calls may be quantized
+    differently.
     """
 
-    def copied(layer: Layer, specs: Specs, path: Path, training: bool) -> Layer:
-        if is_built_in(layer) and not any(map(_changeable, trace_layer(layer, specs).nodes)):
+    def copy_layer(layer: Layer, specs: Specs, path: LayerPath, training: bool) -> Layer:
+        if is_built_in(layer) and not any(map(_is_linear_or_norm, trace_layer(layer, specs).nodes)):
             return cast(Layer, keep(layer))
         inputs = placeholders(specs)
         chain: list[Layer] = []
 
         def layer_for(call: Call, sources: Sequence[Tensor]) -> Layer:
             mode = training if call.training is None else call.training
-            chain.append(copied(call.layer, specs_of(sources), (*path, call.layer.label), mode))
+            chain.append(copy_layer(call.layer, specs_of(sources), (*path, call.layer.label), mode))
             return chain[-1]
 
         def visit(node: Tensor) -> Tensor:
@@ -54,7 +57,7 @@ def rebuild(model: Model, change: Callable[[Tensor, Path], Tensor], keep: Callab
                 return cast(Tensor, keep(node))
             if node.op is by_mode:
                 return node.inputs[not training]
-            return change(node, path) if _changeable(node) else node
+            return change(node, path) if _is_linear_or_norm(node) else node
 
         nested = layer if isinstance(layer, Model) and is_model(layer) else None
         network, any_size = (nested.network, True) if nested else trace_of(layer, specs)
@@ -69,7 +72,7 @@ def rebuild(model: Model, change: Callable[[Tensor, Path], Tensor], keep: Callab
         result = TracedLayer(class_name(layer), [LayerTrace(network, any_size)], name=layer.name)
         for node in network.nodes:
             if isinstance(node, Variable):
-                result.variables[unique(node.name, result.variables)] = node
+                result.variables[unique_name(node.name, result.variables)] = node
         return result
 
-    return cast(Model, copied(as_layer(model), specs_of(model.inputs), (), False))
+    return cast(Model, copy_layer(as_layer(model), specs_of(model.inputs), (), False))

@@ -1,4 +1,4 @@
-"""What each layer gives, as arrays and as pictures."""
+"""The output of each layer, as arrays and as images."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +10,13 @@ from tinynet.pictures.images import image_grid
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_TILE = 48  # pixels that a channel's longer side is enlarged towards
-_CELL = 8  # the same for one value of a vector
-_ROW = 32  # values of a vector that are drawn in one row
+_TILE_PIXELS = 48  # By default, a channel's longer side is enlarged to about this size.
+_VALUE_PIXELS = 8  # the default size of one value of a vector
+_MAX_VALUES_PER_ROW = 32  # A single sample's vector that is longer than this is drawn as a square.
 
 
 def layer_outputs(model: Model, x: Any) -> dict[str, Array]:
+    """Predict `x` with a temporary model that has every layer's output as an output."""
     names = output_names([stage for stage in stages(model.network) if stage.layer])
     if not names:
         return {}
@@ -24,18 +25,20 @@ def layer_outputs(model: Model, x: Any) -> dict[str, Array]:
 
 
 def _image(output: Array, zoom: int | None) -> "Image":
+    """Draw one layer's output as a grid, with a row for each sample if there are several."""
     samples, rank = len(output), output.ndim - 1
     if rank < 2:  # a tile for each value
-        tiles, goal = output.reshape(-1, 1, 1), _CELL
+        tiles, target_pixels = output.reshape(-1, 1, 1), _VALUE_PIXELS
     else:  # a tile for each channel, or for all channels of a signal
-        tiles, goal = output.reshape(-1, *output.shape[-2:]), _TILE
-    each = len(tiles) // samples
-    columns = each if samples > 1 or (rank < 2 and each <= _ROW) else None
-    zoom = max(1, goal // max(tiles.shape[1:])) if zoom is None else zoom
+        tiles, target_pixels = output.reshape(-1, *output.shape[-2:]), _TILE_PIXELS
+    tiles_per_sample = len(tiles) // samples
+    columns = tiles_per_sample if samples > 1 or (rank < 2 and tiles_per_sample <= _MAX_VALUES_PER_ROW) else None
+    zoom = max(1, target_pixels // max(tiles.shape[1:])) if zoom is None else zoom
     return image_grid(tiles, columns=columns, zoom=zoom, limits=None)
 
 
 def layer_images(model: Model, x: Any, zoom: int | None) -> dict[str, "Image"]:
+    """Draw the result of `layer_outputs`."""
     if not len(model.samples(x)[0]):
         raise ValueError("x must hold at least one sample to draw")
     return {name: _image(output, zoom) for name, output in layer_outputs(model, x).items()}
