@@ -20,9 +20,10 @@ class NonFiniteError(ValueError):
 
     origin: str | None = None  # in training, a clause that names the op where it arose
 
-    def __init__(self, step: int) -> None:
+    def __init__(self, step: int, results: Sequence[Array] = ()) -> None:
         super().__init__(step)
         self.step = step
+        self.results = results  # the run's output arrays, valid before `step`; see `Backend.keeps_partial_results`
 
 
 def _to_float32(array: Array) -> Array:
@@ -96,6 +97,10 @@ class Backend(ABC):
 
     name: str
     chosen_by: str | None = None  # the string that `get_backend` made it from, such as "auto"; pickles store that
+    uses_host_cores = True  # if False, as for a GPU, `fit` uses the idle cores to shuffle large data ahead
+    # A promise that each `NonFiniteError` has its `results`. `fit` then passes several short epochs to one `run`,
+    # because it can still record those that came before a failed step.
+    keeps_partial_results = False
 
     @property
     def description(self) -> str:

@@ -45,7 +45,7 @@ class _Interpreter(Executable):
         for step, start in enumerate(starts):
             values = self._evaluate_roots(data, rows[start : start + batch])
             if not all(np.isfinite(values[tensor]).all() for tensor in program.checked):
-                raise NonFiniteError(step)
+                raise NonFiniteError(step, results)
             for y, result in zip(program.outputs, results, strict=True):
                 result[slice(start, start + batch) if y.batched else step] = values[y]
             for variable, tensor in program.updates.items():

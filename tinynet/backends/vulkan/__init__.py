@@ -27,9 +27,11 @@ class VulkanBackend(Backend):
     """Runs on the device with this place in `device_names()`."""
 
     name = "vulkan"
+    keeps_partial_results = True
 
     def __init__(self, index: int = 0) -> None:
         self.index, self.device = index, open_device(check_int(index, "the index of a Vulkan device", 0))
+        self.uses_host_cores = self.device.adapter.kind == "software"
 
     @property
     def description(self) -> str:

@@ -129,13 +129,13 @@ class VulkanExecutable(Executable):
     def _collect(self, window: Window, start: int, stop: int, results: list[Array], batch: int) -> None:
         first, steps = start // batch, parts(stop - start, batch)
         window.wait()
-        if window.flags[steps - 1].tobytes().strip(b"\0"):  # they stay set
-            raise NonFiniteError(first + int(window.flags[:steps].any(1).argmax()))
         for y, values, result in zip(self.program.outputs, window.results, results, strict=False):
             if y.batched:
                 result[start:stop] = values[: stop - start]
             else:
                 result[first : first + steps] = values[:steps]
+        if window.flags[steps - 1].tobytes().strip(b"\0"):  # they stay set
+            raise NonFiniteError(first + int(window.flags[:steps].any(1).argmax()), results)
 
     def _prepare(self) -> None:
         if self._clock != (clock := self._variables.write_count):
