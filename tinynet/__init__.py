@@ -47,12 +47,13 @@ from tinynet.passes.program import Program
 from tinynet.training.checkpoints import Checkpoint
 from tinynet.training.early_stopping import EarlyStopping
 from tinynet.training.evaluation import Evaluation
-from tinynet.training.fit import Run
 from tinynet.training.gradient_check import gradient_check
 from tinynet.training.history import History
 from tinynet.training.losses import MAE, MSE, BinaryCrossEntropy, CrossEntropy, Huber, Loss
 from tinynet.training.optimizers import SGD, Adagrad, Adam, Adamax, AdamW, Optimizer, RMSprop
+from tinynet.training.run import Run
 from tinynet.training.step import Step
+from tinynet.training.step_checkpoints import load_checkpoint, save_checkpoint
 
 __version__ = "0.1.0"  # pyproject.toml reads it without importing the package, so it must stay a literal
 
@@ -150,10 +151,12 @@ __all__ = [
     "gradient_check",
     "initializers",
     "load",
+    "load_checkpoint",
     "load_ncnn",
     "load_onnx",
     "ops",
     "pictures",
+    "save_checkpoint",
     "schedules",
     "set_threads",
 ]

@@ -8,25 +8,23 @@ import pytest
 
 import tinynet as tn
 from tinynet import ops
-from tinynet.inference import tiled_inference
 from tinynet.inference.predictor import compile_inference
-from tinynet.training import tiled_evaluation
+from tinynet.inference.tiled_inference import TiledExecutable, TileLimits
+
+SMALL_TILES = TileLimits(max_untiled_elements=0, tile_elements=64, min_side_in_overlaps=1, row_batch_elements=500)
 
 
-@pytest.fixture
-def tiled_and_whole(monkeypatch):
-    """Both predictions, and whether the first really was tiled."""
+def use_small_tiles(net):
+    net.tile_limits = SMALL_TILES
+    net.forget_inferences()
 
-    def predict(net, x):
-        whole = net.predict(x)
-        monkeypatch.setattr(tiled_inference, "LARGEST_UNTILED", 0)
-        monkeypatch.setattr(tiled_inference, "_TILE_VALUES", 64)
-        monkeypatch.setattr(tiled_inference, "_TILE_IN_OVERLAPS", 1)
-        net.forget_inferences()
-        result = net.predict(x)
-        return result, whole, isinstance(compile_inference(net, net.inference((x.shape[1:],))), tiled_inference.Tiled)
 
-    return predict
+def tiled_and_whole(net, x):
+    """Return the prediction with small tiles, the one without, and whether the first really was tiled."""
+    whole = net.predict(x)
+    use_small_tiles(net)
+    executable = compile_inference(net, net.inference((x.shape[1:],)))
+    return net.predict(x), whole, isinstance(executable, TiledExecutable)
 
 
 def random_layer(rng, rank):
@@ -47,7 +45,7 @@ def random_layer(rng, rank):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_tiles_give_the_whole_result(seed, tiled_and_whole):
+def test_tiles_give_the_whole_result(seed):
     rng = random.Random(seed)
     rank = 1 + seed % 2
     shape = (2, *(rng.randint(250, 300) for _ in range(rank)))
@@ -58,7 +56,7 @@ def test_tiles_give_the_whole_result(seed, tiled_and_whole):
     np.testing.assert_allclose(result, whole, atol=2e-6)
 
 
-def test_an_upscaler_with_skips_and_two_outputs_is_tiled(backend, tiled_and_whole):
+def test_an_upscaler_with_skips_and_two_outputs_is_tiled(backend):
     x = tn.Input((3, 8, 8))
     features = tn.Conv2D(8, 3, padding="same", activation="relu")(x)
     coarse = tn.Upsample2D(2)(tn.Conv2D(4, 3, stride=2, padding="same")(features))
@@ -90,7 +88,7 @@ class Formula(tn.Layer):
         lambda x: ops.concat(x, x, axis=1),
     ],
 )
-def test_what_depends_on_the_whole_image_is_not_tiled(function, tiled_and_whole):
+def test_what_depends_on_the_whole_image_is_not_tiled(function):
     net = tn.Sequential([tn.Conv2D(2, 3), Formula(function)], (1, 90, 90), seed=0)
     result, whole, was_tiled = tiled_and_whole(net, np.random.default_rng(0).random((1, 1, 90, 90), np.float32))
     assert not was_tiled
@@ -142,13 +140,9 @@ def test_evaluating_by_rows_gives_the_whole_result(sides, weighted, last, loss, 
     y = rng.integers(3, size=(3, *sides)) if last == "softmax" or loss == "cross_entropy" else x
     weights = {None: None, "samples": rng.random(3), "pixels": rng.random((3, *sides)) if by_rows else None}[weighted]
     whole = net.evaluate(x, y, loss=loss, sample_weight=weights, metrics=["iou"])
-    monkeypatch.setattr(tiled_inference, "LARGEST_UNTILED", 0)
-    monkeypatch.setattr(tiled_inference, "_TILE_VALUES", 64)
-    monkeypatch.setattr(tiled_inference, "_TILE_IN_OVERLAPS", 1)
-    monkeypatch.setattr(tiled_evaluation, "_VALUES", 500)
-    tiled, run = [], tiled_inference.Tiled.run
-    monkeypatch.setattr(tiled_inference.Tiled, "run", lambda *arguments: tiled.append(1) or run(*arguments))
-    net.forget_inferences()
+    use_small_tiles(net)
+    tiled, run = [], TiledExecutable.run
+    monkeypatch.setattr(TiledExecutable, "run", lambda *arguments: tiled.append(1) or run(*arguments))
     result = net.evaluate(x, y, loss=loss, sample_weight=weights, metrics=["iou"])
     assert len(tiled) == len(x) * by_rows
     assert result.loss == pytest.approx(whole.loss, rel=1e-5)
@@ -157,10 +151,9 @@ def test_evaluating_by_rows_gives_the_whole_result(sides, weighted, last, loss, 
     np.testing.assert_allclose(result.confusion, whole.confusion, atol=1)  # a near tie may fall either way
 
 
-def test_a_bad_pixel_names_its_sample(monkeypatch):
-    monkeypatch.setattr(tiled_inference, "LARGEST_UNTILED", 0)
-    monkeypatch.setattr(tiled_inference, "_TILE_VALUES", 64)
-    x = np.zeros((3, 1, 90, 90), np.float32)
+def test_a_bad_pixel_names_its_sample():
+    net, x = tn.Sequential([tn.Conv2D(2, 3)], (1, 8, 8)), np.zeros((3, 1, 90, 90), np.float32)
+    use_small_tiles(net)
     x[2, 0, 80, 7] = np.nan
     with pytest.raises(ValueError, match="sample 2"):
-        tn.Sequential([tn.Conv2D(2, 3)], (1, 8, 8)).predict(x)
+        net.predict(x)

@@ -71,9 +71,9 @@ def test_a_second_epoch_plans_nothing_and_released_plans_give_the_same(monkeypat
 
 def test_a_released_executable_frees_its_memory_and_runs_on(backend):
     net, x = tn.Sequential([tn.Dense(4), tn.Dense(2)], 3, backend=backend), np.ones((5, 3), np.float32)
-    expected = net.predict(x)
     executable = compile_inference(net, net.inference(((3,),)))
+    expected = executable.run(tn.Data([x], len(x)))
     assert executable.footprint().working or net.backend.name == "numpy"
     executable.release()
     assert executable.footprint().plan > executable.footprint().working == 0
-    np.testing.assert_array_equal(net.predict(x), expected)
+    np.testing.assert_array_equal(executable.run(tn.Data([x], len(x))), expected)

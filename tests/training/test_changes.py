@@ -13,7 +13,7 @@ import pytest
 import tinynet as tn
 from tests.helpers.learners import LABELS, X, Y, assert_close, assert_same, fit, plain, values
 from tests.training.test_fit import Counting
-from tinynet.training.reach import Reach
+from tinynet.training.reachable_state import ReachableState
 
 SCALE = 1.0
 
@@ -142,7 +142,7 @@ def test_what_a_function_does_not_read_causes_no_trace():
             return self.beta * tn.ops.softplus(self.net(x)) * np.arange(3)
 
     trainer = Trainer()
-    reach = Reach(trainer.loss)
+    reach = ReachableState(trainer.loss)
     trainer.steps += 1
     fit(trainer.net)
     assert not reach.changed()

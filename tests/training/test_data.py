@@ -1,6 +1,7 @@
 """The data and settings that `fit` and `evaluate` take or refuse, and what `evaluate` finds."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -109,8 +110,9 @@ def test_bad_settings(make):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-def test_the_first_bad_sample_of_a_large_array_is_named(threads, monkeypatch):
-    monkeypatch.setattr("tinynet.inference.input_checks.get_threads", lambda: threads)
+def test_the_first_bad_sample_of_a_large_array_is_named(threads, request):
+    request.addfinalizer(partial(tn.set_threads, tn.get_threads()))
+    tn.set_threads(threads)
     x = np.zeros((7000, 1000), np.float32)
     net = tn.Sequential([tn.Activation("sigmoid")], 1000)
     for sample, value in [(6999, 255), (3001, np.nan)]:

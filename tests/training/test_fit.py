@@ -32,13 +32,13 @@ class Counting(NumpyBackend):
         return super().stage(arrays, count)
 
 
-def test_results_depend_on_neither_calls_nor_slices_nor_validation(backend, monkeypatch):
+def test_results_depend_on_neither_calls_nor_slices_nor_validation(backend):
     whole, pieces, stepwise = (noisy(backend) for _ in range(3))
     ours = [tn.Adam(0.01, schedule=tn.schedules.Linear(12)) for _ in range(3)]
     expected = fit(whole, optimizer=ours[0], epochs=3)["loss"]
     assert [fit(pieces, optimizer=ours[1], validation=(X, Y))["loss"][0] for _ in range(3)] == expected
-    monkeypatch.setattr(interrupts, "SLICE_SECONDS", 0)
-    assert fit(stepwise, optimizer=ours[2], epochs=3, validation=(X, Y))["loss"] == expected
+    one_step_a_slice = {"on_batch": lambda run: None}
+    assert fit(stepwise, optimizer=ours[2], epochs=3, validation=(X, Y), **one_step_a_slice)["loss"] == expected
     assert_same(whole, pieces)
     assert_same(whole, stepwise)
 
@@ -293,14 +293,13 @@ def test_ctrl_c_waits_for_the_step_and_keeps_the_history(monkeypatch):
     assert fit(net) == fit(good)
 
 
-def test_slices_grow_to_the_measured_pace_and_it_is_remembered(monkeypatch):
+def test_slices_grow_to_the_measured_pace_and_it_is_remembered():
     class Millisecond(tn.Executable):
         def run(self, data, batch_size=None, order=None):
             clock[0] += len(order) / batch_size / 1000
             return []
 
-    clock, paced = [0.0], interrupts.Paced(Millisecond())
-    monkeypatch.setattr(interrupts, "perf_counter", lambda: clock[0])
+    clock, paced = [0.0], interrupts.SlicedExecutable(Millisecond(), clock=lambda: clock[0])
     runs = [[samples // 4 for samples, _ in paced.slices(None, 4, np.arange(800))] for _ in range(2)]
     assert runs == [[1, 80, 80, 39], [80, 80, 40]]
 

@@ -57,10 +57,14 @@ def test_another_stream_is_weighed_by_all_its_batches_so_far_across_fits():
     assert gradients(net, lambda: batches(), None, loss="mse")[1] == pytest.approx(-7.5 / means[0])
 
 
-def test_a_large_set_is_weighed_in_parts(monkeypatch):
-    monkeypatch.setattr("tinynet.training.weighting._VALUES", 3)
-    found = gradients(constant("auto"), loss="mse", batch_size=4, sample_weight=WEIGHTS)
-    assert found == pytest.approx([0, -4, 0, 0])
+def test_a_large_set_is_weighed_in_parts():
+    """Samples this large are weighed two at a time. The only one with a weight is in the last part."""
+    size = 2**17
+    net = tn.Sequential([tn.ScaleShift()], (1, size), backend="numpy")
+    x, weights = np.zeros((5, 1, size), np.float32), np.zeros((5, size), np.float32)
+    weights[4] = 7
+    net.fit(x, x + 1, loss="mse", optimizer=tn.SGD(0.25), sample_weight=weights, progress=False)
+    assert net.predict(x[:1, :, :1]).item() == pytest.approx(0.25 * 2, rel=1e-4)
 
 
 def test_a_batch_without_weights_has_weights_of_one():

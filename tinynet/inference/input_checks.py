@@ -1,5 +1,6 @@
-"""Users' arrays as samples for a model: what is accepted, and what is said when they do not fit."""
+"""Checking the user's arrays against a model's shapes, with errors that name the sample at fault."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,14 +10,15 @@ from tinynet._util.arrays import real_array
 from tinynet._util.threads import get_threads
 from tinynet.ir.tensor import Array, Shape
 
-_SCAN_VALUES = 2**17  # checked at a time: stays in cache, and memory stays bounded
-_THREAD_BYTES = 2**23
-_SCAN_THREADS = 4  # more would only queue for the GIL
+_CHUNK_ELEMENTS = 2**17  # Checked at a time, so that temporary arrays stay in cache and memory stays bounded.
+_TASK_BYTES = 2**23  # Given to a thread at a time. Many small tasks keep Ctrl-C from waiting for the whole array.
+_MAX_THREADS = 4  # More would only queue for the GIL.
+_MIN_QUICK_TEST_ELEMENTS = 2**12  # For fewer, the elementwise test costs no more than the quick one.
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def as_array(value: Any, what: str) -> Array:
-    """`real_array`, with a first axis that counts samples."""
+    """Return the value as a real array that has a first axis to count samples. `what` names it in errors."""
     array = real_array(value, what)
     if not array.ndim:
         raise ValueError(f"{what} must have a first axis that counts samples, but is one number")
@@ -24,7 +26,7 @@ def as_array(value: Any, what: str) -> Array:
 
 
 def as_tuple(value: Any, count: int, what: str) -> Sequence[Any]:
-    """One item for each of a model's `count` inputs or outputs."""
+    """Return one item for each of a model's `count` inputs or outputs. If there is only one, `value` is that item."""
     if count == 1:
         return (value,)
     if not isinstance(value, list | tuple) or len(value) != count:
@@ -33,18 +35,21 @@ def as_tuple(value: Any, count: int, what: str) -> Sequence[Any]:
 
 
 def as_samples(value: Any, shape: Shape, what: str, *, any_size: bool = False) -> Array:
-    """A view of (samples, *shape). A lone channel axis may be missing; with `any_size`, spatial sizes may differ."""
+    """Return a view of shape (N, *shape), or raise an error that suggests the fix.
+
+    A channel axis of size 1 may be missing. With `any_size`, the spatial sizes may differ from those in `shape`.
+    """
     array = as_array(value, what)
     given = array.shape[1:]
     if given == shape:
         return array
-    last = given[-1:] == shape[:1] and len(given) == len(shape) > 1
-    moved = last and given[:-1] == shape[1:]
+    looks_channels_last = given[-1:] == shape[:1] and len(given) == len(shape) > 1
+    is_channels_last = looks_channels_last and given[:-1] == shape[1:]
 
     def fits(candidate: Shape) -> bool:
         return candidate == shape or (any_size and len(candidate) == len(shape) and candidate[0] == shape[0])
 
-    if 0 not in given and not moved:
+    if 0 not in given and not is_channels_last:
         if shape and fits(given):
             return array
         if shape[:1] == (1,) and fits((1, *given)):
@@ -52,7 +57,7 @@ def as_samples(value: Any, shape: Shape, what: str, *, any_size: bool = False) -
         if not shape and given == (1,):
             return array[:, 0]
     hint = ""
-    if last:
+    if looks_channels_last:
         hint = f"; it looks channels-last, so pass {what}.transpose{(0, len(shape), *range(1, len(shape)))}"
     elif array.shape == shape or (1, *array.shape) == shape:
         hint = f"; for a single sample, pass {what}[None]"
@@ -60,6 +65,7 @@ def as_samples(value: Any, shape: Shape, what: str, *, any_size: bool = False) -
 
 
 def common_length(arrays: Sequence[Array]) -> int:
+    """Return the number of samples, which must be the same in all arrays."""
     lengths = [len(array) for array in arrays]
     if len(set(lengths)) > 1:
         raise ValueError(f"inputs and targets must have one row for each sample, but have {lengths} rows")
@@ -67,42 +73,71 @@ def common_length(arrays: Sequence[Array]) -> int:
 
 
 def sample_chunks(array: Array) -> Iterator[tuple[int, Array]]:
-    """A few whole samples at a time, each piece with the number of its first."""
-    step = max(1, _SCAN_VALUES * len(array) // max(1, array.size))
-    for start in range(0, len(array), step):
-        yield start, array[start : start + step]
+    """Yield a few whole samples at a time, each chunk with the index of its first sample."""
+    samples_per_chunk = max(1, _CHUNK_ELEMENTS * len(array) // max(1, array.size))
+    for start in range(0, len(array), samples_per_chunk):
+        yield start, array[start : start + samples_per_chunk]
 
 
-def _holds(array: Array, test: Callable[[Array], object]) -> bool:
-    """Whether every piece passes. One core cannot read memory at full speed, so a large array takes a few."""
+def _all_chunks_pass(array: Array, test: Callable[[Array], object]) -> bool:
+    """Return whether every chunk passes. One core cannot saturate memory, so a large array is shared among a few."""
 
     def scan(part: Array) -> bool:
-        return all(test(piece) for _, piece in sample_chunks(part))
+        return all(test(chunk) for _, chunk in sample_chunks(part))
 
-    if array.nbytes < 2 * _THREAD_BYTES or get_threads() == 1:
+    if array.nbytes < 2 * _TASK_BYTES or get_threads() == 1:
         return scan(array)
     from concurrent.futures import ThreadPoolExecutor
 
-    parts = np.array_split(array, array.nbytes // _THREAD_BYTES)  # many, so that Ctrl-C need not wait for all
-    with ThreadPoolExecutor(min(get_threads(), _SCAN_THREADS)) as pool:
-        return all(pool.map(scan, parts))
+    with ThreadPoolExecutor(min(get_threads(), _MAX_THREADS)) as pool:
+        return all(pool.map(scan, np.array_split(array, array.nbytes // _TASK_BYTES)))
 
 
-def check_values(array: Array, what: str, good: Callable[[Array], Array], problem: str) -> None:
-    """Name the first sample that has a value which is not `good`."""
-    if not _holds(array, lambda part: good(part).all()):
-        start, part = next((start, part) for start, part in sample_chunks(array) if not good(part).all())
-        position = np.unravel_index(np.argmin(good(part)), part.shape)
-        raise ValueError(f"sample {start + position[0]} of {what} holds {part[position]}: {problem}")
+def check_values(
+    array: Array,
+    what: str,
+    is_valid: Callable[[Array], Array],
+    problem: str,
+    quick_test: Callable[[Array], bool] | None = None,
+) -> None:
+    """Raise an error that names the first sample with a value that fails the elementwise test `is_valid`.
+
+    `quick_test` may vouch for a whole chunk in one pass. Where it returns False, `is_valid` decides.
+    """
+    if array.size < _MIN_QUICK_TEST_ELEMENTS:
+        passed = bool(is_valid(array).all())
+    else:
+        passed = _all_chunks_pass(array, lambda chunk: (quick_test and quick_test(chunk)) or is_valid(chunk).all())
+    if not passed:
+        start, chunk = next((start, chunk) for start, chunk in sample_chunks(array) if not is_valid(chunk).all())
+        index = np.unravel_index(np.argmin(is_valid(chunk)), chunk.shape)
+        raise ValueError(f"sample {start + index[0]} of {what} holds {chunk[index]}: {problem}")
+
+
+def are_indices(chunk: Array, count: int) -> bool:
+    """Return True only if the values are integers from 0 to `count` − 1. This is a `quick_test`."""
+    if chunk.dtype.kind not in "iu" or not chunk.dtype.isnative:
+        return False
+    # Viewed as unsigned, a negative number exceeds the signed type's maximum, so one pass checks both bounds.
+    largest = int(chunk.view(f"u{chunk.itemsize}").max())
+    return largest < count and largest <= np.iinfo(chunk.dtype).max
+
+
+def _sum_is_finite(chunk: Array) -> bool:
+    """Return True only if all values are finite float32. A sum needs no temporary, and `einsum` vectorises it."""
+    return chunk.dtype == np.float32 and math.isfinite(np.einsum(chunk, range(chunk.ndim), ()))
 
 
 def check_range(array: Array, what: str, low: float, high: float, problem: str) -> None:
-    if not _holds(array, lambda part: low <= float(part.min()) <= float(part.max()) <= high):  # NaN fails too
-        check_finite(array, what)
-        check_values(array, what, lambda part: (part >= np.float64(low)) & (part <= np.float64(high)), problem)
+    """Raise an error that names the first sample with a value that is not finite, or else outside `low` to `high`."""
+    if not _all_chunks_pass(array, lambda chunk: low <= float(chunk.min()) <= float(chunk.max()) <= high):
+        check_finite(array, what)  # NaN fails the comparison too, and has a message of its own.
+        check_values(array, what, lambda chunk: (chunk >= np.float64(low)) & (chunk <= np.float64(high)), problem)
 
 
 def check_finite(array: Array, what: str) -> None:
+    """Raise an error that names the first sample with a value that is not finite once converted to float32."""
     if array.dtype.kind == "f":
-        good = np.isfinite if array.itemsize <= 4 else lambda part: np.abs(part) <= _FLOAT32_MAX
-        check_values(array, what, good, "every value must be finite in float32; remove or replace such samples")
+        is_valid = np.isfinite if array.itemsize <= 4 else lambda chunk: np.abs(chunk) <= _FLOAT32_MAX
+        problem = "every value must be finite in float32; remove or replace such samples"
+        check_values(array, what, is_valid, problem, _sum_is_finite)

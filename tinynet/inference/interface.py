@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 
 from tinynet.backends.base import Backend
 from tinynet.inference.inference_graph import Inference
+from tinynet.inference.tiled_inference import TileLimits
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.layers.base import Layer
 from tinynet.layers.network import Network
@@ -37,6 +38,7 @@ class Model(Protocol):
     layers: tuple[Any, ...]
     backend: Backend
     seed: int
+    tile_limits: TileLimits
     training_random_state: RandomState
     inference_random_state: RandomState
 

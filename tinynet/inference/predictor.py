@@ -12,11 +12,12 @@ from tinynet.backends.base import Data, Executable, NonFiniteError
 from tinynet.inference.inference_graph import Inference
 from tinynet.inference.input_checks import check_finite, common_length
 from tinynet.inference.interface import Model
-from tinynet.inference.tiled_inference import Tiled, plan_tiles
+from tinynet.inference.tiled_inference import TiledExecutable, TilePlan, plan_tiles
 from tinynet.ir import locks
 from tinynet.ir.tensor import Array, Shape, tracing
 from tinynet.ir.variable import VariableSet
 from tinynet.layers.network import Network, variables_in
+from tinynet.passes.program import Program
 
 
 def trace_inference(model: Model, shapes: Sequence[Shape]) -> Inference:
@@ -24,13 +25,18 @@ def trace_inference(model: Model, shapes: Sequence[Shape]) -> Inference:
     return Inference(*model.trace(shapes), model.inference_random_state)
 
 
-def compile_inference(model: Model, inference: Inference) -> Executable:
-    """Compile an inference graph on the model's back end, tile by tile if its samples are large."""
+def plan_inference(model: Model, inference: Inference) -> tuple[Program, TilePlan | None]:
+    """Return the program of an inference graph, and how to tile it if its samples are large."""
     program = inference.program()
-    tiling = plan_tiles(program, lambda shapes: trace_inference(model, shapes).program())
+    return program, plan_tiles(program, lambda shapes: trace_inference(model, shapes).program(), model.tile_limits)
+
+
+def compile_inference(model: Model, inference: Inference) -> Executable:
+    """Compile an inference graph on the model's back end."""
+    program, tiling = plan_inference(model, inference)
     if tiling is None:
         return model.backend.compile(program)
-    return Tiled(program, tiling, model.backend.compile(tiling.part))
+    return TiledExecutable(program, tiling, model.backend.compile(tiling.program))
 
 
 class _LastCall(NamedTuple):

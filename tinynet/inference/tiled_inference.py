@@ -1,4 +1,10 @@
-"""Predicting on large images tile by tile: bounded memory, work that stays in cache, and the untiled result."""
+"""Predicting on large images in overlapping tiles, in bounded memory and with the untiled result.
+
+Input: an inference program, and a way to trace the same model for other input shapes.
+Output: a program for one tile, and for each spatial axis the spans that the tiles read and write.
+Invariant: every output pixel comes from a tile that holds its whole receptive field, or that shares the image's edge.
+Method: overlap-tile inference (Ronneberger et al., 2015), with halos from a receptive-field analysis.
+"""
 
 import itertools
 import math
@@ -17,47 +23,83 @@ from tinynet.passes.program import Program
 if TYPE_CHECKING:
     from tinynet.passes.receptive_field import ReceptiveField
 
-LARGEST_UNTILED = 2**22  # values in any tensor of one sample
-_TILE_VALUES = 2**19  # the same for a tile, unless its margins need more
-_TILE_IN_OVERLAPS = 12  # so that little is computed twice
-_TILES_A_THREAD = 2  # at once; with more, the CPU would put tiles side by side in lanes, and outgrow its cache
+_TILES_PER_THREAD = 2  # In a batch. With more, the CPU would vectorise across tiles and outgrow its cache.
 
 
-class Cut(NamedTuple):
-    """One tile along one axis."""
+class TileLimits(NamedTuple):
+    """When to tile, and how large the tiles are. Sizes count the elements in the largest tensor of one sample."""
 
-    source: slice  # of the inputs
-    kept: list[slice]  # of each of the tile's outputs
-    targets: list[slice]  # where that goes in each whole output
-
-
-class Tiling(NamedTuple):
-    part: Program  # for one tile
-    cuts: list[list[Cut]]  # for each spatial axis
+    max_untiled_elements: int = 2**22
+    tile_elements: int = 2**19  # A tile is larger only if its overlap needs that.
+    min_side_in_overlaps: int = 12  # This keeps the part that is computed twice small.
+    row_batch_elements: int = 2**19  # In a batch of rows, when `evaluate` scores a tiled output.
 
 
-def _overlap(local: "ReceptiveField", size: int, output_sizes: Sequence[int]) -> int:
-    """How many input cells neighbouring tiles must share for their right outputs to meet."""
-    pairs = zip(local.outputs, output_sizes, strict=True)
-    return max(0, *(math.ceil(size - (cells - r.before - r.after) / r.scale) for r, cells in pairs))
+class TileSpan(NamedTuple):
+    """The extent of one tile along one axis."""
+
+    source: slice  # The part of the inputs that the tile reads.
+    kept: list[slice]  # For each of the tile's outputs, the part that is correct and is used.
+    targets: list[slice]  # Where that part goes in the whole output.
 
 
-def _cuts(local: "ReceptiveField", size: int, tile: int, stride: int, output_sizes: Sequence[int]) -> list[Cut]:
+class TilePlan(NamedTuple):
+    """The program of one tile, and the tiles' spans along each spatial axis."""
+
+    program: Program
+    spans: list[list[TileSpan]]
+
+    @property
+    def tiles_per_sample(self) -> int:
+        """The number of tiles in one sample."""
+        return math.prod(map(len, self.spans))
+
+    @property
+    def batch_size(self) -> int:
+        """The number of tiles that run together."""
+        return _TILES_PER_THREAD * get_threads()
+
+
+def _required_overlap(field: "ReceptiveField", size: int, output_sizes: Sequence[int]) -> int:
+    """Return how many input pixels neighbouring tiles must share for the correct parts of their outputs to meet."""
+    overlaps = [
+        math.ceil(size - (output_size - halo.before - halo.after) / halo.scale)
+        for halo, output_size in zip(field.outputs, output_sizes, strict=True)
+    ]
+    return max(0, *overlaps)
+
+
+def _spans(field: "ReceptiveField", size: int, tile: int, stride: int, output_sizes: Sequence[int]) -> list[TileSpan]:
+    """Place tiles `stride` apart, with the last at the far edge, and cut each output where a tile's halo ends."""
     origins = [*range(0, size - tile, stride), size - tile]
-    cuts = [Cut(slice(origin, origin + tile), [], []) for origin in origins]
-    for reach, cells in zip(local.outputs, output_sizes, strict=True):
-        shifts = [int(origin * reach.scale) for origin in origins]
-        seams = [0, *(shift + reach.before for shift in shifts[1:]), cells]
-        for cut, shift, (start, stop) in zip(cuts, shifts, itertools.pairwise(seams), strict=True):
-            cut.kept.append(slice(start - shift, stop - shift))
-            cut.targets.append(slice(start, stop))
-    return cuts
+    spans = [TileSpan(slice(origin, origin + tile), [], []) for origin in origins]
+    for halo, output_size in zip(field.outputs, output_sizes, strict=True):
+        output_origins = [int(origin * halo.scale) for origin in origins]
+        seams = [0, *(origin + halo.before for origin in output_origins[1:]), output_size]
+        for span, origin, (start, stop) in zip(spans, output_origins, itertools.pairwise(seams), strict=True):
+            span.kept.append(slice(start - origin, stop - origin))
+            span.targets.append(slice(start, stop))
+    return spans
 
 
-def plan_tiles(whole: Program, program_for: Callable[[tuple[Shape, ...]], Program]) -> Tiling | None:
-    """How to cut the inputs of a program; None if they are small, or if tiles would change the result."""
+def _split_axis(
+    field: "ReceptiveField", size: int, output_sizes: Sequence[int], wanted_side: float, limits: TileLimits
+) -> tuple[int, list[TileSpan]]:
+    """Return the side and the spans of equal tiles, each a whole number of periods from the next and the far edge."""
+    period, overlap = field.period, _required_overlap(field, size, output_sizes)
+    count = max(1, round((size - overlap) / max(wanted_side, limits.min_side_in_overlaps * overlap, period)))
+    stride = period * max(1, ceil_div(size - overlap, count * period))
+    last_origin = max(0, (size - stride - overlap) // period * period)
+    side = size - last_origin
+    return side, _spans(field, size, side, stride, output_sizes)
+
+
+def plan_tiles(
+    whole: Program, program_for: Callable[[tuple[Shape, ...]], Program], limits: TileLimits
+) -> TilePlan | None:
+    """Return how to tile a program's inputs, or None if they are small or if tiles would change the result."""
     largest, sizes = max(node.size for node in whole.nodes if node.batched), whole.inputs[0].shape[1:]
-    if largest <= LARGEST_UNTILED:
+    if largest <= limits.max_untiled_elements:
         return None
     from tinynet.passes.receptive_field import receptive_field
 
@@ -65,38 +107,35 @@ def plan_tiles(whole: Program, program_for: Callable[[tuple[Shape, ...]], Progra
     if not whole.separable or any(x.shape[1:] != sizes for x in whole.inputs):
         return None
     axes = range(-len(sizes), 0)
-    localities = [local for axis in axes if (local := receptive_field(whole.outputs, axis))]
-    if not sizes or len(localities) < len(sizes):
+    fields = [field for axis in axes if (field := receptive_field(whole.outputs, axis))]
+    if not sizes or len(fields) < len(sizes):
         return None
-    side = (math.prod(sizes) * _TILE_VALUES / largest) ** (1 / len(sizes))
-    tile, cuts = [], []
-    for axis, size, local in zip(axes, sizes, localities, strict=True):
-        output_sizes, period = [y.shape[axis] for y in whole.outputs], local.period
-        overlap = _overlap(local, size, output_sizes)
-        # Equal tiles, each a whole number of periods from the next and from the far edge.
-        count = max(1, round((size - overlap) / max(side, _TILE_IN_OVERLAPS * overlap, period)))
-        stride = period * max(1, ceil_div(size - overlap, count * period))
-        tile.append(size - max(0, (size - stride - overlap) // period * period))
-        cuts.append(_cuts(local, size, tile[-1], stride, output_sizes))
-    shapes = tuple((x.shape[0], *tile) for x in whole.inputs)
+
+    wanted_side = (math.prod(sizes) * limits.tile_elements / largest) ** (1 / len(sizes))
+    sides, spans = [], []
+    for axis, size, field in zip(axes, sizes, fields, strict=True):
+        side, axis_spans = _split_axis(field, size, [y.shape[axis] for y in whole.outputs], wanted_side, limits)
+        sides.append(side)
+        spans.append(axis_spans)
     try:
-        part = program_for(shapes)
-    except ValueError:  # a layer takes only the whole size
+        program = program_for(tuple((x.shape[0], *sides) for x in whole.inputs))
+    except ValueError:  # Some layer accepts only the whole size.
         return None
-    lowered = part.lower().outputs
-    for axis, size, local in zip(axes, sizes, localities, strict=True):
-        shrunk = [
-            y.shape[axis] - (size - tile[axis]) * r.scale for y, r in zip(whole.outputs, local.outputs, strict=True)
-        ]
-        if receptive_field(lowered, axis) != local or [y.shape[axis] for y in part.outputs] != shrunk:
+
+    # A layer may behave differently at the tile's size, for example by choosing other padding.
+    lowered = program.lower().outputs
+    for axis, size, side, field in zip(axes, sizes, sides, fields, strict=True):
+        pairs = zip(whole.outputs, field.outputs, strict=True)
+        expected_sizes = [y.shape[axis] - (size - side) * halo.scale for y, halo in pairs]
+        if receptive_field(lowered, axis) != field or [y.shape[axis] for y in program.outputs] != expected_sizes:
             return None
-    return Tiling(part, cuts) if tuple(tile) != sizes else None
+    return TilePlan(program, spans) if tuple(sides) != sizes else None
 
 
-class Tiled(Executable):
-    """Runs `whole` through the executable of one tile."""
+class TiledExecutable(Executable):
+    """Computes the outputs of `whole` by running the executable of one tile on each tile of each sample."""
 
-    def __init__(self, whole: Program, tiling: Tiling, executable: Executable) -> None:
+    def __init__(self, whole: Program, tiling: TilePlan, executable: Executable) -> None:
         self.shapes, self.tiling, self.executable = [y.shape for y in whole.outputs], tiling, executable
 
     def footprint(self) -> Footprint:
@@ -108,13 +147,14 @@ class Tiled(Executable):
     def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:
         rows = range(data.count) if order is None else order
         results = [np.empty((len(rows), *shape), np.float32) for shape in self.shapes]
-        tiles = itertools.product(enumerate(rows), *self.tiling.cuts)
-        while batch := list(itertools.islice(tiles, _TILES_A_THREAD * get_threads())):
+        tiles = itertools.product(enumerate(rows), *self.tiling.spans)
+        while batch := list(itertools.islice(tiles, self.tiling.batch_size)):
             inputs = [
-                np.stack([x[row, ..., *(cut.source for cut in cuts)] for (_, row), *cuts in batch]) for x in data.arrays
+                np.stack([x[row, ..., *(span.source for span in spans)] for (_, row), *spans in batch])
+                for x in data.arrays
             ]
             for number, outputs in enumerate(self.executable.run(Data(inputs, len(batch)))):
-                for ((position, _), *cuts), output in zip(batch, outputs, strict=True):
-                    kept = output[..., *(cut.kept[number] for cut in cuts)]
-                    results[number][position, ..., *(cut.targets[number] for cut in cuts)] = kept
+                for ((position, _), *spans), output in zip(batch, outputs, strict=True):
+                    kept = output[..., *(span.kept[number] for span in spans)]
+                    results[number][position, ..., *(span.targets[number] for span in spans)] = kept
         return results

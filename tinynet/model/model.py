@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
-from tinynet._util.checks import check_bool, check_int
+from tinynet._util.checks import check_int
 from tinynet._util.paths import PathLike
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
@@ -19,6 +19,7 @@ from tinynet.inference.inference_graph import Inference
 from tinynet.inference.input_checks import as_samples, as_tuple
 from tinynet.inference.interface import INFERENCE_STREAM, TRAINING_STREAM, WEIGHT_STREAM, Constructors
 from tinynet.inference.predictor import Predictor
+from tinynet.inference.tiled_inference import TileLimits
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.layers.base import Layer
 from tinynet.layers.builtin import Spatial
@@ -28,23 +29,22 @@ from tinynet.model.pickle_records import added_attributes, callee_states, check_
 from tinynet.passes.resolve_modes import RandomState
 from tinynet.serialization import ModelFile, save_model
 from tinynet.serialization.serialize import random_state_variables
-from tinynet.training.checkpoints import Checkpoint, CheckpointWriter, follow_first_rank, team_settings
-from tinynet.training.data import Source
-from tinynet.training.distributed import ProcessGroup
+from tinynet.training.checkpoints import Checkpoint
 from tinynet.training.early_stopping import EarlyStopping
-from tinynet.training.evaluation import Evaluation, Evaluator, with_classes
-from tinynet.training.fit import Callback, TrainingLoop, TrainingState
+from tinynet.training.evaluation import Evaluation
+from tinynet.training.explain import explain_prediction, explain_training
+from tinynet.training.fit import fit_model, make_evaluator
 from tinynet.training.history import History
 from tinynet.training.losses import LossLike
-from tinynet.training.objective import Objective
-from tinynet.training.optimizers import Optimizer, check_optimizer
+from tinynet.training.optimizers import Optimizer
+from tinynet.training.run import Callback
+from tinynet.training.state import TrainingState
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
     from tinynet import inspection, quantization  # Each method imports its own, to keep `import tinynet` quick.
 
-DEFAULT_BATCH_SIZE = 32
 _SMALLEST_IMAGE_SIDE = 24  # Below this, a leading size is more likely a channel count than an image's height.
 
 
@@ -60,6 +60,8 @@ class Graph(Layer):
         seed: Determines the initial weights, the shuffling and the dropout masks. By default it is random.
         name: The model's name in summaries and error messages.
     """
+
+    tile_limits = TileLimits()  # When and how `predict` and `evaluate` cut large images into tiles.
 
     def __init__(
         self,
@@ -127,38 +129,51 @@ class Graph(Layer):
         checkpoint: Checkpoint | PathLike | None = None,
         comm: Any = None,
     ) -> History:
-        """Train on inputs `x` and targets `y`, or on a stream of (x, y) batches, and return the history.
+        """Train on inputs `x` and targets `y`, or on a stream of batches, and return the history.
 
-        Without `optimizer`, the model uses an Adam(1e-3) of its own. `batch_size` is 32 by default. `validation` is
-        (x, y), (x, y, weights) or a stream. `on_batch` and `on_epoch` are called with the `Run`. With several inputs
-        or outputs, `x`, `y`, `loss`, `loss_weights` and `metrics` have an item for each. A later call with the same
-        optimizer carries on exactly where this one ends.
+        A later call with the same optimizer continues exactly where this one ends. With several inputs or outputs, `x`,
+        `y`, `loss`, `loss_weights` and `metrics` have an item for each.
+
+        Args:
+            x: Inputs of shape (N, *input_shape), or a stream of (x, y) or (x, y, weights) batches.
+            y: Targets with a row for each sample, as the loss takes them. A stream needs none.
+            loss: A name such as "mse" or "cross_entropy", a `tn.Loss`, or a function of (output, target).
+            optimizer: By default, an `Adam(1e-3)` that the model keeps from one call to the next.
+            epochs: The number of passes over the data.
+            batch_size: The number of samples in a step, 32 by default. A stream brings its own batches.
+            shuffle: Take the samples of arrays in a new order each epoch, which follows from the model's seed.
+            validation: (x, y), (x, y, weights) or a stream, evaluated after each epoch.
+            progress: Show a progress bar, and the epochs' results, on stderr.
+            metrics: Further values to report: "accuracy", "iou", "mse", "mae", a `tn.Loss` or a function.
+            loss_weights: With several outputs, the factor of each one's loss. By default all are 1.
+            sample_weight: A weight for each sample, (N,), or for each pixel, (N, H, W).
+            on_batch: A function that is called with the `Run` after each step.
+            on_epoch: A function that is called with the `Run` after each epoch.
+            early_stopping: A `tn.EarlyStopping` rule.
+            checkpoint: A path or a `tn.Checkpoint`, to save the run and to resume it.
+            comm: An mpi4py communicator, whose ranks share each batch.
         """
-        team = ProcessGroup(comm)
-        with team.together():
-            optimizer = self._training.optimizer if optimizer is None else check_optimizer(optimizer)
-            epochs, show = check_int(epochs, "epochs"), check_bool(progress, "progress")
-            size = DEFAULT_BATCH_SIZE if batch_size is None else check_int(batch_size, "batch_size")
-            for name, callback in (("on_batch", on_batch), ("on_epoch", on_epoch)):
-                if callback is not None and not callable(callback):
-                    raise TypeError(f"{name} must be a function that takes the run, not {callback!r}")
-            self._training.drop_stale_plans(self)
-            source = Source(self, Objective.of(len(self.outputs), loss, loss_weights, metrics), x, y, sample_weight)
-            if batch_size is not None and not source.whole:
-                raise ValueError("a stream brings its own batches, so leave out batch_size")
-            held_out = None if validation is None else Source.for_validation(source, validation)
-            settings = epochs, size, check_bool(shuffle, "shuffle"), on_batch, on_epoch, early_stopping
-            loop = TrainingLoop(source, held_out, self._training, optimizer, team, *settings)
-            keeper = None if checkpoint is None or team.rank else CheckpointWriter(checkpoint, loop)
-            shared = team_settings(loop) if team.size > 1 else {}
-        team.check_alike(shared)
-        with team.together():
-            if not team.rank and not (keeper and keeper.resume()):
-                loop.check_schedule()
-        with team.aborting():
-            if team.size > 1:
-                follow_first_rank(loop)
-            return loop.train(show, keeper)
+        return fit_model(
+            self,
+            self._training,
+            x,
+            y,
+            loss=loss,
+            optimizer=optimizer,
+            epochs=epochs,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            validation=validation,
+            progress=progress,
+            metrics=metrics,
+            loss_weights=loss_weights,
+            sample_weight=sample_weight,
+            on_batch=on_batch,
+            on_epoch=on_epoch,
+            early_stopping=early_stopping,
+            checkpoint=checkpoint,
+            comm=comm,
+        )
 
     def evaluate(
         self,
@@ -172,21 +187,28 @@ class Graph(Layer):
         batch_size: int | None = None,
         per_sample: bool = False,
     ) -> Evaluation:
-        """The loss and metrics at inference, on data as `fit` takes it; for a classifier, also accuracy and confusion.
+        """Return the loss and metrics in inference mode and, for a classifier, the accuracy and confusion matrix.
 
-        With `per_sample`, the result has each sample's loss as well.
+        The arguments are those of `fit`. With `per_sample`, the result also has each sample's loss.
         """
-        objective = Objective(map(with_classes, Objective.of(len(self.outputs), loss, loss_weights, metrics)))
-        self._training.drop_stale_plans(self)
-        source = Source(self, objective, x, y, sample_weight)
-        evaluator = Evaluator(source, self._training.evaluations, ProcessGroup(), check_bool(per_sample, "per_sample"))
+        evaluator = make_evaluator(
+            self,
+            self._training,
+            x,
+            y,
+            loss=loss,
+            metrics=metrics,
+            loss_weights=loss_weights,
+            sample_weight=sample_weight,
+            per_sample=per_sample,
+        )
         with self._predictor.between_steps():
             return evaluator(None if batch_size is None else check_int(batch_size, "batch_size"))
 
     # Back ends, files, copies and inspection
 
     def to(self, backend: str | Backend) -> Self:
-        """Use another back end from now on. Weights and optimizer state come along."""
+        """Use another back end from now on. The weights and the optimizer's state move with the model."""
         self.backend = get_backend(backend)
         return self
 
@@ -201,15 +223,15 @@ class Graph(Layer):
             ModelFile(path).load_into(self, random_state=False)
 
     def clone(self, seed: int | None = None) -> Self:
-        """An untrained copy, with new weights from `seed`. For a copy with the same weights, use `copy.deepcopy`."""
-        twin = copy.deepcopy(self)
-        for variable in variables_in(twin.outputs):
+        """Return an untrained copy with new weights from `seed`. `copy.deepcopy` gives one with the same weights."""
+        duplicate = copy.deepcopy(self)
+        for variable in variables_in(duplicate.outputs):
             if variable.draw:
                 variable.version = 0
             elif variable.dtype == "int8":
                 raise ValueError("an int8 model cannot be trained, so it has no clone; clone the float32 model")
-        twin._initialize(seed)
-        return twin
+        duplicate._initialize(seed)
+        return duplicate
 
     def quantize(
         self,
@@ -220,11 +242,15 @@ class Graph(Layer):
         skip: Iterable[str] = (),
         tolerance: float | None = 0.05,
     ) -> "Graph":
-        """A new model for inference, with batch norm folded and int8 dense, convolution and deconvolution layers.
+        """Return a new model for inference, with batch norm folded and int8 dense and convolution layers.
 
-        `calibration` is some typical samples. A layer's input scale covers this `quantile` of their largest values.
-        Weights get a scale for each output channel, or one for all. The layers named in `skip` stay float32, and
-        so do as few others as keep the outputs' relative error within `tolerance`; with `None`, no others do.
+        Args:
+            calibration: A few hundred typical samples.
+            per_channel: Give the weights a scale for each output channel, instead of one for the whole layer.
+            quantile: A layer's input scale covers this quantile of the samples' largest values.
+            skip: The names of layers that stay float32.
+            tolerance: As few other layers stay float32 as keep the outputs' relative error within this. With None, no
+                others do.
         """
         from tinynet import quantization
 
@@ -232,7 +258,7 @@ class Graph(Layer):
             return cast(Graph, quantization.quantize_model(self, calibration, per_channel, quantile, skip, tolerance))
 
     def quantization_report(self, x: Any, original: "Graph") -> "quantization.QuantizationReport":
-        """Each int8 layer's saturation and error against the float32 `original`, and which layers stayed float32."""
+        """Return each int8 layer's saturation and error against the float32 `original`, on the samples `x`."""
         from tinynet import quantization
 
         return quantization.quantization_report(self, x, original)
@@ -251,8 +277,19 @@ class Graph(Layer):
         with self._predictor.between_steps():
             export_ncnn(self, stem)
 
+    def explain(self, batch_size: int = 32, loss: LossLike | Sequence[LossLike] | None = None) -> str:
+        """Return the lowered ops and the back end's plan as text. Nothing is run, and the model is unchanged.
+
+        Args:
+            batch_size: The number of samples to plan for.
+            loss: Without it, `predict` is described. With a loss as `fit` takes it, a training step with Adam is.
+        """
+        batch_size = check_int(batch_size, "batch_size")
+        with self._predictor.between_steps():
+            return explain_prediction(self, batch_size) if loss is None else explain_training(self, batch_size, loss)
+
     def summary(self) -> str:
-        """A table of layers, output shapes and parameter counts."""
+        """Return a table of the layers, their output shapes and their parameter counts."""
         from tinynet import inspection
 
         return inspection.summarize(self)
@@ -268,27 +305,27 @@ class Graph(Layer):
         return inspection.summarize(self)._repr_html_()
 
     def to_graphviz(self) -> Any:
-        """The layers and their connections as a `graphviz.Digraph`."""
+        """Return the layers and their connections as a `graphviz.Digraph`."""
         from tinynet import inspection
 
         return inspection.to_graphviz(self.network)
 
     def layer_outputs(self, x: Any) -> dict[str, Array]:
-        """By name, what each layer gives for some samples at inference."""
+        """Return each layer's output for some samples in inference mode, by the layer's name."""
         from tinynet import inspection
 
         with self._predictor.between_steps():
             return inspection.layer_outputs(self, x)
 
     def layer_images(self, x: Any, *, zoom: int | None = None) -> dict[str, "Image"]:
-        """`layer_outputs` as images: a tile for each channel and, for several samples, a row for each sample."""
+        """Return `layer_outputs` as images, with a tile for each channel and a row for each sample."""
         from tinynet import inspection
 
         with self._predictor.between_steps():
             return inspection.layer_images(self, x, zoom)
 
     def profile(self, x: Any, batch_size: int | None = None, *, repeats: int = 5) -> "inspection.Profile":
-        """The time that each layer takes to predict `x` on this model's back end, as the best of `repeats` runs."""
+        """Return the time that each layer takes to predict `x` on this back end, as the best of `repeats` runs."""
         from tinynet import inspection
 
         return inspection.profile(self, x, batch_size, repeats)
@@ -385,12 +422,20 @@ class Graph(Layer):
 
 
 def _looks_channels_last(shape: Shape) -> bool:
-    """Such a shape is valid, and the data would match it, so nothing else shows the mistake."""
+    """Return whether a shape looks like (H, W, C). It is valid and the data would match it, so no error would tell."""
     return len(shape) == 3 and shape[2] in (1, 3) and min(shape[:2]) >= _SMALLEST_IMAGE_SIDE
 
 
 class Sequential(Graph):
-    """A model whose layers each feed the next. Shapes are inferred and checked here."""
+    """A model whose layers each feed the next. Their shapes are inferred and checked when it is made.
+
+    Args:
+        layers: The layers, in order.
+        input_shape: The shape of one sample, channels first.
+        backend: The back end's name, or a `Backend`.
+        seed: Determines the initial weights, the shuffling and the dropout masks. By default it is random.
+        name: The model's name in summaries and error messages.
+    """
 
     def __init__(
         self,
@@ -416,7 +461,7 @@ class Sequential(Graph):
         for layer in chain:
             y = layer(y)
         super().__init__(x, y, backend=backend, seed=seed, name=name)
-        vars(self)["layers"] = chain  # with a layer that is used twice in both places
+        vars(self)["layers"] = chain  # Unlike a graph's list, this repeats a layer that is used twice.
 
 
 CONSTRUCTORS = Constructors(Graph, Sequential)

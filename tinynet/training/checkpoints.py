@@ -1,9 +1,7 @@
-"""Checkpoints: model files that also hold all else that a run needs to carry on. The ranks of a team share the same."""
+"""Checkpoints of `fit`: model files that also hold everything else that a run needs to resume."""
 
 import errno
 import os
-import zlib
-from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -12,29 +10,33 @@ import numpy as np
 
 from tinynet._util.atomic_write import check_writable
 from tinynet._util.checks import check_bool, check_float, check_int
-from tinynet._util.intmath import ceil_div
 from tinynet._util.paths import PathLike
 from tinynet.ir.tensor import Array
 from tinynet.ir.variable import Variable
-from tinynet.layers.network import layers_in, variables_in
+from tinynet.layers.network import variables_in
 from tinynet.serialization import ModelFile, check_savable, save_model
-from tinynet.serialization.serialize import Serializer, random_state_variables
-from tinynet.training import identity
+from tinynet.serialization.serialize import Serializer
+from tinynet.training import run_identity
 from tinynet.training.early_stopping import EarlyStopState
-from tinynet.training.fit import TrainingLoop
-from tinynet.training.optimizers import scheduled_steps
+from tinynet.training.loop import TrainingLoop
+from tinynet.training.run_state import RunSnapshot, capture_run
 from tinynet.training.stream_digest import StreamDigest
 
-_COMPARED_SAMPLES = 16
 _START_ANEW = "to train that model in a new way, open it with tn.load and call fit; for a new run, choose another path"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Write the run to `path` after `every` so many epochs, and when it ends.
+    """Where and how often `fit` saves its run, and whether it resumes one.
 
-    With `resume`, a run that is already there carries on until it has `epochs` in all. Otherwise a file that this model
-    did not write is an error, unless `overwrite` is set.
+    The file is a model file, which `tn.load` opens. It is written atomically, also when the run ends.
+
+    Args:
+        path: The file.
+        every: The number of epochs between two writes.
+        resume: If the file exists, continue its run until that has `epochs` in all. On arrays, the result is that of an
+            unbroken run, bit for bit.
+        overwrite: Replace a file that this model did not write. Without this or `resume`, such a file is an error.
     """
 
     path: PathLike
@@ -51,263 +53,213 @@ class Checkpoint:
             raise ValueError("a checkpoint is either resumed or overwritten; choose one")
 
 
-def _capture(loop: TrainingLoop, variables: Sequence[Variable]) -> dict[str, Array]:
-    """The state of a run, apart from the model's own."""
-    seen = loop.seen
-    return {
-        "lr": np.array(loop.optimizer.lr),
-        "orders": np.array(loop.memory.epochs, np.int64),
-        "history": np.array(list(loop.history.values()), np.float64),
-        "seen": np.array([seen.samples, seen.largest_batch, *seen.weights], np.float64),
-        **{f"optimizer.{name}": array for name, array in loop.optimizer.state(variables).items()},
-        **{f"best.{place}": loop.best[v] for place, v in enumerate(variables) if v in loop.best},
-    }
-
-
-def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
-
-
-def _values(prefix: str, arrays: Mapping[str, Array], variables: Sequence[Variable]) -> dict[Variable, Array]:
-    values = {variables[int(place)]: array for place, array in _under(prefix, arrays).items()}
-    for variable, array in values.items():
-        Variable(variable.name, variable.shape, dtype=variable.dtype).value = array  # checks it
-    return values
-
-
 def _refuse_difference(name: str, saved: object, ours: object) -> None:
     if saved != ours:
         raise ValueError(f"it holds another run, whose {name} is {saved}, not {ours}; {_START_ANEW}")
 
 
-class _State:
-    """What `_capture` gave, checked against a run and ready to be put into it."""
-
-    def __init__(self, loop: TrainingLoop, variables: Sequence[Variable], arrays: Mapping[str, Array]) -> None:
-        self.loop = loop
-        self.lr = check_float(arrays["lr"].item(), "lr", 0, 1e38)
-        self.orders = check_int(arrays["orders"].item(), "the number of epochs", 0)
-        self.history = dict(zip(loop.history, ([*map(float, row)] for row in arrays["history"]), strict=True))
-        self.epochs = len(self.history["loss"])
-        self.best, self.latest = _values("best.", arrays, variables), _values("latest.", arrays, variables)
-        optimizer = _under("optimizer.", arrays)
-        self.restore_optimizer = loop.optimizer.storage.prepare_restore(variables, optimizer)
-        self.steps = scheduled_steps(optimizer)
-        self.seen = arrays.get("seen")  # a stream's samples, largest batch and total weights; version 0.1.0 has none
-        shapes = (2,), (2 + len(loop.source.objective),)
-        if self.seen is not None and not (self.seen.shape in shapes and np.isfinite(self.seen).all()):
-            raise ValueError("its record of the data seen so far is malformed")
-
-    def apply(self) -> None:
-        loop = self.loop
-        self.restore_optimizer()
-        loop.optimizer.lr, loop.memory.epochs, loop.best = self.lr, self.orders, self.best
-        for name, values in self.history.items():
-            loop.history[name][:] = values
-        if self.seen is not None:
-            loop.seen.samples, loop.seen.largest_batch = map(int, self.seen[:2])
-            loop.seen.weights = self.seen[2:].tolist()
-        for variable, array in self.latest.items():
-            variable.value = array
-
-
 class CheckpointWriter:
-    """Looks after the checkpoint of one run. Making it checks the path and the model, and changes nothing.
+    """Resumes and writes the checkpoint of one run. Constructing it checks the path and the model, and changes nothing.
 
-    The model in the file is the one that the run has at that moment. When the run has ended on its best weights, or
-    within an epoch, the values that resuming starts from are kept beside it, as the arrays "latest".
+    The file's model has the weights that the run has when it is written. If the run has ended on its best weights, or
+    in the middle of an epoch, the weights to resume from are stored beside them as the arrays "latest".
     """
 
     def __init__(self, checkpoint: Checkpoint | PathLike, loop: TrainingLoop) -> None:
-        self.rule = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
-        self.loop, self.path = loop, check_writable(self.rule.path)
-        description = check_savable(loop.net, self.rule.path)
+        self.options = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
+        self.loop, self.path = loop, check_writable(self.options.path)
+        description = check_savable(loop.model, self.options.path)
         self.variables, self.layers = list(description.variables), list(description.layers)
-        self.first: dict[str, Any] = {"first_lr": loop.optimizer.lr, "first_trainable": self._trainable()}
-        self._marked: tuple[dict[str, Array], dict[str, Any]] | None = None  # the run after its last whole epoch
+        self.initial_settings: dict[str, Any] = {"first_lr": loop.optimizer.lr, "first_trainable": self._trainable()}
+        self._boundary: tuple[dict[str, Array], dict[str, Any]] | None = None  # After the last complete epoch.
         self._digests: dict[str, tuple[object, str | None]] = {}
         self._sources = {"data": loop.source, "validation data": loop.validation}
         self._streams: dict[str, StreamDigest] = {}
         for name, source in self._sources.items():
-            if source and not source.whole and not source.listed:
+            if source and not source.dataset and not source.is_batch_list:
                 self._streams[name] = StreamDigest(name)
                 source.observer = self._streams[name].observed
-        self.expected = self._stamp() if self.rule.resume or self.rule.overwrite else loop.memory.files.get(self.path)
-        self._check_unclaimed()
+        self._expected_stamp = (
+            self._file_stamp()
+            if self.options.resume or self.options.overwrite
+            else loop.state.checkpoint_stamps.get(self.path)
+        )
+        self._check_not_foreign()
 
-    def _stamp(self) -> object:
+    def _file_stamp(self) -> object:
+        """Return what identifies the file's present version, or None if there is no file."""
         if not os.path.exists(self.path):
             return None
         status = os.stat(self.path)
         return status.st_ino, status.st_size, status.st_mtime_ns
 
-    def _check_unclaimed(self) -> None:
-        if self._stamp() not in (None, self.expected):
+    def _check_not_foreign(self) -> None:
+        """Refuse to replace a file that something else has written."""
+        if self._file_stamp() not in (None, self._expected_stamp):
             advice = "pass tn.Checkpoint(path, resume=True) or overwrite=True, or choose another path"
-            raise FileExistsError(errno.EEXIST, f"this run did not write the file; {advice}", os.fspath(self.rule.path))
+            raise FileExistsError(
+                errno.EEXIST, f"this run did not write the file; {advice}", os.fspath(self.options.path)
+            )
 
     def _trainable(self) -> list[bool]:
         return [bool(layer.trainable) for layer in self.layers]
 
-    def _data(self) -> dict[str, str | None]:
-        """Data is read for its digest once, and again only if a callback may have refilled it."""
+    def _data_digests(self) -> dict[str, str | None]:
+        """Return the data's digests. It is read for them once, and again only if a callback may have changed it."""
         for name, source in self._sources.items():
-            examples = source and source.whole
+            examples = source and source.dataset
             if name not in self._digests or self._digests[name][0] is not examples:
-                self._digests[name] = examples, identity.data_digest(source)
+                self._digests[name] = examples, run_identity.data_digest(source)
         return {name: digest for name, (_, digest) in self._digests.items()}
 
     def _metadata(self) -> dict[str, Any]:
         loop = self.loop
-        return self.first | {
-            "settings": identity.settings(loop),
+        return self.initial_settings | {
+            "settings": run_identity.settings(loop),
             "epochs": loop.history.epochs,
             "trainable": self._trainable(),
-            "stopping": loop.watch and loop.watch.settings(),
-            "digests": self._data(),
+            "stopping": loop.early_stop and loop.early_stop.settings(),
+            "digests": self._data_digests(),
             "streams": {name: stream.state() for name, stream in self._streams.items()},
-            "shapes": loop.shapes,
-            "formulas": identity.formula_digests(loop, loop.shapes, self.variables) if loop.shapes else {},
+            "shapes": loop.loss_shapes,
+            "formulas": run_identity.formula_digests(loop, loop.loss_shapes, self.variables)
+            if loop.loss_shapes
+            else {},
         }
 
     def resume(self) -> bool:
-        """Put the run where the file left it, if that is asked for. After an error nothing has changed."""
-        if not self.rule.resume or self.expected is None:
+        """Restore the run from the file, and return whether there was one to resume. An error changes nothing."""
+        if not self.options.resume or self._expected_stamp is None:
             return False
         file, loop = ModelFile(self.path), self.loop
         with file.blamed():
             if file.metadata is None:
                 raise ValueError("it is a model, not a checkpoint; open it with tn.load and call fit")
             saved = dict(file.metadata)
+            if "settings" not in saved:
+                raise ValueError("it is not a checkpoint of fit; that of a Step loop opens with tn.load_checkpoint")
             self._check_settings(saved, file.arrays["lr"].item())
-            file.check_structure(Serializer(loop.net))
+            file.check_structure(Serializer(loop.model))
             trainable = [check_bool(flag, "trainable") for flag in saved.get("trainable", file.trainable)]
-            frozen = dict(zip(self.layers, trainable, strict=True))
-            first = {"first_lr": saved["first_lr"], "first_trainable": saved.get("first_trainable", self._trainable())}
-            if self._trainable() != trainable:  # a callback may have frozen or thawed some since the start
-                _refuse_difference(
-                    "list of frozen layers", *map(self._frozen, (first["first_trainable"], self._trainable()))
-                )
+            trainable_by_layer = dict(zip(self.layers, trainable, strict=True))
+            first_trainable = saved.get("first_trainable", self._trainable())
+            self._check_frozen_layers(first_trainable, trainable)
             self._check_contents(saved)
-            state = _State(loop, self.variables, file.arrays)
+            snapshot = RunSnapshot(loop, self.variables, file.arrays)
             if "stopping" not in saved:
-                self._check_best_without_rule(state, dict(zip(self.variables, file.values, strict=True)))
-            finished = self._is_finished(state)
-            for name, stream in saved.get("streams", {}).items():
-                self._streams[name].restore(stream, finished)
-        for name, stream in self._streams.items():
-            if finished and stream.digest is not None:  # no epoch will read it, so it is read now
-                deque(self._sources[name] or (), maxlen=0)
-        if not finished:
-            loop.check_schedule(state.steps, state.epochs)
-        file.load_into(loop.net)
-        state.apply()
-        for layer, flag in frozen.items():
-            vars(layer)["trainable"] = flag  # assigning would also set the layers within it
-        self.first, loop.memory.files[self.path] = first, self.expected
-        loop.shapes = loop.shapes or saved.get("shapes")
+                self._check_best_without_rule(snapshot, dict(zip(self.variables, file.values, strict=True)))
+            finished = self._is_finished(snapshot)
+            for name, stream_state in saved.get("streams", {}).items():
+                self._streams[name].restore(stream_state, finished)
+        if finished:
+            self._compare_streams_now()
+        else:
+            loop.check_schedule(snapshot.steps, snapshot.epochs)
+
+        file.load_into(loop.model)
+        snapshot.apply()
+        for layer, flag in trainable_by_layer.items():
+            vars(layer)["trainable"] = flag  # Plain assignment would also set the layers inside it.
+        self.initial_settings = {"first_lr": saved["first_lr"], "first_trainable": first_trainable}
+        loop.state.checkpoint_stamps[self.path] = self._expected_stamp
+        loop.loss_shapes = loop.loss_shapes or saved.get("shapes")
         return True
 
-    def _is_finished(self, state: _State) -> bool:
-        watch = self.loop.watch and EarlyStopState(self.loop.watch.rule, state.history)
-        if watch:
-            watch.catch_up()
-        return state.epochs >= self.loop.epochs or bool(watch and watch.exhausted)
+    def _compare_streams_now(self) -> None:
+        """Read each stream that has a digest, which compares it. A finished run has no epoch left that would."""
+        for name, stream in self._streams.items():
+            if stream.digest is not None:
+                for _ in self._sources[name] or ():
+                    pass
 
-    def _frozen(self, trainable: Sequence[bool]) -> list[str]:
+    def _check_frozen_layers(self, at_start: Sequence[bool], latest: Sequence[bool]) -> None:
+        """Accept the layers frozen as at the run's start, or as its callbacks have left them since."""
+        if self._trainable() != latest:
+            ours = self._frozen_labels(self._trainable())
+            _refuse_difference("list of frozen layers", self._frozen_labels(at_start), ours)
+
+    def _is_finished(self, snapshot: RunSnapshot) -> bool:
+        if snapshot.epochs >= self.loop.epochs:
+            return True
+        if not self.loop.early_stop:
+            return False
+        early_stop = EarlyStopState(self.loop.early_stop.rule, snapshot.history)
+        early_stop.update()
+        return early_stop.out_of_patience
+
+    def _frozen_labels(self, trainable: Sequence[bool]) -> list[str]:
         pairs = enumerate(zip(self.layers, trainable, strict=True))
-        return [f"{layer.label} ({place})" for place, (layer, flag) in pairs if not flag]
+        return [f"{layer.label} ({position})" for position, (layer, flag) in pairs if not flag]
 
     def _check_settings(self, saved: Mapping[str, Any], latest_lr: float) -> None:
+        """Compare the arguments of `fit`. The learning rate may be the run's first, or the one that it has reached."""
         loop = self.loop
-        for name, value in identity.settings(loop).items():
+        for name, value in run_identity.settings(loop).items():
             _refuse_difference(name, saved["settings"][name], value)
         first_lr = check_float(saved["first_lr"], "lr")
-        if loop.memory.files.get(self.path) != self.expected and loop.optimizer.lr != latest_lr:
+        if loop.state.checkpoint_stamps.get(self.path) != self._expected_stamp and loop.optimizer.lr != latest_lr:
             _refuse_difference("lr", first_lr, loop.optimizer.lr)
 
     def _check_contents(self, saved: Mapping[str, Any]) -> None:
-        """Checkpoints of version 0.1.0 record none of these."""
+        """Compare the stopping rule, the data and the formulas, none of which checkpoints of version 0.1.0 record."""
         loop = self.loop
         if "stopping" in saved:
-            _refuse_difference("early stopping", saved["stopping"], loop.watch and loop.watch.settings())
+            _refuse_difference("early stopping", saved["stopping"], loop.early_stop and loop.early_stop.settings())
         for name, digest in saved.get("digests", {}).items():
-            _refuse_difference(f"{name}, by its fingerprint,", digest, self._data()[name])
+            _refuse_difference(f"{name}, by its fingerprint,", digest, self._data_digests()[name])
         if saved.get("shapes"):
-            for name, digest in identity.formula_digests(loop, saved["shapes"], self.variables).items():
+            for name, digest in run_identity.formula_digests(loop, saved["shapes"], self.variables).items():
                 if saved["formulas"].get(name) != digest:
                     raise ValueError(
                         f"it holds a run with another formula for {name}. If a callback changes a value that the "
                         f"formula reads, set that as it was after epoch {saved['epochs']}; otherwise, {_START_ANEW}"
                     )
 
-    def _check_best_without_rule(self, state: _State, latest: dict[Variable, Array]) -> None:
-        """A checkpoint of version 0.1.0 does not say which rule chose its best weights, if it has any."""
-        watch = self.loop.watch
-        if not watch or not watch.rule.restore_best or not state.epochs:
+    def _check_best_without_rule(self, snapshot: RunSnapshot, latest: dict[Variable, Array]) -> None:
+        """Make sure of the best weights in a checkpoint of version 0.1.0, which does not say what rule chose them."""
+        early_stop = self.loop.early_stop
+        if not early_stop or not early_stop.rule.restore_best or not snapshot.epochs:
             return
-        if EarlyStopState(watch.rule, state.history).catch_up():  # the best epoch is the last
-            state.best = {variable: latest[variable] for variable in variables_in(self.loop.net.outputs)}
-        elif all(np.array_equal(array, latest[variable]) for variable, array in state.best.items()):
+        last_is_best = EarlyStopState(early_stop.rule, snapshot.history).update()
+        if last_is_best:
+            snapshot.best_values = {variable: latest[variable] for variable in variables_in(self.loop.model.outputs)}
+        elif all(np.array_equal(array, latest[variable]) for variable, array in snapshot.best_values.items()):
             raise ValueError(f"it holds a run that did not keep the weights of its best epoch; {_START_ANEW}")
 
-    def epoch_ended(self, last: bool) -> None:
-        """Called after each whole epoch."""
-        loop = self.loop
-        if not last and loop.history.epochs % self.rule.every == 0:
-            self._write(_capture(loop, self.variables), self._metadata())
-        if last or loop.stepwise:
-            self.mark()
+    def epochs_until_write(self) -> int:
+        """Return how many more epochs end before the file is next due."""
+        return self.options.every - self.loop.history.epochs % self.options.every
 
-    def mark(self) -> None:
-        """Note the run as it is between two epochs, since it may end on other weights or within the next one."""
-        arrays = _capture(self.loop, self.variables)
-        if self.loop.stepwise or self.loop.best:
-            arrays |= {f"latest.{place}": variable.value for place, variable in enumerate(self.variables)}
-        self._marked = arrays, self._metadata()
+    def epoch_ended(self, last: bool) -> None:
+        """Write the file if it is due after this complete epoch. After the last one, `run_ended` writes it instead."""
+        loop = self.loop
+        if not last and loop.history.epochs % self.options.every == 0:
+            self._write(capture_run(loop, self.variables), self._metadata())
+        if last or loop.stepwise:
+            self.remember_epoch_boundary()
+
+    def remember_epoch_boundary(self) -> None:
+        """Keep the state between two epochs, since the run may end on its best weights or within the next epoch."""
+        arrays = capture_run(self.loop, self.variables)
+        if self.loop.stepwise or self.loop.best_values:
+            arrays |= {f"latest.{position}": variable.value for position, variable in enumerate(self.variables)}
+        self._boundary = arrays, self._metadata()
 
     def run_ended(self) -> None:
-        if self._marked:
-            arrays, metadata = self._marked
-            for place, variable in enumerate(self.variables):
-                if (name := f"latest.{place}") in arrays and np.array_equal(arrays[name], variable.host()):
+        """Write the final model, with the state of the last epoch boundary to resume from."""
+        if self._boundary:
+            arrays, metadata = self._boundary
+            for position, variable in enumerate(self.variables):
+                if (name := f"latest.{position}") in arrays and np.array_equal(arrays[name], variable.host()):
                     del arrays[name]
             self._write(arrays, metadata)
 
     def _write(self, arrays: Mapping[str, Array], metadata: Mapping[str, Any]) -> None:
-        files = self.loop.memory.files
-        self._check_unclaimed()
+        checkpoint_stamps = self.loop.state.checkpoint_stamps
+        self._check_not_foreign()
         try:
-            save_model(self.loop.net, self.path, arrays=arrays, metadata=metadata)
-        except KeyboardInterrupt:  # it may have come just after the file was replaced
-            files[self.path] = self._stamp()
+            save_model(self.loop.model, self.path, arrays=arrays, metadata=metadata)
+        except KeyboardInterrupt:  # The file may have been replaced already, and must still count as this run's.
+            checkpoint_stamps[self.path] = self._file_stamp()
             raise
-        self.expected = files[self.path] = self._stamp()
-
-
-def _variables(loop: TrainingLoop) -> list[Variable]:
-    return [*variables_in(loop.net.outputs), *random_state_variables(loop.net)]
-
-
-def team_settings(loop: TrainingLoop) -> dict[str, object]:
-    """What must be the same on every rank."""
-    sources = [source.whole for source in (loop.source, loop.validation) if source and source.whole]
-    picks = [a[:: ceil_div(len(a), _COMPARED_SAMPLES)] for examples in sources for a in examples.arrays]
-    return identity.settings(loop) | {
-        "model": [(v.shape, v.learned) for v in _variables(loop)],
-        "frozen layers": [layer.trainable for layer in (loop.net, *layers_in(loop.net.outputs))],
-        "samples": [[examples.count for examples in sources], [zlib.crc32(pick.tobytes()) for pick in picks]],
-        "epochs": loop.epochs,
-        "early_stopping": loop.early_stopping,
-    }
-
-
-def follow_first_rank(loop: TrainingLoop) -> None:
-    """Give every rank the model and the run as rank 0 has them."""
-    team, net, variables = loop.team, loop.net, _variables(loop)
-    loop.stepwise = any(team.gathered(loop.stepwise))
-    net.seed, values, arrays = team.first((net.seed, [v.host() for v in variables], _capture(loop, variables)))
-    if team.rank:
-        _State(loop, variables, arrays).apply()
-        for variable, value in zip(variables, values, strict=True):
-            variable.value = value
+        self._expected_stamp = checkpoint_stamps[self.path] = self._file_stamp()

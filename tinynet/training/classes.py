@@ -1,4 +1,4 @@
-"""Reading outputs and targets as classes, for accuracy, IoU and the confusion matrix."""
+"""Decoding outputs and targets as classes, for accuracy, IoU and the confusion matrix."""
 
 import math
 from typing import NamedTuple, Self
@@ -8,97 +8,103 @@ import numpy as np
 from tinynet import ops
 from tinynet.inference.input_checks import check_range, check_values, sample_chunks
 from tinynet.ir.tensor import Array, Tensor
-from tinynet.training.expectations import Expects
-from tinynet.training.losses import CrossEntropy, Loss, by_class
-from tinynet.training.probabilities import ending
+from tinynet.training.expectations import OutputKind
+from tinynet.training.losses import CrossEntropy, Loss, per_class_constant
+from tinynet.training.probabilities import output_semantics
 
-UNLABELLED = 255  # the void label of segmentation masks; for a loss that has no `ignore_label`
-_NEED = "accuracy and IoU need"
+UNLABELLED = 255  # The usual void label of segmentation masks. It serves losses that have no `ignore_label`.
+_ERROR_PREFIX = "accuracy and IoU need"
 
 
-class Classes(NamedTuple):
-    """An output and its target as class numbers below `number`. A negative label is left out."""
+class ClassLabels(NamedTuple):
+    """An output and its target as class numbers below `class_count`. A negative label marks a value to leave out."""
 
     predicted: Tensor
     labels: Tensor
-    number: int
+    class_count: int
 
 
 def _argmax(x: Tensor) -> Tensor:
-    """The first channel that holds the largest value."""
+    """Return the index of the first channel that holds the largest value."""
     last = x.shape[0] - 1
     winners = ops.equal(x, ops.max(x, axis=0, keepdims=True))
-    return last - ops.max(winners * by_class(range(last, -1, -1), x), axis=0, keepdims=True)
+    return last - ops.max(winners * per_class_constant(range(last, -1, -1), x), axis=0, keepdims=True)
 
 
-def _one_class_a_cell(targets: Array, output: Tensor) -> bool:
-    """Whether targets of the output's shape look one-hot rather than multi-label."""
-    if ops.sigmoid not in ending(output).activations:
-        return all(((part == 1).sum(1) <= 1).all() for _, part in sample_chunks(targets))
-    # After a sigmoid, a cell without any class is background, which only a multi-label reading can score.
-    return all(((part > 0.5).sum(1) <= 1).all() and part.any(1).all() for _, part in sample_chunks(targets))
+def _looks_one_hot(targets: Array, output: Tensor) -> bool:
+    """Return whether targets of the output's shape look one-hot rather than multi-label."""
+    if ops.sigmoid not in output_semantics(output).activations:
+        return all(((chunk == 1).sum(1) <= 1).all() for _, chunk in sample_chunks(targets))
+    # After a sigmoid, a sample or pixel without any class is background, which only multi-label decoding can score.
+    return all(((chunk > 0.5).sum(1) <= 1).all() and chunk.any(1).all() for _, chunk in sample_chunks(targets))
 
 
-class Reading(NamedTuple):
-    """How a run reads classes. It follows from the network, the loss's formula and the first targets, not from
-    whether the loss is built in.
+class ClassDecoder(NamedTuple):
+    """How a run turns outputs and targets into classes.
+
+    It follows from the model, the loss's formula and the first targets, so a built-in loss and the same formula written
+    as a function score alike.
     """
 
-    binary: bool  # each value is a decision of its own; otherwise the largest channel is the class
-    threshold: float = 0.0  # of a binary output that is not a probability
-    negative: float = 0.0  # the binary target of class 0; if it is below zero, that of class 1 is its opposite
+    binary: bool  # Whether each value is a decision of its own. Otherwise the largest channel is the class.
+    threshold: float = 0.0  # Above this, a binary output that is not a probability means class 1.
+    negative: float = 0.0  # The binary target of class 0. If it is below zero, the target of class 1 is its opposite.
 
     @classmethod
-    def of(cls, expects: Expects, output: Tensor, targets: Array) -> Self:
-        activations = ending(output).activations
+    def of(cls, kind: OutputKind, output: Tensor, targets: Array) -> Self:
+        """Choose the decoder for an output that the loss treats as `kind`."""
+        activations = output_semantics(output).activations
         if output.shape[:1] not in ((), (1,)):
-            if targets.shape[1:] != output.shape or expects is Expects.CLASS_LOGITS or activations == {ops.softmax}:
+            if targets.shape[1:] != output.shape or kind is OutputKind.CLASS_LOGITS or activations == {ops.softmax}:
                 return cls(False)
-            binary = expects is Expects.BINARY_LOGITS or (expects is Expects.PROBABILITIES and activations)
-            if not binary and _one_class_a_cell(targets, output):
+            binary = kind is OutputKind.BINARY_LOGITS or (kind is OutputKind.PROBABILITIES and activations)
+            if not binary and _looks_one_hot(targets, output):
                 return cls(False)
-        negative = min(0.0, *(float(part.min()) for _, part in sample_chunks(targets)))
-        halfway = expects in (Expects.TARGETS, Expects.PROBABILITIES) and not negative
-        return cls(True, 0.5 * halfway, negative)
+        negative = min(0.0, *(float(chunk.min()) for _, chunk in sample_chunks(targets)))
+        halfway = kind in (OutputKind.TARGETS, OutputKind.PROBABILITIES) and not negative
+        return cls(True, 0.5 if halfway else 0.0, negative)
 
     def check(self, targets: Array, output: Tensor, what: str) -> None:
-        """Refuse targets that are not classes in this reading."""
+        """Refuse targets that this decoder cannot read as classes."""
         if targets.shape[1:] != output.shape:
             self._check_labels(targets, output, what)
         elif not self.binary:
             problem = (
-                f"{_NEED} one class for each sample or pixel here, but this has several; for multi-label "
+                f"{_ERROR_PREFIX} one class for each sample or pixel here, but this has several; for multi-label "
                 'targets, use loss="binary_cross_entropy" without a softmax, or a metric function'
             )
-            check_values(targets, what, lambda part: (part != 1) | ((part == 1).sum(1, keepdims=True) < 2), problem)
+            check_values(targets, what, lambda chunk: (chunk != 1) | ((chunk == 1).sum(1, keepdims=True) < 2), problem)
         else:
             problem = (
-                f"{_NEED} targets of 0..1, or of -1 and 1, where each output value is one decision; for more "
+                f"{_ERROR_PREFIX} targets of 0..1, or of -1 and 1, where each output value is one decision; for more "
                 "classes give the network an output for each, and for ratings or amounts use a metric function"
             )
             if self.negative:
-                check_values(targets, what, lambda part: np.isin(part, (self.negative, -self.negative)), problem)
+                check_values(targets, what, lambda chunk: np.isin(chunk, (self.negative, -self.negative)), problem)
             check_range(targets, what, -1 if self.negative else 0, 1, problem)
 
     def _check_labels(self, labels: Array, output: Tensor, what: str) -> None:
         if self.binary or math.prod(labels.shape[1:]) != math.prod(output.shape[1:]):
             raise ValueError(
-                f"{_NEED} a label for each sample or pixel, or targets in the output's shape, {output.shape}, "
+                f"{_ERROR_PREFIX} a label for each sample or pixel, or targets in the output's shape, {output.shape}, "
                 f"but {what} has {labels.shape[1:]} for each sample"
             )
         classes = output.shape[0]
-        problem = f"{_NEED} whole labels from 0 to {classes - 1}; negative ones and {UNLABELLED} are left out"
-        check_values(labels, what, lambda part: ((part < classes) & (part % 1 == 0)) | (part == UNLABELLED), problem)
+        problem = f"{_ERROR_PREFIX} whole labels from 0 to {classes - 1}; negative ones and {UNLABELLED} are left out"
+        check_values(
+            labels, what, lambda chunk: ((chunk < classes) & (chunk % 1 == 0)) | (chunk == UNLABELLED), problem
+        )
 
-    def classes(self, loss: Loss, output: Tensor, target: Tensor) -> Classes:
+    def classes(self, loss: Loss, output: Tensor, target: Tensor) -> ClassLabels:
+        """Return the predicted and the true classes as ops."""
         if self.binary:
-            threshold = 0.5 if ending(output).activations else self.threshold
-            return Classes(output > threshold, target > (0.0 if self.negative else 0.5), 2)
+            threshold = 0.5 if output_semantics(output).activations else self.threshold
+            return ClassLabels(output > threshold, target > (0.0 if self.negative else 0.5), 2)
         predicted, classes = _argmax(output), output.shape[0]
         if target.shape == output.shape:
             labelled = ops.max(abs(target), axis=0, keepdims=True)
-            return Classes(predicted, ops.where(labelled, _argmax(target), -1.0), classes)
+            return ClassLabels(predicted, ops.where(labelled, _argmax(target), -1.0), classes)
         labels = ops.reshape(target, shape=predicted.shape)
         if isinstance(loss, CrossEntropy) and loss.ignore_label is not None:
             labels = ops.where(ops.equal(labels, loss.ignore_label), -1.0, labels)
-        return Classes(predicted, ops.where(labels < classes, labels, -1.0), classes)
+        return ClassLabels(predicted, ops.where(labels < classes, labels, -1.0), classes)

@@ -1,4 +1,4 @@
-"""A training step that several ranks share: each takes part of the batch, and all apply the sum of the gradients."""
+"""Synchronous data parallelism: each rank differentiates its shard of a batch, and all apply the summed gradients."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,65 +13,79 @@ from tinynet.ir.tensor import Array, Tensor
 from tinynet.ir.variable import Variable
 from tinynet.passes.program import Program
 from tinynet.training.distributed import ProcessGroup, SharedNonFiniteError
-from tinynet.training.metrics import Metric, step_loss, sums
-from tinynet.training.optimizers import LARGEST
-from tinynet.training.train_step import Setting, TrainStepBuilder
+from tinynet.training.metrics import Metric, step_loss, step_sums
+from tinynet.training.optimizers import STATE_LIMIT
+from tinynet.training.train_step import HostSetting, TrainStepBuilder
 
 
 class DataParallelStep(Executable):
-    """Gives the same results on every rank: those of the whole batch."""
+    """A training step whose results, on every rank, are those of the global batch.
+
+    It is two programs. The first writes the gradients, the changes of the running statistics and the metrics' sums
+    into one flat vector. MPI adds up the ranks' vectors, and the second program applies the total.
+    """
 
     def __init__(
         self,
-        net: Model,
-        descent: TrainStepBuilder,
+        model: Model,
+        builder: TrainStepBuilder,
         inputs: tuple[Tensor, ...],
-        measures: Sequence[Metric],
+        metrics: Sequence[Metric],
         mean_weights: Tensor,
-        team: ProcessGroup,
+        group: ProcessGroup,
     ) -> None:
-        self.team = team
-        compile_, noise = net.backend.compile, net.training_random_state
-        losses = [m for m in measures if m.share is not None]
+        self._group = group
+        random_state = model.training_random_state
+        losses = [metric for metric in metrics if metric.loss_weight is not None]
 
-        # Every rank divides by the whole batch's samples, so that the gradients simply add up.
-        self.samples = Setting("samples")
-        samples = self.samples.variable
+        # Every rank divides by the size of the global batch, so that the gradients simply add up.
+        self._global_batch_size = HostSetting("samples")
+        samples = self._global_batch_size.variable
         loss = step_loss(losses, samples, mean_weights)
-        results, found, state = descent.differentiate(loss, sums(measures), noise, team.rank, samples)
-        counters = {v: state.pop(v) for v in (noise.stream, noise.step) if v in state}
-        share = ops.batch_size() / samples
-        moves = [ops.clip(value - v, low=-LARGEST, high=LARGEST) * share for v, value in state.items()]
-        parts = [*found.values(), *moves, *results]
-        self.gradients = compile_(Program(inputs, (_flat(parts),)))
-        self.replayed = Program(inputs, tuple(results), (*results[: len(losses)], *found.values(), *moves))
+        results, gradients, state = builder.differentiate(loss, step_sums(metrics), random_state, group.rank, samples)
+        # The random counters advance alike on every rank. Running statistics move by the ranks' weighted mean change.
+        counters = {v: state.pop(v) for v in (random_state.stream, random_state.step) if v in state}
+        fraction = ops.batch_size() / samples
+        changes = [ops.clip(value - v, low=-STATE_LIMIT, high=STATE_LIMIT) * fraction for v, value in state.items()]
+        parts = [*gradients.values(), *changes, *results]
+        self._differentiate = model.backend.compile(Program(inputs, (_flat(parts),)))
+        # If a step is not finite, this program is replayed in NumPy to find the op at fault.
+        self._diagnosis = Program(inputs, tuple(results), (*results[: len(losses)], *gradients.values(), *changes))
 
-        edges = list(itertools.pairwise([0, *itertools.accumulate(part.size for part in parts)]))
-        self.total = Variable("total", (edges[-1][1],))
-        added = (ops.reshape(self.total[a:b], shape=part.shape) for (a, b), part in zip(edges, parts, strict=True))
-        updates = descent.updates({v: next(added) for v in found}, {v: v + next(added) for v in state})
-        self.results = [start for start, _ in edges[-len(results) :]]
-        checked = self.total[: self.results[len(losses) - 1] + 1]
-        self.commit = compile_(Program((), (), (checked,), updates | counters))
+        offsets = [0, *itertools.accumulate(part.size for part in parts)]
+        self._total = Variable("total", (offsets[-1],))
+        summed = (
+            ops.reshape(self._total[start:stop], shape=part.shape)
+            for (start, stop), part in zip(itertools.pairwise(offsets), parts, strict=True)
+        )
+        summed_gradients = {parameter: next(summed) for parameter in gradients}
+        next_state = {variable: variable + next(summed) for variable in state}
+        updates = builder.updates(summed_gradients, next_state)
+        self._result_offsets = offsets[-1 - len(results) : -1]
+        up_to_last_loss = self._total[: self._result_offsets[len(losses) - 1] + 1]
+        self._apply = model.backend.compile(Program((), (), (up_to_last_loss,), updates | counters))
 
     def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:
-        batch_size, rows = batch_size or DEFAULT_BATCH, np.arange(data.count) if order is None else order
+        """Take a step for each global batch. Every rank must pass the same data and order."""
+        batch_size = batch_size or DEFAULT_BATCH
+        rows = np.arange(data.count) if order is None else order
         starts = range(0, len(rows), batch_size)
-        results, nothing = np.empty((len(self.results), len(starts)), np.float32), Data([], 1)
+        results = np.empty((len(self._result_offsets), len(starts)), np.float32)
+        no_inputs = Data([], 1)
         for step, start in enumerate(starts):
             batch = rows[start : start + batch_size]
-            self.samples.set(len(batch))
-            mine, total = self.team.share(batch), self.total.host()
-            part = self.gradients.run(data, len(mine), mine)[0][0] if len(mine) else np.zeros_like(total)
-            self.team.comm.Allreduce(np.ascontiguousarray(part, np.float32), total)
-            self.total.written()
-            results[:, step] = total[self.results]
+            self._global_batch_size.set(len(batch))
+            shard, total = self._group.shard(batch), self._total.host()
+            local = self._differentiate.run(data, len(shard), shard)[0][0] if len(shard) else np.zeros_like(total)
+            self._group.comm.Allreduce(np.ascontiguousarray(local, np.float32), total)
+            self._total.written()
+            results[:, step] = total[self._result_offsets]
             try:
-                self.commit.run(nothing, 1)
+                self._apply.run(no_inputs, 1)
             except NonFiniteError:
                 error = SharedNonFiniteError(step)
-                own = find_origin(self.replayed, data.arrays, mine) if len(mine) else None
-                error.origin = next(filter(None, self.team.gathered(own)), None)
+                local_origin = find_origin(self._diagnosis, data.arrays, shard) if len(shard) else None
+                error.origin = next(filter(None, self._group.all_gather(local_origin)), None)
                 raise error from None
         return list(results)
 

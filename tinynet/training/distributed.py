@@ -13,11 +13,14 @@ T = TypeVar("T")
 
 
 class SharedNonFiniteError(NonFiniteError):
-    """One that every rank meets at the same step, so that each can raise it."""
+    """A non-finite step that all ranks meet together, so each can raise it and the job need not be aborted."""
 
 
 class ProcessGroup:
-    """Every rank must call the same methods in the same order."""
+    """An MPI communicator, or a single process if `comm` is None.
+
+    All methods but `shard` are collective: every rank must call the same ones in the same order.
+    """
 
     def __init__(self, comm: Any = None) -> None:
         if comm is not None and not hasattr(comm, "Allreduce"):
@@ -26,45 +29,48 @@ class ProcessGroup:
         self.rank: int = 0 if comm is None else comm.Get_rank()
         self.size: int = 1 if comm is None else comm.Get_size()
 
-    def share(self, rows: Array) -> Array:
-        """This rank's part of some rows; the last ranks may get one fewer."""
+    def shard(self, rows: Array) -> Array:
+        """Return this rank's part of the rows. The sizes of the parts differ by at most one."""
         return rows[ceil_div(len(rows) * self.rank, self.size) : ceil_div(len(rows) * (self.rank + 1), self.size)]
 
-    def gathered(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks."""
         return [value] if self.size == 1 else list(self.comm.allgather(value))
 
-    def first(self, value: T) -> T:
-        """Rank 0's value."""
+    def broadcast(self, value: T) -> T:
+        """Return rank 0's value."""
         return value if self.size == 1 else self.comm.bcast(value)
 
-    def added(self, values: dict[str, Any]) -> dict[str, Any]:
-        everyone = self.gathered(values)
-        return {name: sum((one[name] for one in everyone[1:]), everyone[0][name]) for name in values}
+    def all_sum(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Return each named value summed over the ranks, in their order, so that all ranks get the same bits."""
+        by_rank = self.all_gather(values)
+        return {name: sum((one[name] for one in by_rank[1:]), by_rank[0][name]) for name in values}
 
-    def check_alike(self, settings: Mapping[str, object]) -> None:
-        everyone = self.gathered(settings)
-        for rank, other in enumerate(everyone):
-            if different := [name for name in settings if other[name] != everyone[0][name]]:
+    def check_same_on_all_ranks(self, settings: Mapping[str, object]) -> None:
+        """Raise on every rank if any rank's settings differ from rank 0's."""
+        by_rank = self.all_gather(settings)
+        for rank, other in enumerate(by_rank):
+            if different := [name for name in settings if other[name] != by_rank[0][name]]:
                 raise ValueError(
                     f"ranks 0 and {rank} differ in {', '.join(different)}; each must pass the same settings and the "
                     "whole data set (seed whatever is random in it), and fit gives it its share of each batch"
                 )
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """For work without messages: an error on one rank is raised on all."""
+    def sharing_errors(self) -> Iterator[None]:
+        """Wrap code that does not communicate. If it raises on one rank, an error is raised on all."""
         try:
             yield
         except BaseException as error:
-            self.gathered(f"{type(error).__name__}: {error}")
+            self.all_gather(f"{type(error).__name__}: {error}")
             raise
-        for rank, problem in enumerate(self.gathered("")):
+        for rank, problem in enumerate(self.all_gather("")):
             if problem:
                 raise RuntimeError(f"rank {rank} failed with {problem}")
 
     @contextmanager
-    def aborting(self) -> Iterator[None]:
-        """For work with messages: an error ends the job, since the other ranks would wait for this one for ever."""
+    def aborting_on_error(self) -> Iterator[None]:
+        """Wrap code that communicates. An error aborts the job, since the other ranks would wait for ever."""
         try:
             yield
         except BaseException as error:

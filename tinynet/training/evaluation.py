@@ -1,9 +1,9 @@
-"""Measuring a model on examples, in memory that does not grow with their number."""
+"""Evaluating a model on a data source, in memory that does not grow with the number of samples."""
 
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,21 +15,28 @@ from tinynet.layers.tracing import strip_layer_marks
 from tinynet.passes.fold_batch_norm import fold_batch_norms
 from tinynet.passes.program import Program
 from tinynet.passes.resolve_modes import resolve_modes
-from tinynet.training.data import Examples, Source
+from tinynet.training.data import DataSource, Examples
 from tinynet.training.distributed import ProcessGroup
-from tinynet.training.interrupts import Paced
-from tinynet.training.metrics import MetricAccumulator, combined, sums
+from tinynet.training.interrupts import SlicedExecutable
+from tinynet.training.metrics import MetricAccumulator, combined_loss, step_sums
 from tinynet.training.objective import Objective, OutputSpec
 from tinynet.training.probabilities import check_softmaxes
-from tinynet.training.tiled_evaluation import by_rows
+from tinynet.training.tiled_evaluation import compile_by_rows
 
-MAX_CLASSES = 4096  # in a confusion matrix: float32 numbers its cells exactly
-_VALUES = 2**22  # in the largest tensor of a batch, and in the results of a slice
+MAX_CLASSES = 4096  # Of a confusion matrix. Its cells are numbered in float32, which is exact up to 4096².
+_MAX_ELEMENTS = 2**22  # In the largest tensor of a batch, and in the results of a slice.
+_LOSS_SALT = 2**20  # Gives a loss that draws random numbers other ones than the model's.
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """What `evaluate` found. With several outputs, `outputs` has an evaluation of each."""
+    """The result of `evaluate`.
+
+    Attributes:
+        loss: The mean loss over all samples. With several outputs, it is the weighted sum of their losses.
+        metrics: Each metric's value, by name.
+        outputs: With several outputs, an evaluation of each.
+    """
 
     loss: float
     metrics: dict[str, float]
@@ -43,32 +50,32 @@ class Evaluation:
 
     @property
     def accuracy(self) -> float:
-        """The share of the counted samples or pixels whose class is right."""
+        """The fraction of the labelled samples or pixels whose predicted class is right."""
         if "accuracy" not in self.metrics:
             raise self._missing("accuracy")
         return self.metrics["accuracy"]
 
     @property
     def confusion(self) -> Array:
-        """Counts, with a row for each true class and a column for each predicted one."""
+        """Counts of shape (classes, classes), with a row for each true class and a column for each predicted one."""
         if self._confusion is None:
             raise self._missing(f"confusion matrix (which holds up to {MAX_CLASSES} classes)")
         return self._confusion
 
     @property
     def iou(self) -> Array:
-        """Each class's intersection over union; NaN for one that is neither present nor predicted."""
+        """For each class, TP / (TP + FP + FN). It is NaN for a class that is neither present nor predicted."""
         return _iou(self.confusion)
 
     @property
     def losses(self) -> Array:
-        """Each sample's own loss."""
+        """Each sample's loss without its sample weight, of shape (N,). It needs `per_sample=True`."""
         if self._losses is None:
             raise AttributeError("this evaluation has no losses of single samples; pass per_sample=True")
         return self._losses
 
     def plot(self, labels: Sequence[str] | None = None) -> Any:
-        """The confusion matrix as a matplotlib figure."""
+        """Return the confusion matrix as a matplotlib figure. `labels` names the classes."""
         from tinynet.pictures.plots import confusion_matrix
 
         return confusion_matrix(self.confusion, labels)
@@ -78,101 +85,122 @@ class Evaluation:
 
 
 def _iou(confusion: Array) -> Array:
-    both = confusion.diagonal()
-    either = confusion.sum(0) + confusion.sum(1) - both
-    return np.divide(both, either, np.full(len(both), np.nan), where=either > 0)  # type: ignore[no-any-return]
+    intersection = confusion.diagonal()
+    union = confusion.sum(0) + confusion.sum(1) - intersection
+    iou: Array = np.divide(intersection, union, np.full(len(union), np.nan), where=union > 0)
+    return iou
 
 
-def with_classes(goal: OutputSpec) -> OutputSpec:
-    """A classifier's goal, or one with a metric that counts classes, with all such metrics."""
-    if goal.loss.classifies or None in goal.metrics.values():
-        return dataclasses.replace(goal, metrics=goal.metrics | {"accuracy": None, "iou": None})
-    return goal
+def with_class_metrics(spec: OutputSpec) -> OutputSpec:
+    """Add accuracy and IoU to an output that has a classification loss, or that has one of the two already."""
+    if spec.loss.classifies or None in spec.metrics.values():
+        return dataclasses.replace(spec, metrics=spec.metrics | {"accuracy": None, "iou": None})
+    return spec
 
 
-def _results(
+class _ConfusionOutput(NamedTuple):
+    """A program output with each sample's or pixel's flat index in a confusion matrix, negative if unlabelled."""
+
+    position: int
+    class_count: int
+
+
+def _program_outputs(
     objective: Objective, outputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Tensor | None
-) -> tuple[list[Tensor], dict[str, tuple[int, int]]]:
-    """The sums of the measures and then confusion cells; and, by suffix, the place of those cells and the classes."""
-    roots, cells = sums(objective.measures(outputs, targets, weights)), {}
-    for goal, output, target in zip(objective, outputs, targets, strict=True):
-        if "iou" in goal.metrics:
-            predicted, labels, classes = goal.classes(output, target, weights)
-            if classes <= MAX_CLASSES:
-                cells[goal.suffix] = len(roots), classes
-                roots.append(labels * classes + ops.minimum(predicted, classes - 1.0))
-    return roots, cells
+) -> tuple[list[Tensor], dict[str, _ConfusionOutput]]:
+    """Return the metrics' sums followed by confusion indices, and by each output's suffix where its indices are."""
+    tensors = step_sums(objective.traced_metrics(outputs, targets, weights))
+    confusions = {}
+    for spec, output, target in zip(objective, outputs, targets, strict=True):
+        if "iou" in spec.metrics:
+            predicted, labels, class_count = spec.classes(output, target, weights)
+            if class_count <= MAX_CLASSES:
+                confusions[spec.suffix] = _ConfusionOutput(len(tensors), class_count)
+                tensors.append(labels * class_count + ops.minimum(predicted, class_count - 1.0))
+    return tensors, confusions
 
 
-class EvaluationPlan(Paced):
-    """Its results are the sums of the measures, the confusion cells of some outputs, and perhaps samples' losses."""
+class EvaluationPlan(SlicedExecutable):
+    """A compiled evaluation step. It returns `_program_outputs` and then, with `per_sample`, each sample's loss."""
 
-    def __init__(self, source: Source, examples: Examples, per_sample: bool) -> None:
-        net, objective = source.net, source.objective
-        inference = net.inference(examples.layout.inputs)
+    def __init__(self, source: DataSource, examples: Examples, per_sample: bool) -> None:
+        model, objective = source.model, source.objective
+        inference = model.inference(examples.layout.inputs)
         outputs = fold_batch_norms(inference.outputs, inference.folded())
         inputs, targets, weights = examples.layout.tensors(inference.inputs)
-        self.measures = objective.measures(outputs, targets, weights)
-        check_softmaxes([*outputs, *(measure.terms for measure in self.measures)])
-        roots, self.cells = _results(objective, outputs, targets, weights)
+        self.metrics = objective.traced_metrics(outputs, targets, weights)
+        check_softmaxes([*outputs, *(metric.terms for metric in self.metrics)])
+        results, self.confusions = _program_outputs(objective, outputs, targets, weights)
         if per_sample:
-            losses = objective.measures(outputs, targets, None)[: len(objective)]
-            roots.append(combined(losses, [m.weight(batch=False) for m in losses], batch=False))
-        roots, updates = resolve_modes(strip_layer_marks(roots), net.inference_random_state, training=False, salt=2**20)
-        program = Program(inputs, tuple(roots), (), inference.updates | updates)
-        rows = None if per_sample else by_rows(net, objective, examples.layout, lambda *t: _results(objective, *t)[0])
-        super().__init__(rows or net.backend.compile(program))
+            losses = objective.traced_metrics(outputs, targets, None)[: len(objective)]
+            results.append(combined_loss(losses, [loss.weight(batch=False) for loss in losses], batch=False))
+        results, updates = resolve_modes(
+            strip_layer_marks(results), model.inference_random_state, training=False, salt=_LOSS_SALT
+        )
+        program = Program(inputs, tuple(results), (), inference.updates | updates)
+
+        def build_results(outputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Tensor | None) -> list[Tensor]:
+            return _program_outputs(objective, outputs, targets, weights)[0]
+
+        rowwise = None if per_sample else compile_by_rows(model, objective, examples.layout, build_results)
+        super().__init__(rowwise or model.backend.compile(program))
         largest = max(node.size for node in program.nodes if node.batched)
-        self.batch_size = min(DEFAULT_BATCH, 2 ** (_VALUES // largest // 2).bit_length())
-        self.values = sum(y.size for y in roots if y.batched) or 1
+        power_of_two_that_fits = 2 ** (_MAX_ELEMENTS // largest // 2).bit_length()
+        self.batch_size = min(DEFAULT_BATCH, power_of_two_that_fits)
+        self.results_per_sample = sum(y.size for y in results if y.batched) or 1
 
 
 class Evaluator:
-    """Evaluates a source, as often as asked."""
+    """Evaluates the model on a data source each time it is called. With MPI, the ranks share the samples."""
 
     def __init__(
-        self, source: Source, plans: PlanCache[EvaluationPlan], team: ProcessGroup, per_sample: bool = False
+        self, source: DataSource, plans: PlanCache[EvaluationPlan], group: ProcessGroup, per_sample: bool = False
     ) -> None:
-        self.source, self.plans, self.team, self.per_sample = source, plans, team, per_sample
+        self.source, self.plans, self.group, self.per_sample = source, plans, group, per_sample
 
     def plan(self, examples: Examples) -> EvaluationPlan:
-        folded = self.source.net.inference(examples.layout.inputs).folded()
-        counted = tuple(["iou" in goal.metrics for goal in self.source.objective])
+        """Return the cached plan for these examples."""
+        folded = self.source.model.inference(examples.layout.inputs).folded()
+        counted = tuple(["iou" in spec.metrics for spec in self.source.objective])
         key = self.source.key(examples), folded, counted, self.per_sample
         return self.plans.get(
             key, lambda: EvaluationPlan(self.source, examples, self.per_sample), examples.layout.inputs
         )
 
     def __call__(self, batch_size: int | None = None) -> Evaluation:
-        tally, losses = MetricAccumulator(), []
-        confusions: dict[str, Array] = {}
+        """Return the losses and metrics over all of the source. By default the plan chooses the batch size."""
+        accumulator, losses = MetricAccumulator(), []
+        matrices: dict[str, Array] = {}
         for examples in self.source:
             plan = self.plan(examples)
-            tally.add(plan.measures, 0, [np.empty(0)] * 2 * len(plan.measures))  # a rank may get no samples
-            for suffix, (_, classes) in plan.cells.items():
-                if suffix not in confusions:
-                    confusions[suffix] = np.zeros((classes, classes), np.int64)
+            # Enter every name now, since this rank may get no samples but must still take part in the sums.
+            accumulator.add(plan.metrics, 0, [np.empty(0)] * 2 * len(plan.metrics))
+            for suffix, (_, class_count) in plan.confusions.items():
+                if suffix not in matrices:
+                    matrices[suffix] = np.zeros((class_count, class_count), np.int64)
             batch = min(batch_size or plan.batch_size, examples.count)
-            most = max(1, _VALUES // (batch * plan.values))
-            rows = self.team.share(np.arange(examples.count))
-            for samples, results in plan.slices(self.source.data(examples), batch, rows, most):
-                tally.add(plan.measures, samples, results)
-                for suffix, (place, _) in plan.cells.items():
-                    cells = results[place]
-                    np.add.at(confusions[suffix].reshape(-1), cells[cells >= 0].astype(np.intp), 1)
+            max_steps = max(1, _MAX_ELEMENTS // (batch * plan.results_per_sample))
+            rows = self.group.shard(np.arange(examples.count))
+            for samples, results in plan.slices(self.source.data(examples), batch, rows, max_steps):
+                accumulator.add(plan.metrics, samples, results)
+                for suffix, (position, _) in plan.confusions.items():
+                    indices = results[position]
+                    np.add.at(matrices[suffix].reshape(-1), indices[indices >= 0].astype(np.intp), 1)
                 if self.per_sample:
                     losses.append(results[-1])
-        tally.totals, tally.weights = self.team.added(tally.totals), self.team.added(tally.weights)
-        tally.check_counted(self.source.name or "the data")
-        return self._result(tally.means(), self.team.added(confusions), np.concatenate(losses) if losses else None)
+        accumulator.totals = self.group.all_sum(accumulator.totals)
+        accumulator.weights = self.group.all_sum(accumulator.weights)
+        accumulator.check_counted(self.source.name or "the data")
+        sample_losses = np.concatenate(losses) if losses else None
+        return self._result(accumulator.means(), self.group.all_sum(matrices), sample_losses)
 
     def _result(self, means: dict[str, float], confusions: dict[str, Array], losses: Array | None) -> Evaluation:
         for suffix, confusion in confusions.items():
             means["iou" + suffix] = float(np.nanmean(_iou(confusion))) if confusion.any() else np.nan
         parts = []
-        for goal in self.source.objective:
-            metrics = {name: means[name + goal.suffix] for name in goal.metrics if name + goal.suffix in means}
-            parts.append(Evaluation(means["loss" + goal.suffix], metrics, (), confusions.get(goal.suffix)))
+        for spec in self.source.objective:
+            metrics = {name: means[name + spec.suffix] for name in spec.metrics if name + spec.suffix in means}
+            parts.append(Evaluation(means["loss" + spec.suffix], metrics, (), confusions.get(spec.suffix)))
         if len(parts) == 1:
             return dataclasses.replace(parts[0], _losses=losses)
         return Evaluation(means.pop("loss"), means, tuple(parts), None, losses)

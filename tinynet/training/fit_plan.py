@@ -1,64 +1,79 @@
 """The compiled step of `fit`, for one layout of examples."""
 
-from collections.abc import Sequence
-
 from tinynet import ops
 from tinynet.backends.base import Executable
 from tinynet.backends.non_finite import DiagnosingExecutable
+from tinynet.inference.interface import Model, as_layer
 from tinynet.ir.tensor import Tensor
-from tinynet.training.data import Examples, Source
+from tinynet.passes.program import Program
+from tinynet.training.data import ExampleLayout
 from tinynet.training.data_parallel import DataParallelStep
 from tinynet.training.distributed import ProcessGroup
-from tinynet.training.formula import Binding, Formula
-from tinynet.training.metrics import Metric, step_loss, sums
+from tinynet.training.formula import ConstantBinding, Formula
+from tinynet.training.metrics import Metric, metric_tensors, step_loss, step_sums
 from tinynet.training.objective import Objective
 from tinynet.training.optimizers import Optimizer
-from tinynet.training.train_step import Plan, Setting, TrainStepBuilder
+from tinynet.training.train_step import HostSetting, TrainStepBuilder, TrainStepPlan
+
+_LossArguments = tuple[list[Tensor], list[Tensor], Tensor | None]  # Outputs, targets and sample weights.
 
 
-def _tensors(measures: Sequence[Metric]) -> list[Tensor]:
-    return [y for m in measures for y in (m.terms, m.weights) if y is not None]
+class FitGraph:
+    """A model in training mode with its losses and metrics, traced but not yet differentiated.
 
-
-class FitPlan(Plan):
-    """Its results are the sums of `measures`."""
+    `earlier` is the binding of a plan that this one replaces because a number in the user's formulas has changed.
+    """
 
     def __init__(
         self,
-        source: Source,
-        examples: Examples,
+        model: Model,
+        objective: Objective,
+        layout: ExampleLayout,
         optimizer: Optimizer,
-        team: ProcessGroup,
-        earlier: Binding | None = None,
+        earlier: ConstantBinding | None = None,
     ) -> None:
-        net = source.net
-        given, traced = net.trace(examples.layout.inputs)
-        descent = TrainStepBuilder(traced, [net], optimizer)
-        inputs, targets, weights = examples.layout.tensors(given)
-        self._arguments = descent.outputs, targets, weights
-        measures, formula = self._traced(source.objective)
-        self.binding = Binding(formula, earlier)
-        bound = iter(self.binding.applied(_tensors(measures)))
-        self.measures = [
-            m._replace(terms=next(bound), weights=None if m.weights is None else next(bound)) for m in measures
+        model_inputs, traced = model.trace(layout.inputs)
+        self.builder = TrainStepBuilder(traced, [as_layer(model)], optimizer)
+        self.inputs, targets, weights = layout.tensors(model_inputs)
+        self.loss_arguments = self.builder.outputs, targets, weights
+        metrics = objective.traced_metrics(*self.loss_arguments)
+        self.binding = ConstantBinding(_formula(self.loss_arguments, metrics), earlier)
+        bound = iter(self.binding.applied(metric_tensors(metrics)))
+        self.metrics = [
+            metric._replace(terms=next(bound), weights=None if metric.weights is None else next(bound))
+            for metric in metrics
         ]
-        self.followed: object = None  # the state of the user's code with which it was last compared
-        self.mean_weights = Setting("mean_weights", (len(targets),))
+        self.mean_weights = HostSetting("mean_weights", (len(targets),))
+        self._loss_count, self._random_state = len(targets), model.training_random_state
+
+    def program(self) -> Program:
+        """Return the step for a single process. Its outputs are the `step_sums` of `metrics`."""
+        losses = self.metrics[: self._loss_count]
+        loss = step_loss(losses, ops.batch_size(), self.mean_weights.variable)
+        return self.builder.program(self.inputs, loss, step_sums(self.metrics), len(losses), self._random_state)
+
+
+def _formula(arguments: _LossArguments, metrics: list[Metric]) -> Formula:
+    outputs, targets, weights = arguments
+    return Formula([*outputs, *targets, *([] if weights is None else [weights])], metric_tensors(metrics))
+
+
+class FitPlan(TrainStepPlan):
+    """A `FitGraph` compiled for the model's back end. Its results are the `step_sums` of `metrics`."""
+
+    def __init__(self, model: Model, graph: FitGraph, group: ProcessGroup) -> None:
         executable: Executable
-        if team.size > 1:
-            executable = DataParallelStep(net, descent, inputs, self.measures, self.mean_weights.variable, team)
+        if group.size > 1:
+            mean_weights = graph.mean_weights.variable
+            executable = DataParallelStep(model, graph.builder, graph.inputs, graph.metrics, mean_weights, group)
         else:
-            losses = self.measures[: len(targets)]
-            loss = step_loss(losses, ops.batch_size(), self.mean_weights.variable)
-            program = descent.program(inputs, loss, sums(self.measures), len(losses), net.training_random_state)
-            executable = DiagnosingExecutable(net.backend, program)
-        super().__init__(executable, descent)
+            executable = DiagnosingExecutable(model.backend, graph.program())
+        super().__init__(executable, graph.builder)
+        self.metrics, self.binding, self.mean_weights = graph.metrics, graph.binding, graph.mean_weights
+        self.code_version: object = None  # The version of the user's formulas whose constants the plan now has.
+        self._loss_arguments = graph.loss_arguments
 
-    def _traced(self, objective: Objective) -> tuple[list[Metric], Formula]:
-        outputs, targets, weights = self._arguments
-        measures = objective.measures(outputs, targets, weights)
-        return measures, Formula([*outputs, *targets, *([] if weights is None else [weights])], _tensors(measures))
-
-    def follow(self, objective: Objective) -> bool:
-        """Take up the numbers that the user's losses and metrics have now. False if that needs another plan."""
-        return self.binding.follow(self._traced(objective)[1])
+    def update_constants(self, objective: Objective) -> bool:
+        """Load the numbers that the user's losses and metrics read now. Return False if that needs another plan."""
+        metrics = objective.traced_metrics(*self._loss_arguments)
+        return self.binding.update(_formula(self._loss_arguments, metrics))

@@ -1,10 +1,10 @@
-"""Comparing two traces of a user's function, and letting one program follow the numbers in which they differ."""
+"""Comparing two traces of a user's function, and updating a compiled program if they differ only in constants."""
 
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from tinynet.ir.rewrite import rewrite
+from tinynet.ir.rewrite import substitute
 from tinynet.ir.tensor import Array, Tensor, constant, topological
 from tinynet.ir.variable import Variable
 from tinynet.layers.tracing import layer_output, plain
@@ -13,23 +13,27 @@ from tinynet.training.losses import Loss
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def own_code(loss: Loss | None) -> object:
-    """The user's function or object behind a loss or metric; None for a built-in one, whose formula is fixed."""
+def user_code(loss: Loss | None) -> object:
+    """Return the user's function or object behind a loss or metric, or None for a built-in one."""
     if loss is None or type(loss).__module__.partition(".")[0] == "tinynet":
         return getattr(loss, "function", None)
     return loss
 
 
 class Formula:
-    """The graph from `arguments` to `results`, as its `outline`, its `constants` and the `variables` that it reads."""
+    """The graph from `arguments` to `results`, split into its `structure`, its `constants` and the `variables` it
+    reads.
+
+    `structure` is hashable, and equal for graphs that differ only in the values of constants and variables.
+    """
 
     def __init__(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        places = {x: place for place, x in enumerate(arguments)}
+        positions = {x: position for position, x in enumerate(arguments)}
         self.constants: list[Tensor] = []
         self.variables: list[Variable] = []
-        steps: list[Hashable] = [x.shape for x in arguments]
+        nodes: list[Hashable] = [x.shape for x in arguments]
         for node in topological(results, set(arguments)):
-            places[node] = len(steps)
+            positions[node] = len(nodes)
             if isinstance(node, Variable):
                 self.variables.append(node)
                 settings: Hashable = node.shape
@@ -40,53 +44,54 @@ class Formula:
                 settings = None
             else:
                 settings = tuple([(name, plain(value)) for name, value in node.attrs.items()])
-            steps.append((node.op.name, settings, *[places[x] for x in node.inputs]))
-        self.outline: Hashable = tuple(steps), tuple([places[y] for y in results])
+            nodes.append((node.op.name, settings, *[positions[x] for x in node.inputs]))
+        self.structure: Hashable = tuple(nodes), tuple([positions[y] for y in results])
 
     def values(self) -> list[Array]:
+        """Return the constants' values."""
         return [node.attrs["value"] for node in self.constants]
 
 
-def _storable(value: Array) -> bool:
+def _fits_float32(value: Array) -> bool:
     return bool((np.abs(value) <= _FLOAT32_MAX).all())
 
 
-class Binding:
-    """How a program holds the constants of a formula.
+class ConstantBinding:
+    """Decides which of a formula's constants are compiled into a program, and which become variables.
 
-    They are compiled in, which is fastest. Those that have changed since the `earlier` program for the same outline are
-    variables instead, so a number that changes at every step costs one more compilation and not one for each step.
+    Compiled-in constants are fastest. Those that have changed since the `earlier` program of the same structure become
+    variables, so a number that changes at every step costs one more compilation in all.
     """
 
-    def __init__(self, formula: Formula, earlier: "Binding | None" = None) -> None:
+    def __init__(self, formula: Formula, earlier: "ConstantBinding | None" = None) -> None:
         self._formula, self._values = formula, formula.values()
         varying: list[int] = []
-        if earlier and earlier._formula.outline == formula.outline:
+        if earlier and earlier._formula.structure == formula.structure:
             varying = [*earlier._variables, *earlier._differing(self._values)]
         self._variables: dict[int, Variable] = {
-            p: Variable("number", self._values[p].shape) for p in varying if _storable(self._values[p])
+            p: Variable("number", self._values[p].shape) for p in varying if _fits_float32(self._values[p])
         }
-        for place, variable in self._variables.items():
-            variable.value = self._values[place]
+        for position, variable in self._variables.items():
+            variable.value = self._values[position]
 
     def _differing(self, values: Sequence[Array]) -> list[int]:
         pairs = enumerate(zip(self._values, values, strict=True))
-        return [place for place, (old, new) in pairs if old is not new and old.tobytes() != new.tobytes()]
+        return [position for position, (old, new) in pairs if old is not new and old.tobytes() != new.tobytes()]
 
     def applied(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Tensors made from the formula's, with variables in place of the constants that change."""
-        given = {self._formula.constants[place]: variable for place, variable in self._variables.items()}
-        return rewrite(tensors, lambda node: node, given) if given else list(tensors)
+        """Return tensors computed from the formula's, with variables in place of the constants that change."""
+        replacements = {self._formula.constants[position]: variable for position, variable in self._variables.items()}
+        return substitute(tensors, replacements) if replacements else list(tensors)
 
-    def follow(self, formula: Formula) -> bool:
-        """Give the program the numbers of a later trace. False if that needs another program."""
-        if formula.outline != self._formula.outline or formula.variables != self._formula.variables:
+    def update(self, formula: Formula) -> bool:
+        """Give the program the constants of a later trace. Return False, changing nothing, if it cannot take them."""
+        if formula.structure != self._formula.structure or formula.variables != self._formula.variables:
             return False
         values = formula.values()
         differing = self._differing(values)
-        if not all(place in self._variables and _storable(values[place]) for place in differing):
+        if not all(position in self._variables and _fits_float32(values[position]) for position in differing):
             return False
-        for place in differing:
-            self._variables[place].value = values[place]
+        for position in differing:
+            self._variables[position].value = values[position]
         self._values = values
         return True

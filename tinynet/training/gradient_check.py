@@ -18,24 +18,34 @@ from tinynet.passes.autodiff import gradients
 from tinynet.passes.lower import lower
 from tinynet.passes.resolve_modes import RandomState, resolve_modes
 
-_DIRECTIONS = 2  # random ones for each input and parameter; a wrong entry shows along almost any
-_STEPS = (1e-6, 1e-8, 1e-4)  # a kink may lie within the first, and rounding may swamp it
-_NEGLIGIBLE = 1e-6  # of the largest gradient: such a one is judged against the largest, not against itself
+_DIRECTIONS = 2  # Random directions for each input and parameter. A wrong entry shows along almost any.
+_STEPS = (1e-6, 1e-8, 1e-4)  # Tried in turn: a kink may lie within the first step, or rounding may swamp it.
+_NEGLIGIBLE = 1e-6  # A gradient below this fraction of the largest has its error measured against the largest.
 
 
 def weighted_total(outputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
-    """One number whose gradient for each output is its weight."""
+    """Return Σ output · weight, a scalar whose gradient with respect to each output is its weight."""
     return sum((sum_(y * w, batch=y.batched) for y, w in zip(outputs, weights, strict=True)), as_tensor(0.0))
 
 
 def gradient_check(
     function: Callable[..., Any], *arrays: ArrayLike, training: bool = True, tolerance: float = 1e-5, seed: int = 0
 ) -> float:
-    """Compare the gradients of a layer, model or function of tensors with finite differences, in float64.
+    """Compare the gradients of a layer, model or function of tensors with central differences, in float64.
 
-    `arrays` hold a few samples for each input; keep them off kinks, such as exact zeros into a relu. Every input and
-    parameter is checked, and none that has a value is changed. Returns the largest relative error, and raises
-    ValueError, naming the input or parameter, if that is above `tolerance`.
+    For a random weighted sum f of the outputs, each input and parameter x is checked along random directions d:
+
+        error = |(f(x + h·d) − f(x − h·d)) / 2h − ∇f · d| / ‖∇f‖
+
+    No parameter that has a value is changed. Returns the largest error, and raises `ValueError`, naming the input or
+    parameter, if it is above `tolerance`.
+
+    Args:
+        function: What to check. It gets a tensor for each array.
+        *arrays: A few samples for each input, of shape (N, ...). Keep them off kinks, such as exact zeros into a relu.
+        training: Whether layers run in training mode.
+        tolerance: The largest error that passes.
+        seed: Determines the directions, the weights of the sum, and any random numbers that the function draws.
     """
     check_positive(tolerance, "tolerance")
     rng = np.random.default_rng(check_int(seed, "seed", 0))
@@ -54,7 +64,7 @@ def gradient_check(
     for variable in variables_in(traced):
         if variable.version:
             values[variable] = variable.value.astype(np.float64)
-        else:  # its first value is left to the seed of the model that it joins
+        else:  # Use a temporary value, so that the seed of the model that it joins later still initialises it.
             values[variable] = variable.drawn(rng).astype(np.float64)
         if variable.learned:
             names[variable] = owners.get(variable, "") + variable.name
@@ -62,15 +72,15 @@ def gradient_check(
     values |= {w: rng.standard_normal((count, *w.shape)) for w in weights if w.batched}
 
     total = weighted_total(outputs, weights)
-    found = [as_tensor(0.0) if g is None else g for g in gradients(total, list(names))]
-    claimed = dict(zip(names, evaluate(lower(found), values, count, np.float64), strict=True))
+    symbolic = [as_tensor(0.0) if g is None else g for g in gradients(total, list(names))]
+    analytic = dict(zip(names, evaluate(lower(symbolic), values, count, np.float64), strict=True))
     forward = lower([total])
-    norms = {source: float(np.linalg.norm(gradient.ravel())) for source, gradient in claimed.items()}
+    norms = {source: float(np.linalg.norm(gradient.ravel())) for source, gradient in analytic.items()}
     for source, norm in norms.items():
         if not np.isfinite(norm):
             raise ValueError(f"the gradient for {names[source]} holds NaN or infinity at these values")
 
-    def slope(source: Tensor, direction: Array, step: float) -> float:
+    def central_difference(source: Tensor, direction: Array, step: float) -> float:
         ahead, behind = (
             float(evaluate(forward, values | {source: values[source] + h * direction}, count, np.float64)[0])
             for h in (step, -step)
@@ -81,10 +91,10 @@ def gradient_check(
     for source in [*names] * _DIRECTIONS:
         direction = rng.standard_normal(values[source].shape)
         direction = source.masked(direction) if isinstance(source, Variable) else direction
-        expected = float(np.sum(claimed[source] * direction))
+        expected = float(np.sum(analytic[source] * direction))
         scale = norms[source] if norms[source] > _NEGLIGIBLE * largest else largest or 1.0
         for step in _STEPS:
-            measured = slope(source, direction, step)
+            measured = central_difference(source, direction, step)
             if (error := abs(measured - expected) / scale) <= tolerance:
                 break
         else:

@@ -2,18 +2,23 @@
 
 from typing import Any
 
-_SHOWN = 10  # epochs at each end of a long table
+_SHOWN_EPOCHS = 10  # A notebook shows this many at each end of a long run.
 
 
 class History(dict[str, list[float]]):
-    """One number an epoch for each loss and metric: `history["loss"]`, `history["val_loss"]` and so on."""
+    """The record of a run, as `fit` returns it: a dict of lists with one float for each finished epoch.
+
+    The keys are "loss", each metric's name and, with validation, the same with "val_" in front. With several outputs, a
+    name ends in its output's position, as in "accuracy_1".
+    """
 
     @property
     def epochs(self) -> int:
+        """The number of finished epochs."""
         return len(self.get("loss", ()))
 
     def plot(self) -> Any:
-        """The curves as a matplotlib figure."""
+        """Return the curves as a matplotlib figure."""
         from tinynet.pictures.plots import loss_curves
 
         return loss_curves(self)
@@ -26,9 +31,9 @@ class History(dict[str, list[float]]):
 
         rows = [row("th", ["epoch", *map(str, self)])]
         for epoch in range(self.epochs):
-            if epoch < _SHOWN or epoch >= self.epochs - _SHOWN:
+            if epoch < _SHOWN_EPOCHS or epoch >= self.epochs - _SHOWN_EPOCHS:
                 cells = [f"{values[epoch]:.5g}" if epoch < len(values) else "" for values in self.values()]
                 rows.append(row("td", [str(epoch + 1), *cells]))
-            elif epoch == _SHOWN:
+            elif epoch == _SHOWN_EPOCHS:
                 rows.append(row("td", ["…"] * (len(self) + 1)))
         return f"<table>{''.join(rows)}</table>"

@@ -1,91 +1,123 @@
-"""Losses and metrics as weighted means, and their totals over many steps."""
+"""Losses and metrics as weighted means, and their accumulation over many steps."""
 
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from tinynet import ops
 from tinynet.ir.tensor import Array, Tensor
 
+_MAX_PYTHON_SUM = 64  # Up to this many values, a Python loop is quicker than calling NumPy.
+
 
 class Metric(NamedTuple):
-    """A mean of `terms`. A step gives only sums, so that the mean over any number of steps is exact."""
+    """A reported value, loss or metric: the mean of `terms`, weighted by `weights`.
+
+    A step outputs sums rather than means, so that the mean over any number of steps of any sizes is exact.
+    """
 
     name: str
     terms: Tensor
     weights: Tensor | None = None
-    share: float | None = None  # its factor in the loss; None for a metric
+    loss_weight: float | None = None  # Its factor in the total loss, or None if it is only reported.
 
     def total(self, *, batch: bool = True) -> Tensor:
+        """Return the weighted sum of the terms, over the batch or for each sample."""
         return ops.sum(self.terms if self.weights is None else self.terms * self.weights, batch=batch)
 
     def weight(self, *, batch: bool = True) -> Tensor:
+        """Return the sum of the terms' weights, over the batch or for each sample."""
         if self.weights is None:
             return (ops.batch_size() if batch else ops.constant(1.0)) * self.terms.size
         return ops.sum(self.weights, batch=batch) * (self.terms.size / self.weights.size)
 
 
-def sums(measures: Sequence[Metric]) -> list[Tensor]:
-    """A step's input to a `MetricAccumulator`: totals, losses first, then the weights that are not plain counts."""
-    return [m.total() for m in measures] + [m.weight() for m in measures if m.weights is not None]
+def metric_tensors(metrics: Sequence[Metric]) -> list[Tensor]:
+    """Return each metric's terms, followed by its weights if it has any."""
+    return [tensor for metric in metrics for tensor in (metric.terms, metric.weights) if tensor is not None]
 
 
-def combined(losses: Sequence[Metric], divisors: Iterable[Tensor], *, batch: bool = True) -> Tensor:
-    """The loss: each measure's total over its divisor, times its share."""
-    total = ops.constant(0.0)
-    for measure, divisor in zip(losses, divisors, strict=True):
-        safe = divisor if measure.weights is None else ops.where(divisor, divisor, 1.0)
-        total += measure.total(batch=batch) * (measure.share or 0.0) / safe
-    return total
+def step_sums(metrics: Sequence[Metric]) -> list[Tensor]:
+    """Return what a step outputs for `MetricAccumulator.add`: all totals, then the weights of the weighted metrics."""
+    totals = [metric.total() for metric in metrics]
+    return totals + [metric.weight() for metric in metrics if metric.weights is not None]
+
+
+def combined_loss(losses: Sequence[Metric], divisors: Iterable[Tensor], *, batch: bool = True) -> Tensor:
+    """Return the sum over the outputs of loss weight × total / divisor."""
+    combined = ops.constant(0.0)
+    for loss, divisor in zip(losses, divisors, strict=True):
+        nonzero = divisor if loss.weights is None else ops.where(divisor, divisor, 1.0)
+        combined += loss.total(batch=batch) * (loss.loss_weight or 0.0) / nonzero
+    return combined
 
 
 def step_loss(losses: Sequence[Metric], samples: Tensor, mean_weights: Tensor) -> Tensor:
-    """What a step on that many samples lowers. Its expected gradient is the same at every batch size."""
-    return combined(losses, [samples * m.terms.size * mean_weights[place] for place, m in enumerate(losses)])
+    """Return the loss that a step on `samples` samples minimises.
+
+    It divides by the data set's mean weights, so its expected gradient is the same at every batch size.
+    """
+    divisors = [samples * loss.terms.size * mean_weights[position] for position, loss in enumerate(losses)]
+    return combined_loss(losses, divisors)
+
+
+def _add_in_order(total: float, values: Array, divisor: int) -> float:
+    """Add each value over `divisor` to `total`, in float64 and strictly from first to last."""
+    if len(values) > _MAX_PYTHON_SUM:
+        terms = np.concatenate([[total], values.astype(np.float64) / divisor])
+        with np.errstate(invalid="ignore"):  # A metric may be infinite, with either sign.
+            return float(terms.cumsum()[-1])  # Unlike `sum`, `cumsum` does not reorder the additions.
+    for value in values.tolist():
+        total += value / divisor
+    return total
 
 
 class MetricAccumulator:
-    """Means over steps. Sums are taken one step after another, so they do not depend on how a run was sliced."""
+    """Means over many steps. The steps are added in order, so a mean does not depend on how the run was sliced."""
 
     def __init__(self) -> None:
         self.totals: dict[str, float] = {}
         self.weights: dict[str, float] = {}
-        self.shares: dict[str, float | None] = {}
+        self.loss_weights: dict[str, float | None] = {}
 
-    def add(self, measures: Sequence[Metric], samples: int, results: Sequence[Array]) -> None:
-        next_weights = len(measures)
-        for place, (name, terms, weights, share) in enumerate(measures):
-            total, weight = self.totals.get(name, 0.0), self.weights.get(name, 0.0)
-            size = terms.size  # samples of any size count alike
+    def add(self, metrics: Sequence[Metric], samples: int, results: Sequence[Array]) -> None:
+        """Add some steps on `samples` samples in all. `results` holds their `step_sums`, with a row for each step."""
+        next_weights = len(metrics)
+        for position, (name, terms, weights, loss_weight) in enumerate(metrics):
+            # Dividing by the number of terms makes samples of different sizes count alike.
+            divisor = terms.size
             if weights is None:
-                weight += samples
+                self.weights[name] = self.weights.get(name, 0.0) + samples
             else:
-                size = 1 if share is None else size  # accuracy counts pixels, as the confusion matrix does
-                for value in results[next_weights].tolist():
-                    weight += value / size
+                if loss_weight is None:
+                    divisor = 1  # A weighted metric such as accuracy counts pixels, as the confusion matrix does.
+                self.weights[name] = _add_in_order(self.weights.get(name, 0.0), results[next_weights], divisor)
                 next_weights += 1
-            for value in results[place].tolist():
-                total += value / size
-            self.totals[name], self.weights[name], self.shares[name] = total, weight, share
+            self.totals[name] = _add_in_order(self.totals.get(name, 0.0), results[position], divisor)
+            self.loss_weights[name] = loss_weight
 
     def means(self) -> dict[str, float]:
-        """NaN for a measure with nothing to count."""
-        means, loss = {"loss": 0.0}, 0.0
-        for name, share in self.shares.items():
+        """Return each mean, which is NaN if nothing counted towards it, and the total loss under "loss"."""
+        means, total_loss = {"loss": 0.0}, 0.0
+        for name, loss_weight in self.loss_weights.items():
             weight = self.weights[name]
             means[name] = self.totals[name] / weight if weight else math.nan
-            if share:
-                loss += share * means[name]
-        means["loss"] = loss
+            if loss_weight:
+                total_loss += loss_weight * means[name]
+        means["loss"] = total_loss
         return means
 
     def check_counted(self, where: str) -> None:
-        for name, share in self.shares.items():
-            if not self.weights[name] and share != 0:
-                raise nothing_counts(name, where)
+        """Refuse data in which nothing counted towards a metric, or towards a loss whose weight is not zero."""
+        for name, loss_weight in self.loss_weights.items():
+            if not self.weights[name] and loss_weight != 0:
+                raise nothing_counts_error(name, where)
 
 
-def nothing_counts(name: str, where: str) -> ValueError:
+def nothing_counts_error(name: str, where: str) -> ValueError:
+    """Return the error for data in which every term of the metric `name` has a weight of zero."""
     return ValueError(
         f"nothing in {where} counts towards {name}: every target is ignored, unlabelled or has a weight of 0; "
         "check ignore_label, class_weight and sample_weight"

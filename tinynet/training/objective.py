@@ -1,4 +1,4 @@
-"""What a run lowers and reports: a loss and metrics for each output, as ops, and their totals over many steps."""
+"""What a run minimises and reports: a loss and some metrics for each output of the model."""
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
@@ -13,27 +13,30 @@ from tinynet.ir.rewrite import fingerprint
 from tinynet.ir.tensor import Array, Shape, Spec, Tensor
 from tinynet.layers.tracing import Input, strip_layer_marks, trace
 from tinynet.ops.pointwise import broadcast_like
-from tinynet.training.classes import Classes, Reading
-from tinynet.training.expectations import TracedTerms
-from tinynet.training.losses import MAE, MSE, FunctionLoss, Loss, get_loss
-from tinynet.training.metrics import Metric
+from tinynet.training.classes import ClassDecoder, ClassLabels
+from tinynet.training.expectations import LossGraph
+from tinynet.training.losses import BUILT_IN_LOSSES, MAE, MSE, FunctionLoss, Loss, get_loss
+from tinynet.training.metrics import Metric, metric_tensors
 
 _METRICS: dict[str, Loss | None] = {"accuracy": None, "iou": None, "mse": MSE(), "mae": MAE()}
 
 
-def _terms(loss: Loss, output: Tensor, target: Tensor) -> Tensor:
+def _traced_terms(loss: Loss, output: Tensor, target: Tensor) -> Tensor:
     terms = trace(loss.terms, (output, target))
     if not isinstance(terms, Tensor):
         raise TypeError(f"{loss!r} must return a tensor made with tn.ops from its arguments, not {terms!r}")
     return terms
 
 
-def _checked_terms(loss: Loss, output: Tensor, target: Tensor, *, own_targets: bool) -> Tensor:
-    """With `own_targets`, a subclass has chosen the targets' shape, so it is not second-guessed."""
-    terms = _terms(loss, output, target)
-    if loss.classifies or (own_targets and target.shape != output.shape):
+def _checked_terms(loss: Loss, output: Tensor, target: Tensor, *, custom_targets: bool) -> Tensor:
+    """Trace a loss, and refuse a formula that would broadcast the target or apply a second sigmoid.
+
+    With `custom_targets`, a subclass of `Loss` has chosen the targets' shape itself, so that shape is trusted.
+    """
+    terms = _traced_terms(loss, output, target)
+    if loss.classifies or (custom_targets and target.shape != output.shape):
         return terms
-    formula = TracedTerms(terms, output, target)
+    formula = LossGraph(terms, output, target)
     if target.shape != output.shape and formula.broadcasts_target():
         raise ValueError(
             f"{loss!r} needs targets in the output's shape, {output.shape}, not labels or other targets of "
@@ -45,128 +48,184 @@ def _checked_terms(loss: Loss, output: Tensor, target: Tensor, *, own_targets: b
     return terms
 
 
-def each_sample(terms: Tensor) -> Tensor:
+def as_batched(terms: Tensor) -> Tensor:
+    """Return the terms with a value for each sample, repeating them if they were reduced over the batch."""
     return broadcast_like(terms, Spec(terms.shape, True))
 
 
-def _metrics(given: Any) -> dict[str, Loss | None]:
-    found: dict[str, Loss | None] = {}
-    for metric in given if isinstance(given, list | tuple) else [given]:
-        function = check_choice(metric, _METRICS, "metric") if isinstance(metric, str) else get_loss(metric)
-        name = metric if isinstance(metric, str) else repr(function)
-        name = type(metric).__name__.lower() if isinstance(metric, Loss) else name
-        if name in found or name == "loss" or name.startswith("val_"):
+def _named_metrics(requested: Any) -> dict[str, Loss | None]:
+    """Return the user's metrics by their names in the history, with None for accuracy and IoU."""
+    metrics: dict[str, Loss | None] = {}
+    for metric in requested if isinstance(requested, list | tuple) else [requested]:
+        if isinstance(metric, str):
+            name, function = metric, check_choice(metric, _METRICS, "metric")
+        else:
+            function = get_loss(metric)
+            name = type(metric).__name__.lower() if isinstance(metric, Loss) else repr(function)
+        if name in metrics or name == "loss" or name.startswith("val_"):
             raise ValueError(f"the name {name!r} is taken; give each metric function a name of its own")
-        found[name] = function
-    return found
+        metrics[name] = function
+    return metrics
+
+
+def _settings_key(loss: Loss | None) -> Hashable:
+    """Return the class and the settings of a built-in loss, which determine its formula."""
+    if loss is None:
+        return None
+    return type(loss), *[tuple(value.items()) if isinstance(value, dict) else value for value in vars(loss).values()]
 
 
 @dataclass(frozen=True)
 class OutputSpec:
-    """What is asked of one output."""
+    """The loss, its weight and the metrics of one output."""
 
     loss: Loss
-    share: float
-    metrics: dict[str, Loss | None]  # None for those that count classes
-    suffix: str  # tells the outputs apart in names
-    # Settled by the first targets, so that training, validation and every batch of a stream are scored alike.
-    # The key says whether the targets have the output's shape.
-    readings: dict[bool, Reading] = field(default_factory=dict)
+    loss_weight: float
+    metrics: dict[str, Loss | None]  # None stands for accuracy or IoU, which count classes.
+    suffix: str  # Appended to names in the history, such as "_1". It is empty if there is only one output.
+    # The first targets choose a decoder, so that training, validation and every batch of a stream are scored alike.
+    # The key is whether the targets have the output's shape, as opposed to being labels.
+    decoders: dict[bool, ClassDecoder] = field(default_factory=dict)
 
     def targets(self, y: Any, output: Tensor, what: str) -> Array:
-        """The user's targets, checked for the loss and for each metric."""
+        """Return the user's targets, checked for the loss and for each metric."""
         targets = self.loss.targets(y, output, what)
         for metric in self.metrics.values():
             if metric is not None and metric.classifies:
                 metric.targets(targets, output, f"{what} (for the metric {type(metric).__name__})")
         if None in self.metrics.values() and len(targets):
-            shape = targets.shape[1:]
-            full = shape == output.shape
-            if full not in self.readings:
-                given = Input(output.shape), Input(shape)
-                expects = TracedTerms(_terms(self.loss.adapted(targets, output.shape), *given), *given).expects()
-                self.readings[full] = Reading.of(expects, output, targets)
+            decoder = self._decoder(targets, output)
             if not self.loss.classifies:
-                self.readings[full].check(targets, output, what)
+                decoder.check(targets, output, what)
         return targets
 
+    def _decoder(self, targets: Array, output: Tensor) -> ClassDecoder:
+        has_output_shape = targets.shape[1:] == output.shape
+        if has_output_shape not in self.decoders:
+            arguments = Input(output.shape), Input(targets.shape[1:])
+            terms = _traced_terms(self.loss.adapted(targets, output.shape), *arguments)
+            kind = LossGraph(terms, *arguments).output_kind()
+            self.decoders[has_output_shape] = ClassDecoder.of(kind, output, targets)
+        return self.decoders[has_output_shape]
+
     def adapted(self, targets: Array, shape: Shape) -> Self:
+        """Return a copy with the settings that follow from the targets. `shape` is the output's."""
         metrics = {name: metric and metric.adapted(targets, shape) for name, metric in self.metrics.items()}
         return dataclasses.replace(self, loss=self.loss.adapted(targets, shape), metrics=metrics)
 
-    def weights(self, target: Tensor, shape: Shape, given: Tensor | None) -> Tensor | None:
-        """The loss's own weights times the `given` sample weights. `shape` is the output's."""
+    def weights(self, target: Tensor, shape: Shape, sample_weights: Tensor | None) -> Tensor | None:
+        """Return the loss's own weights times the sample weights, or None without either. `shape` is the output's."""
         own = self.loss.weights(target, shape)
-        return own if given is None else given if own is None else own * given
+        if own is None or sample_weights is None:
+            return sample_weights if own is None else own
+        return own * sample_weights
 
-    def classes(self, output: Tensor, target: Tensor, given: Tensor | None) -> Classes:
-        found = self.readings[target.shape == output.shape].classes(self.loss, output, target)
-        return found if given is None else found._replace(labels=ops.where(given, found.labels, -1.0))
+    def classes(self, output: Tensor, target: Tensor, sample_weights: Tensor | None) -> ClassLabels:
+        """Return the predicted and true classes. Whatever has a sample weight of 0 counts as unlabelled."""
+        classes = self.decoders[target.shape == output.shape].classes(self.loss, output, target)
+        if sample_weights is None:
+            return classes
+        return classes._replace(labels=ops.where(sample_weights, classes.labels, -1.0))
 
-    def loss_measure(self, output: Tensor, target: Tensor, given: Tensor | None) -> Metric:
-        terms = _checked_terms(self.loss, output, target, own_targets=not isinstance(self.loss, FunctionLoss))
-        if given is not None and not _fits(given, terms):
-            raise ValueError(f"sample_weight of {given.shape[1:]} a sample does not fit a loss that is {terms!r}")
-        return Metric("loss" + self.suffix, each_sample(terms), self.weights(target, output.shape, given), self.share)
+    def traced_loss(self, output: Tensor, target: Tensor, sample_weights: Tensor | None) -> Metric:
+        """Return the loss as ops."""
+        terms = _checked_terms(self.loss, output, target, custom_targets=not isinstance(self.loss, FunctionLoss))
+        if sample_weights is not None and not _weights_fit(sample_weights, terms):
+            shape = sample_weights.shape[1:]
+            raise ValueError(f"sample_weight of {shape} a sample does not fit a loss that is {terms!r}")
+        weights = self.weights(target, output.shape, sample_weights)
+        return Metric("loss" + self.suffix, as_batched(terms), weights, self.loss_weight)
 
-    def metric_measures(self, output: Tensor, target: Tensor, given: Tensor | None) -> Iterable[Metric]:
-        """Sample weights do not weigh metrics, but whatever has a weight of 0 is left out of them."""
+    def traced_metrics(self, output: Tensor, target: Tensor, sample_weights: Tensor | None) -> Iterable[Metric]:
+        """Yield the metrics as ops. Sample weights do not weight them, but whatever has a weight of 0 is left out."""
         for name, metric in self.metrics.items():
             if metric is not None:
-                terms = _checked_terms(metric, output, target, own_targets=False)
+                terms = _checked_terms(metric, output, target, custom_targets=False)
                 weights = metric.weights(target, output.shape)
-                if given is not None and terms.batched:
-                    counted = (given if _fits(given, terms) else ops.max(given)) > 0
+                if sample_weights is not None and terms.batched:
+                    counted = (sample_weights if _weights_fit(sample_weights, terms) else ops.max(sample_weights)) > 0
                     weights = counted if weights is None else weights * counted
-                yield Metric(name + self.suffix, each_sample(terms), weights)
+                yield Metric(name + self.suffix, as_batched(terms), weights)
             elif name == "accuracy":
-                predicted, labels, _ = self.classes(output, target, given)
+                predicted, labels, _ = self.classes(output, target, sample_weights)
                 yield Metric(name + self.suffix, ops.equal(predicted, labels), labels > -1)
 
 
-def _fits(weights: Tensor, terms: Tensor) -> bool:
+def _weights_fit(weights: Tensor, terms: Tensor) -> bool:
     return terms.batched and (not weights.shape or terms.shape[1:] == weights.shape[1:])
 
 
 class Objective(tuple[OutputSpec, ...]):
-    """A goal for each output of a model."""
+    """An `OutputSpec` for each output of a model."""
 
     @classmethod
     def of(cls, outputs: int, loss: Any, loss_weights: Any, metrics: Any) -> Self:
+        """Check the arguments of `fit` or `evaluate` for a model with this number of outputs."""
         losses = loss if isinstance(loss, list | tuple) else [loss] * outputs
-        shares = [1.0] * outputs if loss_weights is None else loss_weights
-        if hasattr(shares, "__array__"):
-            shares = real_array(shares, "loss_weights").tolist()
-        for what, items in (("loss", losses), ("loss_weights", shares)):
+        weights = [1.0] * outputs if loss_weights is None else loss_weights
+        if hasattr(weights, "__array__"):
+            weights = real_array(weights, "loss_weights").tolist()
+        for what, items in (("loss", losses), ("loss_weights", weights)):
             if not isinstance(items, list | tuple) or len(items) != outputs:
                 raise ValueError(f"{what} must list one item for each of the model's {outputs} outputs, not {items!r}")
-        lists = as_tuple(metrics, outputs, "metrics") if metrics else [()] * outputs
-        if outputs > 1 and not all(isinstance(item, list | tuple) for item in lists):
+        metric_lists = as_tuple(metrics, outputs, "metrics") if metrics else [()] * outputs
+        if outputs > 1 and not all(isinstance(item, list | tuple) for item in metric_lists):
             raise ValueError('with several outputs, metrics is a list for each, such as [["accuracy"], []]')
         return cls(
             OutputSpec(
-                get_loss(one), check_float(share, "a loss weight", 0), _metrics(asked), f"_{place}" * (outputs > 1)
+                loss=get_loss(losses[position]),
+                loss_weight=check_float(weights[position], "a loss weight", 0),
+                metrics=_named_metrics(metric_lists[position]),
+                suffix=f"_{position}" if outputs > 1 else "",
             )
-            for place, (one, share, asked) in enumerate(zip(losses, shares, lists, strict=True))
+            for position in range(outputs)
         )
+
+    def functions(self) -> list[Loss | None]:
+        """Return each output's loss followed by its metrics, with None for accuracy and IoU."""
+        return [function for spec in self for function in (spec.loss, *spec.metrics.values())]
+
+    def history_names(self, *, validated: bool) -> list[str]:
+        """Return the keys of a run's history. IoU is not a mean over batches, so only validation measures it."""
+        per_output = [name + spec.suffix for spec in self for name in ("loss", *spec.metrics)]
+        names = list(dict.fromkeys(["loss", *per_output]))
+        iou_names = ["iou" + spec.suffix for spec in self if "iou" in spec.metrics]
+        if iou_names and not validated:
+            raise ValueError('the metric "iou" is measured on validation data alone; pass validation=')
+        return [name for name in names if name not in iou_names] + [f"val_{name}" for name in names if validated]
 
     @property
     def classifies(self) -> bool:
         """Whether any loss or metric needs to tell probabilities from logits."""
-        return any(loss is None or loss.classifies for goal in self for loss in (goal.loss, *goal.metrics.values()))
+        return any(function is None or function.classifies for function in self.functions())
 
     def adapted(self, targets: Sequence[Array], outputs: Sequence[Tensor]) -> Self:
-        return type(self)(goal.adapted(y, out.shape) for goal, y, out in zip(self, targets, outputs, strict=True))
+        """Return a copy with the settings that follow from the whole set of targets, such as balanced class weights."""
+        return type(self)(spec.adapted(y, out.shape) for spec, y, out in zip(self, targets, outputs, strict=True))
 
-    def measures(self, outputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Tensor | None) -> list[Metric]:
-        """A loss for each output, and then the metrics."""
-        rows = list(zip(self, outputs, targets, strict=True))
-        losses = [goal.loss_measure(output, target, weights) for goal, output, target in rows]
-        return losses + [m for goal, output, target in rows for m in goal.metric_measures(output, target, weights)]
+    def traced_metrics(
+        self, outputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Tensor | None
+    ) -> list[Metric]:
+        """Return each output's loss as ops, followed by all the metrics."""
+        per_output = list(zip(self, outputs, targets, strict=True))
+        traced = [spec.traced_loss(output, target, weights) for spec, output, target in per_output]
+        for spec, output, target in per_output:
+            traced += spec.traced_metrics(output, target, weights)
+        return traced
 
     def key(self, outputs: Sequence[Tensor], targets: Sequence[Shape]) -> Hashable:
-        """Equal for objectives with the same formulas now, whatever Python values a user's function may read."""
-        given = [Input(y.shape) for y in outputs], [Input(shape) for shape in targets]
-        measures = self.measures(*given, None)
-        roots = [*given[0], *given[1], *(y for m in measures for y in (m.terms, m.weights) if y is not None)]
-        return fingerprint(strip_layer_marks(roots)), tuple((m.name, m.share) for m in measures)
+        """Return a key that is equal for objectives that compute the same formulas now.
+
+        Built-in losses are identified by their settings. A user's may read any Python value, so it has to be traced.
+        """
+        functions = self.functions()
+        if all(function is None or type(function) in BUILT_IN_LOSSES for function in functions):
+            per_output = [
+                (spec.loss_weight, tuple(spec.metrics), spec.decoders.get(shape == output.shape))
+                for spec, output, shape in zip(self, outputs, targets, strict=True)
+            ]
+            return tuple(map(_settings_key, functions)), tuple(per_output)
+        output_inputs, target_inputs = [Input(y.shape) for y in outputs], [Input(shape) for shape in targets]
+        metrics = self.traced_metrics(output_inputs, target_inputs, None)
+        graph = strip_layer_marks([*output_inputs, *target_inputs, *metric_tensors(metrics)])
+        return fingerprint(graph), tuple((metric.name, metric.loss_weight) for metric in metrics)

@@ -9,88 +9,101 @@ from tinynet.ir.variable import Variable
 
 
 def _copied(variable: Variable) -> Variable:
-    twin = Variable(variable.name, variable.shape)
-    twin.value = variable.host()
-    return twin
+    duplicate = Variable(variable.name, variable.shape)
+    duplicate.value = variable.host()
+    return duplicate
 
 
 class OptimizerState:
-    """Programs are compiled for this object and not for the optimizer, so a new optimizer can take both over."""
+    """An optimizer's variables. Programs are compiled for this object, so a new optimizer can take over both.
+
+    A slot has the shape of its parameter, such as Adam's mean. A scalar depends only on the number of steps taken, such
+    as Adam's bias correction. Parameters that have taken the same steps form a group, and share the scalars of one of
+    them, their leader.
+    """
 
     def __init__(self) -> None:
         self.rate = Variable("lr", ())
         self.slots: dict[tuple[Variable, str], Variable] = {}
         self.scalars: dict[tuple[Variable | None, str], Variable] = {}
-        self.leaders: dict[Variable, Variable] = {}  # parameters that have taken the same steps share one's scalars
-        self.claimed: set[Variable] = set()  # the variables of its model
-        self.revision = 0  # changes when the programs that were compiled for it no longer hold
-        self.planning = False  # while the optimizer's formula is being traced
+        self.leaders: dict[Variable, Variable] = {}  # The leader of each parameter's group.
+        self.claimed: set[Variable] = set()  # The variables of the model that it belongs to.
+        self.revision = 0  # Incremented when the programs compiled for this object become invalid.
+        self.planning = False  # True while the optimizer's formula is being traced.
 
     @property
     def unused(self) -> bool:
+        """Whether no step has been planned with it yet."""
         return not (self.claimed or self.slots or self.scalars)
 
     def slot(self, parameter: Variable, name: str) -> Variable:
+        """Return a parameter's slot of this name, creating it as zeros if need be."""
         if (parameter, name) not in self.slots:
             self.slots[parameter, name] = Variable(name, parameter.shape)
         return self.slots[parameter, name]
 
     def scalar(self, parameter: Variable | None, name: str) -> Variable:
+        """Return the scalar of this name for a parameter's group or, with None, for the whole optimizer."""
         key = (None if parameter is None else self.leaders[parameter], name)
         if key not in self.scalars:
             self.scalars[key] = Variable(name, ())
         return self.scalars[key]
 
-    def regroup(self, moving: Collection[Variable]) -> None:
-        """Part each group whose parameters will no longer step together, as when a layer is frozen."""
+    def regroup(self, updated: Collection[Variable]) -> None:
+        """Split each group of which only some parameters will be updated from now on, as when a layer is frozen."""
         leaders: dict[tuple[Variable | None, bool], Variable] = {}
-        for parameter in dict.fromkeys([*self.leaders, *moving]):
-            former = self.leaders.get(parameter)
-            self.leaders[parameter] = leader = leaders.setdefault((former, parameter in moving), parameter)
-            if former is not None and leader is parameter and leader is not former:
+        for parameter in dict.fromkeys([*self.leaders, *updated]):
+            old_leader = self.leaders.get(parameter)
+            self.leaders[parameter] = leader = leaders.setdefault((old_leader, parameter in updated), parameter)
+            if old_leader is not None and leader is parameter and leader is not old_leader:
                 self.revision += 1
                 for (owner, name), shared in list(self.scalars.items()):
-                    if owner is former:
+                    if owner is old_leader:
                         self.scalar(leader, name).value = shared.value
 
     def copy(self) -> "OptimizerState":
-        """The same values for the same parameters, in variables of its own."""
-        twin = OptimizerState()
-        twin.rate, twin.leaders, twin.claimed = _copied(self.rate), dict(self.leaders), set(self.claimed)
-        twin.slots = {key: _copied(variable) for key, variable in self.slots.items()}
-        twin.scalars = {key: _copied(variable) for key, variable in self.scalars.items()}
-        return twin
+        """Return the same state for the same parameters, in new variables."""
+        duplicate = OptimizerState()
+        duplicate.rate, duplicate.leaders, duplicate.claimed = _copied(self.rate), dict(self.leaders), set(self.claimed)
+        duplicate.slots = {key: _copied(variable) for key, variable in self.slots.items()}
+        duplicate.scalars = {key: _copied(variable) for key, variable in self.scalars.items()}
+        return duplicate
 
     def reset(self) -> None:
-        """Go back to before the first step, in the same variables."""
+        """Return to the state before the first step, keeping the variables so that programs stay valid."""
         for variable in (*self.slots.values(), *self.scalars.values()):
             variable.value = np.zeros(variable.shape, np.float32)
 
     def arrays(self, variables: Sequence[Variable]) -> dict[str, Array]:
-        """Everything that it holds for a model with these variables, which are named by their positions."""
-        places: dict[Variable | None, int] = {None: -1} | {variable: place for place, variable in enumerate(variables)}
-        arrays = {"leaders": np.array([places.get(self.leaders.get(v), -1) for v in variables], np.int64)}
+        """Return the state for these variables, as "leaders", "slot.<position>.<name>" and "scalar.<position>.<name>".
+
+        A position is an index into `variables`, and −1 stands for none. The names are part of the checkpoint format.
+        """
+        positions: dict[Variable | None, int] = {None: -1} | {
+            variable: position for position, variable in enumerate(variables)
+        }
+        arrays = {"leaders": np.array([positions.get(self.leaders.get(v), -1) for v in variables], np.int64)}
         for kind, held in (("slot", self.slots.items()), ("scalar", self.scalars.items())):
-            arrays |= {f"{kind}.{places[p]}.{name}": v.value for (p, name), v in held if p in places}
+            arrays |= {f"{kind}.{positions[p]}.{name}": v.value for (p, name), v in held if p in positions}
         return arrays
 
     def prepare_restore(self, variables: Sequence[Variable], arrays: Mapping[str, Array]) -> Callable[[], None]:
-        """Check a result of `arrays`, and give a function that replaces what this holds with it."""
+        """Check a result of `arrays`, and return a function that replaces the state with it and cannot fail."""
         held = self.arrays(variables)
         if held.keys() == arrays.keys() and all(np.array_equal(held[key], arrays[key]) for key in held):
-            return lambda: None  # so that its programs stay good
-        owners: dict[str, Variable | None] = {"-1": None} | {str(place): v for place, v in enumerate(variables)}
+            return lambda: None  # Keeping the variables keeps the compiled programs valid.
+        owners: dict[str, Variable | None] = {"-1": None} | {str(position): v for position, v in enumerate(variables)}
         slots, scalars = {}, {}
-        leaders = {v: owners[str(place)] for v, place in zip(variables, arrays["leaders"], strict=True)}
+        leaders = {v: owners[str(position)] for v, position in zip(variables, arrays["leaders"], strict=True)}
         for key in arrays.keys() - {"leaders"}:
-            kind, place, name = key.split(".", 2)
-            owner = owners[place]
+            kind, position, name = key.split(".", 2)
+            owner = owners[position]
             if kind == "slot" and owner is not None:
                 variable = slots[owner, name] = Variable(name, owner.shape)
             else:
                 variable = scalars[owner, name] = Variable(name, ())
             variable.value = arrays[key]
-        pairs = sorted(leaders.items(), key=lambda pair: pair[0] is not pair[1])  # each leader ahead of its group
+        pairs = sorted(leaders.items(), key=lambda pair: pair[0] is not pair[1])  # `regroup` needs the leaders first.
 
         def restore() -> None:
             self.slots, self.scalars = slots, scalars

@@ -1,4 +1,4 @@
-"""Optimizers: each is one formula in ops, with PyTorch's definitions and defaults."""
+"""Optimizers. Each is one formula in ops, with PyTorch's definition and defaults."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -17,17 +17,31 @@ if TYPE_CHECKING:
 
 Updates = dict[Variable, Tensor]
 
-LARGEST = 1e38  # state is capped here, so that a finite gradient never leaves an infinity behind
-_LAP = 2**20  # steps are counted in laps, because adding one stops changing a float32 at 2**24
-_SHRINK = 2.0**-80  # brings the squares of the largest gradients, and their sum, into the range of float32
+STATE_LIMIT = 1e38  # State is capped at this, so that a finite gradient never leaves an infinity behind.
+_STEPS_PER_LAP = 2**20  # The step count has two digits, laps and steps, since a float32 stops counting at 2**24.
+_OVERFLOW_SCALE = 2.0**-80  # This brings the squares of the largest gradients, and their sum, within float32's range.
+_NORM_EPS = 1e-6  # Added to the gradient norm before dividing by it, as in PyTorch.
+_MIN_EPS = 1e-30  # A smaller `eps` could be flushed to zero, and 0 / 0 is NaN.
 
 
 @dataclass(eq=False)
 class Optimizer(ABC):
-    """Holds the learning rate and the state for the parameters of one model. Only `lr` may change once it is in use.
+    """The base class of optimizers. It holds the learning rate and the state for the parameters of one model.
 
-    `schedule` scales `lr` by step. Gradients are limited to ±`clip_value`, then scaled to a total norm of at most
-    `clip_norm`, and then `weight_decay` times the parameter is added.
+    Subclass it and define `step`. Before that is called, each gradient g of a parameter θ goes through
+
+        g ← clip(g, −clip_value, clip_value)
+        g ← g · min(1, clip_norm / ‖all gradients‖)
+        g ← g + weight_decay · θ
+
+    Once the optimizer is in use, only `lr` may change.
+
+    Args:
+        lr: The learning rate.
+        weight_decay: This times each parameter is added to its gradient, as an L2 penalty would.
+        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine(steps)`.
+        clip_norm: The limit on the L2 norm of all gradients together.
+        clip_value: The limit on the magnitude of each element of a gradient.
     """
 
     lr: float = 1e-3
@@ -49,7 +63,7 @@ class Optimizer(ABC):
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "lr" and "storage" in vars(self):
-            self.storage.rate.value = value = check_float(value, "lr", 0, LARGEST)
+            self.storage.rate.value = value = check_float(value, "lr", 0, STATE_LIMIT)
         elif "storage" in vars(self) and self.storage.claimed and self._is_setting(name):
             raise AttributeError(f"this optimizer is in use, so its {name} is fixed; only lr may change")
         elif name == "learning_rate":
@@ -57,21 +71,24 @@ class Optimizer(ABC):
         super().__setattr__(name, value)
 
     def _is_setting(self, name: str) -> bool:
-        """A field, or a number that a subclass keeps, which its formula may have read."""
+        """Return whether an attribute is a field, or a number of a subclass that its formula may have compiled in."""
         own_number = isinstance(getattr(self, name, None), Real) and not self.storage.planning
         return name in self.__dataclass_fields__ or own_number
 
     def slot(self, parameter: Variable, name: str) -> Variable:
-        """State in the shape of a parameter, which starts at zero."""
+        """Return a state variable in the shape of a parameter. It starts at zero."""
         return self.storage.slot(parameter, name)
 
     def scalar(self, parameter: Variable | None, name: str) -> Variable:
-        """One number of state, which starts at zero and may depend only on how many steps the parameter has taken."""
+        """Return one number of state. It starts at zero, and may depend only on the parameter's step count."""
         return self.storage.scalar(parameter, name)
 
     @abstractmethod
     def step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:
-        """The parameter's new value. New values of slots and scalars go into `updates`."""
+        """Return the parameter's new value, and put the new values of its slots and scalars into `updates`.
+
+        `gradient` has the parameter's shape, and `lr` is a scalar that includes the schedule's factor.
+        """
 
     def claim(self, variables: Collection[Variable]) -> None:
         """Tie this optimizer to a model, given all its variables."""
@@ -80,7 +97,7 @@ class Optimizer(ABC):
         self.storage.claimed.update(variables)
 
     def updates(self, gradients: Mapping[Variable, Tensor]) -> Updates:
-        """New values for the parameters and for the optimizer's own state."""
+        """Return the new values of the parameters and of the optimizer's own state."""
         self.storage.regroup(gradients)
         updates: Updates = {}
         lr = self._scheduled(updates)
@@ -98,71 +115,93 @@ class Optimizer(ABC):
         return self.step(parameter, gradient, lr, updates)
 
     def _scheduled(self, updates: Updates) -> Tensor:
+        """Return this step's learning rate, and advance the step count in `updates`."""
         if self.schedule is None:
             return self.storage.rate
         laps, steps = self.scalar(None, "laps"), self.scalar(None, "steps")
-        full = steps > _LAP - 2
-        updates[laps], updates[steps] = laps + full, ops.where(full, 0.0, steps + 1)
-        lr = self.storage.rate * self.schedule(laps * _LAP + steps)
+        lap_ends = steps > _STEPS_PER_LAP - 2
+        updates[laps], updates[steps] = laps + lap_ends, ops.where(lap_ends, 0.0, steps + 1)
+        lr = self.storage.rate * self.schedule(laps * _STEPS_PER_LAP + steps)
         if lr.shape or lr.batched:
             raise ValueError(f"a schedule must give one number, not {lr!r}")
         return lr
 
     def _clipped(self, gradients: Mapping[Variable, Tensor]) -> Mapping[Variable, Tensor]:
         if self.clip_value:
-            gradients = {p: ops.clip(g, low=-self.clip_value, high=self.clip_value) for p, g in gradients.items()}
+            gradients = {
+                parameter: ops.clip(gradient, low=-self.clip_value, high=self.clip_value)
+                for parameter, gradient in gradients.items()
+            }
         if self.clip_norm:
-            gradients = _within_norm(gradients, self.clip_norm)
+            gradients = _clip_by_global_norm(gradients, self.clip_norm)
         return gradients
 
     def state(self, variables: Sequence[Variable]) -> dict[str, Array]:
-        """Everything that it holds for a model with these variables, which are named by their positions."""
+        """Return the state for these variables as named arrays, in which a variable is named by its position."""
         return self.storage.arrays(variables)
 
 
 def check_optimizer(optimizer: Optimizer) -> Optimizer:
+    """Return the argument if it is an optimizer, and raise `TypeError` otherwise."""
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be an instance such as tn.Adam(1e-3), not {optimizer!r}")
     return optimizer
 
 
 def scheduled_steps(state: Mapping[str, Array]) -> int:
-    """How many steps of its schedule an optimizer has taken, given its `state`."""
-    return int(state.get("scalar.-1.laps", 0)) * _LAP + int(state.get("scalar.-1.steps", 0))
+    """Return how many steps of its schedule an optimizer has taken, given its `state`."""
+    return int(state.get("scalar.-1.laps", 0)) * _STEPS_PER_LAP + int(state.get("scalar.-1.steps", 0))
 
 
 def _sum_of_squares(tensors: Iterable[Tensor]) -> Tensor:
     return sum((ops.sum(x * x) for x in tensors), ops.constant(0.0))
 
 
-def _within_norm(gradients: Mapping[Variable, Tensor], limit: float) -> Updates:
-    """Squares of gradients above 1e19 overflow; then the norm is that of the gradients times `_SHRINK`.
+def _clip_by_global_norm(gradients: Mapping[Variable, Tensor], limit: float) -> Updates:
+    """Scale the gradients so that their joint L2 norm is at most `limit`.
 
-    Both sums are taken in one pass, where scaling by the largest gradient would need two.
+    Squares of gradients above 1e19 overflow, in which case the norm is that of the gradients times `_OVERFLOW_SCALE`.
+    Both sums take one pass, whereas scaling by the largest gradient would take two.
     """
-    plain = _sum_of_squares(gradients.values())
+    unscaled = _sum_of_squares(gradients.values())
     # The minimum changes no value. It keeps a shader compiler from squaring first and scaling afterwards.
-    shrunk = _sum_of_squares(ops.minimum(g * _SHRINK, LARGEST) for g in gradients.values())
-    overflows = plain > LARGEST
-    unit = ops.where(overflows, _SHRINK, 1.0)
-    norm = ops.sqrt(ops.where(overflows, shrunk, plain)) + 1e-6 * unit
-    scale = ops.minimum(limit / norm, ops.where(overflows, 1 / _SHRINK, 1.0))
-    return {parameter: g * unit * scale for parameter, g in gradients.items()}
+    scaled = _sum_of_squares(ops.minimum(gradient * _OVERFLOW_SCALE, STATE_LIMIT) for gradient in gradients.values())
+    overflows = unscaled > STATE_LIMIT
+    prescale = ops.where(overflows, _OVERFLOW_SCALE, 1.0)
+    norm = ops.sqrt(ops.where(overflows, scaled, unscaled)) + _NORM_EPS * prescale
+    scale = ops.minimum(limit / norm, ops.where(overflows, 1 / _OVERFLOW_SCALE, 1.0))
+    return {parameter: gradient * prescale * scale for parameter, gradient in gradients.items()}
 
 
-def _average(slot: Variable, value: Tensor | float, beta: float, updates: Updates) -> Tensor:
-    if slot not in updates:  # many parameters share a scalar
+def _moving_average(slot: Variable, value: Tensor | float, beta: float, updates: Updates) -> Tensor:
+    """Update an exponential moving average to beta · slot + (1 − beta) · value, and return the new value."""
+    if slot not in updates:  # A scalar that many parameters share is updated once.
         updates[slot] = slot + (1 - beta) * (value - slot)
     return updates[slot]
 
 
-def _square(gradient: Tensor) -> Tensor:
-    return ops.minimum(gradient * gradient, LARGEST)
+def _capped_square(gradient: Tensor) -> Tensor:
+    return ops.minimum(gradient * gradient, STATE_LIMIT)
 
 
 @dataclass(eq=False)
 class SGD(Optimizer):
-    """Gradient descent, with optional momentum and Nesterov's look-ahead."""
+    """Stochastic gradient descent, with optional momentum.
+
+    For a parameter θ with gradient g, and a velocity v of the same shape that starts at zero:
+
+        v ← momentum · v + g
+        θ ← θ − lr · v,  or with `nesterov`,  θ ← θ − lr · (g + momentum · v)
+
+    Args:
+        lr: The learning rate.
+        momentum: The decay of the velocity, from 0 to below 1.
+        nesterov: Use Nesterov's momentum. It needs a momentum above 0.
+        weight_decay: This times each parameter is added to its gradient, as an L2 penalty would.
+        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine(steps)`.
+        clip_norm: The limit on the L2 norm of all gradients together.
+        clip_value: The limit on the magnitude of each element of a gradient.
+    """
 
     momentum: float = 0.0
     _: KW_ONLY
@@ -179,12 +218,28 @@ class SGD(Optimizer):
             slot = self.slot(parameter, "velocity")
             velocity = updates[slot] = self.momentum * slot + gradient
             gradient = gradient + self.momentum * velocity if self.nesterov else velocity
-        return ops.clip(parameter + -lr * gradient, low=-LARGEST, high=LARGEST)
+        return ops.clip(parameter + -lr * gradient, low=-STATE_LIMIT, high=STATE_LIMIT)
 
 
 @dataclass(eq=False)
 class Adam(Optimizer):
-    """Adam (Kingma and Ba, 2015)."""
+    """Adam (Kingma and Ba, 2015).
+
+    For a parameter θ with gradient g at step t, and moments m and v of the same shape that start at zero:
+
+        m ← β₁ · m + (1 − β₁) · g
+        v ← β₂ · v + (1 − β₂) · g²
+        θ ← θ − lr · (m / (1 − β₁ᵗ)) / (√(v / (1 − β₂ᵗ)) + eps)
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates (β₁, β₂) of the two moments.
+        eps: Added to the denominator.
+        weight_decay: This times each parameter is added to its gradient, as an L2 penalty would.
+        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine(steps)`.
+        clip_norm: The limit on the L2 norm of all gradients together.
+        clip_value: The limit on the magnitude of each element of a gradient.
+    """
 
     betas: tuple[float, float] = (0.9, 0.999)
     _: KW_ONLY
@@ -195,23 +250,37 @@ class Adam(Optimizer):
         if not isinstance(self.betas, Sequence) or len(self.betas) != 2:
             raise TypeError(f"betas must be a pair of numbers, not {self.betas!r}")
         self.betas = check_float(self.betas[0], "betas[0]", 0, 1), check_float(self.betas[1], "betas[1]", 0, 1)
-        check_float(self.eps, "eps", 1e-30)
+        check_float(self.eps, "eps", _MIN_EPS)
 
     def step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:
-        mean = _average(self.slot(parameter, "mean"), gradient, self.betas[0], updates)
-        # The same average of the constant 1 is the correction 1 − beta^t, without the cancellation.
-        weight = _average(self.scalar(parameter, "mean_weight"), 1.0, self.betas[0], updates)
-        return parameter + (-lr / weight) * (mean / self._spread(parameter, gradient, updates))
+        mean = _moving_average(self.slot(parameter, "mean"), gradient, self.betas[0], updates)
+        # The moving average of the constant 1 equals the bias correction 1 − beta^t, and avoids its cancellation.
+        weight = _moving_average(self.scalar(parameter, "mean_weight"), 1.0, self.betas[0], updates)
+        return parameter + (-lr / weight) * (mean / self._denominator(parameter, gradient, updates))
 
-    def _spread(self, parameter: Variable, gradient: Tensor, updates: Updates) -> Tensor:
-        square = _average(self.slot(parameter, "square"), _square(gradient), self.betas[1], updates)
-        weight = _average(self.scalar(parameter, "square_weight"), 1.0, self.betas[1], updates)
+    def _denominator(self, parameter: Variable, gradient: Tensor, updates: Updates) -> Tensor:
+        square = _moving_average(self.slot(parameter, "square"), _capped_square(gradient), self.betas[1], updates)
+        weight = _moving_average(self.scalar(parameter, "square_weight"), 1.0, self.betas[1], updates)
         return ops.sqrt(square) * (1 / ops.sqrt(weight)) + self.eps
 
 
 @dataclass(eq=False)
 class AdamW(Adam):
-    """Adam whose `weight_decay` shrinks the parameter itself, by lr·weight_decay (Loshchilov and Hutter, 2019)."""
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
+
+    The decay shrinks a parameter θ directly, instead of being added to its gradient. With m and v as in `Adam`:
+
+        θ ← θ − lr · ((m / (1 − β₁ᵗ)) / (√(v / (1 − β₂ᵗ)) + eps) + weight_decay · θ)
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates (β₁, β₂) of the two moments.
+        eps: Added to the denominator.
+        weight_decay: The fraction of each parameter, times `lr`, that a step removes.
+        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine(steps)`.
+        clip_norm: The limit on the L2 norm of all gradients together.
+        clip_value: The limit on the magnitude of each element of a gradient.
+    """
 
     _: KW_ONLY
     weight_decay: float = 0.01
@@ -222,18 +291,48 @@ class AdamW(Adam):
 
 @dataclass(eq=False)
 class Adamax(Adam):
-    """Adam that divides by a decaying maximum of the gradient's magnitude (Kingma and Ba, 2015)."""
+    """Adam with the infinity norm in place of the second moment (Kingma and Ba, 2015).
+
+    For a parameter θ with gradient g at step t, and m and u of the same shape that start at zero:
+
+        m ← β₁ · m + (1 − β₁) · g
+        u ← max(β₂ · u, |g| + eps)
+        θ ← θ − lr · (m / (1 − β₁ᵗ)) / u
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates (β₁, β₂) of m and u.
+        eps: Added to the gradient's magnitude.
+        weight_decay: This times each parameter is added to its gradient, as an L2 penalty would.
+        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine(steps)`.
+        clip_norm: The limit on the L2 norm of all gradients together.
+        clip_value: The limit on the magnitude of each element of a gradient.
+    """
 
     lr: float = 2e-3
 
-    def _spread(self, parameter: Variable, gradient: Tensor, updates: Updates) -> Tensor:
+    def _denominator(self, parameter: Variable, gradient: Tensor, updates: Updates) -> Tensor:
         slot = self.slot(parameter, "peak")
         return updates.setdefault(slot, ops.maximum(self.betas[1] * slot, abs(gradient) + self.eps))
 
 
 @dataclass(eq=False)
 class Adagrad(Optimizer):
-    """Divides by the root of the sum of all squared gradients so far (Duchi, Hazan and Singer, 2011)."""
+    """Adagrad (Duchi, Hazan and Singer, 2011).
+
+    For a parameter θ with gradient g, and a sum s of the same shape that starts at zero:
+
+        s ← s + g²
+        θ ← θ − lr · g / (√s + eps)
+
+    Args:
+        lr: The learning rate.
+        eps: Added to the denominator.
+        weight_decay: This times each parameter is added to its gradient, as an L2 penalty would.
+        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine(steps)`.
+        clip_norm: The limit on the L2 norm of all gradients together.
+        clip_value: The limit on the magnitude of each element of a gradient.
+    """
 
     lr: float = 1e-2
     _: KW_ONLY
@@ -241,17 +340,34 @@ class Adagrad(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_float(self.eps, "eps", 1e-30)
+        check_float(self.eps, "eps", _MIN_EPS)
 
     def step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:
         slot = self.slot(parameter, "sum")
-        total = updates[slot] = ops.minimum(slot + gradient * gradient, LARGEST)
+        total = updates[slot] = ops.minimum(slot + gradient * gradient, STATE_LIMIT)
         return parameter + -lr * (gradient / (ops.sqrt(total) + self.eps))
 
 
 @dataclass(eq=False)
 class RMSprop(Optimizer):
-    """Divides by the root of an average of squared gradients that decays by `alpha` (Tieleman and Hinton, 2012)."""
+    """RMSprop (Tieleman and Hinton, 2012).
+
+    For a parameter θ with gradient g, and s and v of the same shape that start at zero:
+
+        s ← alpha · s + (1 − alpha) · g²
+        v ← momentum · v + g / (√s + eps)
+        θ ← θ − lr · v
+
+    Args:
+        lr: The learning rate.
+        alpha: The decay rate of the mean square.
+        eps: Added to the denominator.
+        momentum: The decay of the velocity, from 0 to below 1.
+        weight_decay: This times each parameter is added to its gradient, as an L2 penalty would.
+        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine(steps)`.
+        clip_norm: The limit on the L2 norm of all gradients together.
+        clip_value: The limit on the magnitude of each element of a gradient.
+    """
 
     lr: float = 1e-2
     alpha: float = 0.99
@@ -262,13 +378,13 @@ class RMSprop(Optimizer):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_float(self.alpha, "alpha", 0, 1)
-        check_float(self.eps, "eps", 1e-30)
+        check_float(self.eps, "eps", _MIN_EPS)
         check_float(self.momentum, "momentum", 0, 1)
 
     def step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:
-        square = _average(self.slot(parameter, "square"), _square(gradient), self.alpha, updates)
-        move = gradient / (ops.sqrt(square) + self.eps)
+        square = _moving_average(self.slot(parameter, "square"), _capped_square(gradient), self.alpha, updates)
+        direction = gradient / (ops.sqrt(square) + self.eps)
         if self.momentum:
             slot = self.slot(parameter, "velocity")
-            move = updates[slot] = self.momentum * slot + move
-        return parameter + -lr * move
+            direction = updates[slot] = self.momentum * slot + direction
+        return parameter + -lr * direction

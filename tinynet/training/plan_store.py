@@ -12,11 +12,11 @@ from tinynet.training.schedules import schedule_key
 
 P = TypeVar("P", bound=Releasable)
 
-_MOST_OPTIMIZERS = 8
+_MAX_OPTIMIZERS = 8
 
 
-def _kind(optimizer: Optimizer) -> Hashable:
-    """Equal for optimizers that compile to the same program. A user's subclass may read anything, so it has none."""
+def _settings_key(optimizer: Optimizer) -> Hashable:
+    """Return a key that is equal for optimizers that compile to the same program, or None for a user's subclass."""
     if type(optimizer).__module__ != Optimizer.__module__:
         return None
     settings = [getattr(optimizer, f.name) for f in fields(optimizer) if f.name not in ("lr", "schedule")]
@@ -24,45 +24,52 @@ def _kind(optimizer: Optimizer) -> Hashable:
 
 
 @dataclass(eq=False)
-class _Group(Generic[P]):
+class _OptimizerPlans(Generic[P]):
+    """The plans compiled for one `OptimizerState`, and the optimizer that has that state now."""
+
     state: OptimizerState
-    kind: Hashable
+    settings_key: Hashable
     owner: "weakref.ref[Optimizer]"
     plans: PlanCache[P] = field(default_factory=PlanCache)
 
 
 class PlanStore(Generic[P]):
-    """It keeps no optimizer alive. Plans of one that is gone pass to the next of its kind, or else are freed."""
+    """A model's training plans, by optimizer, without keeping any optimizer alive.
+
+    A new optimizer inherits the plans of an earlier one with the same settings, so `fit(optimizer=tn.Adam())` in a loop
+    compiles once. The plans of an optimizer that has been freed, and that none inherits, are dropped.
+    """
 
     def __init__(self) -> None:
-        self._groups: list[_Group[P]] = []
+        self._entries: list[_OptimizerPlans[P]] = []
 
     def plans_for(self, optimizer: Optimizer) -> PlanCache[P]:
-        groups = self._groups
-        if groups and groups[-1].state is optimizer.storage and groups[-1].owner() is optimizer:
-            return groups[-1].plans
-        group = next((group for group in groups if group.state is optimizer.storage), None)
-        group = group or self._inherited(optimizer)
-        group = group or _Group(optimizer.storage, _kind(optimizer), weakref.ref(optimizer))
-        group.owner = weakref.ref(optimizer)
-        others = [other for other in groups if other is not group and other.owner()]
-        self._groups = [*others, group][-_MOST_OPTIMIZERS:]
-        return group.plans
+        """Return the cache of this optimizer's plans."""
+        entries = self._entries
+        if entries and entries[-1].state is optimizer.storage and entries[-1].owner() is optimizer:
+            return entries[-1].plans
+        entry = next((entry for entry in entries if entry.state is optimizer.storage), None)
+        entry = entry or self._inherited(optimizer)
+        entry = entry or _OptimizerPlans(optimizer.storage, _settings_key(optimizer), weakref.ref(optimizer))
+        entry.owner = weakref.ref(optimizer)
+        others = [other for other in entries if other is not entry and other.owner()]
+        self._entries = [*others, entry][-_MAX_OPTIMIZERS:]
+        return entry.plans
 
-    def _inherited(self, optimizer: Optimizer) -> _Group[P] | None:
-        """Hand a new optimizer the variables, set to zero, of an earlier one of its kind."""
-        if not optimizer.storage.unused or (kind := _kind(optimizer)) is None:
+    def _inherited(self, optimizer: Optimizer) -> _OptimizerPlans[P] | None:
+        """Give an unused optimizer the plans and the zeroed variables of an earlier one with the same settings."""
+        if not optimizer.storage.unused or (settings_key := _settings_key(optimizer)) is None:
             return None
-        alike = [group for group in self._groups if group.kind == kind and not group.state.unused]
-        if not alike:
+        candidates = [entry for entry in self._entries if entry.settings_key == settings_key and not entry.state.unused]
+        if not candidates:
             return None
-        group = min(alike, key=lambda group: group.owner() is not None)
-        if earlier := group.owner():  # it may be used again, so it keeps its values
-            earlier.storage = group.state.copy()
-        group.state.reset()
-        group.state.rate.value = optimizer.lr
-        optimizer.storage = group.state
-        return group
+        entry = min(candidates, key=lambda entry: entry.owner() is not None)
+        if earlier := entry.owner():  # It is alive and may be used again, so it keeps a copy of its state.
+            earlier.storage = entry.state.copy()
+        entry.state.reset()
+        entry.state.rate.value = optimizer.lr
+        optimizer.storage = entry.state
+        return entry
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return PlanStore, ()  # plans belong to one process, so a copy starts empty
+        return PlanStore, ()  # Plans belong to one process, so a copy starts empty.

@@ -7,13 +7,13 @@ from time import perf_counter
 from tinynet._util.intmath import ceil_div
 from tinynet.training.metrics import MetricAccumulator
 
-_LINES = 50  # at most, however many epochs there are
+_MAX_LINES = 50  # A longer run prints a line only every few epochs.
 _REDRAW_SECONDS = 0.1
-_LOG_SECONDS = 10  # in a file or a pipe, every redrawing stays
+_LOG_SECONDS = 10  # The interval for a file or a pipe, which keeps every redraw.
 
 
 class Progress:
-    """`batches` is the number in an epoch, if it is known."""
+    """The display of a run that has `done` of its `epochs` behind it. `batches` is the number per epoch, if known."""
 
     def __init__(self, backend: str, done: int, epochs: int, batches: int | None) -> None:
         from tqdm import tqdm
@@ -30,27 +30,35 @@ class Progress:
             dynamic_ncols=True,
         )
         self.samples = 0
-        self.began = perf_counter()
-        self.due = 0.0
-        self.pause = _REDRAW_SECONDS if sys.stderr.isatty() or "ipykernel" in sys.modules else _LOG_SECONDS
+        self._started = perf_counter()
+        self._next_redraw = 0.0
+        self._redraw_interval = _REDRAW_SECONDS if sys.stderr.isatty() or "ipykernel" in sys.modules else _LOG_SECONDS
 
-    def advance(self, epoch: int, batches: int, samples: int, tally: MetricAccumulator) -> None:
+    def advance(self, epoch: int, batches: int, samples: int, accumulator: MetricAccumulator) -> None:
+        """Count some finished batches, and redraw the bar if that is due."""
         self.samples += samples
         self.bar.n += batches
-        if perf_counter() >= self.due:
-            self._draw(epoch, tally.means()["loss"])
+        if perf_counter() >= self._next_redraw:
+            self._draw(epoch, accumulator.means()["loss"])
 
     def _draw(self, epoch: int, loss: float) -> None:
-        speed = self.bar.format_sizeof(self.samples / (perf_counter() - self.began))
+        speed = self.bar.format_sizeof(self.samples / (perf_counter() - self._started))
         self.bar.set_description_str(f"epoch {epoch}/{self.epochs}", refresh=False)
         self.bar.set_postfix_str(f"loss {loss:.4g}, {speed} samples/s, {self.backend}")
-        self.due = perf_counter() + self.pause
+        self._next_redraw = perf_counter() + self._redraw_interval
+
+    def epochs_until_line(self, done: int) -> int:
+        """Return how many epochs after the first `done` the next line is due."""
+        interval = ceil_div(self.epochs, _MAX_LINES)
+        return interval - done % interval
 
     def finish_epoch(self, epoch: int, values: Mapping[str, float], last: bool) -> None:
-        if last or epoch % ceil_div(self.epochs, _LINES) == 0:
+        """Print the epoch's values, if a line is due."""
+        if last or self.epochs_until_line(epoch - 1) == 1:
             self._draw(epoch, values["loss"])
             line = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
             self.bar.write(f"epoch {epoch}/{self.epochs}: {line}", file=sys.stderr)
 
     def close(self) -> None:
+        """Leave the bar in its final state."""
         self.bar.close()

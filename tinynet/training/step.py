@@ -1,4 +1,4 @@
-"""Training steps of the user's own."""
+"""`Step`: a training step with a loss function that the user writes, for loops that `fit` cannot express."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,7 +9,7 @@ import numpy as np
 from tinynet import ops
 from tinynet._util.cache import Footprint, PlanCache
 from tinynet._util.checks import check_int
-from tinynet.backends.base import Data
+from tinynet.backends.base import Data, NonFiniteError
 from tinynet.backends.non_finite import DiagnosingExecutable
 from tinynet.inference.input_checks import as_array, check_finite, common_length
 from tinynet.inference.interface import Model
@@ -17,24 +17,26 @@ from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import Layer
 from tinynet.layers.tracing import Input, as_tensors, trace
-from tinynet.training.formula import Binding, Formula
-from tinynet.training.interrupts import whole_steps
+from tinynet.training.formula import ConstantBinding, Formula
+from tinynet.training.interrupts import deferred_ctrl_c
 from tinynet.training.optimizers import Optimizer, check_optimizer
-from tinynet.training.own_layers import own_layers_in
-from tinynet.training.reach import Reach
+from tinynet.training.reachable_state import ReachableState
 from tinynet.training.schedules import schedule_key
-from tinynet.training.train_step import Plan, TrainStepBuilder, explained
+from tinynet.training.train_step import TrainStepBuilder, TrainStepPlan, add_advice
+from tinynet.training.user_layers import user_layers_in
 
 
-class _StepPlan(Plan):
+class _StepPlan(TrainStepPlan):
+    """The compiled step. It returns the mean loss and the function's other values; `single` means it has none."""
+
     def __init__(
-        self, step: "Step", inputs: Sequence[Tensor], results: Sequence[Tensor], single: bool, binding: Binding
+        self, step: "Step", inputs: Sequence[Tensor], results: Sequence[Tensor], single: bool, binding: ConstantBinding
     ) -> None:
-        descent = TrainStepBuilder(results, step.update, step.optimizer)
-        loss, *extras = binding.applied(descent.outputs)
+        builder = TrainStepBuilder(results, step.update, step.optimizer)
+        loss, *extras = binding.applied(builder.outputs)
         loss = ops.mean(loss, batch=loss.batched)
-        program = descent.program(inputs, loss, [loss, *extras], 1, step.model.training_random_state)
-        super().__init__(DiagnosingExecutable(step.model.backend, program), descent)
+        program = builder.program(inputs, loss, [loss, *extras], 1, step.model.training_random_state)
+        super().__init__(DiagnosingExecutable(step.model.backend, program), builder)
         self.single, self.binding = single, binding
         self.batched = [y.batched for y in program.outputs]
 
@@ -46,7 +48,7 @@ class _Signature:
         self.arguments = [Variable("number", ()) if shape is None else Input(shape) for shape in shapes]
         self.numbers = [x for x in self.arguments if isinstance(x, Variable)]
         self._plans: PlanCache[_StepPlan] = PlanCache()
-        self._latest: tuple[Reach, _StepPlan] | None = None
+        self._latest: tuple[ReachableState, _StepPlan] | None = None
 
     def footprint(self) -> Footprint:
         return self._plans.footprint()
@@ -55,25 +57,30 @@ class _Signature:
         self._plans.release()
 
     def plan(self, step: "Step") -> _StepPlan:
-        """The plan for what the function computes now."""
-        if self._latest and not self._latest[0].changed() and self._latest[1].holds():
+        """Return the plan for what the function computes now, tracing it only if something it reads has changed."""
+        if self._latest and not self._latest[0].changed() and self._latest[1].is_valid():
             return self._latest[1]
         self._latest = None
         returned = trace(step.loss_function, self.arguments)
         results, single = as_tensors(returned, "what the loss function returns"), isinstance(returned, Tensor)
         inputs = [x for x in self.arguments if not isinstance(x, Variable)]
         formula = Formula(self.arguments, results)
-        key = formula.outline, single, schedule_key(step.optimizer.schedule)
+        key = formula.structure, single, schedule_key(step.optimizer.schedule)
 
-        def make(earlier: Binding | None = None) -> _StepPlan:
-            return _StepPlan(step, inputs, results, single, Binding(formula, earlier))
+        def make(earlier: ConstantBinding | None = None) -> _StepPlan:
+            return _StepPlan(step, inputs, results, single, ConstantBinding(formula, earlier))
 
         plan = self._plans.get(key, make, size=())
-        if not (plan.holds() and plan.binding.follow(formula)):
+        if not (plan.is_valid() and plan.binding.update(formula)):
             self._plans.drop(key)
             plan = self._plans.get(key, partial(make, plan.binding), size=())
-        self._latest = Reach(step.loss_function, step.optimizer.schedule, *own_layers_in(results)), plan
+        self._latest = ReachableState(step.loss_function, step.optimizer.schedule, *user_layers_in(results)), plan
         return plan
+
+
+def _only_step(result: Array) -> Array | float:
+    """Return the one row of a result that has a row for each step, as a float if it is a single number."""
+    return result[0] if result.ndim > 1 else float(result.item())
 
 
 def _is_number(value: Any) -> bool:
@@ -81,11 +88,17 @@ def _is_number(value: Any) -> bool:
 
 
 class Step:
-    """One step of `optimizer` that lowers the mean of `loss_function(*tensors)` by moving the models in `update`.
+    """One optimizer step that minimises the mean of `loss_function(*tensors)`.
 
     The function is traced for each set of sample shapes and then replayed, with new random numbers each time, until a
-    Python value that it reads changes. It may return a tuple: the loss, then other values to read. Gradients flow
-    through any model that it calls, but only those in `update` change. The first gives the back end and the seed.
+    Python value that it reads changes. Gradients flow through every model that it calls, but only the layers in
+    `update` change. `tn.save_checkpoint` saves a loop of steps so that it can be resumed.
+
+    Args:
+        loss_function: A function of tensors, written with `tn.ops`, that gets one sample of each array passed to the
+            step. It returns the loss, of any shape, or a tuple of the loss and other values to read.
+        optimizer: The optimizer of the updated parameters.
+        update: A model, or a list of models and layers. The first model provides the back end and the random state.
     """
 
     def __init__(
@@ -100,24 +113,30 @@ class Step:
             raise TypeError(f"update must list at least one model, and otherwise only layers, not {update!r}")
         self.model = models[0]
         self._signatures: PlanCache[_Signature] = PlanCache()
-        self._last_batch_size = 0
+        self.last_batch_size = 0  # It affects running statistics, so a checkpoint holds it.
 
     def __call__(self, *arrays: Any, samples: int | None = None) -> Any:
-        """Take one step on all the samples; a function that takes no arrays is told their number by `samples`.
+        """Take one step on all the samples, and return the loss as a float, or a tuple like the function's.
 
-        A plain number is one value for all samples. Returns the loss as a float, or a tuple like the function's.
+        Args:
+            *arrays: For each argument of the function, an array of shape (N, ...) or one number for all samples.
+            samples: The batch size N, if and only if no array gives it.
         """
-        plan, given, count = self._prepare(arrays, samples)
-        results = self._run(plan, Data(given, count), count, np.arange(count))
-        values = [
-            y if batched else y[0] if y.ndim > 1 else y.item() for y, batched in zip(results, plan.batched, strict=True)
-        ]
+        plan, inputs, count = self._prepare(arrays, samples)
+        results = self._run(plan, Data(inputs, count), count, np.arange(count))
+        values = [y if batched else _only_step(y) for y, batched in zip(results, plan.batched, strict=True)]
         return values[0] if plan.single else tuple(values)
 
     def run(self, *arrays: Any, batch_size: int, order: Any = None, samples: int | None = None) -> Any:
-        """Take a step for each batch of the rows in `order` (by default all), with no Python between the steps.
+        """Take a step for each batch, with no Python between the steps.
 
-        Each result has a row for each step or, if it has a value for each sample, for each of those.
+        Each result has a row for each step or, if it has a value for each sample, a row for each sample in `order`.
+
+        Args:
+            *arrays: For each argument of the function, an array of shape (N, ...) or one number for all samples.
+            batch_size: The number of samples in a step. The last batch may be smaller.
+            order: The row numbers to train on, in order. By default they are 0 to N − 1.
+            samples: The number of samples N, if and only if no array gives it.
         """
         batch_size = check_int(batch_size, "batch_size")
         plan, given, count = self._prepare(arrays, samples)
@@ -129,13 +148,14 @@ class Step:
         return results[0] if plan.single else tuple(results)
 
     def _prepare(self, values: Sequence[Any], samples: int | None) -> tuple[_StepPlan, list[Array], int]:
+        """Check the arguments and load the plain numbers. Return the plan, the arrays and the number of samples."""
         arrays: list[Array] = []
         numbers: list[Array] = []
         shapes: list[Shape | None] = []
-        for place, value in enumerate(values, 1):
+        for position, value in enumerate(values, 1):
             number = _is_number(value)
-            array = as_array(np.reshape(value, 1) if number else value, f"argument {place}")
-            check_finite(array, f"argument {place}")
+            array = as_array(np.reshape(value, 1) if number else value, f"argument {position}")
+            check_finite(array, f"argument {position}")
             (numbers if number else arrays).append(array)
             shapes.append(None if number else array.shape[1:])
         if bool(arrays) == (samples is not None):
@@ -148,10 +168,15 @@ class Step:
             variable.value = array[0]
         return signature.plan(self), arrays, count
 
-    def _run(self, plan: Plan, data: Data, batch_size: int, order: Array) -> list[Array]:
-        # In a loop of single steps, only the step before shows that this one is the short end of an epoch.
-        plan.expect(batch_size if len(order) > batch_size else max(batch_size, self._last_batch_size))
-        self._last_batch_size = batch_size
-        with whole_steps():
-            parts = [results for _, results in explained(plan.slices(data, batch_size, order), 0, "this call")]
-        return parts[0] if len(parts) == 1 else [np.concatenate(rows) for rows in zip(*parts, strict=True)]
+    def _run(self, plan: _StepPlan, data: Data, batch_size: int, order: Array) -> list[Array]:
+        # In a loop of single steps, only the previous step's size shows that this one is the short end of an epoch.
+        is_single_step = len(order) <= batch_size
+        plan.set_full_batch_size(max(batch_size, self.last_batch_size) if is_single_step else batch_size)
+        self.last_batch_size = batch_size
+        try:
+            with deferred_ctrl_c():
+                slices = [results for _, results in plan.slices(data, batch_size, order)]
+        except NonFiniteError as error:
+            add_advice(error, error.step + 1, "this call")
+            raise
+        return slices[0] if len(slices) == 1 else [np.concatenate(parts) for parts in zip(*slices, strict=True)]

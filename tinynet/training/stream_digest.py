@@ -1,4 +1,4 @@
-"""A fingerprint of a stream's samples, taken as they are trained on, since a stream cannot be read in advance."""
+"""A digest of a stream's samples, computed during training because a stream cannot be read in advance."""
 
 import zlib
 from collections.abc import Iterator, Mapping
@@ -10,8 +10,8 @@ from tinynet._util.checks import check_int
 from tinynet.training.data import Examples
 
 
-def _sum_of_samples(examples: Examples) -> int:
-    """Adding the checksums of single samples makes the total independent of shuffling and batching."""
+def _checksum(examples: Examples) -> int:
+    """Return the sum of the samples' CRC-32s, which does not depend on how they were shuffled or batched."""
     checksums = [0] * examples.count
     for array in examples.arrays:
         rows = np.ascontiguousarray(array, np.float32).reshape(examples.count, -1)
@@ -20,7 +20,7 @@ def _sum_of_samples(examples: Examples) -> int:
 
 
 class StreamDigest:
-    """Once two epochs differ, as under augmentation, the stream has no fingerprint and is no longer hashed."""
+    """The digest of one stream. Once two epochs differ, as with augmentation, it is None and hashing stops."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -29,24 +29,26 @@ class StreamDigest:
         self._must_match = False
 
     def state(self) -> dict[str, Any]:
+        """Return what a checkpoint stores."""
         return {"epochs": self.epochs, "digest": self.digest}
 
     def restore(self, state: Mapping[str, Any], finished: bool) -> None:
-        """Have the next epoch compared with a checkpoint's.
+        """Take a checkpoint's state, so that the next epoch is compared with it.
 
-        One epoch does not show whether a stream repeats itself. Only a finished run is refused on that evidence, since
-        it would otherwise be reported without ever having seen the data.
+        A single epoch does not show whether a stream repeats itself, so a difference from it is normally allowed. A
+        `finished` run is refused even then, since it would otherwise be reported without having seen this data.
         """
         self.epochs, self.digest = check_int(state["epochs"], "epochs", 0), state["digest"]
         self._must_match = self.digest is not None and (finished or self.epochs > 1)
 
     def observed(self, batches: Iterator[Examples]) -> Iterator[Examples]:
+        """Pass one epoch's batches through, and update or compare the digest at its end."""
         if self.epochs and self.digest is None:
             yield from batches
             return
         total = 0
         for examples in batches:
-            total += _sum_of_samples(examples)
+            total += _checksum(examples)
             yield examples
         if self._must_match and total != self.digest:
             raise ValueError(

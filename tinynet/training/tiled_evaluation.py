@@ -1,4 +1,4 @@
-"""Measuring on large images in about the memory of `predict`: the network runs in tiles, and the loss row by row."""
+"""Evaluating large images in about the memory of `predict`: the model runs in tiles, and the loss row by row."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -10,71 +10,79 @@ from tinynet._util.cache import Footprint, total
 from tinynet.backends.base import Data, Executable
 from tinynet.inference.interface import Model
 from tinynet.inference.predictor import trace_inference
-from tinynet.inference.tiled_inference import Tiled, plan_tiles
+from tinynet.inference.tiled_inference import TiledExecutable, plan_tiles
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.layers.tracing import Input
 from tinynet.passes.program import Program
-from tinynet.training.data import Layout
-from tinynet.training.losses import MAE, MSE, BinaryCrossEntropy, CrossEntropy, Huber
+from tinynet.training.data import ExampleLayout
+from tinynet.training.losses import BUILT_IN_LOSSES
 from tinynet.training.objective import Objective
-from tinynet.training.probabilities import Ending, ending, final_node
+from tinynet.training.probabilities import OutputSemantics, final_node, output_semantics
 
-Results: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor | None], list[Tensor]]
-"""What to compute from outputs, targets and weights."""
+BuildResults: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor | None], list[Tensor]]
+"""Builds a program's results from the model's outputs, the targets and the sample weights."""
 
-_BY_PIXEL = (MSE, MAE, Huber, BinaryCrossEntropy, CrossEntropy)  # a user's loss may compare rows, or count them
-_ON_LOGITS = (ops.sigmoid, ops.softmax)  # losses look behind these, so they run with the loss
-_VALUES = 2**19  # in a batch of rows
+
+_FUSED_WITH_LOSS = (ops.sigmoid, ops.softmax)  # A cross-entropy reads the logits of these, so they run in its program.
 
 
 def _without_activations(program: Program) -> Program:
-    return Program(program.inputs, tuple(y.inputs[0] if y.op in _ON_LOGITS else y for y in program.outputs))
+    return Program(program.inputs, tuple(y.inputs[0] if y.op in _FUSED_WITH_LOSS else y for y in program.outputs))
 
 
-def _splits(output: Tensor, objective: Objective) -> bool:
-    """Whether a loss that sees only rows of this output, and a final activation, takes them for what they are."""
+def _can_split_rows(output: Tensor, objective: Objective) -> bool:
+    """Return whether a loss still tells probabilities from logits when it sees only rows and a final activation."""
     final = final_node(output)
-    if final.op in _ON_LOGITS:
+    if final.op in _FUSED_WITH_LOSS:
         direct = final is output and final.attrs.get("axis", 0) % len(final.shape) == 0
-        return direct and ending(final.inputs[0]) == Ending()
-    return not objective.classifies or ending(output) == Ending()
+        return direct and output_semantics(final.inputs[0]) == OutputSemantics()
+    return not objective.classifies or output_semantics(output) == OutputSemantics()
 
 
-def _row(x: Tensor) -> Tensor:
+def _row_input(x: Tensor) -> Tensor:
     return Input((x.shape[0], *x.shape[2:])) if x.shape else x
 
 
-def by_rows(net: Model, objective: Objective, layout: Layout, results: Results) -> Executable | None:
-    """An executable for sums and for values of each pixel; None unless the samples are large and that is exact."""
-    inference = net.inference(layout.inputs)
-    losses = [loss for goal in objective for loss in (goal.loss, *goal.metrics.values()) if loss is not None]
-    if inference.updates or any(type(loss) not in _BY_PIXEL for loss in losses):
+def compile_by_rows(
+    model: Model, objective: Objective, layout: ExampleLayout, build_results: BuildResults
+) -> Executable | None:
+    """Return an executable for sums and per-pixel results, or None if samples are small or it would be inexact."""
+    inference = model.inference(layout.inputs)
+    # The built-in losses score each pixel on its own. A user's may compare rows, or count them.
+    per_pixel = all(loss is None or type(loss) in BUILT_IN_LOSSES for loss in objective.functions())
+    same_size = len({y.shape[1:] for y in inference.outputs}) == 1
+    if inference.updates or not per_pixel or not same_size:
         return None
-    if len({y.shape[1:] for y in inference.outputs}) > 1 or not all(
-        y.shape and _splits(y, objective) for y in inference.outputs
-    ):
+    if not all(y.shape and _can_split_rows(y, objective) for y in inference.outputs):
         return None
     whole = _without_activations(inference.program())
-    tiling = plan_tiles(whole, lambda shapes: _without_activations(trace_inference(net, shapes).program()))
+    tiling = plan_tiles(
+        whole, lambda shapes: _without_activations(trace_inference(model, shapes).program()), model.tile_limits
+    )
     if not tiling:
         return None
     inputs, targets, weights = layout.tensors(inference.inputs)
     given = targets if weights is None else [*targets, weights]
-    predicted, rows = list(map(_row, whole.outputs)), list(map(_row, given))
+    predicted, rows = list(map(_row_input, whole.outputs)), list(map(_row_input, given))
     pairs = zip(inference.outputs, predicted, strict=True)
-    outputs = [y.with_inputs([row]) if y.op in _ON_LOGITS else row for y, row in pairs]
-    roots = results(outputs, rows[: len(targets)], None if weights is None else rows[-1])
-    network = Tiled(whole, tiling, net.backend.compile(tiling.part))
-    return _ByRows(net, network, Program((*predicted, *rows), tuple(roots)), list(map(inputs.index, given)))
+    outputs = [y.with_inputs([row]) if y.op in _FUSED_WITH_LOSS else row for y, row in pairs]
+    roots = build_results(outputs, rows[: len(targets)], None if weights is None else rows[-1])
+    network = TiledExecutable(whole, tiling, model.backend.compile(tiling.program))
+    return _RowwiseExecutable(
+        model, network, Program((*predicted, *rows), tuple(roots)), list(map(inputs.index, given))
+    )
 
 
-class _ByRows(Executable):
-    """Each sample is a step. `program` takes rows of the network's outputs, and then of the arrays at `places`."""
+class _RowwiseExecutable(Executable):
+    """Treats each sample as one step, whose rows are the batch of `program`.
 
-    def __init__(self, net: Model, network: Executable, program: Program, places: list[int]) -> None:
-        self.network, self.inputs, self.places = network, len(net.inputs), places
-        self.executable, self.outputs = net.backend.compile(program), program.outputs
-        self.batch_size = max(1, _VALUES // max(x.size for x in program.inputs))
+    That program takes rows of the model's outputs, and then rows of the data's arrays at `positions`.
+    """
+
+    def __init__(self, model: Model, network: Executable, program: Program, positions: list[int]) -> None:
+        self.network, self.inputs, self.positions = network, len(model.inputs), positions
+        self.executable, self.outputs = model.backend.compile(program), program.outputs
+        self.batch_size = max(1, model.tile_limits.row_batch_elements // max(x.size for x in program.inputs))
 
     def footprint(self) -> Footprint:
         return total([self.network.footprint(), self.executable.footprint()])
@@ -89,7 +97,7 @@ class _ByRows(Executable):
         return [np.stack(results) for results in zip(*steps, strict=True)]
 
     def _step(self, sample: list[Array]) -> list[Array]:
-        arrays = [*self.network.run(Data(sample[: self.inputs], 1)), *(sample[place] for place in self.places)]
+        arrays = [*self.network.run(Data(sample[: self.inputs], 1)), *(sample[position] for position in self.positions)]
         height = arrays[0].shape[2]
         rows = [array[0].swapaxes(0, 1) if array.ndim > 1 else array.repeat(height) for array in arrays]
         results = zip(self.executable.run(Data(rows, height), self.batch_size), self.outputs, strict=True)

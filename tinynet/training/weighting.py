@@ -1,6 +1,6 @@
 """The mean weight of a data set, by which a training step divides its weighted loss.
 
-A batch's own total would not do: the weights would cancel in every batch that holds no rare sample.
+Dividing by each batch's own total would cancel the weights in every batch whose samples all have the same one.
 """
 
 import inspect
@@ -17,120 +17,131 @@ from tinynet.backends.base import Data
 from tinynet.ir.tensor import Tensor, topological
 from tinynet.layers.tracing import Input
 from tinynet.passes.program import Program
-from tinynet.training.data import Examples, Layout, Source
-from tinynet.training.interrupts import Paced
-from tinynet.training.metrics import nothing_counts
-from tinynet.training.objective import each_sample
+from tinynet.training.data import DataSource, ExampleLayout, Examples
+from tinynet.training.interrupts import SlicedExecutable
+from tinynet.training.metrics import nothing_counts_error
+from tinynet.training.objective import as_batched
 
-_VALUES = 2**18  # in the largest tensor of a batch
+_MAX_BATCH_ELEMENTS = 2**18  # In the largest tensor of a batch.
 
 
-class Weighing:
-    """Adds up the mean weights of samples, for each loss. It reads targets and sample weights alone."""
+class WeightSummer:
+    """A program that sums each sample's mean weight, for each loss. It reads only targets and sample weights.
 
-    def __init__(self, source: Source, examples: Examples) -> None:
+    `sliced` is None if no loss has weights.
+    """
+
+    def __init__(self, source: DataSource, examples: Examples) -> None:
         inputs, targets, given = examples.layout.tensors([Input(shape) for shape in examples.layout.inputs])
         rows = zip(source.objective, targets, examples.outputs, strict=True)
-        weights = [goal.weights(target, output.shape, given) for goal, target, output in rows]
+        weights = [spec.weights(target, output.shape, given) for spec, target, output in rows]
         self.losses = len(weights)
-        self.paced: Paced | None = None
+        self.sliced: SlicedExecutable | None = None
         if any(weight is not None for weight in weights):
-            means = [each_sample(ops.mean(ops.constant(1.0) if w is None else w)) for w in weights]
+            means = [as_batched(ops.mean(ops.constant(1.0) if w is None else w)) for w in weights]
             nodes: list[Tensor] = topological(means)
-            self.places = [place for place, x in enumerate(inputs) if x in nodes]
-            program = Program(tuple(inputs[place] for place in self.places), tuple(means))
-            self.paced = Paced(source.net.backend.compile(program))
-            self.batch_size = ceil_div(_VALUES, max(node.size for node in nodes))
+            self.positions = [position for position, x in enumerate(inputs) if x in nodes]
+            program = Program(tuple(inputs[position] for position in self.positions), tuple(means))
+            self.sliced = SlicedExecutable(source.model.backend.compile(program))
+            self.batch_size = ceil_div(_MAX_BATCH_ELEMENTS, max(node.size for node in nodes))
 
     def footprint(self) -> Footprint:
-        return self.paced.footprint() if self.paced else Footprint(0)
+        """Return the memory that the program holds."""
+        return self.sliced.footprint() if self.sliced else Footprint(0)
 
     def release(self) -> None:
-        if self.paced:
-            self.paced.release()
+        """Free the program's workspace."""
+        if self.sliced:
+            self.sliced.release()
 
     def totals(self, examples: Examples) -> list[float]:
-        if self.paced is None:
+        """Return the total weight of the examples, for each loss."""
+        if self.sliced is None:
             return [examples.count] * self.losses
-        data = Data([examples.arrays[place] for place in self.places], examples.count)
+        data = Data([examples.arrays[position] for position in self.positions], examples.count)
         if examples.count <= self.batch_size:
-            means = self.paced.executable.run(data, examples.count)
-        else:  # the slices follow the clock, so they are joined before they are summed
-            slices = self.paced.slices(data, self.batch_size, np.arange(examples.count))
+            means = self.sliced.executable.run(data, examples.count)
+        else:  # Slice boundaries depend on timing, so the slices are joined first to keep the sum reproducible.
+            slices = self.sliced.slices(data, self.batch_size, np.arange(examples.count))
             means = [np.concatenate(parts) for parts in zip(*(results for _, results in slices), strict=True)]
         return [float(np.add.reduce(mean, dtype=np.float64)) for mean in means]
 
 
 @dataclass
-class Seen:
-    """What is known of the data so far."""
+class StreamStats:
+    """What is known of the data from the batches seen so far."""
 
     samples: int = 0
-    weights: Sequence[float] = ()
+    total_weights: Sequence[float] = ()  # For each loss.
     largest_batch: int = 0
-    stream: Callable[[], object] | None = None  # a weak reference
-    losses: str = ""
+    stream: Callable[[], object] | None = None  # A weak reference to the stream that this describes.
+    losses: str = ""  # The repr of the losses that the weights belong to.
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Seen, ()
+        return StreamStats, ()  # A weak reference cannot be copied, so a copy starts afresh.
 
-    def carried_on(self, source: Source) -> "Seen":
-        """This record if it is of the same stream and losses, so that several short fits equal a long one."""
-        stream, losses = source.stream, repr([goal.loss for goal in source.objective])
-        if source.whole or not type(stream).__weakrefoffset__:
-            return Seen()
+    def continued_for(self, source: DataSource) -> "StreamStats":
+        """Return this record if it has the same stream and losses, so that short fits add up to a long one."""
+        stream = source.stream
+        supports_weak_references = type(stream).__weakrefoffset__ != 0
+        if source.dataset or not supports_weak_references:
+            return StreamStats()
+        losses = repr([spec.loss for spec in source.objective])
         if self.stream and self.losses == losses:
             earlier = self.stream()
             if earlier is stream or (inspect.ismethod(stream) and stream == earlier):
                 return self
-        return Seen(
-            stream=weakref.WeakMethod(stream) if inspect.ismethod(stream) else weakref.ref(stream), losses=losses
-        )
+        reference = weakref.WeakMethod(stream) if inspect.ismethod(stream) else weakref.ref(stream)
+        return StreamStats(stream=reference, losses=losses)
 
 
 class MeanWeights:
-    """Exact for arrays and for a list of batches. Any other stream can be read only as it is trained on, so there it
-    is the mean over all batches up to the present one.
+    """The mean weight of a data source, for each loss.
+
+    It is exact for arrays and for a list of batches. Any other stream can be read only as it is trained on, so there it
+    is the mean over the batches up to the present one.
     """
 
-    def __init__(self, source: Source, plans: PlanCache[Weighing], seen: Seen) -> None:
-        self.source, self.plans, self.seen = source, plans, seen
+    def __init__(self, source: DataSource, plans: PlanCache[WeightSummer], stats: StreamStats) -> None:
+        self.source, self.plans, self.stats = source, plans, stats
         self.exact: list[float] | None = None
-        self._latest: tuple[Layout, Weighing] | None = None
+        self._latest: tuple[ExampleLayout, WeightSummer] | None = None
         self._measured: Examples | None = None
         self.measure()
 
-    def _weighing(self, examples: Examples) -> Weighing:
+    def _summer(self, examples: Examples) -> WeightSummer:
         if self._latest is None or self._latest[0] != examples.layout:
             key, shapes = self.source.key(examples), examples.layout.inputs
-            self._latest = examples.layout, self.plans.get(key, lambda: Weighing(self.source, examples), shapes)
+            self._latest = examples.layout, self.plans.get(key, lambda: WeightSummer(self.source, examples), shapes)
         return self._latest[1]
 
     def measure(self) -> None:
-        """Weigh data that is all at hand, and refuse it if nothing in it counts."""
-        source, self._measured, self._latest = self.source, self.source.whole, None
-        if not source.whole:
-            if not source.listed:
+        """Compute the exact means, if the data can be read in advance, and refuse data in which nothing counts."""
+        source, self._measured, self._latest = self.source, self.source.dataset, None
+        if not source.dataset:
+            if not source.is_batch_list:
                 return
             given = any(isinstance(batch, list | tuple) and len(batch) > 2 for batch in source.stream)
-            if not given and self._weighing(next(iter(source))).paced is None:
+            if not given and self._summer(next(iter(source))).sliced is None:
                 self.exact = [1.0] * len(source.objective)
                 return
         totals, samples = np.zeros(len(source.objective)), 0
         for examples in source:
-            totals, samples = totals + self._weighing(examples).totals(examples), samples + examples.count
-        for goal, total in zip(source.objective, totals, strict=True):
-            if goal.share and not total:
-                raise nothing_counts("loss" + goal.suffix, source.name or "the data")
+            totals, samples = totals + self._summer(examples).totals(examples), samples + examples.count
+        for spec, total in zip(source.objective, totals, strict=True):
+            if spec.loss_weight and not total:
+                raise nothing_counts_error("loss" + spec.suffix, source.name or "the data")
         self.exact = (totals / samples).tolist()
 
-    def at(self, examples: Examples) -> list[float]:
-        """For each loss, the mean weight to use on these examples, which are the next to be trained on."""
-        if self.source.whole is not self._measured:  # a callback has refilled the arrays
+    def for_next(self, examples: Examples) -> list[float]:
+        """Return the mean weights to use on these examples, which are the next to be trained on."""
+        if self.source.dataset is not self._measured:  # A callback may have refilled the arrays.
             self.measure()
         if self.exact is not None:
             return self.exact
-        seen, totals = self.seen, self._weighing(examples).totals(examples)
-        seen.weights = [old + new for old, new in zip(seen.weights, totals, strict=True)] if seen.samples else totals
-        seen.samples += examples.count
-        return [total / seen.samples for total in seen.weights]
+        stats, totals = self.stats, self._summer(examples).totals(examples)
+        if stats.samples:
+            totals = [old + new for old, new in zip(stats.total_weights, totals, strict=True)]
+        stats.total_weights = totals
+        stats.samples += examples.count
+        return [total / stats.samples for total in totals]
