@@ -1,6 +1,7 @@
-"""Running a case on a back end, and comparing that with the float64 NumPy definition.
+"""Running a case on a back end, and comparing the results with those of the float64 NumPy back end.
 
-`check_backend(case, backend)` is all that most tests need; `case` may be from the table or made on the spot.
+`check_backend(case, backend)` is all that most tests need. The case may come from cases.py or be made by the
+test.
 """
 
 import copy
@@ -20,29 +21,38 @@ from tinynet.passes.resolve_modes import resolve_modes
 from tinynet.training.gradient_check import weighted_total
 
 TOLERANCE = 1e-4
+ZERO_GRADIENT = 1e-9  # Below this fraction of the largest gradient, a gradient is taken to be rounding noise.
 
 
 def chain(layers, *inputs):
+    """Apply the layers one after another. This is the default wiring of a case."""
     y = layers[0](*inputs)
     return chain(layers[1:], y) if layers[1:] else y
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """`wiring(layers, *inputs)` gives the outputs, both from tinynet's layers and from their PyTorch twins."""
+    """A small model and the size of its data.
+
+    `wiring(layers, *inputs)` returns the outputs. It is called both with tinynet's layers and with their PyTorch
+    twins.
+    """
 
     name: str
     shapes: list  # of one sample of each input
     batch: int
-    layers: list  # unbuilt, and copied for each use
+    layers: list  # not yet built; each trial builds a copy
     wiring: Callable = chain
-    spread: float = 1.0  # of the normally distributed inputs
+    spread: float = 1.0  # the standard deviation of the random inputs
     trains: bool = True  # False if it has no gradients
     has_twin: bool = True  # False if PyTorch has nothing like it
 
 
 class Formula(tn.Layer):
-    """`function(*inputs, *parameters)`, and `twin(torch, *inputs, *parameters)`, whose inputs have a batch axis."""
+    """A layer that computes `function(*inputs, *parameters)`, with random parameters of the given shapes.
+
+    `twin(torch, *inputs, *parameters)` is the same in PyTorch, where the inputs have a batch axis.
+    """
 
     def __init__(self, function, twin=None, parameters=()):
         self.function, self.twin, self.shapes = function, twin, parameters
@@ -60,7 +70,10 @@ def as_tuple(result):
 
 
 class Trial:
-    """A case with its seeded weights, inputs `x` and output gradients `dy`. Results are dicts of named arrays."""
+    """A case built on one back end, with seeded weights, inputs `x` and output gradients `dy`.
+
+    Its methods return dicts of named arrays, which `assert_close` compares.
+    """
 
     def __init__(self, case, backend):
         seed = zlib.crc32(case.name.encode())
@@ -70,27 +83,32 @@ class Trial:
         self.net = tn.Graph(inputs, as_tuple(case.wiring(self.layers, *inputs)), backend=backend, seed=seed)
         self.variables = {f"{v.name} {i}": v for i, v in enumerate(variables_in(self.net.outputs))}
         for variable in self.variables.values():
-            if np.ptp(variable.value) == 0:  # ones and zeros would hide faults
+            if np.ptp(variable.value) == 0:  # Weights of all ones or all zeros would hide faults.
                 variable.value = variable.value + rng.uniform(-0.5, 0.5, variable.shape)
         self.x = [np.float32(rng.normal(0, case.spread, (case.batch, *x.shape))) for x in inputs]
         self.dy = [np.float32(rng.normal(0, 1, (case.batch, *y.shape))) for y in self.net.outputs]
 
+    def compile(self, inputs, tensors):
+        """Compile the program that computes a dict of named tensors."""
+        return self.net.backend.compile(tn.Program(tuple(inputs), tuple(tensors.values())))
+
     def _run(self, inputs, arrays, tensors):
-        executable = self.net.backend.compile(tn.Program(tuple(inputs), tuple(tensors.values())))
-        results = executable.run(tn.Data(arrays, self.case.batch), self.case.batch)
-        return {name: r if y.batched else r[0] for (name, y), r in zip(tensors.items(), results, strict=True)}
+        results = self.compile(inputs, tensors).run(tn.Data(arrays, self.case.batch), self.case.batch)
+        return {
+            name: array if y.batched else array[0] for (name, y), array in zip(tensors.items(), results, strict=True)
+        }
 
     def predicted(self):
-        """Through `predict`, with its folding."""
+        """Return the outputs of `predict`, which folds batch norms."""
         return numbered("prediction", self.net.predict(self.x if len(self.x) > 1 else self.x[0]))
 
     def inferred(self):
-        """The same from the ops as they were written."""
+        """Return the outputs at inference from the ops as they were written, without folding."""
         outputs, _ = resolve_modes(strip_layer_marks(self.net.outputs), self.net.inference_random_state, training=False)
         return self._run(self.net.inputs, self.x, numbered("prediction", outputs))
 
     def training_tensors(self):
-        """The inputs of a training step, and by name its outputs, gradients and new running statistics."""
+        """Return the inputs of a training step and, by name, its outputs, gradients and new running statistics."""
         net, variables = self.net, self.variables
         outputs, updates = resolve_modes(
             strip_layer_marks(net.outputs), net.training_random_state, training=True, tracked=variables.values()
@@ -103,6 +121,7 @@ class Trial:
         return [*net.inputs, *weights], tensors
 
     def trained(self):
+        """Compute the `training_tensors`, if the case has gradients."""
         if not self.case.trains:
             return {}
         inputs, tensors = self.training_tensors()
@@ -110,24 +129,29 @@ class Trial:
 
 
 def numbered(stem, items):
+    """Name the items "`stem` 0", "`stem` 1" and so on."""
     return {f"{stem} {position}": item for position, item in enumerate(items)}
 
 
 @functools.cache
 def definition(case):
+    """Return the reference results of a case, computed in float64."""
     trial = Trial(case, NumpyBackend(np.float64))
     return trial.inferred() | trial.trained()
 
 
 def assert_close(actual, expected, tolerance=TOLERANCE):
-    """Each array's error is judged against its largest value; that of a gradient of zero, against the largest one."""
+    """Compare dicts of arrays, each with a tolerance relative to its largest expected magnitude.
+
+    A gradient that should be zero has no scale of its own, so it is judged against the largest gradient.
+    """
     assert actual.keys() == expected.keys()
     sizes = {name: np.abs(array).max() for name, array in expected.items()}
     largest = max((size for name, size in sizes.items() if name.startswith("gradient")), default=0)
     faults = []
     for name, array in expected.items():
         assert actual[name].shape == array.shape, name
-        scale = largest if name.startswith("gradient") and sizes[name] < 1e-9 * largest else sizes[name]
+        scale = largest if name.startswith("gradient") and sizes[name] < ZERO_GRADIENT * largest else sizes[name]
         errors = np.abs(actual[name] - array)
         if not errors.max() <= tolerance * scale:
             at = tuple(map(int, np.unravel_index(np.argmax(errors), errors.shape)))

@@ -1,4 +1,8 @@
-"""What each layer is in PyTorch. Only settings and weights are read from tinynet; sizes are worked out anew here."""
+"""Each layer's twin: the same function in PyTorch.
+
+Only settings and weights are read from tinynet. Sizes and padding are computed here again on purpose, so that the
+oracle shares no code with what it checks.
+"""
 
 import math
 
@@ -41,11 +45,13 @@ def per_channel(values, x):
     return values.reshape(-1, *[1] * (x.ndim - 2))
 
 
-def margins(padding, cuts):
-    """(before, after) for each axis. `cuts` are the totals that the "same" modes have to split."""
+def pad_pairs(padding, totals):
+    """Return (before, after) for each axis. `totals` is the padding that a "same" mode has to split."""
     if padding in ("same", "same_lower"):
-        return [(cut // 2, cut - cut // 2)[:: 1 if padding == "same" else -1] for cut in cuts]
-    items = [0] * len(cuts) if padding == "valid" else [padding] * len(cuts) if isinstance(padding, int) else padding
+        return [(total // 2, total - total // 2)[:: 1 if padding == "same" else -1] for total in totals]
+    items = (
+        [0] * len(totals) if padding == "valid" else [padding] * len(totals) if isinstance(padding, int) else padding
+    )
     return [(item, item) if isinstance(item, int) else item for item in items]
 
 
@@ -53,16 +59,19 @@ def padded(x, pairs, value=0.0):
     return F.pad(x, [width for pair in reversed(pairs) for width in pair], value=value)
 
 
-def padded_for(x, padding, extents, strides, value=0.0):
-    cuts = [max((math.ceil(n / s) - 1) * s + e - n, 0) for n, e, s in zip(x.shape[2:], extents, strides, strict=True)]
-    return padded(x, margins(padding, cuts), value)
+def pad_for_windows(x, padding, extents, strides, value=0.0):
+    """Pad the input of a convolution or a pooling layer explicitly."""
+    totals = [max((math.ceil(n / s) - 1) * s + e - n, 0) for n, e, s in zip(x.shape[2:], extents, strides, strict=True)]
+    return padded(x, pad_pairs(padding, totals), value)
 
 
-def spatial(name, x):
+def torch_function(name, x):
+    """Look up the 1-D or 2-D variant of a function, according to the rank of `x`."""
     return getattr(F, f"{name}{x.ndim - 2}d")
 
 
 def masked(weight, table, transposed):
+    """Zero the weights of the channel pairs that a connection table leaves out."""
     if table is None:
         return weight
     connected = torch.tensor(table.connected if transposed else table.connected.T)
@@ -72,40 +81,43 @@ def masked(weight, table, transposed):
 def conv(layer, x, weight, bias=None):
     strides, dilations = per_axis(layer.stride, x), per_axis(layer.dilation, x)
     extents = [d * (k - 1) + 1 for k, d in zip(weight.shape[2:], dilations, strict=True)]
-    x = padded_for(x, layer.padding, extents, strides)
-    return spatial("conv", x)(x, masked(weight, layer.table, False), bias, strides, 0, dilations, layer.groups)
+    x = pad_for_windows(x, layer.padding, extents, strides)
+    return torch_function("conv", x)(x, masked(weight, layer.table, False), bias, strides, 0, dilations, layer.groups)
 
 
 def deconv(layer, x, weight, bias=None):
+    """Compute the full transposed convolution, and then extend and crop it."""
     strides, weight = per_axis(layer.stride, x), masked(weight, layer.table, True)
-    y = spatial("conv_transpose", x)(x, weight, None, strides, 0, 0, layer.groups, per_axis(layer.dilation, x))
+    y = torch_function("conv_transpose", x)(x, weight, None, strides, 0, 0, layer.groups, per_axis(layer.dilation, x))
     full, extras = y.shape[2:], per_axis(layer.output_padding, x)
     sizes = per_axis(layer.output_size or [n * s for n, s in zip(x.shape[2:], strides, strict=True)], x)
-    crops = margins(layer.padding, [max(f - size, 0) for f, size in zip(full, sizes, strict=True)])
+    crops = pad_pairs(layer.padding, [max(f - size, 0) for f, size in zip(full, sizes, strict=True)])
     if layer.padding in ("same", "same_lower"):
         extras = [max(size - f, 0) for f, size in zip(full, sizes, strict=True)]
     y = padded(padded(y, [(0, extra) for extra in extras]), [(-before, -after) for before, after in crops])
     return y if bias is None else y + per_channel(bias, y)
 
 
-def windows(layer, x):
+def size_and_stride(layer, x):
     return per_axis(layer.size, x), per_axis(layer.stride or layer.size, x)
 
 
 def max_pool(layer, x):
-    x = padded_for(x, layer.padding, *windows(layer, x), -math.inf)
-    return spatial("max_pool", x)(x, *windows(layer, x), return_indices=layer.positions)
+    x = pad_for_windows(x, layer.padding, *size_and_stride(layer, x), -math.inf)
+    return torch_function("max_pool", x)(x, *size_and_stride(layer, x), return_indices=layer.positions)
 
 
 def max_unpool(layer, x, indices, *like):
     """Only for windows without padding, which `max_pool` above counts among its indices."""
-    return spatial("max_unpool", x)(x, indices, *windows(layer, x), output_size=like[0].shape[2:] if like else None)
+    return torch_function("max_unpool", x)(
+        x, indices, *size_and_stride(layer, x), output_size=like[0].shape[2:] if like else None
+    )
 
 
 def avg_unpool(layer, x):
-    size, stride = windows(layer, x)
+    size, stride = size_and_stride(layer, x)
     ones = x.new_ones(x.shape[1], 1, *size)
-    return spatial("conv_transpose", x)(x, ones, None, stride, per_axis(layer.padding, x), groups=x.shape[1])
+    return torch_function("conv_transpose", x)(x, ones, None, stride, per_axis(layer.padding, x), groups=x.shape[1])
 
 
 def pixel_shuffle(layer, x):
@@ -135,7 +147,9 @@ def normalize(layer, x):
 
 def avg_pool(layer, x):
     def mean(values):
-        return spatial("avg_pool", x)(padded_for(values, layer.padding, *windows(layer, x)), *windows(layer, x))
+        return torch_function("avg_pool", x)(
+            pad_for_windows(values, layer.padding, *size_and_stride(layer, x)), *size_and_stride(layer, x)
+        )
 
     return mean(x) if layer.count_padding else mean(x) / mean(torch.ones_like(x))
 
@@ -149,9 +163,9 @@ TWINS = {
     "avgpool": avg_pool,
     "maxunpool": max_unpool,
     "avgunpool": avg_unpool,
-    "subsample": lambda layer, x, *affine: scale_shift(layer, F.avg_pool2d(x, *windows(layer, x)), *affine),
-    "globalavgpool": lambda layer, x: spatial("adaptive_avg_pool", x)(x, 1).flatten(1),
-    "globalmaxpool": lambda layer, x: spatial("adaptive_max_pool", x)(x, 1).flatten(1),
+    "subsample": lambda layer, x, *affine: scale_shift(layer, F.avg_pool2d(x, *size_and_stride(layer, x)), *affine),
+    "globalavgpool": lambda layer, x: torch_function("adaptive_avg_pool", x)(x, 1).flatten(1),
+    "globalmaxpool": lambda layer, x: torch_function("adaptive_max_pool", x)(x, 1).flatten(1),
     "upsample": lambda layer, x: F.interpolate(x, scale_factor=per_axis(layer.scale, x), mode=layer.mode),
     "pixelshuffle": pixel_shuffle,
     "groupnorm": lambda layer, x, *affine: F.group_norm(x, layer.groups, *affine, layer.eps),
@@ -165,8 +179,8 @@ TWINS = {
     "add": lambda layer, *inputs: sum(inputs),
     "concat": lambda layer, *inputs: torch.cat(inputs, layer.axis + 1),
     "slice": sliced,
-    "zeropad": lambda layer, x: padded(x, margins(layer.widths, x.shape[2:])),
-    "crop": lambda layer, x: padded(x, [(-before, -after) for before, after in margins(layer.widths, x.shape[2:])]),
+    "zeropad": lambda layer, x: padded(x, pad_pairs(layer.widths, x.shape[2:])),
+    "crop": lambda layer, x: padded(x, [(-before, -after) for before, after in pad_pairs(layer.widths, x.shape[2:])]),
     "flatten": lambda layer, x: x.flatten(1),
     "reshape": lambda layer, x: x.reshape(len(x), *layer.shape),
     "formula": lambda layer, *tensors: layer.twin(torch, *tensors),

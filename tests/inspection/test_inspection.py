@@ -19,18 +19,18 @@ from tinynet.pictures import plots
 NAMES = ['a "b" c', "<b>bold</b>", "cost $5 & $6 &amp;", "back\\slash \\N\\", "a:b -> c;", "$\\frac{$"]
 
 
-def named():
+def model_with_awkward_names():
     return tn.Sequential([tn.Dense(2, name=name) for name in [*NAMES, "two\nlines"]], 2, name="<i>", backend="numpy")
 
 
-def rows(net):
+def summary_rows(net):
     return [line.split() for line in net.summary().splitlines()]
 
 
 def test_summary_gives_shapes_counts_and_the_back_end(backend):
     net = chain(backend)
-    assert ["first", "Conv2D", "(6,", "8,", "8)", "60"] in rows(net)
-    assert ["conv_4", "Conv2D", "(16,", "2,", "2)", str(60 * 9 + 16)] in rows(net)  # connected pairs only
+    assert ["first", "Conv2D", "(6,", "8,", "8)", "60"] in summary_rows(net)
+    assert ["conv_4", "Conv2D", "(16,", "2,", "2)", str(60 * 9 + 16)] in summary_rows(net)  # connected pairs only
     assert f"{60 + 12 + 556 + 128 + 195} parameters" in net.summary()
     assert backend.description in net.summary()
     assert repr(net.summary()) == str(net.summary())
@@ -46,13 +46,15 @@ def test_repr_gives_shapes_and_counts_in_one_line():
 
 def test_summary_of_a_graph_shows_sources_and_counts_shared_layers_once():
     net = tangle()
-    assert ["shared#2", "Conv2D", "input_2", "(2,", "6,", "6)", "38"] in rows(net)
-    assert ["conv_1", "Conv2D", "(2,", "6,", "6)", "6"] in rows(net)  # at the size where the nested model is used
+    assert ["shared#2", "Conv2D", "input_2", "(2,", "6,", "6)", "38"] in summary_rows(net)
+    assert ["conv_1", "Conv2D", "(2,", "6,", "6)", "6"] in summary_rows(
+        net
+    )  # at the size where the nested model is used
     assert f"{38 + 10 + 44 + 8} parameters" in net.summary()
 
 
-def test_names_stay_text_in_tables():
-    net = named()
+def test_names_are_escaped_in_tables():
+    net = model_with_awkward_names()
     assert len(net.summary().splitlines()) == len(NAMES) + 8
     for markup in (net._repr_html_(), net.profile([[1, 2]], repeats=1)._repr_html_()):
         assert "<b>bold" not in markup
@@ -60,20 +62,20 @@ def test_names_stay_text_in_tables():
         assert all(f">{html.escape(name)}<" in markup for name in [*NAMES, "two\\nlines"])
 
 
-def drawn(net):
+def rendered_svg(net):
     require("graphviz")
     if not shutil.which("dot"):
         unavailable("needs Graphviz's dot program")
     return ElementTree.fromstring(net.to_graphviz().pipe("svg"))
 
 
-def test_names_stay_text_in_graphviz():
-    texts = {element.text for element in drawn(named()).findall(".//{*}text")}
+def test_names_are_escaped_in_graphviz():
+    texts = {element.text for element in rendered_svg(model_with_awkward_names()).findall(".//{*}text")}
     assert texts >= {*NAMES, "two\\nlines"}
 
 
 def test_the_drawing_has_every_connection():
-    kinds = [group.get("class") for group in drawn(tangle()).findall(".//{*}g")]
+    kinds = [group.get("class") for group in rendered_svg(tangle()).findall(".//{*}g")]
     assert (kinds.count("node"), kinds.count("edge")) == (2 + 13 + 2, 16 + 2)
 
 

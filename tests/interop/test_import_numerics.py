@@ -7,25 +7,25 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tinynet as tn
+from tests.helpers.ncnn_files import write_ncnn
 from tests.helpers.onnx_files import model, node, onnx, written
 from tests.helpers.runtimes import assert_same, run_ncnn, run_onnx, samples
-from tests.interop.test_ncnn_import import write
 
 SCALES = [1, 2, 3, 41, 0.3, 0.5, 0.6, 0.7, 0.8, 1.05, 1.2, 1.5, 1 / 3, 2 / 3, 4 / 3]
-PLACINGS = ["half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric"]
+TRANSFORMATIONS = ["half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric"]
 MODES = [{"nearest_mode": name} for name in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")]
-MODES += [{"mode": mode, "antialias": smooth} for mode in ("linear", "cubic") for smooth in (0, 1)]
+MODES += [{"mode": mode, "antialias": antialias} for mode in ("linear", "cubic") for antialias in (0, 1)]
 
 
-def shaped(proto, folder):
+def write_with_shapes(proto, folder):
     """The file of a model, with the output shape that ONNX's checker asks for."""
     return written(onnx.shape_inference.infer_shapes(proto), folder)
 
 
-def resize(folder, shape, target, opset=19, **settings):
-    """A list of sizes, or an array of scales."""
+def write_resize(folder, shape, target, opset=19, **settings):
+    """Write a model of one Resize. `target` is a list of output sizes or an array of scales."""
     inputs = ["x", "t"] if opset < 11 else ["x", "", "", "t"] if isinstance(target, list) else ["x", "", "t"]
-    return shaped(
+    return write_with_shapes(
         model(shape, onnx.helper.make_node("Resize", inputs, ["y"], **settings), opset=opset, t=target), folder
     )
 
@@ -34,13 +34,15 @@ def assert_agrees(path, x):
     assert_same([tn.load_onnx(path, "numpy").predict(x)], run_onnx(path, x), 2e-5)
 
 
-@pytest.mark.parametrize("placing", PLACINGS)
-def test_resize(placing, tmp_path):
-    rng = np.random.default_rng(PLACINGS.index(placing))
+@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+def test_onnx_resize_matches_the_runtime(transformation, tmp_path):
+    rng = np.random.default_rng(TRANSFORMATIONS.index(transformation))
     for settings, by_size in itertools.product(MODES, (False, False, True)):
         x = samples(1, 1, *map(int, rng.integers(4, 31, 2)))
         target = [1, 1, *map(int, rng.integers(1, 40, 2))] if by_size else np.float32([1, 1, *rng.choice(SCALES, 2)])
-        assert_agrees(resize(tmp_path, x.shape, target, coordinate_transformation_mode=placing, **settings), x)
+        assert_agrees(
+            write_resize(tmp_path, x.shape, target, coordinate_transformation_mode=transformation, **settings), x
+        )
 
 
 @pytest.mark.parametrize("scales", [(1.2, 0.8), (1 / 3, 4 / 3), (0.6, 2 / 3), (1.01, 1.02)])
@@ -48,34 +50,34 @@ def test_resize(placing, tmp_path):
 def test_nearest_resize_as_pytorch_exports_it(scales, opset, tmp_path):
     settings = {"nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"} if opset > 10 else {}
     x = samples(1, 1, 30, 30)
-    assert_agrees(resize(tmp_path, x.shape, np.float32([1, 1, *scales]), opset, **settings), x)
+    assert_agrees(write_resize(tmp_path, x.shape, np.float32([1, 1, *scales]), opset, **settings), x)
 
 
 def test_antialiasing_leaves_an_axis_that_keeps_its_size(tmp_path):
     x = samples(1, 1, 6, 9)
-    assert_agrees(resize(tmp_path, x.shape, np.float32([1, 1, 1.1, 0.5]), mode="linear", antialias=1), x)
+    assert_agrees(write_resize(tmp_path, x.shape, np.float32([1, 1, 1.1, 0.5]), mode="linear", antialias=1), x)
 
 
-def test_a_resize_that_repeats_only_a_lone_cell_refuses_other_sizes(tmp_path):
-    path = resize(tmp_path, ("n", 1, "w"), np.float32([1, 1, 2]), nearest_mode="ceil")
+def test_a_resize_that_equals_upsampling_only_at_size_one_refuses_other_sizes(tmp_path):
+    path = write_resize(tmp_path, ("n", 1, "w"), np.float32([1, 1, 2]), nearest_mode="ceil")
     with pytest.raises(ValueError, match="cannot take"):
         tn.load_onnx(path, "numpy", input_shape=(1, 1)).predict(samples(1, 1, 4))
 
 
 @pytest.mark.parametrize("mode", ["0=1", "0=2", "0=2 6=1"])
 @pytest.mark.parametrize("shape", [(3, 7, 9), (4, 30)])
-def test_interp(mode, shape, tmp_path):
+def test_ncnn_interp_matches_the_runtime(mode, shape, tmp_path):
     x = samples(1, *shape)
     targets = [f"1={a:e} 2={b:e}" for a, b in zip(np.roll(SCALES, 4), SCALES, strict=True)]
     for target in [*targets, "1=1.05 2=1.02", "3=5 4=13", "3=21 4=369", "1=1.5 2=0.7 3=4", "1=1.5 2=0.7 4=20"]:
-        stem = write(tmp_path, f"Interp i 1 1 x y {mode} {target}")
+        stem = write_ncnn(tmp_path, f"Interp i 1 1 x y {mode} {target}")
         assert_same([tn.load_ncnn(stem, "numpy", input_shape=shape).predict(x)], run_ncnn(stem, x), 2e-5)
 
 
-def of_two_rows(folder, kind, width, **settings):
-    """An operator on the two halves of a sample."""
+def write_binary_operator(folder, kind, width, **settings):
+    """Write a model that applies an operator to the two rows of each sample."""
     nodes = node("Split", "x", "a b", axis=1), node(kind, "a b", "y", **settings)
-    return shaped(model(("n", 2, width), *nodes), folder)
+    return write_with_shapes(model(("n", 2, width), *nodes), folder)
 
 
 @pytest.mark.parametrize("backend", ["numpy", "auto"])  # a software Vulkan device takes long to compile it
@@ -83,7 +85,7 @@ def test_float_mod_is_exact(backend, tmp_path):
     a, b = samples(2, 64) * np.float32(10.0 ** np.random.default_rng(0).integers(-3, 12, (2, 64)))
     a[:6], b[:6] = [1, 6, -0.9, 1e8, 3e30, 0], [0.1, -0.2, 0.3, 3, 7, 5]
     x = np.stack([a, b])[None]
-    path = of_two_rows(tmp_path, "Mod", 64, fmod=1)
+    path = write_binary_operator(tmp_path, "Mod", 64, fmod=1)
     assert_array_equal(tn.load_onnx(path, backend).predict(x), run_onnx(path, x)[0])
 
 
@@ -97,13 +99,13 @@ def test_mod_by_a_constant(divisor, tmp_path):
 
 def test_pow(backend, tmp_path):
     x = np.float32([[[-2, -2, -0.5, -3, 0, 0, 0, 2.5, -1], [3, -2, 5, 0, 0, 2, 0.5, -1.5, 1001]]])
-    path = of_two_rows(tmp_path, "Pow", 9)
+    path = write_binary_operator(tmp_path, "Pow", 9)
     assert_allclose(tn.load_onnx(path, backend).predict(x), run_onnx(path, x)[0], rtol=1e-5)
 
 
 @pytest.mark.parametrize(("kind", "a", "b"), [("Pow", -2, 0.5), ("Pow", -8, 1.5), ("Pow", 0, -1), ("Mod", 1, 0)])
-def test_no_number_is_made_up_where_the_runtime_has_none(kind, a, b, tmp_path):
-    x, path = np.float32([[[a], [b]]]), of_two_rows(tmp_path, kind, 1, **{"fmod": 1} if kind == "Mod" else {})
+def test_nan_and_infinity_match_the_runtime(kind, a, b, tmp_path):
+    x, path = np.float32([[[a], [b]]]), write_binary_operator(tmp_path, kind, 1, **{"fmod": 1} if kind == "Mod" else {})
     assert not np.isfinite(run_onnx(path, x)[0]).any()
     assert_array_equal(tn.load_onnx(path, "numpy").predict(x), run_onnx(path, x)[0])
 
@@ -111,11 +113,11 @@ def test_no_number_is_made_up_where_the_runtime_has_none(kind, a, b, tmp_path):
 def test_pow_and_mod_have_gradients(tmp_path):
     x = np.array([[[2.3, 7.1, 0.4], [1.5, -2.2, 0.9]]])
     for kind, settings in [("Pow", {}), ("Mod", {"fmod": 1})]:
-        assert tn.gradient_check(tn.load_onnx(of_two_rows(tmp_path, kind, 3, **settings), "numpy"), x) < 1e-5
+        assert tn.gradient_check(tn.load_onnx(write_binary_operator(tmp_path, kind, 3, **settings), "numpy"), x) < 1e-5
 
 
 def test_ncnn_pow_of_a_negative_base(tmp_path):
-    stem = write(tmp_path, "Slice s 1 2 x a b -23300=2,1,1; BinaryOp p 2 1 a b y 0=6")
+    stem = write_ncnn(tmp_path, "Slice s 1 2 x a b -23300=2,1,1; BinaryOp p 2 1 a b y 0=6")
     x = np.float32([[[-2, -3, 0], [3, 2, 0]]])
     assert_allclose(tn.load_ncnn(stem, "numpy", input_shape=(2, 3)).predict(x), run_ncnn(stem, x)[0], rtol=1e-5)
 
@@ -148,12 +150,12 @@ def test_an_epsilon_of_zero(layer, tmp_path):
     ],
 )
 def test_an_ncnn_eps_of_zero(line, tmp_path):
-    stem, x = write(tmp_path, line), samples(1, 4, 3, 5) * 1e-6
+    stem, x = write_ncnn(tmp_path, line), samples(1, 4, 3, 5) * 1e-6
     assert_same([tn.load_ncnn(stem, "numpy", input_shape=(4, 3, 5)).predict(x)], run_ncnn(stem, x))
 
 
 def test_ncnn_batch_norm_with_tiny_variances(tmp_path):
-    stem, x = write(tmp_path, "BatchNorm n 1 1 x y 0=2"), samples(1, 2, 3)
+    stem, x = write_ncnn(tmp_path, "BatchNorm n 1 1 x y 0=2"), samples(1, 2, 3)
     (tmp_path / "m.bin").write_bytes(np.float32([[1, 1], [0, 0], [0, 1e-12], [0, 0]]).tobytes())
     assert_allclose(tn.load_ncnn(stem, "numpy", input_shape=(2, 3)).predict(x), run_ncnn(stem, x)[0], rtol=1e-3)
 

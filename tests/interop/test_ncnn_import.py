@@ -1,4 +1,4 @@
-"""Files that others wrote give what they give in ncnn itself.
+"""ncnn models from other tools give the same outputs as in ncnn itself.
 
 pnnx 20261020 wrote those in data/pnnx from the models of torch_models.py: `pnnx traced.pt inputshape=[1,...]`.
 """
@@ -7,17 +7,15 @@ import numpy as np
 import pytest
 
 import tinynet as tn
-from tests.helpers.paths import DATA
+from tests.helpers.ncnn_files import IMAGE_SHAPE, PNNX, write_ncnn
 from tests.helpers.runtimes import assert_same, predict, run_ncnn, samples
-
-PNNX = DATA / "pnnx"
 
 
 @pytest.mark.parametrize(
     ("name", "shape", "stated"),
     [("unet", (3, 16, 24), False), ("classifier", (3, 13, 13), False), ("assorted", (4, 9, 8), True)],
 )
-def test_what_pnnx_wrote(name, shape, stated):
+def test_pnnx_exports_match_and_fine_tune(name, shape, stated):
     stem, x = PNNX / f"{name}.ncnn", samples(4, *shape)
     net = tn.load_ncnn(stem, input_shape=shape if stated else None)
     before = net.predict(x)
@@ -31,7 +29,7 @@ def test_a_size_that_cannot_be_guessed_is_asked_for():
         tn.load_ncnn(PNNX / "assorted.ncnn")
 
 
-def test_text_as_editors_save_it(tmp_path):
+def test_param_files_may_have_a_bom_tabs_and_crlf(tmp_path):
     text = (PNNX / "unet.ncnn.param").read_text()
     (tmp_path / "m.param").write_bytes(("\ufeff" + text.replace("\n", " \r\n").replace("  ", "\t") + "\r\n").encode())
     (tmp_path / "m.bin").write_bytes((PNNX / "unet.ncnn.bin").read_bytes())
@@ -41,50 +39,40 @@ def test_text_as_editors_save_it(tmp_path):
     )
 
 
-def write(folder, lines, *counts):
-    """A model with the input x. Each count is a run of random weights, and None is the tag of float32."""
-    rows = ["Input x 0 1 x", *lines.split("; ")]
-    blobs = sum(int(row.split()[3]) for row in rows)
-    (folder / "m.param").write_text("\n".join(["7767517", f"{len(rows)} {blobs}", *rows, ""]))
-    (folder / "m.bin").write_bytes(b"".join(bytes(4) if n is None else samples(n, seed=n).tobytes() for n in counts))
-    return folder / "m"
-
-
-IMAGE = (4, 7, 8)
-LINES = [
-    (IMAGE, "Convolution c 1 1 x y 0=2 1=3 3=2 4=-233 6=72 9=6 -23310=2,0.2,0.5", None, 72),
-    (IMAGE, "Convolution c 1 1 x y 0=2 1=2 4=-234 5=1 6=32 9=3 10=-0.5,0.5", None, 32, 2),
-    (IMAGE, "Convolution c 1 1 x y 0=2 1=3 4=1 14=2 18=0.5 6=72", None, 72),
+HANDWRITTEN_MODELS = [
+    (IMAGE_SHAPE, "Convolution c 1 1 x y 0=2 1=3 3=2 4=-233 6=72 9=6 -23310=2,0.2,0.5", None, 72),
+    (IMAGE_SHAPE, "Convolution c 1 1 x y 0=2 1=2 4=-234 5=1 6=32 9=3 10=-0.5,0.5", None, 32, 2),
+    (IMAGE_SHAPE, "Convolution c 1 1 x y 0=2 1=3 4=1 14=2 18=0.5 6=72", None, 72),
     ((4,), "Convolution c 1 1 x y 0=2 1=1 6=8", None, 8),
-    (IMAGE, "Deconvolution d 1 1 x y 0=2 1=3 3=2 4=-233 20=16 21=14 6=72", None, 72),
-    (IMAGE, "DeconvolutionDepthWise d 1 1 x y 0=4 1=3 3=2 4=-234 18=1 20=15 21=13 6=36 7=4", None, 36),
-    (IMAGE, "InnerProduct f 1 1 x y 0=2 2=448 9=4", None, 448),
+    (IMAGE_SHAPE, "Deconvolution d 1 1 x y 0=2 1=3 3=2 4=-233 20=16 21=14 6=72", None, 72),
+    (IMAGE_SHAPE, "DeconvolutionDepthWise d 1 1 x y 0=4 1=3 3=2 4=-234 18=1 20=15 21=13 6=36 7=4", None, 36),
+    (IMAGE_SHAPE, "InnerProduct f 1 1 x y 0=2 2=448 9=4", None, 448),
     ((3, 5), "InnerProduct f 1 1 x y 0=2 1=1 2=10", None, 10, 2),
-    (IMAGE, "Pooling p 1 1 x y 0=1 1=3 2=2"),
-    (IMAGE, "Pooling p 1 1 x y 0=1 1=3 2=2 3=1 6=1"),
-    (IMAGE, "Pooling p 1 1 x y 0=1 1=3 2=2 5=2"),
-    (IMAGE, "Pooling p 1 1 x y 0=0 1=2 2=2 5=3"),
-    (IMAGE, "Interp i 1 1 x y 0=2 1=2.0 2=2.0 6=1"),
-    (IMAGE, "Interp i 1 1 x y 0=2 3=5 4=13"),
-    (IMAGE, "Interp i 1 1 x y 0=1 1=1.5 2=0.5"),
-    (IMAGE, "Padding p 1 1 x y 0=1 1=2 3=3 4=1"),
-    (IMAGE, "Padding p 1 1 x y 2=1 7=1 5=-2.5"),
-    (IMAGE, "Split s 1 2 x a b; Sigmoid g 1 1 b c; Eltwise e 2 1 a c y 0=1 -23301=2,0.5,-2.0"),
-    (IMAGE, "MemoryData m 0 1 m 0=8; BinaryOp b 2 1 x m y 0=7", 8),
-    (IMAGE, "MemoryData m 0 1 m 0=4; BinaryOp b 2 1 x m y 0=2", 4),
-    (IMAGE, "MemoryData m 0 1 m 0=7 1=4; BinaryOp b 2 1 m x y 0=1", 28),
-    (IMAGE, "Reshape r 1 1 x y 0=0 1=-1"),
-    (IMAGE, "Slice s 1 2 x a b -23302=1,-3 1=2; Concat c 2 1 b a y 0=-1"),
-    (IMAGE, "Reduction r 1 1 x y 0=2 2=0.5"),
-    (IMAGE, "GELU g 1 1 x a 0=1; HardSwish h 1 1 a b; Dropout d 1 1 b c 0=0.5; ELU e 1 1 c y"),
-    (IMAGE, "InstanceNorm n 1 1 x a 2=0; LayerNorm l 1 1 a y 0=56", 56, 56),
-    (IMAGE, "LRN n 1 1 x y"),
+    (IMAGE_SHAPE, "Pooling p 1 1 x y 0=1 1=3 2=2"),
+    (IMAGE_SHAPE, "Pooling p 1 1 x y 0=1 1=3 2=2 3=1 6=1"),
+    (IMAGE_SHAPE, "Pooling p 1 1 x y 0=1 1=3 2=2 5=2"),
+    (IMAGE_SHAPE, "Pooling p 1 1 x y 0=0 1=2 2=2 5=3"),
+    (IMAGE_SHAPE, "Interp i 1 1 x y 0=2 1=2.0 2=2.0 6=1"),
+    (IMAGE_SHAPE, "Interp i 1 1 x y 0=2 3=5 4=13"),
+    (IMAGE_SHAPE, "Interp i 1 1 x y 0=1 1=1.5 2=0.5"),
+    (IMAGE_SHAPE, "Padding p 1 1 x y 0=1 1=2 3=3 4=1"),
+    (IMAGE_SHAPE, "Padding p 1 1 x y 2=1 7=1 5=-2.5"),
+    (IMAGE_SHAPE, "Split s 1 2 x a b; Sigmoid g 1 1 b c; Eltwise e 2 1 a c y 0=1 -23301=2,0.5,-2.0"),
+    (IMAGE_SHAPE, "MemoryData m 0 1 m 0=8; BinaryOp b 2 1 x m y 0=7", 8),
+    (IMAGE_SHAPE, "MemoryData m 0 1 m 0=4; BinaryOp b 2 1 x m y 0=2", 4),
+    (IMAGE_SHAPE, "MemoryData m 0 1 m 0=7 1=4; BinaryOp b 2 1 m x y 0=1", 28),
+    (IMAGE_SHAPE, "Reshape r 1 1 x y 0=0 1=-1"),
+    (IMAGE_SHAPE, "Slice s 1 2 x a b -23302=1,-3 1=2; Concat c 2 1 b a y 0=-1"),
+    (IMAGE_SHAPE, "Reduction r 1 1 x y 0=2 2=0.5"),
+    (IMAGE_SHAPE, "GELU g 1 1 x a 0=1; HardSwish h 1 1 a b; Dropout d 1 1 b c 0=0.5; ELU e 1 1 c y"),
+    (IMAGE_SHAPE, "InstanceNorm n 1 1 x a 2=0; LayerNorm l 1 1 a y 0=56", 56, 56),
+    (IMAGE_SHAPE, "LRN n 1 1 x y"),
 ]
 
 
-@pytest.mark.parametrize("case", LINES, ids=lambda case: case[1])
-def test_settings_that_we_do_not_write(case, tmp_path):
-    stem, x = write(tmp_path, *case[1:]), samples(2, *case[0])
+@pytest.mark.parametrize("case", HANDWRITTEN_MODELS, ids=lambda case: case[1])
+def test_parameters_that_the_exporter_never_writes(case, tmp_path):
+    stem, x = write_ncnn(tmp_path, *case[1:]), samples(2, *case[0])
     assert_same(predict(tn.load_ncnn(stem, "numpy", input_shape=case[0]), x), run_ncnn(stem, x))
 
 
@@ -96,6 +84,6 @@ def test_settings_that_we_do_not_write(case, tmp_path):
         ("UnaryOp u 1 1 x y 0=9", "operation 9 is not supported"),
     ],
 )
-def test_what_is_not_supported_is_named(lines, message, tmp_path):
+def test_unsupported_layers_and_parameters_are_named(lines, message, tmp_path):
     with pytest.raises(ValueError, match=message):
-        tn.load_ncnn(write(tmp_path, lines), input_shape=IMAGE)
+        tn.load_ncnn(write_ncnn(tmp_path, lines), input_shape=IMAGE_SHAPE)

@@ -14,7 +14,7 @@ from tests.helpers.support import require
 from tinynet.ops.movement import transpose
 
 
-def loaded_and_checked(proto, folder, x, **options):
+def load_and_compare(proto, folder, x, **options):
     path = written(onnx.shape_inference.infer_shapes(proto), folder)
     net = tn.load_onnx(path, "numpy", **options)
     assert_same(predict(net, x), run_onnx(path, x))
@@ -88,7 +88,7 @@ def test_a_keras_classifier_is_transposed_once(tmp_path):
         **{"w1": (4, 3, 3, 3), "b1": (1, 1, 1, 4), "gain": (4,), "shift": (4,), "w2": (4, 1, 3, 3), "slopes": (8,)},
         **{"w3": (8, 5), "b3": (5,), "pads": [0, 1, 1, 0, 0, 1, 1, 0]},
     )
-    net = loaded_and_checked(proto, tmp_path, samples(3, 9, 9, 3))
+    net = load_and_compare(proto, tmp_path, samples(3, 9, 9, 3))
     assert sum(step.op is transpose for step in net.network.nodes) == 1
     kinds = ["conv", "scaleshift", "conv", "add", "concat", "maxpool", "prelu", "globalavgpool", "dense"]
     assert [layer.kind for layer in net.layers] == kinds
@@ -114,31 +114,33 @@ def test_keras_shape_arithmetic_and_grey_images(tmp_path):
         node("Reshape", "d flat", "y"),
         **{"planar": [-1, 1, 6, 6], "w": (1, 2, 3, 3), "mix": (2, 3), "zero": [0], "one": [1], "rest": [-1]},
     )
-    net = loaded_and_checked(proto, tmp_path, samples(3, 6, 6, 1))
+    net = load_and_compare(proto, tmp_path, samples(3, 6, 6, 1))
     assert [layer.kind for layer in net.layers] == ["deconv", "conv", "flatten"]
 
 
-@pytest.mark.parametrize("placing", ["half_pixel", "align_corners", "asymmetric", "pytorch_half_pixel"])
+@pytest.mark.parametrize("transformation", ["half_pixel", "align_corners", "asymmetric", "pytorch_half_pixel"])
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 @pytest.mark.parametrize("scales", [[1, 1, 2, 3], [1, 1, 0.6, 1.5]])
-def test_resizing_matches_and_has_no_weights(mode, placing, scales, tmp_path):
-    resize = onnx.helper.make_node("Resize", ["x", "", "s"], ["y"], mode=mode, coordinate_transformation_mode=placing)
-    net = loaded_and_checked(model(["n", 2, 5, 6], resize, s=np.float32(scales)), tmp_path, samples(2, 2, 5, 6))
+def test_resizing_matches_and_has_no_weights(mode, transformation, scales, tmp_path):
+    resize = onnx.helper.make_node(
+        "Resize", ["x", "", "s"], ["y"], mode=mode, coordinate_transformation_mode=transformation
+    )
+    net = load_and_compare(model(["n", 2, 5, 6], resize, s=np.float32(scales)), tmp_path, samples(2, 2, 5, 6))
     assert not any(layer.variables for layer in net.layers)
 
 
-def test_what_was_worked_out_for_one_size_refuses_others(tmp_path):
+def test_ceil_mode_pooling_fixes_the_input_size(tmp_path):
     pool = node("MaxPool", "x", "y", kernel_shape=[3], strides=[2], ceil_mode=1)
     with pytest.raises(ValueError, match="pass input_shape="):
         tn.load_onnx(written(model(["n", 2, "length"], pool), tmp_path))
-    net = loaded_and_checked(model(["n", 2, "length"], pool), tmp_path, samples(2, 2, 9), input_shape=(2, 9))
+    net = load_and_compare(model(["n", 2, "length"], pool), tmp_path, samples(2, 2, 9), input_shape=(2, 9))
     with pytest.raises(ValueError, match=r"built for samples of \(2, 9\)"):
         net.predict(samples(2, 2, 10))
 
 
-def test_open_sizes_need_no_shape_where_any_will_do(tmp_path):
+def test_a_size_independent_model_loads_without_input_shape(tmp_path):
     proto = model(["n", 2, "h", "w"], node("Conv", "x w", "y", auto_pad="SAME_LOWER", strides=[2, 2]), w=(3, 2, 3, 2))
-    loaded_and_checked(proto, tmp_path, samples(2, 2, 7, 10))
+    load_and_compare(proto, tmp_path, samples(2, 2, 7, 10))
     with pytest.raises(ValueError, match=r"input_shape is \(3, 7, 7\), but a sample of 'x' has \(2, None, None\)"):
         tn.load_onnx(tmp_path / "model.onnx", input_shape=(3, 7, 7))
 
@@ -152,11 +154,11 @@ def test_batch_norm_keeps_its_momentum(tmp_path):
         m=(3,),
         v=np.float32([1, 2, 3]),
     )
-    assert loaded_and_checked(proto, tmp_path, samples(2, 3)).layers[0].momentum == 0.01
+    assert load_and_compare(proto, tmp_path, samples(2, 3)).layers[0].momentum == 0.01
 
 
 @pytest.mark.parametrize("signed", [False, True])
-def test_what_onnx_runtime_quantized(signed, tmp_path):
+def test_models_quantized_by_onnx_runtime_match(signed, tmp_path):
     tool, x = require("onnxruntime.quantization"), samples(16, 2, 6, 6)
     layers = [tn.Conv2D(4, 3, activation="relu"), tn.MaxPool2D(2), tn.Flatten(), tn.Dense(3)]
     tn.Sequential(layers, x.shape[1:], seed=0).export_onnx(tmp_path / "float.onnx")

@@ -1,4 +1,4 @@
-"""Deep, inverted and transparent files against their 8-bit twins, masks, and folders as people have them."""
+"""Images and masks of every bit depth, polarity and kind of transparency."""
 
 import struct
 import zlib
@@ -8,7 +8,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from tinynet.datasets import image_folder, image_paths
 from tinynet.pictures import read_image, read_mask
 
 LEVELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3))
@@ -66,7 +65,7 @@ def test_twelve_bit_tiffs_reach_white(tmp_path):
     ("kind", "samples", "key"),
     [(PNG_GREY, GREY, GREY[0, :1]), (PNG_GREY_ALPHA, LEVELS[..., :2], GREY[0, :0]), (PNG_COLOUR, LEVELS, LEVELS[0, 0])],
 )
-def test_transparent_sixteen_bit_pngs_equal_their_twins(tmp_path, kind, samples, key, channels, size):
+def test_transparent_sixteen_bit_pngs_match_their_eight_bit_versions(tmp_path, kind, samples, key, channels, size):
     twin = read_image(write_png(tmp_path / "8.png", samples, 8, kind, key), channels=channels, size=size)
     deep = write_png(tmp_path / "16.png", samples * 257 ^ 1, 16, kind, key * 257 ^ 1)
     rounding = (3 if size else 0.6) / 255  # the twin rounds after each step
@@ -106,62 +105,9 @@ def test_a_pgm_mask_is_not_stretched(tmp_path, largest):
     assert_allclose(read_image(tmp_path / "a.pgm"), [GREY % 21 / largest], atol=0.51 / 255)
 
 
-def test_files_without_class_numbers_are_no_masks(tmp_path):
+def test_read_mask_refuses_files_without_class_numbers(tmp_path):
     files = {"a.png": LEVELS.astype(np.uint8), "a.jpg": GREY.astype(np.uint8), "a.tif": np.float32(GREY / 255)}
     for name, pixels in files.items():
         Image.fromarray(pixels).save(tmp_path / name)
         with pytest.raises(ValueError, match=f"{name}.*class numbers"):
             read_mask(tmp_path / name)
-
-
-def test_images_are_found_whatever_their_suffix(tmp_path):
-    files = {"a": "PNG", "b.jpe": "JPEG", "c.jpg_large": "JPEG", "d.pnm": "PPM", "e.tga": "TGA", "f.pcx": "PCX"}
-    files |= {"g.dat": "TGA", "h.dib": "DIB", "i.sgi": "SGI", "j.apng": "PNG", "k.png": "BMP"}
-    for name, kind in (files | {"thumbnail.nef": "TIFF"}).items():
-        Image.new("RGB", (4, 4), "#808080").save(tmp_path / name, kind)
-    for name, text in {"notes": "BMW, P1", "labels.csv": "P1 x,2\n", "empty": "", "weights.h5": "\x89HDF"}.items():
-        (tmp_path / name).write_text(text)
-    assert [path.name for path in image_paths(tmp_path)] == list(files)
-    assert_allclose(image_folder(tmp_path).images, 128 / 255)
-    (tmp_path / "z.tga").write_text("damaged")
-    with pytest.raises(ValueError, match=r"z\.tga is damaged"):
-        image_folder(tmp_path)
-
-
-def folder_of(root, *classes):
-    for name in classes:
-        (root / name).mkdir(parents=True)
-        Image.new("L", (1, 1)).save(root / name / "a.png")
-    return root
-
-
-@pytest.mark.parametrize(
-    ("training", "test"),
-    [
-        ("train", "test"),
-        ("Training", "Validation"),
-        ("train2017", "val2017"),
-        ("petsTrainSet", "petsTestSet"),
-        ("train/images", "test/images"),
-        ("seg_train/seg_train", "seg_test/seg_test"),
-        ("train", "monday"),
-        ("photos", "test"),
-    ],
-)
-def test_a_test_folder_is_numbered_as_its_training_folder(tmp_path, monkeypatch, training, test):
-    folder_of(tmp_path / training, "ant", "bee", "cat")
-    monkeypatch.chdir(folder_of(tmp_path / test, "ant", "cat"))
-    _, labels, classes = image_folder(".")
-    assert (labels.tolist(), classes) == ([0, 2], ["ant", "bee", "cat"])
-    assert image_folder(".", classes=["cat", "ant"]).labels.tolist() == [1, 0]
-    assert image_folder(tmp_path / training).labels.tolist() == [0, 1, 2]
-
-
-def test_test_folders_that_fit_no_training_folder(tmp_path):
-    folder_of(tmp_path / "train", "bee", "cat")
-    assert image_folder(folder_of(tmp_path / "val", "dog", "eel")).classes == ["dog", "eel"]
-    with pytest.raises(ValueError, match=r"\['ant'\], which .*train lacks.*classes="):
-        image_folder(folder_of(tmp_path / "test", "ant", "cat"))
-    folder_of(tmp_path / "training", "ant", "cat")
-    with pytest.raises(ValueError, match="classes differ"):
-        image_folder(tmp_path / "test")

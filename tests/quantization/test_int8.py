@@ -19,9 +19,9 @@ from tinynet.quantization import int8_linear
 from tinynet.quantization.linear import LINEAR, variable_with_value
 
 
-def int8(op, x, weight, weight_scale=1.0, input_scale=1.0, bias=0.0, **settings):
-    steps = variable_with_value("weight", np.asarray(weight), dtype="int8")
-    return int8_linear(op(x, np.asarray(weight, float), **settings), steps, weight_scale, input_scale, bias)
+def int8_op(op, x, weight, weight_scale=1.0, input_scale=1.0, bias=0.0, **settings):
+    integers = variable_with_value("weight", np.asarray(weight), dtype="int8")
+    return int8_linear(op(x, np.asarray(weight, float), **settings), integers, weight_scale, input_scale, bias)
 
 
 def run(function, x, backend):
@@ -29,7 +29,7 @@ def run(function, x, backend):
     return tn.Graph(source, function(source), backend=backend).predict(x)
 
 
-def nodes(net):
+def inference_nodes(net):
     return topological(net.inference(net.built_for).outputs)
 
 
@@ -39,25 +39,25 @@ def nodes(net):
 )
 def test_the_largest_products_sum_exactly(op, shape, sign, backend):
     x = np.full((3, 64, *shape[2:]), 127.0)
-    assert (run(lambda x: int8(op, x, np.full(shape, 127 * sign)), x, backend) == 1_032_256 * sign).all()
+    assert (run(lambda x: int8_op(op, x, np.full(shape, 127 * sign)), x, backend) == 1_032_256 * sign).all()
 
 
 @pytest.mark.parametrize(
-    ("activation", "value", "scale", "steps"),
+    ("activation", "value", "scale", "integers"),
     [(lambda y: ops.clip(y, low=0.0, high=6.0), 9, 0.1, 60), (ops.tanh, 0.5, 1 / 127, 59), (ops.relu, 99, 0.1, 127)],
 )
-def test_activations_between_int8_layers(activation, value, scale, steps, backend):
-    def pair(x):  # the second layer gives back the steps that it was handed
-        y = activation(int8(ops.conv, x, [[[1]]], input_scale=0.5))
+def test_activations_between_int8_layers(activation, value, scale, integers, backend):
+    def pair(x):  # The second layer outputs the integers that it was given.
+        y = activation(int8_op(ops.conv, x, [[[1]]], input_scale=0.5))
         return ops.conv(quantize(y, scale=scale), variable_with_value("one", np.ones((1, 1, 1)), dtype="int8"))
 
-    assert (run(pair, np.full((2, 1, 5), value), backend) == steps).all()
+    assert (run(pair, np.full((2, 1, 5), value), backend) == integers).all()
 
 
 def test_ties_go_away_from_zero_and_the_range_is_symmetric(backend):
     x = np.array([0.5, -0.5, 1.5, 2.5, -2.5, 0.49999997, 127.5, -128, 1e30, -1e30])[:, None]
-    steps = run(lambda x: int8(ops.dense, x, [[1]]), x, backend)
-    assert steps.ravel().tolist() == [1, -1, 2, 3, -3, 0, 127, -127, 127, -127]
+    integers = run(lambda x: int8_op(ops.dense, x, [[1]]), x, backend)
+    assert integers.ravel().tolist() == [1, -1, 2, 3, -3, 0, 127, -127, 127, -127]
 
 
 @pytest.mark.parametrize("channels", [1, 7, 8, 9])
@@ -81,12 +81,12 @@ def test_integer_sums_are_exact(op, kernel, depthwise, settings, channels, backe
     x = rng.integers(-127, 128, (channels + 9, channels, *(6, 9)[: len(kernel)]))
     settings = settings | ({"groups": channels} if depthwise else {})
     expected = run(lambda x: op(x, weight, **settings), x, "numpy")
-    assert_array_equal(run(lambda x: int8(op, x, weight, **settings), x, backend), expected)
+    assert_array_equal(run(lambda x: int8_op(op, x, weight, **settings), x, backend), expected)
 
 
 def test_weights_take_one_scale_or_one_a_channel(backend):
     def layer(scale):
-        return lambda x: int8(ops.dense, x, [[2], [3], [-4]], scale, 0.5, [1, 0, 0])
+        return lambda x: int8_op(ops.dense, x, [[2], [3], [-4]], scale, 0.5, [1, 0, 0])
 
     assert run(layer([1, 10, 100]), [[1.0]], backend).tolist() == [[3, 30, -400]]
     assert run(layer(10), [[1.0]], backend).tolist() == [[21, 30, -40]]
@@ -94,7 +94,7 @@ def test_weights_take_one_scale_or_one_a_channel(backend):
         run(layer([1, 2]), [[1.0]], backend)
 
 
-def error(actual, expected):
+def relative_error(actual, expected):
     return np.linalg.norm(flat(actual) - flat(expected)) / np.linalg.norm(flat(expected))
 
 
@@ -103,17 +103,19 @@ def test_a_quantized_model_is_close_all_int8_and_survives_a_file(make, backend, 
     net = train(make()).to(backend)
     x = inputs_for(net, 40)
     expected = net.predict(x)
-    small = net.quantize(x, tolerance=None if backend.name == "vulkan" else 0.05)  # which is slow to compile for
-    assert (type(small), small.backend) == (type(net), backend)
-    assert 0 < error(small.predict(x), expected) < 0.05
-    assert all(node.inputs[1].dtype == "int8" for node in nodes(small) if node.op in LINEAR)
-    assert not any(node.op is batch_norm_inference for node in nodes(small))
-    assert {layer.name for layer in small.layers} == {layer.name for layer in net.layers}
-    assert not set(variables_in(small.outputs)) & set(variables_in(net.outputs))
+    quantized = net.quantize(
+        x, tolerance=None if backend.name == "vulkan" else 0.05
+    )  # The search compiles slowly on Vulkan.
+    assert (type(quantized), quantized.backend) == (type(net), backend)
+    assert 0 < relative_error(quantized.predict(x), expected) < 0.05
+    assert all(node.inputs[1].dtype == "int8" for node in inference_nodes(quantized) if node.op in LINEAR)
+    assert not any(node.op is batch_norm_inference for node in inference_nodes(quantized))
+    assert {layer.name for layer in quantized.layers} == {layer.name for layer in net.layers}
+    assert not set(variables_in(quantized.outputs)) & set(variables_in(net.outputs))
     assert_array_equal(flat(net.predict(x)), flat(expected))
-    small.save(tmp_path / "int8")
-    assert_array_equal(flat(tn.load(tmp_path / "int8", backend).predict(x)), flat(small.predict(x)))
-    assert error(tn.load(tmp_path / "int8", "numpy").predict(x), small.predict(x)) < 0.003
+    quantized.save(tmp_path / "int8")
+    assert_array_equal(flat(tn.load(tmp_path / "int8", backend).predict(x)), flat(quantized.predict(x)))
+    assert relative_error(tn.load(tmp_path / "int8", "numpy").predict(x), quantized.predict(x)) < 0.003
 
 
 def test_every_case_with_weights_quantizes_and_saves(tmp_path):
@@ -121,10 +123,10 @@ def test_every_case_with_weights_quantizes_and_saves(tmp_path):
     for case in CASES:
         trial = Trial(case, "numpy")
         net, x = trial.net, trial.x if len(trial.x) > 1 else trial.x[0]
-        if case.trains and any(node.op in LINEAR for node in nodes(net)) and "large" not in case.name:
-            small = net.quantize(x)
-            assert error(small.predict(x), net.predict(x)) < 0.04, case.name
-            small.save(tmp_path / "int8")
+        if case.trains and any(node.op in LINEAR for node in inference_nodes(net)) and "large" not in case.name:
+            quantized = net.quantize(x)
+            assert relative_error(quantized.predict(x), net.predict(x)) < 0.04, case.name
+            quantized.save(tmp_path / "int8")
             done += 1
     assert done > 60
 
@@ -133,27 +135,27 @@ def test_scales_for_each_channel_keep_small_channels():
     net = tn.Sequential([tn.Deconv2D(4, 2, groups=2, bias=False)], (4, 3, 3), backend="numpy", seed=0)
     net.layers[0].weight = net.layers[0].weight * np.repeat([[1, 1e-3], [1e3, 0]], 2, 0)[:, :, None, None]
     x = inputs_for(net, 20)
-    expected, each = net.predict(x), net.quantize(x).predict(x)
-    one = net.quantize(x, per_channel=False, tolerance=None).predict(x)
-    assert all(error(each[:, c], expected[:, c]) < 0.02 for c in range(3))
-    assert error(one[:, 2], expected[:, 2]) < 0.02
-    assert not one[:, 1].any()
-    assert not each[:, 3].any()
+    expected, per_channel_result = net.predict(x), net.quantize(x).predict(x)
+    per_tensor_result = net.quantize(x, per_channel=False, tolerance=None).predict(x)
+    assert all(relative_error(per_channel_result[:, c], expected[:, c]) < 0.02 for c in range(3))
+    assert relative_error(per_tensor_result[:, 2], expected[:, 2]) < 0.02
+    assert not per_tensor_result[:, 1].any()
+    assert not per_channel_result[:, 3].any()
 
 
 def test_a_convolutional_model_still_takes_any_size():
     net = tn.Sequential(own_layers().layers[:2], (2, 6, 6), backend="numpy")
     x = np.random.default_rng(0).normal(size=(3, 2, 11, 7))
-    assert error(net.quantize(x[:, :, 1:]).predict(x), net.predict(x)) < 0.03
+    assert relative_error(net.quantize(x[:, :, 1:]).predict(x), net.predict(x)) < 0.03
 
 
 def test_a_batch_norm_that_cannot_fold_stays():
     x = tn.Input(4)
     y = tn.Dense(4)(x)
     net = train(tn.Graph(x, tn.BatchNorm()(y) + y, backend="numpy", seed=0))
-    small = net.quantize(inputs_for(net))
-    assert sum(node.op is batch_norm_inference for node in nodes(small)) == 1
-    assert error(small.predict(inputs_for(net)), net.predict(inputs_for(net))) < 0.03
+    quantized = net.quantize(inputs_for(net))
+    assert sum(node.op is batch_norm_inference for node in inference_nodes(quantized)) == 1
+    assert relative_error(quantized.predict(inputs_for(net)), net.predict(inputs_for(net))) < 0.03
 
 
 def test_the_file_is_about_a_quarter_the_size(tmp_path):
@@ -194,8 +196,8 @@ def test_a_quantile_leaves_out_an_outlying_sample():
     net = tn.Sequential([tn.Dense(8)], 8, backend="numpy", seed=0)
     x = inputs_for(net, 200)
     calibration = np.concatenate([x, x[:1] * 1000])
-    assert error(net.quantize(calibration, tolerance=None).predict(x), net.predict(x)) > 0.5
-    assert 0 < error(net.quantize(calibration, quantile=0.99).predict(x), net.predict(x)) < 0.02
+    assert relative_error(net.quantize(calibration, tolerance=None).predict(x), net.predict(x)) > 0.5
+    assert 0 < relative_error(net.quantize(calibration, quantile=0.99).predict(x), net.predict(x)) < 0.02
     with pytest.warns(UserWarning, match="every layer stays float32.*quantile=0.99"):
         unharmed = net.quantize(calibration)
     assert_array_equal(unharmed.predict(x), net.predict(x))
@@ -233,13 +235,13 @@ def test_models_that_cannot_be_quantized_are_refused():
 def test_an_int8_model_evaluates_but_does_not_train(backend):
     net = tn.Sequential([tn.Dense(3)], 4, backend=backend, seed=0)
     x = inputs_for(net)
-    small, y = net.quantize(x), net.predict(x) + 1
-    before = copy.deepcopy(small).predict(x)
-    assert small.evaluate(x, y, loss="mse").loss == pytest.approx(1, abs=0.02)
+    quantized, y = net.quantize(x), net.predict(x) + 1
+    before = copy.deepcopy(quantized).predict(x)
+    assert quantized.evaluate(x, y, loss="mse").loss == pytest.approx(1, abs=0.02)
     with pytest.raises(ValueError, match="int8"):
-        train(small)
+        train(quantized)
     with pytest.raises(ValueError, match="int8"):
-        tn.Step(lambda x: ops.mean(small(x) ** 2, batch=True), tn.SGD(0.1), update=[small])(x)
+        tn.Step(lambda x: ops.mean(quantized(x) ** 2, batch=True), tn.SGD(0.1), update=[quantized])(x)
     with pytest.raises(ValueError, match="int8"):
-        small.clone()
-    assert_array_equal(small.predict(x), before)
+        quantized.clone()
+    assert_array_equal(quantized.predict(x), before)

@@ -84,17 +84,21 @@ def _deconv_padding(node: NodeReader, x: Tensor, extents: list[int], stride: Sha
     """Return the padding and the output padding of a ConvTranspose, which may follow from `output_shape`."""
     rank = len(stride)
     padding, output_padding = _padding(node, rank), _per_axis(node, "output_padding", rank, 0)
-    wanted = node.attribute("output_shape")
-    if wanted is None and not (isinstance(padding, str) and any(output_padding)):
+    output_shape = node.attribute("output_shape")
+    if output_shape is None and not (isinstance(padding, str) and any(output_padding)):
         return {"padding": padding, "output_padding": output_padding}
-    node.graph.fixed_size |= wanted is not None
-    sizes = wanted[-rank:] if wanted else [size * s for size, s in zip(x.shape[1:], stride, strict=True)]
-    pads, ends = [], []
-    for size, s, extent, more, out in zip(x.shape[1:], stride, extents, output_padding, sizes, strict=True):
-        surplus = (size - 1) * s + extent + more - out
-        pads.append(split_same_padding(surplus, "same" if padding == "same" else "same_lower"))
-        ends.append(more + max(-surplus, 0))
-    return {"padding": tuple(pads), "output_padding": tuple(ends)}
+    node.graph.fixed_size |= output_shape is not None
+    upsampled = [size * step for size, step in zip(x.shape[1:], stride, strict=True)]
+    output_sizes = output_shape[-rank:] if output_shape else upsampled
+    mode = "same" if padding == "same" else "same_lower"  # The standard splits as SAME_LOWER unless told otherwise.
+    crops, extensions = [], []
+    for size, step, extent, extra, wanted in zip(
+        x.shape[1:], stride, extents, output_padding, output_sizes, strict=True
+    ):
+        surplus = (size - 1) * step + extent + extra - wanted
+        crops.append(split_same_padding(surplus, mode))
+        extensions.append(extra + max(-surplus, 0))
+    return {"padding": tuple(crops), "output_padding": tuple(extensions)}
 
 
 @rule("Conv", "ConvTranspose")
@@ -137,42 +141,53 @@ def _matmul_of_samples(a: Tensor, b: Tensor) -> Tensor:
     return sum_(columns * (b if len(a.shape) == 1 else reshape(b, shape=(*b.shape[:-2], 1, *b.shape[-2:]))), axis=-2)
 
 
+def _times_constant_matrix(node: NodeReader, a: Tensor, b: Constant, alpha: float, trans_b: bool) -> Tensor:
+    """Build a product with a constant matrix as a dense layer along the last axis, so that it can train."""
+    matrix = node.embed(b) if trans_b else node.embed(b).T
+    weight = record_weight_name(node, 1, emulated_spatial.dense_axis_weights(node.graph, matrix * np.float32(alpha), a))
+    if b.quantized and len(a.shape) == 1:
+        quantized, scales = (array if trans_b else array.T for array in np.broadcast_arrays(*b.quantized))
+        a = _int8_input(node, a, weight, quantized, scales * np.float32(alpha))
+    return emulated_spatial.dense_along_axis(a, weight, axis=len(a.shape) - 1)
+
+
+def _general_product(node: NodeReader, a: Tensor, trans_b: bool) -> Tensor:
+    """Multiply `a` by the second input, unless that would broadcast or sum over the batch axis."""
+    rank_a, rank_b = len(node.shape(0)), len(node.shape(1))
+    batched_rank = max(rank_a, rank_b, 3)  # An operand needs a batch axis in front of its matrix.
+    a_misaligned = a.batched and rank_a < rank_b
+    b_misaligned = isinstance(node.value(1), Tensor) and rank_b < batched_rank
+    if node.batch_axes and (a_misaligned or b_misaligned):
+        raise node.batch_axis_error()
+    b = node.tensor(1, batched_rank)
+    b = _transpose_matrices(b) if trans_b else b
+    if a.shape[-1] != b.shape[-2:][0]:
+        raise ValueError(f"it cannot multiply {node.shape(0)} by {node.shape(1)}")
+    return _matmul_of_samples(a, b)
+
+
 @rule("Gemm", "MatMul")
 def _matmul(node: NodeReader) -> Value:
+    """Import alpha·A·B + beta·C. MatMul has neither the factors nor C."""
     alpha, beta = float(node.attribute("alpha", 1.0)), float(node.attribute("beta", 1.0))
     trans_a, trans_b = node.attribute("transA", 0), node.attribute("transB", 0)
     if node.batch_axes and (trans_a or (len(node.shape()) < 2 and isinstance(node.value(), Tensor))):
         raise node.batch_axis_error()
-    ranks = len(node.shape(0)), len(node.shape(1))
-    a, given = node.tensor(0, max(ranks)), node.value(1)
+    rank = max(len(node.shape(0)), len(node.shape(1)))
+    a, b = node.tensor(0, rank), node.value(1)
     a = _transpose_matrices(a) if trans_a else a
-    if isinstance(given, Constant) and ranks[1] == 2 and a.batched:  # A constant matrix makes it a dense layer.
-        matrix = node.embed(given) if trans_b else node.embed(given).T
-        weight = record_weight_name(
-            node, 1, emulated_spatial.dense_axis_weights(node.graph, matrix * np.float32(alpha), a)
-        )
-        if given.quantized and len(a.shape) == 1:
-            quantized, scales = (v if trans_b else v.T for v in np.broadcast_arrays(*given.quantized))
-            a = _int8_input(node, a, weight, quantized, scales * np.float32(alpha))
-        y = emulated_spatial.dense_along_axis(a, weight, axis=len(a.shape) - 1)
+    if isinstance(b, Constant) and b.value.ndim == 2 and a.batched:
+        y = _times_constant_matrix(node, a, b, alpha, trans_b)
     else:
-        if node.batch_axes and (
-            (a.batched and ranks[0] < ranks[1]) or (isinstance(given, Tensor) and ranks[1] < max(*ranks, 3))
-        ):
-            raise node.batch_axis_error()
-        b = node.tensor(1, max(*ranks, 3))
-        b = _transpose_matrices(b) if trans_b else b
-        if a.shape[-1] != b.shape[-2:][0]:
-            raise ValueError(f"it cannot multiply {node.shape(0)} by {node.shape(1)}")
-        y = _matmul_of_samples(a, b) * alpha
+        y = _general_product(node, a, trans_b) * alpha
     if not node.has(2):
         return y
-    if isinstance(offset := node.value(2), Constant):
-        node.inputs[2] = offset._replace(value=offset.value * np.float32(beta))
-        return y + node.tensor(2, max(ranks))
-    if node.batch_axes and len(node.shape(2)) != max(ranks):
+    if isinstance(c := node.value(2), Constant):
+        node.inputs[2] = c._replace(value=c.value * np.float32(beta))
+        return y + node.tensor(2, rank)
+    if node.batch_axes and len(node.shape(2)) != rank:
         raise node.batch_axis_error()
-    return y + offset * beta
+    return y + c * beta
 
 
 @rule("MaxPool", "AveragePool")

@@ -108,7 +108,7 @@ def _target_shape(node: NodeReader, position: int) -> tuple[list[int], bool]:
 
 @rule("Expand", "ConstantOfShape")
 def _expand(node: NodeReader) -> Value:
-    target, follows_batch = _target_shape(node, int(node.kind == "Expand"))
+    target, follows_batch = _target_shape(node, 1 if node.kind == "Expand" else 0)
     if node.kind == "ConstantOfShape":
         fill = node.attribute("value")
         node.inputs = [make_constant(np.float32(0) if fill is None else node.context.file.array(fill).reshape(()))]
@@ -158,7 +158,8 @@ def _reshape(node: NodeReader) -> Value:
             return standardize(source, axis=tuple(range(1, len(source.shape))), groups=x.shape[0], eps=x.attrs["eps"])
     target, follows_batch = _target_shape(node, 1)
     copied = target[:1] == [0] and not (isinstance(x, Tensor) and x in node.context.irregular_shapes)
-    batch_axis = 0 if follows_batch or copied else target.index(-1) if -1 in target else None
+    inferred_axis = target.index(-1) if -1 in target else None
+    batch_axis = 0 if follows_batch or copied else inferred_axis
     sizes = [node.shape()[axis] if not size and not allow_zero else size for axis, size in enumerate(target)]
     if sizes.count(-1) == 1:
         sizes[sizes.index(-1)] = math.prod(node.shape()) // -math.prod(sizes)

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import random
 import re
 
 import numpy as np
@@ -12,6 +11,7 @@ import tinynet as tn
 from tests.helpers.cases import CASES
 from tests.helpers.parity import Formula, Trial
 from tests.helpers.paths import ROOT
+from tests.helpers.random_networks import perturb_constant_weights, random_network
 from tests.helpers.runtimes import assert_same, onnx_session, predict, run_ncnn, run_onnx, samples
 from tests.helpers.support import require
 from tinynet import ops
@@ -26,7 +26,6 @@ NOT_IN_NCNN = {
     "window-pick": "picking from windows",
     "int8-deconv": "int8 deconvolution",
 }
-ACTIVATIONS = [None, "relu", "relu6", "tanh", "sigmoid", "mish", "hard_swish", "gelu", "silu", "elu", "softsign"]
 EXAMPLES = sorted(p.stem for p in ROOT.glob("examples/*.py") if "def build(" in p.read_text())
 
 
@@ -44,7 +43,7 @@ def export(request, tmp_path):
     return write
 
 
-def check(export, net, *x):
+def assert_round_trip(export, net, *x):
     run, loaded = export(net)
     expected = predict(net, *x)
     assert_same(run(*x), expected)
@@ -52,22 +51,12 @@ def check(export, net, *x):
     return loaded
 
 
-def unsettle(net):
-    """Ones and zeros would hide faults."""
-    rng = np.random.default_rng(0)
-    for layer in net.layers:
-        for variable in layer.variables.values():
-            if np.ptp(variable.value) == 0:
-                variable.value = variable.value + rng.uniform(-0.4, 0.4, variable.shape)
-    return net
-
-
 def sequential(shape, *layers):
-    return unsettle(tn.Sequential(layers, shape, backend="numpy", seed=0))
+    return perturb_constant_weights(tn.Sequential(layers, shape, backend="numpy", seed=0))
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_cases(export, case):
+def test_every_case_of_the_table_exports_or_is_refused(export, case):
     trial = Trial(case, "numpy")
     refusal = next((why for start, why in NOT_IN_NCNN.items() if case.name.startswith(start)), None)
     if refusal and export.format == "ncnn":
@@ -82,53 +71,7 @@ def test_cases(export, case):
                 [theirs.mean(), theirs.std(0).mean()], [ours.mean(), ours.std(0).mean()], atol=0.1
             )
     else:  # ONNX's int8 saturates at -128, and ours at -127
-        check(export, trial.net, *(x[:3].clip(-2.5) if "int8" in case.name else x[:3] for x in trial.x))
-
-
-def random_layer(rng, shape):
-    rank, channels = len(shape) - 1, shape[0]
-
-    def each(*choices):
-        return tuple(rng.choice(choices) for _ in range(rank))
-
-    def kind(name):
-        return getattr(tn, f"{name}{rank}D")
-
-    groups = rng.choice([1, 1, channels, 2 - channels % 2])
-    padding = rng.choice(["same", "same", "same_lower", 1])
-    linear = {"groups": groups, "padding": padding, "activation": rng.choice(ACTIVATIONS), "bias": rng.random() < 0.8}
-    makers = [
-        lambda: kind("Conv")(groups * rng.randint(1, 4), each(2, 3, 4), stride=each(1, 2, 2), **linear),
-        lambda: kind("Conv")(groups * 4, each(2, 3), stride=each(1, 2, 3), dilation=2, **linear),
-        lambda: kind("Deconv")(groups * 2, each(3, 4), stride=each(1, 2), **linear),
-        lambda: kind(rng.choice(["MaxPool", "AvgPool"]))(each(2, 3), stride=each(1, 2), padding=padding),
-        lambda: kind("Upsample")(each(1, 2, 3), mode=rng.choice(["nearest", "bilinear" if rank == 2 else "linear"])),
-        lambda: tn.BatchNorm(activation=rng.choice(ACTIVATIONS)),
-        lambda: tn.BatchNorm(),
-        lambda: rng.choice(
-            [tn.GroupNorm(groups, eps=0.01), tn.LayerNorm(eps=0.01), tn.LocalResponseNorm(rng.randint(2, 3))]
-        ),
-        lambda: rng.choice(
-            [tn.PReLU(), tn.ScaleShift(), tn.Dropout(0.5), tn.Activation("softmax"), tn.L2Norm(eps=0.1)]
-        ),
-        lambda: rng.choice([kind("ZeroPad")(1), kind("Crop")(1), kind("AvgUnpool")(2)]),
-    ]
-    return rng.choice(makers)()
-
-
-def random_network(seed):
-    """A chain with residual and concatenated branches, and sometimes a classifier's head."""
-    rng = random.Random(seed)
-    x = y = tn.Input((rng.choice([1, 3, 4, 8]), *(rng.randint(17, 22) for _ in range(1 + bool(seed % 3)))))
-    conv = tn.Conv2D if seed % 3 else tn.Conv1D
-    for _ in range(6):
-        if min(y.shape[1:]) > 5 and y.size < 20_000:
-            y = random_layer(rng, y.shape)(y)
-        if rng.random() < 0.2:
-            y = rng.choice([tn.Add(activation="relu"), tn.Concat()])(y, conv(y.shape[0], 3, padding="same")(y))
-    if seed % 4 == 0:
-        y = tn.Dense(5)((tn.GlobalAvgPool2D if seed % 3 else tn.GlobalMaxPool1D)()(y))
-    return unsettle(tn.Graph(x, y, backend="numpy", seed=seed))
+        assert_round_trip(export, trial.net, *(x[:3].clip(-2.5) if "int8" in case.name else x[:3] for x in trial.x))
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TINYNET_EXPORT_SEEDS", 24))))
@@ -143,9 +86,9 @@ def test_random_networks_at_several_sizes(export, seed):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_examples(export, name):
-    net = unsettle(importlib.import_module(name).build(backend="numpy"))
-    check(export, net, samples(2, *net.inputs[0].shape))
+def test_the_example_models_export(export, name):
+    net = perturb_constant_weights(importlib.import_module(name).build(backend="numpy"))
+    assert_round_trip(export, net, samples(2, *net.inputs[0].shape))
 
 
 def test_layers_come_back_as_layers(export):
@@ -160,13 +103,13 @@ def test_layers_come_back_as_layers(export):
         tn.Flatten(),
         tn.Dense(3, activation="softmax"),
     )
-    loaded = check(export, net, samples(2, 2, 8, 8))
+    loaded = assert_round_trip(export, net, samples(2, 2, 8, 8))
     assert [type(layer) for layer in loaded.layers] == [type(layer) for layer in net.layers]
     assert [layer.name for layer in loaded.layers[:2]] == ["first", "second"]
     assert loaded.layers[3].weight_image().tobytes() == net.layers[3].weight_image().tobytes()
 
 
-class Crooked(tn.Layer):
+class SizeDependent(tn.Layer):
     def forward(self, x):
         return x * float(x.shape[1])
 
@@ -174,7 +117,7 @@ class Crooked(tn.Layer):
 @pytest.mark.parametrize(
     "layer",
     [
-        Crooked(),
+        SizeDependent(),
         tn.Flatten(),
         tn.Deconv1D(2, 3, stride=2, padding="same", output_size=17),
         tn.AvgPool1D(3, stride=2, padding="same", count_padding=False),
@@ -182,14 +125,14 @@ class Crooked(tn.Layer):
     ],
     ids=lambda layer: layer.kind,
 )
-def test_what_depends_on_the_size_fixes_it(layer, tmp_path):
+def test_size_dependent_layers_export_with_a_fixed_input_shape(layer, tmp_path):
     net = sequential((2, 8), layer)
     net.export_onnx(tmp_path / "model")
     assert onnx_session(tmp_path / "model").get_inputs()[0].shape == ["batch", 2, 8]
     assert_same(run_onnx(tmp_path / "model", samples(3, 2, 8)), predict(net, samples(3, 2, 8)))
 
 
-def test_onnx_is_plain(tmp_path):
+def test_onnx_export_folds_batch_norm_and_states_pads(tmp_path):
     net = sequential((3, 8, 8), tn.Conv2D(4, 3, stride=2, padding="same"), tn.BatchNorm(activation="relu"))
     net.export_onnx(tmp_path / "model", any_size=False)
     conv, relu = onnx.load(tmp_path / "model").graph.node
@@ -197,23 +140,23 @@ def test_onnx_is_plain(tmp_path):
     assert {a.name: a.ints for a in conv.attribute}["pads"] == [0, 0, 1, 1]
 
 
-def test_ncnn_is_fused(tmp_path):
+def test_ncnn_export_fuses_batch_norm_and_activation(tmp_path):
     sequential((3, 8, 8), tn.Conv2D(3, 3, groups=3), tn.BatchNorm(activation="relu6")).export_ncnn(tmp_path / "model")
     _, _, _, line = (tmp_path / "model.param").read_text().splitlines()
     assert line.startswith("ConvolutionDepthWise ")
     assert " 9=3 -23310=2,0.00000000e+00,6.00000000e+00 " in line
 
 
-def test_batch_norm_of_a_large_mean_keeps_its_digits(export):
+def test_batch_norm_with_a_large_mean_keeps_its_precision(export):
     net = sequential((2, 5), tn.BatchNorm())
     net.layers[0].running_mean, net.layers[0].running_var = [1e4, -1e4], [0.01, 0.01]
-    check(export, net, samples(3, 2, 5) * 0.1 + np.float32([[1e4], [-1e4]]))
+    assert_round_trip(export, net, samples(3, 2, 5) * 0.1 + np.float32([[1e4], [-1e4]]))
 
 
 def test_outputs_that_are_inputs_or_repeat(export):
     a, b = tn.Input(3), tn.Input(4)
     y = tn.Dense(2)(a)
-    check(export, tn.Graph([a, b], [y, a, y, b], backend="numpy"), samples(2, 3), samples(2, 4))
+    assert_round_trip(export, tn.Graph([a, b], [y, a, y, b], backend="numpy"), samples(2, 3), samples(2, 4))
 
 
 @pytest.mark.parametrize("axis", range(3))
@@ -226,7 +169,7 @@ def test_reductions_and_powers_of_zero(export, axis):
             ops.relu(x) ** 1.5,
         )
 
-    check(export, graph((8, 3, 4), function), samples(2, 8, 3, 4))
+    assert_round_trip(export, graph((8, 3, 4), function), samples(2, 8, 3, 4))
 
 
 def graph(shape, function):
@@ -241,7 +184,7 @@ def test_ncnn_refuses_a_choice_that_may_be_nan(tmp_path):
 
 
 @pytest.mark.parametrize("per_channel", [True, False])
-def test_int8(export, per_channel):
+def test_int8_models_round_trip(export, per_channel):
     layers = [tn.Conv2D(8, 3, stride=2, padding="same"), tn.BatchNorm(activation="relu"), tn.Conv2D(8, 3, groups=8)]
     layers += [tn.Conv2D(6, 1, groups=2, activation="tanh")]
     if export.format == "onnx":
@@ -261,9 +204,9 @@ def test_int8(export, per_channel):
 NAMES = ["a b", 'say "hi"', "two\nlines 0=1", "input", "output", "%20", "é\0\ud800", "x" * 1000, "a_b", "a b"]
 
 
-def test_names_stay_text(export):
+def test_special_characters_in_layer_names_survive(export):
     net = sequential(3, *(tn.Dense(3, name=name, weight_init="normal") for name in NAMES))
-    names = [layer.name for layer in check(export, net, samples(2, 3)).layers]
+    names = [layer.name for layer in assert_round_trip(export, net, samples(2, 3)).layers]
     assert names[:3] + names[5:6] == NAMES[:3] + NAMES[5:6]
     assert len(set(names)) == len(NAMES)
 
@@ -281,7 +224,7 @@ def test_a_failed_write_leaves_the_earlier_files(export, tmp_path, monkeypatch):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_the_manual_lists_all_that_loads():
+def test_the_manual_lists_every_importable_operator():
     from tinynet.interop.ncnn import import_layers
     from tinynet.interop.ncnn import importer as ncnn_importer
     from tinynet.interop.onnx import importer

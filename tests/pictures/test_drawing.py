@@ -5,7 +5,7 @@ import pytest
 
 from tinynet.pictures import image_grid, to_image, weight_image
 
-ALL = np.ones((1, 1), bool)
+ALL_CONNECTED = np.ones((1, 1), bool)
 
 
 def test_weight_layout_matches_a_plain_loop():
@@ -28,11 +28,11 @@ def test_weight_layout_matches_a_plain_loop():
 
 
 def test_constant_weights_are_mid_grey():
-    assert weight_image(np.full((1, 1, 1, 1), 7.0), ALL).getpixel((1, 1)) == 128
+    assert weight_image(np.full((1, 1, 1, 1), 7.0), ALL_CONNECTED).getpixel((1, 1)) == 128
 
 
 def test_fixed_limits_clip():
-    image = weight_image([[[[-9.0, 0.0, 1.0, 9.0]]]], ALL, limits=(-1, 4))
+    image = weight_image([[[[-9.0, 0.0, 1.0, 9.0]]]], ALL_CONNECTED, limits=(-1, 4))
     assert np.asarray(image)[1, 1:-1].tolist() == [0, 51, 102, 255]
 
 
@@ -64,12 +64,12 @@ def test_rgb_joins_three_inputs_or_else_three_outputs(shape, size):
 )
 def test_wrong_weight_options(options, message):
     with pytest.raises(ValueError, match=message):
-        weight_image(np.ones((1, 1, 2, 2)), ALL, **options)
+        weight_image(np.ones((1, 1, 2, 2)), ALL_CONNECTED, **options)
 
 
-def test_a_zoom_that_is_not_whole():
+def test_a_fractional_zoom_is_refused():
     with pytest.raises(TypeError, match="zoom must be a whole number"):
-        weight_image(np.ones((1, 1, 2, 2)), ALL, zoom=1.5)
+        weight_image(np.ones((1, 1, 2, 2)), ALL_CONNECTED, zoom=1.5)
 
 
 def test_to_image_scales_clips_and_rounds():

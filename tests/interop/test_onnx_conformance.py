@@ -13,7 +13,7 @@ from tinynet.interop.onnx.importer import RULES
 
 onnx = require("onnx")
 
-# By the name of a case, the words with which it must be refused.
+# Patterns for the names of cases that may be refused, and for the error that they must then give.
 LEFT_OUT = {
     "_3d_.*|convtranspose_3d": "only 1-D and 2-D",
     "training": "training mode",
@@ -27,11 +27,13 @@ WITHOUT_CASES = {"Erfc", "RandomNormalLike", "RandomUniformLike"}
 
 
 def as_array(value):
-    """Only the cases of casts hold protos. They also hold NaN and infinity, which no model takes."""
+    """Convert a TensorProto, which only the Cast cases hold, replacing the NaN and infinity that a model would
+    refuse.
+    """
     if not isinstance(value, onnx.TensorProto):
         return value
     array = onnx.numpy_helper.to_array(value)
-    return np.nan_to_num(array, posinf=0, neginf=0) if held(array) else array
+    return np.nan_to_num(array, posinf=0, neginf=0) if is_representable(array) else array
 
 
 @functools.cache
@@ -42,13 +44,13 @@ def standard_cases():
     return [case for case in cases if len(case.model.graph.node) == 1]
 
 
-def held(value):
+def is_representable(value):
     """Whether tinynet has such tensors: not empty, and of one of NumPy's own types of number."""
     array = isinstance(value, np.ndarray | np.generic)
     return array and value.size > 0 and value.dtype.kind in "fiub" and value.dtype.isbuiltin == 1
 
 
-def prepared(case, constants):
+def with_constant_inputs(case, constants):
     """The case's model with its last inputs as constants, and without optional outputs."""
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
     graph, arrays = model.graph, list(map(as_array, case.data_sets[0][0]))
@@ -60,8 +62,8 @@ def prepared(case, constants):
     return model
 
 
-def on_samples(case, path, x):
-    onnx.save(prepared(case, slice(1, None)), path)
+def run_on_samples(case, path, x):
+    onnx.save(with_constant_inputs(case, slice(1, None)), path)
     try:
         return predict(tn.load_onnx(path, "numpy"), x)
     except ValueError as error:
@@ -70,9 +72,9 @@ def on_samples(case, path, x):
     return [y[0] for y in predict(tn.load_onnx(path, "numpy", batch_axis=False), np.asarray(x)[None])]
 
 
-def on_constants(case, path):
-    """Worked out while loading, and added to an input of zero."""
-    model, helper = prepared(case, slice(None)), onnx.helper
+def run_on_constants(case, path):
+    """Make all inputs constant, so that the node is folded while loading, and add its outputs to a zero input."""
+    model, helper = with_constant_inputs(case, slice(None)), onnx.helper
     model.graph.input.append(helper.make_tensor_value_info("zero", onnx.TensorProto.FLOAT, []))
     for info in model.graph.output:
         model.graph.node.append(helper.make_node("Cast", [info.name], [f"{info.name} real"], to=onnx.TensorProto.FLOAT))
@@ -83,29 +85,31 @@ def on_constants(case, path):
 
 
 def check(case, path):
-    """Floating-point cases run on samples; the rest as the arithmetic of constants, as shapes need it."""
+    """Run floating-point cases on samples, and the others through constant folding, as shape computations use it."""
     inputs, expected = (list(map(as_array, values)) for values in case.data_sets[0])
     kind = case.model.graph.node[0].op_type
     sampled = kind not in ONLY_ON_CONSTANTS and np.isfinite(inputs[0]).all()
     try:
-        actual = on_samples(case, path, inputs[0]) if sampled else on_constants(case, path)
+        actual = run_on_samples(case, path, inputs[0]) if sampled else run_on_constants(case, path)
     except ValueError as error:
         if "arithmetic on integer tensors" not in str(error):
             raise
-        actual = on_constants(case, path)
-    for ours, theirs in zip(actual, expected, strict=False):
-        assert ours.shape == theirs.shape
-        rough = np.float16 in (theirs.dtype, *(x.dtype for x in inputs)) or "starts_on_pad" in case.name  # 4 digits
-        np.testing.assert_allclose(ours, theirs, rtol=2e-3 if rough else 1e-4, atol=1e-5)
+        actual = run_on_constants(case, path)
+    for result, reference in zip(actual, expected, strict=False):
+        assert result.shape == reference.shape
+        four_digits_only = (
+            np.float16 in (reference.dtype, *(x.dtype for x in inputs)) or "starts_on_pad" in case.name
+        )  # 4 digits
+        np.testing.assert_allclose(result, reference, rtol=2e-3 if four_digits_only else 1e-4, atol=1e-5)
 
 
 def test_the_standard_cases(tmp_path):
-    """One test, as making the cases takes some seconds."""
+    """All cases share one test, since generating them takes some seconds."""
     passed, faults = [], []
     for case in standard_cases():
         kind, (inputs, outputs) = case.model.graph.node[0].op_type, case.data_sets[0]
         values = list(map(as_array, [*inputs[:1], *outputs]))
-        if kind not in RULES or not all(map(held, values)):
+        if kind not in RULES or not all(map(is_representable, values)):
             continue
         refusal = "|".join(why for name, why in LEFT_OUT.items() if re.search(name, case.name))
         try:

@@ -1,4 +1,4 @@
-"""MNIST's and CIFAR-10's files: as people have them, damaged, and downloaded."""
+"""Reading MNIST and CIFAR-10: common layouts, damaged files, and downloading from a local server."""
 
 import gzip
 import hashlib
@@ -72,7 +72,7 @@ def test_sample_holds_real_digits():
         ("MNIST/raw/{}".format, bytes),
     ],
 )
-def test_idx_files_as_people_have_them(tmp_path, rename, pack):
+def test_idx_files_are_found_under_common_names_and_compression(tmp_path, rename, pack):
     write_mnist(tmp_path, rename, pack)
     assert_intact(mnist(tmp_path))
 
@@ -157,7 +157,7 @@ def test_missing_files_are_named(tmp_path, read, first):
 
 
 @pytest.fixture
-def served(tmp_path, monkeypatch):
+def mnist_server(tmp_path, monkeypatch):
     """The folder behind a local server that stands in for MNIST's site."""
     site = tmp_path / "site"
     write_mnist(site, "{}.gz".format, gzip.compress)
@@ -172,21 +172,21 @@ def served(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def test_download_happens_once_and_mends_the_cache(served):
+def test_download_happens_once_and_repairs_the_cache(mnist_server):
     assert_intact(mnist())
-    (served / f"{IMAGES}.gz").unlink()
-    (served.parent / "cache" / "mnist" / f"{LABELS}.gz").write_bytes(b"damaged")
+    (mnist_server / f"{IMAGES}.gz").unlink()
+    (mnist_server.parent / "cache" / "mnist" / f"{LABELS}.gz").write_bytes(b"damaged")
     assert_intact(mnist())
 
 
-def test_failed_downloads_keep_nothing(served):
-    (served / f"{IMAGES}.gz").write_bytes(gzip.compress(idx(ARRAYS[IMAGES][::-1])))
+def test_failed_downloads_keep_nothing(mnist_server):
+    (mnist_server / f"{IMAGES}.gz").write_bytes(gzip.compress(idx(ARRAYS[IMAGES][::-1])))
     with pytest.raises(OSError, match=r"SHA256 hash .* does not match"):
         mnist()
-    (served / f"{IMAGES}.gz").unlink()
+    (mnist_server / f"{IMAGES}.gz").unlink()
     with pytest.raises(OSError, match=r"404(.|\n)*mnist_sample"):
         mnist()
-    assert not list((served.parent / "cache" / "mnist").iterdir())
+    assert not list((mnist_server.parent / "cache" / "mnist").iterdir())
 
 
 @pytest.fixture

@@ -10,29 +10,29 @@ import numpy as np
 import pytest
 
 import tinynet as tn
+from tests.helpers.ncnn_files import IMAGE_SHAPE, PNNX, write_ncnn
 from tests.helpers.onnx_files import model, node, onnx, written
 from tests.helpers.processes import in_own_process, linux_only, status
+from tests.helpers.random_networks import random_network
 from tests.helpers.runtimes import samples
-from tests.interop.test_ncnn_import import IMAGE, PNNX, write
-from tests.interop.test_onnx_and_ncnn import random_network
 
 FUZZ_ROUNDS = int(os.environ.get("TINYNET_FUZZ_ROUNDS", 300))
 EXTREMES = [0, 1, -1, 2, 3, 7, -233, 1000, 2**20, 2**31 - 1, -(2**31)]
 
 
-def capped():
-    """A folder to work in, with a gibibyte of memory and a minute of processor time left."""
+def limit_resources():
+    """Limit this process to another gibibyte of memory and about a minute of CPU time, and make a folder."""
     resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") * 1024 + 2**30,) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (60 + FUZZ_ROUNDS // 50,) * 2)
     return tempfile.TemporaryDirectory()
 
 
-def refused(load, path, message, **options):
+def assert_refused(load, path, message, **options):
     with pytest.raises(ValueError, match=f"(?s)^cannot load .*{message}"):
         load(path, "numpy", **options)
 
 
-def dense(**changes):
+def dense_model(**changes):
     proto = model(["n", 3], node("MatMul", "x w", "y"), w=(3, 2))
     for name, value in changes.items():
         proto.graph.initializer[0].ClearField(name)
@@ -40,7 +40,7 @@ def dense(**changes):
     return proto
 
 
-def nested(depth):
+def nested_messages(depth):
     data = b""
     for key in b"\x32\x2a\x0a" * depth + b"\x3a":  # a graph in an attribute in a node, and at last in a model
         length = bytes((len(data) >> shift) & 127 | 128 for shift in (0, 7, 14)) + b"\0"
@@ -48,7 +48,7 @@ def nested(depth):
     return data
 
 
-def onnx_bombs():
+def bad_onnx_files():
     image, relu, use = ["n", 1, 8, 8], node("Relu", "x", "y"), node("Add", "x c", "y")
     doubling = [node("Concat", f"c{n} c{n}", f"c{n + 1}", axis=0) for n in range(60)]
     resize = onnx.helper.make_node("Resize", ["x", "", "s"], ["y"], mode="linear")
@@ -56,17 +56,17 @@ def onnx_bombs():
         (b"", "empty or truncated"),
         (b"PK\x03\x04" + bytes(50), "not an ONNX file"),
         (b"version https://git-lfs", "Git LFS"),
-        (dense().SerializeToString()[:-20], "truncated"),
-        (nested(2000), "nested more than 32 deep"),
+        (dense_model().SerializeToString()[:-20], "truncated"),
+        (nested_messages(2000), "nested more than 32 deep"),
         (b"\x3a\x80\x80\x80\x08" + b"\x0a\x00" * 2**23, "500,000 fields"),
         (model(image, relu, opset=1000), "newer than the installed onnx"),
         (model(image, relu, opset=3), "opset is 3"),
-        (dense(dims=[2**40, 2**20]), "does not fill its shape"),
-        (dense(dims=[-3, -2]), "impossible shape"),
-        (dense(dims=[2**40, 0], raw_data=b""), "absurd shape"),
-        (dense(data_type=8), "data type 8"),
-        (dense(raw_data=np.full(6, np.nan, np.float32).tobytes()), "holds NaN"),
-        (dense(dims=[2, 3]), "take 2 input"),
+        (dense_model(dims=[2**40, 2**20]), "does not fill its shape"),
+        (dense_model(dims=[-3, -2]), "impossible shape"),
+        (dense_model(dims=[2**40, 0], raw_data=b""), "absurd shape"),
+        (dense_model(data_type=8), "data type 8"),
+        (dense_model(raw_data=np.full(6, np.nan, np.float32).tobytes()), "holds NaN"),
+        (dense_model(dims=[2, 3]), "take 2 input"),
         (model(["n", 2**40, 2**20], relu), "at most 2,147,483,647 values"),
         (model(image, node("Relu", "y", "y")), "no earlier node gives its input 'y'"),
         (model(image, relu, relu), "exists already"),
@@ -88,7 +88,7 @@ def onnx_bombs():
     ]
 
 
-NCNN_BOMBS = [
+BAD_NCNN_FILES = [
     ("Convolution c 1 1 x y 0=2 1=3 6=2000000000", [None, 72], "truncated"),
     ("Convolution c 1 1 x y 0=2 1=3 6=72", [None, 72, 5], "20 bytes of the .bin file are left over"),
     ("Convolution c 1 1 x y 0=2 1=3 6=72", [1, 72], "have the tag"),
@@ -110,21 +110,21 @@ NCNN_BOMBS = [
 
 @linux_only
 @in_own_process
-def test_bad_files_are_refused_by_cause():
-    with capped() as name:
+def test_bad_files_are_refused_with_their_cause():
+    with limit_resources() as name:
         folder = Path(name)
-        for proto, message in onnx_bombs():
-            refused(tn.load_onnx, written(proto, folder), message)
-        for lines, counts, message in NCNN_BOMBS:
-            refused(tn.load_ncnn, write(folder, lines, *counts), message, input_shape=IMAGE)
+        for proto, message in bad_onnx_files():
+            assert_refused(tn.load_onnx, written(proto, folder), message)
+        for lines, counts, message in BAD_NCNN_FILES:
+            assert_refused(tn.load_ncnn, write_ncnn(folder, lines, *counts), message, input_shape=IMAGE_SHAPE)
         for text, message in [
             ("", "does not begin with"),
             ("7767517\n3 3\nInput x 0 1 x\n", "counts 3 layers and has 1"),
         ]:
             (folder / "m.param").write_text(text)
-            refused(tn.load_ncnn, folder / "m", message)
+            assert_refused(tn.load_ncnn, folder / "m", message)
         os.mkfifo(folder / "pipe")
-        refused(tn.load_onnx, folder / "pipe", "a pipe")
+        assert_refused(tn.load_onnx, folder / "pipe", "a pipe")
 
 
 def test_external_data_must_lie_beside_the_model(tmp_path):
@@ -137,14 +137,14 @@ def test_external_data_must_lie_beside_the_model(tmp_path):
 
     def external(**entries):
         pairs = [onnx.StringStringEntryProto(key=key, value=str(value)) for key, value in entries.items()]
-        return written(dense(raw_data=b"", data_location=1, external_data=pairs), folder)
+        return written(dense_model(raw_data=b"", data_location=1, external_data=pairs), folder)
 
     np.testing.assert_array_equal(tn.load_onnx(external(location="w.data", offset=8)).layers[0].weight, weight.T)
     for location in ("../w.data", tmp_path / "w.data", "link"):
-        refused(tn.load_onnx, external(location=location, offset=8), "outside the model's folder")
+        assert_refused(tn.load_onnx, external(location=location, offset=8), "outside the model's folder")
     for entries in ({"offset": 12}, {"offset": -1}, {"length": 2**60}):
-        refused(tn.load_onnx, external(location="w.data", **entries), "truncated, or does not fit")
-    refused(tn.load_onnx, external(location="pipe"), "a pipe")
+        assert_refused(tn.load_onnx, external(location="w.data", **entries), "truncated, or does not fit")
+    assert_refused(tn.load_onnx, external(location="pipe"), "a pipe")
     with pytest.raises(FileNotFoundError, match=r"gone\.data"):
         tn.load_onnx(external(location="gone.data"))
 
@@ -191,8 +191,8 @@ def mutated_param(rng, data, kinds):
     return "\n".join(map(" ".join, rows)).encode()
 
 
-def loads(load, path, **options):
-    """Whatever loads must also give a program."""
+def try_loading(load, path, **options):
+    """Tell whether a file loads. If it does, its model must also lower to a program."""
     try:
         net = load(path, "numpy", **options)
     except ValueError as error:
@@ -210,7 +210,7 @@ def test_mutated_files_load_or_are_refused():
     from tinynet.interop.onnx import importer
 
     rng, outcomes = random.Random(0), []
-    with capped() as name:
+    with limit_resources() as name:
         stem = Path(name, "m")
         protos, pairs = [], [[(PNNX / f"assorted.ncnn.{end}").read_bytes() for end in ("param", "bin")]]
         for net in map(random_network, range(12)):
@@ -224,7 +224,7 @@ def test_mutated_files_load_or_are_refused():
             stem.with_suffix(".param").write_bytes(mutated_param(rng, param, sorted(ncnn_importer.RULES)))
             stem.with_suffix(".bin").write_bytes(weights)
             outcomes += (
-                loads(tn.load_onnx, stem),
-                loads(tn.load_ncnn, stem, input_shape=(4, 9, 8) if pair is pairs[0] else None),
+                try_loading(tn.load_onnx, stem),
+                try_loading(tn.load_ncnn, stem, input_shape=(4, 9, 8) if pair is pairs[0] else None),
             )
     assert 0.1 < np.mean(outcomes) < 0.9
