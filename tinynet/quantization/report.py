@@ -1,6 +1,6 @@
 """Measuring the saturation and the error of an int8 model, layer by layer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from tinynet.layers.network import Network, variables_in
 from tinynet.layers.tracing import layer_output
 from tinynet.ops.integer import INT8_MAX
 from tinynet.ops.reductions import mean
+from tinynet.passes.program import Program
 from tinynet.quantization.linear import LINEAR, has_weights, without_output_gain
 from tinynet.quantization.samples import SampleSet
 from tinynet.serialization.serialize import random_state_variables
@@ -61,55 +62,56 @@ def _linear_ops(network: Network, prefix: str = "") -> Iterator[tuple[Tensor, st
                 yield from _linear_ops(inner, f"{prefix}{layer.label}/")
 
 
+def _joined_graphs(model: Model, original: Model, samples: SampleSet) -> tuple[Program, list[Tensor]]:
+    """Return the int8 program, and the original's outputs on that program's inputs and random numbers."""
+    program, float32_program = (net.inference(samples.shapes).program() for net in (model, original))
+    float32_sources = [*float32_program.inputs, *random_state_variables(original)]
+    int8_sources = [*program.inputs, *random_state_variables(model)]
+    return program, substitute(float32_program.outputs, dict(zip(float32_sources, int8_sources, strict=True)))
+
+
+def _paired_linear_ops(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Pair each linear op of the int8 graph with that of the float32 graph, by their order."""
+    linears, references = ([node for node in topological(ends) if node.op in LINEAR] for ends in (outputs, expected))
+    if [y.shape for y in (*linears, *outputs)] != [y.shape for y in (*references, *expected)]:
+        raise ValueError("original has other layers than the int8 model, so it is not the one that was quantized")
+    return list(zip(linears, references, strict=True))
+
+
 def quantization_report(model: Model, x: Any, original: Model) -> QuantizationReport:
     """Run both models on `x` in one program, and compare their linear ops pair by pair."""
     if not isinstance(original, Model):
         raise TypeError(f"original must be the float32 model, not {type(original).__name__}")
-    names, float32_names = {}, list[str]()
+    # Tracing makes new nodes, so an int8 op is identified by its input scale and its weights.
+    int8_names, float32_names = {}, list[str]()
     for node, name in _linear_ops(model.network):
         if node.inputs[0].dtype == "int8":
-            names[node.inputs[0].attrs["scale"], node.inputs[1]] = name
+            int8_names[node.inputs[0].attrs["scale"], node.inputs[1]] = name
         else:
             float32_names.append(name)
-    if (
-        model is original
-        or not (names or float32_names)
-        or any(variable.dtype == "int8" for variable in variables_in(original.outputs))
-    ):
+    original_is_int8 = any(variable.dtype == "int8" for variable in variables_in(original.outputs))
+    if model is original or original_is_int8 or not (int8_names or float32_names):
         raise ValueError("ask the int8 model for the report, and give it the float32 one as original")
     samples = SampleSet(model, x, "x")
-    int8_program, float32_program = (net.inference(samples.shapes).program() for net in (model, original))
-    # Join both graphs, so that they read the same inputs and the same random numbers.
-    given = zip(
-        [*float32_program.inputs, *random_state_variables(original)],
-        [*int8_program.inputs, *random_state_variables(model)],
-        strict=True,
-    )
-    expected = substitute(float32_program.outputs, dict(given))
-    nodes = topological(int8_program.outputs)
-    linears, references = ([node for node in graph if node.op in LINEAR] for graph in (nodes, topological(expected)))
-    if [y.shape for y in (*linears, *int8_program.outputs)] != [y.shape for y in (*references, *expected)]:
-        raise ValueError("original has other layers than the int8 model, so it is not the one that was quantized")
+    program, expected = _joined_graphs(model, original, samples)
 
-    uses = Uses(int8_program.outputs, nodes)
+    uses = Uses(program.outputs)
     scales: dict[str, float] = {}
-    pairs, clipped = [], []
-    for linear, reference in zip(linears, references, strict=True):
+    compared, saturated = [], []
+    for linear, reference in _paired_linear_ops(program.outputs, expected):
         quantized, weight = linear.inputs[:2]
         if quantized.dtype == "int8":
             scale = quantized.attrs["scale"]
-            scales[unique_name(names[scale, weight], scales)] = scale
-            clipped.append(mean(abs(quantized.inputs[0]) > (INT8_MAX + 0.5) * scale))
+            scales[unique_name(int8_names[scale, weight], scales)] = scale
+            saturated.append(mean(abs(quantized.inputs[0]) > (INT8_MAX + 0.5) * scale))
             scaled = uses.consumers(linear)[0]
             biased = uses.consumers(scaled)[0]
-            pairs.append((without_output_gain(biased), reference))
-    pairs += zip(int8_program.outputs, expected, strict=True)
-    squares = [mean(value**2) for actual, reference in pairs for value in (actual - reference, reference)]
-    means = [float(values.mean(dtype=np.float64)) for values in samples.measure(int8_program.inputs, clipped + squares)]
-    saturations, totals = means[: len(clipped)], means[len(clipped) :]
-    errors = [
-        (squared_error / max(squared_signal, _TINY)) ** 0.5
-        for squared_error, squared_signal in zip(totals[::2], totals[1::2], strict=True)
-    ]
+            compared.append((without_output_gain(biased), reference))
+    compared += zip(program.outputs, expected, strict=True)
+    squares = [mean(value**2) for actual, reference in compared for value in (actual - reference, reference)]
+
+    means = [float(values.mean(dtype=np.float64)) for values in samples.measure(program.inputs, saturated + squares)]
+    saturations, powers = means[: len(saturated)], means[len(saturated) :]
+    errors = [(noise / max(signal, _TINY)) ** 0.5 for noise, signal in zip(powers[::2], powers[1::2], strict=True)]
     layers = dict(zip(scales, map(LayerReport, scales.values(), saturations, errors), strict=True))
     return QuantizationReport(layers, tuple(errors[len(layers) :]), tuple(dict.fromkeys(float32_names)))

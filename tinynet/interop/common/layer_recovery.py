@@ -45,6 +45,7 @@ _LAYER_OF_OP: dict[Op[...], str] = {
     pixel_shuffle: "PixelShuffle",
     concat: "Concat",
 }
+_DEFAULT_MOMENTUM = 0.1  # BatchNorm's own, for files that state none
 _TAKES_ACTIVATION = {*_LINEAR, norm.batch_norm_inference, norm.group_norm, norm.layer_norm, add}
 
 
@@ -59,7 +60,7 @@ def _int8_layer(node: Tensor, int8: Int8Weights, bias: Sequence[Array], activati
     y = int8_linear(node.with_inputs([x, *node.inputs[1:]]), weight, int8.weight_scale, int8.input_scale, *bias)
     network = Network(x, activate(y, activation))
     layer = TracedLayer(_LINEAR[node.op].format(len(x.shape) - 1), [LayerTrace(network, True)])
-    layer.variables = {v.name: v for v in network.nodes if isinstance(v, Variable)}
+    layer.variables = {variable.name: variable for variable in network.nodes if isinstance(variable, Variable)}
     return layer
 
 
@@ -70,8 +71,8 @@ def _share_weights(layer: Layer, first: Layer) -> None:
     """
     equal = [
         name
-        for name, v in first.variables.items()
-        if name in layer.variables and np.array_equal(v.value, layer.variables[name].value)
+        for name, variable in first.variables.items()
+        if name in layer.variables and np.array_equal(variable.value, layer.variables[name].value)
     ]
     if "weight" in equal and np.ptp(first.variables["weight"].value):
         layer.variables.update({name: first.variables[name] for name in equal})
@@ -93,23 +94,22 @@ class _LayerRecovery:
         """Return the class name and the arguments of the built-in layer for a node, if there is one."""
         op, x, settings = node.op, node.inputs[0], dict(node.attrs)
         if op is add:
-            return ("Add", {}) if all(i.spec == node.spec for i in node.inputs) else None
+            return ("Add", {}) if all(operand.spec == node.spec for operand in node.inputs) else None
         if op is reshape:
             return ("Flatten", {}) if len(node.shape) == 1 else ("Reshape", {"shape": node.shape})
-        if (
-            op in (mean, max_)
-            and settings["axis"] == (1, 2)[: len(x.shape) - 1]
-            and len(node.shape) == 1 < len(x.shape)
-        ):
+        spatial_axes = (1, 2)[: len(x.shape) - 1]
+        if op in (mean, max_) and spatial_axes and settings["axis"] == spatial_axes and len(node.shape) == 1:
             return ("GlobalAvgPool{}D" if op is mean else "GlobalMaxPool{}D", {}) if node.batched else None
-        if op is not concat and any(w.op is not constant or w in self.graph.fixed_weights for w in node.inputs[1:]):
+        if op is not concat and any(
+            weight.op is not constant or weight in self.graph.fixed_weights for weight in node.inputs[1:]
+        ):
             return None
         if op in _LINEAR:
             kernel = node.inputs[1].shape[2:]
             sizes = {"out_channels": node.shape[0], "kernel": kernel} if kernel else {"units": node.shape[0]}
             return _LINEAR[op], settings | sizes
         if op is norm.batch_norm_inference:
-            settings["momentum"] = self.graph.momenta.get(node.inputs[1], 0.1)
+            settings["momentum"] = self.graph.momenta.get(node.inputs[1], _DEFAULT_MOMENTUM)
         elif op is act.prelu:
             settings["shared"] = node.inputs[1].size == 1
         elif op is upsample_linear:
@@ -117,34 +117,48 @@ class _LayerRecovery:
         unfit = op not in _LAYER_OF_OP or (op is norm.batch_norm_inference and len(x.shape) > 3)
         return None if unfit else (_LAYER_OF_OP[op], settings)
 
+    def _fuse_bias(self, linear: Tensor) -> tuple[Array, Tensor] | None:
+        """If a linear op's only consumer adds a constant for each channel, return that constant and the consumer."""
+        consumer = self.uses.only_consumer(linear)
+        if consumer is None or consumer.op is not add:
+            return None
+        other = consumer.inputs[1] if consumer.inputs[0] is linear else consumer.inputs[0]
+        bias = per_channel_values(other, linear) if other.shape else None
+        return None if bias is None else (bias, consumer)
+
+    def _set_weights(self, layer: Layer, node: Tensor, weights: Sequence[Array]) -> None:
+        """Build a layer's variables and fill them, tying them to an earlier layer that read the same array."""
+        if weights:
+            layer.build_for((node.inputs[0].shape,))
+        for variable, value in zip(layer.variables.values(), weights, strict=True):
+            variable.value = value
+        if weights and (weight_name := self.graph.weight_names.get(node.inputs[1])):
+            _share_weights(layer, self.first_layer_by_weight.setdefault(weight_name, layer))
+        if node.op is norm.batch_norm_inference:
+            *_, variance = weights
+            if not np.all(variance + node.attrs["eps"] > 0):
+                raise ValueError("a variance is negative")
+
     def _build_layer(self, node: Tensor) -> tuple[Layer | None, Tensor]:
         """Return the layer for a node, with its weights, and the last op that was fused into it."""
         if (found := self._layer_type(node)) is None:
             return _activation(node), node
-        (kind, settings), last = found, node
-        values = [] if node.op in (add, concat) else [w.attrs["value"] for w in node.inputs[1:]]
+        (class_name, settings), last = found, node
+        weights = [] if node.op in (add, concat) else [weight.attrs["value"] for weight in node.inputs[1:]]
         if node.op in _LINEAR:
-            consumer = self.uses.only_consumer(node)
-            if len(values) == 1 and consumer is not None and consumer.op is add:
-                other = consumer.inputs[1] if consumer.inputs[0] is node else consumer.inputs[0]
-                if other.shape and (bias := per_channel_values(other, node)) is not None:
-                    values, last = [*values, bias], consumer
-            settings["bias"] = len(values) == 2
+            if len(weights) == 1 and (fused := self._fuse_bias(node)):
+                bias, last = fused
+                weights.append(bias)
+            settings["bias"] = len(weights) == 2
         consumer = self.uses.only_consumer(last) if node.op in _TAKES_ACTIVATION else None
         if consumer is not None and (activation := _activation(consumer)):
-            settings["activation"], last = activation if activation.parameters else activation.function, consumer
+            settings["activation"] = activation if activation.parameters else activation.function
+            last = consumer
         if node.op in _LINEAR and (int8 := self.graph.int8_weights.get(node.inputs[1])):
-            return _int8_layer(node, int8, values[1:], settings.get("activation")), last
-        make: Callable[..., Layer] = BUILT_IN[kind.format(len(node.inputs[0].shape) - 1)]
-        layer = make(**settings)
-        if values:
-            layer.build_for((node.inputs[0].shape,))
-        for variable, value in zip(layer.variables.values(), values, strict=True):
-            variable.value = value
-        if values and (weight_name := self.graph.weight_names.get(node.inputs[1])):
-            _share_weights(layer, self.first_layer_by_weight.setdefault(weight_name, layer))
-        if node.op is norm.batch_norm_inference and not np.all(values[3] + settings["eps"] > 0):
-            raise ValueError("a variance is negative")
+            return _int8_layer(node, int8, weights[1:], settings.get("activation")), last
+        layer_class: Callable[..., Layer] = BUILT_IN[class_name.format(len(node.inputs[0].shape) - 1)]
+        layer = layer_class(**settings)
+        self._set_weights(layer, node, weights)
         return layer, last
 
     def apply_layers(self) -> list[Tensor]:
@@ -180,7 +194,10 @@ def _to_model(graph: ImportedGraph, backend: Backend, constructors: Constructors
     model = constructors.graph(graph.inputs, outputs if len(outputs) > 1 else outputs[0], backend=backend)
     if graph.sizes_guessed:  # The guess does no harm only if the model also works at another size.
         model.trace(
-            [tuple(2 * n if axis and n == GUESSED_SIZE else n for axis, n in enumerate(x.shape)) for x in graph.inputs]
+            [
+                tuple(2 * size if axis and size == GUESSED_SIZE else size for axis, size in enumerate(x.shape))
+                for x in graph.inputs
+            ]
         )
     return model
 

@@ -37,6 +37,12 @@ def upsampling_factors(node: Tensor) -> list[int]:
     return [new // old for new, old in zip(node.shape[1:], node.inputs[0].shape[1:], strict=True)]
 
 
+def square_factor(node: Tensor) -> int | None:
+    """Return the factor of a 2-D upsampling if both axes have the same one, which the formats' pixel shuffles need."""
+    first, *others = upsampling_factors(node)
+    return first if others == [first] else None
+
+
 def conv_geometry(node: Tensor) -> Geometry:
     """Return the geometry of a dense, conv or deconv node."""
     geometry: Geometry = expand(node).attrs["geometry"]

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from tinynet.interop.common.graph_writer import ExportRule, as_slice
-from tinynet.interop.common.windows import upsampling_factors
+from tinynet.interop.common.windows import square_factor, upsampling_factors
 from tinynet.interop.ncnn import file_format as ncnn
 from tinynet.interop.ncnn import params as ids
 from tinynet.interop.ncnn.writer import NcnnWriter
@@ -101,10 +101,8 @@ def _resize(writer: NcnnWriter, node: Tensor) -> str | None:
 
 
 def _pixel_shuffle(writer: NcnnWriter, node: Tensor) -> str | None:
-    scales = upsampling_factors(node)
-    if len(scales) != 2 or scales[0] != scales[1]:
-        return None
-    return writer.emit_unary(node, "PixelShuffle", {ids.PixelShuffle.UPSCALE_FACTOR: scales[0]})
+    scale = square_factor(node)
+    return None if scale is None else writer.emit_unary(node, "PixelShuffle", {ids.PixelShuffle.UPSCALE_FACTOR: scale})
 
 
 RULES: dict[Op[...], ExportRule] = {

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tinynet.interop.common.decompositions import broadcast_input_over_batch, deconv_then_pad
-from tinynet.interop.common.graph_writer import ExportRule
+from tinynet.interop.common.graph_writer import ExportRule, LinearWeights
 from tinynet.interop.common.windows import conv_geometry
 from tinynet.interop.onnx.writer import OnnxWriter, float_scalar
 from tinynet.ir.tensor import Array, Op, Tensor
@@ -16,6 +16,7 @@ from tinynet.ops.reductions import resolve_axes
 from tinynet.passes.fold_batch_norm import folds_accurately
 
 _UINT8_ZERO_POINT = 128
+_LINEAR_OPERATORS: dict[Op[...], str] = {dense: "Gemm", conv: "Conv", deconv: "ConvTranspose"}
 
 
 def _repeat_along_axis(values: Array, weight: Array, axis: int) -> Array:
@@ -24,38 +25,44 @@ def _repeat_along_axis(values: Array, weight: Array, axis: int) -> Array:
     return values.reshape(-1, *[1] * (weight.ndim - axis - 1))
 
 
+def _emit_int8_weights(writer: OnnxWriter, node: Tensor, weights: LinearWeights, scale_axis: int) -> str:
+    """Write int8 weights in QDQ form, behind a DequantizeLinear whose scales lie along `scale_axis`."""
+    scale = weights.multiplier / np.float32(node.inputs[0].attrs["scale"])
+    scale = _repeat_along_axis(scale, weights.weight, scale_axis).ravel() if np.ptp(scale) else float_scalar(scale[0])
+    # They are stored unsigned, since ONNX Runtime's sums with signed weights overflow on x86 processors without VNNI.
+    unsigned = (weights.weight.astype(np.int16) + _UINT8_ZERO_POINT).astype(np.uint8)
+    zero_point = np.full(scale.shape, _UINT8_ZERO_POINT, np.uint8)
+    return writer.emit(
+        "DequantizeLinear", writer.emit_initializer(unsigned, "weight"), scale, zero_point, axis=scale_axis
+    )
+
+
 def _linear(writer: OnnxWriter, node: Tensor) -> str | Tensor:
-    """Write a dense, conv or deconv op. int8 weights take the QDQ form, behind a DequantizeLinear."""
+    """Write a dense, conv or deconv op."""
     if not node.inputs[0].batched:
         return broadcast_input_over_batch(node)
     geometry, transposed = conv_geometry(node), node.op is deconv
     x, attributes = writer.name_of(node.inputs[0]), dict[str, Any](transB=1)
     if node.op is not dense:
         window = writer.window_of(node, geometry, transposed=transposed)
-        if any(
-            output_padding >= stride
-            for output_padding, stride in zip(window.output_padding, window.stride, strict=True)
-        ):
-            return deconv_then_pad(node)  # ONNX Runtime refuses so much output padding
-        x, spatial = writer.emit_padded(node, window)
-        attributes = spatial | {"dilations": window.dilation, "group": geometry.groups}
-        attributes |= {"output_padding": window.output_padding} if transposed else {}
-    # Scales lie along one axis of the weights, which a grouped deconvolution's output channels need not do.
-    shared = transposed and geometry.groups > 1
-    weights = writer.linear_weights(node, geometry, absorb_scales=not shared or geometry.weight_shape[1] == 1)
-    weight = writer.emit_initializer(weights.weight, "weight")
+        if any(extra >= stride for extra, stride in zip(window.output_padding, window.stride, strict=True)):
+            return deconv_then_pad(node)  # ONNX Runtime refuses so much output padding.
+        x, attributes = writer.emit_padded(node, window)
+        attributes |= {"dilations": window.dilation, "group": geometry.groups}
+        if transposed:
+            attributes["output_padding"] = window.output_padding
+    # Scales must lie along one axis of the weights. A grouped deconvolution's output channels do so only if each
+    # group has a single one, and the axis is then the first.
+    grouped_deconv = transposed and geometry.groups > 1
+    weights = writer.linear_weights(node, geometry, absorb_scales=not grouped_deconv or geometry.weight_shape[1] == 1)
     if weights.weight.dtype == np.int8:
-        axis = int(transposed and not shared)
-        scale = weights.multiplier / np.float32(node.inputs[0].attrs["scale"])
-        scale = _repeat_along_axis(scale, weights.weight, axis).ravel() if np.ptp(scale) else float_scalar(scale[0])
-        # Unsigned, since ONNX Runtime's sums with signed weights overflow on x86 processors without VNNI.
-        writer.initializers[weight] = (weights.weight.astype(np.int16) + _UINT8_ZERO_POINT).astype(np.uint8)
-        weight = writer.emit(
-            "DequantizeLinear", weight, scale, np.full(scale.shape, _UINT8_ZERO_POINT, np.uint8), axis=axis
-        )
+        weight = _emit_int8_weights(writer, node, weights, 1 if transposed and not grouped_deconv else 0)
+    else:
+        weight = writer.emit_initializer(weights.weight, "weight")
     bias = [] if weights.bias is None else [writer.emit_initializer(weights.bias, "bias")]
-    kind = "Gemm" if node.op is dense else "ConvTranspose" if transposed else "Conv"
-    return writer.name_fused(node, weights.last, writer.emit(kind, x, weight, *bias, **attributes))
+    return writer.name_fused(
+        node, weights.last, writer.emit(_LINEAR_OPERATORS[node.op], x, weight, *bias, **attributes)
+    )
 
 
 def _pool(writer: OnnxWriter, node: Tensor) -> str:
@@ -90,7 +97,7 @@ def _standardize(writer: OnnxWriter, node: Tensor) -> str | None:
 def _layer_norm(writer: OnnxWriter, node: Tensor) -> str:
     """LayerNormalization works on the last axes, so other axes are transposed there and back."""
     axes = resolve_axes(node, node.attrs["axis"])
-    order = [0, *(a + 1 for a in range(len(node.shape)) if a not in axes), *(a + 1 for a in axes)]
+    order = [0, *(axis + 1 for axis in range(len(node.shape)) if axis not in axes), *(axis + 1 for axis in axes)]
     moved = order != sorted(order)
     if axes != (0,):
         writer.require_fixed_size(node)
@@ -108,7 +115,7 @@ def _local_response_norm(writer: OnnxWriter, node: Tensor) -> str | None:
 
 
 RULES: dict[Op[...], ExportRule] = {
-    **dict.fromkeys((dense, conv, deconv), _linear),
+    **dict.fromkeys(_LINEAR_OPERATORS, _linear),
     **dict.fromkeys((max_pool, avg_pool), _pool),
     norm.batch_norm_inference: _batch_norm,
     norm.standardize: _standardize,

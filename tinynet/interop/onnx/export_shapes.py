@@ -3,7 +3,7 @@
 import numpy as np
 
 from tinynet.interop.common.graph_writer import ExportRule, as_slice
-from tinynet.interop.common.windows import upsampling_factors
+from tinynet.interop.common.windows import square_factor, upsampling_factors
 from tinynet.interop.onnx.writer import OnnxWriter
 from tinynet.ir.tensor import Op, Tensor
 from tinynet.ops.movement import axis_index, concat, index, pad, reshape, transpose
@@ -14,34 +14,33 @@ _OPEN_END = 2**62  # a slice's open end
 
 def _reshape(writer: OnnxWriter, node: Tensor) -> str:
     writer.require_fixed_size(node)
-    return (
-        writer.emit_unary(node, "Flatten")
-        if len(node.shape) == 1
-        else writer.emit_unary(node, "Reshape", (-1, *node.shape))
-    )
+    if len(node.shape) == 1:
+        return writer.emit_unary(node, "Flatten")
+    return writer.emit_unary(node, "Reshape", (-1, *node.shape))
 
 
 def _concat(writer: OnnxWriter, node: Tensor) -> str:
     return writer.emit("Concat", *map(writer.name_of, node.inputs), axis=axis_index(node.attrs["axis"], node) + 1)
 
 
+def _slice_inputs(part: slice, axis: int) -> list[int]:
+    """Return Slice's start, end, axis and step for a Python slice, limited to what int64 arithmetic can take."""
+    step = part.step or 1
+    first, beyond_last = (0, _OPEN_END) if step > 0 else (-1, -_OPEN_END)
+    start = first if part.start is None else part.start
+    end = beyond_last if part.stop is None else part.stop
+    return [max(-_OPEN_END, min(number, _OPEN_END)) for number in (start, end, axis, step)]
+
+
 def _index(writer: OnnxWriter, node: Tensor) -> str:
-    bounds, dropped, y = [], [], writer.name_of(node.inputs[0])
+    sliced, dropped, y = [], [], writer.name_of(node.inputs[0])
     for axis, item in enumerate(node.attrs["items"], 1):
         if isinstance(item, int):
             dropped.append(axis)
         part = as_slice(item)
-        step = part.step or 1
-        far = _OPEN_END if step > 0 else -_OPEN_END
-        if (part.start, part.stop, step) != (None, None, 1):
-            start = (0 if step > 0 else -1) if part.start is None else part.start
-            bounds.append(
-                [
-                    max(-_OPEN_END, min(n, _OPEN_END))
-                    for n in (start, far if part.stop is None else part.stop, axis, step)
-                ]
-            )
-    y = writer.emit("Slice", y, *zip(*bounds, strict=True)) if bounds else y
+        if (part.start, part.stop, part.step or 1) != (None, None, 1):
+            sliced.append(_slice_inputs(part, axis))
+    y = writer.emit("Slice", y, *zip(*sliced, strict=True)) if sliced else y
     return writer.emit("Squeeze", y, dropped) if dropped else y
 
 
@@ -57,10 +56,8 @@ def _resize(writer: OnnxWriter, node: Tensor) -> str:
 
 
 def _pixel_shuffle(writer: OnnxWriter, node: Tensor) -> str | None:
-    scales = upsampling_factors(node)
-    return (
-        writer.emit_unary(node, "DepthToSpace", blocksize=scales[0], mode="CRD") if scales == scales[:1] * 2 else None
-    )
+    scale = square_factor(node)
+    return None if scale is None else writer.emit_unary(node, "DepthToSpace", blocksize=scale, mode="CRD")
 
 
 RULES: dict[Op[...], ExportRule] = {
