@@ -1,248 +1,298 @@
-/* What Python hands to the kernels. cffi reads this file too, so it holds plain declarations only.
+/* The plan: everything that Python hands to the kernels. cffi parses this file too, so it holds plain declarations.
  *
- * A batch is cut into blocks of `lanes` samples, each stored as [channel][row][column][lane]; `lanes` is 1 or a whole
- * number of vectors. Threads form teams: a team takes whole blocks, and its members split each call into parts.
- * Sizes, strides and offsets count 32-bit words unless they say otherwise. */
+ * Data layout. A batch is cut into blocks of `lanes` samples. A block of a tensor is stored as
+ * [channel][row][column][lane] (CHWN); `lanes` is 1 or a whole number of SIMD vectors. Sizes, strides and offsets count
+ * 32-bit words unless they say otherwise.
+ *
+ * Threads. The threads form thread groups. A group processes whole blocks, one in each round, and its threads divide
+ * each call into shards. A thread's index in its group is the number of its shard.
+ *
+ * Kernels check nothing: the planner guarantees that every address in a plan is valid. */
 
 enum {
-    MAX_DIMS = 8,
-    MAX_OPERANDS = 16,
-    MAX_REGISTERS = 128,
-    MAX_TEMPORARIES = 32,
-    MAX_INPUTS = 12,
-    MAX_TILE = 8,
-    MAP_SPACE = 2048
+    MAX_DIMS = 8,         /* of a loop nest */
+    MAX_OPERANDS = 16,    /* of an elementwise call */
+    MAX_REGISTERS = 128,  /* of the elementwise interpreter: operands, constants and temporaries */
+    MAX_TEMPORARIES = 32, /* among those registers */
+    MAX_INPUTS = 12,      /* the source registers of one instruction */
+    MAX_TILE = 8,         /* the largest MR and the largest NR of a register tile */
+    ELEMENTWISE_SCRATCH_VECTORS = 2048
 };
 
-/* The address bases[base] + offset + the strides below, all in bytes. Base 0 is null and base 1 the workspace. */
+/* An address in bytes: bases[base] + offset, plus each stride times the counter that it is named for.
+ * Base 0 is null, so that `offset` is absolute. Base 1 is the workspace, and the caller's arrays follow. */
 typedef struct {
-    int64_t offset, round, team, part, step;
+    int64_t offset, per_round, per_thread_group, per_shard, per_step;
     int base;
 } Ref;
 
-/* Nested loops, outermost first. */
+/* The trip counts of nested loops, outermost first. */
 typedef struct {
     int rank;
     int64_t size[MAX_DIMS];
-} Nest;
+} LoopNest;
 
-/* A row or column of a job: offsets into its operand, the result and the bias. */
+/* The indirection entry of one M or N index: its offsets into its operand (A for M, B for N), into C, and into the bias
+ * and scale vectors. */
 typedef struct {
-    int32_t from, to, bias;
-} Line;
+    int32_t operand, result, bias;
+} MnOffsets;
 
+/* The indirection entry of one K index: its offsets into A and B. */
 typedef struct {
     int32_t a, b;
-} Term;
+} KOffsets;
 
-typedef enum { START_ZERO, START_ROW_BIAS, START_COLUMN_BIAS, START_RESULT, START_RESULT_AFTER_FIRST_BLOCK } Start;
+/* What a tile's accumulators start from. */
+typedef enum {
+    INIT_ZERO,
+    INIT_M_BIAS,                  /* one bias for each M index, broadcast */
+    INIT_N_BIAS,                  /* a vector of biases for each N index */
+    INIT_RESULT,                  /* the present value of C */
+    INIT_RESULT_AFTER_FIRST_BLOCK /* zero in the thread group's first round, and C in later ones */
+} AccumulatorInit;
 
-/* c[row.to + column.to] = start + the sum over terms of a[row.from + term.a] * b[column.from + term.b].
- * Rows and columns fill whole tiles; the last of each may repeat to that end. */
+/* One indirect GEMM. For every entry m of the M table and n of the N table:
+ *
+ *     C[m.result + n.result] = init + the sum over the K table of A[m.operand + k.a] * B[n.operand + k.b]
+ *
+ * The M and N tables are padded to whole tiles by repeating their last entries, so there are no edge tiles. */
 typedef struct {
-    int64_t rows, columns, terms; /* positions in the call's index */
-    int row_tiles, column_tiles, tile_rows, tile_columns;
-    int term_count; /* for each unit of the call's depth */
-    float band[2];  /* where the job lies in a whole from 0 to 1, of which each part takes an equal stretch */
-    Start start;
+    int64_t m_table, n_table, k_table; /* where each starts in the call's `indirection` */
+    int m_tiles, n_tiles, mr, nr;      /* how many register tiles there are, and their shape */
+    int k_count;                       /* entries of the K table for each unit of the call's depth */
+    /* The task's interval in the call's work, which runs from 0 to 1. Shard s of S takes the part of the task that
+     * falls between s / S and (s + 1) / S, so that a thread keeps to the same image rows in every task. */
+    float interval[2];
+    AccumulatorInit init;
 } GemmTask;
 
+/* The micro-kernels. The order matters: float GEMMs, then integer GEMMs, then pooling. */
 typedef enum {
-    FORM_SCALED,   /* a is one number; b and c are vectors */
-    FORM_DOT,      /* a and b are vectors; c is one number, summed over their lanes */
-    FORM_LANEWISE, /* all three are vectors; tiles have one column */
-    FORM_PAIRS,    /* like FORM_SCALED, on words of two int16; the int32 sums are then scaled and biased as floats */
-    FORM_QUADS,    /* the same on words of four int8; b holds the inputs */
-    FORM_QUADS_TURNED, /* a holds the inputs */
-    FORM_MAX,          /* from here on, the window ops: b and c are vectors, and a's offset is the tap's number */
-    FORM_ARGMAX,
-    FORM_PICK, /* a holds taps, laid out like c */
-    FORM_PLACE /* a holds taps, laid out like b */
-} Form;
+    UKERNEL_BROADCAST,      /* an element of A is a scalar, and elements of B and C are vectors */
+    UKERNEL_DOT,            /* A and B hold vectors; C holds scalars, which also sum over the lanes */
+    UKERNEL_LANEWISE,       /* A, B and C all hold vectors; NR is 1 */
+    UKERNEL_INT16X2,        /* as UKERNEL_BROADCAST on words of two int16; the int32 sums are rescaled to floats */
+    UKERNEL_INT8X4,         /* the same on words of four int8, with the activations in B */
+    UKERNEL_INT8X4_SWAPPED, /* the same with the activations in A */
+    /* Pooling walks the same tables. B and C hold vectors, and m.operand + k.a is the number of the window's tap. */
+    UKERNEL_POOL_MAX,    /* C = the largest B of the window */
+    UKERNEL_POOL_ARGMAX, /* C = the number of its tap */
+    UKERNEL_POOL_PICK,   /* C = the B at the tap that A names; A is laid out like C */
+    UKERNEL_POOL_PLACE   /* C = the sum of each B whose tap in A leads here; A is laid out like B */
+} MicroKernel;
 
-/* Parts that share out terms need a result each. */
-typedef enum { SPLIT_GROUPS, SPLIT_ROWS, SPLIT_COLUMNS, SPLIT_TERMS } Split;
+/* The dimension that shards divide. With SPLIT_K, each shard needs its own copy of C. */
+typedef enum { SPLIT_GROUPS, SPLIT_M, SPLIT_N, SPLIT_K } Split;
 
+/* KERNEL_IGEMM runs every task, in order, for each convolution group and each pass over K. */
 typedef struct {
-    Ref a, b, c, bias, scale; /* scales lie as biases do */
-    int64_t a_group, b_group, c_group, bias_group;
-    const int32_t *index;
-    const GemmTask *jobs;
-    /* The sums run over `depth` input channels in passes of `pass_depth`, whose values stay in cache. Jobs list the
-     * terms of the first pass. A depth of 0 stands for the number of blocks in the step. */
+    Ref a, b, c, bias, scale;                      /* scales are laid out like biases */
+    int64_t a_group, b_group, c_group, bias_group; /* strides between convolution groups */
+    const int32_t *indirection;                    /* the M, N and K tables of all tasks */
+    const GemmTask *tasks;
+    /* K is blocked for the L1 cache: `depth` input channels are taken in passes of `pass_depth`. The K tables describe
+     * the first pass, and each later pass moves A and B on by `a_pass` and `b_pass`. A depth of 0 stands for the number
+     * of blocks in the step. */
     int64_t a_pass, b_pass;
     int depth, pass_depth;
-    int groups, job_count, clamps;
+    int groups, task_count;
+    int clamps; /* whether the last pass clamps C to [low, high] */
     float low, high;
-    int packs;     /* 2 or 4 to quantize so many rows into each word of c; `low` and `high` are then in steps */
-    float inverse; /* of the step */
-    Form form;
+    /* If 2 or 4, so many consecutive M indices are quantized into each word of C, and `low` and `high` bound the
+     * integers. If 0, C holds floats. */
+    int channels_per_word;
+    float inverse_scale; /* the reciprocal of the quantization step */
+    MicroKernel ukernel;
     Split split;
-} Product;
+} IgemmArgs;
 
 typedef enum { ROLE_LOAD, ROLE_STORE, ROLE_SUM, ROLE_MAX } Role;
 
+/* A tensor that an elementwise call reads, writes or reduces into. */
 typedef struct {
     Ref ref;
-    int64_t stride[MAX_DIMS]; /* the last is 0 or 1 */
-    int64_t extent;           /* of a reduction's result, which the kernel clears */
-    int source, factor;       /* registers that a reduction reads; a sum multiplies them unless factor is -1 */
+    int64_t stride[MAX_DIMS]; /* for each loop of the nest; the last is 0 or 1 */
+    int64_t extent;           /* the words of a reduction's result, which the kernel initializes */
+    int source, factor;       /* the registers that a reduction reads; a sum multiplies them unless `factor` is -1 */
     Role role;
 } Operand;
 
-/* Registers are numbered: operands, then constants, then temporaries. */
+/* Registers are numbered with the operands first, then the constants, then the temporaries. */
 typedef struct {
-    uint8_t code, to, from[MAX_INPUTS];
+    uint8_t opcode, to, from[MAX_INPUTS];
 } Instruction;
 
+/* KERNEL_ELEMENTWISE interprets `code` on each tile of a loop nest. */
 typedef struct {
-    Nest nest; /* of rank 2 or more */
+    LoopNest nest; /* of rank 2 or more; one trip through the innermost loop is called a run */
     const Operand *operands;
     const float *constants;
     const Instruction *code;
-    int operand_count, constant_count, temporary_count, length;
-    /* A tile is `tile_rows` whole runs of the innermost loop or, if that is 0, up to `tile_vectors` of one run. There
-     * must be MAP_SPACE for a tile and two vectors for each operand and temporary, and one more; but a part of one run
-     * needs none unless there are temporaries or reductions. */
+    int operand_count, constant_count, temporary_count, instruction_count;
+    /* A tile is `tile_rows` whole runs or, if that is 0, up to `tile_vectors` vectors of one run. The scratch space
+     * must hold tile_vectors + 2 vectors for each operand, each temporary and one spare register. A tile within one run
+     * needs no scratch space unless there are temporaries or reductions. */
     int tile_rows, tile_vectors;
-    int by_region;   /* parts share out the innermost loop, not the outermost */
+    int split_rows;  /* shards divide the innermost loop, which spans an image, instead of the outermost */
     int batched;     /* lanes past the block's last sample are stored as zero and left out of sums */
-    int over_blocks; /* sums go on from the team's previous block */
-} Map;
+    int over_blocks; /* reductions continue from the thread group's previous block */
+} ElementwiseArgs;
 
+/* KERNEL_COPY copies between two strided views. */
 typedef struct {
     Ref from, to;
-    Nest nest; /* of rank 2 or more */
+    LoopNest nest; /* of rank 2 or more */
     int64_t from_stride[MAX_DIMS], to_stride[MAX_DIMS];
-    int by_region; /* parts share out the last loop but one, not the outermost */
-} Copy;
+    int split_rows; /* shards divide the last loop but one instead of the outermost */
+} CopyArgs;
 
+/* KERNEL_CLEAR writes zeros. */
 typedef struct {
     Ref to;
     int64_t count;
-    int first_block_only;
-} Clear;
+    int first_block_only; /* does nothing after the thread group's first round */
+} ClearArgs;
 
-/* Cell q of phase r is cell q * stride + r - offset of an axis of `size`. */
+/* The polyphase decomposition of an axis of `size` cells: cell q of phase r is cell q * stride + r - offset of the
+ * axis, for r below `phases` and q below `length`. */
 typedef struct {
-    int64_t size, stride, offset, phases, count;
+    int64_t size, stride, offset, phases, length;
 } PolyphaseAxis;
 
-/* Between planes and [channel][row phase][column phase][row][column], with `fill` where the planes have no cell. */
+/* KERNEL_POLYPHASE copies an image to [channel][row phase][column phase][row][column], or back. */
 typedef struct {
-    Ref planes, phased;
-    int64_t channels, plane_stride, channel_stride, phase_stride;
+    Ref image, buffer;
+    int64_t channels, image_channel_stride, buffer_channel_stride, phase_stride;
     PolyphaseAxis rows, columns;
-    float fill;
-    int back, by_region; /* parts share out rows, not channels */
-} Phases;
+    float fill;     /* for cells of the buffer that lie outside the image */
+    int to_image;   /* copies from the buffer to the image */
+    int split_rows; /* shards divide the rows instead of the channels */
+} PolyphaseArgs;
 
-/* Between a block and its samples' rows in an array of the caller's. */
+/* KERNEL_PACK_INPUT fills a block from its samples' rows in an array of the caller's. KERNEL_UNPACK_OUTPUT is the
+ * reverse. */
 typedef struct {
     Ref block;
     int64_t channels, cells, channel_stride;
-    int array, check;
-} Transfer;
+    int array;        /* its index in `bases` */
+    int check_finite; /* fails the step if a value is NaN or infinite */
+} TransferArgs;
 
-/* Adds to the first copy of a sum those of the other teams (and parts) that had a block. */
+/* KERNEL_REDUCE_PARTIALS adds to the first partial sum those of the other shards and thread groups that had a block. */
 typedef struct {
     Ref sum;
-    int64_t count, stride;
-    int copies_per_team, check;
-} Combine;
+    int64_t count, stride; /* the words in one partial sum, and from one to the next */
+    int partials_per_thread_group, check_finite;
+} ReducePartialsArgs;
 
+/* KERNEL_RANDOM writes uniform numbers. */
 typedef struct {
     Ref stream, step, to;
     int64_t channels, cells, channel_stride;
     uint32_t salt;
     int batched;
-} Random;
+} RandomArgs;
 
-/* Each channel's mean and variance. Teams gather theirs block by block; KERNEL_MERGE then writes the two vectors. */
+/* Each channel's mean and variance over the batch. KERNEL_MOMENTS adds a block to the thread group's `partials`, and
+ * KERNEL_MERGE_MOMENTS then writes `mean` and `variance`. */
 typedef struct {
-    Ref from, gathered, mean, variance;
-    int64_t channels, count, from_stride;
-    int64_t copy_stride; /* in doubles, of which a channel has MOMENT_DOUBLES */
-    int regions;         /* parts that share out each plane and have a copy each; if 1, they share out channels */
-} Moments;
+    Ref from, partials, mean, variance;
+    int64_t channels, count, from_stride; /* `count` is the words of one channel in a block */
+    int64_t partial_stride;               /* in doubles, of which a channel has MOMENT_DOUBLES */
+    int row_ranges; /* shards that divide the image and have a partial result each; if 1, shards divide the channels */
+} MomentsArgs;
 
 enum { MOMENT_DOUBLES = 3 };
 
-/* From floats to words of `packs` channels. */
+/* KERNEL_QUANTIZE turns floats into words of two int16 or four int8 channels. */
 typedef struct {
     Ref from, to;
-    int64_t channels, count, from_stride, to_stride;
-    int packs;
-    float inverse;
-} Quantize;
+    int64_t channels, count, from_stride, to_stride; /* `count` is the words of one channel in a block */
+    int channels_per_word;
+    float inverse_scale;
+} QuantizeArgs;
 
 typedef enum {
-    KERNEL_PRODUCT,
-    KERNEL_MAP,
+    KERNEL_IGEMM,
+    KERNEL_ELEMENTWISE,
     KERNEL_COPY,
     KERNEL_CLEAR,
-    KERNEL_PHASES,
-    KERNEL_FEED,
-    KERNEL_EMIT,
-    KERNEL_COMBINE,
+    KERNEL_POLYPHASE,
+    KERNEL_PACK_INPUT,
+    KERNEL_UNPACK_OUTPUT,
+    KERNEL_REDUCE_PARTIALS,
     KERNEL_RANDOM,
     KERNEL_QUANTIZE,
     KERNEL_MOMENTS,
-    KERNEL_MERGE,
-    KERNEL_COUNT, /* takes a Ref, and writes the number of samples there */
+    KERNEL_MERGE_MOMENTS,
+    KERNEL_BATCH_SIZE, /* its argument is a Ref, where it writes the number of samples in the step */
     KERNELS
 } Kernel;
 
 typedef struct {
     const void *arguments;
     Kernel kernel;
-    int threads, parts; /* the same, or else one part, which each thread does for itself */
-    int barrier;        /* wait for the earlier calls first */
+    int threads, shards; /* equal, or else there is one shard, which each thread repeats into a private buffer */
+    int barrier;         /* the threads wait for each other before this call */
 } Call;
 
-/* A batched stage runs all its calls on one block before the next. All threads meet after each stage. */
+/* In a batched stage, each thread group runs all the calls on one block before it takes the next. In an unbatched
+ * stage, all threads share the calls, which run once. A barrier of all threads follows every stage. */
 typedef struct {
     const Call *calls;
     int count, batched;
-    int gate; /* stop here if a check has failed */
+    int stops_on_failure; /* the run ends after this stage if a check has failed */
 } Stage;
 
 typedef struct {
     const Stage *stages;
     int stage_count;
-    int setup_count; /* the first stages, which only run when asked */
-    int isa, lanes, teams, members;
-    int races; /* blocks are independent and teams are single threads, so each may take whichever block is next */
+    int setup_count; /* the first stages, which run only on request */
+    int isa, lanes, thread_groups, group_size;
+    int work_stealing; /* blocks are independent and groups are single threads, so each takes the next free block */
 } Plan;
 
-/* For which inputs FORM_QUADS exists. QUADS_SLOW takes none that are negative either, and beats pairs only on full
- * words. */
-typedef enum { QUADS_NEVER, QUADS_SLOW, QUADS_NOT_NEGATIVE, QUADS_ALWAYS } Quads;
+/* The activations for which an instruction set has UKERNEL_INT8X4. */
+typedef enum {
+    INT8X4_NEVER,
+    INT8X4_EMULATED, /* those that are not negative; it is faster than UKERNEL_INT16X2 only if the words are full */
+    INT8X4_NOT_NEGATIVE,
+    INT8X4_ALWAYS
+} Int8x4Support;
 
 typedef struct {
     const char *name;
-    int lanes;
-    Quads quads;
-    int widest[2][MAX_TILE];  /* for floats and for integers, the most columns in a tile of 1, 2, ... rows */
-    const char *instructions; /* the names of the map's codes in order, between spaces */
+    int lanes; /* floats in a vector */
+    Int8x4Support int8x4;
+    int max_nr[2][MAX_TILE]; /* for floats and for integers, the largest NR that fits the registers at MR = 1, 2, ... */
 } IsaInfo;
 
-/* The instruction sets of this build, best first: null past the last. */
+/* The instruction sets of this build, fastest first, and null past the last. */
 const IsaInfo *tn_isa(int isa);
 int tn_isa_supported(int isa);
 
-/* Whether the processor is AMD's, whose third-level cache is quick even in servers. */
+typedef struct {
+    const char *name;
+    int cost; /* relative to an addition */
+} InstructionInfo;
+
+/* The elementwise interpreter's instructions, and null past the last. */
+const InstructionInfo *tn_instruction(int opcode);
+
+/* Whether the processor is AMD's. The cost model's default latencies depend on it. */
 int tn_is_amd(void);
 
 enum { RUN_OK = -1, RUN_NO_THREADS = -2 };
 
-/* Runs the samples first..last of `order` (or of the arrays, if it is null), `batch` to a step.
+/* Runs the samples from `first` up to `last` of `order` (or of the arrays, if it is null), `batch` in each step.
+ * The setup stages run first if `setup` is not zero.
  * Returns RUN_OK, RUN_NO_THREADS, or the step whose check failed, counted from sample 0. */
 int64_t tn_run(const Plan *plan, void *const *bases, const int64_t *order, int64_t first, int64_t last, int64_t batch,
                int setup);
 
-/* Whether every row is from 0 to limit - 1. */
-int tn_within(const int64_t *rows, int64_t count, int64_t limit);
+/* Whether each of `count` rows is from 0 to limit - 1. */
+int tn_rows_in_range(const int64_t *rows, int64_t count, int64_t limit);
 
-/* Does nothing but multiply-adds on so many threads, and returns how many operations that was. */
-double tn_burn(int isa, int threads, int64_t rounds);
+/* Does nothing but multiply-adds on so many threads, and returns the number of floating-point operations. */
+double tn_fma_loop(int isa, int threads, int64_t iterations);

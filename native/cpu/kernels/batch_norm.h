@@ -1,68 +1,83 @@
-/* Batch statistics in one trip through memory: distances from a rough mean in each run, merged in double. */
+/* Batch norm's statistics in one pass over memory. Each chunk uses the shifted-data algorithm in float, and chunks are
+ * merged in double. */
 #pragma once
 
+enum { MOMENTS_CHUNK_WORDS = 4096, CENTRE_FRACTION = 8 };
+
 typedef struct {
-    double count, mean, squares; /* squares: of the distances from the mean */
+    double count, mean, squares; /* `squares` is the sum of squared deviations from the mean */
 } Moment;
 
 /* The pairwise update of Chan, Golub and LeVeque. */
 static inline Moment merged(Moment a, Moment b) {
-    const double count = a.count + b.count, gap = b.mean - a.mean, weight = b.count ? b.count / count : 0;
-    return (Moment){count, a.mean + gap * weight, a.squares + b.squares + gap * gap * a.count * weight};
+    const double count = a.count + b.count, delta = b.mean - a.mean, weight = b.count ? b.count / count : 0;
+    return (Moment){count, a.mean + delta * weight, a.squares + b.squares + delta * delta * a.count * weight};
 }
 
-/* Adds the distances from `centre` and their squares, over the lanes that hold samples. */
-INLINE void add_distances(const float *x, int64_t count, float centre, vec *sum, vec *squares, const Context *at) {
-    vec sums[BURST] = {{0}}, powers[BURST] = {{0}};
+/* Sums the deviations from `centre` and their squares, lane by lane, over the lanes that hold samples. */
+INLINE void sum_deviations(const float *x, int64_t count, float centre, vec *sum, vec *squares,
+                           const Context *context) {
+    vec sums[UNROLL_VECTORS] = {{0}}, square_sums[UNROLL_VECTORS] = {{0}};
     int64_t i = 0;
-    for (; at->valid == at->lanes && i + BURST * LANES <= count; i += BURST * LANES) {
-        UNROLL for (int k = 0; k < BURST; k++) {
+    for (; context->valid_lanes == context->lanes && i + UNROLL_VECTORS * LANES <= count; i += UNROLL_VECTORS * LANES) {
+        UNROLL for (int k = 0; k < UNROLL_VECTORS; k++) {
             const vec d = load(x + i + k * LANES) - centre;
-            sums[k] += d, powers[k] = mul_add(d, d, powers[k]);
+            sums[k] += d, square_sums[k] = mul_add(d, d, square_sums[k]);
         }
     }
-    for (int lane = (int)(i % at->lanes); i < count; i += LANES, lane = lane + LANES < at->lanes ? lane + LANES : 0) {
-        const ivec mask = first_lanes(at->lanes > 1 ? at->valid - lane : count - i);
-        const vec d = keep(mask, load_upto(x + i, count - i) - centre);
-        sums[0] += d, powers[0] = mul_add(d, d, powers[0]);
+    for (int lane = (int)(i % context->lanes); i < count;
+         i += LANES, lane = lane + LANES < context->lanes ? lane + LANES : 0) {
+        const ivec mask = first_lanes(context->lanes > 1 ? context->valid_lanes - lane : count - i);
+        const vec d = zero_unless(mask, load_upto(x + i, count - i) - centre);
+        sums[0] += d, square_sums[0] = mul_add(d, d, square_sums[0]);
     }
     *sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    *squares = (powers[0] + powers[1]) + (powers[2] + powers[3]);
+    *squares = (square_sums[0] + square_sums[1]) + (square_sums[2] + square_sums[3]);
 }
 
-static void moments(const void *arguments, const Context *at) {
-    const Moments *m = arguments;
-    const Range mine = m->regions > 1 ? (Range){0, m->channels} : share(m->channels, at->part, at->parts);
-    const Range region = m->regions > 1 ? share_words(m->count, at->lanes, at) : (Range){0, m->count};
-    const int64_t run = ceil_div(4096, at->lanes) * at->lanes;
-    Moment *gathered = (Moment *)locate(&m->gathered, at);
-    for (int64_t c = mine.start; c < mine.stop; c++) {
-        const float *plane = locate(&m->from, at) + c * m->from_stride;
-        Moment all = !at->round ? (Moment){0, 0, 0} : gathered[c];
-        for (int64_t start = region.start; start < region.stop; start += run) {
-            const int64_t words = least(run, region.stop - start);
-            const double count = (double)(words / at->lanes * at->valid);
+/* Merges one block's count, mean and squared deviations, for each channel, into `partials`. The thread group's first
+ * round starts them afresh. Lanes without a sample are ignored. Shards divide the channels or, if row_ranges > 1, the
+ * image; each shard then needs partials of its own. */
+static void moments_kernel(const void *arguments, const Context *context) {
+    const MomentsArgs *args = arguments;
+    const Range shard = args->row_ranges > 1 ? (Range){0, args->channels}
+                                             : shard_range(args->channels, context->shard, context->shards);
+    const Range row_range =
+        args->row_ranges > 1 ? shard_words(args->count, context->lanes, context) : (Range){0, args->count};
+    const int64_t chunk = ceil_div(MOMENTS_CHUNK_WORDS, context->lanes) * context->lanes;
+    Moment *partials = (Moment *)address_of(&args->partials, context);
+    for (int64_t c = shard.start; c < shard.stop; c++) {
+        const float *plane = address_of(&args->from, context) + c * args->from_stride;
+        Moment all = !context->round ? (Moment){0, 0, 0} : partials[c];
+        for (int64_t start = row_range.start; start < row_range.stop; start += chunk) {
+            const int64_t words = min_i64(chunk, row_range.stop - start);
+            const double count = (double)(words / context->lanes * context->valid_lanes);
             vec sum, squares;
-            /* The mean of an eighth is within three deviations of the whole's, so little cancels below. */
-            const int64_t cells = ceil_div(words / at->lanes, 8);
-            add_distances(plane + start, cells * at->lanes, 0, &sum, &squares, at);
-            const float centre = total(sum) / (float)(cells * at->valid);
-            add_distances(plane + start, words, centre, &sum, &squares, at);
-            const quad both = totals(sum, squares, sum, squares);
-            all = merged(all, (Moment){count, centre + both[0] / count, both[1] - (double)both[0] * both[0] / count});
+            /* The mean of the first eighth is within three standard deviations of the chunk's mean, so subtracting it
+             * leaves little cancellation in the variance. */
+            const int64_t cells = ceil_div(words / context->lanes, CENTRE_FRACTION);
+            sum_deviations(plane + start, cells * context->lanes, 0, &sum, &squares, context);
+            const float centre = sum_lanes(sum) / (float)(cells * context->valid_lanes);
+            sum_deviations(plane + start, words, centre, &sum, &squares, context);
+            const vec4 both = sum_lanes4(sum, squares, sum, squares);
+            const double deviations = both[0], squared_deviations = both[1];
+            all = merged(all, (Moment){count, centre + deviations / count,
+                                       squared_deviations - deviations * deviations / count});
         }
-        gathered[c] = all;
+        partials[c] = all;
     }
 }
 
-static void merge_moments(const void *arguments, const Context *at) {
-    const Moments *m = arguments;
-    const double *gathered = (const double *)locate(&m->gathered, at);
-    float *mean = locate(&m->mean, at), *variance = locate(&m->variance, at);
-    for (int64_t c = 0; c < m->channels; c++) {
+/* Merges the partials of every thread group that had a block, in a fixed order, and writes each channel's mean and
+ * biased variance. Requires: one shard. */
+static void merge_moments_kernel(const void *arguments, const Context *context) {
+    const MomentsArgs *args = arguments;
+    const double *partials = (const double *)address_of(&args->partials, context);
+    float *mean = address_of(&args->mean, context), *variance = address_of(&args->variance, context);
+    for (int64_t c = 0; c < args->channels; c++) {
         Moment all = {0, 0, 0};
-        for (int copy = 0; copy < at->busy_teams * m->regions; copy++)
-            all = merged(all, ((const Moment *)(gathered + copy * m->copy_stride))[c]);
+        for (int partial = 0; partial < context->busy_thread_groups * args->row_ranges; partial++)
+            all = merged(all, ((const Moment *)(partials + partial * args->partial_stride))[c]);
         mean[c] = (float)all.mean;
         variance[c] = all.squares < 0 ? 0 : (float)(all.squares / all.count);
     }

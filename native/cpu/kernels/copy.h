@@ -6,52 +6,62 @@ INLINE void copy_strided(float *restrict to, int64_t to_stride, const float *res
     for (int64_t i = 0; i < count; i++) to[i * to_stride] = from[i * from_stride];
 }
 
+/* Copies exactly `count` adjacent words. The last vector overlaps the one before it instead of overrunning. */
 INLINE void copy_run(float *to, const float *from, int64_t count) {
     if (count < LANES) {
-        store_some(to, load_some(from, (int)count), (int)count);
+        store_partial(to, load_partial(from, (int)count), (int)count);
         return;
     }
     for (int64_t i = 0; i < count - LANES; i += LANES) store(to + i, load(from + i));
     store(to + count - LANES, load(from + count - LANES));
 }
 
-/* to[j * to_stride + i] = from[i * from_stride + j], for i and j up to LANES. */
-INLINE void transpose_tile(float *to, int64_t to_stride, const float *from, int64_t from_stride, int64_t is,
-                           int64_t js) {
+/* to[j * to_stride + i] = from[i * from_stride + j], for i < min(from_rows, LANES) and j < min(from_columns, LANES). */
+INLINE void transpose_tile(float *to, int64_t to_stride, const float *from, int64_t from_stride, int64_t from_rows,
+                           int64_t from_columns) {
     vec tile[LANES];
-    if (is >= LANES && js >= LANES) {
+    if (from_rows >= LANES && from_columns >= LANES) {
         UNROLL for (int i = 0; i < LANES; i++) tile[i] = load(from + i * from_stride);
         transpose(tile);
         UNROLL for (int j = 0; j < LANES; j++) store(to + j * to_stride, tile[j]);
     } else {
-        UNROLL for (int i = 0; i < LANES; i++) tile[i] = i < is ? load_upto(from + i * from_stride, js) : splat(0);
+        UNROLL for (int i = 0; i < LANES; i++) tile[i] =
+            i < from_rows ? load_upto(from + i * from_stride, from_columns) : splat(0);
         transpose(tile);
-        UNROLL for (int j = 0; j < LANES; j++) if (j < js) store_upto(to + j * to_stride, tile[j], is);
+        UNROLL for (int j = 0; j < LANES; j++) if (j < from_columns) store_upto(to + j * to_stride, tile[j], from_rows);
     }
 }
 
-static void copy(const void *arguments, const Context *at) {
-    const Copy *c = arguments;
-    const int outer = c->nest.rank - 2;
-    const int64_t rows = c->nest.size[outer], run = c->nest.size[outer + 1];
-    const int64_t from_row = c->from_stride[outer], from_step = c->from_stride[outer + 1];
-    const int64_t to_row = c->to_stride[outer], to_step = c->to_stride[outer + 1];
+/* Copies every element of a loop nest from one strided view to another, bit for bit. The last two loops are done as
+ * vector copies or as transpositions of LANES x LANES tiles where their strides allow it. Requires: the views do not
+ * overlap. Nothing outside them is read or written. Shards divide the outer loops or, with `split_rows`, the last loop
+ * but one. */
+static void copy_kernel(const void *arguments, const Context *context) {
+    enum { MIN_VECTORS_PER_SHARD = 16 };
+    const CopyArgs *args = arguments;
+    const int outer = args->nest.rank - 2;
+    const int64_t rows = args->nest.size[outer], run = args->nest.size[outer + 1];
+    const int64_t from_row = args->from_stride[outer], from_step = args->from_stride[outer + 1];
+    const int64_t to_row = args->to_stride[outer], to_step = args->to_stride[outer + 1];
     int64_t size[MAX_DIMS], position[MAX_DIMS], units = 1;
-    memcpy(size, c->nest.size, sizeof size);
-    const Range region = c->by_region ? share_words(rows, LANES, at) : (Range){0, rows};
-    size[outer] = ceil_div(region.stop - region.start, LANES);
+    memcpy(size, args->nest.size, sizeof size);
+    const Range row_range = args->split_rows ? shard_words(rows, LANES, context) : (Range){0, rows};
+    size[outer] = ceil_div(row_range.stop - row_range.start, LANES);
     for (int d = 0; d <= outer; d++) units *= size[d];
-    const bool few = !c->by_region && units < 2 * at->parts && run >= 16 * LANES * at->parts; /* share out the run */
-    const Range mine = c->by_region || few ? (Range){0, units} : share(units, at->part, at->parts);
-    const Range stretch = few ? share_words(run, LANES, at) : (Range){0, run};
-    const int64_t count = stretch.stop - stretch.start;
-    const float *source = locate(&c->from, at) + stretch.start * from_step;
-    float *target = locate(&c->to, at) + stretch.start * to_step;
-    seek(position, size, outer + 1, mine.start);
-    for (int64_t unit = mine.start; unit < mine.stop; unit++, advance(position, size, outer + 1)) {
-        const int64_t row = region.start + position[outer] * LANES, left = least(LANES, rows - row);
-        const float *from = source + offset_of(position, c->from_stride, outer) + row * from_row;
-        float *to = target + offset_of(position, c->to_stride, outer) + row * to_row;
+    /* With too few tiles of rows for the shards, and long runs, the shards divide the innermost loop instead. */
+    const bool split_run =
+        !args->split_rows && units < 2 * context->shards && run >= MIN_VECTORS_PER_SHARD * LANES * context->shards;
+    const Range shard =
+        args->split_rows || split_run ? (Range){0, units} : shard_range(units, context->shard, context->shards);
+    const Range run_range = split_run ? shard_words(run, LANES, context) : (Range){0, run};
+    const int64_t count = run_range.stop - run_range.start;
+    const float *source = address_of(&args->from, context) + run_range.start * from_step;
+    float *target = address_of(&args->to, context) + run_range.start * to_step;
+    unravel_index(position, size, outer + 1, shard.start);
+    for (int64_t unit = shard.start; unit < shard.stop; unit++, next_index(position, size, outer + 1)) {
+        const int64_t row = row_range.start + position[outer] * LANES, left = min_i64(LANES, rows - row);
+        const float *from = source + offset_of(position, args->from_stride, outer) + row * from_row;
+        float *to = target + offset_of(position, args->to_stride, outer) + row * to_row;
         if (from_step == 1 && to_step == 1)
             for (int r = 0; r < left; r++) copy_run(to + r * to_row, from + r * from_row, count);
         else if (from_row == 1 && to_step == 1)
@@ -63,71 +73,79 @@ static void copy(const void *arguments, const Context *at) {
     }
 }
 
-static void clear(const void *arguments, const Context *at) {
-    const Clear *c = arguments;
-    const Range mine = share(c->count, at->part, at->parts);
-    if (!at->round || !c->first_block_only)
-        memset(locate(&c->to, at) + mine.start, 0, (size_t)(mine.stop - mine.start) * sizeof(float));
+/* Writes `count` zeros. Shards divide the words. */
+static void clear_kernel(const void *arguments, const Context *context) {
+    const ClearArgs *args = arguments;
+    const Range shard = shard_range(args->count, context->shard, context->shards);
+    if (!context->round || !args->first_block_only)
+        memset(address_of(&args->to, context) + shard.start, 0, (size_t)(shard.stop - shard.start) * sizeof(float));
 }
 
-/* Values `cells` of up to LANES samples; `block` points at the first of them. Returns zero, or NaN if one is not
- * finite. */
-INLINE vec transfer_lanes(float *const *rows, int samples, Range cells, float *block, int lanes, bool feeds) {
-    vec alarm = splat(0), tile[LANES];
+/* Transposes the range `cells` of up to LANES samples between their `rows` and a block; `block` points at the first
+ * cell. Returns zeros, or a NaN in some lane if an input value is not finite. */
+INLINE vec transfer_lanes(float *const *rows, int samples, Range cells, float *block, int lanes, bool is_input) {
+    vec nonfinite = splat(0), tile[LANES];
     for (int64_t i = cells.start; i < cells.stop; i += LANES, block += LANES * lanes) {
         const int64_t left = cells.stop - i;
-        if (feeds) {
+        if (is_input) {
             UNROLL for (int n = 0; n < LANES; n++) tile[n] = n < samples ? load_upto(rows[n] + i, left) : splat(0);
             transpose(tile);
             vec sum = splat(0);
             UNROLL for (int k = 0; k < LANES; k++) if (k < left) store(block + k * lanes, tile[k]);
             UNROLL for (int k = 0; k < LANES; k++) sum = mul_add(tile[k], splat(0), sum);
-            alarm += sum;
+            nonfinite += sum;
         } else {
             UNROLL for (int k = 0; k < LANES; k++) tile[k] = k < left ? load(block + k * lanes) : splat(0);
             transpose(tile);
             UNROLL for (int n = 0; n < LANES; n++) if (n < samples) store_upto(rows[n] + i, tile[n], left);
         }
     }
-    return alarm;
+    return nonfinite;
 }
 
-INLINE vec alarm_of(const float *values, int64_t count) {
-    ivec alarm = {0};
+/* Returns zeros if all values are finite, and otherwise a NaN in some lane: x * 0 is NaN unless x is finite. */
+INLINE vec any_nonfinite(const float *values, int64_t count) {
+    ivec nonfinite = {0};
     int64_t i = 0;
-    for (; i + BURST * LANES <= count; i += BURST * LANES) {
+    for (; i + UNROLL_VECTORS * LANES <= count; i += UNROLL_VECTORS * LANES) {
         vec zero = load(values + i) * 0;
-        UNROLL for (int k = 1; k < BURST; k++) zero = mul_add(load(values + i + k * LANES), splat(0), zero);
-        alarm |= zero != 0;
+        UNROLL for (int k = 1; k < UNROLL_VECTORS; k++) zero = mul_add(load(values + i + k * LANES), splat(0), zero);
+        nonfinite |= zero != 0;
     }
-    for (; i < count; i += LANES) alarm |= load_upto(values + i, count - i) * 0 != 0;
-    return (vec)alarm;
+    for (; i < count; i += LANES) nonfinite |= load_upto(values + i, count - i) * 0 != 0;
+    return (vec)nonfinite;
 }
 
-INLINE void transfer(const Transfer *t, const Context *at, bool feeds) {
-    const int64_t size = t->channels * t->cells;
-    const Range mine = share_words(size, LANES, at);
-    float *array = at->bases[t->array], *block = locate(&t->block, at), *rows[LANES] = {0};
-    vec alarm = splat(0);
-    for (int lane = 0; lane < (feeds ? at->lanes : at->valid); lane += LANES) {
-        const int samples = (int)least(LANES, at->valid - lane);
+INLINE void transfer(const TransferArgs *args, const Context *context, bool is_input) {
+    const int64_t size = args->channels * args->cells;
+    const Range shard = shard_words(size, LANES, context);
+    float *array = context->bases[args->array], *block = address_of(&args->block, context), *rows[LANES] = {0};
+    vec nonfinite = splat(0);
+    for (int lane = 0; lane < (is_input ? context->lanes : context->valid_lanes); lane += LANES) {
+        const int samples = (int)min_i64(LANES, context->valid_lanes - lane);
         for (int n = 0; n < samples; n++)
-            rows[n] = array + size * (feeds && at->order ? at->order[at->row + lane + n] : at->row + lane + n);
-        for (int64_t c = mine.start / t->cells; c * t->cells < mine.stop; c++) {
-            const Range cells = {most(mine.start, c * t->cells), least(mine.stop, (c + 1) * t->cells)};
-            float *place = block + c * t->channel_stride + (cells.start - c * t->cells) * at->lanes + lane;
-            if (at->lanes > 1) {
-                alarm += samples == LANES ? transfer_lanes(rows, LANES, cells, place, at->lanes, feeds)
-                                          : transfer_lanes(rows, samples, cells, place, at->lanes, feeds);
+            rows[n] = array + size * (is_input && context->order ? context->order[context->row + lane + n]
+                                                                 : context->row + lane + n);
+        for (int64_t c = shard.start / args->cells; c * args->cells < shard.stop; c++) {
+            const Range cells = {max_i64(shard.start, c * args->cells), min_i64(shard.stop, (c + 1) * args->cells)};
+            float *place = block + c * args->channel_stride + (cells.start - c * args->cells) * context->lanes + lane;
+            if (context->lanes > 1) {
+                nonfinite += samples == LANES ? transfer_lanes(rows, LANES, cells, place, context->lanes, is_input)
+                                              : transfer_lanes(rows, samples, cells, place, context->lanes, is_input);
             } else if (cells.start < cells.stop) {
                 float *row = rows[0] + cells.start;
-                copy_run(feeds ? place : row, feeds ? row : place, cells.stop - cells.start);
-                if (t->check) alarm += alarm_of(place, cells.stop - cells.start);
+                copy_run(is_input ? place : row, is_input ? row : place, cells.stop - cells.start);
+                if (args->check_finite) nonfinite += any_nonfinite(place, cells.stop - cells.start);
             }
         }
     }
-    if (t->check && total(alarm) != 0) fail(at);
+    if (args->check_finite && sum_lanes(nonfinite) != 0) report_nonfinite(context);
 }
 
-static void feed(const void *arguments, const Context *at) { transfer(arguments, at, true); }
-static void emit(const void *arguments, const Context *at) { transfer(arguments, at, false); }
+/* Fills a block from rows of the caller's array, which `context->order` picks. Lanes without a sample become zero. With
+ * `check_finite`, a NaN or an infinity fails the step. Requires: the array is contiguous float32. Shards divide the
+ * elements of a sample. */
+static void pack_input_kernel(const void *arguments, const Context *context) { transfer(arguments, context, true); }
+/* Writes the samples of a block to consecutive rows of the caller's array, and no other rows.
+ * Requires: the array is contiguous float32. Shards divide the elements of a sample. */
+static void unpack_output_kernel(const void *arguments, const Context *context) { transfer(arguments, context, false); }

@@ -1,49 +1,17 @@
-/* Pointwise expressions and reductions, interpreted a tile at a time so that dispatch costs little. */
+/* Fused elementwise expressions and reductions. A vectorized interpreter runs each instruction over a whole tile before
+ * it decodes the next, so that dispatch costs little. instructions.h lists the instructions. */
 #pragma once
 
+#include "kernels/instructions.h"
 #include "simd/functions.h"
 
-/* X(name, the inputs that are usually the same all over a tile, result from the inputs A..F). Those after `broadcast`
- * are common chains; bytecode.py has their patterns, which must show each mul_add here as a "fused" product. */
-#define INSTRUCTIONS(X)                                                                                                \
-    X(add, HOLD_B, A + B)                                                                                              \
-    X(subtract, HOLD_B, A - B)                                                                                         \
-    X(multiply, HOLD_B, (A) * B)                                                                                       \
-    X(divide, 0, A / B)                                                                                                \
-    X(maximum, 0, larger(A, B))                                                                                        \
-    X(minimum, 0, smaller(A, B))                                                                                       \
-    X(greater, 0, keep(A > B, splat(1)))                                                                               \
-    X(equal, 0, keep(A == B, splat(1)))                                                                                \
-    X(where, 0, choose(A > 0, B, C))                                                                                   \
-    X(abs, 0, magnitude(A))                                                                                            \
-    X(floor, 0, round_down(A))                                                                                         \
-    X(sqrt, 0, root(A))                                                                                                \
-    X(exp, 0, exponential(A))                                                                                          \
-    X(log, 0, logarithm(A))                                                                                            \
-    X(log1p, 0, logarithm1p(A))                                                                                        \
-    X(tanh, 0, hyperbolic_tangent(A))                                                                                  \
-    X(sigmoid, 0, 1 / (1 + exponential(-A)))                                                                           \
-    X(broadcast, 0, A)                                                                                                 \
-    X(mul_add, HOLD_B, mul_add(A, B, C))                                                                               \
-    X(relu, 0, at_least(splat(0), A))                                                                                  \
-    X(gate, 0, keep(A > 0, B))                                                                                         \
-    X(normalize, HOLD_B | HOLD_C | HOLD_D, mul_add(A - B, C, D))                                                       \
-    X(normalize_relu, HOLD_B | HOLD_C | HOLD_D, at_least(splat(0), mul_add(A - B, C, D)))                              \
-    X(normalize_slope, HOLD_B | HOLD_C | HOLD_D | HOLD_F, mul_add(E, F, mul_add(A - B, C, D)))                         \
-    X(tanh_slope, 0, (A) * (1 - (B) * B))                                                                              \
-    X(mix, HOLD_B | HOLD_D, mul_add(A, B, (C) * D))                                                                    \
-    X(over_root, HOLD_C | HOLD_D, A / mul_add(root(B), C, D))
+enum { UNROLL_VECTORS = 4, INPUTS = 6 };
 
-#define CODE(name, usual, result) CODE_##name,
-#define NAME(name, usual, result) #name " "
-enum { INSTRUCTIONS(CODE) CODE_adam };
-
-enum { BURST = 4, INPUTS = 6 };
-enum { HOLD_B = 2, HOLD_C = 4, HOLD_D = 8, HOLD_F = 32 };
-
-/* A tile's values. A vector that repeats all over the tile is there BURST times, with a step of zero. */
+/* A register of the interpreter: one value for each element of a tile. `step` is the distance in words from one group
+ * of UNROLL_VECTORS vectors to the next. A register that is constant over the tile holds one such group, and its step
+ * is zero. */
 typedef struct {
-    float *at;
+    float *data;
     ptrdiff_t step;
 } Register;
 
@@ -53,7 +21,7 @@ typedef struct {
 #define D x[3]
 #define E x[4]
 #define F x[5]
-#define DEFINE_INSTRUCTION(name, usual, result)                                                                        \
+#define DEFINE_INSTRUCTION(name, cost, hoistable, result)                                                              \
     INLINE vec compute_##name(const vec *x) { return result; }
 INSTRUCTIONS(DEFINE_INSTRUCTION)
 #undef A
@@ -67,215 +35,271 @@ typedef vec Compute(const vec *);
 
 #define EACH_INPUT UNROLL for (int i = 0; i < INPUTS; i++)
 
-INLINE vec compute_at(Compute *compute, unsigned held, vec *x, const Register *in, int k) {
-    EACH_INPUT if (!(held >> i & 1)) x[i] = load(in[i].at + k * LANES);
+INLINE bool is_set(unsigned mask, int bit) { return (mask >> bit) & 1; }
+
+INLINE vec compute_at(Compute *compute, unsigned hoisted, vec *x, const Register *in, int k) {
+    EACH_INPUT if (!is_set(hoisted, i)) x[i] = load(in[i].data + k * LANES);
     return compute(x);
 }
 
-/* The inputs in the mask `held` are loaded once. */
-INLINE void apply_holding(Compute *compute, unsigned held, Register *in, float *to, int vectors) {
+/* Runs one instruction over a tile. The inputs in the bit mask `hoisted` are loaded once. */
+INLINE void apply_hoisting(Compute *compute, unsigned hoisted, Register *in, float *to, int vectors) {
     vec x[INPUTS];
-    EACH_INPUT if (held >> i & 1) x[i] = load(in[i].at);
-    for (; vectors >= BURST; vectors -= BURST, to += BURST * LANES) {
-        vec results[BURST];
-        UNROLL for (int k = 0; k < BURST; k++) results[k] = compute_at(compute, held, x, in, k);
-        UNROLL for (int k = 0; k < BURST; k++) store(to + k * LANES, results[k]);
-        EACH_INPUT in[i].at += in[i].step;
+    EACH_INPUT if (is_set(hoisted, i)) x[i] = load(in[i].data);
+    for (; vectors >= UNROLL_VECTORS; vectors -= UNROLL_VECTORS, to += UNROLL_VECTORS * LANES) {
+        vec results[UNROLL_VECTORS];
+        UNROLL for (int k = 0; k < UNROLL_VECTORS; k++) results[k] = compute_at(compute, hoisted, x, in, k);
+        UNROLL for (int k = 0; k < UNROLL_VECTORS; k++) store(to + k * LANES, results[k]);
+        EACH_INPUT in[i].data += in[i].step;
     }
-    for (int k = 0; k < vectors; k++) store(to + k * LANES, compute_at(compute, held, x, in, k));
+    for (int k = 0; k < vectors; k++) store(to + k * LANES, compute_at(compute, hoisted, x, in, k));
 }
 
-INLINE void apply(Compute *compute, unsigned usual, const Instruction *instruction, const Register *registers,
+/* Runs one instruction over a tile. It hoists the `hoistable` inputs if all of them are constant over it. */
+INLINE void apply(Compute *compute, unsigned hoistable, const Instruction *instruction, const Register *registers,
                   int vectors) {
     Register in[INPUTS];
-    ptrdiff_t moves = 0;
-    EACH_INPUT in[i] = registers[instruction->from[i]], moves |= usual >> i & 1 ? in[i].step : 0;
-    if (moves)
-        apply_holding(compute, 0, in, registers[instruction->to].at, vectors);
+    ptrdiff_t varies = 0;
+    EACH_INPUT in[i] = registers[instruction->from[i]];
+    EACH_INPUT varies |= is_set(hoistable, i) ? in[i].step : 0;
+    if (varies)
+        apply_hoisting(compute, 0, in, registers[instruction->to].data, vectors);
     else
-        apply_holding(compute, usual, in, registers[instruction->to].at, vectors);
+        apply_hoisting(compute, hoistable, in, registers[instruction->to].data, vectors);
 }
 
-INLINE vec fetch(Register r, int k) { return load(r.step ? r.at + k * LANES : r.at); }
+INLINE vec vector_at(Register r, int k) { return load(r.step ? r.data + k * LANES : r.data); }
 
-/* Adam has three results. In one loop, its root and quotient hide the wait for four streams of memory. */
+/* The registers in `from` of the Adam instruction, in the order of _ADAM in bytecode.py. */
+enum {
+    ADAM_PARAMETER,
+    ADAM_GRADIENT,
+    ADAM_MEAN,
+    ADAM_SQUARE,
+    ADAM_STEP_SIZE,
+    ADAM_MEAN_RATE,
+    ADAM_SQUARE_RATE,
+    ADAM_MAX_SQUARE,
+    ADAM_CORRECTION,
+    ADAM_EPSILON,
+    ADAM_NEW_MEAN,
+    ADAM_NEW_SQUARE
+};
+
+/* One Adam update, with three results. In a single loop, the square root and the division overlap the wait for four
+ * streams of memory. The first four registers must not be constant over the tile, and the next six must be. */
 static void adam(const Instruction *instruction, const Register *registers, int vectors) {
-    const uint8_t *from = instruction->from;
-    const float *parameter = registers[from[0]].at, *gradient = registers[from[1]].at;
-    const float *mean = registers[from[2]].at, *square = registers[from[3]].at;
-    vec numbers[6];
-    UNROLL for (int i = 0; i < 6; i++) numbers[i] = load(registers[from[4 + i]].at);
-    const vec rate = numbers[0], mean_rate = numbers[1], square_rate = numbers[2];
-    const vec largest = numbers[3], correction = numbers[4], eps = numbers[5];
-    float *new_parameter = registers[instruction->to].at;
-    float *new_mean = registers[from[10]].at, *new_square = registers[from[11]].at;
+#define OPERAND(name) registers[instruction->from[ADAM_##name]].data
+    const float *parameter = OPERAND(PARAMETER), *gradient = OPERAND(GRADIENT);
+    const float *mean = OPERAND(MEAN), *square = OPERAND(SQUARE);
+    const vec step_size = load(OPERAND(STEP_SIZE)), mean_rate = load(OPERAND(MEAN_RATE));
+    const vec square_rate = load(OPERAND(SQUARE_RATE)), max_square = load(OPERAND(MAX_SQUARE));
+    const vec correction = load(OPERAND(CORRECTION)), epsilon = load(OPERAND(EPSILON));
+    float *new_parameter = registers[instruction->to].data;
+    float *new_mean = OPERAND(NEW_MEAN), *new_square = OPERAND(NEW_SQUARE);
+#undef OPERAND
     for (int i = 0; i < vectors * LANES; i += LANES) {
         const vec p = load(parameter + i), g = load(gradient + i);
         vec m = load(mean + i), v = load(square + i);
         m = mul_add(g - m, mean_rate, m);
-        v = mul_add(at_most(largest, g * g) - v, square_rate, v);
-        store(new_mean + i, m), store(new_square + i, v);
-        store(new_parameter + i, mul_add(rate, m / mul_add(root(v), correction, eps), p));
+        v = mul_add(vec_min(max_square, g * g) - v, square_rate, v);
+        store(new_mean + i, m);
+        store(new_square + i, v);
+        store(new_parameter + i, mul_add(step_size, m / mul_add(vec_sqrt(v), correction, epsilon), p));
     }
 }
 
-static void interpret(const Map *m, const Register *registers, int vectors) {
-    for (const Instruction *next = m->code; next != m->code + m->length; next++) {
-#define CASE(name, usual, result)                                                                                      \
-    case CODE_##name: apply(compute_##name, usual, next, registers, vectors); break;
-        switch (next->code) { INSTRUCTIONS(CASE) default : adam(next, registers, vectors); }
+static void interpret(const ElementwiseArgs *args, const Register *registers, int vectors) {
+    for (const Instruction *next = args->code; next != args->code + args->instruction_count; next++) {
+#define CASE(name, cost, hoistable, result)                                                                            \
+    case OPCODE_##name: apply(compute_##name, hoistable, next, registers, vectors); break;
+        switch (next->opcode) { INSTRUCTIONS(CASE) default : adam(next, registers, vectors); }
     }
 }
 
-/* `rows` runs of `count` values, each run padded to `vectors` in a register. */
+/* `rows` runs of `count` values. In a register, each run is padded to `vectors` vectors. */
 typedef struct {
     int rows, count, vectors;
 } Tile;
 
-INLINE Register uniform(float *space, vec value) {
-    UNROLL for (int k = 0; k < BURST; k++) store(space + k * LANES, value);
+INLINE Register constant_register(float *space, vec value) {
+    UNROLL for (int k = 0; k < UNROLL_VECTORS; k++) store(space + k * LANES, value);
     return (Register){space, 0};
 }
 
-/* An operand's tile: where it lies, if it is one piece of whole vectors, or else in `space`. */
-INLINE Register bind(float *p, int64_t row_stride, int64_t stride, Role role, Tile t, float *space) {
-    if (t.rows == 1) row_stride = stride * t.count;
-    if (stride && row_stride == t.count && t.count == t.vectors * LANES) return (Register){p, BURST * LANES};
+/* The register for an operand's tile. If the tile is contiguous whole vectors, that is the operand's own memory.
+ * Otherwise it is `space`, into which a load is copied. */
+INLINE Register bind_operand(float *p, int64_t row_stride, int64_t stride, Role role, Tile tile, float *space) {
+    if (tile.rows == 1) row_stride = stride * tile.count;
+    if (stride && row_stride == tile.count && tile.count == tile.vectors * LANES)
+        return (Register){p, UNROLL_VECTORS * LANES};
     if (role == ROLE_LOAD) {
-        if (!row_stride && (!stride || t.count == LANES)) return uniform(space, stride ? load(p) : splat(*p));
+        if (!row_stride && (!stride || tile.count == LANES))
+            return constant_register(space, stride ? load(p) : splat(*p));
         float *to = space;
-        for (int row = 0; row < t.rows; row++, p += row_stride)
-            for (int i = 0; i < t.count; i += LANES, to += LANES)
-                store(to, stride ? load_upto(p + i, t.count - i) : splat(*p));
+        for (int row = 0; row < tile.rows; row++, p += row_stride)
+            for (int i = 0; i < tile.count; i += LANES, to += LANES)
+                store(to, stride ? load_upto(p + i, tile.count - i) : splat(*p));
     }
-    return (Register){space, BURST * LANES};
+    return (Register){space, UNROLL_VECTORS * LANES};
 }
 
 /* Zeroes the lanes that hold no sample; the tile starts at `lane` of a block. */
-static void mask_lanes(float *values, int vectors, int lane, const Context *at) {
-    for (int first = at->valid / LANES * LANES; first < at->lanes; first += LANES) {
-        const ivec mask = first_lanes(at->valid - first);
-        for (int i = first - lane + (first < lane ? at->lanes : 0); i < vectors * LANES; i += at->lanes)
-            store(values + i, keep(mask, load(values + i)));
+static void mask_lanes(float *values, int vectors, int lane, const Context *context) {
+    for (int first = context->valid_lanes / LANES * LANES; first < context->lanes; first += LANES) {
+        const ivec mask = first_lanes(context->valid_lanes - first);
+        for (int i = first - lane + (first < lane ? context->lanes : 0); i < vectors * LANES; i += context->lanes)
+            store(values + i, zero_unless(mask, load(values + i)));
     }
 }
 
-/* In two bursts, as fewer sums would wait for each other. */
-INLINE vec sum_holding(bool held, Register x, Register factor, int start, int stop) {
-    vec sums[2 * BURST] = {{0}};
-    const vec first = load(factor.at);
-    const float *a = x.step ? x.at + start * LANES : x.at, *b = held ? factor.at : factor.at + start * LANES;
+/* The sum of x * factor over vectors `start` to `stop`. It has eight accumulators to hide the latency. */
+INLINE vec sum_hoisting(bool hoisted, Register x, Register factor, int start, int stop) {
+    vec sums[2 * UNROLL_VECTORS] = {{0}};
+    const vec first = load(factor.data);
+    const float *a = x.step ? x.data + start * LANES : x.data, *b = hoisted ? factor.data : factor.data + start * LANES;
     int left = stop - start;
-    for (; left >= 2 * BURST; left -= 2 * BURST, a += 2 * x.step, b += 2 * factor.step)
-        UNROLL for (int k = 0; k < 2 * BURST; k++) sums[k] =
-            mul_add(load(a + k / BURST * x.step + k % BURST * LANES), held ? first : load(b + k * LANES), sums[k]);
+    for (; left >= 2 * UNROLL_VECTORS; left -= 2 * UNROLL_VECTORS, a += 2 * x.step, b += 2 * factor.step)
+        UNROLL for (int k = 0; k < 2 * UNROLL_VECTORS; k++) sums[k] =
+            mul_add(load(a + k / UNROLL_VECTORS * x.step + k % UNROLL_VECTORS * LANES),
+                    hoisted ? first : load(b + k * LANES), sums[k]);
     for (int k = 0; k < left; k++)
-        sums[0] = mul_add(fetch(x, stop - left + k), fetch(factor, stop - left + k), sums[0]);
+        sums[0] = mul_add(vector_at(x, stop - left + k), vector_at(factor, stop - left + k), sums[0]);
     return ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
 }
 
 INLINE vec sum_of(Register x, Register factor, int start, int stop) {
-    return factor.step ? sum_holding(false, x, factor, start, stop) : sum_holding(true, x, factor, start, stop);
+    return factor.step ? sum_hoisting(false, x, factor, start, stop) : sum_hoisting(true, x, factor, start, stop);
 }
 
-INLINE void reduce(float *p, int64_t row_stride, int64_t stride, Role role, Tile t, Register x, Register factor) {
-    if (!stride && !row_stride && t.count == t.vectors * LANES) t = (Tile){1, t.rows * t.count, t.rows * t.vectors};
-    if (stride && !row_stride && t.count == LANES && role == ROLE_SUM)
-        return store(p, load(p) + sum_of(x, factor, 0, t.rows));
-    const int whole = t.count / LANES;
-    for (int row = 0, first = 0; row < t.rows; row++, first += t.vectors, p += row_stride) {
-        if (stride) { /* rows that share their results are gathered in a register first */
-            const int rows = row_stride ? 1 : t.rows;
-            for (int k = 0; k < t.vectors; k++) {
-                vec result = load_upto(p + k * LANES, t.count - k * LANES);
-                for (int r = 0, i = first + k; r < rows; r++, i += t.vectors)
-                    result =
-                        role == ROLE_SUM ? mul_add(fetch(x, i), fetch(factor, i), result) : larger(result, fetch(x, i));
-                store_upto(p + k * LANES, result, t.count - k * LANES);
+/* Accumulates a tile of x * factor, or the maximum of x, into the results at `p`. A stride of zero marks a loop that is
+ * reduced. */
+INLINE void reduce(float *p, int64_t row_stride, int64_t stride, Role role, Tile tile, Register x, Register factor) {
+    if (!stride && !row_stride && tile.count == tile.vectors * LANES)
+        tile = (Tile){1, tile.rows * tile.count, tile.rows * tile.vectors};
+    if (stride && !row_stride && tile.count == LANES && role == ROLE_SUM)
+        return store(p, load(p) + sum_of(x, factor, 0, tile.rows));
+    const int whole = tile.count / LANES;
+    for (int row = 0, first = 0; row < tile.rows; row++, first += tile.vectors, p += row_stride) {
+        if (stride) { /* the run is kept; rows with the same results accumulate in a register */
+            const int rows = row_stride ? 1 : tile.rows;
+            for (int k = 0; k < tile.vectors; k++) {
+                vec result = load_upto(p + k * LANES, tile.count - k * LANES);
+                for (int r = 0, i = first + k; r < rows; r++, i += tile.vectors)
+                    result = role == ROLE_SUM ? mul_add(vector_at(x, i), vector_at(factor, i), result)
+                                              : maximum(result, vector_at(x, i));
+                store_upto(p + k * LANES, result, tile.count - k * LANES);
             }
             if (!row_stride) return;
         } else if (role == ROLE_SUM) {
             vec sum = sum_of(x, factor, first, first + whole);
-            if (whole < t.vectors)
-                sum += keep(first_lanes(t.count % LANES), fetch(x, first + whole) * fetch(factor, first + whole));
-            *p += total(sum);
+            if (whole < tile.vectors)
+                sum += zero_unless(first_lanes(tile.count % LANES),
+                                   vector_at(x, first + whole) * vector_at(factor, first + whole));
+            *p += sum_lanes(sum);
         } else {
             vec best = splat(*p);
-            for (int k = 0; k < t.vectors; k++)
-                best = choose(first_lanes(t.count - k * LANES), larger(best, fetch(x, first + k)), best);
+            for (int k = 0; k < tile.vectors; k++)
+                best = vec_select(first_lanes(tile.count - k * LANES), maximum(best, vector_at(x, first + k)), best);
             for (int i = 0; i < LANES; i++) *p = best[i] > *p || best[i] != best[i] ? best[i] : *p;
         }
     }
 }
 
-static void map(const void *arguments, const Context *at) {
-    const Map *m = arguments;
-    _Static_assert((MAP_SPACE + MAX_REGISTERS * BURST) * sizeof(vec) <= SCRATCH_BYTES, "the tiles must fit");
-    vec(*const numbers)[BURST] = at->scratch, *const space = numbers[MAX_REGISTERS];
-    const int room = MAP_SPACE / (m->operand_count + m->temporary_count + 1);
-    vec(*tiles)[least(m->tile_vectors + 2, room)] = (void *)space; /* the gap keeps tiles from aliasing in the cache */
-    Register registers[MAX_REGISTERS], *next = registers + m->operand_count;
-    for (int i = 0; i < m->constant_count; i++) *next++ = uniform((float *)numbers[i + 1], splat(m->constants[i]));
-    for (int i = 0; i < m->temporary_count; i++)
-        *next++ = (Register){(float *)tiles[m->operand_count + 1 + i], BURST * LANES};
-    const Register one = uniform((float *)numbers[0], splat(1));
-
-    /* The last two loops count tiles. Short runs share a tile; long ones end in a tile for the values left over. */
-    const int rank = m->nest.rank, outer = rank - 2;
-    const int64_t rows = m->nest.size[outer], run = m->nest.size[outer + 1];
-    const Range region = m->by_region ? share_words(run, LANES, at) : (Range){0, run};
-    const int64_t count = region.stop - region.start, whole = count / LANES * LANES;
-    const bool short_runs = m->tile_rows > 0;
-    const int tile_rows = short_runs ? m->tile_rows : 1, longest = m->tile_vectors * LANES;
-    int64_t size[MAX_DIMS], position[MAX_DIMS], units = 1;
-    memcpy(size, m->nest.size, sizeof size);
-    size[outer] = ceil_div(rows, tile_rows);
-    size[outer + 1] = short_runs ? 1 : ceil_div(whole, longest) + (whole < count);
-    for (int d = 0; d < rank; d++) units *= size[d];
-
-    float *bases[MAX_OPERANDS], *places[MAX_OPERANDS];
-    for (int i = 0; i < m->operand_count; i++) {
-        const Operand *o = m->operands + i;
-        bases[i] = locate(&o->ref, at);
-        if (o->role >= ROLE_SUM && (!at->round || !m->over_blocks))
-            for (int64_t k = 0; k < o->extent; k++) bases[i][k] = o->role == ROLE_SUM ? 0 : -INFINITY;
+/* Sets the results of the reductions to their identity, unless they continue from the previous block. */
+INLINE void start_reductions(const ElementwiseArgs *args, float *const *bases, const Context *context) {
+    if (context->round > 0 && args->over_blocks) return;
+    for (int i = 0; i < args->operand_count; i++) {
+        const Operand *operand = args->operands + i;
+        if (operand->role >= ROLE_SUM)
+            for (int64_t k = 0; k < operand->extent; k++) bases[i][k] = operand->role == ROLE_SUM ? 0 : -INFINITY;
     }
+}
 
-    const bool masks = m->batched && at->valid < at->lanes;
-    const Range mine = m->by_region ? (Range){0, units} : share(units, at->part, at->parts);
-    seek(position, size, rank, mine.start);
-    for (int64_t unit = mine.start; unit < mine.stop; unit++, advance(position, size, rank)) {
-        const int64_t row = position[outer] * tile_rows, start = least(position[outer + 1] * longest, whole);
-        Tile t = {(int)least(tile_rows, rows - row), 0, 0};
-        t.count = (int)(short_runs ? count : start < whole ? least(longest, whole - start) : count - whole);
-        t.vectors = (int)ceil_div(t.count, LANES);
-        const int vectors = t.rows * t.vectors, lane = masks ? (int)((region.start + start) % at->lanes) : 0;
-        for (int i = 0; i < m->operand_count; i++) {
-            const Operand *o = m->operands + i;
-            const int64_t *stride = o->stride + outer;
-            places[i] =
-                bases[i] + offset_of(position, o->stride, outer) + row * stride[0] + (region.start + start) * stride[1];
-            if (o->role < ROLE_SUM) registers[i] = bind(places[i], stride[0], stride[1], o->role, t, (float *)tiles[i]);
+/* Copies a tile that was computed in scratch space to its operand. */
+INLINE void write_back(float *to, int64_t row_stride, const float *from, Tile tile) {
+    for (int row = 0; row < tile.rows; row++)
+        for (int k = 0; k < tile.count; k += LANES, from += LANES)
+            store_upto(to + row * row_stride + k, load(from), tile.count - k);
+}
+
+/* Runs the instructions at every element of the loop nest, stores the results and accumulates the reductions.
+ * An output may share the memory of an input with the same strides, if no later instruction reads that input.
+ * Requires: the tile fits the scratch space, as ElementwiseArgs describes. With reductions, there is one shard, or each
+ * shard has a result of its own. Shards divide the tiles or, with `split_rows`, the innermost loop. */
+static void elementwise_kernel(const void *arguments, const Context *context) {
+    const ElementwiseArgs *args = arguments;
+
+    /* The scratch space holds the constants, and then a tile for each operand, a spare one, and one for each temporary.
+     * The gap after each tile keeps them from falling into the same cache sets. */
+    enum { GAP_VECTORS = 2 };
+    _Static_assert((ELEMENTWISE_SCRATCH_VECTORS + MAX_REGISTERS * UNROLL_VECTORS) * sizeof(vec) <= SCRATCH_BYTES,
+                   "the tiles must fit");
+    vec(*const constants)[UNROLL_VECTORS] = context->scratch, *const space = constants[MAX_REGISTERS];
+    const int room = ELEMENTWISE_SCRATCH_VECTORS / (args->operand_count + args->temporary_count + 1);
+    vec(*tiles)[min_i64(args->tile_vectors + GAP_VECTORS, room)] = (void *)space;
+    Register registers[MAX_REGISTERS], *next = registers + args->operand_count;
+    for (int i = 0; i < args->constant_count; i++)
+        *next++ = constant_register((float *)constants[i + 1], splat(args->constants[i]));
+    for (int i = 0; i < args->temporary_count; i++)
+        *next++ = (Register){(float *)tiles[args->operand_count + 1 + i], UNROLL_VECTORS * LANES};
+    const Register one = constant_register((float *)constants[0], splat(1));
+
+    /* In `size`, the last two loops count tiles. Short runs share a tile. A long run is cut into tiles of whole
+     * vectors, and one more for the values that are left over. */
+    const int rank = args->nest.rank, outer = rank - 2;
+    const int64_t rows = args->nest.size[outer], run = args->nest.size[outer + 1];
+    const Range run_range = args->split_rows ? shard_words(run, LANES, context) : (Range){0, run};
+    const int64_t count = run_range.stop - run_range.start, whole = count / LANES * LANES;
+    const bool short_runs = args->tile_rows > 0;
+    const int tile_rows = short_runs ? args->tile_rows : 1, tile_words = args->tile_vectors * LANES;
+    int64_t size[MAX_DIMS], position[MAX_DIMS], tile_count = 1;
+    memcpy(size, args->nest.size, sizeof size);
+    size[outer] = ceil_div(rows, tile_rows);
+    size[outer + 1] = short_runs ? 1 : ceil_div(whole, tile_words) + (whole < count);
+    for (int d = 0; d < rank; d++) tile_count *= size[d];
+
+    float *bases[MAX_OPERANDS], *addresses[MAX_OPERANDS];
+    for (int i = 0; i < args->operand_count; i++) bases[i] = address_of(&args->operands[i].ref, context);
+    start_reductions(args, bases, context);
+
+    const bool partial_block = args->batched && context->valid_lanes < context->lanes;
+    const Range shard =
+        args->split_rows ? (Range){0, tile_count} : shard_range(tile_count, context->shard, context->shards);
+    unravel_index(position, size, rank, shard.start);
+    for (int64_t number = shard.start; number < shard.stop; number++, next_index(position, size, rank)) {
+        const int64_t row = position[outer] * tile_rows, start = min_i64(position[outer + 1] * tile_words, whole);
+        const int64_t column = run_range.start + start;
+        Tile tile = {(int)min_i64(tile_rows, rows - row), 0, 0};
+        tile.count = (int)(short_runs ? count : start < whole ? min_i64(tile_words, whole - start) : count - whole);
+        tile.vectors = (int)ceil_div(tile.count, LANES);
+        const int vectors = tile.rows * tile.vectors, lane = partial_block ? (int)(column % context->lanes) : 0;
+        for (int i = 0; i < args->operand_count; i++) {
+            const Operand *operand = args->operands + i;
+            const int64_t *stride = operand->stride + outer;
+            addresses[i] =
+                bases[i] + offset_of(position, operand->stride, outer) + row * stride[0] + column * stride[1];
+            if (operand->role < ROLE_SUM)
+                registers[i] = bind_operand(addresses[i], stride[0], stride[1], operand->role, tile, (float *)tiles[i]);
         }
-        interpret(m, registers, vectors);
-        for (int i = 0; i < m->operand_count; i++) {
-            const Operand *o = m->operands + i;
-            const int64_t *stride = o->stride + outer;
-            if (o->role == ROLE_STORE) {
-                const float *from = registers[i].at;
-                if (masks) mask_lanes(registers[i].at, vectors, lane, at);
-                for (int r = 0; r < t.rows && from != places[i]; r++)
-                    for (int k = 0; k < t.count; k += LANES, from += LANES)
-                        store_upto(places[i] + r * stride[0] + k, load(from), t.count - k);
-            } else if (o->role != ROLE_LOAD) {
-                Register x = registers[o->source], factor = o->factor < 0 ? one : registers[o->factor];
-                if (masks) {
-                    float *spare = (float *)tiles[m->operand_count];
-                    for (int k = 0; k < vectors; k++) store(spare + k * LANES, fetch(x, k) * fetch(factor, k));
-                    mask_lanes(spare, vectors, lane, at);
-                    x = (Register){spare, BURST * LANES}, factor = one;
+        interpret(args, registers, vectors);
+        for (int i = 0; i < args->operand_count; i++) {
+            const Operand *operand = args->operands + i;
+            const int64_t *stride = operand->stride + outer;
+            if (operand->role == ROLE_STORE) {
+                if (partial_block) mask_lanes(registers[i].data, vectors, lane, context);
+                if (registers[i].data != addresses[i]) write_back(addresses[i], stride[0], registers[i].data, tile);
+            } else if (operand->role != ROLE_LOAD) {
+                Register x = registers[operand->source],
+                         factor = operand->factor < 0 ? one : registers[operand->factor];
+                if (partial_block) { /* lanes without a sample must not reach the sum */
+                    float *spare = (float *)tiles[args->operand_count];
+                    for (int k = 0; k < vectors; k++) store(spare + k * LANES, vector_at(x, k) * vector_at(factor, k));
+                    mask_lanes(spare, vectors, lane, context);
+                    x = (Register){spare, UNROLL_VECTORS * LANES};
+                    factor = one;
                 }
-                reduce(places[i], stride[0], stride[1], o->role, t, x, factor);
+                reduce(addresses[i], stride[0], stride[1], operand->role, tile, x, factor);
             }
         }
     }

@@ -1,292 +1,357 @@
-/* The micro-kernel behind every linear op, and the window ops, which walk the same lists. See GemmTask in plan.h. */
+/* The indirect GEMM behind every linear op, and the pooling kernels, which walk the same tables. See GemmTask in
+ * plan.h.
+ *
+ * The micro-kernel's contract. One invocation computes an MR x NR tile of C in registers:
+ *
+ *     C[m.result + n.result] = epilogue(init + the sum over k of A[m.operand + k.a] * B[n.operand + k.b])
+ *
+ * - MicroKernel in plan.h says which of A, B and C hold scalars and which hold vectors of LANES words.
+ * - A vector is always read or written whole, at any alignment, so the planner must make all its lanes addressable.
+ * - MR and NR are compile-time constants that satisfy FITS. For any other tile, the function does nothing.
+ * - There are no edge tiles. Tables repeat their last entries instead, so a tile may name an element of C twice. All
+ * loads of C come before all stores, which makes that harmless.
+ * - K may be empty. The sum runs in the order of the K table, with one rounding for each multiply-add.
+ * - C must not overlap A or B.
+ * - Integer micro-kernels sum exactly in int32, always from zero, and then apply the scale and the bias. They cannot
+ * continue from C, so their K is never taken in passes. */
 #pragma once
 
 #include "kernels/quantize.h"
 
-/* The tiles of one job that one part computes. */
+/* The part of one GemmTask that one shard computes, with its addresses resolved. */
 typedef struct {
     const float *a, *b, *bias, *scale;
     float *c;
-    const Line *rows, *rows_end, *columns, *columns_end;
-    const Term *terms, *terms_end;
-    const Product *call;
-    Start start;
-    bool clamps, backward; /* from the last tile of rows to the first */
-} Span;
+    const MnOffsets *m_entries, *m_end, *n_entries, *n_end;
+    const KOffsets *k_entries, *k_end;
+    const IgemmArgs *args;
+    AccumulatorInit init;
+    bool clamps, backward; /* `backward` walks the M tiles from the last to the first */
+} TaskShard;
 
-/* A tile needs a register for each sum, for its shorter side and for one more value (two with integers), and a
- * pointer for each line. */
-#define FITS(m, n, integers) ((m) * (n) + ((m) < (n) ? (m) : (n)) + (integers) < REGISTERS && (m) + (n) <= 10)
-#define EACH(m, n) UNROLL for (int i = 0; i < m; i++) UNROLL for (int j = 0; j < n; j++)
+enum { POINTER_REGISTERS = 10 }; /* general registers that the K loop can spare */
 
-typedef vec Sums[MAX_TILE][MAX_TILE];
+/* Whether a tile fits the registers. It needs a vector register for each accumulator, for each element of its shorter
+ * side and for one more value (two with integers), and a general register for each M and N index. */
+#define FITS(mr, nr, integers)                                                                                         \
+    ((mr) * (nr) + ((mr) < (nr) ? (mr) : (nr)) + (integers) < REGISTERS && (mr) + (nr) <= POINTER_REGISTERS)
+#define EACH(mr, nr) UNROLL for (int i = 0; i < mr; i++) UNROLL for (int j = 0; j < nr; j++)
 
-INLINE vec add_product(Form form, vec sum, vec row, vec column) {
-    if (form == FORM_PAIRS) return in_register((vec)add_pairs((ivec)sum, (ivec)row, (ivec)column));
-    if (form == FORM_QUADS) return in_register((vec)add_quads((ivec)sum, (ivec)column, (ivec)row));
-    if (form == FORM_QUADS_TURNED) return in_register((vec)add_quads((ivec)sum, (ivec)row, (ivec)column));
-    return mul_add(row, column, sum);
+typedef vec Accumulators[MAX_TILE][MAX_TILE];
+
+INLINE vec multiply_accumulate(MicroKernel ukernel, vec sum, vec a, vec b) {
+    if (ukernel == UKERNEL_INT16X2) return in_register((vec)dot_int16x2((ivec)sum, (ivec)a, (ivec)b));
+    if (ukernel == UKERNEL_INT8X4) return in_register((vec)dot_int8x4((ivec)sum, (ivec)b, (ivec)a));
+    if (ukernel == UKERNEL_INT8X4_SWAPPED) return in_register((vec)dot_int8x4((ivec)sum, (ivec)a, (ivec)b));
+    return mul_add(a, b, sum);
 }
 
-INLINE void accumulate(int m, int n, Form form, Sums sums, const Span *s, const Line *rows, const Line *columns) {
+/* The K loop: a rank-1 update of the accumulators for each entry. The tile's shorter side is held in registers while
+ * the longer side streams through one. */
+INLINE void accumulate(int mr, int nr, MicroKernel ukernel, Accumulators sums, const TaskShard *work,
+                       const MnOffsets *m_entries, const MnOffsets *n_entries) {
     const float *a[MAX_TILE], *b[MAX_TILE];
-    UNROLL for (int i = 0; i < m; i++) a[i] = s->a + rows[i].from;
-    UNROLL for (int j = 0; j < n; j++) b[j] = s->b + columns[j].from;
-    for (const Term *term = s->terms, *end = s->terms_end; term != end; term++) {
-        const ptrdiff_t at_a = term->a, at_b = term->b;
+    UNROLL for (int i = 0; i < mr; i++) a[i] = work->a + m_entries[i].operand;
+    UNROLL for (int j = 0; j < nr; j++) b[j] = work->b + n_entries[j].operand;
+    for (const KOffsets *k = work->k_entries, *end = work->k_end; k != end; k++) {
+        const ptrdiff_t a_offset = k->a, b_offset = k->b;
         vec held[MAX_TILE];
-#define ROW(i) (form == FORM_DOT || form == FORM_LANEWISE ? load(a[i] + at_a) : splat(a[i][at_a]))
-        if (m < n) {
-            UNROLL for (int i = 0; i < m; i++) held[i] = in_register(ROW(i));
-            UNROLL for (int j = 0; j < n; j++) {
-                vec x = m > 1 ? in_register(load(b[j] + at_b)) : load(b[j] + at_b);
-                UNROLL for (int i = 0; i < m; i++) sums[i][j] = add_product(form, sums[i][j], held[i], x);
+#define LOAD_A(i)                                                                                                      \
+    (ukernel == UKERNEL_DOT || ukernel == UKERNEL_LANEWISE ? load(a[i] + a_offset) : splat(a[i][a_offset]))
+        if (mr < nr) {
+            UNROLL for (int i = 0; i < mr; i++) held[i] = in_register(LOAD_A(i));
+            UNROLL for (int j = 0; j < nr; j++) {
+                vec x = mr > 1 ? in_register(load(b[j] + b_offset)) : load(b[j] + b_offset);
+                UNROLL for (int i = 0; i < mr; i++) sums[i][j] = multiply_accumulate(ukernel, sums[i][j], held[i], x);
             }
         } else {
-            UNROLL for (int j = 0; j < n; j++) held[j] = in_register(load(b[j] + at_b));
-            UNROLL for (int i = 0; i < m; i++) {
-                vec x = n > 1 ? in_register(ROW(i)) : ROW(i);
-                UNROLL for (int j = 0; j < n; j++) sums[i][j] = add_product(form, sums[i][j], x, held[j]);
+            UNROLL for (int j = 0; j < nr; j++) held[j] = in_register(load(b[j] + b_offset));
+            UNROLL for (int i = 0; i < mr; i++) {
+                vec x = nr > 1 ? in_register(LOAD_A(i)) : LOAD_A(i);
+                UNROLL for (int j = 0; j < nr; j++) sums[i][j] = multiply_accumulate(ukernel, sums[i][j], x, held[j]);
             }
         }
-#undef ROW
+#undef LOAD_A
     }
 }
 
-/* The result's addresses are worked out where they are used; compilers would do it early, and then spill them. */
-INLINE float *result_row(const Span *s, const Line *row) {
-    float *start = s->c + *(const volatile int32_t *)&row->to;
+/* The address of an M index in C. The volatile load and the empty asm make the compiler work it out where it is used.
+ * Otherwise it does so before the K loop, and spills it. */
+INLINE float *result_row(const TaskShard *work, const MnOffsets *m_entry) {
+    float *start = work->c + *(const volatile int32_t *)&m_entry->result;
     __asm__("" : "+r"(start));
     return start;
 }
 
-#define EACH_RESULT(m, n, statement)                                                                                   \
-    UNROLL for (int i = 0; i < m; i++) {                                                                               \
-        float *const start = result_row(s, rows + i);                                                                  \
-        UNROLL for (int j = 0; j < n; j++) {                                                                           \
-            float *const result = start + columns[j].to;                                                               \
+#define EACH_RESULT(mr, nr, statement)                                                                                 \
+    UNROLL for (int i = 0; i < mr; i++) {                                                                              \
+        float *const start = result_row(work, m_entries + i);                                                          \
+        UNROLL for (int j = 0; j < nr; j++) {                                                                          \
+            float *const result = start + n_entries[j].result;                                                         \
             statement;                                                                                                 \
         }                                                                                                              \
     }
 
-INLINE void store_tile(int m, int n, Sums sums, const Span *s, const Line *rows, const Line *columns) {
-    if (s->clamps) {
-        EACH(m, n) sums[i][j] = at_least(splat(s->call->low), sums[i][j]);
-        if (s->call->high < INFINITY)
-            EACH(m, n) sums[i][j] = at_most(splat(s->call->high), sums[i][j]);
+/* Clamps the accumulators if the call asks for that, and stores them as vectors. */
+INLINE void store_tile(int mr, int nr, Accumulators sums, const TaskShard *work, const MnOffsets *m_entries,
+                       const MnOffsets *n_entries) {
+    if (work->clamps) {
+        EACH(mr, nr) sums[i][j] = vec_max(splat(work->args->low), sums[i][j]);
+        if (work->args->high < INFINITY)
+            EACH(mr, nr) sums[i][j] = vec_min(splat(work->args->high), sums[i][j]);
     }
-    EACH_RESULT(m, n, store(result, sums[i][j]))
+    EACH_RESULT(mr, nr, store(result, sums[i][j]))
 }
 
-INLINE void float_tile(int m, int n, Form form, const Span *s, const Line *rows, const Line *columns) {
-    Sums sums;
-    if (s->start == START_ROW_BIAS) {
-        EACH(m, n) sums[i][j] = splat(s->bias[rows[i].bias]);
-    } else if (s->start == START_COLUMN_BIAS) {
-        EACH(m, n) sums[i][j] = load(s->bias + columns[j].bias);
-    } else if (s->start == START_RESULT) {
-        EACH_RESULT(m, n, sums[i][j] = load(result))
+/* UKERNEL_BROADCAST and UKERNEL_LANEWISE. */
+INLINE void float_tile(int mr, int nr, MicroKernel ukernel, const TaskShard *work, const MnOffsets *m_entries,
+                       const MnOffsets *n_entries) {
+    Accumulators sums;
+    if (work->init == INIT_M_BIAS) {
+        EACH(mr, nr) sums[i][j] = splat(work->bias[m_entries[i].bias]);
+    } else if (work->init == INIT_N_BIAS) {
+        EACH(mr, nr) sums[i][j] = load(work->bias + n_entries[j].bias);
+    } else if (work->init == INIT_RESULT) {
+        EACH_RESULT(mr, nr, sums[i][j] = load(result))
     } else {
-        EACH(m, n) sums[i][j] = splat(0);
+        EACH(mr, nr) sums[i][j] = splat(0);
     }
-    accumulate(m, n, form, sums, s, rows, columns);
-    store_tile(m, n, sums, s, rows, columns);
+    accumulate(mr, nr, ukernel, sums, work, m_entries, n_entries);
+    store_tile(mr, nr, sums, work, m_entries, n_entries);
 }
 
-INLINE void dot_tile(int m, int n, const Span *s, const Line *rows, const Line *columns) {
-    Sums sums;
-    EACH(m, n) sums[i][j] = splat(0);
-    accumulate(m, n, FORM_DOT, sums, s, rows, columns);
+/* UKERNEL_DOT. It does not support INIT_N_BIAS. */
+INLINE void dot_tile(int mr, int nr, const TaskShard *work, const MnOffsets *m_entries, const MnOffsets *n_entries) {
+    Accumulators sums;
+    EACH(mr, nr) sums[i][j] = splat(0);
+    accumulate(mr, nr, UKERNEL_DOT, sums, work, m_entries, n_entries);
     float results[MAX_TILE * MAX_TILE];
-#define SUM(k) sums[least(k, m * n - 1) / n][least(k, m * n - 1) % n]
-    UNROLL for (int k = 0; k < m * n; k += 4) {
-        quad four = totals(SUM(k), SUM(k + 1), SUM(k + 2), SUM(k + 3));
+#define SUM(k) sums[min_i64(k, mr * nr - 1) / nr][min_i64(k, mr * nr - 1) % nr]
+    UNROLL for (int k = 0; k < mr * nr; k += 4) {
+        vec4 four = sum_lanes4(SUM(k), SUM(k + 1), SUM(k + 2), SUM(k + 3));
         memcpy(results + k, &four, sizeof four);
     }
 #undef SUM
-    /* All loads come before the stores, since a repeated line names one cell twice. */
-    if (s->start == START_RESULT) EACH_RESULT(m, n, results[i * n + j] += *result)
-    for (int i = 0; i < m * n && s->start == START_ROW_BIAS; i++) results[i] += s->bias[rows[i / n].bias];
-    for (int i = 0; i < m * n && s->clamps; i++)
-        results[i] = at_most(splat(s->call->high), at_least(splat(s->call->low), splat(results[i])))[0];
-    EACH_RESULT(m, n, *result = results[i * n + j])
+    /* All loads come before the stores, because a repeated table entry names one element twice. */
+    if (work->init == INIT_RESULT) EACH_RESULT(mr, nr, results[i * nr + j] += *result)
+    for (int i = 0; i < mr * nr && work->init == INIT_M_BIAS; i++) results[i] += work->bias[m_entries[i / nr].bias];
+    for (int i = 0; i < mr * nr && work->clamps; i++)
+        results[i] = vec_min(splat(work->args->high), vec_max(splat(work->args->low), splat(results[i])))[0];
+    EACH_RESULT(mr, nr, *result = results[i * nr + j])
 }
 
-INLINE void store_words(int m, int n, int packs, bool has_sign, Sums sums, const Span *s, const Line *rows,
-                        const Line *columns) {
-    const float inverse = s->call->inverse, low = s->call->low, high = s->call->high;
-    EACH(m / packs, n) {
-        ivec steps[4];
-        UNROLL for (int k = 0; k < packs; k++) steps[k] =
-            to_steps(sums[i * packs + k][j] * inverse, low, high, has_sign);
-        store(result_row(s, rows + i * packs) + columns[j].to, pack(steps, packs, has_sign));
+/* Requantizes the accumulators, and packs `channels_per_word` consecutive M indices into each word of C. */
+INLINE void store_quantized_as(int mr, int nr, int channels_per_word, bool is_signed, Accumulators sums,
+                               const TaskShard *work, const MnOffsets *m_entries, const MnOffsets *n_entries) {
+    const float inverse_scale = work->args->inverse_scale, low = work->args->low, high = work->args->high;
+    EACH(mr / channels_per_word, nr) {
+        ivec integers[4];
+        UNROLL for (int k = 0; k < channels_per_word; k++) integers[k] =
+            round_to_int8(sums[i * channels_per_word + k][j] * inverse_scale, low, high, is_signed);
+        store(result_row(work, m_entries + i * channels_per_word) + n_entries[j].result,
+              pack_word(integers, channels_per_word, is_signed));
     }
 }
 
-INLINE void store_packed(int m, int n, int packs, Sums sums, const Span *s, const Line *rows, const Line *columns) {
-    if (s->call->low < 0)
-        store_words(m, n, packs, true, sums, s, rows, columns);
+INLINE void store_quantized(int mr, int nr, int channels_per_word, Accumulators sums, const TaskShard *work,
+                            const MnOffsets *m_entries, const MnOffsets *n_entries) {
+    if (work->args->low < 0)
+        store_quantized_as(mr, nr, channels_per_word, true, sums, work, m_entries, n_entries);
     else
-        store_words(m, n, packs, false, sums, s, rows, columns);
+        store_quantized_as(mr, nr, channels_per_word, false, sums, work, m_entries, n_entries);
 }
 
-/* Product and sum are rounded apart, so that the next layer's integers are the same on every back end. */
+/* Dequantizes a sum. The product is rounded before the addition, as on every back end, so that the next layer gets the
+ * same integers everywhere. */
 INLINE vec rescale(vec sum, vec scale, vec bias) {
     return in_register(__builtin_convertvector((ivec)sum, vec) * scale) + bias;
 }
 
-INLINE void integer_tile(int m, int n, Form form, const Span *s, const Line *rows, const Line *columns) {
-    Sums sums;
-    EACH(m, n) sums[i][j] = splat(0);
-    accumulate(m, n, form, sums, s, rows, columns);
-    if (form == FORM_QUADS_TURNED || (form == FORM_PAIRS && s->start == START_COLUMN_BIAS)) {
-        EACH(m, n) sums[i][j] = rescale(sums[i][j], load(s->scale + columns[j].bias), load(s->bias + columns[j].bias));
+/* The integer micro-kernels. Scales and biases are indexed like the output channels: by N if A holds the activations,
+ * and otherwise by M. Only the latter can requantize, and MR must then be a multiple of `channels_per_word`. */
+INLINE void integer_tile(int mr, int nr, MicroKernel ukernel, const TaskShard *work, const MnOffsets *m_entries,
+                         const MnOffsets *n_entries) {
+    Accumulators sums;
+    EACH(mr, nr) sums[i][j] = splat(0);
+    accumulate(mr, nr, ukernel, sums, work, m_entries, n_entries);
+    if (ukernel == UKERNEL_INT8X4_SWAPPED || (ukernel == UKERNEL_INT16X2 && work->init == INIT_N_BIAS)) {
+        EACH(mr, nr)
+            sums[i][j] =
+                rescale(sums[i][j], load(work->scale + n_entries[j].bias), load(work->bias + n_entries[j].bias));
     } else {
-        EACH(m, n) sums[i][j] = rescale(sums[i][j], splat(s->scale[rows[i].bias]), splat(s->bias[rows[i].bias]));
-        if (m % 2 == 0 && s->call->packs == 2) return store_packed(m, n, 2, sums, s, rows, columns);
-        if (m % 4 == 0 && s->call->packs == 4) return store_packed(m, n, 4, sums, s, rows, columns);
+        EACH(mr, nr)
+            sums[i][j] =
+                rescale(sums[i][j], splat(work->scale[m_entries[i].bias]), splat(work->bias[m_entries[i].bias]));
+        if (mr % 2 == 0 && work->args->channels_per_word == 2)
+            return store_quantized(mr, nr, 2, sums, work, m_entries, n_entries);
+        if (mr % 4 == 0 && work->args->channels_per_word == 4)
+            return store_quantized(mr, nr, 4, sums, work, m_entries, n_entries);
     }
-    store_tile(m, n, sums, s, rows, columns);
+    store_tile(mr, nr, sums, work, m_entries, n_entries);
 }
 
-/* Columns are the outer loop, so that their values stay in cache while the rows pass. */
-INLINE void tiles(int m, int n, Form form, const Span *span) {
-    if (!FITS(m, n, form >= FORM_PAIRS) || (form >= FORM_QUADS && QUADS == QUADS_NEVER)) return;
-    if (form == FORM_LANEWISE && n > 1) return;
-    const Span s = *span;
-    const Line *const first = s.backward ? s.rows_end - m : s.rows, *const last = s.backward ? s.rows : s.rows_end - m;
-    for (const Line *columns = s.columns; columns != s.columns_end; columns += n) {
-        for (const Line *rows = first;; rows += s.backward ? -m : m) {
-            if (form == FORM_DOT)
-                dot_tile(m, n, &s, rows, columns);
-            else if (form < FORM_PAIRS)
-                float_tile(m, n, form, &s, rows, columns);
+/* The macro-kernel. N is the outer loop, so that a panel of B stays in L1 while the M tiles pass over it. */
+INLINE void tiles(int mr, int nr, MicroKernel ukernel, const TaskShard *original) {
+    if (!FITS(mr, nr, ukernel >= UKERNEL_INT16X2) || (ukernel >= UKERNEL_INT8X4 && INT8X4_SUPPORT == INT8X4_NEVER))
+        return;
+    if (ukernel == UKERNEL_LANEWISE && nr > 1) return;
+    const TaskShard work = *original; /* a local copy, which stores to C cannot alias */
+    const MnOffsets *const first = work.backward ? work.m_end - mr : work.m_entries, *const last =
+                                                                                         work.backward
+                                                                                             ? work.m_entries
+                                                                                             : work.m_end - mr;
+    for (const MnOffsets *n_entries = work.n_entries; n_entries != work.n_end; n_entries += nr) {
+        for (const MnOffsets *m_entries = first;; m_entries += work.backward ? -mr : mr) {
+            if (ukernel == UKERNEL_DOT)
+                dot_tile(mr, nr, &work, m_entries, n_entries);
+            else if (ukernel < UKERNEL_INT16X2)
+                float_tile(mr, nr, ukernel, &work, m_entries, n_entries);
             else
-                integer_tile(m, n, form, &s, rows, columns);
-            if (rows == last) break;
+                integer_tile(mr, nr, ukernel, &work, m_entries, n_entries);
+            if (m_entries == last) break;
         }
     }
 }
 
-#define TILE_ROW(X, m) X(m, 1) X(m, 2) X(m, 3) X(m, 4) X(m, 5) X(m, 6) X(m, 7) X(m, 8)
-#define EVERY_ROW(X, Y) X(Y, 1) X(Y, 2) X(Y, 3) X(Y, 4) X(Y, 5) X(Y, 6) X(Y, 7) X(Y, 8)
-#define EVERY_FORM(X, m, n)                                                                                            \
-    X(SCALED, m, n) X(DOT, m, n) X(LANEWISE, m, n) X(PAIRS, m, n) X(QUADS, m, n) X(QUADS_TURNED, m, n)
-#define DEFINE_FORM(form, m, n)                                                                                        \
-    static void tiles_##form##_##m##x##n(const Span *s) { tiles(m, n, FORM_##form, s); }
-#define LIST_FORM(form, m, n) tiles_##form##_##m##x##n,
-#define DEFINE_TILE(m, n) EVERY_FORM(DEFINE_FORM, m, n)
-#define LIST_TILE(m, n) {EVERY_FORM(LIST_FORM, m, n)},
-#define COUNT_FLOAT(m, n) +FITS(m, n, false)
-#define COUNT_INTEGER(m, n) +FITS(m, n, true)
-#define WIDEST(count, m) TILE_ROW(count, m),
+/* These macros define one function for each micro-kernel and tile, and the table TILES of them all. */
+#define EVERY_NR(X, mr) X(mr, 1) X(mr, 2) X(mr, 3) X(mr, 4) X(mr, 5) X(mr, 6) X(mr, 7) X(mr, 8)
+#define EVERY_MR(X, Y) X(Y, 1) X(Y, 2) X(Y, 3) X(Y, 4) X(Y, 5) X(Y, 6) X(Y, 7) X(Y, 8)
+#define EVERY_UKERNEL(X, mr, nr)                                                                                       \
+    X(BROADCAST, mr, nr)                                                                                               \
+    X(DOT, mr, nr) X(LANEWISE, mr, nr) X(INT16X2, mr, nr) X(INT8X4, mr, nr) X(INT8X4_SWAPPED, mr, nr)
+#define DEFINE_UKERNEL(ukernel, mr, nr)                                                                                \
+    static void tiles_##ukernel##_##mr##x##nr(const TaskShard *work) { tiles(mr, nr, UKERNEL_##ukernel, work); }
+#define LIST_UKERNEL(ukernel, mr, nr) tiles_##ukernel##_##mr##x##nr,
+#define DEFINE_TILE(mr, nr) EVERY_UKERNEL(DEFINE_UKERNEL, mr, nr)
+#define LIST_TILE(mr, nr) {EVERY_UKERNEL(LIST_UKERNEL, mr, nr)},
+#define COUNT_FLOAT(mr, nr) +FITS(mr, nr, false)
+#define COUNT_INTEGER(mr, nr) +FITS(mr, nr, true)
+#define MAX_NR(count, mr) EVERY_NR(count, mr),
 
-EVERY_ROW(TILE_ROW, DEFINE_TILE)
-static void (*const TILES[MAX_TILE * MAX_TILE][FORM_MAX])(const Span *) = {EVERY_ROW(TILE_ROW, LIST_TILE)};
+EVERY_MR(EVERY_NR, DEFINE_TILE)
+static void (*const TILES[MAX_TILE * MAX_TILE][UKERNEL_POOL_MAX])(const TaskShard *) = {EVERY_MR(EVERY_NR, LIST_TILE)};
 
-INLINE vec window(Form form, const Span *s, const Line *row, const Line *column) {
-    const bool searches = form == FORM_MAX || form == FORM_ARGMAX;
+/* One vector of a pooling result. The maximum propagates NaN, and the first of equal taps wins. */
+INLINE vec pool_window(MicroKernel ukernel, const TaskShard *work, const MnOffsets *m_entry, const MnOffsets *n_entry) {
+    const bool searches = ukernel == UKERNEL_POOL_MAX || ukernel == UKERNEL_POOL_ARGMAX;
     vec result = splat(searches ? -INFINITY : 0), winner = splat(0);
-    for (const Term *term = s->terms; term != s->terms_end; term++) {
-        const vec x = load(s->b + column->from + term->b), tap = splat((float)(row->from + term->a));
+    for (const KOffsets *k = work->k_entries; k != work->k_end; k++) {
+        const vec x = load(work->b + n_entry->operand + k->b), tap = splat((float)(m_entry->operand + k->a));
         if (searches) {
-            winner = choose(x > result, tap, winner);
-            result = larger(result, x);
+            winner = vec_select(x > result, tap, winner);
+            result = maximum(result, x);
         } else {
-            const vec taps = load(s->a + (form == FORM_PICK ? column->to : column->from + term->b));
-            result += keep(taps == tap, x);
+            const vec taps = load(work->a + (ukernel == UKERNEL_POOL_PICK ? n_entry->result : n_entry->operand + k->b));
+            result += zero_unless(taps == tap, x);
         }
     }
-    return form == FORM_ARGMAX ? winner : result;
+    return ukernel == UKERNEL_POOL_ARGMAX ? winner : result;
 }
 
-INLINE void windows_of(Form form, const Span *s) {
-    for (const Line *column = s->columns; column != s->columns_end; column++)
-        for (const Line *row = s->rows; row != s->rows_end; row++)
-            store(s->c + row->to + column->to, window(form, s, row, column));
+INLINE void pool_windows(MicroKernel ukernel, const TaskShard *work) {
+    for (const MnOffsets *n_entry = work->n_entries; n_entry != work->n_end; n_entry++)
+        for (const MnOffsets *m_entry = work->m_entries; m_entry != work->m_end; m_entry++)
+            store(work->c + m_entry->result + n_entry->result, pool_window(ukernel, work, m_entry, n_entry));
 }
 
-static void windows(const Span *span) {
-    const Span s = *span;
-    switch (s.call->form) {
-    case FORM_MAX: windows_of(FORM_MAX, &s); break;
-    case FORM_ARGMAX: windows_of(FORM_ARGMAX, &s); break;
-    case FORM_PICK: windows_of(FORM_PICK, &s); break;
-    default: windows_of(FORM_PLACE, &s);
+static void run_pooling(const TaskShard *original) {
+    const TaskShard work = *original; /* a local copy, which stores to C cannot alias */
+    switch (work.args->ukernel) {
+    case UKERNEL_POOL_MAX: pool_windows(UKERNEL_POOL_MAX, &work); break;
+    case UKERNEL_POOL_ARGMAX: pool_windows(UKERNEL_POOL_ARGMAX, &work); break;
+    case UKERNEL_POOL_PICK: pool_windows(UKERNEL_POOL_PICK, &work); break;
+    default: pool_windows(UKERNEL_POOL_PLACE, &work);
     }
 }
 
-/* How many of a job's `count` units lie before a part's stretch. */
-static int64_t before_part(const GemmTask *job, int64_t count, int part, int parts) {
-    const double within = ((double)part / parts - job->band[0]) / ((double)job->band[1] - job->band[0]);
-    return !part || within <= 0 ? 0 : part == parts || within >= 1 ? count : (int64_t)(within * (double)count + 0.5);
+/* How many of a task's `count` tiles or K entries belong to the shards before `shard`. */
+static int64_t before_shard(const GemmTask *task, int64_t count, int shard, int shards) {
+    if (shard == 0) return 0;
+    if (shard == shards) return count;
+    const double within =
+        ((double)shard / shards - task->interval[0]) / ((double)task->interval[1] - task->interval[0]);
+    return within <= 0 ? 0 : within >= 1 ? count : (int64_t)(within * (double)count + 0.5);
 }
 
-/* The last vector of a run may reach back over the one before it. Both store to the cells that they share, so a
- * boundary between two parts' tiles of columns moves on until it separates no such pair. */
-static int64_t past_overlap(const GemmTask *job, const Line *columns, int64_t tile) {
-    for (; tile > 0 && tile < job->column_tiles; tile++) {
-        const Line *next = columns + tile * job->tile_columns;
-        if (next->to < next[-1].to || next->to >= next[-1].to + LANES) break;
+/* The last vector of an image row may overlap the one before it, and both then store to the words that they share. Two
+ * threads must not do that, so a boundary between shards moves on to the first N tile that separates no such pair. */
+static int64_t past_overlap(const GemmTask *task, const MnOffsets *n_entries, int64_t tile) {
+    for (; tile > 0 && tile < task->n_tiles; tile++) {
+        const MnOffsets *next = n_entries + tile * task->nr;
+        if (next->result < next[-1].result || next->result >= next[-1].result + LANES) break;
     }
     return tile;
 }
 
-static void run_jobs(Span s, int depth, bool resumes, const Context *at) {
-    const Product *p = s.call;
-    for (const GemmTask *job = p->jobs; job != p->jobs + p->job_count; job++) {
-        Range rows = {0, job->row_tiles}, columns = {0, job->column_tiles},
-              terms = {0, (int64_t)job->term_count * depth};
-        const Line *row = (const Line *)(p->index + job->rows), *column = (const Line *)(p->index + job->columns);
-        if (p->split != SPLIT_GROUPS && at->parts > 1) {
-            Range *mine = p->split == SPLIT_ROWS ? &rows : p->split == SPLIT_COLUMNS ? &columns : &terms;
-            *mine = (Range){before_part(job, mine->stop, at->part, at->parts),
-                            before_part(job, mine->stop, at->part + 1, at->parts)};
-            if (p->split == SPLIT_COLUMNS && p->form != FORM_DOT)
-                columns = (Range){past_overlap(job, column, columns.start), past_overlap(job, column, columns.stop)};
-            if (mine->start == mine->stop) continue;
-            /* Prefetchers run on past a part's last row, and would take the lines that the next part is writing. */
-            s.backward = p->split == SPLIT_ROWS && !at->part;
+/* Runs this shard's part of every task, for one convolution group and one pass of `depth` channels. If `resumes`, an
+ * earlier pass has left its sums in C. */
+static void run_tasks(TaskShard work, int depth, bool resumes, const Context *context) {
+    const IgemmArgs *args = work.args;
+    for (const GemmTask *task = args->tasks; task != args->tasks + args->task_count; task++) {
+        Range m_range = {0, task->m_tiles}, n_range = {0, task->n_tiles}, k_range = {0, (int64_t)task->k_count * depth};
+        const MnOffsets *m_table = (const MnOffsets *)(args->indirection + task->m_table);
+        const MnOffsets *n_table = (const MnOffsets *)(args->indirection + task->n_table);
+        if (args->split != SPLIT_GROUPS && context->shards > 1) {
+            Range *divided = args->split == SPLIT_M ? &m_range : args->split == SPLIT_N ? &n_range : &k_range;
+            *divided = (Range){before_shard(task, divided->stop, context->shard, context->shards),
+                               before_shard(task, divided->stop, context->shard + 1, context->shards)};
+            if (args->split == SPLIT_N && args->ukernel != UKERNEL_DOT)
+                n_range =
+                    (Range){past_overlap(task, n_table, n_range.start), past_overlap(task, n_table, n_range.stop)};
+            if (divided->start == divided->stop) continue;
+            /* Hardware prefetchers run past a shard's last M index, and would steal cache lines that the next shard is
+             * writing. So the first shard walks away from that boundary. */
+            work.backward = args->split == SPLIT_M && context->shard == 0;
         }
-        if (rows.start == rows.stop) continue;
-        s.rows = row + rows.start * job->tile_rows;
-        s.rows_end = row + rows.stop * job->tile_rows;
-        s.columns = column + columns.start * job->tile_columns;
-        s.columns_end = column + columns.stop * job->tile_columns;
-        s.terms = (const Term *)(p->index + job->terms) + terms.start;
-        s.terms_end = s.terms + (terms.stop - terms.start);
-        s.start = resumes ? START_RESULT : job->start;
-        if (s.start == START_RESULT_AFTER_FIRST_BLOCK) s.start = !at->round ? START_ZERO : START_RESULT;
-        if (p->form >= FORM_MAX)
-            windows(&s);
+        if (m_range.start == m_range.stop) continue;
+        work.m_entries = m_table + m_range.start * task->mr;
+        work.m_end = m_table + m_range.stop * task->mr;
+        work.n_entries = n_table + n_range.start * task->nr;
+        work.n_end = n_table + n_range.stop * task->nr;
+        work.k_entries = (const KOffsets *)(args->indirection + task->k_table) + k_range.start;
+        work.k_end = work.k_entries + (k_range.stop - k_range.start);
+        work.init = resumes ? INIT_RESULT : task->init;
+        if (work.init == INIT_RESULT_AFTER_FIRST_BLOCK) work.init = context->round == 0 ? INIT_ZERO : INIT_RESULT;
+        if (args->ukernel >= UKERNEL_POOL_MAX)
+            run_pooling(&work);
         else
-            TILES[(job->tile_rows - 1) * MAX_TILE + job->tile_columns - 1][p->form](&s);
+            TILES[(task->mr - 1) * MAX_TILE + task->nr - 1][args->ukernel](&work);
     }
 }
 
-static void product(const void *arguments, const Context *at) {
-    const Product *p = arguments;
-    const float *a = locate(&p->a, at), *b = locate(&p->b, at), *bias = locate(&p->bias, at);
-    const float *scale = locate(&p->scale, at);
-    float *c = locate(&p->c, at);
-    const Range groups = p->split == SPLIT_GROUPS ? share(p->groups, at->part, at->parts) : (Range){0, p->groups};
-    const int64_t depth = p->depth ? p->depth : ceil_div(at->samples, at->lanes);
+/* Runs the tasks in order, for each convolution group and each pass over K.
+ * Shards divide the dimension that `split` names. They do not wait for each other between tasks, so tasks that add to
+ * the same elements of C must give those elements to the same shard. */
+static void igemm_kernel(const void *arguments, const Context *context) {
+    const IgemmArgs *args = arguments;
+    const float *a = address_of(&args->a, context), *b = address_of(&args->b, context),
+                *bias = address_of(&args->bias, context);
+    const float *scale = address_of(&args->scale, context);
+    float *c = address_of(&args->c, context);
+    const Range groups = args->split == SPLIT_GROUPS ? shard_range(args->groups, context->shard, context->shards)
+                                                     : (Range){0, args->groups};
+    const int64_t depth = args->depth ? args->depth : ceil_div(context->samples, context->lanes);
     for (int64_t g = groups.start; g < groups.stop; g++) {
-        for (int64_t pass = 0, left = depth; left > 0; pass++, left -= p->pass_depth) {
-            Span s = {.a = a + g * p->a_group + pass * p->a_pass, .b = b + g * p->b_group + pass * p->b_pass};
-            s.c = c + g * p->c_group, s.bias = bias + g * p->bias_group, s.scale = scale + g * p->bias_group;
-            s.call = p, s.clamps = p->clamps && left <= p->pass_depth;
-            run_jobs(s, (int)least(left, p->pass_depth), pass > 0, at);
+        for (int64_t pass = 0, left = depth; left > 0; pass++, left -= args->pass_depth) {
+            TaskShard work = {.a = a + g * args->a_group + pass * args->a_pass,
+                              .b = b + g * args->b_group + pass * args->b_pass};
+            work.c = c + g * args->c_group;
+            work.bias = bias + g * args->bias_group;
+            work.scale = scale + g * args->bias_group;
+            work.args = args;
+            work.clamps = args->clamps && left <= args->pass_depth; /* only complete sums are clamped */
+            run_tasks(work, (int)min_i64(left, args->pass_depth), pass > 0, context);
         }
     }
 }
 
-static double burn(int64_t rounds) {
-    enum { CHAINS = 12 };
+/* Does nothing but multiply-adds, to measure their peak rate. Returns the number of floating-point operations. */
+static double fma_loop(int64_t iterations) {
+    enum { CHAINS = 12 }; /* enough independent sums to hide the latency */
     vec sums[CHAINS], factor = in_register(splat(0.5f));
     UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = splat((float)i);
-    for (int64_t round = 0; round < rounds; round++)
+    for (int64_t iteration = 0; iteration < iterations; iteration++)
         UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = in_register(mul_add(sums[i], factor, factor));
     UNROLL for (int i = 1; i < CHAINS; i++) sums[0] += sums[i];
-    return total(sums[0]) > 0 ? 2.0 * CHAINS * LANES * (double)rounds : 0;
+    return sum_lanes(sums[0]) > 0 ? 2.0 * CHAINS * LANES * (double)iterations : 0;
 }

@@ -1,4 +1,5 @@
-/* Every kernel, compiled once for each instruction set by the file that includes this and defines ISA. */
+/* Every kernel. Each instruction set's file defines ISA and the vector functions, and then includes this.
+ * runtime/kernel.h states the contract that all kernels share. */
 #pragma once
 
 #include "kernels/elementwise.h"
@@ -7,58 +8,81 @@
 #include "kernels/polyphase.h"
 #include "kernels/igemm.h"
 
-static void combine(const void *arguments, const Context *at) {
-    enum { RUN = 128 * LANES }; /* stays in cache from one copy to the next */
-    const Combine *c = arguments;
-    const Range mine = share_words(c->count, LANES, at);
-    vec alarm = splat(0);
-    for (int64_t start = mine.start; start < mine.stop; start += RUN) {
-        float *sum = locate(&c->sum, at) + start;
-        const int64_t count = least(RUN, mine.stop - start);
-        for (int copy = 1; copy < at->busy_teams * c->copies_per_team; copy++) {
-            const float *other = sum + copy * c->stride;
-            for (int64_t i = 0; i < count; i += LANES) store(sum + i, load(sum + i) + load(other + i)); /* padded */
+/* Sums partial results into the first of them, always in the same order, and optionally checks that the sum is finite.
+ * Requires: each partial is padded to whole vectors. The padding of the first is overwritten.
+ * Shards divide the words. */
+static void reduce_partials_kernel(const void *arguments, const Context *context) {
+    enum { CHUNK = 128 * LANES }; /* so much of the sum stays in L1 from one partial to the next */
+    const ReducePartialsArgs *args = arguments;
+    const Range shard = shard_words(args->count, LANES, context);
+    vec nonfinite = splat(0);
+    for (int64_t start = shard.start; start < shard.stop; start += CHUNK) {
+        float *sum = address_of(&args->sum, context) + start;
+        const int64_t count = min_i64(CHUNK, shard.stop - start);
+        for (int partial = 1; partial < context->busy_thread_groups * args->partials_per_thread_group; partial++) {
+            const float *other = sum + partial * args->stride;
+            for (int64_t i = 0; i < count; i += LANES) store(sum + i, load(sum + i) + load(other + i));
         }
-        if (c->check) alarm += alarm_of(sum, count);
+        if (args->check_finite) nonfinite += any_nonfinite(sum, count);
     }
-    if (total(alarm) != 0) fail(at);
+    if (sum_lanes(nonfinite) != 0) report_nonfinite(context);
 }
 
-INLINE uvec mix(uvec bits) {
+/* An xorshift-multiply integer hash. It must match the definition of `hashed` in reference.py. */
+INLINE uvec hash32(uvec bits) {
     bits = (bits ^ bits >> 16) * 0x7FEB352Du;
     bits = (bits ^ bits >> 15) * 0x846CA68Bu;
     return bits ^ bits >> 16;
 }
 
-static void randomize(const void *arguments, const Context *at) {
-    const Random *r = arguments;
-    const uvec stream = (uvec){0} + (uint32_t)*locate(&r->stream, at);
-    const uvec key = mix(mix(mix(stream) + (uint32_t)*locate(&r->step, at)) + r->salt);
-    const int lanes = r->batched ? at->lanes : 1;
-    const uint32_t size = (uint32_t)(r->channels * r->cells), first = (uint32_t)(at->block * lanes) * size;
-    const uvec spread = (uvec)lane_numbers() * (lanes > 1 ? size : 1);
-    const Range mine = share(r->channels, at->part, at->parts);
-    for (int64_t c = mine.start; c < mine.stop; c++) {
-        float *to = locate(&r->to, at) + c * r->channel_stride;
-        for (int64_t i = 0, cell = 0, lane = 0; i < r->cells * lanes; i += LANES) {
-            const uvec bits =
-                mix(mix(spread + (first + (uint32_t)lane * size + (uint32_t)(c * r->cells + cell))) ^ key);
-            store_upto(to + i, (__builtin_convertvector((ivec)(bits >> 9), vec) + 0.5f) * 0x1p-23f,
-                       r->cells * lanes - i);
-            if ((lane += LANES) >= lanes) lane = 0, cell += lanes > 1 ? 1 : LANES;
+/* A counter-based generator: writes numbers that are uniform in (0, 1). Each is a hash of the stream, the step, the
+ * salt and the element's index in the whole batch, so it does not depend on the partition. Shards divide the channels.
+ */
+static void random_kernel(const void *arguments, const Context *context) {
+    const RandomArgs *args = arguments;
+    const uvec stream = (uvec){0} + (uint32_t)*address_of(&args->stream, context);
+    const uvec key = hash32(hash32(hash32(stream) + (uint32_t)*address_of(&args->step, context)) + args->salt);
+    const int lanes = args->batched ? context->lanes : 1;
+    const uint32_t size = (uint32_t)(args->channels * args->cells), first = (uint32_t)(context->block * lanes) * size;
+    const uvec lane_offsets = (uvec)lane_numbers() * (lanes > 1 ? size : 1);
+    const Range shard = shard_range(args->channels, context->shard, context->shards);
+    for (int64_t c = shard.start; c < shard.stop; c++) {
+        float *to = address_of(&args->to, context) + c * args->channel_stride;
+        for (int64_t i = 0, cell = 0, lane = 0; i < args->cells * lanes; i += LANES) {
+            const uvec index = lane_offsets + (first + (uint32_t)lane * size + (uint32_t)(c * args->cells + cell));
+            const ivec mantissa = (ivec)(hash32(hash32(index) ^ key) >> 9); /* the top 23 bits */
+            store_upto(to + i, (__builtin_convertvector(mantissa, vec) + 0.5f) * 0x1p-23f, args->cells * lanes - i);
+            lane += LANES;
+            if (lane >= lanes) {
+                lane = 0;
+                cell += lanes > 1 ? 1 : LANES;
+            }
         }
     }
 }
 
-static void count_samples(const void *arguments, const Context *at) { *locate(arguments, at) = (float)at->samples; }
+/* Writes the number of samples in this step, as one float. Requires: one shard. */
+static void batch_size_kernel(const void *arguments, const Context *context) {
+    *address_of(arguments, context) = (float)context->samples;
+}
 
 const Isa ISA = {
-    .info = {ISA_NAME,
-             LANES,
-             QUADS,
-             {{EVERY_ROW(WIDEST, COUNT_FLOAT)}, {EVERY_ROW(WIDEST, COUNT_INTEGER)}},
-             INSTRUCTIONS(NAME) "adam"},
-    .kernels = {product, map, copy, clear, phases, feed, emit, combine, randomize, quantize, moments, merge_moments,
-                count_samples},
-    .burn = burn,
+    .info = {ISA_NAME, LANES, INT8X4_SUPPORT, {{EVERY_MR(MAX_NR, COUNT_FLOAT)}, {EVERY_MR(MAX_NR, COUNT_INTEGER)}}},
+    .kernels =
+        {
+            [KERNEL_IGEMM] = igemm_kernel,
+            [KERNEL_ELEMENTWISE] = elementwise_kernel,
+            [KERNEL_COPY] = copy_kernel,
+            [KERNEL_CLEAR] = clear_kernel,
+            [KERNEL_POLYPHASE] = polyphase_kernel,
+            [KERNEL_PACK_INPUT] = pack_input_kernel,
+            [KERNEL_UNPACK_OUTPUT] = unpack_output_kernel,
+            [KERNEL_REDUCE_PARTIALS] = reduce_partials_kernel,
+            [KERNEL_RANDOM] = random_kernel,
+            [KERNEL_QUANTIZE] = quantize_kernel,
+            [KERNEL_MOMENTS] = moments_kernel,
+            [KERNEL_MERGE_MOMENTS] = merge_moments_kernel,
+            [KERNEL_BATCH_SIZE] = batch_size_kernel,
+        },
+    .fma_loop = fma_loop,
 };

@@ -1,4 +1,4 @@
-/* Images to their stride phases with borders, and back. Strides of 1, 2 and 4 move whole vectors. See Phases. */
+/* The polyphase decomposition (space to depth) of a padded image, and its inverse. See PolyphaseArgs in plan.h. */
 #pragma once
 
 #include "kernels/copy.h"
@@ -9,115 +9,133 @@ INLINE void fill_run(float *to, float value, int64_t count) {
 
 /* The cells q of a phase that lie inside the axis. */
 static Range inside(const PolyphaseAxis *axis, int64_t phase) {
-    const int64_t start = least(axis->count, ceil_div(most(axis->offset - phase, 0), axis->stride));
-    const int64_t stop = ceil_div(most(axis->size + axis->offset - phase, 0), axis->stride);
-    return (Range){start, most(start, least(axis->count, stop))};
+    const int64_t start = min_i64(axis->length, ceil_div(max_i64(axis->offset - phase, 0), axis->stride));
+    const int64_t stop = ceil_div(max_i64(axis->size + axis->offset - phase, 0), axis->stride);
+    return (Range){start, max_i64(start, min_i64(axis->length, stop))};
 }
 
 /* Some rows of one row phase of one channel. */
 typedef struct {
-    float *plane, *phased;
-    int64_t count, plane_step;
-} Rows;
+    float *image_row, *buffer;
+    int64_t count, image_row_stride;
+} RowStrip;
 
-/* The cells of one column phase, one by one. */
-static void move_cells(const Phases *p, Rows rows, int64_t phase, Range cells) {
-    const PolyphaseAxis *x = &p->columns;
+/* Copies the `cells` of one column phase with scalar moves. */
+static void copy_cells(const PolyphaseArgs *args, RowStrip rows, int64_t phase, Range cells) {
+    const PolyphaseAxis *x = &args->columns;
     for (int64_t q = cells.start; q < cells.stop; q++) {
-        float *cell = rows.plane + q * x->stride + phase - x->offset, *copy = rows.phased + phase * p->phase_stride + q;
-        if (p->back)
-            copy_strided(cell, rows.plane_step, copy, x->count, rows.count);
+        float *cell = rows.image_row + q * x->stride + phase - x->offset,
+              *copy = rows.buffer + phase * args->phase_stride + q;
+        if (args->to_image)
+            copy_strided(cell, rows.image_row_stride, copy, x->length, rows.count);
         else
-            copy_strided(copy, x->count, cell, rows.plane_step, rows.count);
+            copy_strided(copy, x->length, cell, rows.image_row_stride, rows.count);
     }
 }
 
-/* Goes from right to left, so that a last vector may run on into the next row, which is written afterwards. */
-INLINE void deal(const Phases *p, Rows rows, int stride) {
-    const PolyphaseAxis x = p->columns;
-    const int64_t apart = p->phase_stride;
-    for (int64_t q = (x.count - 1) / LANES * LANES; q >= 0; q -= LANES) {
+/* Splits image rows into their column phases. It goes from right to left, so that the last vector of a row may overrun
+ * into the next row of the buffer, which is written afterwards. */
+INLINE void split_phases(const PolyphaseArgs *args, RowStrip rows, int stride) {
+    const PolyphaseAxis x = args->columns;
+    const int64_t phase_stride = args->phase_stride;
+    for (int64_t q = (x.length - 1) / LANES * LANES; q >= 0; q -= LANES) {
         const int64_t first = q * stride - x.offset;
         ivec masks[4];
         vec fills[4], v[4];
         UNROLL for (int r = 0; r < stride; r++) {
             masks[r] = first_lanes(x.size - first - r * LANES) & ~first_lanes(-first - r * LANES);
-            fills[r] = keep(~masks[r], splat(p->fill));
+            fills[r] = zero_unless(~masks[r], splat(args->fill));
         }
         for (int64_t y = 0; y < rows.count; y++) {
-            const float *from = rows.plane + y * rows.plane_step + first;
+            const float *from = rows.image_row + y * rows.image_row_stride + first;
             UNROLL for (int r = 0; r < stride; r++) v[r] =
-                (vec)((ivec)load_lanes(from + r * LANES, masks[r]) | (ivec)fills[r]);
+                (vec)((ivec)load_masked(from + r * LANES, masks[r]) | (ivec)fills[r]);
             interleave(v, stride, true);
             UNROLL for (int r = 0; r < stride; r++) if (r < x.phases)
-                store_upto(rows.phased + r * apart + y * x.count + q, v[r], (rows.count - y) * x.count - q);
+                store_upto(rows.buffer + r * phase_stride + y * x.length + q, v[r], (rows.count - y) * x.length - q);
         }
     }
 }
 
-/* The `cells` that every phase has. */
-INLINE void collect(const Phases *p, Rows rows, int stride, Range cells) {
-    const int64_t width = least(cells.stop - cells.start, LANES), apart = p->phase_stride, pitch = p->columns.count;
-    float *plane = rows.plane - p->columns.offset;
-    for (int64_t y = 0; y < rows.count; y++, plane += rows.plane_step) {
+/* Interleaves the column phases back into image rows, over `cells`, which every phase must have. */
+INLINE void merge_phases(const PolyphaseArgs *args, RowStrip rows, int stride, Range cells) {
+    const int64_t width = min_i64(cells.stop - cells.start, LANES), phase_stride = args->phase_stride,
+                  pitch = args->columns.length;
+    float *image_row = rows.image_row - args->columns.offset;
+    for (int64_t y = 0; y < rows.count; y++, image_row += rows.image_row_stride) {
         for (int64_t q = cells.start; q < cells.stop; q += LANES) {
-            q = least(q, cells.stop - width);
+            q = min_i64(q, cells.stop - width);
             vec v[4];
-            UNROLL for (int r = 0; r < stride; r++) v[r] = load_upto(rows.phased + r * apart + y * pitch + q, width);
+            UNROLL for (int r = 0; r < stride; r++) v[r] =
+                load_upto(rows.buffer + r * phase_stride + y * pitch + q, width);
             interleave(v, stride, false);
             UNROLL for (int r = 0; r < stride; r++) if (r * LANES < width * stride)
-                store_upto(plane + q * stride + r * LANES, v[r], width * stride - r * LANES);
+                store_upto(image_row + q * stride + r * LANES, v[r], width * stride - r * LANES);
         }
     }
 }
 
-INLINE void move_vectors(const Phases *p, Rows rows, int stride, const Range *cells) {
-    if (!p->back) return deal(p, rows, stride);
-    const Range common = {cells[0].start, most(cells[0].start, cells[stride - 1].stop)};
-    collect(p, rows, stride, common);
+/* `cells` has the range of each column phase that lies inside the image. Their ragged ends take scalar moves. */
+INLINE void copy_vectors(const PolyphaseArgs *args, RowStrip rows, int stride, const Range *cells) {
+    if (!args->to_image) return split_phases(args, rows, stride);
+    const Range common = {cells[0].start, max_i64(cells[0].start, cells[stride - 1].stop)};
+    merge_phases(args, rows, stride, common);
     UNROLL for (int phase = 0; phase < stride; phase++) {
         if (cells[phase].start < common.start)
-            move_cells(p, rows, phase, (Range){cells[phase].start, least(common.start, cells[phase].stop)});
-        if (common.stop < cells[phase].stop) move_cells(p, rows, phase, (Range){common.stop, cells[phase].stop});
+            copy_cells(args, rows, phase, (Range){cells[phase].start, min_i64(common.start, cells[phase].stop)});
+        if (common.stop < cells[phase].stop) copy_cells(args, rows, phase, (Range){common.stop, cells[phase].stop});
     }
 }
 
-static void move_rows(const Phases *p, Rows rows, const Range *cells) {
-    const PolyphaseAxis *x = &p->columns;
-    switch (p->back && x->phases < x->stride ? 0 : x->stride) {
-    case 1: return move_vectors(p, rows, 1, cells);
-    case 2: return move_vectors(p, rows, 2, cells);
-    case 4: return move_vectors(p, rows, 4, cells);
+static void copy_rows(const PolyphaseArgs *args, RowStrip rows, const Range *cells) {
+    const PolyphaseAxis *x = &args->columns;
+    switch (args->to_image && x->phases < x->stride ? 0 : x->stride) {
+    case 1: return copy_vectors(args, rows, 1, cells);
+    case 2: return copy_vectors(args, rows, 2, cells);
+    case 4: return copy_vectors(args, rows, 4, cells);
     }
     for (int64_t phase = 0; phase < x->phases; phase++) {
-        if (!p->back) fill_run(rows.phased + phase * p->phase_stride, p->fill, rows.count * x->count);
-        move_cells(p, rows, phase, inside(x, phase));
+        if (!args->to_image) fill_run(rows.buffer + phase * args->phase_stride, args->fill, rows.count * x->length);
+        copy_cells(args, rows, phase, inside(x, phase));
     }
 }
 
-static void phases(const void *arguments, const Context *at) {
-    const Phases *p = arguments;
-    const PolyphaseAxis *y = &p->rows, *x = &p->columns;
+/* Copies an image into its stride phases, or back. Column strides of 1, 2 and 4 move whole vectors.
+ * Towards the buffer, all `phase_stride` words of every phase are written, with `fill` wherever the image has no cell.
+ * Towards the image, only the cells that the buffer holds are written. Requires: one sample in a block, and buffers
+ * that do not overlap. Shards divide the channels or, with `split_rows`, the rows of each phase. */
+static void polyphase_kernel(const void *arguments, const Context *context) {
+    enum { STRIP_WORDS = 2048 }; /* a strip of rows stays in L1 while its columns are walked */
+    const PolyphaseArgs *args = arguments;
+    const PolyphaseAxis *y = &args->rows, *x = &args->columns;
     Range cells[4];
-    for (int phase = 0; phase < least(x->phases, 4); phase++) cells[phase] = inside(x, phase);
-    const Range channels = p->by_region ? (Range){0, p->channels} : share(p->channels, at->part, at->parts);
-    const Range mine = p->by_region ? share(y->count, at->part, at->parts) : (Range){0, y->count};
-    const int64_t band = ceil_div(2048, x->count * x->phases); /* rows that stay in cache while their columns pass */
-    const int64_t end = mine.stop == y->count && mine.start < mine.stop ? p->phase_stride : mine.stop * x->count;
-    float *planes = locate(&p->planes, at), *phased = locate(&p->phased, at);
+    for (int phase = 0; phase < min_i64(x->phases, 4); phase++) cells[phase] = inside(x, phase);
+    const Range channels =
+        args->split_rows ? (Range){0, args->channels} : shard_range(args->channels, context->shard, context->shards);
+    const Range shard =
+        args->split_rows ? shard_range(y->length, context->shard, context->shards) : (Range){0, y->length};
+    const int64_t strip_rows = ceil_div(STRIP_WORDS, x->length * x->phases);
+    /* The shard with the last rows also fills the padding at the end of each phase. */
+    const int64_t end =
+        shard.stop == y->length && shard.start < shard.stop ? args->phase_stride : shard.stop * x->length;
+    float *image = address_of(&args->image, context), *buffer = address_of(&args->buffer, context);
     for (int64_t phase = 0; phase < y->phases; phase++) {
-        const Range valid = inside(y, phase);
-        const int64_t start = least(most(mine.start, valid.start), mine.stop),
-                      stop = most(start, least(mine.stop, valid.stop));
+        const Range image_rows = inside(y, phase);
+        const int64_t start = min_i64(max_i64(shard.start, image_rows.start), shard.stop),
+                      stop = max_i64(start, min_i64(shard.stop, image_rows.stop));
         for (int64_t c = channels.start; c < channels.stop; c++) {
-            float *first = phased + c * p->channel_stride + phase * x->phases * p->phase_stride;
-            for (int64_t r = 0; r < x->phases && !p->back; r++) {
-                fill_run(first + r * p->phase_stride + mine.start * x->count, p->fill, (start - mine.start) * x->count);
-                fill_run(first + r * p->phase_stride + stop * x->count, p->fill, end - stop * x->count);
+            float *first = buffer + c * args->buffer_channel_stride + phase * x->phases * args->phase_stride;
+            for (int64_t r = 0; r < x->phases && !args->to_image; r++) {
+                fill_run(first + r * args->phase_stride + shard.start * x->length, args->fill,
+                         (start - shard.start) * x->length);
+                fill_run(first + r * args->phase_stride + stop * x->length, args->fill, end - stop * x->length);
             }
-            for (int64_t top = start; top < stop; top += band) {
-                float *plane = planes + c * p->plane_stride + (top * y->stride + phase - y->offset) * x->size;
-                move_rows(p, (Rows){plane, first + top * x->count, least(band, stop - top), y->stride * x->size},
+            for (int64_t top = start; top < stop; top += strip_rows) {
+                float *image_row =
+                    image + c * args->image_channel_stride + (top * y->stride + phase - y->offset) * x->size;
+                copy_rows(args,
+                          (RowStrip){image_row, first + top * x->length, min_i64(strip_rows, stop - top),
+                                     y->stride * x->size},
                           cells);
             }
         }

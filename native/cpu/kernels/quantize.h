@@ -1,58 +1,65 @@
-/* Quantizing: floats to words that each hold two channels as int16, or four as int8. */
+/* Symmetric quantization, from floats to words that each hold two channels as int16 or four as int8. */
 #pragma once
 
-enum { LIMIT = 127 };
+enum { MAX_QUANTIZED = 127 };
 
-/* The nearest whole number within bounds, ties away from zero. */
-INLINE ivec to_steps(vec x, float low, float high, bool has_sign) {
-    x = at_most(splat(high), at_least(splat(low), x));
-    const vec half = splat(0.49999997f); /* 0.5 would carry the number just below it up to 1 */
-    return __builtin_convertvector(x + (has_sign ? (vec)(((ivec)x & INT32_MIN) | (ivec)half) : half), ivec);
+/* Clamps to [low, high] and rounds to the nearest integer, ties away from zero. Without `is_signed`, low >= 0. */
+INLINE ivec round_to_int8(vec x, float low, float high, bool is_signed) {
+    x = vec_min(splat(high), vec_max(splat(low), x));
+    const vec half = splat(0.49999997f); /* adding 0.5 would round the float just below 0.5 up to 1 */
+    return __builtin_convertvector(x + (is_signed ? (vec)(((ivec)x & INT32_MIN) | (ivec)half) : half), ivec);
 }
 
-INLINE vec pack(const ivec *steps, int count, bool has_sign) {
+/* Packs `count` integers into each 32-bit lane, the first in the lowest bits. */
+INLINE vec pack_word(const ivec *integers, int count, bool is_signed) {
     const int bits = 32 / count;
-    const uint32_t mask = has_sign ? (1u << bits) - 1 : UINT32_MAX;
-    uvec word = (uvec)steps[count - 1] << (32 - bits);
-    UNROLL for (int k = 0; k < count - 1; k++) word |= ((uvec)steps[k] & mask) << (k * bits);
+    const uint32_t mask = is_signed ? (1u << bits) - 1 : UINT32_MAX;
+    uvec word = (uvec)integers[count - 1] << (32 - bits);
+    UNROLL for (int k = 0; k < count - 1; k++) word |= ((uvec)integers[k] & mask) << (k * bits);
     return (vec)word;
 }
 
-INLINE void quantize_words(const Quantize *q, const Context *at, int packs) {
-    const float *from = locate(&q->from, at);
-    float *to = locate(&q->to, at);
-    const int64_t words = ceil_div(q->channels, packs);
-    ivec steps[4];
-    if (q->from_stride == 1) { /* a plain vector: neighbours share a word */
-        const Range mine = share_words(words, LANES, at);
-        for (int64_t w = mine.start; w < mine.stop; w += LANES) {
+INLINE void quantize_words(const QuantizeArgs *args, const Context *context, int channels_per_word) {
+    const float *from = address_of(&args->from, context);
+    float *to = address_of(&args->to, context);
+    const int64_t words = ceil_div(args->channels, channels_per_word);
+    ivec integers[4];
+    if (args->from_stride == 1) { /* one value in each channel, so adjacent values share a word */
+        const Range shard = shard_words(words, LANES, context);
+        for (int64_t w = shard.start; w < shard.stop; w += LANES) {
             vec x[4];
-            UNROLL for (int k = 0; k < packs; k++) {
-                const int64_t first = least(w * packs + k * LANES, q->channels);
-                x[k] = load_upto(from + first, q->channels - first);
+            UNROLL for (int k = 0; k < channels_per_word; k++) {
+                const int64_t first = min_i64(w * channels_per_word + k * LANES, args->channels);
+                x[k] = load_upto(from + first, args->channels - first);
             }
-            interleave(x, packs, true);
-            UNROLL for (int k = 0; k < packs; k++) steps[k] = to_steps(x[k] * q->inverse, -LIMIT, LIMIT, true);
-            store_upto(to + w, pack(steps, packs, true), words - w);
+            interleave(x, channels_per_word, true);
+            UNROLL for (int k = 0; k < channels_per_word; k++) integers[k] =
+                round_to_int8(x[k] * args->inverse_scale, -MAX_QUANTIZED, MAX_QUANTIZED, true);
+            store_upto(to + w, pack_word(integers, channels_per_word, true), words - w);
         }
         return;
     }
-    const Range mine = share(words, at->part, at->parts);
-    for (int64_t w = mine.start; w < mine.stop; w++) {
-        for (int64_t i = 0; i < q->count; i += LANES) {
-            UNROLL for (int k = 0; k < packs; k++) { /* the last channel fills up a word; its weights there are zero */
-                const float *plane = from + least(w * packs + k, q->channels - 1) * q->from_stride;
-                steps[k] = to_steps(load_upto(plane + i, q->count - i) * q->inverse, -LIMIT, LIMIT, true);
+    const Range shard = shard_range(words, context->shard, context->shards);
+    for (int64_t w = shard.start; w < shard.stop; w++) {
+        for (int64_t i = 0; i < args->count; i += LANES) {
+            UNROLL for (int k = 0; k < channels_per_word;
+                        k++) { /* the last channel pads its word; the weights there are zero */
+                const float *plane = from + min_i64(w * channels_per_word + k, args->channels - 1) * args->from_stride;
+                integers[k] = round_to_int8(load_upto(plane + i, args->count - i) * args->inverse_scale, -MAX_QUANTIZED,
+                                            MAX_QUANTIZED, true);
             }
-            store_upto(to + w * q->to_stride + i, pack(steps, packs, true), q->count - i);
+            store_upto(to + w * args->to_stride + i, pack_word(integers, channels_per_word, true), args->count - i);
         }
     }
 }
 
-static void quantize(const void *arguments, const Context *at) {
-    const Quantize *q = arguments;
-    if (q->packs == 2)
-        quantize_words(q, at, 2);
+/* Writes round(clamp(from * inverse_scale, -127, 127)), with `channels_per_word` consecutive channels in each word.
+ * Requires: channels_per_word is 2 or 4, and the two buffers do not overlap.
+ * Shards divide the packed channels. */
+static void quantize_kernel(const void *arguments, const Context *context) {
+    const QuantizeArgs *args = arguments;
+    if (args->channels_per_word == 2)
+        quantize_words(args, context, 2);
     else
-        quantize_words(q, at, 4);
+        quantize_words(args, context, 4);
 }

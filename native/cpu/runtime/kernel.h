@@ -1,4 +1,12 @@
-/* The contract between the runner and the kernels of an instruction set. */
+/* The contract between the runner and the kernels.
+ *
+ * A kernel is a function of its arguments (a struct from plan.h) and a Context. Every kernel:
+ * - computes shard `context->shard` of `context->shards`, and knows nothing else about threads;
+ * - writes only words that no other shard of the call touches, so that it needs no locks;
+ * - gives results that depend on the plan and the data alone, never on timing;
+ * - accepts any address that is aligned to 4 bytes;
+ * - allocates nothing, and keeps large temporaries in `context->scratch`;
+ * - runs with denormals flushed to zero. */
 #pragma once
 
 #include <math.h>
@@ -23,64 +31,69 @@
 /* Kernels keep nothing large on the stack, since the caller's thread may have a small one. */
 enum { SCRATCH_BYTES = 160 * 1024, SCRATCH_ALIGNMENT = 64 };
 
-/* Where a call stands. A kernel does share `part` of `parts` and knows nothing else of threads. */
+/* What a kernel knows about the step, block and shard that it is working on. */
 typedef struct {
     void *const *bases;
-    const int64_t *order;
-    void *scratch; /* SCRATCH_BYTES of this thread's own */
-    _Atomic int64_t *failed;
-    int64_t step, samples; /* the step's number and batch size */
-    int64_t block, row;    /* the block's number in the step, and its first sample's in the run */
-    int lanes, valid;      /* of the block's lanes, how many hold samples */
-    int team, busy_teams, part, parts;
-    int64_t round; /* how many blocks this team has done in this step */
+    const int64_t *order;    /* the rows of the input arrays to use, or null for all in order */
+    void *scratch;           /* SCRATCH_BYTES of this thread's own */
+    _Atomic int64_t *failed; /* the step whose check failed, or RUN_OK */
+    int64_t step, samples;   /* the step's number, and the samples in its batch */
+    int64_t block, row;      /* the block's number in the step, and the number of its first sample in the run */
+    int lanes, valid_lanes;  /* the block's lanes, and how many of them hold samples */
+    int thread_group, busy_thread_groups; /* this thread's group, and how many groups have a block in this step */
+    int shard, shards;
+    int64_t round; /* how many blocks this thread group has finished in this step */
 } Context;
 
+/* The kernels as compiled for one instruction set. */
 typedef struct {
     IsaInfo info;
     void (*kernels[KERNELS])(const void *arguments, const Context *context);
-    double (*burn)(int64_t rounds);
+    double (*fma_loop)(int64_t iterations);
 } Isa;
 
 typedef struct {
     int64_t start, stop;
 } Range;
 
-static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t min_i64(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t max_i64(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
-static inline Range share(int64_t count, int part, int parts) {
-    return parts == 1 ? (Range){0, count} : (Range){count * part / parts, count * (part + 1) / parts};
+/* One of `shards` consecutive ranges of nearly equal length that cover 0 to `count`. */
+static inline Range shard_range(int64_t count, int shard, int shards) {
+    return shards == 1 ? (Range){0, count} : (Range){count * shard / shards, count * (shard + 1) / shards};
 }
 
-/* A part's share of `count` words, which it takes in whole `unit`s. */
-static inline Range share_words(int64_t count, int64_t unit, const Context *at) {
-    const Range units = share(ceil_div(count, unit), at->part, at->parts);
-    return (Range){least(count, units.start * unit), least(count, units.stop * unit)};
+/* This shard's range of `count` words, cut at multiples of `unit`. */
+static inline Range shard_words(int64_t count, int64_t unit, const Context *context) {
+    const Range units = shard_range(ceil_div(count, unit), context->shard, context->shards);
+    return (Range){min_i64(count, units.start * unit), min_i64(count, units.stop * unit)};
 }
 
-static inline float *locate(const Ref *ref, const Context *at) {
-    return (float *)((uintptr_t)at->bases[ref->base] +
-                     (uintptr_t)(ref->offset + ref->round * at->round + ref->team * at->team + ref->part * at->part +
-                                 ref->step * at->step));
+static inline float *address_of(const Ref *ref, const Context *context) {
+    return (float *)((uintptr_t)context->bases[ref->base] +
+                     (uintptr_t)(ref->offset + ref->per_round * context->round +
+                                 ref->per_thread_group * context->thread_group + ref->per_shard * context->shard +
+                                 ref->per_step * context->step));
 }
 
-/* Keeps the earliest step, since other threads may be a step ahead. */
-static inline void fail(const Context *at) {
+/* Fails the step. The first report wins, because other threads may already be a step ahead. */
+static inline void report_nonfinite(const Context *context) {
     int64_t none = RUN_OK;
-    atomic_compare_exchange_strong(at->failed, &none, at->step);
+    atomic_compare_exchange_strong(context->failed, &none, context->step);
 }
 
-/* An odometer over a nest. */
-static inline void seek(int64_t *position, const int64_t *size, int rank, int64_t count) {
+/* Sets `position` to the indices of iteration number `count` of a loop nest. */
+static inline void unravel_index(int64_t *position, const int64_t *size, int rank, int64_t count) {
     for (int d = rank - 1; d >= 0; d--) {
         position[d] = count ? count % size[d] : 0;
         count = count ? count / size[d] : 0;
     }
 }
 
-static inline void advance(int64_t *position, const int64_t *size, int rank) {
+/* Moves `position` to the next iteration of a loop nest. */
+static inline void next_index(int64_t *position, const int64_t *size, int rank) {
     for (int d = rank - 1; d >= 0 && ++position[d] == size[d]; d--) position[d] = 0;
 }
 

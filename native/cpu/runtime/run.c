@@ -1,4 +1,6 @@
-/* Runs a plan: steps, stages, blocks and calls. */
+/* The runner: it detects the instruction sets, and walks a plan's steps, stages, blocks and calls on the thread pool.
+ */
+#include "kernels/instructions.h"
 #include "runtime/kernel.h"
 #include "runtime/pool.h"
 
@@ -18,7 +20,7 @@ int tn_isa_supported(int isa) {
 
 #define IS_AMD __builtin_cpu_is("amd")
 
-enum { FLUSH_DENORMALS = 0x8040 };
+enum { FLUSH_DENORMALS = 0x8040 }; /* the FTZ and DAZ bits of MXCSR */
 static uint64_t float_mode(void) { return _mm_getcsr(); }
 static void set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
 
@@ -37,7 +39,7 @@ static const Isa *const ISAS[] = {&tn_neondot, &tn_neon};
 
 int tn_isa_supported(int isa) { return ISAS[isa] == &tn_neon || HAS_DOT_PRODUCTS; }
 
-enum { FLUSH_DENORMALS = 1 << 24 };
+enum { FLUSH_DENORMALS = 1 << 24 }; /* the FZ bit of FPCR */
 static uint64_t float_mode(void) {
     uint64_t mode;
     __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
@@ -65,6 +67,13 @@ const IsaInfo *tn_isa(int isa) {
     return isa < (int)(sizeof ISAS / sizeof *ISAS) && ISAS[isa] ? &ISAS[isa]->info : NULL;
 }
 
+const InstructionInfo *tn_instruction(int opcode) {
+#define DESCRIBE(name, cost, hoisted, result) {#name, cost},
+    static const InstructionInfo table[] = {INSTRUCTIONS(DESCRIBE){"adam", ADAM_COST}};
+    return opcode <= OPCODE_adam ? table + opcode : NULL;
+}
+
+/* The arguments of one tn_run, and the state that its threads share. */
 typedef struct {
     const Plan *plan;
     void *const *bases;
@@ -74,31 +83,37 @@ typedef struct {
     _Atomic int64_t failed, blocks_taken;
 } Run;
 
-enum { EVERYONE = MAX_THREADS }; /* the barrier after the teams' own */
+enum { ALL_THREADS = MAX_THREADS }; /* the number of the barrier for all threads; lower numbers are the groups' */
 
-static void run_calls(const Isa *isa, const Stage *stage, Context *at, int barrier, int member, int members) {
-    at->part = member;
+/* Runs one thread's shard of each call of a stage. `threads` threads do so together, and wait at `barrier`. */
+static void run_calls(const Isa *isa, const Stage *stage, Context *context, int barrier, int shard, int threads) {
+    context->shard = shard;
     for (const Call *call = stage->calls; call != stage->calls + stage->count; call++) {
-        if (call->barrier) pool_meet(barrier, members);
-        at->parts = call->parts;
-        if (member < call->threads) isa->kernels[call->kernel](call->arguments, at);
+        if (call->barrier) pool_barrier(barrier, threads);
+        context->shards = call->shards;
+        if (shard < call->threads) isa->kernels[call->kernel](call->arguments, context);
     }
 }
 
-static void run_stage(Run *run, const Stage *stage, Context at, int thread) {
+static void run_stage(Run *run, const Stage *stage, Context context, int thread) {
     const Plan *plan = run->plan;
     const Isa *isa = ISAS[plan->isa];
     if (!stage->batched) {
-        run_calls(isa, stage, &at, EVERYONE, thread, plan->teams * plan->members);
+        run_calls(isa, stage, &context, ALL_THREADS, thread, plan->thread_groups * plan->group_size);
         return;
     }
-    const int64_t first_row = at.row;
-    for (at.block = at.team = thread / plan->members; at.block * at.lanes < at.samples; at.round++) {
-        if (at.round) pool_meet(at.team, plan->members); /* the next block uses the same memory */
-        at.row = first_row + at.block * at.lanes;
-        at.valid = (int)least(at.lanes, at.samples - at.block * at.lanes);
-        run_calls(isa, stage, &at, at.team, thread % plan->members, plan->members);
-        at.block = plan->teams + (plan->races ? atomic_fetch_add(&run->blocks_taken, 1) : at.block);
+    const int64_t first_row = context.row;
+    for (context.block = context.thread_group = thread / plan->group_size;
+         context.block * context.lanes < context.samples; context.round++) {
+        if (context.round)
+            pool_barrier(context.thread_group, plan->group_size); /* the next block reuses this one's memory */
+        context.row = first_row + context.block * context.lanes;
+        context.valid_lanes = (int)min_i64(context.lanes, context.samples - context.block * context.lanes);
+        run_calls(isa, stage, &context, context.thread_group, thread % plan->group_size, plan->group_size);
+        if (plan->work_stealing)
+            context.block = plan->thread_groups + atomic_fetch_add(&run->blocks_taken, 1);
+        else
+            context.block += plan->thread_groups;
     }
 }
 
@@ -110,24 +125,25 @@ static void *thread_scratch(void) {
 
 static void run_steps(Run *run, int thread) {
     const Plan *plan = run->plan;
-    Context at = {.bases = run->bases, .order = run->order, .failed = &run->failed, .lanes = plan->lanes};
-    at.scratch = thread_scratch();
+    Context context = {.bases = run->bases, .order = run->order, .failed = &run->failed, .lanes = plan->lanes};
+    context.scratch = thread_scratch();
     const Stage *stage = plan->stages + (run->setup ? 0 : plan->setup_count), *end = plan->stages + plan->stage_count;
-    for (at.row = run->first; at.row < run->last; at.row += run->batch, stage = plan->stages + plan->setup_count) {
-        at.step = at.row / run->batch;
-        at.samples = least(run->batch, run->last - at.row);
-        at.busy_teams = (int)least(plan->teams, ceil_div(at.samples, plan->lanes));
+    for (context.row = run->first; context.row < run->last;
+         context.row += run->batch, stage = plan->stages + plan->setup_count) {
+        context.step = context.row / run->batch;
+        context.samples = min_i64(run->batch, run->last - context.row);
+        context.busy_thread_groups = (int)min_i64(plan->thread_groups, ceil_div(context.samples, plan->lanes));
         for (; stage != end; stage++) {
-            run_stage(run, stage, at, thread);
-            if (stage + 1 == end && at.row + run->batch >= run->last) return; /* the pool waits for everyone */
-            pool_meet(EVERYONE, plan->teams * plan->members);
-            if (stage->gate && atomic_load(&run->failed) == at.step) return;
+            run_stage(run, stage, context, thread);
+            if (stage + 1 == end && context.row + run->batch >= run->last) return; /* pool_run is the last barrier */
+            pool_barrier(ALL_THREADS, plan->thread_groups * plan->group_size);
+            if (stage->stops_on_failure && atomic_load(&run->failed) == context.step) return;
         }
     }
 }
 
 static void run_thread(void *run, int thread) {
-    const uint64_t mode = float_mode(); /* denormals would make decaying values a hundred times slower */
+    const uint64_t mode = float_mode(); /* arithmetic on denormals is about a hundred times slower */
     set_float_mode(mode | FLUSH_DENORMALS);
     run_steps(run, thread);
     set_float_mode(mode);
@@ -136,26 +152,27 @@ static void run_thread(void *run, int thread) {
 int64_t tn_run(const Plan *plan, void *const *bases, const int64_t *order, int64_t first, int64_t last, int64_t batch,
                int setup) {
     Run run = {plan, bases, order, first, last, batch, setup, RUN_OK, 0};
-    return pool_run(plan->teams * plan->members, run_thread, &run) ? atomic_load(&run.failed) : RUN_NO_THREADS;
+    return pool_run(plan->thread_groups * plan->group_size, run_thread, &run) ? atomic_load(&run.failed)
+                                                                              : RUN_NO_THREADS;
 }
 
-int tn_within(const int64_t *rows, int64_t count, int64_t limit) {
+int tn_rows_in_range(const int64_t *rows, int64_t count, int64_t limit) {
     while (count && rows[count - 1] >= 0 && rows[count - 1] < limit) count--;
     return !count;
 }
 
 typedef struct {
     const Isa *isa;
-    int64_t rounds;
+    int64_t iterations;
     double operations[MAX_THREADS];
-} Burn;
+} FmaLoop;
 
-static void burn_thread(void *argument, int thread) {
-    Burn *burn = argument;
-    burn->operations[thread] = burn->isa->burn(burn->rounds);
+static void fma_loop_thread(void *argument, int thread) {
+    FmaLoop *fma_loop = argument;
+    fma_loop->operations[thread] = fma_loop->isa->fma_loop(fma_loop->iterations);
 }
 
-double tn_burn(int isa, int threads, int64_t rounds) {
-    Burn burn = {ISAS[isa], rounds, {0}};
-    return pool_run(threads, burn_thread, &burn) ? threads * burn.operations[0] : 0;
+double tn_fma_loop(int isa, int threads, int64_t iterations) {
+    FmaLoop fma_loop = {ISAS[isa], iterations, {0}};
+    return pool_run(threads, fma_loop_thread, &fma_loop) ? threads * fma_loop.operations[0] : 0;
 }

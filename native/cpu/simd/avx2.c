@@ -9,38 +9,38 @@ BEGIN_TARGET("avx2,fma")
 #define ISA_NAME "avx2"
 #define LANES 8
 #define REGISTERS 16
-#define QUADS QUADS_SLOW
+#define INT8X4_SUPPORT INT8X4_EMULATED
 #define OWN_TRANSPOSE
 #include "simd/vector.h"
 
 INLINE vec splat(float x) { return _mm256_set1_ps(x); }
 INLINE vec mul_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE vec at_least(vec bound, vec x) { return _mm256_max_ps(bound, x); }
-INLINE vec at_most(vec bound, vec x) { return _mm256_min_ps(bound, x); }
-INLINE vec root(vec x) { return _mm256_sqrt_ps(x); }
-INLINE vec round_down(vec x) { return _mm256_floor_ps(x); }
-INLINE vec load_lanes(const float *p, ivec mask) { return _mm256_maskload_ps(p, (__m256i)mask); }
+INLINE vec vec_max(vec bound, vec x) { return _mm256_max_ps(bound, x); }
+INLINE vec vec_min(vec bound, vec x) { return _mm256_min_ps(bound, x); }
+INLINE vec vec_sqrt(vec x) { return _mm256_sqrt_ps(x); }
+INLINE vec vec_floor(vec x) { return _mm256_floor_ps(x); }
+INLINE vec load_masked(const float *p, ivec mask) { return _mm256_maskload_ps(p, (__m256i)mask); }
 
-/* In pieces, as masked stores are slow on AMD processors. */
-INLINE void store_some(float *p, vec x, int count) {
+/* Stores 4, 2 and 1 lanes in turn, because masked stores are slow on AMD processors. */
+INLINE void store_partial(float *p, vec x, int count) {
     __m128 part = _mm256_castps256_ps128(x);
     if (count & 4) _mm_storeu_ps(p, part), part = _mm256_extractf128_ps(x, 1), p += 4;
     if (count & 2) memcpy(p, &part, 8), part = _mm_movehl_ps(part, part), p += 2;
     if (count & 1) _mm_store_ss(p, part);
 }
 
-INLINE quad totals(vec a, vec b, vec c, vec d) {
+INLINE vec4 sum_lanes4(vec a, vec b, vec c, vec d) {
     vec ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
     vec cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
     vec all = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xEE);
     return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
 }
 
-INLINE ivec add_pairs(ivec sums, ivec a, ivec b) { return sums + (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE ivec dot_int16x2(ivec sums, ivec a, ivec b) { return sums + (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 
 /* Two products of inputs from 0 to 127 cannot saturate 16 bits. */
-INLINE ivec add_quads(ivec sums, ivec inputs, ivec weights) {
-    return add_pairs(sums, (ivec)_mm256_maddubs_epi16((__m256i)inputs, (__m256i)weights), (ivec)_mm256_set1_epi16(1));
+INLINE ivec dot_int8x4(ivec sums, ivec inputs, ivec weights) {
+    return dot_int16x2(sums, (ivec)_mm256_maddubs_epi16((__m256i)inputs, (__m256i)weights), (ivec)_mm256_set1_epi16(1));
 }
 
 INLINE void halves(vec a, vec b, vec *low, vec *high) {

@@ -9,7 +9,7 @@ BEGIN_TARGET("avx2,fma,avx512f,avx512dq,avx512bw,avx512vl")
 #define ISA_NAME "avx512"
 #include "simd/avx512.h"
 
-INLINE ivec add_pairs(ivec sums, ivec a, ivec b) { return sums + (ivec)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+INLINE ivec dot_int16x2(ivec sums, ivec a, ivec b) { return sums + (ivec)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 
 #include "kernels/kernels.h"
 END_TARGET

@@ -7,16 +7,16 @@
 
 INLINE vec splat(float x) { return _mm512_set1_ps(x); }
 INLINE vec mul_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE vec at_least(vec bound, vec x) { return _mm512_max_ps(bound, x); }
-INLINE vec at_most(vec bound, vec x) { return _mm512_min_ps(bound, x); }
-INLINE vec root(vec x) { return _mm512_sqrt_ps(x); }
-INLINE vec round_down(vec x) { return _mm512_floor_ps(x); }
-INLINE vec load_lanes(const float *p, ivec mask) {
+INLINE vec vec_max(vec bound, vec x) { return _mm512_max_ps(bound, x); }
+INLINE vec vec_min(vec bound, vec x) { return _mm512_min_ps(bound, x); }
+INLINE vec vec_sqrt(vec x) { return _mm512_sqrt_ps(x); }
+INLINE vec vec_floor(vec x) { return _mm512_floor_ps(x); }
+INLINE vec load_masked(const float *p, ivec mask) {
     return _mm512_maskz_loadu_ps(_mm512_movepi32_mask((__m512i)mask), p);
 }
-INLINE void store_some(float *p, vec x, int count) { _mm512_mask_storeu_ps(p, (__mmask16)((1u << count) - 1), x); }
+INLINE void store_partial(float *p, vec x, int count) { _mm512_mask_storeu_ps(p, (__mmask16)((1u << count) - 1), x); }
 
-INLINE quad totals(vec a, vec b, vec c, vec d) {
+INLINE vec4 sum_lanes4(vec a, vec b, vec c, vec d) {
     vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
     vec cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
     vec all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xEE);

@@ -7,14 +7,14 @@ BEGIN_TARGET("avx2,fma,avx512f,avx512dq,avx512bw,avx512vl,avx512vnni")
 
 #define ISA tn_avx512vnni
 #define ISA_NAME "avx512vnni"
-#define QUADS QUADS_NOT_NEGATIVE /* the instruction takes one side as unsigned */
+#define INT8X4_SUPPORT INT8X4_NOT_NEGATIVE /* the instruction takes one side as unsigned */
 #include "simd/avx512.h"
 
-INLINE ivec add_pairs(ivec sums, ivec a, ivec b) {
+INLINE ivec dot_int16x2(ivec sums, ivec a, ivec b) {
     return (ivec)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 }
 
-INLINE ivec add_quads(ivec sums, ivec inputs, ivec weights) {
+INLINE ivec dot_int8x4(ivec sums, ivec inputs, ivec weights) {
     return (ivec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)inputs, (__m512i)weights);
 }
 

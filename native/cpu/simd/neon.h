@@ -7,21 +7,21 @@
 
 INLINE vec splat(float x) { return vdupq_n_f32(x); }
 INLINE vec mul_add(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
-INLINE vec at_least(vec bound, vec x) { return vmaxq_f32(bound, x); }
-INLINE vec at_most(vec bound, vec x) { return vminq_f32(bound, x); }
-INLINE vec root(vec x) { return vsqrtq_f32(x); }
-INLINE vec round_down(vec x) { return vrndmq_f32(x); }
-INLINE vec load_lanes(const float *p, ivec mask) {
+INLINE vec vec_max(vec bound, vec x) { return vmaxq_f32(bound, x); }
+INLINE vec vec_min(vec bound, vec x) { return vminq_f32(bound, x); }
+INLINE vec vec_sqrt(vec x) { return vsqrtq_f32(x); }
+INLINE vec vec_floor(vec x) { return vrndmq_f32(x); }
+INLINE vec load_masked(const float *p, ivec mask) {
     return (vec){mask[0] ? p[0] : 0, mask[1] ? p[1] : 0, mask[2] ? p[2] : 0, mask[3] ? p[3] : 0};
 }
 
-INLINE void store_some(float *p, vec x, int count) {
+INLINE void store_partial(float *p, vec x, int count) {
     UNROLL for (int i = 0; i < LANES - 1; i++) if (i < count) p[i] = x[i];
 }
 
-INLINE quad totals(vec a, vec b, vec c, vec d) { return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)); }
+INLINE vec4 sum_lanes4(vec a, vec b, vec c, vec d) { return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)); }
 
-INLINE ivec add_pairs(ivec sums, ivec a, ivec b) {
+INLINE ivec dot_int16x2(ivec sums, ivec a, ivec b) {
     const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
     return sums + (ivec)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
 }

@@ -13,11 +13,11 @@ BEGIN_TARGET("arch=armv8.2-a+dotprod")
 
 #define ISA tn_neondot
 #define ISA_NAME "neondot"
-#define QUADS QUADS_ALWAYS
+#define INT8X4_SUPPORT INT8X4_ALWAYS
 #include "simd/neon.h"
 
 /* Not vdotq_s32, which some compilers offer only if the whole file is built for a later architecture. */
-INLINE ivec add_quads(ivec sums, ivec inputs, ivec weights) {
+INLINE ivec dot_int8x4(ivec sums, ivec inputs, ivec weights) {
     __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(inputs), "w"(weights));
     return sums;
 }

@@ -9,67 +9,53 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tinynet as tn
-from tests.backends.cpu.test_plans import WAYS, check_chain, force
 from tests.helpers.cases import CASES, random_geometry
+from tests.helpers.cpu_plans import FORCINGS, check_random_chain, forced
 from tests.helpers.parity import check_backend
-from tinynet._util.intmath import ceil_div
-from tinynet.backends.cpu.plan_builder import WORD, PlanBuilder
 from tinynet.ir import variable
 
 
 @pytest.fixture(autouse=True)
-def _separate_buffers(monkeypatch):
-    assign_addresses = PlanBuilder._assign_addresses
-
-    def separate(builder):
-        refs = [(ref, buffer, ref["offset"]) for ref, buffer in builder._refs if buffer.array is None]
-        assign_addresses(builder)
-        for ref, buffer, offset in refs:
-            words = builder._block_words(buffer) * (ceil_div(builder.blocks, builder.teams) if ref.get("round") else 1)
-            if buffer.batched and any(stage % 2 == 0 for stage, _ in buffer.uses):
-                words = buffer.size * builder.blocks
-            elif buffer.batched:
-                words, ref["team"] = words * builder.teams, words * WORD
-            if buffer.array is None:
-                buffer.array = np.full(words, np.nan, np.float32)
-            ref |= {"base": 0, "offset": buffer.array.ctypes.data + offset}
-        return 1
-
-    monkeypatch.setattr(PlanBuilder, "_assign_addresses", separate)
-    monkeypatch.setattr(variable, "ALIGNMENT", 1)  # leaves no spare word around weights and constants
+def _no_slack_around_variables(monkeypatch):
+    """Variables exist before any back end does, so no plan option can remove the slack that aligns them."""
+    monkeypatch.setattr(variable, "ALIGNMENT", 1)
 
 
-def divide(number, backend, monkeypatch):
-    """Numbers in a row go through the ways of dividing a batch, and the one that would be chosen."""
-    if way := [None, *WAYS][number % (len(WAYS) + 1)]:
-        force(way, backend, monkeypatch)
+def isolating(backend, number):
+    """Consecutive numbers take turns with the planner's own partition and each forced one."""
+    forcings = [None, *FORCINGS]
+    return forced(backend, forcings[number % len(forcings)], isolate_buffers=True)
+
+
+def test_isolated_buffers_leave_the_workspace_empty(cpu_backend):
+    x = tn.Input(5)
+    program = tn.Program((x,), (x * 2,))
+    assert "workspace 0 KiB" not in cpu_backend.compile(program).explain(3)
+    assert "workspace 0 KiB" in isolating(cpu_backend, 0).compile(program).explain(3)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_the_case_table(case, cpu_backend, monkeypatch):
-    divide(CASES.index(case), cpu_backend, monkeypatch)
-    check_backend(case, cpu_backend)
+def test_the_case_table(case, cpu_backend):
+    check_backend(case, isolating(cpu_backend, CASES.index(case)))
 
 
 @pytest.mark.parametrize("seed", range(1000, 1070))
-def test_random_geometries(seed, cpu_backend, monkeypatch):
-    divide(seed, cpu_backend, monkeypatch)
-    check_backend(random_geometry(seed), cpu_backend)
+def test_random_geometries(seed, cpu_backend):
+    check_backend(random_geometry(seed), isolating(cpu_backend, seed))
 
 
 @pytest.mark.parametrize("seed", range(3000, 3020))
-def test_random_chains(seed, cpu_backend, monkeypatch):
-    check_chain(seed, cpu_backend, monkeypatch)
+def test_random_chains(seed, cpu_backend):
+    check_random_chain(seed, cpu_backend, isolate_buffers=True)
 
 
 @pytest.mark.parametrize("seed", range(2000, 2070))
-def test_random_int8_geometries(seed, cpu_backend, monkeypatch):
-    """A second layer makes the first pack its results. Every back end must find the same integers."""
+def test_random_int8_geometries(seed, cpu_backend):
+    """A second layer makes the first quantize its results into words. Every back end must find the same integers."""
     case = random_geometry(seed)
     (shape,), (layer,) = case.shapes, case.layers
     layer.activation = tn.Activation("relu") if seed % 4 else None
     x = np.random.default_rng(seed).random((case.batch, *shape), np.float32) - seed % 3 / 4
     net = tn.Sequential([layer, type(layer)(3, 1)], shape, backend="numpy", seed=seed).quantize(x, tolerance=None)
     expected = net.predict(x)
-    divide(seed, cpu_backend, monkeypatch)
-    assert_allclose(net.to(cpu_backend).predict(x), expected, atol=1e-6 * np.abs(expected).max())
+    assert_allclose(net.to(isolating(cpu_backend, seed)).predict(x), expected, atol=1e-6 * np.abs(expected).max())

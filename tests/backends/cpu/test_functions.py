@@ -9,7 +9,7 @@ from tinynet import ops
 
 SMALLEST, LARGEST = np.finfo(np.float32).tiny, np.finfo(np.float32).max
 
-# With the largest error allowed, relative to the result.
+# Each op, its exact function, and the largest relative error allowed.
 FUNCTIONS = [
     (ops.exp, np.exp, 4e-7),
     (ops.log, np.log, 4e-7),
@@ -22,7 +22,7 @@ FUNCTIONS = [
 
 
 def arguments():
-    """A stride through all bit patterns, and the neighbours of each value where a function changes its ways."""
+    """Evenly spaced bit patterns, and the neighbours of each value at which a function switches formula."""
     edges = np.float32([SMALLEST, 2**-24, 0.5**0.5, 1, 2**0.5, 8.12, 87.336, 87.5, 88.722839, 89, 2**23, LARGEST])
     near = (edges.view(np.uint32)[:, None] + np.arange(-200, 200)).ravel()
     x = np.concatenate([np.arange(0, 2**31, 16411), near]).astype(np.uint32).view(np.float32)
@@ -47,6 +47,6 @@ def test_accuracy_over_the_whole_range(op, exact, tolerance, cpu_backend):
 
 
 @pytest.mark.parametrize(("op", "low"), [(ops.tanh, -1), (ops.sigmoid, 0)], ids=["tanh", "sigmoid"])
-def test_squashing_never_passes_its_bounds(op, low, cpu_backend):
+def test_saturating_functions_stay_within_their_bounds(op, low, cpu_backend):
     y = computed(op, np.linspace(-20, 20, 400_001, dtype=np.float32), cpu_backend)
     assert low <= y.min() < y.max() <= 1

@@ -1,6 +1,7 @@
-"""The case table under every way of dividing a batch and of filling the lanes, not just the one to be chosen."""
+"""Results under forced partitions and vectorizations, and the optimizations that the planner must keep making."""
 
 import random
+import re
 import tracemalloc
 
 import numpy as np
@@ -8,109 +9,63 @@ import pytest
 
 import tinynet as tn
 from tests.helpers.cases import CASES
+from tests.helpers.cpu_plans import FORCINGS, SINGLE_SAMPLE_FORCINGS, Forcing, Recording, check_random_chain, forced
 from tests.helpers.parity import Case, Trial, check_backend
-from tinynet.backends.cpu import plan_builder
-from tinynet.backends.cpu.conv import gemv, igemm, nchwc, problem, weight_gradient
-from tinynet.backends.cpu.planning import analysis, partition
-
-# Vectors in a block's cell (0 for blocks of one sample), teams, members, and whether channels go across the lanes.
-WAYS = [(0, 1, 1, False), (0, 2, 1, True), (0, 1, 3, False), (0, 1, 2, True), (1, 2, 2, False), (2, 1, 3, True)]
+from tinynet.backends.cpu.isa import elementwise_instructions
+from tinynet.ops.pointwise import POINTWISE
 
 
-def force(way, cpu_backend, monkeypatch):
-    vectors, teams, members, across_channels = way
-    shape = plan_builder.Partition(vectors * cpu_backend.isa.lanes or 1, teams, members)
-    monkeypatch.setattr(partition.PartitionSearch, "divide", lambda *_: partition.PartitionChoice(1e8, shape))
-    monkeypatch.setattr(plan_builder, "_CYCLES_A_PART", 1)
-    monkeypatch.setattr(plan_builder, "_VECTORS_A_STRIPE", 2)
-    monkeypatch.setattr(problem.Choice, "between", lambda *_: problem.Choice(1, across_channels))
-    for module in (igemm, weight_gradient):  # small cases then need several passes, as large ones do
-        monkeypatch.setattr(module, "L1_WORDS", 40 * cpu_backend.isa.lanes)
-
-
-@pytest.mark.parametrize("way", WAYS, ids=lambda way: "{}v-{}x{}-{}".format(*way))
+@pytest.mark.parametrize("forcing", FORCINGS, ids=str)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_every_division_matches_the_definition(case, way, cpu_backend, monkeypatch):
-    force(way, cpu_backend, monkeypatch)
-    check_backend(case, cpu_backend)
+def test_every_partition_matches_the_definition(case, forcing, cpu_backend):
+    check_backend(case, forced(cpu_backend, forcing))
 
 
-def instructions(net, x):
-    """The names of the map instructions in a training step."""
-    names, compile_loop = set(), analysis.compile_loop
-
-    def noting(*arguments):
-        code = compile_loop(*arguments)
-        names.update(name for name, *_ in code.instructions)
-        return code
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(analysis, "compile_loop", noting)
-        net.fit(x, x, loss="mse", optimizer=tn.Adam(), progress=False)
-    return names
+def test_every_pointwise_op_has_an_instruction():
+    numpy_only = {"as_floats"}  # evaluated only when int8 weights are packed
+    assert {op.name for op in POINTWISE} - numpy_only <= elementwise_instructions().keys()
 
 
-def test_common_formulas_still_match_their_instructions(cpu_backend):
+def test_common_formulas_still_match_their_superinstructions(cpu_backend):
     layers = [tn.Conv2D(4, 1), tn.BatchNorm(activation="relu"), tn.Conv2D(2, 1, activation="tanh")]
-    net = tn.Sequential(layers, (2, 5, 5), backend=cpu_backend, seed=0)
-    found = instructions(net, np.random.default_rng(0).random((8, 2, 5, 5)))
-    assert found >= {"adam", "normalize_relu", "normalize_slope", "gate", "tanh_slope"}
-
-
-def calls(monkeypatch, module, name):
-    """Collects the arguments of a function's calls."""
-    seen, function = [], getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *arguments: seen.append(arguments) or function(*arguments))
-    return seen
-
-
-def check_chain(seed, cpu_backend, monkeypatch):
-    """Five random layers on blocks of one sample, a random few of them with channels across the lanes."""
-    rng = random.Random(seed)
-    channels = first = rng.randint(1, 40)
-    layers = []
-    for _ in range(5):
-        groups = rng.choice([1, 1, channels, channels, 2 - channels % 2])
-        channels = channels if groups == channels > 1 else groups * rng.randint(1, 40 // groups)
-        options = {"stride": rng.randint(1, 2), "dilation": rng.randint(1, 2), "groups": groups}
-        options["activation"] = rng.choice([None, "relu", "relu", "tanh"])
-        layers.append(rng.choice([tn.Conv2D, tn.Deconv2D])(channels, rng.randint(1, 4), padding="same", **options))
-    x = np.random.default_rng(seed).normal(size=(3, first, 4, 7))
-    net = tn.Sequential(layers, x.shape[1:], backend="numpy", seed=seed)
-    for layer in layers:
-        layer.bias = np.linspace(-1, 1, len(layer.bias))
-    expected = net.predict(x)
-    force(WAYS[seed % 4], cpu_backend, monkeypatch)
-    monkeypatch.setattr(problem.Choice, "between", lambda *_: problem.Choice(1, rng.random() < 0.75))
-    np.testing.assert_allclose(net.to(cpu_backend).predict(x), expected, atol=1e-5 * abs(expected).max())
+    backend, x = Recording(cpu_backend), np.random.default_rng(0).random((8, 2, 5, 5))
+    tn.Sequential(layers, x.shape[1:], backend=backend, seed=0).fit(
+        x, x, loss="mse", optimizer=tn.Adam(), progress=False
+    )
+    instructions = " ".join(re.findall(r"elementwise \[.*\] ([\w ]*),", backend.explain(8))).split()
+    assert set(instructions) >= {"adam", "batch_norm_relu", "batch_norm_backward", "relu_backward", "tanh_backward"}
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_chains_of_layers_match_however_each_fills_its_lanes(seed, cpu_backend, monkeypatch):
-    check_chain(seed, cpu_backend, monkeypatch)
+def test_chains_of_layers_match_under_any_vectorization_of_each(seed, cpu_backend):
+    check_random_chain(seed, cpu_backend)
 
 
-def test_a_separable_convolution_of_one_image_stays_packed_by_channel(cpu_backend, monkeypatch):
+def test_a_separable_convolution_of_one_image_stays_in_nchwc_layout(cpu_backend):
     layers = [tn.Conv2D(64, 1, activation="relu"), tn.Conv2D(64, 3, stride=2, groups=64), tn.Conv2D(64, 1)]
-    seen = calls(monkeypatch, nchwc, "add_product")
-    tn.Sequential(layers, (32, 15, 15), backend=cpu_backend).predict(np.ones((1, 32, 15, 15)))
-    assert [x.lanes > 1 for _, _, _, x, *_ in seen] == [False, True, True]
+    backend = Recording(cpu_backend)
+    tn.Sequential(layers, (32, 15, 15), backend=backend).predict(np.ones((1, 32, 15, 15)))
+    per_block = backend.explain(1).partition("(for each block)")[2]
+    kernels = re.findall(r"(\w+) \[", per_block)
+    assert kernels == ["pack_input", "igemm", "igemm", "igemm", "copy", "unpack_output"]
+    assert per_block.count("channels across lanes") == 3
 
 
-def test_upsampling_folds_into_the_convolution_after_it(cpu_backend, monkeypatch):
+def test_upsampling_folds_into_the_convolution_after_it(cpu_backend):
     net = tn.Sequential([tn.Upsample2D(2), tn.Conv2D(3, 3, padding="same")], (2, 9, 8), backend="numpy", seed=0)
     x = np.random.default_rng(0).normal(size=(5, 2, 9, 8))
-    small = net.quantize(x, tolerance=None)
-    small.layers[1].variables["bias"].value = np.zeros(3)  # which leaves no rounding to differ
-    expected, seen = small.predict(x), calls(monkeypatch, analysis, "ConvProblem")
-    net.to(cpu_backend).predict(x)
-    np.testing.assert_array_equal(small.to(cpu_backend).predict(x), expected)
-    assert [[axis.stride for axis in geometry.axes] for geometry, *_ in seen] == [[2, 2]] * 2
+    quantized = net.quantize(x, tolerance=None)
+    quantized.layers[1].variables["bias"].value = np.zeros(3)  # so that no rounding can differ
+    expected, backend = quantized.predict(x), Recording(cpu_backend)
+    net.to(backend).predict(x)
+    np.testing.assert_array_equal(quantized.to(backend).predict(x), expected)
+    linear_ops = [line for line in backend.explain(5).splitlines() if "= fused_linear(" in line]
+    assert ["stride 2x2" in line for line in linear_ops] == [True, True]
 
 
-@pytest.mark.parametrize("way", WAYS[:4], ids=str)
+@pytest.mark.parametrize("forcing", SINGLE_SAMPLE_FORCINGS, ids=str)
 @pytest.mark.parametrize("inputs", [16, 17, 32, 47, 271])
-def test_dense_layers_train_on_single_samples_with_weights_as_they_lie(inputs, way, cpu_backend, monkeypatch):
+def test_dense_layers_train_on_single_samples_with_unpacked_weights(inputs, forcing, cpu_backend):
     def trained(backend):
         layers = [tn.Dense(inputs + 2, activation="relu6"), tn.Dense(19, activation="relu"), tn.Dense(3, bias=False)]
         net = tn.Sequential(layers, (inputs,), backend=backend, seed=0)
@@ -118,21 +73,20 @@ def test_dense_layers_train_on_single_samples_with_weights_as_they_lie(inputs, w
         return net.predict(x)
 
     x = 5 * np.random.default_rng(0).normal(size=(8, inputs))
-    force(way, cpu_backend, monkeypatch)
-    seen = calls(monkeypatch, gemv, "add_product")
-    np.testing.assert_allclose(trained(cpu_backend), trained("numpy"), rtol=1e-4, atol=1e-4)
-    assert {c.in_stride == 1 for _, c, *_ in seen} == {False, True}
+    backend = Recording(forced(cpu_backend, forcing))
+    np.testing.assert_allclose(trained(backend), trained("numpy"), rtol=1e-4, atol=1e-4)
+    assert set(re.findall(r"GEMV (\w+) across lanes", backend.explain(3))) == {"inputs", "outputs"}
 
 
-def test_a_wide_dense_layer_has_one_gradient_over_all_blocks(cpu_backend, monkeypatch):
-    """The last block is short, and one team has more blocks than the other."""
-    force((1, 2, 1, True), cpu_backend, monkeypatch)
-    seen = calls(monkeypatch, weight_gradient, "_all_blocks")
-    check_backend(Case("wide", [(150,)], 2 * cpu_backend.isa.lanes + 3, [tn.Dense(130)]), cpu_backend)
-    assert seen
+def test_a_wide_dense_layer_has_one_gradient_gemm_over_all_blocks(cpu_backend):
+    """The last block is short, and one thread group has more blocks than the other."""
+    backend, batch = Recording(forced(cpu_backend, Forcing(1, 2, 1, True))), 2 * cpu_backend.isa.simd_width + 3
+    check_backend(Case("wide", [(150,)], batch, [tn.Dense(130)]), backend)
+    stages = backend.explain(batch).split("\nstage ")
+    assert any("igemm" in stage for stage in stages if "(once)" in stage)
 
 
-def test_a_huge_padded_kernel_is_not_listed_edge_by_edge(cpu_backend):
+def test_a_huge_padded_kernel_gets_no_table_for_each_kind_of_edge(cpu_backend):
     case = Case("huge", [(1, 70, 70)], 16, [tn.Conv2D(1, 61, stride=1, padding="same")])
     trial = Trial(case, cpu_backend)
     tracemalloc.start()
@@ -147,7 +101,7 @@ def test_a_huge_padded_kernel_is_not_listed_edge_by_edge(cpu_backend):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_chains_of_int8_layers_give_the_defined_integers(seed, cpu_backend, monkeypatch):
+def test_chains_of_int8_layers_give_the_defined_integers(seed, cpu_backend):
     """Channel counts that do and do not fill words, groups that straddle them, and inputs of either sign."""
     rng = random.Random(seed)
     channels = first = rng.choice([1, rng.randint(2, 12)])
@@ -163,5 +117,5 @@ def test_chains_of_int8_layers_give_the_defined_integers(seed, cpu_backend, monk
     for layer in net.layers:  # a fused multiply-add would round a bias differently in the last bit
         layer.variables["bias"].value = np.zeros(layer.variables["bias"].shape)
     expected = net.predict(x)
-    force(WAYS[seed % len(WAYS)], cpu_backend, monkeypatch)
-    np.testing.assert_array_equal(net.to(cpu_backend).predict(x), expected)
+    backend = forced(cpu_backend, FORCINGS[seed % len(FORCINGS)])
+    np.testing.assert_array_equal(net.to(backend).predict(x), expected)

@@ -4,45 +4,66 @@ import functools
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tinynet._cpu import ffi, lib
 
-Tiles = tuple[tuple[int, int], ...]
+
+class Tile(NamedTuple):
+    """The shape of a register tile: the micro-kernel keeps MR × NR accumulators in registers."""
+
+    mr: int
+    nr: int
 
 
 @dataclass(frozen=True, eq=False)
 class Isa:
-    index: int
+    """One instruction set, as its compiled kernels describe it."""
+
+    index: int  # its number in the C extension
     name: str
-    lanes: int  # floats in a vector
-    quads: int  # for which inputs it multiplies words of four int8
-    float_tiles: Tiles  # the (rows, columns) that fit its registers
-    integer_tiles: Tiles
-    codes: dict[str, int]  # of the map's instructions
-    supported: bool  # by this processor
+    simd_width: int  # floats in a vector
+    int8x4: int  # the activations for which it multiplies words of four int8: an Int8x4Support of plan.h
+    float_tiles: tuple[Tile, ...]  # the tiles that fit its registers
+    integer_tiles: tuple[Tile, ...]
+    supported: bool  # whether this processor can run it
 
     @property
     def family(self) -> str:
         return "avx" if self.name.startswith("avx") else "neon"
 
 
-def _tiles(widest: Iterable[int]) -> Tiles:
-    return tuple((rows, columns + 1) for rows, most in enumerate(widest, 1) for columns in range(most))
+def tiles_up_to(max_nr: Iterable[int]) -> tuple[Tile, ...]:
+    """Every tile, given the largest NR for MR = 1, 2, and so on."""
+    return tuple(Tile(mr, nr) for mr, largest in enumerate(max_nr, 1) for nr in range(1, largest + 1))
 
 
 @functools.cache
 def instruction_sets() -> tuple[Isa, ...]:
-    """Fastest first."""
+    """The instruction sets of this build, fastest first."""
     return tuple(
         Isa(
-            index,
-            ffi.string(info.name).decode(),
-            info.lanes,
-            info.quads,
-            _tiles(info.widest[0]),
-            _tiles(info.widest[1]),
-            {name: code for code, name in enumerate(ffi.string(info.instructions).decode().split())},
-            bool(lib.tn_isa_supported(index)),
+            index=index,
+            name=ffi.string(info.name).decode(),
+            simd_width=info.lanes,
+            int8x4=info.int8x4,
+            float_tiles=tiles_up_to(info.max_nr[0]),
+            integer_tiles=tiles_up_to(info.max_nr[1]),
+            supported=bool(lib.tn_isa_supported(index)),
         )
         for index, info in enumerate(itertools.takewhile(bool, map(lib.tn_isa, itertools.count())))
     )
+
+
+class InstructionInfo(NamedTuple):
+    """An instruction of the elementwise interpreter."""
+
+    opcode: int
+    cost: int  # relative to an addition
+
+
+@functools.cache
+def elementwise_instructions() -> dict[str, InstructionInfo]:
+    """The table in native/cpu/kernels/instructions.h, by name. It is the same for every instruction set."""
+    entries = itertools.takewhile(bool, map(lib.tn_instruction, itertools.count()))
+    return {ffi.string(info.name).decode(): InstructionInfo(opcode, info.cost) for opcode, info in enumerate(entries)}

@@ -1,19 +1,26 @@
-"""Where tensors lie: [channel][row][column][lane] for a block of samples, and plainly if they are unbatched."""
+"""The memory layout of tensors.
+
+A block of a batched tensor is stored as [channel][row][column][lane], with one sample in each lane (CHWN). An unbatched
+tensor is stored in row-major order. A *cell* is one position in a channel, such as a pixel.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tinynet.backends.cpu.plan_builder import Buffer, BufferRef, PlanBuilder, spread
+from tinynet.backends.cpu.buffers import Buffer, BufferRef, conflict_free_stride
+from tinynet.backends.cpu.plan_builder import PlanBuilder
 from tinynet.ir.tensor import Array, Shape, Tensor, constant
 from tinynet.ir.variable import Variable, aligned_zeros
 from tinynet.ops.movement import reshape, storage
 
+_MIN_LOOPS = 2  # the kernels treat the two innermost loops specially
+
 
 class TensorView(NamedTuple):
-    """A tensor as `channels` runs of `cells` times `lanes` words, `stride` apart."""
+    """A tensor in memory: `channels` contiguous runs of `cells` × `lanes` words, which begin `stride` words apart."""
 
-    place: BufferRef
+    start: BufferRef
     channels: int
     cells: int
     lanes: int
@@ -24,70 +31,88 @@ class TensorView(NamedTuple):
         return self.channels * self.stride
 
 
-def own_memory(array: Array) -> BufferRef:
+def _existing_memory(array: Array) -> BufferRef:
     return BufferRef(Buffer(array.size, array=array))
 
 
 class Layout:
-    """Gives each tensor of a program its memory, the first time that it is asked for."""
+    """Gives each tensor of a program its buffer, the first time that it is asked for."""
 
     def __init__(self, builder: PlanBuilder, nodes: Sequence[Tensor], homes: dict[Tensor, Variable]) -> None:
-        self.builder, self.homes = builder, homes
-        self.places: dict[Tensor, BufferRef] = {}
-        self.packed_by_channel: dict[Tensor, TensorView] = {}  # results that lie as nchwc.py left them
-        # A gap between channels only works if every reshape of the memory agrees on what a channel is.
-        self._packed = {storage(n) for n in nodes if n.op is reshape and n.shape[:1] != n.inputs[0].shape[:1]}
+        """The tensors in `homes` are written straight into a variable."""
+        self.builder = builder
+        self.nchwc_results: dict[Tensor, TensorView] = {}  # results that stay in NCHWc layout for their one consumer
+        self._homes = homes
+        self._starts: dict[Tensor, BufferRef] = {}
+        # Channels can be padded apart only if every reshape of the buffer agrees on what a channel is.
+        self._contiguous = {storage(x) for x in nodes if x.op is reshape and x.shape[:1] != x.inputs[0].shape[:1]}
 
-    def overwrite(self, old: Tensor, new: Tensor) -> bool:
-        """Put `new` in the memory of `old`, if they lie alike and nothing in a later stage has read that."""
-        place = self.place(old)
-        alike = (storage(old) in self._packed) == (new in self._packed) and not place.buffer.private
-        if not alike or max(place.buffer.uses)[0] > self.builder.stage:
-            return False
-        self.places[new] = place
-        return True
-
-    def planes(self, tensor: Tensor) -> TensorView:
+    def view(self, tensor: Tensor) -> TensorView:
+        """Where and how a tensor lies."""
         owner = storage(tensor)
-        owner = self.homes.get(owner, owner)
+        owner = self._homes.get(owner, owner)
         channels = tensor.shape[0] if tensor.shape else 1
-        cells, lanes = tensor.size // channels, self.builder.lanes if tensor.batched else 1
-        gaps = tensor.batched and channels > 1 and cells > 1 and owner not in self._packed
-        stride = spread(cells * lanes) if gaps else cells * lanes
-        if owner not in self.places:
-            if isinstance(owner, Variable):
-                self.places[owner] = own_memory(owner.host())
-            elif owner.op is constant:
-                array = aligned_zeros(owner.shape)
-                array[...] = owner.attrs["value"]
-                self.places[owner] = own_memory(array)
-            else:
-                self.places[owner] = self.builder.allocate(channels * stride, batched=tensor.batched)
-        return TensorView(self.places[owner], channels, cells, lanes, stride)
+        cells = tensor.size // channels
+        lanes = self.builder.lanes if tensor.batched else 1
+        may_pad = tensor.batched and channels > 1 and cells > 1 and owner not in self._contiguous
+        stride = conflict_free_stride(cells * lanes) if may_pad else cells * lanes
+        if owner not in self._starts:
+            self._starts[owner] = self._new_buffer(owner, channels * stride)
+        return TensorView(self._starts[owner], channels, cells, lanes, stride)
 
-    def place(self, tensor: Tensor) -> BufferRef:
-        return self.planes(tensor).place
+    def _new_buffer(self, owner: Tensor, words: int) -> BufferRef:
+        if isinstance(owner, Variable):
+            return _existing_memory(owner.host())
+        if owner.op is constant:
+            array = aligned_zeros(owner.shape)
+            array[...] = owner.attrs["value"]
+            return _existing_memory(array)
+        return self.builder.allocate(words, batched=owner.batched)
+
+    def start(self, tensor: Tensor) -> BufferRef:
+        """The position of a tensor's first word."""
+        return self.view(tensor).start
 
     def strides(self, tensor: Tensor) -> Shape:
-        """For each axis of a sample."""
-        planes, shape = self.planes(tensor), tensor.shape
-        return tuple(math.prod(shape[a + 1 :]) * planes.lanes if a else planes.stride for a in range(len(shape)))
+        """The stride in words along each axis of a sample."""
+        view, shape = self.view(tensor), tensor.shape
+        return tuple(math.prod(shape[axis + 1 :]) * view.lanes if axis else view.stride for axis in range(len(shape)))
+
+    def try_overwrite(self, old: Tensor, new: Tensor) -> bool:
+        """Put `new` in the buffer of `old`, and return whether that was possible.
+
+        Both must have the same layout, and no call in a later stage may use `old`.
+        """
+        start = self.start(old)
+        same_layout = (storage(old) in self._contiguous) == (new in self._contiguous) and not start.buffer.private
+        if not same_layout or max(start.buffer.uses).stage > self.builder.stage:
+            return False
+        self._starts[new] = start
+        return True
+
+    def forget(self, tensor: Tensor) -> None:
+        """Let a tensor that is about to be computed again have a new buffer."""
+        del self._starts[tensor]
 
 
 def merge_loops(sizes: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]]]:
-    """The fewest nested loops, two at least, that visit the same cells of every operand in the same order."""
-    merged: list[int] = []
-    steps: list[Sequence[int]] = []
-    for size, step in zip(sizes, zip(*strides, strict=True), strict=True):
+    """Loop coalescing: the fewest nested loops, but at least two, that visit the same words in the same order.
+
+    `strides` has a stride in each loop for each operand, and so has the result.
+    """
+    merged_sizes: list[int] = []
+    merged_steps: list[Sequence[int]] = []  # for each loop, the stride of each operand
+    for size, steps in zip(sizes, zip(*strides, strict=True), strict=True):
         if size == 1:
             continue
-        if merged and all(outer == inner * size for outer, inner in zip(steps[-1], step, strict=True)):
-            merged[-1] *= size
-            steps[-1] = step
+        if merged_sizes and all(outer == inner * size for outer, inner in zip(merged_steps[-1], steps, strict=True)):
+            merged_sizes[-1] *= size
+            merged_steps[-1] = steps
         else:
-            merged.append(size)
-            steps.append(step)
-    while len(merged) < 2:
-        merged.insert(0, 1)
-        steps.insert(0, [int(not steps)] * len(strides))
-    return merged, [list(operand) for operand in zip(*steps, strict=True)]
+            merged_sizes.append(size)
+            merged_steps.append(steps)
+    while len(merged_sizes) < _MIN_LOOPS:
+        is_innermost = not merged_sizes
+        merged_sizes.insert(0, 1)
+        merged_steps.insert(0, [1 if is_innermost else 0] * len(strides))
+    return merged_sizes, [list(operand) for operand in zip(*merged_steps, strict=True)]

@@ -1,235 +1,249 @@
-"""Collecting kernel calls into a plan: stages, barriers and memory. native/cpu/plan.h defines the structures."""
+"""Collecting kernel calls into a plan.
 
-import itertools
+Input: calls in program order, each with its stage, its number of shards and the buffers that it reads and writes.
+Output: a `Plan`, which holds the C structures of native/cpu/plan.h.
+Invariant: two calls in one barrier interval never have a data hazard between different threads.
+Method: bulk-synchronous execution, with a barrier inserted greedily before the first call that has a hazard.
+"""
+
 from collections import defaultdict
-from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tinynet._cpu import ffi
+from tinynet._cpu import ffi, lib
 from tinynet._util.checks import MAX_ELEMENTS
-from tinynet._util.intmath import ceil_div, round_up
-from tinynet.backends.cpu.isa import Isa
-from tinynet.ir.tensor import Array
-from tinynet.passes.memory_plan import LiveRange, assign_offsets
+from tinynet.backends.cpu.buffers import SETUP_STAGE, Buffer, BufferRef, Stage, Use, whole_cache_lines
+from tinynet.backends.cpu.machine import WORD_BYTES, Machine, Partition, Target
+from tinynet.backends.cpu.workspace import WorkspaceLayout, assign_addresses
+from tinynet.passes.fusion import Kernel
 
-WORD = 4
-LINE = 16  # words in a cache line
-SETUP = -2  # stages are numbered: even ones are unbatched, odd ones batched
-WORKSPACE, FIRST_ARRAY = 1, 2  # in a run's table of base addresses
+Fields: TypeAlias = dict[str, Any]  # the initializer of a C struct
 
-_CYCLES_A_PART = 1500  # less work than this is not worth another thread's cache misses
-_VECTORS_A_STRIPE = 6
-_UNSHARED_WORDS = 2**20
-_MOST_PRIVATE_COPIES = 4
-# Prefetchers follow strides far past a buffer's end, and would take the lines that another thread is writing.
-_SMALL_GAP, _LARGEST_GAP = 2**13, 2**20  # after a buffer, and after the common memory or a team's
-_EPOCHS = 10**7  # more than any stage has
-
-
-class Partition(NamedTuple):
-    """How a plan divides a batch."""
-
-    lanes: int  # samples in a block
-    teams: int
-    members: int  # of each team
-
-
-@dataclass(eq=False)
-class Buffer:
-    size: int  # in words; for one block, if batched
-    batched: bool = False
-    array: Array | None = None  # memory of its own, rather than the workspace's
-    private: bool = False  # each member of a team writes and reads a whole copy of its own
-    uses: list[tuple[int, int]] = field(default_factory=list)  # (stage, epoch)
-    copies: dict[Hashable, Any] = field(default_factory=dict)  # made of it since it was last written
-
-
-class BufferRef(NamedTuple):
-    buffer: Buffer
-    offset: int = 0
-
-    def shifted(self, words: int) -> "BufferRef":
-        return BufferRef(self.buffer, self.offset + words)
+# The struct that each C kernel takes.
+_ARGUMENT_TYPES = {
+    lib.KERNEL_IGEMM: "IgemmArgs *",
+    lib.KERNEL_ELEMENTWISE: "ElementwiseArgs *",
+    lib.KERNEL_COPY: "CopyArgs *",
+    lib.KERNEL_CLEAR: "ClearArgs *",
+    lib.KERNEL_POLYPHASE: "PolyphaseArgs *",
+    lib.KERNEL_PACK_INPUT: "TransferArgs *",
+    lib.KERNEL_UNPACK_OUTPUT: "TransferArgs *",
+    lib.KERNEL_REDUCE_PARTIALS: "ReducePartialsArgs *",
+    lib.KERNEL_RANDOM: "RandomArgs *",
+    lib.KERNEL_QUANTIZE: "QuantizeArgs *",
+    lib.KERNEL_MOMENTS: "MomentsArgs *",
+    lib.KERNEL_MERGE_MOMENTS: "MomentsArgs *",
+    lib.KERNEL_BATCH_SIZE: "Ref *",
+}
 
 
 class DeferredArray(NamedTuple):
-    """A C array to make once addresses are known."""
+    """A C array that is made only once the addresses in its items are known."""
 
     ctype: str
     items: list[Any]
 
 
-@dataclass
-class _Stage:
-    """Calls between two barriers form an epoch."""
+class Call(NamedTuple):
+    """One call of a C kernel. `origin` and `remark` serve only to explain the plan."""
 
-    calls: list[tuple[int, str, dict[str, Any], int, int, bool]] = field(default_factory=list)
-    epoch: int = 0
-    accesses: defaultdict[Buffer, set[tuple[bool, bool]]] = field(default_factory=lambda: defaultdict(set))
+    kernel: int
+    fields: Fields
+    threads: int
+    shards: int
+    barrier: bool  # whether the threads wait for each other first
+    origin: Kernel | None  # the part of the program that it helps to compute
+    remark: str
+
+
+class _Access(NamedTuple):
+    writes: bool
+    parallel: bool  # whether any thread but the first takes part
+
+
+@dataclass
+class _StageCalls:
+    """The calls of a stage so far, and how those since its last barrier touch each buffer."""
+
+    calls: list[Call] = field(default_factory=list)
+    barrier_interval: int = 0
+    accesses: defaultdict[Buffer, set[_Access]] = field(default_factory=lambda: defaultdict(set))
 
 
 class Plan(NamedTuple):
-    handle: Any
+    """A finished plan. It never changes, so threads may share it if each brings a workspace."""
+
+    handle: Any  # the C struct
     workspace_words: int
-    owned: list[object]  # whatever the handle points into
+    owned: list[object]  # everything that the struct points into, kept alive here
 
 
-def padded(words: int) -> int:
-    """Round up to whole cache lines."""
-    return round_up(words, LINE)
-
-
-def spread(words: int) -> int:
-    """A stride near `words` whose multiples do not crowd into a few sets of the cache."""
-    if words < 256 or words % 128:
-        return words
-    return words + (LINE if words < 1024 else 5 * LINE)
-
-
-def in_stripes(plane_words: int, vector: int, members: int) -> bool:
-    return members > 1 and plane_words >= _VECTORS_A_STRIPE * vector * members
-
-
-def _place(lives: dict[Buffer, LiveRange], threads: int) -> tuple[dict[Buffer, int], int]:
-    """Memory that another core wrote last is slow to write, so threads reuse none while all of it fits their caches."""
-    if threads > 1 and sum(life.size for life in lives.values()) <= _UNSHARED_WORDS * threads:
-        offsets = [0, *itertools.accumulate(life.size + min(life.size, _SMALL_GAP) for life in lives.values())]
-        return dict(zip(lives, offsets, strict=False)), offsets[-1]
-    return assign_offsets(lives, LINE)
+def fills_row_ranges(machine: Machine, image_words: int, simd_width: int, threads: int) -> bool:
+    """Whether one channel of an image is large enough to give each of several threads a range of its rows."""
+    return threads > 1 and image_words >= machine.min_vectors_per_row_range * simd_width * threads
 
 
 class PlanBuilder:
-    """`ref` notes what the next call touches, and `call` adds it to `stage`."""
+    """A plan under construction.
 
-    def __init__(self, isa: Isa, shape: Partition, blocks: int) -> None:
-        """For batches of up to `blocks` blocks; with 0, for any number of independent ones."""
-        self.isa, self.blocks = isa, blocks
-        self.lanes, self.teams, self.members = self.shape = shape
-        self.stage = SETUP
-        self._stages: defaultdict[int, _Stage] = defaultdict(_Stage)
-        self._touched: list[tuple[Buffer, bool]] = []
-        self._refs: list[tuple[dict[str, int], Buffer]] = []
+    To add a call, get a Ref for each of its operands from `read` or `write`, and then pass them to `call`. The builder
+    takes those to be everything that the call touches, and places barriers and memory accordingly.
+    """
+
+    def __init__(self, target: Target, partition: Partition, blocks: int) -> None:
+        """The plan serves batches of up to `blocks` blocks or, if that is 0, any number of independent blocks."""
+        self.target, self.machine, self.simd_width = target, target.machine, target.simd_width
+        self.partition, self.blocks = partition, blocks
+        self.lanes, self.thread_groups, self.group_size = partition
+        self.stage = SETUP_STAGE  # where calls go unless they name a stage
+        self.origin: Kernel | None = None  # what the next calls compute
+        self._stages: defaultdict[Stage, _StageCalls] = defaultdict(_StageCalls)
+        self._operands: list[tuple[Buffer, bool]] = []  # of the next call, and whether it writes them
+        self._refs: list[tuple[Fields, Buffer]] = []  # to be completed with addresses
 
     def allocate(self, words: int, *, batched: bool) -> BufferRef:
+        """A new buffer in the workspace. If it is batched, `words` is the size of one block."""
         if words > MAX_ELEMENTS:
             raise ValueError(f"a buffer of {words:,} values is over the limit of {MAX_ELEMENTS:,}")
-        return BufferRef(Buffer(padded(words), batched))
+        return BufferRef(Buffer(whole_cache_lines(words), batched))
 
     def make_private(self, where: BufferRef) -> None:
-        """For a copy that every member reads whole: making it all is quicker than fetching parts from other cores."""
-        where.buffer.private = 1 < self.members <= _MOST_PRIVATE_COPIES
+        """Give each thread of a small group its own copy of a buffer that all of them read whole.
 
-    def ref(self, where: BufferRef, *, writes: bool = False, team: int = 0, part: int = 0) -> dict[str, int]:
-        part = where.buffer.size if where.buffer.private else part
-        ref = {"offset": where.offset * WORD, "team": team * WORD, "part": part * WORD}
-        if writes:
-            where.buffer.copies.clear()
-        self._touched.append((where.buffer, writes))
-        self._refs.append((ref, where.buffer))
+        Each thread then repeats the calls that write it, which is quicker than fetching parts of it from other cores.
+        """
+        where.buffer.private = 1 < self.group_size <= self.machine.max_private_copies
+
+    def read(self, where: BufferRef) -> Fields:
+        """The Ref of an operand that the next call reads."""
+        return self._ref(where, False, 0, 0)
+
+    def write(self, where: BufferRef, *, per_thread_group: int = 0, per_shard: int = 0) -> Fields:
+        """The Ref of an operand that the next call writes. The strides, in words, separate partial results."""
+        where.buffer.derived.clear()
+        return self._ref(where, True, per_thread_group, per_shard)
+
+    def _ref(self, where: BufferRef, writes: bool, per_thread_group: int, per_shard: int) -> Fields:
+        buffer = where.buffer
+        ref = {
+            "offset": where.offset * WORD_BYTES,
+            "per_thread_group": per_thread_group * WORD_BYTES,
+            "per_shard": (buffer.size if buffer.private else per_shard) * WORD_BYTES,
+        }
+        self._operands.append((buffer, writes))
+        self._refs.append((ref, buffer))
         return ref
 
-    def threads(self, stage: int) -> int:
-        return self.members if stage % 2 else self.teams * self.members
+    def threads(self, stage: Stage) -> int:
+        """How many threads can share a call in `stage`."""
+        return self.group_size if stage.batched else self.partition.threads
 
-    def parts(self, cycles: float, stage: int | None = None) -> int:
-        """How many threads should share a call that would take one of them so long."""
-        return max(1, min(self.threads(self.stage if stage is None else stage), int(cycles / _CYCLES_A_PART)))
+    def shards(self, cycles: float, stage: Stage | None = None) -> int:
+        """How many threads should share a call that would take one thread `cycles`."""
+        worthwhile = int(cycles / self.machine.min_cycles_per_shard)
+        return max(1, min(self.threads(stage or self.stage), worthwhile))
 
-    def by_region(self, words: int) -> bool:
-        """Whether a team shares out each plane of so many words, rather than the channels.
+    def splits_rows(self, image_words: int) -> bool:
+        """Whether shards divide the rows of an image with so many words in a channel, instead of the channels.
 
-        Calls that agree on this leave each member its own stripe of the image, so that only edges cross between cores.
+        Successive calls that agree on this leave each thread the same row range, so only the halo moves between cores.
         """
-        return self.stage % 2 == 1 and in_stripes(words, self.isa.lanes, self.members)
+        return self.stage.batched and fills_row_ranges(self.machine, image_words, self.simd_width, self.group_size)
 
-    def call(self, kernel: int, ctype: str, fields: dict[str, Any], parts: int, stage: int | None = None) -> None:
-        number = self.stage if stage is None else stage
-        repeated = any(buffer.private and writes for buffer, writes in self._touched)
-        threads, parts = (self.members, 1) if repeated else (parts, parts)
-        target, shared = self._stages[number], threads > 1
-        # Calls of one part all run on the first thread, in order, so they need no barrier between them.
-        barrier = self.threads(number) == 1 or any(
-            (writes or wrote) and (shared or was_shared) and not buffer.private
-            for buffer, writes in self._touched
-            for wrote, was_shared in target.accesses.get(buffer, ())
-        )
+    def call(self, kernel: int, fields: Fields, shards: int, stage: Stage | None = None, remark: str = "") -> None:
+        """Append a call of a C kernel to a stage, after a barrier if it needs one.
+
+        `fields` initializes the kernel's argument struct. Its Refs are those made since the previous call.
+        """
+        stage = stage or self.stage
+        threads = shards
+        if any(buffer.private and writes for buffer, writes in self._operands):
+            threads, shards = self.group_size, 1
+        calls, parallel = self._stages[stage], threads > 1
+        # With one thread a barrier costs nothing, and lets buffers reuse memory from call to call.
+        barrier = self.threads(stage) == 1 or self._has_hazard(calls, parallel)
         if barrier:
-            target.epoch += 1
-            target.accesses.clear()
-        for buffer, writes in self._touched:
-            target.accesses[buffer].add((writes, shared))
-            buffer.uses.append((number, target.epoch))
-        self._touched.clear()
-        target.calls.append((kernel, ctype, fields, threads, parts, barrier))
+            calls.barrier_interval += 1
+            calls.accesses.clear()
+        use = Use(stage, calls.barrier_interval)
+        for buffer, writes in self._operands:
+            calls.accesses[buffer].add(_Access(writes, parallel))
+            buffer.uses.append(use)
+        self._operands.clear()
+        calls.calls.append(Call(kernel, fields, threads, shards, barrier, self.origin, remark))
 
-    def _assign_addresses(self) -> int:
-        """What unbatched stages use comes first, with any blocks in a row, and then each team's own memory.
+    def _has_hazard(self, calls: _StageCalls, parallel: bool) -> bool:
+        """Whether the next call conflicts with one since the last barrier.
 
-        There, a buffer that one stage uses exists once; others, once for each of the team's blocks.
+        Calls with a single shard all run on the first thread, in order, so they never conflict with each other.
         """
-        rounds = ceil_div(self.blocks, self.teams)
-        common: dict[Buffer, LiveRange] = {}
-        own: dict[Buffer, LiveRange] = {}
-        kept = set()
-        for buffer in dict.fromkeys(buffer for _, buffer in self._refs if buffer.array is None):
-            (first_stage, first), (last_stage, last) = min(buffer.uses), max(buffer.uses)
-            if not buffer.batched or first_stage != last_stage:  # a batched stage goes through its epochs many times
-                first, last = 0 if first_stage % 2 else first, _EPOCHS - 1 if last_stage % 2 else last
-                last_stage = max(self._stages) + 1 if first_stage == SETUP < last_stage else last_stage
-                kept.add(buffer)
-            span = first_stage * _EPOCHS + first, last_stage * _EPOCHS + last
-            if buffer.batched and all(stage % 2 for stage, _ in buffer.uses):
-                own[buffer] = LiveRange(self._block_words(buffer) * (rounds if buffer in kept else 1), *span)
-            else:
-                common[buffer] = LiveRange(buffer.size * (self.blocks if buffer.batched else 1), *span)
-        common_offsets, common_size = _place(common, self.teams * self.members)
-        own_offsets, own_size = _place(own, self.members)
-        gap = min(2 * own_size, _LARGEST_GAP)
-        common_size += min(2 * common_size, _LARGEST_GAP) * (self.teams * self.members > 1)
+        return any(
+            (writes or earlier.writes) and (parallel or earlier.parallel)
+            for buffer, writes in self._operands
+            if not buffer.private
+            for earlier in calls.accesses.get(buffer, ())
+        )
+
+    def calls_by_stage(self) -> dict[Stage, list[Call]]:
+        """The calls so far, in the order in which they run."""
+        return {stage: self._stages[stage].calls for stage in sorted(self._stages)}
+
+    @property
+    def work_stealing(self) -> bool:
+        """Whether each thread takes the next free block. No result may then depend on which thread gets which."""
+        return not self.blocks and self.group_size == 1 and sum(stage.batched for stage in self._stages) == 1
+
+    def lay_out_workspace(self) -> WorkspaceLayout:
+        """Choose the addresses of all buffers. No call may be added afterwards."""
+        buffers = dict.fromkeys(buffer for _, buffer in self._refs)
+        last_stage = max(self._stages, default=SETUP_STAGE)
+        return assign_addresses(buffers, self.target, self.partition, self.blocks, last_stage)
+
+    def finish(self, commit_stage: Stage) -> Plan:
+        """Make the C structures. If a check fails, a step stops before `commit_stage`."""
+        workspace = self.lay_out_workspace()
         for ref, buffer in self._refs:
-            if buffer.array is not None:
-                ref["offset"] += buffer.array.__array_interface__["data"][0]
-            elif buffer in own:
-                ref["offset"] += (common_size + own_offsets[buffer]) * WORD
-                ref |= {
-                    "base": WORKSPACE,
-                    "team": (own_size + gap) * WORD,
-                    "round": self._block_words(buffer) * WORD * (buffer in kept),
-                }
-            else:
-                ref |= {"base": WORKSPACE, "offset": ref["offset"] + common_offsets[buffer] * WORD}
-                if buffer.batched:
-                    ref |= {"team": buffer.size * WORD, "round": buffer.size * WORD * self.teams}
-        return common_size + own_size * self.teams + gap * (self.teams - 1)
+            address = workspace.addresses[buffer]
+            ref["base"], ref["per_round"] = address.base, address.per_round
+            ref["offset"] += address.offset
+            ref["per_thread_group"] += address.per_thread_group
 
-    def _block_words(self, buffer: Buffer) -> int:
-        return buffer.size * (self.members if buffer.private else 1)
-
-    def finish(self, commit_stage: int) -> Plan:
-        """A failed check stops a step before `commit_stage`."""
-        words = self._assign_addresses()
-        owned: list[object] = [buffer.array for _, buffer in self._refs]
-
-        def new(ctype: str, value: Any) -> Any:
-            if isinstance(value, dict):
-                value = {key: pointer(item) for key, item in value.items()}
-            owned.append(ffi.new(ctype, value))
-            return owned[-1]
-
-        def pointer(item: Any) -> Any:
-            if isinstance(item, np.ndarray):
-                owned.append(ffi.from_buffer("int32_t[]", item))
-                return owned[-1]
-            return new(*item) if isinstance(item, DeferredArray) else item
-
-        gate = max((number for number in self._stages if number < commit_stage), default=None)
-        races = not self.blocks and self.members == 1 and sum(number % 2 for number in self._stages) == 1
+        memory = _CMemory([buffer.array for buffer in workspace.addresses])
+        last_before_commit = max((stage for stage in self._stages if stage < commit_stage), default=None)
         stages = []
-        for number, stage in sorted(self._stages.items()):
-            calls = [(new(f"{ctype} *", fields), kernel, *rest) for kernel, ctype, fields, *rest in stage.calls]
-            stages.append((new("Call[]", calls), len(calls), number % 2, number == gate))
-        plan = (new("Stage[]", stages), len(stages), int(SETUP in self._stages), self.isa.index, *self.shape, races)
-        return Plan(new("Plan *", plan), words, owned)
+        for stage, calls in self.calls_by_stage().items():
+            structs = [
+                (memory.new(_ARGUMENT_TYPES[kernel], fields), kernel, threads, shards, barrier)
+                for kernel, fields, threads, shards, barrier, *_ in calls
+            ]
+            stages.append((memory.new("Call[]", structs), len(calls), stage.batched, stage == last_before_commit))
+        plan = {
+            "stages": memory.new("Stage[]", stages),
+            "stage_count": len(stages),
+            "setup_count": int(SETUP_STAGE in self._stages),
+            "isa": self.target.isa.index,
+            **self.partition._asdict(),
+            "work_stealing": self.work_stealing,
+        }
+        return Plan(memory.new("Plan *", plan), workspace.words, memory.owned)
+
+
+@dataclass
+class _CMemory:
+    """Makes C objects and keeps them alive, because cffi frees one as soon as only C pointers refer to it."""
+
+    owned: list[object]
+
+    def new(self, ctype: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            value = {name: self._field(item) for name, item in value.items()}
+        self.owned.append(ffi.new(ctype, value))
+        return self.owned[-1]
+
+    def _field(self, item: Any) -> Any:
+        if isinstance(item, np.ndarray):
+            self.owned.append(ffi.from_buffer("int32_t[]", item))
+            return self.owned[-1]
+        return self.new(*item) if isinstance(item, DeferredArray) else item

@@ -1,1 +1,1 @@
-"""Convolution, deconvolution and dense ops, and their weight gradients, as indirect GEMMs."""
+"""Linear ops, their weight gradients and pooling, as indirect GEMMs."""

@@ -1,114 +1,174 @@
-"""Gather and scatter as products, in whichever of three ways fills the vector lanes best.
+"""Gather and scatter (convolution, deconvolution, dense layers and their input gradients) as indirect GEMMs.
 
-Lanes hold *samples* whenever a block has several. For blocks of one they hold *pixels*, or output *channels*
-(nchwc.py and gemv.py). The micro-kernel is the same, and only its lists differ.
+Input: a `fused_linear` node, its `ConvProblem` and its `Vectorization`.
+Output: a GEMM call, with any copies that its layouts need.
+Invariant: every output word is written, and the epilogue is applied only to complete sums.
+Method: indirect convolution, in which one micro-kernel serves every layout and only its tables differ.
+
+This module handles samples or pixels across the lanes. There, A is the weights, which stay unpacked, and B the input.
+M is the output channels (times the phases), N the vectors of samples or pixels, and K the input channels times the
+taps. Channels across the lanes are left to nchwc.py and gemv.py.
 """
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div
-from tinynet.backends.cpu.conv import gemv, nchwc
-from tinynet.backends.cpu.conv.epilogue import Epilogue, epilogue_of, per_output
-from tinynet.backends.cpu.conv.igemm import GemmTasks, best_tile, by_groups, pass_depth
-from tinynet.backends.cpu.conv.indirection import IndirectionBlock, main_link, outer, steps
-from tinynet.backends.cpu.conv.polyphase import PolyphaseBuffer
+from tinynet.backends.cpu.buffers import SETUP_STAGE, Stage, conflict_free_stride
+from tinynet.backends.cpu.conv.gemv import emit_gemv
+from tinynet.backends.cpu.conv.igemm import (
+    MIN_ITEMS_PER_SHARD,
+    MIN_TILES_FOR_PASSES,
+    GemmCall,
+    best_tile,
+    bias_fields,
+    channels_per_pass,
+    operand_fields,
+    split_groups_or,
+)
+from tinynet.backends.cpu.conv.indirection import WHOLE, IndirectionBlock, largest_block, outer_sum, strided
+from tinynet.backends.cpu.conv.nchwc import emit_nchwc
+from tinynet.backends.cpu.conv.operands import LinearOperands
+from tinynet.backends.cpu.conv.polyphase import PolyphasePlan
 from tinynet.backends.cpu.conv.problem import ConvProblem
-from tinynet.backends.cpu.conv.vectorization import Vectorization
-from tinynet.backends.cpu.isa import Isa
-from tinynet.backends.cpu.kernels.copy import quantize
+from tinynet.backends.cpu.conv.vectorization import Strategy, Vectorization
+from tinynet.backends.cpu.fused_ops import epilogue_of, ukernel_of
+from tinynet.backends.cpu.kernels.copy import emit_quantize
 from tinynet.backends.cpu.layout import Layout, TensorView
-from tinynet.backends.cpu.plan_builder import SETUP, BufferRef, PlanBuilder, spread
+from tinynet.backends.cpu.machine import Target
+from tinynet.backends.cpu.plan_builder import PlanBuilder
 from tinynet.ir.tensor import Tensor
 
-_DEEP_SUM = 512  # terms
+_LARGE_K = 512  # from here on, K is likely to be taken in passes
+_MAX_DISJOINT_OVERHEAD = 1.05  # in vectors, for a covering without overlaps
 
 
-def _staging(c: ConvProblem, vector: int) -> PolyphaseBuffer:
-    """Deep sums go in passes, which add to their result, so its vectors had better not overlap."""
-    usual = PolyphaseBuffer(c.y, c.x, vector)
-    if not usual.overlaps or c.inputs * c.taps < _DEEP_SUM:
+def _polyphase_plan(conv: ConvProblem, simd_width: int) -> PolyphasePlan:
+    """Passes over K add to the result, which overlapping vectors would do twice. So a large K avoids overlaps."""
+    usual = PolyphasePlan(conv, simd_width)
+    if not usual.overlaps or conv.inputs * conv.taps < _LARGE_K:
         return usual
-    disjoint = PolyphaseBuffer(c.y, c.x, vector, disjoint=True)
-    return disjoint if disjoint.vectors <= 1.05 * usual.vectors else usual
+    disjoint = PolyphasePlan(conv, simd_width, disjoint=True)
+    return disjoint if disjoint.vectors <= _MAX_DISJOINT_OVERHEAD * usual.vectors else usual
 
 
-def cycles(c: ConvProblem, isa: Isa, lanes: int) -> float:
-    """For one block, with samples or pixels across the lanes."""
-    vector, (sets, outputs, inputs) = isa.lanes, c.typical_set()
+def estimate(target: Target, conv: ConvProblem, lanes: int) -> float:
+    """The cycles for one block, with samples across the lanes or, if `lanes` is 1, pixels."""
+    sets, outputs, inputs = conv.typical_channel_set()
     if lanes > 1:
-        columns, rest = ceil_div(c.cells, c.phases) * lanes // vector, c.listing_penalty
+        n = ceil_div(conv.output_cells, conv.phases) * lanes // target.simd_width
+        overhead = conv.direct_penalty_cycles
     else:
-        staging = _staging(c, vector)
-        columns, rest = staging.vectors, c.staging_cycles(staging, vector)
-    terms = ceil_div(inputs * c.taps, c.phases)
-    return sets * best_tile(isa, outputs * c.phases, columns, terms, lib.FORM_SCALED)[0] + rest
+        polyphase = _polyphase_plan(conv, target.simd_width)
+        n, overhead = polyphase.vectors, polyphase.copy_cycles(target)
+    m, k = outputs * conv.phases, ceil_div(inputs * conv.taps, conv.phases)
+    return sets * best_tile(target, m, n, k, lib.UKERNEL_BROADCAST).cycles + overhead
 
 
-def _weights_times_vectors(
+def _choose_split(builder: PlanBuilder, conv: ConvProblem, x: TensorView, m: int, n: int) -> int:
+    """Threads keep to row ranges of the image if it is large enough, and larger than the weights."""
+    if builder.splits_rows(conv.output_cells * x.lanes) and conv.weights_per_group <= conv.inputs * x.stride:
+        return int(lib.SPLIT_N)
+    many_channels = conv.connections is None and m >= min(MIN_ITEMS_PER_SHARD * builder.group_size, n)
+    return split_groups_or(builder, conv.groups, lib.SPLIT_M if many_channels else lib.SPLIT_N)
+
+
+def _emit_gemm(
     builder: PlanBuilder,
-    c: ConvProblem,
-    links: list[IndirectionBlock],
-    weights: list[BufferRef],
-    x: TensorView,
-    y: TensorView,
-    epilogue: Epilogue,
+    conv: ConvProblem,
+    operands: LinearOperands,
+    blocks: list[IndirectionBlock],
     overlaps: bool = False,
 ) -> None:
-    """Rows are output channels, and columns are vectors of samples or pixels, which may overlap."""
-    (weight, *bias), main, unit = weights, main_link(links), epilogue.packs or 1
-    row_count, vector = c.outputs * len(main.rows), builder.isa.lanes
-    split = lib.SPLIT_COLUMNS
-    if not builder.by_region(c.cells * x.lanes) or c.group_stride > c.inputs * x.stride:  # or weights outweigh inputs
-        many_rows = c.table is None and row_count >= min(4 * builder.members, len(main.cells))
-        split = by_groups(builder, c.groups, lib.SPLIT_ROWS if many_rows else split)
-    jobs = GemmTasks(builder, epilogue.form, split, unit)
-    _, (m, n) = jobs.tile(row_count, len(main.cells), c.inputs * len(main.terms))
-    depth = c.inputs
-    # Passes pay where several tiles of rows read the same inputs. They add to the result, so it must hold plain sums.
-    if row_count > 2 * m and c.table is None and epilogue.form == lib.FORM_SCALED and not overlaps:
-        depth = pass_depth(c.inputs, len(main.terms) * max(n * vector, x.lanes))
-    for outputs, inputs in c.paired_sets():
-        words = steps(outputs[::unit] // unit, unit * c.out_stride, y.stride, unit)
-        within, sources = steps(unit, c.out_stride, 0, 1), steps(inputs[:depth], c.in_stride, x.stride)
-        for link in links:
-            rows, terms = outer(words, link.row_lines(), within), outer(sources, link.terms)
-            start = lib.START_ROW_BIAS if bias else lib.START_ZERO
-            jobs.add(
-                rows,
-                link.cell_lines(),
-                terms,
-                start,
-                depth=depth if c.table is None else 1,
-                band=link.band if split == lib.SPLIT_COLUMNS else (0, 1),
+    """The GEMM for samples or pixels. `overlaps` says that two vectors may cover the same output cell."""
+    x, y, weight, vectors, ukernel, epilogue = operands
+    per_word = epilogue.channels_per_word or 1
+    fully_connected = conv.connections is None
+    main = largest_block(blocks)
+    m, n = conv.outputs * len(main.phases), len(main.positions)
+    split = _choose_split(builder, conv, x, m, n)
+    call = GemmCall(builder, ukernel, split, "samples" if builder.lanes > 1 else "pixels", per_word)
+    tile = call.choose_tile(m, n, conv.inputs * len(main.taps)).tile
+
+    depth = conv.inputs
+    can_resume = fully_connected and ukernel == lib.UKERNEL_BROADCAST and not overlaps  # from sums that are in C
+    if can_resume and m > MIN_TILES_FOR_PASSES * tile.mr:
+        panel_words = len(main.taps) * max(tile.nr * builder.simd_width, x.lanes)
+        depth = channels_per_pass(builder.machine, conv.inputs, panel_words)
+
+    # The channels of one output word are consecutive in M, so that one tile holds them all.
+    within_word = strided(per_word, conv.weight_out_stride, 0, 1)
+    for outputs, inputs in conv.paired_channel_sets():
+        output_words = strided(outputs[::per_word] // per_word, per_word * conv.weight_out_stride, y.stride, per_word)
+        input_channels = strided(inputs[:depth], conv.weight_in_stride, x.stride)
+        for block in blocks:
+            call.add(
+                outer_sum(output_words, block.phase_table(), within_word),
+                block.position_table(),
+                outer_sum(input_channels, block.taps),
+                lib.INIT_M_BIAS if vectors else lib.INIT_ZERO,
+                depth=depth if fully_connected else 1,
+                interval=block.interval if split == lib.SPLIT_N else WHOLE,
             )
-    fields = {"a": builder.ref(weight), "b": builder.ref(x.place), "c": builder.ref(y.place, writes=True)}
-    strides = {"a_group": c.group_stride, "b_group": c.inputs * x.stride, "c_group": c.outputs // unit * y.stride}
-    if c.table is None:
-        strides |= {"depth": c.inputs, "pass_depth": depth, "a_pass": depth * c.in_stride, "b_pass": depth * x.stride}
-    vectors = per_output(builder, bias, c.outputs)
-    jobs.call(fields | strides | vectors | epilogue.fields(), c.groups, c.inputs / depth)
+    fields = operand_fields(builder, weight, x.start, y.start) | {
+        "a_group": conv.weights_per_group,
+        "b_group": conv.inputs * x.stride,
+        "c_group": conv.outputs // per_word * y.stride,
+    }
+    if fully_connected:
+        fields |= {
+            "depth": conv.inputs,
+            "pass_depth": depth,
+            "a_pass": depth * conv.weight_in_stride,
+            "b_pass": depth * x.stride,
+        }
+    fields |= bias_fields(builder, vectors, conv.outputs) | epilogue.igemm_fields()
+    call.emit(fields, conv.groups, passes=conv.inputs / depth)
 
 
-def add_linear(layout: Layout, node: Tensor, c: ConvProblem, way: Vectorization, static: bool) -> None:
-    """A gather or scatter with its epilogue."""
-    early = SETUP if static else layout.builder.stage - 1
-    builder, vector, epilogue = layout.builder, layout.builder.isa.lanes, epilogue_of(node)
-    x, y, weights = layout.planes(node.inputs[0]), layout.planes(node), [layout.place(w) for w in node.inputs[1:]]
-    if builder.lanes > 1:
-        _weights_times_vectors(builder, c, c.sample_links(builder.lanes, vector), weights, x, y, epilogue)
-    elif way.weights_as_they_lie:
-        gemv.add_product(builder, c, weights, x.place, y.place, epilogue)
-    elif not way.across_channels:
-        staging = _staging(c, vector)
-        x, scratch = staging.inputs.staged(builder, x), staging.outputs.scratch(builder, y)
-        _weights_times_vectors(builder, c, staging.links(), weights, x, scratch, epilogue, staging.overlaps)
-        staging.outputs.move(builder, y, scratch, back=True)
-    elif epilogue.packs:  # channels that share a word lie in different lanes here, so they are packed afterwards
-        channels, stride = c.groups * c.outputs, spread(c.cells)
-        floats = TensorView(builder.allocate(channels * stride, batched=True), channels, c.cells, 1, stride)
-        nchwc.add_product(builder, c, weights, x, floats, epilogue._replace(packs=0), early)
-        quantize(builder, floats, y, epilogue.packs, epilogue.inverse)
-    else:
-        x = layout.packed_by_channel.pop(node.inputs[0], x)
-        y = nchwc.add_product(builder, c, weights, x, y, epilogue, early, way.stays_packed)
-        if way.stays_packed:
-            layout.packed_by_channel[node] = y
+def _emit_across_pixels(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands) -> None:
+    polyphase = _polyphase_plan(conv, builder.simd_width)
+    x = polyphase.input.split(builder, operands.x)
+    result = polyphase.output.allocate(builder, operands.y)
+    _emit_gemm(builder, conv, operands._replace(x=x, y=result), polyphase.blocks(), polyphase.overlaps)
+    polyphase.output.merge(builder, result, operands.y)
+
+
+def _emit_nchwc_and_quantize(
+    builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, weight_stage: Stage
+) -> None:
+    """In NCHWc the channels of an output word lie in different lanes, so they are quantized by a call of their own."""
+    channels, stride, epilogue = conv.groups * conv.outputs, conflict_free_stride(conv.output_cells), operands.epilogue
+    floats = TensorView(builder.allocate(channels * stride, batched=True), channels, conv.output_cells, 1, stride)
+    emit_nchwc(
+        builder, conv, operands._replace(y=floats, epilogue=epilogue._replace(channels_per_word=0)), weight_stage
+    )
+    emit_quantize(builder, floats, operands.y, epilogue.channels_per_word, epilogue.inverse_scale)
+
+
+def emit_linear(
+    layout: Layout, node: Tensor, conv: ConvProblem, vectorization: Vectorization, static_weights: bool
+) -> None:
+    """Compute a `fused_linear` node. `static_weights` says that the program does not change its weights."""
+    builder = layout.builder
+    x, weight, *vectors = node.inputs
+    operands = LinearOperands(
+        x=layout.nchwc_results.pop(x, None) or layout.view(x),
+        y=layout.view(node),
+        weight=layout.start(weight),
+        vectors=[layout.start(vector) for vector in vectors],
+        ukernel=ukernel_of(node),
+        epilogue=epilogue_of(node),
+    )
+    weight_stage = SETUP_STAGE if static_weights else builder.stage.previous()
+    match vectorization.strategy:
+        case Strategy.SAMPLES:
+            _emit_gemm(builder, conv, operands, conv.sample_blocks(builder.lanes, builder.simd_width))
+        case Strategy.PIXELS:
+            _emit_across_pixels(builder, conv, operands)
+        case Strategy.GEMV:
+            emit_gemv(builder, conv, operands)
+        case Strategy.CHANNELS if operands.epilogue.channels_per_word:
+            _emit_nchwc_and_quantize(builder, conv, operands, weight_stage)
+        case Strategy.CHANNELS:
+            result = emit_nchwc(builder, conv, operands, weight_stage, vectorization.stays_packed)
+            if vectorization.stays_packed:
+                layout.nchwc_results[node] = result

@@ -1,59 +1,81 @@
-"""Dense layers in blocks of one sample, on weights as they lie.
+"""Dense layers on blocks of one sample, with unpacked weights.
 
-Each weight is used once, so packing them for a step would cost more than the product. Weights that do not change are
-better packed, unless the outputs are too few to keep the multipliers busy.
+Input: a dense op on floats, with one group and no connection table.
+Output: one GEMM call in which M or N is 1.
+Invariant: no load reaches past the end of a row of weights. The last vector overlaps the one before it instead.
+Method: GEMV, as dot products if the weights are contiguous along the inputs, and otherwise as scaled vector additions.
+
+Each weight is used once, so packing weights that change in every step would cost more than the product. Static weights
+are better packed (nchwc.py), unless the outputs are too few to keep the multipliers busy.
 """
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div
-from tinynet.backends.cpu.conv.epilogue import Epilogue, per_output
-from tinynet.backends.cpu.conv.igemm import GemmTasks, best_tile
-from tinynet.backends.cpu.conv.indirection import covering, steps
+from tinynet.backends.cpu.buffers import BufferRef
+from tinynet.backends.cpu.conv.igemm import GemmCall, best_tile, bias_fields, operand_fields
+from tinynet.backends.cpu.conv.indirection import covering_vectors, strided
+from tinynet.backends.cpu.conv.operands import LinearOperands
 from tinynet.backends.cpu.conv.problem import ConvProblem
-from tinynet.backends.cpu.isa import Isa
-from tinynet.backends.cpu.kernels.copy import clear, copy
-from tinynet.backends.cpu.plan_builder import BufferRef, PlanBuilder
+from tinynet.backends.cpu.kernels.copy import CopyLoop, emit_clear, emit_copy
+from tinynet.backends.cpu.machine import Target
+from tinynet.backends.cpu.plan_builder import PlanBuilder
+
+# Static weights stay unpacked in a layer with so few outputs and so many inputs, counted in vectors.
+_MAX_OUTPUT_VECTORS = 2
+_MIN_INPUT_VECTORS = 16
 
 
-def applies(c: ConvProblem, form: int, vector: int, static: bool) -> bool:
-    """The axis along which weights are neighbours must fill a vector."""
-    plain = c.is_matrix and c.groups == 1 and c.table is None and form == lib.FORM_SCALED
-    narrows = c.in_stride == 1 and c.outputs <= 2 * vector <= c.inputs // 8
-    return plain and (c.inputs if c.in_stride == 1 else c.outputs) >= vector and (narrows or not static)
+def _uses_dot_products(conv: ConvProblem) -> bool:
+    return conv.weight_in_stride == 1
 
 
-def cycles(c: ConvProblem, isa: Isa) -> float:
-    if c.in_stride == 1:
-        # These loads are in order, so they cost half.
-        return best_tile(isa, c.outputs, 1, ceil_div(c.inputs, isa.lanes), lib.FORM_DOT)[0] / 2
-    return best_tile(isa, 1, ceil_div(c.outputs, isa.lanes), c.inputs, lib.FORM_SCALED)[0]
+def applies(conv: ConvProblem, ukernel: int, simd_width: int, static_weights: bool) -> bool:
+    """Whether an op should be a GEMV. The axis along which its weights are contiguous must fill a vector."""
+    if not conv.is_matrix or conv.groups > 1 or conv.connections is not None or ukernel != lib.UKERNEL_BROADCAST:
+        return False
+    if not _uses_dot_products(conv):
+        return conv.outputs >= simd_width and not static_weights
+    if static_weights:
+        return conv.outputs <= _MAX_OUTPUT_VECTORS * simd_width and conv.inputs >= _MIN_INPUT_VECTORS * simd_width
+    return conv.inputs >= simd_width
 
 
-def _with_tail_apart(builder: PlanBuilder, x: BufferRef, count: int) -> BufferRef:
-    """A copy whose last few values end a vector of zeros, to meet weights that reach back from the end of a row."""
-    vector = builder.isa.lanes
-    whole, rest = count - count % vector, count % vector
-    scratch = builder.allocate(whole + vector, batched=True)
-    copy(builder, x, scratch, [(whole, 1, 1)])
-    clear(builder, scratch.shifted(whole), vector - rest)
-    copy(builder, x.shifted(whole), scratch.shifted(whole + vector - rest), [(rest, 1, 1)])
+def estimate(target: Target, conv: ConvProblem) -> float:
+    """The cycles for one sample."""
+    width = target.simd_width
+    if _uses_dot_products(conv):
+        dots = best_tile(target, conv.outputs, 1, ceil_div(conv.inputs, width), lib.UKERNEL_DOT)
+        return dots.cycles / target.machine.gemv_speedup
+    return best_tile(target, 1, ceil_div(conv.outputs, width), conv.inputs, lib.UKERNEL_BROADCAST).cycles
+
+
+def _with_shifted_tail(builder: PlanBuilder, x: BufferRef, count: int) -> BufferRef:
+    """A copy of `x` whose last partial vector has zeros in front, to match the overlapping last load of weights."""
+    width = builder.simd_width
+    tail = count % width
+    head = count - tail
+    scratch = builder.allocate(head + width, batched=True)
+    emit_copy(builder, x, scratch, [CopyLoop(head)])
+    emit_clear(builder, scratch.shifted(head), width - tail)
+    emit_copy(builder, x.shifted(head), scratch.shifted(head + width - tail), [CopyLoop(tail)])
     return scratch
 
 
-def add_product(
-    builder: PlanBuilder, c: ConvProblem, weights: list[BufferRef], x: BufferRef, y: BufferRef, epilogue: Epilogue
-) -> None:
-    vector, (weight, *bias), one = builder.isa.lanes, weights, steps(1, 0, 0, 0)
-    length = c.inputs if c.in_stride == 1 else c.outputs
-    starts = covering(length, vector)
-    if c.in_stride == 1:
-        a, b = weight, _with_tail_apart(builder, x, length) if length % vector else x
-        jobs, start = GemmTasks(builder, lib.FORM_DOT, lib.SPLIT_ROWS), lib.START_ROW_BIAS
-        lists = steps(c.outputs, c.out_stride, 1, 1), one, steps(starts, 1, 0) + steps(len(starts), 0, vector)
+def emit_gemv(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands) -> None:
+    """Compute a dense op for which `applies` holds."""
+    width, x = builder.simd_width, operands.x.start
+    single_entry = strided(1, 0, 0, 0)
+    if _uses_dot_products(conv):
+        a, b = operands.weight, _with_shifted_tail(builder, x, conv.inputs) if conv.inputs % width else x
+        starts = covering_vectors(conv.inputs, width)
+        m_table, n_table = strided(conv.outputs, conv.weight_out_stride, 1, 1), single_entry
+        k_table = strided(starts, 1, 0) + strided(len(starts), 0, width)
+        call, bias_init = GemmCall(builder, lib.UKERNEL_DOT, lib.SPLIT_M, "GEMV inputs"), lib.INIT_M_BIAS
     else:
-        a, b = x, weight
-        jobs, start = GemmTasks(builder, lib.FORM_SCALED, lib.SPLIT_COLUMNS), lib.START_COLUMN_BIAS
-        lists = one, steps(starts, 1, 1, 1), steps(c.inputs, 1, c.in_stride)
-    jobs.add(*lists, start if bias else lib.START_ZERO)
-    fields = {"a": builder.ref(a), "b": builder.ref(b), "c": builder.ref(y, writes=True)}
-    jobs.call(fields | per_output(builder, bias, 0) | epilogue.fields())
+        a, b = x, operands.weight
+        m_table, n_table = single_entry, strided(covering_vectors(conv.outputs, width), 1, 1, 1)
+        k_table = strided(conv.inputs, 1, conv.weight_in_stride)
+        call, bias_init = GemmCall(builder, lib.UKERNEL_BROADCAST, lib.SPLIT_N, "GEMV outputs"), lib.INIT_N_BIAS
+    call.add(m_table, n_table, k_table, bias_init if operands.vectors else lib.INIT_ZERO)
+    fields = operand_fields(builder, a, b, operands.y.start) | bias_fields(builder, operands.vectors, 0)
+    call.emit(fields | operands.epilogue.igemm_fields())

@@ -1,13 +1,19 @@
-"""A geometry as lists of offsets, so that kernels meet no border, stride or dilation.
+"""Indirection tables: a geometry as lists of offsets, so that the kernels meet no padding, stride or dilation.
 
-Output cells are sorted into classes whose members use the same taps: the interior, each kind of edge, and for a
-deconvolution each stride phase. Phases that read the same inputs share a class, as further rows of its product.
+Input: the axes of a gather or a scatter, and the strides of its tensors.
+Output: `IndirectionBlock`s, which a caller combines with channel offsets into the M, N and K tables of a GEMM.
+Invariant: every output cell is in exactly one block, and every offset in a block lies inside its tensor.
+Method: indirect convolution (Dukhan, 2019), with separable offsets in place of a pointer for each cell and tap.
+Padding is handled by index-set splitting, and a deconvolution by sub-pixel (polyphase) decomposition.
+
+The cells of a block all use the same taps. There is a block for the interior and one for each kind of edge, in each
+stride phase of a deconvolution. Phases that read the same input cells share a block, and act like further output
+channels in its GEMM.
 """
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,150 +21,175 @@ from tinynet._util.intmath import ceil_div
 from tinynet.ir.geometry import Axis
 from tinynet.ir.tensor import Array
 
-Shifts = list[tuple[int, int]]  # (tap, shift)
+TapShifts: TypeAlias = list[tuple[int, int]]  # pairs of a tap and a shift in cells
+Locator: TypeAlias = Callable[[int], int]  # from a shift along one axis to an offset in words
+Interval: TypeAlias = tuple[float, float]  # a part of an image, from 0 at its top to 1 at its bottom
+WHOLE: Interval = (0, 1)
 
 
 class AxisRegion(NamedTuple):
-    """Along one axis, at each of `positions` q: output cell q·out_step + a row's shift sums, over the terms, input
-    cell q·in_step + the term's shift times the weight at the row's tap + the term's tap."""
+    """Positions along one axis that use the same taps. For each position q and each (p, out_shift) in `phases`:
+
+    output[q·out_step + out_shift] = the sum over (t, in_shift) in `taps` of input[q·in_step + in_shift] · weight[p + t]
+    """
 
     positions: range
-    rows: Shifts
-    terms: Shifts
+    phases: TapShifts  # a gather has only (0, 0)
+    taps: TapShifts
 
 
 class IndirectionBlock(NamedTuple):
-    """A class in two dimensions, as offsets that add up."""
+    """The product of two `AxisRegion`s. An address is the sum of one row's offset from each of the three arrays."""
 
-    rows: Array  # (tap, output)
-    terms: Array  # (tap, input)
-    cells: Array  # (input, output)
-    band: tuple[float, float] = (0, 1)  # where the cells lie, from the top of the image to its bottom
+    phases: Array  # rows of (tap, output offset)
+    taps: Array  # rows of (tap, input offset)
+    positions: Array  # rows of (input offset, output offset)
+    interval: Interval = WHOLE  # where the positions lie
 
-    def row_lines(self, tap_stride: int = 1) -> Array:
-        """The rows as a job's lines of (from, to, bias), from a weight to an output."""
-        return self.rows @ [[tap_stride, 0, 0], [0, 1, 0]]
+    def phase_table(self, tap_stride: int = 1) -> Array:
+        """The phases as M or N entries: (weight offset, output offset, 0)."""
+        return self.phases @ [[tap_stride, 0, 0], [0, 1, 0]]
 
-    def cell_lines(self) -> Array:
-        """The cells as lines from an input to an output."""
-        return self.cells @ [[1, 0, 0], [0, 1, 0]]
+    def position_table(self) -> Array:
+        """The positions as M or N entries: (input offset, output offset, 0)."""
+        return self.positions @ [[1, 0, 0], [0, 1, 0]]
 
-    def term_lines(self, tap_stride: int = 1) -> Array:
-        """The terms as lines from an input to a weight."""
-        return self.terms @ [[0, tap_stride, 0], [1, 0, 0]]
+    def tap_table(self, tap_stride: int = 1) -> Array:
+        """The taps as the M or N entries of a weight gradient: (input offset, weight offset, 0)."""
+        return self.taps @ [[0, tap_stride, 0], [1, 0, 0]]
 
 
-def main_link(links: list[IndirectionBlock]) -> IndirectionBlock:
-    return max(links, key=lambda link: len(link.cells) * len(link.terms))
+def largest_block(blocks: list[IndirectionBlock]) -> IndirectionBlock:
+    """The block with the most work, which is usually the interior."""
+    return max(blocks, key=lambda block: len(block.positions) * len(block.taps))
 
 
 class AxisPlan(NamedTuple):
-    """One axis of a gather or a scatter."""
+    """One axis of a gather or a scatter, seen from input to output."""
 
     kernel: int
     in_size: int
     in_step: int
     out_size: int
     out_step: int
-    phases: list[AxisRegion]  # as if the input had no end
+    unbounded: list[AxisRegion]  # one for each set of phases, as if the tensors had no edges; all have one range
 
-    def band(self, segment: AxisRegion) -> tuple[float, float]:
-        whole, part = self.phases[0].positions, segment.positions
+    @property
+    def positions(self) -> range:
+        return self.unbounded[0].positions
+
+    def interval(self, region: AxisRegion) -> Interval:
+        """Where a region lies along the axis."""
+        whole, part = self.positions, region.positions
         return (part.start - whole.start) / len(whole), (part.stop - whole.start) / len(whole)
 
-    def _cuts(self, phase: AxisRegion) -> tuple[list[int], list[range], list[range]]:
-        """Where a row or a term enters or leaves its tensor, and the span of each."""
-        positions, rows, terms = phase
-        row_spans = [_span(shift, self.out_step, self.out_size) for _, shift in rows]
-        term_spans = [_span(shift, self.in_step, self.in_size) for _, shift in terms]
-        cuts = {edge for span in row_spans + term_spans for edge in (span.start, span.stop) if edge in positions}
-        return sorted({positions.start, positions.stop, *cuts}), row_spans, term_spans
+    def _cuts(self, region: AxisRegion) -> tuple[list[int], list[range], list[range]]:
+        """The positions where a phase or a tap enters or leaves its tensor, and the valid positions of each."""
+        positions, phases, taps = region
+        phase_spans = [_valid_positions(shift, self.out_step, self.out_size) for _, shift in phases]
+        tap_spans = [_valid_positions(shift, self.in_step, self.in_size) for _, shift in taps]
+        cuts = {edge for span in phase_spans + tap_spans for edge in (span.start, span.stop) if edge in positions}
+        return sorted({positions.start, positions.stop, *cuts}), phase_spans, tap_spans
 
-    def classes(self) -> int:
-        """At most how many segments there are."""
-        return sum(len(self._cuts(phase)[0]) - 1 for phase in self.phases)
+    def max_regions(self) -> int:
+        """An upper bound on the number of `regions`, which is cheaper than listing them."""
+        return sum(len(self._cuts(region)[0]) - 1 for region in self.unbounded)
 
-    def segments(self) -> list[AxisRegion]:
+    def regions(self) -> list[AxisRegion]:
+        """The axis cut into regions, each with only the phases and taps that stay inside the tensors."""
         found = []
-        for phase in self.phases:
-            cuts, row_spans, term_spans = self._cuts(phase)
+        for region in self.unbounded:
+            cuts, phase_spans, tap_spans = self._cuts(region)
             for start, stop in itertools.pairwise(cuts):
-                if rows := [row for row, span in zip(phase.rows, row_spans, strict=True) if start in span]:
-                    terms = [term for term, span in zip(phase.terms, term_spans, strict=True) if start in span]
-                    found.append(AxisRegion(range(start, stop), rows, terms))
+                if phases := [phase for phase, span in zip(region.phases, phase_spans, strict=True) if start in span]:
+                    taps = [tap for tap, span in zip(region.taps, tap_spans, strict=True) if start in span]
+                    found.append(AxisRegion(range(start, stop), phases, taps))
         return found
 
 
-def _span(shift: int, step: int, size: int) -> range:
+def _valid_positions(shift: int, step: int, size: int) -> range:
+    """The q for which 0 <= q·step + shift < size."""
     return range(ceil_div(-shift, step), ceil_div(size - shift, step))
 
 
-def sweep(axis: Axis, transposed: bool) -> AxisPlan:
+def plan_axis(axis: Axis, transposed: bool) -> AxisPlan:
+    """One axis of a gather or, if `transposed`, of a scatter."""
     wide, narrow, kernel, stride, dilation, offset = axis
     if not transposed:
-        terms = [(tap, tap * dilation - offset) for tap in range(kernel)]
-        return AxisPlan(kernel, wide, stride, narrow, 1, [AxisRegion(range(narrow), [(0, 0)], terms)])
-    period = stride // math.gcd(stride, dilation)  # taps this far apart land on the same phase
-    firsts = {tap * dilation % stride: tap for tap in range(min(kernel, period))}
-    rows_of: dict[tuple[tuple[int, int], ...], Shifts] = {}
-    for phase in range(min(stride, wide + offset)):
-        first = firsts.get(phase, kernel)
-        shared = tuple((tap - first, -(tap * dilation // stride)) for tap in range(first, kernel, period))
-        rows_of.setdefault(shared, []).append((first if shared else 0, phase - offset))
+        taps = [(tap, tap * dilation - offset) for tap in range(kernel)]
+        return AxisPlan(kernel, wide, stride, narrow, 1, [AxisRegion(range(narrow), [(0, 0)], taps)])
+    # Taps are counted from the first of their phase, so that phases which read the same cells have equal lists.
+    phases_by_taps: dict[tuple[tuple[int, int], ...], TapShifts] = {}
+    for phase, phase_taps in enumerate(axis.stride_phases()):
+        first = phase_taps.start if phase_taps else 0
+        relative_taps = tuple((tap - first, -(tap * dilation // stride)) for tap in phase_taps)
+        phases_by_taps.setdefault(relative_taps, []).append((first, phase - offset))
     positions = range(offset // stride, (wide - 1 + offset) // stride + 1)
-    return AxisPlan(
-        kernel, narrow, 1, wide, stride, [AxisRegion(positions, rows, list(t)) for t, rows in rows_of.items()]
-    )
+    regions = [AxisRegion(positions, phases, list(taps)) for taps, phases in phases_by_taps.items()]
+    return AxisPlan(kernel, narrow, 1, wide, stride, regions)
 
 
-def outer(*parts: Array) -> Array:
-    """Every sum of one row from each part, the last part changing fastest."""
-    total = parts[0]
-    for part in parts[1:]:
-        total = (total[:, None] + part).reshape(-1, part.shape[1])
+def outer_sum(*tables: Array) -> Array:
+    """Every sum of one row from each table, with the last table changing fastest."""
+    total = tables[0]
+    for table in tables[1:]:
+        total = (total[:, None] + table).reshape(-1, table.shape[1])
     return total
 
 
-def steps(counts: int | Sequence[int] | Array, *strides: int) -> Array:
-    """A row of multiples of `strides` for each of 0..counts, or for each of the given counts."""
-    return (np.arange(counts) if isinstance(counts, int) else np.asarray(counts))[:, None] * strides
+def strided(indices: int | Sequence[int] | Array, *strides: int) -> Array:
+    """A table with the row `index * strides` for each of `indices`. A number stands for its range."""
+    return (np.arange(indices) if isinstance(indices, int) else np.asarray(indices))[:, None] * strides
 
 
-def covering(length: int, vector: int) -> Array:
-    """Where the vectors start that cover a run of at least one, the last reaching back from its end."""
-    return np.minimum(np.arange(0, length, vector), length - vector)
+def covering_vectors(length: int, simd_width: int) -> Array:
+    """The starts of vectors that cover `length` >= `simd_width` words. The last overlaps instead of overrunning."""
+    return np.minimum(np.arange(0, length, simd_width), length - simd_width)
 
 
-Locator = Callable[[int], int]  # from a shift along one axis to an offset
-
-
-def link(
-    down: AxisRegion,
-    across: AxisRegion,
+def make_block(
+    y_region: AxisRegion,
+    x_region: AxisRegion,
     kernel_width: int,
     inputs: tuple[Locator, Locator],
     outputs: tuple[Locator, Locator],
-    cells: Array,
-    band: tuple[float, float] = (0, 1),
+    positions: Array,
+    interval: Interval = WHOLE,
 ) -> IndirectionBlock:
-    def pairs(ys: Shifts, xs: Shifts, locate: tuple[Locator, Locator]) -> Array:
-        offsets = [(ty * kernel_width + tx, locate[0](y) + locate[1](x)) for ty, y in ys for tx, x in xs]
-        return np.array(offsets, np.int64).reshape(-1, 2)
+    """Combine a region of each axis. `inputs` and `outputs` locate shifts along y and along x in those tensors."""
 
-    return IndirectionBlock(
-        pairs(down.rows, across.rows, outputs), pairs(down.terms, across.terms, inputs), cells, band
-    )
+    def table(along_y: TapShifts, along_x: TapShifts, locate_y: Locator, locate_x: Locator) -> Array:
+        rows = [
+            (y_tap * kernel_width + x_tap, locate_y(y_shift) + locate_x(x_shift))
+            for y_tap, y_shift in along_y
+            for x_tap, x_shift in along_x
+        ]
+        return np.array(rows, np.int64).reshape(-1, 2)
+
+    phases, taps = table(y_region.phases, x_region.phases, *outputs), table(y_region.taps, x_region.taps, *inputs)
+    return IndirectionBlock(phases, taps, positions, interval)
 
 
-def exact_links(y: AxisPlan, x: AxisPlan, in_cell: int, out_cell: int, within: Array) -> list[IndirectionBlock]:
-    """Links on tensors as they lie: cells so many words apart, and the (input, output) offsets `within` each."""
-    in_row, out_row = x.in_size * in_cell, x.out_size * out_cell
-    inputs, outputs = (in_row.__mul__, in_cell.__mul__), (out_row.__mul__, out_cell.__mul__)
-    runs = [(s, outer(steps(s.positions, x.in_step * in_cell, x.out_step * out_cell), within)) for s in x.segments()]
-    links = []
-    for down in y.segments():
-        starts = steps(down.positions, y.in_step * in_row, y.out_step * out_row)
-        for across, run in runs:
-            band = y.band(down) if len(y.phases[0].positions) > 1 else x.band(across)
-            links.append(link(down, across, x.kernel, inputs, outputs, outer(starts, run), band))
-    return links
+def direct_blocks(
+    y: AxisPlan, x: AxisPlan, in_cell_words: int, out_cell_words: int, within_cell: Array
+) -> list[IndirectionBlock]:
+    """The blocks for tensors that are used in place, with no padded copy.
+
+    Each cell gives a position for each row of `within_cell`, which holds (input offset, output offset).
+    """
+    in_row_words, out_row_words = x.in_size * in_cell_words, x.out_size * out_cell_words
+    inputs = in_row_words.__mul__, in_cell_words.__mul__
+    outputs = out_row_words.__mul__, out_cell_words.__mul__
+    x_regions = x.regions()
+    x_offsets = [
+        outer_sum(strided(region.positions, x.in_step * in_cell_words, x.out_step * out_cell_words), within_cell)
+        for region in x_regions
+    ]
+    blocks = []
+    for y_region in y.regions():
+        y_offsets = strided(y_region.positions, y.in_step * in_row_words, y.out_step * out_row_words)
+        for x_region, offsets in zip(x_regions, x_offsets, strict=True):
+            interval = y.interval(y_region) if len(y.positions) > 1 else x.interval(x_region)
+            positions = outer_sum(y_offsets, offsets)
+            blocks.append(make_block(y_region, x_region, x.kernel, inputs, outputs, positions, interval))
+    return blocks

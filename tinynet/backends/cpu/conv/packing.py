@@ -1,61 +1,74 @@
-"""Copies that put channels across the lanes, for products whose samples and pixels are too few to fill them."""
+"""Packing: copies that put channels across the lanes, for GEMMs with too few samples or pixels to fill them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tinynet._util.intmath import ceil_div
-from tinynet.backends.cpu.kernels.copy import copy
-from tinynet.backends.cpu.plan_builder import BufferRef, PlanBuilder, spread
+from tinynet.backends.cpu.buffers import BufferRef, Stage, conflict_free_stride
+from tinynet.backends.cpu.kernels.copy import CopyLoop, emit_copy
+from tinynet.backends.cpu.plan_builder import PlanBuilder
 
 
 class Packing(NamedTuple):
-    """From a tensor with these strides to [group][vector of channels][*inner][lane]."""
+    """The map from a plain tensor with these strides to [group][channel block][*inner][lane].
+
+    A channel block is one vector of channels. Lanes past a group's last channel are never initialized, and no result
+    that is kept depends on them.
+    """
 
     groups: int
     group_stride: int
-    channels: int  # of one group
+    channels: int  # in one group
     channel_stride: int
-    inner: Sequence[tuple[int, int]]  # (size, stride)
-    vector: int
+    inner: Sequence[tuple[int, int]]  # the size and the stride of each further axis
+    simd_width: int
 
     @property
-    def vectors(self) -> int:
-        return ceil_div(self.channels, self.vector)
+    def channel_blocks(self) -> int:
+        return ceil_div(self.channels, self.simd_width)
 
     @property
-    def vector_words(self) -> int:
-        return spread(math.prod(size for size, _ in self.inner) * self.vector)
+    def channel_block_words(self) -> int:
+        return conflict_free_stride(math.prod(size for size, _ in self.inner) * self.simd_width)
 
     @property
     def group_words(self) -> int:
-        return self.vectors * self.vector_words
+        return self.channel_blocks * self.channel_block_words
 
     @property
     def words(self) -> int:
         return self.groups * self.group_words
 
-    def move(self, builder: PlanBuilder, plain: BufferRef, packed: BufferRef, *, back: bool, stage: int) -> None:
-        """Lanes past the last channel are left as they are: no result that is kept depends on them."""
-        whole, rest = divmod(self.channels, self.vector)
-        shared, stride = [(self.groups, self.group_stride, self.group_words)], self.vector
+    def _copies(self, plain: BufferRef, packed: BufferRef) -> Iterator[tuple[BufferRef, BufferRef, list[CopyLoop]]]:
+        """The copies from plain to packed: one for the full channel blocks, and one for a last partial block."""
+        width = self.simd_width
+        loops, packed_stride = [CopyLoop(self.groups, self.group_stride, self.group_words)], width
         for size, plain_stride in reversed(self.inner):
-            shared.append((size, plain_stride, stride))
-            stride *= size
-        for first, count, lanes in ((0, whole, self.vector), (whole, 1, rest)):
+            loops.append(CopyLoop(size, plain_stride, packed_stride))
+            packed_stride *= size
+        full_blocks, remainder = divmod(self.channels, width)
+        plain_block_stride = width * self.channel_stride
+        for first, count, lanes in ((0, full_blocks, width), (full_blocks, 1, remainder)):
             if count and lanes:
-                here = plain.shifted(first * self.vector * self.channel_stride)
-                there = packed.shifted(first * self.vector_words)
-                vectors = (count, self.vector * self.channel_stride, self.vector_words)
-                dimensions = [*shared, vectors, (lanes, self.channel_stride, 1)]
-                if back:
-                    copy(builder, there, here, [(size, b, a) for size, a, b in dimensions], stage)
-                else:
-                    copy(builder, here, there, dimensions, stage)
+                over_blocks = CopyLoop(count, plain_block_stride, self.channel_block_words)
+                over_lanes = CopyLoop(lanes, self.channel_stride, 1)
+                source, target = (
+                    plain.shifted(first * plain_block_stride),
+                    packed.shifted(first * self.channel_block_words),
+                )
+                yield source, target, [*loops, over_blocks, over_lanes]
 
-    def packed(self, builder: PlanBuilder, plain: BufferRef, stage: int, *, private: bool = False) -> BufferRef:
+    def pack(self, builder: PlanBuilder, plain: BufferRef, stage: Stage, *, private: bool = False) -> BufferRef:
+        """A packed copy of `plain`, made in `stage`. For `private`, see `PlanBuilder.make_private`."""
         packed = builder.allocate(self.words, batched=plain.buffer.batched)
         if private:
             builder.make_private(packed)
-        self.move(builder, plain, packed, back=False, stage=stage)
+        for source, target, loops in self._copies(plain, packed):
+            emit_copy(builder, source, target, loops, stage)
         return packed
+
+    def unpack(self, builder: PlanBuilder, packed: BufferRef, plain: BufferRef, stage: Stage) -> None:
+        """Copy `packed` back into `plain`, in `stage`."""
+        for target, source, loops in self._copies(plain, packed):
+            emit_copy(builder, source, target, [loop.reversed() for loop in loops], stage)

@@ -1,87 +1,107 @@
-"""A geometry as the kernels' planners see it."""
+"""`ConvProblem`: the sizes and strides of a linear or pooling op, as the GEMM planners need them."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from tinynet.backends.cpu.conv.indirection import IndirectionBlock, exact_links, steps, sweep
-from tinynet.backends.cpu.conv.polyphase import PolyphaseBuffer
+from tinynet.backends.cpu.conv.indirection import IndirectionBlock, direct_blocks, plan_axis, strided
 from tinynet.ir.geometry import Axis, Geometry, table_array
 from tinynet.ir.tensor import Array
 
+# A huge padded kernel has so many kinds of edge that its indirection tables would outweigh a padded copy of the image.
+# Such a problem gets a prohibitive cost wherever it would need `direct_blocks`.
+_MAX_TABLE_ENTRIES = 2**22
+_CHANNELS_PER_TABLE = 32  # about the most that one pass over K lists
+_PROHIBITIVE_CYCLES = 1e15
 
-def _plane(geometry: Geometry) -> tuple[Axis, Axis]:
+_MIN_SHARED_INPUT_FRACTION = 0.15  # of the inputs of two output channels, for pairing them to pay
+
+
+class ChannelSet(NamedTuple):
+    """Output channels that one GEMM computes from the same input channels."""
+
+    outputs: Array
+    inputs: Array
+
+
+def _image_axes(geometry: Geometry) -> tuple[Axis, Axis]:
     y, x = geometry.plane
-    if all(axis == Axis(axis.wide, axis.wide) for axis in (y, x)):  # 1×1: the image is one long row
+    if all(axis == Axis(axis.wide, axis.wide) for axis in (y, x)):  # to a 1×1 kernel, the image is one long row
         return Axis(1, 1), Axis(y.wide * x.wide, y.wide * x.wide)
     return y, x
 
 
 class ConvProblem:
-    """A geometry seen from input to output. Channel counts and weight strides are those of one group."""
+    """A geometry seen from input to output. Channel counts and weight strides are those of one convolution group."""
 
-    def __init__(self, geometry: Geometry, transposed: bool, zeros_stored: bool = False) -> None:
-        """`zeros_stored` says that the weights hold zeros wherever a table leaves a pair unconnected."""
-        self.zeros_stored = zeros_stored
-        self.y, self.x = (sweep(axis, transposed) for axis in _plane(geometry))
-        self.is_matrix = self.y == self.x == sweep(Axis(1, 1), False)
-        self.groups, self.taps = geometry.groups, self.y.kernel * self.x.kernel
-        wide, narrow = geometry.wide_channels // self.groups, geometry.narrow_channels // self.groups
-        self.group_stride = narrow * wide * self.taps
-        sides = [(wide, self.taps), (narrow, wide * self.taps)]
-        (self.inputs, self.in_stride), (self.outputs, self.out_stride) = sides[:: -1 if transposed else 1]
-        self.table = None if geometry.table is None else table_array(geometry.table)
-        if self.table is not None and transposed:
-            self.table = self.table.T
-        self.cells = self.y.out_size * self.x.out_size
+    def __init__(self, geometry: Geometry, transposed: bool, unconnected_are_zero: bool = False) -> None:
+        """`unconnected_are_zero` says that the weights hold zeros wherever a connection table leaves out a pair."""
+        self.unconnected_are_zero = unconnected_are_zero
+        self.y, self.x = (plan_axis(axis, transposed) for axis in _image_axes(geometry))
+        self.is_matrix = self.y == self.x == plan_axis(Axis(1, 1), False)  # a dense layer
+        self.groups = geometry.groups
+        self.taps = self.y.kernel * self.x.kernel
+        self.output_cells = self.y.out_size * self.x.out_size
         self.phases = min(self.y.out_step, self.y.out_size) * min(self.x.out_step, self.x.out_size)
-        self.classes = self.y.classes() * self.x.classes()
-        # A huge padded kernel has so many kinds of edge that listing them costs more than staging its image.
-        self.listing_penalty = 1e15 * (self.classes * self.taps // self.phases * min(self.inputs, 32) > 2**22)
+        self.max_blocks = self.y.max_regions() * self.x.max_regions()
 
-    def channel_sets(self) -> list[tuple[Array, Array]]:
-        """Runs of (outputs, inputs) in which every pair is connected."""
-        if self.table is None:
-            return [(np.arange(self.outputs), np.arange(self.inputs))]
-        sets: dict[bytes, list[int]] = {}
-        for output, row in enumerate(self.table):
-            sets.setdefault(row.tobytes(), []).append(output)
-        return [(np.array(outputs), np.flatnonzero(self.table[outputs[0]])) for outputs in sets.values()]
+        # Weights are stored as [group][narrow channel][wide channel][tap].
+        wide, narrow = geometry.wide_channels // self.groups, geometry.narrow_channels // self.groups
+        self.weights_per_group = narrow * wide * self.taps
+        wide_stride, narrow_stride = self.taps, wide * self.taps
+        self.inputs, self.outputs = (narrow, wide) if transposed else (wide, narrow)
+        self.weight_in_stride = narrow_stride if transposed else wide_stride
+        self.weight_out_stride = wide_stride if transposed else narrow_stride
 
-    def paired_sets(self) -> list[tuple[Array, Array]]:
-        """The same with lone outputs in pairs that share many inputs, each over the inputs of either."""
+        self.connections: Array | None = None  # [output][input], if there is a connection table
+        if geometry.table is not None:
+            table = table_array(geometry.table)
+            self.connections = table.T if transposed else table
+
+        table_entries = self.max_blocks * self.taps // self.phases * min(self.inputs, _CHANNELS_PER_TABLE)
+        self.direct_penalty_cycles = _PROHIBITIVE_CYCLES if table_entries > _MAX_TABLE_ENTRIES else 0.0
+
+    def channel_sets(self) -> list[ChannelSet]:
+        """The output channels, grouped by the inputs that they are connected to."""
+        if self.connections is None:
+            return [ChannelSet(np.arange(self.outputs), np.arange(self.inputs))]
+        by_inputs: dict[bytes, list[int]] = {}
+        for output, row in enumerate(self.connections):
+            by_inputs.setdefault(row.tobytes(), []).append(output)
+        return [
+            ChannelSet(np.array(outputs), np.flatnonzero(self.connections[outputs[0]]))
+            for outputs in by_inputs.values()
+        ]
+
+    def paired_channel_sets(self) -> list[ChannelSet]:
+        """`channel_sets`, with single outputs greedily paired by the inputs that they share.
+
+        A tile with one M index reuses no load. A pair runs over the inputs of either, multiplying by some zeros.
+        """
         sets = self.channel_sets()
-        lone = [outputs[0] for outputs, inputs in sets if len(outputs) == 1 and len(inputs)]
-        if self.table is None or not self.zeros_stored or len(lone) < 2:
+        singles = [outputs[0] for outputs, inputs in sets if len(outputs) == 1 and len(inputs)]
+        if self.connections is None or not self.unconnected_are_zero or len(singles) < 2:
             return sets
-        rows = self.table[lone].astype(np.float32)
-        shares = np.triu(rows @ rows.T / np.add.outer(rows.sum(1), rows.sum(1)), 1)
-        candidates, taken, pairs = np.argwhere(shares > 0.15), set(), []
-        for a, b in candidates[np.argsort(-shares[*candidates.T], kind="stable")].tolist():
-            if lone[a] not in taken and lone[b] not in taken:
-                taken |= {lone[a], lone[b]}
-                pairs.append((np.array([lone[a], lone[b]]), np.flatnonzero(rows[a] + rows[b])))
-        return pairs + [(outputs, inputs) for outputs, inputs in sets if outputs[0] not in taken]
+        rows = self.connections[singles].astype(np.float32)
+        input_counts = rows.sum(1)
+        shared = np.triu(rows @ rows.T / np.add.outer(input_counts, input_counts), 1)
+        candidates = np.argwhere(shared > _MIN_SHARED_INPUT_FRACTION)
+        best_first = candidates[np.argsort(-shared[*candidates.T], kind="stable")]
+        paired: set[int] = set()
+        pairs = []
+        for first, second in best_first.tolist():
+            outputs = [singles[first], singles[second]]
+            if paired.isdisjoint(outputs):
+                paired.update(outputs)
+                pairs.append(ChannelSet(np.array(outputs), np.flatnonzero(rows[first] + rows[second])))
+        return pairs + [channels for channels in sets if channels.outputs[0] not in paired]
 
-    def sample_links(self, lanes: int, vector: int) -> list[IndirectionBlock]:
-        return exact_links(self.y, self.x, lanes, lanes, steps(lanes // vector, vector, vector))
-
-    def typical_set(self) -> tuple[int, int, int]:
-        """How many sets there are in all groups, and their outputs and inputs, for estimates."""
-        if self.table is None:
+    def typical_channel_set(self) -> tuple[int, int, int]:
+        """For estimates: the number of channel sets in all groups, and the outputs and the inputs of one."""
+        if self.connections is None:
             return self.groups, self.outputs, self.inputs
-        return self.outputs, 1, int(self.table.sum()) // self.outputs + 1
+        return self.outputs, 1, int(self.connections.sum()) // self.outputs + 1
 
-    def staging_cycles(self, staging: PolyphaseBuffer, vector: int) -> float:
-        return self.groups * (
-            self.inputs * staging.inputs.cycles(vector) + self.outputs * staging.outputs.cycles(vector)
-        )
-
-
-class Choice(NamedTuple):
-    cycles: float  # for one block
-    across_channels: bool
-
-    @staticmethod
-    def between(plain: float, across_channels: float) -> "Choice":
-        return min(Choice(plain, False), Choice(across_channels, True))
+    def sample_blocks(self, lanes: int, simd_width: int) -> list[IndirectionBlock]:
+        """The indirection blocks when samples go across the lanes: each vector of a cell is a position."""
+        return direct_blocks(self.y, self.x, lanes, lanes, strided(lanes // simd_width, simd_width, simd_width))

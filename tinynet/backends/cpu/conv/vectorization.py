@@ -1,49 +1,85 @@
-"""Choosing pixels or channels for the lanes of each linear op, in blocks of one sample.
+"""Choosing what the SIMD lanes of each linear op hold, in blocks of one sample.
 
-Neighbours that both take channels need no transposition between them, so a chain of ops is settled as a whole.
+Input: for each op, in the order of execution, its estimated cycles with pixels and with channels across the lanes.
+Output: a `Vectorization` for each op.
+Invariant: a result stays in NCHWc layout only if its one consumer also puts channels across the lanes.
+Method: layout selection by dynamic programming along each chain of ops (the Viterbi algorithm). Neighbours that both
+choose channels need no transposition between them, so a chain must be settled as a whole.
 """
 
-from collections.abc import Iterable
+import enum
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from tinynet.backends.cpu.conv.nchwc import Costs
-from tinynet.backends.cpu.conv.problem import Choice
+from tinynet.backends.cpu.conv.nchwc import NchwcCycles
+from tinynet.backends.cpu.machine import PlanOptions
 from tinynet.ir.tensor import Tensor
 
 
-class Option(NamedTuple):
-    node: Tensor
-    pixels: float  # cycles
-    channels: Costs
-    follows: bool  # it alone reads its input, which the op that makes it could leave packed
+class Strategy(enum.Enum):
+    """How a linear op fills the lanes."""
+
+    SAMPLES = enum.auto()  # whenever a block has several
+    PIXELS = enum.auto()  # polyphase.py
+    CHANNELS = enum.auto()  # nchwc.py
+    GEMV = enum.auto()  # gemv.py
 
 
 class Vectorization(NamedTuple):
-    cycles: float
-    across_channels: bool = False
-    stays_packed: bool = False
-    weights_as_they_lie: bool = False
+    """The choice for one linear op."""
+
+    strategy: Strategy
+    cycles: float  # for one block, including the changes of layout that are charged to this op
+    stays_packed: bool = False  # its result stays in NCHWc layout
 
 
-def arrange(options: Iterable[Option]) -> dict[Tensor, Vectorization]:
-    """The cheapest ways for ops that come in the order of their running."""
-    totals: dict[Tensor, tuple[Option, float, float]] = {}  # of the chain so far, ending in pixels or packed channels
-    for option in options:
-        before, arriving = 0.0, option.channels.packing
-        if option.follows:
-            previous, pixels, packed = totals[option.node.inputs[0]]
-            before, arriving = min(pixels, packed + previous.channels.unpacking), min(pixels + arriving, packed)
-        totals[option.node] = option, before + option.pixels, arriving + option.channels.product
-    ways: dict[Tensor, Vectorization] = {}
-    wanted_packed: dict[Tensor, float] = {}  # and the cycles to pack it
-    for node, (option, pixels, packed) in reversed(totals.items()):
-        packing = wanted_packed.get(node, 0)
-        unpacking = 0 if node in wanted_packed else option.channels.unpacking
-        if not Choice.between(pixels + packing, packed + unpacking).across_channels:
-            ways[node] = Vectorization(option.pixels + packing)
+class Candidate(NamedTuple):
+    """An op that could put either pixels or channels across the lanes."""
+
+    node: Tensor
+    pixel_cycles: float
+    channel_cycles: NchwcCycles
+    chained: bool  # it is the only consumer of another candidate, which could leave its result packed
+
+
+class _ChainCycles(NamedTuple):
+    """The least time for a chain up to some op, by the layout in which that op leaves its result."""
+
+    plain: float  # with pixels across the lanes
+    packed: float  # with channels
+    unpack: float  # the further time from packed to plain
+
+
+def _forward_pass(candidates: Sequence[Candidate]) -> dict[Tensor, _ChainCycles]:
+    totals: dict[Tensor, _ChainCycles] = {}
+    for node, pixel_cycles, channel_cycles, chained in candidates:
+        plain_input, packed_input = 0.0, channel_cycles.pack
+        if chained:
+            before = totals[node.inputs[0]]
+            plain_input = min(before.plain, before.packed + before.unpack)
+            packed_input = min(before.plain + channel_cycles.pack, before.packed)
+        totals[node] = _ChainCycles(
+            plain_input + pixel_cycles, packed_input + channel_cycles.gemm, channel_cycles.unpack
+        )
+    return totals
+
+
+def choose_vectorizations(candidates: Sequence[Candidate], options: PlanOptions) -> dict[Tensor, Vectorization]:
+    """The cheapest choice for each candidate. They are given in the order of execution."""
+    totals = _forward_pass(candidates)
+    chosen: dict[Tensor, Vectorization] = {}
+    wanted_packed: dict[Tensor, float] = {}  # results whose consumer chose channels, and the time to pack them
+    for position, (node, pixel_cycles, channel_cycles, chained) in reversed(list(enumerate(candidates))):
+        stays_packed = node in wanted_packed
+        pack_result = wanted_packed.get(node, 0)
+        unpack_result = 0 if stays_packed else channel_cycles.unpack
+        if not options.prefers_channels(
+            totals[node].packed + unpack_result, totals[node].plain + pack_result, position
+        ):
+            chosen[node] = Vectorization(Strategy.PIXELS, pixel_cycles + pack_result)
             continue
-        own = option.channels.product + unpacking + (0 if option.follows else option.channels.packing)
-        ways[node] = Vectorization(own, True, node in wanted_packed)
-        if option.follows:
-            wanted_packed[node.inputs[0]] = option.channels.packing
-    return ways
+        cycles = channel_cycles.gemm + unpack_result + (0 if chained else channel_cycles.pack)
+        chosen[node] = Vectorization(Strategy.CHANNELS, cycles, stays_packed)
+        if chained:
+            wanted_packed[node.inputs[0]] = channel_cycles.pack
+    return chosen

@@ -1,233 +1,296 @@
-"""The weight gradient as a product. Each team sums its blocks into a copy of its own.
+"""The weight gradient as an indirect GEMM, whose K runs over samples and cells.
 
-Either both sides are vectors of samples or pixels, whose lanes are added up at the end, or one side is packed with its
-channels across the lanes, which costs a transposition but loads far less. A dense layer whose weights outnumber the
-batch's values has no copies: all threads make one product of all blocks, in the next stage.
+Input: a `weight_gradient` node, whose operands are the wide and the narrow side, and its `ConvProblem`.
+Output: GEMM calls that add each block to partial sums, and calls in the next stage that add those and unpack them.
+Invariant: each weight of a partial sum has one writer at a time, and the partial sums are added in a fixed order.
+Method: split-K, with a partial sum for each thread group, or for each thread if the threads divide the image.
+
+There are two vectorizations. With *dot products*, both sides are vectors of samples or pixels, whose lanes are summed
+at the end. With *outer products*, one side is packed with its channels across the lanes, which costs a transposition
+but loads far less. A dense layer with more weights than the batch has values needs no partial sums: all threads share
+one GEMM over all blocks, in the next stage.
 """
 
 from typing import NamedTuple
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
-from tinynet.backends.cpu.conv.igemm import L1_WORDS, GemmTasks, best_tile, by_groups
-from tinynet.backends.cpu.conv.indirection import IndirectionBlock, exact_links, outer, steps
+from tinynet.backends.cpu.buffers import BufferRef, whole_cache_lines
+from tinynet.backends.cpu.conv.igemm import GemmCall, best_tile, operand_fields, split_groups_or
+from tinynet.backends.cpu.conv.indirection import WHOLE, IndirectionBlock, Interval, direct_blocks, outer_sum, strided
 from tinynet.backends.cpu.conv.packing import Packing
-from tinynet.backends.cpu.conv.polyphase import PolyphaseBuffer
-from tinynet.backends.cpu.conv.problem import Choice, ConvProblem
-from tinynet.backends.cpu.isa import Isa
-from tinynet.backends.cpu.kernels.copy import clear, copy_cycles
-from tinynet.backends.cpu.kernels.elementwise import combine
+from tinynet.backends.cpu.conv.polyphase import PolyphasePlan
+from tinynet.backends.cpu.conv.problem import ConvProblem
+from tinynet.backends.cpu.isa import Tile
+from tinynet.backends.cpu.kernels.copy import copy_cycles, emit_clear
+from tinynet.backends.cpu.kernels.elementwise import emit_reduce_partials
 from tinynet.backends.cpu.layout import Layout, TensorView
-from tinynet.backends.cpu.plan_builder import BufferRef, PlanBuilder, padded
+from tinynet.backends.cpu.machine import Target
+from tinynet.backends.cpu.plan_builder import PlanBuilder
 from tinynet.ir.tensor import Array, Tensor
 
-_MOST_TERMS = 2**17  # listed one by one when channels go across the lanes
-_TERMS_A_PASS = 128
+_MAX_OUTER_PRODUCT_K = 2**17  # outer products list every sample of every cell, so their tables grow large
+_WHOLE_BATCH_K_PER_PASS = 128
+_UNREUSED_K_PER_TASK = 512  # when there is a single M tile, so that no panel of B is read twice
+_FEW_CHANNEL_BLOCKS = 4  # too few for the threads to divide
+_INDIVISIBLE_PARTIALS_FACTOR = 8  # how much larger partial sums may be if the threads cannot divide the weights
 
 
-class _Work(NamedTuple):
-    rows: Array
-    terms: Array
-    band: tuple[float, float] = (0, 1)
+class GradientChoice(NamedTuple):
+    cycles: float  # for one block
+    outer_products: bool
 
 
-class _Result(NamedTuple):
-    place: BufferRef
+class _Task(NamedTuple):
+    """The M and K tables of one GEMM of outer products. All the GEMMs of a call share the N table."""
+
+    m_table: Array
+    k_table: Array
+    interval: Interval = WHOLE
+
+
+class _Gradient(NamedTuple):
+    """Where the GEMMs leave a gradient."""
+
+    start: BufferRef
     words: int
-    copies: int  # of each team, which are still to be added
-    packing: Packing | None  # if it does not lie as the weights do
+    partials_per_group: int  # 0 if it is already complete
+    packing: Packing | None  # if it is not laid out like the weights
 
 
-def choose(c: ConvProblem, isa: Isa, lanes: int) -> Choice:
-    vector, (sets, outputs, inputs) = isa.lanes, c.typical_set()
+def choose_vectorization(target: Target, conv: ConvProblem, lanes: int) -> GradientChoice:
+    """The faster of dot products and outer products, for blocks of `lanes` samples."""
+    width = target.simd_width
+    sets, outputs, inputs = conv.typical_channel_set()
+    filter_size, k = inputs * conv.taps, conv.output_cells * lanes
 
-    def cycles(rows: int, columns: int, terms: int, classes: int, form: int) -> float:
-        run = max(1, min(terms // classes, 256))
-        return sets * best_tile(isa, rows, columns, run, form)[0] * terms / run
+    def gemm_cycles(m: int, n: int, k: int, blocks: int, ukernel: int) -> float:
+        k_per_task = max(1, min(k // blocks, target.machine.typical_k_per_pass))
+        return sets * best_tile(target, m, n, k_per_task, ukernel).cycles * k / k_per_task
 
-    features, terms = inputs * c.taps, c.cells * lanes
     if lanes > 1:
-        dots = cycles(outputs, features, terms // vector, c.classes, lib.FORM_DOT) + c.listing_penalty
+        dots = gemm_cycles(outputs, filter_size, k // width, conv.max_blocks, lib.UKERNEL_DOT)
+        dots += conv.direct_penalty_cycles
     else:
-        staging = PolyphaseBuffer(c.y, c.x, vector, disjoint=True)
-        dots = cycles(outputs, features, staging.vectors, 1, lib.FORM_DOT) + c.staging_cycles(staging, vector)
-    if c.table is not None or terms > _MOST_TERMS:
-        return Choice(dots, False)
-    scalars, packed, unpacking = (outputs, features, 0) if c.is_matrix else (features, outputs, features * outputs)
-    packing = sets * copy_cycles(round_up(packed, vector) * terms + unpacking, vector)
-    return Choice.between(
-        dots, cycles(scalars, ceil_div(packed, vector), terms, c.classes, lib.FORM_SCALED) + packing + c.listing_penalty
-    )
+        polyphase = PolyphasePlan(conv, width, disjoint=True)
+        dots = gemm_cycles(outputs, filter_size, polyphase.vectors, 1, lib.UKERNEL_DOT) + polyphase.copy_cycles(target)
+    if conv.connections is not None or k > _MAX_OUTER_PRODUCT_K:
+        return GradientChoice(dots, False)
+
+    if conv.is_matrix:
+        m, packed_channels, unpacked_words = outputs, filter_size, 0
+    else:
+        m, packed_channels, unpacked_words = filter_size, outputs, filter_size * outputs
+    outer = gemm_cycles(m, ceil_div(packed_channels, width), k, conv.max_blocks, lib.UKERNEL_BROADCAST)
+    outer += sets * copy_cycles(target.machine, round_up(packed_channels, width) * k + unpacked_words, width)
+    outer += conv.direct_penalty_cycles
+    return GradientChoice(outer, True) if target.options.prefers_channels(outer, dots) else GradientChoice(dots, False)
 
 
-class _Sum:
-    """Where a weight gradient is gathered: a copy for each team, or for each member if they share out the image."""
+class _PartialSums:
+    """The partial sums of one gradient, and the GEMM call that adds a block to them."""
 
     def __init__(
         self,
         builder: PlanBuilder,
-        c: ConvProblem,
-        place: BufferRef,
+        conv: ConvProblem,
+        start: BufferRef,
         words: int,
         cycles: float,
         *,
         divisible: bool = True,
     ) -> None:
-        """`divisible` says that there are weights for every member to own."""
-        self.builder, self.place, self.words, self.groups = builder, place, words, c.groups
-        values = c.groups * (c.inputs + c.outputs) * c.cells * builder.lanes
-        self.parts = builder.parts(cycles)
-        cheap = words * self.parts < values * (1 if divisible else 8)
-        self.by_region = self.parts > 1 and builder.by_region(c.cells * builder.lanes) and cheap
-        self.copies = self.parts if self.by_region else 1
-        place.buffer.size = padded(words) * self.copies * builder.teams
+        """Enlarges the buffer at `start` to hold them. `divisible` says that the threads could divide the weights."""
+        self.builder, self.start, self.words = builder, start, words
+        self._groups = conv.groups
+        self._shards = builder.shards(cycles)
+        # Row ranges keep the activations in each thread's cache, but cost a partial sum for each thread.
+        image_words = conv.output_cells * builder.lanes
+        activations = conv.groups * (conv.inputs + conv.outputs) * image_words
+        affordable = words * self._shards < activations * (1 if divisible else _INDIVISIBLE_PARTIALS_FACTOR)
+        self.split_k = self._shards > 1 and builder.splits_rows(image_words) and affordable
+        self.per_group = self._shards if self.split_k else 1
+        self._stride = whole_cache_lines(words)
+        start.buffer.size = self._stride * self.per_group * builder.thread_groups
 
-    def jobs(self, form: int, split: int) -> GemmTasks:
-        """Unless members have a copy each, they must own the same weights in every job, and share out those."""
-        return GemmTasks(
-            self.builder, form, lib.SPLIT_TERMS if self.by_region else by_groups(self.builder, self.groups, split)
-        )
+    def new_call(self, ukernel: int, weight_split: int, across_lanes: str) -> GemmCall:
+        """`weight_split` applies without split-K, and must give each thread the same weights in every task."""
+        split = lib.SPLIT_K if self.split_k else split_groups_or(self.builder, self._groups, weight_split)
+        return GemmCall(self.builder, ukernel, split, across_lanes)
 
-    def start(self, covered: bool) -> int:
-        """How the first job begins; `covered` says that it writes every weight."""
-        if covered and not self.by_region:
-            return int(lib.START_RESULT_AFTER_FIRST_BLOCK)
-        words = padded(self.words) * self.copies
-        clear(self.builder, self.place, words, team=words, first_block_only=True)
-        return int(lib.START_RESULT)
+    def initialize(self, first_task_covers: bool) -> int:
+        """Clear the sums unless the first task writes every weight, and return how that task's accumulators start."""
+        if first_task_covers and not self.split_k:
+            return int(lib.INIT_RESULT_AFTER_FIRST_BLOCK)
+        emit_clear(self.builder, self.start, self._stride * self.per_group, partial_sum=True)
+        return int(lib.INIT_RESULT)
 
-    def call(self, jobs: GemmTasks, a: BufferRef, a_group: int, b: BufferRef, b_group: int) -> None:
-        builder, copy = self.builder, padded(self.words)
-        c = builder.ref(self.place, writes=True, team=copy * self.copies, part=copy if self.by_region else 0)
-        strides = {"a_group": a_group, "b_group": b_group, "c_group": self.words // self.groups}
-        jobs.call({"a": builder.ref(a), "b": builder.ref(b), "c": c} | strides, self.groups, parts=self.parts)
+    def emit(self, call: GemmCall, a: BufferRef, a_group: int, b: BufferRef, b_group: int) -> None:
+        """Add the call to the plan, with these sums as its C."""
+        builder, per_shard = self.builder, self._stride if self.split_k else 0
+        fields = {
+            "c": builder.write(self.start, per_thread_group=self._stride * self.per_group, per_shard=per_shard),
+            "a": builder.read(a),
+            "b": builder.read(b),
+            "a_group": a_group,
+            "b_group": b_group,
+            "c_group": self.words // self._groups,
+        }
+        call.emit(fields, self._groups, shards=self._shards)
 
-
-def _covers(c: ConvProblem, links: list[IndirectionBlock]) -> bool:
-    return c.table is None and len(links[0].terms) == c.taps
-
-
-def _largest_first(links: list[IndirectionBlock]) -> list[IndirectionBlock]:
-    return sorted(links, key=lambda link: (-len(link.terms), -len(link.cells)))
-
-
-def _dots(c: ConvProblem, links: list[IndirectionBlock], wide: TensorView, narrow: TensorView, total: _Sum) -> None:
-    links, sets = _largest_first(links), c.channel_sets()
-    by_columns = len(links) == 1 and c.inputs * c.taps > c.outputs  # columns change from link to link
-    jobs = total.jobs(lib.FORM_DOT, lib.SPLIT_COLUMNS if by_columns else lib.SPLIT_ROWS)
-    start = total.start(_covers(c, links))
-    for number, (outputs, inputs) in enumerate(sets):
-        rows = steps(outputs, narrow.stride, c.out_stride, 0)
-        _, tile = jobs.tile(len(outputs), max(1, len(inputs) * len(links[0].terms)), len(links[0].cells))
-        run = L1_WORDS // (tile[1] * total.builder.isa.lanes) if len(outputs) > tile[0] else 512
-        for link in links:
-            columns = outer(steps(inputs, wide.stride, c.in_stride, 0), link.term_lines())
-            band = link.band if total.by_region else (number / len(sets), (number + 1) / len(sets))
-            jobs.add(rows, columns, link.cells[:, ::-1], start, run=run, tile=tile, band=band)
-            start = lib.START_RESULT
-    total.call(jobs, narrow.place, c.outputs * narrow.stride, wide.place, c.inputs * wide.stride)
+    def gradient(self, packing: Packing | None) -> _Gradient:
+        return _Gradient(self.start, self.words, self.per_group, packing)
 
 
-def _outer_products(
-    total: _Sum,
-    scalars: TensorView,
-    packed: BufferRef,
-    operand: Packing,
-    columns: Array,
-    work: list[_Work],
-    covered: bool,
-) -> None:
-    jobs = total.jobs(lib.FORM_SCALED, lib.SPLIT_ROWS if len(work) == 1 else lib.SPLIT_COLUMNS)
-    start = total.start(covered)
-    _, tile = jobs.tile(max(1, len(work[0].rows)), len(columns), len(work[0].terms))
-    run = L1_WORDS // (tile[1] * total.builder.isa.lanes)
-    for rows, terms, band in work:
-        jobs.add(rows, columns, terms, start, run=run, tile=tile, band=band if total.by_region else (0, 1))
-        start = lib.START_RESULT
-    total.call(jobs, scalars.place, scalars.words // operand.groups, packed, operand.group_words)
+def _largest_first(blocks: list[IndirectionBlock]) -> list[IndirectionBlock]:
+    return sorted(blocks, key=lambda block: (-len(block.taps), -len(block.positions)))
 
 
-def _all_blocks(
-    builder: PlanBuilder, scalars: BufferRef, packed: BufferRef, target: BufferRef, work: _Work, columns: Array
-) -> None:
-    """One product over the whole batch, whose blocks are its depth."""
-    builder.stage += 1
-    jobs, strides = GemmTasks(builder, lib.FORM_SCALED, lib.SPLIT_ROWS), (scalars.buffer.size, packed.buffer.size)
-    depth = max(1, min(builder.blocks, _TERMS_A_PASS // builder.lanes))
-    jobs.add(work.rows, columns, outer(steps(depth, *strides), work.terms), lib.START_ZERO, depth=depth)
-    fields = {"a": builder.ref(scalars), "b": builder.ref(packed), "c": builder.ref(target, writes=True)}
-    passes = {"depth": 0, "pass_depth": depth, "a_pass": depth * strides[0], "b_pass": depth * strides[1]}
-    jobs.call(fields | passes, passes=builder.blocks / depth)
-    builder.stage -= 1
+def _first_covers_all_weights(conv: ConvProblem, blocks: list[IndirectionBlock]) -> bool:
+    return conv.connections is None and len(blocks[0].taps) == conv.taps
 
 
-def _of_matrix(
-    builder: PlanBuilder, c: ConvProblem, wide: TensorView, narrow: TensorView, place: BufferRef, cycles: float
-) -> _Result:
-    """Inputs go across the lanes, as they do in the weights."""
-    vector, lanes = builder.isa.lanes, builder.lanes
-    operand = Packing(c.groups, c.inputs * lanes, c.inputs, lanes, [(lanes, 1)], vector)
-    packing, words, row_stride, column_stride = None, c.groups * c.group_stride, c.inputs, vector
-    if c.inputs % vector:
-        packing = Packing(c.groups, c.group_stride, c.inputs, 1, [(c.outputs, c.inputs)], vector)
-        words, row_stride, column_stride = packing.words, vector, packing.vector_words
-        place = builder.allocate(words, batched=False)
-    work = _Work(steps(c.outputs, narrow.stride, row_stride, 0), steps(lanes, 1, vector))
-    columns = steps(operand.vectors, operand.vector_words, column_stride, 0)
-    few_values = c.group_stride > (c.inputs + c.outputs) * lanes * builder.blocks
-    if few_values and builder.blocks > 1 and c.groups == 1 and not narrow.place.buffer.private:
-        _all_blocks(builder, narrow.place, operand.packed(builder, wide.place, builder.stage), place, work, columns)
-        return _Result(place, words, 0, packing)
-    total = _Sum(builder, c, place, words, cycles)
-    packed = operand.packed(builder, wide.place, builder.stage, private=c.groups == 1)
-    _outer_products(total, narrow, packed, operand, columns, [work], True)
-    return _Result(place, words, total.copies, packing)
+def _k_fitting_l1(builder: PlanBuilder, tile: Tile) -> int:
+    return builder.machine.l1_panel_words // (tile.nr * builder.simd_width)
 
 
-def _across_channels(
-    builder: PlanBuilder, c: ConvProblem, wide: TensorView, narrow: TensorView, cycles: float
-) -> _Result:
-    vector, lanes = builder.isa.lanes, builder.lanes
-    operand = Packing(c.groups, c.outputs * narrow.stride, c.outputs, narrow.stride, [(c.cells * lanes, 1)], vector)
-    packing = Packing(c.groups, c.group_stride, c.outputs, c.out_stride, [(c.inputs * c.taps, 1)], vector)
-    links = _largest_first(exact_links(c.y, c.x, lanes, lanes * vector, steps(lanes, 1, vector)))
-    channels = steps(c.inputs, wide.stride, c.taps * vector, 0)
-    work = [_Work(outer(channels, link.term_lines(vector)), link.cells, link.band) for link in links]
-    place = builder.allocate(packing.words, batched=False)
-    divisible = len(work) == 1 or c.groups > 1 or operand.vectors > 4
-    total = _Sum(builder, c, place, packing.words, cycles, divisible=divisible)
-    columns = steps(operand.vectors, operand.vector_words, packing.vector_words, 0)
-    packed = operand.packed(builder, narrow.place, builder.stage)
-    _outer_products(total, wide, packed, operand, columns, work, _covers(c, links))
-    return _Result(total.place, total.words, total.copies, packing)
-
-
-def _along_lanes(
-    builder: PlanBuilder, c: ConvProblem, wide: TensorView, narrow: TensorView, place: BufferRef, cycles: float
-) -> _Result:
-    total, vector = _Sum(builder, c, place, c.groups * c.group_stride, cycles), builder.isa.lanes
+def _with_dot_products(
+    builder: PlanBuilder, conv: ConvProblem, wide: TensorView, narrow: TensorView, start: BufferRef, cycles: float
+) -> _Gradient:
+    """M is the narrow channels, N the wide channels times the taps, and K the vectors of samples or pixels."""
+    sums = _PartialSums(builder, conv, start, conv.groups * conv.weights_per_group, cycles)
     if builder.lanes > 1:
-        _dots(c, c.sample_links(builder.lanes, vector), wide, narrow, total)
+        blocks, across_lanes = conv.sample_blocks(builder.lanes, builder.simd_width), "samples"
     else:
-        staging = PolyphaseBuffer(c.y, c.x, vector, disjoint=True)
-        wide, narrow = staging.inputs.staged(builder, wide), staging.outputs.staged(builder, narrow)
-        _dots(c, staging.links(), wide, narrow, total)
-    return _Result(place, total.words, total.copies, None)
+        polyphase = PolyphasePlan(conv, builder.simd_width, disjoint=True)
+        wide, narrow = polyphase.input.split(builder, wide), polyphase.output.split(builder, narrow)
+        blocks, across_lanes = polyphase.blocks(), "pixels"
+    blocks, channel_sets = _largest_first(blocks), conv.channel_sets()
+    # The N table differs from block to block, so threads may divide it only if there is one block.
+    split_n = len(blocks) == 1 and conv.inputs * conv.taps > conv.outputs
+    call = sums.new_call(lib.UKERNEL_DOT, lib.SPLIT_N if split_n else lib.SPLIT_M, across_lanes)
+    init = sums.initialize(_first_covers_all_weights(conv, blocks))
+    for number, (outputs, inputs) in enumerate(channel_sets):
+        m_table = strided(outputs, narrow.stride, conv.weight_out_stride, 0)
+        input_channels = strided(inputs, wide.stride, conv.weight_in_stride, 0)
+        tile = call.choose_tile(len(outputs), max(1, len(inputs) * len(blocks[0].taps)), len(blocks[0].positions)).tile
+        max_k = _k_fitting_l1(builder, tile) if len(outputs) > tile.mr else _UNREUSED_K_PER_TASK
+        set_interval = number / len(channel_sets), (number + 1) / len(channel_sets)
+        for block in blocks:
+            n_table, k_table = outer_sum(input_channels, block.tap_table()), block.positions[:, ::-1]
+            interval = block.interval if sums.split_k else set_interval
+            call.add(m_table, n_table, k_table, init, max_k=max_k, tile=tile, interval=interval)
+            init = lib.INIT_RESULT
+    sums.emit(call, narrow.start, conv.outputs * narrow.stride, wide.start, conv.inputs * wide.stride)
+    return sums.gradient(None)
 
 
-def add_weight_gradient(layout: Layout, node: Tensor, c: ConvProblem, checked: set[Tensor]) -> None:
-    builder, place = layout.builder, layout.place(node)
-    wide, narrow = map(layout.planes, node.inputs)
-    cycles, across_channels = choose(c, builder.isa, builder.lanes)
-    if not across_channels:
-        result = _along_lanes(builder, c, wide, narrow, place, cycles)
-    elif c.is_matrix:
-        result = _of_matrix(builder, c, wide, narrow, place, cycles)
+def _emit_outer_products(
+    sums: _PartialSums,
+    a: TensorView,
+    b: BufferRef,
+    b_packing: Packing,
+    n_table: Array,
+    tasks: list[_Task],
+    first_task_covers: bool,
+) -> None:
+    """Multiply the scalars of `a` by the packed vectors of `b`."""
+    # The M table differs from task to task, so threads may divide it only if there is one task.
+    call = sums.new_call(lib.UKERNEL_BROADCAST, lib.SPLIT_M if len(tasks) == 1 else lib.SPLIT_N, "channels")
+    init = sums.initialize(first_task_covers)
+    tile = call.choose_tile(max(1, len(tasks[0].m_table)), len(n_table), len(tasks[0].k_table)).tile
+    max_k = _k_fitting_l1(sums.builder, tile)
+    for m_table, k_table, interval in tasks:
+        call.add(m_table, n_table, k_table, init, max_k=max_k, tile=tile, interval=interval if sums.split_k else WHOLE)
+        init = lib.INIT_RESULT
+    sums.emit(call, a.start, a.words // b_packing.groups, b, b_packing.group_words)
+
+
+def _emit_whole_batch_gemm(
+    builder: PlanBuilder, a: BufferRef, b: BufferRef, c: BufferRef, task: _Task, n_table: Array
+) -> None:
+    """One GEMM in the next stage, whose passes over K take the blocks of the batch."""
+    batched_stage, builder.stage = builder.stage, builder.stage.next()
+    a_block_words, b_block_words = a.buffer.size, b.buffer.size
+    depth = max(1, min(builder.blocks, _WHOLE_BATCH_K_PER_PASS // builder.lanes))
+    call = GemmCall(builder, lib.UKERNEL_BROADCAST, lib.SPLIT_M, "channels")
+    k_table = outer_sum(strided(depth, a_block_words, b_block_words), task.k_table)
+    call.add(task.m_table, n_table, k_table, lib.INIT_ZERO, depth=depth)
+    passes = {"depth": 0, "pass_depth": depth, "a_pass": depth * a_block_words, "b_pass": depth * b_block_words}
+    call.emit(operand_fields(builder, a, b, c) | passes, passes=builder.blocks / depth)
+    builder.stage = batched_stage
+
+
+def _dense_with_outer_products(
+    builder: PlanBuilder, conv: ConvProblem, wide: TensorView, narrow: TensorView, start: BufferRef, cycles: float
+) -> _Gradient:
+    """M is the outputs, N the blocks of inputs, and K the samples. The weights already have that layout."""
+    width, lanes = builder.simd_width, builder.lanes
+    wide_packing = Packing(conv.groups, conv.inputs * lanes, conv.inputs, lanes, [(lanes, 1)], width)
+    if conv.inputs % width == 0:
+        packing, words = None, conv.groups * conv.weights_per_group
+        m_stride, n_stride = conv.inputs, width
+    else:  # a row's last vector would run into the next row, so the sum goes to a padded buffer
+        packing = Packing(conv.groups, conv.weights_per_group, conv.inputs, 1, [(conv.outputs, conv.inputs)], width)
+        words, m_stride, n_stride = packing.words, width, packing.channel_block_words
+        start = builder.allocate(words, batched=False)
+    task = _Task(strided(conv.outputs, narrow.stride, m_stride, 0), strided(lanes, 1, width))
+    n_table = strided(wide_packing.channel_blocks, wide_packing.channel_block_words, n_stride, 0)
+
+    weights_dominate = conv.weights_per_group > (conv.inputs + conv.outputs) * lanes * builder.blocks
+    if weights_dominate and builder.blocks > 1 and conv.groups == 1 and not narrow.start.buffer.private:
+        packed = wide_packing.pack(builder, wide.start, builder.stage)
+        _emit_whole_batch_gemm(builder, narrow.start, packed, start, task, n_table)
+        return _Gradient(start, words, 0, packing)
+    sums = _PartialSums(builder, conv, start, words, cycles)
+    packed = wide_packing.pack(builder, wide.start, builder.stage, private=conv.groups == 1)
+    _emit_outer_products(sums, narrow, packed, wide_packing, n_table, [task], first_task_covers=True)
+    return sums.gradient(packing)
+
+
+def _conv_with_outer_products(
+    builder: PlanBuilder, conv: ConvProblem, wide: TensorView, narrow: TensorView, cycles: float
+) -> _Gradient:
+    """M is the wide channels times the taps, N the blocks of narrow channels, and K the cells times the samples."""
+    width, lanes = builder.simd_width, builder.lanes
+    image, filters = [(conv.output_cells * lanes, 1)], [(conv.inputs * conv.taps, 1)]
+    narrow_packing = Packing(conv.groups, conv.outputs * narrow.stride, conv.outputs, narrow.stride, image, width)
+    packing = Packing(conv.groups, conv.weights_per_group, conv.outputs, conv.weight_out_stride, filters, width)
+    blocks = _largest_first(direct_blocks(conv.y, conv.x, lanes, lanes * width, strided(lanes, 1, width)))
+    input_channels = strided(conv.inputs, wide.stride, conv.taps * width, 0)
+    tasks = [
+        _Task(outer_sum(input_channels, block.tap_table(width)), block.positions, block.interval) for block in blocks
+    ]
+    n_table = strided(narrow_packing.channel_blocks, narrow_packing.channel_block_words, packing.channel_block_words, 0)
+
+    start = builder.allocate(packing.words, batched=False)
+    divisible = len(tasks) == 1 or conv.groups > 1 or narrow_packing.channel_blocks > _FEW_CHANNEL_BLOCKS
+    sums = _PartialSums(builder, conv, start, packing.words, cycles, divisible=divisible)
+    packed = narrow_packing.pack(builder, narrow.start, builder.stage)
+    _emit_outer_products(sums, wide, packed, narrow_packing, n_table, tasks, _first_covers_all_weights(conv, blocks))
+    return sums.gradient(packing)
+
+
+def emit_weight_gradient(layout: Layout, node: Tensor, conv: ConvProblem, unchecked: set[Tensor]) -> None:
+    """Compute a weight gradient, which is ready in the next stage.
+
+    If it is in `unchecked` and needs no unpacking, it is checked while its partial sums are added, and leaves that set.
+    """
+    builder, start = layout.builder, layout.start(node)
+    wide, narrow = map(layout.view, node.inputs)
+    cycles, outer_products = choose_vectorization(builder.target, conv, builder.lanes)
+    if not outer_products:
+        gradient = _with_dot_products(builder, conv, wide, narrow, start, cycles)
+    elif conv.is_matrix:
+        gradient = _dense_with_outer_products(builder, conv, wide, narrow, start, cycles)
     else:
-        result = _across_channels(builder, c, wide, narrow, cycles)
-    total, words, copies, packing = result
-    combine(builder, total, words, copies, check=node in checked and not packing, stage=builder.stage + 1)
-    if packing:
-        packing.move(builder, place, total, back=True, stage=builder.stage + 1)
+        gradient = _conv_with_outer_products(builder, conv, wide, narrow, cycles)
+
+    total, words, partials_per_group, packing = gradient
+    next_stage = builder.stage.next()
+    check = node in unchecked and packing is None  # the padding lanes of a packed sum may hold anything
+    emit_reduce_partials(builder, total, words, partials_per_group, check_finite=check, stage=next_stage)
+    if packing is None:
+        unchecked.discard(node)
     else:
-        checked.discard(node)
+        packing.unpack(builder, total, start, next_stage)

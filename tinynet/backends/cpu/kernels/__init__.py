@@ -1,1 +1,1 @@
-"""Calls of the C kernels other than the GEMM: elementwise code, pooling, batch statistics and copies."""
+"""Calls of the C kernels other than the GEMM: elementwise code, batch statistics and copies."""

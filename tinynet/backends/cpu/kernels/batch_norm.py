@@ -1,28 +1,35 @@
-"""Batch norm's statistics as one kernel, which reads its input while that is still in cache."""
+"""Calls of the kernel for batch norm's statistics, which reads each block once, while it is still in cache."""
 
 from tinynet._cpu import lib
+from tinynet.backends.cpu.buffers import whole_cache_lines
 from tinynet.backends.cpu.layout import Layout
-from tinynet.backends.cpu.plan_builder import padded
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.normalization import channel_mean, channel_variance
 
 MOMENTS = (channel_mean, channel_variance)
+_WORDS_PER_DOUBLE = 2
 
 
-def add_moments(layout: Layout, x: Tensor, wanted: list[Tensor]) -> None:
-    """`wanted` is the mean of `x`, its variance, or both."""
-    builder, planes = layout.builder, layout.planes(x)
-    count, parts = planes.cells * planes.lanes, builder.parts(3 * planes.words / builder.isa.lanes)
-    copy, regions = padded(2 * lib.MOMENT_DOUBLES * planes.channels), parts if builder.by_region(count) else 1
-    gathered = builder.allocate(copy * regions * builder.teams, batched=False)
-    sizes = {"channels": planes.channels, "count": count, "from_stride": planes.stride, "regions": regions}
-    own = builder.ref(gathered, writes=True, team=copy * regions, part=copy if regions > 1 else 0)
-    builder.call(lib.KERNEL_MOMENTS, "Moments", {"from": builder.ref(planes.place), "gathered": own} | sizes, parts)
-    places = {y.op: layout.place(y) for y in wanted}
-    mean, variance = (places.get(op) or builder.allocate(planes.channels, batched=False) for op in MOMENTS)
-    fields = {
-        "gathered": builder.ref(gathered),
-        "mean": builder.ref(mean, writes=True),
-        "variance": builder.ref(variance, writes=True),
+def emit_moments(layout: Layout, x: Tensor, wanted: list[Tensor]) -> None:
+    """Compute `wanted`, which is the mean of `x`, its variance or both. They are ready in the next stage."""
+    builder, view = layout.builder, layout.view(x)
+    channel_words = view.cells * view.lanes
+    shards = builder.shards(builder.machine.moments_cycles_per_vector * view.words / builder.simd_width)
+    row_ranges = shards if builder.splits_rows(channel_words) else 1
+    partial_words = whole_cache_lines(_WORDS_PER_DOUBLE * lib.MOMENT_DOUBLES * view.channels)
+    partials = builder.allocate(partial_words * row_ranges * builder.thread_groups, batched=False)
+    sizes = {"channels": view.channels, "count": channel_words, "from_stride": view.stride, "row_ranges": row_ranges}
+
+    per_shard = partial_words if row_ranges > 1 else 0
+    operands = {
+        "partials": builder.write(partials, per_thread_group=partial_words * row_ranges, per_shard=per_shard),
+        "from": builder.read(view.start),
     }
-    builder.call(lib.KERNEL_MERGE, "Moments", fields | sizes | {"copy_stride": copy // 2}, 1, builder.stage + 1)
+    builder.call(lib.KERNEL_MOMENTS, operands | sizes, shards)
+
+    # The kernel always writes both results, so one that is not wanted gets a scratch buffer.
+    starts = {y.op: layout.start(y) for y in wanted}
+    mean, variance = (starts.get(op) or builder.allocate(view.channels, batched=False) for op in MOMENTS)
+    operands = {"partials": builder.read(partials), "mean": builder.write(mean), "variance": builder.write(variance)}
+    sizes["partial_stride"] = partial_words // _WORDS_PER_DOUBLE
+    builder.call(lib.KERNEL_MERGE_MOMENTS, operands | sizes, 1, builder.stage.next())

@@ -1,93 +1,140 @@
-"""Calls of the kernels that move values."""
+"""Calls of the kernels that move or generate values: copies, inputs and outputs, quantization and random numbers."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 from tinynet._cpu import lib
+from tinynet.backends.cpu.buffers import BufferRef, Stage
 from tinynet.backends.cpu.layout import Layout, TensorView, merge_loops
-from tinynet.backends.cpu.plan_builder import WORD, BufferRef, PlanBuilder
+from tinynet.backends.cpu.machine import WORD_BYTES, Machine
+from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.movement import View, copies, embed
 
-Dimension = tuple[int, int, int]  # a size, and the strides of the source and the target
+
+class CopyLoop(NamedTuple):
+    """One loop of a strided copy."""
+
+    size: int
+    from_stride: int = 1
+    to_stride: int = 1
+
+    def reversed(self) -> "CopyLoop":
+        """The loop of the copy in the other direction."""
+        return CopyLoop(self.size, self.to_stride, self.from_stride)
 
 
-def copy_cycles(words: int, vector: int) -> float:
-    return 50 + 3 * words / vector
+def copy_cycles(machine: Machine, words: int, simd_width: int) -> float:
+    """The estimated time for one thread to copy so many words."""
+    return machine.copy_cycles + machine.copy_cycles_per_vector * words / simd_width
 
 
-def copy(
-    builder: PlanBuilder,
-    source: BufferRef,
-    target: BufferRef,
-    dimensions: Sequence[Dimension],
-    stage: int | None = None,
+def _copy_shards(builder: PlanBuilder, words: int, stage: Stage | None = None) -> int:
+    return builder.shards(copy_cycles(builder.machine, words, builder.simd_width), stage)
+
+
+def emit_copy(
+    builder: PlanBuilder, source: BufferRef, target: BufferRef, loops: Sequence[CopyLoop], stage: Stage | None = None
 ) -> None:
-    # Writes go in order; where reads then jump, their own contiguous axis comes next, so that tiles are transposed.
-    ordered = sorted((d for d in dimensions if d[0] > 1), key=lambda d: -abs(d[2]))
-    ordered[:-1] = sorted(ordered[:-1], key=lambda d: d[1] == 1)
-    sizes, (reads, writes) = merge_loops([d[0] for d in ordered], [[d[1] for d in ordered], [d[2] for d in ordered]])
-    by_region = source.buffer.batched and reads[-2] == 1 and builder.by_region(sizes[-2])
+    """Copy between two strided views. The loops may come in any order."""
+    # Loops are ordered so that writes are sequential. If reads are then strided, the loop along which they are
+    # contiguous goes second to last, where the kernel transposes tiles in registers.
+    ordered = sorted((loop for loop in loops if loop.size > 1), key=lambda loop: -abs(loop.to_stride))
+    ordered[:-1] = sorted(ordered[:-1], key=lambda loop: loop.from_stride == 1)
+    strides = [[loop.from_stride for loop in ordered], [loop.to_stride for loop in ordered]]
+    sizes, (from_strides, to_strides) = merge_loops([loop.size for loop in ordered], strides)
     fields = {
-        "from": builder.ref(source),
-        "to": builder.ref(target, writes=True),
-        "by_region": by_region,
+        "from": builder.read(source),
+        "to": builder.write(target),
         "nest": (len(sizes), sizes),
+        "from_stride": from_strides,
+        "to_stride": to_strides,
+        "split_rows": source.buffer.batched and from_strides[-2] == 1 and builder.splits_rows(sizes[-2]),
     }
-    parts = builder.parts(copy_cycles(math.prod(sizes), builder.isa.lanes), stage)
-    builder.call(lib.KERNEL_COPY, "Copy", fields | {"from_stride": reads, "to_stride": writes}, parts, stage)
+    builder.call(lib.KERNEL_COPY, fields, _copy_shards(builder, math.prod(sizes), stage), stage)
 
 
-def clear(
-    builder: PlanBuilder, target: BufferRef, words: int, *, team: int = 0, first_block_only: bool = False
-) -> None:
-    fields = {"to": builder.ref(target, writes=True, team=team), "count": words, "first_block_only": first_block_only}
-    builder.call(lib.KERNEL_CLEAR, "Clear", fields, builder.parts(words / builder.isa.lanes))
+def emit_clear(builder: PlanBuilder, target: BufferRef, words: int, *, partial_sum: bool = False) -> None:
+    """Write zeros. A `partial_sum` exists once for each thread group, and is cleared only before its first block."""
+    to = builder.write(target, per_thread_group=words if partial_sum else 0)
+    fields = {"to": to, "count": words, "first_block_only": partial_sum}
+    builder.call(lib.KERNEL_CLEAR, fields, builder.shards(words / builder.simd_width))
 
 
-def add_move(layout: Layout, node: Tensor) -> None:
-    """A transpose, concat, extract or embed."""
-    target = layout.planes(node)
+def emit_move(layout: Layout, node: Tensor) -> None:
+    """Compute a transpose, concat, extract or embed, with one copy for each input."""
+    result = layout.view(node)
     if node.op is embed:
-        clear(layout.builder, target.place, target.words)
-    views = [View(0, layout.strides(x)) for x in node.inputs]
-    for x, (shape, source, goal) in zip(node.inputs, copies(node, views, View(0, layout.strides(node))), strict=True):
-        dimensions = [*zip(shape, source.strides, goal.strides, strict=True), (target.lanes, 1, 1)]
-        copy(layout.builder, layout.place(x).shifted(source.offset), target.place.shifted(goal.offset), dimensions)
+        emit_clear(layout.builder, result.start, result.words)
+    input_views = [View(0, layout.strides(x)) for x in node.inputs]
+    moves = copies(node, input_views, View(0, layout.strides(node)))
+    for x, (shape, source, target) in zip(node.inputs, moves, strict=True):
+        loops = [*map(CopyLoop, shape, source.strides, target.strides), CopyLoop(result.lanes)]
+        emit_copy(layout.builder, layout.start(x).shifted(source.offset), result.start.shifted(target.offset), loops)
 
 
-def _runs(planes: TensorView) -> dict[str, Any]:
-    gaps = planes.stride != planes.cells * planes.lanes
-    channels, cells = (planes.channels, planes.cells) if gaps else (1, planes.channels * planes.cells)
-    return {"channels": channels, "cells": cells, "channel_stride": planes.stride}
+def _transfer_sizes(view: TensorView) -> Fields:
+    """A tensor without padding between its channels is transferred as one long channel."""
+    if view.stride == view.cells * view.lanes:
+        return {"channels": 1, "cells": view.channels * view.cells, "channel_stride": view.stride}
+    return {"channels": view.channels, "cells": view.cells, "channel_stride": view.stride}
 
 
-def transfer(layout: Layout, tensor: Tensor, array: int, *, feeds: bool, check: bool = False) -> None:
-    """Between a tensor and the run's array number `array`, which has a row for each sample or else for each step."""
-    builder, planes = layout.builder, layout.planes(tensor)
-    block = builder.ref(planes.place, writes=feeds)
-    if tensor.batched:
-        fields = _runs(planes) | {"block": block, "array": array, "check": check}
-        parts = builder.parts(copy_cycles(planes.words, builder.isa.lanes))
-        builder.call(lib.KERNEL_FEED if feeds else lib.KERNEL_EMIT, "Transfer", fields, parts)
-    else:
-        fields = {"from": block, "to": {"base": array, "step": tensor.size * WORD}, "nest": (2, [1, tensor.size])}
-        builder.call(lib.KERNEL_COPY, "Copy", fields | {"from_stride": [0, 1], "to_stride": [0, 1]}, 1)
+def emit_pack_input(layout: Layout, x: Tensor, base: int, *, check_finite: bool) -> None:
+    """Fill the input `x` from the caller's array, whose index among the run's base addresses is `base`."""
+    builder, view = layout.builder, layout.view(x)
+    fields = {"block": builder.write(view.start), "array": base, "check_finite": check_finite}
+    builder.call(lib.KERNEL_PACK_INPUT, fields | _transfer_sizes(view), _copy_shards(builder, view.words))
 
 
-def quantize(builder: PlanBuilder, x: TensorView, y: TensorView, packs: int, inverse: float) -> None:
-    fields = {"from": builder.ref(x.place), "to": builder.ref(y.place, writes=True), "packs": packs, "inverse": inverse}
-    sizes = {"channels": x.channels, "count": x.cells * x.lanes, "from_stride": x.stride, "to_stride": y.stride}
-    builder.call(
-        lib.KERNEL_QUANTIZE, "Quantize", fields | sizes, builder.parts(copy_cycles(x.words, builder.isa.lanes))
-    )
+def emit_unpack_output(layout: Layout, y: Tensor, base: int) -> None:
+    """Write the output `y` to the caller's array, which has a row for each sample or, if unbatched, for each step."""
+    builder, view = layout.builder, layout.view(y)
+    if y.batched:
+        fields = {"block": builder.read(view.start), "array": base}
+        builder.call(lib.KERNEL_UNPACK_OUTPUT, fields | _transfer_sizes(view), _copy_shards(builder, view.words))
+        return
+    fields = {
+        "from": builder.read(view.start),
+        "to": {"base": base, "per_step": y.size * WORD_BYTES},
+        "nest": (2, [1, y.size]),
+        "from_stride": [0, 1],
+        "to_stride": [0, 1],
+    }
+    builder.call(lib.KERNEL_COPY, fields, 1)
 
 
-def add_random(layout: Layout, node: Tensor) -> None:
-    builder, planes = layout.builder, layout.planes(node)
-    stream, step = (builder.ref(layout.place(x)) for x in node.inputs)
-    fields = {"stream": stream, "step": step, "to": builder.ref(planes.place, writes=True), "batched": node.batched}
-    runs = {"channels": planes.channels, "cells": planes.cells, "channel_stride": planes.stride}
-    parts = builder.parts(10 * planes.words / builder.isa.lanes)
-    builder.call(lib.KERNEL_RANDOM, "Random", fields | runs | {"salt": node.attrs["salt"]}, parts)
+def emit_quantize(
+    builder: PlanBuilder, x: TensorView, y: TensorView, channels_per_word: int, inverse_scale: float
+) -> None:
+    """Quantize the floats `x` into the words `y`."""
+    fields = {
+        "from": builder.read(x.start),
+        "to": builder.write(y.start),
+        "channels": x.channels,
+        "count": x.cells * x.lanes,
+        "from_stride": x.stride,
+        "to_stride": y.stride,
+        "channels_per_word": channels_per_word,
+        "inverse_scale": inverse_scale,
+    }
+    builder.call(lib.KERNEL_QUANTIZE, fields, _copy_shards(builder, x.words))
+
+
+def emit_random(layout: Layout, node: Tensor) -> None:
+    """Compute a tensor of uniform random numbers."""
+    builder, view = layout.builder, layout.view(node)
+    stream, step = node.inputs
+    fields = {
+        "stream": builder.read(layout.start(stream)),
+        "step": builder.read(layout.start(step)),
+        "to": builder.write(view.start),
+        "channels": view.channels,
+        "cells": view.cells,
+        "channel_stride": view.stride,
+        "salt": node.attrs["salt"],
+        "batched": node.batched,
+    }
+    cycles = builder.machine.random_cycles_per_vector * view.words / builder.simd_width
+    builder.call(lib.KERNEL_RANDOM, fields, builder.shards(cycles))

@@ -1,111 +1,170 @@
-"""Calls of the map kernel, for fused loops."""
+"""Calls of the elementwise interpreter, and of the kernel that adds partial sums.
+
+Input: a fused kernel and its bytecode.
+Output: one call, with a loop nest, a tiling and an operand for each load and output. A sum over the batch gets a
+partial result for each shard and thread group, and a call in the next stage that adds those.
+Invariant: a tile fits the interpreter's scratch space, and partial sums are added in a fixed order.
+Method: vectorized interpretation, as in NumExpr, after loop coalescing and with tiles sized for the L1 cache.
+"""
 
 import math
+from typing import NamedTuple
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
-from tinynet.backends.cpu.conv.igemm import L1_WORDS
-from tinynet.backends.cpu.kernels.bytecode import Code
+from tinynet.backends.cpu.buffers import BufferRef, Stage, whole_cache_lines
+from tinynet.backends.cpu.isa import elementwise_instructions
+from tinynet.backends.cpu.kernels.bytecode import Bytecode
 from tinynet.backends.cpu.layout import Layout, merge_loops
-from tinynet.backends.cpu.plan_builder import BufferRef, DeferredArray, PlanBuilder, padded
+from tinynet.backends.cpu.machine import Target
+from tinynet.backends.cpu.plan_builder import DeferredArray, Fields, PlanBuilder
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.reductions import reduce_sum
 from tinynet.passes.fusion import FusedKernel
 
-_SLOW = {"exp": 7, "log": 10, "log1p": 14, "tanh": 7, "sigmoid": 10, "sqrt": 5, "divide": 4, "over_root": 9, "adam": 9}
-_LONGEST_TILE = 2048  # vectors, for a lone instruction, which reads nothing twice
-_SHORT_RUN = 8  # vectors; such runs share a tile
+# Sizes in vectors. A run is one trip through the innermost loop, and short runs share a tile.
+_SHORT_RUN = 8
+_SHORT_RAGGED_RUN = 32  # the limit for a run that ends in a partial vector, which would need a tile of its own
+_MIN_TILE = 4
+_MIN_TILE_BUDGET = 32  # a tile may always be this large, however many operands crowd the cache
+_STREAMING_TILE = 2048  # for a single instruction, which reads nothing twice and so needs no cache
+_TILE_GAP = 2  # the interpreter leaves so much after each tile in its scratch space
+_NO_FACTOR = -1
 
 
-def loop_cycles(loop: FusedKernel, code: Code, lanes: int, vector: int) -> float:
-    """For one block."""
-    each = sum(_SLOW.get(name, 1) for name, _, _ in code.instructions) + len(loop.outputs)
-    vectors = math.prod(loop.shape) * (lanes if loop.batched else 1) / vector
-    per_channel = len(loop.shape) > 1 and any(x.size == loop.shape[0] > 1 for x in (*loop.loads, *loop.outputs))
-    tiles = min(loop.shape[0], vectors / _SHORT_RUN) if per_channel and loop.batched else 0
-    return 100 + each * vectors + 200 * tiles
+class _LoopNest(NamedTuple):
+    """The loops of a call, outermost first."""
+
+    sizes: list[int]
+    strides: list[list[int]]  # for each operand, in each loop
+    split_rows: bool  # shards divide the innermost loop, which spans one channel of an image
 
 
-def combine(
-    builder: PlanBuilder, total: BufferRef, count: int, copies_per_team: int, *, check: bool, stage: int
+def elementwise_cycles(target: Target, kernel: FusedKernel, code: Bytecode, lanes: int) -> float:
+    """The estimated time for one thread to compute one block, with everything in cache."""
+    machine, table = target.machine, elementwise_instructions()
+    operations = sum(table[instruction.name].cost for instruction in code.instructions) + len(kernel.outputs)
+    vectors = math.prod(kernel.shape) * (lanes if kernel.batched else 1) / target.simd_width
+    cycles = machine.elementwise_cycles + machine.elementwise_cycles_per_operation * operations * vectors
+    if kernel.batched and len(kernel.shape) > 1:
+        # An operand with one value for each channel keeps the channels from merging into one long run.
+        channels = kernel.shape[0]
+        if channels > 1 and any(x.size == channels for x in (*kernel.loads, *kernel.outputs)):
+            cycles += machine.elementwise_tile_cycles * min(channels, vectors / _SHORT_RUN)
+    return cycles
+
+
+def emit_reduce_partials(
+    builder: PlanBuilder, total: BufferRef, words: int, partials_per_group: int, *, check_finite: bool, stage: Stage
 ) -> None:
-    """Add up the copies of a sum that lie `padded(count)` apart, and check that it is finite."""
-    copies = builder.teams * copies_per_team
-    if copies > 1 or check:
-        fields = {"count": count, "stride": padded(count), "copies_per_team": copies_per_team, "check": check}
-        fields_and_sum = fields | {"sum": builder.ref(total, writes=copies > 1)}
-        parts = builder.parts(count * (1 + copies) / builder.isa.lanes, stage)
-        builder.call(lib.KERNEL_COMBINE, "Combine", fields_and_sum, parts, stage)
-
-
-def _strides(layout: Layout, tensor: Tensor, loop: FusedKernel) -> list[int]:
-    """Along each axis of the loop, and then along the lanes."""
-    own = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, layout.strides(tensor), strict=True)]
-    return [0] * (len(loop.shape) - len(own)) + own + [int(tensor.batched)]
-
-
-def _tiling(
-    sizes: list[int], strides: list[list[int]], code: Code, vector: int, parts: int, by_region: bool
-) -> dict[str, int]:
-    """Tiles as large as the first-level cache allows, since each costs a hundred cycles or so to set up."""
-    run = ceil_div(sizes[-1], vector * parts if by_region else vector)
-    short = not by_region and (run <= _SHORT_RUN or (run <= 32 and sizes[-1] % vector > 0))
-    streams = code.temporaries + sum(bool(s[-1] or (short and s[-2])) for s in strides)
-    room = lib.MAP_SPACE // (len(strides) + code.temporaries + 1) - 2
-    single = not short and len(code.instructions) == 1 and not code.temporaries and not code.reductions
-    most = _LONGEST_TILE if single else min(room, L1_WORDS // vector // max(1, streams))
-    vectors = max(32, min(most, math.prod(sizes) // vector // parts))
-    if short:
-        return {"tile_rows": vectors // run, "tile_vectors": vectors}
-    tiles = ceil_div(run, vectors)
-    if not by_region and math.prod(sizes[:-1]) == 1:
-        tiles = round_up(tiles, parts)
-    return {"by_region": by_region, "tile_vectors": max(4, ceil_div(run, tiles))}
-
-
-def add_loop(layout: Layout, loop: FusedKernel, code: Code, checked: set[Tensor]) -> None:
-    """Sums over the batch that are `checked` are checked here and leave that set."""
-    builder = layout.builder
-    tensors = [*loop.loads, *loop.outputs]
-    lanes = builder.lanes if loop.batched else 1
-    batch_sums = [y for y in code.reductions if loop.batched and not y.batched]
-    # Parts of a sum over the batch have copies of their own to add to; those of other reductions would collide.
-    parts = builder.parts(loop_cycles(loop, code, lanes, builder.isa.lanes)) if batch_sums or not code.reductions else 1
-    sizes, strides = merge_loops([*loop.shape, lanes], [_strides(layout, tensor, loop) for tensor in tensors])
-    if any(stride[-1] > 1 for stride in strides):  # the kernel's innermost loop takes neighbours
-        sizes, strides = [*sizes, 1], [[*stride, 1] for stride in strides]
-    plane = math.prod(loop.shape[1:]) * lanes
-    by_region = parts > 1 and len(loop.shape) > 1 and sizes[-1] % plane == 0 and builder.by_region(plane)
-    if by_region and sizes[-1] > plane:  # channels were merged into the run
-        sizes, strides = [*sizes[:-1], sizes[-1] // plane, plane], [[*s[:-1], s[-1] * plane, s[-1]] for s in strides]
-    operands = []
-    for position, (tensor, stride) in enumerate(zip(tensors, strides, strict=True)):
-        planes, writes = layout.planes(tensor), position >= len(loop.loads)
-        operand = {"stride": stride, "role": lib.ROLE_STORE if writes else lib.ROLE_LOAD}
-        copy = 0
-        if tensor in code.reductions:
-            source, factor, *_ = *code.reductions[tensor], -1
-            role = lib.ROLE_SUM if tensor.op is reduce_sum else lib.ROLE_MAX
-            operand |= {"role": role, "source": source, "factor": factor, "extent": planes.words}
-            if batch_sums:
-                copy = padded(tensor.size)
-                planes.place.buffer.size = copy * parts * builder.teams
-        operands.append(operand | {"ref": builder.ref(planes.place, writes=writes, team=copy * parts, part=copy)})
-    instructions = [(builder.isa.codes[name], to, sources) for name, to, sources in code.instructions]
+    """Add partial sums of `words` words, each padded to whole cache lines, into the first, and optionally check it."""
+    partials = builder.thread_groups * partials_per_group
+    if partials <= 1 and not check_finite:
+        return
     fields = {
-        "nest": (len(sizes), sizes),
+        "sum": builder.write(total) if partials > 1 else builder.read(total),
+        "count": words,
+        "stride": whole_cache_lines(words),
+        "partials_per_thread_group": partials_per_group,
+        "check_finite": check_finite,
+    }
+    shards = builder.shards(words * (1 + partials) / builder.simd_width, stage)
+    builder.call(lib.KERNEL_REDUCE_PARTIALS, fields, shards, stage)
+
+
+def _broadcast_strides(layout: Layout, tensor: Tensor, kernel: FusedKernel) -> list[int]:
+    """A tensor's stride along each axis of the kernel and then along the lanes. It is zero where it is broadcast."""
+    own = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, layout.strides(tensor), strict=True)]
+    return [0] * (len(kernel.shape) - len(own)) + own + [int(tensor.batched)]
+
+
+def _loop_nest(layout: Layout, kernel: FusedKernel, lanes: int, shards: int) -> _LoopNest:
+    operand_strides = [_broadcast_strides(layout, x, kernel) for x in (*kernel.loads, *kernel.outputs)]
+    sizes, strides = merge_loops([*kernel.shape, lanes], operand_strides)
+    if any(stride[-1] > 1 for stride in strides):  # the interpreter needs innermost strides of 0 or 1
+        sizes, strides = [*sizes, 1], [[*stride, 1] for stride in strides]
+    image_words = math.prod(kernel.shape[1:]) * lanes
+    run_spans_images = len(kernel.shape) > 1 and sizes[-1] % image_words == 0
+    split_rows = shards > 1 and run_spans_images and layout.builder.splits_rows(image_words)
+    if split_rows and sizes[-1] > image_words:  # the channels were merged into the run, so separate them again
+        sizes = [*sizes[:-1], sizes[-1] // image_words, image_words]
+        strides = [[*stride[:-1], stride[-1] * image_words, stride[-1]] for stride in strides]
+    return _LoopNest(sizes, strides, split_rows)
+
+
+def _tiling(builder: PlanBuilder, nest: _LoopNest, code: Bytecode, shards: int) -> Fields:
+    """Tiles as large as the L1 cache allows, because each costs about a hundred cycles to set up."""
+    sizes, strides, split_rows = nest
+    width = builder.simd_width
+    run_vectors = ceil_div(sizes[-1], width * shards if split_rows else width)
+    short_runs = not split_rows and run_vectors <= (_SHORT_RAGGED_RUN if sizes[-1] % width else _SHORT_RUN)
+    if not short_runs and len(code.instructions) == 1 and not code.temporaries and not code.reductions:
+        limit = _STREAMING_TILE
+    else:
+        varying_operands = sum(bool(stride[-1] or (short_runs and stride[-2])) for stride in strides)
+        fits_l1 = builder.machine.l1_panel_words // width // max(1, varying_operands + code.temporaries)
+        registers = len(strides) + code.temporaries + 1  # one is spare
+        limit = min(fits_l1, lib.ELEMENTWISE_SCRATCH_VECTORS // registers - _TILE_GAP)
+    budget = max(_MIN_TILE_BUDGET, min(limit, math.prod(sizes) // width // shards))
+    if short_runs:
+        return {"tile_rows": budget // run_vectors, "tile_vectors": budget}
+    tiles_per_run = ceil_div(run_vectors, budget)
+    if not split_rows and math.prod(sizes[:-1]) == 1:  # the shards divide a single run, so give them equal parts
+        tiles_per_run = round_up(tiles_per_run, shards)
+    return {"split_rows": split_rows, "tile_vectors": max(_MIN_TILE, ceil_div(run_vectors, tiles_per_run))}
+
+
+def _output_operand(layout: Layout, y: Tensor, code: Bytecode, partials_per_group: int) -> Fields:
+    """The Operand for an output, apart from its strides. Reductions get partial results if that count is not 0."""
+    builder, view = layout.builder, layout.view(y)
+    if y not in code.reductions:
+        return {"role": lib.ROLE_STORE, "ref": builder.write(view.start)}
+    partial_words = 0
+    if partials_per_group:
+        partial_words = whole_cache_lines(y.size)
+        view.start.buffer.size = partial_words * partials_per_group * builder.thread_groups
+    source, *factor = code.reductions[y]
+    return {
+        "role": lib.ROLE_SUM if y.op is reduce_sum else lib.ROLE_MAX,
+        "ref": builder.write(view.start, per_thread_group=partial_words * partials_per_group, per_shard=partial_words),
+        "source": source,
+        "factor": factor[0] if factor else _NO_FACTOR,
+        "extent": view.words,
+    }
+
+
+def emit_elementwise(layout: Layout, kernel: FusedKernel, code: Bytecode, unchecked: set[Tensor]) -> None:
+    """Compute a fused kernel. Its sums over the batch that are in `unchecked` are checked, and leave that set."""
+    builder = layout.builder
+    lanes = builder.lanes if kernel.batched else 1
+    batch_sums = [y for y in code.reductions if kernel.batched and not y.batched]
+    if code.reductions and not batch_sums:
+        shards = 1  # only sums over the batch have partial results, so shards would race on any other reduction
+    else:
+        shards = builder.shards(elementwise_cycles(builder.target, kernel, code, lanes))
+    nest = _loop_nest(layout, kernel, lanes, shards)
+
+    operands = [{"role": lib.ROLE_LOAD, "ref": builder.read(layout.start(x))} for x in kernel.loads]
+    operands += [_output_operand(layout, y, code, shards if batch_sums else 0) for y in kernel.outputs]
+    for operand, stride in zip(operands, nest.strides, strict=True):
+        operand["stride"] = stride
+    table = elementwise_instructions()
+    instructions = [(table[name].opcode, result, sources) for name, result, sources in code.instructions]
+    fields = {
+        "nest": (len(nest.sizes), nest.sizes),
         "operands": DeferredArray("Operand[]", operands),
         "constants": DeferredArray("float[]", code.constants),
         "code": DeferredArray("Instruction[]", instructions),
         "operand_count": len(operands),
         "constant_count": len(code.constants),
         "temporary_count": code.temporaries,
-        "length": len(instructions),
-        **_tiling(sizes, strides, code, builder.isa.lanes, parts, by_region),
-        "batched": loop.batched,
+        "instruction_count": len(instructions),
+        "batched": kernel.batched,
         "over_blocks": bool(batch_sums),
     }
-    builder.call(lib.KERNEL_MAP, "Map", fields, parts)
+    builder.call(lib.KERNEL_ELEMENTWISE, fields | _tiling(builder, nest, code, shards), shards)
+
+    next_stage = builder.stage.next()
     for y in batch_sums:
-        combine(builder, layout.place(y), y.size, parts, check=y in checked, stage=builder.stage + 1)
-        checked.discard(y)
+        emit_reduce_partials(builder, layout.start(y), y.size, shards, check_finite=y in unchecked, stage=next_stage)
+        unchecked.discard(y)

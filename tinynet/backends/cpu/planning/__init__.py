@@ -1,1 +1,1 @@
-"""From a program to a plan: analysing its kernels, partitioning the batch and emitting the calls."""
+"""From a program to a plan: rewriting it, analysing its kernels, partitioning the batch and emitting the calls."""

@@ -1,119 +1,161 @@
-"""A program's kernels, and what is known of each before the batch size is."""
+"""Everything about a program that does not depend on the batch size or the thread count.
 
+Input: a program and a `Target`.
+Output: its kernels in order, with bytecode for each fused kernel, a `ConvProblem` for each linear or pooling op, and an
+estimate of each kernel's time.
+Invariant: nothing here depends on timings or on the values of variables, so all plans of a program share it.
+Method: lowering and epilogue fusion by term rewriting, then the shared fusion and scheduling passes.
+"""
+
+import dataclasses
 import functools
 
 import numpy as np
 
-from tinynet.backends.cpu.conv import forward, gemv, nchwc, weight_gradient
-from tinynet.backends.cpu.conv.epilogue import epilogue_of
+from tinynet.backends.cpu.conv import forward, gemv, nchwc
+from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS
 from tinynet.backends.cpu.conv.problem import ConvProblem
-from tinynet.backends.cpu.conv.vectorization import Option, Vectorization, arrange
-from tinynet.backends.cpu.isa import Isa
+from tinynet.backends.cpu.conv.vectorization import Candidate, Strategy, Vectorization, choose_vectorizations
+from tinynet.backends.cpu.conv.weight_gradient import choose_vectorization
+from tinynet.backends.cpu.fused_ops import fused_linear, ukernel_of
 from tinynet.backends.cpu.kernels.batch_norm import MOMENTS
-from tinynet.backends.cpu.kernels.bytecode import compile_loop, fused_products
+from tinynet.backends.cpu.kernels.bytecode import compile_kernel, fused_products
 from tinynet.backends.cpu.kernels.copy import copy_cycles
-from tinynet.backends.cpu.kernels.elementwise import loop_cycles
-from tinynet.backends.cpu.kernels.pooling import FORMS
-from tinynet.backends.cpu.planning.fuse_epilogues import prepare
+from tinynet.backends.cpu.kernels.elementwise import elementwise_cycles
+from tinynet.backends.cpu.machine import Target
+from tinynet.backends.cpu.planning.fuse_epilogues import fuse_epilogues
 from tinynet.backends.cpu.planning.int8_packing import Int8Packer
+from tinynet.backends.cpu.planning.simplify_conv import CONV_RULES
 from tinynet.ir.geometry import table_array
-from tinynet.ir.rewrite import consumers
-from tinynet.ir.tensor import Tensor
+from tinynet.ir.tensor import Tensor, input_
 from tinynet.ir.variable import Variable
-from tinynet.ops import convolution
+from tinynet.ops.convolution import weight_gradient
 from tinynet.ops.movement import storage
 from tinynet.ops.pooling import window_place
+from tinynet.ops.reductions import sum_
 from tinynet.passes.fusion import FusedKernel, Kernel, reads, writes
 from tinynet.passes.program import Program
 from tinynet.passes.schedule import schedule
 
-LINEAR = (convolution.gather, convolution.scatter)
+_MAX_REMATERIALIZED_INSTRUCTIONS = 3
 
 
 def is_batched(kernel: Kernel) -> bool:
+    """Whether a kernel runs once for each block. A sum over the batch does, although its result is unbatched."""
     return kernel.batched or any(x.batched for x in reads(kernel))
 
 
-def _stores_zeros(kernel: Tensor) -> bool:
-    table = kernel.attrs["geometry"].table
-    if table is None or not isinstance(weight := kernel.inputs[1], Variable) or weight.mask is None:
+def _checkable(x: Tensor) -> Tensor:
+    """The kernels can check only inputs and unbatched tensors. Any other gives way to a sum that is NaN or zero."""
+    return sum_(x * 0.0, batch=True) if x.batched and storage(x).op is not input_ else x
+
+
+def _unconnected_are_zero(node: Tensor) -> bool:
+    """Whether an op's weights are a variable whose mask zeroes every pair that its connection table leaves out."""
+    table = node.attrs["geometry"].table
+    if table is None or not isinstance(weight := node.inputs[1], Variable) or weight.mask is None:
         return False
     return not np.broadcast_to(weight.mask, weight.shape)[~table_array(table)].any()
 
 
-class Planner:
-    def __init__(self, program: Program, isa: Isa) -> None:
-        self.isa = isa
-        self.words = Int8Packer(isa)
-        self.program = prepare(program, self.words)
+def _conv_problem(node: Tensor) -> ConvProblem:
+    transposed = node.attrs["transposed"] if node.op is fused_linear else node.op is window_place
+    return ConvProblem(node.attrs["geometry"], transposed, _unconnected_are_zero(node))
+
+
+class ProgramAnalysis:
+    """A program, rewritten for the CPU kernels and scheduled."""
+
+    def __init__(self, program: Program, target: Target) -> None:
+        self.target = target
+        self.int8_packer = Int8Packer(target.isa)
+        program = dataclasses.replace(program, checked=tuple(map(_checkable, program.checked)))
+        self.program = fuse_epilogues(program.lower(keep=MOMENTS, rules=CONV_RULES), self.int8_packer)
         self.schedule = schedule(self.program)
+
         kernels = [*self.schedule.setup, *self.schedule.compute, *self.schedule.commit]
-        loops = [kernel for kernel in kernels if isinstance(kernel, FusedKernel)]
-        fused = fused_products(loops)
-        self.codes = {loop: compile_loop(loop, self.schedule.homes, fused) for loop in loops}
-        self.connections = {
-            k: ConvProblem(k.attrs["geometry"], k.op in (convolution.scatter, window_place), _stores_zeros(k))
-            for k in kernels
-            if isinstance(k, Tensor) and "geometry" in k.attrs
-        }
-        self.dense_inputs = {
-            storage(k.inputs[0]) for k, c in self.connections.items() if k.op in LINEAR and c.is_matrix
-        }
-        self.moments: dict[Tensor, list[Tensor]] = {}
-        for kernel in kernels:
-            if isinstance(kernel, Tensor) and kernel.op in MOMENTS:
-                self.moments.setdefault(kernel.inputs[0], []).append(kernel)
-        self.repeatable = {k.outputs[0]: k for k in self.codes if self._is_repeatable(k)}
-        self._changing = {*self.program.updates, *(y for k in self.schedule.compute for y in writes(k))}
+        fused_kernels = [kernel for kernel in kernels if isinstance(kernel, FusedKernel)]
+        nodes = [kernel for kernel in kernels if isinstance(kernel, Tensor)]
+        products = fused_products(fused_kernels)
+        self.bytecode = {kernel: compile_kernel(kernel, self.schedule.homes, products) for kernel in fused_kernels}
+        self.problems = {node: _conv_problem(node) for node in nodes if "geometry" in node.attrs}
+        self._linear_ops = {node: conv for node, conv in self.problems.items() if node.op is fused_linear}
+        self.dense_inputs = {storage(node.inputs[0]) for node, conv in self._linear_ops.items() if conv.is_matrix}
+        self.moments: dict[Tensor, list[Tensor]] = {}  # for a tensor, the nodes for its mean and its variance
+        for node in nodes:
+            if node.op in MOMENTS:
+                self.moments.setdefault(node.inputs[0], []).append(node)
+        self.rematerialized = {kernel.outputs[0]: kernel for kernel in fused_kernels if self._is_rematerialized(kernel)}
+        self._changing = {*self.program.updates, *(y for kernel in self.schedule.compute for y in writes(kernel))}
+        self._block_cycles: dict[int, float] = {}
 
-    def _is_repeatable(self, loop: FusedKernel) -> bool:
-        """Whether a loop's result is better computed again in each stage that reads it than kept for the whole batch.
+    def _is_rematerialized(self, kernel: FusedKernel) -> bool:
+        """Whether a kernel is run again in each stage that reads its result, instead of keeping that for every block.
 
-        That holds for a batch norm and its activation, whose input is kept for the gradient anyway.
+        That pays for a batch norm and its activation, whose input is kept for the gradient anyway.
         """
-        batched = [x for x in loop.loads if x.batched]
-        single = len(batched) == len(loop.outputs) == 1 and loop.outputs[0].spec == batched[0].spec
-        return single and batched[0] in self.moments and len(self.codes[loop].instructions) <= 3
+        batched = [x for x in kernel.loads if x.batched]
+        if len(batched) != 1 or len(kernel.outputs) != 1 or kernel.outputs[0].spec != batched[0].spec:
+            return False
+        return (
+            batched[0] in self.moments and len(self.bytecode[kernel].instructions) <= _MAX_REMATERIALIZED_INSTRUCTIONS
+        )
 
-    def has_static_weights(self, node: Tensor) -> bool:
-        return self._changing.isdisjoint(map(storage, node.inputs[1:]))
+    def has_static_weights(self, linear: Tensor) -> bool:
+        """Whether a linear op's weights, bias and scale stay the same from step to step."""
+        return self._changing.isdisjoint(map(storage, linear.inputs[1:]))
 
     @functools.cached_property
-    def _single_sample_ways(self) -> dict[Tensor, Vectorization]:
-        users, roots = consumers(self.program.nodes), set(self.program.roots)
-        linears = {k: c for k, c in self.connections.items() if k.op in LINEAR}
-        packable = {k for k, c in linears.items() if nchwc.can_stay_packed(c, epilogue_of(k).form)}
-        settled, options = {}, []
-        for node, c in linears.items():
-            x, form, static = node.inputs[0], epilogue_of(node).form, self.has_static_weights(node)
-            if c.table is not None:
-                settled[node] = Vectorization(forward.cycles(c, self.isa, 1))
-            elif gemv.applies(c, form, self.isa.lanes, static):
-                settled[node] = Vectorization(gemv.cycles(c, self.isa), across_channels=True, weights_as_they_lie=True)
+    def _single_sample_vectorizations(self) -> dict[Tensor, Vectorization]:
+        target, uses = self.target, self.program.uses()
+        packable = {node for node, conv in self._linear_ops.items() if nchwc.can_stay_packed(conv, ukernel_of(node))}
+        settled, candidates = {}, []
+        for node, conv in self._linear_ops.items():
+            x, ukernel, static = node.inputs[0], ukernel_of(node), self.has_static_weights(node)
+            if conv.connections is not None:
+                settled[node] = Vectorization(Strategy.PIXELS, forward.estimate(target, conv, 1))
+            elif gemv.applies(conv, ukernel, target.simd_width, static):
+                settled[node] = Vectorization(Strategy.GEMV, gemv.estimate(target, conv))
             else:
-                follows = {x, node} <= packable and len(users[x]) == 1 and x not in roots
-                channels = nchwc.costs(c, form, self.isa, static)
-                options.append(Option(node, forward.cycles(c, self.isa, 1), channels, follows))
-        return settled | arrange(options)
+                chained = x in packable and node in packable and uses.only_consumer(x) is node
+                channel_cycles = nchwc.estimate(target, conv, ukernel, static)
+                candidates.append(Candidate(node, forward.estimate(target, conv, 1), channel_cycles, chained))
+        return settled | choose_vectorizations(candidates, target.options)
 
-    def way(self, node: Tensor, lanes: int) -> Vectorization:
-        """Of a gather or scatter."""
+    def vectorization(self, linear: Tensor, lanes: int) -> Vectorization:
+        """How a linear op fills the lanes, in blocks of `lanes` samples."""
         if lanes == 1:
-            return self._single_sample_ways[node]
-        return Vectorization(forward.cycles(self.connections[node], self.isa, lanes))
+            return self._single_sample_vectorizations[linear]
+        return Vectorization(Strategy.SAMPLES, forward.estimate(self.target, self.problems[linear], lanes))
 
-    def packs_channels(self, kernel: Kernel) -> bool:
-        """In blocks of one sample."""
-        return isinstance(kernel, Tensor) and kernel.op in LINEAR and self.way(kernel, 1).across_channels
+    def has_channels_across_lanes(self, kernel: Kernel) -> bool:
+        """Whether a kernel is a linear op that puts channels across the lanes, in blocks of one sample."""
+        if not isinstance(kernel, Tensor) or kernel.op is not fused_linear:
+            return False
+        return self.vectorization(kernel, 1).strategy in (Strategy.CHANNELS, Strategy.GEMV)
 
     def cycles(self, kernel: Kernel, lanes: int) -> float:
-        """About how long one thread computes a kernel for one block, with everything in cache."""
-        vector = self.isa.lanes
+        """The estimated time for one thread to compute a kernel on one block, with everything in cache."""
+        target = self.target
         if isinstance(kernel, FusedKernel):
-            return loop_cycles(kernel, self.codes[kernel], lanes, vector)
-        if kernel.op in LINEAR:
-            return self.way(kernel, lanes).cycles
-        if kernel.op is convolution.weight_gradient:
-            return weight_gradient.choose(self.connections[kernel], self.isa, lanes).cycles
+            return elementwise_cycles(target, kernel, self.bytecode[kernel], lanes)
+        if kernel.op is fused_linear:
+            return self.vectorization(kernel, lanes).cycles
+        if kernel.op is weight_gradient:
+            return choose_vectorization(target, self.problems[kernel], lanes).cycles
         words = max(x.size for x in (kernel, *kernel.inputs)) * (lanes if is_batched(kernel) else 1)
-        return copy_cycles(words, vector) * (3 if kernel.op in FORMS and lanes == 1 else 1)
+        slowdown = target.machine.polyphase_pooling_slowdown if kernel.op in POOLING_UKERNELS and lanes == 1 else 1
+        return copy_cycles(target.machine, words, target.simd_width) * slowdown
+
+    @functools.cached_property
+    def batched_kernels(self) -> list[Kernel]:
+        """The kernels that run for each block."""
+        return [kernel for kernel in self.schedule.compute if is_batched(kernel)]
+
+    def block_cycles(self, lanes: int) -> float:
+        """The estimated time for one thread to compute all `batched_kernels` on one block, with everything in cache."""
+        if lanes not in self._block_cycles:
+            machine = self.target.machine
+            kernel_cycles = sum(self.cycles(kernel, lanes) + machine.call_cycles for kernel in self.batched_kernels)
+            self._block_cycles[lanes] = machine.block_cycles + kernel_cycles
+        return self._block_cycles[lanes]

@@ -1,18 +1,29 @@
-"""Putting a program's kernels into the stages of one plan."""
+"""Emitting the calls of a program for one partition.
+
+Input: a `ProgramAnalysis`, a `Partition` and a block count.
+Output: a `PlanBuilder` that holds all the calls.
+Invariant: a kernel reads a sum over the batch only in a stage after the one that accumulates it, and variables are
+written only in the commit stage, after every check.
+Method: as-soon-as-possible list scheduling into stages, which makes each block pass through as many kernels as it can
+while it is in cache (depth-first execution). Buffers are reused in place, and batch norm is rematerialized.
+"""
 
 from collections import Counter
 
 from tinynet._cpu import lib
-from tinynet.backends.cpu.conv.forward import add_linear
-from tinynet.backends.cpu.conv.weight_gradient import add_weight_gradient
-from tinynet.backends.cpu.kernels.batch_norm import MOMENTS, add_moments
-from tinynet.backends.cpu.kernels.copy import add_move, add_random, quantize, transfer
-from tinynet.backends.cpu.kernels.elementwise import add_loop, combine
-from tinynet.backends.cpu.kernels.pooling import FORMS, add_window
+from tinynet.backends.cpu.buffers import FIRST_STAGE, SETUP_STAGE, Stage
+from tinynet.backends.cpu.conv.forward import emit_linear
+from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS, emit_pooling
+from tinynet.backends.cpu.conv.weight_gradient import emit_weight_gradient
+from tinynet.backends.cpu.fused_ops import fused_linear, pack_words
+from tinynet.backends.cpu.kernels.batch_norm import MOMENTS, emit_moments
+from tinynet.backends.cpu.kernels.copy import emit_move, emit_pack_input, emit_quantize, emit_random, emit_unpack_output
+from tinynet.backends.cpu.kernels.elementwise import emit_elementwise, emit_reduce_partials
 from tinynet.backends.cpu.layout import Layout
-from tinynet.backends.cpu.plan_builder import FIRST_ARRAY, SETUP, Partition, Plan, PlanBuilder
-from tinynet.backends.cpu.planning.analysis import LINEAR, Planner, is_batched
-from tinynet.backends.cpu.planning.int8_packing import pack_words
+from tinynet.backends.cpu.machine import Partition
+from tinynet.backends.cpu.plan_builder import PlanBuilder
+from tinynet.backends.cpu.planning.analysis import ProgramAnalysis, is_batched
+from tinynet.backends.cpu.workspace import FIRST_ARRAY_BASE
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.convolution import weight_gradient
 from tinynet.ops.modes import hashed
@@ -21,103 +32,121 @@ from tinynet.ops.reductions import batch_size
 from tinynet.passes.fusion import FusedKernel, Kernel, reads, writes
 
 
-class _Assembly:
-    def __init__(self, planner: Planner, shape: Partition, blocks: int) -> None:
-        program = planner.program
-        self.planner, self.builder = planner, PlanBuilder(planner.isa, shape, blocks)
-        self.layout = Layout(self.builder, program.nodes, planner.schedule.homes)
-        self.unchecked = {storage(x) for x in program.checked}
-        self.unfed = {x: FIRST_ARRAY + position for position, x in enumerate(program.inputs)}
-        self.ready: dict[Tensor, int] = {}  # the first stage that can read a tensor
-        self.made: dict[Tensor, int] = {}  # the stage in which it was last computed
-        self.readers = Counter(
-            storage(x) for kernel in planner.schedule.compute for x in reads(kernel)
-        )  # still to come
-        self.readers.update(map(storage, [*program.outputs, *planner.moments]))  # the latter, by loops that repeat
+class Emitter:
+    """Fills `builder` with the calls of one plan."""
 
-    def add(self, kernel: Kernel) -> None:
-        """To the present stage."""
-        planner, layout, builder = self.planner, self.layout, self.builder
+    def __init__(self, analysis: ProgramAnalysis, partition: Partition, blocks: int) -> None:
+        """The plan serves batches of up to `blocks` blocks or, if that is 0, any number of independent blocks."""
+        program, schedule = analysis.program, analysis.schedule
+        self.builder = PlanBuilder(analysis.target, partition, blocks)
+        self._analysis = analysis
+        self._layout = Layout(self.builder, program.nodes, schedule.homes)
+        self._unchecked = {storage(x) for x in program.checked}
+        self._pending_inputs = {x: base for base, x in enumerate(program.inputs, FIRST_ARRAY_BASE)}
+        self._ready_in: dict[Tensor, Stage] = {}  # the first stage that can read a tensor
+        self._computed_in: dict[Tensor, Stage] = {}  # the stage that last computed it
+        self._reads_left = Counter(storage(x) for kernel in schedule.compute for x in reads(kernel))
+        # Outputs are read at the end, and a batch norm's input whenever its result is rematerialized.
+        self._reads_left.update(map(storage, [*program.outputs, *analysis.moments]))
+
+    def emit_program(self) -> Stage:
+        """Emit every call, and return the commit stage."""
+        program, schedule, builder = self._analysis.program, self._analysis.schedule, self.builder
+        builder.stage = SETUP_STAGE
+        for kernel in schedule.setup:
+            self._emit(kernel)
+        for kernel in schedule.compute:
+            self._emit_as_soon_as_possible(kernel)
+        for base, y in enumerate(program.outputs, FIRST_ARRAY_BASE + len(program.inputs)):
+            self._enter_stage([storage(y)], y.batched)
+            builder.origin = y
+            emit_unpack_output(self._layout, y, base)
+        for x in map(storage, program.checked):
+            if x in self._unchecked:
+                self._emit_check(x)
+        # An output or a check may lie one stage after the last tensor is ready, so this leaves room for that.
+        last_ready = max(self._ready_in.values(), default=FIRST_STAGE)
+        builder.stage = commit_stage = Stage(last_ready.number + 2, batched=False)
+        for kernel in schedule.commit:
+            self._emit(kernel)
+        return commit_stage
+
+    def _emit(self, kernel: Kernel) -> None:
+        """Emit a kernel's calls into the current stage."""
+        analysis, layout, builder = self._analysis, self._layout, self.builder
+        builder.origin = kernel
         if isinstance(kernel, FusedKernel):
-            add_loop(layout, kernel, planner.codes[kernel], self.unchecked)
-        elif kernel.op in LINEAR:
-            way = planner.way(kernel, builder.lanes)
-            add_linear(layout, kernel, planner.connections[kernel], way, planner.has_static_weights(kernel))
+            emit_elementwise(layout, kernel, analysis.bytecode[kernel], self._unchecked)
+        elif kernel.op is fused_linear:
+            vectorization = analysis.vectorization(kernel, builder.lanes)
+            emit_linear(layout, kernel, analysis.problems[kernel], vectorization, analysis.has_static_weights(kernel))
         elif kernel.op is weight_gradient:
-            add_weight_gradient(layout, kernel, planner.connections[kernel], self.unchecked)
-        elif kernel.op in FORMS:
-            add_window(layout, kernel, planner.connections[kernel])
+            emit_weight_gradient(layout, kernel, analysis.problems[kernel], self._unchecked)
+        elif kernel.op in POOLING_UKERNELS:
+            emit_pooling(layout, kernel, analysis.problems[kernel])
         elif kernel.op in MOVES:
-            add_move(layout, kernel)
+            emit_move(layout, kernel)
         elif kernel.op is pack_words:
-            quantize(builder, layout.planes(kernel.inputs[0]), layout.planes(kernel), **kernel.attrs)
+            emit_quantize(builder, layout.view(kernel.inputs[0]), layout.view(kernel), **kernel.attrs)
         elif kernel.op in MOMENTS:
-            pair = planner.moments[kernel.inputs[0]]
-            if kernel is pair[0]:
-                add_moments(layout, kernel.inputs[0], pair)
+            wanted = analysis.moments[kernel.inputs[0]]
+            if kernel is wanted[0]:  # one call computes both the mean and the variance
+                emit_moments(layout, kernel.inputs[0], wanted)
         elif kernel.op is hashed:
-            add_random(layout, kernel)
+            emit_random(layout, kernel)
         elif kernel.op is batch_size:
-            builder.call(lib.KERNEL_COUNT, "Ref", builder.ref(layout.place(kernel), writes=True), 1)
+            builder.call(lib.KERNEL_BATCH_SIZE, builder.write(layout.start(kernel)), 1)
         else:
             raise RuntimeError(f"the CPU back end has no kernel for {kernel.op.name}")
 
-    def enter(self, sources: list[Tensor], batched: bool) -> None:
-        """Go to the first stage that has `sources`. Inputs are fed late, to be in cache when they are read."""
-        stage = max((self.ready.get(x, 0) for x in sources), default=0)
-        stage = self.builder.stage = stage + (stage % 2 != batched)
-        for x in sources:
-            if x in self.planner.repeatable and self.made[x] != stage:
-                del self.layout.places[x]
-                self.add(self.planner.repeatable[x])
-                self.made[x] = stage
-            if x in self.unfed:
-                if x in self.planner.dense_inputs:
-                    self.builder.make_private(self.layout.place(x))
-                transfer(self.layout, x, self.unfed.pop(x), feeds=True, check=x in self.unchecked)
-                self.ready[x] = stage
-                self.unchecked.discard(x)
-
-    def _work_in_place(self, loop: FusedKernel) -> None:
-        """Let results take the memory of inputs that nothing else will read, which halves what the cache must hold."""
-        owners = Counter(map(storage, loop.loads))
-        free = {x for x in loop.loads if not self.readers[storage(x)] and owners[storage(x)] == 1}
-        for y, loads in self.planner.codes[loop].overwrites.items():
-            # The youngest is likeliest to be in this core's cache, and in no other's.
-            candidates = sorted(loads, key=lambda x: self.layout.place(x).buffer.uses[:1], reverse=True)
-            free.discard(next((x for x in candidates if x in free and self.layout.overwrite(x, y)), None))
-
-    def add_early(self, kernel: Kernel) -> None:
-        """To the first stage that it can be in."""
+    def _emit_as_soon_as_possible(self, kernel: Kernel) -> None:
         sources = [storage(x) for x in reads(kernel)]
-        self.enter(sources, is_batched(kernel))
-        self.readers.subtract(sources)
+        self._enter_stage(sources, is_batched(kernel))
+        self._reads_left.subtract(sources)
         if isinstance(kernel, FusedKernel) and kernel.batched:
-            self._work_in_place(kernel)
-        self.add(kernel)
+            self._reuse_input_buffers(kernel)
+        self._emit(kernel)
         stage = self.builder.stage
         for y in writes(kernel):
-            self.made[y], self.ready[y] = stage, stage + (stage % 2 != y.batched)
+            self._computed_in[y] = stage
+            self._ready_in[y] = stage.this_or_next(batched=y.batched)
 
+    def _enter_stage(self, sources: list[Tensor], batched: bool) -> None:
+        """Go to the first stage of the given kind in which `sources` are ready, and make them available there."""
+        earliest = max((self._ready_in.get(x, FIRST_STAGE) for x in sources), default=FIRST_STAGE)
+        stage = self.builder.stage = earliest.this_or_next(batched=batched)
+        for x in sources:
+            if x in self._analysis.rematerialized and self._computed_in[x] != stage:
+                self._layout.forget(x)
+                self._emit(self._analysis.rematerialized[x])
+                self._computed_in[x] = stage
+            if x in self._pending_inputs:
+                self._emit_input(x)
 
-def assemble(planner: Planner, shape: Partition, blocks: int) -> Plan:
-    """The plan for batches of up to `blocks` blocks; with 0, for any number of independent ones."""
-    program, schedule, assembly = planner.program, planner.schedule, _Assembly(planner, shape, blocks)
-    builder, layout = assembly.builder, assembly.layout
-    builder.stage = SETUP
-    for kernel in schedule.setup:
-        assembly.add(kernel)
-    for kernel in schedule.compute:
-        assembly.add_early(kernel)
-    for array, y in enumerate(program.outputs, FIRST_ARRAY + len(program.inputs)):
-        assembly.enter([storage(y)], y.batched)
-        transfer(layout, y, array, feeds=False)
-    for x in map(storage, program.checked):
-        if x in assembly.unchecked:
-            assembly.enter([x], x.batched)
-            if not x.batched:
-                combine(builder, layout.place(x), x.size, 0, check=True, stage=builder.stage)
-    builder.stage = commit_stage = (max(assembly.ready.values(), default=0) // 2 + 2) * 2
-    for kernel in schedule.commit:
-        assembly.add(kernel)
-    return builder.finish(commit_stage)
+    def _emit_input(self, x: Tensor) -> None:
+        """An input is packed just before its first use, so that it is in cache then."""
+        if x in self._analysis.dense_inputs:  # every thread of the group will read all of it
+            self.builder.make_private(self._layout.start(x))
+        self.builder.origin = x
+        emit_pack_input(self._layout, x, self._pending_inputs.pop(x), check_finite=x in self._unchecked)
+        self._ready_in[x] = self.builder.stage
+        self._unchecked.discard(x)
+
+    def _emit_check(self, x: Tensor) -> None:
+        """Check a tensor that no call has checked in passing. A batched one is an input, which packing checks."""
+        self._enter_stage([x], x.batched)
+        if not x.batched:
+            builder = self.builder
+            builder.origin = x
+            emit_reduce_partials(builder, self._layout.start(x), x.size, 0, check_finite=True, stage=builder.stage)
+
+    def _reuse_input_buffers(self, kernel: FusedKernel) -> None:
+        """Let outputs overwrite inputs that nothing else will read, which halves what the cache must hold."""
+        layout, aliases = self._layout, Counter(map(storage, kernel.loads))
+        dead = {x for x in kernel.loads if not self._reads_left[storage(x)] and aliases[storage(x)] == 1}
+        for y, loads in self._analysis.bytecode[kernel].may_overwrite.items():
+            # The buffer that was first used most recently is the likeliest to be in this core's cache alone.
+            for x in sorted(loads, key=lambda x: layout.start(x).buffer.uses[:1], reverse=True):
+                if x in dead and layout.try_overwrite(x, y):
+                    dead.remove(x)
+                    break

@@ -1,148 +1,167 @@
-"""int8 ops as ops on 32-bit words that each hold several channels.
+"""Integer ops as ops on 32-bit words that each hold several channels.
 
-Layouts, lists and copies then treat a word as they would a float, and only the micro-kernel looks inside.
+Input: a gather or scatter whose input is a `quantize` node.
+Output: a `fused_linear` op on words of two int16 or four int8 channels, and a variable for its packed weights.
+Invariant: the integer sums are exactly those of the original op. Channels that pad a word have weights of zero.
+Method: the VNNI layout, in which consecutive K values share a word for the processor's dot-product instructions.
+
+Layouts, indirection tables and copies treat a word as they would a float. Only the micro-kernel looks inside it.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tinynet._cpu import lib
-from tinynet._util.intmath import ceil_div
-from tinynet.backends.cpu.conv.epilogue import epilogue_of, with_epilogue
+from tinynet.backends.cpu.fused_ops import epilogue_of, fused_linear, is_integer_linear, pack_words, with_epilogue
 from tinynet.backends.cpu.isa import Isa
+from tinynet.backends.cpu.machine import WORD_BYTES
 from tinynet.backends.reference import evaluate
-from tinynet.ir.geometry import Axis, Geometry, table_array, table_rows
-from tinynet.ir.tensor import Array, Spec, Tensor, primitive, scalar
+from tinynet.ir.geometry import Geometry, table_array, table_rows
+from tinynet.ir.rewrite import Match
+from tinynet.ir.tensor import Array, Tensor, as_tensor, scalar
 from tinynet.ir.variable import Variable
 from tinynet.ops.convolution import scatter
-from tinynet.ops.integer import quantize
-from tinynet.ops.movement import concat, embed, pad, reshape, transpose
+from tinynet.ops.movement import embed
 
-
-@primitive
-def pack_words(x: Tensor, *, packs: int, inverse: float) -> Spec:
-    return Spec((ceil_div(x.shape[0], packs), *x.shape[1:]), True)
+_INT16X2, _INT8X4 = 2, 4  # channels in a word
 
 
 def _never_negative(x: Tensor) -> bool:
-    name, inputs = x.op.name, x.inputs
-    if name in ("reshape", "window_max"):
-        return _never_negative(inputs[0])
-    if name in ("maximum", "minimum"):
-        return (any if name == "maximum" else all)(map(_never_negative, inputs[::-1]))
-    return name == "sigmoid" or epilogue_of(x).low >= 0 or ((value := scalar(x)) is not None and value >= 0)
+    """Whether the ops that make `x` prove that it has no negative value."""
+    if x.op is fused_linear:
+        return epilogue_of(x).low >= 0
+    match x.op.name:
+        case "reshape" | "window_max":
+            return _never_negative(x.inputs[0])
+        case "maximum":
+            return any(map(_never_negative, reversed(x.inputs)))  # the constant is usually last
+        case "minimum":
+            return all(map(_never_negative, reversed(x.inputs)))
+        case "sigmoid":
+            return True
+    value = scalar(x)
+    return value is not None and value >= 0
 
 
-def with_paired_taps(node: Tensor) -> Tensor:
-    """One int8 channel would fill half of each word, so a convolution gets each cell's neighbour as a second."""
-    old, (words, weight, *_) = node.attrs["geometry"], node.inputs
-    if node.op is scatter or words.op is not quantize or old.wide_channels > 1 or old.table or old.plane[1].kernel < 4:
-        return node
-    (x,), (wide, narrow, kernel, stride, dilation, offset) = words.inputs, old.axes[-1]
-    before, pairs = min(dilation, offset), ceil_div(kernel, 2)
-    x = pad(x, widths=[*[(0, 0)] * len(old.axes), (before, dilation)])
-    x = concat(x[..., : wide + before], x[..., dilation:])
-    weight = pad(weight, widths=[*[(0, 0)] * (len(old.axes) + 1), (0, kernel % 2)])
-    weight = transpose(reshape(weight, shape=(old.narrow_channels, -1, 2)), axes=(0, 2, 1))
-    axis = Axis(wide + before, narrow, pairs, stride, 2 * dilation, offset - before)
-    new = Geometry((*old.axes[:-1], axis), 2, old.narrow_channels)
-    return node.op(quantize(x, **words.attrs), reshape(weight, shape=new.weight_shape), geometry=new)
-
-
-class _Weights(NamedTuple):
-    """int8 weights of one geometry that stand, packed, for those of another."""
+class _PackedWeights(NamedTuple):
+    """How the int8 weights `source`, of geometry `old`, become words of geometry `new`."""
 
     source: Tensor
     old: Geometry
     new: Geometry
     transposed: bool
-    packs: int
+    channels_per_word: int
 
     def fill(self, words: Array) -> None:
-        source, old, new, transposed, packs = self
-        merged = old.groups // new.groups
+        """Write the present value of the weights into `words`."""
+        source, old, new, transposed, per_word = self
+        merged = old.groups // new.groups  # old groups in each new one
         values = evaluate([source])[0].reshape(*old.weight_shape[:2], -1)
         if old.table:
             values = values * table_array(old.table)[:, :, None]
+        # `values` becomes [group][merged group][output][input][tap], and `target` [group][output][word][tap].
         values = values.reshape(new.groups, merged, -1, *values.shape[1:])
         target = words.reshape(new.groups, -1, new.weight_shape[1], values.shape[-1])
         if transposed:
             values, target = values.swapaxes(2, 3), target.swapaxes(1, 2)
         outputs, inputs, taps = values.shape[2:]
-        wide = np.zeros((*target.shape[:2], target.shape[2] * packs, taps), f"<i{4 // packs}")
-        for g in range(merged):  # merged groups lie along the diagonal
-            wide[:, g * outputs : (g + 1) * outputs, g * inputs : (g + 1) * inputs] = values[:, g]
-        target[...] = wide.reshape(*target.shape[:3], packs, taps).swapaxes(3, 4).copy().view("<i4")[..., 0]
+        padded = np.zeros((*target.shape[:2], target.shape[2] * per_word, taps), f"<i{WORD_BYTES // per_word}")
+        for group in range(merged):  # merged groups form a block-diagonal matrix
+            padded[:, group * outputs : (group + 1) * outputs, group * inputs : (group + 1) * inputs] = values[:, group]
+        channels_last = padded.reshape(*target.shape[:3], per_word, taps).swapaxes(3, 4).copy()
+        target[...] = channels_last.view("<i4")[..., 0]
+
+
+def _word_geometry(linear: Tensor, input_words: int, channels_per_word: int) -> Geometry:
+    """The geometry of an integer op with its input counted in words. Groups merge until they fill whole words."""
+    old, transposed = linear.attrs["geometry"], linear.op is scatter
+    inputs, outputs = linear.inputs[0].shape[0], linear.shape[0]
+    merged = channels_per_word // math.gcd(channels_per_word, inputs // old.groups)
+    groups, table = old.groups // merged if old.groups % merged == 0 else 1, None
+    if groups == 1 and old.groups > merged:
+        # The groups cannot merge evenly, so a connection table lists the words that each output reads.
+        input_groups, output_groups = (np.arange(count) * old.groups // count for count in (inputs, outputs))
+        connected = input_groups == output_groups[:, None]
+        reads_word = np.logical_or.reduceat(connected, range(0, inputs, channels_per_word), axis=1)
+        table = table_rows(reads_word.T if transposed else reads_word)
+    wide, narrow = (outputs, input_words) if transposed else (input_words, outputs)
+    return Geometry(old.axes, wide, narrow, groups, table)
 
 
 class Int8Packer:
-    """Rewrites the integer ops of one program."""
+    """Rewrites the integer ops of one program, and keeps their packed weights up to date."""
 
     def __init__(self, isa: Isa) -> None:
-        self.isa = isa
-        self._weights: dict[Tensor, _Weights] = {}  # by the variable that holds their words
+        self._isa = isa
+        self._weights: dict[Tensor, _PackedWeights] = {}  # by the variable that holds their words
+        self._activations: dict[Tensor, Tensor] = {}  # the words that take the place of each `quantize` node
 
     @property
     def nbytes(self) -> int:
         """The memory of the packed weights."""
-        return sum(4 * words.size for words in self._weights)
+        return sum(WORD_BYTES * words.size for words in self._weights)
 
-    def refresh(self) -> None:
-        """Pack the weights as they are now."""
+    def pack_weights(self) -> None:
+        """Pack the present values of the weights."""
         for words, weights in self._weights.items():
             assert isinstance(words, Variable)
             weights.fill(words.host())
 
-    def _variable(self, weights: _Weights) -> Variable:
+    def rewrite(self, match: Match) -> Tensor:
+        """An integer gather or scatter as an op on words, with a bias of zero and a scale of one."""
+        linear, quantized = match.original, match.original.inputs[0]
+        if quantized not in self._activations:
+            x = match.node.inputs[0].inputs[0]
+            per_word = self._channels_per_word(x, match.uses.consumers(quantized))
+            may_absorb = match.uses.only_consumer(quantized.inputs[0]) is quantized
+            self._activations[quantized] = self._as_words(x, per_word, 1 / quantized.attrs["scale"], may_absorb)
+        words = self._activations[quantized]
+        per_word = words.attrs["channels_per_word"] if words.op is pack_words else epilogue_of(words).channels_per_word
+        geometry, transposed = _word_geometry(linear, words.shape[0], per_word), linear.op is scatter
+        weight = self._new_weights(
+            _PackedWeights(linear.inputs[1], linear.attrs["geometry"], geometry, transposed, per_word)
+        )
+        bias, scale = as_tensor(np.zeros(linear.shape[0])), as_tensor(np.ones(linear.shape[0]))
+        return fused_linear(
+            words, weight, bias, scale, geometry=geometry, transposed=transposed, input_channels_per_word=per_word
+        )
+
+    def _new_weights(self, weights: _PackedWeights) -> Variable:
         words = Variable("words", weights.new.weight_shape, dtype="int32")
         self._weights[words] = weights
         return words
 
-    def _packs(self, x: Tensor, readers: list[Tensor]) -> int:
-        quads, sums_of_weights = self.isa.quads, any(reader.inputs[1].dtype != "int8" for reader in readers)
-        if quads == lib.QUADS_NEVER or sums_of_weights or (quads != lib.QUADS_ALWAYS and not _never_negative(x)):
-            return 2
-        fewest = min(x.shape[0] // reader.attrs["geometry"].groups for reader in readers)
-        return 2 if quads == lib.QUADS_SLOW and fewest < 3 else 4
+    def _channels_per_word(self, x: Tensor, readers: Sequence[Tensor]) -> int:
+        """Four if the instruction set can multiply `x` as int8 and that is faster, and otherwise two."""
+        support = self._isa.int8x4
+        wide_weights = any(reader.inputs[1].dtype != "int8" for reader in readers)  # sums, from folded upsampling
+        if support == lib.INT8X4_NEVER or wide_weights or (support != lib.INT8X4_ALWAYS and not _never_negative(x)):
+            return _INT16X2
+        fewest_inputs = min(x.shape[0] // reader.attrs["geometry"].groups for reader in readers)
+        return _INT16X2 if support == lib.INT8X4_EMULATED and fewest_inputs <= _INT16X2 else _INT8X4
 
-    def quantized(self, x: Tensor, scale: float, readers: list[Tensor], only_reader: bool) -> Tensor:
-        """`x` in words: straight from the integer op that gives it if that can be, or else by a pass of its own."""
-        packs, inverse = self._packs(x, readers), 1 / scale
-        if only_reader and epilogue_of(x).form != lib.FORM_SCALED and not x.attrs["geometry"].table:
+    def _as_words(self, x: Tensor, channels_per_word: int, inverse_scale: float, may_absorb: bool) -> Tensor:
+        """`x` quantized into words: by the epilogue of the integer op that makes it, or else by a kernel of its own."""
+        if may_absorb and is_integer_linear(x) and not x.attrs["geometry"].table:
             groups = x.attrs["geometry"].groups
-            if groups == 1 and x.shape[0] % packs:
-                x = self._widened(x, -x.shape[0] % packs)
-            if (packs_of_group := math.gcd(packs, x.shape[0] // groups)) > 1:  # a word lies within one group
-                fused = with_epilogue(x, packs=packs_of_group, inverse=inverse)
-                fused.shape = (x.shape[0] // packs_of_group, *x.shape[1:])
-                return fused
-        return pack_words(x, packs=packs, inverse=inverse)
+            if groups == 1 and x.shape[0] % channels_per_word:
+                x = self._with_zero_outputs(x, -x.shape[0] % channels_per_word)
+            within_group = math.gcd(channels_per_word, x.shape[0] // groups)  # a tile cannot span two groups
+            if within_group > 1:
+                return with_epilogue(x, channels_per_word=within_group, inverse_scale=inverse_scale)
+        return pack_words(x, channels_per_word=channels_per_word, inverse_scale=inverse_scale)
 
-    def _widened(self, linear: Tensor, extra: int) -> Tensor:
-        """With outputs of zero added, to fill the last word."""
-        words, packed, *vectors = linear.inputs
-        weights, outputs = self._weights.pop(packed), linear.shape[0] + extra
-        before = weights.new
-        new = before._replace(wide_channels=outputs) if weights.transposed else before._replace(narrow_channels=outputs)
-        vectors = [embed(v, ranges=(range(v.size),), shape=(outputs,)) for v in vectors]
-        inputs = words, self._variable(weights._replace(new=new)), *vectors
-        return with_epilogue(linear.op(*inputs, geometry=new), **epilogue_of(linear)._asdict())
-
-    def linear(self, node: Tensor, words: Tensor) -> Tensor:
-        """An integer gather or scatter on `words`, with a bias of zero and a scale of one."""
-        old, transposed = node.attrs["geometry"], node.op is scatter
-        packs = words.attrs["packs"] if words.op is pack_words else epilogue_of(words).packs
-        inputs, outputs = node.inputs[0].shape[0], node.shape[0]
-        merged = packs // math.gcd(packs, inputs // old.groups)  # so many groups fill whole words
-        groups, table = old.groups // merged if old.groups % merged == 0 else 1, None
-        if groups == 1 and old.groups > merged:  # words straddle the groups all the way: list which ones each reads
-            input_groups, output_groups = (np.arange(count) * old.groups // count for count in (inputs, outputs))
-            reads = np.logical_or.reduceat(input_groups == output_groups[:, None], range(0, inputs, packs), axis=1)
-            table = table_rows(reads.T if transposed else reads)
-        wide, narrow = (outputs, words.shape[0]) if transposed else (words.shape[0], outputs)
-        new = Geometry(old.axes, wide, narrow, groups, table)
-        weight = self._variable(_Weights(node.inputs[1], old, new, transposed, packs))
-        linear = node.op(words, weight, np.zeros(outputs), np.ones(outputs), geometry=new)
-        return with_epilogue(linear, form=lib.FORM_QUADS if packs == 4 else lib.FORM_PAIRS)
+    def _with_zero_outputs(self, linear: Tensor, extra: int) -> Tensor:
+        """An integer op with `extra` more output channels, whose weights are zero, to fill its last word."""
+        words, old_weight, *vectors = linear.inputs
+        weights, outputs = self._weights.pop(old_weight), linear.shape[0] + extra
+        if weights.transposed:
+            geometry = weights.new._replace(wide_channels=outputs)
+        else:
+            geometry = weights.new._replace(narrow_channels=outputs)
+        vectors = [embed(vector, ranges=(range(vector.size),), shape=(outputs,)) for vector in vectors]
+        weight = self._new_weights(weights._replace(new=geometry))
+        return fused_linear(words, weight, *vectors, **linear.attrs | {"geometry": geometry})

@@ -1,103 +1,143 @@
-"""Choosing how to divide a batch among lanes, blocks and threads, from shapes and cores alone.
+"""Choosing how to divide a batch among lanes, blocks and threads.
 
-The model is rough, in cycles of one core. It only has to rank a few dozen candidates.
+Input: a `ProgramAnalysis`, a `Machine`, a batch size and a thread count.
+Output: a `Partition`, with its estimated cycles.
+Invariant: the choice depends on those alone, never on timings, so a run repeats bit for bit.
+Method: exhaustive search over a few dozen candidates, with an analytical cost model of computation, memory traffic and
+synchronization. The model is rough, because it only has to rank them.
 """
 
 import math
 from typing import NamedTuple
 
-from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div
-from tinynet.backends.cpu.plan_builder import Partition, in_stripes
-from tinynet.backends.cpu.planning.analysis import Planner, is_batched
+from tinynet.backends.cpu.machine import Machine, Partition
+from tinynet.backends.cpu.plan_builder import fills_row_ranges
+from tinynet.backends.cpu.planning.analysis import ProgramAnalysis, is_batched
 from tinynet.passes.fusion import Kernel, reads, writes
 
-_MOST_VECTORS = 8  # in a cell of a block
-_LARGEST_BLOCK = 2**25  # words in one tensor of a block of several samples
-
-# By the floats in a vector: the words in the second-level cache of such cores, the cycles a word from beyond it, and
-# those of a barrier with the misses after it. Intel's widest are mostly server cores, whose third level is slow.
-_CORES = {
-    4: (2**16, 0.3, 2200),
-    8: (2**17, 0.2, 2200),
-    16: (2**18, 0.25, 300) if lib.tn_is_amd() else (2**18, 0.7, 2200),
-}
-_THIRD_LEVEL = 6  # doublings of half the second level that a core's share of the third holds
+_THREAD_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)  # tried for groups and their size, with the full count
+_MAX_VECTORS_PER_CELL = (1, 2, 3, 4, 6, 8)  # the limits on a block's width that are tried
+_MAX_BLOCK_WORDS = 2**25  # in one tensor of a block of several samples
 
 
 class PartitionChoice(NamedTuple):
     cycles: float  # for the whole batch
-    shape: Partition
+    partition: Partition
+
+
+def transfer_cycles(machine: Machine, words: float, working_set_words: float) -> float:
+    """The time to bring `words` into L1, given the size of the working set that they belong to."""
+    doublings_past_half_l2 = max(0.0, math.log2(max(working_set_words, 1) / machine.l2_words) + 1)
+    factor = machine.dram_cost_factor if working_set_words > machine.l3_words else machine.l3_cost_factor
+    far_cycles = machine.far_cycles_per_word * math.sqrt(doublings_past_half_l2) * factor
+    return words * (machine.near_cycles_per_word + far_cycles)
+
+
+def barrier_cycles(machine: Machine, threads: int) -> float:
+    """The time for a barrier of so many threads."""
+    return 0 if threads == 1 else machine.barrier_cycles + machine.barrier_cycles_per_thread * threads
 
 
 class PartitionSearch:
-    def __init__(self, planner: Planner) -> None:
-        self.planner = planner
-        kernels = [*planner.schedule.compute, *planner.schedule.commit]
-        self.kernels = [k for k in kernels if is_batched(k)]
-        self.unbatched = sum(planner.cycles(k, 1) for k in kernels if not is_batched(k))
-        touched = [[*reads(k), *writes(k)] for k in self.kernels]
-        self.sample_words = [sum(x.size for x in tensors if x.batched) for tensors in touched]
-        self.common_words = sum(x.size for tensors in touched for x in tensors if not x.batched)
-        self.sum_words = sum(y.size for k in self.kernels for y in writes(k) if not y.batched)
-        self.meetings = 4 + len(self.kernels) // 8 if self.sum_words else 1
-        self.largest = max((x.size for x in planner.program.nodes if x.batched), default=1)
-        self.cache_words, self.far, self.barrier = _CORES[planner.isa.lanes]
-        self._computing: dict[int, float] = {}
-        self._blocks: dict[tuple[int, int], float] = {}
+    """The cost model of one program."""
 
-    def _barrier(self, threads: int) -> float:
-        return 0 if threads == 1 else self.barrier + 150 * threads
+    def __init__(self, analysis: ProgramAnalysis, machine: Machine) -> None:
+        """`machine` gives the costs of memory and threads. Those of the kernels come from `analysis`."""
+        self._analysis, self._machine, self._simd_width = analysis, machine, analysis.target.simd_width
+        kernels, schedule = analysis.batched_kernels, analysis.schedule
+        unbatched = [kernel for kernel in (*schedule.compute, *schedule.commit) if not is_batched(kernel)]
+        self._unbatched_cycles = sum(analysis.cycles(kernel, 1) for kernel in unbatched)
+        operands = [[*reads(kernel), *writes(kernel)] for kernel in kernels]
+        self._words_per_sample = [sum(x.size for x in tensors if x.batched) for tensors in operands]  # by kernel
+        self._unbatched_words = sum(x.size for tensors in operands for x in tensors if not x.batched)
+        self._sum_words = sum(y.size for kernel in kernels for y in writes(kernel) if not y.batched)  # over the batch
+        self._global_barriers = 1
+        if self._sum_words:
+            self._global_barriers = machine.barriers_per_training_step + len(kernels) // machine.kernels_per_barrier
+        self._largest_sample = max((x.size for x in analysis.program.nodes if x.batched), default=1)
+        self._known_block_cycles: dict[tuple[int, int], float] = {}
 
-    def _moving(self, words: float, in_use: float) -> float:
-        """To bring values near the core, among so many that are in use."""
-        overflow = max(0.0, math.log2(max(in_use, 1) / self.cache_words) + 1)
-        return words * (0.03 + self.far * math.sqrt(overflow) * (1.5 if overflow > _THIRD_LEVEL else 0.5))
+    def _block_cycles(self, lanes: int, group_size: int) -> float:
+        """The time for one thread group to process one block."""
+        machine = self._machine
+        cycles = self._analysis.block_cycles(lanes)
+        if lanes == 1:  # vectors of pixels straddle cache lines
+            cycles *= 1 + self._simd_width / machine.unaligned_load_width
+        if not self._sum_words:  # wide cells crowd into few sets of L1; in training, fewer blocks make up for that
+            cycles *= 1 + lanes / self._simd_width / machine.set_conflict_vectors
+        cycles /= math.pow(group_size, machine.scaling_exponent)
 
-    def _block(self, lanes: int, members: int) -> float:
-        if lanes not in self._computing:
-            self._computing[lanes] = 100 + sum(self.planner.cycles(kernel, lanes) + 100 for kernel in self.kernels)
-        unaligned = 1 + (lanes == 1) * self.planner.isa.lanes / 36  # loads of pixels straddle cache lines
-        wide = 1 + (not self.sum_words) * lanes / self.planner.isa.lanes / 64  # wide cells crowd into few sets of L1
-        cycles = self._computing[lanes] * unaligned * wide / math.pow(members, 0.93)
-        cycles += sum(self._moving(words * lanes / members, 2 * words * lanes / members) for words in self.sample_words)
-        cycles += (
-            self._moving(self.common_words + 3 * self.sum_words, self.common_words / members) / 2 / math.sqrt(members)
-        )
-        return cycles + sum(self._sharing(kernel, lanes, members) for kernel in self.kernels if members > 1)
-
-    def _sharing(self, kernel: Kernel, lanes: int, members: int) -> float:
-        """Between stripes cross their edge rows and what prefetchers reach; without stripes, nearly everything."""
-        vector = self.planner.isa.lanes
-        packed = lanes == 1 and self.planner.packs_channels(kernel)
-        steps = 2 if lanes == 1 and not packed else 1  # pixels are staged as well
-        cycles = self._barrier(members) * steps
-        for x in (x for x in reads(kernel) if x.batched):
-            cells = math.prod(x.shape[1:])
-            plane = cells * (vector if packed else lanes)
-            edges = min(1 / members, 1.5 / math.sqrt(cells) + 512 / plane)
-            cycles += x.size * lanes * (2 * edges * steps if in_stripes(plane, vector, members) else 0.55)
+        words_per_thread = [words * lanes / group_size for words in self._words_per_sample]
+        cycles += sum(transfer_cycles(machine, words, machine.working_set_factor * words) for words in words_per_thread)
+        weight_words = self._unbatched_words + machine.partial_sum_accesses * self._sum_words
+        weight_cycles = transfer_cycles(machine, weight_words, self._unbatched_words / group_size)
+        cycles += weight_cycles * machine.weight_traffic_fraction / math.sqrt(group_size)
+        if group_size > 1:
+            cycles += sum(self._communication_cycles(k, lanes, group_size) for k in self._analysis.batched_kernels)
         return cycles
 
-    def _cycles(self, samples: int, shape: Partition) -> float:
-        lanes, teams, members = shape
-        threads = teams * members
-        # Teams' sums are read by others, and then every team reads all the new weights.
-        combining = (1 + self.far) * self.sum_words * (teams - 1) * (0.7 / threads + 0.5 / teams / math.sqrt(members))
-        rest = self.unbatched / threads + combining + self.meetings * self._barrier(threads) + 16000 * (threads > 1)
-        if (lanes, members) not in self._blocks:
-            self._blocks[lanes, members] = self._block(lanes, members)
-        return ceil_div(ceil_div(samples, lanes), teams) * self._blocks[lanes, members] + rest
+    def _communication_cycles(self, kernel: Kernel, lanes: int, group_size: int) -> float:
+        """The time for the threads of a group to synchronize before a kernel, and to fetch each other's results.
 
-    def divide(self, samples: int, threads: int) -> PartitionChoice:
-        vector = self.planner.isa.lanes
-        counts = sorted({threads, *(n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128) if n < threads)})
-        candidates = set()
-        for teams in counts:
-            # Whole rounds of blocks, one for each team: few and wide, or more and narrow enough to stay in cache.
-            each = ceil_div(samples, teams * vector)
-            widths = {ceil_div(each, ceil_div(each, most)) for most in (1, 2, 3, 4, 6, _MOST_VECTORS)}
-            for lanes in {1, *(n * vector for n in widths if n * vector * self.largest <= _LARGEST_BLOCK)}:
-                if (teams - 1) * lanes < samples:
-                    candidates |= {Partition(lanes, teams, members) for members in counts if teams * members <= threads}
-        return min(PartitionChoice(self._cycles(samples, shape), shape) for shape in candidates)
+        With row ranges, only the halo and what the prefetchers reach move between cores. Without, nearly all does.
+        """
+        machine, width = self._machine, self._simd_width
+        nchwc = lanes == 1 and self._analysis.has_channels_across_lanes(kernel)
+        calls = 2 if lanes == 1 and not nchwc else 1  # pixels across the lanes need a polyphase copy too
+        cycles = barrier_cycles(machine, group_size) * calls
+        for x in reads(kernel):
+            if not x.batched:
+                continue
+            cells = math.prod(x.shape[1:])
+            image_words = cells * (width if nchwc else lanes)
+            if fills_row_ranges(machine, image_words, width, group_size):
+                halo = machine.halo_rows / math.sqrt(cells) + machine.prefetch_words / image_words
+                cycles_per_word = machine.halo_cycles_per_word * min(1 / group_size, halo) * calls
+            else:
+                cycles_per_word = machine.all_to_all_cycles_per_word
+            cycles += x.size * lanes * cycles_per_word
+        return cycles
+
+    def _step_overhead_cycles(self, partition: Partition) -> float:
+        """The time that a step takes outside its blocks."""
+        machine, threads, groups = self._machine, partition.threads, partition.thread_groups
+        # All threads add the groups' partial sums, and then every group reads all the new weights.
+        reduction = machine.partial_reduction_cycles_per_word / threads
+        broadcast = machine.weight_broadcast_cycles_per_word / groups / math.sqrt(partition.group_size)
+        all_reduce = (1 + machine.far_cycles_per_word) * self._sum_words * (groups - 1) * (reduction + broadcast)
+        barriers = self._global_barriers * barrier_cycles(machine, threads)
+        return self._unbatched_cycles / threads + all_reduce + barriers + (machine.wake_cycles if threads > 1 else 0)
+
+    def estimate(self, samples: int, partition: Partition) -> float:
+        """The cycles for one step on a batch of `samples`."""
+        key = partition.lanes, partition.group_size
+        if key not in self._known_block_cycles:
+            self._known_block_cycles[key] = self._block_cycles(*key)
+        rounds = ceil_div(ceil_div(samples, partition.lanes), partition.thread_groups)
+        return rounds * self._known_block_cycles[key] + self._step_overhead_cycles(partition)
+
+    def _block_widths(self, samples: int, thread_groups: int) -> set[int]:
+        """Lane counts that make whole rounds: a few wide blocks, or more that are narrow enough to stay in cache."""
+        vectors_per_group = ceil_div(samples, thread_groups * self._simd_width)
+        round_counts = {ceil_div(vectors_per_group, limit) for limit in _MAX_VECTORS_PER_CELL}
+        widths = {ceil_div(vectors_per_group, rounds) * self._simd_width for rounds in round_counts}
+        return {1, *(lanes for lanes in widths if lanes * self._largest_sample <= _MAX_BLOCK_WORDS)}
+
+    def candidates(self, samples: int, threads: int) -> list[Partition]:
+        """The partitions worth considering: they use at most `threads` threads, and give every group a block."""
+        counts = [*(count for count in _THREAD_COUNTS if count < threads), threads]
+        return [
+            Partition(lanes, groups, group_size)
+            for groups in counts
+            for lanes in sorted(self._block_widths(samples, groups))
+            if (groups - 1) * lanes < samples
+            for group_size in counts
+            if groups * group_size <= threads
+        ]
+
+    def choose_partition(self, samples: int, threads: int) -> PartitionChoice:
+        """The cheapest candidate, or the partition that the options force."""
+        forced = self._analysis.target.options.partition
+        candidates = [forced] if forced else self.candidates(samples, threads)
+        return min(PartitionChoice(self.estimate(samples, partition), partition) for partition in candidates)

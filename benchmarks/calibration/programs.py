@@ -1,0 +1,43 @@
+"""The programs that `fit` and `predict` hand to a back end for a benchmark workload."""
+
+from collections.abc import Callable
+
+import tinynet as tn
+from benchmarks.chains.spec import Chain
+from benchmarks.chains.with_tinynet import network
+
+
+class _Captured(Exception):
+    def __init__(self, program: tn.Program) -> None:
+        self.program = program
+
+
+class _Capturing(tn.Backend):
+    """Stops the first call that compiles a program, so that nothing is computed."""
+
+    name = "capturing"
+
+    def compile(self, program: tn.Program) -> tn.Executable:
+        raise _Captured(program)
+
+
+def _first_program(chain: Chain, call: Callable[[tn.Sequential], object]) -> tn.Program:
+    try:
+        call(network(chain, "numpy").to(_Capturing()))
+    except _Captured as captured:
+        return captured.program
+    raise RuntimeError(f"no program was compiled for {chain.name}")
+
+
+def training_program(chain: Chain) -> tn.Program:
+    """One step of Adam."""
+    x, y = chain.data(chain.batch)
+    return _first_program(
+        chain, lambda net: net.fit(x, y, loss=chain.loss, optimizer=tn.Adam(), batch_size=chain.batch, progress=False)
+    )
+
+
+def inference_program(chain: Chain) -> tn.Program:
+    """A prediction, with batch norm folded."""
+    x, _ = chain.data(1)
+    return _first_program(chain, lambda net: net.predict(x))

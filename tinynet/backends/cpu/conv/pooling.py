@@ -1,0 +1,56 @@
+"""Max pooling, its argmax and their gradients, on the indirection tables of a depthwise convolution."""
+
+import math
+
+from tinynet._cpu import lib
+from tinynet.backends.cpu.conv.igemm import GemmCall
+from tinynet.backends.cpu.conv.indirection import IndirectionBlock
+from tinynet.backends.cpu.conv.polyphase import PolyphasePlan
+from tinynet.backends.cpu.conv.problem import ConvProblem
+from tinynet.backends.cpu.layout import Layout, TensorView
+from tinynet.backends.cpu.plan_builder import PlanBuilder
+from tinynet.ir.tensor import Tensor
+from tinynet.ops.pooling import window_argmax, window_max, window_pick, window_place
+
+POOLING_UKERNELS = {
+    window_max: lib.UKERNEL_POOL_MAX,
+    window_argmax: lib.UKERNEL_POOL_ARGMAX,
+    window_pick: lib.UKERNEL_POOL_PICK,
+    window_place: lib.UKERNEL_POOL_PLACE,
+}
+
+
+def emit_pooling(layout: Layout, node: Tensor, conv: ConvProblem) -> None:
+    """Compute a window op. `window_pick` and `window_place` have a second input, which names a tap of each window."""
+    builder, ukernel = layout.builder, POOLING_UKERNELS[node.op]
+    x, y = layout.view(node.inputs[0]), layout.view(node)
+    taps = layout.view(node.inputs[1]) if len(node.inputs) > 1 else None
+    if builder.lanes > 1:
+        _emit_call(builder, conv, ukernel, conv.sample_blocks(builder.lanes, builder.simd_width), x, taps, y)
+        return
+    polyphase = PolyphasePlan(conv, builder.simd_width)
+    x = polyphase.input.split(builder, x, fill=-math.inf if taps is None else 0.0)  # padding never wins a maximum
+    if taps is not None:
+        taps = (polyphase.output if node.op is window_pick else polyphase.input).split(builder, taps)
+    result = polyphase.output.allocate(builder, y)
+    _emit_call(builder, conv, ukernel, polyphase.blocks(), x, taps, result)
+    polyphase.output.merge(builder, result, y)
+
+
+def _emit_call(
+    builder: PlanBuilder,
+    conv: ConvProblem,
+    ukernel: int,
+    blocks: list[IndirectionBlock],
+    x: TensorView,
+    taps: TensorView | None,
+    y: TensorView,
+) -> None:
+    split = lib.SPLIT_N if builder.splits_rows(conv.output_cells * builder.lanes) else lib.SPLIT_GROUPS
+    call = GemmCall(builder, ukernel, split, "samples" if builder.lanes > 1 else "pixels")
+    for block in blocks:
+        call.add(block.phase_table(), block.position_table(), block.taps, lib.INIT_ZERO, interval=block.interval)
+    fields = {"b": builder.read(x.start), "b_group": x.stride, "c": builder.write(y.start), "c_group": y.stride}
+    if taps is not None:
+        fields |= {"a": builder.read(taps.start), "a_group": taps.stride}
+    call.emit(fields, conv.groups)

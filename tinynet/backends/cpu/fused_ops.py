@@ -1,0 +1,91 @@
+"""The ops that only this back end makes: a linear op with its epilogue, and the packing of int8 channels into words."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinynet._cpu import lib
+from tinynet._util.intmath import ceil_div
+from tinynet.ir.geometry import Geometry
+from tinynet.ir.tensor import Spec, Tensor, private_op
+from tinynet.ops.integer import INT8_MAX
+
+_UKERNELS = {0: lib.UKERNEL_BROADCAST, 2: lib.UKERNEL_INT16X2, 4: lib.UKERNEL_INT8X4}
+
+
+class Epilogue(NamedTuple):
+    """What a linear op does to its sums while they are still in registers, after the scale and the bias."""
+
+    low: float = -math.inf  # the bounds of a clamp
+    high: float = math.inf
+    channels_per_word: int = 0  # 2 or 4 to quantize the result for the next int8 op, or 0 to leave floats
+    inverse_scale: float = 1.0  # the reciprocal of that quantization's step
+
+    def igemm_fields(self) -> dict[str, Any]:
+        """The fields of IgemmArgs that describe this. The kernel clamps a quantized result in integer units."""
+        low, high = self.low, self.high
+        if self.channels_per_word:
+            with np.errstate(over="ignore"):
+                bounds = np.array([low, high], np.float32) * np.float32(self.inverse_scale)
+            low, high = bounds.clip(-INT8_MAX, INT8_MAX).tolist()
+        return self._asdict() | {"low": low, "high": high, "clamps": (low, high) != (-math.inf, math.inf)}
+
+
+NO_EPILOGUE = Epilogue()
+
+
+@private_op
+def fused_linear(
+    x: Tensor,
+    weight: Tensor,
+    *vectors: Tensor,
+    geometry: Geometry,
+    transposed: bool = False,
+    input_channels_per_word: int = 0,
+    epilogue: Epilogue = NO_EPILOGUE,
+) -> Spec:
+    """A `gather` or, if `transposed`, a `scatter`, followed by its epilogue.
+
+    On floats, `vectors` is an optional bias. On integers, `x` and `weight` hold words of `input_channels_per_word`
+    channels, the geometry counts words on the input side, and `vectors` is a bias and a scale for each output channel.
+    """
+    input_shape, output_shape = geometry.wide_shape, geometry.narrow_shape
+    if transposed:
+        input_shape, output_shape = output_shape, input_shape
+    outputs, per_word = output_shape[0], epilogue.channels_per_word or 1
+    if x.shape != input_shape or weight.shape != geometry.weight_shape:
+        raise ValueError(f"expected {input_shape} and {geometry.weight_shape}, but got {x.shape} and {weight.shape}")
+    vector_counts = (2,) if input_channels_per_word else (0, 1)
+    if len(vectors) not in vector_counts or any(vector.shape != (outputs,) for vector in vectors):
+        raise ValueError(f"a bias or scale is missing, or does not have one value for each of {outputs} channels")
+    if per_word > 1 and (not input_channels_per_word or outputs % per_word):
+        raise ValueError(f"only an integer op can quantize its result, and {outputs} channels must fill whole words")
+    return Spec((outputs // per_word, *output_shape[1:]), True)
+
+
+@private_op
+def pack_words(x: Tensor, *, channels_per_word: int, inverse_scale: float) -> Spec:
+    """`x` quantized, with several consecutive channels in each 32-bit word. Words are typed as floats."""
+    return Spec((ceil_div(x.shape[0], channels_per_word), *x.shape[1:]), True)
+
+
+def epilogue_of(linear: Tensor) -> Epilogue:
+    """The epilogue of a `fused_linear` node."""
+    epilogue: Epilogue = linear.attrs["epilogue"]
+    return epilogue
+
+
+def with_epilogue(linear: Tensor, **changes: Any) -> Tensor:
+    """A `fused_linear` node with some fields of its epilogue changed."""
+    return fused_linear(*linear.inputs, **linear.attrs | {"epilogue": epilogue_of(linear)._replace(**changes)})
+
+
+def ukernel_of(linear: Tensor) -> int:
+    """The micro-kernel for the element type of a `fused_linear` node."""
+    return int(_UKERNELS[linear.attrs["input_channels_per_word"]])
+
+
+def is_integer_linear(x: Tensor) -> bool:
+    """Whether `x` is a `fused_linear` node on integers."""
+    return x.op is fused_linear and x.attrs["input_channels_per_word"] > 0

@@ -1,0 +1,186 @@
+"""What a plan is made for: a description of the machine, and options that override the planner's choices.
+
+Every constant of the cost models is a field of `Machine`. Plans depend on these numbers and on shapes, never on
+timings, so runs on one machine repeat bit for bit. `python -m benchmarks.calibrate` fits the costs to a machine.
+"""
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tinynet._cpu import lib
+from tinynet.backends.cpu.caches import cache_sizes
+from tinynet.backends.cpu.isa import Isa, Tile
+
+WORD_BYTES = 4  # all sizes, strides and offsets count 32-bit words
+KIB, MIB = 2**10, 2**20
+
+
+@dataclass(frozen=True, eq=False)  # compared by identity, which keeps it cheap as a cache key
+class Machine:
+    """A processor, as the cost models see it. Cycles are those of one core, and a word is 32 bits.
+
+    The defaults describe a server core with AVX-512. `host_machine` adapts them to the processor in use.
+    """
+
+    # Caches. The sizes are read from the system; a default stands only where the system reports nothing.
+    l1_bytes: int = 32 * KIB
+    l2_bytes: int = 1 * MIB
+    l3_bytes: int = 32 * MIB
+    l1_panel_fraction: float = 0.625  # the share of L1 that one pass over K, or one elementwise tile, may fill
+    max_l1_panel_bytes: int = 20 * KIB  # and the most that it may fill of a larger L1
+    max_l2_bytes: int = 64 * MIB  # the model counts on no more L2 than this
+    max_l3_to_l2_ratio: float = 32  # L3 is shared, so one core counts on at most this multiple of its L2
+
+    # The GEMM micro-kernel. A K step takes as long as its tightest bound, plus the overheads.
+    fmas_per_cycle: float = 2
+    fma_latency_cycles: float = 4.2
+    loads_per_cycle: float = 2
+    instructions_per_cycle: float = 4.5
+    k_loop_instructions: float = 4  # in each K step, besides its loads and multiply-adds
+    dot_load_cycles: float = 1.1  # for each load of the dot micro-kernel, which mostly misses L1
+    k_step_cycles: float = 0.3
+    k_step_cycles_per_m: float = 0.05
+    k_step_cycles_per_n: float = 0.06
+    tile_cycles: float = 14  # to start and finish a tile
+    accumulator_cycles: float = 1.5  # to initialize and store one accumulator
+    reduced_accumulator_cycles: float = 3  # the same with a sum over its lanes, or with integer rescaling
+    gemv_speedup: float = 2  # of the dot micro-kernel when its loads are sequential
+    typical_k_per_pass: int = 256  # K steps after which a weight gradient's tile is stored
+    pooling_cycles_per_vector: float = 4
+    pooling_cycles_per_tap: float = 3
+
+    # The other kernels, with their data in cache.
+    call_cycles: float = 100  # to dispatch any call
+    block_cycles: float = 100  # to start a block
+    copy_cycles: float = 50
+    copy_cycles_per_vector: float = 3
+    scalar_copy_width: int = 2  # words that a scalar copy moves in the time of one vector
+    polyphase_row_phase_overhead: float = 0.125  # relative, for each row phase of a polyphase copy
+    polyphase_pooling_slowdown: float = 3  # of pooling on one sample, against a plain copy
+    elementwise_cycles: float = 100
+    elementwise_cycles_per_operation: float = 1  # for one vector and one unit of an instruction's cost
+    elementwise_tile_cycles: float = 200  # for each tile that a per-channel operand forces
+    moments_cycles_per_vector: float = 3
+    random_cycles_per_vector: float = 10
+    unaligned_load_width: float = 36  # the SIMD width at which loads that straddle cache lines would double the time
+    set_conflict_vectors: float = 64  # the vectors in a cell at which conflicts in L1 would double the time
+
+    # Memory traffic. Beyond half of L2, a word's cost grows with the square root of the working set's doublings.
+    near_cycles_per_word: float = 0.03
+    far_cycles_per_word: float = 0.7
+    l3_cost_factor: float = 0.5  # scales the far cost while the working set fits L3
+    dram_cost_factor: float = 1.5  # and beyond that
+    working_set_factor: float = 2  # a kernel's working set, as a multiple of the words that it touches
+    partial_sum_accesses: float = 3  # times that a block moves each word of a sum over the batch
+    weight_traffic_fraction: float = 0.5  # the share of the weights' traffic that computation does not hide
+
+    # Threads.
+    wake_cycles: float = 16000  # to start the pool's threads and collect them again
+    barrier_cycles: float = 2200  # including the cache misses that follow it
+    barrier_cycles_per_thread: float = 150
+    barriers_per_training_step: int = 4  # of all threads, plus one for every `kernels_per_barrier` batched kernels
+    kernels_per_barrier: int = 8
+    scaling_exponent: float = 0.93  # a group of T threads computes T to this power times as fast as one
+    halo_rows: float = 1.5  # image rows that a thread reads beyond its row range
+    prefetch_words: float = 512  # words that hardware prefetchers read beyond it
+    halo_cycles_per_word: float = 2
+    all_to_all_cycles_per_word: float = 0.55  # for each input word, if threads do not keep to row ranges
+    partial_reduction_cycles_per_word: float = 0.7  # to add another group's partial sum; scaled by 1 + the far cost
+    weight_broadcast_cycles_per_word: float = 0.5  # to read new weights from another core; scaled in the same way
+
+    # Thresholds of the planner. They are policy rather than costs, so they are not fitted.
+    min_cycles_per_shard: float = 1500  # less work is not worth another thread's cache misses
+    min_vectors_per_row_range: int = 6
+    max_private_copies: int = 4  # in larger thread groups, one shared copy is cheaper than one for each thread
+    unshared_bytes_per_thread: int = 4 * MIB  # up to this size, buffers do not reuse each other's memory
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            if not isinstance(value, int | float) or not 0 < value < math.inf:
+                raise ValueError(f"a Machine's {name} must be a finite number above 0, not {value!r}")
+
+    @functools.cached_property
+    def l1_panel_words(self) -> int:
+        """The words of L1 that one pass over K, or one elementwise tile, may fill."""
+        return min(int(self.l1_bytes * self.l1_panel_fraction), self.max_l1_panel_bytes) // WORD_BYTES
+
+    @functools.cached_property
+    def l2_words(self) -> int:
+        """The words of L2 that a core counts on."""
+        return min(self.l2_bytes, self.max_l2_bytes) // WORD_BYTES
+
+    @functools.cached_property
+    def l3_words(self) -> float:
+        """The words of L3 that a core counts on."""
+        return min(self.l3_bytes // WORD_BYTES, self.max_l3_to_l2_ratio * self.l2_words)
+
+
+# The typical core for each SIMD width. Intel's cores with AVX-512 are mostly in servers, whose L3 is slow. The costs
+# for AVX2 were set for an L2 of 512 KiB, and have not been checked against a larger one.
+NEON_MACHINE = Machine(l2_bytes=256 * KIB, far_cycles_per_word=0.3)
+AVX2_MACHINE = Machine(l2_bytes=512 * KIB, max_l2_bytes=512 * KIB, far_cycles_per_word=0.2)
+AVX512_MACHINE = Machine()
+AMD_AVX512_MACHINE = Machine(far_cycles_per_word=0.25, barrier_cycles=300)
+
+
+@functools.cache
+def host_machine(isa: Isa) -> Machine:
+    """The default costs for an instruction set, with the cache sizes of this processor."""
+    by_width = {4: NEON_MACHINE, 8: AVX2_MACHINE, 16: AMD_AVX512_MACHINE if lib.tn_is_amd() else AVX512_MACHINE}
+    typical, sizes = by_width[isa.simd_width], cache_sizes()
+    return dataclasses.replace(
+        typical,
+        l1_bytes=sizes.get(1, typical.l1_bytes),
+        l2_bytes=sizes.get(2, typical.l2_bytes),
+        l3_bytes=sizes.get(3, typical.l3_bytes),
+    )
+
+
+class Partition(NamedTuple):
+    """How a plan divides a batch among SIMD lanes and threads."""
+
+    lanes: int  # samples in a block: 1, or a whole number of vectors
+    thread_groups: int  # each takes whole blocks
+    group_size: int  # the threads of a group, which divide each call into shards
+
+    @property
+    def threads(self) -> int:
+        return self.thread_groups * self.group_size
+
+
+@dataclass(frozen=True, eq=False)
+class PlanOptions:
+    """Choices that tests and calibration force. The defaults leave every choice to the cost models."""
+
+    partition: Partition | None = None
+    # Whether channels go across the lanes, wherever there is a choice. A program's linear ops take the entries in turn,
+    # starting again when they run out, and weight gradients take the first.
+    across_channels: tuple[bool, ...] = ()
+    max_tile: Tile | None = None  # no register tile is larger, except that MR always covers a word of int8 channels
+    # Gives each buffer an allocation of its own, filled with NaN, so that reading unwritten memory spoils the result
+    # and AddressSanitizer sees overruns. The memory then belongs to the plan, which one thread may run at a time.
+    isolate_buffers: bool = False
+
+    def prefers_channels(self, channel_cycles: float, other_cycles: float, position: int = 0) -> bool:
+        """Whether the op at `position` puts channels across the lanes: as forced, or else if that is cheaper."""
+        if self.across_channels:
+            return self.across_channels[position % len(self.across_channels)]
+        return channel_cycles < other_cycles
+
+
+DEFAULT_OPTIONS = PlanOptions()
+
+
+class Target(NamedTuple):
+    """Everything that a plan depends on, apart from the program, the batch size and the thread count."""
+
+    isa: Isa
+    machine: Machine
+    options: PlanOptions = DEFAULT_OPTIONS
+
+    @property
+    def simd_width(self) -> int:
+        return self.isa.simd_width
