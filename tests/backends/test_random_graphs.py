@@ -47,9 +47,9 @@ def test_loops_round_alike_even_where_a_maximum_reads_a_repeated_value(cpu_backe
 @pytest.mark.usefixtures("_repeat_anything")
 def test_the_tester_names_the_node_that_meets_two_roundings(monkeypatch):
     def on_its_own(loop, homes, fused):
-        return bytecode.compile_loop(loop, homes, bytecode.fused_products([loop]))
+        return bytecode.compile_kernel(loop, homes, bytecode.fused_products([loop]))
 
-    monkeypatch.setattr(analysis, "compile_loop", on_its_own)
+    monkeypatch.setattr(analysis, "compile_kernel", on_its_own)
     (fault,) = faults(67, [get_backend("auto")])
     assert "the first wrong node is #14 equal(#12 add (2,), #13 max (1,))" in fault
 

@@ -65,7 +65,7 @@ def test_a_second_epoch_plans_nothing_and_released_plans_give_the_same(monkeypat
     released = work("auto", batches)
     np.testing.assert_array_equal(released(), expected[0])
     monkeypatch.setattr(tn.Sequential, "trace", lambda *_: pytest.fail("traced again"))
-    monkeypatch.setattr("tinynet.backends.cpu.backend.assemble", lambda *_: pytest.fail("planned again"))
+    monkeypatch.setattr("tinynet.backends.cpu.executable.Emitter", lambda *_: pytest.fail("planned again"))
     np.testing.assert_array_equal(released(), expected[1])
 
 

@@ -3,15 +3,15 @@
 import dataclasses
 
 import numpy as np
-import pytest
 
 import tinynet as tn
-from tests.backends.cpu.test_plans import WAYS, force
+from tests.helpers.cpu_plans import FORCINGS, Forcing, forced
 from tests.helpers.random_graphs.graphs import draw
 from tests.helpers.random_graphs.oracle import Oracle
 from tinynet.backends.cpu import CpuBackend
 
-_ONE_THREAD = [(0, 1, 1, False), (0, 1, 1, True), (1, 1, 1, False), (2, 1, 1, True)]
+_ONE_THREAD = [Forcing(0, 1, 1, False), Forcing(0, 1, 1, True), Forcing(1, 1, 1, False), Forcing(2, 1, 1, True)]
+_THREADED = FORCINGS[1:]
 _THREADED_EVERY = 8  # seeds; many threads on tiny tensors are slow where cores are few
 
 
@@ -19,11 +19,12 @@ class OutOfRange(Exception):
     """The graph's true values come too near the end of float32's range to judge."""
 
 
-def _divide(seed, backend, patch):
-    """Graphs this small would always get one thread, so seeds take turns with the ways of dividing a batch."""
+def _with_forced_partition(seed, backend):
+    """Graphs this small would always get one thread, so seeds take turns with the forced partitions."""
     turn, kind = divmod(seed, _THREADED_EVERY)
-    if isinstance(backend, CpuBackend) and kind <= len(_ONE_THREAD):
-        force([*_ONE_THREAD, WAYS[1:][turn % len(WAYS[1:])]][kind], backend, patch)
+    if not isinstance(backend, CpuBackend) or kind > len(_ONE_THREAD):
+        return backend
+    return forced(backend, [*_ONE_THREAD, _THREADED[turn % len(_THREADED)]][kind])
 
 
 def _state(program):
@@ -98,8 +99,6 @@ def faults(seed, backends):
     start = _state(problem.program)
     for backend in backends:
         _restore(start)
-        with pytest.MonkeyPatch.context() as patch:
-            _divide(seed, backend, patch)
-            if fault := _training_fault(problem, backend):
-                found.append(f"seed {seed} on {backend.description}, {fault}")
+        if fault := _training_fault(problem, _with_forced_partition(seed, backend)):
+            found.append(f"seed {seed} on {backend.description}, {fault}")
     return found
