@@ -35,8 +35,8 @@ def _as_index(ranges: Sequence[range]) -> tuple[Any, ...]:
 
 def _taps(geometry: Geometry) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
     """For each tap, the index of the narrow cells that use it, and that of the wide cells where it lands."""
-    for reaches in itertools.product(*([a.reach(tap) for tap in range(a.kernel)] for a in geometry.axes)):
-        yield _as_index([narrow for narrow, _ in reaches]), _as_index([wide for _, wide in reaches])
+    for cells in itertools.product(*([a.cells_of_tap(tap) for tap in range(a.kernel)] for a in geometry.axes)):
+        yield _as_index([narrow for narrow, _ in cells]), _as_index([wide for _, wide in cells])
 
 
 def _unfold(wide: Array, geometry: Geometry, fill: float = 0) -> Array:

@@ -37,7 +37,7 @@ class Axis(NamedTuple):
     dilation: int = 1
     offset: int = 0  # the padding before the wide side
 
-    def reach(self, tap: int) -> tuple[range, range]:
+    def cells_of_tap(self, tap: int) -> tuple[range, range]:
         """The narrow cells for which a tap lands inside the wide side, and the wide cells where it lands."""
         shift = tap * self.dilation - self.offset
         first = max(0, ceil_div(-shift, self.stride))
