@@ -8,27 +8,34 @@ from tests.helpers.cases import CASES
 from tests.helpers.parity import Trial, as_tuple, assert_close, check_backend, definition, numbered
 from tests.helpers.support import require
 from tinynet.ir.tensor import OPS, topological
+from tinynet.ir.verify import verify_passes
 from tinynet.layers.base import BUILT_IN
 from tinynet.ops import modes
 from tinynet.passes.lower import lower
 
 
-def each(cases):
+def for_each(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
-@each(CASES)
+@for_each(CASES)
 def test_back_end_matches_the_definition(case, backend):
-    check_backend(case, backend)
+    """On the way, every node that each pass leaves must obey its op's rule."""
+    if backend.name == "vulkan":  # it adds its tilings to nodes as attributes, which their rules refuse
+        check_backend(case, backend)
+        return
+    with verify_passes() as passes:
+        check_backend(case, backend)
+    assert {"resolve_modes", "fold_batch_norm", "lower"} <= set(passes)
 
 
-@each([case for case in CASES if case.trains])
+@for_each([case for case in CASES if case.trains])
 def test_definition_matches_finite_differences(case):
     trial = Trial(case, "numpy")
     assert tn.gradient_check(trial.net, *(x[:4] for x in trial.x)) <= 1e-5
 
 
-@each([case for case in CASES if case.has_twin])
+@for_each([case for case in CASES if case.has_twin])
 def test_definition_matches_pytorch(case):
     torch = require("torch")
     from tests.helpers.twins import twin

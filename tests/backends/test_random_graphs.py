@@ -1,4 +1,4 @@
-"""A short run of the random-graph tester, the proof that it can fail, and the fault that it was written for."""
+"""A short run of the random-graph tester, injected faults that it must find, and the rounding of recomputed values."""
 
 import numpy as np
 import pytest
@@ -15,17 +15,8 @@ from tinynet.passes import fusion
 from tinynet.passes.fusion import FusedKernel
 from tinynet.passes.schedule import schedule
 
-SEEDS = [
-    2,
-    67,
-    76,
-    82,
-    221,
-    229,
-    266,
-    280,
-    *range(16, 21),
-]  # the first eight compare a recomputed value with its maximum
+RECOMPUTING_SEEDS = [2, 67, 76, 82, 221, 229, 266, 280]  # their graphs compare a recomputed value with its maximum
+SEEDS = [*RECOMPUTING_SEEDS, *range(16, 21)]
 
 
 def test_random_graphs_train_as_in_float64(backend):
@@ -35,35 +26,36 @@ def test_random_graphs_train_as_in_float64(backend):
 
 @pytest.fixture
 def _repeat_anything(monkeypatch):
+    """Inject a fault: let fusion recompute any value, including the input of a maximum."""
     monkeypatch.setattr(fusion, "wrongly_repeated", lambda *_: set())
 
 
 @pytest.mark.usefixtures("_repeat_anything")
 def test_loops_round_alike_even_where_a_maximum_reads_a_repeated_value(cpu_backend):
-    for seed in SEEDS[:4]:
+    for seed in RECOMPUTING_SEEDS[:4]:
         assert faults(seed, [cpu_backend]) == []
 
 
 @pytest.mark.usefixtures("_repeat_anything")
 def test_the_tester_names_the_node_that_meets_two_roundings(monkeypatch):
-    def on_its_own(loop, homes, fused):
+    def choose_fmas_for_each_loop(loop, homes, fused):
         return bytecode.compile_kernel(loop, homes, bytecode.fused_products([loop]))
 
-    monkeypatch.setattr(analysis, "compile_kernel", on_its_own)
+    monkeypatch.setattr(analysis, "compile_kernel", choose_fmas_for_each_loop)
     (fault,) = faults(67, [get_backend("auto")])
     assert "the first wrong node is #14 equal(#12 add (2,), #13 max (1,))" in fault
 
 
 def test_the_tester_notices_an_error_of_one_part_in_a_thousand():
-    class Rough(tn.Backend):
-        name = "rough"
+    class InexactBackend(tn.Backend):
+        name = "inexact"
 
         def compile(self, program):
             updates = {v: v + (new - v) * 1.001 for v, new in program.updates.items()}
             return exact.compile(tn.Program(program.inputs, program.outputs, program.checked, updates))
 
     exact = get_backend("numpy")
-    (fault,) = faults(67, [Rough()])
+    (fault,) = faults(67, [InexactBackend()])
     assert "step 1: the new" in fault
 
 
