@@ -1,4 +1,4 @@
-"""Graphs, layers of one's own, freezing, and the gradient check."""
+"""Graphs, user-defined layers, freezing, and the gradient check."""
 
 import math
 
@@ -33,7 +33,7 @@ def fit(net, x, y):
     return net.fit(x, y, loss="mse", optimizer=tn.SGD(0.1), epochs=3, progress=False)
 
 
-def test_own_layers_get_their_gradients_on_every_back_end(backend):
+def test_user_defined_layers_get_their_gradients_on_every_back_end(backend):
     check_backend(Case("gated", [(4,)], 17, [Gated(), tn.Dense(2)]), backend)
 
 
@@ -122,7 +122,7 @@ def test_a_masked_parameter_stays_zero_in_training(backend):
     assert tn.gradient_check(layer, X) < 1e-5
 
 
-def test_assigning_to_an_own_parameter_sets_its_value(backend):
+def test_assigning_to_a_user_defined_parameter_sets_its_value(backend):
     layer = Gated()
     net = tn.Sequential([layer], 4, backend=backend, seed=0)
     assert not np.allclose(net.predict(X), X)
@@ -203,7 +203,7 @@ def test_gradient_check_leaves_layers_as_they_were():
     assert_array_equal(nets[0].predict(X), nets[1].predict(X))
 
 
-def test_a_layer_that_is_thawed_inside_a_frozen_model_trains(tmp_path):
+def test_a_layer_that_is_unfrozen_inside_a_frozen_model_trains(tmp_path):
     body = tn.Sequential([Gated(), Gated()], 4, seed=0)
     built = tn.Sequential([body, tn.Dense(4)], 4, seed=0)
     built.trainable = False
@@ -267,7 +267,7 @@ def test_a_loss_may_predict_a_constant(backend):
     assert result.loss == pytest.approx(np.mean((net.predict(X) - other.predict(X[:1])) ** 2), 1e-5)
 
 
-def test_a_recorded_layer_says_where_its_variables_are(tmp_path):
+def test_a_traced_layer_says_where_its_variables_are(tmp_path):
     tn.Sequential([Gated()], 4).save(tmp_path / "net")
     with pytest.raises(AttributeError, match=r"variables\[name\]\.value.*gain"):
         tn.load(tmp_path / "net").layers[0].gain = np.ones(4)

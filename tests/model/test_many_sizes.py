@@ -43,7 +43,7 @@ def test_old_settings_of_one_size_are_dropped():
 
 
 def work(backend, batches):
-    """A function that goes through all the batches in each way that there is."""
+    """Return a function that runs all the batches through `fit`, a `Step`, `evaluate` and `predict`."""
     net = tn.Sequential([tn.Conv1D(2, 3, padding="same")], (2, 4), backend=backend, seed=0)
     step = tn.Step(lambda x: net(x) ** 2, tn.SGD(0.01), net)
 
@@ -57,7 +57,7 @@ def work(backend, batches):
 
 def test_a_second_epoch_plans_nothing_and_released_plans_give_the_same(monkeypatch):
     rng = np.random.default_rng(0)
-    sizes = range(4, 22)  # more than are kept of an executable that does not tell its footprint
+    sizes = range(4, 22)  # More sizes than a cache keeps of executables whose footprint is unknown.
     batches = [rng.random((3, 2, size), np.float32) for size in sizes]
     kept = work("auto", batches)
     expected = kept(), kept()
@@ -69,7 +69,7 @@ def test_a_second_epoch_plans_nothing_and_released_plans_give_the_same(monkeypat
     np.testing.assert_array_equal(released(), expected[1])
 
 
-def test_a_released_executable_frees_its_memory_and_runs_on(backend):
+def test_a_released_executable_frees_its_memory_and_still_runs(backend):
     net, x = tn.Sequential([tn.Dense(4), tn.Dense(2)], 3, backend=backend), np.ones((5, 3), np.float32)
     executable = compile_inference(net, net.inference(((3,),)))
     expected = executable.run(tn.Data([x], len(x)))

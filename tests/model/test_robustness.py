@@ -1,4 +1,4 @@
-"""Limits, memory, and what tinynet leaves of the process that it runs in."""
+"""Limits, memory, and tinynet's effects on the process that it runs in."""
 
 import gc
 import resource
@@ -96,7 +96,7 @@ def test_threads_that_cannot_start_are_an_error_that_loses_nothing():
 
 
 def growth(work, warm_up, count):
-    """By how many KiB the process grows over `count` calls of `work(number)`."""
+    """Return how many KiB the process grows by over `count` calls of `work(number)`."""
     sizes = []
     for calls in (warm_up, count):
         for number in range(calls):
@@ -115,7 +115,7 @@ def test_100_000_steps_leak_nothing():
 
     net = small()
     step = tn.Step(lambda x: (net(x) - x) ** 2, tn.Adam(), net)
-    assert growth(ten_steps, 500, 10_000) < 256  # the smallest allocation in each call would make 312
+    assert growth(ten_steps, 500, 10_000) < 256  # the smallest allocation in each call would add up to 312
 
 
 @linux_only
@@ -125,7 +125,7 @@ def test_1_000_models_leak_nothing():
         tn.Sequential([tn.Dense(36)], 36).fit(x, x, loss="mse", optimizer=tn.SGD(0.1), progress=False)
 
     x = X[:8].reshape(8, 36)
-    assert growth(build_and_drop, 200, 1000) < 2000  # the weights alone would make 5,000
+    assert growth(build_and_drop, 200, 1000) < 2000  # the weights alone would add up to 5,000
 
 
 @linux_only
@@ -137,7 +137,7 @@ def test_many_batch_and_image_sizes_keep_memory_bounded():
             net.predict(np.zeros((1, 1, 100 + number // 10, 300), np.float32))
 
     net, x = small(), np.tile(X, (7, 1, 1, 1))
-    assert growth(predict, 300, 1500) < 30_000  # the images' workspaces alone would make over 100,000
+    assert growth(predict, 300, 1500) < 30_000  # the images' workspaces alone would add up to over 100,000
 
 
 def test_nearby_batch_sizes_share_a_plan(cpu_backend):

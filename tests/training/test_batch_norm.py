@@ -12,7 +12,7 @@ COLUMN = X[:11, :1] + 3
 
 
 def moved(batches, full):
-    """The running mean and variance after these batches."""
+    """Return the running mean and variance after these batches."""
     mean, variance = 0.0, 1.0
     for batch in batches:
         momentum = 0.1 * len(batch) / full
@@ -56,19 +56,19 @@ def test_a_short_batch_in_other_ways_of_training(way):
         lambda net: fit(net, batch_size=1),
         lambda net: fit(net, X[:1], Y[:1]),
         lambda net: fit(net, [(X[:1], Y[:1])] * 3, None),
-        lambda net: fit(net, lambda: iter(lambda: (X[:1], Y[:1]), None), None),  # it never ends
+        lambda net: fit(net, lambda: iter(lambda: (X[:1], Y[:1]), None), None),  # An endless stream.
         lambda net: tn.Step(net, tn.SGD(), net)(X[:1]),
         lambda net: tn.Step(net, tn.SGD(), net).run(X, batch_size=1),
     ],
 )
-def test_one_value_a_channel_in_every_batch_is_refused(train):
+def test_one_value_per_channel_in_every_batch_is_refused(train):
     net = noisy()
     with pytest.raises(ValueError, match="one value a channel"):
         train(net)
     assert_same(net, noisy())
 
 
-def test_single_samples_serve_images_and_frozen_layers():
+def test_single_samples_are_accepted_for_images_and_frozen_layers():
     image = tn.Sequential([tn.BatchNorm()], (1, 11))
     fit(image, COLUMN.T[None], COLUMN.T[None], batch_size=1)
     assert statistics(image.layers[0]) == moved([COLUMN], 11)
@@ -104,7 +104,7 @@ def assert_in_call_order(net):
     assert statistics(norm) == moved([COLUMN, COLUMN + 10], 11)
 
 
-def test_a_shared_layer_moves_in_the_order_of_its_calls(backend):
+def test_a_shared_layer_updates_its_statistics_in_the_order_of_its_calls(backend):
     assert_in_call_order(shared(backend))
 
 

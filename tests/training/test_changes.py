@@ -102,7 +102,7 @@ class Settings:
 
 
 def ways_to_read_a_number(monkeypatch):
-    """Each a function that scales by a number, and one that makes the number 3."""
+    """Yield pairs of a function that scales by a Python value, and a function that sets that value to 3."""
     number, table, array, large = 1.0, {"a": [1.0]}, np.ones(1), np.ones(20_000)
     first, second, third, module = Settings(), Settings(), Settings(), types.ModuleType("config")
     module.beta = 1.0
@@ -149,7 +149,7 @@ def test_what_a_function_does_not_read_causes_no_trace():
     assert not reach.includes([X])
 
 
-def test_a_step_follows_a_model_that_is_bound_anew(backend):
+def test_a_step_follows_a_model_whose_name_is_rebound(backend):
     net, target = plain(backend), plain(backend, seed=1)
     step = tn.Step(lambda x: (net(x) - target(x)) ** 2, tn.SGD(0), net)
     assert step(X) > 1e-3
@@ -172,7 +172,7 @@ def test_a_step_takes_plain_numbers(backend):
 
 
 @pytest.mark.parametrize("callback", ["on_epoch", "on_batch"])
-def test_refilled_arrays_take_effect_whole(backend, callback):
+def test_refilled_arrays_take_effect_in_every_sample(backend, callback):
     net, twin, x, labels = plain(backend), plain(backend), X.copy(), LABELS.tolist()
     options = {"loss": "cross_entropy", "shuffle": False, "batch_size": 25}
 
@@ -199,7 +199,7 @@ def test_refilled_arrays_are_checked_and_others_are_not_read_again():
 @pytest.mark.parametrize(
     "schedule", [tn.schedules.Cosine(8), tn.schedules.Linear(8), lambda step: tn.ops.maximum(1 - step / 8, 0.0)]
 )
-def test_a_spent_schedule_is_refused(schedule, tmp_path):
+def test_epochs_after_a_schedule_has_reached_zero_are_refused(schedule, tmp_path):
     net, optimizer, keep = plain(), tn.SGD(0.1, schedule=schedule), tn.Checkpoint(tmp_path / "run", resume=True)
     with pytest.raises(ValueError, match="zero for all of epoch 3"):
         fit(net, optimizer=optimizer, epochs=3)
@@ -216,7 +216,7 @@ def test_a_spent_schedule_is_refused(schedule, tmp_path):
     assert fit(fresh, optimizer=tn.SGD(0.1, schedule=schedule), epochs=2, checkpoint=keep).epochs == 2
 
 
-def test_a_schedule_that_starts_at_zero_is_not_spent():
+def test_a_schedule_that_starts_at_zero_and_rises_is_accepted():
     net = plain()
     fit(net, optimizer=tn.SGD(0.1, schedule=lambda step: step > 5), epochs=2, early_stopping=tn.EarlyStopping())
     assert (values(net) != values(plain())).all()
@@ -266,17 +266,17 @@ def test_a_loaders_length_is_its_epoch():
         fit(plain(), list(zip(X, Y, strict=True)), None)
 
 
-def test_a_new_optimizer_starts_afresh_and_the_earlier_one_carries_on(backend):
+def test_a_new_optimizer_starts_afresh_and_the_earlier_one_continues(backend):
     net, twin = plain(backend), plain(backend)
-    first, its_twin = (tn.Adam(0.01, schedule=tn.schedules.Cosine(20)) for _ in range(2))
+    first, twin_optimizer = (tn.Adam(0.01, schedule=tn.schedules.Cosine(20)) for _ in range(2))
     step = tn.Step(lambda x: net(x) ** 2, first, net)
-    step(X), tn.Step(lambda x: twin(x) ** 2, its_twin, twin)(X)
-    fit(net, optimizer=first), fit(twin, optimizer=its_twin)
+    step(X), tn.Step(lambda x: twin(x) ** 2, twin_optimizer, twin)(X)
+    fit(net, optimizer=first), fit(twin, optimizer=twin_optimizer)
     fit(net, optimizer=tn.Adam(0.02, schedule=tn.schedules.Cosine(20)))
-    twin, its_twin = copy.deepcopy((twin, its_twin))  # a copy has no plans to pass on
+    twin, twin_optimizer = copy.deepcopy((twin, twin_optimizer))  # A copy has no plans to inherit.
     fit(twin, optimizer=tn.Adam(0.02, schedule=tn.schedules.Cosine(20)))
-    assert step(X) == tn.Step(lambda x: twin(x) ** 2, its_twin, twin)(X)
-    assert fit(net, optimizer=first) == fit(twin, optimizer=its_twin)
+    assert step(X) == tn.Step(lambda x: twin(x) ** 2, twin_optimizer, twin)(X)
+    assert fit(net, optimizer=first) == fit(twin, optimizer=twin_optimizer)
     assert_same(net, twin)
 
 

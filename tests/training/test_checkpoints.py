@@ -1,4 +1,4 @@
-"""Checkpoints."""
+"""Checkpoints of `fit`: resuming exactly, and never overwriting or resuming another run."""
 
 import copy
 
@@ -57,7 +57,7 @@ def test_an_epoch_that_was_cut_short_is_not_kept(path):
     assert fit(noisy(), epochs=3, checkpoint=tn.Checkpoint(path, resume=True)) == fit(noisy(), epochs=3)
 
 
-def test_only_a_runs_own_file_is_overwritten_unasked(path):
+def test_only_a_runs_own_file_is_overwritten_by_default(path):
     net, other = plain(), plain(seed=1)
     fit(net, checkpoint=path)
     fit(net, checkpoint=path)
@@ -70,7 +70,7 @@ def test_only_a_runs_own_file_is_overwritten_unasked(path):
     with pytest.raises(FileExistsError):
         fit(net, checkpoint=path)
     path.unlink()
-    with pytest.raises(FileExistsError):  # it appears after the run has begun
+    with pytest.raises(FileExistsError):  # The file appears after the run has begun.
         fit(net, checkpoint=path, on_epoch=lambda run: other.save(path))
     assert_same(tn.load(path), other)
 

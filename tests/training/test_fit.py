@@ -1,4 +1,4 @@
-"""What `fit` promises."""
+"""`fit`: reproducibility, shuffling, divergence, callbacks, Ctrl-C and progress."""
 
 import copy
 import gc
@@ -17,7 +17,7 @@ from tinynet.training import interrupts
 
 
 class Counting(NumpyBackend):
-    """Counts what it is asked for."""
+    """A back end that counts the programs that it compiles and the data sets that it stages."""
 
     def __init__(self):
         super().__init__()
@@ -52,7 +52,7 @@ def test_a_model_moves_between_back_ends_in_mid_training(backend):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda pair: pickle.loads(pickle.dumps(pair))])
-def test_a_copy_of_a_model_and_its_optimizer_carries_on_alike(duplicate):
+def test_a_copy_of_a_model_and_its_optimizer_continues_identically(duplicate):
     net, optimizer = noisy("auto"), tn.AdamW(0.01, schedule=tn.schedules.Cosine(20))
     fit(net, optimizer=optimizer, validation=(X, Y))
     twin, its_own = duplicate((net, optimizer))
@@ -61,7 +61,7 @@ def test_a_copy_of_a_model_and_its_optimizer_carries_on_alike(duplicate):
     assert_same(net, twin)
 
 
-def test_a_trained_model_is_freed_without_a_collection():
+def test_a_trained_model_is_freed_without_a_garbage_collection():
     net = noisy("auto")
     fit(net, validation=(X, Y), early_stopping=tn.EarlyStopping())
     alive = weakref.ref(net)
@@ -188,7 +188,7 @@ def test_a_step_that_is_not_finite_is_not_applied(backend):
         fit(broken, y=y, shuffle=False)
     fit(good, X[:32], Y[:32], shuffle=False)
     assert_same(broken, good)
-    assert fit(broken) == fit(good)  # so the optimizer and the random state are good too
+    assert fit(broken) == fit(good)  # This shows that the optimizer and the random state are intact too.
 
 
 @pytest.mark.parametrize("optimizer", [tn.SGD(1e20), tn.Adam(), tn.Adamax(), tn.Adagrad(), tn.RMSprop()], ids=str)
@@ -281,7 +281,7 @@ def test_ctrl_c_waits_for_the_step_and_keeps_the_history(monkeypatch):
 
     def interrupted(variable, fetch=None):
         written(variable, fetch)
-        if net.history.epochs == 2 and variable is net.layers[0].variables["weight"]:  # others are still to be written
+        if net.history.epochs == 2 and variable is net.layers[0].variables["weight"]:  # In the middle of a step.
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(tn.Variable, "written", interrupted)
@@ -293,7 +293,7 @@ def test_ctrl_c_waits_for_the_step_and_keeps_the_history(monkeypatch):
     assert fit(net) == fit(good)
 
 
-def test_slices_grow_to_the_measured_pace_and_it_is_remembered():
+def test_slices_grow_to_the_measured_speed_which_later_runs_reuse():
     class Millisecond(tn.Executable):
         def run(self, data, batch_size=None, order=None):
             clock[0] += len(order) / batch_size / 1000

@@ -11,7 +11,7 @@ SCORES, BITS, ONE_HOT = X[:, :3], X[:, :3] + X[:, 3:] > 0, np.eye(3)[LABELS]
 
 
 def passing(activation=None, shape=3, backend="numpy"):
-    """Gives its input, after the activation."""
+    """Return a model that only applies the activation to its input."""
     return tn.Sequential([tn.Activation(activation) if activation else tn.ScaleShift()], shape, backend=backend)
 
 

@@ -42,7 +42,7 @@ def matches_one_process(comm):
         "validation": (X[:7], [Y[:7], LABELS[:7]]),
     }
     for make, options in [(plain, {"validation": (X[:1], Y[:1])}), (two_heads, weighted)]:
-        for kind in (tn.Adam, tn.SGD):  # seven a batch: uneven shares, and a last batch that leaves a rank nothing
+        for kind in (tn.Adam, tn.SGD):  # Batches of 7 give uneven shards, and the last leaves one rank empty.
             alone, shared = make("auto", 0), make("auto", comm.rank)
             expected = fit(alone, optimizer=kind(0.01, clip_norm=0.5), epochs=2, batch_size=7, **options)
             optimizer = kind(0.01, clip_norm=0.5)
@@ -60,7 +60,7 @@ def shares_statistics_but_not_noise(comm):
     np.testing.assert_allclose(shared.layers[1].running_mean, alone.layers[1].running_mean, atol=1e-6)
     net = tn.Sequential([tn.Dense(64, weight_init="ones", bias=False), tn.Dropout(0.5)], 1, seed=0)
     fit(net, np.ones((comm.size, 1)), np.zeros((comm.size, 64)), optimizer=tn.SGD(0.1), comm=comm)
-    assert len(np.unique(net.layers[0].weight.round(5))) == comm.size + 1  # kept by none of the ranks, one, two ...
+    assert len(np.unique(net.layers[0].weight.round(5))) == comm.size + 1  # Dropout kept it on 0, 1, 2... ranks.
 
 
 def weighs_by_the_whole_set_and_batch(comm):

@@ -1,4 +1,4 @@
-"""The cross-entropies of networks that go on after a sigmoid or a softmax."""
+"""The cross-entropies of models that have further ops after a sigmoid or a softmax."""
 
 import numpy as np
 import pytest
@@ -39,7 +39,7 @@ def gated(a, b):
     return gate * a + (1 - gate) * b
 
 
-# Each in tinynet and, where that differs, in PyTorch.
+# Each formula is written with tinynet's ops and, where the spelling differs, with PyTorch's.
 TAILS = {
     "average": (lambda a, b: (a + b) / 2, None),
     "weighted": (lambda a, b: 0.3 * a + b * 0.7, None),

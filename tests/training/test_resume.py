@@ -16,7 +16,7 @@ def keep(tmp_path):
 
 
 def overfit(net, **options):
-    """The best epoch comes early."""
+    """Train in such a way that the best epoch comes early."""
     settings = {"optimizer": tn.Adam(0.05), "epochs": 6, "validation": (X, 0.2 * Y)}
     return fit(net, **settings | {"early_stopping": tn.EarlyStopping(50)} | options)
 
@@ -47,7 +47,7 @@ def test_the_best_weights_survive_an_error(backend, error):
     assert net.evaluate(X, 0.2 * Y, loss="mse").loss == min(net.history["val_loss"]) < net.history["val_loss"][-1]
 
 
-def test_a_second_ctrl_c_does_not_tear_a_step(monkeypatch):
+def test_a_second_ctrl_c_leaves_no_step_half_applied(monkeypatch):
     net, good, written = plain(), plain(), tn.Variable.written
     fit(good, batch_size=50)
 
@@ -144,7 +144,7 @@ def test_a_weighted_stream_resumes_bit_for_bit(keep):
     assert_same(net, unbroken)
 
 
-def test_layers_that_a_callback_thawed_are_restored_and_other_frozen_layers_refused(keep):
+def test_layers_that_a_callback_unfroze_are_restored_and_other_frozen_layers_refused(keep):
     def script(frozen=0, **options):
         net = plain()
         net.layers[frozen].trainable = False
@@ -158,7 +158,7 @@ def test_layers_that_a_callback_thawed_are_restored_and_other_frozen_layers_refu
 
 
 def as_version_0_1(path):
-    """That version kept the latest weights as the model, and only these two items of metadata."""
+    """Imitate version 0.1.0, whose model had the latest weights and whose metadata had only two items."""
     file, net = ModelFile(path), tn.load(path)
     assert not any(name.startswith("latest") for name in file.arrays)
     save_model(net, path, arrays=file.arrays, metadata={name: file.metadata[name] for name in ("settings", "first_lr")})

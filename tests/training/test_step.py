@@ -1,4 +1,4 @@
-"""Steps of the user's own."""
+"""`Step`: training steps with a loss function that the user writes."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ def squared_error(net, optimizer):
     return tn.Step(lambda x, y: (net(x) - y) ** 2, optimizer, update=[net])
 
 
-def test_calls_a_run_and_fit_take_the_same_steps(backend):
+def test_single_calls_and_run_and_fit_take_the_same_steps(backend):
     called, run, fitted = (noisy(backend) for _ in range(3))
     step = squared_error(called, tn.Adam())
     losses = [step(X[i : i + 16], Y[i : i + 16]) for i in range(0, 50, 16)]
@@ -41,7 +41,7 @@ def test_it_traces_once_for_each_shape_and_returns_extra_values():
 
 
 def test_random_numbers_are_new_at_each_replay_and_in_each_step(backend):
-    first, second = plain(backend), noisy(backend)  # with one seed
+    first, second = plain(backend), noisy(backend)  # Both have the same seed.
 
     def step_of(net):
         def loss():

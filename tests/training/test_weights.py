@@ -11,12 +11,12 @@ WEIGHTS = np.where(RARE, 15.0, 1.0)  # their mean is 15/8
 
 
 def constant(backend, units=1):
-    """Its output is 0 for every sample."""
+    """Return a model whose output is 0 for every sample."""
     return tn.Sequential([tn.Dense(units, weight_init="zeros", bias=False)], 1, backend=backend)
 
 
 def gradients(net, x=ONES, y=RARE, **options):
-    """Of the last output's weight in each step, all taken at zero."""
+    """Return each step's gradient of the last output's weight, which is reset to zero after every step."""
     layer, found = net.layers[0], []
 
     def record(run):

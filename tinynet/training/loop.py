@@ -163,11 +163,9 @@ class TrainingLoop:
         for examples in self._epoch_examples():
             if not self.source.dataset:
                 self._notice_changes()  # The stream's own code has just run.
-            self._train_on(examples, accumulator)
-            if run.stopping:
+            if not self._train_on(examples, accumulator):
+                complete = run.batch == self.source.batches(self.batch_size)
                 break
-        if run.stopping:
-            complete = run.batch == self.source.batches(self.batch_size)
         else:
             complete = True
             self._count_epoch(accumulator)
@@ -191,38 +189,54 @@ class TrainingLoop:
         self.stream_stats.largest_batch = read_ahead[-1].count
         return itertools.chain(read_ahead, batches)
 
-    def _train_on(self, examples: Examples, accumulator: MetricAccumulator) -> None:
-        """Take a step for each batch of the examples, in time slices or, for `on_batch`, one at a time."""
-        run, is_dataset = self.run, self.source.dataset is not None
-        if is_dataset:
+    def _train_on(self, examples: Examples, accumulator: MetricAccumulator) -> bool:
+        """Take a step for each batch of the examples. Return False if `on_batch` has stopped the run."""
+        if self.source.dataset:
             batch_size, order = min(self.batch_size, examples.count), self._next_orders(examples, 1)
             self.state.epochs += 1
         else:
             batch_size, order = examples.count, np.arange(examples.count)
         mean_weights = self._begin_examples(examples, batch_size)
-        reread_rows = self.source in self._writable_by_on_batch
-        start = 0
-        while start < len(order) and not run.stopping:
-            # The plan and the data are looked up for each slice, since a callback may have changed either.
-            plan = self._prepared_plan(examples, mean_weights)
-            steps = 1 if self.stepwise else plan.steps_per_slice(batch_size)
-            rows = order[start : start + steps * batch_size]
+        if self.stepwise:
+            return self._train_stepwise(examples, batch_size, order, mean_weights, accumulator)
+        plan, batches_before = self._prepared_plan(examples, mean_weights), self.run.batch
+        try:
+            for samples, results in plan.slices(self.source.data(examples), batch_size, order):
+                self._count_steps(plan, samples, results, accumulator)
+        except NonFiniteError as error:
+            add_advice(error, batches_before + error.step + 1, f"epoch {self.run.epoch}")
+            raise
+        return True
+
+    def _train_stepwise(
+        self,
+        examples: Examples,
+        batch_size: int,
+        order: Array,
+        mean_weights: list[float],
+        accumulator: MetricAccumulator,
+    ) -> bool:
+        """Take one step at a time. The plan and the data are looked up for each, as `on_batch` may change either."""
+        run, source = self.run, self.source
+        reread_rows = source in self._writable_by_on_batch
+        for start in range(0, len(order), batch_size):
+            plan, rows = self._prepared_plan(examples, mean_weights), order[start : start + batch_size]
             if reread_rows:
-                data = self.source.current_rows(rows, f" in batch {run.batch + 1} of epoch {run.epoch}")
+                data = source.current_rows(rows, f" in batch {run.batch + 1} of epoch {run.epoch}")
                 rows = np.arange(len(rows))
             else:
-                data = self.source.data(examples)
+                data = source.data(examples)
             try:
-                results = (plan.run_untimed if self.stepwise else plan.run_slice)(data, batch_size, rows)
+                results = plan.run_untimed(data, batch_size, rows)
             except NonFiniteError as error:
-                add_advice(error, run.batch + error.step + 1, f"epoch {run.epoch}")
-                error.step += 0 if self.stepwise else start // batch_size
+                add_advice(error, run.batch + 1, f"epoch {run.epoch}")
                 raise
-            start += len(rows)
             self._count_steps(plan, len(rows), results, accumulator)
-            if self.stepwise:
-                run._batch_results = plan.metrics, len(rows), results
-                self._call(self.on_batch)
+            run._batch_results = plan.metrics, len(rows), results
+            self._call(self.on_batch)
+            if run.stopping:
+                return False
+        return True
 
     # Several short epochs in one call, so that a device need not wait for Python between them
 
