@@ -1,6 +1,7 @@
 """The programs that `fit` and `predict` hand to a back end for a benchmark workload."""
 
 from collections.abc import Callable
+from typing import NoReturn
 
 import tinynet as tn
 from benchmarks.chains.spec import Chain
@@ -12,13 +13,21 @@ class _Captured(Exception):
         self.program = program
 
 
+class _Capture(tn.Executable):
+    def __init__(self, program: tn.Program) -> None:
+        self._program = program
+
+    def run(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise _Captured(self._program)
+
+
 class _Capturing(tn.Backend):
-    """Stops the first call that compiles a program, so that nothing is computed."""
+    """Stops at the first run of a program. Nothing has been computed by then, but all its variables have values."""
 
     name = "capturing"
 
     def compile(self, program: tn.Program) -> tn.Executable:
-        raise _Captured(program)
+        return _Capture(program)
 
 
 def _first_program(chain: Chain, call: Callable[[tn.Sequential], object]) -> tn.Program:
@@ -26,7 +35,7 @@ def _first_program(chain: Chain, call: Callable[[tn.Sequential], object]) -> tn.
         call(network(chain, "numpy").to(_Capturing()))
     except _Captured as captured:
         return captured.program
-    raise RuntimeError(f"no program was compiled for {chain.name}")
+    raise RuntimeError(f"no program was run for {chain.name}")
 
 
 def training_program(chain: Chain) -> tn.Program:

@@ -47,7 +47,7 @@ static void moments_kernel(const void *arguments, const Context *context) {
     const int64_t chunk = ceil_div(MOMENTS_CHUNK_WORDS, context->lanes) * context->lanes;
     Moment *partials = (Moment *)address_of(&args->partials, context);
     for (int64_t c = shard.start; c < shard.stop; c++) {
-        const float *plane = address_of(&args->from, context) + c * args->from_stride;
+        const float *channel = address_of(&args->from, context) + c * args->from_stride;
         Moment all = !context->round ? (Moment){0, 0, 0} : partials[c];
         for (int64_t start = row_range.start; start < row_range.stop; start += chunk) {
             const int64_t words = min_i64(chunk, row_range.stop - start);
@@ -56,9 +56,9 @@ static void moments_kernel(const void *arguments, const Context *context) {
             /* The mean of the first eighth is within three standard deviations of the chunk's mean, so subtracting it
              * leaves little cancellation in the variance. */
             const int64_t cells = ceil_div(words / context->lanes, CENTRE_FRACTION);
-            sum_deviations(plane + start, cells * context->lanes, 0, &sum, &squares, context);
+            sum_deviations(channel + start, cells * context->lanes, 0, &sum, &squares, context);
             const float centre = sum_lanes(sum) / (float)(cells * context->valid_lanes);
-            sum_deviations(plane + start, words, centre, &sum, &squares, context);
+            sum_deviations(channel + start, words, centre, &sum, &squares, context);
             const vec4 both = sum_lanes4(sum, squares, sum, squares);
             const double deviations = both[0], squared_deviations = both[1];
             all = merged(all, (Moment){count, centre + deviations / count,

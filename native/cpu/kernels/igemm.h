@@ -8,12 +8,12 @@
  * - MicroKernel in plan.h says which of A, B and C hold scalars and which hold vectors of LANES words.
  * - A vector is always read or written whole, at any alignment, so the planner must make all its lanes addressable.
  * - MR and NR are compile-time constants that satisfy FITS. For any other tile, the function does nothing.
- * - There are no edge tiles. Tables repeat their last entries instead, so a tile may name an element of C twice. All
- * loads of C come before all stores, which makes that harmless.
+ * - There are no edge tiles. Tables repeat their last entries instead, so a tile may name an element of C twice.
+ *   All loads of C come before all stores, which makes that harmless.
  * - K may be empty. The sum runs in the order of the K table, with one rounding for each multiply-add.
  * - C must not overlap A or B.
  * - Integer micro-kernels sum exactly in int32, always from zero, and then apply the scale and the bias. They cannot
- * continue from C, so their K is never taken in passes. */
+ *   continue from C, so their K is never taken in passes. */
 #pragma once
 
 #include "kernels/quantize.h"

@@ -44,9 +44,10 @@ INLINE void quantize_words(const QuantizeArgs *args, const Context *context, int
         for (int64_t i = 0; i < args->count; i += LANES) {
             UNROLL for (int k = 0; k < channels_per_word;
                         k++) { /* the last channel pads its word; the weights there are zero */
-                const float *plane = from + min_i64(w * channels_per_word + k, args->channels - 1) * args->from_stride;
-                integers[k] = round_to_int8(load_upto(plane + i, args->count - i) * args->inverse_scale, -MAX_QUANTIZED,
-                                            MAX_QUANTIZED, true);
+                const float *channel =
+                    from + min_i64(w * channels_per_word + k, args->channels - 1) * args->from_stride;
+                integers[k] = round_to_int8(load_upto(channel + i, args->count - i) * args->inverse_scale,
+                                            -MAX_QUANTIZED, MAX_QUANTIZED, true);
             }
             store_upto(to + w * args->to_stride + i, pack_word(integers, channels_per_word, true), args->count - i);
         }

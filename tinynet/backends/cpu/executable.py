@@ -79,7 +79,7 @@ class CpuExecutable(Executable):
 
     def __init__(self, program: Program, target: Target) -> None:
         self._analysis = ProgramAnalysis(program, target)
-        self._search = PartitionSearch(self._analysis, target.machine)
+        self._search = PartitionSearch(self._analysis)
         self._outputs = program.outputs
         self._separable = self._analysis.program.separable
         self._variables = VariableSet(program.variables)

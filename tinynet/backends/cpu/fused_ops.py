@@ -78,7 +78,8 @@ def epilogue_of(linear: Tensor) -> Epilogue:
 
 def with_epilogue(linear: Tensor, **changes: Any) -> Tensor:
     """A `fused_linear` node with some fields of its epilogue changed."""
-    return fused_linear(*linear.inputs, **linear.attrs | {"epilogue": epilogue_of(linear)._replace(**changes)})
+    attrs: dict[str, Any] = linear.attrs | {"epilogue": epilogue_of(linear)._replace(**changes)}
+    return fused_linear(*linear.inputs, **attrs)
 
 
 def ukernel_of(linear: Tensor) -> int:

@@ -98,7 +98,7 @@ class Machine:
     unshared_bytes_per_thread: int = 4 * MIB  # up to this size, buffers do not reuse each other's memory
 
     def __post_init__(self) -> None:
-        for name, value in dataclasses.asdict(self).items():
+        for name, value in vars(self).items():
             if not isinstance(value, int | float) or not 0 < value < math.inf:
                 raise ValueError(f"a Machine's {name} must be a finite number above 0, not {value!r}")
 

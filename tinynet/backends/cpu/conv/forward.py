@@ -151,7 +151,7 @@ def emit_linear(
     builder = layout.builder
     x, weight, *vectors = node.inputs
     operands = LinearOperands(
-        x=layout.nchwc_results.pop(x, None) or layout.view(x),
+        x=layout.nchwc_results.pop(x) if x in layout.nchwc_results else layout.view(x),
         y=layout.view(node),
         weight=layout.start(weight),
         vectors=[layout.start(vector) for vector in vectors],

@@ -10,7 +10,7 @@ Layouts, indirection tables and copies treat a word as they would a float. Only 
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -164,4 +164,5 @@ class Int8Packer:
             geometry = weights.new._replace(narrow_channels=outputs)
         vectors = [embed(vector, ranges=(range(vector.size),), shape=(outputs,)) for vector in vectors]
         weight = self._new_weights(weights._replace(new=geometry))
-        return fused_linear(words, weight, *vectors, **linear.attrs | {"geometry": geometry})
+        attrs: dict[str, Any] = linear.attrs | {"geometry": geometry}
+        return fused_linear(words, weight, *vectors, **attrs)

@@ -1,12 +1,13 @@
 """Choosing how to divide a batch among lanes, blocks and threads.
 
-Input: a `ProgramAnalysis`, a `Machine`, a batch size and a thread count.
+Input: a `ProgramAnalysis` with its `Machine`, a batch size and a thread count.
 Output: a `Partition`, with its estimated cycles.
 Invariant: the choice depends on those alone, never on timings, so a run repeats bit for bit.
 Method: exhaustive search over a few dozen candidates, with an analytical cost model of computation, memory traffic and
 synchronization. The model is rough, because it only has to rank them.
 """
 
+import copy
 import math
 from typing import NamedTuple
 
@@ -42,8 +43,8 @@ def barrier_cycles(machine: Machine, threads: int) -> float:
 class PartitionSearch:
     """The cost model of one program."""
 
-    def __init__(self, analysis: ProgramAnalysis, machine: Machine) -> None:
-        """`machine` gives the costs of memory and threads. Those of the kernels come from `analysis`."""
+    def __init__(self, analysis: ProgramAnalysis) -> None:
+        machine = analysis.target.machine
         self._analysis, self._machine, self._simd_width = analysis, machine, analysis.target.simd_width
         kernels, schedule = analysis.batched_kernels, analysis.schedule
         unbatched = [kernel for kernel in (*schedule.compute, *schedule.commit) if not is_batched(kernel)]
@@ -57,6 +58,12 @@ class PartitionSearch:
             self._global_barriers = machine.barriers_per_training_step + len(kernels) // machine.kernels_per_barrier
         self._largest_sample = max((x.size for x in analysis.program.nodes if x.batched), default=1)
         self._known_block_cycles: dict[tuple[int, int], float] = {}
+
+    def with_machine(self, machine: Machine) -> "PartitionSearch":
+        """The same model with other costs of memory and threads, for calibration. The kernels' costs stay."""
+        other = copy.copy(self)
+        other._machine, other._known_block_cycles = machine, {}
+        return other
 
     def _block_cycles(self, lanes: int, group_size: int) -> float:
         """The time for one thread group to process one block."""
