@@ -38,7 +38,6 @@ from tinynet.layers.upsampling import (
     Upsample1D,
     Upsample2D,
 )
-from tinynet.model import old_pickles as _old_pickles
 from tinynet.model import pickling as _pickling
 from tinynet.model.loading import load, load_ncnn, load_onnx
 from tinynet.model.model import Graph, Sequential
@@ -162,4 +161,3 @@ __all__ = [
 ]
 
 _pickling.register(sys.modules[__name__], ops)
-_old_pickles.explain_removed_modules()

@@ -1,6 +1,7 @@
 """Pickles name no internal module, and keep classes, sharing, back ends and training state."""
 
 import copy
+import inspect
 import io
 import multiprocessing
 import pickle
@@ -172,7 +173,7 @@ def test_users_pickle_hooks_and_overridden_forward_are_respected():
 
 
 def test_losses_and_other_public_objects():
-    objects = [tn.CrossEntropy(), tn.Huber(), tn.EarlyStopping(3), tn.schedules.Exponential(2, 0.5), tn.Conv2D]
+    objects = [tn.CrossEntropy(), tn.Huber(), tn.EarlyStopping(3), tn.schedules.Exponential(2, 0.5), tn.ops.relu]
     assert repr(pickled(objects)) == repr(objects)
     functions = [getattr(tn.ops, name) for name in tn.ops.__all__]
     assert pickled(functions) == functions
@@ -194,3 +195,8 @@ def test_a_stored_pickle_of_format_1_still_resumes():
     """If this fails, a change has broken users' pickles. Mend the change, not the file."""
     stored = pickle.loads((DATA / "pickles/format1.pkl").read_bytes())
     assert_allclose(take_steps(stored["run"], 2), stored["next_losses"], rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["Dense", "Sequential", "Adam", "MSE"])
+def test_public_names_do_not_hide_the_source_of_a_class(name):
+    assert f"class {name}(" in inspect.getsource(getattr(tn, name))

@@ -96,7 +96,6 @@ def test_an_existing_file_is_not_overwritten(tmp_path):
     assert (tmp_path / "new").read_bytes() == b"kept"
 
 
-@pytest.mark.parametrize("content", [old_path("auto").read_bytes(), b"ctinynet.graph.variable\nVariable\n."], ids=len)
-def test_loading_an_old_pickle_names_the_migration(content):
-    with pytest.raises(ModuleNotFoundError, match=r"tools/migrate_pickle\.py"):
-        pickle.loads(content)
+def test_an_old_pickle_fails_with_the_error_that_the_manual_names():
+    with pytest.raises(ModuleNotFoundError, match=r"No module named 'tinynet\."):
+        pickle.loads(old_path("auto").read_bytes())

@@ -1,8 +1,8 @@
 """Pickles that name no internal module, and so keep loading when the code moves.
 
-Public classes are pickled by their public names, such as `tinynet.Dense`. Every other object that a model or an
-optimizer holds is reduced to a call `tinynet._unpickle(format, kind, *arguments)`, whose arguments follow the file
-format. `copy.deepcopy` uses the same reductions. A model's own record is in `pickle_records`.
+Every object of tinynet's that a model or an optimizer holds is reduced to a call
+`tinynet._unpickle(format, kind, *arguments)`, whose arguments follow the file format and name classes as users do.
+`copy.deepcopy` uses the same reductions. A model's own record is in `pickle_records`.
 
 Kinds and their arguments are stored data: add to them, but keep reading those that exist.
 """
@@ -41,6 +41,20 @@ def _unpickle(version: int, kind: str, *arguments: Any) -> Any:
 
 def _reduction(kind: str, *arguments: Any) -> Reduction:
     return _unpickle, (FORMAT, kind, *arguments)
+
+
+# Public classes
+
+_PUBLIC_CLASSES: dict[str, Any] = {}
+_NEW_OBJECT = vars(copyreg)["__newobj__"]  # the function that an object's default reduction calls
+
+
+def _reduce_public(value: object) -> Reduction:
+    """The default reduction, with the class's public name in place of its module."""
+    function, arguments, *state = value.__reduce_ex__(2)
+    if function is _NEW_OBJECT:
+        return *_reduction("object", type(value).__name__, *arguments[1:]), *state
+    return function, arguments, *state
 
 
 # Layers
@@ -168,6 +182,7 @@ _REDUCERS: dict[type, Callable[[Any], Reduction | str]] = {
 }
 
 _READERS: dict[str, Callable[..., Any]] = {
+    "object": lambda name, *arguments: _NEW_OBJECT(_PUBLIC_CLASSES[name], *arguments),
     "layer": _read_built_in,
     "recorded": _read_traced,
     "network": _read_network,
@@ -189,7 +204,10 @@ def register(package: ModuleType, ops: ModuleType) -> None:
     for module in (package, ops):
         for name in module.__all__:
             value = vars(module).get(name)  # not `getattr`, which would import the lazy submodules
-            if inspect.isclass(value) or inspect.isfunction(value):
+            if inspect.isclass(value):  # It keeps its `__module__`, by which `inspect` and editors find its source.
+                _PUBLIC_CLASSES[name] = value
+                copyreg.pickle(value, _reduce_public)
+            elif inspect.isfunction(value):
                 value.__module__, value.__qualname__ = module.__name__, name
     # These apply to exact types only. A user's subclass is pickled as any object is: by its name and its attributes.
     for cls, reducer in (dict.fromkeys(BUILT_IN.values(), _reduce_built_in) | _REDUCERS).items():
