@@ -304,3 +304,19 @@ def test_a_number_of_a_users_optimizer_is_fixed_once_in_use():
     fit(plain(), optimizer=optimizer)
     with pytest.raises(AttributeError, match="damping is fixed"):
         optimizer.damping = 1.0
+
+
+def test_predict_and_files_follow_a_value_that_a_layer_reads(tmp_path):
+    gain = [1.0]
+
+    class Scaled(tn.Layer):
+        def forward(self, x):
+            return x * gain[0]
+
+    net, x = tn.Sequential([Scaled()], 2), np.ones((1, 2), np.float32)
+    for gain[0] in (1.0, 3.0, 1.0, 2.0):
+        assert net.predict(x)[0, 0] == gain[0]
+    gain[0] = 5.0
+    net.save(tmp_path / "model.safetensors")
+    assert tn.load(tmp_path / "model.safetensors").predict(x)[0, 0] == 5
+    assert [y[0, 0] for y in net.layer_outputs(x).values()] == [5]

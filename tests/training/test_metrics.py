@@ -131,3 +131,38 @@ def test_a_quantile_loss_takes_one_target_for_all_its_outputs():
     )
     errors = Y[:, :1] - SCORES
     assert result.loss == pytest.approx(np.maximum(levels * errors, (levels - 1) * errors).mean())
+
+
+def pooled_rmse(output, target):
+    return tn.ops.sqrt(tn.ops.mean((output - target) ** 2, batch=True))
+
+
+def pooled_r2(output, target):
+    variance = tn.ops.mean((target - tn.ops.mean(target, batch=True)) ** 2, batch=True)
+    return 1 - tn.ops.mean((output - target) ** 2, batch=True) / variance
+
+
+def test_a_function_that_reduces_over_the_batch_is_evaluated_on_all_samples(backend):
+    y = np.linspace(0, 3, 600)[:, None] ** 2
+    net = tn.Sequential([tn.Activation("relu")], 1, backend=backend)
+    errors = (0.5 * y - y) ** 2
+    result = net.evaluate(0.5 * y, y, loss=pooled_rmse, metrics=[pooled_r2])
+    assert result.loss == pytest.approx(np.sqrt(errors.mean()), 1e-5)
+    assert result.metrics["pooled_r2"] == pytest.approx(1 - errors.mean() / y.var(), 1e-5)
+
+
+def test_batches_that_were_asked_for_count_by_their_sizes():
+    x = np.linspace(0, 3, 50)[:, None]
+    net = tn.Sequential([tn.Dense(1)], 1, seed=0)
+    errors = (net.predict(x) - x) ** 2
+    expected = pytest.approx((40 * np.sqrt(errors[:40].mean()) + 10 * np.sqrt(errors[40:].mean())) / 50, 1e-5)
+    assert net.evaluate(x, x, loss=pooled_rmse, batch_size=40).loss == expected
+    history = net.fit(x, x, loss=pooled_rmse, optimizer=tn.SGD(0), batch_size=40, validation=(x, x), progress=False)
+    assert history["val_loss"][0] == expected
+
+
+def test_a_pooled_function_is_refused_on_data_too_large_for_one_batch():
+    net = tn.Sequential([tn.Upsample2D(256), tn.GlobalMaxPool2D()], (1, 1, 1))
+    x = np.ones((5000, 1, 1, 1))
+    with pytest.raises(ValueError, match=r"all 5,000 samples in one batch.*batch_size"):
+        net.evaluate(x, x[:, 0, 0], loss=pooled_rmse)

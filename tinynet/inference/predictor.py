@@ -16,7 +16,7 @@ from tinynet.inference.tiled_inference import TiledExecutable, TilePlan, plan_ti
 from tinynet.ir import locks
 from tinynet.ir.tensor import Array, Shape, tracing
 from tinynet.ir.variable import VariableSet
-from tinynet.layers.network import Network, variables_in
+from tinynet.layers.network import Network, user_layers_in, variables_in
 from tinynet.passes.program import Program
 
 
@@ -59,6 +59,7 @@ class Predictor:
     def __init__(self, network: Network) -> None:
         self.network = network
         self._variables = VariableSet(variables_in(network.outputs))
+        self._has_user_layers = bool(user_layers_in(network.outputs))
         self.clear()
 
     def clear(self) -> None:
@@ -79,6 +80,8 @@ class Predictor:
         if tracing.get() is not None:
             # A loss that is being traced may call `predict` to compute a constant, which must stay out of its trace.
             return Context().run(self.predict, model, x, batch_size)
+        if self._has_user_layers:
+            model.drop_stale_plans()
         # A small network takes microseconds, so locking on each call would dominate. Run optimistically, and repeat
         # under the lock in the rare case that another thread trained the model meanwhile.
         variables = self._variables

@@ -92,6 +92,11 @@ def layers_in(outputs: Sequence[Tensor]) -> list[Layer]:
     return list(dict.fromkeys(n.attrs["call"].layer for n in topological(outputs) if n.op is layer_output))
 
 
+def user_layers_in(outputs: Sequence[Tensor]) -> list[Layer]:
+    """Return the layers behind `outputs` whose `forward` is not tinynet's own."""
+    return [layer for layer in layers_in(outputs) if not type(layer).forward.__module__.startswith("tinynet.")]
+
+
 def variables_in(outputs: Sequence[Tensor]) -> list[Variable]:
     """Return every variable that `outputs` read or that belongs to one of their layers, in a fixed order."""
     owned = (variable for layer in layers_in(outputs) for variable in layer.variables.values())

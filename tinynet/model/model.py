@@ -411,6 +411,10 @@ class Graph(Layer):
         """Return the cached inference graph for the given sample shapes."""
         return self._predictor.inference(self, shapes)
 
+    def drop_stale_plans(self) -> None:
+        """Drop all plans if a Python value that a user-defined layer reads has changed its formula."""
+        self._training.drop_stale_plans(self)
+
     def forget_inferences(self) -> None:
         """Make the next prediction trace the model again."""
         self._predictor.clear()

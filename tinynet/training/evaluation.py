@@ -10,21 +10,23 @@ import numpy as np
 from tinynet import ops
 from tinynet._util.cache import PlanCache
 from tinynet.backends.base import DEFAULT_BATCH
-from tinynet.ir.tensor import Array, Tensor
+from tinynet.ir.tensor import Array, Tensor, topological
 from tinynet.layers.tracing import strip_layer_marks
+from tinynet.ops.pointwise import broadcast
 from tinynet.passes.fold_batch_norm import fold_batch_norms
 from tinynet.passes.program import Program
 from tinynet.passes.resolve_modes import resolve_modes
 from tinynet.training.data import DataSource, Examples
 from tinynet.training.distributed import ProcessGroup
 from tinynet.training.interrupts import SlicedExecutable
-from tinynet.training.metrics import MetricAccumulator, combined_loss, step_sums
+from tinynet.training.metrics import Metric, MetricAccumulator, combined_loss, step_sums
 from tinynet.training.objective import Objective, OutputSpec
-from tinynet.training.probabilities import check_softmaxes
+from tinynet.training.probabilities import check_softmaxes, skip_markers
 from tinynet.training.tiled_evaluation import compile_by_rows
 
 MAX_CLASSES = 4096  # Of a confusion matrix. Its cells are numbered in float32, which is exact up to 4096².
 _MAX_ELEMENTS = 2**22  # In the largest tensor of a batch, and in the results of a slice.
+_MAX_WHOLE_BATCH_ELEMENTS = 2**28  # In the largest tensor, when all samples have to be one batch.
 _LOSS_SALT = 2**20  # Gives a loss that draws random numbers other ones than the model's.
 
 
@@ -120,6 +122,17 @@ def _program_outputs(
     return tensors, confusions
 
 
+def _depends_on_batching(metric: Metric, outputs: Sequence[Tensor]) -> bool:
+    """Return whether a metric reduces over the batch other than by a final mean, as a pooled RMSE does."""
+    terms = skip_markers(metric.terms.inputs[0] if metric.terms.op is broadcast else metric.terms)
+    if terms.op is ops.mean:
+        terms = terms.inputs[0]
+    return any(
+        node.op is ops.batch_size or (not node.batched and any(x.batched for x in node.inputs))
+        for node in topological([terms], set(outputs))
+    )
+
+
 class EvaluationPlan(SlicedExecutable):
     """A compiled evaluation step. It returns `_program_outputs` and then, with `per_sample`, each sample's loss."""
 
@@ -147,7 +160,21 @@ class EvaluationPlan(SlicedExecutable):
         largest = max(node.size for node in program.nodes if node.batched)
         power_of_two_that_fits = 2 ** (_MAX_ELEMENTS // largest // 2).bit_length()
         self.batch_size = min(DEFAULT_BATCH, power_of_two_that_fits)
+        self.max_whole_batch = max(1, _MAX_WHOLE_BATCH_ELEMENTS // largest)
+        self.pooled_names = [metric.name for metric in self.metrics if _depends_on_batching(metric, outputs)]
         self.results_per_sample = sum(y.size for y in results if y.batched) or 1
+
+    def default_batch_size(self, count: int) -> int:
+        """Return a batch size for `count` samples that has no effect on the result."""
+        if not self.pooled_names:
+            return self.batch_size
+        if count > self.max_whole_batch:
+            raise ValueError(
+                f"{self.pooled_names[0]} reduces over the batch, so its value for the data needs all {count:,} samples "
+                f"in one batch, but this model's limit is {self.max_whole_batch:,}; pass batch_size for the mean over "
+                "batches of that size, or use a function that gives a value for each sample"
+            )
+        return count
 
 
 class Evaluator:
@@ -167,8 +194,12 @@ class Evaluator:
             key, lambda: EvaluationPlan(self.source, examples, self.per_sample), examples.layout.inputs
         )
 
-    def __call__(self, batch_size: int | None = None) -> Evaluation:
-        """Return the losses and metrics over all of the source. By default the plan chooses the batch size."""
+    def __call__(self, batch_size: int | None = None, training_batch_size: int | None = None) -> Evaluation:
+        """Return the losses and metrics over all of the source. By default the plan chooses the batch size.
+
+        Validation passes `training_batch_size`, so that a function that reduces over the batch gives a value that can
+        be compared with the training value.
+        """
         accumulator, losses = MetricAccumulator(), []
         matrices: dict[str, Array] = {}
         for examples in self.source:
@@ -178,7 +209,8 @@ class Evaluator:
             for suffix, (_, class_count) in plan.confusions.items():
                 if suffix not in matrices:
                     matrices[suffix] = np.zeros((class_count, class_count), np.int64)
-            batch = min(batch_size or plan.batch_size, examples.count)
+            requested = batch_size or (training_batch_size if plan.pooled_names else None)
+            batch = min(requested or plan.default_batch_size(examples.count), examples.count)
             max_steps = max(1, _MAX_ELEMENTS // (batch * plan.results_per_sample))
             rows = self.group.shard(np.arange(examples.count))
             for samples, results in plan.slices(self.source.data(examples), batch, rows, max_steps):

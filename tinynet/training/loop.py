@@ -346,7 +346,8 @@ class TrainingLoop:
         if self.group.size > 1:
             self._copy_values_from_first_rank()
         if self.validation:
-            result = Evaluator(self.validation, self.state.evaluation_plans, self.group)()
+            evaluator = Evaluator(self.validation, self.state.evaluation_plans, self.group)
+            result = evaluator(training_batch_size=self.batch_size if self.validation.dataset else None)
             values |= {f"val_{name}": value for name, value in ({"loss": result.loss} | result.metrics).items()}
         for name, value in values.items():
             self.history[name].append(value)

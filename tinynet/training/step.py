@@ -16,6 +16,7 @@ from tinynet.inference.interface import Model
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import Layer
+from tinynet.layers.network import user_layers_in
 from tinynet.layers.tracing import Input, as_tensors, trace
 from tinynet.training.formula import ConstantBinding, Formula
 from tinynet.training.interrupts import deferred_ctrl_c
@@ -23,7 +24,6 @@ from tinynet.training.optimizers import Optimizer, check_optimizer
 from tinynet.training.reachable_state import ReachableState
 from tinynet.training.schedules import schedule_key
 from tinynet.training.train_step import TrainStepBuilder, TrainStepPlan, add_advice
-from tinynet.training.user_layers import user_layers_in
 
 
 class _StepPlan(TrainStepPlan):

@@ -1,18 +1,10 @@
 """Detecting that a user-defined layer computes something else, because a Python value that it reads has changed."""
 
-from collections.abc import Sequence
-
 from tinynet.inference.interface import Model
-from tinynet.ir.tensor import Tensor
 from tinynet.layers.base import Layer
-from tinynet.layers.network import layers_in
+from tinynet.layers.network import user_layers_in
 from tinynet.training.formula import ConstantBinding, Formula
 from tinynet.training.reachable_state import ReachableState
-
-
-def user_layers_in(outputs: Sequence[Tensor]) -> list[Layer]:
-    """Return the layers behind `outputs` whose `forward` is not tinynet's own."""
-    return [layer for layer in layers_in(outputs) if not type(layer).forward.__module__.startswith("tinynet.")]
 
 
 class UserLayerMonitor:
