@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import platform
+import signal
 
 import pytest
 from numpy._core._multiarray_umath import __cpu_features__
@@ -24,6 +25,9 @@ BACKENDS = [
 
 if os.environ.get("CI"):  # users may lack the Khronos layer; any message of it raises in the test that caused it
     os.environ.setdefault("TINYNET_VULKAN_VALIDATION", "1")
+
+# A shell starts background jobs with SIGINT ignored. The tests of Ctrl-C would then train for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
