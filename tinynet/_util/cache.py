@@ -1,8 +1,11 @@
 """Bounded caches: `Cache` for small values, and `PlanCache` for compiled plans that hold memory."""
 
-import random
 from collections.abc import Callable, Hashable
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    from random import Random
 
 PARKED_PLAN_BYTES = 2**27  # the budget for parked plans, enough for hundreds of sizes of a small model
 # The working memory that parked plans may keep. For a tiny plan, allocating it again takes as long as a run.
@@ -81,7 +84,12 @@ class PlanCache(Cache[R]):
         self._plan_bytes: dict[Hashable, int] = {}  # of each parked plan
         self._working_bytes: dict[Hashable, int] = {}  # of each parked plan that kept its working memory
         self._sizes: dict[Hashable, Hashable] = {}  # the data size that each active plan is for
-        self._random = random.Random(0)
+
+    @cached_property
+    def _random(self) -> "Random":
+        from random import Random  # Few programs evict a plan, and the import would slow `import tinynet`.
+
+        return Random(0)
 
     def get(self, key: Hashable, make: Callable[[], R], size: Hashable = None) -> R:
         """The plan for `key`. If the key also holds settings, `size` is the part of it that describes the data."""
