@@ -145,3 +145,28 @@ def test_evaluate_and_step_refuse_a_second_softmax():
         tn.Sequential([net, tn.Activation("softmax")], 6).evaluate(X, LABELS, loss=CE)
     with pytest.raises(ValueError, match="earlier softmax"):
         tn.Step(lambda x, y: -y * ops.log_softmax(net(x)), tn.SGD(), net)(X, Y)
+
+
+@pytest.mark.parametrize(
+    ("loss", "formula"),
+    [
+        (BCE, lambda a, b: (ops.tanh(a / 4) + 1) / 2),
+        (BCE, lambda a, b: 1 / (1 + ops.exp(-a))),
+        (BCE, lambda a, b: ops.clip(a / 4 + 3, low=0, high=6) / 6),
+        (CE, lambda a, b: ops.exp(ops.log_softmax(a))),
+        (CE, lambda a, b: ops.exp(a) / ops.sum(ops.exp(a), axis=0, keepdims=True)),
+    ],
+)
+def test_an_activation_that_is_written_out_gives_probabilities(loss, formula):
+    net = network(formula)
+    p = net.predict(LOGITS).astype(np.float64)
+    y = np.eye(3)[np.arange(20).reshape(5, 4) % 3].transpose(0, 2, 1)
+    expected = -np.log(np.where(y, p, 1 - p)).mean() if loss == BCE else -(y * np.log(p)).sum(1).mean()
+    assert net.evaluate(LOGITS, y, loss=loss).loss == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize("formula", [lambda a, b: ops.tanh(a) * 5, lambda a, b: ops.exp(a / 4)])
+def test_other_formulas_of_the_same_ops_give_logits(formula):
+    net = network(formula)
+    expected = np.logaddexp(0, net.predict(LOGITS)).mean()
+    assert net.evaluate(LOGITS, np.zeros((5, 3, 4)), loss=BCE).loss == pytest.approx(expected, 1e-5)

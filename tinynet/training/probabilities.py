@@ -32,9 +32,11 @@ _RANGE_PRESERVING = (
     ops.stop_gradient,
 )
 _NORMALIZERS = ops.sigmoid, ops.softmax
+_ACTIVATION_PARTS = ops.exp, ops.tanh, ops.log_softmax, ops.clip  # What users write their own from.
 
 _MIN_PROBABILITY = 1e-30  # Under a logarithm. The gradient has its reciprocal, which is far from overflow.
 _TOLERANCE = 1e-6
+_SUM_TOLERANCE = 1e-4
 _PROBE_VALUES = 2**14
 _PROBE_SPREAD = 8.0  # The standard deviation of the probe's logits, which brings sigmoids close to 0 and to 1.
 
@@ -100,13 +102,13 @@ def _analyze(output: Tensor) -> dict[Tensor, _Facts]:
     return facts
 
 
-def _probe(output: Tensor, facts: dict[Tensor, _Facts]) -> Array:
+def _probe(nodes: Sequence[Tensor]) -> Array:
     """Evaluate a parameter-free formula of activations on random logits, to find its range.
 
+    `nodes` is the formula in topological order. Any other tensor that they read is replaced by random values.
     Interval arithmetic cannot do this: it does not see that `g * a + (1 - g) * b` or `p / sum(p)` stays within 0..1.
     """
     rng, feeds, copies = np.random.default_rng(0), {}, {}
-    nodes = topological([output], (), lambda node: [x for x in _value_inputs(node) if facts[x].parameter_free])
     samples = ceil_div(_PROBE_VALUES, max(node.size for node in nodes))
     for node in nodes:
         for x in node.inputs[:1] if node.op in _MARKERS else node.inputs:
@@ -116,7 +118,7 @@ def _probe(output: Tensor, facts: dict[Tensor, _Facts]) -> Array:
                     feeds[copies[x]] = rng.normal(0, _PROBE_SPREAD, (samples, *x.shape) if x.batched else x.shape)
         is_marker = node.op in _MARKERS
         copies[node] = copies[node.inputs[0]] if is_marker else node.with_inputs([copies[x] for x in node.inputs])
-    return evaluate(lower([copies[output]]), feeds, samples, np.float64)[0]
+    return evaluate(lower([copies[nodes[-1]]]), feeds, samples, np.float64)[0]
 
 
 class OutputSemantics(NamedTuple):
@@ -129,6 +131,28 @@ class OutputSemantics(NamedTuple):
     ambiguity: str = ""
 
 
+def _written_out_activations(output: Tensor) -> frozenset[Op[...]]:
+    """Recognise probabilities that were made without the built-in ops, such as `(tanh(x) + 1) / 2` or `e / sum(e)`.
+
+    Those that sum to 1 over the channels count as a softmax, and other values within 0..1 as a clip to that range.
+    """
+
+    def formula_inputs(node: Tensor) -> Sequence[Tensor]:
+        if node.op is ops.exp and skip_markers(node.inputs[0]).op is ops.log_softmax:
+            return node.inputs
+        return () if node.op in _ACTIVATION_PARTS else _value_inputs(node)
+
+    nodes = topological([output], (), formula_inputs)
+    sources = {node.op for node in nodes if not formula_inputs(node)} - {constant}
+    if not sources or not sources.issubset(_ACTIVATION_PARTS) or not output.batched or not output.shape:
+        return frozenset()
+    results = _probe(nodes)
+    if not -_TOLERANCE <= results.min() <= results.max() <= 1 + _TOLERANCE:
+        return frozenset()
+    is_distribution = output.shape[0] > 1 and np.allclose(results.sum(1), 1, rtol=_SUM_TOLERANCE)
+    return frozenset([ops.softmax if is_distribution else ops.clip])
+
+
 def output_semantics(output: Tensor) -> OutputSemantics:
     """Decide from the last ops of a graph whether its output is probabilities or logits."""
     facts = _analyze(output)
@@ -137,9 +161,13 @@ def output_semantics(output: Tensor) -> OutputSemantics:
         return OutputSemantics(
             ambiguity="mixes probabilities with other values (to mask them, use tn.ops.where(mask, p, 0))"
         )
-    if values.in_unit_range or not values.activations:
+    if not values.activations:
+        return OutputSemantics(_written_out_activations(output))
+    if values.in_unit_range:
         return OutputSemantics(values.activations)
-    results = _probe(output, facts)
+    results = _probe(
+        topological([output], (), lambda node: [x for x in _value_inputs(node) if facts[x].parameter_free])
+    )
     if not results.min() >= -_TOLERANCE:  # Negative values, such as log-probabilities, serve as logits.
         return OutputSemantics()
     if results.max() > 1 + _TOLERANCE:
@@ -191,7 +219,7 @@ def classes_are_channels(output: Tensor) -> bool:
     used = {node.op for node in nodes}
     moved = not used.isdisjoint((ops.transpose, ops.reshape, index, ops.mean, ops.sum))
     softmaxes = [(node.attrs["axis"] % len(node.shape), node.shape) for node in nodes if node.op is ops.softmax]
-    return any(
+    return not softmaxes or any(  # One that is written out was recognised by its sum over the channels.
         (moved or not axis) and (shape[axis] == output.shape[0] or ops.concat in used) for axis, shape in softmaxes
     )
 
