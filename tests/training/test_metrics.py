@@ -166,3 +166,16 @@ def test_a_pooled_function_is_refused_on_data_too_large_for_one_batch():
     x = np.ones((5000, 1, 1, 1))
     with pytest.raises(ValueError, match=r"all 5,000 samples in one batch.*batch_size"):
         net.evaluate(x, x[:, 0, 0], loss=pooled_rmse)
+
+
+def test_a_final_mean_over_the_batch_still_has_a_value_for_each_sample():
+    def mse(output, target):
+        return tn.ops.mean((output - target) ** 2, batch=True)
+
+    net, x = tn.Sequential([tn.Activation("relu")], 1), np.array([[1.0], [2.0], [3.0]])
+    result = net.evaluate(x, 0 * x, loss=mse, metrics=[mse], sample_weight=[1, 1, 0], per_sample=True)
+    assert (result.loss, result.metrics["mse"], result.losses.tolist()) == (2.5, 2.5, [1, 4, 9])
+    with pytest.raises(ValueError, match="no loss of its own"):
+        net.evaluate(x, 0 * x, loss=pooled_rmse, per_sample=True)
+    with pytest.raises(ValueError, match="pooled_rmse reduces over the batch, so it cannot leave out"):
+        net.evaluate(x, 0 * x, loss=mse, metrics=[pooled_rmse], sample_weight=[1, 1, 0])

@@ -65,6 +65,7 @@ class Examples:
         weights = []
         if sample_weight is not None:
             weights.append(_checked_weights(sample_weight, self.outputs[0].shape, "sample_weight" + where))
+            objective.check_weights(weights[0], self.outputs, self.targets)
         self.count = common_length([*inputs, *self.targets, *weights])
         if not self.count:
             raise ValueError(f"x{where} holds no samples")

@@ -10,18 +10,17 @@ import numpy as np
 from tinynet import ops
 from tinynet._util.cache import PlanCache
 from tinynet.backends.base import DEFAULT_BATCH
-from tinynet.ir.tensor import Array, Tensor, topological
+from tinynet.ir.tensor import Array, Tensor
 from tinynet.layers.tracing import strip_layer_marks
-from tinynet.ops.pointwise import broadcast
 from tinynet.passes.fold_batch_norm import fold_batch_norms
 from tinynet.passes.program import Program
 from tinynet.passes.resolve_modes import resolve_modes
 from tinynet.training.data import DataSource, Examples
 from tinynet.training.distributed import ProcessGroup
 from tinynet.training.interrupts import SlicedExecutable
-from tinynet.training.metrics import Metric, MetricAccumulator, combined_loss, step_sums
-from tinynet.training.objective import Objective, OutputSpec
-from tinynet.training.probabilities import check_softmaxes, skip_markers
+from tinynet.training.metrics import MetricAccumulator, combined_loss, step_sums
+from tinynet.training.objective import Objective, OutputSpec, reduces_over_batch
+from tinynet.training.probabilities import check_softmaxes
 from tinynet.training.tiled_evaluation import compile_by_rows
 
 MAX_CLASSES = 4096  # Of a confusion matrix. Its cells are numbered in float32, which is exact up to 4096².
@@ -122,17 +121,6 @@ def _program_outputs(
     return tensors, confusions
 
 
-def _depends_on_batching(metric: Metric, outputs: Sequence[Tensor]) -> bool:
-    """Return whether a metric reduces over the batch other than by a final mean, as a pooled RMSE does."""
-    terms = skip_markers(metric.terms.inputs[0] if metric.terms.op is broadcast else metric.terms)
-    if terms.op is ops.mean:
-        terms = terms.inputs[0]
-    return any(
-        node.op is ops.batch_size or (not node.batched and any(x.batched for x in node.inputs))
-        for node in topological([terms], set(outputs))
-    )
-
-
 class EvaluationPlan(SlicedExecutable):
     """A compiled evaluation step. It returns `_program_outputs` and then, with `per_sample`, each sample's loss."""
 
@@ -142,10 +130,13 @@ class EvaluationPlan(SlicedExecutable):
         outputs = fold_batch_norms(inference.outputs, inference.folded())
         inputs, targets, weights = examples.layout.tensors(inference.inputs)
         self.metrics = objective.traced_metrics(outputs, targets, weights)
+        self.pooled_names = [metric.name for metric in self.metrics if reduces_over_batch(metric.terms, outputs)]
         check_softmaxes([*outputs, *(metric.terms for metric in self.metrics)])
         results, self.confusions = _program_outputs(objective, outputs, targets, weights)
         if per_sample:
             losses = objective.traced_metrics(outputs, targets, None)[: len(objective)]
+            if any(loss.name in self.pooled_names for loss in losses):
+                raise ValueError("the loss reduces over the batch, so a sample has no loss of its own; drop per_sample")
             results.append(combined_loss(losses, [loss.weight(batch=False) for loss in losses], batch=False))
         results, updates = resolve_modes(
             strip_layer_marks(results), model.inference_random_state, training=False, salt=_LOSS_SALT
@@ -161,7 +152,6 @@ class EvaluationPlan(SlicedExecutable):
         power_of_two_that_fits = 2 ** (_MAX_ELEMENTS // largest // 2).bit_length()
         self.batch_size = min(DEFAULT_BATCH, power_of_two_that_fits)
         self.max_whole_batch = max(1, _MAX_WHOLE_BATCH_ELEMENTS // largest)
-        self.pooled_names = [metric.name for metric in self.metrics if _depends_on_batching(metric, outputs)]
         self.results_per_sample = sum(y.size for y in results if y.batched) or 1
 
     def default_batch_size(self, count: int) -> int:

@@ -10,7 +10,7 @@ from tinynet._util.arrays import real_array
 from tinynet._util.checks import check_choice, check_float
 from tinynet.inference.input_checks import as_tuple
 from tinynet.ir.rewrite import fingerprint
-from tinynet.ir.tensor import Array, Shape, Spec, Tensor
+from tinynet.ir.tensor import Array, Shape, Spec, Tensor, topological
 from tinynet.layers.tracing import Input, strip_layer_marks, trace
 from tinynet.ops.pointwise import broadcast_like
 from tinynet.training.classes import ClassDecoder, ClassLabels
@@ -25,6 +25,9 @@ def _traced_terms(loss: Loss, output: Tensor, target: Tensor) -> Tensor:
     terms = trace(loss.terms, (output, target))
     if not isinstance(terms, Tensor):
         raise TypeError(f"{loss!r} must return a tensor made with tn.ops from its arguments, not {terms!r}")
+    if terms.op is ops.mean and terms.attrs.get("batch") and terms.inputs[0].batched:
+        # All terms are averaged over the samples anyway, and a term for each sample can be weighted or left out.
+        return ops.mean(terms.inputs[0], **terms.attrs | {"batch": False})
     return terms
 
 
@@ -151,6 +154,14 @@ class OutputSpec:
                 yield Metric(name + self.suffix, ops.equal(predicted, labels), labels > -1)
 
 
+def reduces_over_batch(terms: Tensor, outputs: Sequence[Tensor]) -> bool:
+    """Return whether a sample's terms depend on the rest of its batch, as a pooled RMSE or Dice score does."""
+    return any(
+        node.op is ops.batch_size or (not node.batched and any(x.batched for x in node.inputs))
+        for node in topological([terms], set(outputs))
+    )
+
+
 def _weights_fit(weights: Tensor, terms: Tensor) -> bool:
     return terms.batched and (not weights.shape or terms.shape[1:] == weights.shape[1:])
 
@@ -184,6 +195,18 @@ class Objective(tuple[OutputSpec, ...]):
     def functions(self) -> list[Loss | None]:
         """Return each output's loss followed by its metrics, with None for accuracy and IoU."""
         return [function for spec in self for function in (spec.loss, *spec.metrics.values())]
+
+    def check_weights(self, weights: Array, outputs: Sequence[Tensor], targets: Sequence[Array]) -> None:
+        """Refuse sample weights of 0 beside a metric that would count those samples all the same."""
+        for spec, output, target in zip(self, outputs, targets, strict=True):
+            for name, metric in spec.metrics.items():
+                if metric is None or type(metric) in BUILT_IN_LOSSES or weights.all():
+                    continue
+                if reduces_over_batch(_traced_terms(metric, output, Input(target.shape[1:])), outputs):
+                    raise ValueError(
+                        f"the metric {name} reduces over the batch, so it cannot leave out what has a weight of 0; "
+                        "remove those samples, or use a function that gives a value for each sample"
+                    )
 
     def history_names(self, *, validated: bool) -> list[str]:
         """Return the keys of a run's history. IoU is not a mean over batches, so only validation measures it."""
