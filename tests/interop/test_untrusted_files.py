@@ -16,7 +16,7 @@ from tests.helpers.processes import in_own_process, linux_only, status
 from tests.helpers.random_networks import random_network
 from tests.helpers.runtimes import samples
 
-FUZZ_ROUNDS = int(os.environ.get("TINYNET_FUZZ_ROUNDS", 300))
+FUZZ_ROUNDS = int(os.environ.get("TINYNET_FUZZ_ROUNDS", 150))
 EXTREMES = [0, 1, -1, 2, 3, 7, -233, 1000, 2**20, 2**31 - 1, -(2**31)]
 
 

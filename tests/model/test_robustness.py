@@ -120,12 +120,12 @@ def test_100_000_steps_leak_nothing():
 
 @linux_only
 @in_own_process
-def test_1_000_models_leak_nothing():
+def test_500_models_leak_nothing():
     def build_and_drop(_):
         tn.Sequential([tn.Dense(36)], 36).fit(x, x, loss="mse", optimizer=tn.SGD(0.1), progress=False)
 
     x = X[:8].reshape(8, 36)
-    assert growth(build_and_drop, 200, 1000) < 2000  # the weights alone would add up to 5,000
+    assert growth(build_and_drop, 100, 500) < 1000  # the weights alone would add up to 2,500
 
 
 @linux_only

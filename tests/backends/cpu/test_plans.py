@@ -11,19 +11,22 @@ import tinynet as tn
 from tests.helpers.cases import CASES
 from tests.helpers.cpu_plans import FORCINGS, SINGLE_SAMPLE_FORCINGS, Forcing, Recording, check_random_chain, forced
 from tests.helpers.parity import Case, Trial, check_backend
+from tinynet.backends.cpu import CpuBackend
 from tinynet.backends.cpu.isa import elementwise_instructions
 from tinynet.ops.pointwise import POINTWISE
 
 
-@pytest.mark.parametrize("forcing", FORCINGS, ids=str)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_every_partition_matches_the_definition(case, forcing, cpu_backend):
-    check_backend(case, forced(cpu_backend, forcing))
+def test_every_partition_matches_the_definition(case, cpu_backend):
+    """The host's best instruction set takes every forcing. The others share its planner, so each takes a third."""
+    is_best = cpu_backend.isa == CpuBackend().isa
+    for forcing in FORCINGS if is_best else FORCINGS[(CASES.index(case) + cpu_backend.isa.index) % 3 :: 3]:
+        print(forcing)  # shown if the check fails
+        check_backend(case, forced(cpu_backend, forcing))
 
 
 def test_every_pointwise_op_has_an_instruction():
-    numpy_only = {"as_floats"}  # evaluated only when int8 weights are packed
-    assert {op.name for op in POINTWISE} - numpy_only <= elementwise_instructions().keys()
+    assert {op.name for op in POINTWISE} <= elementwise_instructions().keys()
 
 
 def test_common_formulas_still_match_their_superinstructions(cpu_backend):
