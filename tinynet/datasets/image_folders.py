@@ -12,7 +12,7 @@ from tinynet._util.paths import PathLike
 from tinynet.datasets.common import BLOCK_VALUES, Images, Labels, existing_folder
 from tinynet.datasets.split_folders import training_folders
 from tinynet.pictures.file_formats import holds_image, image_suffixes
-from tinynet.pictures.read import Size, read_image
+from tinynet.pictures.read import ImageSize, read_image
 
 MIN_BYTES_FOR_THREADS = 8192  # Decoding smaller files is mostly Python code, where threads only contend.
 _MAX_THREADS = 8
@@ -34,7 +34,7 @@ def image_paths(folder: PathLike) -> list[Path]:
 
 
 def image_folder(
-    folder: PathLike, *, size: Size | None = None, channels: int = 3, classes: Sequence[str] | None = None
+    folder: PathLike, *, size: ImageSize | None = None, channels: int = 3, classes: Sequence[str] | None = None
 ) -> ImageFolder:
     """Read a folder of images as `images, labels, classes`, in the order of `image_paths`.
 

@@ -8,7 +8,7 @@ from typing import Any
 from tinynet._util.checks import check_int
 from tinynet.backends.base import Data
 from tinynet.inference.interface import Model, as_layer
-from tinynet.inspection.stages import Stage, stages
+from tinynet.inspection.stages import ModelStage, stages
 from tinynet.inspection.tables import ShowsAsTable, TextTable
 from tinynet.ir.rewrite import substitute
 from tinynet.ir.tensor import Array, Spec, Tensor
@@ -37,7 +37,7 @@ class Profile(ShowsAsTable):
         )
 
 
-def _stage_program(stage: Stage, sources: Sequence[Tensor]) -> Program:
+def _stage_program(stage: ModelStage, sources: Sequence[Tensor]) -> Program:
     """Make an inference program of one stage, with new inputs in place of `sources`."""
     inputs = tuple(Input(x.shape) for x in sources)
     outputs = substitute(stage.outputs, dict(zip(sources, inputs, strict=True)))

@@ -13,7 +13,7 @@ from tinynet.serialization.traced_layer import class_name
 
 
 @dataclass
-class Stage:
+class ModelStage:
     """One call of a layer, or one op that is applied between layers."""
 
     name: str  # unique in its network
@@ -35,9 +35,9 @@ class Stage:
         return f"{name} int8" if int8 else name
 
 
-def stages(network: Network) -> list[Stage]:
+def stages(network: Network) -> list[ModelStage]:
     """List a network's stages in the order of computation, without looking into nested models."""
-    found: dict[object, Stage] = {}
+    found: dict[object, ModelStage] = {}
     names = set(input_names(network).values())
     for node in network.nodes:
         if not node.batched or node.dtype != "float32":
@@ -48,7 +48,7 @@ def stages(network: Network) -> list[Stage]:
             names.add(name)
             # A `quantize` is no stage of its own, so an int8 op is shown as reading that op's input.
             inputs = [x if x.dtype == "float32" else x.inputs[0] for x in call_inputs(node) if x.batched]
-            found[call or node] = Stage(name, call and call.layer, inputs)
+            found[call or node] = ModelStage(name, call and call.layer, inputs)
         found[call or node].outputs.append(node)
     return list(found.values())
 
@@ -59,7 +59,7 @@ def input_names(network: Network) -> dict[Tensor, str]:
     return {x: f"input_{number}" if numbered else "input" for number, x in enumerate(network.inputs, 1)}
 
 
-def output_names(found: Sequence[Stage]) -> dict[Tensor, str]:
+def output_names(found: Sequence[ModelStage]) -> dict[Tensor, str]:
     """Name each stage's output after the stage, or `name[position]` if it has several."""
     return {
         y: stage.name if y.attrs.get("position") is None else f"{stage.name}[{y.attrs['position']}]"

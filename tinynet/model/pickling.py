@@ -30,7 +30,7 @@ from tinynet.serialization.values import Unsaved
 from tinynet.training import schedules
 from tinynet.training.optimizer_state import OptimizerState
 
-Reduction: TypeAlias = tuple[Any, ...]  # what `__reduce__` returns
+PickleReduction: TypeAlias = tuple[Any, ...]  # what `__reduce__` returns
 
 
 def _unpickle(version: int, kind: str, *arguments: Any) -> Any:
@@ -39,7 +39,7 @@ def _unpickle(version: int, kind: str, *arguments: Any) -> Any:
     return _READERS[kind](*arguments)
 
 
-def _reduction(kind: str, *arguments: Any) -> Reduction:
+def _reduction(kind: str, *arguments: Any) -> PickleReduction:
     return _unpickle, (FORMAT, kind, *arguments)
 
 
@@ -49,7 +49,7 @@ _PUBLIC_CLASSES: dict[str, Any] = {}
 _NEW_OBJECT = vars(copyreg)["__newobj__"]  # the function that an object's default reduction calls
 
 
-def _reduce_public(value: object) -> Reduction:
+def _reduce_public(value: object) -> PickleReduction:
     """The default reduction, with the class's public name in place of its module."""
     function, arguments, *state = value.__reduce_ex__(2)
     if function is _NEW_OBJECT:
@@ -70,7 +70,7 @@ def _with_entry(layer: Layer, entry: Entry) -> Layer:
     return layer
 
 
-def _reduce_built_in(layer: Layer) -> Reduction:
+def _reduce_built_in(layer: Layer) -> PickleReduction:
     settings = layer.settings()
     entry = _layer_entry(layer) | {"class": type(layer).__name__, "settings": settings, "built_for": layer.built_for}
     usual = {*vars(type(layer)(**settings)), *entry}
@@ -84,7 +84,7 @@ def _read_built_in(entry: Entry) -> Layer:
     return _with_entry(layer, entry)
 
 
-def _reduce_traced(layer: TracedLayer) -> Reduction:
+def _reduce_traced(layer: TracedLayer) -> PickleReduction:
     bodies = [(trace.network, trace.any_size) for trace in layer.traces]
     frozen_bodies = [(trace.network, trace.any_size) for trace in layer.frozen_traces]
     entry = _layer_entry(layer) | {"recorded_from": layer.class_name, "bodies": bodies, "frozen": frozen_bodies}
@@ -96,7 +96,7 @@ def _read_traced(entry: Entry) -> Layer:
     return _with_entry(TracedLayer(entry["recorded_from"], traces, frozen_traces), entry)
 
 
-def _reduce_network(network: Network) -> Reduction:
+def _reduce_network(network: Network) -> PickleReduction:
     return _reduction("network", _layer_entry(network) | network_record(network))
 
 
@@ -107,7 +107,7 @@ def _read_network(entry: Entry) -> Layer:
 # Variables and tensors
 
 
-def _reduce_variable(variable: Variable) -> Reduction:
+def _reduce_variable(variable: Variable) -> PickleReduction:
     entry = {key: getattr(variable, key) for key in ("name", "shape", "dtype", "learned", "mask")}
     # A variable that has no value yet draws one from the seed of the first model that it joins.
     array = variable.host() if variable.version else None
@@ -123,21 +123,21 @@ def _read_variable(entry: Entry) -> Variable:
     return variable
 
 
-def _reduce_tensor(tensor: Tensor) -> Reduction:
+def _reduce_tensor(tensor: Tensor) -> PickleReduction:
     """For the inputs of a model, and for any tensor that is kept in an attribute or pickled beside the model."""
     # With the earlier layers' results listed first, pickle recurses through one layer at a time, not the whole graph.
     earlier_results = [node for node in topological(call_inputs(tensor), (), call_inputs) if node.op is layer_output]
     return _reduction("tensor", earlier_results, tensor.op, tensor.inputs, tensor.attrs, *tensor.spec)
 
 
-def _reduce_op(op: Op[...]) -> Reduction | str:
+def _reduce_op(op: Op[...]) -> PickleReduction | str:
     return _reduction("op", op.name) if OPS.get(op.name) is op else op.__reduce__()
 
 
 # Training and back ends
 
 
-def _reduce_optimizer_state(state: OptimizerState) -> Reduction:
+def _reduce_optimizer_state(state: OptimizerState) -> PickleReduction:
     """The arrays that a checkpoint would hold, and the variables that they name by position."""
     owners = (owner for owner, _ in (*state.slots, *state.scalars) if owner is not None)
     variables = list(dict.fromkeys([*state.leaders, *owners]))
@@ -154,11 +154,11 @@ def _read_optimizer_state(
     return state
 
 
-def _reduce_schedule(schedule: Any) -> Reduction:
+def _reduce_schedule(schedule: Any) -> PickleReduction:
     return _reduction("schedule", type(schedule).__name__, dataclasses.asdict(schedule))
 
 
-def _reduce_backend_choice(choice: BackendChoice) -> Reduction:
+def _reduce_backend_choice(choice: BackendChoice) -> PickleReduction:
     """A back end that the user constructed has no name, and is pickled as any other object."""
     return _reduction("backend", choice.backend.chosen_by or choice.backend)
 
@@ -167,7 +167,7 @@ def _read_backend_choice(backend: str | Backend) -> BackendChoice:
     return BackendChoice(get_backend(backend))
 
 
-_REDUCERS: dict[type, Callable[[Any], Reduction | str]] = {
+_REDUCERS: dict[type, Callable[[Any], PickleReduction | str]] = {
     TracedLayer: _reduce_traced,
     Network: _reduce_network,
     Variable: _reduce_variable,

@@ -54,7 +54,7 @@ class Program:
         """
         if self.updates or not all(y.batched for y in self.outputs):
             return False
-        return not any(map(_mixes_samples, self.nodes))
+        return not any(map(mixes_samples, self.nodes))
 
     @cached_property
     def nbytes(self) -> int:
@@ -98,5 +98,6 @@ class Program:
         return "\n".join(lines)
 
 
-def _mixes_samples(node: Tensor) -> bool:
+def mixes_samples(node: Tensor) -> bool:
+    """Whether a node reduces over the batch, or reads its size."""
     return node.op is batch_size or (not node.batched and any(x.batched for x in node.inputs))

@@ -14,14 +14,14 @@ from tinynet.pictures.file_formats import DecodedImage, decode_image
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-Size = int | tuple[int, int]
+ImageSize = int | tuple[int, int]
 Plane = NDArray[np.float32]
 
 MODE_OF_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 WHITE_8_BIT, WHITE_16_BIT = 2**8 - 1, 2**16 - 1
 
 
-def read_image(path: PathLike, *, size: Size | None = None, channels: int | None = None) -> NDArray[np.float32]:
+def read_image(path: PathLike, *, size: ImageSize | None = None, channels: int | None = None) -> NDArray[np.float32]:
     """Read an image as float32 in 0..1, of shape (channels, height, width), upright as its EXIF tag says.
 
     `size`, an int or (height, width), scales the image to cover that size and keeps the centre. `channels` is 1, 3 or
@@ -37,7 +37,7 @@ def read_image(path: PathLike, *, size: Size | None = None, channels: int | None
         return _from_eight_bits(file.image, channels or (1 if _is_grey(file.image) else 3), target)
 
 
-def read_mask(path: PathLike, *, size: Size | None = None) -> NDArray[np.int64]:
+def read_mask(path: PathLike, *, size: ImageSize | None = None) -> NDArray[np.int64]:
     """Read a segmentation mask as int64 class numbers of shape (height, width): palette indices, or grey levels.
 
     `size` and EXIF rotation move the pixels as in `read_image`, but each takes its nearest class, never a blend.
@@ -52,7 +52,7 @@ def read_mask(path: PathLike, *, size: Size | None = None) -> NDArray[np.int64]:
     return labels.astype(np.int64)
 
 
-def _width_and_height(size: Size | None) -> tuple[int, int] | None:
+def _width_and_height(size: ImageSize | None) -> tuple[int, int] | None:
     """Convert a user's size to Pillow's order."""
     if size is None:
         return None

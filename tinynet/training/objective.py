@@ -13,6 +13,7 @@ from tinynet.ir.rewrite import fingerprint
 from tinynet.ir.tensor import Array, Shape, Spec, Tensor, topological
 from tinynet.layers.tracing import Input, strip_layer_marks, trace
 from tinynet.ops.pointwise import broadcast_like
+from tinynet.passes.program import mixes_samples
 from tinynet.training.classes import ClassDecoder, ClassLabels
 from tinynet.training.expectations import LossGraph
 from tinynet.training.losses import BUILT_IN_LOSSES, MAE, MSE, FunctionLoss, Loss, get_loss
@@ -156,10 +157,7 @@ class OutputSpec:
 
 def reduces_over_batch(terms: Tensor, outputs: Sequence[Tensor]) -> bool:
     """Return whether a sample's terms depend on the rest of its batch, as a pooled RMSE or Dice score does."""
-    return any(
-        node.op is ops.batch_size or (not node.batched and any(x.batched for x in node.inputs))
-        for node in topological([terms], set(outputs))
-    )
+    return any(map(mixes_samples, topological([terms], set(outputs))))
 
 
 def _weights_fit(weights: Tensor, terms: Tensor) -> bool:

@@ -13,7 +13,7 @@ from tinynet.ir.variable import Variable
 from tinynet.training.optimizer_state import OptimizerState
 
 if TYPE_CHECKING:
-    from tinynet.training.schedules import Schedule
+    from tinynet.training.schedules import RateSchedule
 
 Updates = dict[Variable, Tensor]
 
@@ -47,7 +47,7 @@ class Optimizer(ABC):
     lr: float = 1e-3
     _: KW_ONLY
     weight_decay: float = 0.0
-    schedule: "Schedule | None" = None
+    schedule: "RateSchedule | None" = None
     clip_norm: float | None = None
     clip_value: float | None = None
 

@@ -9,6 +9,7 @@ import numpy as np
 from tinynet import ops
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.reference import evaluate
+from tinynet.ir.rewrite import rewrite
 from tinynet.ir.tensor import Array, Op, Tensor, constant, input_, scalar, topological
 from tinynet.ir.variable import Variable
 from tinynet.layers.tracing import layer_output
@@ -108,17 +109,15 @@ def _probe(nodes: Sequence[Tensor]) -> Array:
     `nodes` is the formula in topological order. Any other tensor that they read is replaced by random values.
     Interval arithmetic cannot do this: it does not see that `g * a + (1 - g) * b` or `p / sum(p)` stays within 0..1.
     """
-    rng, feeds, copies = np.random.default_rng(0), {}, {}
+    rng = np.random.default_rng(0)
     samples = ceil_div(_PROBE_VALUES, max(node.size for node in nodes))
-    for node in nodes:
-        for x in node.inputs[:1] if node.op in _MARKERS else node.inputs:
-            if x not in copies:
-                copies[x] = x if x.op is constant else Tensor(input_, (), {"shape": x.shape}, *x.spec)
-                if x.op is not constant:
-                    feeds[copies[x]] = rng.normal(0, _PROBE_SPREAD, (samples, *x.shape) if x.batched else x.shape)
-        is_marker = node.op in _MARKERS
-        copies[node] = copies[node.inputs[0]] if is_marker else node.with_inputs([copies[x] for x in node.inputs])
-    return evaluate(lower([copies[nodes[-1]]]), feeds, samples, np.float64)[0]
+    read = dict.fromkeys(x for node in nodes for x in (node.inputs[:1] if node.op in _MARKERS else node.inputs))
+    formula = set(nodes)
+    stand_ins = {
+        x: Tensor(input_, (), {"shape": x.shape}, *x.spec) for x in read if x not in formula and x.op is not constant
+    }
+    feeds = {x: rng.normal(0, _PROBE_SPREAD, (samples, *x.shape) if x.batched else x.shape) for x in stand_ins.values()}
+    return evaluate(lower(rewrite(nodes[-1:], skip_markers, stand_ins)), feeds, samples, np.float64)[0]
 
 
 class OutputSemantics(NamedTuple):

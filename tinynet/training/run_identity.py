@@ -83,7 +83,7 @@ def _formula_digest(arguments: Sequence[Tensor], results: Sequence[Tensor], trai
     return _digest(text, [*formula.values(), *other_values])
 
 
-def schedule_digest(schedule: schedules.Schedule | None, trained: Sequence[Variable]) -> str | None:
+def schedule_digest(schedule: schedules.RateSchedule | None, trained: Sequence[Variable]) -> str | None:
     """Return the digest of a user-defined schedule as it is now. A built-in one is identified by its settings."""
     if schedule is None or not schedules.is_user_defined(schedule):
         return None

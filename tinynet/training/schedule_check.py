@@ -1,6 +1,6 @@
 """Refusing epochs that would train nothing, because the schedule holds the learning rate at zero throughout."""
 
-from tinynet.training.schedules import Schedule, is_zero_throughout
+from tinynet.training.schedules import RateSchedule, is_zero_throughout
 
 _ASSUMED_BATCHES = 1024  # Per epoch of a stream that has no length, until an epoch has been counted.
 
@@ -9,7 +9,7 @@ class ScheduleCheck:
     """Follows the schedule through a run of `epochs` epochs of `batches` steps. That number is None while unknown."""
 
     def __init__(
-        self, schedule: Schedule, steps_taken: int, epochs_done: int, epochs: int, batches: int | None
+        self, schedule: RateSchedule, steps_taken: int, epochs_done: int, epochs: int, batches: int | None
     ) -> None:
         self.schedule, self.epochs, self.batches = schedule, epochs, batches
         self.steps_taken, self.epochs_done = steps_taken, epochs_done

@@ -17,7 +17,7 @@ from tinynet.layers.tracing import Input, strip_layer_marks
 from tinynet.ops.pointwise import small_sine
 from tinynet.passes.program import Program
 
-Schedule: TypeAlias = Callable[[Tensor], Tensor]
+RateSchedule: TypeAlias = Callable[[Tensor], Tensor]
 
 __all__ = ["Cosine", "Exponential", "Linear"]
 
@@ -105,23 +105,23 @@ class Exponential:
         return ops.exp(decays * math.log(self.factor))
 
 
-def is_user_defined(schedule: Schedule | None) -> bool:
+def is_user_defined(schedule: RateSchedule | None) -> bool:
     """Return whether a schedule is the user's code, whose formula may depend on Python values."""
     return schedule is not None and type(schedule) not in (Linear, Cosine, Exponential)
 
 
-def trace_schedule(schedule: Schedule) -> tuple[Tensor, Tensor]:
+def trace_schedule(schedule: RateSchedule) -> tuple[Tensor, Tensor]:
     """Return an input that holds step numbers, and the schedule's factor for it."""
     step = Input(())
     return step, strip_layer_marks([as_tensor(schedule(step))])[0]
 
 
-def schedule_key(schedule: Schedule | None) -> Hashable:
+def schedule_key(schedule: RateSchedule | None) -> Hashable:
     """Return a key that is equal for schedules that have the same formula now."""
     return fingerprint(trace_schedule(schedule)) if schedule and is_user_defined(schedule) else schedule
 
 
-def is_zero_throughout(schedule: Schedule, steps: range) -> bool:
+def is_zero_throughout(schedule: RateSchedule, steps: range) -> bool:
     """Return whether the factor is zero at every one of these steps."""
     if not is_user_defined(schedule):
         if isinstance(schedule, Linear):

@@ -46,7 +46,7 @@ class DeferredArray(NamedTuple):
     items: list[Any]
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """One call of a C kernel. `origin` and `remark` serve only to explain the plan."""
 
     kernel: int
@@ -67,7 +67,7 @@ class _Access(NamedTuple):
 class _StageCalls:
     """The calls of a stage so far, and how those since its last barrier touch each buffer."""
 
-    calls: list[Call] = field(default_factory=list)
+    calls: list[KernelCall] = field(default_factory=list)
     barrier_interval: int = 0
     accesses: defaultdict[Buffer, set[_Access]] = field(default_factory=lambda: defaultdict(set))
 
@@ -172,7 +172,7 @@ class PlanBuilder:
             calls.accesses[buffer].add(_Access(writes, parallel))
             buffer.uses.append(use)
         self._operands.clear()
-        calls.calls.append(Call(kernel, fields, threads, shards, barrier, self.origin, remark))
+        calls.calls.append(KernelCall(kernel, fields, threads, shards, barrier, self.origin, remark))
 
     def _has_hazard(self, calls: _StageCalls, parallel: bool) -> bool:
         """Whether the next call conflicts with one since the last barrier.
@@ -186,7 +186,7 @@ class PlanBuilder:
             for earlier in calls.accesses.get(buffer, ())
         )
 
-    def calls_by_stage(self) -> dict[Stage, list[Call]]:
+    def calls_by_stage(self) -> dict[Stage, list[KernelCall]]:
         """The calls so far, in the order in which they run."""
         return {stage: self._stages[stage].calls for stage in sorted(self._stages)}
 

@@ -4,7 +4,7 @@ from tinynet._cpu import ffi, lib
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.cpu.buffers import SETUP_STAGE, Stage
 from tinynet.backends.cpu.machine import KIB, WORD_BYTES
-from tinynet.backends.cpu.plan_builder import Call, Fields, PlanBuilder
+from tinynet.backends.cpu.plan_builder import Fields, KernelCall, PlanBuilder
 from tinynet.backends.cpu.planning.analysis import ProgramAnalysis
 from tinynet.ir.printing import Names
 from tinynet.passes.fusion import FusedKernel, writes
@@ -26,7 +26,7 @@ def _kibibytes(byte_count: int) -> str:
     return f"{ceil_div(byte_count, KIB):,} KiB"
 
 
-def _igemm_details(builder: PlanBuilder, call: Call) -> list[str]:
+def _igemm_details(builder: PlanBuilder, call: KernelCall) -> list[str]:
     fields: Fields = call.fields
     details = [_enum_name("MicroKernel", fields["ukernel"]), call.remark, _count(fields["task_count"], "task")]
     if fields["groups"] > 1:
@@ -40,7 +40,7 @@ def _igemm_details(builder: PlanBuilder, call: Call) -> list[str]:
     return details
 
 
-def _call_line(analysis: ProgramAnalysis, builder: PlanBuilder, call: Call, waits: bool, names: Names) -> str:
+def _call_line(analysis: ProgramAnalysis, builder: PlanBuilder, call: KernelCall, waits: bool, names: Names) -> str:
     details = []
     if call.kernel == lib.KERNEL_IGEMM:
         details = _igemm_details(builder, call)
