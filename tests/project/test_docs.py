@@ -11,7 +11,7 @@ from tests.helpers.paths import ROOT
 from tests.helpers.support import require, unavailable
 from tinynet.inference.interface import Model
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 # Users receive or subclass these, so their constructors are not part of the interface.
@@ -33,6 +33,8 @@ def run_block(block, page, namespace):
         require(module)
     if re.search(r"[\"']vulkan[\"':]", block):
         named("vulkan")
+    if '"avx2"' in block:
+        named("avx:avx2")
     try:
         exec(compile(block, page, "exec"), namespace)
     except RuntimeError as error:
@@ -42,7 +44,8 @@ def run_block(block, page, namespace):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
-def test_code_runs(page, tmp_path, monkeypatch):
+def test_code_runs(page, tmp_path, monkeypatch, capsys):
+    """A block marked as text quotes lines that the page's code prints."""
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     try:
@@ -50,6 +53,8 @@ def test_code_runs(page, tmp_path, monkeypatch):
             run_block(block, page, namespace)
     finally:
         tn.set_threads(None)
+    quoted = {line for m in FENCE.finditer(text_of(page)) if m[1] == "text" for line in m[2].splitlines()}
+    assert quoted - set(capsys.readouterr().out.splitlines()) == set()
 
 
 def anchors(page):
