@@ -34,3 +34,13 @@ def test_a_copy_counts_the_writes_to_its_own_members(duplicate):
     (member,) = copied
     member.value = 1
     assert (original.write_count, copied.write_count) == (0, 1)
+
+
+def test_writing_a_whole_set_counts_in_every_set_that_overlaps_it():
+    a, b, c = (Variable(name, ()) for name in "abc")
+    written, earlier = VariableSet([a, b]), VariableSet([b, c])
+    written.all_written()
+    later, version = VariableSet([a, b, c]), a.version
+    written.all_written()
+    assert (written.write_count, earlier.write_count, later.write_count) == (4, 2, 2)
+    assert (a.version > version > 0, c.version) == (True, 0)

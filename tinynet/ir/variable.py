@@ -5,8 +5,9 @@ from __future__ import annotations  # naming np.random would import it, which is
 import itertools
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -129,6 +130,9 @@ class VariableSet(frozenset[Variable]):
 
     write_count: int  # grows by one with each `Variable.written` of a member
 
+    _created: ClassVar[int] = 0  # changes whenever a set is made, which may overlap those that exist
+    _overlaps: tuple[int, list[tuple[weakref.ref[VariableSet], int]]] = -1, []  # with `_created` when they were found
+
     def __new__(cls, variables: Iterable[Variable]) -> VariableSet:
         members = frozenset(variables)
         self = _variable_sets.get(members)
@@ -137,7 +141,21 @@ class VariableSet(frozenset[Variable]):
             self.write_count = 0
             self._subscribe()
             _variable_sets[members] = self
+            VariableSet._created = next(_versions)
         return self
+
+    def all_written(self) -> None:
+        """Do as `written()` on each member. It is several times quicker, which counts in a step of microseconds."""
+        version = next(_versions)
+        for member in self:
+            member._fetch, member.version = None, version
+        if self._overlaps[0] != (created := VariableSet._created):
+            references = [reference for member in self for reference in member._sets.copy()]
+            shared_members = Counter(map(id, references))  # by identity, since a dead reference may have no hash
+            self._overlaps = created, list({id(ref): (ref, shared_members[id(ref)]) for ref in references}.values())
+        for reference, count in self._overlaps[1]:
+            if (variables := reference()) is not None:
+                variables.write_count += count
 
     def _subscribe(self) -> None:
         """Have each member report its writes, without keeping this set, and so the other members, alive."""

@@ -12,7 +12,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
@@ -51,7 +51,7 @@ _NEW_OBJECT = vars(copyreg)["__newobj__"]  # the function that an object's defau
 
 def _reduce_public(value: object) -> PickleReduction:
     """The default reduction, with the class's public name in place of its module."""
-    function, arguments, *state = value.__reduce_ex__(2)
+    function, arguments, *state = cast(PickleReduction, value.__reduce_ex__(2))
     if function is _NEW_OBJECT:
         return *_reduction("object", type(value).__name__, *arguments[1:]), *state
     return function, arguments, *state

@@ -83,7 +83,7 @@ class CpuExecutable(Executable):
         self._outputs = program.outputs
         self._separable = self._analysis.program.separable
         self._variables = VariableSet(program.variables)
-        self._updated = list(program.updates)
+        self._updated = VariableSet(program.updates)
         self._read_only = [variable for variable in program.variables if variable not in program.updates]
         self._packed_versions: list[int] | None = None  # of the variables, when the int8 weights were last packed
         self._partitions: Cache[PartitionChoice] = Cache(_CACHED_PARTITIONS)
@@ -159,8 +159,8 @@ class CpuExecutable(Executable):
             else:
                 self._run_chunks(launch, workspace, data, results, order, setup)
         finally:
-            for variable in self._updated:
-                variable.written()
+            if self._updated:
+                self._updated.all_written()
         if self._variables.write_count == workspace.writes_seen + len(self._updated):  # only this run has written
             workspace.writes_seen += len(self._updated)
         launch.idle.append(workspace)  # after an error it is dropped, because its setup stage may not have run
