@@ -3,6 +3,7 @@
 The native back ends are imported on first use, so that `import tinynet` stays quick and needs no Vulkan driver.
 """
 
+import copy
 import functools
 import warnings
 
@@ -56,8 +57,21 @@ _FACTORIES = {
 }
 
 
-def get_backend(backend: str | Backend) -> Backend:
-    """The back end that a name such as "auto", "avx:avx2" or "vulkan:1" stands for; an error if it is not usable."""
+PRECISIONS = {name: name for name in ("float32", "mixed")}
+
+
+def get_backend(backend: str | Backend, precision: str | None = None) -> Backend:
+    """The back end that a name such as "auto", "avx:avx2" or "vulkan:1" stands for; an error if it is not usable.
+
+    An instance keeps its own precision unless another is asked for, which gives a copy of it.
+    """
+    if precision is not None:
+        check_choice(precision, PRECISIONS, "precision")
+        chosen = get_backend(backend)
+        if chosen.precision != precision:
+            chosen = copy.copy(chosen)
+            chosen.precision = precision
+        return chosen
     if isinstance(backend, Backend):
         return backend
     if not isinstance(backend, str):

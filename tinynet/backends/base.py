@@ -97,6 +97,8 @@ class Backend(ABC):
 
     name: str
     chosen_by: str | None = None  # the string that `get_backend` made it from, such as "auto"; pickles store that
+    precision = "float32"  # or "mixed", which allows 16-bit operands in large products
+    mixes_precision = False  # whether it can make use of that; if not, `explain` says so
     uses_host_cores = True  # if False, as for a GPU, `fit` uses the idle cores to shuffle large data ahead
     # A promise that each `NonFiniteError` has its `results`. `fit` then passes several short epochs to one `run`,
     # because it can still record those that came before a failed step.

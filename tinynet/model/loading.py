@@ -13,30 +13,40 @@ from tinynet.serialization import ModelFile
 InputShapes: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | None
 
 
-def load(path: PathLike, backend: str | Backend = "auto") -> Graph:
+def load(path: PathLike, backend: str | Backend = "auto", *, precision: str | None = None) -> Graph:
     """Return the model in a file that `save` or `fit`'s checkpoint wrote. Loading runs no code from the file."""
-    return cast(Graph, ModelFile(path).build(CONSTRUCTORS, backend))
+    return cast(Graph, ModelFile(path).build(CONSTRUCTORS, get_backend(backend, precision)))
 
 
 def load_onnx(
-    path: PathLike, backend: str | Backend = "auto", *, input_shape: InputShapes = None, batch_axis: bool = True
+    path: PathLike,
+    backend: str | Backend = "auto",
+    *,
+    precision: str | None = None,
+    input_shape: InputShapes = None,
+    batch_axis: bool = True,
 ) -> Graph:
     """Return a feedforward ONNX model as a tinynet model, which can be trained further.
 
     Args:
         path: The .onnx file.
         backend: The back end that the model runs on.
+        precision: "float32" (the default) or "mixed", as for `Graph`.
         input_shape: The shape of one sample (a list of them, for several inputs), if the file leaves it open.
         batch_axis: If False, the file's inputs have no batch axis, so the whole of each is one sample.
     """
     from tinynet.interop.onnx import importer
 
     batch_axis = check_bool(batch_axis, "batch_axis")
-    return cast(Graph, importer.load(checked_path(path), get_backend(backend), input_shape, batch_axis, CONSTRUCTORS))
+    return cast(
+        Graph, importer.load(checked_path(path), get_backend(backend, precision), input_shape, batch_axis, CONSTRUCTORS)
+    )
 
 
-def load_ncnn(stem: PathLike, backend: str | Backend = "auto", *, input_shape: InputShapes = None) -> Graph:
+def load_ncnn(
+    stem: PathLike, backend: str | Backend = "auto", *, precision: str | None = None, input_shape: InputShapes = None
+) -> Graph:
     """Return the model in ncnn's `stem`.param and `stem`.bin, which can be trained further. See `load_onnx`."""
     from tinynet.interop.ncnn import importer
 
-    return cast(Graph, importer.load(checked_path(stem), get_backend(backend), input_shape, CONSTRUCTORS))
+    return cast(Graph, importer.load(checked_path(stem), get_backend(backend, precision), input_shape, CONSTRUCTORS))

@@ -57,6 +57,7 @@ class Graph(Layer):
         inputs: A tensor made by `tn.Input`, or a list of them.
         outputs: A tensor computed from the inputs, or a list of them.
         backend: The back end's name, or a `Backend`.
+        precision: "float32" (the default), or "mixed" to allow 16-bit operands in large products where that is faster.
         seed: Determines the initial weights, the shuffling and the dropout masks. By default it is random.
         name: The model's name in summaries and error messages.
     """
@@ -69,6 +70,7 @@ class Graph(Layer):
         outputs: Tensor | Sequence[Tensor],
         *,
         backend: str | Backend = "auto",
+        precision: str | None = None,
         seed: int | None = None,
         name: str | None = None,
     ) -> None:
@@ -78,7 +80,7 @@ class Graph(Layer):
             raise ValueError("each output of a model must have a value for each sample, so it must depend on an input")
         self.inputs, self.outputs, self.layers = network.inputs, network.outputs, network.layers
         self.built_for = network.built_for
-        self.backend = get_backend(backend)
+        self.backend = get_backend(backend, precision)
         self._predictor = Predictor(network)
         self._initialize(seed)
 
@@ -207,10 +209,20 @@ class Graph(Layer):
 
     # Back ends, files, copies and inspection
 
-    def to(self, backend: str | Backend) -> Self:
-        """Use another back end from now on. The weights and the optimizer's state move with the model."""
-        self.backend = get_backend(backend)
+    def to(self, backend: str | Backend | None = None, *, precision: str | None = None) -> Self:
+        """Use another back end or precision from now on; what is not given stays as it is.
+
+        The weights and the optimizer's state move with the model.
+        """
+        self.backend = get_backend(
+            self.backend if backend is None else backend, self.precision if precision is None else precision
+        )
         return self
+
+    @property
+    def precision(self) -> str:
+        """ "float32" or "mixed". It is a setting of the back end, so files do not hold it."""
+        return self.backend.precision
 
     def save(self, path: PathLike) -> None:
         """Write the graph and the weights to one safetensors file. If that fails, an earlier file stays whole."""
@@ -437,6 +449,7 @@ class Sequential(Graph):
         layers: The layers, in order.
         input_shape: The shape of one sample, channels first.
         backend: The back end's name, or a `Backend`.
+        precision: "float32" (the default), or "mixed" to allow 16-bit operands in large products where that is faster.
         seed: Determines the initial weights, the shuffling and the dropout masks. By default it is random.
         name: The model's name in summaries and error messages.
     """
@@ -447,6 +460,7 @@ class Sequential(Graph):
         input_shape: int | Sequence[int],
         *,
         backend: str | Backend = "auto",
+        precision: str | None = None,
         seed: int | None = None,
         name: str | None = None,
     ) -> None:
@@ -464,7 +478,7 @@ class Sequential(Graph):
             warnings.warn(f"{message} and pass x.transpose(0, 3, 1, 2)", stacklevel=2)
         for layer in chain:
             y = layer(y)
-        super().__init__(x, y, backend=backend, seed=seed, name=name)
+        super().__init__(x, y, backend=backend, precision=precision, seed=seed, name=name)
         vars(self)["layers"] = chain  # Unlike a graph's list, this repeats a layer that is used twice.
 
 

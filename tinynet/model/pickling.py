@@ -160,11 +160,11 @@ def _reduce_schedule(schedule: Any) -> PickleReduction:
 
 def _reduce_backend_choice(choice: BackendChoice) -> PickleReduction:
     """A back end that the user constructed has no name, and is pickled as any other object."""
-    return _reduction("backend", choice.backend.chosen_by or choice.backend)
+    return _reduction("backend", choice.backend.chosen_by or choice.backend, choice.backend.precision)
 
 
-def _read_backend_choice(backend: str | Backend) -> BackendChoice:
-    return BackendChoice(get_backend(backend))
+def _read_backend_choice(backend: str | Backend, precision: str = "float32") -> BackendChoice:
+    return BackendChoice(get_backend(backend, precision))
 
 
 _REDUCERS: dict[type, Callable[[Any], PickleReduction | str]] = {

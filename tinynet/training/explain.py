@@ -22,6 +22,8 @@ def _describe(model: Model, program: Program, batch_size: int) -> str:
     plan = model.backend.compile_program(program).explain(batch_size)
     if plan == lowered:
         plan = "The back end describes no plan beyond the ops above."
+    if model.backend.precision == "mixed" and not model.backend.mixes_precision:
+        plan += "\nMixed precision is allowed, but this back end gains nothing from it, so all is float32."
     return f"Lowered ops:\n{lowered}\n\nPlan on {model.backend.description} for a batch of {batch_size}:\n{plan}"
 
 
