@@ -7,22 +7,27 @@ sweep    train, on random networks
 """
 
 import argparse
+import json
 import os
 import shlex
 import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import tinynet as tn
 from benchmarks import report
-from benchmarks.contenders import lineup
+from benchmarks.contenders import Contender, lineup
 from benchmarks.graphs.networks import GRAPHS
+from benchmarks.medium_sweep import FAMILIES, random_medium_chain
 from benchmarks.race import Race, Row, Settings
 from benchmarks.sweep import random_chain
 from benchmarks.task import Workload, on_gpu
 from benchmarks.worker import WorkerError
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import GROUPS, WORKLOADS
+
+SWEEPS = {"small": (random_chain, 50), "medium": (random_medium_chain, len(FAMILIES))}  # with the default counts
 
 
 def positive(text: str) -> int:
@@ -36,9 +41,13 @@ def command_line() -> argparse.ArgumentParser:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add("mode", choices=["train", "predict", "int8", "sweep"])
-    names = f"{', '.join(WORKLOADS)} (the default); to train, also {', '.join(graph.name for graph in GRAPHS)}"
-    add("--workloads", nargs="+", metavar="NAME", help=f"{names}; in a sweep net0, net1 ...")
-    add("--peers", nargs="+", metavar="NAME", help="column names, or none (default: all; in a sweep eager PyTorch)")
+    names = "; ".join(f"{group}, or any of {', '.join(GROUPS[group])}" for group in ("small", "medium"))
+    names += f"; all for both; to train, also {', '.join(graph.name for graph in GRAPHS)}"
+    add("--workloads", nargs="+", metavar="NAME", help=f"{names} (default: small); in a sweep net0, net1 ...")
+    peers = "column names; fast (compiled channels-last PyTorch, and JAX); eager (PyTorch); or none"
+    defaults = "every peer; in a sweep on a GPU fast, and in a small sweep on a CPU eager"
+    add("--peers", nargs="+", metavar="NAME", help=f"{peers} (default: {defaults})")
+    add("--mixed", action="store_true", help="add tinynet-mixed, and the peers in bfloat16, named PEER-mixed")
     add("--backend", default="auto", help="tinynet's; with vulkan the peers run on CUDA")
     add("--avx2", dest="backend", action="store_const", const="avx:avx2", help="limit tinynet and the peers to AVX2")
     add("--batch", nargs="+", type=positive, help="a table for each (default: the workload's; predicting 1 and 256)")
@@ -49,32 +58,56 @@ def command_line() -> argparse.ArgumentParser:
     add("--jobs", type=positive, help="peers that build at once (default: 1; on a GPU all cores)")
     add("--timeout", type=float, default=600, help="seconds until a build or round has failed (default: %(default)s)")
     add("--seed", help="of the sweep (default: the commit's hash)")
-    add("--count", type=positive, default=50, help="networks in the sweep (default: %(default)s)")
+    add("--size", choices=SWEEPS, default="small", help="of the sweep's networks (default: %(default)s)")
+    add("--count", type=positive, help=f"networks in the sweep (default: 50 small or {len(FAMILIES)} medium)")
+    add("--json", type=Path, metavar="FILE", help="keep every round's time there, rewritten after each workload")
     return parser
 
 
 def chosen_workloads(args: argparse.Namespace) -> list[Workload]:
-    known = WORKLOADS
-    if args.mode == "train" and args.workloads:  # only by name, so that the default mean is over the chains
+    known, groups = WORKLOADS, GROUPS
+    if args.mode == "train":  # in no group, so that the groups' means are over the chains
         known = known | {graph.name: graph for graph in GRAPHS}
     if args.mode == "sweep":
         git = ["git", "rev-parse", "--short=12", "HEAD"]
         args.seed = args.seed or subprocess.check_output(git, cwd=Path(__file__).parent, text=True).strip()
-        known = {chain.name: chain for chain in (random_chain(args.seed, index) for index in range(args.count))}
-    if unknown := set(args.workloads or ()) - set(known):
-        raise ValueError(f"no workload {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
-    return [known[name] for name in args.workloads or known]
+        draw, count = SWEEPS[args.size]
+        known = {chain.name: chain for chain in (draw(args.seed, index) for index in range(args.count or count))}
+        groups = {"all": list(known)}
+    elif args.size != "small":
+        raise ValueError(f"--size is for a sweep; to {args.mode} the named networks, use --workloads {args.size}")
+    words = args.workloads or ["all" if args.mode == "sweep" else "small"]
+    names = dict.fromkeys(name for word in words for name in groups.get(word, [word]))
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"no workload {', '.join(unknown)}; choose from {', '.join([*groups, *known])}")
+    return [known[name] for name in names]
+
+
+def chosen_contenders(args: argparse.Namespace) -> list[Contender]:
+    gpu, peers = on_gpu(args.backend), args.peers
+    if args.mode == "sweep" and not peers:  # compiling fifty networks one after another would take a CPU too long
+        peers = ["fast"] if gpu else ["eager"] if args.size == "small" else None
+    return lineup(args.mode, gpu, peers, args.mixed)
 
 
 def main(argv: list[str]) -> int:
     parser = command_line()
     args = parser.parse_args(argv)
     gpu, training = on_gpu(args.backend), args.mode in ("train", "sweep")
+    results: dict[str, Any] = {"command": f"{parser.prog} {shlex.join(argv)}", "rows": []}
+
+    def save() -> None:
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=1), encoding="utf-8")
+
     try:
-        workloads, contenders = chosen_workloads(args), lineup(args.mode, gpu, args.peers)
-    except (ValueError, subprocess.CalledProcessError) as error:
+        workloads, contenders = chosen_workloads(args), chosen_contenders(args)
+        if args.json:
+            args.json.open("a").close()  # a bad path fails now, and not after the builds
+    except (ValueError, OSError, subprocess.CalledProcessError) as error:
         parser.error(str(error))
-    jobs = args.jobs or (min(os.cpu_count() or 1, 32) if gpu and len(contenders) > 1 and args.mode != "sweep" else 1)
+    has_peers = any(contender.framework != "tinynet" for contender in contenders)
+    jobs = args.jobs or (min(os.cpu_count() or 1, 32) if gpu and has_peers else 1)
     seconds = args.seconds or (0.2 if gpu else 0.1)
     settings = Settings(training, args.backend, args.threads, args.rounds, seconds, jobs, args.steps, args.timeout)
     baseline = "tinynet" if args.mode == "int8" else "torch" if gpu else None
@@ -84,14 +117,16 @@ def main(argv: list[str]) -> int:
             backend, peak = race.worker(0, "tinynet").call("survey", args.backend, not gpu and args.mode != "int8")
         except WorkerError as error:
             parser.error(str(error))
-        print(f"`{parser.prog} {shlex.join(argv)}`\n\n{report.conditions(settings, contenders, backend, peak)}")
+        results["conditions"] = report.conditions(settings, contenders, backend, peak)
+        print(f"`{results['command']}`\n\n{results['conditions']}", flush=True)
         for batch in args.batch or ([None] if training else [1, 256]):
             rows: list[Row] = []
             for row in race.run(workloads, batch):
                 rows.append(row)
                 failed |= any(entry.failure for entry in row.entries.values())
-                times = ", ".join(f"{name} {report.cell(entry)}" for name, entry in row.entries.items())
-                print(f"{row.workload.name}: {times}", file=sys.stderr)
+                print(report.progress(row, contenders), file=sys.stderr)
+                results["rows"].append(report.record(row))
+                save()
             print(f"\nMicroseconds per {'step' if training else 'call'}{f' at batch {batch}' if batch else ''}:\n")
             print(report.tables(rows, contenders, peak, baseline), flush=True)
     if args.mode == "sweep":

@@ -1,5 +1,6 @@
 """Who takes part in each mode."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from benchmarks.task import Workload
@@ -19,12 +20,24 @@ class Contender:
         return frozenset(self.name.split("-")[1:])
 
     @property
-    def process(self) -> str:
-        """Contenders of one framework share a process, except that PyTorch compiles in processes of their own."""
-        return self.name if "compiled" in self.options else self.framework
+    def mixed(self) -> bool:
+        return "mixed" in self.options
 
-    def suits(self, workload: Workload) -> bool:
-        return workload.has_images or "channels_last" not in self.options
+    @property
+    def process(self) -> str:
+        """Contenders of one framework and precision share a process, except that each compiled one has its own."""
+        if "compiled" in self.options:
+            return self.name
+        return f"{self.framework}-mixed" if self.mixed else self.framework
+
+    def suits(self, workload: Workload, others: Collection["Contender"]) -> bool:
+        """Without images channels-last changes nothing, so it runs only in the absence of its plain twin."""
+        twin = Contender(self.name.replace("-channels_last", ""))
+        return workload.has_images or twin == self or twin not in others
+
+    def build_effort(self, workload: Workload) -> int:
+        """A guess at the time to build, good only for ordering: Inductor is slower than XLA, and eager mode is free."""
+        return workload.depth() * (3 if "compiled" in self.options else 2 if self.framework == "jax" else 0)
 
 
 _TORCH = ["torch", "torch-channels_last"]
@@ -38,15 +51,32 @@ _PEERS = {
     ("predict", True): _GPU,
     ("int8", True): ["tinynet"],
 }
+_FAST = {  # the PyTorch and the JAX that usually win
+    ("train", False): ["torch-compiled-channels_last", "jax"],
+    ("predict", False): ["torch-compiled-channels_last", "jax"],
+    ("train", True): ["torch-compiled-channels_last-graphs", "jax-scan"],
+    ("predict", True): ["torch-compiled-channels_last-graphs", "jax"],
+}
 
 
-def lineup(mode: str, gpu: bool, peers: list[str] | None) -> list[Contender]:
-    """The contender under test, then the chosen peers."""
-    known = _PEERS["train" if mode == "sweep" else mode, gpu]
-    if peers is None:
-        peers = [name for name in known if name in _TORCH] if mode == "sweep" else known
-    if peers == ["none"]:
-        peers = []
-    if unknown := [name for name in peers if name not in known]:
-        raise ValueError(f"no peer {', '.join(unknown)} here; choose none, or from {', '.join(known)}")
-    return [Contender(name) for name in dict.fromkeys(["tinynet-int8" if mode == "int8" else "tinynet", *peers])]
+def lineup(mode: str, gpu: bool, peers: list[str] | None, mixed: bool = False) -> list[Contender]:
+    """The contenders under test, then the chosen peers: by default all, or by name, or the groups fast, eager, none."""
+    if mixed and mode == "int8":
+        raise ValueError("--mixed does not apply to int8; use it with train, predict or sweep")
+    key = "train" if mode == "sweep" else mode, gpu
+    known, groups = _PEERS[key], dict[str, list[str]](none=[])
+    if mode != "int8":
+        groups |= {"fast": _FAST[key], "eager": [name for name in known if name in _TORCH]}
+    if mixed:
+        twins = {name: f"{name}-mixed" for name in [*groups["fast"], groups["eager"][-1]]}
+        groups = {group: names + [twins[n] for n in names if n in twins] for group, names in groups.items()}
+        # Eager bfloat16 can win on a CPU, but on a GPU it only waits for Python.
+        default = known + [twin for name, twin in twins.items() if not gpu or name in _FAST[key]]
+        known = known + [f"{name}-mixed" for name in known if name.startswith(("torch", "jax"))]
+    else:
+        default = known
+    chosen = [name for word in peers for name in groups.get(word, [word])] if peers else default
+    if unknown := [name for name in chosen if name not in known]:
+        raise ValueError(f"no peer {', '.join(unknown)} here; choose from {', '.join([*groups, *known])}")
+    subjects = ["tinynet-int8"] if mode == "int8" else ["tinynet", "tinynet-mixed"] if mixed else ["tinynet"]
+    return [Contender(name) for name in dict.fromkeys(subjects + chosen)]

@@ -17,6 +17,9 @@ AVX2 = {
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
     "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1",  # what an AVX-512 run left there can crash this one
 }
+MIN_STEPS, MAX_STEPS = 3, 64  # in an epoch
+GPU_EPOCH_BYTES = 256e6  # of data, which every contender keeps on the device
+MAX_PEER_PROCESSES = 48  # alive at once; under CUDA each takes a gigabyte or two, on the host and on the device
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,14 @@ class Settings:
         }
 
     def epoch_steps(self, workload: Workload, batch: int) -> int:
-        """Enough to be an epoch, yet short for a slow peer, whose time goes by memory traffic as much as by FLOPs."""
+        """On a GPU, long enough to hide an epoch's fixed costs. On a CPU, short enough for a slow peer."""
         if not self.training:
             return 1
-        cost = batch * (workload.flops(training=True) + 50 * workload.values())
-        return self.steps or max(3, min(64, int((4e11 if on_gpu(self.backend) else 8e9) / cost)))
+        if on_gpu(self.backend):
+            fitting = GPU_EPOCH_BYTES / (batch * sum(array.nbytes for array in workload.data(1)))
+        else:  # a slow peer's time goes by memory traffic as much as by FLOPs
+            fitting = 8e9 / (batch * (workload.flops(training=True) + 50 * workload.values()))
+        return self.steps or max(MIN_STEPS, min(MAX_STEPS, int(fitting)))
 
 
 @dataclass
@@ -97,10 +103,15 @@ class Race:
     def run(self, workloads: Sequence[Workload], batch: int | None) -> Iterator[Row]:
         """With one job, a few processes serve the workloads in turn. With more, each workload has its own."""
         rows = [self._row(workload, batch or workload.batch) for workload in workloads]
-        for group in [rows] if self.settings.jobs > 1 else [[row] for row in rows]:
-            workers = [self._crew(slot, row) for slot, row in enumerate(group)]
-            self._build(group, workers)
-            for row, crew in zip(group, workers, strict=True):
+        processes = {contender.process for contender in self.contenders if contender.framework != "tinynet"}
+        size = MAX_PEER_PROCESSES // len(processes) if self.settings.jobs > 1 and processes else 1
+        for start in range(0, len(rows), size):
+            crews = [(row, self._crew(slot, row)) for slot, row in enumerate(rows[start : start + size])]
+            self._build_peers(crews)
+            for row, crew in crews:
+                for entry in row.entries.values():
+                    if entry.contender.framework == "tinynet":  # alone, for a true first-call cost
+                        _build(row, [entry], crew[entry.contender.process])
                 self._time(row, crew)
                 yield row
 
@@ -112,29 +123,24 @@ class Race:
         entries = {
             c.name: Entry(c, Task(s.training, batch, steps, s.threads, s.backend, c.options))
             for c in self.contenders
-            if c.suits(workload)
+            if c.suits(workload, self.contenders)
         }
         return Row(workload, workload.flops(s.training) * batch, entries)
 
-    def _build(self, rows: list[Row], workers: list[dict[str, Worker]]) -> None:
-        def build(row: Row, process: str, worker: Worker) -> None:
-            for name, entry in row.entries.items():
-                if entry.contender.process == process:
-                    try:
-                        entry.first = worker.call("build", name, entry.contender.framework, row.workload, entry.task)
-                    except WorkerError as error:
-                        _fail(row, entry, error)
-
-        jobs = [(row, *item) for row, crew in zip(rows, workers, strict=True) for item in crew.items()]
-        peers = sorted((job for job in jobs if job[1] != "tinynet"), key=lambda job: "compiled" not in job[1])
+    def _build_peers(self, crews: list[tuple[Row, dict[str, Worker]]]) -> None:
+        """The slowest builds start first, so that none of them runs on alone at the end."""
+        jobs = [
+            (row, [entry for entry in row.entries.values() if entry.contender.process == process], worker)
+            for row, crew in crews
+            for process, worker in crew.items()
+            if Contender(process).framework != "tinynet"
+        ]
+        jobs.sort(key=lambda job: -sum(entry.contender.build_effort(job[0].workload) for entry in job[1]))
         pool = ThreadPoolExecutor(self.settings.jobs)
         try:
-            list(pool.map(lambda job: build(*job), peers))
+            list(pool.map(lambda job: _build(*job), jobs))
         finally:
             pool.shutdown(wait=False)  # after Ctrl-C, closing the workers ends the builds
-        for job in jobs:
-            if job[1] == "tinynet":  # alone, for a true first-call cost
-                build(*job)
 
     def _time(self, row: Row, crew: dict[str, Worker]) -> None:
         for _ in range(self.settings.rounds):
@@ -147,6 +153,17 @@ class Race:
         for worker in crew.values():
             if worker.process.is_alive():
                 worker.call("forget")
+
+
+def _build(row: Row, entries: list[Entry], worker: Worker) -> None:
+    for entry in entries:
+        name = entry.contender.name
+        try:
+            entry.first = worker.call("build", name, entry.contender.framework, row.workload, entry.task)
+        except WorkerError as error:
+            _fail(row, entry, error)
+        else:
+            sys.stderr.write(f"built {name} for {row.workload.name} in {entry.first:.1f} s\n")
 
 
 def _fail(row: Row, entry: Entry, error: WorkerError) -> None:

@@ -1,10 +1,11 @@
-"""Results as Markdown."""
+"""Results as Markdown, and as plain data."""
 
 import platform
 import statistics
 from collections.abc import Callable, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 from benchmarks.contenders import Contender
 from benchmarks.race import Entry, Row, Settings
@@ -52,6 +53,40 @@ def cell(entry: Entry | None, number: Callable[[Entry], float] = lambda entry: e
     return f"{number(entry):,.{1 if number(entry) < 100 else 0}f}"
 
 
+def comparisons(contenders: Sequence[Contender]) -> dict[str, tuple[str, list[str]]]:
+    """By title, a subject and its rivals. Float32 races float32, and mixed precision races every peer."""
+    subject = contenders[0].name
+    peers = [contender for contender in contenders if contender.framework != "tinynet"]
+    if Contender("tinynet-mixed") not in contenders:
+        return {"fastest peer": (subject, [peer.name for peer in peers])}
+    return {
+        "fastest float32 peer": (subject, [peer.name for peer in peers if not peer.mixed]),
+        "fastest peer at any precision (tinynet-mixed)": ("tinynet-mixed", [peer.name for peer in peers]),
+    }
+
+
+def progress(row: Row, contenders: Sequence[Contender]) -> str:
+    """One workload's times and ratios on a line."""
+    times = ", ".join(f"{name} {cell(entry)}" for name, entry in row.entries.items())
+    ratios = {title: speed_up(row, *sides) for title, sides in comparisons(contenders).items()}
+    return "; ".join([f"{row.workload.name}: {times}", *(f"{r:.2f}× {title}" for title, r in ratios.items() if r)])
+
+
+def record(row: Row) -> dict[str, Any]:
+    """All that was measured on one workload. A round's time is per step, or per call when predicting."""
+    task = next(iter(row.entries.values())).task
+    contenders = {
+        name: {
+            "first_call_seconds": entry.first or None,
+            "round_seconds": [seconds / task.steps for seconds in entry.rounds],
+            "failure": entry.failure,
+        }
+        for name, entry in row.entries.items()
+    }
+    sizes = {"batch": task.batch, "steps": task.steps, "flops": row.flops}
+    return {"workload": row.workload.name, "network": str(row.workload), **sizes, "contenders": contenders}
+
+
 def tables(rows: Sequence[Row], contenders: Sequence[Contender], peak: float | None, baseline: str | None) -> str:
     """Times and ratios, then first-call costs, then failures. The baseline peer gets a ratio of its own."""
     subject, *peers = names = [contender.name for contender in contenders]
@@ -59,12 +94,12 @@ def tables(rows: Sequence[Row], contenders: Sequence[Contender], peak: float | N
     columns["MFLOP"] = [f"{row.flops / 1e6:,.1f}" for row in rows]
     columns |= {name: [cell(row.entries.get(name)) for row in rows] for name in names}
     columns["% of peak" if peak else "GFLOP/s"] = [_rate(row, subject, peak) for row in rows]
-    rivals = {"fastest peer": [name for name in peers if name != "tinynet"]}
+    rivals = comparisons(contenders)
     if baseline in peers:
-        rivals[baseline] = [baseline]
+        rivals[baseline] = subject, [baseline]
     notes = []
-    for title, group in rivals.items():
-        ratios = [speed_up(row, subject, group) for row in rows]
+    for title, sides in rivals.items():
+        ratios = [speed_up(row, *sides) for row in rows]
         if known := [ratio for ratio in ratios if ratio]:
             columns[f"× {title}"] = [f"{ratio:.2f}" if ratio else "–" for ratio in ratios]
             notes.append(

@@ -1,4 +1,4 @@
-"""Random networks, to judge speed on shapes that nobody tuned for."""
+"""Small random networks, to judge speed on shapes that nobody tuned for."""
 
 import math
 from random import Random
@@ -27,14 +27,14 @@ def random_chain(seed: str, index: int) -> Chain:
             return chain
 
 
-def _between(rng: Random, low: int, high: int) -> int:
+def between(rng: Random, low: int, high: int) -> int:
     """Uniform on a log scale."""
     return round(math.exp(rng.uniform(math.log(low), math.log(high))))
 
 
 def _draw(rng: Random, name: str, batch: int, rank: int) -> Chain:
-    sides = [_between(rng, 7, 256 if rank == 2 else 4096) for _ in range(rank)]
-    shape = input_shape = (rng.choice([1, 3, _between(rng, 1, 256)]), *sides)
+    sides = [between(rng, 7, 256 if rank == 2 else 4096) for _ in range(rank)]
+    shape = input_shape = (rng.choice([1, 3, between(rng, 1, 256)]), *sides)
     layers: list[Layer] = []
     for _ in range(rng.randint(2, 5)):
         for layer in _block(rng, shape):
@@ -48,7 +48,7 @@ def _draw(rng: Random, name: str, batch: int, rank: int) -> Chain:
 
 
 def _block(rng: Random, shape: Shape) -> list[Layer]:
-    channels, groups = _between(rng, 1, 256), 1
+    channels, groups = between(rng, 1, 256), 1
     if rng.random() < 0.25:
         groups = rng.choice([shape[0], rng.choice([n for n in range(1, shape[0] + 1) if shape[0] % n == 0])])
         channels = groups * max(1, channels // groups)

@@ -36,6 +36,9 @@ class Workload(Protocol):
     def values(self) -> int:
         """Per sample: the size of the input and of all layers' outputs."""
 
+    def depth(self) -> int:
+        """The number of layers that a step runs, which is what a compiler's time goes by."""
+
     def data(self, samples: int) -> tuple[Array, Array]:
         """Seeded random inputs and targets."""
 
@@ -54,6 +57,11 @@ class Task:
     @property
     def gpu(self) -> bool:
         return on_gpu(self.backend)
+
+    @property
+    def mixed(self) -> bool:
+        """Whether to compute in 16 bits, with float32 master weights."""
+        return "mixed" in self.options
 
 
 def on_gpu(backend: str) -> bool:

@@ -37,7 +37,7 @@ def gatherer(array: Array, task: Task) -> Function:
 def trainer(phases: Sequence[tuple[Function, nn.Module]], task: Task) -> Run:
     """A step runs each phase in turn: a loss from a batch's indices, and the network that learns from it."""
     updates = [
-        (_compiled(loss, task), torch.optim.Adam(net.parameters(), LEARNING_RATE, fused=True, capturable=task.gpu))
+        (_prepared(loss, task), torch.optim.Adam(net.parameters(), LEARNING_RATE, fused=True, capturable=task.gpu))
         for loss, net in phases
     ]
     order = torch.arange(task.steps * task.batch, device=_device(task))
@@ -68,7 +68,7 @@ def predictor(net: nn.Module, x: Array, task: Task) -> Run:
     host = torch.from_numpy(x)
     if "channels_last" in task.options and host.ndim == 4:
         host = host.contiguous(memory_format=torch.channels_last)
-    forward, inputs = _compiled(net, task), host.to(_device(task))
+    forward, inputs = _prepared(net, task), host.to(_device(task))
     with torch.inference_mode():
         replay = _graphed(lambda: forward(inputs), task)
 
@@ -81,10 +81,19 @@ def predictor(net: nn.Module, x: Array, task: Task) -> Run:
     return run
 
 
-def _compiled(function: Function, task: Task) -> Function:
+def _prepared(function: Function, task: Task) -> Function:
+    """The function compiled and under autocast, as far as the task asks for those."""
     if "compiled" in task.options:  # freezing folds batch norm and packs weights
         function = torch.compile(function, fullgraph=True, dynamic=False, options={"freezing": not task.training})
-    return function
+    if not task.mixed:
+        return function
+
+    def mixed(x: Tensor) -> Tensor:
+        # CUDA graphs do not support autocast's cache of weights. bfloat16 has float32's range, so it needs no scaler.
+        with torch.autocast(_device(task), torch.bfloat16, cache_enabled=False):
+            return function(x).float()
+
+    return mixed
 
 
 def _graphed(work: Callable[[], Tensor], task: Task) -> Callable[[], Tensor]:

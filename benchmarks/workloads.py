@@ -2,11 +2,16 @@
 
 from functools import partial
 
-from benchmarks.chains.spec import Chain, Conv, Reshape, Sized
+from benchmarks.chains.spec import Chain, Conv, Leaf, Reshape, Sized
 from benchmarks.task import Workload
 
 deconv, valid = partial(Conv, transposed=True), partial(Conv, same=False)
-dense, avgpool = partial(Sized, "dense"), partial(Sized, "avgpool")
+dense, avgpool, maxpool = partial(Sized, "dense"), partial(Sized, "avgpool"), partial(Sized, "maxpool")
+
+
+def normalized(conv: Conv) -> tuple[Leaf, ...]:
+    return conv, "bn", "relu"
+
 
 # fmt: off
 CHAINS = [
@@ -37,6 +42,27 @@ CHAINS = [
         deconv(64, 4, 2), "bn", "relu", deconv(32, 4, 2), "bn", "relu", deconv(3, 4, 2), "tanh",
     )),
 ]
+
+MEDIUM_CHAINS = [
+    Chain("cifar", (3, 32, 32), 256, "cross_entropy", (
+        *normalized(Conv(32, 3)), *normalized(Conv(64, 3)), maxpool(2),
+        *normalized(Conv(128, 3)), *normalized(Conv(128, 3)), maxpool(2),
+        *normalized(Conv(256, 3)), maxpool(4), "flatten", dense(10),
+    )),
+    Chain("restorer", (3, 48, 48), 16, "mse", (*(Conv(64, 3), "relu") * 6, deconv(3, 4, 2))),
+    Chain("decoder", (100,), 64, "mse", (
+        dense(4096), Reshape((256, 4, 4)), "bn", "relu",
+        *normalized(deconv(128, 4, 2)), *normalized(deconv(64, 4, 2)), *normalized(deconv(32, 4, 2)),
+        deconv(3, 4, 2), "tanh",
+    )),
+    Chain("radiance", (60,), 8192, "mse", (*(dense(128), "relu") * 4, dense(4))),
+    Chain("wide", (512,), 512, "cross_entropy", (dense(2048), "relu", dense(512), "relu", dense(100))),
+]
 # fmt: on
 
-WORKLOADS: dict[str, Workload] = {workload.name: workload for workload in CHAINS}
+WORKLOADS: dict[str, Workload] = {workload.name: workload for workload in CHAINS + MEDIUM_CHAINS}
+GROUPS = {
+    "small": [chain.name for chain in CHAINS],
+    "medium": [chain.name for chain in MEDIUM_CHAINS],
+    "all": list(WORKLOADS),
+}

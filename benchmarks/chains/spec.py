@@ -1,6 +1,7 @@
 """A chain of layers as plain data, with its shapes and operation counts. Shapes leave out the batch."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -66,7 +67,21 @@ class Reshape:
         return f"reshape {times(self.shape)}"
 
 
-Layer = Conv | Sized | Reshape | Literal["relu", "leaky_relu", "tanh", "sigmoid", "bn", "flatten"]
+Leaf = Conv | Sized | Reshape | Literal["relu", "leaky_relu", "tanh", "sigmoid", "bn", "flatten"]
+
+
+@dataclass(frozen=True)
+class Residual:
+    """The sum of two branches that take the same input. An empty shortcut is the identity."""
+
+    body: tuple[Leaf, ...]
+    shortcut: tuple[Leaf, ...] = ()
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.body))} + {', '.join(map(str, self.shortcut)) or 'identity'})"
+
+
+Layer = Leaf | Residual
 
 
 def times(shape: Shape) -> str:
@@ -83,11 +98,32 @@ def output_shape(layer: Layer, shape: Shape) -> Shape:
             return (shape[0], *(n * size if kind == "upsample" else n // size for n in shape[1:]))
         case Reshape():
             return layer.shape
+        case Residual(body):
+            return shapes_through(body, shape)[-1]
         case _:
             return (math.prod(shape),) if layer == "flatten" else shape
 
 
-def weight_count(layer: Layer, shape: Shape) -> int:
+def shapes_through(layers: Sequence[Layer], shape: Shape) -> list[Shape]:
+    """The input's shape, then that of each layer's output."""
+    shapes = [shape]
+    for layer in layers:
+        shapes.append(output_shape(layer, shapes[-1]))
+    return shapes
+
+
+def leaves(layers: Sequence[Layer], shape: Shape) -> Iterator[tuple[Leaf, Shape]]:
+    """Each layer with its input's shape. A residual block yields the layers of its body, then those of its shortcut."""
+    for layer in layers:
+        if isinstance(layer, Residual):
+            yield from leaves(layer.body, shape)
+            yield from leaves(layer.shortcut, shape)
+        else:
+            yield layer, shape
+        shape = output_shape(layer, shape)
+
+
+def weight_count(layer: Leaf, shape: Shape) -> int:
     match layer:
         case Conv():
             return shape[0] // layer.groups * layer.channels * math.prod(layer.kernel for _ in shape[1:])
@@ -108,13 +144,10 @@ class Chain:
 
     def shapes(self) -> list[Shape]:
         """The input's shape, then that of each layer's output."""
-        shapes = [self.input_shape]
-        for layer in self.layers:
-            shapes.append(output_shape(layer, shapes[-1]))
-        return shapes
+        return shapes_through(self.layers, self.input_shape)
 
-    def with_inputs(self) -> list[tuple[Layer, Shape]]:
-        return list(zip(self.layers, self.shapes()[:-1], strict=True))
+    def with_inputs(self) -> list[tuple[Leaf, Shape]]:
+        return list(leaves(self.layers, self.input_shape))
 
     @property
     def has_images(self) -> bool:
@@ -129,7 +162,10 @@ class Chain:
         return 3 * sum(counts) - counts[0] if training else sum(counts)  # the data needs no gradient
 
     def values(self) -> int:
-        return sum(map(math.prod, self.shapes()))
+        return math.prod(self.input_shape) + sum(math.prod(output_shape(*pair)) for pair in self.with_inputs())
+
+    def depth(self) -> int:
+        return len(self.with_inputs())
 
     def data(self, samples: int) -> tuple[Array, Array]:
         rng, output = np.random.default_rng(0), self.shapes()[-1]

@@ -1,6 +1,8 @@
-"""Chains in JAX, channels-last as it prefers. Option: scan (a whole epoch under `lax.scan`)."""
+"""Chains in JAX, channels-last as it prefers. Options: scan (a whole epoch under `lax.scan`), mixed (bfloat16)."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -9,11 +11,11 @@ import numpy as np
 from jax import lax
 
 from benchmarks import jax_loops
-from benchmarks.chains.spec import Chain, Conv, Reshape, Sized
+from benchmarks.chains.spec import Chain, Conv, Layer, Leaf, Reshape, Residual, Sized
 from benchmarks.task import Array, Run, Task
 
 Pairs = dict[int, tuple[jax.Array, jax.Array]]
-"""By layer: weight and bias, or running mean and variance."""
+"""By index in `Chain.with_inputs`: weight and bias, or running mean and variance."""
 
 
 def initial(chain: Chain) -> tuple[Pairs, Pairs]:
@@ -36,31 +38,47 @@ def initial(chain: Chain) -> tuple[Pairs, Pairs]:
 
 
 def forward(
-    chain: Chain, parameters: Pairs, statistics: Pairs, x: jax.Array, training: bool = False
+    chain: Chain, parameters: Pairs, statistics: Pairs, x: jax.Array, training: bool = False, mixed: bool = False
 ) -> tuple[jax.Array, Pairs]:
-    statistics = dict(statistics)
-    for index, layer in enumerate(chain.layers):
-        match layer:
-            case Conv():
-                x = _convolution(layer, x, parameters[index][0]) + parameters[index][1]
-            case Sized("dense"):
-                x = x @ parameters[index][0] + parameters[index][1]
-            case Sized():
-                x = _resample(layer, x)
-            case Reshape(shape):
-                x = x.reshape(len(x), *shape[1:], shape[0])
-            case "flatten":
-                x = x.reshape(len(x), -1)
-            case "bn":
-                (scale, shift), (mean, variance) = parameters[index], statistics[index]
-                if training:
-                    axes, old = tuple(range(x.ndim - 1)), statistics[index]
-                    mean, variance = x.mean(axes), x.var(axes)
-                    statistics[index] = 0.9 * old[0] + 0.1 * mean, 0.9 * old[1] + 0.1 * variance
-                x = (x - mean) * (scale * lax.rsqrt(variance + 1e-5)) + shift
-            case _:
-                x = getattr(jax.nn, layer)(x)
-    return x, statistics
+    """With `mixed`, products and activations are bfloat16. Parameters, batch norm and the result stay float32."""
+    statistics, indices = dict(statistics), itertools.count()
+    dtype = jnp.bfloat16 if mixed else jnp.float32
+
+    def through(layers: Sequence[Layer], x: jax.Array) -> jax.Array:
+        for layer in layers:
+            if isinstance(layer, Residual):
+                x = through(layer.body, x) + through(layer.shortcut, x)
+            elif layer == "bn":
+                x = normalized(next(indices), x.astype(jnp.float32)).astype(dtype)
+            else:
+                x = _apply(layer, x, *(array.astype(dtype) for array in parameters.get(next(indices), ())))
+        return x
+
+    def normalized(index: int, x: jax.Array) -> jax.Array:
+        (scale, shift), (mean, variance) = parameters[index], statistics[index]
+        if training:
+            axes, old = tuple(range(x.ndim - 1)), statistics[index]
+            mean, variance = x.mean(axes), x.var(axes)
+            statistics[index] = 0.9 * old[0] + 0.1 * mean, 0.9 * old[1] + 0.1 * variance
+        return (x - mean) * (scale * lax.rsqrt(variance + 1e-5)) + shift
+
+    return through(chain.layers, x.astype(dtype)).astype(jnp.float32), statistics
+
+
+def _apply(layer: Leaf, x: jax.Array, weight: jax.Array = None, bias: jax.Array = None) -> jax.Array:
+    match layer:
+        case Conv():
+            return _convolution(layer, x, weight) + bias
+        case Sized("dense"):
+            return x @ weight + bias
+        case Sized():
+            return _resample(layer, x)
+        case Reshape(shape):
+            return x.reshape(len(x), *shape[1:], shape[0])
+        case "flatten":
+            return x.reshape(len(x), -1)
+        case _:
+            return getattr(jax.nn, layer)(x)
 
 
 def _convolution(conv: Conv, x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -89,10 +107,10 @@ def build(chain: Chain, task: Task, x: Array, y: Array) -> Run:
     x, y = (np.ascontiguousarray(np.moveaxis(array, 1, -1)) if array.ndim > 2 else array for array in (x, y))
     parameters, statistics = initial(chain)
     if not task.training:
-        return jax_loops.predictor(lambda x: forward(chain, parameters, statistics, x)[0], x)
+        return jax_loops.predictor(lambda x: forward(chain, parameters, statistics, x, mixed=task.mixed)[0], x)
 
     def loss(parameters: Pairs, statistics: Pairs, x: jax.Array, y: jax.Array) -> tuple[jax.Array, Pairs]:
-        output, statistics = forward(chain, parameters, statistics, x, training=True)
+        output, statistics = forward(chain, parameters, statistics, x, training=True, mixed=task.mixed)
         if chain.loss == "mse":
             return jnp.mean((output - y) ** 2), statistics
         return -jnp.take_along_axis(jax.nn.log_softmax(output), y[:, None], 1).mean(), statistics

@@ -1,20 +1,38 @@
-"""Chains in tinynet, through its public API alone."""
+"""Chains in tinynet, through its public API alone. Options: int8, mixed."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 import tinynet as tn
-from benchmarks.chains.spec import Chain, Conv, Layer, Reshape, Sized
+from benchmarks.chains.spec import Chain, Conv, Layer, Leaf, Reshape, Residual, Sized
 from benchmarks.task import LEARNING_RATE, Array, Run, Task, repeated
 
 CALIBRATION_SAMPLES = 64
 
 
-def network(chain: Chain, backend: str = "auto", same: str = "same") -> tn.Sequential:
+def network(chain: Chain, backend: str = "auto", same: str = "same", mixed: bool = False) -> tn.Graph:
+    options: dict[str, Any] = {"backend": backend, "seed": 0}
+    if mixed:
+        options["precision"] = "mixed"
+    if any(isinstance(layer, Residual) for layer in chain.layers):
+        x = tn.Input(chain.input_shape)
+        return tn.Graph(x, _applied(chain.layers, x, same), **options)
     layers = [_layer(layer, len(shape) - 1, same) for layer, shape in chain.with_inputs()]
-    return tn.Sequential(layers, input_shape=chain.input_shape, backend=backend, seed=0)
+    return tn.Sequential(layers, input_shape=chain.input_shape, **options)
 
 
-def _layer(layer: Layer, rank: int, same: str) -> tn.Layer:
+def _applied(layers: Sequence[Layer], x: tn.Tensor, same: str) -> tn.Tensor:
+    for layer in layers:
+        if isinstance(layer, Residual):
+            x = tn.Add()(_applied(layer.body, x, same), _applied(layer.shortcut, x, same))
+        else:
+            x = _layer(layer, len(x.shape) - 1, same)(x)
+    return x
+
+
+def _layer(layer: Leaf, rank: int, same: str) -> tn.Layer:
     match layer:
         case Conv(channels, kernel, stride, dilation, groups):
             kind = ((tn.Deconv1D, tn.Deconv2D) if layer.transposed else (tn.Conv1D, tn.Conv2D))[rank - 1]
@@ -38,14 +56,14 @@ def _layer(layer: Layer, rank: int, same: str) -> tn.Layer:
             return tn.Activation(layer)
 
 
-def checked(run: Run, net: tn.Sequential, x: Array) -> Run:
+def checked(run: Run, net: tn.Graph, x: Array) -> Run:
     """Refuse to time a runtime that does not reproduce the network that it was given."""
     np.testing.assert_allclose(np.asarray(run(1)), net.predict(x), rtol=1e-3, atol=1e-4)
     return run
 
 
 def build(chain: Chain, task: Task, x: Array, y: Array) -> Run:
-    net = network(chain, task.backend)
+    net = network(chain, task.backend, mixed=task.mixed)
     if task.training:
         adam = tn.Adam(LEARNING_RATE)
         return lambda epochs: net.fit(

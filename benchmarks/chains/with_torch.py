@@ -1,14 +1,30 @@
-"""Chains in PyTorch. Options: channels_last, compiled, graphs (CUDA graphs)."""
+"""Chains in PyTorch. Options: channels_last, compiled, graphs (CUDA graphs), mixed (autocast to bfloat16)."""
 
-from torch import nn
+from collections.abc import Sequence
+
+from torch import Tensor, nn
 
 from benchmarks import torch_loops
-from benchmarks.chains.spec import Chain, Conv, Layer, Reshape, Shape, Sized
+from benchmarks.chains.spec import Chain, Conv, Layer, Reshape, Residual, Shape, Sized, shapes_through
 from benchmarks.task import Array, Run, Task
 
 
+class Branches(nn.Module):  # type: ignore[misc]  # mypy does not follow torch
+    def __init__(self, block: Residual, shape: Shape) -> None:
+        super().__init__()
+        self.body, self.shortcut = _sequence(block.body, shape), _sequence(block.shortcut, shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.body(x) + self.shortcut(x)
+
+
 def network(chain: Chain) -> nn.Sequential:
-    return nn.Sequential(*(module for pair in chain.with_inputs() for module in _modules(*pair)))
+    return _sequence(chain.layers, chain.input_shape)
+
+
+def _sequence(layers: Sequence[Layer], shape: Shape) -> nn.Sequential:
+    pairs = zip(layers, shapes_through(layers, shape)[:-1], strict=True)
+    return nn.Sequential(*(module for pair in pairs for module in _modules(*pair)))
 
 
 def _modules(layer: Layer, shape: Shape) -> list[nn.Module]:
@@ -16,6 +32,8 @@ def _modules(layer: Layer, shape: Shape) -> list[nn.Module]:
     match layer:
         case Conv():
             return _convolution(layer, shape)
+        case Residual():
+            return [Branches(layer, shape)]
         case Sized("dense", units):
             return [nn.Linear(shape[0], units)]
         case Sized("avgpool", size):

@@ -47,6 +47,12 @@ class Graph:
     def values(self) -> int:
         return len(self.phases) * sum(part.values() for part in self.parts)
 
+    def depth(self) -> int:
+        return len(self.phases) * sum(part.depth() for part in self.parts)
+
     def data(self, samples: int) -> tuple[Array, Array]:
         x, y = np.random.default_rng(0).random((2, samples, *self.parts[0].input_shape), np.float32)
         return x, y
+
+    def __str__(self) -> str:
+        return "; ".join(f"{part.name}: {', '.join(map(str, part.layers))}" for part in self.parts)

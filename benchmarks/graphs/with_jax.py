@@ -23,8 +23,10 @@ def build(graph: Graph, task: Task, x: Array, y: Array) -> Run:
         def call(part: Chain, x: jax.Array) -> jax.Array:
             name = part.name
             if name not in parameters:
-                return forward(part, others[0][name], others[1][name], x, training=True)[0]
-            result, statistics[name] = forward(part, parameters[name], statistics[name], x, training=True)
+                return forward(part, others[0][name], others[1][name], x, training=True, mixed=task.mixed)[0]
+            result, statistics[name] = forward(
+                part, parameters[name], statistics[name], x, training=True, mixed=task.mixed
+            )
             return result
 
         def normal(size: int) -> jax.Array:

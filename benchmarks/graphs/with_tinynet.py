@@ -13,7 +13,8 @@ OPS = Ops(tn.ops.exp, tn.ops.softplus, partial(tn.ops.mean, batch=True), tn.ops.
 
 
 def build(graph: Graph, task: Task, x: Array, y: Array) -> Run:
-    parts, rng = {part.name: network(part, task.backend) for part in graph.parts}, np.random.default_rng(0)
+    parts = {part.name: network(part, task.backend, mixed=task.mixed) for part in graph.parts}
+    rng = np.random.default_rng(0)
     steps = [
         tn.Step(partial(loss, OPS, parts), tn.Adam(LEARNING_RATE), [parts[name] for name in update])
         for loss, update in graph.phases
