@@ -19,5 +19,5 @@ print(f"Python {platform.python_version()} on {platform.machine()}, {net.backend
 
 assert loss < 0.02, "a blank image scores 0.1"
 assert all(expected in net.backend.description for expected in sys.argv[1:])
-for name in ("py.typed", "_cpu.pyi", "datasets/mnist_sample.md", "backends/vulkan/shaders/map.spv"):
+for name in ("py.typed", "_cpu.pyi", "datasets/mnist_sample.md"):
     assert files("tinynet").joinpath(name).is_file(), name

@@ -9,15 +9,15 @@ from benchmarks.chains.with_tinynet import network
 from benchmarks.workloads import CHAINS
 from tinynet.backends.base import Executable
 from tinynet.backends.vulkan import VulkanBackend
-from tinynet.backends.vulkan.commands import Commands
-from tinynet.backends.vulkan.device import Submitter
-from tinynet.backends.vulkan.executable import VulkanExecutable
+from tinynet.backends.vulkan.driver.commands import Commands
+from tinynet.backends.vulkan.driver.device import Submitter
+from tinynet.backends.vulkan.runtime.executable import VulkanExecutable
 from tinynet.passes.program import Program
 
 
 class Watched(VulkanBackend):
     def compile(self, program: Program) -> Executable:
-        self.latest = VulkanExecutable(self.device, program)
+        self.latest = VulkanExecutable(self.device, program, self.options, mixed=False)
         return self.latest
 
 
@@ -40,7 +40,7 @@ def main() -> None:
     for chain in CHAINS:
         call = partial(network(chain, "numpy").to(backend).predict, chain.data(1)[0])
         call()
-        stages = backend.latest._window(1, False, False, False, 0)._block(0, 1).work
+        stages = backend.latest.frame(1).block(0, 1).work
         idle = stages[0][0]._replace(workgroups=1, pushed=(0, 0, 0))  # moves no rows
         empty = Commands(backend.device, [[idle]] * len(stages))
         ours, floors = microseconds(call), [microseconds(partial(submit, submitter, empty, p)) for p in (False, True)]

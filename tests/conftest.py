@@ -1,6 +1,5 @@
 """The back ends under test. `pytest -k avx2` selects one."""
 
-import dataclasses
 import os
 import platform
 import signal
@@ -70,10 +69,13 @@ def gpu():
 
 
 @pytest.fixture
-def limit(gpu, monkeypatch):
-    """Changes what the Vulkan device is taken to allow."""
+def vulkan(gpu):
+    """`vulkan(options, precision, **machine)` gives a Vulkan back end on a device of its own, which a test may ruin."""
+    from tinynet.backends.vulkan import VulkanBackend
+    from tinynet.backends.vulkan.driver.device import Device
 
-    def change(**limits):
-        monkeypatch.setattr(gpu.device, "limits", dataclasses.replace(gpu.device.limits, **limits))
+    def make(options=None, precision="float32", **machine):
+        device = Device(gpu.device.instance, gpu.device.adapter, **machine) if machine or not options else gpu.device
+        return get_backend(VulkanBackend(device=device, options=options), precision)
 
-    return change
+    return make

@@ -30,7 +30,7 @@ class _Capturing(tn.Backend):
         return _Capture(program)
 
 
-def _first_program(chain: Chain, call: Callable[[tn.Sequential], object]) -> tn.Program:
+def _first_program(chain: Chain, call: Callable[[tn.Graph], object]) -> tn.Program:
     try:
         call(network(chain, "numpy").to(_Capturing()))
     except _Captured as captured:

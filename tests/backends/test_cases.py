@@ -21,9 +21,6 @@ def for_each(cases):
 @for_each(CASES)
 def test_back_end_matches_the_definition(case, backend):
     """On the way, every node that each pass leaves must obey its op's rule."""
-    if backend.name == "vulkan":  # it adds its tilings to nodes as attributes, which their rules refuse
-        check_backend(case, backend)
-        return
     with verify_passes() as passes:
         check_backend(case, backend)
     assert {"resolve_modes", "fold_batch_norm", "lower"} <= set(passes)

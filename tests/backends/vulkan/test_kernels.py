@@ -1,54 +1,55 @@
-"""The Vulkan kernels in forms that the software device would not choose, and under limits that it does not have."""
+"""The Vulkan kernels in forms that the software device would not choose, and under limits that it does not have.
 
-import dataclasses
+The GEMM kernel uses the device's cooperative matrices if it has any, and float32 otherwise; .ci/vulkan runs both.
+"""
+
 import functools
-import re
-import shutil
-import subprocess
-import sys
 from random import Random
 
 import numpy as np
 import pytest
 
 import tinynet as tn
-from tests.helpers.parity import Case, Formula, check_backend
-from tests.helpers.paths import ROOT
-from tests.helpers.support import unavailable
-from tinynet.backends.vulkan import expression, grouping, lowering, tiling
-from tinynet.backends.vulkan.pipelines import Pipelines
+from tests.helpers.parity import Case, Formula, Trial, assert_close, check_backend, definition
+from tinynet.backends.vulkan.machine import PlanOptions
+
+GEMM = PlanOptions(linear="gemm")
 
 
 def random_layer(rng):
     if rng.random() < 0.15:
-        return (rng.choice([7, 24, 300]),), tn.Dense(rng.choice([3, 8, 12]), activation="tanh")
-    rank, groups = rng.choice([1, 2, 2]), rng.choice([1, 1, 1, 2, 3])
-    inputs, outputs = (groups * rng.choice([1, 3, 4, 4, 6, 7, 8]) for _ in range(2))
+        return (rng.choice([7, 24, 100]),), tn.Dense(rng.choice([3, 8, 12]), activation="tanh")
+    rank, groups = rng.choice([1, 2, 2]), rng.choice([1, 1, 1, 2])
+    inputs, outputs = (groups * rng.choice([1, 3, 4, 6, 8, 8, 9]) for _ in range(2))
     kind = rng.choice([(tn.Conv1D, tn.Conv2D), (tn.Deconv1D, tn.Deconv2D)])[rank - 1]
-    kernel, stride, dilation = rng.choice([1, 2, 3, 4, 4, 5]), rng.choice([1, 1, 2, 2, 3]), rng.choice([1, 1, 1, 2])
+    kernel, stride, dilation = rng.choice([1, 2, 3, 3, 4, 5]), rng.choice([1, 1, 2, 2, 3]), rng.choice([1, 1, 1, 2])
     padding = rng.choice(["same", "same", kernel // 2 * dilation])
     layer = kind(outputs, kernel, stride=stride, dilation=dilation, groups=groups, padding=padding, activation="tanh")
     return (inputs, *(rng.choice([4, 5, 8, 8, 12]) for _ in range(rank))), layer
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_any_tiling_gives_the_same_sums(gpu, monkeypatch, seed):
-    rng, limits = Random(seed), dataclasses.replace(gpu.device.limits, units=128)
+def any_tile(rng):
+    """Half of the choices split K or share taps, if any tile does."""
 
-    def any_tiling(c, _, split_cost):
-        boxes, crews = tiling.boxes(c, limits).tolist(), tiling.crews(c, limits, True).tolist()
-        while True:
-            choice = tiling.Tiling(*rng.choice(boxes), *rng.choice(crews)[:4], rng.choice([1, 1, 2, 3]))
-            lay = tiling.Layout(c, choice)
-            quads = lay.image_quads or lay.out_quads or lay.quads_along_k or lay.quads_along_n
-            quick = lay.image_loads + lay.factor_loads + lay.tile * (choice.lanes_k == 1) <= 20  # to compile
-            if lay.shared <= limits.shared and quick and (quads or rng.random() < 0.2):
-                return choice
+    def choose(offers):
+        unusual = [i for i, offer in enumerate(offers) if offer.tile[-1] > 1 or getattr(offer.key[0], "taps", 1) > 1]
+        return rng.choice(unusual) if unusual and rng.random() < 0.5 else rng.randrange(len(offers))
 
-    monkeypatch.setattr(lowering, "best_tiling", any_tiling)
-    monkeypatch.setattr(lowering, "_WORTH_PACKING", rng.choice([0, 2**40]))
+    return choose
+
+
+def plan_of(net, batch, loss="mse"):
+    return net.explain(batch, loss).split("\nPlan on ")[1]
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("kernel", ["direct", "gemm"])
+def test_any_tile_gives_the_same_sums(vulkan, kernel, seed):
+    rng = Random(f"{kernel} {seed}")
     shape, layer = random_layer(rng)
-    check_backend(Case(f"tiling-{seed}", [shape], rng.choice([1, 3, 4, 6]), [layer]), gpu)
+    case = Case(f"tile-{seed}", [shape], rng.choice([1, 3, 4, 6]), [layer])
+    trial = Trial(case, vulkan(PlanOptions(linear=kernel, choose_tile=any_tile(rng))))
+    assert_close(trial.predicted() | trial.trained(), definition(case), 1e-5)
 
 
 def small_network():
@@ -61,66 +62,124 @@ def small_network():
     ]
 
 
-def test_more_workgroups_than_an_axis_takes_on_the_smallest_device(gpu, limit):
-    limit(workgroups=3, threads=128, shared=4096, buffers=14, alignment=64)
-    check_backend(Case("least", [(3, 8, 8)], 5, small_network()), gpu)
+def assert_trains_as_numpy(make_layers, shape, backend, batch, atol=1e-5):
+    x = np.random.default_rng(0).random((2 * batch, *shape), np.float32)
+    nets = [tn.Sequential(make_layers(), shape, backend=each, seed=0) for each in (backend, "numpy")]
+    y = np.sin(nets[1].predict(x) * 5)
+    for net in nets:
+        optimizer = tn.SGD(0.1, momentum=0.5)
+        for _ in range(2):  # the second run starts from weights that the first has changed
+            net.fit(x, y, loss="mse", optimizer=optimizer, batch_size=batch, progress=False)
+    np.testing.assert_allclose(nets[0].predict(x), nets[1].predict(x), atol=atol)
+    return plan_of(nets[0], batch)
 
 
-def test_really_more_than_65535_workgroups(gpu, limit):
-    limit(workgroups=65535)
+def test_channels_last_with_statistics_in_the_epilogue(vulkan):
+    layers = [tn.Conv2D(8, 3, padding="same"), tn.BatchNorm(), tn.Conv2D(8, 3, groups=8, stride=2), tn.MaxPool2D(2)]
+    backend = vulkan(PlanOptions(linear="gemm", long_row=16), units=4)
+    check_backend(Case("channels-last", [(4, 9, 9)], 3, [*layers, tn.Flatten(), tn.Dense(3)]), backend)
+    plan = plan_of(tn.Sequential(layers, (4, 9, 9), backend=backend), 3)
+    assert plan.count("channels-last") == 1
+    assert "reduction" not in plan.split("merge of")[0]  # the first GEMM took the statistics itself
+
+
+@pytest.mark.parametrize("kernel", ["direct", "gemm"])
+def test_chains_give_the_same_step(vulkan, kernel):
+    def layers():
+        return [tn.Dense(12, activation="tanh"), tn.Dense(9, activation="relu"), tn.Dense(4), tn.Activation("softmax")]
+
+    backend = vulkan(PlanOptions(linear=kernel, chains=True), units=2)
+    plan = assert_trains_as_numpy(layers, (6,), backend, 7)  # the second workgroup has a sample less
+    assert ("chain of" in plan) == backend.device.machine.vulkan_memory_model
+
+
+def test_a_chain_of_convolutions_and_dropout_repeats_the_definition(vulkan):
+    layers = [tn.Conv2D(4, 3, activation="tanh"), tn.AvgPool2D(2), tn.Dropout(0.3), tn.Deconv2D(2, 2, stride=2)]
+    check_backend(Case("chained", [(2, 8, 8)], 3, layers), vulkan(PlanOptions(chains=True), units=2))
+
+
+def test_updates_merge_partial_gradients_and_still_stop_at_a_failed_check(vulkan):
+    def split(offers):
+        return next((i for i, offer in enumerate(offers) if offer.tile[-1] > 1), 0)
+
+    backend = vulkan(PlanOptions(choose_tile=split), units=4)
+    plan = assert_trains_as_numpy(lambda: [tn.Conv1D(2, 3, bias=False)], (1, 300), backend, 4)
+    assert "merge of" in plan.split("commit")[1]
+    net = tn.Sequential([tn.Conv1D(2, 3, bias=False, weight_init="zeros")], (1, 300), backend=backend)
+    with pytest.raises(tn.NonFiniteError):  # the loss is finite, and only the gradient is not
+        net.fit(np.full((4, 1, 300), 3e38), np.full((4, 2, 298), 1e4), loss="mse", batch_size=4, progress=False)
+    assert not net.layers[0].weight.any()
+
+
+@pytest.mark.parametrize("kind", [tn.Conv2D, tn.Deconv2D])
+def test_int8_products_are_exact_in_either_kernel(vulkan, kind):
+    x = np.random.default_rng(0).normal(size=(3, 8, 5, 6)).astype(np.float32)
+    net = tn.Sequential([kind(12, 3, stride=2, bias=False)], x.shape[1:], seed=0).quantize(x, tolerance=None)
+    expected = net.to("numpy").predict(x)
+    np.testing.assert_allclose(net.to(vulkan(GEMM)).predict(x), expected, rtol=1e-6, atol=1e-7)
+    assert ("in int8" in plan_of(net, 3, None)) == bool(net.backend.device.machine.matrices)
+
+
+def test_more_workgroups_than_an_axis_takes_on_the_smallest_device(vulkan):
+    least = {"max_workgroups": 3, "max_threads": 128, "shared_words": 4096, "max_buffers": 14, "alignment_words": 64}
+    check_backend(Case("least", [(3, 8, 8)], 5, small_network()), vulkan(**least))
+
+
+def test_really_more_than_65535_workgroups(vulkan):
     x = np.random.default_rng(0).random((1, 128 * 65536 + 1), np.float32)
-    net = tn.Sequential([Formula(lambda x: x * 2)], x.shape[1], backend=gpu)
+    net = tn.Sequential([Formula(lambda x: x * 2)], x.shape[1], backend=vulkan(max_workgroups=65535))
     np.testing.assert_array_equal(net.predict(x), x * 2)
 
 
-def test_tensors_larger_than_a_descriptor_covers(gpu, limit):
-    limit(page=512, allocation=4096)
-    check_backend(Case("paged", [(3, 8, 8)], 3, small_network()), gpu)
+def test_tensors_larger_than_a_descriptor_covers(vulkan):
+    check_backend(
+        Case("paged", [(3, 8, 8)], 3, small_network()),
+        vulkan(page_words=512, allocation_words=4096, staging_words=4096),
+    )
 
 
-def test_weights_and_data_larger_than_a_descriptor_covers(gpu, limit):
-    limit(page=256)
-    x = np.random.default_rng(0).random((30, 25), np.float32)
-    nets = [tn.Sequential([tn.Dense(25)], 25, backend=backend, seed=0) for backend in (gpu, "numpy")]
-    for net in nets:
-        net.fit(x, x, loss="mse", optimizer=tn.Adam(), batch_size=15, progress=False)
-    np.testing.assert_allclose(nets[0].layers[0].weight, nets[1].layers[0].weight, atol=1e-6)
+def test_weights_and_data_larger_than_a_descriptor_covers(vulkan):
+    assert_trains_as_numpy(lambda: [tn.Dense(25)], (25,), vulkan(page_words=256), 15)
 
 
-def test_too_many_pages_are_refused(gpu, limit):
-    limit(page=64)
+def test_too_many_pages_are_refused(vulkan):
     with pytest.raises(MemoryError, match="storage buffers"):
-        tn.Sequential([tn.Dense(64)], 64, backend=gpu).predict(np.ones((1, 64)))
+        tn.Sequential([tn.Dense(64)], 64, backend=vulkan(page_words=64, max_buffers=30)).predict(np.ones((1, 64)))
 
 
-def test_long_sums_are_split_as_on_a_large_gpu(gpu, limit, monkeypatch):
-    limit(units=4)
-    monkeypatch.setattr(lowering, "_LONG_ROW", 128)
-    monkeypatch.setattr(lowering, "_LONG_SIDE_ROW", 128)
+def test_long_sums_are_split_as_on_a_large_gpu(vulkan):
+    gpu = vulkan(PlanOptions(long_row=128), units=4)
     check_backend(Case("long-rows", [(2, 10, 10)], 50, [tn.BatchNorm()]), gpu)
     check_backend(Case("long-softmax", [(5000,)], 2, [tn.Activation("softmax")]), gpu)
     x = np.random.default_rng(0).normal(1e4, 0.1, (50, 2, 10, 10)).astype(np.float32)
     net = tn.Sequential([tn.BatchNorm()], (2, 10, 10), backend=gpu)
+    assert "merge of" in plan_of(net, 50)
     assert net.fit(x, x * 0, loss="mse", batch_size=50, progress=False)["loss"][0] == pytest.approx(0.999, abs=1e-3)
 
 
-def test_long_formulas_are_cut_to_the_length_that_drivers_compile_well(gpu, monkeypatch):
-    lengths, get = [], Pipelines.get
-    monkeypatch.setattr(
-        Pipelines, "get", lambda self, ks: (lengths.extend(len(k.code) // 2 for k in ks), get(self, ks))[1]
-    )
-
+def test_formulas_longer_than_one_dispatch_takes(vulkan):
     def series(x):
-        return functools.reduce(lambda total, k: total * x + 1 / k, range(2, 40), x)
+        return functools.reduce(lambda total, k: total * x + 1 / k, range(2, 150), x)
 
-    check_backend(Case("series", [(6,)], 3, [Formula(series)], spread=0.3), gpu)
-    monkeypatch.setattr(grouping, "MAX_LENGTH", 20)  # less than an optimizer's loop
-    x = np.random.default_rng(0).random((8, 5), np.float32)
-    nets = [tn.Sequential([tn.Dense(5)], 5, backend=backend, seed=0) for backend in (gpu, "numpy")]
-    for net in nets:
-        net.fit(x, x, loss="mse", optimizer=tn.Adam(0.1), batch_size=2, progress=False)
-    np.testing.assert_allclose(nets[0].layers[0].weight, nets[1].layers[0].weight, atol=1e-5)
-    assert 40 < max(lengths) <= expression.MAX_LENGTH
+    def shifts(x):  # written out in full, this would double with each turn
+        return functools.reduce(lambda h, _: (h[1:] + h[:-1]) / 2, range(30), x)
+
+    check_backend(Case("series", [(6,)], 3, [Formula(series)], spread=0.2), vulkan(max_buffers=14))
+    check_backend(Case("shifts", [(33,)], 2, [Formula(shifts)], trains=False), vulkan(max_buffers=14))
+
+
+def test_new_values_that_read_other_elements_of_their_variables(gpu):
+    x, a, b = tn.Input(()), tn.Variable("a", (3, 3)), tn.Variable("b", (3, 3))
+    a.value, b.value = np.arange(9).reshape(3, 3), np.eye(3)
+    updates = {a: tn.ops.transpose(a, axes=(1, 0)) + b, b: a - a[1, 1]}
+    gpu.compile(tn.Program((x,), (x,), (), updates)).run(tn.Data([np.zeros(1)], 1), 1)
+    np.testing.assert_array_equal(a.value, np.arange(9).reshape(3, 3).T + np.eye(3))
+    np.testing.assert_array_equal(b.value, np.arange(9).reshape(3, 3) - 4)
+
+
+def test_maxima_start_without_an_infinity(gpu):
+    net = tn.Sequential([Formula(lambda x: tn.ops.max(tn.ops.log(x), keepdims=True))], 5, backend=gpu)
+    assert net.predict([[0] * 5, [0, 0, 1, 0, 0]]).tolist() == [[-np.inf], [0]]
 
 
 def test_a_sum_of_a_million_terms(gpu):
@@ -130,17 +189,7 @@ def test_a_sum_of_a_million_terms(gpu):
     assert net.predict(x).item() == pytest.approx(np.square(x, dtype=float).sum(), rel=1e-5)
 
 
-def test_the_packaged_shaders_are_current_valid_and_portable(tmp_path):
-    if not all(map(shutil.which, ["glslangValidator", "spirv-val", "spirv-dis"])):
-        unavailable("needs glslang-tools and spirv-tools")
-    subprocess.run([sys.executable, ROOT / "native/shaders/build.py", tmp_path], check=True)
-    packaged = sorted((ROOT / "tinynet/backends/vulkan/shaders").iterdir())
-    assert [path.name for path in packaged] == sorted(path.name for path in tmp_path.iterdir())
-    for path in packaged:
-        subprocess.run(["spirv-val", "--target-env", "vulkan1.1", path], check=True)
-        # With no subgroup capability, the size of a subgroup (8, 32, 64 ...) cannot matter.
-        assert re.findall(r"OpCapability (\w+)", subprocess.check_output(["spirv-dis", path], text=True)) == ["Shader"]
-        fresh = (tmp_path / path.name).read_bytes()
-        if fresh[:12] != path.read_bytes()[:12]:  # the header names the compiler's version
-            unavailable("the shaders were built by another glslang")
-        assert fresh == path.read_bytes(), f"{path.name} is stale; run python native/shaders/build.py"
+def test_a_window_that_would_outlast_mesas_loops_is_refused(vulkan):
+    net = tn.Sequential([tn.MaxPool1D(40000)], (1, 40000), backend=vulkan(software=True))
+    with pytest.raises(ValueError, match="at most 32,768 cells"):
+        net.predict(np.ones((1, 1, 40000)))

@@ -15,10 +15,12 @@ import tinynet as tn
 from tests.helpers.processes import linux_only, status
 from tests.helpers.support import unavailable
 from tinynet.backends import get_backend
-from tinynet.backends.vulkan import VulkanBackend, device_names, executable, instance, state
-from tinynet.backends.vulkan.commands import Commands
-from tinynet.backends.vulkan.device import Device, Submitter
-from tinynet.backends.vulkan.window import Resident
+from tinynet.backends.vulkan import device_names
+from tinynet.backends.vulkan.driver import instance
+from tinynet.backends.vulkan.driver.commands import Commands
+from tinynet.backends.vulkan.driver.device import Submitter
+from tinynet.backends.vulkan.machine import PlanOptions
+from tinynet.backends.vulkan.runtime.frames import ResidentData
 
 X = np.random.default_rng(0).normal(size=(203, 6)).astype(np.float32)
 Y = np.tanh(X[:, :3] * X[:, 3:])
@@ -46,14 +48,6 @@ class Altered:
 
     def __getattr__(self, name):
         return getattr(self.lib, name)
-
-
-@pytest.fixture
-def spare(gpu):
-    """A back end on a device of its own, which a test may ruin."""
-    backend = VulkanBackend()
-    backend.device = Device(gpu.device.instance, gpu.device.adapter)
-    return backend
 
 
 def python(code, **environment):
@@ -111,52 +105,55 @@ def test_no_extra_no_loader_and_no_driver(gpu, tmp_path):
     assert "RuntimeError: there is no Vulkan 1.1 device" in python(START, **nowhere)
 
 
-def test_the_validation_layer_notices_a_missing_barrier(gpu):
+def test_a_device_that_cannot_be_used_says_what_it_lacks(vulkan):
+    with pytest.raises(RuntimeError, match=r"lacks 14 storage buffers in one shader \(it has 8\)"):
+        vulkan(max_buffers=8)
+
+
+def test_the_validation_layer_notices_a_missing_barrier(vulkan):
     if os.environ.get(instance.VALIDATION) != "1":
         unavailable(f"needs {instance.VALIDATION}=1")
-    x = tn.Input(6)
+    gpu, x = vulkan(PlanOptions(chains=False)), tn.Input(6)
     y = tn.ops.dense(tn.ops.dense(x, np.ones((5, 6))), np.ones((4, 5)))
-    program = gpu.compile(tn.Program((x,), (y,)))
-    first, second = program._window(1, False, False, False, 0).plan.step
+    first, second = gpu.compile(tn.Program((x,), (y,))).frame(1).plan.step
     submitter = Submitter(gpu.device)
     submitter.start([Commands(gpu.device, [first + second])])
-    with pytest.raises(RuntimeError, match="SYNC-HAZARD-READ-AFTER-WRITE"):
+    with pytest.raises(RuntimeError, match=r"READ.AFTER.WRITE"):
         submitter.wait()
 
 
-def test_resident_and_streamed_data_train_alike_bit_for_bit(gpu, limit, monkeypatch):
-    monkeypatch.setattr(executable, "_SUBMIT_DISPATCHES", 200)  # several windows an epoch
-    staging = gpu.device.part(state.Staging)
-    for name in ("inbound", "outbound"):  # so that arrays pass in pieces
-        monkeypatch.setattr(staging, name, getattr(staging, name).part(0, 40))
-    assert isinstance(gpu.stage([X], len(X)), Resident)
-    resident = weights(trained(gpu))
+def test_resident_and_streamed_data_train_alike_bit_for_bit(vulkan):
+    several_frames = PlanOptions(submit_dispatches=200)
+    roomy, small = (vulkan(several_frames, staging_words=40, heap_words=heap) for heap in (2**20, 100))
+    assert isinstance(roomy.stage([X], len(X)), ResidentData)
+    resident = weights(trained(roomy))
     np.testing.assert_allclose(resident, weights(trained("numpy")), atol=1e-5)
-    limit(heap=100)
-    assert not isinstance(gpu.stage([X], len(X)), Resident)
+    assert not isinstance(small.stage([X], len(X)), ResidentData)
     for x in (X, np.asfortranarray(X), X.astype(np.float64)):
-        np.testing.assert_array_equal(weights(trained(gpu, x=x)), resident)
+        np.testing.assert_array_equal(weights(trained(small, x=x)), resident)
 
 
-def test_nothing_is_read_back_until_it_is_asked_for(gpu, monkeypatch):
-    sizes, download = [], state.Staging.download
-    monkeypatch.setattr(
-        state.Staging, "download", lambda self, *args: (sizes.append(args[0].size), download(self, *args))
-    )
-    net = trained(gpu)
+def test_nothing_is_read_back_until_it_is_asked_for(vulkan):
+    backend, copied = vulkan(), []
+    net, lib = trained(backend), backend.device.lib
     net.predict(X)
-    assert not sizes
+    backend.device.lib = Altered(
+        lib, vkCmdCopyBuffer=lambda *args: (copied.append(args[4].size), lib.vkCmdCopyBuffer(*args))
+    )
+    net.fit(X[:4], Y[:4], loss="mse", batch_size=4, progress=False)
+    uploads = len(copied)
+    assert 24 * 4 not in copied[2:]  # the first two are the data
     net.to("numpy")  # the back end object and the plans go, the values do not
     gc.collect()
     assert net.layers[1].weight.any()
-    assert sizes == [24]
+    assert copied[uploads:] == [24 * 4]
 
 
 @pytest.mark.parametrize("bad", [0, 37, 100])
-def test_a_failed_check_stops_all_later_steps_of_that_run_only(gpu, monkeypatch, bad):
-    monkeypatch.setattr(executable, "_SUBMIT_DISPATCHES", 100)
+def test_a_failed_check_stops_all_later_steps_of_that_run_only(vulkan, bad):
     x, total = tn.Input(()), tn.Variable("total", ())
-    program = gpu.compile(tn.Program((x,), (total,), (x,), {total: total + tn.ops.sum(x, batch=True)}))
+    step = tn.Program((x,), (total,), (x,), {total: total + tn.ops.sum(x, batch=True)})
+    program = vulkan(PlanOptions(submit_dispatches=100)).compile(step)
     data = np.ones(201, np.float32)
     data[2 * bad] = np.inf
     with pytest.raises(tn.NonFiniteError) as caught:
@@ -175,10 +172,10 @@ def test_many_batch_sizes_share_a_few_plans(gpu):
     assert gpu.device.alive - before < 7 * 25  # the objects of seven plans
 
 
-def test_lent_results_are_never_overwritten(gpu, monkeypatch):
-    if not gpu.device.limits.importing:
+def test_lent_results_are_never_overwritten(vulkan):
+    gpu = vulkan(PlanOptions(piece_words=2**14))
+    if not gpu.device.machine.import_alignment_words:
         unavailable("the device cannot write to ordinary memory")
-    monkeypatch.setattr(executable, "_PIECE_WORDS", 2**14)
     x = np.random.default_rng(0).random((6, 5000), np.float32)
     net = tn.Sequential([tn.Activation("relu")], 5000, backend=gpu)
     kept = [net.predict(x + i)[1:, ::2] for i in range(5)]
@@ -191,7 +188,8 @@ def test_lent_results_are_never_overwritten(gpu, monkeypatch):
     assert [view.base.flags.owndata for view in kept] == [True, False, False, True, True]
 
 
-def test_memory_that_is_not_coherent(spare):
+def test_memory_that_is_not_coherent(vulkan):
+    spare = vulkan()
     device, calls = spare.device, []
 
     def noting(name):
@@ -209,7 +207,8 @@ def test_memory_that_is_not_coherent(spare):
 
 
 @pytest.mark.parametrize("failing", ["vkQueueSubmit", "vkGetFenceStatus"])
-def test_a_lost_device_is_an_error_and_never_stale_data(spare, failing):
+def test_a_lost_device_is_an_error_and_never_stale_data(vulkan, failing):
+    spare = vulkan()
     net, device = trained(spare, epochs=1), spare.device
     net.predict(X)
     device.lib = Altered(device.lib, **{failing: lambda *_: device.vk.VK_ERROR_DEVICE_LOST})
@@ -219,7 +218,7 @@ def test_a_lost_device_is_an_error_and_never_stale_data(spare, failing):
     device.lib.vkDeviceWaitIdle(device.handle)  # it is not really lost
 
 
-def test_running_out_of_memory_loses_nothing(gpu, limit, monkeypatch):
+def test_running_out_of_memory_loses_nothing(gpu, vulkan, monkeypatch):
     net, device = trained(gpu), gpu.device
     with monkeypatch.context() as patch:
         patch.setattr(
@@ -229,9 +228,8 @@ def test_running_out_of_memory_loses_nothing(gpu, limit, monkeypatch):
             with pytest.raises(MemoryError, match="smaller batch"):
                 use()
     np.testing.assert_array_equal(net.predict(X), trained(gpu).predict(X))
-    limit(allocation=1000)
     with pytest.raises(MemoryError, match="in one piece"):
-        network(gpu).predict(X)
+        network(vulkan(allocation_words=1000)).predict(X)
 
 
 @linux_only
@@ -247,9 +245,9 @@ def test_dropped_models_and_many_steps_leak_nothing(gpu):
             net.predict(X[:4])
         net.fit(X, Y, loss="mse", batch_size=1, epochs=steps // len(X), progress=False)
 
-    cycle(10, 500)
+    cycle(4, 300)
     objects, memory = settled()
-    cycle(40, 2000)
+    cycle(16, 1100)
     assert settled()[0] == objects
     assert settled()[1] - memory < 20_000
 

@@ -1,0 +1,72 @@
+"""The back end's public face: choosing a device, compiling programs and staging data."""
+
+from collections.abc import Sequence
+
+from tinynet._util.checks import check_int
+from tinynet.backends.base import Backend, Data, Executable
+from tinynet.backends.vulkan.driver.device import Device, adapters, open_device
+from tinynet.backends.vulkan.driver.memory import regions
+from tinynet.backends.vulkan.machine import PlanOptions
+from tinynet.backends.vulkan.runtime.executable import VulkanExecutable
+from tinynet.backends.vulkan.runtime.frames import ResidentData
+from tinynet.backends.vulkan.runtime.staging import Staging
+from tinynet.ir.tensor import Array
+from tinynet.passes.program import Program
+
+_RESIDENT_SHARE = 4  # data stays on the device if it takes at most one part in this many of its memory
+_RESIDENT_PAGES = 8  # of one array
+
+
+def device_names() -> list[str]:
+    """The devices in the order of "vulkan:0", "vulkan:1" ...: discrete GPUs, integrated ones, and last software.
+
+    Raises RuntimeError, with the reason, if there are none.
+    """
+    return [adapter.name for adapter in adapters()]
+
+
+class VulkanBackend(Backend):
+    """Runs on the device with this place in `device_names()`. Tests may give a `device` and `options` of their own."""
+
+    name = "vulkan"
+    keeps_partial_results = True
+    mixes_precision = True
+
+    def __init__(self, index: int = 0, *, device: Device | None = None, options: PlanOptions | None = None) -> None:
+        self.index, self.options = check_int(index, "the index of a Vulkan device", 0), options or PlanOptions()
+        self.device = device or open_device(index)
+        self.uses_host_cores = self.device.machine.software
+
+    @property
+    def description(self) -> str:
+        return f"vulkan ({self.device.adapter.name})"
+
+    def compile(self, program: Program) -> Executable:
+        return VulkanExecutable(self.device, program, self.options, mixed=self.precision == "mixed")
+
+    def stage(self, arrays: Sequence[Array], count: int) -> Data:
+        """Data stays on the device if it takes at most a quarter of its memory; other data streams."""
+        device, sizes = self.device, [array.size for array in arrays]
+        machine = device.machine
+        largest = min(machine.allocation_words, _RESIDENT_PAGES * machine.page_words)
+        if not count or sum(sizes) > machine.heap_words // _RESIDENT_SHARE or max(sizes, default=0) > largest:
+            return Data(arrays, count)
+        with device.lock:
+            try:
+                copies = regions(device, sizes)
+            except MemoryError:
+                return Data(arrays, count)
+            data, start = ResidentData(arrays, count, device, copies), 0
+            for chunk, _, rows in data.chunks(1, None):
+                targets = (copy.part(copy.size // count * start, copy.size // count * rows) for copy in copies)
+                device.part(Staging).upload(zip(chunk, targets, strict=True))
+                start += rows
+        return data
+
+    def __reduce__(self) -> tuple[type, tuple[int], dict[str, str]]:
+        return VulkanBackend, (self.index,), {"precision": self.precision}
+
+    def __copy__(self) -> "VulkanBackend":
+        twin = VulkanBackend(self.index, device=self.device, options=self.options)
+        vars(twin).update(vars(self))
+        return twin

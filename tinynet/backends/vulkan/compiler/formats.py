@@ -1,0 +1,91 @@
+"""Layout assignment: the order of each named tensor's axes in memory, and the size of its elements.
+
+Formats never change a graph. Kernels address tensors by coordinates, so any format gives right results and a good one
+gives contiguous accesses. Invariant: inputs, outputs and variables are row-major, with a word for each value.
+"""
+
+import math
+from collections.abc import Container, Iterable, Mapping, Sequence
+
+from tinynet.backends.vulkan import ops
+from tinynet.backends.vulkan.compiler.lowering import MIN_CHANNELS_LAST, engine_for
+from tinynet.backends.vulkan.compiler.materialization import Formula, is_anchor
+from tinynet.backends.vulkan.kernels.accumulators import ACCUMULATORS
+from tinynet.backends.vulkan.kernels.gemm_problem import WEIGHT_WIDE_AXIS
+from tinynet.backends.vulkan.kernels.group import Group
+from tinynet.backends.vulkan.kernels.tensors import CHANNEL_AXIS, Method, PlanTensors, value_count
+from tinynet.backends.vulkan.spirv.elements import Element
+from tinynet.ir.tensor import Tensor, topological
+from tinynet.ops.convolution import weight_gradient
+from tinynet.ops.movement import storage
+from tinynet.ops.normalization import channel_variance
+from tinynet.ops.pooling import window_argmax
+
+_BFLOAT16_INTEGERS = 256  # it holds every whole number up to here
+
+
+def _is_image(x: Tensor) -> bool:
+    return x.batched and math.prod(x.shape[1:]) > 1 and x.shape[0] >= MIN_CHANNELS_LAST
+
+
+def assign_orders(
+    nodes: Sequence[Tensor], formulas: Mapping[Tensor, Formula], outputs: Container[Tensor], plan: PlanTensors
+) -> None:
+    """In a channels-last program, that order spreads from the linear ops to the images that are computed from them."""
+    operands = {x for node in plan.methods for x in node.inputs}
+    for node in nodes:
+        if node not in plan.named or not node.inputs or node in outputs:
+            continue
+        if node.op is ops.pack_weight:
+            plan.innermost[node] = node.attrs["innermost"]
+        elif node.op is weight_gradient and plan.methods[node] is Method.GEMM and len(node.shape) > 2:
+            plan.innermost[node] = WEIGHT_WIDE_AXIS
+        elif plan.channels_last and _is_image(node):
+            follows = any(x.batched and x in plan.innermost for x in formulas[node].loads)
+            if follows or node in operands or node in plan.methods:
+                plan.innermost[node] = CHANNEL_AXIS
+
+
+def iteration_order(space: Tensor, stored: Iterable[Tensor], loads: Iterable[Tensor], plan: PlanTensors) -> int | None:
+    """The axis along which a kernel's threads go: that of what it stores, or else of what it loads."""
+    for x in stored:
+        if x.shape == space.shape:
+            return plan.innermost.get(x)
+    follows = _is_image(space) and any(x.batched and x in plan.innermost for x in loads)
+    return CHANNEL_AXIS if follows else None
+
+
+def assign_elements(
+    nodes: Sequence[Tensor], groups: Sequence[Group], outputs: Sequence[Tensor], plan: PlanTensors
+) -> None:
+    """int8 operands of matrix units take a byte. In mixed precision, large tensors between GEMMs take bfloat16.
+
+    Otherwise operands are split once, where they are computed, and not by each workgroup that stages them.
+    What reaches an output through no further linear op, such as the logits and all of the loss, stays float32.
+    """
+    engines = {node: engine_for(node, plan) for node in nodes if plan.methods.get(node) is Method.GEMM}
+    on_units = {node: engine.shape.element for node, engine in engines.items() if engine and engine.on_matrix_units}
+    final = set(topological(outputs, inputs_of=lambda node: () if is_anchor(node, plan) else node.inputs))
+    operands = {storage(x) for node in on_units for x in node.inputs}
+    normalized = {storage(node.inputs[0]) for node in nodes if node.op is channel_variance}
+    rounded: set[Tensor] = set()  # already carry the rounding of a 16-bit product
+    for node in nodes:
+        if on_units.get(node, Element.INT8) is not Element.INT8 or not rounded.isdisjoint(node.inputs):
+            rounded.add(node)
+    for x in (x for group in groups for x in group.stored):
+        if x.op is ops.pack_weight:
+            plan.elements[x] = Element(x.attrs["element"])
+        elif x in final or not x.batched:
+            continue
+        elif x.dtype == "int8":
+            if x in operands:
+                plan.elements[x] = Element.INT8
+        elif not plan.mixed:
+            if x in operands and plan.machine.matrix(Element.BFLOAT16) and x not in normalized:
+                plan.elements[x] = Element.BFLOAT16_PAIR
+        elif value_count(x, plan.batch) >= plan.options.narrow_from and x.op not in ACCUMULATORS:
+            inexact_taps = (
+                x.op is window_argmax and math.prod(x.attrs["geometry"].weight_shape[2:]) > _BFLOAT16_INTEGERS
+            )
+            if (x in rounded or (x.op is ops.copy and x in operands)) and not inexact_taps:
+                plan.elements[x] = Element.BFLOAT16

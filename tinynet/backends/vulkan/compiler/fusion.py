@@ -1,0 +1,229 @@
+"""Operator fusion: gathering named tensors into groups, each of which is one kernel.
+
+Input: named tensors in topological order, with their formulas. Output: groups, and which members each must store.
+A barrier costs more than most kernels of a small network, so a tensor joins the group of its latest input whenever the
+thread that needs that input has it in a register (epilogue fusion). Otherwise it may join a sibling that loads the same
+data. Invariant: whatever a member loads comes from a lower level, so the groups have no cycle.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from tinynet._util.intmath import ceil_div
+from tinynet.backends.vulkan.compiler.formats import iteration_order
+from tinynet.backends.vulkan.compiler.materialization import Formula, is_anchor, keeps_index
+from tinynet.backends.vulkan.kernels.accumulators import ACCUMULATORS, reduced_axes
+from tinynet.backends.vulkan.kernels.gemm_problem import merges_phases
+from tinynet.backends.vulkan.kernels.group import Group
+from tinynet.backends.vulkan.kernels.reduction import MAX_TURNS, SECTOR_WORDS
+from tinynet.backends.vulkan.kernels.tensors import (
+    CHANNEL_AXIS,
+    Layout,
+    Method,
+    PlanTensors,
+    broadcast_from,
+    dimensions,
+    reshaped,
+    value_count,
+)
+from tinynet.backends.vulkan.spirv.indices import ZERO, Coordinates, Index, flatten, variable
+from tinynet.backends.vulkan.spirv.values import u32
+from tinynet.ir.tensor import Tensor
+from tinynet.ops.movement import reshape
+
+_MAX_PASSES = 4
+_MAX_STATE_WORDS = 6  # of the reductions of one pass
+_MAX_GROUP_OPS = 192
+_LARGE = 2**20  # values; reading more than this a second time costs more than a barrier
+_RESERVED_BUFFERS = 2  # for a check's flag and for partial results
+
+Users: TypeAlias = Mapping[Tensor, set[Tensor | None]]  # of each named tensor; None stands for the program's caller
+
+
+def accesses(
+    node: Tensor, at: Coordinates, formulas: Mapping[Tensor, Formula], plan: PlanTensors
+) -> Iterator[tuple[Tensor, Index | None]]:
+    """The named tensors that a node's formula loads, each with its row-major position, or None behind a view."""
+    pending, seen = [(node, at)], set()
+    while pending:
+        user, user_at = pending.pop()
+        if user.op in ACCUMULATORS:
+            inputs = [(user.inputs[0], user_at)]
+        elif user.op is reshape:
+            (x,) = user.inputs
+            inputs = [(x, reshaped(user_at, dimensions(user, plan.batch), dimensions(x, plan.batch)))]
+        elif keeps_index(user):
+            inputs = [(x, broadcast_from(user_at, x)) for x in user.inputs]
+        else:
+            yield from ((x, None) for x in formulas[user].loads)
+            continue
+        for x, x_at in inputs:
+            if x in plan.named:
+                yield x, flatten(x_at, dimensions(x, plan.batch))
+            elif x not in plan.numbers and (x, x_at) not in seen:
+                seen.add((x, x_at))
+                pending.append((x, x_at))
+
+
+def any_element(space: Tensor, batch: int) -> Coordinates:
+    """Coordinates that stand for every element at once."""
+    return tuple(variable(u32(0), size) for size in dimensions(space, batch))
+
+
+class Fusion:
+    def __init__(
+        self,
+        formulas: Mapping[Tensor, Formula],
+        users: Users,
+        awaited: Container[Tensor],
+        plan: PlanTensors,
+    ) -> None:
+        """The `awaited` tensors are those that batched work waits for."""
+        self.formulas, self.users, self.awaited, self.plan = formulas, users, awaited, plan
+
+    def with_member(self, group: Group, tensor: Tensor, waits: int = 0, *, per_row: bool = False) -> Group:
+        formula, members = self.formulas[tensor], group.members | {tensor: waits}
+        return replace(
+            group,
+            members=members,
+            per_row=group.per_row | {tensor} if per_row else group.per_row,
+            loads=group.loads | {x: None for x in formula.loads if x not in members},
+            stored={x for x in members if not self.users[x] <= members.keys()},
+            terms=max(group.terms, formula.terms),
+        )
+
+    def fits(self, group: Group) -> bool:
+        plan = self.plan
+        written = group.members if group.passes > 1 else group.stored
+        buffers = {plan.homes.get(x, x) for x in (*group.loads, *written)}
+        pages = sum(ceil_div(value_count(x, plan.batch), plan.machine.page_words) for x in buffers)
+        ops: dict[Tensor, int] = {}
+        for member in group.members:
+            ops |= self.formulas[member].ops
+        return (
+            pages + _RESERVED_BUFFERS <= plan.machine.max_buffers
+            and sum(ops.values()) <= _MAX_GROUP_OPS
+            and group.passes <= _MAX_PASSES
+            and all(len(group.totals(number).types) <= _MAX_STATE_WORDS for number in range(group.passes))
+        )
+
+    def _must_split(self, group: Group, reduction: Tensor) -> bool:
+        """Whether rows are too long for one workgroup each. A workgroup takes at least a sector of contiguous rows."""
+        plan, axes = self.plan, reduced_axes(reduction)
+        loads = (*group.members, *group.loads, *self.formulas[reduction].loads)
+        layout = Layout.of(dimensions(group.space, plan.batch), iteration_order(group.space, (), loads, plan))
+        columns = layout.only(axes).count
+        rows = layout.count // columns
+        together = 1 if layout.innermost in axes else min(rows, SECTOR_WORDS)
+        longest = plan.options.long_row if reduction in self.awaited else plan.options.long_row // 2
+        if rows == 1 and reduction not in self.awaited:  # a loss is better summed slowly than in a level of its own
+            longest = plan.options.long_row * 4
+        idle = ceil_div(rows, together) < 2 * plan.machine.units
+        return (idle and columns * together > longest) or columns > MAX_TURNS * SECTOR_WORDS
+
+    def _alone(self, tensor: Tensor, level: int) -> Group:
+        if tensor.op not in ACCUMULATORS:
+            return self.with_member(Group(tensor, level, tensor if is_anchor(tensor, self.plan) else None), tensor)
+        group = Group(tensor.inputs[0], level, axes=reduced_axes(tensor))
+        group.split = self._must_split(group, tensor)
+        return self.with_member(group, tensor, 1, per_row=True)
+
+    def _with_axes(self, group: Group, reduction: Tensor) -> Group | None:
+        """The group as one that reduces as `reduction` does."""
+        plan, axes, space = self.plan, reduced_axes(reduction), group.space
+        if reduction.inputs[0].spec[:2] != space.spec[:2]:
+            return None
+        if group.axes is not None:
+            return group if group.axes == axes else None
+        large = value_count(space, plan.batch) >= _LARGE and math.prod(space.shape[1:]) > 1
+        if reduction not in self.awaited and not large:  # it can run beside later work, and would only delay this
+            return None
+        split = self._must_split(group, reduction)
+        if group.anchor is None:
+            return replace(group, axes=axes, split=split)
+        by_channel = axes == tuple(
+            axis for axis, size in enumerate((2, *space.shape)) if axis != CHANNEL_AXIS and size > 1
+        )
+        joins = split and by_channel and space.batched and plan.methods[group.anchor] is Method.GEMM
+        joins = joins and not merges_phases(group.anchor)
+        return replace(group, axes=axes, split=True) if joins else None
+
+    def _joined(self, group: Group, tensor: Tensor) -> Group | None:
+        """The group with the tensor in it, if each member that the tensor needs is in a register where it needs it."""
+        plan, reduces = self.plan, tensor.op in ACCUMULATORS
+        if reduces:
+            if (reducing := self._with_axes(group, tensor)) is None:
+                return None
+            group = reducing
+        space, rows = dimensions(group.space, plan.batch), group.rows(plan.batch).dimensions
+        at = any_element(group.space, plan.batch)
+        row_at = tuple(index if size > 1 else ZERO for index, size in zip(at, rows, strict=True))
+        element, row = flatten(at, space), flatten(row_at, rows)
+        own = dimensions(tensor, plan.batch)
+
+        def needed(tensor_at: Coordinates) -> list[Tensor] | None:
+            found = [
+                (x, position) for x, position in accesses(tensor, tensor_at, self.formulas, plan) if x in group.members
+            ]
+            at_hand = all(position == (row if x in group.per_row else element) for x, position in found)
+            return [x for x, _ in found] if at_hand else None
+
+        if reduces or (tensor.batched == group.space.batched and tensor.size == group.space.size):
+            members = needed(at if reduces else reshaped(at, space, own))
+            if members is not None:
+                waits = max((group.members[x] for x in members), default=0)
+                return (
+                    None if waits and group.split else self.with_member(group, tensor, waits + reduces, per_row=reduces)
+                )
+        rows_batched = group.space.batched and 0 not in (group.axes or ())
+        if (
+            group.axes is not None
+            and not reduces
+            and (tensor.batched, math.prod(own)) == (rows_batched, math.prod(rows))
+        ):
+            members = needed(reshaped(row_at, rows, own))
+            if members and group.per_row.issuperset(members):
+                return self.with_member(group, tensor, max(group.members[x] for x in members), per_row=True)
+        return None
+
+    def _is_sibling(self, group: Group, own: Group) -> bool:
+        shared = any(x.size * 4 >= own.space.size and x in group.loads for x in own.loads)
+        return shared and group.anchor is None and group.axes == own.axes and group.space.spec[:2] == own.space.spec[:2]
+
+    def groups(self, tensors: Sequence[Tensor]) -> list[Group]:
+        groups: list[Group] = []
+        place: dict[Tensor, int] = {}  # of each tensor's group in `groups`
+        by_level: defaultdict[int, list[int]] = defaultdict(list)
+
+        def level_of(x: Tensor, group: Group) -> int:
+            return group.level + (group.split and x in group.per_row)
+
+        for tensor in tensors:
+            sources = {x: level_of(x, groups[place[x]]) for x in self.formulas[tensor].loads if x in place}
+            latest = max(sources.values(), default=0)
+            own = self._alone(tensor, latest + 1)
+            producers = dict.fromkeys(place[x] for x, level in sources.items() if level == latest)
+            siblings = [i for i in by_level[latest + 1] if self._is_sibling(groups[i], own)]
+            for i in [] if own.anchor is not None else [*producers, *siblings]:
+                joined = self._joined(groups[i], tensor)
+                if joined and self.fits(joined):
+                    level = level_of(tensor, joined) if tensor.op not in ACCUMULATORS else joined.level
+                    if all(source < level for x, source in sources.items() if place[x] != i):
+                        groups[i], place[tensor] = joined, i
+                        break
+            else:
+                place[tensor] = len(groups)
+                by_level[own.level].append(len(groups))
+                groups.append(own)
+        for group in groups:
+            self.settle_order(group)
+        return sorted(groups, key=lambda group: group.level)
+
+    def settle_order(self, group: Group) -> None:
+        stored = [x for x in group.members if x in group.stored and x not in group.per_row]
+        if group.anchor is not None:
+            stored.append(group.anchor)
+        group.innermost = iteration_order(group.space, stored, group.loads, self.plan)

@@ -1,0 +1,188 @@
+"""Choosing the GEMM kernel's tile, by exhaustive search on an analytical cost model.
+
+Input: a `GemmShape`, an `Engine` and a `Machine`. Output: legal tiles and their estimated times, the best among them.
+Invariant: the result depends on nothing else, and never on a timing, so runs repeat bit for bit.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tinynet._util.intmath import ceil_div
+from tinynet.backends.vulkan.compiler.direct_search import best_tiles, cartesian
+from tinynet.backends.vulkan.kernels.fragments import Engine
+from tinynet.backends.vulkan.kernels.gemm_problem import GemmShape, OperandFormat
+from tinynet.backends.vulkan.kernels.gemm_tile import GemmTile
+from tinynet.backends.vulkan.kernels.reduction import MAX_TURNS
+from tinynet.backends.vulkan.machine import Machine
+from tinynet.backends.vulkan.spirv.elements import Element
+from tinynet.backends.vulkan.spirv.memory import VECTOR_WORDS
+from tinynet.ir.tensor import Array
+
+_MIN_WARPS, _MAX_WARPS = 2, 16
+_BASE_REGISTERS, _REGISTER_STEP = 32, 8
+_MAX_LOADS, _MAX_SOFTWARE_VECTORS = 64, 4  # of a thread in a step; each is unrolled code
+_MAX_PRODUCTS, _MAX_SOFTWARE_PRODUCTS, _MAX_FLOAT_PRODUCTS = 216, 6, 16  # of fragments, in a warp's step; likewise
+_SPLIT_WAVES = (0.5, 1, 2, 3, 4)  # split-K aims at this many workgroups on each multiprocessor
+_STATE_WORDS = 6  # the most that a reduction in the epilogue passes through shared memory for each column and lane
+_SHARED_WORDS_OVERHEAD = 256
+_SCHEDULERS = 4  # of a multiprocessor; fewer warps than this leave some of its matrix units idle
+_LINE_BYTES = 128
+_PIXEL_ROWS = (1, 2, 3, 4)
+_MAX_WASTE = 1.35  # a tile's padded work, relative to that of the tile that pads least
+
+
+def _elements_per_load(operand: OperandFormat, engine: Engine) -> int:
+    return min(operand.run & -operand.run, VECTOR_WORDS * operand.element.per_word, engine.chunk)
+
+
+class _Analysis:
+    """What follows from tiles, which are arrays so that many are weighed at once. Counts are for one step."""
+
+    def __init__(self, shape: GemmShape, engine: Engine, t: GemmTile) -> None:
+        element, m, n, k = engine.shape
+        parts = 1 + engine.split
+        self.threads = threads = t.warps * engine.warp
+        rows, columns, depth = t.m // t.warps_m // m, t.n // t.warps_n // n, t.k // t.warps_k // k
+        self.products = rows * columns * depth * shape.taps * (3 if engine.split else 1)  # of fragments, by one warp
+        pixels = depth if shape.gradient else rows
+        run = np.minimum(pixels, t.columns)  # neighbouring columns, whose taps share fragments of the image
+        cells = (
+            pixels
+            / run
+            * np.minimum((run - 1) * shape.column_step + (shape.taps - 1) * shape.tap_step + 1, run * shape.taps)
+        )
+        if shape.gradient:
+            loaded, held = rows * m * depth + columns * n * cells, rows * m + columns * n * shape.taps
+        else:
+            loaded, held = depth * (cells * m + columns * n * shape.taps), cells * m + columns * n
+        self.fragment_bytes = loaded * k * parts * 4 / element.per_word
+
+        self.vectors = self.loads = self.loaded_bytes = self.lines = self.converted = self.staged_bytes = 0.0
+        in_flight = 0.0
+        for box, operand in zip(t.boxes(shape), (shape.a, shape.b), strict=True):
+            per_load, size = _elements_per_load(operand, engine), 4 / operand.element.per_word
+            vectors = np.ceil(box.elements / engine.chunk / threads)
+            self.vectors = self.vectors + vectors
+            self.loads = self.loads + vectors * engine.chunk / per_load
+            in_flight = in_flight + vectors * engine.chunk * max(size / 4, 1 / per_load)
+            self.loaded_bytes = self.loaded_bytes + box.elements * size
+            self.lines = self.lines + box.elements * size / np.minimum(box.depth * size, _LINE_BYTES)
+            self.staged_bytes = self.staged_bytes + box.elements * parts * 4 / element.per_word
+            if operand.element not in (element, Element.BFLOAT16_PAIR):
+                self.converted = self.converted + box.elements * parts
+        sums = t.m * t.sums_n(shape) * t.warps_k / threads
+        operands = (
+            held * k * parts / element.per_word / engine.warp if engine.on_matrix_units else (rows + columns) * k**2
+        )
+        self.registers = (
+            _BASE_REGISTERS + sums * (1 + t.sums_apart(shape, engine)) + in_flight + self.vectors + operands
+        )
+
+
+def nanoseconds(shape: GemmShape, engine: Engine, t: GemmTile, machine: Machine) -> Any:
+    """The time of the busiest multiprocessor: its throughput limits and its latency, which overlap in part."""
+    a, costs, (element, m, n, k) = _Analysis(shape, engine, t), machine.gemm, engine.shape
+    steps, each = t.steps(shape), ceil_div(t.workgroups(shape), machine.units)
+    shared = np.maximum(t.staging_words(shape, engine), t.strip_words(shape, engine)) + _SHARED_WORDS_OVERHEAD
+    registers = np.minimum(np.ceil(a.registers / _REGISTER_STEP) * _REGISTER_STEP, machine.thread_registers)
+    resident = np.minimum(machine.unit_registers // (registers * a.threads), machine.unit_shared_words // shared)
+    resident = np.clip(resident, 1, np.minimum(machine.unit_threads // a.threads, machine.unit_workgroups))
+
+    product = costs.matrix_product * 2 / element.per_word if engine.on_matrix_units else costs.float_product
+    one_warp = a.products * m * n * k * product
+    arithmetic = one_warp * t.warps * _SCHEDULERS / np.minimum(t.warps * np.minimum(each, resident), _SCHEDULERS)
+    shared_traffic = costs.fragment_byte * a.fragment_bytes * t.warps + costs.staged_byte * a.staged_bytes
+    loading = costs.loaded_byte * a.loaded_bytes + costs.loaded_line * a.lines
+    issue = t.warps * (costs.warp_step + costs.warp_load * a.loads) + costs.converted_element * a.converted
+    step = np.sqrt(arithmetic**2 + shared_traffic**2 + loading**2 + issue**2)
+    outputs = t.m * t.sums_n(shape)
+    throughput = each * (
+        steps * step + costs.output * outputs + costs.warp_sum * outputs * t.warps_k + costs.warp * t.warps
+    )
+
+    serial = costs.serial_product * one_warp + costs.serial_load * a.loads + costs.serial_byte * a.loaded_bytes
+    finishing = costs.output_latency * np.ceil(outputs / VECTOR_WORDS / a.threads)
+    latency = np.ceil(each / resident) * (steps * (costs.step_latency + serial) + finishing + costs.workgroup_latency)
+    return (
+        (throughput**costs.overlap + latency**costs.overlap) ** (1 / costs.overlap) + costs.code * a.loads + costs.fixed
+    )
+
+
+@functools.cache
+def _all_tiles(engine: Engine, gradient: bool, sharing: bool) -> Array:
+    """Before anything is known of the problem's size."""
+    _, m, n, k = engine.shape
+    warps, counts = (1, 2, 4, 8), (1, 2, 3, 4, 6, 8)
+    found = cartesian(counts[:5], counts[:4], counts, counts, counts, warps[:3], (1,), (1,))
+    found = found[np.isin(found[:, 3:6].prod(1), (2, 4, 8, 12, 16))]  # others load a multiprocessor's quarters unevenly
+    found = found[
+        (found[:, 3:6].prod(1) <= _MAX_WARPS) & (found[:, 0] * found[:, 1] <= 16) & (found[:, :3].prod(1) <= 64)
+    ]
+    found[:, :3] *= found[:, 3:6]
+    if sharing:  # all of a tile's fragments of pixels lie side by side, or in a few rows
+        pixels = found[:, 2 if gradient else 0]
+        choices = [(pixels % rows == 0) & (pixels > rows) for rows in _PIXEL_ROWS]
+        columns = np.concatenate([pixels[fits] // rows for fits, rows in zip(choices, _PIXEL_ROWS, strict=True)])
+        found = np.concatenate([found[fits] for fits in choices])
+        found[:, 6] = columns
+    found[:, :3] *= (m, n, k)
+    return found
+
+
+def _legal_tiles(shape: GemmShape, engine: Engine, machine: Machine, threads: int | None, totals: bool) -> Array:
+    found = _all_tiles(engine, shape.gradient, shape.taps > 1)
+    t = GemmTile(*found.T)
+    used = t.warps * engine.warp
+    legal = (used == threads) if threads else (t.warps >= _MIN_WARPS) & (used <= machine.max_threads)
+    legal &= np.maximum(t.staging_words(shape, engine), t.strip_words(shape, engine)) <= machine.shared_words
+    legal &= t.sums_n(shape) <= used * VECTOR_WORDS
+    if totals:
+        legal &= _STATE_WORDS * used * VECTOR_WORDS * (1 + VECTOR_WORDS / t.n) <= machine.shared_words
+    found = found[legal]
+    t = GemmTile(*found.T)
+    a = _Analysis(shape, engine, t)
+    legal = a.registers <= np.minimum(machine.unit_registers // a.threads, machine.thread_registers)
+    legal &= (a.loads <= _MAX_LOADS) & (
+        a.products <= (_MAX_PRODUCTS if engine.on_matrix_units else _MAX_FLOAT_PRODUCTS)
+    )
+    quick = legal & (a.vectors <= _MAX_SOFTWARE_VECTORS) & (a.products <= _MAX_SOFTWARE_PRODUCTS * (1 + engine.split))
+    if machine.software and quick.any():
+        legal = quick
+    padded = np.prod(t.blocks(shape), 0) * (t.m * t.n * t.k).astype(float)
+    most = _MAX_WASTE * (2 if threads else 1) * padded[legal].min(initial=np.inf)
+    return np.compress(legal & (padded <= most), found, 0)
+
+
+def _with_splits(tiles: Array, shape: GemmShape, machine: Machine) -> Array:
+    t = GemmTile(*tiles.T)
+    steps, found, before = t.steps(shape), [tiles], t.splits
+    for waves in _SPLIT_WAVES:
+        wanted = np.clip(int(waves * machine.units) // t.workgroups(shape), ceil_div(steps, MAX_TURNS), steps)
+        splits = ceil_div(steps, ceil_div(steps, wanted))  # so that no split is empty
+        found.append(np.column_stack([tiles[:, :-1], splits])[splits > before])
+        before = splits
+    return np.concatenate(found)
+
+
+@functools.lru_cache(256)
+def gemm_tiles(
+    shape: GemmShape,
+    engine: Engine,
+    machine: Machine,
+    split_cost: float | None,
+    threads: int | None,
+    totals: bool,
+    keep: int,
+) -> tuple[Array, Array]:
+    """The best `keep` tiles. Without a `split_cost`, K is not split; with `threads`, this is a stage of a chain."""
+    tiles = _legal_tiles(shape, engine, machine, threads, totals)
+    if split_cost is not None:
+        tiles = _with_splits(tiles, shape, machine)
+    t = GemmTile(*tiles.T)
+    times = nanoseconds(shape, engine, t, replace(machine, units=1, unit_workgroups=1) if threads else machine)
+    partial_sums = t.splits * shape.products * shape.sizes[0] * shape.sizes[1]
+    times = times + (t.splits > 1) * ((split_cost or 0) + partial_sums * machine.stream.partial_sum)
+    return best_tiles(tiles, times * ceil_div(t.steps(shape), MAX_TURNS) ** 2, keep)

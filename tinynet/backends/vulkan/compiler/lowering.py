@@ -1,0 +1,209 @@
+"""Instruction selection: a program in the ops that the kernels implement.
+
+Input: any program. Output: the same step in primitives and the ops of ../ops.py, and a `Method` for each linear op.
+Invariant: no linear op has a bias or a connection table, and the operands of a GEMM are in a form that it can stage.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tinynet.backends.vulkan import ops
+from tinynet.backends.vulkan.kernels.direct_problem import is_dense
+from tinynet.backends.vulkan.kernels.expressions import stencil_terms
+from tinynet.backends.vulkan.kernels.fragments import FLOAT32_SHAPE, Engine
+from tinynet.backends.vulkan.kernels.gemm_problem import WEIGHT_NARROW_AXIS, WEIGHT_WIDE_AXIS, merges_phases
+from tinynet.backends.vulkan.kernels.tensors import Method, PlanTensors
+from tinynet.backends.vulkan.machine import WARP
+from tinynet.backends.vulkan.spirv.elements import Element
+from tinynet.ir.geometry import Geometry, table_array
+from tinynet.ir.rewrite import Match, Rule, rule
+from tinynet.ir.tensor import Op, Tensor, as_tensor, constant, input_
+from tinynet.ops.convolution import gather, per_channel, scatter, weight_gradient
+from tinynet.ops.movement import concat, reshape, storage
+from tinynet.ops.normalization import channel_mean, channel_variance
+from tinynet.ops.reductions import batch_size, reduce_max, reduce_sum
+from tinynet.passes.program import Program
+
+LINEAR_OPS = (gather, scatter, weight_gradient)
+MIN_CHANNELS_LAST = 4  # fewer channels do not fill a vector, so such images stay channels-first
+
+# The multiply-adds from which the GEMM kernel is quicker than the direct one, for each multiprocessor.
+_GEMM_CONVOLUTION, _GEMM_DENSE = 2**18, 2**16
+_FLOAT32_GEMM_FACTOR = 4  # without matrix units it takes this many times more
+_GEMM_CHANNELS = 16  # on both sides of the layer that makes a program channels-last
+_GEMM_TERMS = 64  # in one of its sums; with fewer, memory limits both kernels
+_GEMM_GROUP = 8  # channels on either side; smaller groups would leave the fragments nearly empty
+_GEMM_BATCH = 16
+_CHAIN_SAMPLES = 8  # on each multiprocessor; from here on, a chain of dense layers multiplies matrices
+_STENCIL_TERMS, _POOLING_STENCIL_TERMS = 81, 9
+_UNPACKED_FIRST_CONVOLUTION = 2**13  # weights
+_PACKED_DECONVOLUTION = 2**22  # multiply-adds
+_CONCAT_PARTS = 6
+
+
+def engine_for(node: Tensor, plan: PlanTensors) -> Engine | None:
+    """How the GEMM kernel would multiply; None for int8 on a device without integer matrices."""
+    machine = plan.machine
+    if node.inputs[0].dtype == "int8":
+        shape = machine.matrix(Element.INT8)
+        return shape and Engine(shape, machine.subgroup_size)
+    shape = machine.matrix(Element.BFLOAT16) or machine.matrix(Element.FLOAT16)
+    return Engine(shape, machine.subgroup_size, split=not plan.mixed) if shape else Engine(FLOAT32_SHAPE, WARP)
+
+
+def products(node: Tensor, batch: int) -> int:
+    geometry: Geometry = node.attrs["geometry"]
+    return batch * math.prod(geometry.weight_shape + geometry.narrow_shape[1:])
+
+
+def _without_table(node: Tensor) -> Tensor:
+    geometry: Geometry = node.attrs["geometry"]
+    if geometry.table is None:
+        return node
+    mask = table_array(geometry.table).reshape(*geometry.weight_shape[:2], *[1] * len(geometry.axes))
+    connected, full = as_tensor(np.broadcast_to(mask, geometry.weight_shape)), geometry._replace(table=None)
+    if node.op is weight_gradient:
+        return ops.mask_weight(node.op(*node.inputs, geometry=full), connected)
+    x, weight, *bias = node.inputs
+    return node.op(x, ops.mask_weight(weight, connected), *bias, geometry=full)
+
+
+@rule((concat,), when=lambda match: len(match.node.inputs) > _CONCAT_PARTS)
+def _concat_as_tree(match: Match) -> Tensor:
+    """A tree of copies, as each element of a concat tests every part."""
+    node, parts = match.node, list(match.node.inputs)
+    while len(parts) > _CONCAT_PARTS:
+        runs = [parts[i : i + _CONCAT_PARTS] for i in range(0, len(parts), _CONCAT_PARTS)]
+        parts = [ops.copy(concat(*run, **node.attrs)) if len(run) > 1 else run[0] for run in runs]
+    return concat(*parts, **node.attrs)
+
+
+def _weight_gradient_as_sum(wide: Tensor, narrow: Tensor, geometry: Geometry) -> Tensor:
+    groups, (outputs, inputs, *_) = geometry.groups, geometry.weight_shape
+    windows = ops.unfold(wide, geometry=geometry)
+    _, taps, cells = windows.shape
+    terms = reshape(windows, shape=(groups, 1, inputs, taps, cells))
+    terms *= reshape(narrow, shape=(groups, outputs // groups, 1, 1, cells))
+    return reshape(reduce_sum(terms, axes=(4,), batch=True), shape=geometry.weight_shape)
+
+
+class _Selection:
+    def __init__(self, program: Program, plan: PlanTensors) -> None:
+        self.plan, self.training = plan, bool(program.updates)
+        self._made: dict[tuple[object, ...], Tensor] = {}
+        linear = [node for node in program.nodes if node.op in LINEAR_OPS]
+        plan.channels_last = any(node.attrs["geometry"].axes and self._wants_gemm(node) for node in linear)
+
+    def _once(self, op: Op[...], x: Tensor, **attrs: object) -> Tensor:
+        """Forward and backward passes share their copies."""
+        key = (op, x, *attrs.values())
+        if key not in self._made:
+            self._made[key] = op(x, **attrs)
+        return self._made[key]
+
+    def _wants_gemm(self, node: Tensor) -> bool:
+        plan, geometry, engine = self.plan, node.attrs["geometry"], engine_for(node, self.plan)
+        if engine is None or plan.options.linear or plan.machine.software:
+            return engine is not None and plan.options.linear == "gemm"
+        work = products(node, plan.batch) / plan.machine.units / (1 if engine.on_matrix_units else _FLOAT32_GEMM_FACTOR)
+        if is_dense(geometry):
+            chained = engine.on_matrix_units and plan.batch >= _CHAIN_SAMPLES * plan.machine.units
+            return not geometry.axes and (chained or (plan.batch >= _GEMM_BATCH and work >= _GEMM_DENSE))
+        channels = min(geometry.wide_channels, geometry.narrow_channels) // geometry.groups
+        terms = math.prod(geometry.weight_shape[1:])
+        return channels >= _GEMM_CHANNELS and terms >= _GEMM_TERMS and work >= _GEMM_CONVOLUTION
+
+    def _method(self, node: Tensor) -> Method:
+        geometry: Geometry = node.attrs["geometry"]
+        terms = math.prod(stencil_terms(node))
+        if not geometry.axes:
+            return Method.GEMM if self._wants_gemm(node) else Method.DIRECT
+        if not self.plan.channels_last:
+            pooling = node.op is not weight_gradient and storage(node.inputs[1]).op is constant and geometry.groups > 1
+            return Method.STENCIL if pooling and terms <= _POOLING_STENCIL_TERMS else Method.DIRECT
+        small = (
+            geometry.groups > 1
+            and min(geometry.weight_shape[1], geometry.narrow_channels // geometry.groups) < _GEMM_GROUP
+        )
+        if small and terms <= _STENCIL_TERMS:
+            return Method.STENCIL
+        depthwise = geometry.groups > 1 and geometry.weight_shape[1] == 1
+        return Method.GEMM if engine_for(node, self.plan) and not depthwise else Method.DIRECT
+
+    def _activation(self, x: Tensor) -> Tensor:
+        """The operand of a linear op, copied if it would not lie in memory as that op reads it."""
+        source = storage(x)
+        if not self.plan.channels_last or max(len(x.shape), len(source.shape)) < 2:
+            return x
+        fed = source.op is input_ and len(x.shape) > 1 and x.shape[0] >= MIN_CHANNELS_LAST
+        reshaped = source.shape != x.shape and source.op is not input_
+        return self._once(ops.copy, x) if fed or reshaped else x
+
+    def _packed(self, node: Tensor, x: Tensor, weight: Tensor, engine: Engine) -> Tensor:
+        """A GEMM's weights with channels innermost, and narrow where that loses nothing."""
+        geometry, element = node.attrs["geometry"], engine.shape.element
+        if element is Element.FLOAT16:
+            element = Element.FLOAT32
+        elif engine.split:
+            element = Element.BFLOAT16_PAIR
+        one_tap, first = math.prod(weight.shape[2:]) == 1, storage(x).op is input_
+        if one_tap and element is Element.FLOAT32:
+            return weight
+        if self.training and first and not one_tap and weight.size <= _UNPACKED_FIRST_CONVOLUTION:
+            return weight  # packing would cost a barrier before the first layer
+        # A scatter shares the copy of the gather that it is the gradient of, unless few channels make that slow.
+        shared = node.op is gather or (
+            element is not Element.INT8 and geometry.weight_shape[1] % engine.chunk == 0 and not merges_phases(node)
+        )
+        innermost = WEIGHT_WIDE_AXIS if shared else WEIGHT_NARROW_AXIS
+        return self._once(ops.pack_weight, weight, innermost=innermost, element=element.value)
+
+    def _scaled(self, x: Tensor, *, over_batch: bool) -> tuple[Tensor, Tensor]:
+        """`x` brought into float16's range, and the factor that undoes this."""
+        key = ("scaled", x, over_batch)
+        if key not in self._made:
+            largest = reshape(reduce_max(abs(x), axes=tuple(range(len(x.shape)))), shape=())
+            self._made[key] = ops.float16_scale(ops.batch_max(largest) if over_batch else largest)
+            self._made[*key, "values"] = x * self._made[key]
+        return self._made[*key, "values"], 1 / self._made[key]
+
+    def _gemm(self, node: Tensor, x: Tensor, other: Tensor) -> Tensor:
+        engine, gradient = engine_for(node, self.plan), node.op is weight_gradient
+        assert engine is not None
+        factors: list[Tensor] = []
+        if engine.shape.element is Element.FLOAT16:  # bfloat16 has float32's range, and needs none of this
+            (x, first), (other, second) = self._scaled(x, over_batch=gradient), self._scaled(other, over_batch=gradient)
+            factors = [first, second]
+        other = self._activation(other) if gradient else self._packed(node, x, other, engine)
+        y = node.op(self._activation(x), other, **node.attrs)
+        self.plan.methods[y] = Method.GEMM
+        return math.prod(factors, start=y)
+
+    def replace(self, match: Match) -> Tensor:
+        node = match.node
+        (x, other, *bias), geometry, method = node.inputs, node.attrs["geometry"], self._method(node)
+        if method is Method.GEMM:
+            y = self._gemm(node, x, other)
+        elif method is Method.STENCIL and node.op is weight_gradient:
+            y = _weight_gradient_as_sum(self._activation(x), self._activation(other), geometry)
+        else:
+            scattered = node.op is scatter and math.prod(other.shape[2:]) > 1 and not is_dense(geometry)
+            large = products(node, self.plan.batch) >= _PACKED_DECONVOLUTION
+            if (
+                method is Method.DIRECT and scattered and large and other.shape[1] % 4 == 0
+            ):  # a stride phase takes taps that lie apart
+                element = Element.INT32 if other.dtype == "int8" else Element.FLOAT32
+                other = self._once(ops.pack_weight, other, innermost=WEIGHT_WIDE_AXIS, element=element.value)
+            y = node.op(self._activation(x), self._activation(other) if other.batched else other, geometry=geometry)
+            self.plan.methods[y] = method
+        return y + per_channel(bias[0], y) if bias else y
+
+
+def lower(program: Program, plan: PlanTensors) -> Program:
+    expansions: dict[Op[...], Callable[[Tensor], Tensor]] = dict.fromkeys(LINEAR_OPS, _without_table)
+    expansions[batch_size] = lambda _: as_tensor(plan.batch)
+    program = program.lower(keep={channel_mean, channel_variance}, expansions=expansions)
+    selection = Rule("select_linear_kernel", LINEAR_OPS, _Selection(program, plan).replace)
+    return program.apply_rules("vulkan_lowering", [selection, _concat_as_tree])

@@ -1,0 +1,94 @@
+"""Scheduling stages into levels and dispatches (list scheduling, as soon as possible).
+
+Input: stages, with what each reads and writes. Output: kernels in levels.
+Invariant: the kernels of a level are independent, so one barrier between two levels is enough.
+"""
+
+import graphlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from tinynet._util.intmath import ceil_div
+from tinynet.backends.vulkan.kernels.group import Group, Key, Partials, Stage
+from tinynet.backends.vulkan.kernels.tensors import PlanTensors
+from tinynet.backends.vulkan.kernels.writer import FLAG_COUNT, Kernel, KernelWriter, TensorAccess
+from tinynet.backends.vulkan.spirv.indices import assume_below, within
+
+_MAX_MERGED = 8  # stages that run side by side in one dispatch
+
+
+def levels_of(stages: Sequence[Stage]) -> list[list[Stage]]:
+    """Within a level the longest stages come first, so that short ones fill their tail."""
+    writer = {key: stage for stage in stages for key in stage.writes}
+    sorter = graphlib.TopologicalSorter({stage: [writer[x] for x in stage.reads if x in writer] for stage in stages})
+    sorter.prepare()
+    levels = []
+    while ready := sorter.get_ready():
+        levels.append(sorted(ready, key=lambda stage: -stage.nanoseconds))
+        sorter.done(*ready)
+    return levels
+
+
+def share_units(
+    stages: Sequence[Stage],
+    alone: Mapping[Group, Sequence[Stage]],
+    units: int,
+    retile: Callable[[Group, int], list[Stage]],
+) -> list[Stage]:
+    """The linear ops of a level run side by side, so each is tiled again for its share of the multiprocessors."""
+    owners = {own[0]: group for group, own in alone.items() if group.anchor is not None}
+    dropped, added = set[Stage](), list[Stage]()
+    for level in levels_of(stages):
+        linear = [stage for stage in level if stage in owners]
+        total = sum(stage.nanoseconds for stage in linear)
+        for stage in linear if len(linear) > 1 else ():
+            dropped.update(alone[owners[stage]])
+            added += retile(owners[stage], max(round(units * stage.nanoseconds / total), 1))
+    return [stage for stage in stages if stage not in dropped] + added
+
+
+def descriptors(keys: Iterable[Key], plan: PlanTensors) -> int:
+    """The most that a dispatch needs for these buffers, with one for a flag."""
+    sizes = (key.words if isinstance(key, Partials) else plan.words(key) for key in set(keys))
+    return 1 + sum(ceil_div(size, plan.machine.page_words) for size in sizes)
+
+
+def _merged(level: Sequence[Stage], plan: PlanTensors) -> list[list[Stage]]:
+    """Horizontal fusion: light stages of one size share a dispatch, which saves a launch and a pipeline for each."""
+    dispatches: list[list[Stage]] = []
+    for stage in level:
+        for others in dispatches if stage.mergeable else ():
+            if others[0].mergeable and others[0].threads == stage.threads and len(others) < _MAX_MERGED:
+                keys = (key for each in (*others, stage) for key in (*each.reads, *each.writes))
+                if descriptors(keys, plan) <= plan.machine.max_buffers:
+                    others.append(stage)
+                    break
+        else:
+            dispatches.append([stage])
+    return dispatches
+
+
+def write_kernel(stages: Sequence[Stage], plan: PlanTensors, flag: int = 0) -> Kernel:
+    """One dispatch in which the stages run side by side."""
+    first, total = stages[0], sum(stage.workgroups for stage in stages)
+    writer = KernelWriter(plan.machine, first.threads, subgroups=first.subgroups, coherent=set(first.coherent))
+    access, workgroup = TensorAccess(writer, plan, plan.batch, flag=flag), writer.workgroup(total)
+    for stage in stages:
+        with writer.shader.when(within(workgroup, stage.workgroups)):
+            stage.write(access, assume_below(workgroup, stage.workgroups))
+        workgroup -= stage.workgroups
+    return writer.finish(" | ".join(stage.label for stage in stages), total)
+
+
+def write_levels(stages: Sequence[Stage], plan: PlanTensors, written: Callable[[Kernel], object]) -> list[list[Kernel]]:
+    """`written` is told of each kernel at once, so that a driver can compile it while the next ones are written."""
+    levels = []
+    for level in levels_of(stages):
+        kernels, checks = list[Kernel](), 0
+        for dispatch in _merged(level, plan):
+            kernel = write_kernel(dispatch, plan, checks % FLAG_COUNT)
+            checks += any(isinstance(binding.key, int) for binding in kernel.bindings)
+            if kernel.bindings:
+                kernels.append(kernel)
+                written(kernel)
+        levels.append(kernels)
+    return levels

@@ -1,0 +1,1 @@
+"""The Vulkan API: devices, memory, pipelines and command buffers."""

@@ -1,0 +1,112 @@
+"""Each pointwise op on one value. No function relies on a driver keeping infinities or NaN through its own math."""
+
+from collections.abc import Callable
+
+from tinynet.backends.vulkan import ops
+from tinynet.backends.vulkan.spirv.elements import is_nan
+from tinynet.backends.vulkan.spirv.opcodes import Glsl, Op
+from tinynet.backends.vulkan.spirv.values import BOOL, F32, U32, Value, f32, glsl, multiply_add, select, u32
+from tinynet.ir import tensor
+from tinynet.ops import pointwise
+from tinynet.ops.integer import INT8_MAX
+
+_LARGEST_EXPONENT = 88.0  # exp() of it is finite
+_LOG_SERIES = [2 / 11, 2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0]  # 2·atanh(s)/s in s², highest power first
+_LOG_SERIES_RANGE = 0.375
+_TANH_SERIES = [62 / 2835, -17 / 315, 2 / 15, -1 / 3]  # (tanh(x) − x)/x³ in x²
+_TANH_SERIES_RANGE = 0.3
+_MINUS_INFINITY = 0xFF800000
+_MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
+_FLOAT16_EXPONENT = 14  # scaled magnitudes stay below twice this power of two; float16 ends at 65,504
+
+
+def _is_number(x: Value) -> bool:
+    return x.op == Op.CONSTANT and x.args[0] << 1 & 0xFFFFFFFF <= 0xFF000000
+
+
+def maximum(a: Value, b: Value) -> Value:
+    """NaN wins, as in NumPy, so that it reaches the check for finite values."""
+    if b.op == Op.CONSTANT and b.args == (0,):  # as signed integers, all negative numbers lie below all NaNs
+        return select(Value(BOOL, Op.S_LESS_THAN, a.bitcast(U32), u32(_MINUS_INFINITY + 1)), b, a)
+    chosen = select((a > b) | is_nan(a), a, b)
+    return chosen if _is_number(b) else select(is_nan(b), b, chosen)
+
+
+def minimum(a: Value, b: Value) -> Value:
+    chosen = select((a < b) | is_nan(a), a, b)
+    return chosen if _is_number(b) else select(is_nan(b), b, chosen)
+
+
+def _horner(x: Value, coefficients: list[float]) -> Value:
+    total = f32(coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = multiply_add(total, x, coefficient)
+    return total
+
+
+def _logarithm(whole: Value, part: Value) -> Value:
+    """log(whole), where part = whole − 1. Near 1, Vulkan bounds only the absolute error of its own."""
+    s = part / (part + 2)
+    near = s * _horner(s * s, _LOG_SERIES)
+    return select(glsl(Glsl.ABS, part) < _LOG_SERIES_RANGE, near, glsl(Glsl.LOG, whole))
+
+
+def _finite_exp(x: Value) -> Value:
+    return glsl(Glsl.EXP, minimum(x, f32(_LARGEST_EXPONENT)))
+
+
+def _tanh(x: Value) -> Value:
+    square = x * x
+    near = multiply_add(x * square, _horner(square, _TANH_SERIES), x)
+    return select(square < _TANH_SERIES_RANGE**2, near, 1 - 2 / (_finite_exp(x * 2) + 1))
+
+
+def _float16_scale(largest: Value) -> Value:
+    exponent = glsl(Glsl.U_MAX, largest.bitcast(U32) >> _MANTISSA_BITS & 0xFF, _FLOAT16_EXPONENT + 1)
+    return (2 * _EXPONENT_BIAS + _FLOAT16_EXPONENT - exponent << _MANTISSA_BITS).bitcast(F32)
+
+
+def quantized(steps: Value) -> Value:
+    """The nearest int8, with ties away from zero. Adding a half would round twice."""
+    steps = glsl(Glsl.CLAMP, steps, -INT8_MAX, INT8_MAX)
+    whole = glsl(Glsl.TRUNC, steps)
+    return Value(U32, Op.CONVERT_F_TO_S, whole) + Value(U32, Op.CONVERT_F_TO_S, (steps - whole) * 2)
+
+
+def _mixed(bits: Value) -> Value:
+    bits = (bits ^ bits >> 16) * 0x7FEB352D
+    bits = (bits ^ bits >> 15) * 0x846CA68B
+    return bits ^ bits >> 16
+
+
+def uniform_hash(stream: Value, step: Value, salt: int, position: Value) -> Value:
+    """The `hashed` op, as backends/reference.py defines it."""
+    key = _mixed(_mixed(_mixed(Value(U32, Op.CONVERT_F_TO_U, stream)) + Value(U32, Op.CONVERT_F_TO_U, step)) + salt)
+    return (Value(F32, Op.CONVERT_U_TO_F, _mixed(_mixed(position) ^ key) >> 9) + 0.5) * 2.0**-_MANTISSA_BITS
+
+
+FUNCTIONS: dict[tensor.Op[...], Callable[..., Value]] = {
+    pointwise.add: lambda a, b: a + b,
+    pointwise.subtract: lambda a, b: a - b,
+    pointwise.multiply: lambda a, b: a * b,
+    pointwise.divide: lambda a, b: a / b,
+    pointwise.maximum: maximum,
+    pointwise.minimum: minimum,
+    pointwise.greater: lambda a, b: select(a > b, f32(1), 0),
+    pointwise.equal: lambda a, b: select(a.equals(b), f32(1), 0),
+    pointwise.where: lambda condition, a, b: select(condition > 0, a, b),
+    pointwise.abs_: lambda x: glsl(Glsl.ABS, x),
+    pointwise.floor: lambda x: glsl(Glsl.FLOOR, x),
+    pointwise.sqrt: lambda x: glsl(Glsl.SQRT, x),
+    pointwise.exp: lambda x: glsl(Glsl.EXP, x),
+    pointwise.log: lambda x: _logarithm(x, x - 1),
+    pointwise.log1p: lambda x: _logarithm(x + 1, x),
+    pointwise.tanh: _tanh,
+    pointwise.sigmoid: lambda x: 1 / (_finite_exp(x * -1) + 1),
+    pointwise.broadcast: lambda x: x,
+    ops.copy: lambda x: x,
+    ops.pack_weight: lambda weight: weight,
+    ops.check_finite: lambda x: x,
+    ops.mask_weight: lambda weight, connected: select(connected > 0, weight, 0),
+    ops.float16_scale: _float16_scale,
+}

@@ -1,0 +1,205 @@
+"""The end of the GEMM kernel: from the warps' fragments of C to the group's members and totals.
+
+A fragment's elements have no known place in a warp's registers, so they pass through shared memory, a few strips of
+fragments in each round. A thread then keeps to a few neighbouring columns of C, which makes its stores contiguous and
+lets it total those channels in registers.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tinynet._util.intmath import ceil_div
+from tinynet.backends.vulkan.kernels.accumulators import State, Totals
+from tinynet.backends.vulkan.kernels.elementwise import power_of_two_dividing, vector_width
+from tinynet.backends.vulkan.kernels.exchange import Exchange
+from tinynet.backends.vulkan.kernels.fragments import Engine, Fragments
+from tinynet.backends.vulkan.kernels.gemm_problem import WEIGHT_WIDE_AXIS, GemmProblem
+from tinynet.backends.vulkan.kernels.gemm_tile import GemmTile
+from tinynet.backends.vulkan.kernels.group import Epilogue, Group, Partials, Point
+from tinynet.backends.vulkan.kernels.tensors import CHANNEL_AXIS, Layout, PlanTensors, dimensions
+from tinynet.backends.vulkan.kernels.writer import TensorAccess
+from tinynet.backends.vulkan.spirv.elements import Element
+from tinynet.backends.vulkan.spirv.indices import ZERO, Coordinates, Index, Mask, clamp_below, unflatten, within
+from tinynet.backends.vulkan.spirv.memory import VECTOR_WORDS, SharedMemory
+from tinynet.backends.vulkan.spirv.shader import Variable
+
+_UNROLLED_OUTPUTS = 32  # of a thread, so that the loads of several rows are in flight together
+
+
+class Block(NamedTuple):
+    """One workgroup's part of the problem. `m` and `n` count tiles."""
+
+    split: Index
+    group: Index
+    m: Index
+    phase: Index
+    n: Index
+
+
+class GemmEpilogue:
+    def __init__(
+        self, group: Group, plan: PlanTensors, problem: GemmProblem, engine: Engine, tile: GemmTile, batch: int
+    ) -> None:
+        self.group, self.anchor, self.problem, self.engine, self.tile = group, problem.node, problem, engine, tile
+        self.shape = shape = problem.shape(plan)
+        self.dimensions, self.threads, self.n = (
+            dimensions(self.anchor, batch),
+            tile.warps * engine.warp,
+            tile.sums_n(shape),
+        )
+        self.fragments_m = tile.m // tile.warps_m // engine.shape.m  # of one warp
+        self.fragments_n = self.n // tile.warps_n // engine.shape.n
+        staging, strip = tile.staging_words(shape, engine), tile.strip_words(shape, engine)
+        self.strips = max(
+            n for n in range(1, self.fragments_m + 1) if self.fragments_m % n == 0 and (n == 1 or n * strip <= staging)
+        )
+        self.rows = tile.warps_m * self.strips * engine.shape.m  # of one round
+
+        n_axis = WEIGHT_WIDE_AXIS if shape.gradient else CHANNEL_AXIS
+        self.n_contiguous = math.prod(self.anchor.shape[n_axis:]) == 1 or group.innermost == n_axis or tile.splits > 1
+        self.totals, self.sums = group.totals(), Totals.of_partial_sums(self.anchor)
+        self.width = VECTOR_WORDS if tile.splits > 1 else vector_width(group, plan)
+        if self._exchange().words > plan.machine.shared_words:
+            self.width = VECTOR_WORDS
+        self.unroll = 1 if plan.machine.software else _UNROLLED_OUTPUTS // self.width // (1 if self.n_contiguous else 4)
+        self.shared_words = max(self.strips * strip, self._exchange().words)
+        self.partials: Partials | None = None
+        if tile.splits > 1:
+            self.partials = Partials(Layout.of(self.dimensions, n_axis), tile.splits, self.sums, group.elements())
+        elif group.axes:
+            parts = tile.blocks(shape)[0] * problem.phase_count
+            self.partials = Partials(group.rows(batch), parts, self.totals, group.row_members())
+
+    @property
+    def lanes(self) -> int:
+        """The threads that share columns."""
+        return int(self.threads // (self.n // self.width))
+
+    def _exchange(self) -> Exchange:
+        return Exchange(self.n, self.lanes, len(self.totals.types), self.engine.vector_words)
+
+    def _point(self, memory: SharedMemory, block: Block, round_: Index, row: Index, column: Index, mask: Mask) -> Point:
+        """The output that lies at a row and column of shared memory in this round."""
+        problem, shape, tile, fragment_m = self.problem, self.shape, self.tile, self.engine.shape.m
+        element = Element.INT32 if self.engine.shape.element is Element.INT8 else Element.FLOAT32
+        pitch = self.n + VECTOR_WORDS
+        parts = [memory.load((row + warp * self.rows) * pitch + column, element) for warp in range(tile.warps_k)]
+        total = sum(parts[1:], parts[0])
+        warp, strip, in_fragment = unflatten(row, (tile.warps_m, self.strips, fragment_m))
+        fragment = warp * self.fragments_m + round_ * self.strips + strip
+        if shape.gradient:
+            tap, term = divmod(column, tile.n)
+            channel, term = block.m * tile.m + fragment * fragment_m + in_fragment, block.n * tile.n + term
+            at, _ = problem.weight_at(block.group, ZERO, channel, tap, term)
+            mask += within(channel, shape.channels) + within(term, shape.terms)
+        else:
+            (down, across), (lower, further) = (
+                unflatten(block.m, tile.pixel_blocks(shape)),
+                divmod(fragment, tile.columns),
+            )
+            line = down * tile.lines(shape) + lower * fragment_m + in_fragment
+            at, exists = problem.output_at(
+                block.group, block.phase, line, across * tile.columns + further, block.n * tile.n + column
+            )
+            mask += exists
+        return Point(at, mask, {self.anchor: total} if tile.splits > 1 else self.sums.results([total]))
+
+    def _spill(self, fragments: Fragments, warp: Coordinates, sums: Sequence[Sequence[Variable]], round_: int) -> None:
+        tile, (_, m, n, _), pitch = self.tile, self.engine.shape, self.n + VECTOR_WORDS
+        per_tap = tile.n // tile.warps_n // n
+        for strip in range(self.strips):
+            row = warp[0] * self.rows + (warp[1] * self.strips + strip) * m
+            for j in range(self.fragments_n):
+                column = warp[2] * (per_tap * n) + j // per_tap * tile.n + j % per_tap * n
+                fragment = sums[(round_ * self.strips + strip) * self.fragments_n + j]
+                fragments.store([each.get() for each in fragment], row * pitch + column, pitch)
+
+    def write(
+        self,
+        access: TensorAccess,
+        fragments: Fragments,
+        block: Block,
+        warp: Coordinates,
+        sums: Sequence[Sequence[Variable]],
+    ) -> None:
+        """No thread may still be reading shared memory."""
+        shader, totals, lanes, vectors = access.shader, self.totals, self.lanes, self.n // self.width
+        memory = access.writer.shared(self.engine.vector_words, self.shared_words)
+        if self.n_contiguous:
+            lane, vector = divmod(shader.thread, vectors)
+        else:
+            vector, lane = divmod(shader.thread, lanes)
+        active, first = within(lane, lanes) + within(vector, vectors), clamp_below(vector, vectors) * self.width
+        columns = [first + i for i in range(self.width)]
+        states = [[Variable(shader, value) for value in totals.empty()] for _ in columns]
+        rounds, turns = self.fragments_m // self.strips, ceil_div(self.rows, lanes)
+        unroll = power_of_two_dividing(turns, self.unroll)
+
+        with shader.loop(rounds) as round_:
+            for number in range(rounds):  # registers cannot be indexed by a variable
+                with shader.when(within(round_ - number, 1)):
+                    self._spill(fragments, warp, sums, number)
+            shader.barrier()
+            if totals.needs_first:
+                with shader.when(within(round_, 1)):
+                    points = [self._point(memory, block, ZERO, ZERO, column, ()) for column in columns]
+                    epilogue = Epilogue(access, self.dimensions, self.group.elements(), points)
+                    for point, variables in enumerate(states):
+                        for each, value in zip(variables, epilogue.start(totals, point), strict=True):
+                            each.set(value)
+            with shader.loop(turns // unroll) as turn:
+                points = []
+                for job in ((turn * unroll + i) * lanes + lane for i in range(unroll)):
+                    row = clamp_below(job, self.rows)
+                    if (
+                        not self.n_contiguous and self.tile.columns > 1
+                    ):  # neighbouring threads take neighbouring columns
+                        in_fragment, fragment = divmod(row, self.rows // self.engine.shape.m)
+                        row = fragment * self.engine.shape.m + in_fragment
+                    points += [
+                        self._point(memory, block, round_, row, column, active + within(job, self.rows))
+                        for column in columns
+                    ]
+                self._finish(access, block, points, states)
+            if rounds > 1 or totals.types:
+                shader.barrier()
+        if totals.types:
+            self._store_totals(
+                access,
+                block,
+                lane,
+                [(c, [each.get() for each in s]) for c, s in zip(columns, states, strict=True)],
+                active,
+            )
+
+    def _finish(self, access: TensorAccess, block: Block, points: list[Point], states: list[list[Variable]]) -> None:
+        if self.partials and self.tile.splits > 1:
+            items = [(self.partials.rows.position(at), [known[self.anchor]], mask) for at, mask, known in points]
+            self.partials.store(access, block.split, items)
+            return
+        epilogue = Epilogue(access, self.dimensions, self.group.elements(), points)
+        for column, variables in enumerate(states):
+            state: State = [each.get() for each in variables]
+            for point in range(column, len(points), len(states)):
+                state = epilogue.add_to(self.totals, point, state)
+            for each, value in zip(variables, state, strict=True):
+                each.set(value)
+        epilogue.store(self.group.stored)
+
+    def _store_totals(
+        self, access: TensorAccess, block: Block, lane: Index, states: Sequence[tuple[Index, State]], active: Mask
+    ) -> None:
+        assert self.partials is not None
+        shader, width, channels = access.shader, self.engine.vector_words, self.shape.channels
+        merged = self._exchange().merge(access.writer, self.totals.merge, lane, states, active)
+        with shader.loop(ceil_div(self.n // width, self.threads)) as turn:
+            job = turn * self.threads + shader.thread
+            with shader.when(within(job, self.n // width)):
+                items, first = [], clamp_below(job, self.n // width) * width
+                for column in (first + i for i in range(width)):
+                    channel = block.n * self.n + column
+                    items.append(
+                        (block.group * channels + channel, self.totals.close(merged(column)), within(channel, channels))
+                    )
+                self.partials.store(access, block.m * self.problem.phase_count + block.phase, items)

@@ -1,0 +1,170 @@
+"""The buffers and command buffers that feed a plan for many steps in one submit, and take its results."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tinynet._util.cache import Cache
+from tinynet._util.intmath import ceil_div
+from tinynet.backends.base import Data
+from tinynet.backends.vulkan.driver.commands import Commands, Dispatch, bind, independent_sets
+from tinynet.backends.vulkan.driver.device import Device, Submitter
+from tinynet.backends.vulkan.driver.memory import Memory, Region, regions
+from tinynet.backends.vulkan.kernels.transfer import transfer_kernel, transfer_workgroups
+from tinynet.backends.vulkan.runtime.output_pool import OutputBuffers
+from tinynet.backends.vulkan.runtime.plan import Plan
+from tinynet.ir.tensor import Array, Tensor
+
+
+class _Transfer(NamedTuple):
+    """A bound kernel that copies rows of `row_words` words."""
+
+    dispatch: Dispatch
+    row_words: int
+
+    def rows(self, source: int, target: int, count: int) -> Dispatch:
+        workgroups = transfer_workgroups(self.row_words, count)
+        return self.dispatch._replace(workgroups=workgroups, pushed=(source, target, count))
+
+
+def _transfers(device: Device, jobs: Sequence[tuple[int, Sequence[Region]]]) -> list[_Transfer]:
+    """Each job is the size of a row, and the target, the source and perhaps a list of the source's rows."""
+    places: dict[Hashable, Region] = {region: region for _, operands in jobs for region in operands}
+    kernels = [transfer_kernel(device.machine, size, *((r, r.size) for r in operands)) for size, operands in jobs]
+    return list(map(_Transfer, bind(device, kernels, places), [size for size, _ in jobs]))
+
+
+def _rows(region: Region, like: Tensor) -> Array:
+    return region.words.view(np.int32 if like.dtype == "int8" else np.float32).reshape(-1, *like.shape)
+
+
+class ResidentData(Data):
+    """Data with a copy on a device."""
+
+    def __init__(self, arrays: Sequence[Array], count: int, device: Device, copies: list[Region]) -> None:
+        super().__init__(arrays, count)
+        self.device, self.copies = device, copies
+        self.gather_commands: Cache[Commands] = Cache()
+
+
+class Frame:
+    """Room for the samples and results of `steps` steps. While the device works on one frame, the host fills another.
+
+    If `resident`, the host gives only the numbers of the rows, and the device gathers them from a `ResidentData`. If
+    `pooled`, the results go on to `OutputBuffers`.
+    """
+
+    def __init__(self, plan: Plan, flags: Region, steps: int, resident: bool, pooled: bool) -> None:
+        device = self.device = plan.device
+        self.plan, self.steps, self.submitter = plan, steps, Submitter(device)
+        program = plan.graph.program
+        sizes, out_sizes = ([region.size * steps for region in side] for side in (plan.inputs, plan.outputs))
+        self._inputs = regions(device, sizes, Memory.DEVICE if resident else Memory.INBOUND)
+        self._outputs = regions(device, out_sizes, Memory.DEVICE if pooled else Memory.HOST)
+        (seen_flags,) = regions(device, [flags.size * steps], Memory.HOST)
+        self._order = regions(device, [steps * plan.batch] * resident, Memory.INBOUND)
+        self._to_flush = {r.buffer for r in (*self._inputs, *self._order) if not r.buffer.coherent}
+        self._to_invalidate = {r.buffer for r in (*self._outputs, seen_flags) if not r.buffer.coherent}
+
+        # Views with a row for each sample or step. Results are valid from `wait` until the next `start`.
+        self._samples = [] if resident else list(map(_rows, self._inputs, program.inputs))
+        self.results = [] if pooled else list(map(_rows, self._outputs, program.outputs))
+        self.flags = seen_flags.words.view(np.int32).reshape(steps, -1)
+
+        sources, results = [*plan.outputs, flags], [*self._outputs, seen_flags]
+        jobs = [(x.size, (x, source)) for x, source in zip(plan.inputs, self._inputs, strict=True)]
+        jobs += [(y.size, (target, y)) for y, target in zip(sources, results, strict=True)]
+        transfers = _transfers(device, jobs)
+        self._feeds, self._drains = transfers[: len(sizes)], transfers[len(sizes) :]
+        self._blocks: dict[tuple[int, int], Commands] = {}
+        self._sequences: dict[int, list[Commands]] = {}
+
+    def block(self, first: int, count: int) -> Commands:
+        """A step's updates run beside its results leaving, and beside the next batch coming in."""
+        if (first, count) not in self._blocks:
+            plan = self.plan
+            feeds, drains = ({id(each.dispatch): each for each in side} for side in (self._feeds, self._drains))
+            leaving = [*plan.commit, *(drain.dispatch for drain in self._drains)]
+            ending = independent_sets(leaving)
+            between = independent_sets([*leaving, *(feed.dispatch for feed in self._feeds)])
+
+            def after(step: int, dispatch: Dispatch) -> Dispatch:
+                if id(dispatch) in feeds:
+                    return feeds[id(dispatch)].rows(step + 1, 0, 1)
+                return drains[id(dispatch)].rows(0, step, 1) if id(dispatch) in drains else dispatch
+
+            work = [[feed.rows(first, 0, 1) for feed in self._feeds]]
+            for step in range(first, first + count):
+                work += plan.step
+                work += [[after(step, d) for d in part] for part in (between if step + 1 < first + count else ending)]
+            self._blocks[first, count] = Commands(self.device, work)
+        return self._blocks[first, count]
+
+    def _sequence(self, steps: int) -> list[Commands]:
+        """Blocks whose lengths are powers of two, so that few are ever recorded."""
+        if steps not in self._sequences:
+            blocks, first = [], 0
+            while first < steps:
+                count = 1 << ((steps - first).bit_length() - 1)
+                blocks.append(self.block(first, count))
+                first += count
+            self._sequences[steps] = blocks
+        return self._sequences[steps]
+
+    def _gather_commands(self, data: ResidentData, rows: int) -> Commands:
+        pairs = zip(self._inputs, data.copies, strict=True)
+        jobs = [(source.size // data.count, (target, source, *self._order)) for target, source in pairs]
+        return Commands(self.device, [[each.rows(0, 0, rows) for each in _transfers(self.device, jobs)]])
+
+    def _copy_commands(self, buffers: OutputBuffers, start: int, count: int) -> Commands:
+        if (self, start, count) not in buffers.copy_commands:
+            triples = zip(self.plan.graph.outputs, buffers.regions, self._outputs, strict=True)
+            transfers = _transfers(self.device, [(y.size, (target, source)) for y, target, source in triples])
+            work = [[each.rows(0, start, count) for each in transfers]]
+            buffers.copy_commands[self, start, count] = Commands(self.device, work)
+        return buffers.copy_commands[self, start, count]
+
+    def start(self, data: Data, order: Array | None, start: int, stop: int, buffers: OutputBuffers | None) -> None:
+        """Run on these places of the order. The last row is repeated to fill the batch."""
+        rows, count = slice(start, stop) if order is None else order[start:stop], stop - start
+        steps = ceil_div(count, self.plan.batch)
+        filled, commands = steps * self.plan.batch, self._sequence(steps)
+        if self._order and isinstance(data, ResidentData):
+            numbers = self._order[0].words.view(np.int32)
+            numbers[:count] = np.arange(start, stop) if isinstance(rows, slice) else rows
+            numbers[count:filled] = _last(rows).start
+            commands = [
+                data.gather_commands.get((self, filled), lambda: self._gather_commands(data, filled)),
+                *commands,
+            ]
+        else:
+            for target, array in zip(self._samples, data.arrays, strict=True):
+                _gather(array, rows, target[:count])
+                if filled > count:
+                    _gather(array, _last(rows), target[count:filled])
+        if buffers:
+            commands = [*commands, self._copy_commands(buffers, start, count)]
+        for buffer in self._to_flush:
+            buffer.flush()
+        self.submitter.start(self.plan.pending_setup() + commands)
+
+    def wait(self) -> None:
+        self.submitter.wait()
+        for buffer in self._to_invalidate:
+            buffer.invalidate()
+
+
+def _last(rows: Array | slice) -> slice:
+    last = rows.stop - 1 if isinstance(rows, slice) else int(rows[-1])
+    return slice(last, last + 1)
+
+
+def _gather(array: Array, rows: Array | slice, target: Array) -> None:
+    if array.dtype != target.dtype:
+        with np.errstate(over="ignore"):  # the check for finite values names the sample
+            target[...] = array[rows]
+    elif isinstance(rows, slice) or not array.flags.c_contiguous:
+        target[...] = array[rows]
+    else:
+        np.take(array, rows, 0, target, "clip")
