@@ -24,6 +24,7 @@ Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
 Table: TypeAlias = tuple[str, ...]  # a connection table: a row of "0" and "1" for each channel of one side
 
 SAME = ("same", "same_lower")
+CAUSAL = "causal"  # the padding with which no output depends on a later input
 MAX_SPAN = 2**20  # the most cells in a stride, a pad or a dilated kernel
 
 
@@ -123,9 +124,14 @@ def same_padding(size: int, kernel: int, stride: int, dilation: int, mode: str) 
 
 
 def check_padding(padding: Padding, rank: int) -> str | tuple[Shape, ...]:
-    """A user's padding as one of the "same" modes, or as a (before, after) pair for each axis."""
+    """A user's padding as "causal" or one of the "same" modes, or as a (before, after) pair for each axis."""
     if isinstance(padding, str):
-        modes: dict[str, str | tuple[Shape, ...]] = {"valid": ((0, 0),) * rank} | {mode: mode for mode in SAME}
+        if padding == CAUSAL and rank != 1:
+            raise ValueError(
+                f'padding "causal" is for 1-D layers; on {rank} axes, give a (before, after) pair for each'
+            )
+        modes: dict[str, str | tuple[Shape, ...]] = {"valid": ((0, 0),) * rank}
+        modes |= {mode: mode for mode in (*SAME, CAUSAL)}
         return check_choice(padding, modes, "padding")
     return check_margins(padding, rank, "padding")
 
@@ -152,8 +158,15 @@ def check_output(
     return extra_cells, None if output_size is None else check_int_tuple(output_size, rank, "output_size")
 
 
+def conv_padding(size: int, kernel: int, stride: int, dilation: int, padding: str | Shape) -> Shape:
+    """The (before, after) padding of one axis of a convolution, for a mode or a pair from `check_padding`."""
+    if padding == CAUSAL:
+        return window_extent(kernel, dilation) - 1, 0
+    return same_padding(size, kernel, stride, dilation, padding) if isinstance(padding, str) else padding
+
+
 def _conv_axis(size: int, kernel: int, stride: int, dilation: int, padding: str | Shape) -> Axis:
-    before, after = same_padding(size, kernel, stride, dilation, padding) if isinstance(padding, str) else padding
+    before, after = conv_padding(size, kernel, stride, dilation, padding)
     narrow = (before + size + after - window_extent(kernel, dilation)) // stride + 1
     return Axis(size, narrow, kernel, stride, dilation, before)
 
@@ -162,7 +175,9 @@ def _deconv_axis(
     size: int, kernel: int, stride: int, dilation: int, padding: str | Shape, extra_cells: int, output_size: int | None
 ) -> Axis:
     uncropped = (size - 1) * stride + window_extent(kernel, dilation)
-    if isinstance(padding, str):
+    if padding == CAUSAL:
+        before, wide = 0, size * stride + extra_cells
+    elif isinstance(padding, str):
         wide = output_size or size * stride
         before, _ = split_same_padding(uncropped - wide, padding)
     else:

@@ -265,7 +265,7 @@ class GraphWriter:
             tables = (same_padding_by_remainder(axis.kernel, axis.stride, axis.dilation, mode) for axis in axes)
             same_mode = mode if any(len({begin for begin, _ in table}) > 1 for table in tables) else None
         else:
-            pad_end = [pair[1] for pair in check_margins(0 if mode == "valid" else mode, len(axes), "padding")]
+            pad_end = [pair[1] for pair in check_margins(0 if isinstance(mode, str) else mode, len(axes), "padding")]
         _, _, kernel, stride, dilation, pad_begin = zip(*axes, strict=True)
         end_pads, output_padding = tuple(max(n, 0) for n in pad_end), tuple(max(-n, 0) for n in pad_end)
         return WindowSpec(kernel, stride, dilation, pad_begin, end_pads, output_padding, same_mode)
