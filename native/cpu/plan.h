@@ -107,6 +107,53 @@ typedef struct {
     Split split;
 } IgemmArgs;
 
+/* Winograd's F(m x m, r x r), which computes a tile of m x m outputs of a filter with r x r taps. */
+typedef enum { WINOGRAD_F2_3, WINOGRAD_F4_2, WINOGRAD_F4_3, WINOGRAD_FORMS } WinogradForm;
+
+/* Cell i of a Winograd call is cell start + i * step of an axis of `size` cells. */
+typedef struct {
+    int64_t size, start, step;
+} WinogradAxis;
+
+/* The part of an image that a Winograd call uses. Cells outside the image are read as zero, and are not written. */
+typedef struct {
+    Ref ref;
+    int64_t channels, channel_stride;
+    WinogradAxis rows, columns;
+} WinogradImage;
+
+/* The taps that a Winograd call uses of filters with `taps` consecutive taps. Tap (i, j) of the call is the filter's
+ * tap first_tap + i * row_step + j * column_step. */
+typedef struct {
+    Ref ref;
+    int64_t input_stride, output_stride;
+    int taps, first_tap, row_step, column_step;
+} WinogradFilters;
+
+/* A convolution of stride 1: output(i, j) = the sum over input channels and taps of input(i + s, j + t) * filter(s, t).
+ * KERNEL_WINOGRAD_FILTERS fills `transformed` from `filters`, and KERNEL_WINOGRAD then computes the output.
+ * KERNEL_WINOGRAD_GRADIENT reads both images, of which the output holds gradients, and adds to `filters`.
+ *
+ * The work is counted in tile vectors. One holds the same tile of LANES samples or, in blocks of one sample, LANES
+ * tiles of the image. In the latter case all steps must be 1, and the form must have 3 x 3 taps. */
+typedef struct {
+    WinogradImage input, output;
+    WinogradFilters filters;
+    Ref transformed, bias;
+    Ref scratch;          /* each shard's own; the kernels say how large it must be */
+    int64_t tile_vectors; /* in a block */
+    int64_t per_row;   /* the tiles in a row of tiles or, in blocks of one sample, the strips of LANES columns in it */
+    int mr, nr;        /* the register tile, of which MR is even */
+    int group;         /* so many tile vectors are transformed together */
+    int split_tiles;   /* shards divide the tile vectors, instead of the channels that MR counts */
+    int fuses_filters; /* KERNEL_WINOGRAD itself transforms a panel of filters each time that it needs one */
+    float low, high;   /* the bounds to which the output is clamped */
+    WinogradForm form;
+    AccumulatorInit init; /* INIT_ZERO, INIT_M_BIAS or INIT_RESULT */
+} WinogradArgs;
+
+enum { WINOGRAD_MAX_MR = 12, WINOGRAD_MAX_NR = 4, WINOGRAD_MAX_GROUP = 16 };
+
 typedef enum { ROLE_LOAD, ROLE_STORE, ROLE_SUM, ROLE_MAX } Role;
 
 /* A tensor that an elementwise call reads, writes or reduces into. */
@@ -215,6 +262,9 @@ typedef struct {
 
 typedef enum {
     KERNEL_IGEMM,
+    KERNEL_WINOGRAD_FILTERS,
+    KERNEL_WINOGRAD,
+    KERNEL_WINOGRAD_GRADIENT,
     KERNEL_ELEMENTWISE,
     KERNEL_COPY,
     KERNEL_CLEAR,
@@ -263,7 +313,8 @@ typedef enum {
 
 typedef struct {
     const char *name;
-    int lanes; /* floats in a vector */
+    int lanes;     /* floats in a vector */
+    int registers; /* for vectors */
     Int8x4Support int8x4;
     int max_nr[2][MAX_TILE]; /* for floats and for integers, the largest NR that fits the registers at MR = 1, 2, ... */
 } IsaInfo;

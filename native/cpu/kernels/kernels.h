@@ -7,6 +7,7 @@
 #include "kernels/copy.h"
 #include "kernels/polyphase.h"
 #include "kernels/igemm.h"
+#include "kernels/winograd.h"
 
 /* Sums partial results into the first of them, always in the same order, and optionally checks that the sum is finite.
  * Requires: each partial is padded to whole vectors. The padding of the first is overwritten.
@@ -67,10 +68,17 @@ static void batch_size_kernel(const void *arguments, const Context *context) {
 }
 
 const Isa ISA = {
-    .info = {ISA_NAME, LANES, INT8X4_SUPPORT, {{EVERY_MR(MAX_NR, COUNT_FLOAT)}, {EVERY_MR(MAX_NR, COUNT_INTEGER)}}},
+    .info = {ISA_NAME,
+             LANES,
+             REGISTERS,
+             INT8X4_SUPPORT,
+             {{EVERY_MR(MAX_NR, COUNT_FLOAT)}, {EVERY_MR(MAX_NR, COUNT_INTEGER)}}},
     .kernels =
         {
             [KERNEL_IGEMM] = igemm_kernel,
+            [KERNEL_WINOGRAD_FILTERS] = winograd_filters_kernel,
+            [KERNEL_WINOGRAD] = winograd_kernel,
+            [KERNEL_WINOGRAD_GRADIENT] = winograd_gradient_kernel,
             [KERNEL_ELEMENTWISE] = elementwise_kernel,
             [KERNEL_COPY] = copy_kernel,
             [KERNEL_CLEAR] = clear_kernel,

@@ -3,6 +3,7 @@
 
 #define LANES 16
 #define REGISTERS 32
+#define OWN_LOAD_LANES
 #include "simd/vector.h"
 
 INLINE vec splat(float x) { return _mm512_set1_ps(x); }
@@ -14,6 +15,7 @@ INLINE vec vec_floor(vec x) { return _mm512_floor_ps(x); }
 INLINE vec load_masked(const float *p, ivec mask) {
     return _mm512_maskz_loadu_ps(_mm512_movepi32_mask((__m512i)mask), p);
 }
+INLINE vec load_lanes(const float *p, uint32_t bits) { return _mm512_maskz_loadu_ps((__mmask16)bits, p); }
 INLINE void store_partial(float *p, vec x, int count) { _mm512_mask_storeu_ps(p, (__mmask16)((1u << count) - 1), x); }
 
 INLINE vec4 sum_lanes4(vec a, vec b, vec c, vec d) {

@@ -80,6 +80,13 @@ INLINE void store_upto(float *p, vec x, int64_t count) {
         store_partial(p, x, (int)count);
 }
 
+#ifndef OWN_LOAD_LANES
+/* As load_masked, with a bit for each lane. */
+INLINE vec load_lanes(const float *p, uint32_t bits) {
+    return bits == (1u << LANES) - 1 ? load(p) : load_masked(p, (1 << lane_numbers() & (int32_t)bits) != 0);
+}
+#endif
+
 INLINE vec vec_select(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
 INLINE vec zero_unless(ivec mask, vec x) { return (vec)(mask & (ivec)x); }
 INLINE vec vec_abs(vec x) { return (vec)((ivec)x & INT32_MAX); }

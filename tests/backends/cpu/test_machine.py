@@ -40,7 +40,7 @@ def test_the_default_machine_has_the_reported_cache_sizes(cpu_backend):
 
 def test_a_smaller_l1_cache_makes_more_passes(cpu_backend):
     def passes(l1_bytes):
-        options = PlanOptions(Partition(cpu_backend.isa.simd_width, 1, 1))
+        options = PlanOptions(Partition(cpu_backend.isa.simd_width, 1, 1), winograd_tile=0)
         backend = CpuBackend(None, cpu_backend.isa.name, Machine(l1_bytes=l1_bytes), options)
         return int(re.search(r"(\d+) passes", backend.compile(convolution_program(256)).explain(16))[1])
 

@@ -22,13 +22,14 @@ from tinynet.backends.cpu.machine import AVX2_MACHINE, AVX512_MACHINE, PlanOptio
 THREADS = 4
 
 
-def described_isa(name, simd_width, int8x4, float_max_nr, integer_max_nr):
+def described_isa(name, simd_width, registers, int8x4, float_max_nr, integer_max_nr):
     """An instruction set that the host need not have, or even have compiled."""
-    return Isa(0, name, simd_width, int8x4, tiles_up_to(float_max_nr), tiles_up_to(integer_max_nr), supported=False)
+    tiles = tiles_up_to(float_max_nr), tiles_up_to(integer_max_nr)
+    return Isa(0, name, simd_width, registers, int8x4, *tiles, supported=False)
 
 
-AVX512 = described_isa("avx512", 16, lib.INT8X4_NEVER, [8, 8, 7, 6, 5, 4, 3, 2], [8, 8, 7, 6, 5, 4, 3, 2])
-AVX2 = described_isa("avx2", 8, lib.INT8X4_EMULATED, [8, 6, 4, 3, 2, 2, 1, 1], [8, 6, 3, 2, 2, 2, 1, 1])
+AVX512 = described_isa("avx512", 16, 32, lib.INT8X4_NEVER, [8, 8, 7, 6, 5, 4, 3, 2], [8, 8, 7, 6, 5, 4, 3, 2])
+AVX2 = described_isa("avx2", 8, 16, lib.INT8X4_EMULATED, [8, 6, 4, 3, 2, 2, 1, 1], [8, 6, 3, 2, 2, 2, 1, 1])
 TARGETS = {"avx512": Target(AVX512, AVX512_MACHINE), "avx2": Target(AVX2, AVX2_MACHINE)}
 
 
@@ -53,8 +54,8 @@ def plan_summary(chain, target):
         for line in CpuExecutable(program, target).explain(batch).splitlines():
             if line.startswith(("partition:", "memory:", "stage ")):
                 lines.append(line)
-            elif " igemm [" in line:
-                lines.append(re.sub(r"igemm \[.*?\] | across lanes", "", line))
+            elif "across lanes" in line:
+                lines.append(re.sub(r"igemm \[.*?\] |\[.*?\] | across lanes", "", line))
     return "\n".join(lines)
 
 
@@ -67,7 +68,7 @@ def test_the_plan_is_unchanged(chain, machine, snapshot):
 @pytest.mark.parametrize("machine", TARGETS)
 @pytest.mark.parametrize("chain", CHAINS, ids=lambda chain: chain.name)
 def test_forcing_the_smallest_tile_fails_the_snapshot(chain, machine, snapshot):
-    summary = plan_summary(chain, TARGETS[machine]._replace(options=PlanOptions(max_tile=Tile(1, 1))))
+    summary = plan_summary(chain, TARGETS[machine]._replace(options=PlanOptions(max_tile=Tile(1, 1), winograd_tile=0)))
     assert set(re.findall(r"tile (\d+x\d+)", summary)) == {"1x1"}
     with pytest.raises(AssertionError, match="differs from the snapshot"):
         Snapshots(snapshot.folder, update=False)(f"{chain.name}-{machine}", summary)
@@ -78,5 +79,5 @@ def test_the_described_instruction_sets_match_the_compiled_ones(described):
     compiled = {isa.name: isa for isa in instruction_sets()}.get(described.name)
     if compiled is None:
         pytest.skip("this build is not for x86-64")
-    for field in ("simd_width", "int8x4", "float_tiles", "integer_tiles"):
+    for field in ("simd_width", "registers", "int8x4", "float_tiles", "integer_tiles"):
         assert getattr(described, field) == getattr(compiled, field)

@@ -23,6 +23,7 @@ class Isa:
     index: int  # its number in the C extension
     name: str
     simd_width: int  # floats in a vector
+    registers: int  # for vectors
     int8x4: int  # the activations for which it multiplies words of four int8: an Int8x4Support of plan.h
     float_tiles: tuple[Tile, ...]  # the tiles that fit its registers
     integer_tiles: tuple[Tile, ...]
@@ -46,6 +47,7 @@ def instruction_sets() -> tuple[Isa, ...]:
             index=index,
             name=ffi.string(info.name).decode(),
             simd_width=info.lanes,
+            registers=info.registers,
             int8x4=info.int8x4,
             float_tiles=tiles_up_to(info.max_nr[0]),
             integer_tiles=tiles_up_to(info.max_nr[1]),

@@ -52,6 +52,18 @@ class Machine:
     pooling_cycles_per_vector: float = 4
     pooling_cycles_per_tap: float = 3
 
+    # Winograd's algorithm. A point is one of the products of a tile, and the transforms' costs are for one vector.
+    winograd_cycles_per_loaded_vector: float = 0.25  # in a K step, whose operands all come from L2
+    winograd_cycles_per_point: float = 3.3  # to transform a tile of samples
+    winograd_strip_cycles_per_point: float = 4.2  # to transform tiles of one sample
+    winograd_filter_cycles: float = 50  # to put filters across the lanes
+    winograd_filter_cycles_per_point: float = 2  # to transform them, or their gradient
+    winograd_far_read_cycles: float = 1  # for a transformed vector that does not stay in L2
+    winograd_far_write_cycles: float = 7
+    winograd_transposition_slowdown: float = 1.4  # of the transform that puts a gradient's channels across the lanes
+    winograd_cycles_per_tile: float = 400  # to locate a tile vector and list its cache lines
+    winograd_repeated_transform_efficiency: float = 0.85  # of threads that each transform the whole input
+
     # The other kernels, with their data in cache.
     call_cycles: float = 100  # to dispatch any call
     block_cycles: float = 100  # to start a block
@@ -96,6 +108,9 @@ class Machine:
     min_vectors_per_row_range: int = 6
     max_private_copies: int = 4  # in larger thread groups, one shared copy is cheaper than one for each thread
     unshared_bytes_per_thread: int = 4 * MIB  # up to this size, buffers do not reuse each other's memory
+    winograd_l2_fraction: float = 0.6  # the share of L2 that transformed tiles may fill
+    winograd_filter_bytes: int = 5 * MIB  # the most transformed filters in one call
+    winograd_kept_fraction: float = 0.25  # a plan keeps that much between runs, plus this share of the weights' size
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -160,6 +175,8 @@ class PlanOptions:
     # starting again when they run out, and weight gradients take the first.
     across_channels: tuple[bool, ...] = ()
     max_tile: Tile | None = None  # no register tile is larger, except that MR always covers a word of int8 channels
+    # The width of the output tiles of Winograd's algorithm, 2 or 4, wherever it has such a form. 0 turns it off.
+    winograd_tile: int | None = None
     # Gives each buffer an allocation of its own, filled with NaN, so that reading unwritten memory spoils the result
     # and AddressSanitizer sees overruns. The memory then belongs to the plan, which one thread may run at a time.
     isolate_buffers: bool = False

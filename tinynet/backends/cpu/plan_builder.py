@@ -24,6 +24,9 @@ Fields: TypeAlias = dict[str, Any]  # the initializer of a C struct
 # The struct that each C kernel takes.
 _ARGUMENT_TYPES = {
     lib.KERNEL_IGEMM: "IgemmArgs *",
+    lib.KERNEL_WINOGRAD_FILTERS: "WinogradArgs *",
+    lib.KERNEL_WINOGRAD: "WinogradArgs *",
+    lib.KERNEL_WINOGRAD_GRADIENT: "WinogradArgs *",
     lib.KERNEL_ELEMENTWISE: "ElementwiseArgs *",
     lib.KERNEL_COPY: "CopyArgs *",
     lib.KERNEL_CLEAR: "ClearArgs *",

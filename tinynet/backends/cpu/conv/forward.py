@@ -7,7 +7,7 @@ Method: indirect convolution, in which one micro-kernel serves every layout and 
 
 This module handles samples or pixels across the lanes. There, A is the weights, which stay unpacked, and B the input.
 M is the output channels (times the phases), N the vectors of samples or pixels, and K the input channels times the
-taps. Channels across the lanes are left to nchwc.py and gemv.py.
+taps. Channels across the lanes are left to nchwc.py and gemv.py, and Winograd's algorithm to winograd.py.
 """
 
 from tinynet._cpu import lib
@@ -30,6 +30,7 @@ from tinynet.backends.cpu.conv.operands import LinearOperands
 from tinynet.backends.cpu.conv.polyphase import PolyphasePlan
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.vectorization import Strategy, Vectorization
+from tinynet.backends.cpu.conv.winograd import emit_winograd
 from tinynet.backends.cpu.fused_ops import epilogue_of, ukernel_of
 from tinynet.backends.cpu.kernels.copy import emit_quantize
 from tinynet.backends.cpu.layout import Layout, TensorView
@@ -160,6 +161,9 @@ def emit_linear(
     )
     weight_stage = SETUP_STAGE if static_weights else builder.stage.previous()
     match vectorization.strategy:
+        case Strategy.WINOGRAD:
+            assert vectorization.winograd
+            emit_winograd(builder, conv, operands, vectorization.winograd)
         case Strategy.SAMPLES:
             _emit_gemm(builder, conv, operands, conv.sample_blocks(builder.lanes, builder.simd_width))
         case Strategy.PIXELS:

@@ -86,10 +86,18 @@ class AxisPlan(NamedTuple):
     def _cuts(self, region: AxisRegion) -> tuple[list[int], list[range], list[range]]:
         """The positions where a phase or a tap enters or leaves its tensor, and the valid positions of each."""
         positions, phases, taps = region
-        phase_spans = [_valid_positions(shift, self.out_step, self.out_size) for _, shift in phases]
-        tap_spans = [_valid_positions(shift, self.in_step, self.in_size) for _, shift in taps]
+        phase_spans = [valid_positions(shift, self.out_step, self.out_size) for _, shift in phases]
+        tap_spans = [valid_positions(shift, self.in_step, self.in_size) for _, shift in taps]
         cuts = {edge for span in phase_spans + tap_spans for edge in (span.start, span.stop) if edge in positions}
         return sorted({positions.start, positions.stop, *cuts}), phase_spans, tap_spans
+
+    def inside_fraction(self) -> float:
+        """The share of the pairs of a position and a tap that do not fall in the padding."""
+        shifts = [shift for region in self.unbounded for _, shift in region.taps]
+        spans = [valid_positions(shift, self.in_step, self.in_size) for shift in shifts]
+        first, stop = self.positions.start, self.positions.stop
+        inside = sum(len(range(max(span.start, first), min(span.stop, stop))) for span in spans)
+        return inside / (len(shifts) * len(self.positions))
 
     def max_regions(self) -> int:
         """An upper bound on the number of `regions`, which is cheaper than listing them."""
@@ -107,7 +115,7 @@ class AxisPlan(NamedTuple):
         return found
 
 
-def _valid_positions(shift: int, step: int, size: int) -> range:
+def valid_positions(shift: int, step: int, size: int) -> range:
     """The q for which 0 <= q·step + shift < size."""
     return range(ceil_div(-shift, step), ceil_div(size - shift, step))
 

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tinynet.backends.cpu.conv.nchwc import NchwcCycles
+from tinynet.backends.cpu.conv.winograd_plan import WinogradPlan
 from tinynet.backends.cpu.machine import PlanOptions
 from tinynet.ir.tensor import Tensor
 
@@ -23,6 +24,7 @@ class Strategy(enum.Enum):
     PIXELS = enum.auto()  # polyphase.py
     CHANNELS = enum.auto()  # nchwc.py
     GEMV = enum.auto()  # gemv.py
+    WINOGRAD = enum.auto()  # samples, or in blocks of one sample its tiles: winograd.py
 
 
 class Vectorization(NamedTuple):
@@ -31,13 +33,14 @@ class Vectorization(NamedTuple):
     strategy: Strategy
     cycles: float  # for one block, including the changes of layout that are charged to this op
     stays_packed: bool = False  # its result stays in NCHWc layout
+    winograd: WinogradPlan | None = None
 
 
 class Candidate(NamedTuple):
     """An op that could put either pixels or channels across the lanes."""
 
     node: Tensor
-    pixel_cycles: float
+    plain: Vectorization  # the fastest that reads and writes the plain layout
     channel_cycles: NchwcCycles
     chained: bool  # it is the only consumer of another candidate, which could leave its result packed
 
@@ -52,14 +55,14 @@ class _ChainCycles(NamedTuple):
 
 def _forward_pass(candidates: Sequence[Candidate]) -> dict[Tensor, _ChainCycles]:
     totals: dict[Tensor, _ChainCycles] = {}
-    for node, pixel_cycles, channel_cycles, chained in candidates:
+    for node, plain, channel_cycles, chained in candidates:
         plain_input, packed_input = 0.0, channel_cycles.pack
         if chained:
             before = totals[node.inputs[0]]
             plain_input = min(before.plain, before.packed + before.unpack)
             packed_input = min(before.plain + channel_cycles.pack, before.packed)
         totals[node] = _ChainCycles(
-            plain_input + pixel_cycles, packed_input + channel_cycles.gemm, channel_cycles.unpack
+            plain_input + plain.cycles, packed_input + channel_cycles.gemm, channel_cycles.unpack
         )
     return totals
 
@@ -69,14 +72,14 @@ def choose_vectorizations(candidates: Sequence[Candidate], options: PlanOptions)
     totals = _forward_pass(candidates)
     chosen: dict[Tensor, Vectorization] = {}
     wanted_packed: dict[Tensor, float] = {}  # results whose consumer chose channels, and the time to pack them
-    for position, (node, pixel_cycles, channel_cycles, chained) in reversed(list(enumerate(candidates))):
+    for position, (node, plain, channel_cycles, chained) in reversed(list(enumerate(candidates))):
         stays_packed = node in wanted_packed
         pack_result = wanted_packed.get(node, 0)
         unpack_result = 0 if stays_packed else channel_cycles.unpack
         if not options.prefers_channels(
             totals[node].packed + unpack_result, totals[node].plain + pack_result, position
         ):
-            chosen[node] = Vectorization(Strategy.PIXELS, pixel_cycles + pack_result)
+            chosen[node] = plain._replace(cycles=plain.cycles + pack_result)
             continue
         cycles = channel_cycles.gemm + unpack_result + (0 if chained else channel_cycles.pack)
         chosen[node] = Vectorization(Strategy.CHANNELS, cycles, stays_packed)

@@ -8,21 +8,24 @@ Method: split-K, with a partial sum for each thread group, or for each thread if
 There are two vectorizations. With *dot products*, both sides are vectors of samples or pixels, whose lanes are summed
 at the end. With *outer products*, one side is packed with its channels across the lanes, which costs a transposition
 but loads far less. A dense layer with more weights than the batch has values needs no partial sums: all threads share
-one GEMM over all blocks, in the next stage.
+one GEMM over all blocks, in the next stage. Where Winograd's algorithm is faster, winograd.py adds the blocks instead.
 """
 
 from typing import NamedTuple
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
-from tinynet.backends.cpu.buffers import BufferRef, whole_cache_lines
-from tinynet.backends.cpu.conv.igemm import GemmCall, best_tile, operand_fields, split_groups_or
+from tinynet.backends.cpu.buffers import BufferRef
+from tinynet.backends.cpu.conv.igemm import GemmCall, best_tile, operand_fields
 from tinynet.backends.cpu.conv.indirection import WHOLE, IndirectionBlock, Interval, direct_blocks, outer_sum, strided
 from tinynet.backends.cpu.conv.packing import Packing
+from tinynet.backends.cpu.conv.partial_sums import PartialSums
 from tinynet.backends.cpu.conv.polyphase import PolyphasePlan
 from tinynet.backends.cpu.conv.problem import ConvProblem
+from tinynet.backends.cpu.conv.winograd import emit_winograd_gradient
+from tinynet.backends.cpu.conv.winograd_plan import WinogradPlan, plan_gradient
 from tinynet.backends.cpu.isa import Tile
-from tinynet.backends.cpu.kernels.copy import copy_cycles, emit_clear
+from tinynet.backends.cpu.kernels.copy import copy_cycles
 from tinynet.backends.cpu.kernels.elementwise import emit_reduce_partials
 from tinynet.backends.cpu.layout import Layout, TensorView
 from tinynet.backends.cpu.machine import Target
@@ -33,12 +36,12 @@ _MAX_OUTER_PRODUCT_K = 2**17  # outer products list every sample of every cell, 
 _WHOLE_BATCH_K_PER_PASS = 128
 _UNREUSED_K_PER_TASK = 512  # when there is a single M tile, so that no panel of B is read twice
 _FEW_CHANNEL_BLOCKS = 4  # too few for the threads to divide
-_INDIVISIBLE_PARTIALS_FACTOR = 8  # how much larger partial sums may be if the threads cannot divide the weights
 
 
 class GradientChoice(NamedTuple):
     cycles: float  # for one block
     outer_products: bool
+    winograd: WinogradPlan | None = None  # if that is used instead
 
 
 class _Task(NamedTuple):
@@ -57,9 +60,20 @@ class _Gradient(NamedTuple):
     partials_per_group: int  # 0 if it is already complete
     packing: Packing | None  # if it is not laid out like the weights
 
+    @classmethod
+    def of(cls, sums: PartialSums, packing: Packing | None) -> "_Gradient":
+        return cls(sums.start, sums.words, sums.per_group, packing)
+
 
 def choose_vectorization(target: Target, conv: ConvProblem, lanes: int) -> GradientChoice:
-    """The faster of dot products and outer products, for blocks of `lanes` samples."""
+    """The fastest way to compute a weight gradient on blocks of `lanes` samples."""
+    direct = _choose_direct(target, conv, lanes)
+    winograd = plan_gradient(target, conv, lanes, direct.cycles)
+    return GradientChoice(winograd.cycles, True, winograd) if winograd else direct
+
+
+def _choose_direct(target: Target, conv: ConvProblem, lanes: int) -> GradientChoice:
+    """The faster of dot products and outer products."""
     width = target.simd_width
     sets, outputs, inputs = conv.typical_channel_set()
     filter_size, k = inputs * conv.taps, conv.output_cells * lanes
@@ -87,61 +101,6 @@ def choose_vectorization(target: Target, conv: ConvProblem, lanes: int) -> Gradi
     return GradientChoice(outer, True) if target.options.prefers_channels(outer, dots) else GradientChoice(dots, False)
 
 
-class _PartialSums:
-    """The partial sums of one gradient, and the GEMM call that adds a block to them."""
-
-    def __init__(
-        self,
-        builder: PlanBuilder,
-        conv: ConvProblem,
-        start: BufferRef,
-        words: int,
-        cycles: float,
-        *,
-        divisible: bool = True,
-    ) -> None:
-        """Enlarges the buffer at `start` to hold them. `divisible` says that the threads could divide the weights."""
-        self.builder, self.start, self.words = builder, start, words
-        self._groups = conv.groups
-        self._shards = builder.shards(cycles)
-        # Row ranges keep the activations in each thread's cache, but cost a partial sum for each thread.
-        image_words = conv.output_cells * builder.lanes
-        activations = conv.groups * (conv.inputs + conv.outputs) * image_words
-        affordable = words * self._shards < activations * (1 if divisible else _INDIVISIBLE_PARTIALS_FACTOR)
-        self.split_k = self._shards > 1 and builder.splits_rows(image_words) and affordable
-        self.per_group = self._shards if self.split_k else 1
-        self._stride = whole_cache_lines(words)
-        start.buffer.size = self._stride * self.per_group * builder.thread_groups
-
-    def new_call(self, ukernel: int, weight_split: int, across_lanes: str) -> GemmCall:
-        """`weight_split` applies without split-K, and must give each thread the same weights in every task."""
-        split = lib.SPLIT_K if self.split_k else split_groups_or(self.builder, self._groups, weight_split)
-        return GemmCall(self.builder, ukernel, split, across_lanes)
-
-    def initialize(self, first_task_covers: bool) -> int:
-        """Clear the sums unless the first task writes every weight, and return how that task's accumulators start."""
-        if first_task_covers and not self.split_k:
-            return int(lib.INIT_RESULT_AFTER_FIRST_BLOCK)
-        emit_clear(self.builder, self.start, self._stride * self.per_group, partial_sum=True)
-        return int(lib.INIT_RESULT)
-
-    def emit(self, call: GemmCall, a: BufferRef, a_group: int, b: BufferRef, b_group: int) -> None:
-        """Add the call to the plan, with these sums as its C."""
-        builder, per_shard = self.builder, self._stride if self.split_k else 0
-        fields = {
-            "c": builder.write(self.start, per_thread_group=self._stride * self.per_group, per_shard=per_shard),
-            "a": builder.read(a),
-            "b": builder.read(b),
-            "a_group": a_group,
-            "b_group": b_group,
-            "c_group": self.words // self._groups,
-        }
-        call.emit(fields, self._groups, shards=self._shards)
-
-    def gradient(self, packing: Packing | None) -> _Gradient:
-        return _Gradient(self.start, self.words, self.per_group, packing)
-
-
 def _largest_first(blocks: list[IndirectionBlock]) -> list[IndirectionBlock]:
     return sorted(blocks, key=lambda block: (-len(block.taps), -len(block.positions)))
 
@@ -158,7 +117,7 @@ def _with_dot_products(
     builder: PlanBuilder, conv: ConvProblem, wide: TensorView, narrow: TensorView, start: BufferRef, cycles: float
 ) -> _Gradient:
     """M is the narrow channels, N the wide channels times the taps, and K the vectors of samples or pixels."""
-    sums = _PartialSums(builder, conv, start, conv.groups * conv.weights_per_group, cycles)
+    sums = PartialSums(builder, conv, start, conv.groups * conv.weights_per_group, cycles)
     if builder.lanes > 1:
         blocks, across_lanes = conv.sample_blocks(builder.lanes, builder.simd_width), "samples"
     else:
@@ -182,11 +141,11 @@ def _with_dot_products(
             call.add(m_table, n_table, k_table, init, max_k=max_k, tile=tile, interval=interval)
             init = lib.INIT_RESULT
     sums.emit(call, narrow.start, conv.outputs * narrow.stride, wide.start, conv.inputs * wide.stride)
-    return sums.gradient(None)
+    return _Gradient.of(sums, None)
 
 
 def _emit_outer_products(
-    sums: _PartialSums,
+    sums: PartialSums,
     a: TensorView,
     b: BufferRef,
     b_packing: Packing,
@@ -242,10 +201,25 @@ def _dense_with_outer_products(
         packed = wide_packing.pack(builder, wide.start, builder.stage)
         _emit_whole_batch_gemm(builder, narrow.start, packed, start, task, n_table)
         return _Gradient(start, words, 0, packing)
-    sums = _PartialSums(builder, conv, start, words, cycles)
+    sums = PartialSums(builder, conv, start, words, cycles)
     packed = wide_packing.pack(builder, wide.start, builder.stage, private=conv.groups == 1)
     _emit_outer_products(sums, narrow, packed, wide_packing, n_table, [task], first_task_covers=True)
-    return sums.gradient(packing)
+    return _Gradient.of(sums, packing)
+
+
+def _filter_packing(conv: ConvProblem, simd_width: int) -> Packing:
+    """The weights with the narrow channels across the lanes."""
+    filters = [(conv.inputs * conv.taps, 1)]
+    return Packing(conv.groups, conv.weights_per_group, conv.outputs, conv.weight_out_stride, filters, simd_width)
+
+
+def _with_winograd(
+    builder: PlanBuilder, conv: ConvProblem, wide: TensorView, narrow: TensorView, plan: WinogradPlan
+) -> _Gradient:
+    packing = _filter_packing(conv, builder.simd_width)
+    sums = PartialSums(builder, conv, builder.allocate(packing.words, batched=False), packing.words, plan.cycles)
+    emit_winograd_gradient(conv, wide, narrow, plan, sums, packing)
+    return _Gradient.of(sums, packing)
 
 
 def _conv_with_outer_products(
@@ -253,9 +227,8 @@ def _conv_with_outer_products(
 ) -> _Gradient:
     """M is the wide channels times the taps, N the blocks of narrow channels, and K the cells times the samples."""
     width, lanes = builder.simd_width, builder.lanes
-    image, filters = [(conv.output_cells * lanes, 1)], [(conv.inputs * conv.taps, 1)]
+    image, packing = [(conv.output_cells * lanes, 1)], _filter_packing(conv, width)
     narrow_packing = Packing(conv.groups, conv.outputs * narrow.stride, conv.outputs, narrow.stride, image, width)
-    packing = Packing(conv.groups, conv.weights_per_group, conv.outputs, conv.weight_out_stride, filters, width)
     blocks = _largest_first(direct_blocks(conv.y, conv.x, lanes, lanes * width, strided(lanes, 1, width)))
     input_channels = strided(conv.inputs, wide.stride, conv.taps * width, 0)
     tasks = [
@@ -265,10 +238,10 @@ def _conv_with_outer_products(
 
     start = builder.allocate(packing.words, batched=False)
     divisible = len(tasks) == 1 or conv.groups > 1 or narrow_packing.channel_blocks > _FEW_CHANNEL_BLOCKS
-    sums = _PartialSums(builder, conv, start, packing.words, cycles, divisible=divisible)
+    sums = PartialSums(builder, conv, start, packing.words, cycles, divisible=divisible)
     packed = narrow_packing.pack(builder, narrow.start, builder.stage)
     _emit_outer_products(sums, wide, packed, narrow_packing, n_table, tasks, _first_covers_all_weights(conv, blocks))
-    return sums.gradient(packing)
+    return _Gradient.of(sums, packing)
 
 
 def emit_weight_gradient(layout: Layout, node: Tensor, conv: ConvProblem, unchecked: set[Tensor]) -> None:
@@ -278,8 +251,10 @@ def emit_weight_gradient(layout: Layout, node: Tensor, conv: ConvProblem, unchec
     """
     builder, start = layout.builder, layout.start(node)
     wide, narrow = map(layout.view, node.inputs)
-    cycles, outer_products = choose_vectorization(builder.target, conv, builder.lanes)
-    if not outer_products:
+    cycles, outer_products, winograd = choose_vectorization(builder.target, conv, builder.lanes)
+    if winograd:
+        gradient = _with_winograd(builder, conv, wide, narrow, winograd)
+    elif not outer_products:
         gradient = _with_dot_products(builder, conv, wide, narrow, start, cycles)
     elif conv.is_matrix:
         gradient = _dense_with_outer_products(builder, conv, wide, narrow, start, cycles)

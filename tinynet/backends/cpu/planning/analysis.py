@@ -17,12 +17,13 @@ from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.vectorization import Candidate, Strategy, Vectorization, choose_vectorizations
 from tinynet.backends.cpu.conv.weight_gradient import choose_vectorization
-from tinynet.backends.cpu.fused_ops import fused_linear, ukernel_of
+from tinynet.backends.cpu.conv.winograd_plan import plan_convolution, transformed_filter_words
+from tinynet.backends.cpu.fused_ops import fused_linear, is_integer_linear, ukernel_of
 from tinynet.backends.cpu.kernels.batch_norm import MOMENTS
 from tinynet.backends.cpu.kernels.bytecode import compile_kernel, fused_products
 from tinynet.backends.cpu.kernels.copy import copy_cycles
 from tinynet.backends.cpu.kernels.elementwise import elementwise_cycles
-from tinynet.backends.cpu.machine import Target
+from tinynet.backends.cpu.machine import WORD_BYTES, Target
 from tinynet.backends.cpu.planning.fuse_epilogues import fuse_epilogues
 from tinynet.backends.cpu.planning.int8_packing import Int8Packer
 from tinynet.backends.cpu.planning.simplify_conv import CONV_RULES
@@ -58,9 +59,15 @@ def _unconnected_are_zero(node: Tensor) -> bool:
     return not np.broadcast_to(weight.mask, weight.shape)[~table_array(table)].any()
 
 
-def _conv_problem(node: Tensor) -> ConvProblem:
-    transposed = node.attrs["transposed"] if node.op is fused_linear else node.op is window_place
-    return ConvProblem(node.attrs["geometry"], transposed, _unconnected_are_zero(node))
+def _conv_problems(nodes: list[Tensor]) -> dict[Tensor, ConvProblem]:
+    """Equal ops share one object, so that what is cached for it serves them all."""
+    shared = functools.cache(ConvProblem)
+
+    def problem(node: Tensor) -> ConvProblem:
+        transposed = node.attrs["transposed"] if node.op is fused_linear else node.op is window_place
+        return shared(node.attrs["geometry"], transposed, _unconnected_are_zero(node))
+
+    return {node: problem(node) for node in nodes if "geometry" in node.attrs}
 
 
 class ProgramAnalysis:
@@ -78,7 +85,7 @@ class ProgramAnalysis:
         nodes = [kernel for kernel in kernels if isinstance(kernel, Tensor)]
         products = fused_products(fused_kernels)
         self.bytecode = {kernel: compile_kernel(kernel, self.schedule.homes, products) for kernel in fused_kernels}
-        self.problems = {node: _conv_problem(node) for node in nodes if "geometry" in node.attrs}
+        self.problems = _conv_problems(nodes)
         self._linear_ops = {node: conv for node, conv in self.problems.items() if node.op is fused_linear}
         self.dense_inputs = {storage(node.inputs[0]) for node, conv in self._linear_ops.items() if conv.is_matrix}
         self.moments: dict[Tensor, list[Tensor]] = {}  # for a tensor, the nodes for its mean and its variance
@@ -106,6 +113,28 @@ class ProgramAnalysis:
         return self._changing.isdisjoint(map(storage, linear.inputs[1:]))
 
     @functools.cached_property
+    def _keeps_winograd_filters(self) -> set[Tensor]:
+        """The ops whose transformed filters may be kept from the setup stage: the smallest, within a memory budget."""
+        machine, kept = self.target.machine, set()
+        weight_words = sum(variable.size for variable in self.program.variables)
+        budget = machine.winograd_filter_bytes / WORD_BYTES + machine.winograd_kept_fraction * weight_words
+        for node in sorted(filter(self.has_static_weights, self._linear_ops), key=lambda node: node.inputs[1].size):
+            budget -= transformed_filter_words(self.target, self.problems[node])
+            if budget >= 0:
+                kept.add(node)
+        return kept
+
+    def _plain_vectorization(self, linear: Tensor, lanes: int) -> Vectorization:
+        """The faster of direct convolution and Winograd's, both of which read and write the plain layout."""
+        target, conv = self.target, self.problems[linear]
+        strategy = Strategy.SAMPLES if lanes > 1 else Strategy.PIXELS
+        direct = Vectorization(strategy, forward.estimate(target, conv, lanes))
+        if is_integer_linear(linear):
+            return direct
+        plan = plan_convolution(target, conv, lanes, direct.cycles, linear in self._keeps_winograd_filters)
+        return Vectorization(Strategy.WINOGRAD, plan.cycles, winograd=plan) if plan else direct
+
+    @functools.cached_property
     def _single_sample_vectorizations(self) -> dict[Tensor, Vectorization]:
         target, uses = self.target, self.program.uses()
         packable = {node for node, conv in self._linear_ops.items() if nchwc.can_stay_packed(conv, ukernel_of(node))}
@@ -119,14 +148,12 @@ class ProgramAnalysis:
             else:
                 chained = x in packable and node in packable and uses.only_consumer(x) is node
                 channel_cycles = nchwc.estimate(target, conv, ukernel, static)
-                candidates.append(Candidate(node, forward.estimate(target, conv, 1), channel_cycles, chained))
+                candidates.append(Candidate(node, self._plain_vectorization(node, 1), channel_cycles, chained))
         return settled | choose_vectorizations(candidates, target.options)
 
     def vectorization(self, linear: Tensor, lanes: int) -> Vectorization:
         """How a linear op fills the lanes, in blocks of `lanes` samples."""
-        if lanes == 1:
-            return self._single_sample_vectorizations[linear]
-        return Vectorization(Strategy.SAMPLES, forward.estimate(self.target, self.problems[linear], lanes))
+        return self._single_sample_vectorizations[linear] if lanes == 1 else self._plain_vectorization(linear, lanes)
 
     def has_channels_across_lanes(self, kernel: Kernel) -> bool:
         """Whether a kernel is a linear op that puts channels across the lanes, in blocks of one sample."""

@@ -41,7 +41,7 @@ def _igemm_details(builder: PlanBuilder, call: KernelCall) -> list[str]:
 
 
 def _call_line(analysis: ProgramAnalysis, builder: PlanBuilder, call: KernelCall, waits: bool, names: Names) -> str:
-    details = []
+    details = [call.remark] if call.remark else []
     if call.kernel == lib.KERNEL_IGEMM:
         details = _igemm_details(builder, call)
     elif call.kernel == lib.KERNEL_ELEMENTWISE and isinstance(call.origin, FusedKernel):

@@ -1,0 +1,361 @@
+/* Fused Winograd convolution and its weight gradient. See WinogradArgs in plan.h.
+ *
+ * Both are one GEMM for each of the n x n points, between transforms. Only a small group of tile vectors is transformed
+ * at a time, and each register tile is transformed back as soon as it has all its points, so nothing transformed but
+ * the filters ever leaves L2.
+ *
+ *                    M, broadcast       N, vectors         K
+ *     convolution    output channels    tile vectors       input channels
+ *     gradient       input channels     output channels    tile vectors times their lanes
+ *
+ * For each point, a panel of A is packed as [K / LANES][MR][LANES], and a panel of B as [K][NR][LANES]. The panels of
+ * successive points are one vector further apart than their size, so that a transform's stores spread over the cache's
+ * sets. A last panel of A may have fewer rows, and the rest of it is never initialized. */
+#pragma once
+
+#include "kernels/winograd_tiles.h"
+
+enum { SQUARE_VECTORS = MAX_POINTS * MAX_POINTS };
+
+INLINE int64_t panel_stride(int64_t vectors) { return (vectors + 1) * LANES; }
+
+/* What the kernels keep in the thread's scratch space. */
+typedef struct {
+    vec products[WINOGRAD_MAX_MR * WINOGRAD_MAX_NR][SQUARE_VECTORS]; /* [MR][NR][point] */
+    TileVector inputs[WINOGRAD_MAX_GROUP], outputs[WINOGRAD_MAX_GROUP], upcoming[WINOGRAD_MAX_GROUP];
+    TileLines input_lines, output_lines, upcoming_lines;
+} WinogradScratch;
+
+_Static_assert(sizeof(WinogradScratch) <= SCRATCH_BYTES, "the scratch space is too small");
+
+/* The GEMMs of one register tile, for all points. */
+typedef struct {
+    const float *a, *b;
+    int64_t a_stride, b_stride; /* from one point to the next */
+    int64_t a_block, depth;     /* the words of A for LANES entries of K, and the number of entries */
+    int points;
+    Prefetch prefetches[2];
+} PointGemms;
+
+/* The micro-kernel. It does nothing for a tile that does not fit the registers. */
+INLINE void multiply_points(int mr, int nr, const PointGemms *gemms, vec (*products)[SQUARE_VECTORS]) {
+    if (mr * nr + nr >= REGISTERS) return;
+    for (int point = 0; point < gemms->points; point++) {
+        prefetch_part(gemms->prefetches, point, gemms->points);
+        prefetch_part(gemms->prefetches + 1, point, gemms->points);
+        const float *a = gemms->a + point * gemms->a_stride, *b = gemms->b + point * gemms->b_stride;
+        vec sums[WINOGRAD_MAX_MR][WINOGRAD_MAX_NR];
+        EACH(mr, nr) sums[i][j] = splat(0);
+        for (int64_t left = gemms->depth; left > 0; left -= LANES, a += gemms->a_block) {
+            const float *ahead = a + 2 * gemms->a_block;
+            for (const float *lane = a, *end = a + min_i64(left, LANES); lane != end; lane++, b += nr * LANES) {
+                vec held[WINOGRAD_MAX_NR];
+                __builtin_prefetch(ahead), ahead += mr;
+                UNROLL for (int j = 0; j < nr; j++) held[j] = in_register(load(b + j * LANES));
+                UNROLL for (int i = 0; i < mr; i++) {
+                    const vec x = nr > 1 ? in_register(splat(lane[i * LANES])) : splat(lane[i * LANES]);
+                    UNROLL for (int j = 0; j < nr; j++) sums[i][j] = mul_add(x, held[j], sums[i][j]);
+                }
+            }
+        }
+        EACH(mr, nr) products[i * nr + j][point] = sums[i][j];
+    }
+}
+
+#define EVERY_POINT_NR(X, mr) X(mr, 1) X(mr, 2) X(mr, 3) X(mr, 4)
+#define EVERY_POINT_MR(X, Y) X(Y, 2) X(Y, 4) X(Y, 6) X(Y, 8) X(Y, 10) X(Y, 12)
+#define DEFINE_POINT_TILE(mr, nr)                                                                                      \
+    static void multiply_points_##mr##x##nr(const PointGemms *gemms, vec(*products)[SQUARE_VECTORS]) {                 \
+        multiply_points(mr, nr, gemms, products);                                                                      \
+    }
+#define LIST_POINT_TILE(mr, nr) multiply_points_##mr##x##nr,
+
+EVERY_POINT_MR(EVERY_POINT_NR, DEFINE_POINT_TILE)
+
+/* Multiplies `rows` rows of A, and one more if that number is odd. */
+static void multiply_panels(int64_t rows, int64_t nr, const PointGemms *gemms, WinogradScratch *scratch) {
+    static void (*const tiles[])(const PointGemms *,
+                                 vec(*)[SQUARE_VECTORS]) = {EVERY_POINT_MR(EVERY_POINT_NR, LIST_POINT_TILE)};
+    tiles[(rows - 1) / 2 * WINOGRAD_MAX_NR + nr - 1](gemms, scratch->products);
+}
+
+/* Where the transforms of successive channels or lanes go, in a panel. */
+typedef struct {
+    float *start;
+    int64_t stride, point_stride;
+} PanelSlots;
+
+/* Computes B' d B for a tile vector d in each of some input channels. */
+INLINE void transform_inputs(int m, int r, bool strips, const WinogradArgs *args, const float *input, int64_t channels,
+                             const TileVector *where, PanelSlots to) {
+    const int n = m + r - 1;
+    const TileVector tiles = *where; /* a local copy, which stores cannot alias */
+    for (int64_t c = 0; c < channels; c++, input += args->input.channel_stride) {
+        Square rows;
+        UNROLL for (int i = 0; i < n; i++) {
+            vec row[MAX_POINTS];
+            load_tile_row(m, n, strips, input, &tiles, i, row);
+            apply_matrix(MATRIX_B_TRANSPOSED, n, n, row, rows[i]);
+        }
+        store_points(MATRIX_B_TRANSPOSED, n, n, rows, to.start + c * to.stride, to.point_stride);
+    }
+}
+
+/* Computes A' p A for the products p of a tile vector in each of some output channels, and stores it with its
+ * epilogue. The products of successive channels are `nr` squares apart. */
+INLINE void transform_outputs(int m, int r, bool strips, const WinogradArgs *args, float *output, int64_t channels,
+                              const TileVector *where, const vec *products, int64_t nr, const float *bias) {
+    const int n = m + r - 1;
+    const TileVector tiles = *where;
+    const vec low = splat(args->low), high = splat(args->high);
+    const AccumulatorInit init = args->init;
+    for (int64_t c = 0; c < channels; c++, output += args->output.channel_stride) {
+        const vec offset = splat(init == INIT_M_BIAS ? bias[c] : 0);
+        Square columns;
+        load_points(MATRIX_A_TRANSPOSED, n, m, products + c * nr * SQUARE_VECTORS, columns);
+        UNROLL for (int i = 0; i < m; i++) {
+            vec row[MAX_OUTPUTS];
+            apply_to_column(MATRIX_A_TRANSPOSED, n, m, columns, n, i, row);
+            UNROLL for (int j = 0; j < m; j++) row[j] += offset;
+            store_tile_row(m, strips, output, &tiles, i, row, init == INIT_RESULT, low, high);
+        }
+    }
+}
+
+/* Computes A dy A' for each lane of a tile vector dy, with up to LANES output channels across the lanes instead.
+ * The transposition comes first, while there are fewer values. `cells` is space for m * m * LANES vectors. */
+INLINE void transform_output_gradients(int m, int r, bool strips, const WinogradArgs *args, const float *output,
+                                       int64_t channels, const TileVector *where, PanelSlots to, vec *cells) {
+    const int n = m + r - 1;
+    const TileVector tiles = *where;
+    for (int c = 0; c < LANES; c++) {
+        const float *channel = output + min_i64(c, channels - 1) * args->output.channel_stride;
+        UNROLL for (int i = 0; i < m; i++) {
+            vec row[MAX_OUTPUTS];
+            load_tile_row(m, m, strips, channel, &tiles, i, row);
+            UNROLL for (int j = 0; j < m; j++) cells[(i * m + j) * LANES + c] = row[j];
+        }
+    }
+    transpose_squares(cells, m * m);
+    for (int lane = 0; lane < LANES; lane++) {
+        Square rows;
+        UNROLL for (int i = 0; i < m; i++) {
+            vec row[MAX_OUTPUTS];
+            UNROLL for (int j = 0; j < m; j++) row[j] = cells[(i * m + j) * LANES + lane];
+            apply_matrix(MATRIX_A, n, m, row, rows[i]);
+        }
+        store_points(MATRIX_A, n, m, rows, to.start + lane * to.stride, to.point_stride);
+    }
+}
+
+INLINE int tap_at(const WinogradFilters *filters, int i, int j) {
+    return filters->first_tap + i * filters->row_step + j * filters->column_step;
+}
+
+/* Computes G g G' for the filters g of one output channel and up to LANES input channels, which go across the lanes. */
+INLINE void transform_filters(int m, int r, const WinogradFilters *filters, const float *from, int64_t channels,
+                              float *to, int64_t point_stride) {
+    enum { MAX_FILTER_TAPS = 16 };
+    const int n = m + r - 1;
+    vec taps[MAX_FILTER_TAPS];
+    for (int tap = 0; tap < filters->taps; tap += LANES) {
+        const uint32_t present = (1u << min_i64(filters->taps - tap, LANES)) - 1;
+        for (int c = 0; c < LANES; c++)
+            taps[tap + c] = load_lanes(from + min_i64(c, channels - 1) * filters->input_stride + tap, present);
+        transpose_squares(taps + tap, 1);
+    }
+    Square rows;
+    UNROLL for (int i = 0; i < r; i++) {
+        vec row[MAX_TAPS];
+        UNROLL for (int j = 0; j < r; j++) row[j] = taps[tap_at(filters, i, j)];
+        apply_matrix(MATRIX_G, n, r, row, rows[i]);
+    }
+    store_points(MATRIX_G, n, r, rows, to, point_stride);
+}
+
+/* Adds G' p G to the gradients of the filters of some input channels. The products p are `nr` squares apart. */
+INLINE void transform_filter_gradients(int m, int r, const WinogradFilters *where, float *to, int64_t channels,
+                                       const vec *products, int64_t nr) {
+    const int n = m + r - 1;
+    const WinogradFilters filters = *where;
+    for (int64_t c = 0; c < channels; c++, to += filters.input_stride) {
+        Square columns;
+        load_points(MATRIX_G_TRANSPOSED, n, r, products + c * nr * SQUARE_VECTORS, columns);
+        UNROLL for (int i = 0; i < r; i++) {
+            vec row[MAX_TAPS];
+            apply_to_column(MATRIX_G_TRANSPOSED, n, r, columns, n, i, row);
+            UNROLL for (int j = 0; j < r; j++) {
+                float *tap = to + tap_at(&filters, i, j) * LANES;
+                store(tap, load(tap) + row[j]);
+            }
+        }
+    }
+}
+
+/* Each calls a transform with the call's m and r as constants, and the second also with whether tiles are strips. */
+#define FOR_FORM(args, transform, ...)                                                                                 \
+    ((args)->form == WINOGRAD_F4_3   ? transform(4, 3, __VA_ARGS__)                                                    \
+     : (args)->form == WINOGRAD_F4_2 ? transform(4, 2, __VA_ARGS__)                                                    \
+                                     : transform(2, 3, __VA_ARGS__))
+#define FOR_LAYOUT(args, strips, transform, ...)                                                                       \
+    (!(strips)                       ? FOR_FORM(args, transform, false, args, __VA_ARGS__)                             \
+     : (args)->form == WINOGRAD_F4_3 ? transform(4, 3, true, args, __VA_ARGS__)                                        \
+                                     : transform(2, 3, true, args, __VA_ARGS__))
+
+INLINE int output_size(const WinogradArgs *args) { return args->form == WINOGRAD_F2_3 ? 2 : 4; }
+INLINE int input_size(const WinogradArgs *args) { return output_size(args) + (args->form == WINOGRAD_F4_2 ? 1 : 2); }
+
+/* Both kernels use this, so it is compiled once. */
+static __attribute__((noinline)) void pack_inputs(const WinogradArgs *args, const float *input, int64_t channels,
+                                                  const TileVector *tiles, PanelSlots to) {
+    FOR_LAYOUT(args, tiles->strips, transform_inputs, input, channels, tiles, to);
+}
+
+/* This shard's tile vectors, and its panels of A, which together have so many rows. */
+typedef struct {
+    Range tiles, panels;
+} WinogradShard;
+
+static WinogradShard winograd_shard(const WinogradArgs *args, int64_t rows, const Context *context) {
+    WinogradShard shard = {{0, args->tile_vectors}, {0, ceil_div(rows, args->mr)}};
+    Range *divided = args->split_tiles ? &shard.tiles : &shard.panels;
+    *divided = shard_range(divided->stop, context->shard, context->shards);
+    return shard;
+}
+
+/* Up to `size` items from `start` on, which end by `stop`. */
+INLINE Range up_to(int64_t start, int64_t size, int64_t stop) { return (Range){start, min_i64(start + size, stop)}; }
+
+/* A panel's share of so many channels, if a shard's panels take turns to prefetch them. */
+INLINE Range share_of(int64_t channels, int64_t panel, Range panels) {
+    return shard_range(channels, (int)(panel - panels.start), (int)(panels.stop - panels.start));
+}
+
+INLINE int64_t filter_panel_stride(const WinogradArgs *args) {
+    return panel_stride(ceil_div(args->input.channels, LANES) * args->mr);
+}
+
+/* Transforms the filters of some output channels into a panel of A for each point. */
+static __attribute__((noinline)) void pack_filters(const WinogradArgs *args, const float *from, Range rows, float *to) {
+    const WinogradFilters filters = args->filters;
+    const int64_t inputs = args->input.channels, stride = filter_panel_stride(args);
+    for (int64_t c = 0; c < inputs; c += LANES)
+        for (int64_t row = rows.start; row < rows.stop; row++)
+            FOR_FORM(args, transform_filters, &filters, from + row * filters.output_stride + c * filters.input_stride,
+                     inputs - c, to + c * args->mr + (row - rows.start) * LANES, stride);
+}
+
+/* Transforms the filters, into [output channel / MR][point][panel].
+ * Requires: filters have at most 16 taps. Shards divide the panels. */
+static void winograd_filters_kernel(const void *arguments, const Context *context) {
+    const WinogradArgs *args = arguments;
+    const int64_t outputs = args->output.channels, mr = args->mr, n = input_size(args);
+    const Range panels = shard_range(ceil_div(outputs, mr), context->shard, context->shards);
+    for (int64_t panel = panels.start; panel < panels.stop; panel++)
+        pack_filters(args, address_of(&args->filters.ref, context), up_to(panel * mr, mr, outputs),
+                     address_of(&args->transformed, context) + panel * n * n * filter_panel_stride(args));
+}
+
+/* Computes the output. Requires: `group` is NR; `scratch` holds a panel of B for each point; with `fuses_filters`,
+ * `transformed` is each shard's own, and holds a panel of A for each point. */
+static void winograd_kernel(const void *arguments, const Context *context) {
+    const WinogradArgs *args = arguments;
+    WinogradScratch *scratch = context->scratch;
+    const int m = output_size(args), n = input_size(args), lanes = context->lanes;
+    const int64_t inputs = args->input.channels, outputs = args->output.channels, mr = args->mr;
+    const float *input = address_of(&args->input.ref, context), *bias = address_of(&args->bias, context);
+    float *output = address_of(&args->output.ref, context), *b = address_of(&args->scratch, context);
+    const WinogradShard shard = winograd_shard(args, outputs, context);
+    PointGemms gemms = {.b = b, .a_block = mr * LANES, .depth = inputs, .points = n * n};
+    gemms.a_stride = filter_panel_stride(args);
+    float *a = address_of(&args->transformed, context);
+
+    Range group = up_to(shard.tiles.start, args->group, shard.tiles.stop);
+    locate_group(args, &args->input, m, n, group, lanes, scratch->inputs, &scratch->input_lines);
+    while (group.start < group.stop) {
+        const int64_t nr = group.stop - group.start;
+        gemms.b_stride = panel_stride(inputs * nr);
+        for (int64_t j = 0; j < nr; j++)
+            pack_inputs(args, input, inputs, scratch->inputs + j,
+                        (PanelSlots){b + j * LANES, nr * LANES, gemms.b_stride});
+        locate_group(args, &args->output, m, m, group, lanes, scratch->outputs, &scratch->output_lines);
+        group = up_to(group.stop, args->group, shard.tiles.stop);
+        locate_group(args, &args->input, m, n, group, lanes, scratch->inputs, &scratch->input_lines);
+
+        for (int64_t panel = shard.panels.start; panel < shard.panels.stop; panel++) {
+            const Range rows = up_to(panel * mr, mr, outputs);
+            if (args->fuses_filters) pack_filters(args, address_of(&args->filters.ref, context), rows, a);
+            gemms.a = args->fuses_filters ? a : a + panel * gemms.points * gemms.a_stride;
+            gemms.prefetches[0] = (Prefetch){&scratch->output_lines, output, args->output.channel_stride, rows};
+            gemms.prefetches[1] = (Prefetch){&scratch->input_lines, input, args->input.channel_stride,
+                                             share_of(inputs, panel, shard.panels)};
+            multiply_panels(rows.stop - rows.start, nr, &gemms, scratch);
+            for (int64_t j = 0; j < nr; j++)
+                FOR_LAYOUT(args, lanes == 1, transform_outputs, output + rows.start * args->output.channel_stride,
+                           rows.stop - rows.start, scratch->outputs + j, scratch->products[j], nr, bias + rows.start);
+        }
+    }
+}
+
+/* Adds to the gradient of the filters, which has output channels across the lanes: a tap is a vector, and
+ * `output_stride` leads to the next LANES output channels. Lanes past the last channel get arbitrary values.
+ * Requires: `scratch` holds, for each point, a panel of A and one of B for every NR vectors of output channels; with
+ * `split_tiles`, each shard has its own gradient. */
+static void winograd_gradient_kernel(const void *arguments, const Context *context) {
+    const WinogradArgs *args = arguments;
+    WinogradScratch *scratch = context->scratch;
+    const WinogradFilters *filters = &args->filters;
+    const int m = output_size(args), n = input_size(args), lanes = context->lanes;
+    const int64_t inputs = args->input.channels, outputs = args->output.channels, mr = args->mr;
+    const int64_t vectors = ceil_div(outputs, LANES);
+    const float *input = address_of(&args->input.ref, context), *output = address_of(&args->output.ref, context);
+    const WinogradShard shard = winograd_shard(args, inputs, context);
+    PointGemms gemms = {.a_stride = panel_stride(args->group * mr), .a_block = mr * LANES, .points = n * n};
+    gemms.b_stride = panel_stride(args->group * LANES * args->nr);
+    float *gradient = address_of(&filters->ref, context), *a = address_of(&args->scratch, context);
+    float *b = a + gemms.points * gemms.a_stride;
+    gemms.a = a;
+
+    Range group = up_to(shard.tiles.start, args->group, shard.tiles.stop);
+    locate_group(args, &args->output, m, m, group, lanes, scratch->outputs, &scratch->output_lines);
+    while (group.start < group.stop) {
+        const int64_t count = group.stop - group.start;
+        gemms.depth = count * LANES;
+        for (int64_t v = 0; v < vectors; v++) {
+            const int64_t j = v % args->nr, nr = min_i64(args->nr, vectors - (v - j));
+            float *panel = b + v / args->nr * gemms.points * gemms.b_stride;
+            for (int64_t t = 0; t < count; t++)
+                FOR_LAYOUT(args, lanes == 1, transform_output_gradients,
+                           output + v * LANES * args->output.channel_stride, outputs - v * LANES, scratch->outputs + t,
+                           (PanelSlots){panel + (t * LANES * nr + j) * LANES, nr * LANES, gemms.b_stride},
+                           (vec *)scratch->products);
+        }
+        locate_group(args, &args->input, m, n, group, lanes, scratch->inputs, &scratch->input_lines);
+        group = up_to(group.stop, args->group, shard.tiles.stop);
+        locate_group(args, &args->output, m, m, group, lanes, scratch->outputs, &scratch->output_lines);
+        locate_group(args, &args->input, m, n, group, lanes, scratch->upcoming, &scratch->upcoming_lines);
+
+        for (int64_t panel = shard.panels.start; panel < shard.panels.stop; panel++) {
+            const Range rows = up_to(panel * mr, mr, inputs);
+            for (int64_t t = 0; t < count; t++)
+                pack_inputs(args, input + rows.start * args->input.channel_stride, rows.stop - rows.start,
+                            scratch->inputs + t, (PanelSlots){a + t * gemms.a_block, LANES, gemms.a_stride});
+            const bool is_last = panel + 1 == shard.panels.stop; /* the first panel of the next group follows */
+            const Range next_rows = up_to(is_last ? shard.panels.start * mr : rows.stop, mr, inputs);
+            gemms.prefetches[0] = (Prefetch){is_last ? &scratch->upcoming_lines : &scratch->input_lines, input,
+                                             args->input.channel_stride, next_rows};
+            gemms.prefetches[1] = (Prefetch){&scratch->output_lines, output, args->output.channel_stride,
+                                             share_of(outputs, panel, shard.panels)};
+            for (int64_t v = 0; v < vectors; v += args->nr) {
+                const int64_t nr = min_i64(args->nr, vectors - v);
+                gemms.b = b + v / args->nr * gemms.points * gemms.b_stride;
+                multiply_panels(rows.stop - rows.start, nr, &gemms, scratch);
+                gemms.prefetches[0].channels = gemms.prefetches[1].channels = (Range){0, 0};
+                for (int64_t j = 0; j < nr; j++)
+                    FOR_FORM(args, transform_filter_gradients, filters,
+                             gradient + (v + j) * filters->output_stride + rows.start * filters->input_stride,
+                             rows.stop - rows.start, scratch->products[j], nr);
+            }
+        }
+    }
+}

@@ -1,0 +1,158 @@
+"""Calls of the fused Winograd kernels.
+
+Input: the operands of a gather, a scatter or a weight gradient, and its `WinogradPlan`.
+Output: a call for each phase and each slice of the channels, and calls that transform the filters.
+Invariant: the first call for an output cell adds the bias, later ones add to the cell, and only the last clamps it.
+Method: Winograd's minimal filtering (Lavin and Gray, 2016), which takes up to four times fewer multiplications than
+direct convolution. Both images keep their plain layout.
+"""
+
+import itertools
+from collections.abc import Hashable
+
+from tinynet._cpu import lib
+from tinynet._util.intmath import ceil_div
+from tinynet.backends.cpu.buffers import SETUP_STAGE, BufferRef, whole_cache_lines
+from tinynet.backends.cpu.conv.operands import LinearOperands
+from tinynet.backends.cpu.conv.packing import Packing
+from tinynet.backends.cpu.conv.partial_sums import PartialSums
+from tinynet.backends.cpu.conv.problem import ConvProblem
+from tinynet.backends.cpu.conv.winograd_plan import FilterTransform, Phase, WinogradPlan
+from tinynet.backends.cpu.fused_ops import NO_EPILOGUE
+from tinynet.backends.cpu.layout import TensorView
+from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
+
+
+def _slices(channels: int, size: int) -> list[range]:
+    return [range(start, min(start + size, channels)) for start in range(0, channels, size)]
+
+
+def _first_channel(image: TensorView, channels: range) -> BufferRef:
+    return image.start.shifted(channels.start * image.stride)
+
+
+def _shape_fields(
+    conv: ConvProblem, plan: WinogradPlan, phase: Phase, x: TensorView, y: TensorView, inputs: range, outputs: range
+) -> Fields:
+    """The fields of WinogradArgs for one call, apart from its addresses, its filters' strides and its epilogue."""
+    rows, columns = phase.y, phase.x
+    return {
+        "input": {
+            "channels": len(inputs),
+            "channel_stride": x.stride,
+            "rows": (conv.y.in_size, rows.input_start, rows.input_step),
+            "columns": (conv.x.in_size, columns.input_start, columns.input_step),
+        },
+        "output": {
+            "channels": len(outputs),
+            "channel_stride": y.stride,
+            "rows": (conv.y.out_size, rows.outputs.start, rows.outputs.step),
+            "columns": (conv.x.out_size, columns.outputs.start, columns.outputs.step),
+        },
+        "filters": {
+            "taps": conv.taps,
+            "first_tap": rows.taps[0] * conv.x.kernel + columns.taps[0],
+            "row_step": (rows.taps[1] - rows.taps[0]) * conv.x.kernel,
+            "column_step": columns.taps[1] - columns.taps[0],
+        },
+        "tile_vectors": phase.tile_vectors,
+        "per_row": phase.per_row,
+        "form": plan.form.number,
+        "group": plan.group,
+        **plan.tile._asdict(),
+    }
+
+
+def _scratch(builder: PlanBuilder, words: int, shards: int) -> Fields:
+    """The Ref of so many words for each shard of the next call."""
+    stride = whole_cache_lines(words)
+    return builder.write(builder.allocate(stride * shards, batched=True), per_shard=stride)
+
+
+def _remark(builder: PlanBuilder, plan: WinogradPlan, inputs: range, outputs: range) -> str:
+    across_lanes = "samples" if builder.lanes > 1 else "tiles"
+    return f"{plan}, {across_lanes} across lanes, {len(inputs)} to {len(outputs)} channels"
+
+
+def _filter_fields(builder: PlanBuilder, conv: ConvProblem, weight: BufferRef) -> Fields:
+    return {"ref": builder.read(weight), "input_stride": conv.weight_in_stride, "output_stride": conv.weight_out_stride}
+
+
+def _emit_filters(
+    builder: PlanBuilder, conv: ConvProblem, plan: WinogradPlan, fields: Fields, weight: BufferRef, words: int
+) -> BufferRef:
+    """Transform the filters of the call that `fields` describes, which start at `weight`, into so many words."""
+    stage = SETUP_STAGE if plan.filters is FilterTransform.IN_SETUP else builder.stage
+    transformed = builder.allocate(words, batched=stage.batched)
+    fields["filters"] |= _filter_fields(builder, conv, weight)
+    shards = builder.shards(words / builder.simd_width * builder.machine.winograd_filter_cycles_per_point, stage)
+    builder.call(lib.KERNEL_WINOGRAD_FILTERS, fields | {"transformed": builder.write(transformed)}, shards, stage)
+    return transformed
+
+
+def _splits_tiles(builder: PlanBuilder, plan: WinogradPlan, phase: Phase, outputs: range, shards: int) -> bool:
+    """Whether shards divide the tiles. Otherwise they divide the output channels, and each transforms all inputs."""
+
+    def efficiency(items: int) -> float:
+        return items / (ceil_div(items, shards) * shards)
+
+    panels, repeated = ceil_div(len(outputs), plan.tile.mr), builder.machine.winograd_repeated_transform_efficiency
+    return efficiency(ceil_div(phase.tile_vectors, plan.group)) >= repeated * efficiency(panels)
+
+
+def emit_winograd(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, plan: WinogradPlan) -> None:
+    """Compute a gather or a scatter."""
+    x, y, weight, vectors, _, epilogue = operands
+    width = builder.simd_width
+    calls = list(itertools.product(_slices(conv.outputs, plan.outputs), _slices(conv.inputs, plan.inputs), plan.phases))
+    shards = builder.shards(plan.cycles / len(calls))
+    transformed: dict[Hashable, BufferRef] = {}  # the phases of a dilation share their filters
+    for outputs, inputs, phase in calls:
+        shapes = conv, plan, phase, x, y, inputs, outputs
+        fields = _shape_fields(*shapes)
+        filters = weight.shifted(outputs.start * conv.weight_out_stride + inputs.start * conv.weight_in_stride)
+        panel_words = plan.panel_words(ceil_div(len(inputs), width) * plan.tile.mr, width)
+        if plan.filters is FilterTransform.FUSED:
+            fields["filters"] |= _filter_fields(builder, conv, filters)
+            fields |= {"transformed": _scratch(builder, panel_words, shards), "fuses_filters": True}
+        else:
+            key, words = (filters, phase.y.taps, phase.x.taps), ceil_div(len(outputs), plan.tile.mr) * panel_words
+            if key not in transformed:
+                transformed[key] = _emit_filters(builder, conv, plan, _shape_fields(*shapes), filters, words)
+            fields["transformed"] = builder.read(transformed[key])
+        fields["input"]["ref"] = builder.read(_first_channel(x, inputs))
+        fields["output"]["ref"] = builder.write(_first_channel(y, outputs))
+        if inputs.start or not (phase.y.is_first and phase.x.is_first):
+            fields["init"] = lib.INIT_RESULT
+        elif vectors:
+            fields |= {"init": lib.INIT_M_BIAS, "bias": builder.read(vectors[0].shifted(outputs.start))}
+        completes = inputs.stop == conv.inputs and phase.y.is_last and phase.x.is_last
+        fields["low"], fields["high"], *_ = epilogue if completes else NO_EPILOGUE
+        fields |= {
+            "scratch": _scratch(builder, plan.panel_words(len(inputs) * plan.group, width), shards),
+            "split_tiles": _splits_tiles(builder, plan, phase, outputs, shards),
+        }
+        remark = _remark(builder, plan, inputs, outputs) + ", filters fused" * (plan.filters is FilterTransform.FUSED)
+        builder.call(lib.KERNEL_WINOGRAD, fields, shards, remark=remark)
+
+
+def emit_winograd_gradient(
+    conv: ConvProblem, wide: TensorView, narrow: TensorView, plan: WinogradPlan, sums: PartialSums, packing: Packing
+) -> None:
+    """Add a block to the partial sums of a weight gradient, which have the narrow channels across the lanes."""
+    builder, inputs, (mr, nr) = sums.builder, range(conv.inputs), plan.tile
+    width = builder.simd_width
+    sums.initialize(first_task_covers=False)
+    for outputs, phase in itertools.product(_slices(conv.outputs, plan.outputs), plan.phases):
+        b_words = ceil_div(len(outputs), nr * width) * plan.panel_words(plan.group * width * nr, width)
+        fields = _shape_fields(conv, plan, phase, wide, narrow, inputs, outputs)
+        fields["input"]["ref"] = builder.read(wide.start)
+        fields["output"]["ref"] = builder.read(_first_channel(narrow, outputs))
+        fields["filters"] |= {
+            "ref": sums.write(outputs.start // width * packing.channel_block_words),
+            "input_stride": conv.taps * width,
+            "output_stride": packing.channel_block_words,
+        }
+        fields["scratch"] = _scratch(builder, plan.panel_words(plan.group * mr, width) + b_words, sums.shards)
+        fields["split_tiles"] = sums.split_k
+        builder.call(lib.KERNEL_WINOGRAD_GRADIENT, fields, sums.shards, remark=_remark(builder, plan, inputs, outputs))

@@ -1,0 +1,247 @@
+"""Choosing the form and the blocking of a Winograd convolution or weight gradient.
+
+Input: a `ConvProblem` on floats, the lanes of a block, and the estimated cycles of the direct kernel.
+Output: a `WinogradPlan` with its estimated cycles, or None if the algorithm does not apply or is slower.
+Invariant: what one call keeps transformed, apart from the filters, fits a part of L2.
+Method: exhaustive search over forms and register tiles, with an analytical model of the kernels in
+native/cpu/kernels/winograd.h. Channels are cut into slices, each of which is a call of its own.
+"""
+
+import enum
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from tinynet._cpu import lib
+from tinynet._util.intmath import ceil_div, round_up
+from tinynet.backends.cpu.conv.problem import ConvProblem
+from tinynet.backends.cpu.conv.winograd_phases import AxisPhase, axis_phases
+from tinynet.backends.cpu.isa import Tile
+from tinynet.backends.cpu.machine import WORD_BYTES, Machine, Target
+
+_CACHED_PLANS = 256
+_MAX_FILTER_TAPS = 16  # the kernel that transforms filters holds no more
+_MAX_PHASES = 64  # each is a call, and a dilation of d has d² of them
+_GRADIENT_DEPTHS = 32, 48, 64  # the tiles in a group that are tried; larger groups cost more cache than they save
+_MAX_SUMMED_CHANNELS = 256  # rounding errors grow with the length of a sum of transformed values
+
+
+class Form(NamedTuple):
+    """F(m×m, r×r): a tile of m × m outputs from filters of r × r taps."""
+
+    m: int
+    r: int
+    number: int  # a WinogradForm of plan.h
+
+    @property
+    def points(self) -> int:
+        """The multiplications for one tile and one pair of channels."""
+        return (self.m + self.r - 1) ** 2
+
+    def __str__(self) -> str:
+        return f"F({self.m}x{self.m}, {self.r}x{self.r})"
+
+
+_FORMS = Form(4, 3, lib.WINOGRAD_F4_3), Form(2, 3, lib.WINOGRAD_F2_3), Form(4, 2, lib.WINOGRAD_F4_2)
+
+
+class Phase(NamedTuple):
+    """One convolution of stride 1, and how tile vectors cover its output. See WinogradArgs in plan.h."""
+
+    y: AxisPhase
+    x: AxisPhase
+    tile_vectors: int
+    per_row: int
+
+
+class FilterTransform(enum.Enum):
+    """When a convolution's filters are transformed. They grow up to fourfold, so a plan cannot keep them all."""
+
+    IN_SETUP = enum.auto()  # only after the weights change
+    PER_BLOCK = enum.auto()  # into a buffer that the next call can reuse
+    FUSED = enum.auto()  # for each group of tiles, a few at a time, so that they stay in L2
+
+
+class WinogradPlan(NamedTuple):
+    """The calls for one op: one for each phase, each slice of its input channels and each slice of its outputs."""
+
+    cycles: float  # for one block
+    form: Form
+    phases: list[Phase]
+    tile: Tile
+    group: int  # the tile vectors that are transformed together
+    inputs: int  # channels in a slice
+    outputs: int
+    filters: FilterTransform = FilterTransform.FUSED
+
+    def panel_words(self, vectors: int, simd_width: int) -> int:
+        """The size of a panel of so many vectors at all points, with the kernels' padding."""
+        return self.form.points * (vectors + 1) * simd_width
+
+    def __str__(self) -> str:
+        return f"{self.form}, tile {self.tile.mr}x{self.tile.nr}, groups of {self.group}"
+
+
+_T = TypeVar("_T")
+_Planner: TypeAlias = Callable[[Target, ConvProblem, int, Form, list[Phase], Tile, _T], WinogradPlan]
+
+
+def _forms(target: Target, conv: ConvProblem, lanes: int) -> Iterator[tuple[Form, list[Phase]]]:
+    """The forms that can compute an op, each with its phases."""
+    if conv.groups > 1 or conv.connections is not None or conv.taps > _MAX_FILTER_TAPS:
+        return
+    along_y, along_x = axis_phases(conv.y), axis_phases(conv.x)
+    if not 0 < len(along_y) * len(along_x) <= _MAX_PHASES:
+        return
+    pairs = list(itertools.product(along_y, along_x))
+    contiguous = all(phase.input_step == phase.outputs.step == 1 for phase in pairs[0])
+    for form in _FORMS:
+        fits = all(len(phase.taps) == form.r for phase in pairs[0]) and (lanes > 1 or (contiguous and form.r == 3))
+        if fits and target.options.winograd_tile in (None, form.m):
+            yield form, [_tiled(y, x, form.m, lanes, target.simd_width) for y, x in pairs]
+
+
+def transformed_filter_words(target: Target, conv: ConvProblem) -> int:
+    """The most memory that an op's transformed filters take, apart from padding."""
+    growths = [form.points / form.r**2 for form, _ in _forms(target, conv, target.simd_width)]
+    return int(conv.weights_per_group * max(growths, default=0))
+
+
+def _tiled(y: AxisPhase, x: AxisPhase, m: int, lanes: int, simd_width: int) -> Phase:
+    per_row = ceil_div(len(x.outputs), m if lanes > 1 else simd_width)
+    count = ceil_div(len(y.outputs), m) * per_row
+    return Phase(y, x, count * lanes // simd_width if lanes > 1 else ceil_div(count, m), per_row)
+
+
+def _register_tiles(target: Target) -> list[Tile]:
+    """The tiles that leave a register for each vector of B and one for A, and use at least half of the registers."""
+    registers = target.isa.registers
+    tiles = itertools.product(range(2, lib.WINOGRAD_MAX_MR + 1, 2), range(1, lib.WINOGRAD_MAX_NR + 1))
+    fitting = [Tile(mr, nr) for mr, nr in tiles if (mr + 1) * nr < registers]
+    if limit := target.options.max_tile:
+        return [max(tile for tile in fitting if tile.mr <= max(2, limit.mr) and tile.nr <= limit.nr)]
+    return [tile for tile in fitting if 2 * tile.mr * tile.nr >= registers or tile.mr == lib.WINOGRAD_MAX_MR]
+
+
+def _pieces(count: int, size: int) -> list[tuple[int, int]]:
+    """`count` items cut into pieces of `size`, as pairs of a size and the number of pieces that have it."""
+    return [(piece, times) for piece, times in ((size, count // size), (count % size, 1)) if piece and times]
+
+
+@functools.lru_cache(4096)
+def _gemm_cycles(target: Target, tile: Tile, m: int, n: int, k: int) -> float:
+    """The time for one point's GEMM, whose operands come from L2."""
+    machine, cycles = target.machine, 0.0
+    for (rows, row_tiles), (nr, column_tiles) in itertools.product(_pieces(m, tile.mr), _pieces(n, tile.nr)):
+        mr = round_up(rows, 2)
+        bound = max(mr * nr / machine.fmas_per_cycle, machine.fma_latency_cycles, (mr + nr) / machine.loads_per_cycle)
+        per_k_step = bound + machine.winograd_cycles_per_loaded_vector * (nr + mr / target.simd_width)
+        cycles += (
+            row_tiles * column_tiles * (k * per_k_step + machine.tile_cycles + mr * nr * machine.accumulator_cycles)
+        )
+    return cycles
+
+
+def _data_transform_cycles(machine: Machine, form: Form, lanes: int) -> float:
+    """The time to transform one channel of a tile vector, in either direction."""
+    return form.points * (machine.winograd_cycles_per_point if lanes > 1 else machine.winograd_strip_cycles_per_point)
+
+
+def _equal_slices(channels: int, limit: float, multiple: int) -> int:
+    """The size of the fewest equal slices within `limit`. All but the last are a `multiple`, which is the least."""
+    slices = ceil_div(channels, max(multiple, int(limit) // multiple * multiple))
+    return min(channels, round_up(ceil_div(channels, slices), multiple))
+
+
+def _filter_cycles(machine: Machine, form: Form, filters: FilterTransform, groups: int, fits_l2: bool) -> float:
+    """The time that one vector of filters takes, to be transformed and brought to so many groups of tiles."""
+    transform = machine.winograd_filter_cycles + form.points * machine.winograd_filter_cycles_per_point
+    if filters is FilterTransform.FUSED:
+        return groups * transform
+    reading = 0 if fits_l2 else groups * form.points * machine.winograd_far_read_cycles
+    writing = 0 if fits_l2 else form.points * machine.winograd_far_write_cycles
+    return reading if filters is FilterTransform.IN_SETUP else transform + writing + reading
+
+
+def _convolution_plan(
+    target: Target, conv: ConvProblem, lanes: int, form: Form, phases: list[Phase], tile: Tile, filters: FilterTransform
+) -> WinogradPlan:
+    machine, width, points = target.machine, target.simd_width, form.points
+    l2_words = machine.l2_words * machine.winograd_l2_fraction
+    fused_words = tile.mr if filters is FilterTransform.FUSED else 0
+    fitting = l2_words / (points * (tile.nr * width + fused_words))
+    inputs, outputs = _equal_slices(conv.inputs, min(fitting, _MAX_SUMMED_CHANNELS), width), conv.outputs
+    if filters is FilterTransform.PER_BLOCK:
+        outputs = _equal_slices(outputs, machine.winograd_filter_bytes / WORD_BYTES / (points * inputs), tile.mr)
+    input_slices, output_slices = ceil_div(conv.inputs, inputs), ceil_div(conv.outputs, outputs)
+
+    transformed_channels = conv.inputs * output_slices + conv.outputs * input_slices
+    filter_vectors, fits_l2 = conv.outputs * ceil_div(conv.inputs, width), points * inputs * outputs <= l2_words
+    cycles = 0.0
+    for count, times in Counter(phase.tile_vectors for phase in phases).items():
+        gemms = points * input_slices * _gemm_cycles(target, tile, conv.outputs, count, conv.inputs // input_slices)
+        transforms = count * transformed_channels * _data_transform_cycles(machine, form, lanes)
+        transforms += filter_vectors * _filter_cycles(machine, form, filters, ceil_div(count, tile.nr), fits_l2)
+        calls = input_slices * output_slices * (machine.call_cycles + count * machine.winograd_cycles_per_tile)
+        cycles += times * (gemms + transforms + calls)
+    return WinogradPlan(cycles, form, phases, tile, tile.nr, inputs, outputs, filters)
+
+
+def _gradient_plan(
+    target: Target, conv: ConvProblem, lanes: int, form: Form, phases: list[Phase], tile: Tile, group: int
+) -> WinogradPlan:
+    machine, width, points = target.machine, target.simd_width, form.points
+    fitting = machine.l2_words * machine.winograd_l2_fraction / (points * group * width)
+    outputs = _equal_slices(conv.outputs, fitting, tile.nr * width)
+    slices, vectors = ceil_div(conv.outputs, outputs), ceil_div(conv.outputs, width)
+    transformed_channels = conv.inputs * slices + vectors * width * machine.winograd_transposition_slowdown
+    per_tile = transformed_channels * _data_transform_cycles(machine, form, lanes)
+    per_tile += slices * machine.winograd_cycles_per_tile
+    if outputs > fitting:  # even the narrowest slice overflows L2
+        per_tile += points * vectors * width * machine.winograd_far_write_cycles
+    per_group = points * conv.inputs * vectors * machine.winograd_filter_cycles_per_point
+    cycles = len(phases) * slices * machine.call_cycles
+    for count, times in Counter(phase.tile_vectors for phase in phases).items():
+        for size, groups in _pieces(count, group):
+            gemms = points * _gemm_cycles(target, tile, conv.inputs, vectors, size * width)
+            cycles += times * groups * (gemms + per_group + size * per_tile)
+    return WinogradPlan(cycles, form, phases, tile, group, conv.inputs, outputs)
+
+
+def _fastest(
+    target: Target, conv: ConvProblem, lanes: int, direct_cycles: float, plan: _Planner[_T], variants: Sequence[_T]
+) -> WinogradPlan | None:
+    """The fastest plan of any form, register tile and variant, if it is forced or beats the direct kernel."""
+    forms, machine = list(_forms(target, conv, lanes)), target.machine
+    if forms and lanes > 1:  # the direct kernel skips taps in the padding, which its estimate counts
+        direct_cycles *= conv.y.inside_fraction() * conv.x.inside_fraction()
+    best, best_cycles = None, direct_cycles if target.options.winograd_tile is None else math.inf
+    for form, phases in forms:
+        products = form.points * conv.inputs * conv.outputs / machine.fmas_per_cycle
+        transforms = (conv.inputs + conv.outputs) * _data_transform_cycles(machine, form, lanes)
+        if sum(phase.tile_vectors for phase in phases) * (products + transforms) >= best_cycles:
+            continue  # this lower bound spares most of the search
+        for tile, variant in itertools.product(_register_tiles(target), variants):
+            candidate = plan(target, conv, lanes, form, phases, tile, variant)
+            if candidate.cycles < best_cycles:
+                best, best_cycles = candidate, candidate.cycles
+    return best
+
+
+@functools.lru_cache(_CACHED_PLANS)
+def plan_convolution(
+    target: Target, conv: ConvProblem, lanes: int, direct_cycles: float, may_keep_filters: bool
+) -> WinogradPlan | None:
+    """The plan for a gather or a scatter. `may_keep_filters` allows their transform in the setup stage."""
+    stored = FilterTransform.IN_SETUP if may_keep_filters else FilterTransform.PER_BLOCK
+    return _fastest(target, conv, lanes, direct_cycles, _convolution_plan, (stored, FilterTransform.FUSED))
+
+
+@functools.lru_cache(_CACHED_PLANS)
+def plan_gradient(target: Target, conv: ConvProblem, lanes: int, direct_cycles: float) -> WinogradPlan | None:
+    """The plan for a weight gradient."""
+    groups = [depth // target.simd_width for depth in _GRADIENT_DEPTHS]
+    return _fastest(target, conv, lanes, direct_cycles, _gradient_plan, groups)
