@@ -43,12 +43,17 @@ from tinynet.model.loading import load, load_ncnn, load_onnx
 from tinynet.model.model import Graph, Sequential
 from tinynet.model.pickling import _unpickle as _unpickle  # pickles name it, so it must stay here
 from tinynet.passes.program import Program
+from tinynet.training import scores as metrics
 from tinynet.training.checkpoints import Checkpoint
 from tinynet.training.early_stopping import EarlyStopping
 from tinynet.training.evaluation import Evaluation
 from tinynet.training.gradient_check import gradient_check
 from tinynet.training.history import History
-from tinynet.training.losses import MAE, MSE, BinaryCrossEntropy, CrossEntropy, Huber, Loss
+from tinynet.training.losses.base import Loss
+from tinynet.training.losses.classification import BinaryCrossEntropy, CrossEntropy
+from tinynet.training.losses.imbalanced import Dice, Focal
+from tinynet.training.losses.regression import MAE, MSE, GaussianNLL, Huber, Quantile
+from tinynet.training.losses.structural import SSIM
 from tinynet.training.optimizers import SGD, Adagrad, Adam, Adamax, AdamW, Optimizer, RMSprop
 from tinynet.training.run import Run
 from tinynet.training.step import Step
@@ -76,6 +81,7 @@ __all__ = [
     "MAE",
     "MSE",
     "SGD",
+    "SSIM",
     "Activation",
     "Adagrad",
     "Adam",
@@ -101,11 +107,14 @@ __all__ = [
     "Deconv1D",
     "Deconv2D",
     "Dense",
+    "Dice",
     "Dropout",
     "EarlyStopping",
     "Evaluation",
     "Executable",
     "Flatten",
+    "Focal",
+    "GaussianNLL",
     "GlobalAvgPool1D",
     "GlobalAvgPool2D",
     "GlobalMaxPool1D",
@@ -131,6 +140,7 @@ __all__ = [
     "PixelShuffle",
     "Power",
     "Program",
+    "Quantile",
     "RMSprop",
     "Reshape",
     "Run",
@@ -153,6 +163,7 @@ __all__ = [
     "load_checkpoint",
     "load_ncnn",
     "load_onnx",
+    "metrics",
     "ops",
     "pictures",
     "save_checkpoint",

@@ -3,7 +3,9 @@
 import copy
 import gc
 import pickle
+import re
 import signal
+import sys
 import weakref
 
 import numpy as np
@@ -319,7 +321,18 @@ def test_progress(capsys):
     shown = capsys.readouterr().err
     assert f"epoch 2/2: loss {history['loss'][1]:.4g}, val_loss {history['val_loss'][1]:.4g}\n" in shown
     assert f"samples/s, {net.backend.description}" in shown
-    assert "100%" in shown
+    assert "\r" not in shown
+
+
+def test_progress_in_a_terminal_and_a_notebook(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ipykernel", None)
+    fit(plain(), epochs=3, validation=(X, Y), progress=True)
+    shown, errors = capsys.readouterr()
+    assert (shown.count("\n"), errors) == (1, "")
+    assert re.match(r"epoch 3/3 100%.*val_loss", shown.split("\r")[-1])
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    fit(plain(), epochs=3, progress=True)
+    assert re.search(r"epoch 3/3: loss.*100%", capsys.readouterr().err, re.DOTALL)
 
 
 def test_a_history_in_a_notebook():

@@ -103,7 +103,29 @@ def raises_everywhere(comm, folder):
     assert_same(net, plain())
 
 
+def follows_a_whole_recipe(comm):
+    def run(seed, schedule, **options):
+        optimizer = tn.SGD(0.1, schedule=schedule, ema_decay=0.8)
+        options |= {"loss": tn.MSE() + tn.MAE() / 2, "metrics": ["r2", "f1", "auc"], "validation": 0.28}
+        fit(net := plain(seed=seed), y=np.eye(3)[LABELS], optimizer=optimizer, epochs=3, batch_size=7, **options)
+        return net
+
+    def record(run):
+        run.record(score=run.epoch)
+
+    for schedule in (tn.schedules.OneCycle(), tn.schedules.Plateau(patience=0, monitor="score", maximize=False)):
+        net, alone = (
+            run(comm.rank, schedule, comm=comm, on_epoch=None if comm.rank else record),
+            run(0, schedule, on_epoch=record),
+        )
+        assert_close(net, alone)
+        assert_identical(comm, [*values(net), *np.ravel(list(net.history.values()))])
+        for name, expected in alone.history.items():
+            assert net.history[name] == pytest.approx(expected, rel=1e-4)
+
+
 def everything(comm, folder):
+    follows_a_whole_recipe(comm)
     matches_one_process(comm)
     shares_statistics_but_not_noise(comm)
     weighs_by_the_whole_set_and_batch(comm)

@@ -34,6 +34,15 @@ def as_tuple(value: Any, count: int, what: str) -> Sequence[Any]:
     return value
 
 
+def unlisted(x: Any, shape: Shape) -> Any:
+    """Return the array of samples in `[x]`, as a list of inputs has it, unless that is a list of one sample."""
+    if not isinstance(x, list | tuple) or len(x) != 1:
+        return x
+    given = tuple(x[0].shape) if hasattr(x[0], "shape") else as_array(x, "x").shape[1:]
+    lacks_channel_axis = len(given) == len(shape) and shape[:1] == (1,) != given[:1]
+    return x[0] if len(given) > len(shape) or lacks_channel_axis else x
+
+
 def as_samples(value: Any, shape: Shape, what: str, *, any_size: bool = False) -> Array:
     """Return a view of shape (N, *shape), or raise an error that suggests the fix.
 

@@ -39,6 +39,7 @@ class Model(Protocol):
     backend: Backend
     seed: int
     tile_limits: TileLimits
+    classes: Any  # A property, which gives a tuple of names or None.
     training_random_state: RandomState
     inference_random_state: RandomState
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tinynet.inspection.tables import unique_name
+from tinynet._util.names import unique_name
 from tinynet.ir.tensor import Tensor, topological
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import Layer

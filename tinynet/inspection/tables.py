@@ -1,22 +1,13 @@
 """Tables for terminals and notebooks. Names that users chose are escaped, so they cannot act as markup."""
 
 import html
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 
 def escape_control_characters(text: str) -> str:
     """Replace line breaks and other unprintable characters by their Python escapes."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
-
-
-def unique_name(name: str, taken: Container[str]) -> str:
-    """Return `name` or, if that is taken, the first free one of `name#2`, `name#3` and so on."""
-    result, number = name, 1
-    while result in taken:
-        number += 1
-        result = f"{name}#{number}"
-    return result
 
 
 class TextTable(str):

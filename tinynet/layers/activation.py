@@ -83,7 +83,7 @@ class Activation(Layer):
 
 BUILT_IN["Activation"] = Activation
 
-ActivationLike: TypeAlias = str | Activation | None
+ActivationLike: TypeAlias = str | Activation | Callable[[Tensor], Tensor] | None
 
 
 def activate(x: Tensor, activation: ActivationLike) -> Tensor:
@@ -92,12 +92,19 @@ def activate(x: Tensor, activation: ActivationLike) -> Tensor:
         return x
     if isinstance(activation, Activation):
         return activation.forward(x)
-    return _function(activation)(x)
+    return activation(x) if callable(activation) else _function(activation)(x)
 
 
-def check_activation(activation: ActivationLike) -> None:
-    """Refuse an `activation` argument that `activate` could not apply."""
+def check_activation(activation: ActivationLike) -> ActivationLike:
+    """Return an `activation` argument, by its name if it has one. Refuse one that `activate` could not apply."""
+    if isinstance(activation, type) or (isinstance(activation, Layer) and not isinstance(activation, Activation)):
+        raise TypeError(
+            f"activation must be a name, a tn.Activation or a function, not {activation!r}; add it as a layer"
+        )
+    if callable(activation):  # A function may need the real shape, so it is first tried when the layer is called.
+        return next((name for name, function in FUNCTIONS.items() if function is activation), activation)
     activate(any_sample(), activation)
+    return activation
 
 
 @built_in

@@ -168,7 +168,11 @@ class Layer:
         return result
 
     def _is_built_in(self) -> bool:
-        return type(self) is BUILT_IN.get(type(self).__name__)
+        return type(self) is BUILT_IN.get(type(self).__name__) and not self._has_activation_function()
+
+    def _has_activation_function(self) -> bool:
+        activation = vars(self).get("activation")
+        return callable(activation) and not isinstance(activation, Layer)
 
     def _as_outputs(self, result: Any) -> tuple[Tensor, ...]:
         return as_tensors(result, f"what {self.label}'s forward returns")
@@ -267,7 +271,7 @@ class Layer:
         """Refuse to change a built layer's attributes, because compiled plans would keep the old value."""
         if hasattr(inspect.getattr_static(type(self), name, None), "__set__"):  # a `Weights` or a property
             return
-        built_in = self._is_built_in()
+        built_in = type(self) in BUILT_IN.values()
         if hasattr(self, name):
             advice = "" if built_in else ", or keep a value that changes in a variable from add_state"
             raise AttributeError(f"{self.label} is built, so its {name} is fixed; make a new layer instead{advice}")

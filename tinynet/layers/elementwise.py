@@ -1,11 +1,14 @@
 """Elementwise layers."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
+from typing import Any, Self
 
 import numpy as np
 
-from tinynet._util.checks import check_float, check_positive
+from tinynet._util.arrays import real_array
+from tinynet._util.checks import check_bool, check_float, check_positive
 from tinynet.ir.tensor import Shape, Tensor
 from tinynet.layers.activation import ActivationLike, activate, check_activation
 from tinynet.layers.base import Layer
@@ -15,6 +18,8 @@ from tinynet.layers.tracing import any_sample
 from tinynet.ops.modes import dropout
 from tinynet.ops.normalization import scale_shift
 
+_CHUNK_ELEMENTS = 2**18  # Converted to float64 at a time, so that memory does not grow with the data.
+
 
 @built_in
 class Add(Layer):
@@ -23,7 +28,7 @@ class Add(Layer):
     The inputs and the output all have one shape. To broadcast, use the + operator.
 
     Args:
-        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, a function of ops, or None.
         name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
     """
 
@@ -32,7 +37,7 @@ class Add(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_activation(self.activation)
+        self.activation = check_activation(self.activation)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         if len(inputs) < 2 or len({x.shape for x in inputs}) > 1:
@@ -117,7 +122,7 @@ class Normalize(Layer):
     """Fixed standardisation: y = (x − mean) / std.
 
     The output has the shape of the input. Nothing is learned. As a first layer, it makes the scaling of the input part
-    of the model, so that it is saved and exported too.
+    of the model, so that it is saved and exported too. `Normalize.from_data(x)` measures the mean and std.
 
     Args:
         mean: What is subtracted: one number, or one for each channel.
@@ -134,6 +139,31 @@ class Normalize(Layer):
             setting = getattr(self, what)
             for value in setting if isinstance(setting, tuple) else (setting,):
                 check(value, what)
+
+    @classmethod
+    def from_data(cls, x: Any, *, per_channel: bool = True, name: str | None = None) -> Self:
+        """Return the layer that gives these samples a mean of 0 and a std of 1. What is constant gets a std of 1.
+
+        Args:
+            x: The training inputs, (N, channels, *spatial). The columns of a table are its channels.
+            per_channel: Measure each channel on its own. Set it to False for grey images without a channel axis.
+            name: The layer's name.
+        """
+        array = real_array(x, "x")
+        if not array.ndim or not array.size:
+            raise ValueError(f"x must hold some samples, but has shape {array.shape}")
+        by_channel = check_bool(per_channel, "per_channel") and array.ndim > 1
+        axes = tuple(axis for axis in range(array.ndim) if axis != 1 or not by_channel)
+        chunks = np.array_split(array, min(len(array), array.size // _CHUNK_ELEMENTS + 1))
+        count = math.prod(array.shape[axis] for axis in axes)
+        with np.errstate(invalid="ignore", over="ignore"):
+            mean = sum(chunk.sum(axes, np.float64, keepdims=True) for chunk in chunks) / count
+            std = np.sqrt(sum(((chunk - mean) ** 2).sum(axes) for chunk in chunks) / count)
+        if not np.isfinite(std).all():
+            raise ValueError("x holds NaN or infinity, so it has no mean; remove or replace such samples")
+        mean = np.reshape(mean, std.shape)
+        is_constant = std <= np.finfo(np.float32).eps * np.abs(mean)  # As far as the model's float32 can tell.
+        return cls(mean.tolist(), np.where(is_constant, 1.0, std).tolist(), name=name)
 
     def forward(self, x: Tensor) -> Tensor:
         mean, std = np.asarray(self.mean), np.asarray(self.std)

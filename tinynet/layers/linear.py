@@ -52,7 +52,7 @@ class _Linear(Layer):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.has_bias: bool
-        check_activation(self.activation)
+        self.activation = check_activation(self.activation)
         get_initializer(self.weight_init)
         get_initializer(self.bias_init)
 
@@ -77,7 +77,7 @@ class Dense(_Linear):
     Args:
         units: The number of outputs.
         bias: Whether to add a learned bias.
-        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, a function of ops, or None.
         weight_init: The initializer of `weight`: a name such as "he", an object from `tn.initializers`, or a function
             `(rng, shape, fans)`.
         bias_init: The initializer of `bias`, given in the same way.
@@ -255,7 +255,7 @@ class Conv1D(_Convolution):
         table: A `tn.ConnectionTable` of the pairs of channels that are connected, in place of `groups`. The other
             weights are always zero.
         bias: Whether to add a learned bias.
-        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, a function of ops, or None.
         weight_init: The initializer of `weight`: a name such as "he", an object from `tn.initializers`, or a function
             `(rng, shape, fans)`.
         bias_init: The initializer of `bias`, given in the same way.
@@ -297,7 +297,7 @@ class Conv2D(_Convolution):
         table: A `tn.ConnectionTable` of the pairs of channels that are connected, in place of `groups`. The other
             weights are always zero.
         bias: Whether to add a learned bias.
-        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, a function of ops, or None.
         weight_init: The initializer of `weight`: a name such as "he", an object from `tn.initializers`, or a function
             `(rng, shape, fans)`.
         bias_init: The initializer of `bias`, given in the same way.
@@ -339,7 +339,7 @@ class Deconv1D(_Deconvolution):
         output_padding: Extra elements at the end of the output, for any padding but "same" and "same_lower".
         output_size: The output's size in place of n·stride, for "same" and "same_lower" only.
         bias: Whether to add a learned bias.
-        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, a function of ops, or None.
         weight_init: The initializer of `weight`: a name such as "he", an object from `tn.initializers`, or a function
             `(rng, shape, fans)`.
         bias_init: The initializer of `bias`, given in the same way.
@@ -386,7 +386,7 @@ class Deconv2D(_Deconvolution):
         output_size: The output's size in place of n·stride, for "same" and "same_lower" only. One number, or (height,
             width).
         bias: Whether to add a learned bias.
-        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, a function of ops, or None.
         weight_init: The initializer of `weight`: a name such as "he", an object from `tn.initializers`, or a function
             `(rng, shape, fans)`.
         bias_init: The initializer of `bias`, given in the same way.

@@ -93,8 +93,12 @@ def layers_in(outputs: Sequence[Tensor]) -> list[Layer]:
 
 
 def user_layers_in(outputs: Sequence[Tensor]) -> list[Layer]:
-    """Return the layers behind `outputs` whose `forward` is not tinynet's own."""
-    return [layer for layer in layers_in(outputs) if not type(layer).forward.__module__.startswith("tinynet.")]
+    """Return the layers behind `outputs` whose `forward` or `activation` is not tinynet's own."""
+    return [
+        layer
+        for layer in layers_in(outputs)
+        if not type(layer).forward.__module__.startswith("tinynet.") or layer._has_activation_function()
+    ]
 
 
 def variables_in(outputs: Sequence[Tensor]) -> list[Variable]:

@@ -43,7 +43,7 @@ class _Norm(Affine):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_positive(self.eps, "eps")
-        check_activation(self.activation)
+        self.activation = check_activation(self.activation)
 
 
 @built_in
@@ -65,7 +65,7 @@ class BatchNorm(_Norm):
         momentum: The weight of a new, full batch in the running statistics, from 0 to 1. A short batch counts in
             proportion to its size.
         eps: Added to the variance, to avoid dividing by zero.
-        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, a function of ops, or None.
         name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
     """
 
@@ -107,7 +107,7 @@ class GroupNorm(_Norm):
     Args:
         groups: The number of groups, which must divide the channels.
         eps: Added to the variance, to avoid dividing by zero.
-        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, a function of ops, or None.
         name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
     """
 
@@ -136,7 +136,7 @@ class LayerNorm(_Norm):
     Args:
         axis: The axis or axes of a sample to normalise over. Axis 0 is the channels, and None is the whole sample.
         eps: Added to the variance, to avoid dividing by zero.
-        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, a function of ops, or None.
         name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
     """
 

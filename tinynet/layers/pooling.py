@@ -170,7 +170,7 @@ class Subsample2D(Windowed, Affine):
         padding: "valid" for none; "same" or "same_lower" for the output size ceil(n / stride), with an odd element
             padded at the end or at the start; or one number, a number for each axis, or a (before, after) pair for each
             axis.
-        activation: Applied to the result: a name such as "relu", a `tn.Activation`, or None for none.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, a function of ops, or None.
         name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
     """
 
@@ -181,7 +181,7 @@ class Subsample2D(Windowed, Affine):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_activation(self.activation)
+        self.activation = check_activation(self.activation)
 
     def build(self, shape: Shape) -> None:
         self._add_affine(shape[:1])

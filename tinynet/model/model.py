@@ -6,17 +6,17 @@ Every public method of a model is defined here, and delegates its work: the topo
 
 import copy
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
-from tinynet._util.checks import check_int
+from tinynet._util.checks import check_bool, check_int
 from tinynet._util.paths import PathLike
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
 from tinynet.inference.inference_graph import Inference
-from tinynet.inference.input_checks import as_samples, as_tuple
+from tinynet.inference.input_checks import as_samples, as_tuple, unlisted
 from tinynet.inference.interface import INFERENCE_STREAM, TRAINING_STREAM, WEIGHT_STREAM, Constructors
 from tinynet.inference.predictor import Predictor
 from tinynet.inference.tiled_inference import TileLimits
@@ -25,9 +25,12 @@ from tinynet.layers.base import Layer
 from tinynet.layers.builtin import Spatial
 from tinynet.layers.network import Network, name_layers, variables_in
 from tinynet.layers.tracing import Input, as_tensors
+from tinynet.model.cutting import check_chain, cut, remember_wiring
 from tinynet.model.pickle_records import added_attributes, callee_states, check_format, model_record, replay_record
+from tinynet.model.weights import LoadedWeights, copy_weights, load_weights, snapshot
 from tinynet.passes.resolve_modes import RandomState
-from tinynet.serialization import ModelFile, save_model
+from tinynet.serialization import save_model
+from tinynet.serialization.paths import layer_paths, no_such_layer
 from tinynet.serialization.serialize import random_state_variables
 from tinynet.training.checkpoints import Checkpoint
 from tinynet.training.early_stopping import EarlyStopping
@@ -35,6 +38,7 @@ from tinynet.training.evaluation import Evaluation
 from tinynet.training.explain import explain_prediction, explain_training
 from tinynet.training.fit import fit_model, make_evaluator
 from tinynet.training.history import History
+from tinynet.training.labels import checked_names, decode_classes
 from tinynet.training.losses import LossLike
 from tinynet.training.optimizers import Optimizer
 from tinynet.training.run import Callback
@@ -83,6 +87,8 @@ class Graph(Layer):
         self.backend = get_backend(backend, precision)
         self._predictor = Predictor(network)
         self._initialize(seed)
+        if not self.is_chain:
+            remember_wiring(network)
 
     def _initialize(self, seed: int | None) -> None:
         """Start the random streams of a seed, forget all training, and draw each variable that has no value yet."""
@@ -104,6 +110,25 @@ class Graph(Layer):
         the fastest. A model without dense layers takes any spatial size.
         """
         return self._predictor.predict(self, x, batch_size)
+
+    def classify(self, x: Any) -> Array:
+        """Return the predicted class of each sample or pixel: its name if the model has `classes`, else its number.
+
+        It is the largest channel or, with a single channel, class 1 for a probability above 0.5 or a logit above 0.
+        """
+        return decode_classes(self, x)
+
+    @property
+    def classes(self) -> tuple[str, ...] | None:
+        """The names of the classes in the order of the outputs, or None. Labels that are text set it in `fit`."""
+        return cast(tuple[str, ...] | None, vars(self).get("classes"))
+
+    @classes.setter
+    def classes(self, names: Iterable[str] | None) -> None:
+        if names is None:
+            vars(self).pop("classes", None)
+        else:  # Copies and pickles take it along as an added attribute.
+            vars(self)["classes"] = checked_names(names, self.outputs)
 
     @property
     def history(self) -> History:
@@ -144,11 +169,11 @@ class Graph(Layer):
             epochs: The number of passes over the data.
             batch_size: The number of samples in a step, 32 by default. A stream brings its own batches.
             shuffle: Take the samples of arrays in a new order each epoch, which follows from the model's seed.
-            validation: (x, y), (x, y, weights) or a stream, evaluated after each epoch.
+            validation: (x, y), (x, y, weights), a stream, or a share of the samples to hold out, such as 0.2.
             progress: Show a progress bar, and the epochs' results, on stderr.
-            metrics: Further values to report: "accuracy", "iou", "mse", "mae", a `tn.Loss` or a function.
+            metrics: Further values to report: names such as "accuracy", `tn.metrics` objects, losses or functions.
             loss_weights: With several outputs, the factor of each one's loss. By default all are 1.
-            sample_weight: A weight for each sample, (N,), or for each pixel, (N, H, W).
+            sample_weight: A weight for each sample, (N,), for each pixel, (N, H, W), or for each target value.
             on_batch: A function that is called with the `Run` after each step.
             on_epoch: A function that is called with the `Run` after each epoch.
             early_stopping: A `tn.EarlyStopping` rule.
@@ -207,6 +232,52 @@ class Graph(Layer):
         with self._predictor.between_steps():
             return evaluator(None if batch_size is None else check_int(batch_size, "batch_size"))
 
+    # Parts
+
+    def __getitem__(self, name: str) -> Any:
+        """Return the layer with this name. One inside a nested model has a path, such as "backbone.conv_1"."""
+        layers = layer_paths(self)
+        if name not in layers:
+            raise KeyError(no_such_layer(name, layers))
+        return layers[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in layer_paths(self)
+
+    __iter__ = None  # Python would otherwise iterate through `__getitem__` with numbers.
+
+    def until(self, name: str) -> "Graph":
+        """Return a model that ends at a layer or op, named as in `summary`. It shares this model's layers and weights.
+
+        It has all the connections that lead there, and only those inputs.
+        """
+        return cast(Graph, cut(self, name))
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        """A read-only copy of every parameter and running statistic, by names such as "conv_1.weight"."""
+        return snapshot(self)
+
+    def load_weights(self, path: PathLike | Mapping[str, Any], strict: bool = True) -> LoadedWeights:
+        """Take weights and running statistics, and return the names `loaded`, `missing`, `unexpected` and `mismatched`.
+
+        Args:
+            path: A model file, a safetensors file of a PyTorch `state_dict`, or a dict of arrays like `weights`.
+            strict: Require a model file to have the same structure, and any other source exactly the model's names and
+                shapes. Otherwise, load the arrays whose names and shapes match.
+        """
+        with self._predictor.between_steps(writing=True):
+            return load_weights(self, path, check_bool(strict, "strict"))
+
+    def copy_from(self, other: "Graph", rate: float = 1.0) -> None:
+        """Move each weight and running statistic towards another model's: w ← w + rate · (other's w − w).
+
+        They are paired by name or, if the names differ, in order.
+        """
+        if not isinstance(other, Graph):
+            raise TypeError(f"copy_from takes another model, not {type(other).__name__}; see load_weights")
+        copy_weights(self, other, rate)
+
     # Back ends, files, copies and inspection
 
     def to(self, backend: str | Backend | None = None, *, precision: str | None = None) -> Self:
@@ -228,11 +299,6 @@ class Graph(Layer):
         """Write the graph and the weights to one safetensors file. If that fails, an earlier file stays whole."""
         with self._predictor.between_steps():
             save_model(self, path)
-
-    def load_weights(self, path: PathLike) -> None:
-        """Take the weights and running statistics of a saved model that has the same structure."""
-        with self._predictor.between_steps(writing=True):
-            ModelFile(path).load_into(self, random_state=False)
 
     def clone(self, seed: int | None = None) -> Self:
         """Return an untrained copy with new weights from `seed`. `copy.deepcopy` gives one with the same weights."""
@@ -433,6 +499,8 @@ class Graph(Layer):
 
     def samples(self, x: Any, what: str = "x") -> list[Array]:
         """Return the user's data as one array of samples for each input. `what` names the data in errors."""
+        if len(self.inputs) == 1:
+            x = unlisted(x, self.inputs[0].shape)
         pairs = zip(as_tuple(x, len(self.inputs), what), self.inputs, strict=True)
         return [as_samples(item, tensor.shape, what, any_size=True) for item, tensor in pairs]
 
@@ -470,16 +538,27 @@ class Sequential(Graph):
         for position, layer in enumerate(chain):
             if not isinstance(layer, Layer):
                 raise TypeError(f"layers[{position}] must be a layer, such as tn.Flatten(), not {layer!r}")
+        check_chain(chain)
+        self._connect(chain, input_shape, backend=backend, precision=precision, seed=seed, name=name)
+
+    def _connect(self, chain: tuple[Layer, ...], input_shape: int | Sequence[int], **options: Any) -> None:
         name_layers(chain)
         x = y = Input(input_shape)
         if _looks_channels_last(x.shape) and any(isinstance(layer, Spatial) for layer in chain):
             wanted = (x.shape[2], *x.shape[:2])
             message = f"input_shape {x.shape} means {x.shape[0]} channels; for channels-last images, give {wanted}"
-            warnings.warn(f"{message} and pass x.transpose(0, 3, 1, 2)", stacklevel=2)
+            warnings.warn(f"{message} and pass x.transpose(0, 3, 1, 2)", stacklevel=3)
         for layer in chain:
             y = layer(y)
-        super().__init__(x, y, backend=backend, precision=precision, seed=seed, name=name)
+        super().__init__(x, y, **options)
         vars(self)["layers"] = chain  # Unlike a graph's list, this repeats a layer that is used twice.
 
 
-CONSTRUCTORS = Constructors(Graph, Sequential)
+def _rebuilt_sequential(layers: Iterable[Layer], input_shape: int | Sequence[int], **options: Any) -> Sequential:
+    """Return a chain that was a model before, so that it needs no `check_chain`."""
+    model = Sequential.__new__(Sequential)
+    model._connect(tuple(layers), input_shape, **options)
+    return model
+
+
+CONSTRUCTORS = Constructors(Graph, _rebuilt_sequential)

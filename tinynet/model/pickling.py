@@ -27,7 +27,8 @@ from tinynet.serialization.body import Entry
 from tinynet.serialization.container import FORMAT
 from tinynet.serialization.traced_layer import LayerTrace, TracedLayer
 from tinynet.serialization.values import Unsaved
-from tinynet.training import schedules
+from tinynet.training import schedules, scores
+from tinynet.training.losses.base import FunctionLoss, LossSum
 from tinynet.training.optimizer_state import OptimizerState
 
 PickleReduction: TypeAlias = tuple[Any, ...]  # what `__reduce__` returns
@@ -158,6 +159,10 @@ def _reduce_schedule(schedule: Any) -> PickleReduction:
     return _reduction("schedule", type(schedule).__name__, dataclasses.asdict(schedule))
 
 
+def _reduce_score(score: Any) -> PickleReduction:
+    return _reduction("metric", type(score).__name__, dataclasses.asdict(score))
+
+
 def _reduce_backend_choice(choice: BackendChoice) -> PickleReduction:
     """A back end that the user constructed has no name, and is pickled as any other object."""
     return _reduction("backend", choice.backend.chosen_by or choice.backend, choice.backend.precision)
@@ -178,6 +183,9 @@ _REDUCERS: dict[type, Callable[[Any], PickleReduction | str]] = {
     Op: _reduce_op,
     OptimizerState: _reduce_optimizer_state,
     BackendChoice: _reduce_backend_choice,
+    LossSum: lambda loss: _reduction("loss_sum", loss.addends),
+    FunctionLoss: lambda loss: _reduction("loss_function", loss.function),
+    **{getattr(scores, name): _reduce_score for name in scores.__all__},
     **{getattr(schedules, name): _reduce_schedule for name in schedules.__all__},
 }
 
@@ -194,6 +202,9 @@ _READERS: dict[str, Callable[..., Any]] = {
     "op": OPS.__getitem__,
     "optimizer_state": _read_optimizer_state,
     "schedule": lambda name, settings: getattr(schedules, name)(**settings),
+    "loss_sum": LossSum,
+    "loss_function": FunctionLoss,
+    "metric": lambda name, settings: getattr(scores, name)(**settings),
     "backend": _read_backend_choice,
 }
 

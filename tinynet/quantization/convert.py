@@ -148,4 +148,6 @@ def quantize_model(
             "if a few calibration samples are outliers, pass quantile=0.99, or else raise tolerance",
             stacklevel=3,
         )
-    return copy_model(marked, partial(quantizer.replace, int8))
+    quantized = copy_model(marked, partial(quantizer.replace, int8))
+    quantized.classes = model.classes
+    return quantized

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+from tinynet._util.names import unique_name
 from tinynet.inference.interface import Model, as_layer
-from tinynet.inspection.tables import unique_name
 from tinynet.ir.tensor import Tensor
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import Call, Layer

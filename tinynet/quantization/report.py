@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinynet._util.names import unique_name
 from tinynet.inference.interface import Model, network_of
-from tinynet.inspection.tables import ShowsAsTable, TextTable, unique_name
+from tinynet.inspection.tables import ShowsAsTable, TextTable
 from tinynet.ir.rewrite import Uses, substitute
 from tinynet.ir.tensor import Tensor, topological
 from tinynet.layers.network import Network, variables_in

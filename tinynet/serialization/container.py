@@ -36,6 +36,10 @@ _OTHER_FILES = {
 }
 
 
+class ForeignFileError(ValueError):
+    """The error for a sound safetensors file that is not a model file."""
+
+
 def _to_json(document: Any) -> str:
     import json
 
@@ -89,7 +93,10 @@ def _parse_document(metadata: Mapping[str, str] | None) -> dict[str, Any]:
     import json
 
     if not metadata or _METADATA_KEY not in metadata:
-        raise ValueError("it is a safetensors file without a tinynet graph, so another program wrote it")
+        raise ForeignFileError(
+            "it is a safetensors file without a tinynet graph, so another program wrote it; "
+            "for its weights, build the model and call load_weights"
+        )
     try:
         document = json.loads(metadata[_METADATA_KEY])
     except ValueError as error:

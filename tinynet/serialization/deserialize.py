@@ -151,6 +151,7 @@ class Deserializer:
             model = self.constructors.graph(*self._body(body), **options)
         if not all(x.batched for x in model.inputs):
             raise ValueError("a model's inputs must have a value for each sample")
+        model.classes = entry.get("classes")
         for number, variable in zip(entry["noise"], random_state_variables(model), strict=True):
             if self._variable(number, variable) is not variable or not 0 <= variable.host() <= _MAX_RANDOM_COUNTER:
                 raise ValueError("its random state is shared or out of range")

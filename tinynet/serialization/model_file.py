@@ -66,6 +66,8 @@ class ModelFile:
         """
         try:
             yield
+        except container.ForeignFileError as error:
+            raise container.ForeignFileError(f"cannot load {self.path}: {error}") from None
         except ValueError as error:
             cause = str(error)
         except RecursionError:
@@ -115,6 +117,8 @@ class ModelFile:
             models = [layer for layer in serialized.layers if isinstance(layer, Model) and is_model(layer)]
             saved_seeds = [abs(int(entry["seed"])) for entry in self._document["layers"] if "seed" in entry]
             seeds = dict(zip(models, saved_seeds, strict=True))
+            # These stand for the outputs of the weights that are being loaded. The setter is the last check.
+            model.classes = self._document["layers"][-1].get("classes", model.classes)
         for inner_model, seed in seeds.items():
             if random_state:
                 inner_model.seed = seed

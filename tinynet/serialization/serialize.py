@@ -130,6 +130,8 @@ class Serializer:
         elif isinstance(layer, Model) and is_model(layer):
             counters = [self._variable(variable, label, in_full=False) for variable in random_state_variables(layer)]
             entry |= {"seed": layer.seed, "noise": counters}
+            if layer.classes is not None:
+                entry["classes"] = layer.classes
             if layer.is_chain:
                 chain = [self._layer(item) for item in layer.layers]
                 entry |= {"class": "Sequential", "built_for": layer.built_for, "chain": chain}

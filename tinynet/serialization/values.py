@@ -31,8 +31,8 @@ _INITIALIZERS["Unsaved"] = Unsaved
 
 
 def is_built_in(layer: Layer) -> bool:
-    """Whether a layer's class is one of tinynet's own, and not a subclass of one."""
-    return BUILT_IN.get(type(layer).__name__) is type(layer)
+    """Whether a layer's class and settings say what it computes, which they do not if it runs the user's code."""
+    return layer._is_built_in()
 
 
 def encode(value: Any) -> Any:

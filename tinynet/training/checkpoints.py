@@ -183,7 +183,7 @@ class CheckpointWriter:
             return True
         if not self.loop.early_stop:
             return False
-        early_stop = EarlyStopState(self.loop.early_stop.rule, snapshot.history)
+        early_stop = EarlyStopState(self.loop.early_stop.rule, self.loop.early_stop.monitor, snapshot.history)
         early_stop.update()
         return early_stop.out_of_patience
 
@@ -194,8 +194,9 @@ class CheckpointWriter:
     def _check_settings(self, saved: Mapping[str, Any], latest_lr: float) -> None:
         """Compare the arguments of `fit`. The learning rate may be the run's first, or the one that it has reached."""
         loop = self.loop
-        for name, value in run_identity.settings(loop).items():
-            _refuse_difference(name, saved["settings"][name], value)
+        settings = run_identity.settings(loop)
+        for name in settings | saved["settings"]:
+            _refuse_difference(name, saved["settings"].get(name), settings.get(name))
         first_lr = check_float(saved["first_lr"], "lr")
         if loop.state.checkpoint_stamps.get(self.path) != self._expected_stamp and loop.optimizer.lr != latest_lr:
             _refuse_difference("lr", first_lr, loop.optimizer.lr)
@@ -220,7 +221,7 @@ class CheckpointWriter:
         early_stop = self.loop.early_stop
         if not early_stop or not early_stop.rule.restore_best or not snapshot.epochs:
             return
-        last_is_best = EarlyStopState(early_stop.rule, snapshot.history).update()
+        last_is_best = EarlyStopState(early_stop.rule, early_stop.monitor, snapshot.history).update()
         if last_is_best:
             snapshot.best_values = {variable: latest[variable] for variable in variables_in(self.loop.model.outputs)}
         elif all(np.array_equal(array, latest[variable]) for variable, array in snapshot.best_values.items()):

@@ -7,9 +7,10 @@ import numpy as np
 
 from tinynet import ops
 from tinynet.inference.input_checks import check_range, check_values, sample_chunks
-from tinynet.ir.tensor import Array, Tensor
+from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.training.expectations import OutputKind
-from tinynet.training.losses import CrossEntropy, Loss, per_class_constant
+from tinynet.training.losses.base import Loss, per_class_constant
+from tinynet.training.losses.classification import ClassLoss
 from tinynet.training.probabilities import output_semantics
 
 UNLABELLED = 255  # The usual void label of segmentation masks. It serves losses that have no `ignore_label`.
@@ -96,15 +97,23 @@ class ClassDecoder(NamedTuple):
         )
 
     def classes(self, loss: Loss, output: Tensor, target: Tensor) -> ClassLabels:
-        """Return the predicted and the true classes as ops."""
+        """Return the predicted and the true classes as ops. Those that all parts of the loss ignore are left out."""
         if self.binary:
             threshold = 0.5 if output_semantics(output).activations else self.threshold
-            return ClassLabels(output > threshold, target > (0.0 if self.negative else 0.5), 2)
+            labels = _without_ignored(target > (0.0 if self.negative else 0.5), target, loss, output.shape)
+            return ClassLabels(output > threshold, labels, 2)
         predicted, classes = _argmax(output), output.shape[0]
         if target.shape == output.shape:
             labelled = ops.max(abs(target), axis=0, keepdims=True)
             return ClassLabels(predicted, ops.where(labelled, _argmax(target), -1.0), classes)
         labels = ops.reshape(target, shape=predicted.shape)
-        if isinstance(loss, CrossEntropy) and loss.ignore_label is not None:
-            labels = ops.where(ops.equal(labels, loss.ignore_label), -1.0, labels)
+        labels = _without_ignored(labels, labels, loss, output.shape)
         return ClassLabels(predicted, ops.where(labels < classes, labels, -1.0), classes)
+
+
+def _without_ignored(labels: Tensor, target: Tensor, loss: Loss, shape: Shape) -> Tensor:
+    """Return the labels with −1 where the target is the loss's `ignore_label`. `shape` is the output's."""
+    ignored = {part.ignore_label for _, part in loss._parts(shape) if isinstance(part, ClassLoss)}
+    if len(ignored) != 1 or (label := ignored.pop()) is None:
+        return labels
+    return ops.where(ops.equal(target, label), -1.0, labels)

@@ -2,18 +2,31 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.base import Backend, Data
-from tinynet.inference.input_checks import as_array, as_samples, as_tuple, check_finite, check_range, common_length
+from tinynet.inference.input_checks import (
+    as_array,
+    as_samples,
+    as_tuple,
+    check_finite,
+    check_range,
+    common_length,
+    sample_chunks,
+    unlisted,
+)
 from tinynet.inference.interface import Model
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.layers.tracing import Input
-from tinynet.training.objective import Objective
+from tinynet.training.formula import user_code
+from tinynet.training.labels import LabelEncoder
+from tinynet.training.objective import Objective, OutputSpec, Weights
 from tinynet.training.optimizers import STATE_LIMIT
+from tinynet.training.split import split_rows, strata_of
 
 
 class ExampleLayout(NamedTuple):
@@ -22,23 +35,74 @@ class ExampleLayout(NamedTuple):
     inputs: tuple[Shape, ...]
     targets: tuple[Shape, ...]
     aliased_inputs: tuple[int | None, ...]  # For each target, the position of the input that it is, if any.
-    weights: Shape | None
+    weights: tuple[Shape | None, ...]  # Of the sample weights: none, one for all outputs, or one for each.
 
-    def tensors(self, inputs: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], list[Tensor], Tensor | None]:
-        """Given the model's inputs, return all of a program's inputs, the targets, and the sample weights."""
+    def tensors(self, inputs: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], list[Tensor], Weights]:
+        """Given the model's inputs, return all of a program's inputs, the targets, and each output's sample weights."""
         pairs = zip(self.targets, self.aliased_inputs, strict=True)
         targets = [Input(shape) if alias is None else inputs[alias] for shape, alias in pairs]
-        weights = [] if self.weights is None else [Input(self.weights)]
-        return tuple(dict.fromkeys([*inputs, *targets, *weights])), targets, weights[0] if weights else None
+        weights = [None if shape is None else Input(shape) for shape in self.weights]
+        fed = [*inputs, *targets, *(x for x in weights if x is not None)]
+        return tuple(dict.fromkeys(fed)), targets, _for_each_output(weights, len(targets))
 
 
-def _checked_weights(value: Any, output_shape: Shape, what: str) -> Array:
-    """Return sample weights as (N,), or as (N, 1, *spatial) if there is one for each pixel."""
+def _for_each_output(weights: list[Any], outputs: int) -> list[Any]:
+    return weights if len(weights) == outputs else (weights or [None]) * outputs
+
+
+def _weight_items(sample_weight: Any, outputs: int) -> list[Any]:
+    """Return the user's sample weights as no item, one for all outputs, or one for each."""
+    if sample_weight is None:
+        return []
+    is_list_of_outputs = isinstance(sample_weight, list | tuple) and len(sample_weight) == outputs > 1
+    if is_list_of_outputs and not any(map(np.isscalar, sample_weight)):
+        return list(sample_weight)
+    return [sample_weight]
+
+
+def _checked_weights(value: Any, spec: OutputSpec, output: Tensor, what: str) -> Array | None:
+    """Return sample weights as (N,), as (N, 1, *spatial) for each pixel, or in the targets' shape for each value."""
+    if value is None:
+        return None
     array = as_array(value, what)
-    one_per_sample = array.shape[1:] in ((), (1,))
-    array = as_samples(array, () if one_per_sample else (1, *output_shape[1:]), what)
+    given = array.shape[1:]
+    if given in ((), (1,)):
+        array = as_samples(array, (), what)
+    elif given not in spec.loss._target_shapes(output.shape):
+        array = as_samples(array, (1, *output.shape[1:]), what)
     check_range(array, what, 0, STATE_LIMIT, "weights must not be negative")
     return array
+
+
+def _with_masked_filled(y: Any, weights: Array, what: str) -> Any:
+    """Return the targets with a valid number in place of each NaN whose weight is 0."""
+    targets = as_array(y, what)
+    if targets.dtype.kind != "f" or len(targets) != len(weights):
+        return targets
+    if not any(np.isnan(chunk.min(initial=0)) for _, chunk in sample_chunks(targets)):
+        return targets
+    if targets.size == weights.size:
+        masked = weights.reshape(targets.shape) == 0
+    elif weights.shape[2:] in ((), targets.shape[2:]) and weights.shape[1:2] in ((), (1,)):
+        masked = weights.reshape(weights.shape + (1,) * (targets.ndim - weights.ndim)) == 0
+    else:
+        return targets  # Its loss will refuse the shape.
+    missing = np.isnan(targets)
+    return np.where(missing & masked, 0 if missing.all() else np.nanmin(targets), targets)
+
+
+def _checked_targets(
+    spec: OutputSpec, y: Any, output: Tensor, weights: Array | None, labels: LabelEncoder, where: str
+) -> Array:
+    """Return one output's targets as numbers. Those that have a weight of 0 may be missing."""
+    what = f"y{spec.suffix}{where}"
+    if spec.loss.classifies or labels.names or spec.counts_classes:
+        y = labels.encode(y, what)
+    if weights is None:
+        return spec.targets(y, output, what)
+    targets = spec.targets(_with_masked_filled(y, weights, what), output, what)
+    spec.check_weights(weights, output, targets)
+    return targets
 
 
 def _aliased_input(target: Array, inputs: Sequence[Array]) -> int | None:
@@ -49,24 +113,40 @@ def _aliased_input(target: Array, inputs: Sequence[Array]) -> int | None:
     return None
 
 
-class Examples:
-    """A checked data set or batch. `arrays` is in the order of `layout.tensors`, and has `count` rows each.
+def _unlisted(model: Model, x: Any, y: Any) -> tuple[Any, Any]:
+    """Return x and y of a model with one input or output, although the user wrote them as [x] or [y]."""
+    bare_x = unlisted(x, model.inputs[0].shape) if len(model.inputs) == 1 else x
+    may_list_outputs = (
+        len(model.outputs) == 1 and isinstance(y, list | tuple) and len(y) == 1 and isinstance(y[0], Sized)
+    )
+    # Beside a single sample that is not listed, [y] is that sample's target.
+    return bare_x, y[0] if may_list_outputs and (bare_x is not x or len(model.samples(x)[0]) > 1) else y
 
-    `items` is (x, y) or (x, y, weights). `where` follows an array's name in errors, as in " of validation".
+
+class Examples:
+    """A checked data set or batch. `arrays` is in the order of `layout.tensors`, and has `length` rows each.
+
+    It has `count` samples: all rows, or with a validation split those in `rows`. `items` is (x, y) or (x, y, weights).
+    `where` follows an array's name in errors, as in " of validation".
     """
 
-    def __init__(self, model: Model, objective: Objective, items: Sequence[Any], where: str) -> None:
+    rows: Array | None = None
+
+    def __init__(
+        self, model: Model, objective: Objective, labels: LabelEncoder, items: Sequence[Any], where: str
+    ) -> None:
         x, y, sample_weight = (*items, None)[:3]
         inputs = model.samples(x, "x" + where)
         input_shapes = tuple([array.shape[1:] for array in inputs])
         self.outputs = model.inference(input_shapes).outputs
-        per_output = zip(objective, as_tuple(y, len(objective), "y" + where), self.outputs, strict=True)
-        self.targets = [spec.targets(item, output, f"y{spec.suffix}{where}") for spec, item, output in per_output]
-        weights = []
-        if sample_weight is not None:
-            weights.append(_checked_weights(sample_weight, self.outputs[0].shape, "sample_weight" + where))
-            objective.check_weights(weights[0], self.outputs, self.targets)
-        self.count = common_length([*inputs, *self.targets, *weights])
+        items_and_outputs = zip(_weight_items(sample_weight, len(objective)), objective, self.outputs, strict=False)
+        given = [_checked_weights(*arguments, "sample_weight" + where) for arguments in items_and_outputs]
+        per_output = as_tuple(y, len(objective), "y" + where), self.outputs, _for_each_output(given, len(objective))
+        self.targets = [
+            _checked_targets(*arguments, labels, where) for arguments in zip(objective, *per_output, strict=True)
+        ]
+        weights = [array for array in given if array is not None]
+        self.count = self.length = common_length([*inputs, *self.targets, *weights])
         if not self.count:
             raise ValueError(f"x{where} holds no samples")
         aliases = tuple([_aliased_input(target, inputs) for target in self.targets])
@@ -76,7 +156,12 @@ class Examples:
         fed_targets = [target for target, alias in zip(self.targets, aliases, strict=True) if alias is None]
         self.arrays = [*inputs, *fed_targets, *weights]
         target_shapes = tuple([target.shape[1:] for target in self.targets])
-        self.layout = ExampleLayout(input_shapes, target_shapes, aliases, weights[0].shape[1:] if weights else None)
+        weight_shapes = tuple([None if array is None else array.shape[1:] for array in given])
+        self.layout = ExampleLayout(input_shapes, target_shapes, aliases, weight_shapes)
+
+    def ordered(self, samples: Array) -> Array:
+        """Return the rows of `arrays` that hold the samples with these numbers."""
+        return samples if self.rows is None else self.rows[samples]
 
 
 def _is_array(value: object) -> bool:
@@ -95,6 +180,8 @@ def _is_stream(value: object) -> bool:
 
 def _rows_of(item: Any, rows: Array) -> Any:
     """Return some rows of the user's list, array, data frame or sparse matrix, without converting the others."""
+    if item is None:
+        return None
     if isinstance(item, list | tuple):
         return [item[row] for row in rows]
     if hasattr(item, "tocsr"):  # Most sparse formats cannot be indexed.
@@ -108,8 +195,15 @@ class DataSource:
     Arrays are held as `dataset`. For a stream that is None. Iterating gives one epoch: the data set, or each batch.
     """
 
-    def __init__(self, model: Model, objective: Objective, x: Any, y: Any, weights: Any, name: str = "") -> None:
-        self.model, self.objective, self.name = model, objective, name
+    def __init__(
+        self, model: Model, objective: Objective, labels: LabelEncoder, items: Sequence[Any], name: str = ""
+    ) -> None:
+        x, y, weights = items
+        if y is not None:
+            x, y = _unlisted(model, x, y)
+        self.model, self.objective, self.labels, self.name = model, objective, labels, name
+        self._trained_rows: Array | None = None  # With a validation split, the rows that this source is limited to,
+        self._held_out: tuple[DataSource, Array] | None = None  # or the source and the rows that it is a copy of.
         self.dataset: Examples | None = None
         self.stream = x
         self.observer: Callable[[Iterator[Examples]], Iterator[Examples]] = iter  # Wraps each epoch of a stream.
@@ -130,18 +224,42 @@ class DataSource:
     def for_validation(cls, training: "DataSource", given: Any) -> "DataSource":
         """Return the source for `fit`'s `validation` argument, which is scored by the training objective."""
         x, y, weights = given, None, None
+        if isinstance(given, Real):
+            return training._split(given)
         if isinstance(given, tuple) or (isinstance(given, list) and any(map(_is_array, given))):
             if len(given) not in (2, 3):
                 raise ValueError(f"validation must be (x, y) or (x, y, weights), but has {len(given)} items")
             x, y, weights = (*given, None)[:3]
-        return cls(training.model, training.objective, x, y, weights, "validation")
+        return cls(training.model, training.objective, training.labels, (x, y, weights), "validation")
+
+    def _split(self, share: Any) -> "DataSource":
+        """Hold out a share of this source's samples, and return a source with a copy of those."""
+        if not self.dataset:
+            raise ValueError("a stream cannot be split, so validation must be (x, y) or a stream of its own")
+        pairs = zip(self.objective, self.dataset.targets, strict=True)
+        strata = (strata_of(targets) for spec, targets in pairs if spec.loss.classifies or spec.counts_classes)
+        first_strata = next((classes for classes in strata if classes is not None), None)
+        self._trained_rows, rows = split_rows(self.dataset.count, share, first_strata)
+        self._adopt(self.dataset)
+        validation = DataSource(self.model, self.objective, self.labels, self._user_rows(rows), "validation")
+        validation._held_out = self, rows
+        return validation
 
     def read(self) -> None:
         """Check the user's arrays as they are now, and forget everything derived from their earlier contents."""
-        self.dataset = Examples(
-            self.model, self._requested_objective, self._user_data, self.name and f" of {self.name}"
-        )
-        self.objective = self._requested_objective.adapted(self.dataset.targets, self.dataset.outputs)
+        if self._held_out:
+            self._user_data = self._held_out[0]._user_rows(self._held_out[1])
+        where = self.name and f" of {self.name}"
+        self._adopt(Examples(self.model, self._requested_objective, self.labels, self._user_data, where))
+
+    def _adopt(self, dataset: Examples) -> None:
+        self.dataset, targets = dataset, dataset.targets
+        if (rows := self._trained_rows) is not None:
+            dataset.rows, dataset.count = rows, len(rows)
+            # Of the built-in losses only those for classes adapt. An autoencoder's targets would be a large copy.
+            adapts = any(loss and (loss.classifies or user_code(loss)) for loss in self.objective.functions())
+            targets = [array[rows] for array in targets] if adapts else targets
+        self.objective = self._requested_objective.adapted(targets, dataset.outputs)
         self._keys, self._staged = {}, None
 
     def use_objective_of(self, training: "DataSource") -> None:
@@ -149,35 +267,34 @@ class DataSource:
         self.objective = self._requested_objective = training.objective
         self._keys = {}
 
-    def _items(self) -> tuple[Sequence[Any], Sequence[Any], Any]:
+    def _items(self) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
         x, y, weights = self._user_data
-        return as_tuple(x, len(self.model.inputs), "x"), as_tuple(y, len(self.objective), "y"), weights
+        outputs = len(self.objective)
+        return as_tuple(x, len(self.model.inputs), "x"), as_tuple(y, outputs, "y"), _weight_items(weights, outputs)
 
     def mutable_objects(self) -> list[object]:
         """Return the objects through which the data set could be changed. A stream has none: each epoch rereads it."""
+        if self._held_out:
+            return self._held_out[0].mutable_objects()
         if not self.dataset:
             return []
-        inputs, targets, weights = self._items()
-        return [
-            item
-            for item in (*self._user_data[:2], *inputs, *targets, weights, *self.dataset.arrays)
-            if item is not None
-        ]
+        items = (*self._user_data, *itertools.chain(*self._items()), *self.dataset.arrays)
+        return [item for item in items if item is not None]
+
+    def _user_rows(self, rows: Array) -> tuple[Any, ...]:
+        """Return some samples as the user's x, y and weights hold them now."""
+        groups = ([_rows_of(item, rows) for item in items] for items in self._items())
+        return tuple(items[0] if len(items) == 1 else items or None for items in groups)
 
     def current_rows(self, rows: Array, where: str) -> Data:
         """Return some samples as the user's arrays hold them now, checked, and in the layout of `dataset`."""
         assert self.dataset
-        inputs, targets, weights = self._items()
-        x = [_rows_of(item, rows) for item in inputs]
-        y = [_rows_of(item, rows) for item in targets]
-        batch_weights = None if weights is None else _rows_of(weights, rows)
-        items = x[0] if len(x) == 1 else x, y[0] if len(y) == 1 else y, batch_weights
-        batch = Examples(self.model, self.objective, items, where)
+        batch = Examples(self.model, self.objective, self.labels, self._user_rows(rows), where)
         pairs = zip(batch.targets, self.dataset.layout.aliased_inputs, strict=True)
-        arrays = [*batch.arrays[: len(x)], *(target for target, alias in pairs if alias is None)]
-        if weights is not None:
-            arrays.append(batch.arrays[-1])
-        return Data(arrays, len(rows))
+        targets = [target for target, alias in pairs if alias is None]
+        weight_count = sum(shape is not None for shape in batch.layout.weights)
+        weights = batch.arrays[len(batch.arrays) - weight_count :]
+        return Data([*batch.arrays[: len(self.model.inputs)], *targets, *weights], len(rows))
 
     @property
     def is_batch_list(self) -> bool:
@@ -221,7 +338,8 @@ class DataSource:
             if not isinstance(batch, list | tuple) or len(batch) not in (2, 3) or np.isscalar(batch[0]):
                 raise TypeError(f"without y, each item of {name} must be a batch, (x, y) or (x, y, weights)")
             try:
-                examples = Examples(self.model, self.objective, batch, f" in batch {number} of {name}")
+                items = (*_unlisted(self.model, *batch[:2]), *batch[2:])
+                examples = Examples(self.model, self.objective, self.labels, items, f" in batch {number} of {name}")
             except ValueError:
                 if getattr(batch[0], "shape", None) != self.model.inputs[0].shape or self._is_batch(batch[0]):
                     raise
@@ -253,5 +371,5 @@ class DataSource:
             return Data(examples.arrays, examples.count)
         backend = self.model.backend
         if not self._staged or self._staged[0] is not backend:
-            self._staged = backend, backend.stage(examples.arrays, examples.count)
+            self._staged = backend, backend.stage(examples.arrays, examples.length)
         return self._staged[1]

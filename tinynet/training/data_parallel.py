@@ -13,7 +13,7 @@ from tinynet.ir.tensor import Array, Tensor
 from tinynet.ir.variable import Variable
 from tinynet.passes.program import Program
 from tinynet.training.distributed import ProcessGroup, SharedNonFiniteError
-from tinynet.training.metrics import Metric, step_loss, step_sums
+from tinynet.training.metrics import Metric, losses_among, step_loss, step_sums
 from tinynet.training.optimizers import STATE_LIMIT
 from tinynet.training.train_step import HostSetting, TrainStepBuilder
 
@@ -22,7 +22,8 @@ class DataParallelStep(Executable):
     """A training step whose results, on every rank, are those of the global batch.
 
     It is two programs. The first writes the gradients, the changes of the running statistics and the metrics' sums
-    into one flat vector. MPI adds up the ranks' vectors, and the second program applies the total.
+    into one flat vector. MPI adds up the ranks' vectors, and the second program applies the total. The `unsummed`
+    results, which follow the sums, hold this rank's samples alone.
     """
 
     def __init__(
@@ -31,24 +32,27 @@ class DataParallelStep(Executable):
         builder: TrainStepBuilder,
         inputs: tuple[Tensor, ...],
         metrics: Sequence[Metric],
+        unsummed: Sequence[Tensor],
         mean_weights: Tensor,
         group: ProcessGroup,
     ) -> None:
         self._group = group
         random_state = model.training_random_state
-        losses = [metric for metric in metrics if metric.loss_weight is not None]
+        losses = losses_among(metrics)
 
         # Every rank divides by the size of the global batch, so that the gradients simply add up.
         self._global_batch_size = HostSetting("samples")
         samples = self._global_batch_size.variable
         loss = step_loss(losses, samples, mean_weights)
-        results, gradients, state = builder.differentiate(loss, step_sums(metrics), random_state, group.rank, samples)
+        sums = step_sums(metrics)
+        outputs, gradients, state = builder.differentiate(loss, [*sums, *unsummed], random_state, group.rank, samples)
+        results, self._unsummed = outputs[: len(sums)], outputs[len(sums) :]
         # The random counters advance alike on every rank. Running statistics move by the ranks' weighted mean change.
         counters = {v: state.pop(v) for v in (random_state.stream, random_state.step) if v in state}
         fraction = ops.batch_size() / samples
         changes = [ops.clip(value - v, low=-STATE_LIMIT, high=STATE_LIMIT) * fraction for v, value in state.items()]
         parts = [*gradients.values(), *changes, *results]
-        self._differentiate = model.backend.compile(Program(inputs, (_flat(parts),)))
+        self._differentiate = model.backend.compile(Program(inputs, (_flat(parts), *self._unsummed)))
         # If a step is not finite, this program is replayed in NumPy to find the op at fault.
         self._diagnosis = Program(inputs, tuple(results), (*results[: len(losses)], *gradients.values(), *changes))
 
@@ -72,11 +76,16 @@ class DataParallelStep(Executable):
         starts = range(0, len(rows), batch_size)
         results = np.empty((len(self._result_offsets), len(starts)), np.float32)
         no_inputs = Data([], 1)
+        unsummed = [[np.empty((0, *y.shape), np.float32) for y in self._unsummed]]
         for step, start in enumerate(starts):
             batch = rows[start : start + batch_size]
             self._global_batch_size.set(len(batch))
             shard, total = self._group.shard(batch), self._total.host()
-            local = self._differentiate.run(data, len(shard), shard)[0][0] if len(shard) else np.zeros_like(total)
+            if len(shard):
+                (local,), *own = self._differentiate.run(data, len(shard), shard)
+                unsummed.append(own)
+            else:
+                local = np.zeros_like(total)
             self._group.comm.Allreduce(np.ascontiguousarray(local, np.float32), total)
             self._total.written()
             results[:, step] = total[self._result_offsets]
@@ -87,7 +96,7 @@ class DataParallelStep(Executable):
                 local_origin = find_origin(self._diagnosis, data.arrays, shard) if len(shard) else None
                 error.origin = next(filter(None, self._group.all_gather(local_origin)), None)
                 raise error from None
-        return list(results)
+        return [*results, *map(np.concatenate, zip(*unsummed, strict=True))]
 
 
 def _flat(parts: Sequence[Tensor]) -> Tensor:

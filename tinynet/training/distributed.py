@@ -41,7 +41,7 @@ class ProcessGroup:
         """Return rank 0's value."""
         return value if self.size == 1 else self.comm.bcast(value)
 
-    def all_sum(self, values: dict[str, Any]) -> dict[str, Any]:
+    def all_sum(self, values: dict[T, Any]) -> dict[T, Any]:
         """Return each named value summed over the ranks, in their order, so that all ranks get the same bits."""
         by_rank = self.all_gather(values)
         return {name: sum((one[name] for one in by_rank[1:]), by_rank[0][name]) for name in values}
@@ -50,7 +50,7 @@ class ProcessGroup:
         """Raise on every rank if any rank's settings differ from rank 0's."""
         by_rank = self.all_gather(settings)
         for rank, other in enumerate(by_rank):
-            if different := [name for name in settings if other[name] != by_rank[0][name]]:
+            if different := [name for name in {**by_rank[0], **other} if other.get(name) != by_rank[0].get(name)]:
                 raise ValueError(
                     f"ranks 0 and {rank} differ in {', '.join(different)}; each must pass the same settings and the "
                     "whole data set (seed whatever is random in it), and fit gives it its share of each batch"

@@ -18,8 +18,8 @@ from tinynet.passes.resolve_modes import resolve_modes
 from tinynet.training.data import DataSource, Examples
 from tinynet.training.distributed import ProcessGroup
 from tinynet.training.interrupts import SlicedExecutable
-from tinynet.training.metrics import MetricAccumulator, combined_loss, step_sums
-from tinynet.training.objective import Objective, OutputSpec, reduces_over_batch
+from tinynet.training.metrics import MetricAccumulator, combined_loss, losses_among, score_tensors, step_sums
+from tinynet.training.objective import Objective, OutputSpec, Weights, reduces_over_batch
 from tinynet.training.probabilities import check_softmaxes
 from tinynet.training.tiled_evaluation import compile_by_rows
 
@@ -44,6 +44,7 @@ class Evaluation:
     outputs: tuple["Evaluation", ...] = ()
     _confusion: Array | None = field(default=None, repr=False)
     _losses: Array | None = field(default=None, repr=False)
+    _classes: Sequence[str] | None = field(default=None, repr=False)
 
     def _missing(self, what: str) -> AttributeError:
         advice = "see .outputs" if self.outputs else 'it needs a cross-entropy loss or metrics=["accuracy"]'
@@ -76,10 +77,10 @@ class Evaluation:
         return self._losses
 
     def plot(self, labels: Sequence[str] | None = None) -> Any:
-        """Return the confusion matrix as a matplotlib figure. `labels` names the classes."""
+        """Return the confusion matrix as a matplotlib figure. `labels` replaces the model's `classes`."""
         from tinynet.pictures.plots import confusion_matrix
 
-        return confusion_matrix(self.confusion, labels)
+        return confusion_matrix(self.confusion, self._classes if labels is None else labels)
 
     def __repr__(self) -> str:
         return f"Evaluation({', '.join(f'{k}={v:.6g}' for k, v in ({'loss': self.loss} | self.metrics).items())})"
@@ -93,8 +94,8 @@ def _iou(confusion: Array) -> Array:
 
 
 def with_class_metrics(spec: OutputSpec) -> OutputSpec:
-    """Add accuracy and IoU to an output that has a classification loss, or that has one of the two already."""
-    if spec.loss.classifies or None in spec.metrics.values():
+    """Add accuracy and IoU to an output that has a classification loss, or a metric that counts classes."""
+    if spec.loss.classifies or spec.counts_classes:
         return dataclasses.replace(spec, metrics=spec.metrics | {"accuracy": None, "iou": None})
     return spec
 
@@ -107,14 +108,15 @@ class _ConfusionOutput(NamedTuple):
 
 
 def _program_outputs(
-    objective: Objective, outputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Tensor | None
+    objective: Objective, outputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Weights
 ) -> tuple[list[Tensor], dict[str, _ConfusionOutput]]:
-    """Return the metrics' sums followed by confusion indices, and by each output's suffix where its indices are."""
+    """Return the metrics' sums, the scores' tensors and confusion indices, and by suffix where those indices are."""
     tensors = step_sums(objective.traced_metrics(outputs, targets, weights))
+    tensors += score_tensors(objective.traced_scores(outputs, targets, weights))
     confusions = {}
-    for spec, output, target in zip(objective, outputs, targets, strict=True):
+    for spec, output, target, sample_weights in zip(objective, outputs, targets, weights, strict=True):
         if "iou" in spec.metrics:
-            predicted, labels, class_count = spec.classes(output, target, weights)
+            predicted, labels, class_count = spec.classes(output, target, sample_weights)
             if class_count <= MAX_CLASSES:
                 confusions[spec.suffix] = _ConfusionOutput(len(tensors), class_count)
                 tensors.append(labels * class_count + ops.minimum(predicted, class_count - 1.0))
@@ -130,11 +132,14 @@ class EvaluationPlan(SlicedExecutable):
         outputs = fold_batch_norms(inference.outputs, inference.folded())
         inputs, targets, weights = examples.layout.tensors(inference.inputs)
         self.metrics = objective.traced_metrics(outputs, targets, weights)
+        self.scores = objective.traced_scores(outputs, targets, weights)
         self.pooled_names = [metric.name for metric in self.metrics if reduces_over_batch(metric.terms, outputs)]
         check_softmaxes([*outputs, *(metric.terms for metric in self.metrics)])
         results, self.confusions = _program_outputs(objective, outputs, targets, weights)
         if per_sample:
-            losses = objective.traced_metrics(outputs, targets, None)[: len(objective)]
+            # Weights of single values still apply, since they may mask targets that are missing.
+            masks = [None if x is None or x.shape[:1] <= (1,) else x > 0 for x in weights]
+            losses = losses_among(objective.traced_metrics(outputs, targets, masks))
             if any(loss.name in self.pooled_names for loss in losses):
                 raise ValueError("the loss reduces over the batch, so a sample has no loss of its own; drop per_sample")
             results.append(combined_loss(losses, [loss.weight(batch=False) for loss in losses], batch=False))
@@ -143,7 +148,7 @@ class EvaluationPlan(SlicedExecutable):
         )
         program = Program(inputs, tuple(results), (), inference.updates | updates)
 
-        def build_results(outputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Tensor | None) -> list[Tensor]:
+        def build_results(outputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Weights) -> list[Tensor]:
             return _program_outputs(objective, outputs, targets, weights)[0]
 
         rowwise = None if per_sample else compile_by_rows(model, objective, examples.layout, build_results)
@@ -204,25 +209,26 @@ class Evaluator:
             max_steps = max(1, _MAX_ELEMENTS // (batch * plan.results_per_sample))
             rows = self.group.shard(np.arange(examples.count))
             for samples, results in plan.slices(self.source.data(examples), batch, rows, max_steps):
-                accumulator.add(plan.metrics, samples, results)
+                accumulator.add(plan.metrics, samples, results, plan.scores)
                 for suffix, (position, _) in plan.confusions.items():
                     indices = results[position]
                     np.add.at(matrices[suffix].reshape(-1), indices[indices >= 0].astype(np.intp), 1)
                 if self.per_sample:
                     losses.append(results[-1])
-        accumulator.totals = self.group.all_sum(accumulator.totals)
-        accumulator.weights = self.group.all_sum(accumulator.weights)
+        accumulator.sum_over_ranks(self.group)
         accumulator.check_counted(self.source.name or "the data")
         sample_losses = np.concatenate(losses) if losses else None
-        return self._result(accumulator.means(), self.group.all_sum(matrices), sample_losses)
+        values = accumulator.means() | accumulator.scores(self.group)
+        return self._result(values, self.group.all_sum(matrices), sample_losses)
 
     def _result(self, means: dict[str, float], confusions: dict[str, Array], losses: Array | None) -> Evaluation:
         for suffix, confusion in confusions.items():
             means["iou" + suffix] = float(np.nanmean(_iou(confusion))) if confusion.any() else np.nan
         parts = []
         for spec in self.source.objective:
-            metrics = {name: means[name + spec.suffix] for name in spec.metrics if name + spec.suffix in means}
+            names = [name for name in (*spec.metrics, *spec.scores) if name + spec.suffix in means]
+            metrics = {name: means[name + spec.suffix] for name in names}
             parts.append(Evaluation(means["loss" + spec.suffix], metrics, (), confusions.get(spec.suffix)))
         if len(parts) == 1:
-            return dataclasses.replace(parts[0], _losses=losses)
+            return dataclasses.replace(parts[0], _losses=losses, _classes=self.source.labels.names)
         return Evaluation(means.pop("loss"), means, tuple(parts), None, losses)

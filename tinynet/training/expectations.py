@@ -6,7 +6,7 @@ from tinynet import ops
 from tinynet.ir.tensor import Tensor, topological
 from tinynet.ops.movement import index
 from tinynet.ops.pointwise import divide, subtract
-from tinynet.training.losses import one_hot_cross_entropy
+from tinynet.training.losses.classification import one_hot_cross_entropy
 from tinynet.training.probabilities import output_semantics, skip_markers
 
 _BINARY = ops.sigmoid, ops.softplus

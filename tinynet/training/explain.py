@@ -12,7 +12,6 @@ from tinynet.inference.predictor import plan_inference, trace_inference
 from tinynet.passes.program import Program
 from tinynet.training.data import ExampleLayout
 from tinynet.training.fit_plan import FitGraph
-from tinynet.training.losses import CrossEntropy
 from tinynet.training.objective import Objective
 from tinynet.training.optimizers import Adam
 
@@ -37,17 +36,14 @@ def explain_prediction(model: Model, batch_size: int) -> str:
 
 
 def explain_training(model: Model, batch_size: int, loss: Any) -> str:
-    """Describe a step of `fit` with Adam. Targets are labels for cross-entropy, and otherwise shaped as the output."""
+    """Describe a step of `fit` with Adam. Targets have each loss's usual shape, which for classes is labels."""
     objective = Objective.of(len(model.outputs), loss, None, ())
-    target_shapes = tuple(
-        (1, *output.shape[1:]) if isinstance(spec.loss, CrossEntropy) else output.shape
-        for spec, output in zip(objective, model.outputs, strict=True)
-    )
+    target_shapes = tuple(spec.loss._target_shape(y.shape) for spec, y in zip(objective, model.outputs, strict=True))
     # Placeholder targets let each loss refuse an unfit output as in `fit`, and settle "balanced" class weights.
     targets = [
         spec.targets(np.zeros((1, *shape), np.float32), output, "y") if spec.loss.classifies else np.zeros((1, *shape))
         for spec, shape, output in zip(objective, target_shapes, model.outputs, strict=True)
     ]
-    layout = ExampleLayout(tuple(x.shape for x in model.inputs), target_shapes, (None,) * len(targets), None)
+    layout = ExampleLayout(tuple(x.shape for x in model.inputs), target_shapes, (None,) * len(targets), ())
     graph = FitGraph(model, objective.adapted(targets, model.outputs), layout, Adam())
     return f"Training step with Adam\n\n{_describe(model, graph.program(), batch_size)}"

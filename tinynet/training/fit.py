@@ -11,6 +11,7 @@ from tinynet.training.distributed import ProcessGroup
 from tinynet.training.early_stopping import EarlyStopping
 from tinynet.training.evaluation import Evaluator, with_class_metrics
 from tinynet.training.history import History
+from tinynet.training.labels import LabelEncoder
 from tinynet.training.loop import TrainingLoop
 from tinynet.training.objective import Objective
 from tinynet.training.optimizers import Optimizer, check_optimizer
@@ -57,7 +58,8 @@ def fit_model(
         _check_callback(on_batch, "on_batch")
         _check_callback(on_epoch, "on_epoch")
         state.drop_stale_plans(model)
-        source = DataSource(model, Objective.of(len(model.outputs), loss, loss_weights, metrics), x, y, sample_weight)
+        objective = Objective.of(len(model.outputs), loss, loss_weights, metrics)
+        source = DataSource(model, objective, LabelEncoder(model, may_learn=y is not None), (x, y, sample_weight))
         if batch_size is not None and not source.dataset:
             raise ValueError("a stream brings its own batches, so leave out batch_size")
         loop = TrainingLoop(
@@ -101,5 +103,5 @@ def make_evaluator(
     """Check the arguments of `Graph.evaluate`, and return the evaluator to call."""
     objective = Objective(map(with_class_metrics, Objective.of(len(model.outputs), loss, loss_weights, metrics)))
     state.drop_stale_plans(model)
-    source = DataSource(model, objective, x, y, sample_weight)
+    source = DataSource(model, objective, LabelEncoder(model, may_learn=False), (x, y, sample_weight))
     return Evaluator(source, state.evaluation_plans, ProcessGroup(), check_bool(per_sample, "per_sample"))

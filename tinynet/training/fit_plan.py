@@ -10,12 +10,12 @@ from tinynet.training.data import ExampleLayout
 from tinynet.training.data_parallel import DataParallelStep
 from tinynet.training.distributed import ProcessGroup
 from tinynet.training.formula import ConstantBinding, Formula
-from tinynet.training.metrics import Metric, metric_tensors, step_loss, step_sums
-from tinynet.training.objective import Objective
+from tinynet.training.metrics import Metric, losses_among, metric_tensors, score_tensors, step_loss, step_sums
+from tinynet.training.objective import Objective, Weights
 from tinynet.training.optimizers import Optimizer
 from tinynet.training.train_step import HostSetting, TrainStepBuilder, TrainStepPlan
 
-_LossArguments = tuple[list[Tensor], list[Tensor], Tensor | None]  # Outputs, targets and sample weights.
+_LossArguments = tuple[list[Tensor], list[Tensor], Weights]  # Outputs, targets and sample weights.
 
 
 class FitGraph:
@@ -43,33 +43,40 @@ class FitGraph:
             metric._replace(terms=next(bound), weights=None if metric.weights is None else next(bound))
             for metric in metrics
         ]
-        self.mean_weights = HostSetting("mean_weights", (len(targets),))
-        self._loss_count, self._random_state = len(targets), model.training_random_state
+        if optimizer.schedule is not None:
+            self.metrics.append(Metric("lr", optimizer._scheduled({})))
+        self.scores = objective.traced_scores(*self.loss_arguments)
+        self.mean_weights = HostSetting("mean_weights", (len(losses_among(metrics)),))
+        self._random_state = model.training_random_state
 
     def program(self) -> Program:
-        """Return the step for a single process. Its outputs are the `step_sums` of `metrics`."""
-        losses = self.metrics[: self._loss_count]
+        """Return the step for a single process. Its outputs are the `step_sums` and the `score_tensors`."""
+        losses = losses_among(self.metrics)
         loss = step_loss(losses, ops.batch_size(), self.mean_weights.variable)
-        return self.builder.program(self.inputs, loss, step_sums(self.metrics), len(losses), self._random_state)
+        results = [*step_sums(self.metrics), *score_tensors(self.scores)]
+        return self.builder.program(self.inputs, loss, results, len(losses), self._random_state)
 
 
 def _formula(arguments: _LossArguments, metrics: list[Metric]) -> Formula:
     outputs, targets, weights = arguments
-    return Formula([*outputs, *targets, *([] if weights is None else [weights])], metric_tensors(metrics))
+    return Formula([*outputs, *targets, *dict.fromkeys(x for x in weights if x is not None)], metric_tensors(metrics))
 
 
 class FitPlan(TrainStepPlan):
-    """A `FitGraph` compiled for the model's back end. Its results are the `step_sums` of `metrics`."""
+    """A `FitGraph` compiled for the model's back end. Its results are the `step_sums` and the `score_tensors`."""
 
     def __init__(self, model: Model, graph: FitGraph, group: ProcessGroup) -> None:
         executable: Executable
         if group.size > 1:
-            mean_weights = graph.mean_weights.variable
-            executable = DataParallelStep(model, graph.builder, graph.inputs, graph.metrics, mean_weights, group)
+            mean_weights, unsummed = graph.mean_weights.variable, score_tensors(graph.scores)
+            executable = DataParallelStep(
+                model, graph.builder, graph.inputs, graph.metrics, unsummed, mean_weights, group
+            )
         else:
             executable = DiagnosingExecutable(model.backend, graph.program())
         super().__init__(executable, graph.builder)
         self.metrics, self.binding, self.mean_weights = graph.metrics, graph.binding, graph.mean_weights
+        self.scores = graph.scores
         self.code_version: object = None  # The version of the user's formulas whose constants the plan now has.
         self._loss_arguments = graph.loss_arguments
 

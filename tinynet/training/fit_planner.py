@@ -18,7 +18,7 @@ from tinynet.training.state import TrainingState
 
 def _user_formulas(source: DataSource, optimizer: Optimizer) -> list[object]:
     """Return the losses, metrics and schedule that are not built in."""
-    formulas = [code for loss in source.objective.functions() if (code := user_code(loss)) is not None]
+    formulas = [code for loss in source.objective.functions() for code in user_code(loss)]
     return [*formulas, optimizer.schedule] if is_user_defined(optimizer.schedule) else formulas
 
 

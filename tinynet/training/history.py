@@ -1,5 +1,6 @@
 """The record of a run."""
 
+import math
 from typing import Any
 
 _SHOWN_EPOCHS = 10  # A notebook shows this many at each end of a long run.
@@ -9,13 +10,20 @@ class History(dict[str, list[float]]):
     """The record of a run, as `fit` returns it: a dict of lists with one float for each finished epoch.
 
     The keys are "loss", each metric's name and, with validation, the same with "val_" in front. With several outputs, a
-    name ends in its output's position, as in "accuracy_1".
+    name ends in its output's position, as in "accuracy_1". With a schedule, "lr" is each epoch's mean learning rate.
+    `run.record` adds further keys.
     """
 
     @property
     def epochs(self) -> int:
         """The number of finished epochs."""
         return len(self.get("loss", ()))
+
+    def _record(self, name: str, epoch: int, value: float) -> None:
+        """Set the value of an epoch, from 1. Earlier epochs that have none get NaN."""
+        values = self.setdefault(name, [])
+        values += [math.nan] * (epoch - len(values))
+        values[epoch - 1] = value
 
     def plot(self) -> Any:
         """Return the curves as a matplotlib figure."""

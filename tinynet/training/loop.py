@@ -1,5 +1,6 @@
 """The training loop of `fit`: epochs, validation, callbacks and early stopping."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -22,14 +23,18 @@ from tinynet.training.fit_planner import FitPlanner
 from tinynet.training.history import History
 from tinynet.training.interrupts import critical_section, deferred_ctrl_c
 from tinynet.training.metrics import MetricAccumulator
-from tinynet.training.optimizers import Optimizer, scheduled_steps
+from tinynet.training.monitor import Monitor
+from tinynet.training.optimizers import Optimizer, restart_schedule, scheduled_steps
+from tinynet.training.plateau import Plateau, count_epoch
 from tinynet.training.progress import Progress
 from tinynet.training.reachable_state import ReachableState
 from tinynet.training.run import Callback, Run
 from tinynet.training.schedule_check import ScheduleCheck
+from tinynet.training.schedules import spans_fit
 from tinynet.training.shuffling import BLOCK_ROWS, Shuffler
 from tinynet.training.state import TrainingState
 from tinynet.training.train_step import add_advice
+from tinynet.training.weight_average import WeightAverage
 from tinynet.training.weighting import MeanWeights, StreamStats
 
 
@@ -63,10 +68,16 @@ class TrainingLoop:
 
     def __post_init__(self) -> None:
         self.model = self.source.model
-        names = self.source.objective.history_names(validated=self.validation is not None)
-        self.history = History({name: [] for name in names})
+        self.history_names = self.source.objective.history_names(validated=self.validation is not None)
+        self.history = History({name: [] for name in self.history_names})
+        schedule = self.optimizer.schedule
+        if schedule is not None:
+            self.history["lr"] = []
         self.run = Run(self.model, self.optimizer, self.history, self.group.rank)
-        self.early_stop = None if self.early_stopping is None else EarlyStopState(self.early_stopping, self.history)
+        self.early_stop = self._early_stop_state()
+        self._plateau = (schedule, self._monitor(schedule)) if isinstance(schedule, Plateau) else None
+        self.schedule_length = self._schedule_length()
+        self._average = None if self.optimizer.ema_decay is None else WeightAverage(self.optimizer)
         self.best_values: dict[Variable, Array] = {}  # After the best epoch, if early stopping restores it.
         self.stepwise = self.on_batch is not None  # With MPI, it is set on all ranks if any has the callback.
         self.loss_shapes: Any = None  # The shapes of each output and its target, in the first examples.
@@ -84,6 +95,29 @@ class TrainingLoop:
         if self.validation:  # This refuses validation data in which nothing counts now, rather than after an epoch.
             MeanWeights(self.validation, self.state.weight_summers, StreamStats())
 
+    def _monitor(self, rule: EarlyStopping | Plateau) -> Monitor:
+        may_record = bool(self.on_batch or self.on_epoch or self.group.rank)  # Rank 0's records hold for all.
+        return Monitor.of(rule.monitor, rule.maximize, self.source.objective, list(self.history), may_record=may_record)
+
+    def _early_stop_state(self) -> EarlyStopState | None:
+        if (rule := self.early_stopping) is None:
+            return None
+        if not isinstance(rule, EarlyStopping):
+            raise TypeError(f"early_stopping must be like tn.EarlyStopping(patience=5), not {rule!r}")
+        return EarlyStopState(rule, self._monitor(rule), self.history)
+
+    def _schedule_length(self) -> int | None:
+        """Return the number of steps in the run, if the schedule takes its length from that."""
+        if not spans_fit(schedule := self.optimizer.schedule):
+            return None
+        if (batches := self.source.batches(self.batch_size)) is None:
+            raise ValueError(f"the stream has no length for {schedule} to take; give the schedule steps=")
+        return dataclasses.replace(schedule, steps=self.epochs * batches).steps  # This checks the warm-up against it.
+
+    def recorded(self) -> dict[str, list[float]]:
+        """Return the part of the history that is not losses and metrics: the rate, and what callbacks recorded."""
+        return {name: values for name, values in self.history.items() if name not in self.history_names}
+
     def _check_sources(self) -> None:
         for source in filter(None, (self.source, self.validation)):
             if self.epochs > 1:
@@ -97,7 +131,7 @@ class TrainingLoop:
 
     def check_schedule(self, steps_taken: int | None = None, epochs_done: int = 0) -> None:
         """Refuse a run that outlasts the learning-rate schedule. A resumed run passes how far it has come."""
-        if schedule := self.optimizer.schedule:
+        if (schedule := self.optimizer.schedule) and not (self.schedule_length or self._plateau):
             if steps_taken is None:
                 steps_taken = scheduled_steps(self.optimizer.state([]))
             batches = self.source.batches(self.batch_size)
@@ -108,6 +142,10 @@ class TrainingLoop:
         """Run the remaining epochs. However that ends, the model gets its best values if early stopping kept them."""
         self.state.history, self.state.stream_stats = self.history, self.stream_stats
         self.run.epoch = self.history.epochs
+        if self.source.labels.names is not self.model.classes:
+            self.model.classes = self.source.labels.names
+        if self.schedule_length and not self.run.epoch:
+            restart_schedule(self.optimizer, self.schedule_length)
         if self.early_stop:
             self.early_stop.update()
         # A resumed run may end without finishing another epoch, on weights other than those it must resume from.
@@ -122,6 +160,8 @@ class TrainingLoop:
                 self._run_epochs(checkpoint)
         finally:
             self._shuffler.close()
+            if self._average:
+                self._average.after_steps()
             self._restore_best_values()
             if self._progress:
                 self._progress.close()
@@ -169,10 +209,26 @@ class TrainingLoop:
         else:
             complete = True
             self._count_epoch(accumulator)
-        self._record(accumulator.means())
+        scores = accumulator.scores(self.group) if self.source.objective.has_scores else {}
+        self._record(accumulator.means() | scores)
         self._call(self.on_epoch)
+        self._follow_monitors()
         self._read_again(self._writable_by_on_epoch)
         return complete
+
+    def _follow_monitors(self) -> None:
+        """Apply the rules that must wait for `on_epoch`, since it may record what they monitor."""
+        if self.group.size > 1:
+            self.history.update(self.group.broadcast(self.recorded()))
+        if self.early_stop and self.early_stop.monitor.recorded:
+            self._update_early_stop(self.early_stop)
+        if self._plateau:
+            schedule, monitor = self._plateau
+            count_epoch(schedule, self.optimizer, *monitor.values(self.history, self.run.epoch - 1))
+
+    def _update_early_stop(self, early_stop: EarlyStopState) -> None:
+        if early_stop.update() and early_stop.rule.restore_best:
+            self.best_values = {variable: variable.value for variable in variables_in(self.model.outputs)}
 
     def _epoch_examples(self) -> Iterable[Examples]:
         """Return what one epoch trains on: the whole data set at once, or the batches of a stream."""
@@ -192,7 +248,7 @@ class TrainingLoop:
     def _train_on(self, examples: Examples, accumulator: MetricAccumulator) -> bool:
         """Take a step for each batch of the examples. Return False if `on_batch` has stopped the run."""
         if self.source.dataset:
-            batch_size, order = min(self.batch_size, examples.count), self._next_orders(examples, 1)
+            batch_size, order = min(self.batch_size, examples.count), examples.ordered(self._next_orders(examples, 1))
             self.state.epochs += 1
         else:
             batch_size, order = examples.count, np.arange(examples.count)
@@ -245,7 +301,9 @@ class TrainingLoop:
         dataset = self.source.dataset
         if not dataset or not self.model.backend.keeps_partial_results or self.group.size > 1:
             return False
-        if self.on_batch or self.on_epoch or self.validation or self.early_stop:
+        if self.on_batch or self.on_epoch or self.validation or self.early_stop or self._plateau:
+            return False
+        if self.source.objective.has_scores:  # Their results have a row for each sample, not for each step.
             return False
         return dataset.count % min(self.batch_size, dataset.count) == 0
 
@@ -326,11 +384,13 @@ class TrainingLoop:
         plan = self._plan(examples)
         plan.set_full_batch_size(self.stream_stats.largest_batch, self.group.size)
         plan.mean_weights.set(mean_weights)
+        if self._average:
+            self._average.before_steps(plan.writes)
         return plan
 
     def _count_steps(self, plan: FitPlan, samples: int, results: list[Array], accumulator: MetricAccumulator) -> None:
         steps = len(results[0])
-        accumulator.add(plan.metrics, samples, results)
+        accumulator.add(plan.metrics, samples, results, plan.scores)
         self.run.batch += steps
         if self._progress:
             self._progress.advance(self.run.epoch, steps, samples, accumulator)
@@ -345,23 +405,25 @@ class TrainingLoop:
         self._read_again(self._writable_by_on_batch)
         if self.group.size > 1:
             self._copy_values_from_first_rank()
+        if self._average:
+            self._average.after_steps()
         if self.validation:
             evaluator = Evaluator(self.validation, self.state.evaluation_plans, self.group)
             result = evaluator(training_batch_size=self.batch_size if self.validation.dataset else None)
             values |= {f"val_{name}": value for name, value in ({"loss": result.loss} | result.metrics).items()}
         for name, value in values.items():
-            self.history[name].append(value)
+            self.history._record(name, self.run.epoch, value)
         self.run._batch_results = None
-        if self.early_stop:
-            is_best = self.early_stop.update()
-            if is_best and self.early_stop.rule.restore_best:
-                self.best_values = {variable: variable.value for variable in variables_in(self.model.outputs)}
+        if self.early_stop and not self.early_stop.monitor.recorded:
+            self._update_early_stop(self.early_stop)
         if self._progress:
             self._progress.finish_epoch(self.run.epoch, values, self._is_over())
 
     def _copy_values_from_first_rank(self) -> None:
         """Keep the ranks identical, although processors of different kinds may round the same update differently."""
         variables = variables_in(self.model.outputs)
+        if self._average:
+            variables += self._average.averages(variables)
         values = self.group.broadcast([variable.host() for variable in variables])
         for variable, value in zip(variables, values, strict=True):
             variable.value = value

@@ -8,6 +8,8 @@ import numpy as np
 
 from tinynet import ops
 from tinynet.ir.tensor import Array, Tensor
+from tinynet.training.distributed import ProcessGroup
+from tinynet.training.tallies import Tally, TracedScore
 
 _MAX_PYTHON_SUM = 64  # Up to this many values, a Python loop is quicker than calling NumPy.
 
@@ -21,10 +23,14 @@ class Metric(NamedTuple):
     name: str
     terms: Tensor
     weights: Tensor | None = None
-    loss_weight: float | None = None  # Its factor in the total loss, or None if it is only reported.
+    loss_weight: float | None = None  # Its output's factor in the total loss, or None if it is only reported.
+    part: int = 0  # A sum of losses is several metrics of one name. This is a position among them,
+    factor: float = 1.0  # and this is that part's factor.
 
     def total(self, *, batch: bool = True) -> Tensor:
         """Return the weighted sum of the terms, over the batch or for each sample."""
+        if not self.terms.batched:  # The learning rate.
+            return self.terms * ops.batch_size()
         return ops.sum(self.terms if self.weights is None else self.terms * self.weights, batch=batch)
 
     def weight(self, *, batch: bool = True) -> Tensor:
@@ -45,12 +51,22 @@ def step_sums(metrics: Sequence[Metric]) -> list[Tensor]:
     return totals + [metric.weight() for metric in metrics if metric.weights is not None]
 
 
+def score_tensors(scores: Sequence[TracedScore]) -> list[Tensor]:
+    """Return what a step outputs for `MetricAccumulator.add` after its `step_sums`."""
+    return [tensor for score in scores for tensor in score.tensors]
+
+
+def losses_among(metrics: Sequence[Metric]) -> list[Metric]:
+    """Return the parts of the total loss, which come before all other metrics."""
+    return [metric for metric in metrics if metric.loss_weight is not None]
+
+
 def combined_loss(losses: Sequence[Metric], divisors: Iterable[Tensor], *, batch: bool = True) -> Tensor:
     """Return the sum over the outputs of loss weight × total / divisor."""
     combined = ops.constant(0.0)
     for loss, divisor in zip(losses, divisors, strict=True):
         nonzero = divisor if loss.weights is None else ops.where(divisor, divisor, 1.0)
-        combined += loss.total(batch=batch) * (loss.loss_weight or 0.0) / nonzero
+        combined += loss.total(batch=batch) * ((loss.loss_weight or 0.0) * loss.factor) / nonzero
     return combined
 
 
@@ -78,42 +94,64 @@ class MetricAccumulator:
     """Means over many steps. The steps are added in order, so a mean does not depend on how the run was sliced."""
 
     def __init__(self) -> None:
-        self.totals: dict[str, float] = {}
-        self.weights: dict[str, float] = {}
-        self.loss_weights: dict[str, float | None] = {}
+        # These are by a metric's name and part.
+        self._metrics: dict[tuple[str, int], Metric] = {}
+        self._totals: dict[tuple[str, int], float] = {}
+        self._weights: dict[tuple[str, int], float] = {}
+        self._tallies: dict[str, Tally] = {}
 
-    def add(self, metrics: Sequence[Metric], samples: int, results: Sequence[Array]) -> None:
-        """Add some steps on `samples` samples in all. `results` holds their `step_sums`, with a row for each step."""
-        next_weights = len(metrics)
-        for position, (name, terms, weights, loss_weight) in enumerate(metrics):
+    def add(
+        self, metrics: Sequence[Metric], samples: int, results: Sequence[Array], scores: Sequence[TracedScore] = ()
+    ) -> None:
+        """Add some steps on `samples` samples in all. `results` holds their `step_sums` and `score_tensors`."""
+        next_result = len(metrics)
+        for position, metric in enumerate(metrics):
             # Dividing by the number of terms makes samples of different sizes count alike.
-            divisor = terms.size
-            if weights is None:
-                self.weights[name] = self.weights.get(name, 0.0) + samples
+            key, divisor = (metric.name, metric.part), metric.terms.size
+            if metric.weights is None:
+                self._weights[key] = self._weights.get(key, 0.0) + samples
             else:
-                if loss_weight is None:
+                if metric.loss_weight is None:
                     divisor = 1  # A weighted metric such as accuracy counts pixels, as the confusion matrix does.
-                self.weights[name] = _add_in_order(self.weights.get(name, 0.0), results[next_weights], divisor)
-                next_weights += 1
-            self.totals[name] = _add_in_order(self.totals.get(name, 0.0), results[position], divisor)
-            self.loss_weights[name] = loss_weight
+                self._weights[key] = _add_in_order(self._weights.get(key, 0.0), results[next_result], divisor)
+                next_result += 1
+            self._totals[key] = _add_in_order(self._totals.get(key, 0.0), results[position], divisor)
+            self._metrics[key] = metric
+        for name, tensors, new_tally in scores:
+            arrays = results[next_result : next_result + len(tensors)]
+            next_result += len(tensors)
+            if len(arrays[0]):  # An MPI rank may have had no samples.
+                self._tallies.setdefault(name, new_tally()).add(arrays)
+
+    def sum_over_ranks(self, group: ProcessGroup) -> None:
+        """Include the other ranks' sums."""
+        self._totals, self._weights = group.all_sum(self._totals), group.all_sum(self._weights)
 
     def means(self) -> dict[str, float]:
         """Return each mean, which is NaN if nothing counted towards it, and the total loss under "loss"."""
         means, total_loss = {"loss": 0.0}, 0.0
-        for name, loss_weight in self.loss_weights.items():
-            weight = self.weights[name]
-            means[name] = self.totals[name] / weight if weight else math.nan
-            if loss_weight:
-                total_loss += loss_weight * means[name]
+        for key, metric in self._metrics.items():
+            weight = self._weights[key]
+            mean = metric.factor * self._totals[key] / weight if weight else math.nan
+            means[metric.name] = means[metric.name] + mean if metric.part else mean
+            if metric.loss_weight:
+                total_loss += metric.loss_weight * mean
         means["loss"] = total_loss
         return means
 
+    def scores(self, group: ProcessGroup) -> dict[str, float]:
+        """Return the value of each score, over the samples of all ranks. Call it once, at the end."""
+        merged, *others = group.all_gather(self._tallies)
+        for tallies in others:
+            for name, tally in tallies.items():
+                merged[name].merge(tally)  # Rank 0 has samples whenever another has.
+        return {name: tally.value() for name, tally in merged.items()}
+
     def check_counted(self, where: str) -> None:
         """Refuse data in which nothing counted towards a metric, or towards a loss whose weight is not zero."""
-        for name, loss_weight in self.loss_weights.items():
-            if not self.weights[name] and loss_weight != 0:
-                raise nothing_counts_error(name, where)
+        for key, metric in self._metrics.items():
+            if not self._weights[key] and metric.loss_weight != 0:
+                raise nothing_counts_error(metric.name, where)
 
 
 def nothing_counts_error(name: str, where: str) -> ValueError:

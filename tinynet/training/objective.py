@@ -3,27 +3,35 @@
 import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, TypeAlias
 
 from tinynet import ops
 from tinynet._util.arrays import real_array
 from tinynet._util.checks import check_choice, check_float
 from tinynet.inference.input_checks import as_tuple
 from tinynet.ir.rewrite import fingerprint
-from tinynet.ir.tensor import Array, Shape, Spec, Tensor, topological
+from tinynet.ir.tensor import Array, Shape, Tensor, topological
 from tinynet.layers.tracing import Input, strip_layer_marks, trace
-from tinynet.ops.pointwise import broadcast_like
 from tinynet.passes.program import mixes_samples
 from tinynet.training.classes import ClassDecoder, ClassLabels
 from tinynet.training.expectations import LossGraph
-from tinynet.training.losses import BUILT_IN_LOSSES, MAE, MSE, FunctionLoss, Loss, get_loss
+from tinynet.training.losses import get_loss
+from tinynet.training.losses.base import FunctionLoss, Loss, LossSum, as_batched, is_users
+from tinynet.training.losses.imbalanced import Dice
+from tinynet.training.losses.regression import MAE, MSE
+from tinynet.training.losses.structural import SSIM
 from tinynet.training.metrics import Metric, metric_tensors
+from tinynet.training.scores import NAMED_SCORES, Score, Scored
+from tinynet.training.tallies import TracedScore
 
-_METRICS: dict[str, Loss | None] = {"accuracy": None, "iou": None, "mse": MSE(), "mae": MAE()}
+_METRICS: dict[str, Loss | Score | None] = {"accuracy": None, "iou": None, "mse": MSE(), "mae": MAE(), **NAMED_SCORES}
+
+Weights: TypeAlias = Sequence[Tensor | None]  # The sample weights of each output.
 
 
-def _traced_terms(loss: Loss, output: Tensor, target: Tensor) -> Tensor:
-    terms = trace(loss.terms, (output, target))
+def _traced_terms(loss: Loss, output: Tensor, target: Tensor, sample_weights: Tensor | None = None) -> Tensor:
+    terms = trace(partial(loss._weighted_terms, sample_weights=sample_weights), (output, target))
     if not isinstance(terms, Tensor):
         raise TypeError(f"{loss!r} must return a tensor made with tn.ops from its arguments, not {terms!r}")
     if terms.op is ops.mean and terms.attrs.get("batch") and terms.inputs[0].batched:
@@ -32,12 +40,14 @@ def _traced_terms(loss: Loss, output: Tensor, target: Tensor) -> Tensor:
     return terms
 
 
-def _checked_terms(loss: Loss, output: Tensor, target: Tensor, *, custom_targets: bool) -> Tensor:
+def _checked_terms(
+    loss: Loss, output: Tensor, target: Tensor, sample_weights: Tensor | None, *, custom_targets: bool
+) -> Tensor:
     """Trace a loss, and refuse a formula that would broadcast the target or apply a second sigmoid.
 
     With `custom_targets`, a subclass of `Loss` has chosen the targets' shape itself, so that shape is trusted.
     """
-    terms = _traced_terms(loss, output, target)
+    terms = _traced_terms(loss, output, target, sample_weights)
     if loss.classifies or (custom_targets and target.shape != output.shape):
         return terms
     formula = LossGraph(terms, output, target)
@@ -52,31 +62,50 @@ def _checked_terms(loss: Loss, output: Tensor, target: Tensor, *, custom_targets
     return terms
 
 
-def as_batched(terms: Tensor) -> Tensor:
-    """Return the terms with a value for each sample, repeating them if they were reduced over the batch."""
-    return broadcast_like(terms, Spec(terms.shape, True))
+def _metric_name(metric: Loss) -> str:
+    if isinstance(metric, FunctionLoss):
+        return repr(metric)
+    # Each of these two is one minus the score that goes by its plain name.
+    return type(metric).__name__.lower() + ("_loss" if type(metric) in (Dice, SSIM) else "")
 
 
-def _named_metrics(requested: Any) -> dict[str, Loss | None]:
-    """Return the user's metrics by their names in the history, with None for accuracy and IoU."""
+def _named_metrics(requested: Any) -> tuple[dict[str, Loss | None], dict[str, Score]]:
+    """Return the user's metrics, with None for accuracy and IoU, and scores, by their names in the history."""
     metrics: dict[str, Loss | None] = {}
-    for metric in requested if isinstance(requested, list | tuple) else [requested]:
-        if isinstance(metric, str):
-            name, function = metric, check_choice(metric, _METRICS, "metric")
+    scores: dict[str, Score] = {}
+    for given in requested if isinstance(requested, list | tuple) else [requested]:
+        if isinstance(given, str):
+            name, metric = given, check_choice(given, _METRICS, "metric")
+        elif isinstance(given, Score):
+            name, metric = given.name, given
         else:
-            function = get_loss(metric)
-            name = type(metric).__name__.lower() if isinstance(metric, Loss) else repr(function)
-        if name in metrics or name == "loss" or name.startswith("val_"):
+            metric = get_loss(given)
+            name = _metric_name(metric)
+        if name in metrics or name in scores or name in ("loss", "lr") or name.startswith("val_"):
             raise ValueError(f"the name {name!r} is taken; give each metric function a name of its own")
-        metrics[name] = function
-    return metrics
+        if isinstance(metric, Score):
+            scores[name] = metric
+        else:
+            metrics[name] = metric
+    return metrics, scores
 
 
 def _settings_key(loss: Loss | None) -> Hashable:
     """Return the class and the settings of a built-in loss, which determine its formula."""
     if loss is None:
         return None
+    if isinstance(loss, LossSum):
+        return tuple((factor, _settings_key(part)) for factor, part in loss.addends)
     return type(loss), *[tuple(value.items()) if isinstance(value, dict) else value for value in vars(loss).values()]
+
+
+def _is_built_in(loss: Loss | None) -> bool:
+    return loss is None or not any(is_users(part) for _, part in loss._addends())
+
+
+def _all_channels_count(sample_weights: Tensor) -> Tensor:
+    """Return 1 for each sample or pixel at which no channel has a weight of 0."""
+    return ops.max(-sample_weights, axis=0, keepdims=True) < 0
 
 
 @dataclass(frozen=True)
@@ -86,10 +115,16 @@ class OutputSpec:
     loss: Loss
     loss_weight: float
     metrics: dict[str, Loss | None]  # None stands for accuracy or IoU, which count classes.
+    scores: dict[str, Score]
     suffix: str  # Appended to names in the history, such as "_1". It is empty if there is only one output.
     # The first targets choose a decoder, so that training, validation and every batch of a stream are scored alike.
     # The key is whether the targets have the output's shape, as opposed to being labels.
     decoders: dict[bool, ClassDecoder] = field(default_factory=dict)
+
+    @property
+    def counts_classes(self) -> bool:
+        """Whether a metric reads outputs and targets as classes."""
+        return None in self.metrics.values() or any(score.reads_classes for score in self.scores.values())
 
     def targets(self, y: Any, output: Tensor, what: str) -> Array:
         """Return the user's targets, checked for the loss and for each metric."""
@@ -97,17 +132,29 @@ class OutputSpec:
         for metric in self.metrics.values():
             if metric is not None and metric.classifies:
                 metric.targets(targets, output, f"{what} (for the metric {type(metric).__name__})")
-        if None in self.metrics.values() and len(targets):
+        if self.counts_classes and len(targets):
             decoder = self._decoder(targets, output)
             if not self.loss.classifies:
                 decoder.check(targets, output, what)
         return targets
 
+    def check_weights(self, weights: Array, output: Tensor, targets: Array) -> None:
+        """Refuse sample weights of 0 beside a metric that would count those samples all the same."""
+        for name, metric in self.metrics.items():
+            if metric is None or _is_built_in(metric) or weights.all():
+                continue
+            if reduces_over_batch(_traced_terms(metric, output, Input(targets.shape[1:])), [output]):
+                raise ValueError(
+                    f"the metric {name} reduces over the batch, so it cannot leave out what has a weight of 0; "
+                    "remove those samples, or use a function that gives a value for each sample"
+                )
+
     def _decoder(self, targets: Array, output: Tensor) -> ClassDecoder:
         has_output_shape = targets.shape[1:] == output.shape
         if has_output_shape not in self.decoders:
             arguments = Input(output.shape), Input(targets.shape[1:])
-            terms = _traced_terms(self.loss.adapted(targets, output.shape), *arguments)
+            parts = [part for _, part in self.loss.adapted(targets, output.shape)._parts(output.shape)]
+            terms = _traced_terms(max(parts, key=lambda part: part.classifies), *arguments)
             kind = LossGraph(terms, *arguments).output_kind()
             self.decoders[has_output_shape] = ClassDecoder.of(kind, output, targets)
         return self.decoders[has_output_shape]
@@ -117,42 +164,46 @@ class OutputSpec:
         metrics = {name: metric and metric.adapted(targets, shape) for name, metric in self.metrics.items()}
         return dataclasses.replace(self, loss=self.loss.adapted(targets, shape), metrics=metrics)
 
-    def weights(self, target: Tensor, shape: Shape, sample_weights: Tensor | None) -> Tensor | None:
-        """Return the loss's own weights times the sample weights, or None without either. `shape` is the output's."""
-        own = self.loss.weights(target, shape)
-        if own is None or sample_weights is None:
-            return sample_weights if own is None else own
-        return own * sample_weights
+    def weights(self, target: Tensor, shape: Shape, sample_weights: Tensor | None) -> list[Tensor | None]:
+        """Return the weights of the terms of each part of the loss. `shape` is the output's."""
+        return [part._term_weights(target, shape, sample_weights) for _, part in self.loss._parts(shape)]
 
     def classes(self, output: Tensor, target: Tensor, sample_weights: Tensor | None) -> ClassLabels:
         """Return the predicted and true classes. Whatever has a sample weight of 0 counts as unlabelled."""
         classes = self.decoders[target.shape == output.shape].classes(self.loss, output, target)
         if sample_weights is None:
             return classes
+        if sample_weights.size > classes.labels.size:
+            sample_weights = _all_channels_count(sample_weights)
         return classes._replace(labels=ops.where(sample_weights, classes.labels, -1.0))
 
-    def traced_loss(self, output: Tensor, target: Tensor, sample_weights: Tensor | None) -> Metric:
-        """Return the loss as ops."""
-        terms = _checked_terms(self.loss, output, target, custom_targets=not isinstance(self.loss, FunctionLoss))
-        if sample_weights is not None and not _weights_fit(sample_weights, terms):
-            shape = sample_weights.shape[1:]
-            raise ValueError(f"sample_weight of {shape} a sample does not fit a loss that is {terms!r}")
-        weights = self.weights(target, output.shape, sample_weights)
-        return Metric("loss" + self.suffix, as_batched(terms), weights, self.loss_weight)
+    def traced_losses(self, output: Tensor, target: Tensor, sample_weights: Tensor | None) -> Iterable[Metric]:
+        """Yield each part of the loss as ops."""
+        for position, (factor, part) in enumerate(self.loss._parts(output.shape)):
+            custom_targets = not isinstance(part, FunctionLoss)
+            terms = _checked_terms(part, output, target, sample_weights, custom_targets=custom_targets)
+            part._check_weights(sample_weights, terms, output.shape)
+            weights = part._term_weights(target, output.shape, sample_weights)
+            yield Metric("loss" + self.suffix, as_batched(terms), weights, self.loss_weight, position, factor)
 
     def traced_metrics(self, output: Tensor, target: Tensor, sample_weights: Tensor | None) -> Iterable[Metric]:
         """Yield the metrics as ops. Sample weights do not weight them, but whatever has a weight of 0 is left out."""
+        counted = None if sample_weights is None else sample_weights > 0
         for name, metric in self.metrics.items():
             if metric is not None:
-                terms = _checked_terms(metric, output, target, custom_targets=False)
-                weights = metric.weights(target, output.shape)
-                if sample_weights is not None and terms.batched:
-                    counted = (sample_weights if _weights_fit(sample_weights, terms) else ops.max(sample_weights)) > 0
-                    weights = counted if weights is None else weights * counted
-                yield Metric(name + self.suffix, as_batched(terms), weights)
+                for position, (factor, part) in enumerate(metric._parts(output.shape)):
+                    terms, weights = _metric_terms(part, output, target, counted)
+                    yield Metric(name + self.suffix, terms, weights, None, position, factor)
             elif name == "accuracy":
                 predicted, labels, _ = self.classes(output, target, sample_weights)
                 yield Metric(name + self.suffix, ops.equal(predicted, labels), labels > -1)
+
+    def traced_scores(self, output: Tensor, target: Tensor, sample_weights: Tensor | None) -> Iterable[TracedScore]:
+        """Yield the scores as ops. They too leave out whatever has a weight of 0."""
+        for name, score in self.scores.items():
+            counted = None if sample_weights is None else sample_weights > 0
+            classes = self.classes(output, target, sample_weights) if score.reads_classes else None
+            yield TracedScore(name + self.suffix, *score.trace(Scored(output, target, counted, classes)))
 
 
 def reduces_over_batch(terms: Tensor, outputs: Sequence[Tensor]) -> bool:
@@ -160,8 +211,16 @@ def reduces_over_batch(terms: Tensor, outputs: Sequence[Tensor]) -> bool:
     return any(map(mixes_samples, topological([terms], set(outputs))))
 
 
-def _weights_fit(weights: Tensor, terms: Tensor) -> bool:
-    return terms.batched and (not weights.shape or terms.shape[1:] == weights.shape[1:])
+def _metric_terms(metric: Loss, output: Tensor, target: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Return the terms and weights of a single loss that serves as a metric."""
+    terms = _checked_terms(metric, output, target, counted, custom_targets=False)
+    if counted is not None and not metric._takes_weights(counted, terms, output.shape):
+        # A term that spans channels must have no missing target among them. One that spans pixels needs only one.
+        if counted.shape[:1] > (1,):
+            counted = _all_channels_count(counted)
+        if not metric._takes_weights(counted, terms, output.shape):
+            counted = ops.max(counted) if terms.batched else None
+    return as_batched(terms), metric._term_weights(target, output.shape, counted)
 
 
 class Objective(tuple[OutputSpec, ...]):
@@ -177,14 +236,16 @@ class Objective(tuple[OutputSpec, ...]):
         for what, items in (("loss", losses), ("loss_weights", weights)):
             if not isinstance(items, list | tuple) or len(items) != outputs:
                 raise ValueError(f"{what} must list one item for each of the model's {outputs} outputs, not {items!r}")
+        if outputs == 1 and isinstance(metrics, list | tuple) and metrics and isinstance(metrics[0], list | tuple):
+            metrics = metrics[0] if len(metrics) == 1 else metrics
         metric_lists = as_tuple(metrics, outputs, "metrics") if metrics else [()] * outputs
         if outputs > 1 and not all(isinstance(item, list | tuple) for item in metric_lists):
             raise ValueError('with several outputs, metrics is a list for each, such as [["accuracy"], []]')
         return cls(
             OutputSpec(
-                loss=get_loss(losses[position]),
-                loss_weight=check_float(weights[position], "a loss weight", 0),
-                metrics=_named_metrics(metric_lists[position]),
+                get_loss(losses[position]),
+                check_float(weights[position], "a loss weight", 0),
+                *_named_metrics(metric_lists[position]),
                 suffix=f"_{position}" if outputs > 1 else "",
             )
             for position in range(outputs)
@@ -194,26 +255,38 @@ class Objective(tuple[OutputSpec, ...]):
         """Return each output's loss followed by its metrics, with None for accuracy and IoU."""
         return [function for spec in self for function in (spec.loss, *spec.metrics.values())]
 
-    def check_weights(self, weights: Array, outputs: Sequence[Tensor], targets: Sequence[Array]) -> None:
-        """Refuse sample weights of 0 beside a metric that would count those samples all the same."""
-        for spec, output, target in zip(self, outputs, targets, strict=True):
-            for name, metric in spec.metrics.items():
-                if metric is None or type(metric) in BUILT_IN_LOSSES or weights.all():
-                    continue
-                if reduces_over_batch(_traced_terms(metric, output, Input(target.shape[1:])), outputs):
-                    raise ValueError(
-                        f"the metric {name} reduces over the batch, so it cannot leave out what has a weight of 0; "
-                        "remove those samples, or use a function that gives a value for each sample"
-                    )
-
     def history_names(self, *, validated: bool) -> list[str]:
         """Return the keys of a run's history. IoU is not a mean over batches, so only validation measures it."""
-        per_output = [name + spec.suffix for spec in self for name in ("loss", *spec.metrics)]
+        per_output = [name + spec.suffix for spec in self for name in ("loss", *spec.metrics, *spec.scores)]
         names = list(dict.fromkeys(["loss", *per_output]))
         iou_names = ["iou" + spec.suffix for spec in self if "iou" in spec.metrics]
         if iou_names and not validated:
             raise ValueError('the metric "iou" is measured on validation data alone; pass validation=')
         return [name for name in names if name not in iou_names] + [f"val_{name}" for name in names if validated]
+
+    def higher_is_better(self) -> dict[str, bool]:
+        """Return the direction of each loss and built-in metric, by its name in the history without "val_"."""
+        directions = {"loss": False}
+        for spec in self:
+            known = {name: metric is None for name, metric in spec.metrics.items() if _is_built_in(metric)}
+            for name, direction in ({"loss": False} | known | dict.fromkeys(spec.scores, True)).items():
+                directions[name + spec.suffix] = direction
+        return directions
+
+    def spec_of_each_part(self) -> list[OutputSpec]:
+        """Return the output that each part of the total loss belongs to."""
+        return [spec for spec in self for _ in spec.loss._addends()]
+
+    @property
+    def has_scores(self) -> bool:
+        """Whether any metric is tallied on the host."""
+        return any(spec.scores for spec in self)
+
+    @property
+    def is_per_pixel(self) -> bool:
+        """Whether every loss and metric scores each pixel on its own. A user's may compare rows, or count them."""
+        parts = [part for function in self.functions() if function for _, part in function._addends()]
+        return not self.has_scores and all(part._per_pixel and not is_users(part) for part in parts)
 
     @property
     def classifies(self) -> bool:
@@ -224,15 +297,18 @@ class Objective(tuple[OutputSpec, ...]):
         """Return a copy with the settings that follow from the whole set of targets, such as balanced class weights."""
         return type(self)(spec.adapted(y, out.shape) for spec, y, out in zip(self, targets, outputs, strict=True))
 
-    def traced_metrics(
-        self, outputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Tensor | None
-    ) -> list[Metric]:
-        """Return each output's loss as ops, followed by all the metrics."""
-        per_output = list(zip(self, outputs, targets, strict=True))
-        traced = [spec.traced_loss(output, target, weights) for spec, output, target in per_output]
-        for spec, output, target in per_output:
-            traced += spec.traced_metrics(output, target, weights)
-        return traced
+    def traced_metrics(self, outputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Weights) -> list[Metric]:
+        """Return the parts of each output's loss as ops, followed by all the metrics."""
+        per_output = list(zip(self, zip(outputs, targets, weights, strict=True), strict=True))
+        losses = [loss for spec, arguments in per_output for loss in spec.traced_losses(*arguments)]
+        return losses + [metric for spec, arguments in per_output for metric in spec.traced_metrics(*arguments)]
+
+    def traced_scores(
+        self, outputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Weights
+    ) -> list[TracedScore]:
+        """Return all the scores as ops."""
+        per_output = zip(self, zip(outputs, targets, weights, strict=True), strict=True)
+        return [score for spec, arguments in per_output for score in spec.traced_scores(*arguments)]
 
     def key(self, outputs: Sequence[Tensor], targets: Sequence[Shape]) -> Hashable:
         """Return a key that is equal for objectives that compute the same formulas now.
@@ -240,13 +316,15 @@ class Objective(tuple[OutputSpec, ...]):
         Built-in losses are identified by their settings. A user's may read any Python value, so it has to be traced.
         """
         functions = self.functions()
-        if all(function is None or type(function) in BUILT_IN_LOSSES for function in functions):
-            per_output = [
-                (spec.loss_weight, tuple(spec.metrics), spec.decoders.get(shape == output.shape))
+        per_output = tuple(
+            [
+                (spec.loss_weight, *spec.metrics, *spec.scores.values(), spec.decoders.get(shape == output.shape))
                 for spec, output, shape in zip(self, outputs, targets, strict=True)
             ]
-            return tuple(map(_settings_key, functions)), tuple(per_output)
+        )
+        if all(map(_is_built_in, functions)):
+            return tuple(map(_settings_key, functions)), per_output
         output_inputs, target_inputs = [Input(y.shape) for y in outputs], [Input(shape) for shape in targets]
-        metrics = self.traced_metrics(output_inputs, target_inputs, None)
+        metrics = self.traced_metrics(output_inputs, target_inputs, [None] * len(self))
         graph = strip_layer_marks([*output_inputs, *target_inputs, *metric_tensors(metrics)])
-        return fingerprint(graph), tuple((metric.name, metric.loss_weight) for metric in metrics)
+        return fingerprint(graph), tuple((metric.name, metric.factor) for metric in metrics), per_output

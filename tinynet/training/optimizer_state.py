@@ -44,7 +44,7 @@ class OptimizerState:
 
     def scalar(self, parameter: Variable | None, name: str) -> Variable:
         """Return the scalar of this name for a parameter's group or, with None, for the whole optimizer."""
-        key = (None if parameter is None else self.leaders[parameter], name)
+        key = (None if parameter is None else self.leaders.get(parameter, parameter), name)
         if key not in self.scalars:
             self.scalars[key] = Variable(name, ())
         return self.scalars[key]

@@ -4,16 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from tinynet import ops
-from tinynet._util.checks import check_bool, check_float, check_positive
+from tinynet._util.checks import check_bool, check_choice, check_float, check_positive
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.ir.variable import Variable
 from tinynet.training.optimizer_state import OptimizerState
-
-if TYPE_CHECKING:
-    from tinynet.training.schedules import RateSchedule
+from tinynet.training.schedules import RateSchedule, spans_fit
+from tinynet.training.settings import optional_setting
 
 Updates = dict[Variable, Tensor]
 
@@ -22,6 +21,13 @@ _STEPS_PER_LAP = 2**20  # The step count has two digits, laps and steps, since a
 _OVERFLOW_SCALE = 2.0**-80  # This brings the squares of the largest gradients, and their sum, within float32's range.
 _NORM_EPS = 1e-6  # Added to the gradient norm before dividing by it, as in PyTorch.
 _MIN_EPS = 1e-30  # A smaller `eps` could be flushed to zero, and 0 / 0 is NaN.
+
+
+class Treatment(NamedTuple):
+    """How a parameter's step differs from those of others."""
+
+    lr_factor: float = 1.0
+    decays: bool = True
 
 
 @dataclass(eq=False)
@@ -39,17 +45,23 @@ class Optimizer(ABC):
     Args:
         lr: The learning rate.
         weight_decay: This times each parameter is added to its gradient, as an L2 penalty would.
-        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine(steps)`.
+        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine()`.
         clip_norm: The limit on the L2 norm of all gradients together.
         clip_value: The limit on the magnitude of each element of a gradient.
+        weight_decay_on: "all" parameters, or only the "weights", which leaves out biases and normalisation layers.
+        lr_factors: Factors on `lr` for some layers or nested models, by their names.
+        ema_decay: Keep an exponential moving average of the weights with this decay, to validate and end `fit` on.
     """
 
     lr: float = 1e-3
     _: KW_ONLY
     weight_decay: float = 0.0
-    schedule: "RateSchedule | None" = None
+    schedule: RateSchedule | None = None
     clip_norm: float | None = None
     clip_value: float | None = None
+    weight_decay_on: str = optional_setting("all")
+    lr_factors: Mapping[str, float] | None = optional_setting(None)
+    ema_decay: float | None = optional_setting(None)
 
     def __post_init__(self) -> None:
         self.storage = OptimizerState()
@@ -60,6 +72,11 @@ class Optimizer(ABC):
                 check_positive(getattr(self, name), name)
         if self.schedule is not None and not callable(self.schedule):
             raise TypeError(f"schedule must be like tn.schedules.Cosine(steps), or a function, not {self.schedule!r}")
+        check_choice(self.weight_decay_on, dict.fromkeys(["all", "weights"]), "weight_decay_on")
+        if self.lr_factors is not None:
+            self.lr_factors = _checked_factors(self.lr_factors)
+        if self.ema_decay is not None:
+            check_float(self.ema_decay, "ema_decay", 0, 1)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "lr" and "storage" in vars(self):
@@ -96,7 +113,7 @@ class Optimizer(ABC):
             raise ValueError("this optimizer holds the state of another model's parameters; make one for each model")
         self.storage.claimed.update(variables)
 
-    def updates(self, gradients: Mapping[Variable, Tensor]) -> Updates:
+    def updates(self, gradients: Mapping[Variable, Tensor], treatments: Mapping[Variable, Treatment]) -> Updates:
         """Return the new values of the parameters and of the optimizer's own state."""
         self.storage.regroup(gradients)
         updates: Updates = {}
@@ -104,7 +121,9 @@ class Optimizer(ABC):
         self.storage.planning = True
         try:
             for parameter, gradient in self._clipped(gradients).items():
-                updates[parameter] = self._decayed_step(parameter, gradient, lr, updates)
+                factor, decays = treatments.get(parameter, Treatment())
+                step = self._decayed_step if decays else self.step
+                updates[parameter] = step(parameter, gradient, lr if factor == 1 else lr * factor, updates)
         finally:
             self.storage.planning = False
         return updates
@@ -121,7 +140,10 @@ class Optimizer(ABC):
         laps, steps = self.scalar(None, "laps"), self.scalar(None, "steps")
         lap_ends = steps > _STEPS_PER_LAP - 2
         updates[laps], updates[steps] = laps + lap_ends, ops.where(lap_ends, 0.0, steps + 1)
-        lr = self.storage.rate * self.schedule(laps * _STEPS_PER_LAP + steps)
+        step = laps * _STEPS_PER_LAP + steps
+        if spans_fit(self.schedule):
+            return self.storage.rate * self.schedule.factor_at(step, self.scalar(None, "length"))
+        lr = self.storage.rate * self.schedule(step)
         if lr.shape or lr.batched:
             raise ValueError(f"a schedule must give one number, not {lr!r}")
         return lr
@@ -139,6 +161,18 @@ class Optimizer(ABC):
     def state(self, variables: Sequence[Variable]) -> dict[str, Array]:
         """Return the state for these variables as named arrays, in which a variable is named by its position."""
         return self.storage.arrays(variables)
+
+
+def _checked_factors(factors: object) -> dict[str, float]:
+    if not isinstance(factors, Mapping) or not all(isinstance(name, str) for name in factors):
+        raise TypeError(f'lr_factors must map the names of layers to numbers, like {{"conv_1": 0.1}}, not {factors!r}')
+    return {name: check_float(factors[name], f"lr_factors[{name!r}]", 0) for name in sorted(factors)}
+
+
+def restart_schedule(optimizer: Optimizer, length: int) -> None:
+    """Have a schedule that spans a `fit` start again, with this many steps. Compiled programs stay valid."""
+    for name, value in (("laps", 0), ("steps", 0), ("length", length)):
+        optimizer.scalar(None, name).value = value
 
 
 def check_optimizer(optimizer: Optimizer) -> Optimizer:
@@ -198,9 +232,12 @@ class SGD(Optimizer):
         momentum: The decay of the velocity, from 0 to below 1.
         nesterov: Use Nesterov's momentum. It needs a momentum above 0.
         weight_decay: This times each parameter is added to its gradient, as an L2 penalty would.
-        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine(steps)`.
+        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine()`.
         clip_norm: The limit on the L2 norm of all gradients together.
         clip_value: The limit on the magnitude of each element of a gradient.
+        weight_decay_on: "all" parameters, or only the "weights", which leaves out biases and normalisation layers.
+        lr_factors: Factors on `lr` for some layers or nested models, by their names.
+        ema_decay: Keep an exponential moving average of the weights with this decay, to validate and end `fit` on.
     """
 
     momentum: float = 0.0
@@ -236,9 +273,12 @@ class Adam(Optimizer):
         betas: The decay rates (β₁, β₂) of the two moments.
         eps: Added to the denominator.
         weight_decay: This times each parameter is added to its gradient, as an L2 penalty would.
-        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine(steps)`.
+        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine()`.
         clip_norm: The limit on the L2 norm of all gradients together.
         clip_value: The limit on the magnitude of each element of a gradient.
+        weight_decay_on: "all" parameters, or only the "weights", which leaves out biases and normalisation layers.
+        lr_factors: Factors on `lr` for some layers or nested models, by their names.
+        ema_decay: Keep an exponential moving average of the weights with this decay, to validate and end `fit` on.
     """
 
     betas: tuple[float, float] = (0.9, 0.999)
@@ -277,9 +317,12 @@ class AdamW(Adam):
         betas: The decay rates (β₁, β₂) of the two moments.
         eps: Added to the denominator.
         weight_decay: The fraction of each parameter, times `lr`, that a step removes.
-        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine(steps)`.
+        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine()`.
         clip_norm: The limit on the L2 norm of all gradients together.
         clip_value: The limit on the magnitude of each element of a gradient.
+        weight_decay_on: "all" parameters, or only the "weights", which leaves out biases and normalisation layers.
+        lr_factors: Factors on `lr` for some layers or nested models, by their names.
+        ema_decay: Keep an exponential moving average of the weights with this decay, to validate and end `fit` on.
     """
 
     _: KW_ONLY
@@ -304,9 +347,12 @@ class Adamax(Adam):
         betas: The decay rates (β₁, β₂) of m and u.
         eps: Added to the gradient's magnitude.
         weight_decay: This times each parameter is added to its gradient, as an L2 penalty would.
-        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine(steps)`.
+        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine()`.
         clip_norm: The limit on the L2 norm of all gradients together.
         clip_value: The limit on the magnitude of each element of a gradient.
+        weight_decay_on: "all" parameters, or only the "weights", which leaves out biases and normalisation layers.
+        lr_factors: Factors on `lr` for some layers or nested models, by their names.
+        ema_decay: Keep an exponential moving average of the weights with this decay, to validate and end `fit` on.
     """
 
     lr: float = 2e-3
@@ -329,9 +375,12 @@ class Adagrad(Optimizer):
         lr: The learning rate.
         eps: Added to the denominator.
         weight_decay: This times each parameter is added to its gradient, as an L2 penalty would.
-        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine(steps)`.
+        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine()`.
         clip_norm: The limit on the L2 norm of all gradients together.
         clip_value: The limit on the magnitude of each element of a gradient.
+        weight_decay_on: "all" parameters, or only the "weights", which leaves out biases and normalisation layers.
+        lr_factors: Factors on `lr` for some layers or nested models, by their names.
+        ema_decay: Keep an exponential moving average of the weights with this decay, to validate and end `fit` on.
     """
 
     lr: float = 1e-2
@@ -364,9 +413,12 @@ class RMSprop(Optimizer):
         eps: Added to the denominator.
         momentum: The decay of the velocity, from 0 to below 1.
         weight_decay: This times each parameter is added to its gradient, as an L2 penalty would.
-        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine(steps)`.
+        schedule: A factor on `lr` by the number of steps taken, such as `tn.schedules.Cosine()`.
         clip_norm: The limit on the L2 norm of all gradients together.
         clip_value: The limit on the magnitude of each element of a gradient.
+        weight_decay_on: "all" parameters, or only the "weights", which leaves out biases and normalisation layers.
+        lr_factors: Factors on `lr` for some layers or nested models, by their names.
+        ema_decay: Keep an exponential moving average of the weights with this decay, to validate and end `fit` on.
     """
 
     lr: float = 1e-2

@@ -1,4 +1,4 @@
-"""The progress display: one bar for the whole run, and above it a line for each finished epoch."""
+"""The progress display, which suits itself to a terminal, a notebook or a log file."""
 
 import sys
 from collections.abc import Mapping
@@ -9,56 +9,90 @@ from tinynet.training.metrics import MetricAccumulator
 
 _MAX_LINES = 50  # A longer run prints a line only every few epochs.
 _REDRAW_SECONDS = 0.1
-_LOG_SECONDS = 10  # The interval for a file or a pipe, which keeps every redraw.
+_LOG_SECONDS = 10  # A log that has had no line for this long gets one within the epoch.
+_NOTEBOOK_BAR = "{bar:20}"  # A notebook reports no width.
 
 
 class Progress:
-    """The display of a run that has `done` of its `epochs` behind it. `batches` is the number per epoch, if known."""
+    """The display of a run that has `done` of its `epochs` behind it. `batches` is the number per epoch, if known.
+
+    A terminal gets one bar for the whole run, and above it a line for each epoch. A notebook keeps whatever is printed
+    between two redraws, so it gets the bar alone, with the latest values. A file or a pipe gets only whole lines.
+    """
 
     def __init__(self, backend: str, done: int, epochs: int, batches: int | None) -> None:
         from tqdm import tqdm
 
-        self.backend, self.epochs = backend, epochs
-        middle = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}" if batches else "batch {n} {elapsed}"
-        self.bar = tqdm(
+        self._backend, self._epochs = backend, epochs
+        self._in_notebook = "ipykernel" in sys.modules and not sys.stderr.isatty()
+        self._in_log = not (self._in_notebook or sys.stderr.isatty())
+        bar = _NOTEBOOK_BAR if self._in_notebook else "{bar}"
+        middle = "{percentage:3.0f}%|" + bar + "| {elapsed}<{remaining}" if batches else "batch {n} {elapsed}"
+        self._bar = tqdm(
             desc=f"epoch {min(done + 1, epochs)}/{epochs}",
             total=batches and epochs * batches,
             initial=done * (batches or 0),
             bar_format="{desc} " + middle + "{postfix}",
             postfix=backend,
-            file=sys.stderr,
-            dynamic_ncols=True,
+            file=sys.stdout if self._in_notebook else sys.stderr,  # A notebook paints stderr as an error.
+            dynamic_ncols=not self._in_notebook,
+            disable=self._in_log,
         )
-        self.samples = 0
+        self._samples = self._batches = self._epoch = 0
+        self._latest_values: Mapping[str, float] = {}
         self._started = perf_counter()
-        self._next_redraw = 0.0
-        self._redraw_interval = _REDRAW_SECONDS if sys.stderr.isatty() or "ipykernel" in sys.modules else _LOG_SECONDS
+        self._next_redraw = self._started + _LOG_SECONDS if self._in_log else 0.0
 
     def advance(self, epoch: int, batches: int, samples: int, accumulator: MetricAccumulator) -> None:
-        """Count some finished batches, and redraw the bar if that is due."""
-        self.samples += samples
-        self.bar.n += batches
+        """Count some finished batches, and show them if that is due."""
+        self._samples += samples
+        self._batches = batches + (self._batches if epoch == self._epoch else 0)
+        self._epoch = epoch
+        self._bar.n += batches
         if perf_counter() >= self._next_redraw:
-            self._draw(epoch, accumulator.means()["loss"])
+            values = {"loss": accumulator.means()["loss"]}
+            if self._in_log:
+                self._print(f", batch {self._batches}", values)
+            else:
+                self._draw({**self._latest_values, **values})
 
-    def _draw(self, epoch: int, loss: float) -> None:
-        speed = self.bar.format_sizeof(self.samples / (perf_counter() - self._started))
-        self.bar.set_description_str(f"epoch {epoch}/{self.epochs}", refresh=False)
-        self.bar.set_postfix_str(f"loss {loss:.4g}, {speed} samples/s, {self.backend}")
-        self._next_redraw = perf_counter() + self._redraw_interval
+    def _speed(self) -> str:
+        return f"{self._bar.format_sizeof(self._samples / (perf_counter() - self._started))} samples/s, {self._backend}"
+
+    def _draw(self, values: Mapping[str, float]) -> None:
+        self._bar.set_description_str(f"epoch {self._epoch}/{self._epochs}", refresh=False)
+        self._bar.set_postfix_str(f"{_formatted(values)}, {self._speed()}")
+        self._next_redraw = perf_counter() + _REDRAW_SECONDS
+
+    def _print(self, position: str, values: Mapping[str, float]) -> None:
+        line = f"epoch {self._epoch}/{self._epochs}{position}: {_formatted(values)}"
+        if self._in_log:
+            print(line, file=sys.stderr, flush=True)
+            self._next_redraw = perf_counter() + _LOG_SECONDS
+        else:
+            self._draw({"loss": values["loss"]})
+            self._bar.write(line, file=sys.stderr)
 
     def epochs_until_line(self, done: int) -> int:
         """Return how many epochs after the first `done` the next line is due."""
-        interval = ceil_div(self.epochs, _MAX_LINES)
+        interval = ceil_div(self._epochs, _MAX_LINES)
         return interval - done % interval
 
     def finish_epoch(self, epoch: int, values: Mapping[str, float], last: bool) -> None:
-        """Print the epoch's values, if a line is due."""
-        if last or self.epochs_until_line(epoch - 1) == 1:
-            self._draw(epoch, values["loss"])
-            line = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
-            self.bar.write(f"epoch {epoch}/{self.epochs}: {line}", file=sys.stderr)
+        """Show the epoch's values, if that is due."""
+        if self._in_notebook:
+            self._latest_values = values
+        elif last or self.epochs_until_line(epoch - 1) == 1:
+            self._print("", values)
 
     def close(self) -> None:
-        """Leave the bar in its final state."""
-        self.bar.close()
+        """Leave the bar in its final state, or end the log with the run's speed."""
+        if self._in_log:
+            print(f"{perf_counter() - self._started:.3g} s, {self._speed()}", file=sys.stderr, flush=True)
+        elif self._latest_values:
+            self._draw(self._latest_values)
+        self._bar.close()
+
+
+def _formatted(values: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in values.items())

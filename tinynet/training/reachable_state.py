@@ -23,7 +23,7 @@ _STATELESS_PACKAGES = {"tinynet", "numpy", "math", "builtins", "operator", "_ope
 _IMMUTABLE = (type(None), int, float, complex, str, bytes, range, slice, types.EllipsisType, Enum)
 _LEAVES = (*_IMMUTABLE, np.generic, np.dtype, np.ufunc, type(np.sum), Tensor, Op)
 
-_CALLED_BY_TINYNET = {"forward", "terms", "weights", "classes"}  # Methods of a user's layer or loss.
+_CALLED_BY_TINYNET = {"forward", "terms", "weights", "classes", "activation"}  # Of a user's layer or loss.
 _UNUSED_IN_FORMULAS = {"__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__"}
 _VARYING_NAMES = {"random", "predict", "evaluate", "history"}  # Exceptions: these names in those packages have state.
 _DYNAMIC_NAMES = {"getattr", "attrgetter", "vars", "__dict__", "globals", "eval", "exec"}  # These reach any name.

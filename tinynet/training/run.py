@@ -1,6 +1,7 @@
 """The view of a running `fit` that callbacks receive."""
 
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import TypeAlias
 
 from tinynet.inference.interface import Model
@@ -26,6 +27,7 @@ class Run:
 
     def __init__(self, model: Model, optimizer: Optimizer, history: History, rank: int) -> None:
         self.model, self.optimizer, self.history, self.rank = model, optimizer, history, rank
+        self._own_keys = frozenset(history)
         self.epoch = self.batch = 0
         self.stopping = False
         # The raw results of the latest batch, which become a loss only if a callback asks. None between epochs.
@@ -39,6 +41,15 @@ class Run:
         accumulator = MetricAccumulator()
         accumulator.add(*self._batch_results)
         return accumulator.means()["loss"]
+
+    def record(self, **values: float) -> None:
+        """Add numbers to the history of this epoch, as in `run.record(bleu=0.3)`. Early stopping can monitor them."""
+        for name, value in values.items():
+            if name in self._own_keys:
+                raise ValueError(f"the run records {name} itself; choose another name")
+            if not isinstance(value, Real):
+                raise TypeError(f"{name} must be one number to be recorded, not {value!r}")
+            self.history._record(name, self.epoch, float(value))
 
     def stop(self) -> None:
         """End the run after this callback. An epoch that is cut short is still validated and recorded."""

@@ -4,7 +4,7 @@ The keys and texts are stored in checkpoints, so changing one makes existing fil
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -17,21 +17,30 @@ from tinynet.training import schedules
 from tinynet.training.data import DataSource
 from tinynet.training.formula import Formula, user_code
 from tinynet.training.loop import TrainingLoop
+from tinynet.training.losses.base import LossSum, is_users
 from tinynet.training.optimizers import Optimizer
+from tinynet.training.settings import unused_settings
 
 _DIGEST_DIGITS = 16
 
 
 def _stable_text(value: object) -> str:
     """Return a description that holds no memory address."""
-    if hasattr(value, "__dataclass_fields__") or type(value).__module__ in ("builtins", "numpy"):
+    if isinstance(value, LossSum):
+        return " + ".join(f"{factor} * {_stable_text(loss)}" for factor, loss in value.addends)
+    if is_dataclass(value) and not isinstance(value, type):
+        text = str(value)
+        for name in unused_settings(value):
+            text = text.replace(f", {name}={getattr(value, name)!r}", "")
+        return text
+    if type(value).__module__ in ("builtins", "numpy"):
         return str(getattr(value, "__name__", value))
     return type(value).__name__
 
 
 def optimizer_settings(optimizer: Optimizer) -> str:
     """Return the optimizer's class and settings, apart from the learning rate, which may change during a run."""
-    names = [field.name for field in fields(optimizer) if field.name != "lr"]
+    names = [field.name for field in fields(optimizer) if field.name not in ("lr", *unused_settings(optimizer))]
     options = ", ".join(f"{name}={_stable_text(getattr(optimizer, name))}" for name in names)
     return f"{type(optimizer).__name__}({options})"
 
@@ -39,14 +48,19 @@ def optimizer_settings(optimizer: Optimizer) -> str:
 def settings(loop: TrainingLoop) -> dict[str, Any]:
     """Return the arguments of the run, apart from the learning rate and the stopping rule."""
     dataset = loop.source.dataset
+    optional = {
+        "number of steps for the schedule": loop.schedule_length,
+        "number of samples to train on": dataset and dataset.rows is not None and dataset.count,
+        "list of classes": list(loop.source.labels.names or ()),
+    }
     return {
         "optimizer": optimizer_settings(loop.optimizer),
         "loss": [[_stable_text(spec.loss), spec.loss_weight] for spec in loop.source.objective],
-        "history": list(loop.history),
+        "history": loop.history_names,
         "data": dataset and [list(array.shape) for array in dataset.arrays],
         "batch_size": loop.batch_size,
         "shuffle": loop.shuffle,
-    }
+    } | {name: value for name, value in optional.items() if value}
 
 
 def _digest(text: str, arrays: Iterable[Array]) -> str:
@@ -98,11 +112,15 @@ def formula_digests(loop: TrainingLoop, shapes: Any, trained: Sequence[Variable]
         for name, loss in ({"loss": spec.loss} | spec.metrics).items():
             if loss is not None and user_code(loss):
                 output, target = Input(output_shape), Input(target_shape)
-                results = [trace(loss.terms, (output, target)), loss.weights(target, output.shape)]
+                parts = [part for _, part in loss._addends() if is_users(part)]
+                results = [
+                    y for p in parts for y in (trace(p.terms, (output, target)), p.weights(target, output.shape))
+                ]
                 digest = _formula_digest((output, target), [y for y in results if y is not None], trained)
             else:
                 digest = _stable_text(loss)
             digests[name + spec.suffix] = digest
+        digests |= {name + spec.suffix: repr(score) for name, score in spec.scores.items()}
     if of_schedule := schedule_digest(loop.optimizer.schedule, trained):
         digests["the schedule"] = of_schedule
     return digests

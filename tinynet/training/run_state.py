@@ -28,7 +28,8 @@ def capture_run(loop: TrainingLoop, variables: Sequence[Variable]) -> dict[str, 
     return {
         "lr": np.array(loop.optimizer.lr),
         "orders": np.array(loop.state.epochs, np.int64),
-        "history": np.array(list(loop.history.values()), np.float64),
+        "history": np.array([loop.history[name] for name in loop.history_names], np.float64),
+        **{f"recorded.{name}": np.array(values, np.float64) for name, values in loop.recorded().items()},
         "seen": np.array([stats.samples, stats.largest_batch, *stats.total_weights], np.float64),
         **{f"optimizer.{name}": array for name, array in loop.optimizer.state(variables).items()},
         **{f"best.{position}": best[variable] for position, variable in enumerate(variables) if variable in best},
@@ -55,7 +56,8 @@ class RunSnapshot:
         self._loop = loop
         self._lr = check_float(arrays["lr"].item(), "lr", 0, STATE_LIMIT)
         self._epochs_begun = check_int(arrays["orders"].item(), "the number of epochs", 0)
-        self.history = {name: list(map(float, row)) for name, row in zip(loop.history, arrays["history"], strict=True)}
+        rows = dict(zip(loop.history_names, arrays["history"], strict=True)) | arrays_under("recorded.", arrays)
+        self.history = {name: list(map(float, row)) for name, row in rows.items()}
         self.epochs = len(self.history["loss"])
         self.best_values = checked_values("best.", arrays, variables)
         self._latest_values = checked_values("latest.", arrays, variables)
@@ -63,7 +65,7 @@ class RunSnapshot:
         self._restore_optimizer = loop.optimizer.storage.prepare_restore(variables, optimizer_arrays)
         self.steps = scheduled_steps(optimizer_arrays)
         self._stream_stats = stats = arrays.get("seen")  # Checkpoints of version 0.1.0 lack it.
-        shapes = (_STREAM_COUNTS,), (_STREAM_COUNTS + len(loop.source.objective),)
+        shapes = (_STREAM_COUNTS,), (_STREAM_COUNTS + len(loop.source.objective.spec_of_each_part()),)
         if stats is not None and not (stats.shape in shapes and np.isfinite(stats).all()):
             raise ValueError("its record of the data seen so far is malformed")
 
@@ -74,8 +76,7 @@ class RunSnapshot:
         loop.optimizer.lr = self._lr
         loop.state.epochs = self._epochs_begun
         loop.best_values = self.best_values
-        for name, values in self.history.items():
-            loop.history[name][:] = values
+        loop.history.update(self.history)
         if self._stream_stats is not None:
             stats = loop.stream_stats
             stats.samples, stats.largest_batch = map(int, self._stream_stats[:_STREAM_COUNTS])

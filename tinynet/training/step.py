@@ -20,9 +20,10 @@ from tinynet.layers.network import user_layers_in
 from tinynet.layers.tracing import Input, as_tensors, trace
 from tinynet.training.formula import ConstantBinding, Formula
 from tinynet.training.interrupts import deferred_ctrl_c
+from tinynet.training.losses.base import LossCall, loss_calls
 from tinynet.training.optimizers import Optimizer, check_optimizer
 from tinynet.training.reachable_state import ReachableState
-from tinynet.training.schedules import schedule_key
+from tinynet.training.schedules import Plateau, schedule_key, spans_fit
 from tinynet.training.train_step import TrainStepBuilder, TrainStepPlan, add_advice
 
 
@@ -49,6 +50,7 @@ class _Signature:
         self.numbers = [x for x in self.arguments if isinstance(x, Variable)]
         self._plans: PlanCache[_StepPlan] = PlanCache()
         self._latest: tuple[ReachableState, _StepPlan] | None = None
+        self.scored_arguments: list[tuple[int, LossCall]] = []  # By position, those that are a built-in loss's targets.
 
     def footprint(self) -> Footprint:
         return self._plans.footprint()
@@ -56,12 +58,22 @@ class _Signature:
     def release(self) -> None:
         self._plans.release()
 
+    def _trace(self, function: Callable[..., Any]) -> Any:
+        calls: list[LossCall] = []
+        token = loss_calls.set(calls)
+        try:
+            returned = trace(function, self.arguments)
+        finally:
+            loss_calls.reset(token)
+        self.scored_arguments = [(p, call) for p, x in enumerate(self.arguments) for call in calls if call.target is x]
+        return returned
+
     def plan(self, step: "Step") -> _StepPlan:
         """Return the plan for what the function computes now, tracing it only if something it reads has changed."""
         if self._latest and not self._latest[0].changed() and self._latest[1].is_valid():
             return self._latest[1]
         self._latest = None
-        returned = trace(step.loss_function, self.arguments)
+        returned = self._trace(step.loss_function)
         results, single = as_tensors(returned, "what the loss function returns"), isinstance(returned, Tensor)
         inputs = [x for x in self.arguments if not isinstance(x, Variable)]
         formula = Formula(self.arguments, results)
@@ -107,6 +119,13 @@ class Step:
         if not callable(loss_function):
             raise TypeError(f"loss_function must be a function of tensors, not {loss_function!r}")
         self.loss_function, self.optimizer = loss_function, check_optimizer(optimizer)
+        if spans_fit(optimizer.schedule) or isinstance(optimizer.schedule, Plateau):
+            raise ValueError(f"{optimizer.schedule} follows the epochs of fit; give a Step a schedule with steps=")
+        if optimizer.ema_decay is not None:
+            raise ValueError(
+                "ema_decay is for fit; in a loop of steps, keep average = copy.deepcopy(net), and call "
+                "average.copy_from(net, rate=1 - decay) after each step"
+            )
         self.update = tuple(update) if isinstance(update, list | tuple) else (update,)
         models = [item for item in self.update if isinstance(item, Model)]
         if not models or not all(isinstance(item, Layer) for item in self.update):
@@ -166,7 +185,11 @@ class Step:
         signature = self._signatures.get(key, lambda: _Signature(shapes), tuple(shapes))
         for variable, array in zip(signature.numbers, numbers, strict=True):
             variable.value = array[0]
-        return signature.plan(self), arrays, count
+        plan = signature.plan(self)
+        for position, (loss, output, _) in signature.scored_arguments:
+            if shapes[position] is not None:
+                loss.targets(values[position], output, f"argument {position + 1}")
+        return plan, arrays, count
 
     def _run(self, plan: _StepPlan, data: Data, batch_size: int, order: Array) -> list[Array]:
         # In a loop of single steps, only the previous step's size shows that this one is the short end of an epoch.

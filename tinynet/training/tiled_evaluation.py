@@ -15,11 +15,10 @@ from tinynet.ir.tensor import Array, Tensor
 from tinynet.layers.tracing import Input
 from tinynet.passes.program import Program
 from tinynet.training.data import ExampleLayout
-from tinynet.training.losses import BUILT_IN_LOSSES
-from tinynet.training.objective import Objective
+from tinynet.training.objective import Objective, Weights
 from tinynet.training.probabilities import OutputSemantics, final_node, output_semantics
 
-BuildResults: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor | None], list[Tensor]]
+BuildResults: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor], Weights], list[Tensor]]
 """Builds a program's results from the model's outputs, the targets and the sample weights."""
 
 
@@ -48,10 +47,8 @@ def compile_by_rows(
 ) -> Executable | None:
     """Return an executable for sums and per-pixel results, or None if samples are small or it would be inexact."""
     inference = model.inference(layout.inputs)
-    # The built-in losses score each pixel on its own. A user's may compare rows, or count them.
-    per_pixel = all(loss is None or type(loss) in BUILT_IN_LOSSES for loss in objective.functions())
     same_size = len({y.shape[1:] for y in inference.outputs}) == 1
-    if inference.updates or not per_pixel or not same_size:
+    if inference.updates or not objective.is_per_pixel or not same_size:
         return None
     if not all(y.shape and _can_split_rows(y, objective) for y in inference.outputs):
         return None
@@ -62,11 +59,12 @@ def compile_by_rows(
     if not tiling:
         return None
     inputs, targets, weights = layout.tensors(inference.inputs)
-    given = targets if weights is None else [*targets, weights]
+    given = [*targets, *(x for x in weights if x is not None)]
     predicted, rows = list(map(_row_input, whole.outputs)), list(map(_row_input, given))
     pairs = zip(inference.outputs, predicted, strict=True)
     outputs = [y.with_inputs([row]) if y.op in _FUSED_WITH_LOSS else row for y, row in pairs]
-    roots = build_results(outputs, rows[: len(targets)], None if weights is None else rows[-1])
+    weight_rows = iter(rows[len(targets) :])
+    roots = build_results(outputs, rows[: len(targets)], [None if x is None else next(weight_rows) for x in weights])
     network = TiledExecutable(whole, tiling, model.backend.compile(tiling.program))
     return _RowwiseExecutable(
         model, network, Program((*predicted, *rows), tuple(roots)), list(map(inputs.index, given))

@@ -19,6 +19,8 @@ from tinynet.training.batch_norms import needs_two_samples, single_value_error, 
 from tinynet.training.interrupts import SlicedExecutable
 from tinynet.training.optimizers import STATE_LIMIT, Optimizer, Updates
 from tinynet.training.probabilities import check_softmaxes
+from tinynet.training.treatments import treatments
+from tinynet.training.weight_average import average_updates
 
 _SALT_SHIFT = 9  # Leaves 23 bits of a CRC-32, so that a salt plus a random stream's number is exact in float32.
 
@@ -80,10 +82,14 @@ class TrainStepBuilder:
         self.layers = layers_in([*traced, *_model_outputs(update)])
         layer_outputs = [node for node in topological(traced) if node.op is layer_output]
         self._variables = _variables_of(update, layer_outputs)
-        if any(variable.dtype != "float32" for variable in self._variables):
-            raise ValueError("an int8 model cannot be trained; train the float32 model, and quantize it again")
         frozen = _frozen_variables([*update, *self.layers], layer_outputs)
         self.updated = [variable for variable in self._variables if variable not in frozen]
+        if any(variable.dtype != "float32" for variable in self.updated):
+            raise ValueError(
+                "an int8 model cannot be trained; train the float32 model and quantize it again or, to train the "
+                "layers after an int8 part, freeze it with part.trainable = False"
+            )
+        self._treatments = treatments(optimizer, update)
         self.outputs = _in_training_mode(strip_layer_marks(with_tracks_in_call_order(traced)), frozen)
         self.full_batch_size = HostSetting("full_batch")
         self.needs_two_samples = False  # Set by `differentiate`.
@@ -127,7 +133,10 @@ class TrainStepBuilder:
             variable: ops.minimum(value, STATE_LIMIT) if variable in self.updated else value
             for variable, value in next_state.items()
         }
-        return capped | self.optimizer.updates(by_parameter)
+        updates = capped | self.optimizer.updates(by_parameter, self._treatments)
+        if self.optimizer.ema_decay is not None:
+            updates |= average_updates(self.optimizer, {v: updates[v] for v in self.updated if v in updates})
+        return updates
 
     def program(
         self, inputs: Sequence[Tensor], loss: Tensor, results: Sequence[Tensor], checked: int, random_state: RandomState
@@ -146,7 +155,7 @@ class TrainStepPlan(SlicedExecutable):
 
     def __init__(self, executable: Executable, builder: TrainStepBuilder) -> None:
         super().__init__(executable)
-        self.writes = frozenset(builder.updated)
+        self.writes: frozenset[Variable] = frozenset(builder.updated)
         self.uses = self.writes.union(variables_in(builder.outputs))
         self.needs_two_samples = builder.needs_two_samples
         self._full_batch_size = builder.full_batch_size

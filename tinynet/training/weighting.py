@@ -19,8 +19,8 @@ from tinynet.layers.tracing import Input
 from tinynet.passes.program import Program
 from tinynet.training.data import DataSource, ExampleLayout, Examples
 from tinynet.training.interrupts import SlicedExecutable
+from tinynet.training.losses.base import as_batched
 from tinynet.training.metrics import nothing_counts_error
-from tinynet.training.objective import as_batched
 
 _MAX_BATCH_ELEMENTS = 2**18  # In the largest tensor of a batch.
 
@@ -33,8 +33,8 @@ class WeightSummer:
 
     def __init__(self, source: DataSource, examples: Examples) -> None:
         inputs, targets, given = examples.layout.tensors([Input(shape) for shape in examples.layout.inputs])
-        rows = zip(source.objective, targets, examples.outputs, strict=True)
-        weights = [spec.weights(target, output.shape, given) for spec, target, output in rows]
+        rows = zip(source.objective, targets, examples.outputs, given, strict=True)
+        weights = [part for spec, target, output, own in rows for part in spec.weights(target, output.shape, own)]
         self.losses = len(weights)
         self.sliced: SlicedExecutable | None = None
         if any(weight is not None for weight in weights):
@@ -58,11 +58,11 @@ class WeightSummer:
         """Return the total weight of the examples, for each loss."""
         if self.sliced is None:
             return [examples.count] * self.losses
-        data = Data([examples.arrays[position] for position in self.positions], examples.count)
+        data = Data([examples.arrays[position] for position in self.positions], examples.length)
         if examples.count <= self.batch_size:
-            means = self.sliced.executable.run(data, examples.count)
+            means = self.sliced.executable.run(data, examples.count, examples.rows)
         else:  # Slice boundaries depend on timing, so the slices are joined first to keep the sum reproducible.
-            slices = self.sliced.slices(data, self.batch_size, np.arange(examples.count))
+            slices = self.sliced.slices(data, self.batch_size, examples.ordered(np.arange(examples.count)))
             means = [np.concatenate(parts) for parts in zip(*(results for _, results in slices), strict=True)]
         return [float(np.add.reduce(mean, dtype=np.float64)) for mean in means]
 
@@ -118,17 +118,18 @@ class MeanWeights:
     def measure(self) -> None:
         """Compute the exact means, if the data can be read in advance, and refuse data in which nothing counts."""
         source, self._measured, self._latest = self.source, self.source.dataset, None
+        specs = source.objective.spec_of_each_part()
         if not source.dataset:
             if not source.is_batch_list:
                 return
             given = any(isinstance(batch, list | tuple) and len(batch) > 2 for batch in source.stream)
             if not given and self._summer(next(iter(source))).sliced is None:
-                self.exact = [1.0] * len(source.objective)
+                self.exact = [1.0] * len(specs)
                 return
-        totals, samples = np.zeros(len(source.objective)), 0
+        totals, samples = np.zeros(len(specs)), 0
         for examples in source:
             totals, samples = totals + self._summer(examples).totals(examples), samples + examples.count
-        for spec, total in zip(source.objective, totals, strict=True):
+        for spec, total in zip(specs, totals, strict=True):
             if spec.loss_weight and not total:
                 raise nothing_counts_error("loss" + spec.suffix, source.name or "the data")
         self.exact = (totals / samples).tolist()

@@ -11,6 +11,6 @@ _RULES = export_arithmetic.RULES | export_layers.RULES | export_shapes.RULES
 
 def export_onnx(model: Model, path: PathLike, *, any_size: bool) -> None:
     """Write the model to `path`. If that fails, an earlier file of that name stays whole."""
-    data = OnnxWriter.translate(model, _RULES, any_size=any_size).serialize(model.label)
+    data = OnnxWriter.translate(model, _RULES, any_size=any_size).serialize(model.label, model.classes)
     with atomic_write(path) as file:
         file.write(data)

@@ -6,6 +6,7 @@ from tinynet.ops import pointwise as pw
 
 OPSET, IR_VERSION = 20, 9
 SHAPES_KEY = "tinynet.input_shapes"  # metadata: the sizes that a model with free axes was built for
+CLASSES_KEY = "tinynet.classes"  # metadata: the names of the classes, for the program that runs the file
 
 # Each entry holds the op and, for each of the op's attributes, ONNX's name and default for it.
 UNARY: dict[str, tuple[Op[...], dict[str, tuple[str, float]]]] = {

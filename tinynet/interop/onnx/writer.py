@@ -11,7 +11,7 @@ from tinynet.inference.interface import Model
 from tinynet.interop.common.graph_writer import GraphWriter
 from tinynet.interop.common.untrusted import MAX_FILE_BYTES
 from tinynet.interop.common.windows import WindowSpec, same_padding_by_remainder
-from tinynet.interop.onnx.operators import IR_VERSION, OPSET, SHAPES_KEY
+from tinynet.interop.onnx.operators import CLASSES_KEY, IR_VERSION, OPSET, SHAPES_KEY
 from tinynet.ir.tensor import Array, Shape, Tensor
 
 _GRAPH_BYTES = 2**24  # of a file's size limit, kept free for everything but the initializers
@@ -100,7 +100,7 @@ class OnnxWriter(GraphWriter):
         shape: Shape | tuple[Any, ...] = (x.shape[0], *spatial) if x in self.open_sized else x.shape
         return self.onnx.helper.make_tensor_value_info(name, ONNX_FLOAT, ["batch", *shape])
 
-    def serialize(self, title: str) -> bytes:
+    def serialize(self, title: str, classes: Sequence[str] | None) -> bytes:
         """Finish the graph and return the content of the file."""
         if sum(array.nbytes for array in self.initializers.values()) > MAX_FILE_BYTES - _GRAPH_BYTES:
             raise ValueError("the model's weights are over the 2 GB that one ONNX file can hold")
@@ -122,7 +122,8 @@ class OnnxWriter(GraphWriter):
         )
         opsets = [helper.make_opsetid("", OPSET)]
         model = helper.make_model(graph, producer_name="tinynet", opset_imports=opsets, ir_version=IR_VERSION)
-        helper.set_model_props(model, {SHAPES_KEY: json.dumps([x.shape for x in self.inputs])})
+        metadata = {SHAPES_KEY: [x.shape for x in self.inputs], CLASSES_KEY: classes}
+        helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items() if value is not None})
         return bytes(model.SerializeToString())
 
 
