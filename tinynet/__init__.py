@@ -43,7 +43,6 @@ from tinynet.model.loading import load, load_ncnn, load_onnx
 from tinynet.model.model import Graph, Sequential
 from tinynet.model.pickling import _unpickle as _unpickle  # pickles name it, so it must stay here
 from tinynet.passes.program import Program
-from tinynet.training import scores as metrics
 from tinynet.training.checkpoints import Checkpoint
 from tinynet.training.early_stopping import EarlyStopping
 from tinynet.training.evaluation import Evaluation
@@ -51,9 +50,7 @@ from tinynet.training.gradient_check import gradient_check
 from tinynet.training.history import History
 from tinynet.training.losses.base import Loss
 from tinynet.training.losses.classification import BinaryCrossEntropy, CrossEntropy
-from tinynet.training.losses.imbalanced import Dice, Focal
-from tinynet.training.losses.regression import MAE, MSE, GaussianNLL, Huber, Quantile
-from tinynet.training.losses.structural import SSIM
+from tinynet.training.losses.regression import MAE, MSE, Huber
 from tinynet.training.optimizers import SGD, Adagrad, Adam, Adamax, AdamW, Optimizer, RMSprop
 from tinynet.training.run import Run
 from tinynet.training.step import Step
@@ -64,11 +61,30 @@ __version__ = "0.1.0"  # pyproject.toml reads it without importing the package, 
 if TYPE_CHECKING:
     from tinynet import datasets, pictures
     from tinynet.training import schedules
+    from tinynet.training import scores as metrics
+    from tinynet.training.losses.imbalanced import Dice, Focal
+    from tinynet.training.losses.spread import GaussianNLL, Quantile
+    from tinynet.training.losses.structural import SSIM
 else:
     # Imported when they are first used, to keep `import tinynet` quick.
-    _LATER = {"datasets": ".datasets", "pictures": ".pictures", "schedules": ".training.schedules"}
+    _LATER = {
+        "datasets": ".datasets",
+        "metrics": ".training.scores",
+        "pictures": ".pictures",
+        "schedules": ".training.schedules",
+    }
 
-    def __getattr__(name: str) -> ModuleType:
+    _LATER_CLASSES = {
+        "Dice": ".training.losses.imbalanced",
+        "Focal": ".training.losses.imbalanced",
+        "GaussianNLL": ".training.losses.spread",
+        "Quantile": ".training.losses.spread",
+        "SSIM": ".training.losses.structural",
+    }
+
+    def __getattr__(name: str) -> ModuleType | type:
+        if name in _LATER_CLASSES:
+            return _pickling.register_class(getattr(import_module(_LATER_CLASSES[name], __name__), name))
         if name not in _LATER:
             raise AttributeError(f"module 'tinynet' has no attribute {name!r}")
         return import_module(_LATER[name], __name__)

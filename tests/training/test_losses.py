@@ -154,8 +154,11 @@ def test_a_sum_with_a_function_resumes_on_a_stream_and_refuses_another_factor(tm
     assert_same(run(plain(), 2, checkpoint=checkpoint), run(plain(), 2))
 
 
-def test_a_step_checks_the_targets_of_a_built_in_loss():
+def test_a_function_and_a_step_check_the_targets_of_a_loss_that_they_call():
     net = plain()
+    for data in [(X, LABELS + 1), ([(X, LABELS), (X, LABELS + 1)].__iter__, None)]:
+        with pytest.raises(ValueError, match="holds 3: labels must be"):
+            fit(net, *data, loss=lambda y, label: tn.Focal()(y, label))
     step = tn.Step(lambda x, label: tn.CrossEntropy()(net(x), label), tn.SGD(), net)
     step(X, LABELS)
     with pytest.raises(ValueError, match="of argument 2 holds 3"):

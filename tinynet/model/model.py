@@ -121,7 +121,8 @@ class Graph(Layer):
     @property
     def classes(self) -> tuple[str, ...] | None:
         """The names of the classes in the order of the outputs, or None. Labels that are text set it in `fit`."""
-        return cast(tuple[str, ...] | None, vars(self).get("classes"))
+        names: tuple[str, ...] | None = vars(self).get("classes")
+        return names
 
     @classes.setter
     def classes(self, names: Iterable[str] | None) -> None:
@@ -499,7 +500,7 @@ class Graph(Layer):
 
     def samples(self, x: Any, what: str = "x") -> list[Array]:
         """Return the user's data as one array of samples for each input. `what` names the data in errors."""
-        if len(self.inputs) == 1:
+        if type(x) is not np.ndarray and len(self.inputs) == 1:
             x = unlisted(x, self.inputs[0].shape)
         pairs = zip(as_tuple(x, len(self.inputs), what), self.inputs, strict=True)
         return [as_samples(item, tensor.shape, what, any_size=True) for item, tensor in pairs]

@@ -10,6 +10,7 @@ Kinds and their arguments are stored data: add to them, but keep reading those t
 import copyreg
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias, cast
@@ -27,7 +28,7 @@ from tinynet.serialization.body import Entry
 from tinynet.serialization.container import FORMAT
 from tinynet.serialization.traced_layer import LayerTrace, TracedLayer
 from tinynet.serialization.values import Unsaved
-from tinynet.training import schedules, scores
+from tinynet.training import schedules
 from tinynet.training.losses.base import FunctionLoss, LossSum
 from tinynet.training.optimizer_state import OptimizerState
 
@@ -46,7 +47,6 @@ def _reduction(kind: str, *arguments: Any) -> PickleReduction:
 
 # Public classes
 
-_PUBLIC_CLASSES: dict[str, Any] = {}
 _NEW_OBJECT = vars(copyreg)["__newobj__"]  # the function that an object's default reduction calls
 
 
@@ -159,10 +159,6 @@ def _reduce_schedule(schedule: Any) -> PickleReduction:
     return _reduction("schedule", type(schedule).__name__, dataclasses.asdict(schedule))
 
 
-def _reduce_score(score: Any) -> PickleReduction:
-    return _reduction("metric", type(score).__name__, dataclasses.asdict(score))
-
-
 def _reduce_backend_choice(choice: BackendChoice) -> PickleReduction:
     """A back end that the user constructed has no name, and is pickled as any other object."""
     return _reduction("backend", choice.backend.chosen_by or choice.backend, choice.backend.precision)
@@ -185,12 +181,11 @@ _REDUCERS: dict[type, Callable[[Any], PickleReduction | str]] = {
     BackendChoice: _reduce_backend_choice,
     LossSum: lambda loss: _reduction("loss_sum", loss.addends),
     FunctionLoss: lambda loss: _reduction("loss_function", loss.function),
-    **{getattr(scores, name): _reduce_score for name in scores.__all__},
     **{getattr(schedules, name): _reduce_schedule for name in schedules.__all__},
 }
 
 _READERS: dict[str, Callable[..., Any]] = {
-    "object": lambda name, *arguments: _NEW_OBJECT(_PUBLIC_CLASSES[name], *arguments),
+    "object": lambda name, *arguments: _NEW_OBJECT(getattr(sys.modules["tinynet"], name), *arguments),
     "layer": _read_built_in,
     "recorded": _read_traced,
     "network": _read_network,
@@ -204,9 +199,14 @@ _READERS: dict[str, Callable[..., Any]] = {
     "schedule": lambda name, settings: getattr(schedules, name)(**settings),
     "loss_sum": LossSum,
     "loss_function": FunctionLoss,
-    "metric": lambda name, settings: getattr(scores, name)(**settings),
     "backend": _read_backend_choice,
 }
+
+
+def register_class(cls: type) -> type:
+    """Pickle a public class's objects by its public name. It keeps its `__module__`, by which editors find it."""
+    copyreg.pickle(cls, _reduce_public)
+    return cls
 
 
 def register(package: ModuleType, ops: ModuleType) -> None:
@@ -215,9 +215,8 @@ def register(package: ModuleType, ops: ModuleType) -> None:
     for module in (package, ops):
         for name in module.__all__:
             value = vars(module).get(name)  # not `getattr`, which would import the lazy submodules
-            if inspect.isclass(value):  # It keeps its `__module__`, by which `inspect` and editors find its source.
-                _PUBLIC_CLASSES[name] = value
-                copyreg.pickle(value, _reduce_public)
+            if inspect.isclass(value):
+                register_class(value)
             elif inspect.isfunction(value):
                 value.__module__, value.__qualname__ = module.__name__, name
     # These apply to exact types only. A user's subclass is pickled as any object is: by its name and its attributes.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinynet._util.arrays import REAL_KINDS
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.base import Backend, Data
 from tinynet.inference.input_checks import (
@@ -96,7 +97,8 @@ def _checked_targets(
 ) -> Array:
     """Return one output's targets as numbers. Those that have a weight of 0 may be missing."""
     what = f"y{spec.suffix}{where}"
-    if spec.loss.classifies or labels.names or spec.counts_classes:
+    is_numeric = type(y) is np.ndarray and y.dtype.kind in REAL_KINDS
+    if not is_numeric and (spec.loss.classifies or labels.names or spec.counts_classes):
         y = labels.encode(y, what)
     if weights is None:
         return spec.targets(y, output, what)
@@ -115,6 +117,8 @@ def _aliased_input(target: Array, inputs: Sequence[Array]) -> int | None:
 
 def _unlisted(model: Model, x: Any, y: Any) -> tuple[Any, Any]:
     """Return x and y of a model with one input or output, although the user wrote them as [x] or [y]."""
+    if type(x) is type(y) is np.ndarray:
+        return x, y
     bare_x = unlisted(x, model.inputs[0].shape) if len(model.inputs) == 1 else x
     may_list_outputs = (
         len(model.outputs) == 1 and isinstance(y, list | tuple) and len(y) == 1 and isinstance(y[0], Sized)
@@ -139,13 +143,19 @@ class Examples:
         inputs = model.samples(x, "x" + where)
         input_shapes = tuple([array.shape[1:] for array in inputs])
         self.outputs = model.inference(input_shapes).outputs
-        items_and_outputs = zip(_weight_items(sample_weight, len(objective)), objective, self.outputs, strict=False)
-        given = [_checked_weights(*arguments, "sample_weight" + where) for arguments in items_and_outputs]
-        per_output = as_tuple(y, len(objective), "y" + where), self.outputs, _for_each_output(given, len(objective))
-        self.targets = [
-            _checked_targets(*arguments, labels, where) for arguments in zip(objective, *per_output, strict=True)
-        ]
-        weights = [array for array in given if array is not None]
+        self.targets: list[Array] = []
+        weights: list[Array] = []
+        weight_shapes: tuple[Shape | None, ...] = ()
+        weights_by_output = [None] * len(objective)
+        if sample_weight is not None:
+            weighted = zip(_weight_items(sample_weight, len(objective)), objective, self.outputs, strict=False)
+            given = [_checked_weights(*arguments, "sample_weight" + where) for arguments in weighted]
+            weights = [array for array in given if array is not None]
+            weight_shapes = tuple([None if array is None else array.shape[1:] for array in given])
+            weights_by_output = _for_each_output(given, len(objective))
+        for position, item in enumerate(as_tuple(y, len(objective), "y" + where)):
+            spec, output = objective[position], self.outputs[position]
+            self.targets.append(_checked_targets(spec, item, output, weights_by_output[position], labels, where))
         self.count = self.length = common_length([*inputs, *self.targets, *weights])
         if not self.count:
             raise ValueError(f"x{where} holds no samples")
@@ -156,7 +166,6 @@ class Examples:
         fed_targets = [target for target, alias in zip(self.targets, aliases, strict=True) if alias is None]
         self.arrays = [*inputs, *fed_targets, *weights]
         target_shapes = tuple([target.shape[1:] for target in self.targets])
-        weight_shapes = tuple([None if array is None else array.shape[1:] for array in given])
         self.layout = ExampleLayout(input_shapes, target_shapes, aliases, weight_shapes)
 
     def ordered(self, samples: Array) -> Array:
@@ -166,6 +175,10 @@ class Examples:
 
 def _is_array(value: object) -> bool:
     return hasattr(value, "__array__")
+
+
+def _is_scalar(value: object) -> bool:
+    return type(value) is not np.ndarray and np.isscalar(value)  # NumPy's test is slowest for an array.
 
 
 def _is_indexed(value: object) -> bool:
@@ -335,10 +348,10 @@ class DataSource:
     def _checked_batches(self) -> Iterator[Examples]:
         name, number = self.name or "the stream", 0
         for number, batch in enumerate(self._epoch_of_stream(), 1):
-            if not isinstance(batch, list | tuple) or len(batch) not in (2, 3) or np.isscalar(batch[0]):
+            if not isinstance(batch, list | tuple) or len(batch) not in (2, 3) or _is_scalar(batch[0]):
                 raise TypeError(f"without y, each item of {name} must be a batch, (x, y) or (x, y, weights)")
             try:
-                items = (*_unlisted(self.model, *batch[:2]), *batch[2:])
+                items = (*_unlisted(self.model, batch[0], batch[1]), *batch[2:])
                 examples = Examples(self.model, self.objective, self.labels, items, f" in batch {number} of {name}")
             except ValueError:
                 if getattr(batch[0], "shape", None) != self.model.inputs[0].shape or self._is_batch(batch[0]):
@@ -363,6 +376,9 @@ class DataSource:
         layout = examples.layout
         if layout not in self._keys:
             self._keys[layout] = layout, self.objective.key(examples.outputs, layout.targets)
+            for spec, targets in zip(self.objective, examples.targets, strict=True):
+                if spec.called_losses:  # That trace has found them. Later examples are checked as they are made.
+                    spec.check_for_called_losses(targets, f"y{spec.suffix}{self.name and f' of {self.name}'}")
         return self.model.backend, self._keys[layout]
 
     def data(self, examples: Examples) -> Data:

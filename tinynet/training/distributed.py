@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from tinynet._util.intmath import ceil_div
@@ -41,7 +41,7 @@ class ProcessGroup:
         """Return rank 0's value."""
         return value if self.size == 1 else self.comm.bcast(value)
 
-    def all_sum(self, values: dict[T, Any]) -> dict[T, Any]:
+    def all_sum(self, values: dict[str, Any]) -> dict[str, Any]:
         """Return each named value summed over the ranks, in their order, so that all ranks get the same bits."""
         by_rank = self.all_gather(values)
         return {name: sum((one[name] for one in by_rank[1:]), by_rank[0][name]) for name in values}
@@ -56,9 +56,16 @@ class ProcessGroup:
                     "whole data set (seed whatever is random in it), and fit gives it its share of each batch"
                 )
 
-    @contextmanager
-    def sharing_errors(self) -> Iterator[None]:
+    def sharing_errors(self) -> AbstractContextManager[None]:
         """Wrap code that does not communicate. If it raises on one rank, an error is raised on all."""
+        return nullcontext() if self.size == 1 else self._sharing_errors()
+
+    def aborting_on_error(self) -> AbstractContextManager[None]:
+        """Wrap code that communicates. An error aborts the job, since the other ranks would wait for ever."""
+        return nullcontext() if self.size == 1 else self._aborting_on_error()
+
+    @contextmanager
+    def _sharing_errors(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -69,12 +76,11 @@ class ProcessGroup:
                 raise RuntimeError(f"rank {rank} failed with {problem}")
 
     @contextmanager
-    def aborting_on_error(self) -> Iterator[None]:
-        """Wrap code that communicates. An error aborts the job, since the other ranks would wait for ever."""
+    def _aborting_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            if self.size > 1 and not isinstance(error, SharedNonFiniteError):
+            if not isinstance(error, SharedNonFiniteError):
                 import traceback
 
                 traceback.print_exc()

@@ -8,14 +8,15 @@ from tinynet.ir.rewrite import substitute
 from tinynet.ir.tensor import Array, Tensor, constant, topological
 from tinynet.ir.variable import Variable
 from tinynet.layers.tracing import layer_output, plain
-from tinynet.training.losses.base import FunctionLoss, Loss, is_users
+from tinynet.training.losses.base import FunctionLoss, Loss
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def user_code(loss: Loss | None) -> list[object]:
     """Return the user's functions and objects behind a loss or metric. A built-in one has none."""
-    parts = [] if loss is None else [part for _, part in loss._addends() if is_users(part)]
+    if loss is None or not (parts := loss._users_parts()):
+        return []
     return [part.function if isinstance(part, FunctionLoss) else part for part in parts]
 
 

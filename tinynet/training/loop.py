@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -74,8 +75,10 @@ class TrainingLoop:
         if schedule is not None:
             self.history["lr"] = []
         self.run = Run(self.model, self.optimizer, self.history, self.group.rank)
+        self._has_scores = self.source.objective.has_scores
         self.early_stop = self._early_stop_state()
         self._plateau = (schedule, self._monitor(schedule)) if isinstance(schedule, Plateau) else None
+        self._acts_between_epochs = bool(self.on_batch or self.on_epoch or self._plateau or self.group.size > 1)
         self.schedule_length = self._schedule_length()
         self._average = None if self.optimizer.ema_decay is None else WeightAverage(self.optimizer)
         self.best_values: dict[Variable, Array] = {}  # After the best epoch, if early stopping restores it.
@@ -142,6 +145,8 @@ class TrainingLoop:
         """Run the remaining epochs. However that ends, the model gets its best values if early stopping kept them."""
         self.state.history, self.state.stream_stats = self.history, self.stream_stats
         self.run.epoch = self.history.epochs
+        if self.run.epoch and not self.history.get("lr", True):  # Checkpoints of version 0.1.0 have no rates.
+            self.history._record("lr", self.run.epoch, math.nan)
         if self.source.labels.names is not self.model.classes:
             self.model.classes = self.source.labels.names
         if self.schedule_length and not self.run.epoch:
@@ -209,11 +214,12 @@ class TrainingLoop:
         else:
             complete = True
             self._count_epoch(accumulator)
-        scores = accumulator.scores(self.group) if self.source.objective.has_scores else {}
-        self._record(accumulator.means() | scores)
-        self._call(self.on_epoch)
-        self._follow_monitors()
-        self._read_again(self._writable_by_on_epoch)
+        values = accumulator.means()
+        self._record(values | accumulator.scores(self.group) if self._has_scores else values)
+        if self._acts_between_epochs:
+            self._call(self.on_epoch)
+            self._follow_monitors()
+            self._read_again(self._writable_by_on_epoch)
         return complete
 
     def _follow_monitors(self) -> None:
@@ -299,11 +305,11 @@ class TrainingLoop:
     def _may_merge_epochs(self) -> bool:
         """Return whether the epochs consist of full batches, and need none of the user's code or data in between."""
         dataset = self.source.dataset
-        if not dataset or not self.model.backend.keeps_partial_results or self.group.size > 1:
+        if not dataset or not self.model.backend.keeps_partial_results:
             return False
-        if self.on_batch or self.on_epoch or self.validation or self.early_stop or self._plateau:
+        if self._acts_between_epochs or self.validation or self.early_stop:
             return False
-        if self.source.objective.has_scores:  # Their results have a row for each sample, not for each step.
+        if self._has_scores:  # Their results have a row for each sample, not for each step.
             return False
         return dataset.count % min(self.batch_size, dataset.count) == 0
 
@@ -402,7 +408,8 @@ class TrainingLoop:
 
     def _record(self, values: dict[str, float]) -> None:
         """Validate the epoch that has just been trained, and add it to the history and the progress display."""
-        self._read_again(self._writable_by_on_batch)
+        if self._writable_by_on_batch:
+            self._read_again(self._writable_by_on_batch)
         if self.group.size > 1:
             self._copy_values_from_first_rank()
         if self._average:
@@ -412,7 +419,7 @@ class TrainingLoop:
             result = evaluator(training_batch_size=self.batch_size if self.validation.dataset else None)
             values |= {f"val_{name}": value for name, value in ({"loss": result.loss} | result.metrics).items()}
         for name, value in values.items():
-            self.history._record(name, self.run.epoch, value)
+            self.history[name].append(value)
         self.run._batch_results = None
         if self.early_stop and not self.early_stop.monitor.recorded:
             self._update_early_stop(self.early_stop)

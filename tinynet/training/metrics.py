@@ -1,15 +1,19 @@
 """Losses and metrics as weighted means, and their accumulation over many steps."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from tinynet import ops
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.training.distributed import ProcessGroup
-from tinynet.training.tallies import Tally, TracedScore
+
+if TYPE_CHECKING:
+    from tinynet.training.tallies import Tally, TracedScore
 
 _MAX_PYTHON_SUM = 64  # Up to this many values, a Python loop is quicker than calling NumPy.
 
@@ -94,10 +98,9 @@ class MetricAccumulator:
     """Means over many steps. The steps are added in order, so a mean does not depend on how the run was sliced."""
 
     def __init__(self) -> None:
-        # These are by a metric's name and part.
-        self._metrics: dict[tuple[str, int], Metric] = {}
-        self._totals: dict[tuple[str, int], float] = {}
-        self._weights: dict[tuple[str, int], float] = {}
+        self._metrics: Sequence[Metric] = ()  # Every step of a run has the same ones, in the same order.
+        self._totals: list[float] = []
+        self._weights: list[float] = []
         self._tallies: dict[str, Tally] = {}
 
     def add(
@@ -105,18 +108,20 @@ class MetricAccumulator:
     ) -> None:
         """Add some steps on `samples` samples in all. `results` holds their `step_sums` and `score_tensors`."""
         next_result = len(metrics)
+        if not self._metrics:
+            self._metrics, self._totals, self._weights = metrics, [0.0] * next_result, [0.0] * next_result
+        totals, weights = self._totals, self._weights
         for position, metric in enumerate(metrics):
             # Dividing by the number of terms makes samples of different sizes count alike.
-            key, divisor = (metric.name, metric.part), metric.terms.size
+            divisor = metric.terms.size
             if metric.weights is None:
-                self._weights[key] = self._weights.get(key, 0.0) + samples
+                weights[position] += samples
             else:
                 if metric.loss_weight is None:
                     divisor = 1  # A weighted metric such as accuracy counts pixels, as the confusion matrix does.
-                self._weights[key] = _add_in_order(self._weights.get(key, 0.0), results[next_result], divisor)
+                weights[position] = _add_in_order(weights[position], results[next_result], divisor)
                 next_result += 1
-            self._totals[key] = _add_in_order(self._totals.get(key, 0.0), results[position], divisor)
-            self._metrics[key] = metric
+            totals[position] = _add_in_order(totals[position], results[position], divisor)
         for name, tensors, new_tally in scores:
             arrays = results[next_result : next_result + len(tensors)]
             next_result += len(tensors)
@@ -125,17 +130,19 @@ class MetricAccumulator:
 
     def sum_over_ranks(self, group: ProcessGroup) -> None:
         """Include the other ranks' sums."""
-        self._totals, self._weights = group.all_sum(self._totals), group.all_sum(self._weights)
+        if group.size > 1:
+            sums = group.all_sum({"totals": np.array(self._totals), "weights": np.array(self._weights)})
+            self._totals, self._weights = sums["totals"].tolist(), sums["weights"].tolist()
 
     def means(self) -> dict[str, float]:
         """Return each mean, which is NaN if nothing counted towards it, and the total loss under "loss"."""
         means, total_loss = {"loss": 0.0}, 0.0
-        for key, metric in self._metrics.items():
-            weight = self._weights[key]
-            mean = metric.factor * self._totals[key] / weight if weight else math.nan
-            means[metric.name] = means[metric.name] + mean if metric.part else mean
-            if metric.loss_weight:
-                total_loss += metric.loss_weight * mean
+        for position, (name, _, _, loss_weight, part, factor) in enumerate(self._metrics):
+            weight = self._weights[position]
+            mean = factor * self._totals[position] / weight if weight else math.nan
+            means[name] = means[name] + mean if part else mean
+            if loss_weight:
+                total_loss += loss_weight * mean
         means["loss"] = total_loss
         return means
 
@@ -149,8 +156,10 @@ class MetricAccumulator:
 
     def check_counted(self, where: str) -> None:
         """Refuse data in which nothing counted towards a metric, or towards a loss whose weight is not zero."""
-        for key, metric in self._metrics.items():
-            if not self._weights[key] and metric.loss_weight != 0:
+        if all(self._weights):
+            return
+        for metric, weight in zip(self._metrics, self._weights, strict=True):
+            if not weight and metric.loss_weight != 0:
                 raise nothing_counts_error(metric.name, where)
 
 

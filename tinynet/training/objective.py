@@ -1,10 +1,13 @@
 """What a run minimises and reports: a loss and some metrics for each output of the model."""
 
+from __future__ import annotations
+
 import dataclasses
+import operator
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from tinynet import ops
 from tinynet._util.arrays import real_array
@@ -17,15 +20,23 @@ from tinynet.passes.program import mixes_samples
 from tinynet.training.classes import ClassDecoder, ClassLabels
 from tinynet.training.expectations import LossGraph
 from tinynet.training.losses import get_loss
-from tinynet.training.losses.base import FunctionLoss, Loss, LossSum, as_batched, is_users
-from tinynet.training.losses.imbalanced import Dice
+from tinynet.training.losses.base import (
+    FunctionLoss,
+    Loss,
+    LossCall,
+    LossSum,
+    as_batched,
+    collected_loss_calls,
+    is_users,
+)
 from tinynet.training.losses.regression import MAE, MSE
-from tinynet.training.losses.structural import SSIM
 from tinynet.training.metrics import Metric, metric_tensors
-from tinynet.training.scores import NAMED_SCORES, Score, Scored
-from tinynet.training.tallies import TracedScore
 
-_METRICS: dict[str, Loss | Score | None] = {"accuracy": None, "iou": None, "mse": MSE(), "mae": MAE(), **NAMED_SCORES}
+if TYPE_CHECKING:  # These are imported when a run needs them, to keep `import tinynet` quick.
+    from tinynet.training.scores import Score
+    from tinynet.training.tallies import TracedScore
+
+_METRICS: dict[str, Loss | None] = {"accuracy": None, "iou": None, "mse": MSE(), "mae": MAE()}
 
 Weights: TypeAlias = Sequence[Tensor | None]  # The sample weights of each output.
 
@@ -62,11 +73,16 @@ def _checked_terms(
     return terms
 
 
-def _metric_name(metric: Loss) -> str:
-    if isinstance(metric, FunctionLoss):
-        return repr(metric)
-    # Each of these two is one minus the score that goes by its plain name.
-    return type(metric).__name__.lower() + ("_loss" if type(metric) in (Dice, SSIM) else "")
+def _named_metric(given: Any) -> tuple[str, Loss | Score | None]:
+    from tinynet.training.scores import NAMED_SCORES, Score
+
+    if isinstance(given, str):
+        return given, check_choice(given, {**_METRICS, **NAMED_SCORES}, "metric")
+    if isinstance(given, Score):
+        return given.name, given
+    metric = get_loss(given)
+    is_function = isinstance(metric, FunctionLoss)
+    return repr(metric) if is_function else type(metric).__name__.lower() + metric._name_suffix, metric
 
 
 def _named_metrics(requested: Any) -> tuple[dict[str, Loss | None], dict[str, Score]]:
@@ -74,19 +90,15 @@ def _named_metrics(requested: Any) -> tuple[dict[str, Loss | None], dict[str, Sc
     metrics: dict[str, Loss | None] = {}
     scores: dict[str, Score] = {}
     for given in requested if isinstance(requested, list | tuple) else [requested]:
-        if isinstance(given, str):
-            name, metric = given, check_choice(given, _METRICS, "metric")
-        elif isinstance(given, Score):
-            name, metric = given.name, given
-        else:
-            metric = get_loss(given)
-            name = _metric_name(metric)
+        name, metric = (
+            (given, _METRICS[given]) if isinstance(given, str) and given in _METRICS else _named_metric(given)
+        )
         if name in metrics or name in scores or name in ("loss", "lr") or name.startswith("val_"):
             raise ValueError(f"the name {name!r} is taken; give each metric function a name of its own")
-        if isinstance(metric, Score):
-            scores[name] = metric
-        else:
+        if metric is None or isinstance(metric, Loss):
             metrics[name] = metric
+        else:
+            scores[name] = metric
     return metrics, scores
 
 
@@ -94,13 +106,13 @@ def _settings_key(loss: Loss | None) -> Hashable:
     """Return the class and the settings of a built-in loss, which determine its formula."""
     if loss is None:
         return None
-    if isinstance(loss, LossSum):
+    if type(loss) is LossSum:
         return tuple((factor, _settings_key(part)) for factor, part in loss.addends)
     return type(loss), *[tuple(value.items()) if isinstance(value, dict) else value for value in vars(loss).values()]
 
 
 def _is_built_in(loss: Loss | None) -> bool:
-    return loss is None or not any(is_users(part) for _, part in loss._addends())
+    return loss is None or not loss._users_parts()
 
 
 def _all_channels_count(sample_weights: Tensor) -> Tensor:
@@ -108,7 +120,7 @@ def _all_channels_count(sample_weights: Tensor) -> Tensor:
     return ops.max(-sample_weights, axis=0, keepdims=True) < 0
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class OutputSpec:
     """The loss, its weight and the metrics of one output."""
 
@@ -120,15 +132,21 @@ class OutputSpec:
     # The first targets choose a decoder, so that training, validation and every batch of a stream are scored alike.
     # The key is whether the targets have the output's shape, as opposed to being labels.
     decoders: dict[bool, ClassDecoder] = field(default_factory=dict)
+    # The losses that the user's functions were seen to call on targets of each shape. They check such targets too.
+    called_losses: dict[Shape, list[LossCall]] = field(default_factory=dict)
 
     @property
     def counts_classes(self) -> bool:
         """Whether a metric reads outputs and targets as classes."""
-        return None in self.metrics.values() or any(score.reads_classes for score in self.scores.values())
+        return None in self.metrics.values() or (
+            bool(self.scores) and any(score.reads_classes for score in self.scores.values())
+        )
 
     def targets(self, y: Any, output: Tensor, what: str) -> Array:
         """Return the user's targets, checked for the loss and for each metric."""
         targets = self.loss.targets(y, output, what)
+        if self.called_losses:
+            self.check_for_called_losses(targets, what)
         for metric in self.metrics.values():
             if metric is not None and metric.classifies:
                 metric.targets(targets, output, f"{what} (for the metric {type(metric).__name__})")
@@ -137,6 +155,11 @@ class OutputSpec:
             if not self.loss.classifies:
                 decoder.check(targets, output, what)
         return targets
+
+    def check_for_called_losses(self, targets: Array, what: str) -> None:
+        """Refuse targets that do not suit a loss that a user's function calls on them."""
+        for loss, output, _ in self.called_losses.get(targets.shape[1:], ()):
+            loss.targets(targets, output, what)
 
     def check_weights(self, weights: Array, output: Tensor, targets: Array) -> None:
         """Refuse sample weights of 0 beside a metric that would count those samples all the same."""
@@ -160,9 +183,12 @@ class OutputSpec:
         return self.decoders[has_output_shape]
 
     def adapted(self, targets: Array, shape: Shape) -> Self:
-        """Return a copy with the settings that follow from the targets. `shape` is the output's."""
+        """Return it with the settings that follow from the targets. `shape` is the output's."""
         metrics = {name: metric and metric.adapted(targets, shape) for name, metric in self.metrics.items()}
-        return dataclasses.replace(self, loss=self.loss.adapted(targets, shape), metrics=metrics)
+        loss = self.loss.adapted(targets, shape)
+        if loss is self.loss and all(map(operator.is_, metrics.values(), self.metrics.values())):
+            return self
+        return dataclasses.replace(self, loss=loss, metrics=metrics)
 
     def weights(self, target: Tensor, shape: Shape, sample_weights: Tensor | None) -> list[Tensor | None]:
         """Return the weights of the terms of each part of the loss. `shape` is the output's."""
@@ -203,7 +229,7 @@ class OutputSpec:
         for name, score in self.scores.items():
             counted = None if sample_weights is None else sample_weights > 0
             classes = self.classes(output, target, sample_weights) if score.reads_classes else None
-            yield TracedScore(name + self.suffix, *score.trace(Scored(output, target, counted, classes)))
+            yield score.traced(name + self.suffix, output, target, counted, classes)
 
 
 def reduces_over_batch(terms: Tensor, outputs: Sequence[Tensor]) -> bool:
@@ -236,8 +262,8 @@ class Objective(tuple[OutputSpec, ...]):
         for what, items in (("loss", losses), ("loss_weights", weights)):
             if not isinstance(items, list | tuple) or len(items) != outputs:
                 raise ValueError(f"{what} must list one item for each of the model's {outputs} outputs, not {items!r}")
-        if outputs == 1 and isinstance(metrics, list | tuple) and metrics and isinstance(metrics[0], list | tuple):
-            metrics = metrics[0] if len(metrics) == 1 else metrics
+        if type(metrics) is list and len(metrics) == outputs == 1 and isinstance(metrics[0], list | tuple):
+            (metrics,) = metrics
         metric_lists = as_tuple(metrics, outputs, "metrics") if metrics else [()] * outputs
         if outputs > 1 and not all(isinstance(item, list | tuple) for item in metric_lists):
             raise ValueError('with several outputs, metrics is a list for each, such as [["accuracy"], []]')
@@ -257,12 +283,16 @@ class Objective(tuple[OutputSpec, ...]):
 
     def history_names(self, *, validated: bool) -> list[str]:
         """Return the keys of a run's history. IoU is not a mean over batches, so only validation measures it."""
-        per_output = [name + spec.suffix for spec in self for name in ("loss", *spec.metrics, *spec.scores)]
-        names = list(dict.fromkeys(["loss", *per_output]))
-        iou_names = ["iou" + spec.suffix for spec in self if "iou" in spec.metrics]
-        if iou_names and not validated:
+        names, iou_names = ["loss"], []
+        for spec in self:
+            own = ("loss", *spec.metrics, *spec.scores) if spec.suffix else (*spec.metrics, *spec.scores)
+            names += [name + spec.suffix for name in own]
+            iou_names += ["iou" + spec.suffix] if "iou" in spec.metrics else []
+        if validated:
+            return [name for name in names if name not in iou_names] + [f"val_{name}" for name in names]
+        if iou_names:
             raise ValueError('the metric "iou" is measured on validation data alone; pass validation=')
-        return [name for name in names if name not in iou_names] + [f"val_{name}" for name in names if validated]
+        return names
 
     def higher_is_better(self) -> dict[str, bool]:
         """Return the direction of each loss and built-in metric, by its name in the history without "val_"."""
@@ -325,6 +355,9 @@ class Objective(tuple[OutputSpec, ...]):
         if all(map(_is_built_in, functions)):
             return tuple(map(_settings_key, functions)), per_output
         output_inputs, target_inputs = [Input(y.shape) for y in outputs], [Input(shape) for shape in targets]
-        metrics = self.traced_metrics(output_inputs, target_inputs, [None] * len(self))
+        with collected_loss_calls() as calls:
+            metrics = self.traced_metrics(output_inputs, target_inputs, [None] * len(self))
+        for spec, target in zip(self, target_inputs, strict=True):
+            spec.called_losses[target.shape] = [call for call in calls if call.target is target]
         graph = strip_layer_marks([*output_inputs, *target_inputs, *metric_tensors(metrics)])
         return fingerprint(graph), tuple((metric.name, metric.factor) for metric in metrics), per_output

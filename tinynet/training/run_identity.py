@@ -17,7 +17,7 @@ from tinynet.training import schedules
 from tinynet.training.data import DataSource
 from tinynet.training.formula import Formula, user_code
 from tinynet.training.loop import TrainingLoop
-from tinynet.training.losses.base import LossSum, is_users
+from tinynet.training.losses.base import LossSum
 from tinynet.training.optimizers import Optimizer
 from tinynet.training.settings import unused_settings
 
@@ -112,7 +112,7 @@ def formula_digests(loop: TrainingLoop, shapes: Any, trained: Sequence[Variable]
         for name, loss in ({"loss": spec.loss} | spec.metrics).items():
             if loss is not None and user_code(loss):
                 output, target = Input(output_shape), Input(target_shape)
-                parts = [part for _, part in loss._addends() if is_users(part)]
+                parts = loss._users_parts()
                 results = [
                     y for p in parts for y in (trace(p.terms, (output, target)), p.weights(target, output.shape))
                 ]

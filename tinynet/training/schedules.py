@@ -176,7 +176,7 @@ def is_user_defined(schedule: RateSchedule | None) -> bool:
 
 def spans_fit(schedule: RateSchedule | None) -> TypeGuard[Finite]:
     """Return whether a schedule takes its length from `fit`."""
-    return isinstance(schedule, Finite) and schedule.steps is None
+    return schedule is not None and isinstance(schedule, Finite) and schedule.steps is None
 
 
 def trace_schedule(schedule: RateSchedule) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from tinynet.training.classes import ClassLabels
 from tinynet.training.losses import structural
 from tinynet.training.losses.base import safe_ratio
 from tinynet.training.probabilities import output_semantics
-from tinynet.training.tallies import ClassTally, MeanTally, RankTally, ResidualTally, Tally
+from tinynet.training.tallies import ClassTally, MeanTally, RankTally, ResidualTally, Tally, TracedScore
 
 __all__ = ["AUC", "F1", "PSNR", "R2", "SSIM", "Precision", "Recall"]
 
@@ -47,6 +47,12 @@ class Score(ABC):
     @abstractmethod
     def trace(self, scored: Scored) -> Traced:
         """Return what a step must output for this metric, and how to tally that."""
+
+    def traced(
+        self, name: str, output: Tensor, target: Tensor, counted: Tensor | None, classes: ClassLabels | None
+    ) -> TracedScore:
+        """Return the result of `trace`, under a name of the history."""
+        return TracedScore(name, *self.trace(Scored(output, target, counted, classes)))
 
     def _counted_values(self, scored: Scored) -> Tensor:
         """Return 1 for each output value that counts, having checked that each has a target."""

@@ -20,7 +20,7 @@ from tinynet.layers.network import user_layers_in
 from tinynet.layers.tracing import Input, as_tensors, trace
 from tinynet.training.formula import ConstantBinding, Formula
 from tinynet.training.interrupts import deferred_ctrl_c
-from tinynet.training.losses.base import LossCall, loss_calls
+from tinynet.training.losses.base import LossCall, collected_loss_calls
 from tinynet.training.optimizers import Optimizer, check_optimizer
 from tinynet.training.reachable_state import ReachableState
 from tinynet.training.schedules import Plateau, schedule_key, spans_fit
@@ -58,22 +58,14 @@ class _Signature:
     def release(self) -> None:
         self._plans.release()
 
-    def _trace(self, function: Callable[..., Any]) -> Any:
-        calls: list[LossCall] = []
-        token = loss_calls.set(calls)
-        try:
-            returned = trace(function, self.arguments)
-        finally:
-            loss_calls.reset(token)
-        self.scored_arguments = [(p, call) for p, x in enumerate(self.arguments) for call in calls if call.target is x]
-        return returned
-
     def plan(self, step: "Step") -> _StepPlan:
         """Return the plan for what the function computes now, tracing it only if something it reads has changed."""
         if self._latest and not self._latest[0].changed() and self._latest[1].is_valid():
             return self._latest[1]
         self._latest = None
-        returned = self._trace(step.loss_function)
+        with collected_loss_calls() as calls:
+            returned = trace(step.loss_function, self.arguments)
+        self.scored_arguments = [(p, call) for p, x in enumerate(self.arguments) for call in calls if call.target is x]
         results, single = as_tensors(returned, "what the loss function returns"), isinstance(returned, Tensor)
         inputs = [x for x in self.arguments if not isinstance(x, Variable)]
         formula = Formula(self.arguments, results)

@@ -126,6 +126,9 @@ class MeanWeights:
             if not given and self._summer(next(iter(source))).sliced is None:
                 self.exact = [1.0] * len(specs)
                 return
+        elif self._summer(source.dataset).sliced is None:
+            self.exact = [1.0] * len(specs)
+            return
         totals, samples = np.zeros(len(specs)), 0
         for examples in source:
             totals, samples = totals + self._summer(examples).totals(examples), samples + examples.count

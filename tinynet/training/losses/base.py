@@ -1,7 +1,8 @@
 """The base class of losses, weighted sums of losses, and functions as losses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
@@ -29,8 +30,18 @@ class LossCall(NamedTuple):
     target: Tensor
 
 
-# While a `Step` traces its function, this collects the calls of losses, so that the step can check their targets.
-loss_calls: ContextVar[list[LossCall] | None] = ContextVar("loss_calls", default=None)
+_loss_calls: ContextVar[list[LossCall] | None] = ContextVar("loss_calls", default=None)
+
+
+@contextmanager
+def collected_loss_calls() -> Iterator[list[LossCall]]:
+    """Collect the calls of losses that a traced function makes, so that their targets can be checked."""
+    calls: list[LossCall] = []
+    token = _loss_calls.set(calls)
+    try:
+        yield calls
+    finally:
+        _loss_calls.reset(token)
 
 
 def per_class_constant(values: Iterable[float], like: Tensor) -> Tensor:
@@ -74,6 +85,7 @@ class Loss(ABC):
 
     classifies: ClassVar[bool] = False  # If set, `evaluate` always reports accuracy and a confusion matrix.
     _per_pixel: ClassVar[bool] = True  # Whether a built-in loss scores each pixel without regard to the others.
+    _name_suffix: ClassVar[str] = ""  # Ends its name as a metric, if the plain name is that of a score.
 
     __array_ufunc__ = None  # This makes a NumPy number leave `number * loss` to `__rmul__`.
 
@@ -115,7 +127,7 @@ class Loss(ABC):
             sample_weight: A weight for each sample, pixel or target value.
         """
         as_tensors([output, target], "the arguments of a loss")
-        if (calls := loss_calls.get()) is not None and sample_weight is None:  # Weights of 0 excuse any target.
+        if (calls := _loss_calls.get()) is not None and sample_weight is None:  # Weights of 0 excuse any target.
             calls.append(LossCall(self, output, target))
         if not is_users(self):
             target = _with_channel_axis(target, self._target_shapes(output.shape), f"the targets of {self!r}")
@@ -153,6 +165,10 @@ class Loss(ABC):
     def _addends(self) -> tuple[tuple[float, "Loss"], ...]:
         """Return the single losses that this is the sum of, each with its factor."""
         return ((1.0, self),)
+
+    def _users_parts(self) -> list["Loss"]:
+        """Return those of the `_addends` that are the user's code."""
+        return [self] if is_users(self) else []
 
     def _parts(self, shape: Shape) -> Sequence[tuple[float, "Loss"]]:
         """Return the `_addends` as they apply to an output of this shape."""
@@ -251,6 +267,9 @@ class LossSum(Loss):
     def _addends(self) -> tuple[tuple[float, Loss], ...]:
         return self.addends
 
+    def _users_parts(self) -> list[Loss]:
+        return [loss for _, loss in self.addends if is_users(loss)]
+
     def _parts(self, shape: Shape) -> Sequence[tuple[float, Loss]]:
         losses = [loss for _, loss in self.addends]
         return [(factor, loss._beside(losses, shape)) for factor, loss in self.addends]
@@ -270,7 +289,7 @@ class LossSum(Loss):
 
 def is_users(loss: Loss) -> bool:
     """Return whether a single loss is the user's code, whose formula may read any Python value."""
-    return isinstance(loss, FunctionLoss) or type(loss).__module__.partition(".")[0] != "tinynet"
+    return type(loss) is FunctionLoss or not type(loss).__module__.startswith("tinynet.")
 
 
 def as_loss(loss: Callable[[Tensor, Tensor], Tensor]) -> Loss:

@@ -217,11 +217,11 @@ class CrossEntropy(ClassLoss):
     def _target_shapes(self, shape: Shape) -> Sequence[Shape]:
         if shape[:1] in ((), (1,)):
             raise ValueError('cross-entropy needs an output for each class; for one, use loss="binary_cross_entropy"')
-        return [shape, self._target_shape(shape)]
+        return shape, (1, *shape[1:])
 
     def targets(self, y: Any, output: Tensor, what: str) -> Array:
         """Return probabilities in the output's shape, or labels as (N, 1, *spatial)."""
-        array, (_, labels) = as_array(y, what), self._target_shapes(output.shape)
+        array, labels = as_array(y, what), self._target_shapes(output.shape)[1]
         classes = output.shape[0]
         if array.shape[1:] == output.shape:
             check_range(array, what, 0, 1, "targets of the output's shape are probabilities, in 0..1")

@@ -106,6 +106,7 @@ class Dice(_BinaryOrCategorical):
     smooth: float = 1.0
 
     _per_pixel = False
+    _name_suffix = "_loss"
 
     def __post_init__(self) -> None:
         super().__post_init__()

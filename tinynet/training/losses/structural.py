@@ -36,6 +36,7 @@ class SSIM(Loss):
     gaussian: bool = False
 
     _per_pixel = False
+    _name_suffix = "_loss"
 
     def __post_init__(self) -> None:
         check_positive(self.data_range, "data_range")
