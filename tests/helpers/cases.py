@@ -122,6 +122,15 @@ CONVOLUTIONS = [
         "long-signal", (2, 1031), 3, same_padded(tn.Conv1D, 5, 9, stride=2), same_padded(tn.Deconv1D, 1, 8, stride=2)
     ),
     sequential_case("many-channels", (70, 4, 4), 17, tn.Conv2D(130, 1), tn.Deconv2D(65, 2, stride=2)),
+    parallel_case(
+        "padding-modes",
+        (2, 4, 5),
+        3,
+        tn.Conv2D(3, 3, padding=((2, 1), (0, 3)), padding_mode="reflect"),
+        same_padded(tn.Conv2D, 2, 4, stride=2, padding_mode="edge"),
+        same_padded(tn.Conv2D, 2, 3, dilation=2, padding_mode="wrap"),
+    ),
+    sequential_case("causal", (2, 9), 17, tn.Conv1D(3, 3, dilation=2, padding="causal", padding_mode="edge")),
     sequential_case("kernel-beyond-input", (3, 2, 1), 16, same_padded(tn.Conv2D, 4, (7, 5))),
     sequential_case(
         "lenet-table", (6, 8, 8), 17, tn.Conv2D(16, 5, table=tn.ConnectionTable.lenet5(), activation="tanh")
@@ -148,6 +157,13 @@ LAYERS = [
     sequential_case("max-pool-1d", (5, 33), 50, tn.MaxPool1D(4, stride=3, padding="same_lower")),
     sequential_case("avg-pool", (9, 7, 6), 15, tn.AvgPool2D(2), tn.AvgPool2D(3, stride=1, padding=1)),
     sequential_case("avg-pool-uncounted", (4, 17), 16, tn.AvgPool1D(4, stride=2, padding="same", count_padding=False)),
+    parallel_case(
+        "pool-ceil-mode",
+        (2, 6, 7),
+        3,
+        tn.MaxPool2D(3, stride=2, padding=0, ceil_mode=True),
+        tn.AvgPool2D(3, stride=2, padding=1, ceil_mode=True),
+    ),
     sequential_case("upsample", (3, 4, 5), 17, tn.Upsample2D((2, 3))),
     sequential_case("batch-norm-vectors", (17,), 50, tn.BatchNorm(momentum=0.3)),
     sequential_case("batch-norm-signals", (3, 33), 1, tn.BatchNorm(eps=1e-2, activation="relu")),

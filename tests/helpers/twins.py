@@ -29,6 +29,12 @@ ACTIVATIONS = {
     "softsign": F.softsign,
     "asinh": torch.asinh,
 }
+PADDING_MODES = {
+    "zeros": {},
+    "reflect": {"mode": "reflect"},
+    "edge": {"mode": "replicate"},
+    "wrap": {"mode": "circular"},
+}
 
 
 def activate(x, activation):
@@ -56,11 +62,15 @@ def pad_pairs(padding, totals):
 
 
 def padded(x, pairs, value=0.0):
-    return F.pad(x, [width for pair in reversed(pairs) for width in pair], value=value)
+    """`value` is a number to pad with, or a `padding_mode`."""
+    options = PADDING_MODES.get(value, {"value": value})
+    return F.pad(x, [width for pair in reversed(pairs) for width in pair], **options)
 
 
 def pad_for_windows(x, padding, extents, strides, value=0.0):
     """Pad the input of a convolution or a pooling layer explicitly."""
+    if padding == "causal":
+        return padded(x, [(extents[0] - 1, 0)], value)
     totals = [max((math.ceil(n / s) - 1) * s + e - n, 0) for n, e, s in zip(x.shape[2:], extents, strides, strict=True)]
     return padded(x, pad_pairs(padding, totals), value)
 
@@ -81,7 +91,7 @@ def masked(weight, table, transposed):
 def conv(layer, x, weight, bias=None):
     strides, dilations = per_axis(layer.stride, x), per_axis(layer.dilation, x)
     extents = [d * (k - 1) + 1 for k, d in zip(weight.shape[2:], dilations, strict=True)]
-    x = pad_for_windows(x, layer.padding, extents, strides)
+    x = pad_for_windows(x, layer.padding, extents, strides, layer.padding_mode)
     return torch_function("conv", x)(x, masked(weight, layer.table, False), bias, strides, 0, dilations, layer.groups)
 
 
@@ -103,6 +113,8 @@ def size_and_stride(layer, x):
 
 
 def max_pool(layer, x):
+    if layer.ceil_mode:
+        return torch_function("max_pool", x)(x, *size_and_stride(layer, x), layer.padding, ceil_mode=True)
     x = pad_for_windows(x, layer.padding, *size_and_stride(layer, x), -math.inf)
     return torch_function("max_pool", x)(x, *size_and_stride(layer, x), return_indices=layer.positions)
 
@@ -146,6 +158,9 @@ def normalize(layer, x):
 
 
 def avg_pool(layer, x):
+    if layer.ceil_mode:
+        return torch_function("avg_pool", x)(x, *size_and_stride(layer, x), layer.padding, True, layer.count_padding)
+
     def mean(values):
         return torch_function("avg_pool", x)(
             pad_for_windows(values, layer.padding, *size_and_stride(layer, x)), *size_and_stride(layer, x)

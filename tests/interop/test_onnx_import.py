@@ -129,13 +129,10 @@ def test_resizing_matches_and_has_no_weights(mode, transformation, scales, tmp_p
     assert not any(layer.variables for layer in net.layers)
 
 
-def test_ceil_mode_pooling_fixes_the_input_size(tmp_path):
+def test_ceil_mode_pooling_takes_any_input_size(tmp_path):
     pool = node("MaxPool", "x", "y", kernel_shape=[3], strides=[2], ceil_mode=1)
-    with pytest.raises(ValueError, match="pass input_shape="):
-        tn.load_onnx(written(model(["n", 2, "length"], pool), tmp_path))
-    net = load_and_compare(model(["n", 2, "length"], pool), tmp_path, samples(2, 2, 9), input_shape=(2, 9))
-    with pytest.raises(ValueError, match=r"built for samples of \(2, 9\)"):
-        net.predict(samples(2, 2, 10))
+    for length in (9, 10):
+        load_and_compare(model(["n", 2, "length"], pool), tmp_path, samples(2, 2, length))
 
 
 def test_a_size_independent_model_loads_without_input_shape(tmp_path):

@@ -3,7 +3,8 @@
 Input: an inference program, and a way to trace the same model for other input shapes.
 Output: a program for one tile, and for each spatial axis the spans that the tiles read and write.
 Invariant: every output pixel comes from a tile that holds its whole receptive field, or that shares the image's edge.
-Method: overlap-tile inference (Ronneberger et al., 2015), with halos from a receptive-field analysis.
+Method: overlap-tile inference (Ronneberger et al., 2015), with halos from a receptive-field analysis. For
+padding that wraps around, a tile at one edge of the image is joined to a strip from the other, so that it has both.
 """
 
 import itertools
@@ -38,7 +39,7 @@ class TileLimits(NamedTuple):
 class TileSpan(NamedTuple):
     """The extent of one tile along one axis."""
 
-    source: slice  # The part of the inputs that the tile reads.
+    source: slice | Array  # The part of the inputs that the tile reads: a slice, or the indices of joined parts.
     kept: list[slice]  # For each of the tile's outputs, the part that is correct and is used.
     targets: list[slice]  # Where that part goes in the whole output.
 
@@ -82,6 +83,16 @@ def _spans(field: "ReceptiveField", size: int, tile: int, stride: int, output_si
     return spans
 
 
+def _join_far_edge(span: TileSpan, field: "ReceptiveField", size: int) -> TileSpan:
+    """Lengthen a tile by the image's start, before the last tile, or by its end, after any other."""
+    cells, margin = np.r_[span.source], field.wrap_margin
+    if cells[-1] < size - 1:
+        return span._replace(source=np.r_[cells, size - margin : size])
+    shifts = [int(margin * halo.scale) for halo in field.outputs]
+    kept = [slice(part.start + shift, part.stop + shift) for part, shift in zip(span.kept, shifts, strict=True)]
+    return TileSpan(np.r_[:margin, cells], kept, span.targets)
+
+
 def _split_axis(
     field: "ReceptiveField", size: int, output_sizes: Sequence[int], wanted_side: float, limits: TileLimits
 ) -> tuple[int, list[TileSpan]]:
@@ -91,7 +102,12 @@ def _split_axis(
     stride = period * max(1, ceil_div(size - overlap, count * period))
     last_origin = max(0, (size - stride - overlap) // period * period)
     side = size - last_origin
-    return side, _spans(field, size, side, stride, output_sizes)
+    if side + field.wrap_margin >= size:
+        return size, _spans(field, size, size, stride, output_sizes)
+    spans = _spans(field, size, side, stride, output_sizes)
+    if field.wrap_margin:
+        spans = [_join_far_edge(span, field, size) for span in spans]
+    return side + field.wrap_margin, spans
 
 
 def plan_tiles(
@@ -101,9 +117,9 @@ def plan_tiles(
     largest, sizes = max(node.size for node in whole.nodes if node.batched), whole.inputs[0].shape[1:]
     if largest <= limits.max_untiled_elements:
         return None
-    from tinynet.passes.receptive_field import receptive_field
+    from tinynet.passes.receptive_field import SEEN_WHOLE, receptive_field
 
-    whole = whole.lower()
+    whole = whole.lower(SEEN_WHOLE)
     if not whole.separable or any(x.shape[1:] != sizes for x in whole.inputs):
         return None
     axes = range(-len(sizes), 0)
@@ -123,13 +139,20 @@ def plan_tiles(
         return None
 
     # A layer may behave differently at the tile's size, for example by choosing other padding.
-    lowered = program.lower().outputs
+    lowered = program.lower(SEEN_WHOLE).outputs
     for axis, size, side, field in zip(axes, sizes, sides, fields, strict=True):
         pairs = zip(whole.outputs, field.outputs, strict=True)
         expected_sizes = [y.shape[axis] - (size - side) * halo.scale for y, halo in pairs]
         if receptive_field(lowered, axis) != field or [y.shape[axis] for y in program.outputs] != expected_sizes:
             return None
     return TilePlan(program, spans) if tuple(sides) != sizes else None
+
+
+def _read_tile(sample: Array, spans: Sequence[TileSpan]) -> Array:
+    sources = [span.source for span in spans]
+    if all(isinstance(source, slice) for source in sources):
+        return sample[..., *sources]
+    return sample[..., *np.ix_(*(np.r_[source] for source in sources))]
 
 
 class TiledExecutable(Executable):
@@ -149,10 +172,7 @@ class TiledExecutable(Executable):
         results = [np.empty((len(rows), *shape), np.float32) for shape in self.shapes]
         tiles = itertools.product(enumerate(rows), *self.tiling.spans)
         while batch := list(itertools.islice(tiles, self.tiling.batch_size)):
-            inputs = [
-                np.stack([x[row, ..., *(span.source for span in spans)] for (_, row), *spans in batch])
-                for x in data.arrays
-            ]
+            inputs = [np.stack([_read_tile(x[row], spans) for (_, row), *spans in batch]) for x in data.arrays]
             for number, outputs in enumerate(self.executable.run(Data(inputs, len(batch)))):
                 for ((position, _), *spans), output in zip(batch, outputs, strict=True):
                     kept = output[..., *(span.kept[number] for span in spans)]

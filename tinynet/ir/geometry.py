@@ -146,6 +146,22 @@ def check_margins(widths: Padding, rank: int, what: str) -> tuple[Shape, ...]:
     return tuple(check_int_tuple(item, 2, what, 0) for item in items)
 
 
+def ceil_mode_padding(rank: int, size: Sizes, stride: Sizes | None, padding: Padding) -> str | tuple[Shape, ...]:
+    """The padding with which pooling keeps a last, partial window, at every input size.
+
+    Another stride − 1 cells at the end round the output size up. At most size − 1 in all keep a cell of the input in
+    the last window. The named modes give ceil(n / stride) cells already.
+    """
+    pads = check_padding(padding, rank)
+    if isinstance(pads, str):
+        return pads
+    sizes, strides = check_int_tuple(size, rank, "size"), check_int_tuple(stride or size, rank, "stride")
+    return tuple(
+        (before, max(after, min(after + step - 1, taps - 1)))
+        for (before, after), taps, step in zip(pads, sizes, strides, strict=True)
+    )
+
+
 def check_output(
     padding: Padding, output_padding: Sizes, output_size: Sizes | None, rank: int
 ) -> tuple[Shape, Shape | None]:

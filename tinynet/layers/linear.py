@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from tinynet._util.checks import check_bool, check_int, check_int_tuple, check_shape
+from tinynet._util.checks import check_bool, check_choice, check_int, check_int_tuple, check_shape
 from tinynet.initializers import Fans, Initializer, get_initializer
 from tinynet.ir.geometry import Padding, Sizes, check_output, check_padding
 from tinynet.ir.tensor import Array, Shape, Tensor
@@ -17,6 +17,7 @@ from tinynet.layers.builtin import Spatial, Weights, built_in, layer_fields
 from tinynet.layers.table import ConnectionTable
 from tinynet.layers.tracing import source_name
 from tinynet.ops.convolution import conv, deconv, dense
+from tinynet.ops.padding import COPYING_MODES, pad_for_conv
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -183,10 +184,6 @@ class _Convolution(_Linear, Spatial):
         table = None if self.table is None else self.table.rows
         return {key: getattr(self, key) for key in ("stride", "padding", "dilation", "groups")} | {"table": table}
 
-    def forward(self, x: Tensor) -> Tensor:
-        op = deconv if self.transposed else conv
-        return activate(op(x, *self.variables.values(), **self._op_settings()), self.activation)
-
     def weight_image(self, **options: Any) -> "Image":
         """Draw the kernels as tiles, with a row for each input channel and a column for each output channel.
 
@@ -208,6 +205,26 @@ class _Convolution(_Linear, Spatial):
 
 
 @layer_fields
+class _ForwardConvolution(_Convolution):
+    """A convolution that is not transposed, and so reads padding."""
+
+    _: KW_ONLY
+    padding_mode: str = "zeros"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice(self.padding_mode, dict.fromkeys(("zeros", *COPYING_MODES)), "padding_mode")
+
+    def forward(self, x: Tensor) -> Tensor:
+        settings = self._op_settings()
+        if self.padding_mode != "zeros":
+            window = {key: settings[key] for key in ("stride", "dilation", "padding")}
+            x = pad_for_conv(x, kernel=self.variables["weight"].shape[2:], mode=self.padding_mode, **window)
+            settings["padding"] = "valid"
+        return activate(conv(x, *self.variables.values(), **settings), self.activation)
+
+
+@layer_fields
 class _Deconvolution(_Convolution):
     """A transposed convolution. Several output sizes fit one input size, so two more settings choose among them."""
 
@@ -221,17 +238,18 @@ class _Deconvolution(_Convolution):
         super().__post_init__()
         check_output(self.padding, self.output_padding, self.output_size, self.rank)
 
-    def _op_settings(self) -> dict[str, Any]:
-        return super()._op_settings() | {"output_padding": self.output_padding, "output_size": self.output_size}
+    def forward(self, x: Tensor) -> Tensor:
+        settings = self._op_settings() | {"output_padding": self.output_padding, "output_size": self.output_size}
+        return activate(deconv(x, *self.variables.values(), **settings), self.activation)
 
 
 @built_in
-class Conv1D(_Convolution):
+class Conv1D(_ForwardConvolution):
     """A 1-D convolution, computed as a cross-correlation like PyTorch's `Conv1d`.
 
         y[o, i] = activation(bias[o] + Σ_c Σ_t weight[o, c, t]·x[c, i·stride + t·dilation − before])
 
-    `before` is the padding at the start, and x is zero outside its bounds.
+    `before` is the padding at the start, and by default x is zero out of bounds.
 
     Shapes, without the batch axis:
         input (in_channels, length), output (out_channels, out_length),
@@ -247,8 +265,10 @@ class Conv1D(_Convolution):
         kernel: The kernel's size.
         stride: The step between windows.
         padding: The zeros added around the input. "valid" adds none. "same" gives the size ceil(n / stride) and puts an
-            odd zero at the end; "same_lower" puts it at the start. Otherwise give a number for both ends, or (before,
-            after).
+            odd zero at the end; "same_lower" puts it at the start. "causal" puts dilation·(kernel − 1) at the start, so
+            that no output depends on a later input. Otherwise give a number for both ends, or (before, after).
+        padding_mode: What the padding holds: "zeros", the input mirrored about its edge ("reflect"), its edge repeated
+            ("edge"), or its other end ("wrap").
         dilation: The distance between the kernel's taps.
         groups: Splits the input and output channels into this many groups, each connected only within itself. As many
             groups as input channels make a depthwise layer.
@@ -266,13 +286,13 @@ class Conv1D(_Convolution):
 
 
 @built_in
-class Conv2D(_Convolution):
+class Conv2D(_ForwardConvolution):
     """A 2-D convolution, computed as a cross-correlation like PyTorch's `Conv2d`.
 
         y[o, i] = activation(bias[o] + Σ_c Σ_t weight[o, c, t]·x[c, i·stride + t·dilation − before])
 
-    `before` is the padding at the start, and x is zero outside its bounds. Positions i and taps t are (row, column)
-    pairs.
+    `before` is the padding at the start, and by default x is zero out of bounds. Positions i and taps t are (row,
+    column) pairs.
 
     Shapes, without the batch axis:
         input (in_channels, height, width), output (out_channels, out_height, out_width),
@@ -291,6 +311,8 @@ class Conv2D(_Convolution):
         padding: The zeros added around the input. "valid" adds none. "same" gives the size ceil(n / stride) and puts an
             odd zero at the end; "same_lower" puts it at the start. Otherwise give one number, a number for each axis,
             or a (before, after) pair for each axis.
+        padding_mode: What the padding holds: "zeros", the input mirrored about its edge ("reflect"), its edge repeated
+            ("edge"), or its other end ("wrap").
         dilation: The distance between the kernel's taps. One number, or (height, width).
         groups: Splits the input and output channels into this many groups, each connected only within itself. As many
             groups as input channels make a depthwise layer.
@@ -329,8 +351,8 @@ class Deconv1D(_Deconvolution):
         kernel: The kernel's size.
         stride: The distance in the output between neighbouring inputs, and so the factor of enlargement.
         padding: What is cropped from the full result. "valid" crops nothing. "same" gives the size n·stride and crops
-            an odd element at the end; "same_lower" crops it at the start. Otherwise give a number for both ends, or
-            (before, after).
+            an odd element at the end; "same_lower" crops it at the start. "causal" gives n·stride and crops only at the
+            end. Otherwise give a number for both ends, or (before, after).
         dilation: The distance between the kernel's taps.
         groups: Splits the input and output channels into this many groups, each connected only within itself. As many
             groups as input channels make a depthwise layer.

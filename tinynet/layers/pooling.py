@@ -10,7 +10,7 @@ from tinynet.layers.activation import ActivationLike, activate, check_activation
 from tinynet.layers.builtin import Spatial, built_in, layer_fields
 from tinynet.layers.normalization import Affine
 from tinynet.ops.normalization import scale_shift
-from tinynet.ops.pooling import avg_pool, max_pool, max_pool_positions
+from tinynet.ops.padding import avg_pool, max_pool, max_pool_positions
 from tinynet.ops.reductions import max_, mean
 
 
@@ -34,7 +34,22 @@ class Windowed(Spatial):
 
 
 @layer_fields
-class _MaxPool(Windowed):
+class _Pool(Windowed):
+    """Pooling, which may round its output size up."""
+
+    _: KW_ONLY
+    ceil_mode: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_bool(self.ceil_mode, "ceil_mode")
+
+    def _window_settings(self) -> dict[str, Any]:
+        return super()._window_settings() | {"ceil_mode": self.ceil_mode}
+
+
+@layer_fields
+class _MaxPool(_Pool):
     """Max pooling in one or two dimensions."""
 
     _: KW_ONLY
@@ -50,7 +65,7 @@ class _MaxPool(Windowed):
 
 
 @layer_fields
-class _AvgPool(Windowed):
+class _AvgPool(_Pool):
     """Average pooling in one or two dimensions."""
 
     _: KW_ONLY
@@ -78,7 +93,9 @@ class MaxPool1D(_MaxPool):
         size: The window's size.
         stride: The step between windows; by default, `size`.
         padding: "valid" for none; "same" or "same_lower" for the output size ceil(n / stride), with an odd element
-            padded at the end or at the start; or a number for both ends, or (before, after).
+            padded at the end or at the start; "causal" for size − 1 at the start; or a number for both ends, or
+            (before, after).
+        ceil_mode: Whether to round the output size up, and so keep a last, partial window if it holds any input.
         positions: Whether to return (y, positions), for `MaxUnpool1D`. `positions` has the shape of y and holds the
             index of each maximum within its window.
         name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
@@ -103,6 +120,7 @@ class MaxPool2D(_MaxPool):
         padding: "valid" for none; "same" or "same_lower" for the output size ceil(n / stride), with an odd element
             padded at the end or at the start; or one number, a number for each axis, or a (before, after) pair for each
             axis.
+        ceil_mode: Whether to round the output size up, and so keep a last, partial window if it holds any input.
         positions: Whether to return (y, positions), for `MaxUnpool2D`. `positions` has the shape of y and holds the
             index of each maximum within its window, counted row by row.
         name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
@@ -124,7 +142,9 @@ class AvgPool1D(_AvgPool):
         size: The window's size.
         stride: The step between windows; by default, `size`.
         padding: "valid" for none; "same" or "same_lower" for the output size ceil(n / stride), with an odd element
-            padded at the end or at the start; or a number for both ends, or (before, after).
+            padded at the end or at the start; "causal" for size − 1 at the start; or a number for both ends, or
+            (before, after).
+        ceil_mode: Whether to round the output size up, and so keep a last, partial window if it holds any input.
         count_padding: Whether padding counts in the mean, as zeros. If not, the mean is over real elements only.
         name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
     """
@@ -147,6 +167,7 @@ class AvgPool2D(_AvgPool):
         padding: "valid" for none; "same" or "same_lower" for the output size ceil(n / stride), with an odd element
             padded at the end or at the start; or one number, a number for each axis, or a (before, after) pair for each
             axis.
+        ceil_mode: Whether to round the output size up, and so keep a last, partial window if it holds any input.
         count_padding: Whether padding counts in the mean, as zeros. If not, the mean is over real elements only.
         name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
     """

@@ -24,8 +24,9 @@ from tinynet.ops.activations import (
 )
 from tinynet.ops.convolution import conv, deconv, dense, per_channel
 from tinynet.ops.modes import by_mode, dropout, normal, track, uniform
-from tinynet.ops.movement import concat, pad, reshape, transpose
+from tinynet.ops.movement import concat, reshape, transpose
 from tinynet.ops.normalization import group_norm, l2_norm, layer_norm, local_response_norm, scale_shift
+from tinynet.ops.padding import avg_pool, max_pool, max_pool_positions, pad
 from tinynet.ops.pointwise import (
     equal,
     exp,
@@ -40,7 +41,6 @@ from tinynet.ops.pointwise import (
     tanh,
     where,
 )
-from tinynet.ops.pooling import avg_pool, max_pool, max_pool_positions
 from tinynet.ops.reductions import batch_size, mean
 from tinynet.ops.reductions import max_ as max
 from tinynet.ops.reductions import sum_ as sum

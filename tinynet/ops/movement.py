@@ -114,12 +114,17 @@ def index(x: Tensor, *, items: tuple[Any, ...]) -> Tensor:
     return reshape(extract(x, ranges=tuple(ranges)), shape=tuple(shape))
 
 
+def check_pad_widths(x: Tensor, widths: Sequence[Sequence[int]]) -> list[Shape]:
+    """A user's widths as a (before, after) pair for each axis of `x`."""
+    if len(widths) != len(x.shape):
+        raise ValueError(f"pad needs a (before, after) pair for each axis of {x.shape}, not {widths}")
+    return [check_int_tuple(pair, 2, "a pad width", 0) for pair in widths]
+
+
 @composite
 def pad(x: Tensor, *, widths: Sequence[Sequence[int]]) -> Tensor:
     """Zeros around each sample: one (before, after) pair for each axis."""
-    if len(widths) != len(x.shape):
-        raise ValueError(f"pad needs a (before, after) pair for each axis of {x.shape}, not {widths}")
-    pairs = [check_int_tuple(pair, 2, "a pad width", 0) for pair in widths]
+    pairs = check_pad_widths(x, widths)
     ranges = tuple(range(before, before + size) for (before, _), size in zip(pairs, x.shape, strict=True))
     return embed(x, ranges=ranges, shape=tuple(r.stop + after for r, (_, after) in zip(ranges, pairs, strict=True)))
 

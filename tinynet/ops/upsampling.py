@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from tinynet._util.checks import check_int_tuple
-from tinynet.ir.geometry import Axis, Geometry, Padding, Sizes, resolve_conv_axes
+from tinynet.ir.geometry import Axis, Geometry, Padding, Sizes, ceil_mode_padding, resolve_conv_axes
 from tinynet.ir.tensor import Tensor, composite
 from tinynet.ops.convolution import scatter, spatial_rank
 from tinynet.ops.pointwise import broadcast_like, maximum
@@ -30,6 +30,8 @@ def unpool_geometry(x: Tensor, *like: Tensor, size: Sizes, stride: Sizes | None,
     if not like:
         return depthwise_geometry(x, _unpool_axes(x, size, stride, padding))
     geometry = pool_geometry(like[0], size, stride, padding)
+    if geometry.narrow_shape[1:] != x.shape[1:]:  # it may have been pooled with `ceil_mode`
+        geometry = pool_geometry(like[0], size, stride, ceil_mode_padding(len(geometry.axes), size, stride, padding))
     if len(like) > 1 or geometry.narrow_shape[1:] != x.shape[1:]:
         raise ValueError(f"`like` must be one tensor that pools to the size of {x.shape}, not {like}")
     return depthwise_geometry(x, geometry.axes)

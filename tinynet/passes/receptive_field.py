@@ -1,6 +1,6 @@
 """Finding how far a graph's outputs look along one spatial axis, so that `predict` can run it on tiles.
 
-Input: a lowered graph, traced for the size of one tile, and an axis.
+Input: a graph that is lowered except for `SEEN_WHOLE`, traced for the size of one tile, and an axis.
 Output: for each output, its scale and its halo. There is none if an op looks along the whole axis or depends on the
 position.
 Invariant: outside its halo, a tile's output equals that part of the whole image's output, provided that the tile
@@ -20,12 +20,14 @@ from tinynet.ir.geometry import window_extent
 from tinynet.ir.tensor import Tensor, constant, input_, topological
 from tinynet.ops.convolution import gather, scatter
 from tinynet.ops.integer import quantize
-from tinynet.ops.movement import concat, embed, extract, reshape
+from tinynet.ops.movement import check_pad_widths, concat, embed, extract, reshape
+from tinynet.ops.padding import pad_with_copies
 from tinynet.ops.pointwise import POINTWISE
 from tinynet.ops.pooling import window_argmax, window_max, window_pick, window_place
 from tinynet.ops.reductions import REDUCTIONS
 
 _WINDOW_OPS = (gather, scatter, window_max, window_argmax, window_pick, window_place)
+SEEN_WHOLE = (pad_with_copies,)  # lowered to slices, these would look as if they depended on the position
 
 
 class Halo(NamedTuple):
@@ -41,6 +43,7 @@ class ReceptiveField(NamedTuple):
 
     outputs: list[Halo]
     period: int  # tiles that start at multiples of this keep every stride in phase
+    wrap_margin: int  # the cells of the image's far end that a tile at its edge needs, a multiple of the period
     signature: Hashable  # equal for the graphs of two input sizes only if they compute the same local function
 
 
@@ -111,6 +114,24 @@ def _crop_or_pad_halo(node: Tensor, x: Halo, axis: int) -> tuple[Halo, Hashable]
     return Halo(x.scale, max(x.before + sign * before, 0), max(x.after + sign * after, 0)), (before, after)
 
 
+def _copied_pad_halo(node: Tensor, x: Halo, axis: int) -> tuple[Halo, Hashable]:
+    """Padding adds to the halo. At the image's edge it must copy no cell of the halo at the tile's other end."""
+    (source,), mode = node.inputs, node.attrs["mode"]
+    before, after = check_pad_widths(source, node.attrs["widths"])[axis]
+    if max(before + x.after, after + x.before) >= source.shape[axis]:
+        raise _NotLocal
+    return Halo(x.scale, x.before + before, x.after + after), (before, after, mode)
+
+
+def _wrap_margin(node: Tensor, halos: dict[Tensor, Halo], size: int, axis: int) -> Fraction:
+    """The cells that an input of `size` needs between its end and a seam, for a wrapping pad to copy valid cells."""
+    (source,), halo = node.inputs, halos[node]
+    if node.attrs["mode"] != "wrap" or node.shape[axis] == source.shape[axis]:
+        return Fraction(0)
+    lost_cells = size * halo.scale - source.shape[axis]  # to windows without padding, for example
+    return (max(halo.before, halo.after) + lost_cells) / halo.scale
+
+
 def _halo(node: Tensor, input_halos: Sequence[Halo], axis: int) -> tuple[Halo, Hashable]:
     """A batched node's halo, from those of its batched inputs, and the settings that must not change with the size."""
     op = node.op
@@ -120,6 +141,8 @@ def _halo(node: Tensor, input_halos: Sequence[Halo], axis: int) -> tuple[Halo, H
         return _window_halo(node, input_halos, axis)
     if op in (extract, embed):
         return _crop_or_pad_halo(node, input_halos[0], axis)
+    if op is pad_with_copies:
+        return _copied_pad_halo(node, input_halos[0], axis)
     # Any other op is local only if it leaves the axis as it is.
     if any(x.shape[axis:][:1] != node.shape[axis:][:1] for x in node.inputs if x.batched):
         raise _NotLocal
@@ -151,4 +174,7 @@ def receptive_field(outputs: Sequence[Tensor], axis: int) -> ReceptiveField | No
     except _NotLocal:
         return None
     period = math.lcm(*(halo.scale.denominator for halo in halos.values()))
-    return ReceptiveField([halos[y] for y in outputs], period, tuple(signature))
+    size = next((x.shape[axis] for x in halos if x.op is input_), 0)
+    margins = [_wrap_margin(node, halos, size, axis) for node in halos if node.op is pad_with_copies]
+    wrap_margin = period * math.ceil(max([0, *margins]) / period)
+    return ReceptiveField([halos[y] for y in outputs], period, wrap_margin, tuple(signature))

@@ -19,6 +19,7 @@ from tinynet.ops.activations import leaky_relu, prelu, relu
 from tinynet.ops.convolution import dense
 from tinynet.ops.integer import INT8_MAX
 from tinynet.ops.movement import pad, reshape
+from tinynet.ops.padding import pad_for_conv, pad_with_copies
 from tinynet.ops.pooling import avg_pool, max_pool
 from tinynet.ops.reductions import max_, mean, resolve_axes, sum_
 from tinynet.ops.upsampling import avg_unpool, upsample, upsample_linear
@@ -38,7 +39,7 @@ def _commutes(node: Tensor) -> bool:
     """Tell whether a positive gain for each channel has the same effect before an op as after it."""
     if node.op in (mean, sum_, max_):
         return 0 not in resolve_axes(node.inputs[0], node.attrs["axis"]) and node.batched
-    if node.op is pad:
+    if node.op in (pad, pad_with_copies, pad_for_conv):
         return node.shape[0] == node.inputs[0].shape[0]
     return node.op in _POSITIVELY_HOMOGENEOUS
 

@@ -14,6 +14,7 @@ from tinynet.serialization.limits import earlier
 from tinynet.serialization.serialize import Serializer
 
 _TRAINING_SETTINGS = {("Dropout", "rate"), ("BatchNorm", "momentum")}  # they have no effect on inference
+_LATER_SETTINGS = {"padding_mode": "zeros", "ceil_mode": False}  # what a file that does not state them means
 _INFERENCE_INPUT = {"by_mode": 1, "track": 0}  # the input that each of these ops passes on at inference
 _CONSTANT_TOLERANCE = 1e-6  # relative to the largest value; NumPy's functions round differently on each machine
 
@@ -88,7 +89,7 @@ class Comparison:
     def _compared_settings(self, layer: Entry) -> dict[str, Any]:
         """What must be equal in the entries of two layers, by the names that an error gives it."""
         settings = {"class": layer["class"]}
-        for key, value in layer.get("settings", {}).items():
+        for key, value in (_LATER_SETTINGS | layer.get("settings", {})).items():
             is_ignored = not self.training and (layer["class"], key) in _TRAINING_SETTINGS
             if not (is_ignored or key.endswith("_init")):
                 settings[key] = value

@@ -13,23 +13,26 @@ from tinynet.ir.rewrite import rewrite
 from tinynet.ir.tensor import Array, Op, Tensor, constant, input_, scalar, topological
 from tinynet.ir.variable import Variable
 from tinynet.layers.tracing import layer_output
-from tinynet.ops.movement import index
+from tinynet.ops.movement import index, pad
+from tinynet.ops.padding import pad_with_copies
 from tinynet.ops.pointwise import add, divide, greater, multiply
+from tinynet.ops.pooling import avg_pool, max_pool
 from tinynet.passes.lower import lower
 
 # Markers return their first input. Only training graphs still have `by_mode`, whose first input is the training branch.
 _MARKERS = layer_output, ops.by_mode, ops.track
 _MOVEMENTS = ops.reshape, ops.transpose, index, ops.upsample, ops.pixel_shuffle
-_SELECTIONS = *_MOVEMENTS, ops.max_pool, ops.max
+_SELECTIONS = *_MOVEMENTS, max_pool, ops.max
 _JOINS = ops.concat, ops.maximum, ops.minimum, ops.where
 _RANGE_PRESERVING = (
     *_MARKERS,
     *_SELECTIONS,
     *_JOINS,
     ops.mean,
-    ops.avg_pool,
+    avg_pool,
     ops.upsample_linear,
-    ops.pad,
+    pad,
+    pad_with_copies,
     ops.stop_gradient,
 )
 _NORMALIZERS = ops.sigmoid, ops.softmax

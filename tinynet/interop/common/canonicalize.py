@@ -14,6 +14,7 @@ from tinynet.ir.tensor import Array, Op, Shape, Tensor, as_tensor, constant
 from tinynet.ops import activations as act
 from tinynet.ops.movement import axis_index, concat, index, pad, reshape, transpose
 from tinynet.ops.normalization import group_norm, layer_norm, scale_shift, standardize
+from tinynet.ops.padding import pad_with_copies
 from tinynet.ops.pointwise import POINTWISE, add, broadcast, multiply, power, sigmoid, tanh, where
 from tinynet.ops.reductions import max_, mean, resolve_axes, sum_
 
@@ -61,7 +62,7 @@ def _sink_transpose(node: Tensor, axes: Shape) -> Tensor | None:
         return None
     if op in (act.softmax, act.log_softmax):
         changed = {"axis": axes[axis_index(attrs["axis"], x)]}
-    elif op is pad:
+    elif op in (pad, pad_with_copies):
         changed = {"widths": tuple(attrs["widths"][axis] for axis in inverse)}
     elif op is index and len(node.shape) == len(axes):
         items = [*attrs["items"], *[(None, None, None)] * len(axes)]

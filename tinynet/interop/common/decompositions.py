@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from tinynet.interop.common.windows import conv_geometry, end_padding
-from tinynet.ir.geometry import Geometry
+from tinynet.ir.geometry import SAME, Geometry
 from tinynet.ir.rewrite import expand
 from tinynet.ir.tensor import Op, Spec, Tensor, as_tensor
 from tinynet.ops import activations as act
 from tinynet.ops import normalization as norm
 from tinynet.ops.convolution import conv, deconv, dense, gather, per_channel, scatter
 from tinynet.ops.movement import pad, reshape
+from tinynet.ops.padding import pad_for_conv, pad_with_copies
 from tinynet.ops.pointwise import broadcast, broadcast_like, equal, log, log1p, power, sqrt, stop_gradient
 from tinynet.ops.pooling import max_pool, window_argmax, window_pick, window_place
 from tinynet.ops.reductions import batch_size, max_, mean, reduce_max, reduce_sum, sum_
@@ -163,3 +164,12 @@ SIZE_INDEPENDENT: set[Op[...]] = {
     *(norm.batch_norm_inference, norm.scale_shift, norm.group_norm, norm.layer_norm, norm.l2_norm),
     *(norm.standardize, norm.local_response_norm, avg_unpool, pixel_shuffle, upsample, log1p, stop_gradient),
 }
+
+
+def is_size_independent(node: Tensor) -> bool:
+    """Tell whether a node's decomposition or definition is the same at every spatial size."""
+    if node.op is pad_for_conv:
+        return node.attrs["padding"] not in SAME or bool(np.max(node.attrs["stride"]) == 1)
+    if node.op is pad_with_copies:  # An edge is broadcast to the whole size of the other axes.
+        return bool(node.attrs["mode"] != "edge")
+    return node.op in SIZE_INDEPENDENT

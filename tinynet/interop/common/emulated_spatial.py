@@ -10,14 +10,14 @@ from tinynet.interop.common.windows import Pads, end_padding
 from tinynet.ir.geometry import Axis
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.ops.convolution import conv, dense
-from tinynet.ops.movement import concat, pad, reshape, transpose
+from tinynet.ops.movement import pad, reshape, transpose
+from tinynet.ops.padding import avg_pool, max_pool, pad_with_copies
 from tinynet.ops.pointwise import (
     add,
     equal,
     maximum,
     where,
 )
-from tinynet.ops.pooling import avg_pool, max_pool
 
 
 def slice_axis(x: Tensor, axis: int, part: slice | int) -> Tensor:
@@ -25,43 +25,30 @@ def slice_axis(x: Tensor, axis: int, part: slice | int) -> Tensor:
     return x[*[slice(None)] * axis, part]
 
 
-def pad_with_mode(graph: ImportedGraph, x: Tensor, widths: Pads, mode: str, fill: float) -> Tensor:
+def pad_with_mode(x: Tensor, widths: Pads, mode: str, fill: float) -> Tensor:
     """Pad in the mode "constant", "edge", "reflect" or "wrap". Negative widths crop."""
     if any(min(pair) < 0 for pair in widths):
         kept = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in widths)
         added = [(max(before, 0), max(after, 0)) for before, after in widths]
         if mode == "constant":
-            return pad_with_mode(graph, x, added, mode, fill)[kept]
-        return pad_with_mode(graph, x[kept], added, mode, 0)
+            return pad_with_mode(x, added, mode, fill)[kept]
+        return pad_with_mode(x[kept], added, mode, 0)
     widths = tuple(widths)
     if not any(map(any, widths)):
         return x
     if mode == "constant":
         return where(pad(equal(x, x), widths=widths), pad(x, widths=widths), fill) if fill else pad(x, widths=widths)
-    for axis, (before, after) in enumerate(widths):
-        if mode == "edge":
-            graph.charge(edges=before + after)
-            head, tail = [slice(1)] * before, [slice(-1, None)] * after
-        elif mode == "reflect" and max(before, after) < x.shape[axis]:
-            head = [slice(before, 0, -1)] if before else []
-            tail = [slice(-2, -2 - after, -1)] if after else []
-        elif mode == "wrap" and max(before, after) <= x.shape[axis]:
-            head = [slice(-before, None)] if before else []
-            tail = [slice(after)] if after else []
-        else:
-            raise ValueError(f"padding of {widths} in mode {mode!r} on {x.shape} is not supported")
-        if head or tail:
-            parts = [*(slice_axis(x, axis, part) for part in head), x, *(slice_axis(x, axis, part) for part in tail)]
-            x = concat(*parts, axis=axis)
-    return x
+    return pad_with_copies(x, widths=widths, mode=mode)
 
 
-def pool(x: Tensor, size: Shape, stride: Shape, padding: str | Pads, count_padding: bool | None) -> Tensor:
+def pool(
+    x: Tensor, size: Shape, stride: Shape, padding: str | Pads, count_padding: bool | None, ceil_mode: bool = False
+) -> Tensor:
     """Apply max pooling if `count_padding` is None, and else average pooling with or without the padding."""
     pads = padding if isinstance(padding, str) else tuple(padding)
     if count_padding is None:
-        return max_pool(x, size=size, stride=stride, padding=pads)
-    return avg_pool(x, size=size, stride=stride, padding=pads, count_padding=count_padding)
+        return max_pool(x, size=size, stride=stride, padding=pads, ceil_mode=ceil_mode)
+    return avg_pool(x, size=size, stride=stride, padding=pads, count_padding=count_padding, ceil_mode=ceil_mode)
 
 
 def dilated_pool(graph: ImportedGraph, x: Tensor, axes: Sequence[Axis], count_padding: bool | None) -> Tensor:
@@ -71,7 +58,7 @@ def dilated_pool(graph: ImportedGraph, x: Tensor, axes: Sequence[Axis], count_pa
     widths = [(0, 0), *((axis.offset, max(end_padding(axis), 0)) for axis in axes)]
 
     def taps(y: Tensor, fill: float = 0) -> list[Tensor]:
-        y = pad_with_mode(graph, y, widths, "constant", fill)
+        y = pad_with_mode(y, widths, "constant", fill)
         starts = [range(0, axis.kernel * axis.dilation, axis.dilation) for axis in axes]
         slices = [
             [slice(start, start + (axis.narrow - 1) * axis.stride + 1, axis.stride) for start in axis_starts]
@@ -83,16 +70,6 @@ def dilated_pool(graph: ImportedGraph, x: Tensor, axes: Sequence[Axis], count_pa
         return functools.reduce(maximum, taps(x, -math.inf))
     parts = taps(x)
     return functools.reduce(add, parts) / (len(parts) if count_padding else functools.reduce(add, taps(equal(x, x))))
-
-
-def ceil_mode_pads(graph: ImportedGraph, x: Tensor, kernel: Shape, stride: Shape, pads: Pads) -> Pads:
-    """Widen the end pads to hold a last, partial window, unless that window would hold no input."""
-    graph.fixed_size = True
-    widened = []
-    for size, taps, step, (before, after) in zip(x.shape[1:], kernel, stride, pads, strict=True):
-        missing = (taps - size - before - after) % step
-        widened.append((before, after + missing if after + missing < taps else after))
-    return widened
 
 
 def dense_along_axis(x: Tensor, weight: Tensor, *bias: Tensor, axis: int) -> Tensor:

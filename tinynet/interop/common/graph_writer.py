@@ -13,7 +13,7 @@ import numpy as np
 from tinynet.backends.reference import evaluate
 from tinynet.inference.interface import Model, as_layer
 from tinynet.inspection.stages import input_names
-from tinynet.interop.common.decompositions import DECOMPOSITIONS, SIZE_INDEPENDENT
+from tinynet.interop.common.decompositions import DECOMPOSITIONS, is_size_independent
 from tinynet.interop.common.windows import WindowSpec, end_padding, same_padding_by_remainder
 from tinynet.ir.geometry import SAME, Geometry, check_margins, table_array, window_extent
 from tinynet.ir.rewrite import Match, Uses, apply_rules, expand, rule
@@ -157,7 +157,7 @@ class GraphWriter:
 
     def _decompose(self, node: Tensor) -> Tensor:
         """Express a node that the format has no rule for in terms of other ops."""
-        if node.op not in SIZE_INDEPENDENT:
+        if not is_size_independent(node):
             self.require_fixed_size(*node.inputs)
         if node.op in DECOMPOSITIONS:
             return DECOMPOSITIONS[node.op](node)

@@ -12,9 +12,11 @@ from tinynet.interop.ncnn import params as ids
 from tinynet.interop.ncnn.writer import NcnnWriter
 from tinynet.ir.tensor import Op, Tensor
 from tinynet.ops.movement import axis_index, concat, index, pad, reshape, transpose
+from tinynet.ops.padding import pad_with_copies
 from tinynet.ops.upsampling import pixel_shuffle, upsample, upsample_linear
 
 _OPEN_END = 2**31 - 1  # the end of a slice that runs to the end of its axis
+_PAD_TYPES = {"edge": ids.PaddingType.REPLICATE, "reflect": ids.PaddingType.REFLECT}
 _MAX_EXACT_SCALE = 8  # Interp multiplies by 1/scale in float32, which for some larger scales picks the previous cell.
 
 
@@ -76,12 +78,16 @@ def _strided_slice(writer: NcnnWriter, x: Tensor, axis: int, part: slice) -> str
     return y[*leading, ::-1] if cells.step < 0 else y
 
 
-def _pad(writer: NcnnWriter, node: Tensor) -> str:
+def _pad(writer: NcnnWriter, node: Tensor) -> str | None:
+    mode = node.attrs.get("mode")
+    if mode and (mode not in _PAD_TYPES or len(node.shape) > 3 or np.any(node.attrs["widths"][0])):
+        return None  # Slices and joins stand in for wrapping, and for copies of whole channels.
     innermost_first = [np.broadcast_to(pair, 2).tolist() for pair in reversed(node.attrs["widths"])]
     if len(innermost_first) > 3 and any(innermost_first[3]):
         raise writer.unsupported("padding on the first of four axes")
     param_ids = (*ids.Padding.WIDTH, *ids.Padding.HEIGHT, *ids.Padding.DEPTH)
-    params = zip(param_ids, itertools.chain(*innermost_first), strict=False)
+    params = [*zip(param_ids, itertools.chain(*innermost_first), strict=False)]
+    params += [(ids.Padding.TYPE, _PAD_TYPES[mode])] if mode else []
     return writer.emit_unary(node, "Padding", dict(sorted(params)))
 
 
@@ -111,6 +117,7 @@ RULES: dict[Op[...], ExportRule] = {
     concat: _concat,
     index: _index,
     pad: _pad,
+    pad_with_copies: _pad,
     upsample: _resize,
     upsample_linear: _resize,
     pixel_shuffle: _pixel_shuffle,

@@ -13,7 +13,7 @@ from tinynet.interop.common.windows import Pads
 from tinynet.interop.ncnn import params as ids
 from tinynet.interop.ncnn.import_arithmetic import apply_fused_activation
 from tinynet.interop.ncnn.layer_reader import ImportRule, LayerReader
-from tinynet.ir.geometry import split_same_padding
+from tinynet.ir.geometry import ceil_mode_padding, split_same_padding
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.ops.convolution import conv, deconv, dense
 from tinynet.ops.integer import INT8_MAX
@@ -127,7 +127,7 @@ def _apply_conv(
     if fill := layer.read_float(ids.Convolution.PAD_VALUE):
         if mode:
             raise ValueError('"same" padding with a value other than zero is not supported')
-        x, mode = emulated_spatial.pad_with_mode(layer.graph, x, [(0, 0), *pads], "constant", fill), "valid"
+        x, mode = emulated_spatial.pad_with_mode(x, [(0, 0), *pads], "constant", fill), "valid"
     if len(x.shape) == 1 and weights[0].shape[2:] == (1, 1):  # On a vector, ncnn's 1×1 convolution is a dense layer.
         return reshape(conv(reshape(x, shape=(-1, 1, 1)), *weights, **attrs), shape=(-1,))
     return conv(x, *weights, padding=mode or pads, **attrs)
@@ -162,7 +162,10 @@ def _pooling(layer: LayerReader) -> Tensor:
     mode = layer.read_choice(ids.Pooling.PAD_MODE, _POOLING_PAD_MODES, "padding mode")
     padding: str | Pads = pads
     if mode == "ceil":
-        padding = emulated_spatial.ceil_mode_pads(layer.graph, x, kernel, stride, pads)
+        # At other sizes the last window may hold no input. ncnn keeps such a window, and tinynet does not.
+        axes = zip(kernel, stride, pads, strict=True)
+        layer.graph.fixed_size |= any(after + step > taps for taps, step, (_, after) in axes)
+        padding = ceil_mode_padding(len(kernel), kernel, stride, pads)
     elif mode != "floor":
         if any(map(any, pads)):
             raise ValueError('it has both "same" padding and padding of its own')

@@ -84,7 +84,7 @@ def _padding(layer: LayerReader) -> Tensor:
     id_pairs = (ids.Padding.DEPTH, ids.Padding.HEIGHT, ids.Padding.WIDTH)
     pads = [(0, 0), *((layer.read_int(begin_id), layer.read_int(end_id)) for begin_id, end_id in id_pairs)]
     mode, fill = layer.read_choice(ids.Padding.TYPE, _PAD_MODES, "type"), layer.read_float(ids.Padding.VALUE)
-    return emulated_spatial.pad_with_mode(layer.graph, layer.x, pads[-len(layer.x.shape) :], mode, fill)
+    return emulated_spatial.pad_with_mode(layer.x, pads[-len(layer.x.shape) :], mode, fill)
 
 
 def _pixel_shuffle(layer: LayerReader) -> Tensor:

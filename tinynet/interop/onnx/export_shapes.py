@@ -7,6 +7,7 @@ from tinynet.interop.common.windows import square_factor, upsampling_factors
 from tinynet.interop.onnx.writer import OnnxWriter
 from tinynet.ir.tensor import Op, Tensor
 from tinynet.ops.movement import axis_index, concat, index, pad, reshape, transpose
+from tinynet.ops.padding import pad_with_copies
 from tinynet.ops.upsampling import pixel_shuffle, upsample, upsample_linear
 
 _OPEN_END = 2**62  # a slice's open end
@@ -46,7 +47,8 @@ def _index(writer: OnnxWriter, node: Tensor) -> str:
 
 def _pad(writer: OnnxWriter, node: Tensor) -> str:
     before, after = np.array([np.broadcast_to(pair, 2) for pair in (0, *node.attrs["widths"])]).T.tolist()
-    return writer.emit_unary(node, "Pad", before + after)
+    mode = {"mode": node.attrs["mode"]} if node.op is pad_with_copies else {}
+    return writer.emit_unary(node, "Pad", before + after, **mode)
 
 
 def _resize(writer: OnnxWriter, node: Tensor) -> str:
@@ -68,6 +70,7 @@ RULES: dict[Op[...], ExportRule] = {
     concat: _concat,
     index: _index,
     pad: _pad,
+    pad_with_copies: _pad,
     upsample: _resize,
     upsample_linear: _resize,
     pixel_shuffle: _pixel_shuffle,

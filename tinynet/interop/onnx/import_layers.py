@@ -9,7 +9,7 @@ from tinynet.interop.common import emulated_spatial
 from tinynet.interop.common.imported_graph import Int8Weights
 from tinynet.interop.common.windows import Pads
 from tinynet.interop.onnx.node_reader import Constant, NodeReader, Value, rule
-from tinynet.ir.geometry import resolve_conv_axes, same_padding, split_same_padding, window_extent
+from tinynet.ir.geometry import ceil_mode_padding, resolve_conv_axes, same_padding, split_same_padding, window_extent
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.ops.convolution import conv, deconv
 from tinynet.ops.integer import MAX_INT8_TERMS
@@ -199,15 +199,15 @@ def _pool(node: NodeReader) -> Value:
     count_padding = None if node.kind == "MaxPool" else bool(node.attribute("count_include_pad", 0))
     neutral_fill = {None: -np.inf, True: 0, False: None}[count_padding]  # No fill can stand for uncounted padding.
     x, padding = _input_and_padding(node, size, stride, dilation, neutral_fill)
-    if node.attribute("ceil_mode", 0) and not isinstance(padding, str):
+    ceil_mode = bool(node.attribute("ceil_mode", 0))
+    if max(dilation) == 1:
+        return emulated_spatial.pool(x, size, stride, padding, count_padding, ceil_mode)
+    if ceil_mode and not isinstance(padding, str):
         extents = tuple(window_extent(k, d) for k, d in zip(size, dilation, strict=True))
-        wider = emulated_spatial.ceil_mode_pads(node.graph, x, extents, stride, padding)
+        wider: Any = ceil_mode_padding(rank, extents, stride, padding)
         if count_padding and tuple(wider) != padding:  # Only the stated padding counts in the mean.
             x, count_padding = pad(x, widths=((0, 0), *padding)), False
             wider = [(0, new - old) for (_, new), (_, old) in zip(wider, padding, strict=True)]
         padding = wider
-    if max(dilation) > 1:
-        return emulated_spatial.dilated_pool(
-            node.graph, x, resolve_conv_axes(x.shape[1:], size, stride, padding, dilation), count_padding
-        )
-    return emulated_spatial.pool(x, size, stride, padding, count_padding)
+    axes = resolve_conv_axes(x.shape[1:], size, stride, padding, dilation)
+    return emulated_spatial.dilated_pool(node.graph, x, axes, count_padding)

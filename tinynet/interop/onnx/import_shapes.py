@@ -288,7 +288,7 @@ def _pad(node: NodeReader) -> Value:
     for axis, *pair in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         if any(pair):
             widths[node.sample_axis(axis)] = pair[0], pair[1]
-    y = pad_with_mode(node.graph, x, widths, mode, fill)
+    y = pad_with_mode(x, widths, mode, fill)
     if same_mode in SAME:
         y = y * 1.0  # The entry needs a tensor of its own, as `x` has other consumers.
         node.context.same_padded[y] = x, same_mode, widths if mode == "constant" else None, fill
