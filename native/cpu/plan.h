@@ -16,6 +16,7 @@ enum {
     MAX_TEMPORARIES = 32, /* among those registers */
     MAX_INPUTS = 12,      /* the source registers of one instruction */
     MAX_TILE = 8,         /* the largest MR and the largest NR of a register tile */
+    MAX_EMULATED_TILE = 2,
     ELEMENTWISE_SCRATCH_VECTORS = 2048
 };
 
@@ -69,12 +70,14 @@ typedef struct {
 
 /* The micro-kernels. The order matters: float GEMMs, then integer GEMMs, then pooling. */
 typedef enum {
-    UKERNEL_BROADCAST,      /* an element of A is a scalar, and elements of B and C are vectors */
-    UKERNEL_DOT,            /* A and B hold vectors; C holds scalars, which also sum over the lanes */
-    UKERNEL_LANEWISE,       /* A, B and C all hold vectors; NR is 1 */
-    UKERNEL_INT16X2,        /* as UKERNEL_BROADCAST on words of two int16; the int32 sums are rescaled to floats */
-    UKERNEL_INT8X4,         /* the same on words of four int8, with the activations in B */
-    UKERNEL_INT8X4_SWAPPED, /* the same with the activations in A */
+    UKERNEL_BROADCAST,  /* an element of A is a scalar, and elements of B and C are vectors */
+    UKERNEL_DOT,        /* A and B hold vectors; C holds scalars, which also sum over the lanes */
+    UKERNEL_LANEWISE,   /* A, B and C all hold vectors; NR is 1 */
+    UKERNEL_BFLOAT16X2, /* as UKERNEL_BROADCAST on words of two bfloat16, with float sums; see `has_bfloat16` */
+    UKERNEL_BFLOAT16X2_EMULATED, /* the same on any processor, slowly, in tiles up to MAX_EMULATED_TILE */
+    UKERNEL_INT16X2,             /* as UKERNEL_BROADCAST on words of two int16; the int32 sums are rescaled to floats */
+    UKERNEL_INT8X4,              /* the same on words of four int8, with the activations in B */
+    UKERNEL_INT8X4_SWAPPED,      /* the same with the activations in A */
     /* Pooling walks the same tables. B and C hold vectors, and m.operand + k.a is the number of the window's tap. */
     UKERNEL_POOL_MAX,    /* C = the largest B of the window */
     UKERNEL_POOL_ARGMAX, /* C = the number of its tap */
@@ -85,7 +88,14 @@ typedef enum {
 /* The dimension that shards divide. With SPLIT_K, each shard needs its own copy of C. */
 typedef enum { SPLIT_GROUPS, SPLIT_M, SPLIT_N, SPLIT_K } Split;
 
-/* KERNEL_IGEMM runs every task, in order, for each convolution group and each pass over K. */
+/* Before a tile, the words of A that lie `distance` beyond those of its every `m_step`-th M entry and every
+ * `k_step`-th K entry are requested from memory. A distance of 0 turns that off. */
+typedef struct {
+    int64_t distance;
+    int m_step, k_step;
+} PrefetchPattern;
+
+/* KERNEL_IGEMM runs every task, in order, for each convolution group. */
 typedef struct {
     Ref a, b, c, bias, scale;                      /* scales are laid out like biases */
     int64_t a_group, b_group, c_group, bias_group; /* strides between convolution groups */
@@ -96,6 +106,10 @@ typedef struct {
      * of blocks in the step. */
     int64_t a_pass, b_pass;
     int depth, pass_depth;
+    /* N is blocked for the L2 cache: so many N entries go through all passes before the next ones start. 0 means all.
+     */
+    int n_block;
+    PrefetchPattern prefetch;
     int groups, task_count;
     int clamps; /* whether the last pass clamps C to [low, high] */
     float low, high;
@@ -192,6 +206,9 @@ typedef struct {
     LoopNest nest; /* of rank 2 or more */
     int64_t from_stride[MAX_DIMS], to_stride[MAX_DIMS];
     int split_rows; /* shards divide the last loop but one instead of the outermost */
+    /* If not 0, each word that is written holds two bfloat16: the float at the source, in the low half, and the one
+     * that is so many words after it. */
+    int64_t pair_distance;
 } CopyArgs;
 
 /* KERNEL_CLEAR writes zeros. */
@@ -330,6 +347,9 @@ typedef struct {
 
 /* The elementwise interpreter's instructions, and null past the last. */
 const InstructionInfo *tn_instruction(int opcode);
+
+/* Whether this processor can run an instruction set's UKERNEL_BFLOAT16X2. */
+int tn_has_bfloat16(int isa);
 
 /* Whether the processor is AMD's. The cost model's default latencies depend on it. */
 int tn_is_amd(void);

@@ -53,6 +53,12 @@ def forced(backend, forcing, **options):
     return CpuBackend(isa.family, isa.name, machine, PlanOptions(**options))
 
 
+def with_machine(backend, **changes):
+    """A back end like `backend` with some constants of its `Machine` changed."""
+    machine = dataclasses.replace(backend.target.machine, **changes)
+    return CpuBackend(backend.isa.family, backend.isa.name, machine, backend.target.options)
+
+
 class Recording(tn.Backend):
     """Runs on another back end, and keeps the executables so that a test can read their plans."""
 

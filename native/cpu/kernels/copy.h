@@ -32,10 +32,50 @@ INLINE void transpose_tile(float *to, int64_t to_stride, const float *from, int6
     }
 }
 
-/* Copies every element of a loop nest from one strided view to another, bit for bit. The last two loops are done as
- * vector copies or as transpositions of LANES x LANES tiles where their strides allow it. Requires: the views do not
- * overlap. Nothing outside them is read or written. Shards divide the outer loops or, with `split_rows`, the last loop
- * but one. */
+/* Up to LANES words of two bfloat16, whose low halves are adjacent floats or, if `distance` is 1, every other one. */
+INLINE vec load_pairs(const float *from, int64_t distance, int64_t count) {
+    if (distance != 1) return pack_bfloat16x2(load_upto(from, count), load_upto(from + distance, count));
+    vec even, odd;
+    unzip(load_upto(from, 2 * count), load_upto(from + LANES, 2 * count - LANES), &even, &odd);
+    return pack_bfloat16x2(even, odd);
+}
+
+/* Some rows of a copy's last two loops. */
+typedef struct {
+    const float *from;
+    float *to;
+    int64_t rows, count; /* at most LANES rows, of `count` words each */
+    int64_t from_row, from_step, to_row, to_step;
+} CopyStrip;
+
+/* Copies a strip while rounding it to pairs of bfloat16. */
+static void pack_pairs(CopyStrip strip, int64_t distance) {
+    const int64_t contiguous = distance == 1 ? 2 : 1;
+    if (strip.from_step == contiguous && strip.to_step == 1) {
+        for (int64_t r = 0; r < strip.rows; r++)
+            for (int64_t i = 0; i < strip.count; i += LANES)
+                store_upto(strip.to + r * strip.to_row + i,
+                           load_pairs(strip.from + r * strip.from_row + i * contiguous, distance, strip.count - i),
+                           strip.count - i);
+    } else if (strip.from_row == contiguous && strip.to_step == 1) {
+        vec tile[LANES] = {0};
+        for (int64_t i = 0; i < strip.count; i += LANES) {
+            for (int64_t j = 0; j < min_i64(LANES, strip.count - i); j++)
+                tile[j] = load_pairs(strip.from + (i + j) * strip.from_step, distance, strip.rows);
+            transpose_tile(strip.to + i, strip.to_row, (const float *)tile, LANES, strip.count - i, strip.rows);
+        }
+    } else {
+        for (int64_t r = 0; r < strip.rows; r++)
+            for (int64_t i = 0; i < strip.count; i++)
+                store_partial(strip.to + r * strip.to_row + i * strip.to_step,
+                              load_pairs(strip.from + r * strip.from_row + i * strip.from_step, distance, 1), 1);
+    }
+}
+
+/* Copies every element of a loop nest from one strided view to another, bit for bit unless it makes pairs. The last two
+ * loops are done as vector copies or as transpositions of LANES x LANES tiles where their strides allow it. Requires:
+ * the views do not overlap. Nothing outside them is read or written. Shards divide the outer loops or, with
+ * `split_rows`, the last loop but one. */
 static void copy_kernel(const void *arguments, const Context *context) {
     enum { MIN_VECTORS_PER_SHARD = 16 };
     const CopyArgs *args = arguments;
@@ -62,7 +102,9 @@ static void copy_kernel(const void *arguments, const Context *context) {
         const int64_t row = row_range.start + position[outer] * LANES, left = min_i64(LANES, rows - row);
         const float *from = source + offset_of(position, args->from_stride, outer) + row * from_row;
         float *to = target + offset_of(position, args->to_stride, outer) + row * to_row;
-        if (from_step == 1 && to_step == 1)
+        if (args->pair_distance)
+            pack_pairs((CopyStrip){from, to, left, count, from_row, from_step, to_row, to_step}, args->pair_distance);
+        else if (from_step == 1 && to_step == 1)
             for (int r = 0; r < left; r++) copy_run(to + r * to_row, from + r * from_row, count);
         else if (from_row == 1 && to_step == 1)
             for (int64_t i = 0; i < count; i += LANES)

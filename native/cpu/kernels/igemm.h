@@ -11,6 +11,7 @@
  * - There are no edge tiles. Tables repeat their last entries instead, so a tile may name an element of C twice.
  *   All loads of C come before all stores, which makes that harmless.
  * - K may be empty. The sum runs in the order of the K table, with one rounding for each multiply-add.
+ * - The bfloat16 micro-kernels do two multiply-adds for each entry of K, the high halves first.
  * - C must not overlap A or B.
  * - Integer micro-kernels sum exactly in int32, always from zero, and then apply the scale and the bias. They cannot
  *   continue from C, so their K is never taken in passes. */
@@ -43,6 +44,8 @@ INLINE vec multiply_accumulate(MicroKernel ukernel, vec sum, vec a, vec b) {
     if (ukernel == UKERNEL_INT16X2) return in_register((vec)dot_int16x2((ivec)sum, (ivec)a, (ivec)b));
     if (ukernel == UKERNEL_INT8X4) return in_register((vec)dot_int8x4((ivec)sum, (ivec)b, (ivec)a));
     if (ukernel == UKERNEL_INT8X4_SWAPPED) return in_register((vec)dot_int8x4((ivec)sum, (ivec)a, (ivec)b));
+    if (ukernel == UKERNEL_BFLOAT16X2) return dot_bfloat16x2(sum, a, b);
+    if (ukernel == UKERNEL_BFLOAT16X2_EMULATED) return emulated_dot_bfloat16x2(sum, a, b);
     return mul_add(a, b, sum);
 }
 
@@ -103,7 +106,7 @@ INLINE void store_tile(int mr, int nr, Accumulators sums, const TaskShard *work,
     EACH_RESULT(mr, nr, store(result, sums[i][j]))
 }
 
-/* UKERNEL_BROADCAST and UKERNEL_LANEWISE. */
+/* The micro-kernels whose accumulators are the vectors of floats in C. */
 INLINE void float_tile(int mr, int nr, MicroKernel ukernel, const TaskShard *work, const MnOffsets *m_entries,
                        const MnOffsets *n_entries) {
     Accumulators sums;
@@ -194,7 +197,8 @@ INLINE void integer_tile(int mr, int nr, MicroKernel ukernel, const TaskShard *w
 INLINE void tiles(int mr, int nr, MicroKernel ukernel, const TaskShard *original) {
     if (!FITS(mr, nr, ukernel >= UKERNEL_INT16X2) || (ukernel >= UKERNEL_INT8X4 && INT8X4_SUPPORT == INT8X4_NEVER))
         return;
-    if (ukernel == UKERNEL_LANEWISE && nr > 1) return;
+    if ((ukernel == UKERNEL_LANEWISE && nr > 1) || (ukernel == UKERNEL_BFLOAT16X2 && !NATIVE_BFLOAT16)) return;
+    if (ukernel == UKERNEL_BFLOAT16X2_EMULATED && (mr > MAX_EMULATED_TILE || nr > MAX_EMULATED_TILE)) return;
     const TaskShard work = *original; /* a local copy, which stores to C cannot alias */
     const MnOffsets *const first = work.backward ? work.m_end - mr : work.m_entries, *const last =
                                                                                          work.backward
@@ -218,7 +222,9 @@ INLINE void tiles(int mr, int nr, MicroKernel ukernel, const TaskShard *original
 #define EVERY_MR(X, Y) X(Y, 1) X(Y, 2) X(Y, 3) X(Y, 4) X(Y, 5) X(Y, 6) X(Y, 7) X(Y, 8)
 #define EVERY_UKERNEL(X, mr, nr)                                                                                       \
     X(BROADCAST, mr, nr)                                                                                               \
-    X(DOT, mr, nr) X(LANEWISE, mr, nr) X(INT16X2, mr, nr) X(INT8X4, mr, nr) X(INT8X4_SWAPPED, mr, nr)
+    X(DOT, mr, nr)                                                                                                     \
+    X(LANEWISE, mr, nr)                                                                                                \
+    X(BFLOAT16X2, mr, nr) X(BFLOAT16X2_EMULATED, mr, nr) X(INT16X2, mr, nr) X(INT8X4, mr, nr) X(INT8X4_SWAPPED, mr, nr)
 #define DEFINE_UKERNEL(ukernel, mr, nr)                                                                                \
     static void tiles_##ukernel##_##mr##x##nr(const TaskShard *work) { tiles(mr, nr, UKERNEL_##ukernel, work); }
 #define LIST_UKERNEL(ukernel, mr, nr) tiles_##ukernel##_##mr##x##nr,
@@ -283,43 +289,71 @@ static int64_t past_overlap(const GemmTask *task, const MnOffsets *n_entries, in
     return tile;
 }
 
-/* Runs this shard's part of every task, for one convolution group and one pass of `depth` channels. If `resumes`, an
- * earlier pass has left its sums in C. */
-static void run_tasks(TaskShard work, int depth, bool resumes, const Context *context) {
-    const IgemmArgs *args = work.args;
-    for (const GemmTask *task = args->tasks; task != args->tasks + args->task_count; task++) {
-        Range m_range = {0, task->m_tiles}, n_range = {0, task->n_tiles}, k_range = {0, (int64_t)task->k_count * depth};
-        const MnOffsets *m_table = (const MnOffsets *)(args->indirection + task->m_table);
-        const MnOffsets *n_table = (const MnOffsets *)(args->indirection + task->n_table);
-        if (args->split != SPLIT_GROUPS && context->shards > 1) {
-            Range *divided = args->split == SPLIT_M ? &m_range : args->split == SPLIT_N ? &n_range : &k_range;
-            *divided = (Range){before_shard(task, divided->stop, context->shard, context->shards),
-                               before_shard(task, divided->stop, context->shard + 1, context->shards)};
-            if (args->split == SPLIT_N && args->ukernel != UKERNEL_DOT)
-                n_range =
-                    (Range){past_overlap(task, n_table, n_range.start), past_overlap(task, n_table, n_range.stop)};
-            if (divided->start == divided->stop) continue;
-            /* Hardware prefetchers run past a shard's last M index, and would steal cache lines that the next shard is
-             * writing. So the first shard walks away from that boundary. */
-            work.backward = args->split == SPLIT_M && context->shard == 0;
-        }
-        if (m_range.start == m_range.stop) continue;
-        work.m_entries = m_table + m_range.start * task->mr;
-        work.m_end = m_table + m_range.stop * task->mr;
-        work.n_entries = n_table + n_range.start * task->nr;
-        work.n_end = n_table + n_range.stop * task->nr;
-        work.k_entries = (const KOffsets *)(args->indirection + task->k_table) + k_range.start;
-        work.k_end = work.k_entries + (k_range.stop - k_range.start);
-        work.init = resumes ? INIT_RESULT : task->init;
-        if (work.init == INIT_RESULT_AFTER_FIRST_BLOCK) work.init = context->round == 0 ? INIT_ZERO : INIT_RESULT;
-        if (args->ukernel >= UKERNEL_POOL_MAX)
-            run_pooling(&work);
-        else
-            TILES[(task->mr - 1) * MAX_TILE + task->nr - 1][args->ukernel](&work);
+/* This shard's range of a task's `count` tiles or K entries, which is all unless shards divide that dimension. */
+INLINE Range divide(const IgemmArgs *args, const GemmTask *task, Split dimension, int64_t count,
+                    const Context *context) {
+    if (args->split != dimension || context->shards == 1) return (Range){0, count};
+    return (Range){before_shard(task, count, context->shard, context->shards),
+                   before_shard(task, count, context->shard + 1, context->shards)};
+}
+
+/* Runs the tiles of a matrix A that is too large for L2. M is the outer loop, so that A is read once, and is prefetched
+ * meanwhile: hardware prefetchers do not follow the short runs that a tile reads. */
+static void run_streaming_a(TaskShard work, int mr, void (*run_tiles)(const TaskShard *)) {
+    const PrefetchPattern pattern = work.args->prefetch;
+    for (const MnOffsets *end = work.m_end; work.m_entries != end; work.m_entries += mr) {
+        for (int i = 0; i < mr; i += pattern.m_step)
+            for (int64_t k = 0; k < work.k_end - work.k_entries; k += pattern.k_step)
+                __builtin_prefetch(work.a + pattern.distance + work.m_entries[i].operand + work.k_entries[k].a, 0, 2);
+        work.m_end = work.m_entries + mr;
+        run_tiles(&work);
     }
 }
 
-/* Runs the tasks in order, for each convolution group and each pass over K.
+/* Takes the tiles in `work` through every pass over K. Each later pass continues from the sums in C. */
+INLINE void run_passes(TaskShard work, const GemmTask *task, const Context *context) {
+    const IgemmArgs *args = work.args;
+    const KOffsets *k_table = (const KOffsets *)(args->indirection + task->k_table);
+    const int tile = (task->mr - 1) * MAX_TILE + task->nr - 1;
+    work.init = task->init;
+    if (work.init == INIT_RESULT_AFTER_FIRST_BLOCK) work.init = context->round == 0 ? INIT_ZERO : INIT_RESULT;
+    for (int64_t left = args->depth ? args->depth : ceil_div(context->samples, context->lanes); left > 0;
+         left -= args->pass_depth, work.a += args->a_pass, work.b += args->b_pass, work.init = INIT_RESULT) {
+        const Range k = divide(args, task, SPLIT_K, task->k_count * min_i64(left, args->pass_depth), context);
+        if (args->split == SPLIT_K && context->shards > 1 && k.start == k.stop) continue;
+        work.k_entries = k_table + k.start;
+        work.k_end = k_table + k.stop;
+        work.clamps = args->clamps && left <= args->pass_depth; /* only complete sums are clamped */
+        if (args->ukernel >= UKERNEL_POOL_MAX)
+            run_pooling(&work);
+        else if (args->prefetch.distance)
+            run_streaming_a(work, task->mr, TILES[tile][args->ukernel]);
+        else
+            TILES[tile][args->ukernel](&work);
+    }
+}
+
+/* Runs this shard's part of a task, for one convolution group. */
+INLINE void run_task(TaskShard work, const GemmTask *task, const Context *context) {
+    const IgemmArgs *args = work.args;
+    const MnOffsets *m_table = (const MnOffsets *)(args->indirection + task->m_table);
+    const MnOffsets *n_table = (const MnOffsets *)(args->indirection + task->n_table);
+    const Range m = divide(args, task, SPLIT_M, task->m_tiles, context);
+    Range n = divide(args, task, SPLIT_N, task->n_tiles, context);
+    if (args->split == SPLIT_N && args->ukernel != UKERNEL_DOT)
+        n = (Range){past_overlap(task, n_table, n.start), past_overlap(task, n_table, n.stop)};
+    if (m.start == m.stop) return;
+    work.m_entries = m_table + m.start * task->mr;
+    work.m_end = m_table + m.stop * task->mr;
+    const int64_t block = args->n_block ? ceil_div(args->n_block, task->nr) : task->n_tiles;
+    for (int64_t tile = n.start; tile < n.stop; tile += block) {
+        work.n_entries = n_table + tile * task->nr;
+        work.n_end = n_table + min_i64(tile + block, n.stop) * task->nr;
+        run_passes(work, task, context);
+    }
+}
+
+/* Runs the tasks in order, for each convolution group.
  * Shards divide the dimension that `split` names. They do not wait for each other between tasks, so tasks that add to
  * the same elements of C must give those elements to the same shard. */
 static void igemm_kernel(const void *arguments, const Context *context) {
@@ -330,18 +364,17 @@ static void igemm_kernel(const void *arguments, const Context *context) {
     float *c = address_of(&args->c, context);
     const Range groups = args->split == SPLIT_GROUPS ? shard_range(args->groups, context->shard, context->shards)
                                                      : (Range){0, args->groups};
-    const int64_t depth = args->depth ? args->depth : ceil_div(context->samples, context->lanes);
+    TaskShard work = {.args = args};
+    /* Hardware prefetchers run past a shard's last M index, and would steal cache lines that the next shard is writing.
+     * So the first shard walks away from that boundary. */
+    work.backward = args->split == SPLIT_M && context->shards > 1 && context->shard == 0;
     for (int64_t g = groups.start; g < groups.stop; g++) {
-        for (int64_t pass = 0, left = depth; left > 0; pass++, left -= args->pass_depth) {
-            TaskShard work = {.a = a + g * args->a_group + pass * args->a_pass,
-                              .b = b + g * args->b_group + pass * args->b_pass};
-            work.c = c + g * args->c_group;
-            work.bias = bias + g * args->bias_group;
-            work.scale = scale + g * args->bias_group;
-            work.args = args;
-            work.clamps = args->clamps && left <= args->pass_depth; /* only complete sums are clamped */
-            run_tasks(work, (int)min_i64(left, args->pass_depth), pass > 0, context);
-        }
+        work.a = a + g * args->a_group;
+        work.b = b + g * args->b_group;
+        work.c = c + g * args->c_group;
+        work.bias = bias + g * args->bias_group;
+        work.scale = scale + g * args->bias_group;
+        for (int task = 0; task < args->task_count; task++) run_task(work, args->tasks + task, context);
     }
 }
 

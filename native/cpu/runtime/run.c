@@ -18,6 +18,7 @@ int tn_isa_supported(int isa) {
     return ISAS[isa] == &tn_avx2 ? avx2 : avx512;
 }
 
+#define HAS_BFLOAT16(isa) (ISAS[isa] == &tn_avx512vnni && __builtin_cpu_supports("avx512bf16"))
 #define IS_AMD __builtin_cpu_is("amd")
 
 enum { FLUSH_DENORMALS = 0x8040 }; /* the FTZ and DAZ bits of MXCSR */
@@ -57,10 +58,12 @@ static uint64_t float_mode(void) { return 0; }
 static void set_float_mode(uint64_t mode) { (void)mode; }
 #endif
 
-#ifndef IS_AMD
+#ifndef __x86_64__
+#define HAS_BFLOAT16(isa) ((void)(isa), false)
 #define IS_AMD false
 #endif
 
+int tn_has_bfloat16(int isa) { return HAS_BFLOAT16(isa); }
 int tn_is_amd(void) { return IS_AMD; }
 
 const IsaInfo *tn_isa(int isa) {

@@ -18,6 +18,13 @@ INLINE ivec dot_int8x4(ivec sums, ivec inputs, ivec weights); /* adds the produc
 #define dot_int8x4(sums, inputs, weights) (sums) /* in tiles that are never built */
 #endif
 
+#ifdef NATIVE_BFLOAT16
+INLINE vec dot_bfloat16x2(vec sums, vec a, vec b); /* adds the products of each lane's two bfloat16 */
+#else
+#define NATIVE_BFLOAT16 false
+#define dot_bfloat16x2(sums, a, b) (sums) /* in tiles that are never built */
+#endif
+
 INLINE vec splat(float x);
 INLINE vec mul_add(vec a, vec b, vec c);
 INLINE vec vec_max(vec bound, vec x); /* both propagate a NaN in x, but need not in `bound` */
@@ -94,3 +101,18 @@ INLINE vec vec_abs(vec x) { return (vec)((ivec)x & INT32_MAX); }
 INLINE vec maximum(vec a, vec b) { return vec_select((a > b) | (a != a), a, b); }
 INLINE vec minimum(vec a, vec b) { return vec_select((a < b) | (a != a), a, b); }
 INLINE float sum_lanes(vec x) { return sum_lanes4(x, x, x, x)[0]; }
+
+/* Rounds to the nearest bfloat16, ties to even, which is the high half of each result. A NaN stays one. */
+INLINE uvec round_to_bfloat16(vec x) {
+    const uvec bits = (uvec)x;
+    return (uvec)vec_select(x != x, splat(NAN), (vec)(bits + 0x7FFF + (bits >> 16 & 1)));
+}
+
+INLINE vec pack_bfloat16x2(vec low, vec high) {
+    return (vec)(round_to_bfloat16(low) >> 16 | (round_to_bfloat16(high) & 0xFFFF0000));
+}
+
+INLINE vec emulated_dot_bfloat16x2(vec sums, vec a, vec b) {
+    sums = mul_add((vec)((uvec)a & 0xFFFF0000), (vec)((uvec)b & 0xFFFF0000), sums);
+    return mul_add((vec)((uvec)a << 16), (vec)((uvec)b << 16), sums);
+}

@@ -9,7 +9,15 @@ import pytest
 
 import tinynet as tn
 from tests.helpers.cases import CASES
-from tests.helpers.cpu_plans import FORCINGS, SINGLE_SAMPLE_FORCINGS, Forcing, Recording, check_random_chain, forced
+from tests.helpers.cpu_plans import (
+    FORCINGS,
+    SINGLE_SAMPLE_FORCINGS,
+    Forcing,
+    Recording,
+    check_random_chain,
+    forced,
+    with_machine,
+)
 from tests.helpers.parity import Case, Trial, check_backend
 from tinynet.backends.cpu import CpuBackend
 from tinynet.backends.cpu.isa import elementwise_instructions
@@ -87,6 +95,14 @@ def test_a_wide_dense_layer_has_one_gradient_gemm_over_all_blocks(cpu_backend):
     check_backend(Case("wide", [(150,)], batch, [tn.Dense(130)]), backend)
     stages = backend.explain(batch).split("\nstage ")
     assert any("igemm" in stage for stage in stages if "(once)" in stage)
+
+
+@pytest.mark.parametrize("forcing", FORCINGS, ids=str)
+def test_layers_that_overflow_l2_are_blocked_for_it(forcing, cpu_backend):
+    """Blocks of N for both convolutions, passes for the few outputs of the second, and prefetching of the matrix."""
+    layers = [tn.Conv2D(19, 3, padding="same", activation="relu"), tn.Conv2D(2, 2), tn.Flatten(), tn.Dense(23)]
+    backend = with_machine(forced(cpu_backend, forcing, isolate_buffers=True), l2_bytes=2048)
+    check_backend(Case("blocked", [(5, 9, 11)], 19, layers), backend)
 
 
 def test_a_huge_padded_kernel_gets_no_table_for_each_kind_of_edge(cpu_backend):

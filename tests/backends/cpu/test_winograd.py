@@ -1,6 +1,5 @@
 """Winograd's algorithm: its results under every blocking, its accuracy, and where the planner chooses it."""
 
-import dataclasses
 import random
 import re
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 
 import tinynet as tn
-from tests.helpers.cpu_plans import FORCINGS, Forcing, Recording, forced
+from tests.helpers.cpu_plans import FORCINGS, Forcing, Recording, forced, with_machine
 from tests.helpers.parity import Case, Trial, assert_close, definition
 from tinynet.backends.cpu import CpuBackend, PlanOptions
 from tinynet.backends.cpu.isa import Tile
@@ -16,11 +15,6 @@ from tinynet.backends.numpy import NumpyBackend
 
 TOLERANCE = 1e-5
 WINOGRAD_FORCINGS = [forcing._replace(across_channels=False) for forcing in FORCINGS]
-
-
-def with_machine(backend, **changes):
-    machine = dataclasses.replace(backend.target.machine, **changes)
-    return CpuBackend(backend.isa.family, backend.isa.name, machine, backend.target.options)
 
 
 def kernels_in(plan):

@@ -11,6 +11,7 @@ from tinynet.backends.cpu.isa import Isa, instruction_sets
 from tinynet.backends.cpu.machine import DEFAULT_OPTIONS, Machine, PlanOptions, Target, host_machine
 from tinynet.passes.program import Program
 
+_BFLOAT16_PRODUCTS = 2  # in each lane of one instruction
 _PEAK_TRIALS = 30
 _PEAK_ITERATIONS = 4_000_000  # about ten milliseconds
 
@@ -59,6 +60,8 @@ class CpuBackend(Backend):
         self.name = self.isa.family
         self.target = Target(self.isa, machine or host_machine(self.isa), options or DEFAULT_OPTIONS)
         _check_partition(self.target)
+        faster = self.isa.has_bfloat16 and self.target.machine.bfloat16_slowdown < _BFLOAT16_PRODUCTS
+        self.mixes_precision = faster or self.target.options.always_bfloat16
         self._request = family, instruction_set, machine, options
 
     @property
@@ -66,7 +69,8 @@ class CpuBackend(Backend):
         return f"{self.name} ({self.isa.name}, {get_threads()} thread{'s' * (get_threads() > 1)})"
 
     def compile(self, program: Program) -> Executable:
-        return CpuExecutable(program, self.target)
+        mixed = self.mixes_precision and self.precision == "mixed"
+        return CpuExecutable(program, self.target._replace(mixed=mixed))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CpuBackend, self._request  # so that another processor makes its own choice

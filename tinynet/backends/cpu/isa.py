@@ -28,6 +28,7 @@ class Isa:
     float_tiles: tuple[Tile, ...]  # the tiles that fit its registers
     integer_tiles: tuple[Tile, ...]
     supported: bool  # whether this processor can run it
+    has_bfloat16: bool = False  # whether it can also run its products of bfloat16
 
     @property
     def family(self) -> str:
@@ -52,6 +53,7 @@ def instruction_sets() -> tuple[Isa, ...]:
             float_tiles=tiles_up_to(info.max_nr[0]),
             integer_tiles=tiles_up_to(info.max_nr[1]),
             supported=bool(lib.tn_isa_supported(index)),
+            has_bfloat16=bool(lib.tn_has_bfloat16(index)),
         )
         for index, info in enumerate(itertools.takewhile(bool, map(lib.tn_isa, itertools.count())))
     )

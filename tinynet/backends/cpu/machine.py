@@ -31,6 +31,8 @@ class Machine:
     l3_bytes: int = 32 * MIB
     l1_panel_fraction: float = 0.625  # the share of L1 that one pass over K, or one elementwise tile, may fill
     max_l1_panel_bytes: int = 20 * KIB  # and the most that it may fill of a larger L1
+    l2_panel_fraction: float = 0.25  # the share of L2 that a GEMM's block of B, or of C, may fill
+    prefetched_streams: int = 8  # the channels of an image that hardware prefetchers follow at once
     max_l2_bytes: int = 64 * MIB  # the model counts on no more L2 than this
     max_l3_to_l2_ratio: float = 32  # L3 is shared, so one core counts on at most this multiple of its L2
 
@@ -47,6 +49,7 @@ class Machine:
     tile_cycles: float = 14  # to start and finish a tile
     accumulator_cycles: float = 1.5  # to initialize and store one accumulator
     reduced_accumulator_cycles: float = 3  # the same with a sum over its lanes, or with integer rescaling
+    bfloat16_slowdown: float = 3  # of an instruction that multiplies two bfloat16 in each lane, against one on floats
     gemv_speedup: float = 2  # of the dot micro-kernel when its loads are sequential
     typical_k_per_pass: int = 256  # K steps after which a weight gradient's tile is stored
     pooling_cycles_per_vector: float = 4
@@ -69,6 +72,7 @@ class Machine:
     block_cycles: float = 100  # to start a block
     copy_cycles: float = 50
     copy_cycles_per_vector: float = 3
+    bfloat16_copy_slowdown: float = 2.5  # of a copy that rounds two floats into each word
     scalar_copy_width: int = 2  # words that a scalar copy moves in the time of one vector
     polyphase_row_phase_overhead: float = 0.125  # relative, for each row phase of a polyphase copy
     polyphase_pooling_slowdown: float = 3  # of pooling on one sample, against a plain copy
@@ -106,6 +110,7 @@ class Machine:
     # Thresholds of the planner. They are policy rather than costs, so they are not fitted.
     min_cycles_per_shard: float = 1500  # less work is not worth another thread's cache misses
     min_vectors_per_row_range: int = 6
+    min_bfloat16_speedup: float = 1.15  # a smaller gain is not worth the precision
     max_private_copies: int = 4  # in larger thread groups, one shared copy is cheaper than one for each thread
     unshared_bytes_per_thread: int = 4 * MIB  # up to this size, buffers do not reuse each other's memory
     winograd_l2_fraction: float = 0.6  # the share of L2 that transformed tiles may fill
@@ -128,6 +133,11 @@ class Machine:
         return min(self.l2_bytes, self.max_l2_bytes) // WORD_BYTES
 
     @functools.cached_property
+    def l2_panel_words(self) -> int:
+        """The words of L2 that a GEMM's block of B, or of C, may fill. A larger matrix counts as not cached."""
+        return int(self.l2_words * self.l2_panel_fraction)
+
+    @functools.cached_property
     def l3_words(self) -> float:
         """The words of L3 that a core counts on."""
         return min(self.l3_bytes // WORD_BYTES, self.max_l3_to_l2_ratio * self.l2_words)
@@ -138,7 +148,7 @@ class Machine:
 NEON_MACHINE = Machine(l2_bytes=256 * KIB, far_cycles_per_word=0.3)
 AVX2_MACHINE = Machine(l2_bytes=512 * KIB, max_l2_bytes=512 * KIB, far_cycles_per_word=0.2)
 AVX512_MACHINE = Machine()
-AMD_AVX512_MACHINE = Machine(far_cycles_per_word=0.25, barrier_cycles=300)
+AMD_AVX512_MACHINE = Machine(far_cycles_per_word=0.25, barrier_cycles=300, bfloat16_slowdown=1, unaligned_load_width=64)
 
 
 @functools.cache
@@ -177,6 +187,8 @@ class PlanOptions:
     max_tile: Tile | None = None  # no register tile is larger, except that MR always covers a word of int8 channels
     # The width of the output tiles of Winograd's algorithm, 2 or 4, wherever it has such a form. 0 turns it off.
     winograd_tile: int | None = None
+    # With mixed precision, uses bfloat16 wherever a kernel has that form, and emulates it if the processor lacks it.
+    always_bfloat16: bool = False
     # Gives each buffer an allocation of its own, filled with NaN, so that reading unwritten memory spoils the result
     # and AddressSanitizer sees overruns. The memory then belongs to the plan, which one thread may run at a time.
     isolate_buffers: bool = False
@@ -197,6 +209,15 @@ class Target(NamedTuple):
     isa: Isa
     machine: Machine
     options: PlanOptions = DEFAULT_OPTIONS
+    mixed: bool = False  # whether products may round their operands to bfloat16
+
+    @property
+    def bfloat16_ukernel(self) -> int:
+        return int(lib.UKERNEL_BFLOAT16X2 if self.isa.has_bfloat16 else lib.UKERNEL_BFLOAT16X2_EMULATED)
+
+    def prefers_bfloat16(self, bfloat16_cycles: float, float_cycles: float) -> bool:
+        """Whether an op that has both forms uses bfloat16: as forced, or else if that is clearly cheaper."""
+        return self.options.always_bfloat16 or bfloat16_cycles * self.machine.min_bfloat16_speedup < float_cycles
 
     @property
     def simd_width(self) -> int:

@@ -12,7 +12,8 @@ taps. Channels across the lanes are left to nchwc.py and gemv.py, and Winograd's
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div
-from tinynet.backends.cpu.buffers import SETUP_STAGE, Stage, conflict_free_stride
+from tinynet.backends.cpu.buffers import CACHE_LINE_WORDS, SETUP_STAGE, Stage, conflict_free_stride
+from tinynet.backends.cpu.conv import bfloat16
 from tinynet.backends.cpu.conv.gemv import emit_gemv
 from tinynet.backends.cpu.conv.igemm import (
     MIN_ITEMS_PER_SHARD,
@@ -32,13 +33,15 @@ from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.vectorization import Strategy, Vectorization
 from tinynet.backends.cpu.conv.winograd import emit_winograd
 from tinynet.backends.cpu.fused_ops import epilogue_of, ukernel_of
+from tinynet.backends.cpu.isa import Tile
 from tinynet.backends.cpu.kernels.copy import emit_quantize
 from tinynet.backends.cpu.layout import Layout, TensorView
-from tinynet.backends.cpu.machine import Target
+from tinynet.backends.cpu.machine import Machine, Target
 from tinynet.backends.cpu.plan_builder import PlanBuilder
 from tinynet.ir.tensor import Tensor
 
 _LARGE_K = 512  # from here on, K is likely to be taken in passes
+_PREFETCHED_TILES = 2
 _MAX_DISJOINT_OVERHEAD = 1.05  # in vectors, for a covering without overlaps
 
 
@@ -51,7 +54,7 @@ def _polyphase_plan(conv: ConvProblem, simd_width: int) -> PolyphasePlan:
     return disjoint if disjoint.vectors <= _MAX_DISJOINT_OVERHEAD * usual.vectors else usual
 
 
-def estimate(target: Target, conv: ConvProblem, lanes: int) -> float:
+def estimate(target: Target, conv: ConvProblem, lanes: int, ukernel: int = lib.UKERNEL_BROADCAST) -> float:
     """The cycles for one block, with samples across the lanes or, if `lanes` is 1, pixels."""
     sets, outputs, inputs = conv.typical_channel_set()
     if lanes > 1:
@@ -61,7 +64,7 @@ def estimate(target: Target, conv: ConvProblem, lanes: int) -> float:
         polyphase = _polyphase_plan(conv, target.simd_width)
         n, overhead = polyphase.vectors, polyphase.copy_cycles(target)
     m, k = outputs * conv.phases, ceil_div(inputs * conv.taps, conv.phases)
-    return sets * best_tile(target, m, n, k, lib.UKERNEL_BROADCAST).cycles + overhead
+    return sets * best_tile(target, m, n, k, ukernel).cycles + overhead
 
 
 def _choose_split(builder: PlanBuilder, conv: ConvProblem, x: TensorView, m: int, n: int) -> int:
@@ -70,6 +73,34 @@ def _choose_split(builder: PlanBuilder, conv: ConvProblem, x: TensorView, m: int
         return int(lib.SPLIT_N)
     many_channels = conv.connections is None and m >= min(MIN_ITEMS_PER_SHARD * builder.group_size, n)
     return split_groups_or(builder, conv.groups, lib.SPLIT_M if many_channels else lib.SPLIT_N)
+
+
+def _streams_weights(machine: Machine, conv: ConvProblem) -> bool:
+    """Whether the weights are a plain matrix that is too large to stay in L2."""
+    return conv.taps == 1 and conv.weights_per_group > machine.l2_words
+
+
+def _weight_prefetch(conv: ConvProblem, tile: Tile) -> tuple[int, int, int]:
+    """The PrefetchPattern that requests each cache line of a matrix of weights a few tiles ahead."""
+    distance = _PREFETCHED_TILES * max(tile.mr * conv.weight_out_stride, CACHE_LINE_WORDS)
+    return (
+        distance,
+        ceil_div(CACHE_LINE_WORDS, conv.weight_out_stride),
+        ceil_div(CACHE_LINE_WORDS, conv.weight_in_stride),
+    )
+
+
+def _pass_depth(builder: PlanBuilder, conv: ConvProblem, x: TensorView, m: int, tile: Tile, taps: int) -> int:
+    """The input channels that one pass over K takes."""
+    machine = builder.machine
+    if m > MIN_TILES_FOR_PASSES * tile.mr:
+        # Weights that stream from beyond L2 are better read in long runs, even if B then has to come from L2.
+        panel_words = machine.l2_panel_words if _streams_weights(machine, conv) else machine.l1_panel_words
+        return channels_per_pass(panel_words, conv.inputs, taps * max(tile.nr * builder.simd_width, x.lanes))
+    if taps > 1 and conv.inputs * x.stride > machine.l2_words * builder.group_size:
+        # Little work hides the reading of a large image, of which each channel is a stream for the prefetchers.
+        return channels_per_pass(machine.prefetched_streams, conv.inputs, 1)
+    return conv.inputs
 
 
 def _emit_gemm(
@@ -81,7 +112,7 @@ def _emit_gemm(
 ) -> None:
     """The GEMM for samples or pixels. `overlaps` says that two vectors may cover the same output cell."""
     x, y, weight, vectors, ukernel, epilogue = operands
-    per_word = epilogue.channels_per_word or 1
+    machine, per_word = builder.machine, epilogue.channels_per_word or 1
     fully_connected = conv.connections is None
     main = largest_block(blocks)
     m, n = conv.outputs * len(main.phases), len(main.positions)
@@ -89,11 +120,8 @@ def _emit_gemm(
     call = GemmCall(builder, ukernel, split, "samples" if builder.lanes > 1 else "pixels", per_word)
     tile = call.choose_tile(m, n, conv.inputs * len(main.taps)).tile
 
-    depth = conv.inputs
-    can_resume = fully_connected and ukernel == lib.UKERNEL_BROADCAST and not overlaps  # from sums that are in C
-    if can_resume and m > MIN_TILES_FOR_PASSES * tile.mr:
-        panel_words = len(main.taps) * max(tile.nr * builder.simd_width, x.lanes)
-        depth = channels_per_pass(builder.machine, conv.inputs, panel_words)
+    can_resume = fully_connected and ukernel < lib.UKERNEL_INT16X2 and not overlaps  # from sums that are in C
+    depth = _pass_depth(builder, conv, x, m, tile, len(main.taps)) if can_resume else conv.inputs
 
     # The channels of one output word are consecutive in M, so that one tile holds them all.
     within_word = strided(per_word, conv.weight_out_stride, 0, 1)
@@ -121,6 +149,11 @@ def _emit_gemm(
             "a_pass": depth * conv.weight_in_stride,
             "b_pass": depth * x.stride,
         }
+    if _streams_weights(machine, conv) and depth * n * builder.simd_width <= machine.l2_words:
+        fields["prefetch"] = _weight_prefetch(conv, tile)
+    if depth < conv.inputs:  # each block of N reads all the weights again, so it is never smaller than they are
+        block_words = max(machine.l2_panel_words, conv.weights_per_group)
+        fields["n_block"] = ceil_div(block_words, (m + depth) * builder.simd_width)
     fields |= bias_fields(builder, vectors, conv.outputs) | epilogue.igemm_fields()
     call.emit(fields, conv.groups, passes=conv.inputs / depth)
 
@@ -165,6 +198,9 @@ def emit_linear(
             assert vectorization.winograd
             emit_winograd(builder, conv, operands, vectorization.winograd)
         case Strategy.SAMPLES:
+            _emit_gemm(builder, conv, operands, conv.sample_blocks(builder.lanes, builder.simd_width))
+        case Strategy.BFLOAT16:
+            conv, operands = bfloat16.pair_operands(builder, conv, operands, weight_stage)
             _emit_gemm(builder, conv, operands, conv.sample_blocks(builder.lanes, builder.simd_width))
         case Strategy.PIXELS:
             _emit_across_pixels(builder, conv, operands)

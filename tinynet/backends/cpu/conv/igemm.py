@@ -46,7 +46,7 @@ def tile_cost(machine: Machine, ukernel: int, tile: Tile) -> TileCost:
     mr, nr = tile
     fmas, loads = mr * nr, mr + nr
     bound = max(
-        fmas / machine.fmas_per_cycle,
+        fmas / machine.fmas_per_cycle * (machine.bfloat16_slowdown if ukernel == lib.UKERNEL_BFLOAT16X2 else 1),
         machine.fma_latency_cycles,
         (loads + 1) / machine.loads_per_cycle,  # one more load fetches the K entry
         (fmas + loads + machine.k_loop_instructions) / machine.instructions_per_cycle,
@@ -64,6 +64,8 @@ def _candidates(target: Target, ukernel: int, m_multiple: int) -> list[tuple[Til
     max_mr, max_nr = target.options.max_tile or (lib.MAX_TILE, lib.MAX_TILE)
     if ukernel == lib.UKERNEL_LANEWISE:
         max_nr = 1
+    elif ukernel == lib.UKERNEL_BFLOAT16X2_EMULATED:
+        max_mr, max_nr = min(max_mr, lib.MAX_EMULATED_TILE), min(max_nr, lib.MAX_EMULATED_TILE)
     return [
         (tile, tile_cost(target.machine, ukernel, tile))
         for tile in tiles
@@ -84,9 +86,9 @@ def best_tile(target: Target, m: int, n: int, k: int, ukernel: int, m_multiple: 
     return TileChoice(*min(estimates))
 
 
-def channels_per_pass(machine: Machine, channels: int, words_per_channel: int) -> int:
-    """How many input channels one pass over K takes, so that passes are equal and a panel of B fits L1."""
-    passes = ceil_div(channels * max(1, words_per_channel), machine.l1_panel_words)
+def channels_per_pass(panel_words: int, channels: int, words_per_channel: int) -> int:
+    """The input channels in each of the fewest equal passes over K in which a panel of B has at most `panel_words`."""
+    passes = ceil_div(channels * max(1, words_per_channel), panel_words)
     return ceil_div(channels, passes)
 
 

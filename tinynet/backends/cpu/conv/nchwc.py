@@ -138,7 +138,7 @@ def _emit_gemm(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands
     tile = call.choose_tile(m, n, conv.inputs * len(main.taps)).tile
     depth = conv.inputs
     if m > MIN_TILES_FOR_PASSES * tile.mr and ukernel == lib.UKERNEL_BROADCAST:
-        fitting = channels_per_pass(builder.machine, conv.inputs, len(main.taps) * tile.nr * width)
+        fitting = channels_per_pass(builder.machine.l1_panel_words, conv.inputs, len(main.taps) * tile.nr * width)
         depth = min(conv.inputs, round_up(fitting, x.lanes))  # a pass takes whole channel blocks of a packed input
 
     filter_words = conv.taps * width  # of one input channel, in one channel block of the weights

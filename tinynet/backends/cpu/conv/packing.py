@@ -23,6 +23,7 @@ class Packing(NamedTuple):
     channel_stride: int
     inner: Sequence[tuple[int, int]]  # the size and the stride of each further axis
     simd_width: int
+    pair_distance: int = 0  # if not 0, `pack` makes words of two bfloat16 from floats that are so far apart
 
     @property
     def channel_blocks(self) -> int:
@@ -65,7 +66,7 @@ class Packing(NamedTuple):
         if private:
             builder.make_private(packed)
         for source, target, loops in self._copies(plain, packed):
-            emit_copy(builder, source, target, loops, stage)
+            emit_copy(builder, source, target, loops, stage, self.pair_distance)
         return packed
 
     def unpack(self, builder: PlanBuilder, packed: BufferRef, plain: BufferRef, stage: Stage) -> None:

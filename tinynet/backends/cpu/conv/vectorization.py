@@ -21,6 +21,7 @@ class Strategy(enum.Enum):
     """How a linear op fills the lanes."""
 
     SAMPLES = enum.auto()  # whenever a block has several
+    BFLOAT16 = enum.auto()  # samples, with the operands rounded: bfloat16.py
     PIXELS = enum.auto()  # polyphase.py
     CHANNELS = enum.auto()  # nchwc.py
     GEMV = enum.auto()  # gemv.py

@@ -9,6 +9,7 @@ There are two vectorizations. With *dot products*, both sides are vectors of sam
 at the end. With *outer products*, one side is packed with its channels across the lanes, which costs a transposition
 but loads far less. A dense layer with more weights than the batch has values needs no partial sums: all threads share
 one GEMM over all blocks, in the next stage. Where Winograd's algorithm is faster, winograd.py adds the blocks instead.
+In mixed precision, outer products may take pairs of samples (bfloat16.py).
 """
 
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from typing import NamedTuple
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.cpu.buffers import BufferRef
+from tinynet.backends.cpu.conv import bfloat16
 from tinynet.backends.cpu.conv.igemm import GemmCall, best_tile, operand_fields
 from tinynet.backends.cpu.conv.indirection import WHOLE, IndirectionBlock, Interval, direct_blocks, outer_sum, strided
 from tinynet.backends.cpu.conv.packing import Packing
@@ -24,7 +26,6 @@ from tinynet.backends.cpu.conv.polyphase import PolyphasePlan
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.winograd import emit_winograd_gradient
 from tinynet.backends.cpu.conv.winograd_plan import WinogradPlan, plan_gradient
-from tinynet.backends.cpu.isa import Tile
 from tinynet.backends.cpu.kernels.copy import copy_cycles
 from tinynet.backends.cpu.kernels.elementwise import emit_reduce_partials
 from tinynet.backends.cpu.layout import Layout, TensorView
@@ -42,6 +43,7 @@ class GradientChoice(NamedTuple):
     cycles: float  # for one block
     outer_products: bool
     winograd: WinogradPlan | None = None  # if that is used instead
+    in_bfloat16: bool = False  # whether the outer products take pairs of samples
 
 
 class _Task(NamedTuple):
@@ -69,35 +71,50 @@ def choose_vectorization(target: Target, conv: ConvProblem, lanes: int) -> Gradi
     """The fastest way to compute a weight gradient on blocks of `lanes` samples."""
     direct = _choose_direct(target, conv, lanes)
     winograd = plan_gradient(target, conv, lanes, direct.cycles)
-    return GradientChoice(winograd.cycles, True, winograd) if winograd else direct
+    best = GradientChoice(winograd.cycles, True, winograd) if winograd else direct
+    if target.mixed and lanes > 1 and _has_outer_products(conv, lanes):
+        words = conv.groups * (conv.inputs * conv.y.in_size * conv.x.in_size + conv.outputs * conv.output_cells) * lanes
+        cycles = _outer_product_cycles(target, conv, lanes // 2, target.bfloat16_ukernel)
+        cycles += bfloat16.rounding_cycles(target, words)
+        if target.prefers_bfloat16(cycles, best.cycles):
+            return GradientChoice(cycles, True, in_bfloat16=True)
+    return best
+
+
+def _gemm_cycles(target: Target, conv: ConvProblem, m: int, n: int, k: int, blocks: int, ukernel: int) -> float:
+    """The time for the GEMMs of all channel sets, whose K is cut into so many indirection blocks."""
+    k_per_task = max(1, min(k // blocks, target.machine.typical_k_per_pass))
+    return conv.typical_channel_set()[0] * best_tile(target, m, n, k_per_task, ukernel).cycles * k / k_per_task
+
+
+def _has_outer_products(conv: ConvProblem, lanes: int) -> bool:
+    return conv.connections is None and conv.output_cells * lanes <= _MAX_OUTER_PRODUCT_K
+
+
+def _outer_product_cycles(target: Target, conv: ConvProblem, words_per_cell: int, ukernel: int) -> float:
+    width, filter_size, k = target.simd_width, conv.inputs * conv.taps, conv.output_cells * words_per_cell
+    if conv.is_matrix:
+        m, packed_channels, unpacked_words = conv.outputs, filter_size, 0
+    else:
+        m, packed_channels, unpacked_words = filter_size, conv.outputs, filter_size * conv.outputs
+    cycles = _gemm_cycles(target, conv, m, ceil_div(packed_channels, width), k, conv.max_blocks, ukernel)
+    cycles += conv.groups * copy_cycles(target.machine, round_up(packed_channels, width) * k + unpacked_words, width)
+    return cycles + conv.direct_penalty_cycles
 
 
 def _choose_direct(target: Target, conv: ConvProblem, lanes: int) -> GradientChoice:
-    """The faster of dot products and outer products."""
-    width = target.simd_width
-    sets, outputs, inputs = conv.typical_channel_set()
-    filter_size, k = inputs * conv.taps, conv.output_cells * lanes
-
-    def gemm_cycles(m: int, n: int, k: int, blocks: int, ukernel: int) -> float:
-        k_per_task = max(1, min(k // blocks, target.machine.typical_k_per_pass))
-        return sets * best_tile(target, m, n, k_per_task, ukernel).cycles * k / k_per_task
-
+    """The faster of dot products and outer products, on floats."""
+    _, outputs, inputs = conv.typical_channel_set()
     if lanes > 1:
-        dots = gemm_cycles(outputs, filter_size, k // width, conv.max_blocks, lib.UKERNEL_DOT)
-        dots += conv.direct_penalty_cycles
+        k, blocks = conv.output_cells * lanes // target.simd_width, conv.max_blocks
+        overhead = conv.direct_penalty_cycles
     else:
-        polyphase = PolyphasePlan(conv, width, disjoint=True)
-        dots = gemm_cycles(outputs, filter_size, polyphase.vectors, 1, lib.UKERNEL_DOT) + polyphase.copy_cycles(target)
-    if conv.connections is not None or k > _MAX_OUTER_PRODUCT_K:
+        polyphase = PolyphasePlan(conv, target.simd_width, disjoint=True)
+        k, blocks, overhead = polyphase.vectors, 1, polyphase.copy_cycles(target)
+    dots = _gemm_cycles(target, conv, outputs, inputs * conv.taps, k, blocks, lib.UKERNEL_DOT) + overhead
+    if not _has_outer_products(conv, lanes):
         return GradientChoice(dots, False)
-
-    if conv.is_matrix:
-        m, packed_channels, unpacked_words = outputs, filter_size, 0
-    else:
-        m, packed_channels, unpacked_words = filter_size, outputs, filter_size * outputs
-    outer = gemm_cycles(m, ceil_div(packed_channels, width), k, conv.max_blocks, lib.UKERNEL_BROADCAST)
-    outer += sets * copy_cycles(target.machine, round_up(packed_channels, width) * k + unpacked_words, width)
-    outer += conv.direct_penalty_cycles
+    outer = _outer_product_cycles(target, conv, lanes, lib.UKERNEL_BROADCAST)
     return GradientChoice(outer, True) if target.options.prefers_channels(outer, dots) else GradientChoice(dots, False)
 
 
@@ -107,10 +124,6 @@ def _largest_first(blocks: list[IndirectionBlock]) -> list[IndirectionBlock]:
 
 def _first_covers_all_weights(conv: ConvProblem, blocks: list[IndirectionBlock]) -> bool:
     return conv.connections is None and len(blocks[0].taps) == conv.taps
-
-
-def _k_fitting_l1(builder: PlanBuilder, tile: Tile) -> int:
-    return builder.machine.l1_panel_words // (tile.nr * builder.simd_width)
 
 
 def _with_dot_products(
@@ -133,7 +146,8 @@ def _with_dot_products(
         m_table = strided(outputs, narrow.stride, conv.weight_out_stride, 0)
         input_channels = strided(inputs, wide.stride, conv.weight_in_stride, 0)
         tile = call.choose_tile(len(outputs), max(1, len(inputs) * len(blocks[0].taps)), len(blocks[0].positions)).tile
-        max_k = _k_fitting_l1(builder, tile) if len(outputs) > tile.mr else _UNREUSED_K_PER_TASK
+        fitting_l1 = builder.machine.l1_panel_words // (tile.nr * builder.simd_width)
+        max_k = fitting_l1 if len(outputs) > tile.mr else _UNREUSED_K_PER_TASK
         set_interval = number / len(channel_sets), (number + 1) / len(channel_sets)
         for block in blocks:
             n_table, k_table = outer_sum(input_channels, block.tap_table()), block.positions[:, ::-1]
@@ -142,6 +156,11 @@ def _with_dot_products(
             init = lib.INIT_RESULT
     sums.emit(call, narrow.start, conv.outputs * narrow.stride, wide.start, conv.inputs * wide.stride)
     return _Gradient.of(sums, None)
+
+
+def _outer_product_ukernel(builder: PlanBuilder, a: TensorView) -> int:
+    """The scalars are pairs of bfloat16 if a cell has fewer words than the block has samples."""
+    return builder.target.bfloat16_ukernel if a.lanes < builder.lanes else int(lib.UKERNEL_BROADCAST)
 
 
 def _emit_outer_products(
@@ -155,10 +174,15 @@ def _emit_outer_products(
 ) -> None:
     """Multiply the scalars of `a` by the packed vectors of `b`."""
     # The M table differs from task to task, so threads may divide it only if there is one task.
-    call = sums.new_call(lib.UKERNEL_BROADCAST, lib.SPLIT_M if len(tasks) == 1 else lib.SPLIT_N, "channels")
+    call = sums.new_call(
+        _outer_product_ukernel(sums.builder, a), lib.SPLIT_M if len(tasks) == 1 else lib.SPLIT_N, "channels"
+    )
     init = sums.initialize(first_task_covers)
     tile = call.choose_tile(max(1, len(tasks[0].m_table)), len(n_table), len(tasks[0].k_table)).tile
-    max_k = _k_fitting_l1(sums.builder, tile)
+    # Each task reads and writes all the sums. If they do not stay in L2, that costs more than reading B from there.
+    machine = sums.builder.machine
+    panel_words = machine.l1_panel_words if sums.words <= machine.l2_words else machine.l2_panel_words
+    max_k = panel_words // (tile.nr * sums.builder.simd_width)
     for m_table, k_table, interval in tasks:
         call.add(m_table, n_table, k_table, init, max_k=max_k, tile=tile, interval=interval if sums.split_k else WHOLE)
         init = lib.INIT_RESULT
@@ -166,18 +190,25 @@ def _emit_outer_products(
 
 
 def _emit_whole_batch_gemm(
-    builder: PlanBuilder, a: BufferRef, b: BufferRef, c: BufferRef, task: _Task, n_table: Array
+    builder: PlanBuilder, a: TensorView, b: BufferRef, c: BufferRef, task: _Task, n_table: Array
 ) -> None:
     """One GEMM in the next stage, whose passes over K take the blocks of the batch."""
     batched_stage, builder.stage = builder.stage, builder.stage.next()
-    a_block_words, b_block_words = a.buffer.size, b.buffer.size
-    depth = max(1, min(builder.blocks, _WHOLE_BATCH_K_PER_PASS // builder.lanes))
-    call = GemmCall(builder, lib.UKERNEL_BROADCAST, lib.SPLIT_M, "channels")
+    a_block_words, b_block_words = a.start.buffer.size, b.buffer.size
+    depth = max(1, min(builder.blocks, _WHOLE_BATCH_K_PER_PASS // a.lanes))
+    call = GemmCall(builder, _outer_product_ukernel(builder, a), lib.SPLIT_M, "channels")
     k_table = outer_sum(strided(depth, a_block_words, b_block_words), task.k_table)
     call.add(task.m_table, n_table, k_table, lib.INIT_ZERO, depth=depth)
     passes = {"depth": 0, "pass_depth": depth, "a_pass": depth * a_block_words, "b_pass": depth * b_block_words}
-    call.emit(operand_fields(builder, a, b, c) | passes, passes=builder.blocks / depth)
+    call.emit(operand_fields(builder, a.start, b, c) | passes, passes=builder.blocks / depth)
     builder.stage = batched_stage
+
+
+def _image_packing(builder: PlanBuilder, groups: int, x: TensorView, words_per_cell: int) -> Packing:
+    """`x` with its channels across the lanes. A cell with fewer words than lanes holds pairs of bfloat16."""
+    channels, per_word = x.channels // groups, x.lanes // words_per_cell
+    image = [(x.cells * words_per_cell, per_word)]
+    return Packing(groups, channels * x.stride, channels, x.stride, image, builder.simd_width, int(per_word > 1))
 
 
 def _dense_with_outer_products(
@@ -185,7 +216,7 @@ def _dense_with_outer_products(
 ) -> _Gradient:
     """M is the outputs, N the blocks of inputs, and K the samples. The weights already have that layout."""
     width, lanes = builder.simd_width, builder.lanes
-    wide_packing = Packing(conv.groups, conv.inputs * lanes, conv.inputs, lanes, [(lanes, 1)], width)
+    wide_packing = _image_packing(builder, conv.groups, wide, narrow.lanes)
     if conv.inputs % width == 0:
         packing, words = None, conv.groups * conv.weights_per_group
         m_stride, n_stride = conv.inputs, width
@@ -193,13 +224,13 @@ def _dense_with_outer_products(
         packing = Packing(conv.groups, conv.weights_per_group, conv.inputs, 1, [(conv.outputs, conv.inputs)], width)
         words, m_stride, n_stride = packing.words, width, packing.channel_block_words
         start = builder.allocate(words, batched=False)
-    task = _Task(strided(conv.outputs, narrow.stride, m_stride, 0), strided(lanes, 1, width))
+    task = _Task(strided(conv.outputs, narrow.stride, m_stride, 0), strided(narrow.lanes, 1, width))
     n_table = strided(wide_packing.channel_blocks, wide_packing.channel_block_words, n_stride, 0)
 
     weights_dominate = conv.weights_per_group > (conv.inputs + conv.outputs) * lanes * builder.blocks
     if weights_dominate and builder.blocks > 1 and conv.groups == 1 and not narrow.start.buffer.private:
         packed = wide_packing.pack(builder, wide.start, builder.stage)
-        _emit_whole_batch_gemm(builder, narrow.start, packed, start, task, n_table)
+        _emit_whole_batch_gemm(builder, narrow, packed, start, task, n_table)
         return _Gradient(start, words, 0, packing)
     sums = PartialSums(builder, conv, start, words, cycles)
     packed = wide_packing.pack(builder, wide.start, builder.stage, private=conv.groups == 1)
@@ -226,9 +257,8 @@ def _conv_with_outer_products(
     builder: PlanBuilder, conv: ConvProblem, wide: TensorView, narrow: TensorView, cycles: float
 ) -> _Gradient:
     """M is the wide channels times the taps, N the blocks of narrow channels, and K the cells times the samples."""
-    width, lanes = builder.simd_width, builder.lanes
-    image, packing = [(conv.output_cells * lanes, 1)], _filter_packing(conv, width)
-    narrow_packing = Packing(conv.groups, conv.outputs * narrow.stride, conv.outputs, narrow.stride, image, width)
+    width, lanes = builder.simd_width, wide.lanes
+    packing, narrow_packing = _filter_packing(conv, width), _image_packing(builder, conv.groups, narrow, lanes)
     blocks = _largest_first(direct_blocks(conv.y, conv.x, lanes, lanes * width, strided(lanes, 1, width)))
     input_channels = strided(conv.inputs, wide.stride, conv.taps * width, 0)
     tasks = [
@@ -251,14 +281,16 @@ def emit_weight_gradient(layout: Layout, node: Tensor, conv: ConvProblem, unchec
     """
     builder, start = layout.builder, layout.start(node)
     wide, narrow = map(layout.view, node.inputs)
-    cycles, outer_products, winograd = choose_vectorization(builder.target, conv, builder.lanes)
+    cycles, outer_products, winograd, in_bfloat16 = choose_vectorization(builder.target, conv, builder.lanes)
     if winograd:
         gradient = _with_winograd(builder, conv, wide, narrow, winograd)
     elif not outer_products:
         gradient = _with_dot_products(builder, conv, wide, narrow, start, cycles)
     elif conv.is_matrix:
+        narrow = bfloat16.pair_samples(builder, narrow) if in_bfloat16 else narrow
         gradient = _dense_with_outer_products(builder, conv, wide, narrow, start, cycles)
     else:
+        wide = bfloat16.pair_samples(builder, wide) if in_bfloat16 else wide
         gradient = _conv_with_outer_products(builder, conv, wide, narrow, cycles)
 
     total, words, partials_per_group, packing = gradient

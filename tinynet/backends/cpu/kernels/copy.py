@@ -35,13 +35,19 @@ def _copy_shards(builder: PlanBuilder, words: int, stage: Stage | None = None) -
 
 
 def emit_copy(
-    builder: PlanBuilder, source: BufferRef, target: BufferRef, loops: Sequence[CopyLoop], stage: Stage | None = None
+    builder: PlanBuilder,
+    source: BufferRef,
+    target: BufferRef,
+    loops: Sequence[CopyLoop],
+    stage: Stage | None = None,
+    pair_distance: int = 0,
 ) -> None:
-    """Copy between two strided views. The loops may come in any order."""
+    """Copy between two strided views. The loops may come in any order. For `pair_distance`, see CopyArgs in plan.h."""
+    contiguous = 2 if pair_distance == 1 else 1
     # Loops are ordered so that writes are sequential. If reads are then strided, the loop along which they are
     # contiguous goes second to last, where the kernel transposes tiles in registers.
     ordered = sorted((loop for loop in loops if loop.size > 1), key=lambda loop: -abs(loop.to_stride))
-    ordered[:-1] = sorted(ordered[:-1], key=lambda loop: loop.from_stride == 1)
+    ordered[:-1] = sorted(ordered[:-1], key=lambda loop: loop.from_stride == contiguous)
     strides = [[loop.from_stride for loop in ordered], [loop.to_stride for loop in ordered]]
     sizes, (from_strides, to_strides) = merge_loops([loop.size for loop in ordered], strides)
     fields = {
@@ -50,9 +56,11 @@ def emit_copy(
         "nest": (len(sizes), sizes),
         "from_stride": from_strides,
         "to_stride": to_strides,
-        "split_rows": source.buffer.batched and from_strides[-2] == 1 and builder.splits_rows(sizes[-2]),
+        "split_rows": source.buffer.batched and from_strides[-2] == contiguous and builder.splits_rows(sizes[-2]),
+        "pair_distance": pair_distance,
     }
-    builder.call(lib.KERNEL_COPY, fields, _copy_shards(builder, math.prod(sizes), stage), stage)
+    shards = _copy_shards(builder, math.prod(sizes), stage)
+    builder.call(lib.KERNEL_COPY, fields, shards, stage, remark="to bfloat16" if pair_distance else "")
 
 
 def emit_clear(builder: PlanBuilder, target: BufferRef, words: int, *, partial_sum: bool = False) -> None:

@@ -12,7 +12,7 @@ import functools
 
 import numpy as np
 
-from tinynet.backends.cpu.conv import forward, gemv, nchwc
+from tinynet.backends.cpu.conv import bfloat16, forward, gemv, nchwc
 from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.vectorization import Candidate, Strategy, Vectorization, choose_vectorizations
@@ -125,14 +125,20 @@ class ProgramAnalysis:
         return kept
 
     def _plain_vectorization(self, linear: Tensor, lanes: int) -> Vectorization:
-        """The faster of direct convolution and Winograd's, both of which read and write the plain layout."""
+        """The fastest of the strategies that read and write the plain layout."""
         target, conv = self.target, self.problems[linear]
         strategy = Strategy.SAMPLES if lanes > 1 else Strategy.PIXELS
         direct = Vectorization(strategy, forward.estimate(target, conv, lanes))
         if is_integer_linear(linear):
             return direct
         plan = plan_convolution(target, conv, lanes, direct.cycles, linear in self._keeps_winograd_filters)
-        return Vectorization(Strategy.WINOGRAD, plan.cycles, winograd=plan) if plan else direct
+        best = Vectorization(Strategy.WINOGRAD, plan.cycles, winograd=plan) if plan else direct
+        if target.mixed and lanes > 1 and bfloat16.has_paired_inputs(conv):
+            cycles = forward.estimate(target, bfloat16.paired(conv), lanes, target.bfloat16_ukernel)
+            cycles += bfloat16.pairing_cycles(target, conv, lanes, self.has_static_weights(linear))
+            if target.prefers_bfloat16(cycles, best.cycles):
+                return Vectorization(Strategy.BFLOAT16, cycles)
+        return best
 
     @functools.cached_property
     def _single_sample_vectorizations(self) -> dict[Tensor, Vectorization]:
