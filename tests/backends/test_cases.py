@@ -63,7 +63,8 @@ def test_the_table_reaches_every_primitive_op():
         reached |= {node.op for node in topological(lower(tensors))}
     packages = ("tinynet.ir.", "tinynet.ops.")
     primitives = {op for op in OPS.values() if not op.composite and op.rule.__module__.startswith(packages)}
-    assert primitives - reached == {modes.by_mode, modes.track, modes.random}  # replaced before a back end sees them
+    placeholders = {modes.by_mode, modes.track, modes.random, tn.ops.grad}  # replaced before a back end sees them
+    assert primitives - reached == placeholders
 
 
 def test_the_table_holds_every_built_in_layer():

@@ -78,7 +78,7 @@ def test_errors():
     net = plain()
     step = squared_error(net, tn.Adam())
     for call, message in [
-        (lambda: step(X, Y[:3]), "one row for each sample"),
+        (lambda: step(X, Y[:3]), "different numbers of rows"),
         (lambda: step(X, Y * np.nan), "sample 0 of argument 2"),
         (lambda: step(X, Y * 1e30), "not finite at batch 1"),
         (lambda: step(X[:0], Y[:0]), "number of samples"),

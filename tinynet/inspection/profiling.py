@@ -13,6 +13,7 @@ from tinynet.inspection.tables import ShowsAsTable, TextTable
 from tinynet.ir.rewrite import substitute
 from tinynet.ir.tensor import Array, Spec, Tensor
 from tinynet.layers.tracing import Input, strip_layer_marks
+from tinynet.ops.derivatives import grad
 from tinynet.ops.movement import index
 from tinynet.passes.program import Program
 from tinynet.passes.resolve_modes import RandomState, resolve_modes
@@ -39,6 +40,8 @@ class Profile(ShowsAsTable):
 
 def _stage_program(stage: ModelStage, sources: Sequence[Tensor]) -> Program:
     """Make an inference program of one stage, with new inputs in place of `sources`."""
+    if stage.outputs[0].op is grad:
+        raise ValueError("an ops.grad between layers cannot be timed apart from them; put it in a layer with them")
     inputs = tuple(Input(x.shape) for x in sources)
     outputs = substitute(stage.outputs, dict(zip(sources, inputs, strict=True)))
     return Program(inputs, tuple(resolve_modes(strip_layer_marks(outputs), RandomState(0), training=False)[0]))

@@ -403,6 +403,34 @@ class Graph(Layer):
         with self._predictor.between_steps():
             return inspection.layer_images(self, x, zoom)
 
+    def gradient(self, x: Any, output: Any = None, *, layer: str | None = None) -> Any:
+        """Return, for each sample, the gradient of the outputs by the input, in inference mode.
+
+        Args:
+            x: The samples. With several inputs, this and the result are tuples.
+            output: What to differentiate: an index along the output's first axis, such as a class, or an index for each
+                sample. With several outputs, it is the number of one. By default all values are summed.
+            layer: The name of a layer, to take the gradient by its output in place of the input.
+        """
+        from tinynet import inspection
+
+        with self._predictor.between_steps():
+            return inspection.gradient(self, x, output, layer)
+
+    def saliency(self, x: Any, output: Any = None, *, zoom: int | None = None) -> "Image":
+        """Draw images above maps of how strongly each pixel moves the score of `output`, by default the best class."""
+        from tinynet import inspection
+
+        with self._predictor.between_steps():
+            return inspection.saliency(self, x, output, zoom)
+
+    def grad_cam(self, x: Any, output: Any = None, *, layer: str | None = None, zoom: int | None = None) -> "Image":
+        """Draw images above Grad-CAM maps of where `layer`, by default the last with images, speaks for `output`."""
+        from tinynet import inspection
+
+        with self._predictor.between_steps():
+            return inspection.grad_cam(self, x, output, layer, zoom)
+
     def profile(self, x: Any, batch_size: int | None = None, *, repeats: int = 5) -> "inspection.Profile":
         """Return the time that each layer takes to predict `x` on this back end, as the best of `repeats` runs."""
         from tinynet import inspection

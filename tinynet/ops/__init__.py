@@ -23,6 +23,7 @@ from tinynet.ops.activations import (
     softsign,
 )
 from tinynet.ops.convolution import conv, deconv, dense, per_channel
+from tinynet.ops.derivatives import grad
 from tinynet.ops.modes import by_mode, dropout, normal, track, uniform
 from tinynet.ops.movement import concat, reshape, transpose
 from tinynet.ops.normalization import group_norm, l2_norm, layer_norm, local_response_norm, scale_shift
@@ -64,6 +65,7 @@ __all__ = [
     "exp",
     "floor",
     "gelu",
+    "grad",
     "group_norm",
     "hard_swish",
     "l2_norm",

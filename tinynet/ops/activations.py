@@ -114,11 +114,21 @@ def gelu(x: Tensor) -> Tensor:
     return maximum(x, 0.0) - abs(x) * tail
 
 
+@composite
+def normal_cdf(x: Tensor) -> Tensor:
+    """Φ(x). Its own gradient rule keeps the higher derivatives of `gelu` exact, also at 0."""
+    _, tail = normal_density_and_tail(x)
+    return where(x, 1 - tail, tail)
+
+
+normal_cdf.differentiate(lambda y, dy: [dy * normal_density_and_tail(y.inputs[0])[0]])
+
+
 @gelu.differentiate
 def _gelu_gradient(y: Tensor, dy: Tensor) -> list[Tensor]:
     (x,) = y.inputs
-    density, tail = normal_density_and_tail(x)
-    return [dy * (where(x, 1 - tail, tail) + x * density)]
+    density, _ = normal_density_and_tail(x)
+    return [dy * (normal_cdf(x) + x * density)]
 
 
 @composite
@@ -171,3 +181,13 @@ def log_softmax(x: Tensor, *, axis: int = 0) -> Tensor:
 
 
 log_softmax.differentiate(lambda y, dy: [dy - exp(y) * sum_(dy, axis=y.attrs["axis"], keepdims=True)])
+
+
+@composite
+def huber(x: Tensor, *, delta: float) -> Tensor:
+    """x²/2 up to |x| = delta, and its tangent beyond."""
+    slope = clip(x, low=-delta, high=delta)
+    return slope * (x - 0.5 * slope)
+
+
+huber.differentiate(lambda y, dy: [dy * clip(y.inputs[0], low=-y.attrs["delta"], high=y.attrs["delta"])])

@@ -55,6 +55,12 @@ def _linear_gradient(y: Tensor, dy: Tensor) -> list[Tensor]:
     return gradients + [sum_(dy, axis=range(1, len(y.shape)), batch=True) for _ in bias]
 
 
+@weight_gradient.differentiate
+def _weight_gradient_gradient(y: Tensor, dy: Tensor) -> list[Tensor]:
+    wide, narrow = y.inputs
+    return [scatter(narrow, dy, **y.attrs), gather(wide, dy, **y.attrs)]
+
+
 def per_channel(values: Tensor, like: Tensor) -> Tensor:
     """A vector with a value for each channel, shaped to broadcast against `like`."""
     return reshape(values, shape=(-1,) + (1,) * (len(like.shape) - 1))

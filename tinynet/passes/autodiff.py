@@ -73,7 +73,10 @@ def _dependents(nodes: Sequence[Tensor], sources: Sequence[Tensor]) -> set[Tenso
 
 
 def gradients(loss: Tensor, sources: Sequence[Tensor]) -> list[Tensor | None]:
-    """The gradient of the sum of `loss` for each source, or None for a source that has no influence on it."""
+    """The gradient of the sum of `loss` for each source, or None for a source that has no influence on it.
+
+    The sources are leaves. `ops.grad` also takes intermediate tensors.
+    """
     # A composite without a gradient rule is differentiated through its definition.
     (loss,) = lower([loss], keep={op for op in OPS.values() if op.gradient})
     nodes = topological([loss])

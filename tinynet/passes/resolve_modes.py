@@ -1,6 +1,6 @@
 """Specialising a traced graph for training or for inference.
 
-Input: a graph with the placeholder ops of `ops.modes`: `by_mode`, `track` and `random`.
+Input: a graph with the placeholder ops of `ops.modes`: `by_mode`, `track` and `random`, and with `grad`.
 Output: a graph without them, and the updates of variables that they imply.
 Invariant: the result is a pure function of its inputs and variables. Each random op has a sequence of its own, which
 is the same on every back end.
@@ -19,6 +19,7 @@ from tinynet.ir.tensor import Spec, Tensor, private_op
 from tinynet.ir.variable import Variable
 from tinynet.ops.modes import by_mode, hashed, random, track
 from tinynet.ops.pointwise import where
+from tinynet.passes.resolve_gradients import resolve_gradients
 
 _MAX_EXACT_COUNT = 2**24  # float32 holds every whole number up to this
 
@@ -128,4 +129,5 @@ def resolve_modes(
     updates = _average_updates(trackings, tracked, fullness)
     if draws:
         updates |= state.advanced()
-    return outputs, updates
+    resolved = resolve_gradients([*outputs, *updates.values()])
+    return resolved[: len(outputs)], dict(zip(updates, resolved[len(outputs) :], strict=True))

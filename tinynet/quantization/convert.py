@@ -23,6 +23,7 @@ from tinynet.ir.tensor import Array, Tensor, topological
 from tinynet.ir.variable import Variable
 from tinynet.layers.network import variables_in
 from tinynet.layers.tracing import strip_layer_marks
+from tinynet.ops.derivatives import grad
 from tinynet.ops.integer import MAX_INT8_TERMS
 from tinynet.ops.normalization import batch_norm_inference
 from tinynet.passes.fold_batch_norm import fold_batch_norms
@@ -130,6 +131,8 @@ def quantize_model(
         raise ValueError(f"quantile must be above 0 and at most 1, not {quantile}")
     if any(variable.dtype == "int8" for variable in variables_in(model.outputs)):
         raise ValueError("this model is int8 already; quantize the float32 model that it came from")
+    if any(node.op is grad for node in topological(model.outputs)):
+        raise ValueError("a model that uses ops.grad cannot be quantized, because int8 layers have no gradient")
     samples = SampleSet(model, calibration, "calibration")
     if not any(array.any() for array in samples.data.arrays):
         raise ValueError("the calibration data is all zeros, which gives no scales; pass a few hundred typical samples")

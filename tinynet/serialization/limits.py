@@ -8,6 +8,7 @@ from tinynet._util.checks import check_int
 from tinynet.ir.tensor import Op, Tensor
 from tinynet.layers.tracing import layer_output
 from tinynet.ops.convolution import conv, deconv, dense
+from tinynet.ops.derivatives import grad
 from tinynet.ops.integer import quantize
 from tinynet.ops.modes import by_mode, random, track
 from tinynet.ops.movement import concat, reshape, transpose
@@ -24,7 +25,7 @@ MAX_CONSTANTS = 2**24  # the total size of the arrays that pooling and upsamplin
 
 # The primitives, apart from pointwise ones, that validate their own settings. The others trust their geometries and
 # index ranges, so a file may reach them only through a composite op, which validates its settings first.
-_CHECKED_PRIMITIVES = {reshape, transpose, concat, by_mode, track, random, batch_size, quantize}
+_CHECKED_PRIMITIVES = {reshape, transpose, concat, by_mode, track, random, batch_size, quantize, grad}
 
 
 def check_op(op: Op[...], inputs: Sequence[Tensor]) -> None:

@@ -11,7 +11,7 @@ from tinynet._util.cache import Footprint, PlanCache
 from tinynet._util.checks import check_int
 from tinynet.backends.base import Data, NonFiniteError
 from tinynet.backends.non_finite import DiagnosingExecutable
-from tinynet.inference.input_checks import as_array, check_finite, common_length
+from tinynet.inference.input_checks import as_array, check_finite
 from tinynet.inference.interface import Model
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.ir.variable import Variable
@@ -23,6 +23,7 @@ from tinynet.training.interrupts import deferred_ctrl_c
 from tinynet.training.losses.base import LossCall, collected_loss_calls
 from tinynet.training.optimizers import Optimizer, check_optimizer
 from tinynet.training.reachable_state import ReachableState
+from tinynet.training.row_groups import RowGroups, filled_up, row_counts
 from tinynet.training.schedules import Plateau, schedule_key, spans_fit
 from tinynet.training.train_step import TrainStepBuilder, TrainStepPlan, add_advice
 
@@ -31,21 +32,26 @@ class _StepPlan(TrainStepPlan):
     """The compiled step. It returns the mean loss and the function's other values; `single` means it has none."""
 
     def __init__(
-        self, step: "Step", inputs: Sequence[Tensor], results: Sequence[Tensor], single: bool, binding: ConstantBinding
+        self, step: "Step", inputs: dict[Tensor, int], results: Sequence[Tensor], single: bool, binding: ConstantBinding
     ) -> None:
         builder = TrainStepBuilder(results, step.update, step.optimizer)
         loss, *extras = binding.applied(builder.outputs)
-        loss = ops.mean(loss, batch=loss.batched)
-        program = builder.program(inputs, loss, [loss, *extras], 1, step.model.training_random_state)
+        groups = RowGroups(inputs)
+        outputs, self.row_groups = groups.rewrite([ops.mean(loss, batch=loss.batched), *extras])
+        program = builder.program([*inputs, *groups.weights], outputs[0], outputs, 1, step.model.training_random_state)
         super().__init__(DiagnosingExecutable(step.model.backend, program), builder)
         self.single, self.binding = single, binding
         self.batched = [y.batched for y in program.outputs]
 
 
 class _Signature:
-    """The plans of a step for one list of sample shapes, in which None stands for a plain number."""
+    """The plans of a step for one list of sample shapes, in which None stands for a plain number.
 
-    def __init__(self, shapes: Sequence[Shape | None]) -> None:
+    `row_groups` has the group of each array. All are 0 if the arrays have equally many rows.
+    """
+
+    def __init__(self, shapes: Sequence[Shape | None], row_groups: Sequence[int]) -> None:
+        self.row_groups = row_groups
         self.arguments = [Variable("number", ()) if shape is None else Input(shape) for shape in shapes]
         self.numbers = [x for x in self.arguments if isinstance(x, Variable)]
         self._plans: PlanCache[_StepPlan] = PlanCache()
@@ -67,7 +73,7 @@ class _Signature:
             returned = trace(step.loss_function, self.arguments)
         self.scored_arguments = [(p, call) for p, x in enumerate(self.arguments) for call in calls if call.target is x]
         results, single = as_tensors(returned, "what the loss function returns"), isinstance(returned, Tensor)
-        inputs = [x for x in self.arguments if not isinstance(x, Variable)]
+        inputs = dict(zip((x for x in self.arguments if not isinstance(x, Variable)), self.row_groups, strict=True))
         formula = Formula(self.arguments, results)
         key = formula.structure, single, schedule_key(step.optimizer.schedule)
 
@@ -130,12 +136,15 @@ class Step:
         """Take one step on all the samples, and return the loss as a float, or a tuple like the function's.
 
         Args:
-            *arrays: For each argument of the function, an array of shape (N, ...) or one number for all samples.
+            *arrays: For each argument of the function, an array of shape (N, ...) or one number for all samples. If
+                the arrays differ in N, the loss must be a sum of terms, each of which is averaged over its own rows.
             samples: The batch size N, if and only if no array gives it.
         """
-        plan, inputs, count = self._prepare(arrays, samples)
-        results = self._run(plan, Data(inputs, count), count, np.arange(count))
-        values = [y if batched else _only_step(y) for y, batched in zip(results, plan.batched, strict=True)]
+        plan, inputs, counts = self._prepare(arrays, samples)
+        count = counts[0]
+        data = Data(filled_up(inputs, counts) if len(counts) > 1 else inputs, count)
+        results = zip(self._run(plan, data, count, np.arange(count)), plan.batched, plan.row_groups, strict=True)
+        values = [y[: counts[group]] if batched else _only_step(y) for y, batched, group in results]
         return values[0] if plan.single else tuple(values)
 
     def run(self, *arrays: Any, batch_size: int, order: Any = None, samples: int | None = None) -> Any:
@@ -150,7 +159,12 @@ class Step:
             samples: The number of samples N, if and only if no array gives it.
         """
         batch_size = check_int(batch_size, "batch_size")
-        plan, given, count = self._prepare(arrays, samples)
+        plan, given, (count, *other_counts) = self._prepare(arrays, samples)
+        if other_counts:
+            raise ValueError(
+                f"run cuts all arrays into the same batches, so they need the same number of samples, not "
+                f"{[len(array) for array in given]}; call the step itself for arrays of different lengths"
+            )
         rows = np.arange(count) if order is None else as_array(order, "order")
         if rows.dtype.kind not in "iu" or rows.ndim != 1 or not len(rows) or rows.min() < 0 or rows.max() >= count:
             raise ValueError(f"order must list sample numbers from 0 to {count - 1}")
@@ -158,8 +172,8 @@ class Step:
         results = self._run(plan, data, min(batch_size, len(rows)), np.ascontiguousarray(rows, np.int64))
         return results[0] if plan.single else tuple(results)
 
-    def _prepare(self, values: Sequence[Any], samples: int | None) -> tuple[_StepPlan, list[Array], int]:
-        """Check the arguments and load the plain numbers. Return the plan, the arrays and the number of samples."""
+    def _prepare(self, values: Sequence[Any], samples: int | None) -> tuple[_StepPlan, list[Array], list[int]]:
+        """Check the arguments and load the plain numbers. Return the plan, the arrays and their `row_counts`."""
         arrays: list[Array] = []
         numbers: list[Array] = []
         shapes: list[Shape | None] = []
@@ -171,17 +185,18 @@ class Step:
             shapes.append(None if number else array.shape[1:])
         if bool(arrays) == (samples is not None):
             raise TypeError("a step takes either arrays, which count its samples, or, without any, samples=")
-        count = check_int(common_length(arrays) if arrays else samples, "the number of samples")
+        counts = [check_int(count, "the number of samples") for count in row_counts(arrays) or [samples]]
+        groups = tuple([counts.index(len(array)) for array in arrays])
         trainable = [layer.trainable for layer in self.update]
-        key = self.model.backend, self.loss_function, self.optimizer.storage, tuple(shapes), *trainable
-        signature = self._signatures.get(key, lambda: _Signature(shapes), tuple(shapes))
+        key = self.model.backend, self.loss_function, self.optimizer.storage, tuple(shapes), groups, *trainable
+        signature = self._signatures.get(key, lambda: _Signature(shapes, groups), tuple(shapes))
         for variable, array in zip(signature.numbers, numbers, strict=True):
             variable.value = array[0]
         plan = signature.plan(self)
         for position, (loss, output, _) in signature.scored_arguments:
             if shapes[position] is not None:
                 loss.targets(values[position], output, f"argument {position + 1}")
-        return plan, arrays, count
+        return plan, arrays, counts
 
     def _run(self, plan: _StepPlan, data: Data, batch_size: int, order: Array) -> list[Array]:
         # In a loop of single steps, only the previous step's size shows that this one is the short end of an epoch.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tinynet import ops
 from tinynet._util.checks import check_float, check_positive
 from tinynet.ir.tensor import Tensor
+from tinynet.ops.activations import huber
 from tinynet.training.losses.base import Loss
 
 
@@ -61,6 +62,4 @@ class Huber(Loss):
         check_positive(self.delta, "delta")
 
     def terms(self, output: Tensor, target: Tensor) -> Tensor:
-        error = output - target
-        slope = ops.stop_gradient(ops.clip(error, low=-self.delta, high=self.delta))
-        return slope * (error - 0.5 * slope)
+        return huber(output - target, delta=self.delta)
