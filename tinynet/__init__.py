@@ -13,17 +13,21 @@ from tinynet.ir.variable import Variable
 from tinynet.layers.activation import Activation, PReLU
 from tinynet.layers.base import Layer
 from tinynet.layers.elementwise import Add, Dropout, Normalize, Power, ScaleShift
-from tinynet.layers.linear import Conv1D, Conv2D, Deconv1D, Deconv2D, Dense
+from tinynet.layers.linear import Conv1D, Conv2D, Conv3D, Deconv1D, Deconv2D, Deconv3D, Dense
 from tinynet.layers.normalization import BatchNorm, GroupNorm, L2Norm, LayerNorm, LocalResponseNorm
 from tinynet.layers.pooling import (
     AvgPool1D,
     AvgPool2D,
+    AvgPool3D,
     GlobalAvgPool1D,
     GlobalAvgPool2D,
+    GlobalAvgPool3D,
     GlobalMaxPool1D,
     GlobalMaxPool2D,
+    GlobalMaxPool3D,
     MaxPool1D,
     MaxPool2D,
+    MaxPool3D,
     Subsample2D,
 )
 from tinynet.layers.shaping import Concat, Crop1D, Crop2D, Flatten, Reshape, Slice, ZeroPad1D, ZeroPad2D
@@ -34,6 +38,7 @@ from tinynet.layers.upsampling import (
     AvgUnpool2D,
     MaxUnpool1D,
     MaxUnpool2D,
+    MaxUnpool3D,
     PixelShuffle,
     Upsample1D,
     Upsample2D,
@@ -106,6 +111,7 @@ __all__ = [
     "Add",
     "AvgPool1D",
     "AvgPool2D",
+    "AvgPool3D",
     "AvgUnpool1D",
     "AvgUnpool2D",
     "Backend",
@@ -116,12 +122,14 @@ __all__ = [
     "ConnectionTable",
     "Conv1D",
     "Conv2D",
+    "Conv3D",
     "Crop1D",
     "Crop2D",
     "CrossEntropy",
     "Data",
     "Deconv1D",
     "Deconv2D",
+    "Deconv3D",
     "Dense",
     "Dice",
     "Dropout",
@@ -133,8 +141,10 @@ __all__ = [
     "GaussianNLL",
     "GlobalAvgPool1D",
     "GlobalAvgPool2D",
+    "GlobalAvgPool3D",
     "GlobalMaxPool1D",
     "GlobalMaxPool2D",
+    "GlobalMaxPool3D",
     "Graph",
     "GroupNorm",
     "History",
@@ -147,8 +157,10 @@ __all__ = [
     "Loss",
     "MaxPool1D",
     "MaxPool2D",
+    "MaxPool3D",
     "MaxUnpool1D",
     "MaxUnpool2D",
+    "MaxUnpool3D",
     "NonFiniteError",
     "Normalize",
     "Optimizer",

@@ -373,6 +373,42 @@ OPS = [
     int8_case("deconv", (6, 4, 5), 16, ops.deconv, (6, 3, 4, 4), stride=2, padding="same"),
 ]
 
+VOLUMES = [
+    sequential_case("conv3d", (2, 4, 5, 3), 17, same_padded(tn.Conv3D, 3, 3), tn.BatchNorm(activation="tanh")),
+    parallel_case(
+        "conv3d-strided",
+        (4, 6, 7, 4),
+        2,
+        tn.Conv3D(6, (2, 3, 1), stride=(2, 3, 1), dilation=(2, 1, 1), padding=((3, 0), (1, 4), 0), groups=2),
+        tn.Conv3D(2, (3, 1, 2), stride=(4, 2, 1), table=[[1, 0], [1, 1], [0, 0], [0, 1]], bias=False),
+    ),
+    parallel_case(
+        "deconv3d",
+        (2, 3, 2, 4),
+        3,
+        same_padded(tn.Deconv3D, 4, (4, 3, 2), stride=2, groups=2, activation="tanh"),
+        tn.Deconv3D(2, 2, stride=(3, 1, 1), dilation=(1, 2, 1), padding=1, output_padding=2, table=[[1, 0], [1, 1]]),
+    ),
+    parallel_case(
+        "pool3d",
+        (2, 5, 4, 5),
+        3,
+        tn.MaxPool3D((3, 2, 3), stride=(2, 1, 2), padding="same"),
+        tn.AvgPool3D(3, stride=2, padding=1, ceil_mode=True),
+        tn.GlobalAvgPool3D(),
+        tn.GlobalMaxPool3D(),
+    ),
+    Case(
+        "max-unpool3d",
+        [(2, 5, 4, 3)],
+        2,
+        [tn.MaxPool3D(2, positions=True), tn.MaxUnpool3D(2)],
+        lambda f, x: f[1](*f[0](x), x),
+    ),
+    int8_case("conv3d", (3, 3, 4, 5), 2, ops.conv, (4, 3, 2, 3, 3), padding="same"),
+    int8_case("deconv3d", (3, 2, 3, 2), 2, ops.deconv, (3, 2, 3, 2, 2), stride=2),
+]
+
 NETWORKS = [
     sequential_case(
         "autoencoder",
@@ -411,4 +447,4 @@ NETWORKS = [
     ),
 ]
 
-CASES = [*CONVOLUTIONS, *LAYERS, *OPS, *NETWORKS]
+CASES = [*CONVOLUTIONS, *LAYERS, *OPS, *VOLUMES, *NETWORKS]

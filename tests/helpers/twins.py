@@ -76,7 +76,7 @@ def pad_for_windows(x, padding, extents, strides, value=0.0):
 
 
 def torch_function(name, x):
-    """Look up the 1-D or 2-D variant of a function, according to the rank of `x`."""
+    """Look up the 1-D, 2-D or 3-D variant of a function, according to the rank of `x`."""
     return getattr(F, f"{name}{x.ndim - 2}d")
 
 

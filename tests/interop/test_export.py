@@ -19,6 +19,7 @@ from tinynet import ops
 onnx = require("onnx")
 
 NOT_IN_NCNN = {
+    **dict.fromkeys(["conv3d", "deconv3d", "pool3d", "max-unpool3d", "int8-conv3d"], "3-D"),
     "max-unpool": "max unpooling",
     "broadcast-six-axes": "more than four axes",
     "reduce-": "depends on the batch",

@@ -80,7 +80,7 @@ def bad_onnx_files():
         (model(image, *doubling, relu, c0=[1]), "constants come to more"),
         (model(image, *(node("Add", "x w", f"y{n}") for n in range(999)), w=(10**5, 1, 1)), "constants come to more"),
         (model(image, resize, s=np.float32([1, 1, 1e9, 1])), "constants come to more"),
-        (model(image, node("Pad", "x p", "y", mode="edge"), p=[0, 0, 10**8, 0, 0, 0, 0, 0]), "50,000 steps"),
+        (model(image, node("Pad", "x p", "y", mode="edge"), p=[0, 0, 10**9, 0, 0, 0, 0, 0]), "2,147,483,647 values"),
         (
             model(image, node("AveragePool", "x", "y", kernel_shape=[10**5] * 2, auto_pad="SAME_UPPER")),
             "over the limit",
@@ -97,7 +97,7 @@ BAD_NCNN_FILES = [
     ("MemoryData m 0 1 m 0=100000 1=100000", [], "truncated"),
     ("InstanceNorm n 1 1 x y 0=2000000000 2=0", [], "constants come to more"),
     ("Interp i 1 1 x y 0=2 3=2000000000 4=3", [], "constants come to more"),
-    ("Padding p 1 1 x y 0=1000000000 4=1", [], "50,000 steps"),
+    ("Padding p 1 1 x y 0=1000000000 4=1", [], "2,147,483,647 values"),
     ("ReLU r 1 1 y y", [], "no earlier layer gives its input 'y'"),
     ("ReLU r 1 1 x x", [], "needs a new name"),
     ("ReLU r 99999999999 1 x y", [], "fewer blobs than it counts"),

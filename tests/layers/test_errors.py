@@ -98,7 +98,7 @@ def test_bad_settings(make, message):
         ([tn.Conv1D(2, 1, table=[[1, 1]])], (3, 4), "1 rows, but needs one for each input"),
         ([tn.MaxPool1D(2, padding=2)], (1, 4), "no input in them"),
         ([tn.Reshape((5, -1))], 12, r"reshape_1.*cannot reshape \(12,\)"),
-        ([tn.BatchNorm()], (1, 2, 3, 4), "rank 1, 2 or 3"),
+        ([tn.BatchNorm()], (1, 2, 3, 4, 5), "rank 1 to 4"),
         ([tn.GroupNorm(4)], (6, 3), "4 groups do not divide"),
         ([tn.LayerNorm(2)], (6, 3), "has no axis 2"),
         ([tn.PixelShuffle(2)], (6, 3, 3), "multiple of 4 channels"),

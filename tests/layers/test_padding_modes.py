@@ -64,6 +64,13 @@ def test_tiles_give_the_whole_result(seed):
     assert_same([tiled], [whole], 1e-5)
 
 
+def test_tiles_wrap_around_what_an_earlier_layer_reflected():
+    layers = [tn.Conv1D(2, 3, padding=(0, 9), padding_mode="reflect"), tn.Conv1D(2, 2, padding=1, padding_mode="wrap")]
+    tiled, whole, was_tiled = tiled_and_whole(tn.Sequential(layers, (2, 300), seed=0), samples(1, 2, 300))
+    assert was_tiled
+    assert_same([tiled], [whole], 1e-5)
+
+
 @pytest.mark.parametrize(("mode", "stride"), [("reflect", 1), ("edge", 1), ("wrap", 1), ("reflect", 2)])
 def test_files_and_exports_keep_padding(mode, stride, tmp_path):
     layers = [

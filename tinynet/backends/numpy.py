@@ -9,6 +9,7 @@ from tinynet.backends.base import DEFAULT_BATCH, Backend, Data, Executable, NonF
 from tinynet.backends.reference import evaluate
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.passes.program import Program
+from tinynet.passes.volumes import WINDOW_OPS
 
 _BATCH_ELEMENTS = 2**22  # the size of the largest tensor, when the back end may choose the batch size
 
@@ -22,7 +23,7 @@ class NumpyBackend(Backend):
         self.dtype = np.dtype(dtype)
 
     def compile(self, program: Program) -> Executable:
-        return _Interpreter(program.lower(), self.dtype)
+        return _Interpreter(program.lower(keep=WINDOW_OPS), self.dtype)  # Their definitions hold in 3-D too.
 
 
 class _Interpreter(Executable):

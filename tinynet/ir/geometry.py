@@ -90,6 +90,8 @@ class Geometry(NamedTuple):
     @property
     def plane(self) -> tuple[Axis, Axis]:
         """The axes as (rows, columns), with missing ones of size 1, so that kernels need only the 2-D case."""
+        if len(self.axes) > 2:
+            raise ValueError(f"a geometry of {len(self.axes)} axes is no plane; lower its op to 2-D first")
         rows, columns = (Axis(1, 1), Axis(1, 1), *self.axes)[-2:]
         return rows, columns
 

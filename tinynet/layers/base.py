@@ -238,7 +238,7 @@ class Layer:
     @property
     def kind(self) -> str:
         """The first part of an automatic name: "conv" in "conv_1"."""
-        return type(self).__name__.lower().removesuffix("1d").removesuffix("2d")
+        return type(self).__name__.lower().removesuffix("1d").removesuffix("2d").removesuffix("3d")
 
     @property
     def label(self) -> str:

@@ -13,6 +13,8 @@ from tinynet.layers.tracing import source_name
 
 L = TypeVar("L", bound="Layer")
 
+_AXIS_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
+
 
 @dataclass_transform(eq_default=False, field_specifiers=(field,))
 def layer_fields(cls: type[L]) -> type[L]:
@@ -41,7 +43,7 @@ class Spatial(Layer):
 
     def check_inputs(self, x: Tensor, *others: Tensor) -> None:
         if len(x.shape) != self.rank + 1:
-            wanted = "(channels, length)" if self.rank == 1 else "(channels, height, width)"
+            wanted = f"(channels, {_AXIS_NAMES[self.rank]})"
             advice = "add a channel axis to" if len(x.shape) <= self.rank else "leave the batch axis out of"
             raise LayerError(
                 f"{self.label} needs {wanted} per sample, but {source_name(x)} gives {x.shape}; "

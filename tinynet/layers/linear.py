@@ -187,12 +187,12 @@ class _Convolution(_Linear, Spatial):
     def weight_image(self, **options: Any) -> "Image":
         """Draw the kernels as tiles, with a row for each input channel and a column for each output channel.
 
-        `options` are those of `tn.pictures.weight_image`.
+        A 3-D kernel's planes lie one below the other. `options` are those of `tn.pictures.weight_image`.
         """
         from tinynet.pictures import weight_image
 
         weight = self.weight
-        weight = weight.reshape(*weight.shape[:2], -1, weight.shape[-1])  # a 1-D kernel becomes one row
+        weight = weight.reshape(*weight.shape[:2], -1, weight.shape[-1])  # one row in 1-D, and stacked planes in 3-D
         tile_shape = weight.shape[2:]
         # A grouped weight stores only the blocks on the diagonal; spread them over all pairs of channels.
         rows, columns = len(weight), weight.shape[1] * self.groups
@@ -239,7 +239,7 @@ class _Deconvolution(_Convolution):
         check_output(self.padding, self.output_padding, self.output_size, self.rank)
 
     def forward(self, x: Tensor) -> Tensor:
-        settings = self._op_settings() | {"output_padding": self.output_padding, "output_size": self.output_size}
+        settings = self._op_settings() | {key: getattr(self, key) for key in ("output_padding", "output_size")}
         return activate(deconv(x, *self.variables.values(), **settings), self.activation)
 
 
@@ -330,6 +330,51 @@ class Conv2D(_ForwardConvolution):
 
 
 @built_in
+class Conv3D(_ForwardConvolution):
+    """A 3-D convolution, computed as a cross-correlation like PyTorch's `Conv3d`.
+
+        y[o, i] = activation(bias[o] + Σ_c Σ_t weight[o, c, t]·x[c, i·stride + t·dilation − before])
+
+    `before` is the padding at the start, and by default x is zero out of bounds. Positions i and taps t are (plane,
+    row, column) triples.
+
+    Shapes, without the batch axis:
+        input (in_channels, depth, height, width),
+        output (out_channels, out_depth, out_height, out_width),
+        `weight` (out_channels, in_channels / groups, *kernel), `bias` (out_channels,)
+
+    Along each axis, the output size for an input size n is floor((n + before + after − dilation·(kernel − 1) − 1) /
+    stride) + 1.
+
+    The input channels are inferred at the first call. By default `weight` and `bias` start uniform in ±1/sqrt(fan_in),
+    where fan_in is the number of weights that feed one output value.
+
+    Args:
+        out_channels: The number of output channels.
+        kernel: The kernel's size. One number, or (depth, height, width).
+        stride: The step between windows. One number, or (depth, height, width).
+        padding: The zeros added around the input. "valid" adds none. "same" gives the size ceil(n / stride) and puts an
+            odd zero at the end; "same_lower" puts it at the start. Otherwise give one number, a number for each axis,
+            or a (before, after) pair for each axis.
+        padding_mode: What the padding holds: "zeros", the input mirrored about its edge ("reflect"), its edge repeated
+            ("edge"), or its other end ("wrap").
+        dilation: The distance between the kernel's taps. One number, or (depth, height, width).
+        groups: Splits the input and output channels into this many groups, each connected only within itself. As many
+            groups as input channels make a depthwise layer.
+        table: A `tn.ConnectionTable` of the pairs of channels that are connected, in place of `groups`. The other
+            weights are always zero.
+        bias: Whether to add a learned bias.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, a function of ops, or None.
+        weight_init: The initializer of `weight`: a name such as "he", an object from `tn.initializers`, or a function
+            `(rng, shape, fans)`.
+        bias_init: The initializer of `bias`, given in the same way.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
+
+    rank = 3
+
+
+@built_in
 class Deconv1D(_Deconvolution):
     """A 1-D transposed convolution (deconvolution), the adjoint of `Conv1D`, like PyTorch's `ConvTranspose1d`.
 
@@ -416,3 +461,51 @@ class Deconv2D(_Deconvolution):
     """
 
     rank = 2
+
+
+@built_in
+class Deconv3D(_Deconvolution):
+    """A 3-D transposed convolution (deconvolution), the adjoint of `Conv3D`, like PyTorch's `ConvTranspose3d`.
+
+        y[o, i·stride + t·dilation − before] += weight[c, o, t]·x[c, i]    for every c, i and t
+
+    The bias is then added and the activation applied. `before` is the padding at the start. Positions i and taps t are
+    (plane, row, column) triples.
+
+    Shapes, without the batch axis:
+        input (in_channels, depth, height, width),
+        output (out_channels, out_depth, out_height, out_width),
+        `weight` (in_channels, out_channels / groups, *kernel), `bias` (out_channels,)
+
+    Along each axis, the output size for an input size n is (n − 1)·stride + dilation·(kernel − 1) + 1 + output_padding
+    − before − after.
+
+    The input channels are inferred at the first call. By default `weight` and `bias` start uniform in ±1/sqrt(fan_in),
+    where fan_in, as in PyTorch, is the number of weights that one input value feeds.
+
+    Args:
+        out_channels: The number of output channels.
+        kernel: The kernel's size. One number, or (depth, height, width).
+        stride: The distance in the output between neighbouring inputs, and so the factor of enlargement. One number, or
+            (depth, height, width).
+        padding: What is cropped from the full result. "valid" crops nothing. "same" gives the size n·stride and crops
+            an odd element at the end; "same_lower" crops it at the start. Otherwise give one number, a number for each
+            axis, or a (before, after) pair for each axis.
+        dilation: The distance between the kernel's taps. One number, or (depth, height, width).
+        groups: Splits the input and output channels into this many groups, each connected only within itself. As many
+            groups as input channels make a depthwise layer.
+        table: A `tn.ConnectionTable` of the pairs of channels that are connected, in place of `groups`. The other
+            weights are always zero.
+        output_padding: Extra elements at the end of the output, for any padding but "same" and "same_lower". One
+            number, or (depth, height, width).
+        output_size: The output's size in place of n·stride, for "same" and "same_lower" only. One number, or (depth,
+            height, width).
+        bias: Whether to add a learned bias.
+        activation: Applied to the result: a name such as "relu", a `tn.Activation`, a function of ops, or None.
+        weight_init: The initializer of `weight`: a name such as "he", an object from `tn.initializers`, or a function
+            `(rng, shape, fans)`.
+        bias_init: The initializer of `bias`, given in the same way.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
+
+    rank = 3

@@ -56,7 +56,7 @@ class BatchNorm(_Norm):
     running). Inference, and a layer that is not `trainable`, use the running statistics.
 
     Shapes, without the batch axis:
-        input and output (channels,), (channels, length) or (channels, height, width);
+        input and output (channels,), or channels and up to three spatial axes;
         `weight`, `bias`, `running_mean` and `running_var` (channels,)
 
     `weight` and `running_var` start at 1, and `bias` and `running_mean` at 0.
@@ -80,8 +80,8 @@ class BatchNorm(_Norm):
         check_momentum(self.momentum)
 
     def build(self, shape: Shape) -> None:
-        if not 1 <= len(shape) <= 3:
-            raise ValueError("expected samples of rank 1, 2 or 3, with channels first")
+        if not 1 <= len(shape) <= 4:
+            raise ValueError("expected samples of rank 1 to 4, with channels first")
         self._add_affine(shape[:1])
         self.add_state("running_mean", shape[0], "zeros")
         self.add_state("running_var", shape[0], "ones")

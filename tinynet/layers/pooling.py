@@ -50,7 +50,7 @@ class _Pool(Windowed):
 
 @layer_fields
 class _MaxPool(_Pool):
-    """Max pooling in one or two dimensions."""
+    """Max pooling along any number of axes."""
 
     _: KW_ONLY
     positions: bool = False
@@ -66,7 +66,7 @@ class _MaxPool(_Pool):
 
 @layer_fields
 class _AvgPool(_Pool):
-    """Average pooling in one or two dimensions."""
+    """Average pooling along any number of axes."""
 
     _: KW_ONLY
     count_padding: bool = True
@@ -130,6 +130,31 @@ class MaxPool2D(_MaxPool):
 
 
 @built_in
+class MaxPool3D(_MaxPool):
+    """3-D max pooling: y[c, i] = max over t in the window of x[c, i·stride + t − before].
+
+    Shapes, without the batch axis:
+        input (channels, depth, height, width), output (channels, out_depth, out_height, out_width)
+
+    An axis of size n gives floor((n + before + after − size) / stride) + 1, where `before` and `after` are its padding.
+    Padding is never the maximum.
+
+    Args:
+        size: The window's size. One number, or (depth, height, width).
+        stride: The step between windows; by default, `size`. One number, or (depth, height, width).
+        padding: "valid" for none; "same" or "same_lower" for the output size ceil(n / stride), with an odd element
+            padded at the end or at the start; or one number, a number for each axis, or a (before, after) pair for each
+            axis.
+        ceil_mode: Whether to round the output size up, and so keep a last, partial window if it holds any input.
+        positions: Whether to return (y, positions), for `MaxUnpool3D`. `positions` has the shape of y and holds the
+            index of each maximum within its window, counted row by row and plane by plane.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
+
+    rank = 3
+
+
+@built_in
 class AvgPool1D(_AvgPool):
     """1-D average pooling: y[c, i] = mean over t in the window of x[c, i·stride + t − before].
 
@@ -173,6 +198,29 @@ class AvgPool2D(_AvgPool):
     """
 
     rank = 2
+
+
+@built_in
+class AvgPool3D(_AvgPool):
+    """3-D average pooling: y[c, i] = mean over t in the window of x[c, i·stride + t − before].
+
+    Shapes, without the batch axis:
+        input (channels, depth, height, width), output (channels, out_depth, out_height, out_width)
+
+    An axis of size n gives floor((n + before + after − size) / stride) + 1, where `before` and `after` are its padding.
+
+    Args:
+        size: The window's size. One number, or (depth, height, width).
+        stride: The step between windows; by default, `size`. One number, or (depth, height, width).
+        padding: "valid" for none; "same" or "same_lower" for the output size ceil(n / stride), with an odd element
+            padded at the end or at the start; or one number, a number for each axis, or a (before, after) pair for each
+            axis.
+        ceil_mode: Whether to round the output size up, and so keep a last, partial window if it holds any input.
+        count_padding: Whether padding counts in the mean, as zeros. If not, the mean is over real elements only.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
+
+    rank = 3
 
 
 @built_in
@@ -250,6 +298,20 @@ class GlobalAvgPool2D(_GlobalAvgPool):
 
 
 @built_in
+class GlobalAvgPool3D(_GlobalAvgPool):
+    """The mean of each channel: y[c] = mean over all positions i of x[c, i].
+
+    Shapes, without the batch axis:
+        input (channels, depth, height, width), output (channels,)
+
+    Args:
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
+
+    rank = 3
+
+
+@built_in
 class GlobalMaxPool1D(_GlobalMaxPool):
     """The maximum of each channel: y[c] = max over all positions i of x[c, i].
 
@@ -279,3 +341,19 @@ class GlobalMaxPool2D(_GlobalMaxPool):
     """
 
     rank = 2
+
+
+@built_in
+class GlobalMaxPool3D(_GlobalMaxPool):
+    """The maximum of each channel: y[c] = max over all positions i of x[c, i].
+
+    Shapes, without the batch axis:
+        input (channels, depth, height, width), output (channels,)
+
+    Equal maxima share the gradient.
+
+    Args:
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
+
+    rank = 3

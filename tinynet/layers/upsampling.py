@@ -192,6 +192,30 @@ class MaxUnpool2D(_MaxUnpool):
 
 
 @built_in
+class MaxUnpool3D(_MaxUnpool):
+    """3-D max unpooling: y[c, i·stride + positions[c, i] − before] = x[c, i], and y is zero elsewhere.
+
+    Call it as `layer(x, positions)`, with the positions from `MaxPool3D(..., positions=True)` and the settings of that
+    layer. Values that land in the same place are averaged.
+
+    Shapes, without the batch axis:
+        input and `positions` (channels, depth, height, width), output (channels, out_depth, out_height, out_width)
+
+    An axis of size n gives (n − 1)·stride + size − before − after, where `before` and `after` are its padding. In
+    `layer(x, positions, like)`, the output has the spatial size of `like`, which is usually the tensor that was pooled.
+
+    Args:
+        size: The window's size. One number, or (depth, height, width).
+        stride: The step between windows; by default, `size`. One number, or (depth, height, width).
+        padding: What is cropped from the result: "valid" for nothing; "same" or "same_lower" for the output size
+            n·stride; or one number, a number for each axis, or a (before, after) pair for each axis.
+        name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
+    """
+
+    rank = 3
+
+
+@built_in
 class PixelShuffle(Layer):
     """Sub-pixel upsampling (Shi et al., 2016), which moves channels into blocks of pixels.
 

@@ -74,9 +74,11 @@ def check_per_channel(x: Tensor, *vectors: Tensor) -> None:
 
 
 def spatial_rank(x: Tensor) -> int:
-    """The number of spatial axes of `x`, which must be 1 or 2."""
-    if len(x.shape) not in (2, 3):
-        raise ValueError(f"expected samples of (channels, length) or (channels, height, width), not {x.shape}")
+    """The number of spatial axes of `x`, which must be 1, 2 or 3."""
+    if len(x.shape) not in (2, 3, 4):
+        raise ValueError(
+            f"expected samples of (channels, length), (channels, height, width) or a volume, not {x.shape}"
+        )
     return len(x.shape) - 1
 
 
@@ -133,7 +135,7 @@ def conv(
     groups: int = 1,
     table: Table | None = None,
 ) -> Tensor:
-    """1-D or 2-D convolution with weight of (outputs, inputs / groups, *kernel). `table` has a row for each input."""
+    """Convolution with weight of (outputs, inputs / groups, *kernel) and a `table` row for each input."""
     _check_ranks(x, weight, spatial_rank(x))
     axes = resolve_conv_axes(x.shape[1:], weight.shape[2:], stride, padding, dilation)
     geometry = Geometry(axes, weight.shape[1] * check_int(groups, "groups"), weight.shape[0], groups, table)
@@ -153,7 +155,7 @@ def deconv(
     output_padding: Sizes = 0,
     output_size: Sizes | None = None,
 ) -> Tensor:
-    """1-D or 2-D deconvolution with weight of (inputs, outputs / groups, *kernel). `table` has a row for each input."""
+    """Deconvolution with weight of (inputs, outputs / groups, *kernel) and a `table` row for each input."""
     _check_ranks(x, weight, spatial_rank(x))
     axes = resolve_conv_axes(
         x.shape[1:],

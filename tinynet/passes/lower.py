@@ -17,6 +17,7 @@ from tinynet.ir.tensor import Op, Tensor, as_tensor, constant, scalar
 from tinynet.ops.movement import extract, reshape
 from tinynet.ops.pointwise import POINTWISE, add, broadcast, broadcast_like, divide, multiply, subtract
 from tinynet.ops.reductions import reduce_max, reduce_sum
+from tinynet.passes.volumes import WINDOW_OPS, lower_volume
 
 Expansions: TypeAlias = Mapping[Op[...], Callable[[Tensor], Tensor]]
 
@@ -123,7 +124,7 @@ def lower(
     expansions: Expansions | None = None,
     rules: Sequence[Rule] = (),
 ) -> list[Tensor]:
-    """Expand the composites that are not in `keep`, and simplify the result.
+    """Expand the composites that are not in `keep`, and simplify the result. 3-D ops not in `keep` become 2-D.
 
     A back end can add to this in two ways, and what they return is lowered in turn. Its `rules` see each node first.
     Its `expansions` then take the place of the standard treatment of their ops; one that returns its node keeps it.
@@ -131,6 +132,7 @@ def lower(
     custom = expansions or {}
     expanded_ops = OpsWhere(lambda op: op.composite and op not in keep)
     all_rules = [
+        Rule("lower_volume", [op for op in WINDOW_OPS if op not in keep], lower_volume),
         *rules,
         Rule("custom_expansion", custom, lambda match: custom[match.node.op](match.node)),
         Rule("expand_composite", expanded_ops, lambda match: expand(match.node)),

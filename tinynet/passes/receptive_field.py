@@ -27,7 +27,8 @@ from tinynet.ops.pooling import window_argmax, window_max, window_pick, window_p
 from tinynet.ops.reductions import REDUCTIONS
 
 _WINDOW_OPS = (gather, scatter, window_max, window_argmax, window_pick, window_place)
-SEEN_WHOLE = (pad_with_copies,)  # lowered to slices, these would look as if they depended on the position
+# Lowered to slices, padding and 3-D windows would look as if they depended on the position.
+SEEN_WHOLE = (pad_with_copies, *_WINDOW_OPS)
 
 
 class Halo(NamedTuple):
@@ -123,13 +124,18 @@ def _copied_pad_halo(node: Tensor, x: Halo, axis: int) -> tuple[Halo, Hashable]:
     return Halo(x.scale, x.before + before, x.after + after), (before, after, mode)
 
 
-def _wrap_margin(node: Tensor, halos: dict[Tensor, Halo], size: int, axis: int) -> Fraction:
-    """The cells that an input of `size` needs between its end and a seam, for a wrapping pad to copy valid cells."""
-    (source,), halo = node.inputs, halos[node]
-    if node.attrs["mode"] != "wrap" or node.shape[axis] == source.shape[axis]:
+def _wrap_margin(halos: dict[Tensor, Halo], axis: int) -> Fraction:
+    """How long a strip from the image's far end must be, if padding wraps, for every pad there to copy valid cells."""
+    pads = [x for x in halos if x.op is pad_with_copies and x.shape[axis] != x.inputs[0].shape[axis]]
+    if all(pad.attrs["mode"] != "wrap" for pad in pads):
         return Fraction(0)
-    lost_cells = size * halo.scale - source.shape[axis]  # to windows without padding, for example
-    return (max(halo.before, halo.after) + lost_cells) / halo.scale
+    size = next(x.shape[axis] for x in halos if x.op is input_)
+    margins = []
+    for pad in pads:
+        (source,), (scale, before, after) = pad.inputs, halos[pad]
+        lost_cells = size * scale - source.shape[axis]  # to windows without padding, for example
+        margins.append((before + after + 1 + lost_cells) / scale)
+    return max(Fraction(0), *margins)
 
 
 def _halo(node: Tensor, input_halos: Sequence[Halo], axis: int) -> tuple[Halo, Hashable]:
@@ -174,7 +180,5 @@ def receptive_field(outputs: Sequence[Tensor], axis: int) -> ReceptiveField | No
     except _NotLocal:
         return None
     period = math.lcm(*(halo.scale.denominator for halo in halos.values()))
-    size = next((x.shape[axis] for x in halos if x.op is input_), 0)
-    margins = [_wrap_margin(node, halos, size, axis) for node in halos if node.op is pad_with_copies]
-    wrap_margin = period * math.ceil(max([0, *margins]) / period)
+    wrap_margin = period * math.ceil(_wrap_margin(halos, axis) / period)
     return ReceptiveField([halos[y] for y in outputs], period, wrap_margin, tuple(signature))

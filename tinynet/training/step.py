@@ -185,7 +185,7 @@ class Step:
             shapes.append(None if number else array.shape[1:])
         if bool(arrays) == (samples is not None):
             raise TypeError("a step takes either arrays, which count its samples, or, without any, samples=")
-        counts = [check_int(count, "the number of samples") for count in row_counts(arrays) or [samples]]
+        counts = [check_int(n, "the number of samples") for n in (row_counts(arrays) if arrays else (samples,))]
         groups = tuple([counts.index(len(array)) for array in arrays])
         trainable = [layer.trainable for layer in self.update]
         key = self.model.backend, self.loss_function, self.optimizer.storage, tuple(shapes), groups, *trainable

@@ -97,7 +97,7 @@ class _LayerRecovery:
             return ("Add", {}) if all(operand.spec == node.spec for operand in node.inputs) else None
         if op is reshape:
             return ("Flatten", {}) if len(node.shape) == 1 else ("Reshape", {"shape": node.shape})
-        spatial_axes = (1, 2)[: len(x.shape) - 1]
+        spatial_axes = (1, 2, 3)[: len(x.shape) - 1]
         if op in (mean, max_) and spatial_axes and settings["axis"] == spatial_axes and len(node.shape) == 1:
             return ("GlobalAvgPool{}D" if op is mean else "GlobalMaxPool{}D", {}) if node.batched else None
         if op is not concat and any(
@@ -114,7 +114,7 @@ class _LayerRecovery:
             settings["shared"] = node.inputs[1].size == 1
         elif op is upsample_linear:
             settings["mode"] = "linear" if len(x.shape) == 2 else "bilinear"
-        unfit = op not in _LAYER_OF_OP or (op is norm.batch_norm_inference and len(x.shape) > 3)
+        unfit = op not in _LAYER_OF_OP or (op is norm.batch_norm_inference and len(x.shape) > 4)
         return None if unfit else (_LAYER_OF_OP[op], settings)
 
     def _fuse_bias(self, linear: Tensor) -> tuple[Array, Tensor] | None:

@@ -46,6 +46,12 @@ def _per_axis(axis_ids: ids.AxisIds, values: Sequence[int]) -> Params:
     return dict(zip(axis_ids, reversed(values), strict=False))
 
 
+def _planar_window(writer: NcnnWriter, node: Tensor, geometry: Geometry) -> WindowSpec:
+    if len(geometry.axes) > 2:
+        raise writer.unsupported("3-D convolution or pooling in the layers that tinynet writes; use export_onnx")
+    return writer.window_of(node, geometry, transposed=node.op is deconv)
+
+
 def _uses_auto_padding(writer: NcnnWriter, node: Tensor, window: WindowSpec) -> bool:
     """Tell whether to leave "same" padding to ncnn. Its result is wrong where a window is shorter than the stride."""
     axes = zip(window.kernel, window.stride, window.dilation, strict=True)
@@ -57,7 +63,7 @@ def _uses_auto_padding(writer: NcnnWriter, node: Tensor, window: WindowSpec) -> 
 def _convolution_layer(writer: NcnnWriter, node: Tensor, geometry: Geometry) -> tuple[str, Params]:
     """Return the layer type of a convolution or deconvolution, and the parameters of its geometry."""
     transposed, rank = node.op is deconv, len(geometry.axes)
-    window = writer.window_of(node, geometry, transposed=transposed)
+    window = _planar_window(writer, node, geometry)
     if _uses_auto_padding(writer, node, window):
         pads = (ids.SAME_PADDING[str(window.same_mode)],) * rank
         window = window._replace(pad_begin=pads, pad_end=pads)
@@ -109,7 +115,7 @@ def _linear(writer: NcnnWriter, node: Tensor) -> str | Tensor:
 def _pool(writer: NcnnWriter, node: Tensor) -> str:
     attrs = dict(node.attrs)
     count_padding = attrs.pop("count_padding", None)
-    window = writer.window_of(node, pool_geometry(node.inputs[0], **attrs))
+    window = _planar_window(writer, node, pool_geometry(node.inputs[0], **attrs))
     params: Params = {
         ids.Pooling.TYPE: ids.PoolingType.AVERAGE if node.op is avg_pool else ids.PoolingType.MAX,
         ids.Pooling.PAD_MODE: ids.PoolingPadMode.VALID,

@@ -93,7 +93,7 @@ def _pad(writer: NcnnWriter, node: Tensor) -> str | None:
 
 def _resize(writer: NcnnWriter, node: Tensor) -> str | None:
     scales, nearest = upsampling_factors(node), node.op is upsample
-    if nearest and max(scales) > _MAX_EXACT_SCALE:
+    if len(scales) > 2 or (nearest and max(scales) > _MAX_EXACT_SCALE):
         return None
     if not nearest and 1 in node.inputs[0].shape[1:]:  # Bilinear Interp reads out of bounds on an axis of one cell.
         return None

@@ -160,7 +160,7 @@ def _pooling(layer: LayerReader) -> Tensor:
         layer.read_int(ids.Pooling.PAD_MODE)  # Global pooling ignores it.
         return (mean if average else max_)(x, axis=tuple(range(1, len(x.shape))))
     mode = layer.read_choice(ids.Pooling.PAD_MODE, _POOLING_PAD_MODES, "padding mode")
-    padding: str | Pads = pads
+    padding: Any = pads
     if mode == "ceil":
         # At other sizes the last window may hold no input. ncnn keeps such a window, and tinynet does not.
         axes = zip(kernel, stride, pads, strict=True)

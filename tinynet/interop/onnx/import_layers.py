@@ -62,8 +62,8 @@ def _input_and_padding(
 
 
 def _spatial_rank(node: NodeReader) -> int:
-    if len(node.shape()) not in (3, 4):
-        raise ValueError(f"only 1-D and 2-D windows are supported, but its input has shape {node.shape()}")
+    if len(node.shape()) not in (3, 4, 5):
+        raise ValueError(f"only 1-D, 2-D and 3-D windows are supported, but its input has shape {node.shape()}")
     return len(node.shape()) - 2
 
 
