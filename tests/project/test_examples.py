@@ -116,6 +116,12 @@ def test_signal_denoiser(run):
     assert mse(net.predict(noisy), clean) < mse(noisy, clean) / 4
 
 
+def test_physics_informed(run):
+    net, text = run("physics_informed", size(64, 8), "solution")
+    np.testing.assert_allclose(net.predict([[0.5, 0.25], [0.5, 0.75], [0, 0.5]]).ravel(), [1, -1, 0], atol=0.15)
+    assert printed(text, "relative error") < 0.15
+
+
 def draw_photos(folder, sizes):
     rng = np.random.default_rng(0)
     for index, (width, height) in enumerate(sizes):
