@@ -30,6 +30,7 @@ from tinynet.layers.pooling import (
     MaxPool3D,
     Subsample2D,
 )
+from tinynet.layers.recurrent import GRU, LSTM, RNN
 from tinynet.layers.shaping import Concat, Crop1D, Crop2D, Flatten, Reshape, Slice, ZeroPad1D, ZeroPad2D
 from tinynet.layers.table import ConnectionTable
 from tinynet.layers.tracing import Input
@@ -99,8 +100,11 @@ else:
 
 
 __all__ = [
+    "GRU",
+    "LSTM",
     "MAE",
     "MSE",
+    "RNN",
     "SGD",
     "SSIM",
     "Activation",

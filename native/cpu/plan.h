@@ -23,7 +23,7 @@ enum {
 /* An address in bytes: bases[base] + offset, plus each stride times the counter that it is named for.
  * Base 0 is null, so that `offset` is absolute. Base 1 is the workspace, and the caller's arrays follow. */
 typedef struct {
-    int64_t offset, per_round, per_thread_group, per_shard, per_step;
+    int64_t offset, per_round, per_thread_group, per_shard, per_step, per_iteration;
     int base;
 } Ref;
 
@@ -302,6 +302,9 @@ typedef struct {
     Kernel kernel;
     int threads, shards; /* equal, or else there is one shard, which each thread repeats into a private buffer */
     int barrier;         /* the threads wait for each other before this call */
+    /* Unless they are 0, a loop begins here: this call and the next `loop_calls` - 1 run `iterations` times. Loops do not
+     * nest. */
+    int loop_calls, iterations;
 } Call;
 
 /* In a batched stage, each thread group runs all the calls on one block before it takes the next. In an unbatched

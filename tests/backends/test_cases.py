@@ -11,6 +11,7 @@ from tinynet.ir.tensor import OPS, topological
 from tinynet.ir.verify import verify_passes
 from tinynet.layers.base import BUILT_IN
 from tinynet.ops import modes
+from tinynet.ops.scan import SCAN_OPS
 from tinynet.passes.lower import lower
 
 
@@ -64,7 +65,7 @@ def test_the_table_reaches_every_primitive_op():
     packages = ("tinynet.ir.", "tinynet.ops.")
     primitives = {op for op in OPS.values() if not op.composite and op.rule.__module__.startswith(packages)}
     placeholders = {modes.by_mode, modes.track, modes.random, tn.ops.grad}  # replaced before a back end sees them
-    assert primitives - reached == placeholders
+    assert primitives - reached == {*placeholders, *SCAN_OPS}
 
 
 def test_the_table_holds_every_built_in_layer():

@@ -447,4 +447,15 @@ NETWORKS = [
     ),
 ]
 
-CASES = [*CONVOLUTIONS, *LAYERS, *OPS, *VOLUMES, *NETWORKS]
+RECURRENT = [
+    sequential_case("recurrent-stacked", (3, 4), 17, tn.RNN(17, sequences=True), tn.GRU(5, bidirectional=True)),
+    Case(
+        "recurrent-states-and-mask",
+        [(2, 5), (9,), (9,)],
+        15,
+        [tn.LSTM(9, sequences=True, states=True, masked=True)],
+        lambda f, x, h, c: f[0](x, x[..., 0, :], h, c),
+    ),
+]
+
+CASES = [*CONVOLUTIONS, *LAYERS, *RECURRENT, *OPS, *VOLUMES, *NETWORKS]

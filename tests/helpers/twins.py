@@ -169,6 +169,29 @@ def avg_pool(layer, x):
     return mean(x) if layer.count_padding else mean(x) / mean(torch.ones_like(x))
 
 
+def recurrent(layer, x, *tensors):
+    """PyTorch's own cell, run one step at a time so that a mask can hold the state."""
+    count = len(tensors) - len(layer.variables)
+    mask = tensors[0][:, None] > 0 if layer.masked else torch.ones_like(x[:, :1], dtype=torch.bool)
+    initial, weights = tensors[layer.masked : count], tensors[count:]
+    options = {"nonlinearity": layer.activation} if layer.kind == "rnn" else {}
+    cell = getattr(torch.nn, f"{layer.kind.upper()}Cell")(x.shape[1], layer.units, **options)
+    directions = []
+    for direction in range(1 + layer.bidirectional):
+        own = dict(zip(cell.state_dict(), weights[4 * direction :], strict=False))
+        zeros = [x.new_zeros(len(x), layer.units)] * (1 + (layer.kind == "lstm"))
+        states, outputs = [state.split(layer.units, 1)[direction] for state in initial] or zeros, {}
+        for t in range(x.shape[-1])[:: -1 if direction else 1]:
+            new = torch.func.functional_call(cell, own, (x[..., t], tuple(states) if states[1:] else states[0]))
+            new = new if states[1:] else [new]
+            states = [torch.where(mask[..., t], *pair) for pair in zip(new, states, strict=True)]
+            outputs[t] = new[0] * mask[..., t]
+        sequence = torch.stack([outputs[t] for t in sorted(outputs)], -1)
+        directions.append([sequence if layer.sequences else states[0], *states])
+    results = tuple(torch.cat(parts, 1) for parts in zip(*directions, strict=True))
+    return results if layer.states else results[0]
+
+
 # By `Layer.kind`: twin(layer, *inputs, *variables), before the layer's activation.
 TWINS = {
     "dense": lambda layer, *tensors: F.linear(*tensors),
@@ -209,6 +232,8 @@ def twin(layer, values, mode):
         variables = [values[variable] for variable in layer.variables.values()]
         if isinstance(layer, tn.Activation):
             return activate(*inputs, layer)
+        if isinstance(layer, tn.RNN | tn.GRU | tn.LSTM):
+            return recurrent(layer, *inputs, *variables)
         if isinstance(layer, tn.BatchNorm):
             weight, bias, mean, variance = variables
             y = F.batch_norm(*inputs, mean, variance, weight, bias, training, layer.momentum, layer.eps)

@@ -25,6 +25,7 @@ NOT_IN_NCNN = {
     "reduce-": "depends on the batch",
     "random": "random sampling",
     "window-pick": "picking from windows",
+    "recurrent": "this recurrent layer",
     "int8-deconv": "int8 deconvolution",
 }
 EXAMPLES = sorted(p.stem for p in ROOT.glob("examples/*.py") if "def build(" in p.read_text())
@@ -62,6 +63,12 @@ def test_every_case_of_the_table_exports_or_is_refused(export, case):
     refusal = next((why for start, why in NOT_IN_NCNN.items() if case.name.startswith(start)), None)
     if refusal and export.format == "ncnn":
         with pytest.raises(ValueError, match=f"cannot export '.+': ncnn cannot express .*{refusal}"):
+            export(trial.net)
+    elif case.name == "recurrent-states-and-mask":
+        with pytest.raises(ValueError, match="ONNX cannot express a recurrent layer with a mask"):
+            export(trial.net)
+    elif case.name.startswith("recurrent"):  # ONNX Runtime checks the file in test_recurrent.py
+        with pytest.raises(ValueError, match="RNN"):
             export(trial.net)
     elif case.name.startswith("random"):
         x = [np.ones((3000, *shape), np.float32) for shape in case.shapes]

@@ -14,7 +14,9 @@ from tinynet.backends.base import DEFAULT_BATCH, Backend, Data, Executable, NonF
 from tinynet.backends.reference import evaluate
 from tinynet.ir.tensor import Array, Tensor, input_, topological
 from tinynet.ops.pointwise import POINTWISE, where
+from tinynet.ops.scan import scan_loop
 from tinynet.passes.autodiff import gradient_of
+from tinynet.passes.loops import loop_result
 from tinynet.passes.lower import lower
 from tinynet.passes.program import Program
 
@@ -32,10 +34,18 @@ class _Origin(NamedTuple):
     recognisable: bool
 
 
+def _operands(node: Tensor) -> Sequence[Tensor]:
+    """A node's inputs. Each result of a loop counts as one op on that loop's inputs."""
+    return node.inputs[0].inputs if node.op is loop_result else node.inputs
+
+
 def _evaluate_node(node: Tensor, inputs: Sequence[Array], samples: int) -> Array:
     """Compute one node, composite or not, from the values of its inputs."""
-    placeholders = [Tensor(input_, (), {}, *x.spec) for x in node.inputs]
-    lowered = lower([node.with_inputs(placeholders)])
+    placeholders = [Tensor(input_, (), {}, *x.spec) for x in _operands(node)]
+    if node.op is loop_result:
+        lowered = [node.with_inputs([node.inputs[0].with_inputs(placeholders)])]
+    else:
+        lowered = lower([node.with_inputs(placeholders)])
     return evaluate(lowered, dict(zip(placeholders, inputs, strict=True)), samples)[0]
 
 
@@ -63,30 +73,32 @@ def _describe(node: Tensor, value: Array, inputs: Sequence[Array], in_forward_pa
     if not node.inputs:
         return _Origin(kind, "the data" if node.op is input_ else f"a {node.op.name}", f" of shape {node.shape}", True)
     ranges = " and ".join(f"{array.min():.3g} to {array.max():.3g}" for array in inputs[:_MAX_REPORTED_INPUTS])
-    return _Origin(kind, node.op.name, f" (result shape {node.shape}, from values of {ranges})", in_forward_pass)
+    name = "a scan" if node.op is loop_result else node.op.name
+    return _Origin(kind, name, f" (result shape {node.shape}, from values of {ranges})", in_forward_pass)
 
 
 def _replay(program: Program, feeds: Mapping[Tensor, Array], samples: int, flush_denormals: bool) -> _Origin | None:
     """The origin of the first failed check. Values that are not finite but never reach a check do not count."""
-    nodes = topological(program.checked)
+    nodes = topological(program.checked, inputs_of=_operands)
     forward, checked = set(topological(program.outputs)), set(program.checked)
-    remaining_uses = Counter(x for node in nodes for x in node.inputs)
+    remaining_uses = Counter(x for node in nodes for x in _operands(node))
     values: dict[Tensor, Array] = {}
     origins: dict[Tensor, _Origin] = {}
     for node in nodes:
-        inputs = [values[x] for x in node.inputs]
+        operands = _operands(node)
+        inputs = [values[x] for x in operands]
         value = feeds[node] if node in feeds else _evaluate_node(node, inputs, samples)
         values[node] = np.where(np.abs(value) < _SMALLEST_NORMAL, 0, value) if flush_denormals else value
         if not np.isfinite(value).all():
-            suspects = [position for position, x in enumerate(node.inputs) if x in origins]
+            suspects = [position for position, x in enumerate(operands) if x in origins]
             cause = _guilty_input(node, value, inputs, suspects)
-            origin = _describe(node, value, inputs, node in forward) if cause is None else origins[node.inputs[cause]]
+            origin = _describe(node, value, inputs, node in forward) if cause is None else origins[operands[cause]]
             if node.op is gradient_of and not origin.recognisable:
                 origin = _Origin(origin.kind, f"the gradient of {node.attrs['op']}", f" (shape {node.shape})", True)
             if node in checked:
                 return origin
             origins[node] = origin
-        for x in node.inputs:
+        for x in operands:
             remaining_uses[x] -= 1
             if not remaining_uses[x]:
                 del values[x]
@@ -95,6 +107,8 @@ def _replay(program: Program, feeds: Mapping[Tensor, Array], samples: int, flush
 
 def find_origin(program: Program, arrays: Sequence[Array], rows: Array) -> str | None:
     """A clause that names the op at fault in the step on `rows` of `arrays`; None if NumPy finds every check finite."""
+    if any(node.op is scan_loop for node in program.nodes):  # a cell's ops have no values until they form a loop
+        program = program.lower(keep={gradient_of})
     with np.errstate(all="ignore"):
         feeds = {x: array[rows].astype(np.float32) for x, array in zip(program.inputs, arrays, strict=True)}
         for flush_denormals in (False, True):  # native back ends flush denormals to zero

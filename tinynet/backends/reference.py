@@ -17,6 +17,8 @@ from tinynet.ir.tensor import Array, Op, Tensor, constant, topological
 from tinynet.ir.variable import Variable
 from tinynet.ops import convolution, integer, modes, movement, pooling, reductions
 from tinynet.ops.pointwise import POINTWISE
+from tinynet.passes.loops import Body, loop, loop_result
+from tinynet.passes.lower import lower
 
 _RANDOM_BITS = 23  # of a hash, so that the centre of each of their intervals is exact in float32
 
@@ -173,6 +175,9 @@ def _compute(node: Tensor, inputs: list[Array], samples: int) -> Array:
         return np.asarray(node.attrs["value"])[None]
     if node.op is reductions.batch_size:
         return np.array([samples])
+    if node.op is loop_result:
+        result: Array = inputs[0][node.attrs["index"]]
+        return result
     if node.op is modes.hashed:
         return _hashed(inputs[0], inputs[1], node.attrs["salt"], rows * node.size).reshape(rows, *node.shape)
     if node.op in POINTWISE:
@@ -182,6 +187,26 @@ def _compute(node: Tensor, inputs: list[Array], samples: int) -> Array:
     if node.op in (convolution.gather, convolution.scatter) and node.inputs[0].dtype == "int8":
         inputs = [x.astype(np.float64) for x in inputs]  # holds any int32 sum exactly
     return DEFINITIONS[node.op](*inputs, **node.attrs)
+
+
+def _run_loop(body: Body, operands: Sequence[Array], samples: int, dtype: DTypeLike) -> list[Array]:
+    """The results of a loop: its final states, and then its sequences."""
+    inputs, outputs = body.graph
+    lowered = lower(outputs)
+    values = [array if x.batched else array[0] for x, array in zip(inputs, operands, strict=True)]
+    steps = []
+    for time in range(body.steps)[:: -1 if body.reverse else 1]:
+        given = {
+            x: array if axis is None else array[(slice(None),) * (axis + 1) + (time,)]
+            for (x, axis), array in zip(body.inputs, values, strict=True)
+        }
+        steps.append(evaluate(lowered, given, samples, dtype))
+        values[: body.states] = steps[-1][: body.states]
+    in_order = steps[::-1] if body.reverse else steps
+    return [
+        values[index] if axis is None else np.stack([step[index] for step in in_order], axis + 1)
+        for index, (_, axis) in enumerate(body.outputs)
+    ]
 
 
 def evaluate(
@@ -198,12 +223,16 @@ def evaluate(
     def typed(node: Tensor, value: Array) -> Array:
         return np.asarray(value, dtype if node.dtype == "float32" else node.dtype)
 
-    values = {node: typed(node, value if node.batched else value[None]) for node, value in (given or {}).items()}
+    values: dict[Tensor, Any] = {x: typed(x, value if x.batched else value[None]) for x, value in (given or {}).items()}
     nodes = topological(outputs, values)
     remaining_uses = Counter([*outputs, *(x for node in nodes for x in node.inputs)])
     with np.errstate(all="ignore"):
         for node in nodes:
-            values[node] = typed(node, _compute(node, [values[x] for x in node.inputs], samples))
+            inputs = [values[x] for x in node.inputs]
+            if node.op is loop:  # its value is the list of its results, which is not an array
+                values[node] = _run_loop(node.attrs["body"], inputs, samples, dtype)
+            else:
+                values[node] = typed(node, _compute(node, inputs, samples))
             for x in node.inputs:
                 remaining_uses[x] -= 1
                 if not remaining_uses[x]:

@@ -27,6 +27,7 @@ from tinynet.layers.network import Network, name_layers, variables_in
 from tinynet.layers.tracing import Input, as_tensors
 from tinynet.model.cutting import check_chain, cut, remember_wiring
 from tinynet.model.pickle_records import added_attributes, callee_states, check_format, model_record, replay_record
+from tinynet.model.stream import Stream
 from tinynet.model.weights import LoadedWeights, copy_weights, load_weights, snapshot
 from tinynet.passes.resolve_modes import RandomState
 from tinynet.serialization import save_model
@@ -110,6 +111,13 @@ class Graph(Layer):
         the fastest. A model without dense layers takes any spatial size.
         """
         return self._predictor.predict(self, x, batch_size)
+
+    def stream(self) -> Stream:
+        """Return a stream, whose `push(chunk)` gives the outputs for further steps of a batch of sequences.
+
+        Recurrent layers and causal convolutions keep their state between chunks. A model that looks ahead is refused.
+        """
+        return Stream(self)
 
     def classify(self, x: Any) -> Array:
         """Return the predicted class of each sample or pixel: its name if the model has `classes`, else its number.

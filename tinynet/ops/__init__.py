@@ -45,6 +45,7 @@ from tinynet.ops.pointwise import (
 from tinynet.ops.reductions import batch_size, mean
 from tinynet.ops.reductions import max_ as max
 from tinynet.ops.reductions import sum_ as sum
+from tinynet.ops.scan import scan
 from tinynet.ops.upsampling import avg_unpool, max_unpool, pixel_shuffle, upsample, upsample_linear
 
 __all__ = [
@@ -91,6 +92,7 @@ __all__ = [
     "relu",
     "reshape",
     "scale_shift",
+    "scan",
     "selu",
     "sigmoid",
     "silu",

@@ -10,7 +10,7 @@ Method: reverse-mode differentiation by graph transformation, with one vector-Ja
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tinynet.ir.tensor import OPS, Tensor, as_tensor, composite, topological
+from tinynet.ir.tensor import Tensor, as_tensor, composite, topological
 from tinynet.ir.variable import Variable
 from tinynet.ir.verify import report_pass
 from tinynet.ops.convolution import gather, scatter, weight_gradient
@@ -18,7 +18,9 @@ from tinynet.ops.movement import extract, reshape
 from tinynet.ops.pointwise import POINTWISE, broadcast_like
 from tinynet.ops.pooling import window_max, window_place
 from tinynet.ops.reductions import reduce_max, reduce_sum
-from tinynet.passes.lower import lower
+from tinynet.ops.scan import scan_final, scan_sequence
+from tinynet.passes.lower import lower_for_gradients
+from tinynet.passes.scan_gradient import scan_gradients
 from tinynet.passes.slice_gradients import SliceGradient, sum_slice_gradients
 
 # Primitives, by the names under which users know them.
@@ -77,13 +79,14 @@ def gradients(loss: Tensor, sources: Sequence[Tensor]) -> list[Tensor | None]:
 
     The sources are leaves. `ops.grad` also takes intermediate tensors.
     """
-    # A composite without a gradient rule is differentiated through its definition.
-    (loss,) = lower([loss], keep={op for op in OPS.values() if op.gradient})
+    (loss,) = lower_for_gradients([loss])
     nodes = topological([loss])
     active = _dependents(nodes, sources)
     adjoints = {loss: broadcast_like(as_tensor(1.0), loss)}
     # The gradients of a tensor's slices wait until all are known, since they are much cheaper to add up together.
     pending_slices: defaultdict[Tensor, list[SliceGradient]] = defaultdict(list)
+    # Those of a scan's results wait too, since one backward loop serves them all.
+    pending_scans: defaultdict[Tensor, dict[Tensor, Tensor]] = defaultdict(dict)
 
     def accumulate(x: Tensor, gradient: Tensor, op_name: str) -> None:
         gradient = _apply_mask(gradient, x)
@@ -92,7 +95,13 @@ def gradients(loss: Tensor, sources: Sequence[Tensor]) -> list[Tensor | None]:
     for node in reversed(nodes):
         if node in pending_slices:
             accumulate(node, sum_slice_gradients(pending_slices.pop(node), node.shape), "a slice")
+        if node in pending_scans:
+            for x, total in scan_gradients(node, pending_scans.pop(node), active, gradients):
+                accumulate(x, _unbroadcast(total, x), "scan")
         if not node.inputs or node not in adjoints or node not in active:
+            continue
+        if node.op in (scan_sequence, scan_final):
+            pending_scans[node.inputs[0]][node] = adjoints[node]
             continue
         if node.op is extract:
             pending_slices[node.inputs[0]].append(SliceGradient(adjoints[node], node.attrs["ranges"]))

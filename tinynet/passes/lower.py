@@ -4,7 +4,7 @@ Input: a graph whose modes are resolved, with any mix of composite and primitive
 Output: a graph of primitives, and of the composites that the caller keeps.
 Invariant: each output keeps its shape and its value. No two nodes are equal, and no rule below applies to any node.
 Method: macro expansion, constant folding, algebraic simplification and common subexpression elimination, applied
-together until a fixpoint.
+together until a fixpoint. Scans then become `loop` ops (`loops.py`).
 """
 
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -13,10 +13,12 @@ from typing import TypeAlias
 import numpy as np
 
 from tinynet.ir.rewrite import Match, OpsWhere, Rule, apply_rules, expand, rule
-from tinynet.ir.tensor import Op, Tensor, as_tensor, constant, scalar
+from tinynet.ir.tensor import OPS, Op, Tensor, as_tensor, constant, scalar
 from tinynet.ops.movement import extract, reshape
 from tinynet.ops.pointwise import POINTWISE, add, broadcast, broadcast_like, divide, multiply, subtract
 from tinynet.ops.reductions import reduce_max, reduce_sum
+from tinynet.ops.scan import SCAN_OPS, scan_loop
+from tinynet.passes.loops import outline_loops
 from tinynet.passes.volumes import WINDOW_OPS, lower_volume
 
 Expansions: TypeAlias = Mapping[Op[...], Callable[[Tensor], Tensor]]
@@ -131,11 +133,19 @@ def lower(
     """
     custom = expansions or {}
     expanded_ops = OpsWhere(lambda op: op.composite and op not in keep)
+    scans: list[Match] = []
     all_rules = [
         Rule("lower_volume", [op for op in WINDOW_OPS if op not in keep], lower_volume),
+        Rule("note_scan", () if scan_loop in keep else SCAN_OPS, scans.append),
         *rules,
         Rule("custom_expansion", custom, lambda match: custom[match.node.op](match.node)),
         Rule("expand_composite", expanded_ops, lambda match: expand(match.node)),
         *SIMPLIFICATIONS,
     ]
-    return apply_rules("lower", outputs, all_rules, fixpoint=True, merge_equal=True)
+    lowered = apply_rules("lower", outputs, all_rules, fixpoint=True, merge_equal=True)
+    return lower(outline_loops(lowered), keep, expansions, rules) if scans else lowered
+
+
+def lower_for_gradients(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Expand the composites that have no gradient rule, which are differentiated through their definitions."""
+    return lower(outputs, keep={scan_loop, *(op for op in OPS.values() if op.gradient)})

@@ -26,6 +26,7 @@ from tinynet.layers.tracing import strip_layer_marks
 from tinynet.ops.derivatives import grad
 from tinynet.ops.integer import MAX_INT8_TERMS
 from tinynet.ops.normalization import batch_norm_inference
+from tinynet.ops.scan import stepwise_among
 from tinynet.passes.fold_batch_norm import fold_batch_norms
 from tinynet.passes.lower import lower
 from tinynet.passes.resolve_modes import RandomState, resolve_modes
@@ -75,8 +76,10 @@ class _Quantizer:
         norms = {norm for norm in inference.folded() if norm.inputs[0].inputs[1] in self.marks}
         self.folded = {norm.inputs[1] for norm in norms}
         outputs = fold_batch_norms(inference.outputs, norms)
-        for node in topological(outputs):
-            sources = topological(node.inputs[1:2]) if node.op in LINEAR else []
+        nodes = topological(outputs)
+        in_cells = stepwise_among(nodes)  # Rounding errors would build up over the steps, so these stay float32.
+        for node in nodes:
+            sources = topological(node.inputs[1:2]) if node.op in LINEAR and node not in in_cells else []
             for mark in (source for source in sources if source in self.marks):
                 (path, origin), (weight, *bias) = self.marks[mark], _evaluate_constants(node.inputs[1:])
                 name, skipped = (

@@ -15,6 +15,7 @@ from tinynet.ops.movement import concat, reshape, transpose
 from tinynet.ops.pointwise import POINTWISE
 from tinynet.ops.pooling import on_constant_allocation
 from tinynet.ops.reductions import batch_size
+from tinynet.ops.scan import SCAN_OPS
 
 T = TypeVar("T")
 
@@ -25,7 +26,7 @@ MAX_CONSTANTS = 2**24  # the total size of the arrays that pooling and upsamplin
 
 # The primitives, apart from pointwise ones, that validate their own settings. The others trust their geometries and
 # index ranges, so a file may reach them only through a composite op, which validates its settings first.
-_CHECKED_PRIMITIVES = {reshape, transpose, concat, by_mode, track, random, batch_size, quantize, grad}
+_CHECKED_PRIMITIVES = {reshape, transpose, concat, by_mode, track, random, batch_size, quantize, grad, *SCAN_OPS}
 
 
 def check_op(op: Op[...], inputs: Sequence[Tensor]) -> None:

@@ -42,7 +42,8 @@ typedef struct {
     int lanes, valid_lanes;  /* the block's lanes, and how many of them hold samples */
     int thread_group, busy_thread_groups; /* this thread's group, and how many groups have a block in this step */
     int shard, shards;
-    int64_t round; /* how many blocks this thread group has finished in this step */
+    int64_t round;     /* how many blocks this thread group has finished in this step */
+    int64_t iteration; /* of the loop that the call is in */
 } Context;
 
 /* The kernels as compiled for one instruction set. */
@@ -75,7 +76,7 @@ static inline float *address_of(const Ref *ref, const Context *context) {
     return (float *)((uintptr_t)context->bases[ref->base] +
                      (uintptr_t)(ref->offset + ref->per_round * context->round +
                                  ref->per_thread_group * context->thread_group + ref->per_shard * context->shard +
-                                 ref->per_step * context->step));
+                                 ref->per_step * context->step + ref->per_iteration * context->iteration));
 }
 
 /* Fails the step. The first report wins, because other threads may already be a step ahead. */

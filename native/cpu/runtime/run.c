@@ -91,10 +91,14 @@ enum { ALL_THREADS = MAX_THREADS }; /* the number of the barrier for all threads
 /* Runs one thread's shard of each call of a stage. `threads` threads do so together, and wait at `barrier`. */
 static void run_calls(const Isa *isa, const Stage *stage, Context *context, int barrier, int shard, int threads) {
     context->shard = shard;
-    for (const Call *call = stage->calls; call != stage->calls + stage->count; call++) {
-        if (call->barrier) pool_barrier(barrier, threads);
-        context->shards = call->shards;
-        if (shard < call->threads) isa->kernels[call->kernel](call->arguments, context);
+    for (const Call *first = stage->calls, *end; first != stage->calls + stage->count; first = end) {
+        end = first + max_i64(first->loop_calls, 1);
+        for (context->iteration = 0; context->iteration < max_i64(first->iterations, 1); context->iteration++)
+            for (const Call *call = first; call != end; call++) {
+                if (call->barrier) pool_barrier(barrier, threads);
+                context->shards = call->shards;
+                if (shard < call->threads) isa->kernels[call->kernel](call->arguments, context);
+            }
     }
 }
 

@@ -66,9 +66,10 @@ class BufferRef(NamedTuple):
 
     buffer: Buffer
     offset: int = 0  # in words
+    per_iteration: int = 0  # how far it moves with each iteration of a loop
 
     def shifted(self, words: int) -> "BufferRef":
-        return BufferRef(self.buffer, self.offset + words)
+        return BufferRef(self.buffer, self.offset + words, self.per_iteration)
 
 
 def whole_cache_lines(words: int) -> int:

@@ -90,6 +90,10 @@ class Layout:
         self._starts[new] = start
         return True
 
+    def place(self, tensor: Tensor, start: BufferRef) -> None:
+        """Let a tensor that no call has used yet lie at `start`, in a buffer that it does not own."""
+        self._starts[tensor] = start
+
     def forget(self, tensor: Tensor) -> None:
         """Let a tensor that is about to be computed again have a new buffer."""
         del self._starts[tensor]

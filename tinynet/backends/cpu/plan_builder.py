@@ -7,6 +7,8 @@ Method: bulk-synchronous execution, with a barrier inserted greedily before the 
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -59,6 +61,7 @@ class KernelCall(NamedTuple):
     barrier: bool  # whether the threads wait for each other first
     origin: Kernel | None  # the part of the program that it helps to compute
     remark: str
+    loop: tuple[int, int] = (0, 0)  # if it begins a loop, the number of its calls and of its iterations
 
 
 class _Access(NamedTuple):
@@ -133,6 +136,7 @@ class PlanBuilder:
         ref = {
             "offset": where.offset * WORD_BYTES,
             "per_thread_group": per_thread_group * WORD_BYTES,
+            "per_iteration": where.per_iteration * WORD_BYTES,
             "per_shard": (buffer.size if buffer.private else per_shard) * WORD_BYTES,
         }
         self._operands.append((buffer, writes))
@@ -177,6 +181,19 @@ class PlanBuilder:
         self._operands.clear()
         calls.calls.append(KernelCall(kernel, fields, threads, shards, barrier, self.origin, remark))
 
+    @contextmanager
+    def loop(self, iterations: int) -> Iterator[None]:
+        """Repeat the calls that the block adds to the current stage."""
+        stage, calls = self.stage, self._stages[self.stage]
+        first_call, first_ref, start = len(calls.calls), len(self._refs), Use(stage, calls.barrier_interval)
+        yield
+        for _, buffer in self._refs[first_ref:]:
+            if buffer.uses[-1].stage == stage:  # the next iteration needs it again, so it is live throughout
+                buffer.uses += [start, Use(stage, calls.barrier_interval)]
+        if repeated := calls.calls[first_call:]:
+            barrier = repeated[0].barrier or any(call.threads > 1 for call in repeated)
+            calls.calls[first_call] = repeated[0]._replace(barrier=barrier, loop=(len(repeated), iterations))
+
     def _has_hazard(self, calls: _StageCalls, parallel: bool) -> bool:
         """Whether the next call conflicts with one since the last barrier.
 
@@ -218,8 +235,8 @@ class PlanBuilder:
         stages = []
         for stage, calls in self.calls_by_stage().items():
             structs = [
-                (memory.new(_ARGUMENT_TYPES[kernel], fields), kernel, threads, shards, barrier)
-                for kernel, fields, threads, shards, barrier, *_ in calls
+                (memory.new(_ARGUMENT_TYPES[kernel], fields), kernel, threads, shards, barrier, *loop)
+                for kernel, fields, threads, shards, barrier, *_, loop in calls
             ]
             stages.append((memory.new("Call[]", structs), len(calls), stage.batched, stage == last_before_commit))
         plan = {

@@ -24,7 +24,9 @@ from tinynet.ops.convolution import dense
 from tinynet.ops.modes import by_mode, random, track
 from tinynet.ops.movement import index, transpose
 from tinynet.ops.pointwise import add, multiply
+from tinynet.ops.recurrent import recurrence
 from tinynet.ops.reductions import batch_size, max_, mean, resolve_axes, sum_
+from tinynet.ops.scan import SCAN_OPS
 from tinynet.passes.fold_batch_norm import fold_batch_norms, foldable_batch_norms, folds_accurately
 from tinynet.passes.lower import lower
 from tinynet.quantization.linear_sites import scale_outputs
@@ -161,6 +163,8 @@ class GraphWriter:
             self.require_fixed_size(*node.inputs)
         if node.op in DECOMPOSITIONS:
             return DECOMPOSITIONS[node.op](node)
+        if node.op in (*SCAN_OPS, recurrence):
+            raise self.unsupported("this recurrent layer" if node.op is recurrence else "a scan of your own")
         if not node.op.composite:
             raise self.unsupported(f"the op {node.op.name}")
         return expand(node)

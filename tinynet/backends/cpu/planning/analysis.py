@@ -9,6 +9,7 @@ Method: lowering and epilogue fusion by term rewriting, then the shared fusion a
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -35,6 +36,7 @@ from tinynet.ops.movement import storage
 from tinynet.ops.pooling import window_place
 from tinynet.ops.reductions import sum_
 from tinynet.passes.fusion import FusedKernel, Kernel, reads, writes
+from tinynet.passes.loops import loop
 from tinynet.passes.program import Program
 from tinynet.passes.schedule import schedule
 
@@ -73,7 +75,8 @@ def _conv_problems(nodes: list[Tensor]) -> dict[Tensor, ConvProblem]:
 class ProgramAnalysis:
     """A program, rewritten for the CPU kernels and scheduled."""
 
-    def __init__(self, program: Program, target: Target) -> None:
+    def __init__(self, program: Program, target: Target, changing_inputs: Iterable[Tensor] = ()) -> None:
+        """In the body of a loop, `changing_inputs` are those that differ from one run of the loop to the next."""
         self.target = target
         self.int8_packer = Int8Packer(target.isa)
         program = dataclasses.replace(program, checked=tuple(map(_checkable, program.checked)))
@@ -94,7 +97,16 @@ class ProgramAnalysis:
                 self.moments.setdefault(node.inputs[0], []).append(node)
         self.rematerialized = {kernel.outputs[0]: kernel for kernel in fused_kernels if self._is_rematerialized(kernel)}
         self._changing = {*self.program.updates, *(y for kernel in self.schedule.compute for y in writes(kernel))}
+        self._changing.update(changing_inputs)
         self._block_cycles: dict[int, float] = {}
+        self.bodies = {node: self._analyse_body(node) for node in nodes if node.op is loop}
+
+    def _analyse_body(self, node: Tensor) -> "ProgramAnalysis":
+        body = Program(*node.attrs["body"].graph)
+        changing = (
+            x for x, operand in zip(body.inputs, node.inputs, strict=True) if storage(operand) in self._changing
+        )
+        return ProgramAnalysis(body, self.target, changing)
 
     def _is_rematerialized(self, kernel: FusedKernel) -> bool:
         """Whether a kernel is run again in each stage that reads its result, instead of keeping that for every block.
@@ -174,6 +186,9 @@ class ProgramAnalysis:
             return elementwise_cycles(target, kernel, self.bytecode[kernel], lanes)
         if kernel.op is fused_linear:
             return self.vectorization(kernel, lanes).cycles
+        if kernel.op is loop:  # a result's own estimate, below, stands for the copies of its steps
+            steps: int = kernel.attrs["body"].steps
+            return steps * self.bodies[kernel].block_cycles(lanes)
         if kernel.op is weight_gradient:
             return choose_vectorization(target, self.problems[kernel], lanes).cycles
         words = max(x.size for x in (kernel, *kernel.inputs)) * (lanes if is_batched(kernel) else 1)

@@ -9,6 +9,7 @@ while it is in cache (depth-first execution). Buffers are reused in place, and b
 """
 
 from collections import Counter
+from functools import partial
 
 from tinynet._cpu import lib
 from tinynet.backends.cpu.buffers import FIRST_STAGE, SETUP_STAGE, Stage
@@ -23,6 +24,7 @@ from tinynet.backends.cpu.layout import Layout
 from tinynet.backends.cpu.machine import Partition
 from tinynet.backends.cpu.plan_builder import PlanBuilder
 from tinynet.backends.cpu.planning.analysis import ProgramAnalysis, is_batched
+from tinynet.backends.cpu.planning.loops import emit_loop
 from tinynet.backends.cpu.workspace import FIRST_ARRAY_BASE
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.convolution import weight_gradient
@@ -30,6 +32,7 @@ from tinynet.ops.modes import hashed
 from tinynet.ops.movement import MOVES, storage
 from tinynet.ops.reductions import batch_size
 from tinynet.passes.fusion import FusedKernel, Kernel, reads, writes
+from tinynet.passes.loops import loop, loop_result
 
 
 class Emitter:
@@ -73,8 +76,12 @@ class Emitter:
 
     def _emit(self, kernel: Kernel) -> None:
         """Emit a kernel's calls into the current stage."""
-        analysis, layout, builder = self._analysis, self._layout, self.builder
-        builder.origin = kernel
+        self.builder.origin = kernel
+        self._emit_calls(self._analysis, kernel, self._layout)
+
+    def _emit_calls(self, analysis: ProgramAnalysis, kernel: Kernel, layout: Layout) -> None:
+        """Emit a kernel of the program, or of the body of one of its loops."""
+        builder = self.builder
         if isinstance(kernel, FusedKernel):
             emit_elementwise(layout, kernel, analysis.bytecode[kernel], self._unchecked)
         elif kernel.op is fused_linear:
@@ -96,7 +103,10 @@ class Emitter:
             emit_random(layout, kernel)
         elif kernel.op is batch_size:
             builder.call(lib.KERNEL_BATCH_SIZE, builder.write(layout.start(kernel)), 1)
-        else:
+        elif kernel.op is loop:
+            body, results = analysis.bodies[kernel], analysis.program.uses().consumers(kernel)
+            emit_loop(layout, kernel, results, body, partial(self._emit_calls, body))
+        elif kernel.op is not loop_result:  # which its loop has written
             raise RuntimeError(f"the CPU back end has no kernel for {kernel.op.name}")
 
     def _emit_as_soon_as_possible(self, kernel: Kernel) -> None:

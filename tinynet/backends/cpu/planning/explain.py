@@ -48,6 +48,8 @@ def _call_line(analysis: ProgramAnalysis, builder: PlanBuilder, call: KernelCall
         code = analysis.bytecode[call.origin]
         steps = [instruction.name for instruction in code.instructions] + [y.op.name for y in code.reductions]
         details = [" ".join(steps), f"tile of {call.fields['tile_vectors']} vectors"]
+    if call.loop[0]:
+        details.append(f"begins a loop of {_count(call.loop[0], 'call')} and {call.loop[1]} iterations")
     if call.fields.get("check_finite"):
         details.append("checks for NaN")
     if call.shards > 1:

@@ -15,6 +15,7 @@ from tinynet._util.intmath import ceil_div
 from tinynet.backends.cpu.machine import Machine, Partition
 from tinynet.backends.cpu.plan_builder import fills_row_ranges
 from tinynet.backends.cpu.planning.analysis import ProgramAnalysis, is_batched
+from tinynet.ir.tensor import Tensor
 from tinynet.passes.fusion import Kernel, reads, writes
 
 _THREAD_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)  # tried for groups and their size, with the full count
@@ -90,6 +91,9 @@ class PartitionSearch:
         With row ranges, only the halo and what the prefetchers reach move between cores. Without, nearly all does.
         """
         machine, width = self._machine, self._simd_width
+        if isinstance(kernel, Tensor) and (body := self._analysis.bodies.get(kernel)):
+            search, steps = PartitionSearch(body).with_machine(machine), int(kernel.attrs["body"].steps)
+            return steps * sum(search._communication_cycles(k, lanes, group_size) for k in body.batched_kernels)
         nchwc = lanes == 1 and self._analysis.has_channels_across_lanes(kernel)
         calls = 2 if lanes == 1 and not nchwc else 1  # pixels across the lanes need a polyphase copy too
         cycles = barrier_cycles(machine, group_size) * calls

@@ -24,6 +24,7 @@ from tinynet.backends.vulkan.machine import WARP
 from tinynet.backends.vulkan.spirv.indices import Index
 from tinynet.backends.vulkan.spirv.memory import VECTOR_WORDS
 from tinynet.ir.tensor import Tensor
+from tinynet.passes.loops import loop
 from tinynet.passes.memory_plan import LiveRange, assign_offsets
 
 _DIRECT_THREADS, _MATRIX_WARPS, _FLOAT32_WARPS = 512, 16, 4  # of a chain, by the kernel of its linear ops
@@ -56,7 +57,7 @@ def _link(group: Group, alone: float, budget: Budget, plan: PlanTensors) -> Stag
     """The group as a stage of a chain, if it can be one and that is not plainly slower."""
     machine, anchor = plan.machine, group.anchor
     with_gemm = budget.machine is not machine
-    if not group.space.batched or group.split or 0 in (group.axes or ()):
+    if not group.space.batched or group.split or 0 in (group.axes or ()) or group.space.op is loop:
         return None
     if anchor is not None:
         if (plan.methods[anchor] is Method.GEMM) != with_gemm:

@@ -1,13 +1,13 @@
 """A program as kernels in levels, for one batch size. This runs the compiler's passes in order, and needs no device."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from tinynet.backends.vulkan import ops
 from tinynet.backends.vulkan.compiler.chains import chained
 from tinynet.backends.vulkan.compiler.formats import assign_elements, assign_orders
-from tinynet.backends.vulkan.compiler.fusion import Fusion, Users
+from tinynet.backends.vulkan.compiler.fusion import Fusion, users_of
+from tinynet.backends.vulkan.compiler.loops import loop_stages
 from tinynet.backends.vulkan.compiler.lowering import lower
 from tinynet.backends.vulkan.compiler.materialization import Formula, name_tensors
 from tinynet.backends.vulkan.compiler.scheduling import share_units, write_levels
@@ -21,6 +21,7 @@ from tinynet.backends.vulkan.spirv.elements import Element
 from tinynet.ir.tensor import Tensor, constant, topological
 from tinynet.ir.variable import Variable
 from tinynet.ops.movement import storage
+from tinynet.passes.loops import loop
 from tinynet.passes.memory_plan import LiveRange, assign_offsets
 from tinynet.passes.program import Program
 
@@ -56,10 +57,7 @@ class DispatchGraph:
             raise MemoryError(f"a tensor has {largest:,} values in a batch of {batch}; the limit is {MAX_VALUES:,}")
 
         computed = [node for node in nodes if node in plan.named and node.inputs]
-        users: Users = defaultdict(set, {y: {None} for y in self.outputs})
-        for node in computed:
-            for x in formulas[node].loads:
-                users[x].add(node)
+        users = users_of(computed, formulas, self.outputs)
         assign_orders(nodes, formulas, set(self.outputs), plan)
         fusion = Fusion(formulas, users, self._awaited, plan)
         setup = fusion.groups([x for x in computed if x in self._fixed])
@@ -67,6 +65,8 @@ class DispatchGraph:
         assign_elements(nodes, [*setup, *self.groups], outputs, plan)
 
         def staged(group: Group, units: int = machine.units) -> list[Stage]:
+            if group.space.op is loop:
+                return loop_stages(group, plan)
             return stages_of(group, plan, formulas, awaited=group.space in self._awaited, units=units)
 
         alone = {group: staged(group) for group in self.groups}

@@ -33,6 +33,7 @@ from tinynet.backends.vulkan.spirv.indices import ZERO, Coordinates, Index, flat
 from tinynet.backends.vulkan.spirv.values import u32
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.movement import reshape
+from tinynet.passes.loops import loop, loop_result
 
 _MAX_PASSES = 4
 _MAX_STATE_WORDS = 6  # of the reductions of one pass
@@ -41,6 +42,14 @@ _LARGE = 2**20  # values; reading more than this a second time costs more than a
 _RESERVED_BUFFERS = 2  # for a check's flag and for partial results
 
 Users: TypeAlias = Mapping[Tensor, set[Tensor | None]]  # of each named tensor; None stands for the program's caller
+
+
+def users_of(computed: Sequence[Tensor], formulas: Mapping[Tensor, Formula], outputs: Sequence[Tensor]) -> Users:
+    users: Users = defaultdict(set, {y: {None} for y in outputs})
+    for node in computed:
+        for x in formulas[node].loads:
+            users[x].add(node)
+    return users
 
 
 def accesses(
@@ -154,6 +163,8 @@ class Fusion:
     def _joined(self, group: Group, tensor: Tensor) -> Group | None:
         """The group with the tensor in it, if each member that the tensor needs is in a register where it needs it."""
         plan, reduces = self.plan, tensor.op in ACCUMULATORS
+        if loop in (group.space.op, tensor.op):
+            return None
         if reduces:
             if (reducing := self._with_axes(group, tensor)) is None:
                 return None
@@ -202,6 +213,10 @@ class Fusion:
             return group.level + (group.split and x in group.per_row)
 
         for tensor in tensors:
+            if tensor.op is loop_result:  # a loop's group holds its results, and nothing else
+                i = place[tensor] = place[tensor.inputs[0]]
+                groups[i] = self.with_member(groups[i], tensor)
+                continue
             sources = {x: level_of(x, groups[place[x]]) for x in self.formulas[tensor].loads if x in place}
             latest = max(sources.values(), default=0)
             own = self._alone(tensor, latest + 1)

@@ -25,6 +25,7 @@ class Shader:
         if vulkan_memory_model:
             self.module.capabilities.add(opcodes.VULKAN_MEMORY_MODEL)
         self.barriers = 0  # written so far; what other threads store is new after each
+        self.turns = 0  # the most that one thread takes in all the loops so far
         self.loaded: dict[Hashable, list[Value]] = {}  # the words of the loads that are in scope
         self._ids: dict[Hashable, int] = {}
         self._built_ins: dict[BuiltIn, int] = {}
@@ -159,7 +160,7 @@ class Shader:
         if count == 1:
             yield ZERO
             return
-        counter = Variable(self, u32(0))
+        counter, turns_before = Variable(self, u32(0)), self.turns
         header, body, latch, end = (self.module.new_id() for _ in range(4))
         self.write(Op.BRANCH, header)
         self._begin_block(header)
@@ -174,6 +175,7 @@ class Shader:
             counter.set(turn + 1)
             self.write(Op.BRANCH_CONDITIONAL, turn + 1 < count, header, end)
         self._begin_block(end)
+        self.turns = turns_before + count * (1 + self.turns - turns_before)
 
     def barrier(self, *, buffers: bool = False) -> None:
         """Waits for the workgroup, and for its stores to shared memory and, if asked, to coherent buffers."""
