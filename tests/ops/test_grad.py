@@ -76,6 +76,17 @@ def test_a_gradient_sees_the_dropout_mask_of_its_forward_pass():
     np.testing.assert_array_equal(dropped, mask)
 
 
+def test_a_gradient_by_the_state_inside_a_scan_can_be_differentiated():
+    x, values = tn.Input((2, 5)), samples(3, 2, 5)
+
+    def results(slope):
+        _, states = ops.scan(lambda h, u: (h * 0.5 + slope(h, u),) * 2, x[:, 0], x)
+        return tn.Graph(x, [states, ops.grad(states, x)], backend="numpy").predict(values)
+
+    by_hand = results(lambda h, u: (1 - ops.tanh(h * u) ** 2) * u)
+    assert_same(results(lambda h, u: ops.grad(ops.tanh(h * u), h)), by_hand, 1e-5)
+
+
 def test_a_tensor_that_did_not_go_in_is_refused():
     x = tn.Input(2)
     with pytest.raises(ValueError, match=r"grad\(y, x\)\[0\]"):

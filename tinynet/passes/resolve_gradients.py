@@ -14,6 +14,7 @@ from tinynet.ir.rewrite import Match, OpsWhere, apply_rules, rule
 from tinynet.ir.tensor import Spec, Tensor, private_op, topological
 from tinynet.ops.derivatives import grad
 from tinynet.ops.pointwise import broadcast_like
+from tinynet.ops.scan import scan_loop, states_of
 from tinynet.passes.autodiff import gradients
 
 
@@ -44,6 +45,14 @@ def _drop_perturbation(match: Match) -> Tensor:
     return match.node.inputs[0]
 
 
+@rule(scan_loop)
+def _keep_bound_states(match: Match) -> Tensor:
+    """A loop names its states to bind them, not to read them, so there they stay unperturbed."""
+    clock, *tensors = match.node.inputs
+    states = [x.inputs[0] if x.op is perturbed else x for x in states_of(match.node)]
+    return match.node.with_inputs([clock, *states, *tensors[len(states) :]])
+
+
 def resolve_gradients(outputs: Sequence[Tensor]) -> list[Tensor]:
     """`outputs` without `grad` ops."""
     numbers: dict[Tensor, int] = {}
@@ -61,6 +70,6 @@ def resolve_gradients(outputs: Sequence[Tensor]) -> list[Tensor]:
     def perturb_source(match: Match) -> Tensor:
         return perturbed(match.node, perturbation(number=numbers[match.original], spec=match.node.spec))
 
-    outputs = apply_rules("perturb_sources", outputs, [perturb_source])
+    outputs = apply_rules("perturb_sources", outputs, [perturb_source, _keep_bound_states])
     outputs = apply_rules("resolve_gradients", outputs, [_differentiate])
     return apply_rules("drop_perturbations", outputs, [_drop_perturbation])
