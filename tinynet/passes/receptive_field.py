@@ -18,17 +18,17 @@ import numpy as np
 from tinynet._util.intmath import ceil_div
 from tinynet.ir.geometry import window_extent
 from tinynet.ir.tensor import Tensor, constant, input_, topological
-from tinynet.ops.convolution import gather, scatter
+from tinynet.ops.convolution import scatter
 from tinynet.ops.integer import quantize
 from tinynet.ops.movement import check_pad_widths, concat, embed, extract, reshape
 from tinynet.ops.padding import pad_with_copies
 from tinynet.ops.pointwise import POINTWISE
-from tinynet.ops.pooling import window_argmax, window_max, window_pick, window_place
+from tinynet.ops.pooling import window_pick, window_place
 from tinynet.ops.reductions import REDUCTIONS
+from tinynet.passes.volumes import WINDOW_OPS
 
-_WINDOW_OPS = (gather, scatter, window_max, window_argmax, window_pick, window_place)
 # Lowered to slices, padding and 3-D windows would look as if they depended on the position.
-SEEN_WHOLE = (pad_with_copies, *_WINDOW_OPS)
+SEEN_WHOLE = (pad_with_copies, *WINDOW_OPS)
 
 
 class Halo(NamedTuple):
@@ -143,7 +143,7 @@ def _halo(node: Tensor, input_halos: Sequence[Halo], axis: int) -> tuple[Halo, H
     op = node.op
     if len(node.shape) <= -axis or not input_halos:
         raise _NotLocal
-    if op in _WINDOW_OPS:
+    if op in WINDOW_OPS:
         return _window_halo(node, input_halos, axis)
     if op in (extract, embed):
         return _crop_or_pad_halo(node, input_halos[0], axis)
