@@ -49,6 +49,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
     from tinynet import inspection, quantization  # Each method imports its own, to keep `import tinynet` quick.
+    from tinynet.interop.c.exporter import ExportReport
+    from tinynet.interop.c.ports import Int8Option
 
 _SMALLEST_IMAGE_SIDE = 24  # Below this, a leading size is more likely a channel count than an image's height.
 
@@ -271,7 +273,8 @@ class Graph(Layer):
         """Take weights and running statistics, and return the names `loaded`, `missing`, `unexpected` and `mismatched`.
 
         Args:
-            path: A model file, a safetensors file of a PyTorch `state_dict`, or a dict of arrays like `weights`.
+            path: A model file, a safetensors file of a PyTorch `state_dict`, tiny-dnn's text weights, or a dict of
+                arrays like `weights`.
             strict: Require a model file to have the same structure, and any other source exactly the model's names and
                 shapes. Otherwise, load the arrays whose names and shapes match.
         """
@@ -363,6 +366,30 @@ class Graph(Layer):
 
         with self._predictor.between_steps():
             export_ncnn(self, stem)
+
+    def export_c(
+        self,
+        path: PathLike,
+        *,
+        name: str | None = None,
+        int8_input: "Int8Option" = False,
+        int8_output: "Int8Option" = False,
+        self_test: Any = False,
+    ) -> "ExportReport":
+        """Write the model as C99 that predicts one sample, with a header. Return the RAM and flash that it needs.
+
+        Args:
+            path: The source file, such as "model.c". The header goes beside it.
+            name: The prefix of its identifiers. By default it follows from the file's name.
+            int8_input: A scale, to pass the input as int8, or True for the scale of the int8 layer that reads it.
+                With several inputs, a list may give a choice for each.
+            int8_output: Likewise for the outputs. True is for an output that holds int8 values already.
+            self_test: True, or samples of which the first is used, to write a test program with known values too.
+        """
+        from tinynet.interop.c.exporter import export_c
+
+        with self._predictor.between_steps():
+            return export_c(self, path, name=name, int8_input=int8_input, int8_output=int8_output, self_test=self_test)
 
     def explain(self, batch_size: int = 32, loss: LossLike | Sequence[LossLike] | None = None) -> str:
         """Return the lowered ops and the back end's plan as text. Nothing is run, and the model is unchanged.
