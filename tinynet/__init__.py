@@ -45,7 +45,7 @@ from tinynet.layers.upsampling import (
     Upsample2D,
 )
 from tinynet.model import pickling as _pickling
-from tinynet.model.loading import load, load_ncnn, load_onnx
+from tinynet.model.loading import load, load_ncnn, load_onnx, load_tiny_dnn
 from tinynet.model.model import Graph, Sequential
 from tinynet.model.pickling import _unpickle as _unpickle  # pickles name it, so it must stay here
 from tinynet.passes.program import Program
@@ -195,6 +195,7 @@ __all__ = [
     "load_checkpoint",
     "load_ncnn",
     "load_onnx",
+    "load_tiny_dnn",
     "metrics",
     "ops",
     "pictures",

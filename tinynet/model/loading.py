@@ -50,3 +50,20 @@ def load_ncnn(
     from tinynet.interop.ncnn import importer
 
     return cast(Graph, importer.load(checked_path(stem), get_backend(backend, precision), input_shape, CONSTRUCTORS))
+
+
+def load_tiny_dnn(
+    path: PathLike, backend: str | Backend = "auto", *, precision: str | None = None, weights: bool = True
+) -> Graph:
+    """Return a network that tiny-dnn saved as JSON, binary or portable binary, which can be trained further.
+
+    Args:
+        path: The file. Its content tells its format.
+        backend: The back end that the model runs on.
+        precision: "float32" (the default) or "mixed", as for `Graph`.
+        weights: If False, the network gets new weights, and the file need not hold any.
+    """
+    from tinynet.interop.tiny_dnn import importer
+
+    weights = check_bool(weights, "weights")
+    return cast(Graph, importer.load(checked_path(path), get_backend(backend, precision), weights, CONSTRUCTORS))

@@ -96,6 +96,11 @@ def load_weights(model: Model, source: PathLike | Mapping[str, Any], strict: boo
     """Implement `Graph.load_weights`."""
     if isinstance(source, Mapping):
         return _load_by_name(model, source, strict)
+    from tinynet.interop.tiny_dnn.weights import is_text_weights, read_text_weights
+
+    if is_text_weights(source):
+        _assign(read_text_weights(model, source))
+        return LoadedWeights(list(variable_paths(as_layer(model))), [], [], [])
     try:
         file = ModelFile(source)
     except ForeignFileError:
