@@ -1,0 +1,139 @@
+"""The `tinynet` command."""
+
+import importlib
+import tomllib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import tinynet as tn
+from tests.helpers.paths import ROOT
+from tests.helpers.support import require
+from tests.helpers.tiny_dnn_files import ENCODINGS, NETWORKS
+from tinynet.cli.main import main
+
+X = np.random.default_rng(0).random((8, 1, 6, 6), np.float32)
+
+
+@pytest.fixture
+def net(tmp_path, monkeypatch):
+    """A model, saved as m.safetensors in the working folder, beside samples in x.npy."""
+    monkeypatch.chdir(tmp_path)
+    layers = [tn.Conv2D(4, 3, activation="relu", name="../a/b"), tn.GlobalAvgPool2D(), tn.Dense(2, name="head")]
+    net = tn.Sequential(layers, (1, 6, 6), seed=0)
+    net.save("m.safetensors")
+    np.save("x.npy", X)
+    return net
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command line, and returns its status and what it printed on each stream."""
+
+    def run(line):
+        try:
+            status = main(line.split())
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_the_installed_script_is_main():
+    module, name = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]["tinynet"].split(":")
+    assert getattr(importlib.import_module(module), name) is main
+
+
+def test_devices_is_the_default(command):
+    status, printed, _ = command("devices")
+    assert (status, printed) == command("")[:2]
+    assert "numpy: available" in printed
+
+
+@pytest.mark.parametrize("name", ["", "devices", "info", "convert", "quantize", "benchmark", "weights"])
+def test_help(command, name):
+    status, printed, _ = command(f"{name} --help")
+    assert status == 0
+    assert printed.startswith(f"usage: tinynet {name}")
+
+
+def test_convert_through_every_format(net, command, tmp_path):
+    require("onnx")
+    for line in ["m.safetensors a.onnx", "a.onnx b.param --input-shape 1,6,6", "b.bin c.safetensors"]:
+        assert command(f"convert {line}")[0] == 0
+    np.testing.assert_allclose(tn.load("c.safetensors").predict(X), net.predict(X), atol=1e-6)
+    status, printed, _ = command("convert m.safetensors k.c --input-shape 1x9x8 --int8-input 0.5 --self-test --name kw")
+    assert (status, "bytes of RAM" in printed, (tmp_path / "k_test.c").exists()) == (0, True, True)
+    assert "KW_INPUT_SHAPE {1, 9, 8}" in (tmp_path / "k.h").read_text()
+
+
+@pytest.mark.parametrize("encoding", ["json", "binary", "portable"])
+def test_a_tiny_dnn_network_with_text_weights(net, command, tmp_path, encoding):
+    network = NETWORKS["classifier"]
+    (tmp_path / "whole").write_bytes(ENCODINGS[encoding](network.content()))
+    (tmp_path / "bare.bin").write_bytes(ENCODINGS[encoding](network.content(weights=False)))
+    (tmp_path / "w.txt").write_text(network.text_weights())
+    assert command("info whole")[1].startswith("format: tiny-dnn\ninputs: (2, 6, 9)\noutputs: (4,)\n")
+    assert "pass --weights FILE" in command("info bare.bin")[2]
+    assert "would replace bare.bin" in command("convert bare.bin bare.param --weights w.txt")[2]
+    assert command("convert bare.bin out.safetensors --weights w.txt")[0] == 0
+    x = network.inputs()[0].reshape(-1, 2, 6, 9)
+    np.testing.assert_array_equal(tn.load("out.safetensors").predict(x), tn.load_tiny_dnn("whole").predict(x))
+
+
+def test_quantize_from_an_array_or_from_images(net, command, tmp_path):
+    status, printed, _ = command("quantize m.safetensors q.safetensors --samples x.npy --tolerance none --skip head")
+    assert (status, "../a/b" in printed) == (0, True)
+    expected = net.quantize(X, tolerance=None, skip=["head"]).predict(X)
+    np.testing.assert_array_equal(tn.load("q.safetensors").predict(X), expected)
+    (tmp_path / "images").mkdir()
+    for number, image in enumerate(X):
+        tn.pictures.to_image(image).resize((12, 12)).save(f"images/{number}.png")
+    assert command("quantize m.safetensors q.c --samples images --tolerance none --int8-input auto")[0] == 0
+    assert "const int8_t *input" in (tmp_path / "q.h").read_text()
+
+
+def test_benchmark(net, command):
+    status, printed, _ = command("benchmark m.safetensors --backend numpy --batch-size 1 --batch-size 3 --seconds 1e-3")
+    assert status == 0
+    assert [line.split(":")[0] for line in printed.splitlines()] == ["numpy; threads", "batch 1", "batch 3"]
+
+
+def test_weight_images_stay_in_their_folder(net, command, tmp_path):
+    assert command("weights m.safetensors out --zoom 2")[0] == 0
+    assert sorted(path.name for path in tmp_path.rglob("out/*.png")) == ["1__a_b.png", "2_head.png"]
+    with Image.open("out/2_head.png") as image:
+        np.testing.assert_array_equal(image, net.layers[2].weight_image(zoom=2))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train", "invalid choice"),
+        ("info", "required: model"),
+        ("info gone.onnx", "gone.onnx: No such file"),
+        ("info .", "a folder"),
+        ("info x.npy", "is not a model of"),
+        ("info m.safetensors --input-shape 3,a", "whole number above 0"),
+        ("info m.safetensors --input-shape 3,6,6", "cannot take (3, 6, 6)"),
+        ("convert m.safetensors m.tflite", "names no format"),
+        ("convert m.safetensors m.safetensors", "would replace"),
+        ("convert m.safetensors no/m.c", "folder does not exist"),
+        ("convert m.safetensors m.onnx --self-test", "only for an output that ends in .c"),
+        ("quantize m.safetensors q.c --samples m.safetensors", "neither a .npy file"),
+        ("quantize m.safetensors q.c --samples x.npy --samples x.npy", "once for each"),
+        ("benchmark m.safetensors --backend abacus", "abacus"),
+        ("benchmark m.safetensors --seconds nan", "above 0"),
+        ("weights m.safetensors out --layer tail", "no layer 'tail'"),
+    ],
+)
+def test_bad_input_gives_one_line_and_writes_nothing(net, command, tmp_path, line, message):
+    if ".onnx" in line:
+        require("onnx")
+    status, _, complaint = command(line)
+    assert status != 0
+    assert (complaint.startswith("tinynet: error: "), complaint.count("\n")) == (True, 1)
+    assert message in complaint
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.safetensors", "x.npy"]

@@ -1,0 +1,106 @@
+"""One function for each command. Its docstring is the command's help."""
+
+import re
+import statistics
+import time
+from argparse import Namespace
+
+import numpy as np
+
+import tinynet as tn
+from tinynet.backends import get_backend
+from tinynet.backends.cpu import instruction_sets
+from tinynet.cli.files import check_output, open_model, read_samples, write_model
+from tinynet.layers.network import layers_in
+
+_FEWEST_CALLS = 3
+_LONGEST_FILE_NAME = 80
+
+
+def devices(arguments: Namespace) -> None:
+    """List the back ends that this machine offers."""
+    print(f"tinynet {tn.__version__}")
+    print(f"auto: {get_backend('auto').description}")
+    print(f"threads: {tn.get_threads()}")
+    print("numpy: available")
+    for isa in instruction_sets():
+        print(f"{isa.family}:{isa.name}: {'available' if isa.supported else 'not on this processor'}")
+    try:
+        from tinynet.backends.vulkan import device_names
+
+        for index, name in enumerate(device_names()):
+            print(f"vulkan:{index}: {name}")
+    except RuntimeError as error:
+        print(f"vulkan: not available: {error}")
+
+
+def info(arguments: Namespace) -> None:
+    """Show a model's format, inputs, outputs and layers."""
+    net, kind = open_model(arguments)
+    print(f"format: {kind}")
+    print(f"inputs: {', '.join(str(x.shape) for x in net.inputs)}")
+    print(f"outputs: {', '.join(str(y.shape) for y in net.outputs)}")
+    print(net.summary())
+
+
+def convert(arguments: Namespace) -> None:
+    """Write a model in another format."""
+    check_output(arguments)
+    write_model(open_model(arguments)[0], arguments)
+
+
+def quantize(arguments: Namespace) -> None:
+    """Write a model with int8 layers, and report their errors."""
+    check_output(arguments)
+    net, _ = open_model(arguments)
+    if len(arguments.samples) != len(net.inputs):
+        raise ValueError(f"the model has {len(net.inputs)} inputs; give --samples once for each")
+    arrays = [read_samples(path, x.shape) for path, x in zip(arguments.samples, net.inputs, strict=True)]
+    samples = arrays if len(arrays) > 1 else arrays[0]
+    options = {"per_channel": not arguments.per_layer, "quantile": arguments.quantile, "skip": arguments.skip}
+    quantized = net.quantize(samples, tolerance=arguments.tolerance, **options)
+    print(quantized.quantization_report(samples, net))
+    write_model(quantized, arguments)
+
+
+def benchmark(arguments: Namespace) -> None:
+    """Time a model's predictions on random samples."""
+    if arguments.threads:
+        tn.set_threads(arguments.threads)
+    net, _ = open_model(arguments, arguments.backend)
+    print(f"{net.backend.description}; threads: {tn.get_threads()}")
+    rng = np.random.default_rng(0)
+    for batch_size in arguments.batch_size or [1]:
+        arrays = [rng.random((batch_size, *x.shape), np.float32) for x in net.inputs]
+        samples = arrays if len(arrays) > 1 else arrays[0]
+        net.predict(samples, batch_size)  # The first call makes the plan.
+        times: list[float] = []
+        end = time.perf_counter() + arguments.seconds
+        while (start := time.perf_counter()) < end or len(times) < _FEWEST_CALLS:
+            net.predict(samples, batch_size)
+            times.append(time.perf_counter() - start)
+        median = statistics.median(times)
+        rate = f"{batch_size / median:,.0f} samples/s"
+        print(f"batch {batch_size}: {median * 1e3:,.3f} ms, {rate} (the median of {len(times):,} calls)")
+
+
+def weights(arguments: Namespace) -> None:
+    """Draw the weights of dense and convolution layers, as one PNG file for each."""
+    net, _ = open_model(arguments)
+    layers = [layer for layer in layers_in(net.outputs) if hasattr(layer, "weight_image")]
+    if not layers:
+        raise ValueError("the model has no float32 dense or convolution layers to draw")
+    labels = [layer.label for layer in layers]
+    if unknown := [name for name in arguments.layer if name not in labels]:
+        raise ValueError(f"there is no layer {unknown[0]!r} to draw; there are {', '.join(labels)}")
+    images = {}
+    for number, layer in enumerate(layers, 1):
+        if not arguments.layer or layer.label in arguments.layer:
+            # A layer's name comes from the file, so it must not be able to name a path.
+            name = re.sub(r"[^\w-]+", "_", layer.label, flags=re.ASCII)[:_LONGEST_FILE_NAME]
+            path = arguments.folder / f"{number:0{len(str(len(layers)))}}_{name}.png"
+            images[path] = layer.weight_image(zoom=arguments.zoom, signed=arguments.signed)
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    for path, image in images.items():
+        image.save(path)
+        print(f"wrote {path}")
