@@ -122,7 +122,7 @@ typedef struct {
 } IgemmArgs;
 
 /* Winograd's F(m x m, r x r), which computes a tile of m x m outputs of a filter with r x r taps. */
-typedef enum { WINOGRAD_F2_3, WINOGRAD_F4_2, WINOGRAD_F4_3, WINOGRAD_FORMS } WinogradForm;
+typedef enum { WINOGRAD_F2_3, WINOGRAD_F4_2, WINOGRAD_F4_3, WINOGRAD_F2_5 } WinogradForm;
 
 /* Cell i of a Winograd call is cell start + i * step of an axis of `size` cells. */
 typedef struct {
@@ -136,12 +136,12 @@ typedef struct {
     WinogradAxis rows, columns;
 } WinogradImage;
 
-/* The taps that a Winograd call uses of filters with `taps` consecutive taps. Tap (i, j) of the call is the filter's
- * tap first_tap + i * row_step + j * column_step. */
+/* The taps that a Winograd call uses of filters, of which it may read `taps` consecutive taps. Tap (i, j) of the call is the filter's
+ * tap first_tap + i * row_step + j * column_step, or zero unless i < rows and j < columns. */
 typedef struct {
     Ref ref;
     int64_t input_stride, output_stride;
-    int taps, first_tap, row_step, column_step;
+    int taps, rows, columns, first_tap, row_step, column_step;
 } WinogradFilters;
 
 /* A convolution of stride 1: output(i, j) = the sum over input channels and taps of input(i + s, j + t) * filter(s, t).
@@ -149,7 +149,7 @@ typedef struct {
  * KERNEL_WINOGRAD_GRADIENT reads both images, of which the output holds gradients, and adds to `filters`.
  *
  * The work is counted in tile vectors. One holds the same tile of LANES samples or, in blocks of one sample, LANES
- * tiles of the image. In the latter case all steps must be 1, and the form must have 3 x 3 taps. */
+ * tiles of the image. In the latter case all steps must be 1. */
 typedef struct {
     WinogradImage input, output;
     WinogradFilters filters;
@@ -166,7 +166,7 @@ typedef struct {
     AccumulatorInit init; /* INIT_ZERO, INIT_M_BIAS or INIT_RESULT */
 } WinogradArgs;
 
-enum { WINOGRAD_MAX_MR = 12, WINOGRAD_MAX_NR = 4, WINOGRAD_MAX_GROUP = 16 };
+enum { WINOGRAD_MAX_FILTER_TAPS = 48, WINOGRAD_MAX_MR = 12, WINOGRAD_MAX_NR = 4, WINOGRAD_MAX_GROUP = 16 };
 
 typedef enum { ROLE_LOAD, ROLE_STORE, ROLE_SUM, ROLE_MAX } Role;
 

@@ -148,6 +148,8 @@ INLINE void transform_output_gradients(int m, int r, bool strips, const Winograd
     }
 }
 
+INLINE bool has_tap(const WinogradFilters *filters, int i, int j) { return i < filters->rows && j < filters->columns; }
+
 INLINE int tap_at(const WinogradFilters *filters, int i, int j) {
     return filters->first_tap + i * filters->row_step + j * filters->column_step;
 }
@@ -155,9 +157,8 @@ INLINE int tap_at(const WinogradFilters *filters, int i, int j) {
 /* Computes G g G' for the filters g of one output channel and up to LANES input channels, which go across the lanes. */
 INLINE void transform_filters(int m, int r, const WinogradFilters *filters, const float *from, int64_t channels,
                               float *to, int64_t point_stride) {
-    enum { MAX_FILTER_TAPS = 16 };
     const int n = m + r - 1;
-    vec taps[MAX_FILTER_TAPS];
+    vec taps[WINOGRAD_MAX_FILTER_TAPS];
     for (int tap = 0; tap < filters->taps; tap += LANES) {
         const uint32_t present = (1u << min_i64(filters->taps - tap, LANES)) - 1;
         for (int c = 0; c < LANES; c++)
@@ -167,7 +168,7 @@ INLINE void transform_filters(int m, int r, const WinogradFilters *filters, cons
     Square rows;
     UNROLL for (int i = 0; i < r; i++) {
         vec row[MAX_TAPS];
-        UNROLL for (int j = 0; j < r; j++) row[j] = taps[tap_at(filters, i, j)];
+        UNROLL for (int j = 0; j < r; j++) row[j] = has_tap(filters, i, j) ? taps[tap_at(filters, i, j)] : splat(0);
         apply_matrix(MATRIX_G, n, r, row, rows[i]);
     }
     store_points(MATRIX_G, n, r, rows, to, point_stride);
@@ -185,6 +186,7 @@ INLINE void transform_filter_gradients(int m, int r, const WinogradFilters *wher
             vec row[MAX_TAPS];
             apply_to_column(MATRIX_G_TRANSPOSED, n, r, columns, n, i, row);
             UNROLL for (int j = 0; j < r; j++) {
+                if (!has_tap(&filters, i, j)) continue;
                 float *tap = to + tap_at(&filters, i, j) * LANES;
                 store(tap, load(tap) + row[j]);
             }
@@ -196,14 +198,19 @@ INLINE void transform_filter_gradients(int m, int r, const WinogradFilters *wher
 #define FOR_FORM(args, transform, ...)                                                                                 \
     ((args)->form == WINOGRAD_F4_3   ? transform(4, 3, __VA_ARGS__)                                                    \
      : (args)->form == WINOGRAD_F4_2 ? transform(4, 2, __VA_ARGS__)                                                    \
+     : (args)->form == WINOGRAD_F2_5 ? transform(2, 5, __VA_ARGS__)                                                    \
                                      : transform(2, 3, __VA_ARGS__))
 #define FOR_LAYOUT(args, strips, transform, ...)                                                                       \
-    (!(strips)                       ? FOR_FORM(args, transform, false, args, __VA_ARGS__)                             \
-     : (args)->form == WINOGRAD_F4_3 ? transform(4, 3, true, args, __VA_ARGS__)                                        \
-                                     : transform(2, 3, true, args, __VA_ARGS__))
+    ((strips) ? FOR_FORM(args, transform, true, args, __VA_ARGS__)                                                     \
+              : FOR_FORM(args, transform, false, args, __VA_ARGS__))
 
-INLINE int output_size(const WinogradArgs *args) { return args->form == WINOGRAD_F2_3 ? 2 : 4; }
-INLINE int input_size(const WinogradArgs *args) { return output_size(args) + (args->form == WINOGRAD_F4_2 ? 1 : 2); }
+/* The width of an output tile, which is m, and of an input tile, which is n. */
+INLINE int output_size(const WinogradArgs *args) {
+    return args->form == WINOGRAD_F2_3 || args->form == WINOGRAD_F2_5 ? 2 : 4;
+}
+INLINE int input_size(const WinogradArgs *args) {
+    return args->form == WINOGRAD_F2_3 ? 4 : args->form == WINOGRAD_F4_2 ? 5 : 6;
+}
 
 /* Both kernels use this, so it is compiled once. */
 static __attribute__((noinline)) void pack_inputs(const WinogradArgs *args, const float *input, int64_t channels,
@@ -246,7 +253,7 @@ static __attribute__((noinline)) void pack_filters(const WinogradArgs *args, con
 }
 
 /* Transforms the filters, into [output channel / MR][point][panel].
- * Requires: filters have at most 16 taps. Shards divide the panels. */
+ * Requires: filters have at most WINOGRAD_MAX_FILTER_TAPS taps. Shards divide the panels. */
 static void winograd_filters_kernel(const void *arguments, const Context *context) {
     const WinogradArgs *args = arguments;
     const int64_t outputs = args->output.channels, mr = args->mr, n = input_size(args);

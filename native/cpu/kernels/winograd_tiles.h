@@ -47,7 +47,7 @@ static TileVector locate_tiles(const WinogradArgs *args, const WinogradImage *im
 
 enum { ALL_LANES = (1 << LANES) - 1 };
 
-/* Loads row i of the tiles, which are `size` cells wide. Only the next tile's first two columns may be among those. */
+/* Loads row i of the tiles, which are `size` cells wide. */
 INLINE void load_tile_row(int m, int size, bool strips, const float *channel, const TileVector *tiles, int i,
                           vec *row) {
     if (!strips) {
@@ -58,18 +58,19 @@ INLINE void load_tile_row(int m, int size, bool strips, const float *channel, co
             __builtin_expect(columns >> j & 1, 1) ? load(cell + j * tiles->column_stride) : splat(0);
         return;
     }
-    const int shift = size - m;
-    vec shifted[MAX_OUTPUTS];
-    UNROLL for (int s = 0; s < m; s++) {
-        const Patch *patch = tiles->patches + s;
-        const uint32_t columns = patch->columns & -(patch->rows >> i & 1);
-        const float *cell = channel + patch->offset + i * tiles->row_stride;
-        row[s] = load_lanes(cell, columns & ALL_LANES);
-        if (shift) shifted[s] = load_lanes(cell + shift, columns >> shift);
+    /* Deinterleaving gives m columns of each tile. The others come from the same strips, shifted to the right. */
+    UNROLL for (int done = 0; done < size; done += m) {
+        const int shift = done + m <= size ? done : size - m;
+        vec shifted[MAX_OUTPUTS];
+        UNROLL for (int s = 0; s < m; s++) {
+            const Patch *patch = tiles->patches + s;
+            const uint32_t columns = patch->columns & -(patch->rows >> i & 1);
+            shifted[s] =
+                load_lanes(channel + patch->offset + i * tiles->row_stride + shift, columns >> shift & ALL_LANES);
+        }
+        interleave(shifted, m, true);
+        UNROLL for (int j = done; j < shift + m; j++) row[j] = shifted[j - shift];
     }
-    interleave(row, m, true);
-    if (shift) interleave(shifted, m, true);
-    UNROLL for (int j = m; j < size; j++) row[j] = shifted[j - shift];
 }
 
 /* Stores row i of the tiles, after adding the present values if `adds`, and clamping to [low, high]. */

@@ -12,7 +12,7 @@
  * The sizes are compile-time constants wherever these functions are used. */
 #pragma once
 
-enum { MAX_POINTS = 6, MAX_OUTPUTS = 4, MAX_TAPS = 3 }; /* the largest n, m and r */
+enum { MAX_POINTS = 6, MAX_OUTPUTS = 4, MAX_TAPS = 5 }; /* the largest n, m and r */
 
 INLINE float interpolation_point(int n, int index) {
     const float magnitude = index == 0 ? 0 : n == 4 ? 1 : index < 3 ? 0.75f : 1.5f;
@@ -50,12 +50,12 @@ INLINE void transform_data(int n, const vec *d, vec *v) {
     v[2] = add_scaled(even, -a, odd);
 }
 
-/* v = A c: the values of the polynomial with `count` coefficients c, from 2 to 4. */
+/* v = A c: the values of the polynomial with `count` coefficients c, from 2 to 5. */
 INLINE void evaluate(int n, int count, const vec *c, vec *v) {
     v[0] = c[0];
     UNROLL for (int i = 1; i < n - 1; i += 2) {
         const float p = interpolation_point(n, i);
-        const vec even = count > 2 ? add_scaled(c[0], p * p, c[2]) : c[0];
+        const vec even = count > 2 ? add_scaled(c[0], p * p, count > 4 ? add_scaled(c[2], p * p, c[4]) : c[2]) : c[0];
         const vec odd = count > 3 ? add_scaled(c[1], p * p, c[3]) : c[1];
         v[i] = add_scaled(even, p, odd);
         if (i + 1 < n - 1) v[i + 1] = add_scaled(even, -p, odd);

@@ -21,25 +21,27 @@ def kernels_in(plan):
     return set(re.findall(r"(winograd\w*) \[", plan))
 
 
-def random_case(rng, one_sample):
-    """Blocks of one sample have a Winograd form only for 3×3 taps without stride or dilation."""
-    windows = [(3, 1, 1), (3, 1, 1), (4, 2, 1), (4, (2, 2), 1), (3, 1, (2, 3)), (2, 1, 1), ((2, 4), (1, 2), 1)]
-    kernel, stride, dilation = windows[0] if one_sample else rng.choice(windows)
+# The kernel, the stride and the dilation. The most common comes first, twice.
+WINDOWS = [(3, 1, 1)] * 2 + [(3, 1, (2, 3)), (4, 2, 1), (3, 2, 1), (5, 1, 1), (5, 2, 1), (7, 1, 1)]
+WINDOWS += [((2, 4), (1, 2), 1), ((4, 3), 1, 1), ((3, 6), (1, 3), (1, 2))]
+
+
+def random_case(rng, window, one_sample):
+    kernel, stride, dilation = window
     padding = rng.choice(["same", "valid", [(rng.randint(0, 3), rng.randint(0, 1)), (rng.randint(0, 1), 3)]])
     options = {"stride": stride, "dilation": dilation, "padding": padding, "bias": rng.random() < 0.7}
     layer = rng.choice([tn.Conv2D, tn.Deconv2D])(rng.randint(1, 37), kernel, **options)
-    shape = rng.randint(1, 37), rng.randint(5, 11), rng.randint(7, 35 if one_sample else 11)
-    return Case("winograd", [shape], 3 if one_sample else rng.choice([3, 19]), [layer]), kernel
+    shape = rng.randint(1, 37), rng.randint(7, 9), rng.randint(12, 35 if one_sample else 13)
+    return Case("winograd", [shape], 2 if one_sample else rng.choice([2, 17]), [layer])
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(44))
 def test_random_geometries_under_any_blocking(seed, cpu_backend):
     """Buffers are isolated, as in test_bounds.py. A tiny L2 cuts the channels into slices."""
-    rng, forcing = random.Random(seed), WINOGRAD_FORCINGS[seed % len(WINOGRAD_FORCINGS)]
-    case, kernel = random_case(rng, one_sample=not forcing.vectors and seed % 4 < 3)
-    forcing = forcing._replace(vectors=forcing.vectors or seed % 4 // 3)
+    rng, window = random.Random(seed), WINDOWS[seed % len(WINDOWS)]
+    forcing = WINOGRAD_FORCINGS[seed // 2 % len(WINOGRAD_FORCINGS)]._replace(vectors=rng.randint(1, 2) * (seed % 2))
+    case, tile = random_case(rng, window, one_sample=not forcing.vectors), rng.choice([2, 4, 4])
     max_tile = rng.choice([None, Tile(rng.randint(2, 12), rng.randint(1, 4))])
-    tile = rng.choice([2, 4, 4]) if kernel == 3 else 4
     backend = forced(cpu_backend, forcing, winograd_tile=tile, max_tile=max_tile, isolate_buffers=True)
     if rng.random() < 0.5:
         backend = with_machine(backend, l2_bytes=1024, winograd_filter_bytes=20_000)
@@ -66,10 +68,10 @@ INPUTS = {
 
 
 @pytest.mark.parametrize("kind", INPUTS)
-@pytest.mark.parametrize("window", [(3, 1), (4, 2)], ids=str)
+@pytest.mark.parametrize("window", [(3, 1, 4), (4, 2, 4), (5, 1, 2)], ids=str)
 def test_wide_layers_stay_close_to_float64(kind, window, cpu_backend):
     case = Case("accuracy", [(192, 8, 8)], 2, [tn.Conv2D(16, window[0], stride=window[1], padding="same")])
-    backend = forced(cpu_backend, Forcing(1, 1, 1, False), winograd_tile=4)
+    backend = forced(cpu_backend, Forcing(1, 1, 1, False), winograd_tile=window[2])
     trials = Trial(case, backend), Trial(case, NumpyBackend(np.float64))
     for trial in trials:
         trial.x = [np.float32(INPUTS[kind](np.random.default_rng(0), trial.x[0].shape))]

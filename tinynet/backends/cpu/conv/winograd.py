@@ -4,11 +4,12 @@ Input: the operands of a gather, a scatter or a weight gradient, and its `Winogr
 Output: a call for each phase and each slice of the channels, and calls that transform the filters.
 Invariant: the first call for an output cell adds the bias, later ones add to the cell, and only the last clamps it.
 Method: Winograd's minimal filtering (Lavin and Gray, 2016), which takes up to four times fewer multiplications than
-direct convolution. Both images keep their plain layout.
+direct convolution. Both images keep their plain layout, except that one sample is split into its phases, if it has any.
 """
 
 import itertools
 from collections.abc import Hashable
+from typing import NamedTuple, TypeAlias
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div
@@ -16,44 +17,61 @@ from tinynet.backends.cpu.buffers import SETUP_STAGE, BufferRef, whole_cache_lin
 from tinynet.backends.cpu.conv.operands import LinearOperands
 from tinynet.backends.cpu.conv.packing import Packing
 from tinynet.backends.cpu.conv.partial_sums import PartialSums
+from tinynet.backends.cpu.conv.polyphase import PolyphaseBuffer
 from tinynet.backends.cpu.conv.problem import ConvProblem
-from tinynet.backends.cpu.conv.winograd_plan import FilterTransform, Phase, WinogradPlan
+from tinynet.backends.cpu.conv.winograd_plan import FilterTransform, Phase, WinogradPlan, image_buffers
 from tinynet.backends.cpu.fused_ops import NO_EPILOGUE
 from tinynet.backends.cpu.layout import TensorView
 from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
+
+_Cells: TypeAlias = tuple[int, int]  # along one axis: the first, and the step to the next
 
 
 def _slices(channels: int, size: int) -> list[range]:
     return [range(start, min(start + size, channels)) for start in range(0, channels, size)]
 
 
-def _first_channel(image: TensorView, channels: range) -> BufferRef:
-    return image.start.shifted(channels.start * image.stride)
+class _Image(NamedTuple):
+    """The part of an image that one call uses."""
+
+    start: BufferRef
+    fields: Fields  # of a WinogradImage, apart from its Ref
 
 
-def _shape_fields(
-    conv: ConvProblem, plan: WinogradPlan, phase: Phase, x: TensorView, y: TensorView, inputs: range, outputs: range
-) -> Fields:
+def _image(view: TensorView, buffer: PolyphaseBuffer, channels: range, rows: _Cells, columns: _Cells) -> _Image:
+    """Some channels and cells of an image that `view` holds in the layout `buffer`."""
+    fields: Fields = {"channels": len(channels), "channel_stride": view.stride}
+    phase = 0
+    for name, axis, (start, step) in ("rows", buffer.rows, rows), ("columns", buffer.columns, columns):
+        fields[name] = axis.length, start // axis.stride, step // axis.stride
+        phase = phase * axis.stride + start % axis.stride
+    return _Image(view.start.shifted(channels.start * view.stride + phase * buffer.phase_stride), fields)
+
+
+def _images(
+    conv: ConvProblem, phase: Phase, x: TensorView, y: TensorView, inputs: range, outputs: range
+) -> tuple[_Image, _Image]:
+    """The input and the output of one call. `x` and `y` have the layouts of `image_buffers`."""
+    x_buffer, y_buffer = image_buffers(conv, phase, x.lanes)
+    axes = phase.y, phase.x
+    return (
+        _image(x, x_buffer, inputs, *((axis.input_start, axis.input_step) for axis in axes)),
+        _image(y, y_buffer, outputs, *((axis.outputs.start, axis.outputs.step) for axis in axes)),
+    )
+
+
+def _shape_fields(conv: ConvProblem, plan: WinogradPlan, phase: Phase, x: _Image, y: _Image) -> Fields:
     """The fields of WinogradArgs for one call, apart from its addresses, its filters' strides and its epilogue."""
-    rows, columns = phase.y, phase.x
     return {
-        "input": {
-            "channels": len(inputs),
-            "channel_stride": x.stride,
-            "rows": (conv.y.in_size, rows.input_start, rows.input_step),
-            "columns": (conv.x.in_size, columns.input_start, columns.input_step),
-        },
-        "output": {
-            "channels": len(outputs),
-            "channel_stride": y.stride,
-            "rows": (conv.y.out_size, rows.outputs.start, rows.outputs.step),
-            "columns": (conv.x.out_size, columns.outputs.start, columns.outputs.step),
-        },
+        "input": dict(x.fields),
+        "output": dict(y.fields),
         "filters": {
-            "taps": conv.taps,
-            "first_tap": rows.taps[0] * conv.x.kernel + columns.taps[0],
-            "row_step": (rows.taps[1] - rows.taps[0]) * conv.x.kernel,
-            "column_step": columns.taps[1] - columns.taps[0],
+            "taps": len(phase.taps),
+            "rows": len(phase.y.taps),
+            "columns": len(phase.x.taps),
+            "first_tap": phase.y.taps[0] * conv.x.kernel + phase.x.taps[0] - phase.taps.start,
+            "row_step": phase.y.tap_step * conv.x.kernel,
+            "column_step": phase.x.tap_step,
         },
         "tile_vectors": phase.tile_vectors,
         "per_row": phase.per_row,
@@ -102,15 +120,19 @@ def _splits_tiles(builder: PlanBuilder, plan: WinogradPlan, phase: Phase, output
 
 def emit_winograd(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, plan: WinogradPlan) -> None:
     """Compute a gather or a scatter."""
-    x, y, weight, vectors, _, epilogue = operands
+    _, _, weight, vectors, _, epilogue = operands
+    x_buffer, y_buffer = image_buffers(conv, plan.phases[0], builder.lanes)
+    x, y = x_buffer.split(builder, operands.x), y_buffer.allocate(builder, operands.y)
     width = builder.simd_width
     calls = list(itertools.product(_slices(conv.outputs, plan.outputs), _slices(conv.inputs, plan.inputs), plan.phases))
     shards = builder.shards(plan.cycles / len(calls))
     transformed: dict[Hashable, BufferRef] = {}  # the phases of a dilation share their filters
     for outputs, inputs, phase in calls:
-        shapes = conv, plan, phase, x, y, inputs, outputs
+        source, target = _images(conv, phase, x, y, inputs, outputs)
+        shapes = conv, plan, phase, source, target
         fields = _shape_fields(*shapes)
-        filters = weight.shifted(outputs.start * conv.weight_out_stride + inputs.start * conv.weight_in_stride)
+        first_filter = outputs.start * conv.weight_out_stride + inputs.start * conv.weight_in_stride
+        filters = weight.shifted(first_filter + phase.taps.start)
         panel_words = plan.panel_words(ceil_div(len(inputs), width) * plan.tile.mr, width)
         if plan.filters is FilterTransform.FUSED:
             fields["filters"] |= _filter_fields(builder, conv, filters)
@@ -120,8 +142,8 @@ def emit_winograd(builder: PlanBuilder, conv: ConvProblem, operands: LinearOpera
             if key not in transformed:
                 transformed[key] = _emit_filters(builder, conv, plan, _shape_fields(*shapes), filters, words)
             fields["transformed"] = builder.read(transformed[key])
-        fields["input"]["ref"] = builder.read(_first_channel(x, inputs))
-        fields["output"]["ref"] = builder.write(_first_channel(y, outputs))
+        fields["input"]["ref"] = builder.read(source.start)
+        fields["output"]["ref"] = builder.write(target.start)
         if inputs.start or not (phase.y.is_first and phase.x.is_first):
             fields["init"] = lib.INIT_RESULT
         elif vectors:
@@ -134,6 +156,7 @@ def emit_winograd(builder: PlanBuilder, conv: ConvProblem, operands: LinearOpera
         }
         remark = _remark(builder, plan, inputs, outputs) + ", filters fused" * (plan.filters is FilterTransform.FUSED)
         builder.call(lib.KERNEL_WINOGRAD, fields, shards, remark=remark)
+    y_buffer.merge(builder, y, operands.y)
 
 
 def emit_winograd_gradient(
@@ -142,14 +165,17 @@ def emit_winograd_gradient(
     """Add a block to the partial sums of a weight gradient, which have the narrow channels across the lanes."""
     builder, inputs, (mr, nr) = sums.builder, range(conv.inputs), plan.tile
     width = builder.simd_width
+    wide_buffer, narrow_buffer = image_buffers(conv, plan.phases[0], builder.lanes)
+    wide, narrow = wide_buffer.split(builder, wide), narrow_buffer.split(builder, narrow)
     sums.initialize(first_task_covers=False)
     for outputs, phase in itertools.product(_slices(conv.outputs, plan.outputs), plan.phases):
         b_words = ceil_div(len(outputs), nr * width) * plan.panel_words(plan.group * width * nr, width)
-        fields = _shape_fields(conv, plan, phase, wide, narrow, inputs, outputs)
-        fields["input"]["ref"] = builder.read(wide.start)
-        fields["output"]["ref"] = builder.read(_first_channel(narrow, outputs))
+        x, dy = _images(conv, phase, wide, narrow, inputs, outputs)
+        fields = _shape_fields(conv, plan, phase, x, dy)
+        fields["input"]["ref"] = builder.read(x.start)
+        fields["output"]["ref"] = builder.read(dy.start)
         fields["filters"] |= {
-            "ref": sums.write(outputs.start // width * packing.channel_block_words),
+            "ref": sums.write(outputs.start // width * packing.channel_block_words + phase.taps.start * width),
             "input_stride": conv.taps * width,
             "output_stride": packing.channel_block_words,
         }

@@ -17,13 +17,15 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
+from tinynet.backends.cpu.conv.polyphase import PolyphaseBuffer
 from tinynet.backends.cpu.conv.problem import ConvProblem
-from tinynet.backends.cpu.conv.winograd_phases import AxisPhase, axis_phases
+from tinynet.backends.cpu.conv.winograd_phases import AxisPhase, axis_phases, phase_buffer
 from tinynet.backends.cpu.isa import Tile
 from tinynet.backends.cpu.machine import WORD_BYTES, Machine, Target
 
 _CACHED_PLANS = 256
-_MAX_FILTER_TAPS = 16  # the kernel that transforms filters holds no more
+_TAPS_PER_TRANSPOSITION = 16
+_MAX_TAPS = 256  # larger filters would need too many phases
 _MAX_PHASES = 64  # each is a call, and a dilation of d has d² of them
 _GRADIENT_DEPTHS = 32, 48, 64  # the tiles in a group that are tried; larger groups cost more cache than they save
 _MAX_SUMMED_CHANNELS = 256  # rounding errors grow with the length of a sum of transformed values
@@ -45,7 +47,12 @@ class Form(NamedTuple):
         return f"F({self.m}x{self.m}, {self.r}x{self.r})"
 
 
-_FORMS = Form(4, 3, lib.WINOGRAD_F4_3), Form(2, 3, lib.WINOGRAD_F2_3), Form(4, 2, lib.WINOGRAD_F4_2)
+_FORMS = (
+    Form(4, 3, lib.WINOGRAD_F4_3),
+    Form(2, 3, lib.WINOGRAD_F2_3),
+    Form(4, 2, lib.WINOGRAD_F4_2),
+    Form(2, 5, lib.WINOGRAD_F2_5),
+)
 
 
 class Phase(NamedTuple):
@@ -53,6 +60,7 @@ class Phase(NamedTuple):
 
     y: AxisPhase
     x: AxisPhase
+    taps: range  # the part of a filter in which its taps lie
     tile_vectors: int
     per_row: int
 
@@ -77,6 +85,11 @@ class WinogradPlan(NamedTuple):
     outputs: int
     filters: FilterTransform = FilterTransform.FUSED
 
+    def filter_words(self, conv: ConvProblem) -> int:
+        """The size of all the transformed filters, apart from padding."""
+        distinct = {(phase.y.taps, phase.x.taps) for phase in self.phases}
+        return len(distinct) * self.form.points * conv.inputs * conv.outputs
+
     def panel_words(self, vectors: int, simd_width: int) -> int:
         """The size of a panel of so many vectors at all points, with the kernels' padding."""
         return self.form.points * (vectors + 1) * simd_width
@@ -91,29 +104,31 @@ _Planner: TypeAlias = Callable[[Target, ConvProblem, int, Form, list[Phase], Til
 
 def _forms(target: Target, conv: ConvProblem, lanes: int) -> Iterator[tuple[Form, list[Phase]]]:
     """The forms that can compute an op, each with its phases."""
-    if conv.groups > 1 or conv.connections is not None or conv.taps > _MAX_FILTER_TAPS:
+    if conv.groups > 1 or conv.connections is not None or conv.taps > _MAX_TAPS:
         return
-    along_y, along_x = axis_phases(conv.y), axis_phases(conv.x)
-    if not 0 < len(along_y) * len(along_x) <= _MAX_PHASES:
-        return
-    pairs = list(itertools.product(along_y, along_x))
-    contiguous = all(phase.input_step == phase.outputs.step == 1 for phase in pairs[0])
     for form in _FORMS:
-        fits = all(len(phase.taps) == form.r for phase in pairs[0]) and (lanes > 1 or (contiguous and form.r == 3))
-        if fits and target.options.winograd_tile in (None, form.m):
-            yield form, [_tiled(y, x, form.m, lanes, target.simd_width) for y, x in pairs]
+        along_y, along_x = axis_phases(conv.y, form.r), axis_phases(conv.x, form.r)
+        if target.options.winograd_tile in (None, form.m) and 0 < len(along_y) * len(along_x) <= _MAX_PHASES:
+            phases = [_tiled(conv, y, x, form.m, lanes, target.simd_width) for y in along_y for x in along_x]
+            if max(len(phase.taps) for phase in phases) <= lib.WINOGRAD_MAX_FILTER_TAPS:
+                yield form, phases
 
 
-def transformed_filter_words(target: Target, conv: ConvProblem) -> int:
-    """The most memory that an op's transformed filters take, apart from padding."""
-    growths = [form.points / form.r**2 for form, _ in _forms(target, conv, target.simd_width)]
-    return int(conv.weights_per_group * max(growths, default=0))
-
-
-def _tiled(y: AxisPhase, x: AxisPhase, m: int, lanes: int, simd_width: int) -> Phase:
+def _tiled(conv: ConvProblem, y: AxisPhase, x: AxisPhase, m: int, lanes: int, simd_width: int) -> Phase:
     per_row = ceil_div(len(x.outputs), m if lanes > 1 else simd_width)
     count = ceil_div(len(y.outputs), m) * per_row
-    return Phase(y, x, count * lanes // simd_width if lanes > 1 else ceil_div(count, m), per_row)
+    taps = range(min(y.taps) * conv.x.kernel + min(x.taps), max(y.taps) * conv.x.kernel + max(x.taps) + 1)
+    return Phase(y, x, taps, count * lanes // simd_width if lanes > 1 else ceil_div(count, m), per_row)
+
+
+def image_buffers(conv: ConvProblem, phase: Phase, lanes: int) -> tuple[PolyphaseBuffer, PolyphaseBuffer]:
+    """The layouts of the input and the output. Only tiles of one sample need the cells of a phase to be adjacent."""
+    input_steps = (phase.y.input_step, phase.x.input_step) if lanes == 1 else (1, 1)
+    output_steps = (phase.y.outputs.step, phase.x.outputs.step) if lanes == 1 else (1, 1)
+    return (
+        phase_buffer(conv.y.in_size, conv.x.in_size, *input_steps),
+        phase_buffer(conv.y.out_size, conv.x.out_size, *output_steps),
+    )
 
 
 def _register_tiles(target: Target) -> list[Tile]:
@@ -156,9 +171,14 @@ def _equal_slices(channels: int, limit: float, multiple: int) -> int:
     return min(channels, round_up(ceil_div(channels, slices), multiple))
 
 
-def _filter_cycles(machine: Machine, form: Form, filters: FilterTransform, groups: int, fits_l2: bool) -> float:
+def _filter_cycles(
+    machine: Machine, taps: int, form: Form, filters: FilterTransform, groups: int, fits_l2: bool
+) -> float:
     """The time that one vector of filters takes, to be transformed and brought to so many groups of tiles."""
-    transform = machine.winograd_filter_cycles + form.points * machine.winograd_filter_cycles_per_point
+    transform = (
+        ceil_div(taps, _TAPS_PER_TRANSPOSITION) * machine.winograd_filter_cycles
+        + form.points * machine.winograd_filter_cycles_per_point
+    )
     if filters is FilterTransform.FUSED:
         return groups * transform
     reading = 0 if fits_l2 else groups * form.points * machine.winograd_far_read_cycles
@@ -184,7 +204,8 @@ def _convolution_plan(
     for count, times in Counter(phase.tile_vectors for phase in phases).items():
         gemms = points * input_slices * _gemm_cycles(target, tile, conv.outputs, count, conv.inputs // input_slices)
         transforms = count * transformed_channels * _data_transform_cycles(machine, form, lanes)
-        transforms += filter_vectors * _filter_cycles(machine, form, filters, ceil_div(count, tile.nr), fits_l2)
+        groups = ceil_div(count, tile.nr)
+        transforms += filter_vectors * _filter_cycles(machine, len(phases[0].taps), form, filters, groups, fits_l2)
         calls = input_slices * output_slices * (machine.call_cycles + count * machine.winograd_cycles_per_tile)
         cycles += times * (gemms + transforms + calls)
     return WinogradPlan(cycles, form, phases, tile, tile.nr, inputs, outputs, filters)
@@ -216,18 +237,20 @@ def _fastest(
 ) -> WinogradPlan | None:
     """The fastest plan of any form, register tile and variant, if it is forced or beats the direct kernel."""
     forms, machine = list(_forms(target, conv, lanes)), target.machine
-    if forms and lanes > 1:  # the direct kernel skips taps in the padding, which its estimate counts
-        direct_cycles *= conv.y.inside_fraction() * conv.x.inside_fraction()
+    if forms:  # direct kernels can skip taps in the padding, which their estimates count
+        direct_cycles *= conv.y.inside_fraction() * conv.x.inside_fraction() / machine.min_winograd_speedup
     best, best_cycles = None, direct_cycles if target.options.winograd_tile is None else math.inf
     for form, phases in forms:
         products = form.points * conv.inputs * conv.outputs / machine.fmas_per_cycle
         transforms = (conv.inputs + conv.outputs) * _data_transform_cycles(machine, form, lanes)
         if sum(phase.tile_vectors for phase in phases) * (products + transforms) >= best_cycles:
             continue  # this lower bound spares most of the search
+        x, y = image_buffers(conv, phases[0], lanes)
+        copies = conv.inputs * x.channel_cycles(target) + conv.outputs * y.channel_cycles(target)
         for tile, variant in itertools.product(_register_tiles(target), variants):
             candidate = plan(target, conv, lanes, form, phases, tile, variant)
-            if candidate.cycles < best_cycles:
-                best, best_cycles = candidate, candidate.cycles
+            if (cycles := candidate.cycles + copies) < best_cycles:
+                best, best_cycles = candidate._replace(cycles=cycles), cycles
     return best
 
 

@@ -18,7 +18,7 @@ from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.vectorization import Candidate, Strategy, Vectorization, choose_vectorizations
 from tinynet.backends.cpu.conv.weight_gradient import choose_vectorization
-from tinynet.backends.cpu.conv.winograd_plan import plan_convolution, transformed_filter_words
+from tinynet.backends.cpu.conv.winograd_plan import FilterTransform, plan_convolution
 from tinynet.backends.cpu.fused_ops import fused_linear, is_integer_linear, ukernel_of
 from tinynet.backends.cpu.kernels.batch_norm import MOMENTS
 from tinynet.backends.cpu.kernels.bytecode import compile_kernel, fused_products
@@ -98,6 +98,7 @@ class ProgramAnalysis:
         self.rematerialized = {kernel.outputs[0]: kernel for kernel in fused_kernels if self._is_rematerialized(kernel)}
         self._changing = {*self.program.updates, *(y for kernel in self.schedule.compute for y in writes(kernel))}
         self._changing.update(changing_inputs)
+        self._float_choices: dict[int, dict[Tensor, Vectorization]] = {}  # by lanes
         self._block_cycles: dict[int, float] = {}
         self.bodies = {node: self._analyse_body(node) for node in nodes if node.op is loop}
 
@@ -124,28 +125,33 @@ class ProgramAnalysis:
         """Whether a linear op's weights, bias and scale stay the same from step to step."""
         return self._changing.isdisjoint(map(storage, linear.inputs[1:]))
 
-    @functools.cached_property
-    def _keeps_winograd_filters(self) -> set[Tensor]:
-        """The ops whose transformed filters may be kept from the setup stage: the smallest, within a memory budget."""
-        machine, kept = self.target.machine, set()
+    def _float_vectorizations(self, lanes: int) -> dict[Tensor, Vectorization]:
+        """For each linear op, the faster of direct convolution and Winograd's, neither of which rounds its operands.
+
+        Static filters are transformed in the setup stage while a memory budget lasts, the smallest first.
+        """
+        target, machine, chosen = self.target, self.target.machine, {}
         weight_words = sum(variable.size for variable in self.program.variables)
         budget = machine.winograd_filter_bytes / WORD_BYTES + machine.winograd_kept_fraction * weight_words
-        for node in sorted(filter(self.has_static_weights, self._linear_ops), key=lambda node: node.inputs[1].size):
-            budget -= transformed_filter_words(self.target, self.problems[node])
-            if budget >= 0:
-                kept.add(node)
-        return kept
+        for node, conv in sorted(self._linear_ops.items(), key=lambda item: item[1].weights_per_group):
+            cycles = forward.estimate(target, conv, lanes)
+            chosen[node] = Vectorization(Strategy.SAMPLES if lanes > 1 else Strategy.PIXELS, cycles)
+            if is_integer_linear(node):
+                continue
+            plan = plan_convolution(target, conv, lanes, cycles, self.has_static_weights(node))
+            if plan and plan.filters is FilterTransform.IN_SETUP:
+                budget -= plan.filter_words(conv)
+                plan = plan if budget >= 0 else plan_convolution(target, conv, lanes, cycles, False)
+            if plan:
+                chosen[node] = Vectorization(Strategy.WINOGRAD, plan.cycles, winograd=plan)
+        return chosen
 
     def _plain_vectorization(self, linear: Tensor, lanes: int) -> Vectorization:
         """The fastest of the strategies that read and write the plain layout."""
-        target, conv = self.target, self.problems[linear]
-        strategy = Strategy.SAMPLES if lanes > 1 else Strategy.PIXELS
-        direct = Vectorization(strategy, forward.estimate(target, conv, lanes))
-        if is_integer_linear(linear):
-            return direct
-        plan = plan_convolution(target, conv, lanes, direct.cycles, linear in self._keeps_winograd_filters)
-        best = Vectorization(Strategy.WINOGRAD, plan.cycles, winograd=plan) if plan else direct
-        if target.mixed and lanes > 1 and bfloat16.has_paired_inputs(conv):
+        if lanes not in self._float_choices:
+            self._float_choices[lanes] = self._float_vectorizations(lanes)
+        target, conv, best = self.target, self.problems[linear], self._float_choices[lanes][linear]
+        if target.mixed and lanes > 1 and not is_integer_linear(linear) and bfloat16.has_paired_inputs(conv):
             cycles = forward.estimate(target, bfloat16.paired(conv), lanes, target.bfloat16_ukernel)
             cycles += bfloat16.pairing_cycles(target, conv, lanes, self.has_static_weights(linear))
             if target.prefers_bfloat16(cycles, best.cycles):
