@@ -136,8 +136,8 @@ typedef struct {
     WinogradAxis rows, columns;
 } WinogradImage;
 
-/* The taps that a Winograd call uses of filters, of which it may read `taps` consecutive taps. Tap (i, j) of the call is the filter's
- * tap first_tap + i * row_step + j * column_step, or zero unless i < rows and j < columns. */
+/* The taps that a Winograd call uses of filters, of which it may read `taps` consecutive taps. Tap (i, j) of the call
+ * is the filter's tap first_tap + i * row_step + j * column_step, or zero unless i < rows and j < columns. */
 typedef struct {
     Ref ref;
     int64_t input_stride, output_stride;
@@ -302,8 +302,8 @@ typedef struct {
     Kernel kernel;
     int threads, shards; /* equal, or else there is one shard, which each thread repeats into a private buffer */
     int barrier;         /* the threads wait for each other before this call */
-    /* Unless they are 0, a loop begins here: this call and the next `loop_calls` - 1 run `iterations` times. Loops do not
-     * nest. */
+    /* Unless they are 0, a loop begins here: this call and the next `loop_calls` - 1 run `iterations` times. Loops do
+     * not nest. */
     int loop_calls, iterations;
 } Call;
 

@@ -14,25 +14,36 @@ static inline Moment merged(Moment a, Moment b) {
     return (Moment){count, a.mean + delta * weight, a.squares + b.squares + delta * delta * a.count * weight};
 }
 
-/* Sums the deviations from `centre` and their squares, lane by lane, over the lanes that hold samples. */
-INLINE void sum_deviations(const float *x, int64_t count, float centre, vec *sum, vec *squares,
-                           const Context *context) {
+/* Sums the deviations from `centre` and their squares, lane by lane, over vectors that are `stride` words apart and
+ * start below `count`. The last may be cut short there. */
+INLINE void sum_vectors(const float *x, int64_t count, int64_t stride, float centre, vec *sum, vec *squares) {
     vec sums[UNROLL_VECTORS] = {{0}}, square_sums[UNROLL_VECTORS] = {{0}};
     int64_t i = 0;
-    for (; context->valid_lanes == context->lanes && i + UNROLL_VECTORS * LANES <= count; i += UNROLL_VECTORS * LANES) {
+    for (; i + (UNROLL_VECTORS - 1) * stride + LANES <= count; i += UNROLL_VECTORS * stride) {
         UNROLL for (int k = 0; k < UNROLL_VECTORS; k++) {
-            const vec d = load(x + i + k * LANES) - centre;
+            const vec d = load(x + i + k * stride) - centre;
             sums[k] += d, square_sums[k] = mul_add(d, d, square_sums[k]);
         }
     }
-    for (int lane = (int)(i % context->lanes); i < count;
-         i += LANES, lane = lane + LANES < context->lanes ? lane + LANES : 0) {
-        const ivec mask = first_lanes(context->lanes > 1 ? context->valid_lanes - lane : count - i);
-        const vec d = zero_unless(mask, load_upto(x + i, count - i) - centre);
+    for (; i < count; i += stride) {
+        const vec d = zero_unless(first_lanes(count - i), load_upto(x + i, count - i) - centre);
         sums[0] += d, square_sums[0] = mul_add(d, d, square_sums[0]);
     }
     *sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
     *squares = (square_sums[0] + square_sums[1]) + (square_sums[2] + square_sums[3]);
+}
+
+/* The same over the lanes that hold samples. In a partial block, each vector of a cell is summed and then masked. */
+INLINE void sum_deviations(const float *x, int64_t count, float centre, vec *sum, vec *squares,
+                           const Context *context) {
+    if (context->valid_lanes == context->lanes) return sum_vectors(x, count, LANES, centre, sum, squares);
+    *sum = *squares = splat(0);
+    for (int lane = 0; lane < context->valid_lanes; lane += LANES) {
+        vec part, part_squares;
+        sum_vectors(x + lane, count - lane, context->lanes, centre, &part, &part_squares);
+        *sum += zero_unless(first_lanes(context->valid_lanes - lane), part);
+        *squares += zero_unless(first_lanes(context->valid_lanes - lane), part_squares);
+    }
 }
 
 /* Merges one block's count, mean and squared deviations, for each channel, into `partials`. The thread group's first

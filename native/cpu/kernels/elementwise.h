@@ -172,6 +172,26 @@ INLINE vec sum_of(Register x, Register factor, int start, int stop) {
     return factor.step ? sum_hoisting(false, x, factor, start, stop) : sum_hoisting(true, x, factor, start, stop);
 }
 
+/* The sum of x * factor over vectors `start` to `stop` of a tile that starts at `lane` of a block, without the lanes
+ * that hold no sample. Each vector of a cell has sums of its own, which are masked only at the end. */
+static float sum_of_samples(Register x, Register factor, int start, int stop, int lane, const Context *context) {
+    const int period = context->lanes / LANES;
+    const ptrdiff_t x_stride = x.step ? context->lanes : 0, factor_stride = factor.step ? context->lanes : 0;
+    vec total = splat(0);
+    for (int first = start; first < start + period && first < stop; first++) {
+        const float *a = x.data + (x.step ? first * LANES : 0), *b = factor.data + (factor.step ? first * LANES : 0);
+        vec sums[UNROLL_VECTORS] = {{0}};
+        int k = first;
+        for (; k + (UNROLL_VECTORS - 1) * period < stop; k += UNROLL_VECTORS * period)
+            UNROLL for (int i = 0; i < UNROLL_VECTORS; i++, a += x_stride, b += factor_stride) sums[i] =
+                mul_add(load(a), load(b), sums[i]);
+        for (; k < stop; k += period, a += x_stride, b += factor_stride) sums[0] = mul_add(load(a), load(b), sums[0]);
+        total += zero_unless(first_lanes(context->valid_lanes - (lane + first * LANES) % context->lanes),
+                             (sums[0] + sums[1]) + (sums[2] + sums[3]));
+    }
+    return sum_lanes(total);
+}
+
 /* Accumulates a tile of x * factor, or the maximum of x, into the results at `p`. A stride of zero marks a loop that is
  * reduced. */
 INLINE void reduce(float *p, int64_t row_stride, int64_t stride, Role role, Tile tile, Register x, Register factor) {
@@ -292,6 +312,12 @@ static void elementwise_kernel(const void *arguments, const Context *context) {
             } else if (operand->role != ROLE_LOAD) {
                 Register x = registers[operand->source],
                          factor = operand->factor < 0 ? one : registers[operand->factor];
+                if (partial_block && operand->role == ROLE_SUM && !stride[1]) {
+                    const int per_sum = stride[0] ? tile.vectors : vectors;
+                    for (int first = 0; first < vectors; first += per_sum, addresses[i] += stride[0])
+                        *addresses[i] += sum_of_samples(x, factor, first, first + per_sum, lane, context);
+                    continue;
+                }
                 if (partial_block) { /* lanes without a sample must not reach the sum */
                     float *spare = (float *)tiles[args->operand_count];
                     for (int k = 0; k < vectors; k++) store(spare + k * LANES, vector_at(x, k) * vector_at(factor, k));
