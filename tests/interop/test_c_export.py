@@ -29,9 +29,9 @@ def compiled(net, folder, **options):
     run("cc", *STRICT_C99, "-shared", "-fPIC", "model.c", "-o", "model.so", "-lm", cwd=folder)
     library = ctypes.CDLL(str(folder / "model.so"))
 
-    def predict(*inputs, dtype=np.float32, seed=()):
+    def predict(*inputs, dtype=np.float32, state=(), seed=()):
         outputs = [np.empty(y.shape, dtype) for y in net.outputs]
-        arrays = [*map(np.ascontiguousarray, inputs), *outputs, np.full(report.workspace_bytes, 255, np.uint8)]
+        arrays = [*map(np.ascontiguousarray, inputs), *outputs, *state, np.full(report.workspace_bytes, 255, np.uint8)]
         library.model_predict(*(ctypes.c_void_p(array.ctypes.data) for array in arrays), *seed)
         return outputs
 
@@ -122,6 +122,18 @@ def test_a_scan_is_a_loop_whose_states_may_swap(tmp_path):
     assert (tmp_path / "model.c").read_text().count("\n") < 1000
 
 
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_stream_gives_the_outputs_of_the_whole_sequence(tmp_path, steps):
+    layers = [tn.Conv1D(8, 3, padding="causal", dilation=2, activation="relu"), tn.LSTM(3, sequences=True)]
+    net, x = tn.Sequential(layers, (2, 9), backend="numpy", seed=0), samples(1, 2, 9)
+    _, predict = compiled(net, tmp_path, stream=steps, self_test=True)
+    state = np.zeros(int(macro(tmp_path, "STATE_SIZE")), np.float32)
+    for chunk, expected in zip(np.split(x[0], 9 // steps, 1), np.split(net.predict(x)[0], 9 // steps, 1), strict=True):
+        np.testing.assert_allclose(predict(chunk, state=[state])[0].flat[: expected.size], expected.flat, atol=1e-6)
+    run("cc", *STRICT_C99, "model.c", "model_test.c", "-lm", cwd=tmp_path)
+    assert "passed" in run("./a.out", cwd=tmp_path)
+
+
 def test_elementwise_functions_over_the_whole_range(tmp_path):
     magnitudes = np.concatenate(
         [np.geomspace(1e-30, 1e30, 200), np.linspace(0, 110, 441), [2**23 - 0.5, np.inf, np.nan]]
@@ -208,6 +220,7 @@ def test_the_self_test_notices_other_weights(tmp_path):
         ("model.h", {}, "ends in .c"),
         ('a"b.c', {}, "cannot include a header"),
         ("model.c", {"name": "a-b"}, "C identifier"),
+        ("model.c", {"stream": 0}, "stream"),
         ("model.c", {"int8_input": True}, "give the scale instead"),
         ("model.c", {"int8_output": True}, "give a scale instead"),
         ("model.c", {"int8_input": [1, 1]}, "one for each of 1 inputs"),

@@ -13,7 +13,7 @@ from tinynet.interop.tiny_dnn.parser import HEAD_BYTES, looks_like_model
 from tinynet.ir.tensor import Array, Shape
 
 OUTPUT_SUFFIXES = (".safetensors", ".onnx", ".param", ".c")
-_C_OPTIONS = ("name", "int8_input", "int8_output", "self_test")
+_C_OPTIONS = ("name", "stream", "int8_input", "int8_output", "self_test")
 _SAFETENSORS_MARK = b"\0\0\0\0{"  # at byte 4: the upper half of the header's length, and the start of the header
 _NPY_MARK = b"\x93NUMPY"
 _MOST_IMAGES = 512  # of a folder; calibration needs no more

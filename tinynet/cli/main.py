@@ -68,6 +68,7 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", type=_path, help=f"its suffix chooses the format: {', '.join(OUTPUT_SUFFIXES)}")
     add = parser.add_argument_group("for an output in C").add_argument
     add("--name", help="the prefix of its identifiers (default: from the file's name)")
+    add("--stream", type=_count, metavar="STEPS", help="take a sequence in chunks of so many steps, with a state")
     for port in ("input", "output"):
         add(
             f"--int8-{port}",

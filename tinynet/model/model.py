@@ -372,6 +372,7 @@ class Graph(Layer):
         path: PathLike,
         *,
         name: str | None = None,
+        stream: int | None = None,
         int8_input: "Int8Option" = False,
         int8_output: "Int8Option" = False,
         self_test: Any = False,
@@ -381,6 +382,7 @@ class Graph(Layer):
         Args:
             path: The source file, such as "model.c". The header goes beside it.
             name: The prefix of its identifiers. By default it follows from the file's name.
+            stream: A number of steps, to write what `stream().push` does for chunks of that length.
             int8_input: A scale, to pass the input as int8, or True for the scale of the int8 layer that reads it.
                 With several inputs, a list may give a choice for each.
             int8_output: Likewise for the outputs. True is for an output that holds int8 values already.
@@ -389,7 +391,11 @@ class Graph(Layer):
         from tinynet.interop.c.exporter import export_c
 
         with self._predictor.between_steps():
-            return export_c(self, path, name=name, int8_input=int8_input, int8_output=int8_output, self_test=self_test)
+            if stream is None:
+                graph = self.trace([x.shape for x in self.inputs])
+            else:
+                graph = self.stream().trace([(*x.shape[:-1], check_int(stream, "stream")) for x in self.inputs])
+            return export_c(self, graph, path, name, int8_input, int8_output, self_test, has_state=stream is not None)
 
     def explain(self, batch_size: int = 32, loss: LossLike | Sequence[LossLike] | None = None) -> str:
         """Return the lowered ops and the back end's plan as text. Nothing is run, and the model is unchanged.

@@ -141,11 +141,14 @@ class Stream:
         self._state: Array | None = None
         self._last_push: tuple[Hashable, Executable | None] = None, None
 
-    def _compile(self, shapes: Sequence[Shape]) -> Executable:
+    def trace(self, shapes: Sequence[Shape]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """The symbolic inputs and outputs for a chunk of these shapes. The last of each is the state."""
         inputs, outputs = self._model.trace(shapes)
         threaded = _StateThreading(CausalGraph(inputs, outputs))
-        results = [*threaded.outputs, threaded.next_state]
-        inference = Inference((*inputs, threaded.state), results, self._model.inference_random_state)
+        return (*inputs, threaded.state), (*threaded.outputs, threaded.next_state)
+
+    def _compile(self, shapes: Sequence[Shape]) -> Executable:
+        inference = Inference(*self.trace(shapes), self._model.inference_random_state)
         return self._model.backend.compile(inference.program())
 
     def _prepare(self, arrays: Sequence[Array]) -> Executable:

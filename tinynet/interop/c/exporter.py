@@ -11,7 +11,7 @@ from tinynet._util.paths import PathLike, checked_path
 from tinynet.inference.inference_graph import Inference
 from tinynet.inference.interface import Model
 from tinynet.interop.c.files import Module
-from tinynet.interop.c.ports import Int8Option, make_ports, with_ports
+from tinynet.interop.c.ports import Int8Option, Port, make_ports, with_ports
 from tinynet.interop.c.self_test import self_test_source
 from tinynet.interop.c.translate import translate
 from tinynet.ir.tensor import Array, Tensor, topological
@@ -26,7 +26,7 @@ class ExportReport(NamedTuple):
 
     paths: tuple[str, ...]
     workspace_bytes: int
-    ram_bytes: int  # the workspace, the inputs and the outputs
+    ram_bytes: int  # the workspace, the inputs, the outputs and a stream's state
     flash_bytes: int  # the weights and other constants
 
     def __str__(self) -> str:
@@ -52,11 +52,11 @@ def _layer_names(model: Model) -> dict[Tensor, str]:
     return {variable: layer.label for layer in reversed(layers) for variable in layer.variables.values()}
 
 
-def _first_sample(model: Model, samples: Any) -> list[Array]:
+def _first_sample(model: Model, samples: Any, ports: Sequence[Port]) -> list[Array]:
     arrays = model.samples(samples, "self_test")
-    for array, x in zip(arrays, model.inputs, strict=True):
-        if not len(array) or array.shape[1:] != x.shape:
-            raise ValueError(f"self_test needs at least one sample of {x.shape}, but its shape is {array.shape}")
+    for array, port in zip(arrays, ports, strict=True):
+        if not len(array) or array.shape[1:] != port.shape:
+            raise ValueError(f"self_test needs at least one sample of {port.shape}, but its shape is {array.shape}")
     return [array[0] for array in arrays]
 
 
@@ -68,12 +68,16 @@ def make_module(
     layer_names: Mapping[Tensor, str] | None = None,
     int8_input: Int8Option = False,
     int8_output: Int8Option = False,
+    has_state: bool = False,
 ) -> Module:
-    """Translate a lowered program."""
-    inputs, outputs = make_ports("input", program, int8_input), make_ports("output", program, int8_output)
-    buffers = [port.buffer() for port in inputs], [port.buffer() for port in outputs]
-    translation = translate(with_ports(program, inputs, outputs), *buffers, layer_names or {})
-    return Module(name, label, header_name, inputs, outputs, translation)
+    """Translate a lowered program. If it `has_state`, that is its last input, and its last output is the next state."""
+    end = -1 if has_state else None
+    inputs = make_ports("input", program.inputs[:end], program, int8_input)
+    outputs = make_ports("output", program.outputs[:end], program, int8_output)
+    state = [Port("state", x.shape, x.size, None) for x in program.inputs[len(inputs) :]]
+    buffers = ([port.buffer() for port in ports] for ports in (inputs, outputs, state))
+    translation = translate(with_ports(program, inputs + state, outputs + state), layer_names or {}, *buffers)
+    return Module(name, label, header_name, inputs, outputs, state, translation)
 
 
 def _write_all(paths: Sequence[str], texts: Sequence[str]) -> None:
@@ -85,24 +89,33 @@ def _write_all(paths: Sequence[str], texts: Sequence[str]) -> None:
 
 
 def export_c(
-    model: Model, path: PathLike, *, name: str | None, int8_input: Int8Option, int8_output: Int8Option, self_test: Any
+    model: Model,
+    graph: tuple[tuple[Tensor, ...], tuple[Tensor, ...]],
+    path: PathLike,
+    name: str | None,
+    int8_input: Int8Option,
+    int8_output: Int8Option,
+    self_test: Any,
+    *,
+    has_state: bool,
 ) -> ExportReport:
-    """Write `path` and its header, and perhaps a self-test. If that fails, earlier files of those names stay whole."""
+    """Write a model's traced inputs and outputs as C. If that fails, earlier files of the same names stay whole."""
     stem, suffix = os.path.splitext(checked_path(path))
     file_stem = os.path.basename(stem)
     if suffix != ".c":
         raise ValueError(f"export_c needs a path that ends in .c, such as 'model.c', not {stem + suffix!r}")
     if not file_stem.isprintable() or re.search(r"""["'\\?]""", file_stem):
         raise ValueError(f"C cannot include a header called {file_stem + '.h'!r}; leave out quotes, \\ and ?")
-    inference = Inference(*model.trace([x.shape for x in model.inputs]), model.inference_random_state).program()
+    inference = Inference(*graph, model.inference_random_state).program()
     program = Program(inference.inputs, inference.outputs).lower()
-    prefix = _prefix(name, file_stem)
-    module = make_module(program, prefix, f"{file_stem}.h", model.label, _layer_names(model), int8_input, int8_output)
+    names = _prefix(name, file_stem), f"{file_stem}.h", model.label, _layer_names(model)
+    module = make_module(program, *names, int8_input, int8_output, has_state)
     paths, texts = [f"{stem}.c", f"{stem}.h"], [module.source(), module.header()]
     if self_test is not False:
         paths.append(f"{stem}_test.c")
-        texts.append(self_test_source(module, program, None if self_test is True else _first_sample(model, self_test)))
+        sample = None if self_test is True else _first_sample(model, self_test, module.inputs)
+        texts.append(self_test_source(module, program, sample))
     _write_all(paths, texts)
     workspace_bytes = module.translation.workspace_bytes
-    port_bytes = sum(port.buffer().nbytes for port in (*module.inputs, *module.outputs))
+    port_bytes = sum(port.buffer().nbytes for port in module.ports)
     return ExportReport(tuple(paths), workspace_bytes, workspace_bytes + port_bytes, module.translation.constant_bytes)

@@ -44,13 +44,19 @@ class Module(NamedTuple):
     header_name: str
     inputs: Sequence[Port]
     outputs: Sequence[Port]
+    state: Sequence[Port]  # one for a stream, and otherwise none
     translation: Translation
+
+    @property
+    def ports(self) -> list[Port]:
+        """The caller's arrays, in the order of the parameters."""
+        return [*self.inputs, *self.outputs, *self.state]
 
     @property
     def signature(self) -> str:
         """The declaration of the entry point."""
         parameters = [f"const {port.c_type} *{port.name}" for port in self.inputs]
-        parameters += [f"{port.c_type} *{port.name}" for port in self.outputs]
+        parameters += [f"{port.c_type} *{port.name}" for port in (*self.outputs, *self.state)]
         parameters += ["void *workspace", *[f"uint32_t {SEED}"] * self.translation.is_random]
         return f"void {self.name}_predict({', '.join(parameters)})"
 
@@ -63,8 +69,11 @@ class Module(NamedTuple):
     def header(self) -> str:
         """The text of the header."""
         macro = self.name.upper()
-        ports = "\n\n".join(map(self._port_macros, [*self.inputs, *self.outputs]))
-        seed_note = "\n * The model draws random numbers, which follow from the seed." * self.translation.is_random
+        ports = "\n\n".join(map(self._port_macros, self.ports))
+        notes = "\n * The state carries a sequence from call to call. Fill it with zeros to start one." * len(
+            self.state
+        )
+        notes += "\n * The model draws random numbers, which follow from the seed." * self.translation.is_random
         return f"""\
 {comment(f"{self.label}, exported by tinynet.")}
 #ifndef {macro}_TINYNET_H
@@ -84,7 +93,7 @@ extern "C" {{
 
 /* Compute the outputs for one sample. No two arrays may overlap.
  * The workspace has {macro}_WORKSPACE_BYTES bytes, aligned for float; an alignment of 64 is fastest. It keeps nothing
- * between calls, and calls that run at the same time each need their own.{seed_note}
+ * between calls, and calls that run at the same time each need their own.{notes}
  */
 {self.signature};
 

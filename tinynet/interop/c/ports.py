@@ -71,9 +71,9 @@ def _own_output_scale(y: Tensor, program: Program) -> float:
     return 1.0
 
 
-def make_ports(role: str, program: Program, option: Int8Option) -> list[Port]:
+def make_ports(role: str, tensors: Sequence[Tensor], program: Program, option: Int8Option) -> list[Port]:
     """The ports of a lowered program's inputs or outputs, as `role` says."""
-    tensors, own_scale = (program.inputs, _own_input_scale) if role == "input" else (program.outputs, _own_output_scale)
+    own_scale = _own_input_scale if role == "input" else _own_output_scale
     choices = list(option) if isinstance(option, list | tuple) else [option] * len(tensors)
     if len(choices) != len(tensors):
         raise ValueError(f"int8_{role} takes one value, or one for each of {len(tensors)} {role}s, not {len(choices)}")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tinynet.backends.reference import evaluate
 from tinynet.interop.c.files import Module
@@ -16,6 +17,7 @@ from tinynet.passes.program import Program
 
 # The errors allowed, as shares of an output's largest magnitude. Where a model rounds, a last bit can change a step.
 _TOLERANCE, _ROUNDING_TOLERANCE = 1e-4, 0.03
+_STREAM_CALLS = 3  # A stream gets the same chunk several times, so that its state counts.
 _PRECISION_MARGIN = 4  # An ill-conditioned model may be off by this many times NumPy's own error in float32.
 
 
@@ -31,13 +33,22 @@ def _default_sample(port: Port, rng: np.random.Generator) -> Array:
     )
 
 
-def _expected(program: Program, inputs: Sequence[Array]) -> list[tuple[Array, float]]:
-    """Each output for one sample and a seed of 0, and the error to allow."""
-    given = {x: sample[None] for x, sample in zip(program.inputs, inputs, strict=True)}
-    given |= {node.inputs[1]: np.zeros(()) for node in program.nodes if node.op is hashed}
+def _evaluate(module: Module, program: Program, inputs: Sequence[Array], dtype: DTypeLike) -> list[Array]:
+    """The outputs of the test's last call, with a seed of 0."""
+    seeds = {node.inputs[1]: np.zeros(()) for node in program.nodes if node.op is hashed}
+    state = [np.zeros((1, port.size)) for port in module.state]
+    for _ in range(_STREAM_CALLS if state else 1):
+        given = dict(zip(program.inputs, [*(sample[None] for sample in inputs), *state], strict=True))
+        results = evaluate(program.outputs, given | seeds, 1, dtype)
+        state = results[len(module.outputs) :]
+    return results[: len(module.outputs)]
+
+
+def _expected(module: Module, program: Program, inputs: Sequence[Array]) -> list[tuple[Array, float]]:
+    """Each output, and the error to allow."""
     share = _ROUNDING_TOLERANCE if any(node.op in (quantize, floor) for node in program.nodes) else _TOLERANCE
     results = []
-    exact, rounded = (evaluate(program.outputs, given, 1, dtype) for dtype in (np.float64, np.float32))
+    exact, rounded = (_evaluate(module, program, inputs, dtype) for dtype in (np.float64, np.float32))
     for y, single in zip(exact, rounded, strict=True):
         if not np.isfinite(single).all():
             raise ValueError("the model's output is not finite for the self-test's input; pass self_test=samples")
@@ -53,14 +64,18 @@ def self_test_source(module: Module, program: Program, sample: Sequence[Array] |
     decoded = [values * np.float32(port.scale or 1) for port, values in zip(module.inputs, inputs, strict=True)]
     arrays = [array_definition(f"{name}_test_{p.name}", x) for p, x in zip(module.inputs, inputs, strict=True)]
     declarations, checks = "", ""
-    for port, (values, tolerance) in zip(module.outputs, _expected(program, decoded), strict=True):
+    for port, (values, tolerance) in zip(module.outputs, _expected(module, program, decoded), strict=True):
         arrays.append(array_definition(f"{name}_test_{port.name}", _encoded(port, values)))
         allowed = literal(tolerance if port.scale is None else tolerance / port.scale + 1)
         error = f"fabsf((float){port.name}[i] - (float){name}_test_{port.name}[i])"
         declarations += f"    static {port.c_type} {port.name}[{port.size}];\n"
         checks += f"    for (int i = 0; i < {port.size}; i++)\n        wrong += !({error} <= {allowed});\n"
     arguments = [f"{name}_test_{port.name}" for port in module.inputs] + [port.name for port in module.outputs]
-    arguments += ["workspace"] + ["0"] * module.translation.is_random
+    arguments += ["state"] * len(module.state) + ["workspace"] + ["0"] * module.translation.is_random
+    calls = f"    {name}_predict({', '.join(arguments)});\n"
+    for port in module.state:
+        declarations += f"    static float state[{port.size}];\n"
+        calls = f"    for (int i = 0; i < {port.size}; i++)\n        state[i] = 0.0f;\n" + calls * _STREAM_CALLS
     definitions = "\n\n".join(arrays)
     return f"""\
 {comment(f"A self-test of {module.label}, exported by tinynet.")}
@@ -78,8 +93,7 @@ int {name}_self_test(void) {{
 {declarations}    int wrong = 0;
     for (unsigned i = 0; i < sizeof workspace / sizeof(float); i++)
         workspace[i] = NAN; /* The result must not depend on what the workspace held. */
-    {name}_predict({", ".join(arguments)});
-{checks}    return wrong;
+{calls}{checks}    return wrong;
 }}
 
 #ifndef TINYNET_NO_MAIN

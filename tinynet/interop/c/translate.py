@@ -58,13 +58,23 @@ def _with_loops(calls: Sequence[str], repetitions: Sequence[Repetition]) -> list
 
 
 def translate(
-    program: Program, inputs: Sequence[Buffer], outputs: Sequence[Buffer], layer_names: Mapping[Tensor, str]
+    program: Program,
+    layer_names: Mapping[Tensor, str],
+    inputs: Sequence[Buffer],
+    outputs: Sequence[Buffer],
+    state: Sequence[Buffer],
 ) -> Translation:
-    """Translate a lowered program that reads and writes the caller's buffers. `layer_names` labels its variables."""
-    program = prepare(program)
-    storage = Storage(outputs, layer_names)
-    storage.operands |= {x: Operand.packed(buffer, x.shape) for x, buffer in zip(program.inputs, inputs, strict=True)}
+    """Translate a lowered program that reads and writes the caller's buffers. `layer_names` labels its variables.
+
+    A buffer in `state` is a further input, which a further output replaces once all else is done.
+    """
+    program, next_state = prepare(program), [Buffer(buffer.dtype, buffer.size) for buffer in state]
+    storage = Storage([*outputs, *next_state], layer_names)
+    for x, buffer in zip(program.inputs, [*inputs, *state], strict=True):
+        storage.operands[x] = Operand.packed(buffer, x.shape)
     write_graph(storage, program.outputs)
+    for x, y in zip(program.inputs[len(inputs) :], program.outputs[len(outputs) :], strict=True):
+        storage.copy(storage.operands[y], storage.operands[x], "The state for the next call")
 
     finished = [function.finish() for function in storage.functions]
     offsets, workspace_bytes = _place([buffers for buffers, _, _ in finished], storage.repetitions)
