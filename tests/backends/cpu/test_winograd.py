@@ -88,7 +88,10 @@ def test_training_repeats_bit_for_bit_and_predictions_follow_the_new_weights(cpu
         net.fit(x, x, loss="mse", optimizer=tn.SGD(0.1), batch_size=36, epochs=2, progress=False)
         return net.predict(x)
 
-    first, second = (trained(forced(cpu_backend, Forcing(1, 2, 2, False), winograd_tile=4)) for _ in range(2))
+    backend = forced(cpu_backend, Forcing(1, 2, 2, False), winograd_tile=4)
+    recording = Recording(with_machine(backend, winograd_filter_cycles=1e6))  # which rules out fusing the filters
+    first, second = trained(recording), trained(recording)
+    assert "winograd_filters" in kernels_in(recording.explain(36))
     np.testing.assert_array_equal(first, second)
     np.testing.assert_allclose(first, trained("numpy"), atol=TOLERANCE * abs(first).max())
 

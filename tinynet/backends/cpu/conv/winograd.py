@@ -7,6 +7,7 @@ Method: Winograd's minimal filtering (Lavin and Gray, 2016), which takes up to f
 direct convolution. Both images keep their plain layout, except that one sample is split into its phases, if it has any.
 """
 
+import copy
 import itertools
 from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
@@ -63,8 +64,8 @@ def _images(
 def _shape_fields(conv: ConvProblem, plan: WinogradPlan, phase: Phase, x: _Image, y: _Image) -> Fields:
     """The fields of WinogradArgs for one call, apart from its addresses, its filters' strides and its epilogue."""
     return {
-        "input": dict(x.fields),
-        "output": dict(y.fields),
+        "input": x.fields,
+        "output": y.fields,
         "filters": {
             "taps": len(phase.taps),
             "rows": len(phase.y.taps),
@@ -102,10 +103,25 @@ def _emit_filters(
     """Transform the filters of the call that `fields` describes, which start at `weight`, into so many words."""
     stage = SETUP_STAGE if plan.filters is FilterTransform.IN_SETUP else builder.stage
     transformed = builder.allocate(words, batched=stage.batched)
-    fields["filters"] |= _filter_fields(builder, conv, weight)
+    filters = fields["filters"] | _filter_fields(builder, conv, weight)
+    fields = copy.deepcopy(fields) | {"filters": filters, "transformed": builder.write(transformed)}
     shards = builder.shards(words / builder.simd_width * builder.machine.winograd_filter_cycles_per_point, stage)
-    builder.call(lib.KERNEL_WINOGRAD_FILTERS, fields | {"transformed": builder.write(transformed)}, shards, stage)
+    builder.call(lib.KERNEL_WINOGRAD_FILTERS, fields, shards, stage)
     return transformed
+
+
+def _epilogue_fields(
+    builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, phase: Phase, inputs: range, outputs: range
+) -> Fields:
+    """What one call adds to its results, and the bounds to which it clamps them."""
+    completes = inputs.stop == conv.inputs and phase.y.is_last and phase.x.is_last
+    epilogue = operands.epilogue if completes else NO_EPILOGUE
+    bounds = {"low": epilogue.low, "high": epilogue.high}
+    if inputs.start or not (phase.y.is_first and phase.x.is_first):
+        return bounds | {"init": lib.INIT_RESULT}
+    if not operands.vectors:
+        return bounds | {"init": lib.INIT_ZERO}
+    return bounds | {"init": lib.INIT_M_BIAS, "bias": builder.read(operands.vectors[0].shifted(outputs.start))}
 
 
 def _splits_tiles(builder: PlanBuilder, plan: WinogradPlan, phase: Phase, outputs: range, shards: int) -> bool:
@@ -120,7 +136,6 @@ def _splits_tiles(builder: PlanBuilder, plan: WinogradPlan, phase: Phase, output
 
 def emit_winograd(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, plan: WinogradPlan) -> None:
     """Compute a gather or a scatter."""
-    _, _, weight, vectors, _, epilogue = operands
     x_buffer, y_buffer = image_buffers(conv, plan.phases[0], builder.lanes)
     x, y = x_buffer.split(builder, operands.x), y_buffer.allocate(builder, operands.y)
     width = builder.simd_width
@@ -129,10 +144,9 @@ def emit_winograd(builder: PlanBuilder, conv: ConvProblem, operands: LinearOpera
     transformed: dict[Hashable, BufferRef] = {}  # the phases of a dilation share their filters
     for outputs, inputs, phase in calls:
         source, target = _images(conv, phase, x, y, inputs, outputs)
-        shapes = conv, plan, phase, source, target
-        fields = _shape_fields(*shapes)
+        fields = _shape_fields(conv, plan, phase, source, target)
         first_filter = outputs.start * conv.weight_out_stride + inputs.start * conv.weight_in_stride
-        filters = weight.shifted(first_filter + phase.taps.start)
+        filters = operands.weight.shifted(first_filter + phase.taps.start)
         panel_words = plan.panel_words(ceil_div(len(inputs), width) * plan.tile.mr, width)
         if plan.filters is FilterTransform.FUSED:
             fields["filters"] |= _filter_fields(builder, conv, filters)
@@ -140,17 +154,11 @@ def emit_winograd(builder: PlanBuilder, conv: ConvProblem, operands: LinearOpera
         else:
             key, words = (filters, phase.y.taps, phase.x.taps), ceil_div(len(outputs), plan.tile.mr) * panel_words
             if key not in transformed:
-                transformed[key] = _emit_filters(builder, conv, plan, _shape_fields(*shapes), filters, words)
+                transformed[key] = _emit_filters(builder, conv, plan, fields, filters, words)
             fields["transformed"] = builder.read(transformed[key])
         fields["input"]["ref"] = builder.read(source.start)
         fields["output"]["ref"] = builder.write(target.start)
-        if inputs.start or not (phase.y.is_first and phase.x.is_first):
-            fields["init"] = lib.INIT_RESULT
-        elif vectors:
-            fields |= {"init": lib.INIT_M_BIAS, "bias": builder.read(vectors[0].shifted(outputs.start))}
-        completes = inputs.stop == conv.inputs and phase.y.is_last and phase.x.is_last
-        fields["low"], fields["high"], *_ = epilogue if completes else NO_EPILOGUE
-        fields |= {
+        fields |= _epilogue_fields(builder, conv, operands, phase, inputs, outputs) | {
             "scratch": _scratch(builder, plan.panel_words(len(inputs) * plan.group, width), shards),
             "split_tiles": _splits_tiles(builder, plan, phase, outputs, shards),
         }

@@ -16,6 +16,8 @@ from tinynet.backends.cpu.buffers import whole_cache_lines
 from tinynet.backends.cpu.conv.indirection import AxisPlan, AxisRegion, TapShifts, valid_positions
 from tinynet.backends.cpu.conv.polyphase import PolyphaseAxis, PolyphaseBuffer
 
+_MAX_DILATION = 8
+
 
 class AxisPhase(NamedTuple):
     """outputs[q] += the sum over t of input[input_start + (q + t)·input_step] · weight[taps[t]]."""
@@ -41,12 +43,16 @@ def _by_input_phase(axis: AxisPlan, region: AxisRegion) -> list[TapShifts]:
 
 
 def axis_phases(axis: AxisPlan, max_taps: int) -> list[AxisPhase]:
-    """The phases in the order in which they must run. There are none if some outputs have no taps, or none has two."""
+    """The phases, of up to `max_taps` taps each, in the order in which they must run.
+
+    There are none if some outputs have no taps, if no phase would have two, or if the dilation is very large.
+    """
     runs_by_region = [_by_input_phase(axis, region) for region in axis.unbounded]
     input_step = next((run[1][1] - run[0][1] for runs in runs_by_region for run in runs if len(run) > 1), 0)
-    if not input_step or not all(runs_by_region):
+    dilation = input_step // axis.in_step
+    if not 0 < dilation <= _MAX_DILATION or not all(runs_by_region):
         return []
-    phases, dilation = [], input_step // axis.in_step
+    phases = []
     for region, runs in zip(axis.unbounded, runs_by_region, strict=True):
         terms = [run[start : start + max_taps] for run in runs for start in range(0, len(run), max_taps)]
         for (first_tap, output_shift), (number, term) in itertools.product(region.phases, enumerate(terms)):

@@ -154,9 +154,8 @@ def _gemm_cycles(target: Target, tile: Tile, m: int, n: int, k: int) -> float:
         mr = round_up(rows, 2)
         bound = max(mr * nr / machine.fmas_per_cycle, machine.fma_latency_cycles, (mr + nr) / machine.loads_per_cycle)
         per_k_step = bound + machine.winograd_cycles_per_loaded_vector * (nr + mr / target.simd_width)
-        cycles += (
-            row_tiles * column_tiles * (k * per_k_step + machine.tile_cycles + mr * nr * machine.accumulator_cycles)
-        )
+        fixed = machine.tile_cycles + mr * nr * machine.accumulator_cycles
+        cycles += row_tiles * column_tiles * (k * per_k_step + fixed)
     return cycles
 
 
@@ -175,10 +174,8 @@ def _filter_cycles(
     machine: Machine, taps: int, form: Form, filters: FilterTransform, groups: int, fits_l2: bool
 ) -> float:
     """The time that one vector of filters takes, to be transformed and brought to so many groups of tiles."""
-    transform = (
-        ceil_div(taps, _TAPS_PER_TRANSPOSITION) * machine.winograd_filter_cycles
-        + form.points * machine.winograd_filter_cycles_per_point
-    )
+    transposition = ceil_div(taps, _TAPS_PER_TRANSPOSITION) * machine.winograd_filter_cycles
+    transform = transposition + form.points * machine.winograd_filter_cycles_per_point
     if filters is FilterTransform.FUSED:
         return groups * transform
     reading = 0 if fits_l2 else groups * form.points * machine.winograd_far_read_cycles
@@ -189,6 +186,7 @@ def _filter_cycles(
 def _convolution_plan(
     target: Target, conv: ConvProblem, lanes: int, form: Form, phases: list[Phase], tile: Tile, filters: FilterTransform
 ) -> WinogradPlan:
+    """Input channels are sliced so that their transformed tiles fit L2, and outputs to bound the filters' memory."""
     machine, width, points = target.machine, target.simd_width, form.points
     l2_words = machine.l2_words * machine.winograd_l2_fraction
     fused_words = tile.mr if filters is FilterTransform.FUSED else 0
@@ -214,6 +212,7 @@ def _convolution_plan(
 def _gradient_plan(
     target: Target, conv: ConvProblem, lanes: int, form: Form, phases: list[Phase], tile: Tile, group: int
 ) -> WinogradPlan:
+    """Output channels are sliced so that their transformed tiles fit L2. Each slice transforms the inputs again."""
     machine, width, points = target.machine, target.simd_width, form.points
     fitting = machine.l2_words * machine.winograd_l2_fraction / (points * group * width)
     outputs = _equal_slices(conv.outputs, fitting, tile.nr * width)
