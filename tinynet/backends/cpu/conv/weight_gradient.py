@@ -149,10 +149,16 @@ def _with_dot_products(
         fitting_l1 = builder.machine.l1_panel_words // (tile.nr * builder.simd_width)
         max_k = fitting_l1 if len(outputs) > tile.mr else _UNREUSED_K_PER_TASK
         set_interval = number / len(channel_sets), (number + 1) / len(channel_sets)
+        # Each N tile reads a task's whole panel of A, so M is cut into parts whose panels fit the L2 cache.
+        panel_words = len(outputs) * min(max_k, len(blocks[0].positions)) * builder.simd_width
+        parts = ceil_div(panel_words, builder.machine.l2_panel_words * builder.group_size)
+        rows = round_up(ceil_div(len(outputs), parts), tile.mr)
         for block in blocks:
             n_table, k_table = outer_sum(input_channels, block.tap_table()), block.positions[:, ::-1]
             interval = block.interval if sums.split_k else set_interval
-            call.add(m_table, n_table, k_table, init, max_k=max_k, tile=tile, interval=interval)
+            for first in range(0, len(outputs), rows):
+                m_part = m_table[first : first + rows]
+                call.add(m_part, n_table, k_table, init, max_k=max_k, tile=tile, interval=interval)
             init = lib.INIT_RESULT
     sums.emit(call, narrow.start, conv.outputs * narrow.stride, wide.start, conv.inputs * wide.stride)
     return _Gradient.of(sums, None)
