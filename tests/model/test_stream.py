@@ -20,8 +20,8 @@ def streamed(net, x, cuts):
 
 def test_chunks_of_any_length_give_the_whole_sequence(backend):
     layers = [causal(4, 3, dilation=2), tn.BatchNorm(activation="tanh"), tn.Dropout(0.5), tn.LSTM(4, sequences=True)]
-    net, x = tn.Sequential(layers, (2, 8), backend=backend, seed=0), samples(3, 2, 5)
-    np.testing.assert_allclose(np.concatenate(streamed(net, x, [1, 2]), -1), net.predict(x), atol=1e-6)
+    net, x = tn.Sequential(layers, (2, 8), backend=backend, seed=0), samples(3, 2, 7)
+    np.testing.assert_allclose(np.concatenate(streamed(net, x, [1, 2, 3, 4]), -1), net.predict(x), atol=1e-6)
 
 
 def test_stacked_scans_strides_and_latest_values():
@@ -50,14 +50,22 @@ def test_an_int8_model_streams():
 def test_errors_leave_the_state_and_reset_clears_it():
     net, x = tn.Sequential([tn.GRU(3)], (2, 4), seed=0), samples(2, 2, 4)
     stream = net.stream()
-    stream.push(x[..., :2])
-    for bad, message in [(x[..., :2] * np.nan, "holds nan"), (x[:1], "holds 2 sequences"), (x[:, :1], r"\(2, ")]:
+    stream.push(x[..., :1]), stream.push(x[..., 1:2])
+    for bad, message in [(x[..., :1] * np.nan, "holds nan"), (x[:1], "holds 2 sequences"), (x[:, :1], r"\(2, ")]:
         with pytest.raises(ValueError, match=message):
             stream.push(bad)
     np.testing.assert_allclose(stream.push(x[..., 2:]), net.predict(x), atol=1e-6)
     stream.reset()
-    net.layers[0].bias_hh = np.ones(9)
     np.testing.assert_allclose(stream.push(x[:1]), net.predict(x[:1]), atol=1e-6)
+
+
+def test_new_weights_take_effect_in_the_middle_of_a_stream():
+    net, x = tn.Sequential([causal(3, 2)], (2, 4), seed=0), samples(1, 2, 4)
+    stream = net.stream()
+    for t in range(3):
+        stream.push(x[..., t : t + 1])
+    net.layers[0].weight = np.ones((3, 2, 2))
+    np.testing.assert_allclose(stream.push(x[..., 3:]), net.predict(x)[..., 3:], atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The interface of a back end: `Backend` compiles a `Program` to an `Executable`, which runs on `Data`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -74,6 +74,18 @@ class Executable(ABC):
         Without a batch size, that is `DEFAULT_BATCH`, or whatever is fastest if the program is `separable`.
         Raises `NonFiniteError` when a check fails.
         """
+
+    def bind(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[], None]:
+        """A function that runs the program on what `inputs` then hold, and writes the results into `outputs`.
+
+        A back end overrides this to prepare once what `run` prepares at each call. One thread at a time may call it.
+        """
+
+        def run() -> None:
+            for output, result in zip(outputs, self.run(Data(inputs, len(inputs[0]))), strict=True):
+                output[...] = result
+
+        return run
 
     def explain(self, batch_size: int) -> str:
         """Describe how a batch of `batch_size` samples would be computed, without computing it.

@@ -5,7 +5,8 @@ and the recent inputs of all convolutions. Its layout is the same for every chun
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -118,6 +119,18 @@ def _check_own_layers(outputs: Sequence[Tensor]) -> None:
             raise ValueError(f"cannot stream this model: {layer.label} reads the sequence's length or fixes it")
 
 
+@dataclass(frozen=True, slots=True)
+class _Bound:
+    """An executable bound to arrays for one type of chunk. A step takes microseconds, so all checks would dominate."""
+
+    key: Hashable
+    run: Callable[[], None]
+    chunk: Array
+    state: Array
+    outputs: Sequence[Array]
+    next_state: Array
+
+
 class Stream:
     """A causal model's place in a batch of sequences. `net.stream()` makes one.
 
@@ -139,7 +152,8 @@ class Stream:
     def reset(self) -> None:
         """Start new sequences. Their number may differ from before."""
         self._state: Array | None = None
-        self._last_push: tuple[Hashable, Executable | None] = None, None
+        self._last_key: Hashable = None
+        self._bound: _Bound | None = None
 
     def trace(self, shapes: Sequence[Shape]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         """The symbolic inputs and outputs for a chunk of these shapes. The last of each is the state."""
@@ -166,26 +180,31 @@ class Stream:
         last state, is that of the sequence so far. A push that raises an error leaves the stream as it was.
         """
         key = (chunk.shape, chunk.dtype, self._model.backend) if type(chunk) is np.ndarray else None
-        last_key, executable = self._last_push
-        if key == last_key and executable:  # a step takes microseconds, so the checks are not repeated
-            arrays = [chunk]
-        else:
-            arrays = self._model.samples(chunk, "the chunk")
-            executable = self._prepare(arrays)
-        state = self._state
-        if state is None:
-            state = np.zeros((len(arrays[0]), self._state_size), np.float32)
-        data = Data([*arrays, state], len(state))
+        bound = self._bound
+        if bound is None or key != bound.key or locks.queue:
+            return self._checked_push(chunk, key)
+        bound.chunk[...] = chunk
         try:
-            if locks.queue:  # another thread may be training the model
-                with locks.VariableLock(self._variables):
-                    *outputs, self._state = executable.run(data)
-            else:
-                *outputs, self._state = executable.run(data)
+            bound.run()
+        except NonFiniteError:
+            return self._checked_push(chunk, key)  # which names the cause
+        bound.state[...] = bound.next_state
+        return bound.outputs[0].copy() if self._single_output else tuple([y.copy() for y in bound.outputs])
+
+    def _checked_push(self, chunk: Any, key: Hashable) -> Any:
+        arrays = self._model.samples(chunk, "the chunk")
+        executable, count = self._prepare(arrays), len(arrays[0])
+        state = np.zeros((count, self._state_size), np.float32) if self._state is None else self._state
+        try:
+            with locks.VariableLock(self._variables):
+                *outputs, state = executable.run(Data([*arrays, state], count))
         except NonFiniteError:
             for array in arrays:
                 check_finite(array, "the chunk")
             raise ValueError("the stream's state has grown to infinity or NaN; reset it") from None
-        if key != last_key:
-            self._last_push = key, executable if key and arrays[0] is chunk else None
+        self._state, self._bound = state, None
+        if key and key == self._last_key and arrays[0] is chunk:  # more chunks of this type are likely to follow
+            inputs, results = [np.array(chunk, order="C"), state], [np.empty_like(y) for y in (*outputs, state)]
+            self._bound = _Bound(key, executable.bind(inputs, results), inputs[0], state, results[:-1], results[-1])
+        self._last_key = key
         return outputs[0] if self._single_output else tuple(outputs)

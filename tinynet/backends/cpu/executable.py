@@ -1,7 +1,7 @@
 """Running plans. One C call does many steps, and releases the interpreter's lock meanwhile."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +42,12 @@ class _Workspace:
         self.bases = ffi.new("void *[]", [ffi.NULL, ffi.from_buffer(self.memory)] + [ffi.NULL] * array_count)
         self.writes_seen = -1  # the `write_count` of the program's variables when it last looked at them
         self.versions: list[int] | None = None  # of the variables that the program only reads
+        self._bound: list[object] = []
+
+    def bind(self, arrays: Sequence[Array]) -> None:
+        """Point at the same inputs and outputs for good, which keeps them alive."""
+        self._bound = [_pointer(_FLOATS, array) for array in arrays]
+        self.bases[FIRST_ARRAY_BASE : FIRST_ARRAY_BASE + len(arrays)] = self._bound
 
 
 class _CachedPlan:
@@ -166,6 +172,24 @@ class CpuExecutable(Executable):
         launch.idle.append(workspace)  # after an error it is dropped, because its setup stage may not have run
         return results
 
+    def bind(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[], None]:
+        arrays, count, variables = [*inputs, *outputs], len(inputs[0]), self._variables
+        launch = self._launch(count, None, count, get_threads())
+        in_place = all(array.dtype == np.float32 and array.flags.carray for array in arrays)
+        if self._updated or not in_place or count > launch.samples_per_call:
+            return super().bind(inputs, outputs)
+        workspace = _Workspace(launch.plan, len(arrays))
+        workspace.bind(arrays)
+
+        def run() -> None:
+            setup = workspace.writes_seen != variables.write_count and self._refresh(workspace)
+            status = _run(launch.plan.handle, workspace.bases, _NULL, 0, count, launch.batch, setup)
+            if status != _OK:
+                workspace.writes_seen, workspace.versions = -1, None  # its setup stage may not have run
+                raise _failure(status, 0)
+
+        return run
+
     def _run_chunks(
         self, launch: _Launch, workspace: _Workspace, data: Data, results: list[Array], order: Array | None, setup: bool
     ) -> None:
@@ -178,6 +202,12 @@ class CpuExecutable(Executable):
             ]
             _run_rows(launch, workspace, arrays + unwritten, rows, count, setup and not done, step)
             done += count
+
+
+def _failure(status: int, first_step: int) -> Exception:
+    if status == lib.RUN_NO_THREADS:
+        return RuntimeError("the system would not start more threads; ask for fewer with tn.set_threads")
+    return NonFiniteError(first_step + status)
 
 
 def _run_rows(
@@ -196,7 +226,5 @@ def _run_rows(
             last = count
         status = _run(launch.plan.handle, bases, rows, first, last, launch.batch, setup)
         if status != _OK:
-            if status == lib.RUN_NO_THREADS:
-                raise RuntimeError("the system would not start more threads; ask for fewer with tn.set_threads")
-            raise NonFiniteError(step + status)
+            raise _failure(status, step)
         first, setup = last, False
