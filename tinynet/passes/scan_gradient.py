@@ -14,16 +14,25 @@ from typing import TypeAlias
 from tinynet._util.intmath import ceil_div
 from tinynet.ir.geometry import Axis, Geometry, window_extent
 from tinynet.ir.rewrite import substitute
-from tinynet.ir.tensor import Spec, Tensor, as_tensor, topological
+from tinynet.ir.tensor import Spec, Tensor, as_tensor, private_op, topological
 from tinynet.ops.convolution import weight_gradient
 from tinynet.ops.movement import pad, reshape, transpose
 from tinynet.ops.pointwise import broadcast_like
-from tinynet.ops.reductions import reduce_sum, sum_
+from tinynet.ops.reductions import reduce_sum
 from tinynet.ops.scan import scan_final, scan_loop, scan_sequence, scan_state, scan_step, stepwise_among
 from tinynet.passes.loops import CellGraph, placeholder
 from tinynet.passes.lower import lower_for_gradients
 
 Differentiate: TypeAlias = Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor | None]]
+
+
+@private_op
+def _seeded(y: Tensor, dy: Tensor) -> Spec:
+    """A term of a loss that gives `y` the gradient `dy`. It is never computed."""
+    return Spec((), True)
+
+
+_seeded.differentiate(lambda term, _: [term.inputs[1], None])
 
 
 def _zeros_like(x: Tensor) -> Tensor:
@@ -74,8 +83,8 @@ def _cell_gradients(
     free_seeds = list(map(placeholder, seeds))
     forward = [*cell.inputs, *cell.computed]
     copies = substitute([*forward, *cell.outputs], free)
-    products = [sum_(y * dy) for y, dy in zip(copies[len(forward) :], free_seeds, strict=True)]
-    found = differentiate(sum(products, as_tensor(0.0)), [free[x] for x in wanted])
+    seeded = [_seeded(broadcast_like(y, dy), dy) for y, dy in zip(copies[len(forward) :], free_seeds, strict=True)]
+    found = differentiate(sum(seeded, as_tensor(0.0)), [free[x] for x in wanted])
     gradients = {x: gradient for x, gradient in zip(wanted, found, strict=True) if gradient is not None}
     lowered = lower_for_gradients([*copies[: len(forward)], *gradients.values()])
     reads = dict(zip(free_seeds, seeds, strict=True))

@@ -36,6 +36,7 @@
     X(batch_norm_relu, 1, HOIST_B | HOIST_C | HOIST_D, vec_max(splat(0), mul_add(A - B, C, D)))                        \
     X(batch_norm_backward, 1, HOIST_B | HOIST_C | HOIST_D | HOIST_F, mul_add(E, F, mul_add(A - B, C, D)))              \
     X(tanh_backward, 1, 0, (A) * (1 - (B) * B))                                                                        \
+    X(sigmoid_backward, 1, 0, (A) * (B - (B) * B))                                                                     \
     X(axpby, 1, HOIST_B | HOIST_D, mul_add(A, B, (C) * D))                                                             \
     X(divide_by_sqrt, 9, HOIST_C | HOIST_D, A / mul_add(vec_sqrt(B), C, D))
 

@@ -76,6 +76,9 @@ _SUPERINSTRUCTIONS = {
     ],
     "multiply": [
         _Superinstruction("tanh_backward", ("dy", "y"), ("multiply", "dy", ("subtract", 1.0, ("multiply", "y", "y")))),
+        _Superinstruction(
+            "sigmoid_backward", ("dy", "y"), ("multiply", "dy", ("subtract", "y", ("multiply", "y", "y")))
+        ),
     ],
     "divide": [
         _Superinstruction(

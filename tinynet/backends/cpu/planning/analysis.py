@@ -28,6 +28,7 @@ from tinynet.backends.cpu.machine import WORD_BYTES, Target
 from tinynet.backends.cpu.planning.fuse_epilogues import fuse_epilogues
 from tinynet.backends.cpu.planning.int8_packing import Int8Packer
 from tinynet.backends.cpu.planning.simplify_conv import CONV_RULES
+from tinynet.backends.cpu.planning.simplify_scan import SCAN_RULES
 from tinynet.ir.geometry import table_array
 from tinynet.ir.tensor import Tensor, input_
 from tinynet.ir.variable import Variable
@@ -80,7 +81,7 @@ class ProgramAnalysis:
         self.target = target
         self.int8_packer = Int8Packer(target.isa)
         program = dataclasses.replace(program, checked=tuple(map(_checkable, program.checked)))
-        self.program = fuse_epilogues(program.lower(keep=MOMENTS, rules=CONV_RULES), self.int8_packer)
+        self.program = fuse_epilogues(program.lower(keep=MOMENTS, rules=(*CONV_RULES, *SCAN_RULES)), self.int8_packer)
         self.schedule = schedule(self.program)
 
         kernels = [*self.schedule.setup, *self.schedule.compute, *self.schedule.commit]
