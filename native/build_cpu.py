@@ -20,6 +20,7 @@ ffi.set_source(
     depends=sorted(map(str, SOURCES.rglob("*.h"))),
     include_dirs=[str(SOURCES)],
     extra_compile_args=FLAGS + shlex.split(os.environ.get("CFLAGS", "")),  # the builder's own flags come last, and win
+    libraries=["m"],
     extra_link_args=["-pthread"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,

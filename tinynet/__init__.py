@@ -11,8 +11,10 @@ from tinynet.backends.base import Backend, Data, Executable, NonFiniteError
 from tinynet.ir.tensor import Tensor
 from tinynet.ir.variable import Variable
 from tinynet.layers.activation import Activation, PReLU
+from tinynet.layers.attention import MultiHeadAttention, TransformerBlock
 from tinynet.layers.base import Layer
 from tinynet.layers.elementwise import Add, Dropout, Normalize, Power, ScaleShift
+from tinynet.layers.embedding import Embedding, PositionEmbedding
 from tinynet.layers.linear import Conv1D, Conv2D, Conv3D, Deconv1D, Deconv2D, Deconv3D, Dense
 from tinynet.layers.normalization import BatchNorm, GroupNorm, L2Norm, LayerNorm, LocalResponseNorm
 from tinynet.layers.pooling import (
@@ -138,6 +140,7 @@ __all__ = [
     "Dice",
     "Dropout",
     "EarlyStopping",
+    "Embedding",
     "Evaluation",
     "Executable",
     "Flatten",
@@ -165,11 +168,13 @@ __all__ = [
     "MaxUnpool1D",
     "MaxUnpool2D",
     "MaxUnpool3D",
+    "MultiHeadAttention",
     "NonFiniteError",
     "Normalize",
     "Optimizer",
     "PReLU",
     "PixelShuffle",
+    "PositionEmbedding",
     "Power",
     "Program",
     "Quantile",
@@ -182,6 +187,7 @@ __all__ = [
     "Step",
     "Subsample2D",
     "Tensor",
+    "TransformerBlock",
     "Upsample1D",
     "Upsample2D",
     "Variable",

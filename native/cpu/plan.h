@@ -72,7 +72,7 @@ typedef struct {
 typedef enum {
     UKERNEL_BROADCAST,  /* an element of A is a scalar, and elements of B and C are vectors */
     UKERNEL_DOT,        /* A and B hold vectors; C holds scalars, which also sum over the lanes */
-    UKERNEL_LANEWISE,   /* A, B and C all hold vectors; NR is 1 */
+    UKERNEL_LANEWISE,   /* A, B and C all hold vectors */
     UKERNEL_BFLOAT16X2, /* as UKERNEL_BROADCAST on words of two bfloat16, with float sums; see `has_bfloat16` */
     UKERNEL_BFLOAT16X2_EMULATED, /* the same on any processor, slowly, in tiles up to MAX_EMULATED_TILE */
     UKERNEL_INT16X2,             /* as UKERNEL_BROADCAST on words of two int16; the int32 sums are rescaled to floats */
@@ -250,6 +250,17 @@ typedef struct {
     int partials_per_thread_group, check_finite;
 } ReducePartialsArgs;
 
+/* KERNEL_TAKE_ROWS copies the rows of `table` that `indices` name into `values`. KERNEL_ADD_ROWS is its adjoint. An
+ * operand has 1 lane if it is not batched, and `values` has as many as the wider of the other two. */
+typedef struct {
+    Ref table, indices, values;
+    int64_t rows, columns, count;       /* the table's shape, and the number of indices in a sample */
+    int64_t table_stride, value_stride; /* from one row to the next */
+    int table_lanes, index_lanes;
+    int integer_indices;            /* the indices are int32, and not floats */
+    int over_blocks, thread_groups; /* the call runs once and adds all blocks, which so many groups have made */
+} RowsArgs;
+
 /* KERNEL_RANDOM writes uniform numbers. */
 typedef struct {
     Ref stream, step, to;
@@ -289,6 +300,8 @@ typedef enum {
     KERNEL_PACK_INPUT,
     KERNEL_UNPACK_OUTPUT,
     KERNEL_REDUCE_PARTIALS,
+    KERNEL_TAKE_ROWS,
+    KERNEL_ADD_ROWS,
     KERNEL_RANDOM,
     KERNEL_QUANTIZE,
     KERNEL_MOMENTS,

@@ -51,7 +51,7 @@ def test_definition_matches_pytorch(case):
     for name, tensor in (inputs | {name: values[v] for name, v in trial.variables.items()}).items():
         if tensor.grad is not None:
             results[f"gradient of {name}"] = tensor.grad
-        elif not np.array_equal(tensor.detach(), trial.variables[name].value):
+        elif name in trial.variables and not np.array_equal(tensor.detach(), trial.variables[name].value):
             results[f"new {name}"] = tensor
     assert_close(expected, {name: tensor.detach().numpy() for name, tensor in results.items()}, 1e-6)
 

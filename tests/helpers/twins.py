@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional as F
 
 import tinynet as tn
+from tests.helpers.attention_twins import ATTENTION_TWINS
 
 ACTIVATIONS = {
     "relu": F.relu,
@@ -194,6 +195,7 @@ def recurrent(layer, x, *tensors):
 
 # By `Layer.kind`: twin(layer, *inputs, *variables), before the layer's activation.
 TWINS = {
+    **ATTENTION_TWINS,
     "dense": lambda layer, *tensors: F.linear(*tensors),
     "conv": conv,
     "deconv": deconv,

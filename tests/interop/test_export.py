@@ -26,6 +26,10 @@ NOT_IN_NCNN = {
     "random": "random sampling",
     "window-pick": "picking from windows",
     "recurrent": "this recurrent layer",
+    "matmul": "matrix product",
+    "attention": "attention",
+    "take": "take",
+    "tokens": "embeddings",
     "int8-deconv": "int8 deconvolution",
 }
 EXAMPLES = sorted(p.stem for p in ROOT.glob("examples/*.py") if "def build(" in p.read_text())

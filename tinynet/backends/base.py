@@ -36,6 +36,7 @@ class Data:
 
     def __init__(self, arrays: Sequence[Array], count: int) -> None:
         self.count, self.arrays = count, list(arrays)
+        self.originals = arrays  # indices are checked in these, since float32 may have rounded them
         self.ready = True  # whether all arrays are contiguous float32; small ones are converted at once
         for position, array in enumerate(arrays):
             flags = array.flags

@@ -6,6 +6,7 @@ from numpy.typing import DTypeLike
 from tinynet._util.cache import Footprint
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.base import DEFAULT_BATCH, Backend, Data, Executable, NonFiniteError
+from tinynet.backends.indexed import compile_with_indices
 from tinynet.backends.reference import evaluate
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.passes.program import Program
@@ -23,7 +24,8 @@ class NumpyBackend(Backend):
         self.dtype = np.dtype(dtype)
 
     def compile(self, program: Program) -> Executable:
-        return _Interpreter(program.lower(keep=WINDOW_OPS), self.dtype)  # Their definitions hold in 3-D too.
+        # The definitions of the window ops hold in 3-D too, so those need no lowering.
+        return compile_with_indices(self, program, lambda typed: _Interpreter(typed.lower(keep=WINDOW_OPS), self.dtype))
 
 
 class _Interpreter(Executable):
@@ -57,5 +59,8 @@ class _Interpreter(Executable):
     def _evaluate_roots(self, data: Data, rows: Array) -> dict[Tensor, Array]:
         inputs, roots = self.program.inputs, self.program.roots
         with np.errstate(over="ignore"):
-            feeds = {x: array[rows].astype(self.dtype) for x, array in zip(inputs, data.arrays, strict=True)}
-        return dict(zip(roots, evaluate(roots, feeds, len(rows), self.dtype), strict=True))
+            feeds = {
+                x: array[rows].view(np.int32) if x.dtype == "int32" else array[rows]
+                for x, array in zip(inputs, data.arrays, strict=True)
+            }
+            return dict(zip(roots, evaluate(roots, feeds, len(rows), self.dtype), strict=True))

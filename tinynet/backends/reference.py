@@ -15,8 +15,9 @@ from numpy.typing import DTypeLike
 from tinynet.ir.geometry import Geometry, table_array
 from tinynet.ir.tensor import Array, Op, Tensor, constant, topological
 from tinynet.ir.variable import Variable
-from tinynet.ops import convolution, integer, modes, movement, pooling, reductions
+from tinynet.ops import convolution, indexing, integer, modes, movement, pooling, reductions
 from tinynet.ops.pointwise import POINTWISE
+from tinynet.ops.products import matrix_product
 from tinynet.passes.loops import Body, loop, loop_result
 from tinynet.passes.lower import lower
 
@@ -125,6 +126,24 @@ def _embed(x: Array, *, ranges: Sequence[range], shape: Sequence[int]) -> Array:
     return y
 
 
+def _nearest_rows(indices: Array, rows: int) -> Array:
+    return np.floor(np.nan_to_num(indices.astype(np.float64)).clip(0, rows - 1) + 0.5).astype(np.intp)  # type: ignore[no-any-return]
+
+
+def _take_rows(table: Array, indices: Array) -> Array:
+    return table[np.arange(len(table))[:, None], _nearest_rows(indices, table.shape[1])]
+
+
+def _add_rows(values: Array, indices: Array, *, rows: int, batched: bool) -> Array:
+    table = np.zeros((len(values) if batched else 1, rows, values.shape[2]), values.dtype)
+    np.add.at(table, (np.arange(len(table))[:, None], _nearest_rows(indices, rows)), values)
+    return table
+
+
+def _matrix_product(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
+    return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
+
+
 def _quantize(x: Array, *, scale: float) -> Array:
     steps = np.clip(x.astype(np.float32) * np.float32(1 / scale), -integer.INT8_MAX, integer.INT8_MAX)
     # Ties round away from zero. The sum is in float64, where a value just below a half cannot round up.
@@ -157,6 +176,9 @@ DEFINITIONS: dict[Op[...], Callable[..., Array]] = {
     convolution.gather: _gather,
     convolution.scatter: _scatter,
     convolution.weight_gradient: _weight_gradient,
+    matrix_product: _matrix_product,
+    indexing.take_rows: _take_rows,
+    indexing.add_rows: _add_rows,
     integer.quantize: _quantize,
     integer.int8_to_float: lambda weight: weight.astype(np.float32),
     pooling.window_max: lambda x, geometry: _unfold(x, geometry, -np.inf).max(2),

@@ -5,7 +5,8 @@ from functools import cached_property
 
 from tinynet._util.cache import Footprint, PlanCache, total
 from tinynet.backends.base import Executable
-from tinynet.ir.tensor import Tensor
+from tinynet.backends.indexed import IndexChecks
+from tinynet.ir.tensor import Tensor, topological
 from tinynet.ir.variable import Variable, VariableSet
 from tinynet.layers.tracing import strip_layer_marks
 from tinynet.passes.fold_batch_norm import fold_batch_norms, foldable_batch_norms, folds_accurately
@@ -38,6 +39,11 @@ class Inference:
         """Return the program of `predict`, which also checks that its inputs are finite."""
         outputs = fold_batch_norms(self.outputs, self.folded())
         return Program(self.inputs, tuple(outputs), self.inputs, self.updates)
+
+    @cached_property
+    def index_checks(self) -> IndexChecks:
+        """The range checks for the ids among the inputs."""
+        return IndexChecks(self.inputs, topological(self.outputs))
 
     @cached_property
     def _graph_bytes(self) -> int:

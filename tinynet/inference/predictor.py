@@ -12,6 +12,7 @@ from tinynet.backends.base import Data, Executable, NonFiniteError
 from tinynet.inference.inference_graph import Inference
 from tinynet.inference.input_checks import check_finite, common_length
 from tinynet.inference.interface import Model
+from tinynet.inference.step_vectors import find_step_vectors
 from tinynet.inference.tiled_inference import TiledExecutable, TilePlan, plan_tiles
 from tinynet.ir import locks
 from tinynet.ir.tensor import Array, Shape, tracing
@@ -60,6 +61,7 @@ class Predictor:
         self.network = network
         self._variables = VariableSet(variables_in(network.outputs))
         self._has_user_layers = bool(user_layers_in(network.outputs))
+        self.step_vectors = find_step_vectors(network.outputs)
         self.clear()
 
     def clear(self) -> None:

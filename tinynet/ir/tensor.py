@@ -24,7 +24,7 @@ from tinynet._util.checks import MAX_ELEMENTS, MAX_RANK, check_int, check_positi
 P = ParamSpec("P")
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
-Index: TypeAlias = int | slice | EllipsisType
+Index: TypeAlias = int | slice | EllipsisType | None
 Operand: TypeAlias = "Tensor | float | Array"
 GradientRule: TypeAlias = "Callable[[Tensor, Tensor], Sequence[Tensor | None]]"
 
@@ -162,6 +162,7 @@ class Tensor:
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swap=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", swap=True)
     __gt__, __lt__ = _operator("greater"), _operator("greater", swap=True)
 
     def __ge__(self, other: Tensor | float) -> Tensor:
@@ -176,24 +177,40 @@ class Tensor:
     def __abs__(self) -> Tensor:
         return OPS["abs"](self)
 
-    def __pow__(self, exponent: float) -> Tensor:
+    def __pow__(self, exponent: Operand) -> Tensor:
+        if isinstance(exponent, Tensor) or np.ndim(exponent):
+            return OPS["tensor_power"](self, exponent)
         return OPS["power"](self, exponent=exponent)
 
-    def __rpow__(self, base: float) -> Tensor:
+    def __rpow__(self, base: float | Array) -> Tensor:  # type: ignore[misc]  # NumPy defers to it
+        if np.ndim(base):
+            return OPS["tensor_power"](base, self)
         return OPS["exp"](self * math.log(check_positive(base, "the base of a power")))
 
     def __getitem__(self, index: Index | tuple[Index, ...]) -> Tensor:
-        """Index the axes of one sample: `x[:4]` is the first four channels."""
+        """Index the axes of one sample: `x[:4]` is the first four channels, and `x[None]` has a new first axis."""
         items: list[object] = []
+        new_axes: list[int] = []
         given = index if isinstance(index, tuple) else (index,)
         for item in given:
             if item is ... and sum(other is ... for other in given) == 1:
-                items += [(None, None, None)] * (len(self.shape) - len(given) + 1)
+                items += [(None, None, None)] * (len(self.shape) - sum(other is not None for other in given) + 1)
+            elif item is None:
+                new_axes.append(len(new_axes) + sum(isinstance(earlier, tuple) for earlier in items))
+            elif isinstance(item, Tensor):
+                raise TypeError("a tensor cannot be an index in brackets; use tn.ops.take(x, indices, axis=...)")
             elif isinstance(item, slice):
                 items.append(tuple(n if n is None else operator.index(n) for n in (item.start, item.stop, item.step)))
             else:
                 items.append(check_int(item, "an index that is not a slice", -(2**63)))
-        return OPS["index"](self, items=tuple(items))
+        y = OPS["index"](self, items=tuple(items))
+        return OPS["expand_dims"](y, axes=tuple(new_axes)) if new_axes else y
+
+    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
+        """One sample's values in another shape, given as sizes or as one tuple. One size may be -1."""
+        return OPS["reshape"](
+            self, shape=tuple(shape[0]) if len(shape) == 1 and isinstance(shape[0], Iterable) else shape
+        )
 
     def __iter__(self) -> Iterator[Tensor]:
         raise TypeError(f"{self!r} is one tensor, not several; index it to take a part")
@@ -222,9 +239,9 @@ class Tensor:
 
 
 @primitive
-def input_(*, shape: Shape) -> Spec:
-    """Samples that are fed to a program."""
-    return Spec(shape, True)
+def input_(*, shape: Shape, dtype: str = "float32") -> Spec:
+    """Samples that are fed to a program. Only `passes.index_inputs` makes them int32."""
+    return Spec(shape, True, dtype)
 
 
 @primitive

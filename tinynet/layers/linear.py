@@ -93,9 +93,10 @@ class Dense(_Linear):
 
     def check_inputs(self, x: Tensor) -> None:
         if len(x.shape) != 1:
+            per_step = f" For a dense layer at every step of a sequence, use Conv1D({self.units}, 1) instead."
             raise LayerError(
                 f"{self.label} needs one vector per sample, but {source_name(x)} gives {x.shape}; "
-                "add Flatten() between them."
+                f"add Flatten() between them.{per_step if len(x.shape) == 2 else ''}"
             )
 
     def build(self, shape: Shape) -> None:

@@ -16,6 +16,7 @@ from tinynet.ir.rewrite import Match, OpsWhere, Rule, apply_rules, expand
 from tinynet.ir.tensor import Tensor, topological
 from tinynet.layers.tracing import layer_output
 from tinynet.ops.convolution import gather, scatter
+from tinynet.ops.indexing import take_rows
 from tinynet.ops.integer import quantize
 from tinynet.ops.movement import axis_index, concat, embed, extract, index, reshape, transpose
 from tinynet.ops.pointwise import POINTWISE, broadcast
@@ -93,6 +94,8 @@ def _time_axis(node: Tensor, axis: int, timeless_inputs: Sequence[Tensor]) -> in
     if op in (gather, scatter, window_max) and from_start > 0 and axis == LAST_AXIS:
         _check_window(node, node.attrs["geometry"].axes[axis])
         return axis
+    if op is take_rows and timeless_inputs and axis == LAST_AXIS:  # ids give the rows, and a table the columns
+        return axis - 1 if timeless_inputs[0] is x else axis
     if op is reshape:
         return _reshaped_axis(x.shape, node.shape, axis)
     if op is transpose:

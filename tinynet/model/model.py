@@ -19,6 +19,7 @@ from tinynet.inference.inference_graph import Inference
 from tinynet.inference.input_checks import as_samples, as_tuple, unlisted
 from tinynet.inference.interface import INFERENCE_STREAM, TRAINING_STREAM, WEIGHT_STREAM, Constructors
 from tinynet.inference.predictor import Predictor
+from tinynet.inference.step_vectors import as_steps
 from tinynet.inference.tiled_inference import TileLimits
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.layers.base import Layer
@@ -572,7 +573,11 @@ class Graph(Layer):
         if type(x) is not np.ndarray and len(self.inputs) == 1:
             x = unlisted(x, self.inputs[0].shape)
         pairs = zip(as_tuple(x, len(self.inputs), what), self.inputs, strict=True)
-        return [as_samples(item, tensor.shape, what, any_size=True) for item, tensor in pairs]
+        vectors = self._predictor.step_vectors
+        return [
+            as_steps(item, tensor, what) if tensor in vectors else as_samples(item, tensor.shape, what, any_size=True)
+            for item, tensor in pairs
+        ]
 
 
 def _looks_channels_last(shape: Shape) -> bool:

@@ -124,11 +124,14 @@ def normal_cdf(x: Tensor) -> Tensor:
 normal_cdf.differentiate(lambda y, dy: [dy * normal_density_and_tail(y.inputs[0])[0]])
 
 
-@gelu.differentiate
-def _gelu_gradient(y: Tensor, dy: Tensor) -> list[Tensor]:
-    (x,) = y.inputs
+@composite
+def gelu_slope(x: Tensor) -> Tensor:
+    """The derivative of `gelu`. It is an op of its own so that a back end can compute it in one instruction."""
     density, _ = normal_density_and_tail(x)
-    return [dy * (normal_cdf(x) + x * density)]
+    return normal_cdf(x) + x * density
+
+
+gelu.differentiate(lambda y, dy: [dy * gelu_slope(*y.inputs)])
 
 
 @composite

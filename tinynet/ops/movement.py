@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tinynet._util.checks import check_int, check_int_tuple, check_shape
 from tinynet.ir.tensor import Shape, Spec, Tensor, composite, primitive
+from tinynet.ops.pointwise import broadcast_like
 
 Ranges: TypeAlias = tuple[range, ...]  # a strided slice: the indices that it takes along each axis
 
@@ -119,6 +120,27 @@ def check_pad_widths(x: Tensor, widths: Sequence[Sequence[int]]) -> list[Shape]:
     if len(widths) != len(x.shape):
         raise ValueError(f"pad needs a (before, after) pair for each axis of {x.shape}, not {widths}")
     return [check_int_tuple(pair, 2, "a pad width", 0) for pair in widths]
+
+
+@composite
+def expand_dims(x: Tensor, *, axes: Shape) -> Tensor:
+    """`x[None]`: new axes of size 1, at these rising positions of the result."""
+    shape = list(x.shape)
+    for axis in check_shape(axes, "axes", 0):
+        if axis > len(shape):
+            raise ValueError(f"a sample of {x.shape} has no place for a new axis {axis}")
+        shape.insert(axis, 1)
+    return reshape(x, shape=tuple(shape))
+
+
+@composite
+def stack(*parts: Tensor, axis: int = 0) -> Tensor:
+    """Tensors of one shape, joined along a new axis of the sample."""
+    if len({part.shape for part in parts}) != 1:
+        raise ValueError(f"stack needs one or more tensors of one shape, not {[part.shape for part in parts]}")
+    axis = axis_index(axis, expand_dims(parts[0], axes=(0,)))
+    common = Spec(parts[0].shape, any(part.batched for part in parts))
+    return concat(*(expand_dims(broadcast_like(part, common), axes=(axis,)) for part in parts), axis=axis)
 
 
 @composite

@@ -8,7 +8,7 @@ from inspect import Parameter, Signature
 import numpy as np
 
 from tinynet._util.checks import check_bool, check_float, check_shape
-from tinynet.ir.tensor import Array, Op, Operand, Shape, Spec, Tensor, as_tensor, composite, primitive
+from tinynet.ir.tensor import Array, Op, Operand, Shape, Spec, Tensor, as_tensor, composite, primitive, scalar
 
 # The pointwise primitives, each with its definition in NumPy.
 POINTWISE: dict[Op[...], Callable[..., Array]] = {}
@@ -97,6 +97,8 @@ sqrt = _pointwise("sqrt", 1, "The square root.", np.sqrt, lambda dy, y, x: [dy *
 exp = _pointwise("exp", 1, "e to the power x.", np.exp, lambda dy, y, x: [dy * y])
 log = _pointwise("log", 1, "The natural logarithm.", np.log, lambda dy, y, x: [dy / x])
 log1p = _pointwise("log1p", 1, "log(1 + x), accurate for small x.", np.log1p, lambda dy, y, x: [dy / (x + 1)])
+sin: Op[...] = _pointwise("sin", 1, "The sine of an angle in radians.", np.sin, lambda dy, y, x: [dy * cos(x)])
+cos: Op[...] = _pointwise("cos", 1, "The cosine of an angle in radians.", np.cos, lambda dy, y, x: [-dy * sin(x)])
 tanh = _pointwise("tanh", 1, "The hyperbolic tangent.", np.tanh, lambda dy, y, x: [dy * (1 - y * y)])
 sigmoid = _pointwise(
     "sigmoid", 1, "1 / (1 + exp(−x)).", lambda x: 1 / (1 + np.exp(-x)), lambda dy, y, x: [dy * (y - y * y)]
@@ -152,6 +154,24 @@ def power(x: Tensor, *, exponent: float) -> Tensor:
 def _power_gradient(y: Tensor, dy: Tensor) -> list[Tensor | None]:
     exponent = y.attrs["exponent"]
     return [dy * (exponent * y.inputs[0] ** (exponent - 1)) if exponent else None]
+
+
+def nan_where(condition: Tensor) -> Tensor:
+    """NaN where a comparison holds, and 0 elsewhere. It is computed because a model file cannot store NaN."""
+    return stop_gradient(sqrt(-condition))
+
+
+@composite
+def tensor_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """base ** exponent, as C's pow: a negative base needs a whole exponent and else gives NaN, and 0 ** 0 is 1."""
+    if (fixed := scalar(exponent)) is not None:
+        return broadcast_like(base**fixed, base * exponent)
+    zero, negative = equal(base, 0.0), base < 0
+    magnitude = exp(log(abs(base) + zero) * exponent)  # with 1 in place of a base of 0, which keeps gradients finite
+    odd = exponent - 2 * floor(exponent * 0.5)
+    y = magnitude * (1 - 2 * negative * odd) * (1 - zero * (exponent > 0)) / (1 - zero * (exponent < 0))
+    slope_at_zero = base * zero * equal(exponent, 1.0)
+    return y + slope_at_zero + nan_where(negative * (exponent > floor(exponent)))
 
 
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:

@@ -1,15 +1,19 @@
-"""Sums and maxima over the axes of a sample, and over the batch."""
+"""Sums, maxima and running sums over the axes of a sample, and over the batch."""
 
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from tinynet._util.checks import check_bool
 from tinynet.ir.tensor import Shape, Spec, Tensor, composite, primitive
-from tinynet.ops.movement import axis_index, reshape
-from tinynet.ops.pointwise import equal
+from tinynet.ops.movement import axis_index, pad, reshape
+from tinynet.ops.pointwise import equal, exp, log, maximum, minimum, stop_gradient
 
 Axes: TypeAlias = int | Sequence[int] | None
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def _reduced_shape(shape: Shape, axes: Shape) -> Shape:
@@ -81,3 +85,29 @@ def max_(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Maximum over axes of each sample (all of them by default). Ties share the gradient."""
     axes = resolve_axes(x, axis)
     return _apply_keepdims(reduce_max(x, axes=axes), axes, keepdims)
+
+
+@composite
+def min_(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Minimum over axes of each sample (all of them by default). Ties share the gradient."""
+    return -max_(-x, axis=axis, keepdims=keepdims)
+
+
+@composite
+def logsumexp(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """log(sum(exp(x))) over axes of each sample (all of them by default), without overflow."""
+    axes = resolve_axes(x, axis)
+    # Any shift gives the same result. A finite one keeps an infinite maximum from giving ∞ − ∞.
+    shift = stop_gradient(minimum(maximum(max_(x, axis=axes, keepdims=True), -_FLOAT32_MAX), _FLOAT32_MAX))
+    return _apply_keepdims(log(sum_(exp(x - shift), axis=axes, keepdims=True)) + shift, axes, keepdims)
+
+
+@composite
+def cumsum(x: Tensor, *, axis: int = 0) -> Tensor:
+    """Running sums along an axis of the sample; by default, the channels."""
+    axis = axis_index(axis, x)
+    # The parallel scan of Hillis and Steele: after the round with a distance d, each cell holds the sum of 2d cells.
+    for distance in (2**level for level in range((x.shape[axis] - 1).bit_length())):
+        widths = tuple((distance * (other == axis), 0) for other in range(len(x.shape)))
+        x += pad(x[*[slice(None)] * axis, :-distance], widths=widths)
+    return x

@@ -25,7 +25,16 @@ MAX_NODES = 32  # in one fused kernel
 MAX_OPERANDS = 12  # the loads and outputs of one fused kernel together
 
 # Costs for each element, in units of one addition, which is the cost of any op that is not listed.
-_SLOW_OPS = (pointwise.exp, pointwise.log, pointwise.log1p, pointwise.tanh, pointwise.sigmoid, pointwise.sqrt)
+_SLOW_OPS = (
+    pointwise.exp,
+    pointwise.log,
+    pointwise.log1p,
+    pointwise.tanh,
+    pointwise.sigmoid,
+    pointwise.sqrt,
+    pointwise.sin,
+    pointwise.cos,
+)
 _OP_COSTS = dict.fromkeys(_SLOW_OPS, 8) | {pointwise.divide: 3}
 _MAX_RECOMPUTED_COST = 5  # up to here, computing a value again is cheaper than storing and loading it
 

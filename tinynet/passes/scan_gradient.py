@@ -16,6 +16,7 @@ from tinynet.ir.geometry import Axis, Geometry, window_extent
 from tinynet.ir.rewrite import substitute
 from tinynet.ir.tensor import Spec, Tensor, as_tensor, private_op, topological
 from tinynet.ops.convolution import weight_gradient
+from tinynet.ops.indexing import add_rows
 from tinynet.ops.movement import pad, reshape, transpose
 from tinynet.ops.pointwise import broadcast_like
 from tinynet.ops.reductions import reduce_sum
@@ -65,6 +66,9 @@ def _sum_over_steps(node: Tensor, sequences: Sequence[Tensor]) -> Tensor:
     """A sum over the batch, also summed over the steps, given each of its operands at every step."""
     if node.op is weight_gradient:
         return _weight_gradient_over_steps(sequences[0], sequences[1], node.attrs["geometry"])
+    if node.op is add_rows:  # the ids of all steps are more ids
+        values = reshape(transpose(sequences[0], axes=(0, 2, 1)), shape=(-1, node.shape[1]))
+        return add_rows(values, reshape(sequences[1], shape=(-1,)), **node.attrs)
     if node.op is not reduce_sum:
         raise ValueError(f"the weights of {node.op.name} cannot be trained in the cell of a scan; apply it before")
     total = reduce_sum(sequences[0], axes=(*node.attrs["axes"], len(node.shape)), batch=True)

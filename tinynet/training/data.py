@@ -142,7 +142,8 @@ class Examples:
         x, y, sample_weight = (*items, None)[:3]
         inputs = model.samples(x, "x" + where)
         input_shapes = tuple([array.shape[1:] for array in inputs])
-        self.outputs = model.inference(input_shapes).outputs
+        inference = model.inference(input_shapes)
+        self.outputs = inference.outputs
         self.targets: list[Array] = []
         weights: list[Array] = []
         weight_shapes: tuple[Shape | None, ...] = ()
@@ -159,6 +160,7 @@ class Examples:
         self.count = self.length = common_length([*inputs, *self.targets, *weights])
         if not self.count:
             raise ValueError(f"x{where} holds no samples")
+        inference.index_checks.check(inputs, "x" + where)
         aliases = tuple([_aliased_input(target, inputs) for target in self.targets])
         for position, array in enumerate(inputs):
             if position not in aliases:  # Otherwise its loss has checked it as a target.

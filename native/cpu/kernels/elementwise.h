@@ -192,6 +192,22 @@ static float sum_of_samples(Register x, Register factor, int start, int stop, in
     return sum_lanes(total);
 }
 
+/* Accumulates `rows` rows of a tile into the results of its vectors `k` to k + width - 1. The rows start at vector
+ * `first` of the registers. Each result is one chain of dependent operations, so several go side by side. */
+INLINE void reduce_rows(int width, float *p, int k, int first, int rows, Role role, Tile tile, Register x,
+                        Register factor) {
+    vec results[UNROLL_VECTORS];
+    UNROLL for (int j = 0; j < width; j++) results[j] = load_upto(p + (k + j) * LANES, tile.count - (k + j) * LANES);
+    for (int r = 0, i = first + k; r < rows; r++, i += tile.vectors) {
+        if (role == ROLE_SUM)
+            UNROLL for (int j = 0; j < width; j++) results[j] =
+                mul_add(vector_at(x, i + j), vector_at(factor, i + j), results[j]);
+        else
+            UNROLL for (int j = 0; j < width; j++) results[j] = maximum(results[j], vector_at(x, i + j));
+    }
+    UNROLL for (int j = 0; j < width; j++) store_upto(p + (k + j) * LANES, results[j], tile.count - (k + j) * LANES);
+}
+
 /* Accumulates a tile of x * factor, or the maximum of x, into the results at `p`. A stride of zero marks a loop that is
  * reduced. */
 INLINE void reduce(float *p, int64_t row_stride, int64_t stride, Role role, Tile tile, Register x, Register factor) {
@@ -203,13 +219,10 @@ INLINE void reduce(float *p, int64_t row_stride, int64_t stride, Role role, Tile
     for (int row = 0, first = 0; row < tile.rows; row++, first += tile.vectors, p += row_stride) {
         if (stride) { /* the run is kept; rows with the same results accumulate in a register */
             const int rows = row_stride ? 1 : tile.rows;
-            for (int k = 0; k < tile.vectors; k++) {
-                vec result = load_upto(p + k * LANES, tile.count - k * LANES);
-                for (int r = 0, i = first + k; r < rows; r++, i += tile.vectors)
-                    result = role == ROLE_SUM ? mul_add(vector_at(x, i), vector_at(factor, i), result)
-                                              : maximum(result, vector_at(x, i));
-                store_upto(p + k * LANES, result, tile.count - k * LANES);
-            }
+            int k = 0;
+            for (; k + UNROLL_VECTORS <= tile.vectors; k += UNROLL_VECTORS)
+                reduce_rows(UNROLL_VECTORS, p, k, first, rows, role, tile, x, factor);
+            for (; k < tile.vectors; k++) reduce_rows(1, p, k, first, rows, role, tile, x, factor);
             if (!row_stride) return;
         } else if (role == ROLE_SUM) {
             vec sum = sum_of(x, factor, first, first + whole);

@@ -197,7 +197,7 @@ INLINE void integer_tile(int mr, int nr, MicroKernel ukernel, const TaskShard *w
 INLINE void tiles(int mr, int nr, MicroKernel ukernel, const TaskShard *original) {
     if (!FITS(mr, nr, ukernel >= UKERNEL_INT16X2) || (ukernel >= UKERNEL_INT8X4 && INT8X4_SUPPORT == INT8X4_NEVER))
         return;
-    if ((ukernel == UKERNEL_LANEWISE && nr > 1) || (ukernel == UKERNEL_BFLOAT16X2 && !NATIVE_BFLOAT16)) return;
+    if (ukernel == UKERNEL_BFLOAT16X2 && !NATIVE_BFLOAT16) return;
     if (ukernel == UKERNEL_BFLOAT16X2_EMULATED && (mr > MAX_EMULATED_TILE || nr > MAX_EMULATED_TILE)) return;
     const TaskShard work = *original; /* a local copy, which stores to C cannot alias */
     const MnOffsets *const first = work.backward ? work.m_end - mr : work.m_entries, *const last =

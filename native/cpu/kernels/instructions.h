@@ -26,6 +26,8 @@
     X(exp, 7, 0, vec_exp(A))                                                                                           \
     X(log, 10, 0, vec_log(A))                                                                                          \
     X(log1p, 14, 0, vec_log1p(A))                                                                                      \
+    X(sin, 12, 0, vec_sine(A, 0))                                                                                      \
+    X(cos, 12, 0, vec_sine(A, 1))                                                                                      \
     X(tanh, 7, 0, vec_tanh(A))                                                                                         \
     X(sigmoid, 10, 0, 1 / (1 + vec_exp(-A)))                                                                           \
     X(broadcast, 1, 0, A)                                                                                              \
@@ -35,6 +37,8 @@
     X(batch_norm, 1, HOIST_B | HOIST_C | HOIST_D, mul_add(A - B, C, D))                                                \
     X(batch_norm_relu, 1, HOIST_B | HOIST_C | HOIST_D, vec_max(splat(0), mul_add(A - B, C, D)))                        \
     X(batch_norm_backward, 1, HOIST_B | HOIST_C | HOIST_D | HOIST_F, mul_add(E, F, mul_add(A - B, C, D)))              \
+    X(fused_gelu, 16, 0, vec_gelu(A, false))                                                                           \
+    X(fused_gelu_slope, 16, 0, vec_gelu(A, true))                                                                      \
     X(tanh_backward, 1, 0, (A) * (1 - (B) * B))                                                                        \
     X(sigmoid_backward, 1, 0, (A) * (B - (B) * B))                                                                     \
     X(axpby, 1, HOIST_B | HOIST_D, mul_add(A, B, (C) * D))                                                             \

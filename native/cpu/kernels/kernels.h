@@ -5,6 +5,7 @@
 #include "kernels/elementwise.h"
 #include "kernels/batch_norm.h"
 #include "kernels/copy.h"
+#include "kernels/rows.h"
 #include "kernels/polyphase.h"
 #include "kernels/igemm.h"
 #include "kernels/winograd.h"
@@ -86,6 +87,8 @@ const Isa ISA = {
             [KERNEL_PACK_INPUT] = pack_input_kernel,
             [KERNEL_UNPACK_OUTPUT] = unpack_output_kernel,
             [KERNEL_REDUCE_PARTIALS] = reduce_partials_kernel,
+            [KERNEL_TAKE_ROWS] = take_rows_kernel,
+            [KERNEL_ADD_ROWS] = add_rows_kernel,
             [KERNEL_RANDOM] = random_kernel,
             [KERNEL_QUANTIZE] = quantize_kernel,
             [KERNEL_MOMENTS] = moments_kernel,

@@ -42,3 +42,36 @@ INLINE vec vec_tanh(vec x) {
     return x * POLYNOMIAL(t, 1.4332902e-8f, 2.12992927e-5f, 0.0035370728f, 0.134158552f, 1.0f) /
            POLYNOMIAL(t, 8.17183718e-7f, 0.000335376331f, 0.0260344688f, 0.467491806f, 1.0f);
 }
+
+/* Huge angles need far more bits of pi than a vector formula has, and are rare, so the C library takes them. */
+static __attribute__((noinline, cold)) void sine_of_huge_angles(const vec *x, vec *y, float limit, int quarter_turns) {
+    for (int i = 0; i < LANES; i++)
+        if (fabsf((*x)[i]) > limit) (*y)[i] = quarter_turns ? cosf((*x)[i]) : sinf((*x)[i]);
+}
+
+/* sin(x + quarter_turns * pi/2), for 0 or 1 quarter turns. Cody-Waite range reduction, x = n pi/2 + r with pi/2 in
+ * three parts, and then the Taylor polynomial of the sine or the cosine of r, as the quadrant n requires. */
+INLINE vec vec_sine(vec x, int quarter_turns) {
+    const float rounder = 12582912.0f, limit = 262144.0f;
+    const vec shifted = mul_add(x, splat(0.636619772f), splat(rounder)), n = shifted - rounder;
+    const vec r =
+        mul_add(n, splat(1.71512451e-15f), mul_add(n, splat(4.37113883e-8f), mul_add(n, splat(-1.57079637f), x)));
+    const vec t = r * r;
+    const vec sine = mul_add(r * t, POLYNOMIAL(t, 1 / 362880.0f, -1 / 5040.0f, 1 / 120.0f, -1 / 6.0f), r);
+    const vec cosine = POLYNOMIAL(t, -1 / 3628800.0f, 1 / 40320.0f, -1 / 720.0f, 1 / 24.0f, -0.5f, 1.0f);
+    const uvec quadrant = (uvec)shifted + (unsigned)quarter_turns;
+    const vec y = (vec)((uvec)vec_select((quadrant & 1) != 0, cosine, sine) ^ (quadrant >> 1 << 31));
+    if (sum_lanes(zero_unless(vec_abs(x) > limit, splat(1))) == 0) return y;
+    vec angles = x, patched = y;
+    sine_of_huge_angles(&angles, &patched, limit, quarter_turns);
+    return patched;
+}
+
+/* GELU or its derivative, by the formulas of ops/activations.py. */
+INLINE vec vec_gelu(vec x, bool derivative) {
+    const vec density = vec_exp(mul_add(x * x, splat(-0.5f), splat(-0.918938533f)));
+    const vec t = 1 / mul_add(vec_abs(x), splat(0.2316419f), splat(1));
+    const vec tail = density * t * POLYNOMIAL(t, 1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.31938153f);
+    if (derivative) return mul_add(x, density, vec_select(x > 0, 1 - tail, tail));
+    return mul_add(-vec_abs(x), tail, vec_max(splat(0), x));
+}

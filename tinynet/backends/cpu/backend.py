@@ -9,6 +9,7 @@ from tinynet.backends.base import Backend, Executable
 from tinynet.backends.cpu.executable import CpuExecutable
 from tinynet.backends.cpu.isa import Isa, instruction_sets
 from tinynet.backends.cpu.machine import DEFAULT_OPTIONS, Machine, PlanOptions, Target, host_machine
+from tinynet.backends.indexed import compile_with_indices
 from tinynet.passes.program import Program
 
 _BFLOAT16_PRODUCTS = 2  # in each lane of one instruction
@@ -69,8 +70,8 @@ class CpuBackend(Backend):
         return f"{self.name} ({self.isa.name}, {get_threads()} thread{'s' * (get_threads() > 1)})"
 
     def compile(self, program: Program) -> Executable:
-        mixed = self.mixes_precision and self.precision == "mixed"
-        return CpuExecutable(program, self.target._replace(mixed=mixed))
+        target = self.target._replace(mixed=self.mixes_precision and self.precision == "mixed")
+        return compile_with_indices(self, program, lambda typed: CpuExecutable(typed, target))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CpuBackend, self._request  # so that another processor makes its own choice

@@ -36,6 +36,8 @@ _ARGUMENT_TYPES = {
     lib.KERNEL_PACK_INPUT: "TransferArgs *",
     lib.KERNEL_UNPACK_OUTPUT: "TransferArgs *",
     lib.KERNEL_REDUCE_PARTIALS: "ReducePartialsArgs *",
+    lib.KERNEL_TAKE_ROWS: "RowsArgs *",
+    lib.KERNEL_ADD_ROWS: "RowsArgs *",
     lib.KERNEL_RANDOM: "RandomArgs *",
     lib.KERNEL_QUANTIZE: "QuantizeArgs *",
     lib.KERNEL_MOMENTS: "MomentsArgs *",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tinynet._util.checks import check_int
 from tinynet.backends.base import Backend, Data, Executable
+from tinynet.backends.indexed import compile_with_indices
 from tinynet.backends.vulkan.driver.device import Device, adapters, open_device
 from tinynet.backends.vulkan.driver.memory import regions
 from tinynet.backends.vulkan.machine import PlanOptions
@@ -42,7 +43,10 @@ class VulkanBackend(Backend):
         return f"vulkan ({self.device.adapter.name})"
 
     def compile(self, program: Program) -> Executable:
-        return VulkanExecutable(self.device, program, self.options, mixed=self.precision == "mixed")
+        mixed = self.precision == "mixed"
+        return compile_with_indices(
+            self, program, lambda typed: VulkanExecutable(self.device, typed, self.options, mixed=mixed)
+        )
 
     def stage(self, arrays: Sequence[Array], count: int) -> Data:
         """Data stays on the device if it takes at most a quarter of its memory; other data streams."""

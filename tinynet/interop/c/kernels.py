@@ -18,6 +18,8 @@ from tinynet.interop.c.step import Step, Storage
 from tinynet.interop.c.syntax import affine, divided, grouped
 from tinynet.ir.tensor import Op, Tensor
 from tinynet.ops import convolution, modes, movement, pooling
+from tinynet.ops.indexing import MAX_FLOAT_ROWS, add_rows, row_count, take_rows
+from tinynet.ops.products import matrix_product, product_depth
 
 _RANDOM_BITS = 23  # of a hash, as in the op's definition
 
@@ -75,6 +77,40 @@ def _linear(step: Step, node: Tensor) -> None:
         MatrixProduct(step, node).write()
 
 
+def _matrix_product(step: Step, node: Tensor) -> None:
+    flags = node.attrs["transpose_a"], node.attrs["transpose_b"]
+    with step.elements(node.shape, step.order) as index:
+        group, row, column = index
+        step.add("float sum = 0.0f;")
+        with step.loop("k", product_depth(node)) as k:
+            operands = zip(map(step.operand, node.inputs), ((row, k), (k, column)), flags, strict=True)
+            factors = [step.load(x, [group, *(cell[::-1] if flag else cell)]) for x, cell, flag in operands]
+            step.add(f"sum += {' * '.join(factors)};")
+        step.store(index, "sum")
+
+
+def _row(step: Step, node: Tensor, position: str) -> str:
+    """The row that one of a node's indices names."""
+    rows = row_count(node)
+    if rows > MAX_FLOAT_ROWS:
+        raise ValueError(f"C export takes ids as floats, so a table has at most {MAX_FLOAT_ROWS:,} rows, not {rows:,}")
+    return step.let("int", "row", f"$row({step.load(step.operand(node.inputs[1]), [position])}, {rows - 1}.0f)")
+
+
+def _take_rows(step: Step, node: Tensor) -> None:
+    with step.elements(node.shape, step.order) as index:
+        row = _row(step, node, index[0]) if row_count(node) > 1 else "0"
+        step.store(index, step.load(step.operand(node.inputs[0]), [row, index[1]]))
+
+
+def _add_rows(step: Step, node: Tensor) -> None:
+    with step.elements(node.shape, step.order) as index:
+        step.add("float sum = 0.0f;")
+        with step.loop("t", node.inputs[1].size) as t, step.provided([f"{_row(step, node, t)} == {index[0]}"]):
+            step.add(f"sum += {step.load(step.operand(node.inputs[0]), [t, index[1]])};")
+        step.store(index, "sum")
+
+
 VIEWS: dict[Op[...], Callable[[Storage, Tensor, Operand], Operand]] = {
     movement.reshape: _reshape,
     movement.transpose: _strided_view,
@@ -85,6 +121,9 @@ VIEWS: dict[Op[...], Callable[[Storage, Tensor, Operand], Operand]] = {
 KERNELS: dict[Op[...], Callable[[Step, Tensor], None]] = {
     movement.concat: _concat,
     movement.embed: _embed,
+    matrix_product: _matrix_product,
+    take_rows: _take_rows,
+    add_rows: _add_rows,
     modes.hashed: _hashed,
     convolution.gather: _linear,
     convolution.scatter: _linear,

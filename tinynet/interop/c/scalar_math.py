@@ -28,6 +28,8 @@ EXPRESSIONS: dict[Op[...], Callable[..., str]] = {
     pointwise.exp: "$exp({})".format,
     pointwise.log: "logf({})".format,
     pointwise.log1p: "log1pf({})".format,
+    pointwise.sin: "sinf({})".format,
+    pointwise.cos: "cosf({})".format,
     pointwise.tanh: "$tanh({})".format,
     pointwise.sigmoid: "1.0f / (1.0f + $exp(0.0f - {}))".format,
     pointwise.broadcast: "{}".format,
@@ -89,6 +91,12 @@ static inline float $tanh(float x) {
 static inline int8_t $quantize(float x) {
     const float limited = $clamp(x, -127.0f, 127.0f);
     return (int8_t)((int32_t)(limited + limited) - (int32_t)limited);
+}""",
+    "row": """\
+/* The row from 0 to `last` that is nearest to an index. */
+static inline int $row(float index, float last) {
+    const float limited = $clamp(index, 0.0f, last);
+    return (int)(limited + limited) - (int)limited;
 }""",
     "hash": """\
 static inline uint32_t $hash(uint32_t bits) {

@@ -21,7 +21,7 @@ from tinynet.ops.movement import pad, reshape
 from tinynet.ops.padding import pad_for_conv, pad_with_copies
 from tinynet.ops.pointwise import broadcast, broadcast_like, equal, log, log1p, power, sqrt, stop_gradient
 from tinynet.ops.pooling import max_pool, window_argmax, window_pick, window_place
-from tinynet.ops.reductions import batch_size, max_, mean, reduce_max, reduce_sum, sum_
+from tinynet.ops.reductions import batch_size, logsumexp, max_, mean, min_, reduce_max, reduce_sum, sum_
 from tinynet.ops.upsampling import avg_unpool, pixel_shuffle, upsample
 
 
@@ -163,6 +163,7 @@ SIZE_INDEPENDENT: set[Op[...]] = {
     *(op for op in vars(act).values() if isinstance(op, Op) and op.rule.__module__ == act.__name__),
     *(norm.batch_norm_inference, norm.scale_shift, norm.group_norm, norm.layer_norm, norm.l2_norm),
     *(norm.standardize, norm.local_response_norm, avg_unpool, pixel_shuffle, upsample, log1p, stop_gradient),
+    *(min_, logsumexp),
 }
 
 

@@ -4,17 +4,14 @@ import math
 
 import numpy as np
 
-from tinynet.ir.tensor import Tensor, constant, scalar
+from tinynet.ir.tensor import Tensor, constant
 from tinynet.ops.activations import clip, normal_density_and_tail, relu
 from tinynet.ops.pointwise import (
-    broadcast_like,
     equal,
-    exp,
     floor,
-    log,
     maximum,
     minimum,
-    sqrt,
+    nan_where,
     stop_gradient,
     tanh,
     where,
@@ -64,23 +61,6 @@ def positive_eps(eps: float) -> float:
     return eps or _SMALLEST_NORMAL
 
 
-def _nan_where(condition: Tensor) -> Tensor:
-    """Give NaN where a comparison holds and 0 elsewhere. It is computed because a model cannot store NaN."""
-    return stop_gradient(sqrt(-condition))
-
-
-def c_pow(base: Tensor, exponent: Tensor) -> Tensor:
-    """C's pow: a negative base needs an integer exponent and otherwise gives NaN, and 0 ** 0 is 1."""
-    if (fixed := scalar(exponent)) is not None:
-        return broadcast_like(base**fixed, base * exponent)
-    zero, negative = equal(base, 0.0), base < 0
-    magnitude = exp(log(abs(base) + zero) * exponent)  # with 1 in place of a base of 0, which keeps gradients finite
-    odd = exponent - 2 * floor(exponent * 0.5)
-    y = magnitude * (1 - 2 * negative * odd) * (1 - zero * (exponent > 0)) / (1 - zero * (exponent < 0))
-    slope_at_zero = base * zero * equal(exponent, 1.0)
-    return y + slope_at_zero + _nan_where(negative * (exponent > floor(exponent)))
-
-
 def _long_division(a: Tensor, b: Tensor) -> Tensor:
     """Compute a mod b exactly for a, b ≥ 0, by binary long division."""
     remainder, divisor = stop_gradient(a), stop_gradient(b)
@@ -89,7 +69,7 @@ def _long_division(a: Tensor, b: Tensor) -> Tensor:
         remainder -= multiple * (remainder >= multiple)  # This is exact (Sterbenz's lemma).
     # Both differences are zero. They only carry the gradients, as in a straight-through estimator.
     remainder += a - stop_gradient(a) - floor(a / b) * (b - divisor)
-    return remainder + _nan_where(remainder >= b)
+    return remainder + nan_where(remainder >= b)
 
 
 def c_fmod(a: Tensor, b: Tensor) -> Tensor:

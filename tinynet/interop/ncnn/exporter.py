@@ -8,8 +8,10 @@ from tinynet.interop.ncnn import export_arithmetic, export_layers, export_shapes
 from tinynet.interop.ncnn.file_format import file_names
 from tinynet.interop.ncnn.writer import NcnnWriter
 from tinynet.ir.tensor import Op, Tensor
+from tinynet.ops.indexing import take
 from tinynet.ops.modes import random
 from tinynet.ops.pooling import max_pool_positions, window_pick
+from tinynet.ops.products import matrix_product
 from tinynet.ops.reductions import batch_size
 from tinynet.ops.upsampling import max_unpool
 
@@ -18,6 +20,8 @@ _UNSUPPORTED: dict[Op[...], str] = {
     max_unpool: "max unpooling",
     max_pool_positions: "the positions that max unpooling needs",
     window_pick: "picking from windows",
+    take: "embeddings, take or resize",
+    matrix_product: "attention, or a matrix product of two activations",
     batch_size: "what depends on the batch",
 }
 

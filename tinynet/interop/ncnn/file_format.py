@@ -39,6 +39,8 @@ UNARY_CODES: dict[Op[...], int] = {
     pw.sqrt: UnaryType.SQRT,
     pw.exp: UnaryType.EXP,
     pw.log: UnaryType.LOG,
+    pw.sin: UnaryType.SIN,
+    pw.cos: UnaryType.COS,
 }
 PARAMETERLESS_LAYERS: dict[Op[...], str] = {pw.sigmoid: "Sigmoid", pw.tanh: "TanH", act.mish: "Mish", act.silu: "Swish"}
 HARD_SWISH_ALPHA, HARD_SWISH_BETA = 1 / 6, 0.5  # x·clip(alpha·x + beta, 0, 1) is the usual hard swish with these.

@@ -43,7 +43,7 @@ _FUSED_ACTIVATIONS: dict[int, Callable[..., Tensor]] = {
 _BINARY_FUNCTIONS: dict[int, Callable[..., Tensor]] = {
     **{code: _swapped(op) for op, code in ncnn.SWAPPED_BINARY_CODES.items()},
     **{code: op for op, code in ncnn.BINARY_CODES.items()},
-    ids.BinaryType.POW: emulated_math.c_pow,
+    ids.BinaryType.POW: pw.tensor_power,
 }
 _UNARY_FUNCTIONS: dict[int, Callable[[Tensor], Tensor]] = {
     **{code: op for op, code in ncnn.UNARY_CODES.items()},

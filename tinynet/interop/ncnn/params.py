@@ -170,6 +170,8 @@ class UnaryType(IntEnum):
     RSQRT = 6
     EXP = 7
     LOG = 8
+    SIN = 9
+    COS = 10
     RECIPROCAL = 15
     TANH = 16
 

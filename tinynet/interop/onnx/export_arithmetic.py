@@ -11,7 +11,8 @@ from tinynet.ops.convolution import per_channel
 from tinynet.ops.integer import quantize
 from tinynet.ops.modes import random
 from tinynet.ops.movement import axis_index
-from tinynet.ops.pointwise import broadcast, power, where
+from tinynet.ops.pointwise import broadcast, power, tensor_power, where
+from tinynet.ops.products import matrix_product
 from tinynet.ops.reductions import max_, mean, resolve_axes, sum_
 
 _ELEMENTWISE: dict[Op[...], str] = {op: kind for kind, op in (BINARY | COMPARISONS).items()}
@@ -69,6 +70,12 @@ def _reduce(writer: OnnxWriter, node: Tensor) -> str | Tensor:
     return writer.emit_unary(node, _OPERATORS[node.op], axes, keepdims=int(keepdims)) if axes else x
 
 
+def _matrix_product(writer: OnnxWriter, node: Tensor) -> str:
+    flags = node.attrs["transpose_a"], node.attrs["transpose_b"]
+    pairs = zip(map(writer.name_of, node.inputs), flags, strict=True)
+    return writer.emit("MatMul", *(writer.emit("Transpose", x, perm=[0, 1, 3, 2]) if flag else x for x, flag in pairs))
+
+
 def _quantize(writer: OnnxWriter, node: Tensor) -> str:
     scale = float_scalar(node.attrs["scale"]), np.zeros((), np.int8)
     return writer.emit("DequantizeLinear", writer.emit_unary(node, "QuantizeLinear", *scale), *scale)
@@ -83,6 +90,8 @@ RULES: dict[Op[...], ExportRule] = {
     ),
     act.prelu: _prelu,
     power: lambda writer, node: writer.emit_unary(node, "Pow", float_scalar(node.attrs["exponent"])),
+    tensor_power: lambda writer, node: writer.emit("Pow", *writer.operands(node)),
+    matrix_product: _matrix_product,
     where: _where,
     broadcast: lambda writer, node: writer.emit_expand(writer.operands(node)[0], node),
     random: _random,

@@ -4,10 +4,13 @@ import numpy as np
 
 from tinynet.interop.common.graph_writer import ExportRule, as_slice
 from tinynet.interop.common.windows import square_factor, upsampling_factors
-from tinynet.interop.onnx.writer import OnnxWriter
+from tinynet.interop.onnx.writer import ONNX_INT64, OnnxWriter, float_scalar
 from tinynet.ir.tensor import Op, Tensor
+from tinynet.ops.activations import clip
+from tinynet.ops.indexing import row_count, take, take_rows
 from tinynet.ops.movement import axis_index, concat, index, pad, reshape, transpose
 from tinynet.ops.padding import pad_with_copies
+from tinynet.ops.pointwise import equal, floor
 from tinynet.ops.upsampling import pixel_shuffle, upsample, upsample_linear
 
 _OPEN_END = 2**62  # a slice's open end
@@ -62,6 +65,27 @@ def _pixel_shuffle(writer: OnnxWriter, node: Tensor) -> str | None:
     return None if scale is None else writer.emit_unary(node, "DepthToSpace", blocksize=scale, mode="CRD")
 
 
+def _take(writer: OnnxWriter, node: Tensor) -> str | Tensor | None:
+    """Gather takes the same indices for all samples, or a constant table by its first axis."""
+    (x, indices), rows = node.inputs, row_count(node)
+    axis = axis_index(node.attrs.get("axis", 0), x)
+    writer.require_fixed_size(node)
+    if indices not in writer.runtime_values:
+        cells = np.floor(writer.constant_of(indices).astype(np.float64).clip(0, rows - 1) + 0.5).astype(np.int64)
+        return writer.emit_unary(node, "Gather", cells, axis=axis + 1)
+    if node.op is take and (axis or x in writer.runtime_values):
+        return None
+    if x in writer.runtime_values:  # each sample has a table of its own
+        nearest = floor(clip(indices, low=0.0, high=rows - 1.0) + 0.5)
+        return equal(nearest[:, None], np.arange(rows)) @ x
+    if indices in writer.id_inputs:
+        return writer.emit("Gather", writer.constant_of(x), writer.names[indices])
+    clamped = writer.emit("Clip", writer.name_of(indices), float_scalar(0), float_scalar(rows - 1))
+    return writer.emit(
+        "Gather", writer.constant_of(x), writer.emit("Cast", writer.emit("Round", clamped), to=ONNX_INT64)
+    )
+
+
 RULES: dict[Op[...], ExportRule] = {
     reshape: _reshape,
     transpose: lambda writer, node: writer.emit_unary(
@@ -69,6 +93,8 @@ RULES: dict[Op[...], ExportRule] = {
     ),
     concat: _concat,
     index: _index,
+    take: _take,
+    take_rows: _take,
     pad: _pad,
     pad_with_copies: _pad,
     upsample: _resize,

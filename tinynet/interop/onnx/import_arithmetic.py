@@ -17,7 +17,7 @@ from tinynet.ops import pointwise as pw
 from tinynet.ops.integer import INT8_MAX
 from tinynet.ops.modes import normal, uniform
 from tinynet.ops.movement import reshape
-from tinynet.ops.reductions import max_, mean, sum_
+from tinynet.ops.reductions import logsumexp, max_, mean, min_, sum_
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -42,7 +42,7 @@ _TENSOR_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Mod": emulated_math.python_mod,
     "Neg": lambda x: -x,
     "Not": lambda x: 1 - x,
-    "Pow": emulated_math.c_pow,
+    "Pow": pw.tensor_power,
     "Reciprocal": lambda x: 1 / x,
     "Round": emulated_math.round_to_even,
     "Sum": pw.add,
@@ -118,7 +118,8 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "ReduceSum": sum_,
     "ReduceMean": mean,
     "ReduceMax": max_,
-    "ReduceMin": lambda x, **reduction: -max_(-x, **reduction),
+    "ReduceMin": min_,
+    "ReduceLogSumExp": logsumexp,
     "ReduceSumSquare": lambda x, **reduction: sum_(x * x, **reduction),
     "ReduceL2": lambda x, **reduction: pw.sqrt(sum_(x * x, **reduction)),
 }

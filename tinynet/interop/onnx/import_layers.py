@@ -13,8 +13,7 @@ from tinynet.ir.geometry import ceil_mode_padding, resolve_conv_axes, same_paddi
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.ops.convolution import conv, deconv
 from tinynet.ops.integer import MAX_INT8_TERMS
-from tinynet.ops.movement import pad, reshape, transpose
-from tinynet.ops.reductions import sum_
+from tinynet.ops.movement import pad, transpose
 
 _AUTO_PAD_MODES = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower", "VALID": "valid"}
 
@@ -133,14 +132,6 @@ def _transpose_matrices(x: Tensor) -> Tensor:
     return transpose(x, axes=(*range(rank - 2), rank - 1, rank - 2))
 
 
-def _matmul_of_samples(a: Tensor, b: Tensor) -> Tensor:
-    """Compute NumPy's matmul of two samples by broadcasting and summing."""
-    if len(b.shape) == 1:
-        return sum_(a * b, axis=-1)
-    columns = reshape(a, shape=(*a.shape, 1))
-    return sum_(columns * (b if len(a.shape) == 1 else reshape(b, shape=(*b.shape[:-2], 1, *b.shape[-2:]))), axis=-2)
-
-
 def _times_constant_matrix(node: NodeReader, a: Tensor, b: Constant, alpha: float, trans_b: bool) -> Tensor:
     """Build a product with a constant matrix as a dense layer along the last axis, so that it can train."""
     matrix = node.embed(b) if trans_b else node.embed(b).T
@@ -163,7 +154,7 @@ def _general_product(node: NodeReader, a: Tensor, trans_b: bool) -> Tensor:
     b = _transpose_matrices(b) if trans_b else b
     if a.shape[-1] != b.shape[-2:][0]:
         raise ValueError(f"it cannot multiply {node.shape(0)} by {node.shape(1)}")
-    return _matmul_of_samples(a, b)
+    return a @ b
 
 
 @rule("Gemm", "MatMul")

@@ -20,7 +20,8 @@ from tinynet.interop.onnx.node_reader import (
 )
 from tinynet.interop.onnx.parser import MAX_RANK, dtype_of
 from tinynet.ir.geometry import SAME
-from tinynet.ir.tensor import Shape, Spec, Tensor
+from tinynet.ir.tensor import Shape, Spec, Tensor, input_
+from tinynet.ops.indexing import take
 from tinynet.ops.movement import concat, reshape, transpose
 from tinynet.ops.normalization import standardize
 from tinynet.ops.pointwise import broadcast_like, equal, floor, where
@@ -250,6 +251,11 @@ def _split(node: NodeReader) -> list[Value]:
 
 @rule("Gather")
 def _gather(node: NodeReader) -> Value:
+    if isinstance(ids := node.value(1), Tensor) and isinstance(node.value(), Constant):
+        if node.onnx_axis(node.attribute("axis", 0)):
+            raise ValueError("indices that depend on the inputs can only look up the first axis of a constant")
+        table = node.graph.constant(node.array(0))
+        return take(table, ids if ids.op is input_ else where(ids < 0, ids + table.shape[0], ids))
     axis = node.sample_axis(node.attribute("axis", 0))
     if node.all_constant:
         cells = node.constant_input(1)

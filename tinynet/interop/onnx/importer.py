@@ -94,7 +94,8 @@ def _read_node(context: ImportContext, proto: Any, values: dict[str, Value]) -> 
     if node.attributes:
         raise ValueError(f"its attributes {sorted(node.attributes)} are not supported")
     gives_integers = node.kind in import_arithmetic.BOOLEAN_OPERATORS or (
-        any(integers[1:] if node.kind == "Where" else integers) and node.kind in (*import_shapes.DATA_MOVEMENT, "Where")
+        any({"Where": integers[1:], "Gather": integers[:1]}.get(node.kind, integers))
+        and node.kind in (*import_shapes.DATA_MOVEMENT, "Where")
     )
     for name, value in zip(proto.output, results, strict=False):  # `_read` checks that no omitted output is used.
         if name in values:

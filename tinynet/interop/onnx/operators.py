@@ -12,6 +12,7 @@ CLASSES_KEY = "tinynet.classes"  # metadata: the names of the classes, for the p
 UNARY: dict[str, tuple[Op[...], dict[str, tuple[str, float]]]] = {
     "Abs": (pw.abs_, {}),
     "Asinh": (act.asinh, {}),
+    "Cos": (pw.cos, {}),
     "Elu": (act.elu, {"alpha": ("alpha", 1.0)}),
     "Exp": (pw.exp, {}),
     "Floor": (pw.floor, {}),
@@ -23,6 +24,7 @@ UNARY: dict[str, tuple[Op[...], dict[str, tuple[str, float]]]] = {
     "Relu": (act.relu, {}),
     "Selu": (act.selu, {}),
     "Sigmoid": (pw.sigmoid, {}),
+    "Sin": (pw.sin, {}),
     "Softplus": (act.softplus, {}),
     "Softsign": (act.softsign, {}),
     "Sqrt": (pw.sqrt, {}),

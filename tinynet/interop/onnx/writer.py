@@ -12,11 +12,12 @@ from tinynet.interop.common.graph_writer import GraphWriter
 from tinynet.interop.common.untrusted import MAX_FILE_BYTES
 from tinynet.interop.common.windows import WindowSpec, same_padding_by_remainder
 from tinynet.interop.onnx.operators import CLASSES_KEY, IR_VERSION, OPSET, SHAPES_KEY
-from tinynet.ir.tensor import Array, Shape, Tensor
+from tinynet.ir.tensor import Array, Shape, Tensor, topological
+from tinynet.passes.index_inputs import index_uses
 
 _GRAPH_BYTES = 2**24  # of a file's size limit, kept free for everything but the initializers
 
-ONNX_FLOAT = 1  # ONNX's number for the type
+ONNX_FLOAT, ONNX_INT64 = 1, 7  # ONNX's numbers for the types
 
 
 class OnnxWriter(GraphWriter):
@@ -29,6 +30,12 @@ class OnnxWriter(GraphWriter):
         self.onnx = require("onnx", "onnx")
         self.nodes: list[Any] = []
         self.initializers: dict[str, Array] = {}
+        # The inputs that are looked up as they are, which the file declares as int64.
+        self.id_inputs = {use.indices for use in index_uses(topological(self.outputs))}.intersection(self.inputs)
+
+    def name_of(self, x: Tensor) -> str:
+        name = super().name_of(x)
+        return self.emit("Cast", name, to=ONNX_FLOAT) if x in self.id_inputs else name
 
     def unique_name(self, wanted: str) -> str:
         return super().unique_name(wanted.encode(errors="replace").decode())
@@ -94,11 +101,11 @@ class OnnxWriter(GraphWriter):
         x = self.emit("Pad", x, self.emit("Reshape", pairs, [-1]), float_scalar(fill), doc_string=window.same_mode)
         return x, attributes | {"pads": (0, 0) * rank}
 
-    def _value_info(self, name: str, x: Tensor) -> Any:
+    def _value_info(self, name: str, x: Tensor, element: int = ONNX_FLOAT) -> Any:
         """Describe an input or output, with symbolic names for the sizes that are open."""
         spatial = [f"{name}_{axis}" for axis in range(2, len(x.shape) + 1)]
         shape: Shape | tuple[Any, ...] = (x.shape[0], *spatial) if x in self.open_sized else x.shape
-        return self.onnx.helper.make_tensor_value_info(name, ONNX_FLOAT, ["batch", *shape])
+        return self.onnx.helper.make_tensor_value_info(name, element, ["batch", *shape])
 
     def serialize(self, title: str, classes: Sequence[str] | None) -> bytes:
         """Finish the graph and return the content of the file."""
@@ -106,17 +113,21 @@ class OnnxWriter(GraphWriter):
             raise ValueError("the model's weights are over the 2 GB that one ONNX file can hold")
         helper, renamed = self.onnx.helper, dict[str, str]()
         for y, name in zip(self.outputs, self.output_names, strict=True):
-            if self.name_of(y) in renamed or self.name_of(y) in map(self.name_of, self.inputs):
-                self.nodes.append(helper.make_node("Identity", [self.name_of(y)], [name], name))
+            value = self.name_of(y)
+            if value in renamed or value in map(self.names.get, self.inputs):
+                self.nodes.append(helper.make_node("Identity", [value], [name], name))
             else:
-                renamed[self.name_of(y)] = name
+                renamed[value] = name
         for node in self.nodes:
             for names in (node.input, node.output):
                 names[:] = [renamed.get(name, name) for name in names]
         graph = helper.make_graph(
             self.nodes,
             self.unique_name(title),
-            [self._value_info(self.name_of(x), x) for x in self.inputs],
+            [
+                self._value_info(self.names[x], x, ONNX_INT64 if x in self.id_inputs else ONNX_FLOAT)
+                for x in self.inputs
+            ],
             list(map(self._value_info, self.output_names, self.outputs)),
             [self.onnx.numpy_helper.from_array(array, name) for name, array in self.initializers.items()],
         )

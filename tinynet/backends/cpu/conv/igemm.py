@@ -62,9 +62,7 @@ def tile_cost(machine: Machine, ukernel: int, tile: Tile) -> TileCost:
 def _candidates(target: Target, ukernel: int, m_multiple: int) -> list[tuple[Tile, TileCost]]:
     tiles = target.isa.integer_tiles if ukernel in _INTEGER_UKERNELS else target.isa.float_tiles
     max_mr, max_nr = target.options.max_tile or (lib.MAX_TILE, lib.MAX_TILE)
-    if ukernel == lib.UKERNEL_LANEWISE:
-        max_nr = 1
-    elif ukernel == lib.UKERNEL_BFLOAT16X2_EMULATED:
+    if ukernel == lib.UKERNEL_BFLOAT16X2_EMULATED:
         max_mr, max_nr = min(max_mr, lib.MAX_EMULATED_TILE), min(max_nr, lib.MAX_EMULATED_TILE)
     return [
         (tile, tile_cost(target.machine, ukernel, tile))

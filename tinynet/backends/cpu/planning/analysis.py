@@ -9,11 +9,13 @@ Method: lowering and epilogue fusion by term rewriting, then the shared fusion a
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable
 
 import numpy as np
 
 from tinynet.backends.cpu.conv import bfloat16, forward, gemv, nchwc
+from tinynet.backends.cpu.conv.matrix_product import product_cycles
 from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.vectorization import Candidate, Strategy, Vectorization, choose_vectorizations
@@ -25,16 +27,19 @@ from tinynet.backends.cpu.kernels.bytecode import compile_kernel, fused_products
 from tinynet.backends.cpu.kernels.copy import copy_cycles
 from tinynet.backends.cpu.kernels.elementwise import elementwise_cycles
 from tinynet.backends.cpu.machine import WORD_BYTES, Target
+from tinynet.backends.cpu.planning.fuse_activations import fuse_gelu
 from tinynet.backends.cpu.planning.fuse_epilogues import fuse_epilogues
 from tinynet.backends.cpu.planning.int8_packing import Int8Packer
 from tinynet.backends.cpu.planning.simplify_conv import CONV_RULES
 from tinynet.backends.cpu.planning.simplify_scan import SCAN_RULES
-from tinynet.ir.geometry import table_array
+from tinynet.ir.geometry import Axis, table_array
 from tinynet.ir.tensor import Tensor, input_
 from tinynet.ir.variable import Variable
 from tinynet.ops.convolution import weight_gradient
+from tinynet.ops.indexing import add_rows, take_rows
 from tinynet.ops.movement import storage
 from tinynet.ops.pooling import window_place
+from tinynet.ops.products import matrix_product
 from tinynet.ops.reductions import sum_
 from tinynet.passes.fusion import FusedKernel, Kernel, reads, writes
 from tinynet.passes.loops import loop
@@ -81,7 +86,8 @@ class ProgramAnalysis:
         self.target = target
         self.int8_packer = Int8Packer(target.isa)
         program = dataclasses.replace(program, checked=tuple(map(_checkable, program.checked)))
-        self.program = fuse_epilogues(program.lower(keep=MOMENTS, rules=(*CONV_RULES, *SCAN_RULES)), self.int8_packer)
+        rules = (*CONV_RULES, *SCAN_RULES, fuse_gelu)
+        self.program = fuse_epilogues(program.lower(keep=MOMENTS, rules=rules), self.int8_packer)
         self.schedule = schedule(self.program)
 
         kernels = [*self.schedule.setup, *self.schedule.compute, *self.schedule.commit]
@@ -198,9 +204,22 @@ class ProgramAnalysis:
             return steps * self.bodies[kernel].block_cycles(lanes)
         if kernel.op is weight_gradient:
             return choose_vectorization(target, self.problems[kernel], lanes).cycles
+        if kernel.op is matrix_product:
+            return product_cycles(target, kernel, lanes)
+        if kernel.op in (take_rows, add_rows):  # a block touches only the rows that it names
+            values = kernel if kernel.op is take_rows else kernel.inputs[0]
+            return copy_cycles(target.machine, values.size * lanes, target.simd_width)
         words = max(x.size for x in (kernel, *kernel.inputs)) * (lanes if is_batched(kernel) else 1)
         slowdown = target.machine.polyphase_pooling_slowdown if kernel.op in POOLING_UKERNELS and lanes == 1 else 1
         return copy_cycles(target.machine, words, target.simd_width) * slowdown
+
+    @functools.cached_property
+    def has_aligned_rows(self) -> bool:
+        """Whether all linear ops are 1×1 on rows of whole vectors, as in a transformer, so that no load is shifted."""
+        geometries = [node.attrs["geometry"] for node in self.problems]
+        is_pointwise = all(axis == Axis(axis.wide, axis.wide) for geometry in geometries for axis in geometry.axes)
+        cells = [math.prod(geometry.wide_shape[1:]) for geometry in geometries if geometry.axes]
+        return is_pointwise and bool(cells) and all(count % self.target.simd_width == 0 for count in cells)
 
     @functools.cached_property
     def batched_kernels(self) -> list[Kernel]:

@@ -20,7 +20,7 @@ from tinynet.passes.program import Program
 _LINEAR = (gather, scatter)
 
 
-@rule(OpsWhere(lambda _: True), when=lambda match: match.node.dtype != "float32" and match.node.batched)
+@rule(OpsWhere(lambda _: True), when=lambda match: match.node.dtype == "int8" and match.node.batched)
 def check_int8_use(match: Match) -> Tensor | None:
     """Activations exist as int8 only in packed words, which only linear ops can read."""
     node, uses = match.original, match.uses

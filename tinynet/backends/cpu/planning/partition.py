@@ -70,7 +70,7 @@ class PartitionSearch:
         """The time for one thread group to process one block."""
         machine = self._machine
         cycles = self._analysis.block_cycles(lanes)
-        if lanes == 1:  # vectors of pixels straddle cache lines
+        if lanes == 1 and not self._analysis.has_aligned_rows:  # vectors of pixels straddle cache lines
             cycles *= 1 + self._simd_width / machine.unaligned_load_width
         if not self._sum_words:  # wide cells crowd into few sets of L1; in training, fewer blocks make up for that
             cycles *= 1 + lanes / self._simd_width / machine.set_conflict_vectors

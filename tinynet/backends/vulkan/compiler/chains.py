@@ -60,7 +60,7 @@ def _link(group: Group, alone: float, budget: Budget, plan: PlanTensors) -> Stag
     if not group.space.batched or group.split or 0 in (group.axes or ()) or group.space.op is loop:
         return None
     if anchor is not None:
-        if (plan.methods[anchor] is Method.GEMM) != with_gemm:
+        if plan.methods[anchor] is not (Method.GEMM if with_gemm else Method.DIRECT):
             return None
         least = products(anchor, budget.samples) * (
             machine.gemm.matrix_product if with_gemm else machine.gemm.float_product

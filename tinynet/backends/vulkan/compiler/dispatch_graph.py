@@ -13,6 +13,7 @@ from tinynet.backends.vulkan.compiler.materialization import Formula, name_tenso
 from tinynet.backends.vulkan.compiler.scheduling import share_units, write_levels
 from tinynet.backends.vulkan.compiler.stages import stages_of
 from tinynet.backends.vulkan.compiler.updates import carried_packs, merge_in_commit, update_groups
+from tinynet.backends.vulkan.kernels.add_rows import add_rows_stage
 from tinynet.backends.vulkan.kernels.group import Group, Partials, Stage
 from tinynet.backends.vulkan.kernels.tensors import PlanTensors, value_count
 from tinynet.backends.vulkan.kernels.writer import Kernel
@@ -20,6 +21,7 @@ from tinynet.backends.vulkan.machine import MAX_VALUES, Machine, PlanOptions
 from tinynet.backends.vulkan.spirv.elements import Element
 from tinynet.ir.tensor import Tensor, constant, topological
 from tinynet.ir.variable import Variable
+from tinynet.ops.indexing import add_rows
 from tinynet.ops.movement import storage
 from tinynet.passes.loops import loop
 from tinynet.passes.memory_plan import LiveRange, assign_offsets
@@ -67,6 +69,8 @@ class DispatchGraph:
         def staged(group: Group, units: int = machine.units) -> list[Stage]:
             if group.space.op is loop:
                 return loop_stages(group, plan)
+            if group.space.op is add_rows:
+                return [add_rows_stage(group, plan)]
             return stages_of(group, plan, formulas, awaited=group.space in self._awaited, units=units)
 
         alone = {group: staged(group) for group in self.groups}

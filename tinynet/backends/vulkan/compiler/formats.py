@@ -20,6 +20,7 @@ from tinynet.ops.convolution import weight_gradient
 from tinynet.ops.movement import storage
 from tinynet.ops.normalization import channel_variance
 from tinynet.ops.pooling import window_argmax
+from tinynet.passes.index_inputs import index_uses
 
 _BFLOAT16_INTEGERS = 256  # it holds every whole number up to here
 
@@ -61,11 +62,12 @@ def assign_elements(
     """int8 operands of matrix units take a byte. In mixed precision, large tensors between GEMMs take bfloat16.
 
     Otherwise operands are split once, where they are computed, and not by each workgroup that stages them.
-    What reaches an output through no further linear op, such as the logits and all of the loss, stays float32.
+    What reaches an output or an index through no further linear op, such as the logits and the loss, stays float32.
     """
     engines = {node: engine_for(node, plan) for node in nodes if plan.methods.get(node) is Method.GEMM}
     on_units = {node: engine.shape.element for node, engine in engines.items() if engine and engine.on_matrix_units}
-    final = set(topological(outputs, inputs_of=lambda node: () if is_anchor(node, plan) else node.inputs))
+    exact = [*outputs, *(use.indices for use in index_uses(nodes))]
+    final = set(topological(exact, inputs_of=lambda node: () if is_anchor(node, plan) else node.inputs))
     operands = {storage(x) for node in on_units for x in node.inputs}
     normalized = {storage(node.inputs[0]) for node in nodes if node.op is channel_variance}
     rounded: set[Tensor] = set()  # already carry the rounding of a 16-bit product

@@ -20,6 +20,7 @@ from tinynet.backends.vulkan.compiler.lowering import lower
 from tinynet.backends.vulkan.compiler.materialization import name_tensors
 from tinynet.backends.vulkan.compiler.scheduling import levels_of
 from tinynet.backends.vulkan.compiler.stages import Budget, main_stage
+from tinynet.backends.vulkan.kernels.add_rows import add_rows_stage
 from tinynet.backends.vulkan.kernels.expressions import Evaluator
 from tinynet.backends.vulkan.kernels.group import Group, Stage
 from tinynet.backends.vulkan.kernels.tensors import Layout, PlanTensors, dimensions, value_count
@@ -38,6 +39,7 @@ from tinynet.backends.vulkan.spirv.indices import (
 from tinynet.backends.vulkan.spirv.memory import VECTOR_WORDS, SharedMemory, StorageBuffer, Store
 from tinynet.backends.vulkan.spirv.values import Value
 from tinynet.ir.tensor import Spec, Tensor
+from tinynet.ops.indexing import add_rows
 from tinynet.ops.movement import storage
 from tinynet.passes.loops import Body, Port, placeholder
 from tinynet.passes.program import Program
@@ -57,7 +59,13 @@ class _CompiledBody:
         formulas = name_tensors(nodes, self.outputs, (), (), plan)
         computed = [node for node in nodes if node in plan.named and node.inputs]
         groups = Fusion(formulas, users_of(computed, formulas, self.outputs), set(nodes), plan).groups(computed)
-        stages = [stage for group in groups if not group.split and (stage := main_stage(group, plan, budget))]
+
+        def staged(group: Group) -> Stage | None:
+            if group.space.op is add_rows:
+                return add_rows_stage(group, plan, budget.threads)
+            return main_stage(group, plan, budget)
+
+        stages = [stage for group in groups if not group.split and (stage := staged(group))]
         if len(stages) < len(groups):
             raise ValueError("a sum in the cell of a scan is too long for one workgroup of the Vulkan back end")
         self.levels = levels_of(stages)

@@ -14,19 +14,22 @@ from tinynet.backends.vulkan.kernels.direct_problem import is_dense
 from tinynet.backends.vulkan.kernels.expressions import stencil_terms
 from tinynet.backends.vulkan.kernels.fragments import FLOAT32_SHAPE, Engine
 from tinynet.backends.vulkan.kernels.gemm_problem import WEIGHT_NARROW_AXIS, WEIGHT_WIDE_AXIS, merges_phases
-from tinynet.backends.vulkan.kernels.tensors import Method, PlanTensors
+from tinynet.backends.vulkan.kernels.tensors import Method, PlanTensors, value_count
 from tinynet.backends.vulkan.machine import WARP
 from tinynet.backends.vulkan.spirv.elements import Element
 from tinynet.ir.geometry import Geometry, table_array
 from tinynet.ir.rewrite import Match, Rule, rule
 from tinynet.ir.tensor import Op, Tensor, as_tensor, constant, input_
 from tinynet.ops.convolution import gather, per_channel, scatter, weight_gradient
+from tinynet.ops.indexing import add_rows
 from tinynet.ops.movement import concat, reshape, storage
 from tinynet.ops.normalization import channel_mean, channel_variance
+from tinynet.ops.products import matrix_product, product_depth
 from tinynet.ops.reductions import batch_size, reduce_max, reduce_sum
 from tinynet.passes.program import Program
 
 LINEAR_OPS = (gather, scatter, weight_gradient)
+_FIXED_METHODS: dict[Op[...], Method] = {matrix_product: Method.DIRECT, add_rows: Method.ADD_ROWS}
 MIN_CHANNELS_LAST = 4  # fewer channels do not fill a vector, so such images stay channels-first
 
 # The multiply-adds from which the GEMM kernel is quicker than the direct one, for each multiprocessor.
@@ -54,6 +57,8 @@ def engine_for(node: Tensor, plan: PlanTensors) -> Engine | None:
 
 
 def products(node: Tensor, batch: int) -> int:
+    if node.op is matrix_product:
+        return value_count(node, batch) * product_depth(node)
     geometry: Geometry = node.attrs["geometry"]
     return batch * math.prod(geometry.weight_shape + geometry.narrow_shape[1:])
 
@@ -206,4 +211,6 @@ def lower(program: Program, plan: PlanTensors) -> Program:
     expansions[batch_size] = lambda _: as_tensor(plan.batch)
     program = program.lower(keep={channel_mean, channel_variance}, expansions=expansions)
     selection = Rule("select_linear_kernel", LINEAR_OPS, _Selection(program, plan).replace)
-    return program.apply_rules("vulkan_lowering", [selection, _concat_as_tree])
+    program = program.apply_rules("vulkan_lowering", [selection, _concat_as_tree])
+    plan.methods |= {node: _FIXED_METHODS[node.op] for node in program.nodes if node.op in _FIXED_METHODS}
+    return program

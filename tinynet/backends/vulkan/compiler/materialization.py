@@ -19,6 +19,7 @@ from tinynet.backends.vulkan.kernels.tensors import Method, PlanTensors, value_c
 from tinynet.ir.tensor import Tensor, constant
 from tinynet.ops import pooling
 from tinynet.ops.convolution import gather
+from tinynet.ops.indexing import take_rows
 from tinynet.ops.integer import quantize
 from tinynet.ops.movement import reshape, storage
 from tinynet.passes.loops import loop, loop_result
@@ -52,7 +53,7 @@ def _reads_repeatedly(node: Tensor, x: Tensor, plan: PlanTensors) -> bool:
     if node.op in FUNCTIONS:
         return (x.size < node.size or x.batched != node.batched) and storage(x).op is not ops.unfold
     if "geometry" not in node.attrs:
-        return node.op is loop
+        return node.op in (loop, take_rows) or is_anchor(node, plan)
     geometry = node.attrs["geometry"]
     windowed = node.op in (pooling.window_max, pooling.window_argmax) or (node.op is gather and x is node.inputs[0])
     disjoint = geometry.narrow_channels == geometry.groups and all(a.kernel <= a.stride for a in geometry.axes)

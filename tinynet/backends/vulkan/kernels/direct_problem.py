@@ -1,4 +1,4 @@
-"""The three linear primitives, each stated as the one sum that the direct kernel computes:
+"""The linear primitives and the matrix product, each stated as the one sum that the direct kernel computes:
 
     out[group, n, m] = Σ over k of image[group, m0, k0, y, x] · factors[group, n, k]
     y = m1 · y.per_m + k1 · y.per_k − y.offset, and x likewise from m2 and k2.
@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.vulkan.kernels.windows import phase_taps
+from tinynet.backends.vulkan.spirv.indices import row_major_strides
 from tinynet.ir.geometry import Axis, Geometry
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.convolution import gather, scatter, weight_gradient
+from tinynet.ops.products import matrix_product, product_depth, product_strides
 
 
 class DirectAxis(NamedTuple):
@@ -89,6 +91,23 @@ def _dense(node: Tensor, wide: int, narrow: int, batch: int) -> DirectProblem:
     return DirectProblem(1, narrow, 1, batch, one, along_m, (0, 0, wide), (0, 1, narrow), (0, wide, 0))
 
 
+def _product(node: Tensor, batch: int) -> DirectProblem:
+    """Each matrix of each sample is a group. Its rows are n, its left operand the factors and its right the image."""
+    (stack, rows, columns), depth, one = node.shape, product_depth(node), DirectAxis()
+    groups, out = stack * (batch if node.batched else 1), (rows * columns, columns, 1)
+    factor, (per_matrix, per_k, per_column) = product_strides(node, *(row_major_strides(x.shape) for x in node.inputs))
+    factor_strides = factor[0], factor[1], factor[2]
+    if not node.attrs["transpose_b"]:
+        along_m = DirectAxis(m=columns, size=columns, out=columns)
+        return DirectProblem(
+            groups, rows, 1, depth, one, along_m, (per_matrix, 0, per_k), factor_strides, out, swapped=True
+        )
+    k0, x = (depth, one) if node.attrs["transpose_a"] else (1, DirectAxis(k=depth, size=depth, taps=depth))
+    return DirectProblem(
+        groups, rows, columns, k0, one, x, (per_matrix, per_column, per_k), factor_strides, out, swapped=True
+    )
+
+
 def _axis(node: Tensor, a: Axis) -> DirectAxis:
     if node.op is gather:
         return DirectAxis(a.narrow, a.kernel, a.wide, a.stride, a.dilation, a.offset, a.kernel, a.narrow)
@@ -105,6 +124,8 @@ def is_dense(geometry: Geometry) -> bool:
 
 def direct_problem(node: Tensor, batch: int, *, packed: bool = False) -> DirectProblem:
     """With `packed`, a deconvolution's weights lie as (inputs, taps, outputs of the group)."""
+    if node.op is matrix_product:
+        return _product(node, batch)
     geometry = _simplified(node.attrs["geometry"])
     if not geometry.axes:
         return _dense(node, geometry.wide_channels, geometry.narrow_channels, batch)

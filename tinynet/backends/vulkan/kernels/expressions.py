@@ -32,7 +32,7 @@ from tinynet.backends.vulkan.spirv.values import F32, FALSE, U32, Value, f32, gl
 from tinynet.ir import tensor
 from tinynet.ir.geometry import Geometry
 from tinynet.ir.tensor import Tensor
-from tinynet.ops import convolution, integer, modes, movement, pooling
+from tinynet.ops import convolution, indexing, integer, modes, movement, pooling
 
 MAX_UNROLLED_TERMS = 49  # of a stencil; longer ones are a loop
 _MAX_SOFTWARE_TERMS = 2**15  # Mesa silently ends a thread's loops after 65,535 turns in all
@@ -153,6 +153,21 @@ def _quantize(evaluator: Evaluator, node: Tensor, at: Coordinates) -> Value:
     return quantized(evaluator.value(node.inputs[0], at) * (1 / node.attrs["scale"]))
 
 
+def nearest_row(index: Value, rows: int) -> Index:
+    """The row that a float32 or int32 index names. A value outside the table gives one of its rows too."""
+    if index.type is F32:
+        index = select(index > 0, select(index < rows, index, rows), 0)
+        whole = glsl(Glsl.FLOOR, index)  # adding a half first would round a second time
+        index = Value(U32, Op.CONVERT_F_TO_U, whole) + select(index - whole < 0.5, u32(0), 1)
+    return variable(glsl(Glsl.U_MIN, index, rows - 1), rows)
+
+
+def _take_rows(evaluator: Evaluator, node: Tensor, at: Coordinates) -> Value:
+    (table, indices), (sample, position, column) = node.inputs, at
+    index = evaluator.value(indices, (sample if indices.batched else ZERO, position))
+    return evaluator.value(table, (sample if table.batched else ZERO, nearest_row(index, table.shape[0]), column))
+
+
 def wide_cells(geometry: Geometry, narrow: Coordinates, taps: Coordinates) -> Coordinates:
     return tuple(map(wide_cell, geometry.axes, narrow, taps))
 
@@ -257,6 +272,7 @@ _RULES: dict[tensor.Op[...], Callable[[Evaluator, Tensor, Coordinates], Value]] 
     movement.extract: _extract,
     movement.embed: _embed,
     movement.concat: _concat,
+    indexing.take_rows: _take_rows,
     ops.unfold: _unfold,
     modes.hashed: _hashed,
     integer.quantize: _quantize,

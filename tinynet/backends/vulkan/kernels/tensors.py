@@ -94,6 +94,7 @@ class Method(Enum):
 
     DIRECT = "direct"  # in register tiles, straight from global memory
     GEMM = "gemm"  # as an implicit matrix product of tiles in shared memory
+    ADD_ROWS = "add_rows"  # by the kernel for that op alone
     STENCIL = "stencil"  # as a formula of a few terms for each output, which fuses like a pointwise op
 
 
@@ -118,7 +119,7 @@ class PlanTensors:
 
     def element(self, tensor: Tensor) -> Element:
         special = self.elements.get(self.homes.get(tensor, tensor))
-        return special or (Element.INT32 if tensor.dtype == "int8" else Element.FLOAT32)
+        return special or (Element.FLOAT32 if tensor.dtype == "float32" else Element.INT32)
 
     def words(self, tensor: Tensor) -> int:
         return ceil_div(value_count(tensor, self.batch), self.element(tensor).per_word)
