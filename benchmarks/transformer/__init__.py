@@ -1,0 +1,1 @@
+"""A causal transformer on tokens, built in each framework."""
