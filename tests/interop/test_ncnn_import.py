@@ -81,7 +81,7 @@ def test_parameters_that_the_exporter_never_writes(case, tmp_path):
     [
         ("LSTM a 1 1 x a; ReLU r 1 1 a b; Einsum e 1 1 b y", "these layer types: 'Einsum', 'LSTM'$"),
         ("Pooling p 1 1 x y 1=2 7=1 8=3", r"Pooling layer 'p': its settings \[7, 8\] are not supported"),
-        ("UnaryOp u 1 1 x y 0=9", "operation 9 is not supported"),
+        ("UnaryOp u 1 1 x y 0=11", "operation 11 is not supported"),
     ],
 )
 def test_unsupported_layers_and_parameters_are_named(lines, message, tmp_path):
