@@ -169,3 +169,22 @@ def test_the_options_choose_the_data(options, folder, monkeypatch):
     monkeypatch.setattr(tn.datasets, "mnist", lambda folder: (([1, 2, 3], [4, 5, 6]), folder))
     args = common.command_line("test", None, epochs=1).parse_args([*options, "--samples", "2"])
     assert common.digits(args) == (([1, 2], [4, 5]), folder)
+
+
+@pytest.mark.parametrize("model", ["gru", "transformer"])
+def test_char_model(run, model, tmp_path):
+    line = "a naïve fox jumps over the dog\n"
+    (tmp_path / "text").write_text(line * 50, encoding="utf-8")
+    _, text = run("char_model", [tmp_path / "text", "--model", model, *size(1600, 1)])
+    assert printed(text, "test bits per character") < 1
+    assert "fox jumps" in (tmp_path / "out/sample.txt").read_text(encoding="utf-8")[64:]
+
+
+def test_forecaster(run, tmp_path):
+    rows = [f"{day},{100 + day / 20 + 5 * np.sin(day / 2):.2f}\n" for day in range(400)]
+    (tmp_path / "data.csv").write_text("\ufeffday,sales\n" + "".join(rows), encoding="utf-8")
+    _, text = run("forecaster", [tmp_path / "data.csv", *size(2000, 3)], "forecasts")
+    assert printed(text, "test mean absolute error") < printed(text, "repeating the last value") / 4
+    (tmp_path / "data.csv").write_text("day,sales\n1,2\n2,\n")
+    with pytest.raises(ValueError, match="line 3, column 'sales'"):
+        run("forecaster", [tmp_path / "data.csv"])
