@@ -24,9 +24,7 @@ def test_padded_batches_match_packed_sequences_in_pytorch(valid):
     layer = tn.LSTM(2, sequences=True, bidirectional=True, states=True, masked=True)
     (net, states), x = padded_model(layer, valid.shape[1:]), samples(4, 3, 5)
     twin = torch.nn.LSTM(3, 2, bidirectional=True, batch_first=True)
-    twin.load_state_dict(
-        {name: torch.tensor(layer.variables[name.replace("_l0", "")].value) for name in twin.state_dict()}
-    )
+    net.load_weights(torch.nn.Sequential(twin).state_dict())
     packed = torch.nn.utils.rnn.pack_padded_sequence(torch.tensor(x).mT, LENGTHS, True, enforce_sorted=False)
     with torch.no_grad():
         y, finals = twin(packed, tuple(torch.tensor(s).view(4, 2, 2).transpose(0, 1) for s in states))

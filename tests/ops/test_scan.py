@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tinynet as tn
+from tests.serialization.test_untrusted_files import fuzz
 from tinynet import ops
 from tinynet.backends import get_backend
 from tinynet.backends.base import Data
@@ -133,6 +134,28 @@ def test_a_cell_of_ones_own_trains_and_is_saved_for_any_length(tmp_path):
         net.export_onnx(tmp_path / "net.onnx")
 
 
+def test_a_scan_between_layers_is_one_stage_of_a_model():
+    x, mix = tn.Input((3, 4)), tn.Dense(3)
+    net = tn.Graph(x, tn.Dense(2, name="head")(ops.scan(lambda h, step: (mix(h + step), None), np.zeros(3), x)[0]))
+    assert list(net.layer_outputs(np.ones((1, 3, 4)))) == ["head"]
+    assert "scan_final" in str(net.profile(np.ones((1, 3, 4)), repeats=1))
+
+
+def test_a_model_file_holds_only_so_many_scans(tmp_path):
+    x = y = tn.Input(2)
+    for _ in range(101):
+        y = ops.scan(lambda total, step: (total + step, total), 0.0, y)[1]
+    with pytest.raises(ValueError, match="the limit for a model file"):
+        tn.Graph(x, y, backend="numpy").save(tmp_path / "net")
+
+
+def test_a_fuzzed_file_is_refused_or_works(tmp_path):
+    x = tn.Input((2, 3))
+    total, y = ops.scan(lambda h, step: (h + step, h), np.zeros(2), x)
+    net = tn.Graph(x, ops.scan(lambda h, step: (h * step + total, h), total, y, reverse=True), backend="numpy")
+    assert fuzz(net, tmp_path / "file", seed=0, rounds=150) > 0
+
+
 def leaked(x):
     inside = []
     ops.scan(lambda h, step: (inside.append(h + step) or h, None), np.zeros(2), x)
@@ -148,7 +171,8 @@ def leaked(x):
         (lambda x: ops.scan(lambda h, s: (h + s[0] + s[1], h), np.zeros(2), (x, x[:, 1:])), "one length"),
         (lambda x: ops.scan(lambda h, s: (ops.dropout(h, rate=0.5), h), np.zeros(2), x), "random numbers"),
         (lambda x: ops.scan(lambda h, s: (h + ops.sum(s, batch=True), h), np.zeros(2), x), "over the batch"),
-        (lambda x: ops.scan(lambda h, s: (tn.GRU(2)(x), h), np.zeros(2), x), "inside the cell of another"),
+        (lambda x: ops.scan(lambda h, s: (tn.GRU(2)(x, h), h), np.zeros(2), x), "inside the cell of another"),
+        (lambda x: ops.scan(lambda h, s: ops.scan(lambda *a: a, h, x), np.zeros(2), x), "inside the cell of another"),
         (leaked, "used outside it"),
     ],
 )

@@ -21,6 +21,7 @@ from tinynet.serialization.paths import listed, variable_paths
 from tinynet.serialization.state_dict import read_state_dict
 
 _PYTORCH_COUNTER = "num_batches_tracked"  # PyTorch's batch norm keeps it, and tinynet's has no use for it.
+_FIRST_RECURRENT_LAYER = re.compile(r"(_ih|_hh)_l0")  # PyTorch numbers the layers within one recurrent module.
 _POSITIONAL_KEY = re.compile(r"(\d+\.)+\w+")  # As `torch.nn.Sequential` names its layers' weights.
 
 
@@ -74,7 +75,8 @@ def _load_by_name(model: Model, source: Mapping[str, Any], strict: bool) -> Load
         raise TypeError("the keys of weights must be names as text, such as those of net.weights")
     variables = variable_paths(as_layer(model))
     kept = [name for name in source if name in variables or name.rpartition(".")[2] != _PYTORCH_COUNTER]
-    arrays = _renamed_by_position({name: real_array(source[name], name) for name in kept}, variables)
+    names = {name if name in variables else _FIRST_RECURRENT_LAYER.sub(r"\1", name): name for name in kept}
+    arrays = _renamed_by_position({ours: real_array(source[name], name) for ours, name in names.items()}, variables)
     shared = [name for name in variables if name in arrays]
     report = LoadedWeights(
         loaded=[name for name in shared if arrays[name].shape == variables[name].shape],

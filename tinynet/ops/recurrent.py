@@ -11,6 +11,7 @@ from tinynet.ops.activations import relu
 from tinynet.ops.convolution import conv, dense
 from tinynet.ops.movement import reshape
 from tinynet.ops.pointwise import broadcast_like, sigmoid, tanh, where
+from tinynet.ops.pooling import on_constant_allocation
 from tinynet.ops.scan import scan
 
 
@@ -53,21 +54,11 @@ def step_mask(x: Tensor, valid: Tensor) -> Tensor:
     """A mask of (steps,) for the sequence `x`, from `valid`, which is such a mask already or a sample's length."""
     steps = x.shape[-1]
     if valid.size == 1:
+        on_constant_allocation.get()(steps)
         return reshape(valid, shape=()) > as_tensor(np.arange(steps))
     if valid.shape not in ((steps,), (1, steps)):
         raise ValueError(f"expected a length or a mask of ({steps},) for each sample of {x.shape}, not {valid.shape}")
     return reshape(valid, shape=(steps,))
-
-
-def _check_weights(x: Tensor, weights: Sequence[Tensor], gates: int) -> int:
-    """Refuse weights that do not fit each other or the input, and return the number of units."""
-    if len(x.shape) != 2 or len(weights[1].shape) != 2:
-        raise ValueError(f"expected samples of (features, steps) and a matrix, not {x.shape} and {weights[1].shape}")
-    units = weights[1].shape[1]
-    rows = gates * units
-    if [w.shape for w in weights] != [(rows, x.shape[0]), (rows, units), (rows,), (rows,)]:
-        raise ValueError(f"weights of {[w.shape for w in weights]} do not fit {x.shape[0]} features and {units} units")
-    return units
 
 
 @composite
@@ -88,14 +79,8 @@ def recurrence(
     `more` is a mask of (steps,) if `masked`, and then the initial states, unless they are zero. Nodes that differ only
     in `final` expand to equal loops, which lowering merges.
     """
-    kind = check_choice(cell, CELLS, "cell")
-    units = _check_weights(x, (weight_ih, weight_hh, bias_ih, bias_hh), kind.gates)
-    masks, given = more[: check_bool(masked, "masked")], more[masked:]
-    if [mask.shape for mask in masks] != [x.shape[1:]] * masked:
-        raise ValueError(f"expected a mask of {x.shape[1:]}, but got {[mask.shape for mask in masks]}")
-    initial = given or (broadcast_like(0.0, Spec((units,), True)),) * kind.states
-    if [state.shape for state in initial] != [(units,)] * kind.states:
-        raise ValueError(f"expected {kind.states} initial states of ({units},), not {[s.shape for s in initial]}")
+    kind, masks = CELLS[cell], more[:masked]
+    initial = more[masked:] or (broadcast_like(0.0, Spec(weight_hh.shape[1:], True)),) * kind.states
 
     # The inputs of all steps are projected at once, by a convolution with one tap.
     input_bias, recurrent_bias = (bias_ih + bias_hh, []) if kind.adds_projections else (bias_ih, [bias_hh])
@@ -109,6 +94,23 @@ def recurrence(
 
     results: tuple[Sequence[Tensor], Tensor] = scan(step, initial, (projected, *masks), reverse=reverse)
     finals, outputs = results
+    return outputs if final is None else finals[final]
+
+
+def _recurrence_type(x: Tensor, *operands: Tensor, cell: str, reverse: bool, masked: bool, final: int | None) -> Spec:
+    """Check the arguments of `recurrence` and give its type, without tracing the cell."""
+    kind, shapes = check_choice(cell, CELLS, "cell"), [operand.shape for operand in operands]
+    check_bool(reverse, "reverse")
+    if len(x.shape) != 2 or len(shapes) < 2 or len(shapes[1]) != 2:
+        raise ValueError(f"expected samples of (features, steps) and two matrices, not {x.shape} and {shapes[:2]}")
+    (features, steps), units = x.shape, shapes[1][1]
+    rows = kind.gates * units
+    required = [(rows, features), (rows, units), (rows,), (rows,), *[(steps,)] * check_bool(masked, "masked")]
+    if shapes not in (required, required + [(units,)] * kind.states) or any(w.batched for w in operands[:4]):
+        raise ValueError(f"weights, a mask and initial states of {shapes} do not fit {x.shape} and {units} units")
     if final is not None and check_int(final, "final", 0) >= kind.states:
         raise ValueError(f"a {cell} cell has no state {final}")
-    return outputs if final is None else finals[final]
+    return Spec((units, steps) if final is None else (units,), True)
+
+
+recurrence.infer_type = _recurrence_type

@@ -104,7 +104,7 @@ class CellGraph:
         if sum(node.op is scan_state for node in reached) > len(self.states) or any(
             x in stepwise for x in self.operands
         ):
-            raise ValueError("a scan reads a value from inside the cell of another; return it from that cell instead")
+            raise ValueError("a scan or a recurrent layer cannot run inside the cell of another, or read its values")
         if lengths := {x.inputs[0].shape[-1] for x in self.steps} - {source.size}:
             raise ValueError(f"the sequences of a scan must have one length, not {source.size} and {min(lengths)}")
         if not all(node.batched for node in self.computed):

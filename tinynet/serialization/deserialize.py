@@ -19,7 +19,14 @@ from tinynet.layers.network import Network
 from tinynet.layers.tracing import Input
 from tinynet.ops.integer import INT8_MAX
 from tinynet.serialization.body import Entry, read_body
-from tinynet.serialization.limits import check_float32_tensors, check_op, check_size, earlier, limited_constants
+from tinynet.serialization.limits import (
+    check_float32_tensors,
+    check_op,
+    check_scans,
+    check_size,
+    earlier,
+    limited_constants,
+)
 from tinynet.serialization.serialize import random_state_variables
 from tinynet.serialization.traced_layer import LayerTrace, TracedLayer, placeholders
 from tinynet.serialization.values import decode, decode_all
@@ -70,6 +77,7 @@ class Deserializer:
             raise ValueError("its last layer is not a model")
         if self.unused_arrays:
             raise ValueError(f"its graph has no use for the arrays {list(self.unused_arrays)[:5]}")
+        check_scans(self.layers[-1].outputs)
         return self.layers[-1]
 
     def _take_array(self, key: str) -> Array:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from tinynet._util.checks import check_int
-from tinynet.ir.tensor import Op, Tensor
+from tinynet.ir.tensor import Op, Tensor, topological
 from tinynet.layers.tracing import layer_output
 from tinynet.ops.convolution import conv, deconv, dense
 from tinynet.ops.derivatives import grad
@@ -15,12 +15,15 @@ from tinynet.ops.movement import concat, reshape, transpose
 from tinynet.ops.pointwise import POINTWISE
 from tinynet.ops.pooling import on_constant_allocation
 from tinynet.ops.reductions import batch_size
-from tinynet.ops.scan import SCAN_OPS
+from tinynet.ops.scan import SCAN_OPS, scan_loop
+from tinynet.passes.loops import outline_loops
+from tinynet.passes.resolve_modes import pin_mode
 
 T = TypeVar("T")
 
 MAX_STEPS = 20_000  # variables and uses of a tensor, counted again for each enclosing model or layer
 _CHARACTERS_PER_STEP = 500  # of settings, such as a table, which take about as long to check as one step
+_STEPS_PER_SCAN = 200  # planning copies a cell for each scan that uses it, so a file may hold only so many scans
 MAX_DEPTH = 32  # of layers within layers
 MAX_CONSTANTS = 2**24  # the total size of the arrays that pooling and upsampling allocate when they are traced
 
@@ -42,6 +45,12 @@ def check_op(op: Op[...], inputs: Sequence[Tensor]) -> None:
 def check_float32_tensors(tensors: Sequence[Tensor]) -> None:
     if any(x.dtype != "float32" for x in tensors):
         raise ValueError("int8 values may only be the input and weights of dense, conv and deconv")
+
+
+def check_scans(outputs: Sequence[Tensor]) -> None:
+    """Refuse scans that are nested, or whose cells or lengths do not fit together. No single node shows that."""
+    if any(node.op in SCAN_OPS for node in topological(outputs)):
+        outline_loops(pin_mode(outputs, (), training=False))
 
 
 def earlier(items: Sequence[T], number: object, what: str) -> T:
@@ -67,6 +76,7 @@ def _tracing_cost(entry: Mapping[str, Any], earlier_costs: Sequence[_TracingCost
     steps += sum(len(body["inputs"]) + len(body["outputs"]) for body in bodies)
     steps += sum(max(1, len(node.get("inputs", ()))) for node in nodes)
     steps += sum(len(str(item.get("settings"))) // _CHARACTERS_PER_STEP for item in (entry, *nodes))
+    steps += _STEPS_PER_SCAN * sum(node.get("op") == scan_loop.name for node in nodes)
     steps += sum(cost.steps for cost in called)
     return _TracingCost(steps, 1 + max((cost.depth for cost in called), default=0))
 
