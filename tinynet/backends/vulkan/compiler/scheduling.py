@@ -5,6 +5,7 @@ Invariant: the kernels of a level are independent, so one barrier between two le
 """
 
 import graphlib
+import heapq
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tinynet._util.intmath import ceil_div
@@ -14,18 +15,29 @@ from tinynet.backends.vulkan.kernels.writer import FLAG_COUNT, Kernel, KernelWri
 from tinynet.backends.vulkan.spirv.indices import assume_below, within
 
 _MAX_MERGED = 8  # stages that run side by side in one dispatch
+_MAX_SIMULATED_WAVES = 8  # beyond this, several workgroups are simulated as one
 
 
 def levels_of(stages: Sequence[Stage]) -> list[list[Stage]]:
-    """Within a level the longest stages come first, so that short ones fill their tail."""
+    """Within a level the longest workgroups start first, so that short ones fill their tail."""
     writer = {key: stage for stage in stages for key in stage.writes}
     sorter = graphlib.TopologicalSorter({stage: [writer[x] for x in stage.reads if x in writer] for stage in stages})
     sorter.prepare()
     levels = []
     while ready := sorter.get_ready():
-        levels.append(sorted(ready, key=lambda stage: -stage.nanoseconds))
+        levels.append(sorted(ready, key=lambda stage: -stage.workgroup_nanoseconds))
         sorter.done(*ready)
     return levels
+
+
+def _makespan(stages: Iterable[Stage], units: int) -> float:
+    """The time of stages side by side, if each workgroup takes a whole multiprocessor as soon as one is free."""
+    free = [0.0] * units
+    for stage in sorted(stages, key=lambda stage: -stage.workgroup_nanoseconds):
+        bundle = ceil_div(stage.workgroups, _MAX_SIMULATED_WAVES * units)
+        for _ in range(ceil_div(stage.workgroups, bundle)):
+            heapq.heapreplace(free, free[0] + bundle * stage.workgroup_nanoseconds)
+    return max(free)
 
 
 def share_units(
@@ -34,15 +46,18 @@ def share_units(
     units: int,
     retile: Callable[[Group, int], list[Stage]],
 ) -> list[Stage]:
-    """The linear ops of a level run side by side, so each is tiled again for its share of the multiprocessors."""
+    """The linear ops of a level run side by side, so each is tiled again for its share of the units, if that gains."""
     owners = {own[0]: group for group, own in alone.items() if group.anchor is not None}
     dropped, added = set[Stage](), list[Stage]()
     for level in levels_of(stages):
         linear = [stage for stage in level if stage in owners]
+        if len(linear) < 2:
+            continue
         total = sum(stage.nanoseconds for stage in linear)
-        for stage in linear if len(linear) > 1 else ():
-            dropped.update(alone[owners[stage]])
-            added += retile(owners[stage], max(round(units * stage.nanoseconds / total), 1))
+        shared = [retile(owners[stage], max(round(units * stage.nanoseconds / total), 1)) for stage in linear]
+        if _makespan((own[0] for own in shared), units) < _makespan(linear, units):
+            dropped.update(each for stage in linear for each in alone[owners[stage]])
+            added += (each for own in shared for each in own)
     return [stage for stage in stages if stage not in dropped] + added
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from tinynet._util.intmath import ceil_div
 from tinynet.backends.vulkan.compiler.direct_search import chained_direct_tiles, direct_tiles
 from tinynet.backends.vulkan.compiler.gemm_search import gemm_tiles
 from tinynet.backends.vulkan.compiler.lowering import engine_for
@@ -113,6 +114,7 @@ def stages_of(
     split_cost = costs.barrier + costs.turn_latency * 2 if awaited else costs.side_barrier
     stage = main_stage(group, plan, Budget(plan.batch, replace(plan.machine, units=units), split_cost=split_cost))
     assert stage is not None
+    stage.waves = ceil_div(stage.workgroups, units)
     partials = stage.partials
     if partials is None:
         return [stage]

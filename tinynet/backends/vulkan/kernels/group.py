@@ -121,6 +121,11 @@ class Stage:
     writes: Sequence[Key] = ()
     coherent: Sequence[Key] = ()  # what its threads both write and read
     mergeable: bool = False  # whether it is light enough to share a dispatch with other stages
+    waves: int = 1  # the most workgroups that `nanoseconds` allows for on one multiprocessor
+
+    @property
+    def workgroup_nanoseconds(self) -> float:
+        return self.nanoseconds / self.waves
 
 
 class Point(NamedTuple):

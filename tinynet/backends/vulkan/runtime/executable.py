@@ -29,6 +29,7 @@ _PLANS = 12
 _PIPELINE_BYTES = 2**15  # an allowance for a pipeline, whose size Vulkan does not tell
 _RESIDENT_WORDS = 2**24  # of the samples that one submit gathers
 _SUBMIT_WORK = 2**28  # multiply-adds for each multiprocessor: milliseconds, so far from any driver's watchdog
+_MATRIX_SPEEDUP = 8  # a cautious figure for a device with matrix units
 _WORK_PER_VALUE = 8  # the multiply-adds that take as long as a value's trip through memory
 _TRANSFERS = 8  # an allowance for the dispatches that feed a step and take its results
 _BATCH_WORDS = 2**24  # in the largest tensor, where the batch size is ours to choose
@@ -71,7 +72,8 @@ class VulkanExecutable(Executable):
         self._work = sum(products(n, 1) for n in nodes if n.op in LINEAR_OPS) + _WORK_PER_VALUE * sum(batched) + 1
         self._fed = sum(x.size for x in program.inputs) + 1
         self._traffic = self._fed + sum(y.size for y in program.outputs if y.batched)
-        self._submit_samples = _SUBMIT_WORK * machine.units // self._work
+        speed = _MATRIX_SPEEDUP if machine.matrices and not machine.software else 1
+        self._submit_samples = _SUBMIT_WORK * speed * machine.units // self._work
         fitting = min(_BATCH_WORDS // max(batched, default=1), self._submit_samples)
         self._largest_batch = _power_of_two_within(min(fitting, _MAX_BATCH))
         self._plans: PlanCache[_Compiled] = PlanCache(_PLANS)
@@ -166,7 +168,8 @@ class VulkanExecutable(Executable):
 
     def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:
         count = data.count if order is None else len(order)
-        if order is not None and count and not 0 <= order.min() <= order.max() < data.count:
+        # Viewed as unsigned, a negative row is too large, so one pass checks both bounds.
+        if order is not None and count and order.astype(np.int64, copy=False).view(np.uint64).max() >= data.count:
             raise ValueError(f"the order names rows outside the {data.count:,} of the data")
         batch = self._batch(count, batch_size)
         resident = isinstance(data, ResidentData) and data.device is self.device
