@@ -25,7 +25,7 @@ from benchmarks.race import Race, Row, Settings
 from benchmarks.sweep import random_chain
 from benchmarks.task import Workload, on_gpu
 from benchmarks.worker import WorkerError
-from benchmarks.workloads import GROUPS, WORKLOADS
+from benchmarks.workloads import GROUPS, SEQUENCES, WORKLOADS
 
 SWEEPS = {"small": (random_chain, 50), "medium": (random_medium_chain, len(FAMILIES))}  # with the default counts
 
@@ -43,6 +43,7 @@ def command_line() -> argparse.ArgumentParser:
     add("mode", choices=["train", "predict", "int8", "sweep"])
     names = "; ".join(f"{group}, or any of {', '.join(GROUPS[group])}" for group in ("small", "medium"))
     names += f"; all for both; to train, also {', '.join(graph.name for graph in GRAPHS)}"
+    names += f", and sequences, or any of {', '.join(SEQUENCES)}"
     add("--workloads", nargs="+", metavar="NAME", help=f"{names} (default: small); in a sweep net0, net1 ...")
     peers = "column names; fast (compiled channels-last PyTorch, and JAX); eager (PyTorch); or none"
     defaults = "every peer; in a sweep on a GPU fast, and in a small sweep on a CPU eager"
@@ -66,8 +67,9 @@ def command_line() -> argparse.ArgumentParser:
 
 def chosen_workloads(args: argparse.Namespace) -> list[Workload]:
     known, groups = WORKLOADS, GROUPS
-    if args.mode == "train":  # in no group, so that the groups' means are over the chains
-        known = known | {graph.name: graph for graph in GRAPHS}
+    if args.mode == "train":  # the graphs are in no group, so that the other groups' means are over the chains
+        known = known | {graph.name: graph for graph in GRAPHS} | SEQUENCES
+        groups = groups | {"sequences": list(SEQUENCES)}
     if args.mode == "sweep":
         git = ["git", "rev-parse", "--short=12", "HEAD"]
         args.seed = args.seed or subprocess.check_output(git, cwd=Path(__file__).parent, text=True).strip()

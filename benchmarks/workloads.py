@@ -3,7 +3,9 @@
 from functools import partial
 
 from benchmarks.chains.spec import Chain, Conv, Leaf, Reshape, Sized
+from benchmarks.recurrent.spec import CHAR_GRU, SENSOR_LSTM
 from benchmarks.task import Workload
+from benchmarks.transformer.spec import CHAR_TRANSFORMER
 
 deconv, valid = partial(Conv, transposed=True), partial(Conv, same=False)
 dense, avgpool, maxpool = partial(Sized, "dense"), partial(Sized, "avgpool"), partial(Sized, "maxpool")
@@ -61,6 +63,7 @@ MEDIUM_CHAINS = [
 # fmt: on
 
 WORKLOADS: dict[str, Workload] = {workload.name: workload for workload in CHAINS + MEDIUM_CHAINS}
+SEQUENCES: dict[str, Workload] = {workload.name: workload for workload in (CHAR_GRU, SENSOR_LSTM, CHAR_TRANSFORMER)}
 GROUPS = {
     "small": [chain.name for chain in CHAINS],
     "medium": [chain.name for chain in MEDIUM_CHAINS],

@@ -1,0 +1,1 @@
+"""Recurrent networks, built in each framework."""
