@@ -123,9 +123,9 @@ class Smoother(tn.Layer):
 
 
 def test_a_cell_of_ones_own_trains_and_is_saved_for_any_length(tmp_path):
-    net = tn.Sequential([Smoother(), tn.Conv1D(2, 1)], (2, 6))
+    net = tn.Sequential([Smoother(), tn.Conv1D(2, 1)], (2, 6), seed=0)
     x = np.random.default_rng(0).normal(size=(32, 2, 9)).astype(np.float32)
-    history = net.fit(x, np.roll(x, 1, -1) / 2, loss="mse", optimizer=tn.Adam(0.03), epochs=40)
+    history = net.fit(x, np.roll(x, 1, -1) / 2, loss="mse", optimizer=tn.Adam(0.03), epochs=40, progress=False)
     assert history["loss"][-1] < history["loss"][0] / 3
     net.save(tmp_path / "net.safetensors")
     np.testing.assert_array_equal(tn.load(tmp_path / "net.safetensors").predict(x), net.predict(x))
