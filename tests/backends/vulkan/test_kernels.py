@@ -193,3 +193,11 @@ def test_a_window_that_would_outlast_mesas_loops_is_refused(vulkan):
     net = tn.Sequential([tn.MaxPool1D(40000)], (1, 40000), backend=vulkan(software=True))
     with pytest.raises(ValueError, match="at most 32,768 cells"):
         net.predict(np.ones((1, 1, 40000)))
+
+
+@pytest.mark.parametrize("kind", [tn.Conv1D, tn.Deconv1D])
+def test_odd_channels_are_padded_to_whole_vectors(vulkan, kind):
+    backend = vulkan(PlanOptions(linear="gemm", align_from=0))
+    layers = lambda: [kind(17, 1, activation="tanh"), kind(19, 3, stride=2)]  # noqa: E731
+    plan = assert_trains_as_numpy(layers, (18, 5), backend, 2)
+    assert plan != assert_trains_as_numpy(layers, (18, 5), vulkan(GEMM), 2)

@@ -159,6 +159,7 @@ class PlanOptions:
     chains: bool | None = None  # never, or wherever they are legal
     choose_tile: Callable[[Any], int] | None = None  # picks from the offers of compiler/stages.py, the quickest first
     long_row: int = 2**14  # the most values that one workgroup reduces while others idle
+    align_from: int = 2**20  # the multiply-adds for each multiprocessor from which a GEMM pads odd channels
     narrow_from: int = 2**18  # the size from which mixed precision stores a tensor in 16 bits
     submit_dispatches: int = 2**11  # enough to hide the cost of a submit, yet quick to record
     piece_words: int = 2**19  # of host data that is copied while the device works on the piece before

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tinynet._util.intmath import round_up
 from tinynet.backends.vulkan import ops
 from tinynet.backends.vulkan.kernels.direct_problem import is_dense
 from tinynet.backends.vulkan.kernels.expressions import stencil_terms
@@ -17,12 +18,13 @@ from tinynet.backends.vulkan.kernels.gemm_problem import WEIGHT_NARROW_AXIS, WEI
 from tinynet.backends.vulkan.kernels.tensors import Method, PlanTensors, value_count
 from tinynet.backends.vulkan.machine import WARP
 from tinynet.backends.vulkan.spirv.elements import Element
+from tinynet.backends.vulkan.spirv.memory import VECTOR_WORDS
 from tinynet.ir.geometry import Geometry, table_array
 from tinynet.ir.rewrite import Match, Rule, rule
-from tinynet.ir.tensor import Op, Tensor, as_tensor, constant, input_
+from tinynet.ir.tensor import Op, Shape, Tensor, as_tensor, constant, input_
 from tinynet.ops.convolution import gather, per_channel, scatter, weight_gradient
 from tinynet.ops.indexing import add_rows
-from tinynet.ops.movement import concat, reshape, storage
+from tinynet.ops.movement import concat, embed, extract, reshape, storage
 from tinynet.ops.normalization import channel_mean, channel_variance
 from tinynet.ops.products import matrix_product, product_depth
 from tinynet.ops.reductions import batch_size, reduce_max, reduce_sum
@@ -186,11 +188,40 @@ class _Selection:
         self.plan.methods[y] = Method.GEMM
         return math.prod(factors, start=y)
 
+    def _widened(self, x: Tensor, shape: Shape) -> Tensor:
+        """`x` with zeros after it."""
+        if shape == x.shape:
+            return x
+        return self._once(ops.copy, self._once(embed, x, ranges=tuple(map(range, x.shape)), shape=shape))
+
+    def _aligned_gemm(self, node: Tensor, x: Tensor, other: Tensor) -> Tensor:
+        """A large GEMM on operands whose channels are padded to whole vectors, or it would load them one by one."""
+        plan, geometry, engine = self.plan, node.attrs["geometry"], engine_for(node, self.plan)
+        assert engine is not None
+        work = products(node, plan.batch) / plan.machine.units
+        if geometry.groups > 1 or x.dtype == "int8" or work < plan.options.align_from:
+            return self._gemm(node, x, other)
+
+        def aligned(channels: int) -> int:
+            scattered = channels % VECTOR_WORDS and channels >= _GEMM_CHANNELS
+            return round_up(channels, engine.chunk) if scattered else channels
+
+        if node.op is not scatter:
+            geometry = geometry._replace(wide_channels=aligned(geometry.wide_channels))
+        if node.op is not gather:
+            geometry = geometry._replace(narrow_channels=aligned(geometry.narrow_channels))
+        if geometry == node.attrs["geometry"]:
+            return self._gemm(node, x, other)
+        x = self._widened(x, geometry.narrow_shape if node.op is scatter else geometry.wide_shape)
+        other = self._widened(other, geometry.narrow_shape if node.op is weight_gradient else geometry.weight_shape)
+        y = self._gemm(node.op(x, other, geometry=geometry), x, other)
+        return y if y.shape == node.shape else extract(y, ranges=tuple(map(range, node.shape)))
+
     def replace(self, match: Match) -> Tensor:
         node = match.node
         (x, other, *bias), geometry, method = node.inputs, node.attrs["geometry"], self._method(node)
         if method is Method.GEMM:
-            y = self._gemm(node, x, other)
+            y = self._aligned_gemm(node, x, other)
         elif method is Method.STENCIL and node.op is weight_gradient:
             y = _weight_gradient_as_sum(self._activation(x), self._activation(other), geometry)
         else:
