@@ -54,7 +54,7 @@ def command_line() -> argparse.ArgumentParser:
     add("--batch", nargs="+", type=positive, help="a table for each (default: the workload's; predicting 1 and 256)")
     add("--threads", type=positive, default=tn.get_threads(), help="for every contender (default: %(default)s)")
     add("--rounds", type=positive, default=5, help="default: %(default)s")
-    add("--seconds", type=float, help="a round's length (default: 0.1; on a GPU 0.2)")
+    add("--seconds", type=float, help="a round's length (default: 0.1; on a GPU 1)")
     add("--steps", type=positive, help="in an epoch (default: 3 to 64, by the workload's size)")
     add("--jobs", type=positive, help="peers that build at once (default: 1; on a GPU all cores)")
     add("--timeout", type=float, default=600, help="seconds until a build or round has failed (default: %(default)s)")
@@ -110,7 +110,7 @@ def main(argv: list[str]) -> int:
         parser.error(str(error))
     has_peers = any(contender.framework != "tinynet" for contender in contenders)
     jobs = args.jobs or (min(os.cpu_count() or 1, 32) if gpu and has_peers else 1)
-    seconds = args.seconds or (0.2 if gpu else 0.1)
+    seconds = args.seconds or (1.0 if gpu else 0.1)
     settings = Settings(training, args.backend, args.threads, args.rounds, seconds, jobs, args.steps, args.timeout)
     baseline = "tinynet" if args.mode == "int8" else "torch" if gpu else None
     failed = False

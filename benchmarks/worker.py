@@ -68,9 +68,9 @@ class Stopwatch:
             count, start = self.counts[name], time.perf_counter()
             self.runs[name](count)
             elapsed = time.perf_counter() - start
+            self.counts[name] = math.ceil(count * seconds / elapsed)
             if elapsed >= seconds / 2:
                 return elapsed / count
-            self.counts[name] = math.ceil(count * seconds / elapsed)
 
     def forget(self) -> None:
         self.runs.clear()
