@@ -21,7 +21,7 @@ CASE = Case("mixed", [(8, 4, 4)], 4, [tn.Conv2D(8, 3, padding="same", activation
 
 
 @pytest.mark.parametrize("scale", [1e-7, 1, 1e6])
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("mixed", 2e-2)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 3e-5), ("mixed", 2e-2)])  # for three ops in a row
 def test_gradients_of_any_size_need_no_loss_scale(vulkan, precision, tolerance, scale):
     trial = Trial(CASE, vulkan(EVERYTHING_NARROW, precision))
     trial.dy = [dy * np.float32(scale) for dy in trial.dy]

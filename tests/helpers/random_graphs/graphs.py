@@ -253,7 +253,7 @@ def draw(seed):
     found = {parameter: gradient for parameter, gradient in pairs if gradient is not None}
     optimizer = builder.random.choice(OPTIMIZERS)(0.1, **builder.random.choice(OPTIONS))
     checked = (loss, *found.values())
-    program = tn.Program(tuple(builder.inputs), (*checked, *shown), checked, state | optimizer.updates(found))
+    program = tn.Program(tuple(builder.inputs), (*checked, *shown), checked, state | optimizer.updates(found, {}))
     batch = builder.random.choice(BATCHES)
     count = batch + builder.random.randint(1, batch)
     return Problem(program, [builder.samples(count, x.shape) for x in builder.inputs], batch)

@@ -126,7 +126,8 @@ class VulkanExecutable(Executable):
         plan, frames = compiled.placed = compiled.placed or (Plan(self.device, compiled.graph, self._state), {})
         frame = frames.get(key := (long, resident, pooled, turn))
         if frame is None:
-            room = (_RESIDENT_WORDS if resident else self.options.piece_words // 2) // self._traffic
+            words = _RESIDENT_WORDS if resident else self.options.piece_words // 2
+            room = min(words, self.device.machine.page_words) // self._traffic
             dispatches = sum(map(len, plan.step)) + len(plan.commit) + _TRANSFERS
             steps = min(min(room, self._submit_samples) // batch, self.options.submit_dispatches // dispatches)
             frame = frames[key] = Frame(plan, self._flags, _power_of_two_within(steps if long else 1), resident, pooled)
