@@ -80,7 +80,7 @@ def test_channels_last_with_statistics_in_the_epilogue(vulkan):
     check_backend(Case("channels-last", [(4, 9, 9)], 3, [*layers, tn.Flatten(), tn.Dense(3)]), backend)
     plan = plan_of(tn.Sequential(layers, (4, 9, 9), backend=backend), 3)
     assert plan.count("channels-last") == 1
-    assert "reduction" not in plan.split("merge of")[0]  # the first GEMM took the statistics itself
+    assert "reduction" not in plan.split("GEMM")[1].split("merge of")[0]  # that GEMM took the statistics itself
 
 
 @pytest.mark.parametrize("kernel", ["direct", "gemm"])
