@@ -50,10 +50,12 @@ def _horner(x: Value, coefficients: list[float]) -> Value:
 
 
 def _logarithm(whole: Value, part: Value) -> Value:
-    """log(whole), where part = whole − 1. Near 1, Vulkan bounds only the absolute error of its own."""
+    """log(whole), where part = whole − 1. Vulkan's own is undefined up to 0, and near 1 only absolutely accurate."""
     s = part / (part + 2)
     near = s * _horner(s * s, _LOG_SERIES)
-    return select(glsl(Glsl.ABS, part) < _LOG_SERIES_RANGE, near, glsl(Glsl.LOG, whole))
+    usual = select(glsl(Glsl.ABS, part) < _LOG_SERIES_RANGE, near, glsl(Glsl.LOG, whole))
+    special = select(whole.equals(0), u32(_MINUS_INFINITY), select(whole < 0, u32(_NAN), whole.bitcast(U32)))
+    return select((whole > 0) & is_finite(whole), usual.bitcast(U32), special).bitcast(F32)
 
 
 def _finite_exp(x: Value) -> Value:
