@@ -18,6 +18,7 @@ ROUNDING = 1e-6  # the largest relative error of one op: a few units in float32'
 MARGIN = 4  # times the largest change that such errors make
 PROBES = 48
 NEGLIGIBLE = 1e-30  # native back ends flush denormals, in intermediate values too
+SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 LARGEST = 1e30  # beyond this float32 could rightly overflow
 
 _SUMS = (
@@ -66,7 +67,7 @@ class Oracle:
     def _probe(self):
         """Probes come in threes. Two have opposite errors, so that one of them pushes a near tie the other way.
 
-        The third rounds, which turns near ties into exact ones, as where tanh saturates.
+        The third rounds and underflows, which turns near ties into exact ones, as where tanh or a sigmoid saturates.
         """
         turn, kind = divmod(self._probes, 3)
         rng, error = np.random.default_rng(turn), ROUNDING * (-1) ** kind
@@ -77,7 +78,7 @@ class Oracle:
             inputs = {x: values[x] for x in node.inputs}
             value = self._apply(node, inputs)
             if kind == 2 and (node.op in _SUMS or node.op in _ROUNDED):
-                value = _coarse(value, steps)
+                value = np.where(np.abs(value) < SMALLEST_NORMAL, 0, _coarse(value, steps))
             elif node.op in _SUMS:  # the order of the terms is free, so each cell errs on its own
                 terms = self._apply(node, {x: np.abs(array) for x, array in inputs.items()})
                 value = value + terms * error * rng.uniform(-1, 1, value.shape)
