@@ -27,6 +27,7 @@ _CACHED_PLANS = 256
 _TAPS_PER_TRANSPOSITION = 16
 _MAX_TAPS = 256  # larger filters would need too many phases
 _MAX_PHASES = 64  # each is a call, and a dilation of d has d² of them
+_MIN_PRODUCTS_PER_TRANSFORM = 5  # narrower layers gain little on one thread, and lose where threads share them
 _GRADIENT_DEPTHS = 32, 48, 64  # the tiles in a group that are tried; larger groups cost more cache than they save
 _MAX_SUMMED_CHANNELS = 256  # rounding errors grow with the length of a sum of transformed values
 
@@ -105,6 +106,9 @@ _Planner: TypeAlias = Callable[[Target, ConvProblem, int, Form, list[Phase], Til
 def _forms(target: Target, conv: ConvProblem, lanes: int) -> Iterator[tuple[Form, list[Phase]]]:
     """The forms that can compute an op, each with its phases."""
     if conv.groups > 1 or conv.connections is not None or conv.taps > _MAX_TAPS:
+        return
+    products_per_transform = conv.inputs * conv.outputs / (conv.inputs + conv.outputs)
+    if products_per_transform < _MIN_PRODUCTS_PER_TRANSFORM and target.options.winograd_tile is None:
         return
     for form in _FORMS:
         along_y, along_x = axis_phases(conv.y, form.r), axis_phases(conv.x, form.r)
