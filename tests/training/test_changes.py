@@ -6,6 +6,7 @@ import gc
 import itertools
 import types
 import weakref
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -320,3 +321,11 @@ def test_predict_and_files_follow_a_value_that_a_layer_reads(tmp_path):
     net.save(tmp_path / "model.safetensors")
     assert tn.load(tmp_path / "model.safetensors").predict(x)[0, 0] == 5
     assert [y[0, 0] for y in net.layer_outputs(x).values()] == [5]
+
+
+def test_a_named_tuple_of_settings_is_watched_and_not_traced_at_every_step():
+    settings = namedtuple("Settings", "scale extras")(2.0, {"shift": 1.0})
+    reach = ReachableState(lambda x: x * settings.scale + settings.extras["shift"])
+    assert not reach.changed()
+    settings.extras["shift"] = 3.0
+    assert reach.changed()

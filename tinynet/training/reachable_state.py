@@ -6,6 +6,7 @@ Tracing a loss again before every step, or reading the data again after every ca
 
 import operator
 import types
+from collections import namedtuple
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 from functools import partial
@@ -21,7 +22,8 @@ _MAX_WATCHED_BYTES = 2**16  # The same goes for a larger array.
 
 _STATELESS_PACKAGES = {"tinynet", "numpy", "math", "builtins", "operator", "_operator", "functools", "itertools", "abc"}
 _IMMUTABLE = (type(None), int, float, complex, str, bytes, range, slice, types.EllipsisType, Enum)
-_LEAVES = (*_IMMUTABLE, np.generic, np.dtype, np.ufunc, type(np.sum), Tensor, Op)
+_TUPLE_FIELD = type(vars(namedtuple("Named", "field"))["field"])  # It only reads a tuple, whose items are followed.
+_LEAVES = (*_IMMUTABLE, np.generic, np.dtype, np.ufunc, type(np.sum), Tensor, Op, _TUPLE_FIELD)
 
 _CALLED_BY_TINYNET = {"forward", "terms", "weights", "classes", "activation"}  # Of a user's layer or loss.
 _UNUSED_IN_FORMULAS = {"__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__"}
