@@ -73,15 +73,17 @@ def test_a_loaded_network_trains(name, load):
     assert isinstance(net, tn.Sequential) == (name == "classifier")
 
 
-def test_quantized_layers_load_as_float32_with_a_warning(load):
+def test_quantized_layers_are_refused_unless_untrained(load):
     def network(prefix):
         window = conv((1, 3, 3), 2, (2, 2), kind=f"{prefix}conv"), conv((2, 2, 2), 1, (2, 2), kind=f"{prefix}deconv")
         return Network([9], [*window, dense(9, 2, kind=f"{prefix}fully_connected")])
 
-    with pytest.warns(UserWarning, match="compute in float32"):
-        net = load(network("q_"))
+    with pytest.raises(ValueError, match=r"q_conv.*does not reproduce"):
+        load(network("q_"))
+    net, plain = load(network("q_"), weights=False), load(network(""))
+    net.copy_from(plain)
     x = samples(net, network(""))
-    np.testing.assert_array_equal(net.predict(x), load(network("")).predict(x))
+    np.testing.assert_array_equal(net.predict(x), plain.predict(x))
 
 
 def test_text_weights_fill_a_model_that_was_written_by_hand(tmp_path):

@@ -5,7 +5,6 @@ a whole sequence, with its steps on the last axis, and the network is unrolled: 
 """
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -147,13 +146,15 @@ def load(path: PathLike, backend: Backend, weights: bool, constructors: Construc
         builder = _Builder(record if weights else record._replace(weights=None), ImportedGraph.for_file_size(len(data)))
         for number, layer in enumerate(record.layers):
             with errors_located(f"layer {number} ({layer.kind})"):
+                if weights and layer.kind in QUANTIZED:
+                    raise ValueError(
+                        "tiny-dnn rounds this layer anew at each call, which tinynet does not reproduce; pass "
+                        "weights=False for the untrained network in float32, and use net.quantize(samples) for int8"
+                    )
                 builder.add(number, layer)
         inputs, outputs = builder.ends()
         if len(inputs) == len(outputs) == 1 and (chain := _chain(inputs[0], outputs[0])):
             model = constructors.sequential(chain, inputs[0].shape, backend=backend)
         else:
             model = constructors.graph(inputs, outputs if len(outputs) > 1 else outputs[0], backend=backend)
-    if any(layer.kind in QUANTIZED for layer in record.layers):
-        message = "tiny-dnn's quantized layers round anew at each call; here they compute in float32, so results differ"
-        warnings.warn(f"{message}. For int8, use net.quantize(samples)", stacklevel=3)
     return model
