@@ -32,13 +32,13 @@ def _binary(writer: NcnnWriter, node: Tensor) -> str | Tensor:
             number = writer.constant_of(other).item()
             if math.isfinite(number):  # Only the .bin file can hold infinity or NaN.
                 params = {
-                    ids.BinaryOp.OP_TYPE: codes[node.op],
-                    ids.BinaryOp.WITH_SCALAR: 1,
-                    ids.BinaryOp.SCALAR: number,
+                    ids.BinaryOpParam.OP_TYPE: codes[node.op],
+                    ids.BinaryOpParam.WITH_SCALAR: 1,
+                    ids.BinaryOpParam.SCALAR: number,
                 }
                 return writer.emit("BinaryOp", [writer.name_of(x)], params)
     operands = [_operand_with_rank(writer, x, len(node.shape)) for x in node.inputs]
-    return writer.emit("BinaryOp", operands, {ids.BinaryOp.OP_TYPE: ncnn.BINARY_CODES[node.op]})
+    return writer.emit("BinaryOp", operands, {ids.BinaryOpParam.OP_TYPE: ncnn.BINARY_CODES[node.op]})
 
 
 def _operand_with_rank(writer: NcnnWriter, x: Tensor, rank: int) -> str:
@@ -47,7 +47,7 @@ def _operand_with_rank(writer: NcnnWriter, x: Tensor, rank: int) -> str:
         return writer.emit_constant(writer.constant_of(x).reshape((1,) * (rank - len(x.shape)) + x.shape))
     missing = list(range(rank - (len(x.shape) or 1)))
     name = writer.name_of(x)
-    return writer.emit("ExpandDims", [name], {ids.ExpandDims.AXES: missing}) if missing else name
+    return writer.emit("ExpandDims", [name], {ids.ExpandDimsParam.AXES: missing}) if missing else name
 
 
 def _greater(writer: NcnnWriter, node: Tensor) -> str | Tensor:
@@ -55,7 +55,7 @@ def _greater(writer: NcnnWriter, node: Tensor) -> str | Tensor:
     threshold = scalar(b) if a.shape == node.shape else None
     if threshold is None:
         return a - b > 0
-    return writer.emit_unary(node, "Threshold", {ids.Threshold.THRESHOLD: threshold})
+    return writer.emit_unary(node, "Threshold", {ids.ThresholdParam.THRESHOLD: threshold})
 
 
 def _where(writer: NcnnWriter, node: Tensor) -> Tensor:
@@ -108,24 +108,24 @@ def _reduce(writer: NcnnWriter, node: Tensor) -> str | Tensor:
     if node.op is not sum_ and not keepdims and axes in ([1], [1, 2]) and len(node.shape) == 1:
         pooling_type = ids.PoolingType.AVERAGE if node.op is mean else ids.PoolingType.MAX
         kind = "Pooling1D" if axes == [1] else "Pooling"
-        return writer.emit_unary(node, kind, {ids.Pooling.TYPE: pooling_type, ids.Pooling.GLOBAL: 1})
+        return writer.emit_unary(node, kind, {ids.PoolingParam.TYPE: pooling_type, ids.PoolingParam.GLOBAL: 1})
     params = {
-        ids.Reduction.OPERATION: _REDUCTION_CODES[node.op],
-        ids.Reduction.REDUCE_ALL: 0,
-        ids.Reduction.AXES: axes,
-        ids.Reduction.KEEPDIMS: int(keepdims),
-        ids.Reduction.FIXED_AXES: 1,
+        ids.ReductionParam.OPERATION: _REDUCTION_CODES[node.op],
+        ids.ReductionParam.REDUCE_ALL: 0,
+        ids.ReductionParam.AXES: axes,
+        ids.ReductionParam.KEEPDIMS: int(keepdims),
+        ids.ReductionParam.FIXED_AXES: 1,
     }
     return writer.emit_unary(node, "Reduction", params) if axes else x
 
 
 def _prelu(writer: NcnnWriter, node: Tensor) -> str:
     slopes = node.inputs[1]
-    return writer.emit_unary(node, "PReLU", {ids.PReLU.NUM_SLOPE: slopes.size}, writer.constant_of(slopes))
+    return writer.emit_unary(node, "PReLU", {ids.PReLUParam.NUM_SLOPE: slopes.size}, writer.constant_of(slopes))
 
 
 def _softmax(writer: NcnnWriter, node: Tensor) -> str:
-    params = {ids.Softmax.AXIS: axis_index(node.attrs["axis"], node), ids.Softmax.FIXED_AXIS: 1}
+    params = {ids.SoftmaxParam.AXIS: axis_index(node.attrs["axis"], node), ids.SoftmaxParam.FIXED_AXIS: 1}
     return writer.emit_unary(node, "Softmax", params)
 
 
@@ -141,16 +141,16 @@ def _as_layer(kind: str, fixed: Params | None = None, **attribute_ids: int) -> E
 
 RULES: dict[Op[...], ExportRule] = {
     **dict.fromkeys(ncnn.BINARY_CODES, _binary),
-    **{op: _as_layer("UnaryOp", {ids.UnaryOp.OP_TYPE: code}) for op, code in ncnn.UNARY_CODES.items()},
+    **{op: _as_layer("UnaryOp", {ids.UnaryOpParam.OP_TYPE: code}) for op, code in ncnn.UNARY_CODES.items()},
     **{op: _as_layer(kind) for op, kind in ncnn.PARAMETERLESS_LAYERS.items()},
     **dict.fromkeys((sum_, mean, max_), _reduce),
     act.relu: _as_layer("ReLU"),
-    act.leaky_relu: _as_layer("ReLU", slope=ids.ReLU.SLOPE),
-    act.clip: _as_layer("Clip", low=ids.Clip.MIN, high=ids.Clip.MAX),
+    act.leaky_relu: _as_layer("ReLU", slope=ids.ReLUParam.SLOPE),
+    act.clip: _as_layer("Clip", low=ids.ClipParam.MIN, high=ids.ClipParam.MAX),
     act.hard_swish: _as_layer(
-        "HardSwish", {ids.HardSwish.ALPHA: ncnn.HARD_SWISH_ALPHA, ids.HardSwish.BETA: ncnn.HARD_SWISH_BETA}
+        "HardSwish", {ids.HardSwishParam.ALPHA: ncnn.HARD_SWISH_ALPHA, ids.HardSwishParam.BETA: ncnn.HARD_SWISH_BETA}
     ),
-    act.elu: _as_layer("ELU", alpha=ids.ELU.ALPHA),
+    act.elu: _as_layer("ELU", alpha=ids.ELUParam.ALPHA),
     act.selu: _as_layer("SELU"),
     act.gelu: _as_layer("GELU"),
     act.prelu: _prelu,

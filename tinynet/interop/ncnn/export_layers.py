@@ -33,12 +33,12 @@ _FUSED_ACTIVATIONS = {
 
 def _activation_params(activation: Tensor) -> Params:
     """Return the parameters that fuse an activation into a linear layer."""
-    params: Params = {ids.Linear.ACTIVATION_TYPE: _FUSED_ACTIVATIONS[activation.op]}
+    params: Params = {ids.LinearParam.ACTIVATION_TYPE: _FUSED_ACTIVATIONS[activation.op]}
     if activation.op is act.hard_swish:
         values = [ncnn.HARD_SWISH_ALPHA, ncnn.HARD_SWISH_BETA]
     else:
         values = [float(activation.attrs[name]) for name in ("slope", "low", "high") if name in activation.attrs]
-    return params | {ids.Linear.ACTIVATION_PARAMS: values} if values else params
+    return params | {ids.LinearParam.ACTIVATION_PARAMS: values} if values else params
 
 
 def _per_axis(axis_ids: ids.AxisIds, values: Sequence[int]) -> Params:
@@ -68,16 +68,16 @@ def _convolution_layer(writer: NcnnWriter, node: Tensor, geometry: Geometry) -> 
         pads = (ids.SAME_PADDING[str(window.same_mode)],) * rank
         window = window._replace(pad_begin=pads, pad_end=pads)
     kind = "Deconvolution" if transposed else "Convolution"
-    params = _per_axis(ids.Convolution.KERNEL, window.kernel)
-    params |= _per_axis(ids.Convolution.DILATION, window.dilation)
-    params |= _per_axis(ids.Convolution.STRIDE, window.stride)
-    params |= _per_axis(ids.Convolution.PAD_BEGIN, window.pad_begin)
-    params |= _per_axis(ids.Convolution.PAD_END, window.pad_end)
+    params = _per_axis(ids.ConvolutionParam.KERNEL, window.kernel)
+    params |= _per_axis(ids.ConvolutionParam.DILATION, window.dilation)
+    params |= _per_axis(ids.ConvolutionParam.STRIDE, window.stride)
+    params |= _per_axis(ids.ConvolutionParam.PAD_BEGIN, window.pad_begin)
+    params |= _per_axis(ids.ConvolutionParam.PAD_END, window.pad_end)
     if transposed:
-        params |= _per_axis(ids.Convolution.OUTPUT_PAD, window.output_padding)
+        params |= _per_axis(ids.ConvolutionParam.OUTPUT_PAD, window.output_padding)
     if geometry.groups > 1:
         kind += "DepthWise"
-        params[ids.Convolution.GROUP] = geometry.groups
+        params[ids.ConvolutionParam.GROUP] = geometry.groups
     return kind + "1D" if rank == 1 else kind, params
 
 
@@ -93,7 +93,7 @@ def _linear(writer: NcnnWriter, node: Tensor) -> str | Tensor:
     # A grouped layer has one scale for each group, so scales per channel fit only if each group has one channel.
     weight, bias, multiplier, last = writer.linear_weights(node, geometry, absorb_scales=groups in (1, outputs))
     kind, params = _convolution_layer(writer, node, geometry) if rank else ("InnerProduct", {})
-    layer_ids = ids.Convolution if rank else ids.InnerProduct
+    layer_ids = ids.ConvolutionParam if rank else ids.InnerProductParam
     params[layer_ids.NUM_OUTPUT] = outputs
     params[layer_ids.BIAS_TERM] = int(bias is not None)
     params[layer_ids.WEIGHT_DATA_SIZE] = weight.size
@@ -117,20 +117,22 @@ def _pool(writer: NcnnWriter, node: Tensor) -> str:
     count_padding = attrs.pop("count_padding", None)
     window = _planar_window(writer, node, pool_geometry(node.inputs[0], **attrs))
     params: Params = {
-        ids.Pooling.TYPE: ids.PoolingType.AVERAGE if node.op is avg_pool else ids.PoolingType.MAX,
-        ids.Pooling.PAD_MODE: ids.PoolingPadMode.VALID,
-        ids.Pooling.COUNT_INCLUDE_PAD: int(bool(count_padding)),
-        **_per_axis(ids.Pooling.KERNEL, window.kernel),
-        **_per_axis(ids.Pooling.STRIDE, window.stride),
+        ids.PoolingParam.TYPE: ids.PoolingType.AVERAGE if node.op is avg_pool else ids.PoolingType.MAX,
+        ids.PoolingParam.PAD_MODE: ids.PoolingPadMode.VALID,
+        ids.PoolingParam.COUNT_INCLUDE_PAD: int(bool(count_padding)),
+        **_per_axis(ids.PoolingParam.KERNEL, window.kernel),
+        **_per_axis(ids.PoolingParam.STRIDE, window.stride),
     }
     if not _uses_auto_padding(writer, node, window):
-        params |= _per_axis(ids.Pooling.PAD_BEGIN, window.pad_begin) | _per_axis(ids.Pooling.PAD_END, window.pad_end)
+        params |= _per_axis(ids.PoolingParam.PAD_BEGIN, window.pad_begin) | _per_axis(
+            ids.PoolingParam.PAD_END, window.pad_end
+        )
     elif count_padding is False:  # ncnn always counts the padding that it works out itself.
         writer.require_fixed_size(node)
     elif window.same_mode == "same":
-        params[ids.Pooling.PAD_MODE] = ids.PoolingPadMode.SAME_UPPER
+        params[ids.PoolingParam.PAD_MODE] = ids.PoolingPadMode.SAME_UPPER
     else:
-        params[ids.Pooling.PAD_MODE] = ids.PoolingPadMode.SAME_LOWER
+        params[ids.PoolingParam.PAD_MODE] = ids.PoolingPadMode.SAME_LOWER
     return writer.emit_unary(node, "Pooling1D" if len(window.kernel) == 1 else "Pooling", dict(sorted(params.items())))
 
 
@@ -138,21 +140,21 @@ def _batch_norm(writer: NcnnWriter, node: Tensor) -> str | None:
     if not folds_accurately(node):  # ncnn computes x·a + b, which would lose precision by cancellation.
         return None
     scale, shift, running_mean, variance = writer.weights_of(node)
-    params = {ids.BatchNorm.CHANNELS: node.shape[0], ids.BatchNorm.EPS: float(node.attrs["eps"])}
+    params = {ids.BatchNormParam.CHANNELS: node.shape[0], ids.BatchNormParam.EPS: float(node.attrs["eps"])}
     return writer.emit_unary(node, "BatchNorm", params, scale, running_mean, variance, shift)
 
 
 def _scale_shift(writer: NcnnWriter, node: Tensor) -> str:
-    params = {ids.Scale.SIZE: node.shape[0], ids.Scale.BIAS_TERM: 1}
+    params = {ids.ScaleParam.SIZE: node.shape[0], ids.ScaleParam.BIAS_TERM: 1}
     return writer.emit_unary(node, "Scale", params, *writer.weights_of(node))
 
 
 def _group_norm(writer: NcnnWriter, node: Tensor) -> str:
     params = {
-        ids.GroupNorm.GROUP: node.attrs["groups"],
-        ids.GroupNorm.CHANNELS: node.shape[0],
-        ids.GroupNorm.EPS: float(node.attrs["eps"]),
-        ids.GroupNorm.AFFINE: 1,
+        ids.GroupNormParam.GROUP: node.attrs["groups"],
+        ids.GroupNormParam.CHANNELS: node.shape[0],
+        ids.GroupNormParam.EPS: float(node.attrs["eps"]),
+        ids.GroupNormParam.AFFINE: 1,
     }
     return writer.emit_unary(node, "GroupNorm", params, *writer.weights_of(node))
 
@@ -163,9 +165,9 @@ def _layer_norm(writer: NcnnWriter, node: Tensor) -> str | None:
             writer.require_fixed_size(node)
         return None
     params = {
-        ids.LayerNorm.AFFINE_SIZE: node.size,
-        ids.LayerNorm.EPS: float(node.attrs["eps"]),
-        ids.LayerNorm.AFFINE: 1,
+        ids.LayerNormParam.AFFINE_SIZE: node.size,
+        ids.LayerNormParam.EPS: float(node.attrs["eps"]),
+        ids.LayerNormParam.AFFINE: 1,
     }
     return writer.emit_unary(node, "LayerNorm", params, *writer.weights_of(node))
 
@@ -174,11 +176,11 @@ def _local_response_norm(writer: NcnnWriter, node: Tensor) -> str | None:
     if len(node.shape) != 3 or node.attrs["size"] % 2 == 0:
         return None
     params = {
-        ids.LRN.REGION_TYPE: 0,  # across channels
-        ids.LRN.LOCAL_SIZE: node.attrs["size"],
-        ids.LRN.ALPHA: float(node.attrs["alpha"]),
-        ids.LRN.BETA: float(node.attrs["beta"]),
-        ids.LRN.BIAS: float(node.attrs["k"]),
+        ids.LRNParam.REGION_TYPE: 0,  # across channels
+        ids.LRNParam.LOCAL_SIZE: node.attrs["size"],
+        ids.LRNParam.ALPHA: float(node.attrs["alpha"]),
+        ids.LRNParam.BETA: float(node.attrs["beta"]),
+        ids.LRNParam.BIAS: float(node.attrs["k"]),
     }
     return writer.emit_unary(node, "LRN", params)
 

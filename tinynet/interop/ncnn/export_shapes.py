@@ -29,12 +29,12 @@ def _reshape(writer: NcnnWriter, node: Tensor) -> str:
 
 def _transpose(writer: NcnnWriter, node: Tensor) -> str:
     order_type = ncnn.permute_orders(len(node.shape)).index(tuple(node.attrs["axes"]))
-    return writer.emit_unary(node, "Permute", {ids.Permute.ORDER_TYPE: order_type})
+    return writer.emit_unary(node, "Permute", {ids.PermuteParam.ORDER_TYPE: order_type})
 
 
 def _concat(writer: NcnnWriter, node: Tensor) -> str:
     inputs = [writer.name_of(x) for x in node.inputs]
-    return writer.emit("Concat", inputs, {ids.Concat.AXIS: axis_index(node.attrs["axis"], node)})
+    return writer.emit("Concat", inputs, {ids.ConcatParam.AXIS: axis_index(node.attrs["axis"], node)})
 
 
 def _index(writer: NcnnWriter, node: Tensor) -> str | Tensor:
@@ -51,15 +51,17 @@ def _index(writer: NcnnWriter, node: Tensor) -> str | Tensor:
     name = writer.name_of(x)
     if cropped := {axis: part for axis, part in enumerate(slices) if part.start or part.stop is not None}:
         params = {
-            ids.Crop.STARTS: [max(part.start or 0, -_OPEN_END, -x.shape[axis]) for axis, part in cropped.items()],
-            ids.Crop.ENDS: [_OPEN_END if part.stop is None else min(part.stop, _OPEN_END) for part in cropped.values()],
-            ids.Crop.AXES: list(cropped),
+            ids.CropParam.STARTS: [max(part.start or 0, -_OPEN_END, -x.shape[axis]) for axis, part in cropped.items()],
+            ids.CropParam.ENDS: [
+                _OPEN_END if part.stop is None else min(part.stop, _OPEN_END) for part in cropped.values()
+            ],
+            ids.CropParam.AXES: list(cropped),
         }
         name = writer.emit("Crop", [name], params)
     dropped = [axis for axis, item in enumerate(items) if isinstance(item, int)]
     if not node.shape:  # A scalar stays a vector of one value.
         dropped = dropped[1:]
-    return writer.emit("Squeeze", [name], {ids.Squeeze.AXES: dropped}) if dropped else name
+    return writer.emit("Squeeze", [name], {ids.SqueezeParam.AXES: dropped}) if dropped else name
 
 
 def _strided_slice(writer: NcnnWriter, x: Tensor, axis: int, part: slice) -> str | Tensor:
@@ -67,7 +69,7 @@ def _strided_slice(writer: NcnnWriter, x: Tensor, axis: int, part: slice) -> str
     if axis:
         writer.require_fixed_size(x)
     if part == slice(None, None, -1):
-        return writer.emit("Flip", [writer.name_of(x)], {ids.Flip.AXES: [axis]})
+        return writer.emit("Flip", [writer.name_of(x)], {ids.FlipParam.AXES: [axis]})
     cells, leading = range(x.shape[axis])[part], [slice(None)] * axis
     y, step = x[*leading, min(cells) : max(cells) + 1], abs(cells.step)
     if step > 1 and len(cells) > 1:
@@ -85,9 +87,9 @@ def _pad(writer: NcnnWriter, node: Tensor) -> str | None:
     innermost_first = [np.broadcast_to(pair, 2).tolist() for pair in reversed(node.attrs["widths"])]
     if len(innermost_first) > 3 and any(innermost_first[3]):
         raise writer.unsupported("padding on the first of four axes")
-    param_ids = (*ids.Padding.WIDTH, *ids.Padding.HEIGHT, *ids.Padding.DEPTH)
+    param_ids = (*ids.PaddingParam.WIDTH, *ids.PaddingParam.HEIGHT, *ids.PaddingParam.DEPTH)
     params = [*zip(param_ids, itertools.chain(*innermost_first), strict=False)]
-    params += [(ids.Padding.TYPE, _PAD_TYPES[mode])] if mode else []
+    params += [(ids.PaddingParam.TYPE, _PAD_TYPES[mode])] if mode else []
     return writer.emit_unary(node, "Padding", dict(sorted(params)))
 
 
@@ -99,16 +101,20 @@ def _resize(writer: NcnnWriter, node: Tensor) -> str | None:
         return None
     height, width = [1, *scales][-2:]
     params = {
-        ids.Interp.RESIZE_TYPE: ids.ResizeType.NEAREST if nearest else ids.ResizeType.BILINEAR,
-        ids.Interp.HEIGHT_SCALE: float(height),
-        ids.Interp.WIDTH_SCALE: float(width),
+        ids.InterpParam.RESIZE_TYPE: ids.ResizeType.NEAREST if nearest else ids.ResizeType.BILINEAR,
+        ids.InterpParam.HEIGHT_SCALE: float(height),
+        ids.InterpParam.WIDTH_SCALE: float(width),
     }
     return writer.emit_unary(node, "Interp", params)
 
 
 def _pixel_shuffle(writer: NcnnWriter, node: Tensor) -> str | None:
     scale = square_factor(node)
-    return None if scale is None else writer.emit_unary(node, "PixelShuffle", {ids.PixelShuffle.UPSCALE_FACTOR: scale})
+    return (
+        None
+        if scale is None
+        else writer.emit_unary(node, "PixelShuffle", {ids.PixelShuffleParam.UPSCALE_FACTOR: scale})
+    )
 
 
 RULES: dict[Op[...], ExportRule] = {

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tinynet.interop.common import emulated_math
 from tinynet.interop.ncnn import file_format as ncnn
 from tinynet.interop.ncnn import params as ids
-from tinynet.interop.ncnn.layer_reader import ImportRule, LayerReader
+from tinynet.interop.ncnn.layer_reader import LayerReader, LayerRule
 from tinynet.ir.tensor import Op, Tensor, as_tensor
 from tinynet.ops import activations as act
 from tinynet.ops import pointwise as pw
@@ -67,14 +67,14 @@ _PARAMETERLESS = {kind: op for op, kind in ncnn.PARAMETERLESS_LAYERS.items()} | 
 
 def apply_fused_activation(layer: LayerReader, y: Tensor) -> Tensor:
     """Apply the activation that a linear layer names in its parameters."""
-    activation = layer.read_choice(ids.Linear.ACTIVATION_TYPE, _FUSED_ACTIVATIONS, "activation")
-    return activation(y, *map(float, layer.read_list(ids.Linear.ACTIVATION_PARAMS)))
+    activation = layer.read_choice(ids.LinearParam.ACTIVATION_TYPE, _FUSED_ACTIVATIONS, "activation")
+    return activation(y, *map(float, layer.read_list(ids.LinearParam.ACTIVATION_PARAMS)))
 
 
 def _binary(layer: LayerReader) -> Tensor:
-    function = layer.read_choice(ids.BinaryOp.OP_TYPE, _BINARY_FUNCTIONS, "operation")
-    number = layer.read_float(ids.BinaryOp.SCALAR)
-    if layer.read_int(ids.BinaryOp.WITH_SCALAR):
+    function = layer.read_choice(ids.BinaryOpParam.OP_TYPE, _BINARY_FUNCTIONS, "operation")
+    number = layer.read_float(ids.BinaryOpParam.SCALAR)
+    if layer.read_int(ids.BinaryOpParam.WITH_SCALAR):
         return function(layer.x, as_tensor(number))
     if len(layer.inputs) != 2:
         raise ValueError(f"it takes two inputs, not {len(layer.inputs)}")
@@ -89,18 +89,18 @@ def _binary(layer: LayerReader) -> Tensor:
 
 
 def _eltwise(layer: LayerReader) -> Tensor:
-    op, operands = layer.read_choice(ids.Eltwise.OP_TYPE, _ELTWISE_OPS, "operation"), layer.inputs
-    coefficients = layer.read_list(ids.Eltwise.COEFFICIENTS)
+    op, operands = layer.read_choice(ids.EltwiseParam.OP_TYPE, _ELTWISE_OPS, "operation"), layer.inputs
+    coefficients = layer.read_list(ids.EltwiseParam.COEFFICIENTS)
     if coefficients and op is pw.add:
         operands = [x * float(coefficient) for x, coefficient in zip(operands, coefficients, strict=True)]
     return functools.reduce(op, operands)
 
 
 def _reduction(layer: LayerReader) -> Tensor:
-    x, axes = layer.x, layer.read_list(ids.Reduction.AXES)
-    if not layer.read_int(ids.Reduction.FIXED_AXES) and axes:
+    x, axes = layer.x, layer.read_list(ids.ReductionParam.AXES)
+    if not layer.read_int(ids.ReductionParam.FIXED_AXES) and axes:
         raise ValueError("its axes are in an old form, which ncnn itself refuses")
-    if layer.read_int(ids.Reduction.REDUCE_ALL, 1):
+    if layer.read_int(ids.ReductionParam.REDUCE_ALL, 1):
         axes = list(range(len(x.shape)))
     operations: dict[int, tuple[Op[...], Tensor]] = {
         ids.ReductionType.SUM: (sum_, x),
@@ -109,18 +109,18 @@ def _reduction(layer: LayerReader) -> Tensor:
         ids.ReductionType.MEAN: (mean, x),
         ids.ReductionType.MAX: (max_, x),
     }
-    op, operand = layer.read_choice(ids.Reduction.OPERATION, operations, "operation")
-    keepdims = bool(layer.read_int(ids.Reduction.KEEPDIMS))
+    op, operand = layer.read_choice(ids.ReductionParam.OPERATION, operations, "operation")
+    keepdims = bool(layer.read_int(ids.ReductionParam.KEEPDIMS))
     y = op(operand, axis=tuple(sorted(axis_index(axis, x) for axis in axes)), keepdims=keepdims)
     if not y.shape:  # ncnn has no scalar blobs.
         y = reshape(y, shape=(1,))
-    coefficient = layer.read_float(ids.Reduction.COEFFICIENT, 1)
+    coefficient = layer.read_float(ids.ReductionParam.COEFFICIENT, 1)
     return y if coefficient == 1 else y * coefficient
 
 
 def _softmax(layer: LayerReader) -> Tensor:
-    axis = layer.read_int(ids.Softmax.AXIS)
-    if not layer.read_int(ids.Softmax.FIXED_AXIS) and axis:
+    axis = layer.read_int(ids.SoftmaxParam.AXIS)
+    if not layer.read_int(ids.SoftmaxParam.FIXED_AXIS) and axis:
         raise ValueError("its axis is in an old form, which ncnn itself refuses")
     return act.softmax(layer.x, axis=axis)
 
@@ -128,33 +128,35 @@ def _softmax(layer: LayerReader) -> Tensor:
 def _selu(layer: LayerReader) -> Tensor:
     if not layer.line.params:
         return act.selu(layer.x)
-    y = act.elu(layer.x, alpha=layer.read_float(ids.SELU.ALPHA, _SELU_ALPHA))
-    return y * layer.read_float(ids.SELU.LAMBDA, _SELU_LAMBDA)
+    y = act.elu(layer.x, alpha=layer.read_float(ids.SELUParam.ALPHA, _SELU_ALPHA))
+    return y * layer.read_float(ids.SELUParam.LAMBDA, _SELU_LAMBDA)
 
 
-def _with_floats(function: Callable[..., Tensor], defaults: dict[int, float]) -> ImportRule:
+def _with_floats(function: Callable[..., Tensor], defaults: dict[int, float]) -> LayerRule:
     """Make the rule that calls `function` on the input and on the float parameters whose ids `defaults` lists."""
     return lambda layer: function(layer.x, *itertools.starmap(layer.read_float, defaults.items()))
 
 
 # The layer types that keep the shape of their input.
-ELEMENTWISE_RULES: dict[str, ImportRule] = {
+ELEMENTWISE_RULES: dict[str, LayerRule] = {
     **{kind: _with_floats(op, {}) for kind, op in _PARAMETERLESS.items()},
     "BinaryOp": _binary,
-    "Clip": _with_floats(emulated_math.clamp, {ids.Clip.MIN: -math.inf, ids.Clip.MAX: math.inf}),
-    "Dropout": lambda layer: layer.x * layer.read_float(ids.Dropout.SCALE, 1),
-    "ELU": lambda layer: act.elu(layer.x, alpha=layer.read_float(ids.ELU.ALPHA, 0.1)),
+    "Clip": _with_floats(emulated_math.clamp, {ids.ClipParam.MIN: -math.inf, ids.ClipParam.MAX: math.inf}),
+    "Dropout": lambda layer: layer.x * layer.read_float(ids.DropoutParam.SCALE, 1),
+    "ELU": lambda layer: act.elu(layer.x, alpha=layer.read_float(ids.ELUParam.ALPHA, 0.1)),
     "Eltwise": _eltwise,
-    "GELU": lambda layer: emulated_math.tanh_gelu(layer.x) if layer.read_int(ids.GELU.FAST) else act.gelu(layer.x),
-    "HardSigmoid": _with_floats(emulated_math.hard_sigmoid, {ids.HardSigmoid.ALPHA: 0.2, ids.HardSigmoid.BETA: 0.5}),
-    "HardSwish": _with_floats(_hard_swish, {ids.HardSwish.ALPHA: 0.2, ids.HardSwish.BETA: 0.5}),
+    "GELU": lambda layer: emulated_math.tanh_gelu(layer.x) if layer.read_int(ids.GELUParam.FAST) else act.gelu(layer.x),
+    "HardSigmoid": _with_floats(
+        emulated_math.hard_sigmoid, {ids.HardSigmoidParam.ALPHA: 0.2, ids.HardSigmoidParam.BETA: 0.5}
+    ),
+    "HardSwish": _with_floats(_hard_swish, {ids.HardSwishParam.ALPHA: 0.2, ids.HardSwishParam.BETA: 0.5}),
     "Noop": lambda layer: layer.inputs,
-    "PReLU": lambda layer: act.prelu(layer.x, layer.read_vector(layer.read_int(ids.PReLU.NUM_SLOPE))),
-    "ReLU": _with_floats(_relu, {ids.ReLU.SLOPE: 0.0}),
+    "PReLU": lambda layer: act.prelu(layer.x, layer.read_vector(layer.read_int(ids.PReLUParam.NUM_SLOPE))),
+    "ReLU": _with_floats(_relu, {ids.ReLUParam.SLOPE: 0.0}),
     "SELU": _selu,
     "Softmax": _softmax,
     "Split": lambda layer: [layer.x] * len(layer.line.outputs),
-    "Threshold": lambda layer: layer.x > layer.read_float(ids.Threshold.THRESHOLD),
-    "UnaryOp": lambda layer: layer.read_choice(ids.UnaryOp.OP_TYPE, _UNARY_FUNCTIONS, "operation")(layer.x),
+    "Threshold": lambda layer: layer.x > layer.read_float(ids.ThresholdParam.THRESHOLD),
+    "UnaryOp": lambda layer: layer.read_choice(ids.UnaryOpParam.OP_TYPE, _UNARY_FUNCTIONS, "operation")(layer.x),
 }
-RULES: dict[str, ImportRule] = ELEMENTWISE_RULES | {"Reduction": _reduction}
+RULES: dict[str, LayerRule] = ELEMENTWISE_RULES | {"Reduction": _reduction}

@@ -12,7 +12,7 @@ from tinynet.interop.common.imported_graph import Int8Weights
 from tinynet.interop.common.windows import Pads
 from tinynet.interop.ncnn import params as ids
 from tinynet.interop.ncnn.import_arithmetic import apply_fused_activation
-from tinynet.interop.ncnn.layer_reader import ImportRule, LayerReader
+from tinynet.interop.ncnn.layer_reader import LayerReader, LayerRule
 from tinynet.ir.geometry import ceil_mode_padding, split_same_padding
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.ops.convolution import conv, deconv, dense
@@ -35,7 +35,7 @@ _POOLING_PAD_MODES: dict[int, str] = {
 
 def _read_weights(
     layer: LayerReader,
-    layer_ids: type[ids.InnerProduct | ids.Convolution],
+    layer_ids: type[ids.InnerProductParam | ids.ConvolutionParam],
     arrange: Callable[[Array, int], Array],
     groups: int = 1,
 ) -> list[Tensor]:
@@ -65,31 +65,38 @@ def _read_weights(
 
 def _inner_product(layer: LayerReader) -> Tensor:
     x, params = layer.x, layer.line.params
-    outputs, weight_count = params.get(ids.InnerProduct.NUM_OUTPUT, 0), params.get(ids.InnerProduct.WEIGHT_DATA_SIZE, 0)
+    outputs, weight_count = (
+        params.get(ids.InnerProductParam.NUM_OUTPUT, 0),
+        params.get(ids.InnerProductParam.WEIGHT_DATA_SIZE, 0),
+    )
     if len(x.shape) == 2 and x.shape[1] * outputs == weight_count:  # ncnn then applies the layer to each row.
-        weights = _read_weights(layer, ids.InnerProduct, lambda flat, outputs: flat.reshape(outputs, -1, 1))
+        weights = _read_weights(layer, ids.InnerProductParam, lambda flat, outputs: flat.reshape(outputs, -1, 1))
         y = emulated_spatial.dense_along_axis(x, *weights, axis=1)
     else:
-        weights = _read_weights(layer, ids.InnerProduct, lambda flat, outputs: flat.reshape(outputs, -1))
+        weights = _read_weights(layer, ids.InnerProductParam, lambda flat, outputs: flat.reshape(outputs, -1))
         y = dense(reshape(x, shape=(-1,)), *weights)
     return apply_fused_activation(layer, y)
 
 
 def _gemm(layer: LayerReader) -> Tensor:
     x, graph = layer.x, layer.graph
-    layer.read_int(ids.Gemm.CONSTANT_M)  # The number of rows follows from the input.
-    outputs, inputs = layer.read_int(ids.Gemm.CONSTANT_N), layer.read_int(ids.Gemm.CONSTANT_K)
-    bias_type = layer.read_int(ids.Gemm.BROADCAST_TYPE_C) if layer.read_int(ids.Gemm.CONSTANT_C) else ids.GemmBias.NONE
-    unscaled = layer.read_float(ids.Gemm.ALPHA, 1) == layer.read_float(ids.Gemm.BETA, 1) == 1
+    layer.read_int(ids.GemmParam.CONSTANT_M)  # The number of rows follows from the input.
+    outputs, inputs = layer.read_int(ids.GemmParam.CONSTANT_N), layer.read_int(ids.GemmParam.CONSTANT_K)
+    bias_type = (
+        layer.read_int(ids.GemmParam.BROADCAST_TYPE_C)
+        if layer.read_int(ids.GemmParam.CONSTANT_C)
+        else ids.GemmBias.NONE
+    )
+    unscaled = layer.read_float(ids.GemmParam.ALPHA, 1) == layer.read_float(ids.GemmParam.BETA, 1) == 1
     if (
         not unscaled
-        or layer.read_int(ids.Gemm.CONSTANT_B) != 1
+        or layer.read_int(ids.GemmParam.CONSTANT_B) != 1
         or len(x.shape) != 2
         or bias_type not in set(ids.GemmBias)
     ):
         raise ValueError("it is supported only as a dense layer on each row")
     flat = layer.bin_file.read_tagged(outputs * inputs)
-    matrix = flat.reshape(outputs, -1) if layer.read_int(ids.Gemm.TRANS_B) else flat.reshape(inputs, -1).T
+    matrix = flat.reshape(outputs, -1) if layer.read_int(ids.GemmParam.TRANS_B) else flat.reshape(inputs, -1).T
     weight = emulated_spatial.dense_axis_weights(graph, matrix, x)
     bias = [] if bias_type == ids.GemmBias.NONE else [graph.constant(layer.bin_file.read_tagged(outputs))]
     return emulated_spatial.dense_along_axis(x, weight, *bias, axis=1)
@@ -98,12 +105,12 @@ def _gemm(layer: LayerReader) -> Tensor:
 def _convolution(layer: LayerReader) -> Tensor:
     """Import any of the `CONVOLUTIONS`."""
     transposed = layer.line.kind.startswith("Deconv")
-    kernel = layer.read_per_axis(ids.Convolution.KERNEL, 0)
-    pads = layer.read_pads(ids.Convolution.PAD_BEGIN, ids.Convolution.PAD_END)
-    groups = check_int(layer.read_int(ids.Convolution.GROUP, 1), "the number of groups")
+    kernel = layer.read_per_axis(ids.ConvolutionParam.KERNEL, 0)
+    pads = layer.read_pads(ids.ConvolutionParam.PAD_BEGIN, ids.ConvolutionParam.PAD_END)
+    groups = check_int(layer.read_int(ids.ConvolutionParam.GROUP, 1), "the number of groups")
     attrs = {
-        "dilation": layer.read_per_axis(ids.Convolution.DILATION, 1),
-        "stride": layer.read_per_axis(ids.Convolution.STRIDE, 1),
+        "dilation": layer.read_per_axis(ids.ConvolutionParam.DILATION, 1),
+        "stride": layer.read_per_axis(ids.ConvolutionParam.STRIDE, 1),
         "groups": groups,
     }
 
@@ -112,9 +119,9 @@ def _convolution(layer: LayerReader) -> Tensor:
         grouped = grouped.swapaxes(1, 2) if transposed else grouped
         return grouped.reshape(-1, *grouped.shape[2:])
 
-    if transposed and layer.line.params.get(ids.Convolution.INT8_SCALE_TERM):
+    if transposed and layer.line.params.get(ids.ConvolutionParam.INT8_SCALE_TERM):
         raise ValueError("ncnn has no int8 deconvolution")
-    weights = _read_weights(layer, ids.Convolution, arrange, groups)
+    weights = _read_weights(layer, ids.ConvolutionParam, arrange, groups)
     apply = _apply_deconv if transposed else _apply_conv
     pad_left = pads[-1][0]
     return apply_fused_activation(layer, apply(layer, weights, pads, _SAME_MODES.get(pad_left), attrs))
@@ -124,7 +131,7 @@ def _apply_conv(
     layer: LayerReader, weights: list[Tensor], pads: Pads, mode: str | None, attrs: dict[str, Any]
 ) -> Tensor:
     x = layer.x
-    if fill := layer.read_float(ids.Convolution.PAD_VALUE):
+    if fill := layer.read_float(ids.ConvolutionParam.PAD_VALUE):
         if mode:
             raise ValueError('"same" padding with a value other than zero is not supported')
         x, mode = emulated_spatial.pad_with_mode(x, [(0, 0), *pads], "constant", fill), "valid"
@@ -136,8 +143,8 @@ def _apply_conv(
 def _apply_deconv(
     layer: LayerReader, weights: list[Tensor], pads: Pads, mode: str | None, attrs: dict[str, Any]
 ) -> Tensor:
-    output_padding = layer.read_per_axis(ids.Convolution.OUTPUT_PAD, 0)
-    output_size = layer.read_per_axis(ids.Convolution.OUTPUT_SIZE, 0)
+    output_padding = layer.read_per_axis(ids.ConvolutionParam.OUTPUT_PAD, 0)
+    output_size = layer.read_per_axis(ids.ConvolutionParam.OUTPUT_SIZE, 0)
     attrs = attrs | {"padding": "valid" if mode else pads, "output_padding": output_padding}
     if mode and all(output_size):  # A "same" mode crops the full output to the stated size.
         layer.graph.fixed_size = True
@@ -150,16 +157,16 @@ def _apply_deconv(
 
 
 def _pooling(layer: LayerReader) -> Tensor:
-    x, average = layer.x, layer.read_choice(ids.Pooling.TYPE, _IS_AVERAGE, "type")
-    kernel, stride = layer.read_per_axis(ids.Pooling.KERNEL, 0), layer.read_per_axis(ids.Pooling.STRIDE, 1)
-    pads = layer.read_pads(ids.Pooling.PAD_BEGIN, ids.Pooling.PAD_END)
-    count_padding = bool(layer.read_int(ids.Pooling.COUNT_INCLUDE_PAD))
+    x, average = layer.x, layer.read_choice(ids.PoolingParam.TYPE, _IS_AVERAGE, "type")
+    kernel, stride = layer.read_per_axis(ids.PoolingParam.KERNEL, 0), layer.read_per_axis(ids.PoolingParam.STRIDE, 1)
+    pads = layer.read_pads(ids.PoolingParam.PAD_BEGIN, ids.PoolingParam.PAD_END)
+    count_padding = bool(layer.read_int(ids.PoolingParam.COUNT_INCLUDE_PAD))
     if len(x.shape) != len(kernel) + 1:
         raise ValueError(f"it cannot pool samples of {x.shape}")
-    if layer.read_int(ids.Pooling.GLOBAL):
-        layer.read_int(ids.Pooling.PAD_MODE)  # Global pooling ignores it.
+    if layer.read_int(ids.PoolingParam.GLOBAL):
+        layer.read_int(ids.PoolingParam.PAD_MODE)  # Global pooling ignores it.
         return (mean if average else max_)(x, axis=tuple(range(1, len(x.shape))))
-    mode = layer.read_choice(ids.Pooling.PAD_MODE, _POOLING_PAD_MODES, "padding mode")
+    mode = layer.read_choice(ids.PoolingParam.PAD_MODE, _POOLING_PAD_MODES, "padding mode")
     padding: Any = pads
     if mode == "ceil":
         # At other sizes the last window may hold no input. ncnn keeps such a window, and tinynet does not.
@@ -178,7 +185,7 @@ def _pooling(layer: LayerReader) -> Tensor:
     return y
 
 
-RULES: dict[str, ImportRule] = {
+RULES: dict[str, LayerRule] = {
     **dict.fromkeys(CONVOLUTIONS, _convolution),
     "Gemm": _gemm,
     "InnerProduct": _inner_product,

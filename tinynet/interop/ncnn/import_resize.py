@@ -4,7 +4,7 @@ import numpy as np
 
 from tinynet.interop.common import interpolation
 from tinynet.interop.ncnn import params as ids
-from tinynet.interop.ncnn.layer_reader import ImportRule, LayerReader
+from tinynet.interop.ncnn.layer_reader import LayerReader, LayerRule
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.ops.upsampling import upsample, upsample_linear
 
@@ -27,8 +27,11 @@ def _read_sampling(layer: LayerReader) -> tuple[list[int], Array, Array]:
     """Return, for each spatial axis, the output size, the scale and the step between outputs in input cells."""
     old = np.array(layer.x.shape[1:], np.float32)
     rank = len(old)
-    stated_scales = [layer.read_float(ids.Interp.HEIGHT_SCALE, 1), layer.read_float(ids.Interp.WIDTH_SCALE, 1)]
-    stated_sizes = [layer.read_int(ids.Interp.OUTPUT_HEIGHT), layer.read_int(ids.Interp.OUTPUT_WIDTH)]
+    stated_scales = [
+        layer.read_float(ids.InterpParam.HEIGHT_SCALE, 1),
+        layer.read_float(ids.InterpParam.WIDTH_SCALE, 1),
+    ]
+    stated_sizes = [layer.read_int(ids.InterpParam.OUTPUT_HEIGHT), layer.read_int(ids.InterpParam.OUTPUT_WIDTH)]
     scales = np.array(stated_scales, np.float32)[-rank:]
     # Stated sizes count only as a pair, also in 1-D, but each one alone changes how its axis is sampled.
     sizes = stated_sizes[-rank:] if all(stated_sizes) else [int(size) for size in scales * old]
@@ -38,8 +41,8 @@ def _read_sampling(layer: LayerReader) -> tuple[list[int], Array, Array]:
 
 
 def _interp(layer: LayerReader) -> Tensor:
-    y, nearest = layer.x, layer.read_choice(ids.Interp.RESIZE_TYPE, _IS_NEAREST, "type")
-    align_corners = layer.read_int(ids.Interp.ALIGN_CORNERS)
+    y, nearest = layer.x, layer.read_choice(ids.InterpParam.RESIZE_TYPE, _IS_NEAREST, "type")
+    align_corners = layer.read_int(ids.InterpParam.ALIGN_CORNERS)
     if len(y.shape) not in (2, 3):
         raise ValueError(f"it cannot resize samples of {y.shape}")
     sizes, scales, steps = _read_sampling(layer)
@@ -66,4 +69,4 @@ def _interp(layer: LayerReader) -> Tensor:
     return y
 
 
-RULES: dict[str, ImportRule] = {"Interp": _interp}
+RULES: dict[str, LayerRule] = {"Interp": _interp}

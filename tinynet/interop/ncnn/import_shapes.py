@@ -9,7 +9,7 @@ from tinynet._util.checks import check_shape
 from tinynet.interop.common import emulated_spatial
 from tinynet.interop.ncnn import file_format as ncnn
 from tinynet.interop.ncnn import params as ids
-from tinynet.interop.ncnn.layer_reader import ImportRule, LayerReader
+from tinynet.interop.ncnn.layer_reader import LayerReader, LayerRule
 from tinynet.ir.tensor import Tensor
 from tinynet.ops import pointwise as pw
 from tinynet.ops.movement import axis_index, concat, reshape, transpose
@@ -32,29 +32,29 @@ def _reshape(layer: LayerReader) -> Tensor:
 
 
 def _expand_dims(layer: LayerReader) -> Tensor:
-    axes = tuple(layer.read_list(ids.ExpandDims.AXES))
+    axes = tuple(layer.read_list(ids.ExpandDimsParam.AXES))
     return reshape(layer.x, shape=np.expand_dims(np.broadcast_to(0, layer.x.shape), axes).shape)
 
 
 def _squeeze(layer: LayerReader) -> Tensor:
-    axes = {axis_index(axis, layer.x) for axis in layer.read_list(ids.Squeeze.AXES)}
+    axes = {axis_index(axis, layer.x) for axis in layer.read_list(ids.SqueezeParam.AXES)}
     shape = tuple(size for axis, size in enumerate(layer.x.shape) if size > 1 or axis not in axes)
     return reshape(layer.x, shape=shape or (1,))
 
 
 def _permute(layer: LayerReader) -> Tensor:
     orders = dict(enumerate(ncnn.permute_orders(len(layer.x.shape))))
-    return transpose(layer.x, axes=layer.read_choice(ids.Permute.ORDER_TYPE, orders, "order"))
+    return transpose(layer.x, axes=layer.read_choice(ids.PermuteParam.ORDER_TYPE, orders, "order"))
 
 
 def _concat(layer: LayerReader) -> Tensor:
     parts = [pw.broadcast_like(x, x.spec._replace(batched=True)) for x in layer.inputs]
-    return concat(*parts, axis=layer.read_int(ids.Concat.AXIS))
+    return concat(*parts, axis=layer.read_int(ids.ConcatParam.AXIS))
 
 
 def _crop(layer: LayerReader) -> Tensor:
-    y, starts, ends = layer.x, layer.read_list(ids.Crop.STARTS), layer.read_list(ids.Crop.ENDS)
-    for axis, start, end in zip(layer.read_list(ids.Crop.AXES) or range(len(starts)), starts, ends, strict=True):
+    y, starts, ends = layer.x, layer.read_list(ids.CropParam.STARTS), layer.read_list(ids.CropParam.ENDS)
+    for axis, start, end in zip(layer.read_list(ids.CropParam.AXES) or range(len(starts)), starts, ends, strict=True):
         part = slice(None if start == ids.UNSET else start, None if end in (ids.UNSET, 0) else end)
         y = emulated_spatial.slice_axis(y, axis_index(axis, y), part)
     return y
@@ -63,43 +63,45 @@ def _crop(layer: LayerReader) -> Tensor:
 def _slice(layer: LayerReader) -> list[Tensor]:
     """Split the input along an axis, either into parts of given sizes or at given indices."""
     x = layer.x
-    axis = axis_index(layer.read_int(ids.Slice.AXIS), x)
+    axis = axis_index(layer.read_int(ids.SliceParam.AXIS), x)
     layer.graph.fixed_size |= axis > 0
     bounds = [0]
-    if sizes := layer.read_list(ids.Slice.SIZES):
+    if sizes := layer.read_list(ids.SliceParam.SIZES):
         for position, size in enumerate(sizes):
             equal_share = (x.shape[axis] - bounds[-1]) // (len(sizes) - position)
             bounds.append(bounds[-1] + (equal_share if size == ids.UNSET else size))
     else:
-        bounds += [*layer.read_list(ids.Slice.INDICES), x.shape[axis]]
+        bounds += [*layer.read_list(ids.SliceParam.INDICES), x.shape[axis]]
     return [emulated_spatial.slice_axis(x, axis, slice(start, stop)) for start, stop in itertools.pairwise(bounds)]
 
 
 def _flip(layer: LayerReader) -> Tensor:
-    axes = {axis_index(axis, layer.x) for axis in layer.read_list(ids.Flip.AXES)}
+    axes = {axis_index(axis, layer.x) for axis in layer.read_list(ids.FlipParam.AXES)}
     return layer.x[*(slice(None, None, -1 if axis in axes else 1) for axis in range(len(layer.x.shape)))]
 
 
 def _padding(layer: LayerReader) -> Tensor:
-    id_pairs = (ids.Padding.DEPTH, ids.Padding.HEIGHT, ids.Padding.WIDTH)
+    id_pairs = (ids.PaddingParam.DEPTH, ids.PaddingParam.HEIGHT, ids.PaddingParam.WIDTH)
     pads = [(0, 0), *((layer.read_int(begin_id), layer.read_int(end_id)) for begin_id, end_id in id_pairs)]
-    mode, fill = layer.read_choice(ids.Padding.TYPE, _PAD_MODES, "type"), layer.read_float(ids.Padding.VALUE)
+    mode, fill = layer.read_choice(ids.PaddingParam.TYPE, _PAD_MODES, "type"), layer.read_float(ids.PaddingParam.VALUE)
     return emulated_spatial.pad_with_mode(layer.x, pads[-len(layer.x.shape) :], mode, fill)
 
 
 def _pixel_shuffle(layer: LayerReader) -> Tensor:
-    scale = layer.read_int(ids.PixelShuffle.UPSCALE_FACTOR, 1)
+    scale = layer.read_int(ids.PixelShuffleParam.UPSCALE_FACTOR, 1)
     layer.graph.charge(layer.x.shape[0] * scale * scale)
     return pixel_shuffle(layer.x, scale=scale)
 
 
 def _memory_data(layer: LayerReader) -> Tensor:
     shape = check_shape(layer.read_shape(0) or [1], "its shape")
-    read = layer.bin_file.read_untagged if layer.read_int(ids.MemoryData.LOAD_TYPE, 1) else layer.bin_file.read_tagged
+    read = (
+        layer.bin_file.read_untagged if layer.read_int(ids.MemoryDataParam.LOAD_TYPE, 1) else layer.bin_file.read_tagged
+    )
     return layer.graph.constant(read(math.prod(shape)).reshape(shape))
 
 
-RULES: dict[str, ImportRule] = {
+RULES: dict[str, LayerRule] = {
     "Concat": _concat,
     "Crop": _crop,
     "ExpandDims": _expand_dims,

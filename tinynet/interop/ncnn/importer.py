@@ -15,12 +15,12 @@ from tinynet.interop.common.untrusted import check_supported, errors_located, lo
 from tinynet.interop.ncnn import import_arithmetic, import_layers, import_norms, import_resize, import_shapes
 from tinynet.interop.ncnn import params as ids
 from tinynet.interop.ncnn.file_format import LayerLine, file_names
-from tinynet.interop.ncnn.layer_reader import ImportRule, LayerReader
+from tinynet.interop.ncnn.layer_reader import LayerReader, LayerRule
 from tinynet.interop.ncnn.parser import BinReader, read_lines
 from tinynet.ir.tensor import Tensor
 from tinynet.layers.tracing import Input
 
-RULES: dict[str, ImportRule] = {
+RULES: dict[str, LayerRule] = {
     **import_arithmetic.RULES,
     **import_layers.RULES,
     **import_norms.RULES,
@@ -41,15 +41,20 @@ def _implied_shape(blob: str, lines: Sequence[LayerLine], graph: ImportedGraph) 
             continue
         params = line.params
         if line.kind in import_layers.CONVOLUTIONS:
-            width = params[ids.Convolution.KERNEL.width]
+            width = params[ids.ConvolutionParam.KERNEL.width]
             kernel: list[Any] = (
-                [width] if line.kind.endswith("1D") else [width, params.get(ids.Convolution.KERNEL.height, width)]
+                [width] if line.kind.endswith("1D") else [width, params.get(ids.ConvolutionParam.KERNEL.height, width)]
             )
-            weights_per_channel = math.prod(map(int, kernel)) * int(params[ids.Convolution.NUM_OUTPUT])
-            weight_count, groups = params[ids.Convolution.WEIGHT_DATA_SIZE], params.get(ids.Convolution.GROUP, 1)
+            weights_per_channel = math.prod(map(int, kernel)) * int(params[ids.ConvolutionParam.NUM_OUTPUT])
+            weight_count, groups = (
+                params[ids.ConvolutionParam.WEIGHT_DATA_SIZE],
+                params.get(ids.ConvolutionParam.GROUP, 1),
+            )
             return [int(weight_count) * int(groups) // weights_per_channel, *[None] * len(kernel)]
         if line.kind == "InnerProduct" and shape_kept:
-            return [int(params[ids.InnerProduct.WEIGHT_DATA_SIZE]) // int(params[ids.InnerProduct.NUM_OUTPUT])]
+            return [
+                int(params[ids.InnerProductParam.WEIGHT_DATA_SIZE]) // int(params[ids.InnerProductParam.NUM_OUTPUT])
+            ]
         if line.kind in _KEEP_CHANNELS:
             reached.update(line.outputs)
             shape_kept = shape_kept and line.kind in _KEEP_SHAPE

@@ -87,4 +87,4 @@ class LayerReader:
         return self.graph.constant(x.attrs["value"].reshape(shape)) if x.op is constant else reshape(x, shape=shape)
 
 
-ImportRule: TypeAlias = Callable[[LayerReader], Tensor | Sequence[Tensor]]
+LayerRule: TypeAlias = Callable[[LayerReader], Tensor | Sequence[Tensor]]

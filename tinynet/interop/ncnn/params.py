@@ -32,7 +32,7 @@ class Size(IntEnum):
 SIZE_IDS = {1: (Size.W,), 2: (Size.H, Size.W), 3: (Size.C, Size.H, Size.W), 4: (Size.C, Size.D, Size.H, Size.W)}
 
 
-class Linear:
+class LinearParam:
     """The ids that InnerProduct, the convolutions and the deconvolutions have in common."""
 
     NUM_OUTPUT = 0
@@ -41,12 +41,12 @@ class Linear:
     ACTIVATION_PARAMS = 10
 
 
-class InnerProduct(Linear):
+class InnerProductParam(LinearParam):
     BIAS_TERM = 1
     WEIGHT_DATA_SIZE = 2
 
 
-class Convolution(Linear):
+class ConvolutionParam(LinearParam):
     """Convolution and Deconvolution, with their DepthWise and 1D variants."""
 
     KERNEL = AxisIds(1, 11)
@@ -63,7 +63,7 @@ class Convolution(Linear):
 
 
 class Int8Scales(IntEnum):
-    """Codes of `Linear.INT8_SCALE_TERM`. Only the DepthWise types tell PER_GROUP from PER_TENSOR."""
+    """Codes of `LinearParam.INT8_SCALE_TERM`. Only the DepthWise types tell PER_GROUP from PER_TENSOR."""
 
     NONE = 0
     PER_GROUP = 1
@@ -82,7 +82,7 @@ class ActivationType(IntEnum):
     HARD_SWISH = 6
 
 
-class Gemm:
+class GemmParam:
     ALPHA = 0
     BETA = 1
     TRANS_B = 3
@@ -95,13 +95,13 @@ class Gemm:
 
 
 class GemmBias(IntEnum):
-    """Codes of `Gemm.BROADCAST_TYPE_C`."""
+    """Codes of `GemmParam.BROADCAST_TYPE_C`."""
 
     NONE = -1
     PER_COLUMN = 4
 
 
-class Pooling:
+class PoolingParam:
     TYPE = 0
     KERNEL = AxisIds(1, 11)
     STRIDE = AxisIds(2, 12)
@@ -124,7 +124,7 @@ class PoolingPadMode(IntEnum):
     SAME_LOWER = 3
 
 
-class Interp:
+class InterpParam:
     RESIZE_TYPE = 0
     HEIGHT_SCALE = 1
     WIDTH_SCALE = 2
@@ -138,7 +138,7 @@ class ResizeType(IntEnum):
     BILINEAR = 2
 
 
-class BinaryOp:
+class BinaryOpParam:
     OP_TYPE = 0
     WITH_SCALAR = 1
     SCALAR = 2
@@ -156,7 +156,7 @@ class BinaryType(IntEnum):
     RDIV = 8
 
 
-class UnaryOp:
+class UnaryOpParam:
     OP_TYPE = 0
 
 
@@ -176,7 +176,7 @@ class UnaryType(IntEnum):
     TANH = 16
 
 
-class Eltwise:
+class EltwiseParam:
     OP_TYPE = 0
     COEFFICIENTS = 1
 
@@ -187,7 +187,7 @@ class EltwiseType(IntEnum):
     MAX = 2
 
 
-class Reduction:
+class ReductionParam:
     OPERATION = 0
     REDUCE_ALL = 1
     COEFFICIENT = 2
@@ -204,12 +204,12 @@ class ReductionType(IntEnum):
     MAX = 4
 
 
-class Softmax:
+class SoftmaxParam:
     AXIS = 0
     FIXED_AXIS = 1  # ncnn's "fixbug0": the axis is in the current numbering.
 
 
-class Padding:
+class PaddingParam:
     HEIGHT = (0, 1)  # top and bottom
     WIDTH = (2, 3)  # left and right
     DEPTH = (7, 8)  # front and behind
@@ -223,31 +223,31 @@ class PaddingType(IntEnum):
     REFLECT = 2
 
 
-class BatchNorm:
+class BatchNormParam:
     CHANNELS = 0
     EPS = 1
 
 
-class GroupNorm:
+class GroupNormParam:
     GROUP = 0
     CHANNELS = 1
     EPS = 2
     AFFINE = 3
 
 
-class InstanceNorm:
+class InstanceNormParam:
     CHANNELS = 0
     EPS = 1
     AFFINE = 2
 
 
-class LayerNorm:
+class LayerNormParam:
     AFFINE_SIZE = 0
     EPS = 1
     AFFINE = 2
 
 
-class LRN:
+class LRNParam:
     REGION_TYPE = 0
     LOCAL_SIZE = 1
     ALPHA = 2
@@ -255,90 +255,90 @@ class LRN:
     BIAS = 4
 
 
-class Scale:
+class ScaleParam:
     SIZE = 0
     BIAS_TERM = 1
 
 
-class ReLU:
+class ReLUParam:
     SLOPE = 0
 
 
-class PReLU:
+class PReLUParam:
     NUM_SLOPE = 0
 
 
-class Clip:
+class ClipParam:
     MIN = 0
     MAX = 1
 
 
-class ELU:
+class ELUParam:
     ALPHA = 0
 
 
-class SELU:
+class SELUParam:
     ALPHA = 0
     LAMBDA = 1
 
 
-class GELU:
+class GELUParam:
     FAST = 0
 
 
-class HardSigmoid:
+class HardSigmoidParam:
     ALPHA = 0
     BETA = 1
 
 
-class HardSwish:
+class HardSwishParam:
     ALPHA = 0
     BETA = 1
 
 
-class Threshold:
+class ThresholdParam:
     THRESHOLD = 0
 
 
-class Dropout:
+class DropoutParam:
     SCALE = 0
 
 
-class Concat:
+class ConcatParam:
     AXIS = 0
 
 
-class Crop:
+class CropParam:
     STARTS = 9
     ENDS = 10
     AXES = 11
 
 
-class Slice:
+class SliceParam:
     SIZES = 0
     AXIS = 1
     INDICES = 2
 
 
-class ExpandDims:
+class ExpandDimsParam:
     AXES = 3
 
 
-class Squeeze:
+class SqueezeParam:
     AXES = 3
 
 
-class Flip:
+class FlipParam:
     AXES = 0
 
 
-class Permute:
+class PermuteParam:
     ORDER_TYPE = 0
 
 
-class PixelShuffle:
+class PixelShuffleParam:
     UPSCALE_FACTOR = 0
 
 
-class MemoryData:
+class MemoryDataParam:
     LOAD_TYPE = 21

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tinynet.interop.common import emulated_math
-from tinynet.interop.onnx.node_reader import RULES, Constant, NodeReader, Value, make_constant, rule
+from tinynet.interop.onnx.node_reader import RULES, KnownArray, NodeReader, Value, make_constant, rule
 from tinynet.interop.onnx.operators import BINARY, COMPARISONS, UNARY
 from tinynet.interop.onnx.parser import dtype_of
 from tinynet.ir.tensor import Array, Tensor, as_tensor, scalar
@@ -53,7 +53,7 @@ _VARIADIC = ("Max", "Min", "Sum")
 BOOLEAN_OPERATORS = {"Equal", "Greater", "Less", "Not"}
 
 
-def _fold_constants(node: NodeReader) -> Constant:
+def _fold_constants(node: NodeReader) -> KnownArray:
     parts = [node.constant_input(position) for position in range(len(node.inputs))]
     node.graph.charge(len(parts) * math.prod(np.broadcast_shapes(*(part.value.shape for part in parts))))
     function = np.fmod if node.kind == "Mod" and node.attribute("fmod", 0) else _NUMPY_FUNCTIONS[node.kind]

@@ -8,7 +8,7 @@ from tinynet._util.checks import check_choice, check_int, check_int_tuple
 from tinynet.interop.common import emulated_spatial
 from tinynet.interop.common.imported_graph import Int8Weights
 from tinynet.interop.common.windows import Pads
-from tinynet.interop.onnx.node_reader import Constant, NodeReader, Value, rule
+from tinynet.interop.onnx.node_reader import KnownArray, NodeReader, Value, rule
 from tinynet.ir.geometry import ceil_mode_padding, resolve_conv_axes, same_padding, split_same_padding, window_extent
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.ops.convolution import conv, deconv
@@ -132,7 +132,7 @@ def _transpose_matrices(x: Tensor) -> Tensor:
     return transpose(x, axes=(*range(rank - 2), rank - 1, rank - 2))
 
 
-def _times_constant_matrix(node: NodeReader, a: Tensor, b: Constant, alpha: float, trans_b: bool) -> Tensor:
+def _times_constant_matrix(node: NodeReader, a: Tensor, b: KnownArray, alpha: float, trans_b: bool) -> Tensor:
     """Build a product with a constant matrix as a dense layer along the last axis, so that it can train."""
     matrix = node.embed(b) if trans_b else node.embed(b).T
     weight = record_weight_name(node, 1, emulated_spatial.dense_axis_weights(node.graph, matrix * np.float32(alpha), a))
@@ -167,13 +167,13 @@ def _matmul(node: NodeReader) -> Value:
     rank = max(len(node.shape(0)), len(node.shape(1)))
     a, b = node.tensor(0, rank), node.value(1)
     a = _transpose_matrices(a) if trans_a else a
-    if isinstance(b, Constant) and b.value.ndim == 2 and a.batched:
+    if isinstance(b, KnownArray) and b.value.ndim == 2 and a.batched:
         y = _times_constant_matrix(node, a, b, alpha, trans_b)
     else:
         y = _general_product(node, a, trans_b) * alpha
     if not node.has(2):
         return y
-    if isinstance(c := node.value(2), Constant):
+    if isinstance(c := node.value(2), KnownArray):
         node.inputs[2] = c._replace(value=c.value * np.float32(beta))
         return y + node.tensor(2, rank)
     if node.batch_axes and len(node.shape(2)) != rank:

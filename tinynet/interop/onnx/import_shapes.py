@@ -12,7 +12,7 @@ from tinynet.interop.common.emulated_spatial import pad_with_mode, slice_axis
 from tinynet.interop.onnx.node_reader import (
     FROM_BATCH_SIZE,
     FROM_SPATIAL_SIZE,
-    Constant,
+    KnownArray,
     NodeReader,
     Value,
     make_constant,
@@ -81,13 +81,13 @@ def _cast(node: NodeReader) -> Value:
     node.ignore("saturate", "round_mode")
     if node.kind == "Cast":
         dtype = dtype_of(node.attribute("to"))
-    elif isinstance(like := node.value(1), Constant):
+    elif isinstance(like := node.value(1), KnownArray):
         dtype = like.value.dtype
     elif like in node.context.integers:
         raise ValueError("casting like an integer tensor is not supported")
     else:
         dtype = np.dtype(np.float32)
-    if isinstance(x := node.value(), Constant):
+    if isinstance(x := node.value(), KnownArray):
         node.graph.charge(x.value.size)
         return make_constant(x.value.astype(dtype), x.origins)
     if dtype.kind == "f":  # everything is computed in float32
@@ -251,7 +251,7 @@ def _split(node: NodeReader) -> list[Value]:
 
 @rule("Gather")
 def _gather(node: NodeReader) -> Value:
-    if isinstance(ids := node.value(1), Tensor) and isinstance(node.value(), Constant):
+    if isinstance(ids := node.value(1), Tensor) and isinstance(node.value(), KnownArray):
         if node.onnx_axis(node.attribute("axis", 0)):
             raise ValueError("indices that depend on the inputs can only look up the first axis of a constant")
         table = node.graph.constant(node.array(0))

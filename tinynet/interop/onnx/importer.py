@@ -11,7 +11,7 @@ from tinynet.interop.common.imported_graph import shape_per_input
 from tinynet.interop.common.layer_recovery import build_model
 from tinynet.interop.common.untrusted import check_supported, errors_located, loading
 from tinynet.interop.onnx import import_arithmetic, import_layers, import_norms, import_resize, import_shapes  # noqa: F401 (they fill RULES)
-from tinynet.interop.onnx.node_reader import RULES, Constant, ImportContext, NodeReader, Value, make_constant
+from tinynet.interop.onnx.node_reader import RULES, ImportContext, KnownArray, NodeReader, Value, make_constant
 from tinynet.interop.onnx.operators import SHAPES_KEY
 from tinynet.interop.onnx.parser import OnnxFile, dtype_of
 from tinynet.ir.tensor import Tensor, topological
@@ -65,7 +65,7 @@ def _read_inputs(context: ImportContext, values: dict[str, Value], input_shape: 
     context.batch_size = batches.pop() if batches else None
 
 
-def _evaluate(node: NodeReader, result: Tensor) -> Constant:
+def _evaluate(node: NodeReader, result: Tensor) -> KnownArray:
     """Fold a node whose inputs are all constant but whose rule built ops."""
     node.graph.charge(8 * sum(x.size for x in topological([result])))
     node.graph.charge(sum(x.size for x in topological(lower([result]))), 8)
@@ -84,7 +84,7 @@ def _read_node(context: ImportContext, proto: Any, values: dict[str, Value]) -> 
     # A tensor of irregular shape may only be reshaped back, or have its rows multiplied by a constant matrix.
     irregular = [x for x in node.inputs if isinstance(x, Tensor) and x in context.irregular_shapes]
     row_matmul = irregular and node.kind == "MatMul" and irregular == node.inputs[:1] and len(irregular[0].shape) == 2
-    row_matmul = row_matmul and isinstance(node.value(1), Constant) and len(node.shape(0)) == len(node.shape(1)) == 2
+    row_matmul = row_matmul and isinstance(node.value(1), KnownArray) and len(node.shape(0)) == len(node.shape(1)) == 2
     if irregular and not row_matmul and node.kind not in ("Reshape", "Squeeze"):
         raise node.batch_axis_error()
     result = RULES[node.kind](node)

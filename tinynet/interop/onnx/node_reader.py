@@ -1,6 +1,6 @@
 """The view of one ONNX node that an import rule gets, and the registry of those rules.
 
-A value is either a `Tensor`, which depends on the model's inputs, or a `Constant`, which is folded while loading.
+A value is either a `Tensor`, which depends on the model's inputs, or a `KnownArray`, which is folded while loading.
 ONNX's values include the batch axis, and tinynet's tensors describe one sample.
 """
 
@@ -14,11 +14,11 @@ import numpy as np
 from tinynet.interop.onnx.parser import OnnxFile
 from tinynet.ir.tensor import Array, Shape, Tensor
 
-FROM_BATCH_SIZE, FROM_SPATIAL_SIZE = 1, 2  # the bits of `Constant.origins`
+FROM_BATCH_SIZE, FROM_SPATIAL_SIZE = 1, 2  # the bits of `KnownArray.origins`
 MAX_LIST = 1024  # of axes, sizes or pads
 
 
-class Constant(NamedTuple):
+class KnownArray(NamedTuple):
     """An array that is known while loading.
 
     Graphs compute with the results of Shape, so `origins` tracks which elements would differ at another input
@@ -30,23 +30,23 @@ class Constant(NamedTuple):
     quantized: tuple[Array, Array] | None = None  # int8 values and scales, if this is their dequantized form
 
 
-def make_constant(value: Any, origins: Any = 0) -> Constant:
+def make_constant(value: Any, origins: Any = 0) -> KnownArray:
     """Wrap an array, with `origins` broadcast to its shape."""
     value = np.asarray(value)
     if not value.size and math.prod(filter(None, value.shape)) > MAX_LIST:  # NumPy would loop over those axes
         raise ValueError(f"an empty tensor has the absurd shape {value.shape}")
-    return Constant(value, np.broadcast_to(np.asarray(origins, np.uint8), value.shape))
+    return KnownArray(value, np.broadcast_to(np.asarray(origins, np.uint8), value.shape))
 
 
-Value: TypeAlias = Tensor | Constant
-ImportRule: TypeAlias = Callable[["NodeReader"], Value | list[Value]]
-RULES: dict[str, ImportRule] = {}
+Value: TypeAlias = Tensor | KnownArray
+NodeRule: TypeAlias = Callable[["NodeReader"], Value | list[Value]]
+RULES: dict[str, NodeRule] = {}
 
 
-def rule(*kinds: str) -> Callable[[ImportRule], ImportRule]:
+def rule(*kinds: str) -> Callable[[NodeRule], NodeRule]:
     """Register a function as the import rule of these operators."""
 
-    def register(function: ImportRule) -> ImportRule:
+    def register(function: NodeRule) -> NodeRule:
         RULES.update(dict.fromkeys(kinds, function))
         return function
 
@@ -104,12 +104,12 @@ class NodeReader:
             raise ValueError(f"its input {position} is missing")
         return self.inputs[position]  # type: ignore[return-value]
 
-    def constant_input(self, position: int) -> Constant:
+    def constant_input(self, position: int) -> KnownArray:
         if isinstance(value := self.value(position), Tensor):
             raise ValueError(f"its input {position} must be a constant, but depends on the model's inputs")
         return value
 
-    def embed(self, value: Constant) -> Array:
+    def embed(self, value: KnownArray) -> Array:
         """Unwrap a constant for use in the model. If it came from a spatial size, that fixes the model's size."""
         origins = int(np.bitwise_or.reduce(value.origins, None))
         if origins & FROM_BATCH_SIZE and self.context.batch_size is None:
@@ -135,7 +135,7 @@ class NodeReader:
     def shape(self, position: int = 0) -> Shape:
         """Return an input's shape as ONNX has it, with the batch axis."""
         x = self.value(position)
-        if isinstance(x, Constant):
+        if isinstance(x, KnownArray):
             return x.value.shape
         batch = (self.context.batch_size or 1) if x.batched else 1
         return self.context.irregular_shapes.get(x, (batch,) * self.context.batch_axes + x.shape)
@@ -187,7 +187,7 @@ class NodeReader:
     def batch_axis_error(self) -> ValueError:
         return ValueError("it works along the batch axis; if the model has no batch axis, pass batch_axis=False")
 
-    def rearrange(self, function: Callable[..., Array], *parts: Constant) -> Constant:
+    def rearrange(self, function: Callable[..., Array], *parts: KnownArray) -> KnownArray:
         """Apply a function that only moves elements to constants, and to their origins alike."""
         parts = parts or (self.constant_input(0),)
         self.graph.charge(sum(part.value.size for part in parts))
