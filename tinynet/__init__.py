@@ -13,9 +13,11 @@ from tinynet.ir.variable import Variable
 from tinynet.layers.activation import Activation, PReLU
 from tinynet.layers.attention import MultiHeadAttention, TransformerBlock
 from tinynet.layers.base import Layer
+from tinynet.layers.convolution import Conv1D, Conv2D, Conv3D
+from tinynet.layers.deconvolution import Deconv1D, Deconv2D, Deconv3D
 from tinynet.layers.elementwise import Add, Dropout, Normalize, Power, ScaleShift
 from tinynet.layers.embedding import Embedding, PositionEmbedding
-from tinynet.layers.linear import Conv1D, Conv2D, Conv3D, Deconv1D, Deconv2D, Deconv3D, Dense
+from tinynet.layers.linear import Dense
 from tinynet.layers.normalization import BatchNorm, GroupNorm, L2Norm, LayerNorm, LocalResponseNorm
 from tinynet.layers.pooling import (
     AvgPool1D,

@@ -1,6 +1,6 @@
 """Running a case on a back end, and comparing the results with those of the float64 NumPy back end.
 
-`check_backend(case, backend)` is all that most tests need. The case may come from cases.py or be made by the
+`check_backend(case, backend)` is all that most tests need. The case may come from cases/ or be made by the
 test.
 """
 

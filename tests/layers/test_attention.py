@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import tinynet as tn
-from tests.helpers.cases import formula_case, ids_of
+from tests.helpers.cases.builders import formula_case
+from tests.helpers.cases.sequences import ids_of
 from tests.helpers.parity import Trial, check_backend
 from tests.helpers.runtimes import run_onnx
 from tests.helpers.support import require

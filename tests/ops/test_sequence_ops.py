@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tinynet as tn
-from tests.helpers.cases import formula_case
+from tests.helpers.cases.builders import formula_case
 from tests.helpers.parity import Trial, check_backend
 from tests.helpers.support import require
 from tinynet import ops

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tinynet as tn
-from tests.helpers.cases import random_geometry
+from tests.helpers.cases.linear import random_geometry
 from tests.helpers.cpu_plans import FORCINGS, Forcing, Recording, forced, with_machine
 from tests.helpers.parity import Case, Trial, assert_close, definition
 from tinynet.backends import get_backend

@@ -9,7 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tinynet as tn
-from tests.helpers.cases import CASES, random_geometry
+from tests.helpers.cases import CASES
+from tests.helpers.cases.linear import random_geometry
 from tests.helpers.cpu_plans import FORCINGS, check_random_chain, forced
 from tests.helpers.parity import check_backend
 from tinynet.ir import variable

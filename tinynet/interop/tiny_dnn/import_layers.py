@@ -14,8 +14,10 @@ from tinynet._util.intmath import ceil_div
 from tinynet.interop.tiny_dnn.cells import CELLS
 from tinynet.ir.tensor import Shape, Tensor
 from tinynet.layers.activation import Activation
+from tinynet.layers.convolution import Conv2D
+from tinynet.layers.deconvolution import Deconv2D
 from tinynet.layers.elementwise import Add, Dropout, Power, ScaleShift
-from tinynet.layers.linear import Conv2D, Deconv2D, Dense
+from tinynet.layers.linear import Dense
 from tinynet.layers.normalization import BatchNorm, L2Norm, LocalResponseNorm
 from tinynet.layers.pooling import AvgPool2D, GlobalAvgPool2D, MaxPool2D, Subsample2D
 from tinynet.layers.shaping import Concat, Reshape, Slice, ZeroPad1D, ZeroPad2D

@@ -16,8 +16,10 @@ from tinynet.interop.tiny_dnn.cells import Cell
 from tinynet.ir.tensor import Array
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import Call, Layer
+from tinynet.layers.convolution import Conv1D, Conv2D
+from tinynet.layers.deconvolution import Deconv1D, Deconv2D
 from tinynet.layers.elementwise import ScaleShift
-from tinynet.layers.linear import Conv1D, Conv2D, Deconv1D, Deconv2D, Dense
+from tinynet.layers.linear import Dense
 from tinynet.layers.network import Network
 from tinynet.layers.normalization import BatchNorm
 from tinynet.layers.pooling import AvgPool2D, Subsample2D
