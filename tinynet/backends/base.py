@@ -76,6 +76,13 @@ class Executable(ABC):
         Raises `NonFiniteError` when a check fails.
         """
 
+    def specialize(self, count: int, batch_size: int | None) -> Callable[[Array], list[Array]]:
+        """A function that does as `run` on one array of `count` samples, for a program with one input.
+
+        A back end overrides this to look up once what `run` looks up at each call. Threads may share the function.
+        """
+        return lambda x: self.run(Data([x], count), batch_size)
+
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[], None]:
         """A function that runs the program on what `inputs` then hold, and writes the results into `outputs`.
 

@@ -1,6 +1,6 @@
 """`predict`: compiling a model for the input shapes at hand, caching the result and running it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import Context
 from typing import Any, NamedTuple
 
@@ -41,10 +41,10 @@ def compile_inference(model: Model, inference: Inference) -> Executable:
 
 
 class _LastCall(NamedTuple):
-    """The executable of the latest `predict`, and what must be the same for the next call to reuse it."""
+    """The function that repeats the latest `predict` on another array, and what must be the same for it to serve."""
 
     key: Hashable = None
-    executable: Executable | None = None
+    run: Callable[[Array], list[Array]] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _LastCall, ()  # An executable belongs to one model in one process, so a copy starts without.
@@ -84,40 +84,40 @@ class Predictor:
             return Context().run(self.predict, model, x, batch_size)
         if self._has_user_layers:
             model.drop_stale_plans()
-        # A small network takes microseconds, so locking on each call would dominate. Run optimistically, and repeat
-        # under the lock in the rare case that another thread trained the model meanwhile.
-        variables = self._variables
-        writes = variables.write_count
-        if not (locks.queue and locks.being_written(variables)):
-            result = self._run(model, x, batch_size)
-            if not (locks.queue and locks.being_written(variables)) and writes == variables.write_count:
-                return result
-        with self.between_steps():
-            return self._run(model, x, batch_size)
-
-    def _run(self, model: Model, x: Any, batch_size: int | None) -> Any:
-        is_plain_array = type(x) is np.ndarray and x.dtype.kind in "fu"
-        key = (x.shape, model.backend, self._variables.write_count) if is_plain_array else None
-        last_key, executable = self._last_call
-        if key == last_key and executable:  # The shape checks and cache look-ups would give the same result again.
-            arrays, count = [x], len(x)
-        else:
-            arrays = model.samples(x)
-            count = common_length(arrays)
-            inference = self.inference(model, tuple([array.shape[1:] for array in arrays]))
-            if not count:
-                empty = [np.empty((0, *y.shape), np.float32) for y in inference.outputs]
-                return empty[0] if self.network.single_output else tuple(empty)
-            executable = inference.executables.get(
-                (model.backend, inference.folded()), lambda: compile_inference(model, inference), size=()
-            )
-            self._last_call = _LastCall(key, executable if key and arrays[0] is x else None)
         if batch_size is not None:
             batch_size = check_int(batch_size, "batch_size")
+        # A small network takes microseconds, so locking on each call would dominate. Run optimistically, and repeat
+        # under the lock in the rare case that another thread trained the model meanwhile.
+        variables, outputs = self._variables, None
+        writes = variables.write_count
         try:
-            outputs: list[Array] = executable.run(Data(arrays, count), batch_size)
+            if not (locks.queue and locks.being_written(variables)):
+                key, repeat = self._last_call
+                if repeat and type(x) is np.ndarray and key == (x.shape, x.dtype, batch_size, model.backend, writes):
+                    outputs = repeat(x)  # The shape checks and cache look-ups would give the same result again.
+                else:
+                    outputs = self._run(model, x, batch_size)
+            if outputs is None or (locks.queue and locks.being_written(variables)) or writes != variables.write_count:
+                with self.between_steps():
+                    outputs = self._run(model, x, batch_size)
         except NonFiniteError:
-            for array in arrays:
+            for array in model.samples(x):
                 check_finite(array, "x")  # This names the sample.
             raise
         return outputs[0] if self.network.single_output else tuple(outputs)
+
+    def _run(self, model: Model, x: Any, batch_size: int | None) -> list[Array]:
+        writes, backend, arrays = self._variables.write_count, model.backend, model.samples(x)
+        count = common_length(arrays)
+        inference = self.inference(model, tuple([array.shape[1:] for array in arrays]))
+        if not count:
+            return [np.empty((0, *y.shape), np.float32) for y in inference.outputs]
+        executable = inference.executables.get(
+            (backend, inference.folded()), lambda: compile_inference(model, inference), size=()
+        )
+        if arrays[0] is not x:
+            self._last_call = _LastCall()
+            return executable.run(Data(arrays, count), batch_size)
+        run = executable.specialize(count, batch_size)
+        self._last_call = _LastCall((x.shape, x.dtype, batch_size, backend, writes), run)
+        return run(x)

@@ -30,7 +30,7 @@ _ACTIVE_PLANS = 4
 
 # These are looked up once, because a small prediction takes only microseconds.
 _FLOATS, _ROWS = ffi.typeof("float[]"), ffi.typeof("int64_t[]")
-_empty = functools.partial(np.empty, dtype=np.dtype(np.float32))
+_FLOAT32, _empty = np.dtype(np.float32), np.empty
 _run, _pointer, _NULL, _OK = lib.tn_run, ffi.from_buffer, ffi.NULL, lib.RUN_OK
 
 
@@ -153,7 +153,7 @@ class CpuExecutable(Executable):
         if key != last_key or launch is None:
             launch = self._launch(*key)
             self._last_launch = key, launch
-        results = [*map(_empty, launch.result_shapes)]
+        results = [_empty(shape, _FLOAT32) for shape in launch.result_shapes]
         try:
             workspace = launch.idle.pop()
         except IndexError:
@@ -171,6 +171,35 @@ class CpuExecutable(Executable):
             workspace.writes_seen += len(self._updated)
         launch.idle.append(workspace)  # after an error it is dropped, because its setup stage may not have run
         return results
+
+    def specialize(self, count: int, batch_size: int | None) -> Callable[[Array], list[Array]]:
+        run_in_general, threads, variables = super().specialize(count, batch_size), get_threads(), self._variables
+        plan, idle, batch, _, samples_per_call, shapes = self._launch(count, batch_size, count, threads)
+        if self._updated or count > samples_per_call:
+            return run_in_general
+        outputs = list(enumerate(shapes, FIRST_ARRAY_BASE + 1))
+
+        def run(x: Array) -> list[Array]:
+            flags = x.flags
+            if x.dtype is not _FLOAT32 or not (flags.c_contiguous and flags.aligned) or threads != get_threads():
+                return run_in_general(x)
+            try:
+                workspace = idle.pop()
+            except IndexError:
+                return run_in_general(x)
+            setup = workspace.writes_seen != variables.write_count and self._refresh(workspace)
+            bases, results = workspace.bases, []
+            bases[FIRST_ARRAY_BASE] = _pointer(_FLOATS, x)
+            for base, shape in outputs:
+                results.append(result := _empty(shape, _FLOAT32))
+                bases[base] = _pointer(_FLOATS, result)
+            status = _run(plan.handle, bases, _NULL, 0, count, batch, setup)
+            if status != _OK:
+                raise _failure(status, 0)
+            idle.append(workspace)
+            return results
+
+        return run
 
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[], None]:
         arrays, count, variables = [*inputs, *outputs], len(inputs[0]), self._variables
