@@ -4,6 +4,7 @@ train    a step of Adam through fit, with shuffling and batch gathering
 predict  from a host array to a host array
 int8     the quantized model's predict, against float32 and ONNX Runtime's int8
 sweep    train, on random networks
+files    predict one sample with the model files that --workloads names, against ONNX Runtime and ncnn
 """
 
 import argparse
@@ -19,6 +20,7 @@ from typing import Any
 import tinynet as tn
 from benchmarks import report
 from benchmarks.contenders import Contender, lineup
+from benchmarks.files.spec import ModelFile
 from benchmarks.graphs.networks import GRAPHS
 from benchmarks.medium_sweep import FAMILIES, random_medium_chain
 from benchmarks.race import Race, Row, Settings
@@ -40,11 +42,12 @@ def command_line() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
-    add("mode", choices=["train", "predict", "int8", "sweep"])
+    add("mode", choices=["train", "predict", "int8", "sweep", "files"])
     names = "; ".join(f"{group}, or any of {', '.join(GROUPS[group])}" for group in ("small", "medium"))
     names += f"; all for both; to train, also {', '.join(graph.name for graph in GRAPHS)}"
     names += f", and sequences, or any of {', '.join(SEQUENCES)}"
-    add("--workloads", nargs="+", metavar="NAME", help=f"{names} (default: small); in a sweep net0, net1 ...")
+    names += " (default: small); in a sweep net0, net1 ...; for files, NET.onnx or NET.param, or as in NET.onnx@3x64x64"
+    add("--workloads", nargs="+", metavar="NAME", help=names)
     peers = "column names; fast (compiled channels-last PyTorch, and JAX); eager (PyTorch); or none"
     defaults = "every peer; in a sweep on a GPU fast, and in a small sweep on a CPU eager"
     add("--peers", nargs="+", metavar="NAME", help=f"{peers} (default: {defaults})")
@@ -66,6 +69,10 @@ def command_line() -> argparse.ArgumentParser:
 
 
 def chosen_workloads(args: argparse.Namespace) -> list[Workload]:
+    if args.mode == "files":
+        if not args.workloads:
+            raise ValueError("name the model files with --workloads")
+        return [ModelFile.parse(text) for text in args.workloads]
     known, groups = WORKLOADS, GROUPS
     if args.mode == "train":  # the graphs are in no group, so that the other groups' means are over the chains
         known = known | {graph.name: graph for graph in GRAPHS} | SEQUENCES
@@ -121,7 +128,7 @@ def main(argv: list[str]) -> int:
             parser.error(str(error))
         results["conditions"] = report.conditions(settings, contenders, backend, peak)
         print(f"`{results['command']}`\n\n{results['conditions']}", flush=True)
-        for batch in args.batch or ([None] if training else [1, 256]):
+        for batch in args.batch or ([None] if training else [1] if args.mode == "files" else [1, 256]):
             rows: list[Row] = []
             for row in race.run(workloads, batch):
                 rows.append(row)

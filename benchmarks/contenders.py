@@ -50,6 +50,8 @@ _PEERS = {
     ("train", True): [*_GPU, "jax-scan"],
     ("predict", True): _GPU,
     ("int8", True): ["tinynet"],
+    ("files", False): ["onnxruntime", "ncnn"],
+    ("files", True): [],
 }
 _FAST = {  # the PyTorch and the JAX that usually win
     ("train", False): ["torch-compiled-channels_last", "jax"],
@@ -61,11 +63,11 @@ _FAST = {  # the PyTorch and the JAX that usually win
 
 def lineup(mode: str, gpu: bool, peers: list[str] | None, mixed: bool = False) -> list[Contender]:
     """The contenders under test, then the chosen peers: by default all, or by name, or the groups fast, eager, none."""
-    if mixed and mode == "int8":
-        raise ValueError("--mixed does not apply to int8; use it with train, predict or sweep")
+    if mixed and mode in ("int8", "files"):
+        raise ValueError(f"--mixed does not apply to {mode}; use it with train, predict or sweep")
     key = "train" if mode == "sweep" else mode, gpu
     known, groups = _PEERS[key], dict[str, list[str]](none=[])
-    if mode != "int8":
+    if key in _FAST:
         groups |= {"fast": _FAST[key], "eager": [name for name in known if name in _TORCH]}
     if mixed:
         twins = {name: f"{name}-mixed" for name in [*groups["fast"], groups["eager"][-1]]}

@@ -1,5 +1,7 @@
 """Chains in ncnn, from tinynet's export. It takes a batch one sample at a time."""
 
+from collections.abc import Callable
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import ncnn
@@ -10,24 +12,33 @@ from benchmarks.chains.with_tinynet import checked, network
 from benchmarks.task import Array, Run, Task, repeated
 
 
-def build(chain: Chain, task: Task, x: Array, y: Array) -> Run:
-    net, peer = network(chain), ncnn.Net()
+def predictor(stem: Path, task: Task, x: Array) -> Callable[[], list[Array]]:
+    """A function that returns the outputs for `x` of the model in `stem`.param and `stem`.bin, in float32."""
+    peer = ncnn.Net()
     peer.opt.num_threads = task.threads
     for option in ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage", "vulkan_compute"):
         setattr(peer.opt, f"use_{option}", False)
-    with TemporaryDirectory() as folder:
-        net.export_ncnn(f"{folder}/net")
-        if peer.load_param(f"{folder}/net.param") or peer.load_model(f"{folder}/net.bin"):
-            raise RuntimeError("ncnn could not load the export")
-    (source,), (sink,) = peer.input_names(), peer.output_names()
-    shape = (len(x), *chain.shapes()[-1])
+    if peer.load_param(f"{stem}.param") or peer.load_model(f"{stem}.bin"):
+        raise RuntimeError(f"ncnn could not load {stem}.param")
+    (source,), sinks = peer.input_names(), peer.output_names()
+    with peer.create_extractor() as extractor:
+        extractor.input(source, ncnn.Mat(x[0]))
+        shapes = [(len(x), *np.array(extractor.extract(sink)[1]).shape) for sink in sinks]
 
-    def predict() -> Array:
-        result = np.empty(shape, np.float32)
+    def predict() -> list[Array]:
+        results = [np.empty(shape, np.float32) for shape in shapes]
         for index, sample in enumerate(x):
             with peer.create_extractor() as extractor:
                 extractor.input(source, ncnn.Mat(sample))
-                result[index] = extractor.extract(sink)[1]
-        return result
+                for number, sink in enumerate(sinks):
+                    results[number][index] = extractor.extract(sink)[1]
+        return results
 
-    return checked(repeated(predict), net, x)
+    return predict
+
+
+def build(chain: Chain, task: Task, x: Array, y: Array) -> Run:
+    net = network(chain)
+    with TemporaryDirectory() as folder:
+        net.export_ncnn(stem := Path(folder, "net"))
+        return checked(repeated(predictor(stem, task, x)), net, x)

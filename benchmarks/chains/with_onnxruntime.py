@@ -1,5 +1,6 @@
 """Chains in ONNX Runtime, from tinynet's export. Options: int8 (by its own quantizer, as QDQ), qoperator."""
 
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -11,20 +12,22 @@ from benchmarks.chains.with_tinynet import CALIBRATION_SAMPLES, checked, network
 from benchmarks.task import Array, Run, Task, repeated
 
 
-def build(chain: Chain, task: Task, x: Array, y: Array) -> Run:
-    net, options = network(chain), onnxruntime.SessionOptions()
+def predictor(path: Path, task: Task, x: Array) -> Callable[[], list[Array]]:
+    """A function that returns the outputs for `x` of the model in a file."""
+    options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = task.threads
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    feed = {session.get_inputs()[0].name: x}
+    return lambda: session.run(None, feed)
 
-    def load(path: Path) -> Run:
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        feed = {session.get_inputs()[0].name: x}
-        return repeated(lambda: session.run(None, feed)[0])
 
+def build(chain: Chain, task: Task, x: Array, y: Array) -> Run:
+    net = network(chain)
     with TemporaryDirectory() as folder:
         path = Path(folder, "float.onnx")
         net.export_onnx(path, any_size=False)
-        run = checked(load(path), net, x)
-        return load(_quantized(path, chain, task)) if "int8" in task.options else run
+        run = checked(repeated(predictor(path, task, x)), net, x)
+        return repeated(predictor(_quantized(path, chain, task), task, x)) if "int8" in task.options else run
 
 
 def _quantized(path: Path, chain: Chain, task: Task) -> Path:

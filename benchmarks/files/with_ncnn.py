@@ -1,0 +1,16 @@
+"""Model files in ncnn. An ONNX file goes through tinynet's export."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.chains.with_ncnn import predictor
+from benchmarks.files.spec import ModelFile
+from benchmarks.task import Array, Run, Task, repeated
+
+
+def build(model: ModelFile, task: Task, x: Array, y: Array) -> Run:
+    with TemporaryDirectory() as folder:
+        stem = Path(folder, "net") if model.is_onnx else model.path.with_suffix("")
+        if model.is_onnx:
+            model.load().export_ncnn(stem)
+        return model.checked(repeated(predictor(stem, task, x)), x)
