@@ -2,7 +2,6 @@
 
 import sys
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from tinynet import initializers, ops
@@ -53,18 +52,6 @@ from tinynet.model.loading import load, load_ncnn, load_onnx, load_tiny_dnn
 from tinynet.model.model import Graph, Sequential
 from tinynet.model.pickling import _unpickle as _unpickle  # pickles name it, so it must stay here
 from tinynet.passes.program import Program
-from tinynet.training.checkpoints import Checkpoint
-from tinynet.training.early_stopping import EarlyStopping
-from tinynet.training.evaluation import Evaluation
-from tinynet.training.gradient_check import gradient_check
-from tinynet.training.history import History
-from tinynet.training.losses.base import Loss
-from tinynet.training.losses.classification import BinaryCrossEntropy, CrossEntropy
-from tinynet.training.losses.regression import MAE, MSE, Huber
-from tinynet.training.optimizers import SGD, Adagrad, Adam, Adamax, AdamW, Optimizer, RMSprop
-from tinynet.training.run import Run
-from tinynet.training.step import Step
-from tinynet.training.step_checkpoints import load_checkpoint, save_checkpoint
 
 __version__ = "0.1.0"  # pyproject.toml reads it without importing the package, so it must stay a literal
 
@@ -72,9 +59,21 @@ if TYPE_CHECKING:
     from tinynet import datasets, pictures
     from tinynet.training import schedules
     from tinynet.training import scores as metrics
+    from tinynet.training.checkpoints import Checkpoint
+    from tinynet.training.early_stopping import EarlyStopping
+    from tinynet.training.evaluation import Evaluation
+    from tinynet.training.gradient_check import gradient_check
+    from tinynet.training.history import History
+    from tinynet.training.losses.base import Loss
+    from tinynet.training.losses.classification import BinaryCrossEntropy, CrossEntropy
     from tinynet.training.losses.imbalanced import Dice, Focal
+    from tinynet.training.losses.regression import MAE, MSE, Huber
     from tinynet.training.losses.spread import GaussianNLL, Quantile
     from tinynet.training.losses.structural import SSIM
+    from tinynet.training.optimizers import SGD, Adagrad, Adam, Adamax, AdamW, Optimizer, RMSprop
+    from tinynet.training.run import Run
+    from tinynet.training.step import Step
+    from tinynet.training.step_checkpoints import load_checkpoint, save_checkpoint
 else:
     # Imported when they are first used, to keep `import tinynet` quick.
     _LATER = {
@@ -84,20 +83,34 @@ else:
         "schedules": ".training.schedules",
     }
 
-    _LATER_CLASSES = {
-        "Dice": ".training.losses.imbalanced",
-        "Focal": ".training.losses.imbalanced",
-        "GaussianNLL": ".training.losses.spread",
-        "Quantile": ".training.losses.spread",
-        "SSIM": ".training.losses.structural",
+    _LATER_NAMES = {
+        ".training.checkpoints": ["Checkpoint"],
+        ".training.early_stopping": ["EarlyStopping"],
+        ".training.evaluation": ["Evaluation"],
+        ".training.gradient_check": ["gradient_check"],
+        ".training.history": ["History"],
+        ".training.losses.base": ["Loss"],
+        ".training.losses.classification": ["BinaryCrossEntropy", "CrossEntropy"],
+        ".training.losses.imbalanced": ["Dice", "Focal"],
+        ".training.losses.regression": ["MAE", "MSE", "Huber"],
+        ".training.losses.spread": ["GaussianNLL", "Quantile"],
+        ".training.losses.structural": ["SSIM"],
+        ".training.optimizers": ["SGD", "Adagrad", "Adam", "Adamax", "AdamW", "Optimizer", "RMSprop"],
+        ".training.run": ["Run"],
+        ".training.step": ["Step"],
+        ".training.step_checkpoints": ["load_checkpoint", "save_checkpoint"],
     }
 
-    def __getattr__(name: str) -> ModuleType | type:
-        if name in _LATER_CLASSES:
-            return _pickling.register_class(getattr(import_module(_LATER_CLASSES[name], __name__), name))
-        if name not in _LATER:
+    def __getattr__(name: str) -> object:
+        path = _LATER.get(name) or next((path for path, names in _LATER_NAMES.items() if name in names), None)
+        if path is None:
             raise AttributeError(f"module 'tinynet' has no attribute {name!r}")
-        return import_module(_LATER[name], __name__)
+        if path.startswith(".training"):
+            import_module(".model.training_pickles", __name__)
+        module = import_module(path, __name__)
+        globals()[name] = value = module if name in _LATER else getattr(module, name)
+        _pickling.register_public(value, __name__, name)
+        return value
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

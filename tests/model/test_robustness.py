@@ -179,4 +179,4 @@ def test_importing_loads_no_heavy_module():
     packages = {name.split(".")[0] for name in loaded if not name.startswith("_")}
     assert packages - sys.stdlib_module_names <= {"tinynet", "numpy"}
     assert "tinynet.model.model" in loaded
-    assert not {"numpy.random", "tinynet._cpu", "tinynet.backends.vulkan"} & set(loaded)
+    assert not {"numpy.random", "tinynet._cpu", "tinynet.backends.vulkan", "tinynet.training"} & set(loaded)

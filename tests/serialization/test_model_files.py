@@ -20,7 +20,7 @@ from tinynet import ops
 from tinynet._util.atomic_write import atomic_write
 from tinynet.layers.base import BUILT_IN
 from tinynet.layers.network import layers_in, variables_in
-from tinynet.serialization import ModelFile, save_model
+from tinynet.serialization.model_file import ModelFile, save_model
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import tinynet as tn
 from tests.helpers.parity import Formula
 from tests.helpers.runtimes import samples
 from tinynet import ops
-from tinynet.serialization import ModelFile
+from tinynet.serialization.model_file import ModelFile
 
 SHAPE = (2, 6, 6)
 UNPROBED = (2, 11, 11)  # not among the sizes at which saving probes a layer built for SHAPE

@@ -7,7 +7,7 @@ import pytest
 
 import tinynet as tn
 from tests.helpers.learners import X, Y, assert_same, fit, noisy, plain
-from tinynet.serialization import ModelFile, save_model
+from tinynet.serialization.model_file import ModelFile, save_model
 
 
 @pytest.fixture

@@ -1,14 +1,11 @@
-"""Cutting a model at a layer, and refusing to do so by slicing a graph's list of layers."""
+"""Cutting a model at a layer."""
 
-import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from tinynet.inference.interface import Model, as_layer
 from tinynet.ir.tensor import Tensor, topological
-from tinynet.layers.base import Call, Layer
-from tinynet.layers.network import Network, call_inputs
-from tinynet.layers.tracing import as_tensors, layer_output
+from tinynet.layers.network import call_inputs
+from tinynet.layers.tracing import as_tensors
 from tinynet.serialization.paths import layer_paths, no_such_layer
 
 
@@ -41,70 +38,3 @@ def cut(model: Model, name: str) -> Model:
     inputs = [x for x in model.inputs if x in needed]
     result = outputs[0] if len(outputs) == 1 else outputs
     return model.constructors.graph(inputs, result, backend=model.backend, seed=model.seed)
-
-
-class _Wiring(NamedTuple):
-    """How a graph connects one of its layers, where the graph's list of layers does not show it."""
-
-    previous: "weakref.ref[Layer] | None"  # The layer ahead of it in that list.
-    fed_by_previous: bool  # Whether its only input is that layer's result or, for the first layer, the graph's input.
-    ops_follow: bool  # Whether its result goes through ops to the next layer in the list, or to the graph's output.
-
-
-_wirings: weakref.WeakKeyDictionary[Layer, _Wiring] = weakref.WeakKeyDictionary()
-
-
-def _calls_behind_ops(tensors: Sequence[Tensor]) -> list[Call]:
-    """Return the calls whose results reach these tensors through at least one op, and no other layer."""
-    from_ops = [x for x in tensors if x.op is not layer_output]
-    nodes = topological(from_ops, (), lambda node: () if node.op is layer_output else node.inputs)
-    return [node.attrs["call"] for node in nodes if node.op is layer_output]
-
-
-def remember_wiring(network: Network) -> None:
-    """Note how a graph connects its layers, for `check_chain`. The notes outlast the graph, but not the layers."""
-    calls = list(dict.fromkeys(node.attrs["call"] for node in network.nodes if node.op is layer_output))
-    next_inputs = [call.inputs for call in calls[1:]] + [network.outputs]
-    unused_inputs, noted = set(network.inputs), set()
-    for previous, call, following in zip([None, *calls], calls, next_inputs, strict=False):
-        x, *others = call.inputs
-        if previous is None or (x in unused_inputs and not others):  # It starts a branch of its own.
-            reference, is_fed = None, x in network.inputs
-        else:
-            reference, is_fed = weakref.ref(previous.layer), x.op is layer_output and x.attrs["call"] is previous
-        unused_inputs.difference_update(call.inputs)
-        wiring = _Wiring(reference, is_fed and not others, call in _calls_behind_ops(following))
-        earlier = _wirings.get(call.layer)
-        # What a graph shows must outlast a plainer use of the layer, as in a cut of that graph.
-        if call.layer not in noted and (earlier is None or wiring.ops_follow or not wiring.fed_by_previous):
-            _wirings[call.layer] = wiring
-        noted.add(call.layer)
-
-
-def _miswired_layer(chain: Sequence[Layer]) -> Layer | None:
-    from_start = True  # Whether the chain has so far been the start of a graph's list.
-    for position, layer in enumerate(chain):
-        if (wiring := _wirings.get(layer)) is None:
-            from_start = False
-            continue
-        if position == 0:
-            from_start = wiring.previous is None
-        elif wiring.previous is None or wiring.previous() is not chain[position - 1]:
-            from_start = False
-        elif not wiring.fed_by_previous:
-            return layer
-        elif from_start and not _wirings[chain[0]].fed_by_previous:
-            return chain[0]
-        if from_start and wiring.ops_follow:
-            return layer
-    return None
-
-
-def check_chain(chain: Sequence[Layer]) -> None:
-    """Refuse a run of a graph's layers, in the order of its list, which as a chain would compute something else."""
-    if layer := _miswired_layer(chain):
-        raise ValueError(
-            f"{layer.label} comes from a graph with a skip connection, a branch or ops beside it, which a Sequential "
-            "of the graph's layers would drop; cut the graph with graph.until(name) instead, or connect the layers "
-            "anew with tn.Graph"
-        )

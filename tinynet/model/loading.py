@@ -1,4 +1,4 @@
-"""Opening model files. The importers are imported on first use, to keep `import tinynet` quick."""
+"""Opening model files. The readers are imported on first use, to keep `import tinynet` quick."""
 
 from collections.abc import Sequence
 from typing import TypeAlias, cast
@@ -8,13 +8,14 @@ from tinynet._util.paths import PathLike, checked_path
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
 from tinynet.model.model import CONSTRUCTORS, Graph
-from tinynet.serialization import ModelFile
 
 InputShapes: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | None
 
 
 def load(path: PathLike, backend: str | Backend = "auto", *, precision: str | None = None) -> Graph:
     """Return the model in a file that `save` or `fit`'s checkpoint wrote. Loading runs no code from the file."""
+    from tinynet.serialization.model_file import ModelFile
+
     return cast(Graph, ModelFile(path).build(CONSTRUCTORS, get_backend(backend, precision)))
 
 

@@ -1,11 +1,13 @@
 """The model class, `Graph`, and its chain case, `Sequential`.
 
 Every public method of a model is defined here, and delegates its work: the topology to `Network`, inference to
-`Predictor`, training to `tinynet.training`, and so on.
+`Predictor`, training to `tinynet.training`, and so on. A method imports what only it needs, so that a program loads
+no more of tinynet than it uses.
 """
 
+from __future__ import annotations
+
 import copy
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -23,37 +25,30 @@ from tinynet.inference.step_vectors import as_steps
 from tinynet.inference.tiled_inference import TileLimits
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.layers.base import Layer
-from tinynet.layers.builtin import Spatial
-from tinynet.layers.network import Network, name_layers, variables_in
+from tinynet.layers.network import Network, variables_in
 from tinynet.layers.tracing import Input, as_tensors
-from tinynet.model.cutting import check_chain, cut, remember_wiring
-from tinynet.model.pickle_records import added_attributes, callee_states, check_format, model_record, replay_record
-from tinynet.model.stream import Stream
-from tinynet.model.weights import LoadedWeights, copy_weights, load_weights, snapshot
+from tinynet.model.chains import checked_chain, remember_wiring, trace_chain
+from tinynet.model.cutting import cut
+from tinynet.model.pickle_records import added_attributes, callee_states, model_record, restore_model
 from tinynet.passes.resolve_modes import RandomState
-from tinynet.serialization import save_model
 from tinynet.serialization.paths import layer_paths, no_such_layer
-from tinynet.serialization.serialize import random_state_variables
-from tinynet.training.checkpoints import Checkpoint
-from tinynet.training.early_stopping import EarlyStopping
-from tinynet.training.evaluation import Evaluation
-from tinynet.training.explain import explain_prediction, explain_training
-from tinynet.training.fit import fit_model, make_evaluator
-from tinynet.training.history import History
-from tinynet.training.labels import checked_names, decode_classes
-from tinynet.training.losses import LossLike
-from tinynet.training.optimizers import Optimizer
-from tinynet.training.run import Callback
-from tinynet.training.state import TrainingState
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from tinynet import inspection, quantization  # Each method imports its own, to keep `import tinynet` quick.
+    from tinynet import inspection, quantization
     from tinynet.interop.c.exporter import ExportReport
     from tinynet.interop.c.ports import Int8Option
-
-_SMALLEST_IMAGE_SIDE = 24  # Below this, a leading size is more likely a channel count than an image's height.
+    from tinynet.model.stream import Stream
+    from tinynet.model.weights import LoadedWeights
+    from tinynet.training.checkpoints import Checkpoint
+    from tinynet.training.early_stopping import EarlyStopping
+    from tinynet.training.evaluation import Evaluation
+    from tinynet.training.history import History
+    from tinynet.training.losses import LossLike
+    from tinynet.training.optimizers import Optimizer
+    from tinynet.training.run import Callback
+    from tinynet.training.state import TrainingState
 
 
 class Graph(Layer):
@@ -100,10 +95,19 @@ class Graph(Layer):
         self.training_random_state = RandomState((self.seed, TRAINING_STREAM))
         self.inference_random_state = RandomState((self.seed, INFERENCE_STREAM))
         self._predictor.clear()
-        self._training = TrainingState()
+        self._training_state: TrainingState | None = None
         for position, variable in enumerate(variables_in(self.outputs)):
             if not variable.version:
                 variable.initialize(np.random.default_rng((self.seed, WEIGHT_STREAM, position)))
+
+    @property
+    def _training(self) -> TrainingState:
+        """What the model keeps between fits. A model that only predicts never needs it."""
+        if self._training_state is None:
+            from tinynet.model.training_pickles import restore_training_state
+
+            self._training_state = restore_training_state({})
+        return self._training_state
 
     # Inference and training
 
@@ -120,6 +124,8 @@ class Graph(Layer):
 
         Recurrent layers and causal convolutions keep their state between chunks. A model that looks ahead is refused.
         """
+        from tinynet.model.stream import Stream
+
         return Stream(self)
 
     def classify(self, x: Any) -> Array:
@@ -127,6 +133,8 @@ class Graph(Layer):
 
         It is the largest channel or, with a single channel, class 1 for a probability above 0.5 or a logit above 0.
         """
+        from tinynet.training.labels import decode_classes
+
         return decode_classes(self, x)
 
     @property
@@ -137,6 +145,8 @@ class Graph(Layer):
 
     @classes.setter
     def classes(self, names: Iterable[str] | None) -> None:
+        from tinynet.training.labels import checked_names
+
         if names is None:
             vars(self).pop("classes", None)
         else:  # Copies and pickles take it along as an added attribute.
@@ -192,6 +202,8 @@ class Graph(Layer):
             checkpoint: A path or a `tn.Checkpoint`, to save the run and to resume it.
             comm: An mpi4py communicator, whose ranks share each batch.
         """
+        from tinynet.training.fit import fit_model
+
         return fit_model(
             self,
             self._training,
@@ -230,6 +242,8 @@ class Graph(Layer):
 
         The arguments are those of `fit`. With `per_sample`, the result also has each sample's loss.
         """
+        from tinynet.training.fit import make_evaluator
+
         evaluator = make_evaluator(
             self,
             self._training,
@@ -258,7 +272,7 @@ class Graph(Layer):
 
     __iter__ = None  # Python would otherwise iterate through `__getitem__` with numbers.
 
-    def until(self, name: str) -> "Graph":
+    def until(self, name: str) -> Graph:
         """Return a model that ends at a layer or op, named as in `summary`. It shares this model's layers and weights.
 
         It has all the connections that lead there, and only those inputs.
@@ -268,6 +282,8 @@ class Graph(Layer):
     @property
     def weights(self) -> dict[str, Array]:
         """A read-only copy of every parameter and running statistic, by names such as "conv_1.weight"."""
+        from tinynet.model.weights import snapshot
+
         return snapshot(self)
 
     def load_weights(self, path: PathLike | Mapping[str, Any], strict: bool = True) -> LoadedWeights:
@@ -279,14 +295,18 @@ class Graph(Layer):
             strict: Require a model file to have the same structure, and any other source exactly the model's names and
                 shapes. Otherwise, load the arrays whose names and shapes match.
         """
+        from tinynet.model.weights import load_weights
+
         with self._predictor.between_steps(writing=True):
             return load_weights(self, path, check_bool(strict, "strict"))
 
-    def copy_from(self, other: "Graph", rate: float = 1.0) -> None:
+    def copy_from(self, other: Graph, rate: float = 1.0) -> None:
         """Move each weight and running statistic towards another model's: w ← w + rate · (other's w − w).
 
         They are paired by name or, if the names differ, in order.
         """
+        from tinynet.model.weights import copy_weights
+
         if not isinstance(other, Graph):
             raise TypeError(f"copy_from takes another model, not {type(other).__name__}; see load_weights")
         copy_weights(self, other, rate)
@@ -310,6 +330,8 @@ class Graph(Layer):
 
     def save(self, path: PathLike) -> None:
         """Write the graph and the weights to one safetensors file. If that fails, an earlier file stays whole."""
+        from tinynet.serialization.model_file import save_model
+
         with self._predictor.between_steps():
             save_model(self, path)
 
@@ -332,7 +354,7 @@ class Graph(Layer):
         quantile: float = 1.0,
         skip: Iterable[str] = (),
         tolerance: float | None = 0.05,
-    ) -> "Graph":
+    ) -> Graph:
         """Return a new model for inference, with batch norm folded and int8 dense and convolution layers.
 
         Args:
@@ -348,7 +370,7 @@ class Graph(Layer):
         with self._predictor.between_steps():
             return cast(Graph, quantization.quantize_model(self, calibration, per_channel, quantile, skip, tolerance))
 
-    def quantization_report(self, x: Any, original: "Graph") -> "quantization.QuantizationReport":
+    def quantization_report(self, x: Any, original: Graph) -> quantization.QuantizationReport:
         """Return each int8 layer's saturation and error against the float32 `original`, on the samples `x`."""
         from tinynet import quantization
 
@@ -374,10 +396,10 @@ class Graph(Layer):
         *,
         name: str | None = None,
         stream: int | None = None,
-        int8_input: "Int8Option" = False,
-        int8_output: "Int8Option" = False,
+        int8_input: Int8Option = False,
+        int8_output: Int8Option = False,
         self_test: Any = False,
-    ) -> "ExportReport":
+    ) -> ExportReport:
         """Write the model as C99 that predicts one sample, with a header. Return the RAM and flash that it needs.
 
         Args:
@@ -405,6 +427,8 @@ class Graph(Layer):
             batch_size: The number of samples to plan for.
             loss: Without it, `predict` is described. With a loss as `fit` takes it, a training step with Adam is.
         """
+        from tinynet.training.explain import explain_prediction, explain_training
+
         batch_size = check_int(batch_size, "batch_size")
         with self._predictor.between_steps():
             return explain_prediction(self, batch_size) if loss is None else explain_training(self, batch_size, loss)
@@ -438,7 +462,7 @@ class Graph(Layer):
         with self._predictor.between_steps():
             return inspection.layer_outputs(self, x)
 
-    def layer_images(self, x: Any, *, zoom: int | None = None) -> dict[str, "Image"]:
+    def layer_images(self, x: Any, *, zoom: int | None = None) -> dict[str, Image]:
         """Return `layer_outputs` as images, with a tile for each channel and a row for each sample."""
         from tinynet import inspection
 
@@ -459,21 +483,21 @@ class Graph(Layer):
         with self._predictor.between_steps():
             return inspection.gradient(self, x, output, layer)
 
-    def saliency(self, x: Any, output: Any = None, *, zoom: int | None = None) -> "Image":
+    def saliency(self, x: Any, output: Any = None, *, zoom: int | None = None) -> Image:
         """Draw images above maps of how strongly each pixel moves the score of `output`, by default the best class."""
         from tinynet import inspection
 
         with self._predictor.between_steps():
             return inspection.saliency(self, x, output, zoom)
 
-    def grad_cam(self, x: Any, output: Any = None, *, layer: str | None = None, zoom: int | None = None) -> "Image":
+    def grad_cam(self, x: Any, output: Any = None, *, layer: str | None = None, zoom: int | None = None) -> Image:
         """Draw images above Grad-CAM maps of where `layer`, by default the last with images, speaks for `output`."""
         from tinynet import inspection
 
         with self._predictor.between_steps():
             return inspection.grad_cam(self, x, output, layer, zoom)
 
-    def profile(self, x: Any, batch_size: int | None = None, *, repeats: int = 5) -> "inspection.Profile":
+    def profile(self, x: Any, batch_size: int | None = None, *, repeats: int = 5) -> inspection.Profile:
         """Return the time that each layer takes to predict `x` on this back end, as the best of `repeats` runs."""
         from tinynet import inspection
 
@@ -494,34 +518,17 @@ class Graph(Layer):
             raise AttributeError("a model's layers are fixed; make a new model of them, and they keep their weights")
 
     def __getstate__(self) -> dict[str, Any]:
-        training = self._training
-        return model_record(self) | {
-            "callees": callee_states(self),
-            "training": {"history": training.history, "optimizer": training.optimizer, "epochs": training.epochs},
-            "attributes": added_attributes(self),
-        }
+        from tinynet.model.training_pickles import training_record
+
+        training, attributes = training_record(self._training), added_attributes(self)
+        return model_record(self) | {"callees": callee_states(self), "training": training, "attributes": attributes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_format(state["format"])
-        for layer, layer_state in state["callees"]:
-            if layer.built_for is not None:  # It has its state already, unless it refers back to this model.
-                continue
-            if isinstance(layer, Graph):
-                layer._restore(layer_state)
-            else:
-                vars(layer).update(layer_state)
-        if self.built_for is None:
-            self._restore(state)
-        self._training = TrainingState(**state["training"])
-        vars(self).update(state["attributes"])
+        from tinynet.model.training_pickles import restore_training_state
 
-    def _restore(self, record: dict[str, Any]) -> None:
-        """Initialize an empty model from a `model_record`. A subclass's own constructor does not run."""
-        options = {"backend": record["backend"].backend, "seed": record["seed"], "name": record["name"]}
-        Graph.__init__(self, *replay_record(record), **options)
-        vars(self).update({key: record[key] for key in ("layers", "variables", "trainable")})
-        for counter, saved in zip(random_state_variables(self), record["noise"], strict=True):
-            counter.value = saved.host()
+        restore_model(self, state, Graph)
+        self._training_state = restore_training_state(state["training"])
+        vars(self).update(state["attributes"])
 
     # What the lower packages use, through `tinynet.inference.interface.Model`
 
@@ -580,11 +587,6 @@ class Graph(Layer):
         ]
 
 
-def _looks_channels_last(shape: Shape) -> bool:
-    """Return whether a shape looks like (H, W, C). It is valid and the data would match it, so no error would tell."""
-    return len(shape) == 3 and shape[2] in (1, 3) and min(shape[:2]) >= _SMALLEST_IMAGE_SIDE
-
-
 class Sequential(Graph):
     """A model whose layers each feed the next. Their shapes are inferred and checked when it is made.
 
@@ -607,30 +609,15 @@ class Sequential(Graph):
         seed: int | None = None,
         name: str | None = None,
     ) -> None:
-        chain = tuple(layers)
-        if not chain:
-            raise ValueError("a Sequential model needs at least one layer")
-        for position, layer in enumerate(chain):
-            if not isinstance(layer, Layer):
-                raise TypeError(f"layers[{position}] must be a layer, such as tn.Flatten(), not {layer!r}")
-        check_chain(chain)
-        self._connect(chain, input_shape, backend=backend, precision=precision, seed=seed, name=name)
+        self._connect(checked_chain(layers), input_shape, backend=backend, precision=precision, seed=seed, name=name)
 
     def _connect(self, chain: tuple[Layer, ...], input_shape: int | Sequence[int], **options: Any) -> None:
-        name_layers(chain)
-        x = y = Input(input_shape)
-        if _looks_channels_last(x.shape) and any(isinstance(layer, Spatial) for layer in chain):
-            wanted = (x.shape[2], *x.shape[:2])
-            message = f"input_shape {x.shape} means {x.shape[0]} channels; for channels-last images, give {wanted}"
-            warnings.warn(f"{message} and pass x.transpose(0, 3, 1, 2)", stacklevel=3)
-        for layer in chain:
-            y = layer(y)
-        super().__init__(x, y, **options)
+        super().__init__(*trace_chain(chain, input_shape), **options)
         vars(self)["layers"] = chain  # Unlike a graph's list, this repeats a layer that is used twice.
 
 
 def _rebuilt_sequential(layers: Iterable[Layer], input_shape: int | Sequence[int], **options: Any) -> Sequential:
-    """Return a chain that was a model before, so that it needs no `check_chain`."""
+    """Return a chain that was a model before, so that it needs no check of its wiring."""
     model = Sequential.__new__(Sequential)
     model._connect(tuple(layers), input_shape, **options)
     return model

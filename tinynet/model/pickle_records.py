@@ -99,6 +99,31 @@ def callee_states(model: Model) -> list[tuple[Layer, dict[str, Any]]]:
     return states
 
 
+def restore_model(model: Model, state: Entry, graph: type[Any]) -> None:
+    """Fill an empty model from its `model_record` and `callee_states`.
+
+    `graph` is the class `Graph`, whose constructor runs in place of a subclass's own.
+    """
+
+    def restore(empty: Model, record: Entry) -> None:
+        options = {"backend": record["backend"].backend, "seed": record["seed"], "name": record["name"]}
+        graph.__init__(empty, *replay_record(record), **options)
+        vars(empty).update({key: record[key] for key in ("layers", "variables", "trainable")})
+        for counter, saved in zip(random_state_variables(empty), record["noise"], strict=True):
+            counter.value = saved.host()
+
+    check_format(state["format"])
+    for layer, layer_state in state["callees"]:
+        if layer.built_for is not None:  # It has its state already, unless it refers back to this model.
+            continue
+        if isinstance(layer, graph):
+            restore(layer, layer_state)
+        else:
+            vars(layer).update(layer_state)
+    if model.built_for is None:
+        restore(model, state)
+
+
 def _customizes_pickling(cls: type) -> bool:
     return any(getattr(cls, hook, None) is not getattr(Layer, hook, None) for hook in _PICKLE_HOOKS)
 

@@ -2,23 +2,24 @@
 
 Every object of tinynet's that a model or an optimizer holds is reduced to a call
 `tinynet._unpickle(format, kind, *arguments)`, whose arguments follow the file format and name classes as users do.
-`copy.deepcopy` uses the same reductions. A model's own record is in `pickle_records`.
+`copy.deepcopy` uses the same reductions. A model's own record is in `pickle_records`, and the kinds for
+training are in `training_pickles`.
 
 Kinds and their arguments are stored data: add to them, but keep reading those that exist.
 """
 
 import copyreg
-import dataclasses
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
+from importlib import import_module
 from types import ModuleType
 from typing import Any, TypeAlias, cast
 
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
 from tinynet.initializers import Fans
-from tinynet.ir.tensor import OPS, Array, Op, Tensor, topological
+from tinynet.ir.tensor import OPS, Op, Tensor, topological
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import BUILT_IN, Call, Draw, Layer
 from tinynet.layers.network import Network, call_inputs
@@ -28,9 +29,6 @@ from tinynet.serialization.body import Entry
 from tinynet.serialization.container import FORMAT
 from tinynet.serialization.traced_layer import LayerTrace, TracedLayer
 from tinynet.serialization.values import Unsaved
-from tinynet.training import schedules
-from tinynet.training.losses.base import FunctionLoss, LossSum
-from tinynet.training.optimizer_state import OptimizerState
 
 PickleReduction: TypeAlias = tuple[Any, ...]  # what `__reduce__` returns
 
@@ -38,10 +36,12 @@ PickleReduction: TypeAlias = tuple[Any, ...]  # what `__reduce__` returns
 def _unpickle(version: int, kind: str, *arguments: Any) -> Any:
     """The one function that pickles call. They know it as `tinynet._unpickle`."""
     check_format(version)
-    return _READERS[kind](*arguments)
+    if kind not in READERS:
+        import_module("tinynet.model.training_pickles")
+    return READERS[kind](*arguments)
 
 
-def _reduction(kind: str, *arguments: Any) -> PickleReduction:
+def reduction(kind: str, *arguments: Any) -> PickleReduction:
     return _unpickle, (FORMAT, kind, *arguments)
 
 
@@ -54,7 +54,7 @@ def _reduce_public(value: object) -> PickleReduction:
     """The default reduction, with the class's public name in place of its module."""
     function, arguments, *state = cast(PickleReduction, value.__reduce_ex__(2))
     if function is _NEW_OBJECT:
-        return *_reduction("object", type(value).__name__, *arguments[1:]), *state
+        return *reduction("object", type(value).__name__, *arguments[1:]), *state
     return function, arguments, *state
 
 
@@ -76,7 +76,7 @@ def _reduce_built_in(layer: Layer) -> PickleReduction:
     entry = _layer_entry(layer) | {"class": type(layer).__name__, "settings": settings, "built_for": layer.built_for}
     usual = {*vars(type(layer)(**settings)), *entry}
     added_by_user = {name: value for name, value in vars(layer).items() if name not in usual}
-    return *_reduction("layer", entry), added_by_user or None
+    return *reduction("layer", entry), added_by_user or None
 
 
 def _read_built_in(entry: Entry) -> Layer:
@@ -89,7 +89,7 @@ def _reduce_traced(layer: TracedLayer) -> PickleReduction:
     bodies = [(trace.network, trace.any_size) for trace in layer.traces]
     frozen_bodies = [(trace.network, trace.any_size) for trace in layer.frozen_traces]
     entry = _layer_entry(layer) | {"recorded_from": layer.class_name, "bodies": bodies, "frozen": frozen_bodies}
-    return _reduction("recorded", entry)
+    return reduction("recorded", entry)
 
 
 def _read_traced(entry: Entry) -> Layer:
@@ -98,7 +98,7 @@ def _read_traced(entry: Entry) -> Layer:
 
 
 def _reduce_network(network: Network) -> PickleReduction:
-    return _reduction("network", _layer_entry(network) | network_record(network))
+    return reduction("network", _layer_entry(network) | network_record(network))
 
 
 def _read_network(entry: Entry) -> Layer:
@@ -112,7 +112,7 @@ def _reduce_variable(variable: Variable) -> PickleReduction:
     entry = {key: getattr(variable, key) for key in ("name", "shape", "dtype", "learned", "mask")}
     # A variable that has no value yet draws one from the seed of the first model that it joins.
     array = variable.host() if variable.version else None
-    return _reduction("variable", entry | {"init": variable.draw, "array": array})
+    return reduction("variable", entry | {"init": variable.draw, "array": array})
 
 
 def _read_variable(entry: Entry) -> Variable:
@@ -128,40 +128,19 @@ def _reduce_tensor(tensor: Tensor) -> PickleReduction:
     """For the inputs of a model, and for any tensor that is kept in an attribute or pickled beside the model."""
     # With the earlier layers' results listed first, pickle recurses through one layer at a time, not the whole graph.
     earlier_results = [node for node in topological(call_inputs(tensor), (), call_inputs) if node.op is layer_output]
-    return _reduction("tensor", earlier_results, tensor.op, tensor.inputs, tensor.attrs, *tensor.spec)
+    return reduction("tensor", earlier_results, tensor.op, tensor.inputs, tensor.attrs, *tensor.spec)
 
 
 def _reduce_op(op: Op[...]) -> PickleReduction | str:
-    return _reduction("op", op.name) if OPS.get(op.name) is op else op.__reduce__()
+    return reduction("op", op.name) if OPS.get(op.name) is op else op.__reduce__()
 
 
-# Training and back ends
-
-
-def _reduce_optimizer_state(state: OptimizerState) -> PickleReduction:
-    """The arrays that a checkpoint would hold, and the variables that they name by position."""
-    owners = (owner for owner, _ in (*state.slots, *state.scalars) if owner is not None)
-    variables = list(dict.fromkeys([*state.leaders, *owners]))
-    return _reduction("optimizer_state", state.rate.host(), variables, state.arrays(variables), list(state.claimed))
-
-
-def _read_optimizer_state(
-    rate: Array, variables: Sequence[Variable], arrays: Mapping[str, Array], claimed: Sequence[Variable]
-) -> OptimizerState:
-    state = OptimizerState()
-    state.prepare_restore(variables, arrays)()
-    state.rate.value = rate
-    state.claimed.update(claimed)
-    return state
-
-
-def _reduce_schedule(schedule: Any) -> PickleReduction:
-    return _reduction("schedule", type(schedule).__name__, dataclasses.asdict(schedule))
+# Back ends
 
 
 def _reduce_backend_choice(choice: BackendChoice) -> PickleReduction:
     """A back end that the user constructed has no name, and is pickled as any other object."""
-    return _reduction("backend", choice.backend.chosen_by or choice.backend, choice.backend.precision)
+    return reduction("backend", choice.backend.chosen_by or choice.backend, choice.backend.precision)
 
 
 def _read_backend_choice(backend: str | Backend, precision: str = "float32") -> BackendChoice:
@@ -172,19 +151,15 @@ _REDUCERS: dict[type, Callable[[Any], PickleReduction | str]] = {
     TracedLayer: _reduce_traced,
     Network: _reduce_network,
     Variable: _reduce_variable,
-    Draw: lambda draw: _reduction("draw", draw.initializer, draw.shape, tuple(draw.fans)),
-    Unsaved: lambda _: _reduction("unsaved"),
+    Draw: lambda draw: reduction("draw", draw.initializer, draw.shape, tuple(draw.fans)),
+    Unsaved: lambda _: reduction("unsaved"),
     Tensor: _reduce_tensor,
-    Call: lambda call: _reduction("call", call.layer, call.inputs, call.training),
+    Call: lambda call: reduction("call", call.layer, call.inputs, call.training),
     Op: _reduce_op,
-    OptimizerState: _reduce_optimizer_state,
     BackendChoice: _reduce_backend_choice,
-    LossSum: lambda loss: _reduction("loss_sum", loss.addends),
-    FunctionLoss: lambda loss: _reduction("loss_function", loss.function),
-    **{getattr(schedules, name): _reduce_schedule for name in schedules.__all__},
 }
 
-_READERS: dict[str, Callable[..., Any]] = {
+READERS: dict[str, Callable[..., Any]] = {
     "object": lambda name, *arguments: _NEW_OBJECT(getattr(sys.modules["tinynet"], name), *arguments),
     "layer": _read_built_in,
     "recorded": _read_traced,
@@ -195,30 +170,27 @@ _READERS: dict[str, Callable[..., Any]] = {
     "tensor": lambda earlier_results, *arguments: Tensor(*arguments),
     "call": Call,
     "op": OPS.__getitem__,
-    "optimizer_state": _read_optimizer_state,
-    "schedule": lambda name, settings: getattr(schedules, name)(**settings),
-    "loss_sum": LossSum,
-    "loss_function": FunctionLoss,
     "backend": _read_backend_choice,
 }
 
 
-def register_class(cls: type) -> type:
-    """Pickle a public class's objects by its public name. It keeps its `__module__`, by which editors find it."""
-    copyreg.pickle(cls, _reduce_public)
-    return cls
+def register_public(value: Any, module: str, name: str) -> None:
+    """Pickle a public function, or the objects of a public class, by the public name.
+
+    A class keeps its `__module__`, by which editors find it.
+    """
+    if inspect.isfunction(value):
+        value.__module__, value.__qualname__ = module, name
+    elif inspect.isclass(value):
+        copyreg.pickle(value, _reduce_built_in if value is BUILT_IN.get(name) else _REDUCERS.get(value, _reduce_public))
 
 
 def register(package: ModuleType, ops: ModuleType) -> None:
-    """Tell pickle the public names of `tinynet` and `tinynet.ops`, and the reductions above."""
+    """Tell pickle the public names that `tinynet` and `tinynet.ops` have so far, and the reductions above."""
     _unpickle.__module__ = package.__name__
     for module in (package, ops):
-        for name in module.__all__:
-            value = vars(module).get(name)  # not `getattr`, which would import the lazy submodules
-            if inspect.isclass(value):
-                register_class(value)
-            elif inspect.isfunction(value):
-                value.__module__, value.__qualname__ = module.__name__, name
+        for name in vars(module).keys() & module.__all__:
+            register_public(getattr(module, name), module.__name__, name)
     # These apply to exact types only. A user's subclass is pickled as any object is: by its name and its attributes.
     for cls, reducer in (dict.fromkeys(BUILT_IN.values(), _reduce_built_in) | _REDUCERS).items():
         copyreg.pickle(cls, reducer)

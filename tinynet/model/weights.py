@@ -14,9 +14,9 @@ from tinynet.inference.interface import Model, as_layer
 from tinynet.ir.locks import VariableLock
 from tinynet.ir.tensor import Array
 from tinynet.ir.variable import Variable
-from tinynet.serialization import ModelFile
 from tinynet.serialization.container import ForeignFileError
 from tinynet.serialization.deserialize import check_value
+from tinynet.serialization.model_file import ModelFile
 from tinynet.serialization.paths import listed, variable_paths
 from tinynet.serialization.state_dict import read_state_dict
 

@@ -3,7 +3,3 @@
 `serialize` turns a model into a JSON document and arrays, `container` writes and reads those, and `deserialize` builds
 a model from them, within `limits`. `model_file` joins these steps.
 """
-
-from tinynet.serialization.model_file import ModelFile, check_savable, save_model
-
-__all__ = ["ModelFile", "check_savable", "save_model"]

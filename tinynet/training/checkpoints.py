@@ -14,7 +14,7 @@ from tinynet._util.paths import PathLike
 from tinynet.ir.tensor import Array
 from tinynet.ir.variable import Variable
 from tinynet.layers.network import variables_in
-from tinynet.serialization import ModelFile, check_savable, save_model
+from tinynet.serialization.model_file import ModelFile, check_savable, save_model
 from tinynet.serialization.serialize import Serializer
 from tinynet.training import run_identity
 from tinynet.training.early_stopping import EarlyStopState

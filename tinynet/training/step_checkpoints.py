@@ -21,7 +21,7 @@ from tinynet.ir.locks import VariableLock
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.layers.base import Layer
 from tinynet.layers.tracing import Input, as_tensors
-from tinynet.serialization import ModelFile, save_model
+from tinynet.serialization.model_file import ModelFile, save_model
 from tinynet.serialization.serialize import Serializer, random_state_variables
 from tinynet.training import run_identity
 from tinynet.training.interrupts import critical_section, deferred_ctrl_c
