@@ -149,7 +149,9 @@ class Machine:
 NEON_MACHINE = Machine(l2_bytes=256 * KIB, far_cycles_per_word=0.3)
 AVX2_MACHINE = Machine(l2_bytes=512 * KIB, max_l2_bytes=512 * KIB, far_cycles_per_word=0.2)
 AVX512_MACHINE = Machine()
-AMD_AVX512_MACHINE = Machine(far_cycles_per_word=0.25, barrier_cycles=300, bfloat16_slowdown=1, unaligned_load_width=64)
+AMD_AVX512_MACHINE = Machine(
+    far_cycles_per_word=0.25, barrier_cycles=300, halo_cycles_per_word=0.9, bfloat16_slowdown=1, unaligned_load_width=64
+)
 
 
 @functools.cache

@@ -12,11 +12,11 @@ import math
 from typing import NamedTuple
 
 from tinynet._util.intmath import ceil_div
+from tinynet.backends.cpu.kernels.batch_norm import MOMENTS
 from tinynet.backends.cpu.machine import Machine, Partition
 from tinynet.backends.cpu.plan_builder import fills_row_ranges
 from tinynet.backends.cpu.planning.analysis import ProgramAnalysis, is_batched
-from tinynet.ir.tensor import Tensor
-from tinynet.passes.fusion import Kernel, reads, writes
+from tinynet.passes.fusion import FusedKernel, Kernel, reads, writes
 
 _THREAD_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)  # tried for groups and their size, with the full count
 _MAX_VECTORS_PER_CELL = (1, 2, 3, 4, 6, 8)  # the limits on a block's width that are tried
@@ -89,9 +89,12 @@ class PartitionSearch:
         """The time for the threads of a group to synchronize before a kernel, and to fetch each other's results.
 
         With row ranges, only the halo and what the prefetchers reach move between cores. Without, nearly all does.
+        An elementwise kernel or a batch norm's statistics read just what the same thread wrote, so nothing moves.
         """
         machine, width = self._machine, self._simd_width
-        if isinstance(kernel, Tensor) and (body := self._analysis.bodies.get(kernel)):
+        if isinstance(kernel, FusedKernel) or kernel.op in MOMENTS:
+            return barrier_cycles(machine, group_size)
+        if body := self._analysis.bodies.get(kernel):
             search, steps = PartitionSearch(body).with_machine(machine), int(kernel.attrs["body"].steps)
             return steps * sum(search._communication_cycles(k, lanes, group_size) for k in body.batched_kernels)
         nchwc = lanes == 1 and self._analysis.has_channels_across_lanes(kernel)
