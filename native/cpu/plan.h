@@ -285,7 +285,7 @@ typedef struct {
     Ref from, to;
     int64_t channels, count, from_stride, to_stride; /* `count` is the words of one channel in a block */
     int channels_per_word;
-    float inverse_scale;
+    float inverse_scale, low, high; /* `low` and `high` bound the integers */
 } QuantizeArgs;
 
 typedef enum {

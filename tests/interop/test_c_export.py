@@ -18,6 +18,7 @@ from tinynet.interop.c.scalar_math import EXPRESSIONS
 from tinynet.ir.tensor import OPS, Spec, constant, input_, private_op
 from tinynet.ir.variable import variable
 from tinynet.ops import modes, reductions
+from tinynet.ops.integer import dequantize_linear, quantize_linear
 from tinynet.ops.scan import SCAN_OPS
 
 SAMPLE_STRIDE = 14  # The suite takes every so many cases of the table.
@@ -168,17 +169,18 @@ def test_int8_tensors_take_one_byte_inside_and_at_the_ports(tmp_path):
     assert "passed" in run("./a.out", cwd=tmp_path)
 
 
-@pytest.mark.parametrize(("low", "high"), [(-128, 127), (0, 255)])
-def test_simulated_8_bit_tensors_are_stored_as_bytes(tmp_path, low, high):
-    def rounded(x):
-        return ops.clip(ops.floor(x * 60) + (low + 100), low=low, high=high)
-
-    layers = [Formula(lambda x: (rounded(x) - (low + 100)) * 0.02), tn.MaxPool1D(2), Formula(rounded)]
+@pytest.mark.parametrize("unsigned", [False, True])
+def test_simulated_8_bit_tensors_are_stored_as_bytes(tmp_path, unsigned):
+    grid = {"scale": 0.02, "zero_point": 100, "unsigned": unsigned}
+    layers = [
+        Formula(lambda x: dequantize_linear(quantize_linear(x, **grid), **grid)),
+        tn.MaxPool1D(2),
+        Formula(lambda x: quantize_linear(x, **grid)),
+    ]
     net, x = tn.Sequential(layers, (4, 500), backend="numpy"), samples(1, 4, 500)
-    dtype = np.int8 if low else np.float32
-    report, predict = compiled(net, tmp_path, int8_output=bool(low))
-    np.testing.assert_array_equal(predict(x[0], dtype=dtype)[0], net.predict(x)[0])
-    assert report.workspace_bytes <= 2048 + 4 * 1024 * (not low)
+    report, predict = compiled(net, tmp_path, int8_output=not unsigned)
+    np.testing.assert_array_equal(predict(x[0], dtype=np.float32 if unsigned else np.int8)[0], net.predict(x)[0])
+    assert report.workspace_bytes <= 2048 + 1024
 
 
 def test_random_numbers_follow_from_the_seed_as_from_the_count_of_calls(tmp_path):

@@ -140,12 +140,6 @@ def test_only_checked_ops_are_accepted(nodes, message, tmp_path):
     file_of_nodes(tmp_path / "file", (1, 4, 4), *nodes).assert_refused(message)
 
 
-def test_int8_weights_keep_to_their_range(tmp_path):
-    saved = EditableFile(chain().quantize(inputs_for(chain())), tmp_path / "file")
-    saved.arrays["first.weight"].flat[0] = -128
-    saved.assert_refused("holds -128")
-
-
 def oversized_files(folder):
     """Small files that describe huge models, each with the error that it must raise."""
     doubling = EditableFile(tn.Sequential([tn.Flatten()], 2), folder / "doubling")

@@ -144,8 +144,8 @@ def _matrix_product(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool)
     return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
 
 
-def _quantize(x: Array, *, scale: float) -> Array:
-    steps = np.clip(x.astype(np.float32) * np.float32(1 / scale), -integer.INT8_MAX, integer.INT8_MAX)
+def _quantize(x: Array, *, scale: float, zero_point: int | None) -> Array:
+    steps = np.clip(x.astype(np.float32) * np.float32(1 / scale), *integer.step_range(zero_point))
     # Ties round away from zero. The sum is in float64, where a value just below a half cannot round up.
     return np.trunc(steps + np.copysign(0.5, steps, dtype=np.float64))  # type: ignore[no-any-return]
 
@@ -243,6 +243,8 @@ def evaluate(
     """
 
     def typed(node: Tensor, value: Array) -> Array:
+        if node.op is integer.quantize:  # With a zero point, its steps go beyond int8.
+            return np.asarray(value, np.int16)
         return np.asarray(value, dtype if node.dtype == "float32" else node.dtype)
 
     values: dict[Tensor, Any] = {x: typed(x, value if x.batched else value[None]) for x, value in (given or {}).items()}

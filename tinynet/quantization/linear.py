@@ -46,17 +46,19 @@ def int8_linear(
     input_scale: float,
     bias: ArrayLike = 0.0,
     output_gain: Array | None = None,
+    zero_point: int | None = None,
 ) -> Tensor:
     """Build a dense, conv or deconv node anew with an int8 `weight`: quantize, sum in integers, rescale, add `bias`.
 
     Back ends match exactly this chain of ops, and fuse it with an activation and the next `quantize`.
     `output_gain` is the factor by which equalization has multiplied each channel's weights. The bias is
     multiplied by it in the graph, so that the report can find the gain and divide it out.
+    `zero_point` is that of the input, which only an imported model has.
     """
     channels, scales = linear.shape[:1], np.ravel(weight_scale)
     if scales.shape not in ((1,), channels):
         raise ValueError(f"weights take one scale, or one for each of {channels[0]} outputs, not {len(scales)}")
-    sums = linear.op(quantize(linear.inputs[0], scale=input_scale), weight, **linear.attrs)
+    sums = linear.op(quantize(linear.inputs[0], scale=input_scale, zero_point=zero_point), weight, **linear.attrs)
     multiplier = variable_with_value("multiplier", np.broadcast_to(scales * input_scale, channels))
     offset: Tensor = variable_with_value("bias", np.broadcast_to(bias, channels), learned=True)
     if output_gain is not None:

@@ -17,7 +17,6 @@ from tinynet.ir.variable import Variable
 from tinynet.layers.base import BUILT_IN, Draw, Layer
 from tinynet.layers.network import Network
 from tinynet.layers.tracing import Input
-from tinynet.ops.integer import INT8_MAX
 from tinynet.serialization.body import Entry, read_body
 from tinynet.serialization.limits import (
     check_float32_tensors,
@@ -38,8 +37,6 @@ def check_value(variable: Variable, array: Array, key: str) -> None:
     """Refuse an array, stored under `key`, that cannot be the value of `variable`."""
     if (array.shape, array.dtype.name) != (variable.shape, variable.dtype):
         raise ValueError(f"array {key!r} is {array.dtype} {array.shape}, not {variable.dtype} {variable.shape}")
-    if array.dtype == np.int8 and array.min() < -INT8_MAX:
-        raise ValueError(f"array {key!r} holds {array.min()}, but int8 weights lie in ±{INT8_MAX}")
 
 
 def _check_name(value: object) -> str:

@@ -1,7 +1,5 @@
-/* Symmetric quantization, from floats to words that each hold two channels as int16 or four as int8. */
+/* Quantization, from floats to words that each hold two channels in 16 bits or four in 8. */
 #pragma once
-
-enum { MAX_QUANTIZED = 127 };
 
 /* Clamps to [low, high] and rounds to the nearest integer, ties away from zero. Without `is_signed`, low >= 0. */
 INLINE ivec round_to_int8(vec x, float low, float high, bool is_signed) {
@@ -23,6 +21,7 @@ INLINE void quantize_words(const QuantizeArgs *args, const Context *context, int
     const float *from = address_of(&args->from, context);
     float *to = address_of(&args->to, context);
     const int64_t words = ceil_div(args->channels, channels_per_word);
+    const float low = args->low, high = args->high;
     ivec integers[4];
     if (args->from_stride == 1) { /* one value in each channel, so adjacent values share a word */
         const Range shard = shard_words(words, LANES, context);
@@ -34,7 +33,7 @@ INLINE void quantize_words(const QuantizeArgs *args, const Context *context, int
             }
             interleave(x, channels_per_word, true);
             UNROLL for (int k = 0; k < channels_per_word; k++) integers[k] =
-                round_to_int8(x[k] * args->inverse_scale, -MAX_QUANTIZED, MAX_QUANTIZED, true);
+                round_to_int8(x[k] * args->inverse_scale, low, high, true);
             store_upto(to + w, pack_word(integers, channels_per_word, true), words - w);
         }
         return;
@@ -46,15 +45,15 @@ INLINE void quantize_words(const QuantizeArgs *args, const Context *context, int
                         k++) { /* the last channel pads its word; the weights there are zero */
                 const float *channel =
                     from + min_i64(w * channels_per_word + k, args->channels - 1) * args->from_stride;
-                integers[k] = round_to_int8(load_upto(channel + i, args->count - i) * args->inverse_scale,
-                                            -MAX_QUANTIZED, MAX_QUANTIZED, true);
+                integers[k] =
+                    round_to_int8(load_upto(channel + i, args->count - i) * args->inverse_scale, low, high, true);
             }
             store_upto(to + w * args->to_stride + i, pack_word(integers, channels_per_word, true), args->count - i);
         }
     }
 }
 
-/* Writes round(clamp(from * inverse_scale, -127, 127)), with `channels_per_word` consecutive channels in each word.
+/* Writes round(clamp(from * inverse_scale, low, high)), with `channels_per_word` consecutive channels in each word.
  * Requires: channels_per_word is 2 or 4, and the two buffers do not overlap.
  * Shards divide the packed channels. */
 static void quantize_kernel(const void *arguments, const Context *context) {

@@ -25,12 +25,12 @@ def formula_case(name, shapes, batch, function, twin, parameters=(), **options):
     return Case(name, shapes, batch, [Formula(function, twin, parameters)], has_twin=twin is not None, **options)
 
 
-def int8_case(name, shape, batch, linear, weight_shape, **options):
+def int8_case(name, shape, batch, linear, weight_shape, zero_point=None, **options):
     weight = tn.Variable("weight", weight_shape, dtype="int8")
-    weight.value = np.random.default_rng(0).integers(-127, 128, weight_shape)
+    weight.value = np.random.default_rng(0).integers(-127 if zero_point is None else -128, 128, weight_shape)
 
     def function(x):
-        return linear(quantize(x, scale=0.02), weight, **options) * 1e-4
+        return linear(quantize(x, scale=0.02, zero_point=zero_point), weight, **options) * 1e-4
 
     return formula_case(f"int8-{name}", [shape], batch, function, None, trains=False)
 

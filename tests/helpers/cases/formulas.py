@@ -132,5 +132,7 @@ OPS = [
     int8_case("dense", (33,), 17, ops.dense, (9, 33)),
     int8_case("conv", (5, 7, 9), 15, ops.conv, (17, 5, 3, 3), padding="same"),
     int8_case("depthwise", (9, 6, 7), 1, ops.conv, (9, 1, 3, 3), groups=9, stride=2, padding=1),
+    int8_case("zero-point", (5, 6, 7), 3, ops.conv, (7, 5, 3, 3), zero_point=83, padding="same"),
+    int8_case("zero-point-depthwise", (9, 6, 7), 1, ops.conv, (9, 1, 3, 3), zero_point=-128, groups=9, padding=1),
     int8_case("deconv", (6, 4, 5), 16, ops.deconv, (6, 3, 4, 4), stride=2, padding="same"),
 ]

@@ -9,7 +9,7 @@ from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div
 from tinynet.ir.geometry import Geometry
 from tinynet.ir.tensor import Spec, Tensor, private_op
-from tinynet.ops.integer import INT8_MAX
+from tinynet.ops.integer import step_range
 
 _UKERNELS = {0: lib.UKERNEL_BROADCAST, 2: lib.UKERNEL_INT16X2, 4: lib.UKERNEL_INT8X4}
 
@@ -21,6 +21,7 @@ class Epilogue(NamedTuple):
     high: float = math.inf
     channels_per_word: int = 0  # 2 or 4 to quantize the result for the next int8 op, or 0 to leave floats
     inverse_scale: float = 1.0  # the reciprocal of that quantization's step
+    steps: tuple[int, int] = step_range(None)  # its least and greatest integer
 
     def igemm_fields(self) -> dict[str, Any]:
         """The fields of IgemmArgs that describe this. The kernel clamps a quantized result in integer units."""
@@ -28,8 +29,9 @@ class Epilogue(NamedTuple):
         if self.channels_per_word:
             with np.errstate(over="ignore"):
                 bounds = np.array([low, high], np.float32) * np.float32(self.inverse_scale)
-            low, high = bounds.clip(-INT8_MAX, INT8_MAX).tolist()
-        return self._asdict() | {"low": low, "high": high, "clamps": (low, high) != (-math.inf, math.inf)}
+            low, high = bounds.clip(*self.steps).tolist()
+        fields = {"low": low, "high": high, "clamps": (low, high) != (-math.inf, math.inf)}
+        return fields | {"channels_per_word": self.channels_per_word, "inverse_scale": self.inverse_scale}
 
 
 NO_EPILOGUE = Epilogue()
@@ -65,7 +67,7 @@ def fused_linear(
 
 
 @private_op
-def pack_words(x: Tensor, *, channels_per_word: int, inverse_scale: float) -> Spec:
+def pack_words(x: Tensor, *, channels_per_word: int, inverse_scale: float, steps: tuple[int, int]) -> Spec:
     """`x` quantized, with several consecutive channels in each 32-bit word. Words are typed as floats."""
     return Spec((ceil_div(x.shape[0], channels_per_word), *x.shape[1:]), True)
 

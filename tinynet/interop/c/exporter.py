@@ -12,6 +12,7 @@ from tinynet.inference.inference_graph import Inference
 from tinynet.inference.interface import Model
 from tinynet.interop.c.files import Module
 from tinynet.interop.c.ports import Int8Option, Port, make_ports, with_ports
+from tinynet.interop.c.prepare import BYTE_OPS
 from tinynet.interop.c.self_test import self_test_source
 from tinynet.interop.c.translate import translate
 from tinynet.ir.tensor import Array, Tensor, topological
@@ -107,14 +108,14 @@ def export_c(
     if not file_stem.isprintable() or re.search(r"""["'\\?]""", file_stem):
         raise ValueError(f"C cannot include a header called {file_stem + '.h'!r}; leave out quotes, \\ and ?")
     inference = Inference(*graph, model.inference_random_state).program()
-    program = Program(inference.inputs, inference.outputs).lower()
+    program = Program(inference.inputs, inference.outputs).lower(keep=BYTE_OPS)
     names = _prefix(name, file_stem), f"{file_stem}.h", model.label, _layer_names(model)
     module = make_module(program, *names, int8_input, int8_output, has_state)
     paths, texts = [f"{stem}.c", f"{stem}.h"], [module.source(), module.header()]
     if self_test is not False:
         paths.append(f"{stem}_test.c")
         sample = None if self_test is True else _first_sample(model, self_test, module.inputs)
-        texts.append(self_test_source(module, program, sample))
+        texts.append(self_test_source(module, program.lower(), sample))
     _write_all(paths, texts)
     workspace_bytes = module.translation.workspace_bytes
     port_bytes = sum(port.buffer().nbytes for port in module.ports)

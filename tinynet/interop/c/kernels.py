@@ -13,7 +13,7 @@ from tinynet.interop.c import windows
 from tinynet.interop.c.function import SEED
 from tinynet.interop.c.matrix_product import MatrixProduct
 from tinynet.interop.c.memory import Operand, flat_position
-from tinynet.interop.c.prepare import dequantize
+from tinynet.interop.c.prepare import dequantize, with_zero_point
 from tinynet.interop.c.step import Step, Storage
 from tinynet.interop.c.syntax import affine, divided, grouped
 from tinynet.ir.tensor import Op, Tensor
@@ -115,7 +115,7 @@ VIEWS: dict[Op[...], Callable[[Storage, Tensor, Operand], Operand]] = {
     movement.reshape: _reshape,
     movement.transpose: _strided_view,
     movement.extract: _strided_view,
-    dequantize: lambda storage, node, x: replace(x, **node.attrs),
+    **dict.fromkeys((dequantize, with_zero_point), lambda storage, node, x: replace(x, **node.attrs)),
 }
 
 KERNELS: dict[Op[...], Callable[[Step, Tensor], None]] = {

@@ -70,6 +70,7 @@ class MatrixProduct:
         self.outputs: int = node.shape[0] // self.geometry.groups
         self.deepest = self.inputs * math.prod(max(map(len, walk.taps)) for walk in self.walks)
         self.is_int8 = node.inputs[0].dtype == "int8"
+        self.offset = _UNSIGNED_OFFSET + int(self.x.zero)  # an int8 patch's value for an input of 0
         # Compilers vectorize a sum of integers by themselves, with dot-product instructions where there are any.
         self.along_depth = self.is_int8 or self.outputs < _FEWEST_BLOCKED_CHANNELS
         if self.along_depth:
@@ -199,7 +200,7 @@ class MatrixProduct:
             with step.provided(inside):
                 self._copy_run([first_channel, *met(taps)], self.inputs)
             with step.block("else"), step.loop("c", self.inputs, vector=True) as c:
-                step.add(f"patch[{c}] = {_UNSIGNED_OFFSET if self.is_int8 else '0.0f'};")
+                step.add(f"patch[{c}] = {self.offset if self.is_int8 else '0.0f'};")
             step.add(f"patch += {self.inputs};")
 
     @property
@@ -215,8 +216,10 @@ class MatrixProduct:
         step, x = self.step, self.x
         source = step.let(f"{C_TYPES[x.buffer.dtype]} *", "source", f"&{step.element(x, start)}")
         with step.loop("c", length, vector=True) as c:
-            value = x.decoded(f"{source}[{affine([(c, self._channel_stride)])}]")
-            step.add(f"patch[{c}] = {f'(uint8_t)({value} + {_UNSIGNED_OFFSET})' if self.is_int8 else value};")
+            value = f"{source}[{affine([(c, self._channel_stride)])}]"
+            step.add(
+                f"patch[{c}] = {f'(uint8_t)({value} + {_UNSIGNED_OFFSET})' if self.is_int8 else x.decoded(value)};"
+            )
 
     def _outer_products(self, patches: Sequence[str], block: str, depth: str) -> None:
         """Sum with the lanes along the output channels."""
@@ -260,8 +263,8 @@ class MatrixProduct:
             step.add(f"int32_t {', '.join(f'dot{p} = 0' for p, _ in rows)};")
             with step.loop("k", depth) as k:
                 step.add(*(f"dot{p} += {patch}[{k}] * {row}[{k}];" for p, patch in rows))
-            excess = [_UNSIGNED_OFFSET * int(total) for matrix in matrices for total in matrix.sum(1)]
-            offset = step.lookup(excess, plus(first_row, j), f"{_UNSIGNED_OFFSET} times the sum of each row of weights")
+            excess = [self.offset * int(total) for matrix in matrices for total in matrix.sum(1)]
+            offset = step.lookup(excess, plus(first_row, j), f"{self.offset} times the sum of each row of weights")
             step.add(*(f"sums[{p}][{j}] = dot{p} - {offset};" for p, _ in rows))
 
     def _store(self, first_channel: str, count: str, phase: Index, first_cell: str) -> None:

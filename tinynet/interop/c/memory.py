@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tinynet.interop.c.syntax import Index, affine, array_definition, comment, literal
+from tinynet.interop.c.syntax import Index, affine, array_definition, comment, grouped, literal
 from tinynet.ir.tensor import Array, Shape
 from tinynet.ops.movement import View
 
@@ -45,7 +45,7 @@ def flat_position(index: Index, shape: Shape) -> str:
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor in memory. With a `scale`, the buffer holds bytes, and the tensor is (byte − zero)·scale."""
+    """A tensor in memory. If the buffer holds bytes, the tensor is byte − zero: as an integer, or times a `scale`."""
 
     buffer: Buffer
     shape: Shape
@@ -84,7 +84,7 @@ class Operand:
     def decoded(self, element: str) -> str:
         """The value that an element of the buffer stands for, as an expression that needs no parentheses."""
         if self.scale is None:
-            return element
+            return grouped(affine([(element, 1)], -int(self.zero))) if self.zero else element
         steps = f"((float){element} - {literal(self.zero)})" if self.zero else f"(float){element}"
         return steps if self.scale == 1 else f"({steps} * {literal(self.scale)})"
 

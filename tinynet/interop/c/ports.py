@@ -1,15 +1,15 @@
 """The arrays that the caller passes: their names and types, and the int8 form that they may take."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tinynet._util.checks import check_positive
 from tinynet.interop.c.memory import Buffer
-from tinynet.interop.c.prepare import byte_shift, dequantize, to_byte, whole_valued
+from tinynet.interop.c.prepare import dequantize, to_byte
 from tinynet.interop.c.syntax import C_TYPES
 from tinynet.ir.rewrite import substitute
-from tinynet.ir.tensor import Shape, Spec, Tensor, input_, topological
-from tinynet.ops.integer import quantize
+from tinynet.ir.tensor import Shape, Spec, Tensor, input_
+from tinynet.ops.integer import dequantize_linear, quantize, quantize_linear
 from tinynet.ops.movement import reshape, transpose
 from tinynet.ops.pointwise import broadcast_like
 from tinynet.passes.program import Program
@@ -42,30 +42,35 @@ class Port(NamedTuple):
 
 
 def _holds_bytes(y: Tensor) -> bool:
-    return byte_shift(y) == 0 and y in whole_valued(topological([y]))
+    while y.op in (reshape, transpose):
+        y = y.inputs[0]
+    return y.op is quantize_linear and not y.attrs["unsigned"]
 
 
 def _own_input_scale(x: Tensor, program: Program) -> float:
     """The scale with which the model quantizes an input, before it does anything else with it."""
-    uses, scales, pending = program.uses(), set(), [x]
+    uses, scales, pending = program.uses(), set[Any](), [x]
     while pending:
         for consumer in uses.consumers(pending.pop()):
             if consumer.op in (reshape, transpose):
                 pending.append(consumer)
+            elif consumer.op is dequantize_linear and not consumer.attrs["unsigned"]:  # The model takes bytes already.
+                scales.add(1.0)
             else:
-                scales.add(consumer.attrs["scale"] if consumer.op is quantize else None)
+                is_symmetric = consumer.op is quantize and not consumer.attrs["zero_point"]
+                scales.add(consumer.attrs["scale"] if is_symmetric else None)
     if len(scales) != 1 or None in scales:
         raise ValueError(
-            "int8_input=True needs an input that goes straight to int8 layers of one scale; give the scale instead: "
-            "abs(x).max() / 127 for typical samples x, or 1 if the model takes whole numbers"
+            "int8_input=True needs an input that goes straight to int8 layers of one scale and no zero point; "
+            "give the scale instead: abs(x).max() / 127 for typical samples x, or 1 if the model takes whole numbers"
         )
-    return float(scales.pop())  # type: ignore[arg-type]
+    return float(scales.pop())
 
 
 def _own_output_scale(y: Tensor, program: Program) -> float:
     if not _holds_bytes(y):
         raise ValueError(
-            "int8_output=True needs an output of whole numbers from -128 to 127; give a scale instead, such as "
+            "int8_output=True needs an output that was int8 in an imported file; give a scale instead, such as "
             "abs(net.predict(x)).max() / 127 for typical samples x"
         )
     return 1.0

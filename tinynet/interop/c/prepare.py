@@ -1,26 +1,21 @@
 """Rewriting a lowered program so that it needs little memory.
 
-Input: a lowered program for inference.
+Input: a program for inference, lowered except for `BYTE_OPS`.
 Output: the same program, in which int8 values are stored as bytes wherever they can be, and each output is a `result`.
 Invariant: each output keeps its value, up to the order of the terms of a sum.
-Method: rewrite rules, and an analysis of which float32 tensors hold only whole numbers.
+Method: rewrite rules.
 """
-
-from collections.abc import Sequence
 
 import numpy as np
 
-from tinynet.ir.rewrite import Match, Rule, rule
-from tinynet.ir.tensor import Spec, Tensor, constant, private_op, scalar
-from tinynet.ops.convolution import gather
-from tinynet.ops.integer import quantize
+from tinynet.ir.rewrite import Match, rule
+from tinynet.ir.tensor import Spec, Tensor, constant, private_op
+from tinynet.ops.convolution import gather, scatter
+from tinynet.ops.integer import dequantize_linear, quantize, quantize_linear, round_to_even, signed_zero_point
 from tinynet.ops.movement import concat, reshape, transpose
-from tinynet.ops.pointwise import add, equal, floor, greater, maximum, minimum, multiply, subtract
 from tinynet.ops.pooling import window_max
 from tinynet.ops.reductions import reduce_sum
 from tinynet.passes.program import Program
-
-_BYTE_MIN, _BYTE_MAX = -128, 127
 
 
 @private_op
@@ -41,51 +36,37 @@ def result(x: Tensor, *, position: int) -> Spec:
     return x.spec
 
 
-def whole_valued(nodes: Sequence[Tensor]) -> set[Tensor]:
-    """Those of `nodes`, which are in topological order, whose finite values are certainly whole numbers."""
-    whole: set[Tensor] = set()
-    for node in nodes:
-        if node.op is constant:
-            is_whole = bool(np.all(node.attrs["value"] == np.floor(node.attrs["value"])))
-        elif node.op in (add, subtract, multiply, maximum, minimum, reshape, transpose):
-            is_whole = whole.issuperset(node.inputs) or (node.op is subtract and node.inputs[0] is node.inputs[1])
-        else:
-            is_whole = node.op in (floor, greater, equal)
-        if is_whole:
-            whole.add(node)
-    return whole
+@private_op
+def with_zero_point(x: Tensor, *, zero: int) -> Spec:
+    """The int8 input of a linear op, whose bytes are its steps plus `zero`. In C, that is what `quantize` stores."""
+    return x.spec
 
 
-def byte_shift(x: Tensor) -> int | None:
-    """If `x` is clipped to the range of int8 or of uint8, what to subtract to bring it into that of int8."""
-    if x.op is not minimum or x.inputs[0].op is not maximum:
+BYTE_OPS = quantize_linear, dequantize_linear  # the composites that this pass wants to see whole
+
+
+@rule(quantize_linear)
+def store_bytes(match: Match) -> Tensor:
+    """The whole numbers that an imported model holds as float32 are stored as int8."""
+    node = match.node
+    steps = round_to_even(node.inputs[0] / node.attrs["scale"]) + signed_zero_point(node)
+    return dequantize(to_byte(steps), scale=1.0, zero=signed_zero_point(node) - node.attrs["zero_point"])
+
+
+@rule(dequantize_linear, when=lambda match: match.node.inputs[0].op is dequantize)
+def load_bytes(match: Match) -> Tensor | None:
+    """Stored bytes are dequantized as they are loaded."""
+    (x,), attrs = match.node.inputs, match.node.attrs
+    if x.attrs["scale"] != 1:
         return None
-    low, high = scalar(x.inputs[0].inputs[1]), scalar(x.inputs[1])
-    if low is None or high is None:
-        return None
-    return next((shift for shift in (0, -_BYTE_MIN) if _BYTE_MIN <= low - shift <= high - shift <= _BYTE_MAX), None)
+    return dequantize(x.inputs[0], scale=attrs["scale"], zero=x.attrs["zero"] + attrs["zero_point"])
 
 
-def _store_simulated_int8(program: Program) -> Program:
-    """An imported model may simulate 8-bit tensors in float32, as (clip(round(x)) − zero)·scale. Store the bytes."""
-    whole = whole_valued(program.nodes)
-
-    def operands(product: Tensor) -> tuple[Tensor, float | None, float | None]:
-        x, zero = product.inputs[0], 0.0
-        if x.op is subtract:
-            return x.inputs[0], scalar(x.inputs[1]), scalar(product.inputs[1])
-        return x, zero, scalar(product.inputs[1])
-
-    def store_bytes(match: Match) -> Tensor | None:
-        steps, zero, scale = operands(match.node)
-        shift = byte_shift(steps)
-        if zero is None or scale is None or shift is None or steps.shape != match.node.shape:
-            return None
-        if operands(match.original)[0] not in whole:
-            return None
-        return dequantize(to_byte(steps - shift if shift else steps), scale=scale, zero=zero - shift)
-
-    return program.apply_rules("store_simulated_int8", [Rule("store_bytes", [multiply], store_bytes)])
+@rule((gather, scatter), when=lambda match: bool(match.node.inputs[0].attrs.get("zero_point")))
+def mark_zero_point(match: Match) -> Tensor:
+    """A linear op must still know its input's zero point when `quantize_early` has moved the `quantize` away."""
+    x, *weights = match.node.inputs
+    return match.node.with_inputs([with_zero_point(x, zero=x.attrs["zero_point"]), *weights])
 
 
 @rule(quantize)
@@ -96,8 +77,9 @@ def quantize_early(match: Match) -> Tensor | None:
         return x.with_inputs([quantize(part, **attrs) for part in x.inputs])
     if x.op is window_max:
         return to_byte(window_max(dequantize(quantize(x.inputs[0], **attrs), scale=1.0), **x.attrs))
-    if x.op is dequantize and x.attrs == attrs | {"zero": 0} and not x.inputs[0].inputs:  # an int8 input
-        return x.inputs[0]
+    if x.op is dequantize and x.attrs == {"scale": attrs["scale"], "zero": attrs["zero_point"] or 0}:
+        may_be_too_low = attrs["zero_point"] is None and x.inputs[0].inputs  # Only an int8 input is trusted.
+        return None if may_be_too_low else x.inputs[0]
     return None
 
 
@@ -116,6 +98,6 @@ def global_pool_as_sum(match: Match) -> Tensor | None:
 
 def prepare(program: Program) -> Program:
     """Apply the rules above, and mark the outputs."""
-    program = _store_simulated_int8(program)
+    program = program.lower(rules=[store_bytes, load_bytes]).apply_rules("mark_zero_points", [mark_zero_point])
     program = program.apply_rules("prepare_for_c", [quantize_early, global_pool_as_sum], fixpoint=True)
     return Program(program.inputs, tuple(result(y, position=n) for n, y in enumerate(program.outputs)))

@@ -11,6 +11,12 @@ from tinynet.interop.c.syntax import literal, mentions
 from tinynet.ir.tensor import Op
 from tinynet.ops import integer, pointwise
 
+
+def _quantize(x: str, *, scale: float, zero_point: int | None) -> str:
+    low, high = map(literal, integer.step_range(zero_point))
+    return f"$quantize({x} * {literal(1 / scale)}, {low}, {high}, {zero_point or 0})"
+
+
 # Each takes the operands as C expressions that need no parentheses, and then the op's attributes.
 EXPRESSIONS: dict[Op[...], Callable[..., str]] = {
     pointwise.add: "{} + {}".format,
@@ -33,7 +39,7 @@ EXPRESSIONS: dict[Op[...], Callable[..., str]] = {
     pointwise.tanh: "$tanh({})".format,
     pointwise.sigmoid: "1.0f / (1.0f + $exp(0.0f - {}))".format,
     pointwise.broadcast: "{}".format,
-    integer.quantize: lambda x, *, scale: f"$quantize({x} * {literal(1 / scale)})",
+    integer.quantize: _quantize,
     to_byte: "$to_byte({})".format,
     result: "{}".format,
 }
@@ -87,10 +93,10 @@ static inline float $tanh(float x) {
 }""",
     "to_byte": "static inline int8_t $to_byte(float x) { return (int8_t)(int32_t)$clamp(x, -128.0f, 127.0f); }",
     "quantize": """\
-/* The nearest whole number within -127..127. Ties round away from zero. */
-static inline int8_t $quantize(float x) {
-    const float limited = $clamp(x, -127.0f, 127.0f);
-    return (int8_t)((int32_t)(limited + limited) - (int32_t)limited);
+/* The nearest whole number from low to high, plus the zero point. Ties round away from zero. */
+static inline int8_t $quantize(float x, float low, float high, int32_t zero_point) {
+    const float limited = $clamp(x, low, high);
+    return (int8_t)((int32_t)(limited + limited) - (int32_t)limited + zero_point);
 }""",
     "row": """\
 /* The row from 0 to `last` that is nearest to an index. */

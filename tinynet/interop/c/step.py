@@ -72,7 +72,7 @@ class Storage:
     def reordered(self, source: Operand, order: Sequence[int]) -> Operand:
         """A copy of an operand with its axes in `order`. Bytes stay bytes."""
         copy = Operand.packed(Buffer(source.buffer.dtype, math.prod(source.shape)), source.shape, order)
-        self.copy(replace(source, scale=None), copy, "The same values with the axes in another order")
+        self.copy(replace(source, scale=None, zero=0), copy, "The same values with the axes in another order")
         return replace(copy, scale=source.scale, zero=source.zero)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from tinynet.ir.rewrite import Match, OpsWhere, apply_rules, rule
 from tinynet.ir.tensor import Array, Op, Shape, Tensor, as_tensor, constant
 from tinynet.ops import activations as act
+from tinynet.ops.integer import dequantize_linear, quantize_linear
 from tinynet.ops.movement import axis_index, concat, index, pad, reshape, transpose
 from tinynet.ops.normalization import group_norm, layer_norm, scale_shift, standardize
 from tinynet.ops.padding import pad_with_copies
@@ -20,7 +21,7 @@ from tinynet.ops.reductions import max_, mean, resolve_axes, sum_
 
 ACTIVATIONS: set[Op[...]] = {act.relu, act.leaky_relu, act.clip, act.mish, act.hard_swish, act.elu, act.selu}
 ACTIVATIONS |= {act.gelu, act.silu, act.softplus, act.softsign, act.asinh, sigmoid, tanh}
-_ELEMENTWISE = (ACTIVATIONS | {power, *POINTWISE}) - {broadcast}
+_ELEMENTWISE = (ACTIVATIONS | {power, quantize_linear, dequantize_linear, *POINTWISE}) - {broadcast}
 
 
 def per_channel_values(other: Tensor, x: Tensor) -> Array | None:

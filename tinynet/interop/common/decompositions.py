@@ -17,6 +17,7 @@ from tinynet.ir.tensor import Op, Spec, Tensor, as_tensor
 from tinynet.ops import activations as act
 from tinynet.ops import normalization as norm
 from tinynet.ops.convolution import conv, deconv, dense, gather, per_channel, scatter
+from tinynet.ops.integer import dequantize_linear, quantize_linear
 from tinynet.ops.movement import pad, reshape
 from tinynet.ops.padding import pad_for_conv, pad_with_copies
 from tinynet.ops.pointwise import broadcast, broadcast_like, equal, log, log1p, power, sqrt, stop_gradient
@@ -163,7 +164,7 @@ SIZE_INDEPENDENT: set[Op[...]] = {
     *(op for op in vars(act).values() if isinstance(op, Op) and op.rule.__module__ == act.__name__),
     *(norm.batch_norm_inference, norm.scale_shift, norm.group_norm, norm.layer_norm, norm.l2_norm),
     *(norm.standardize, norm.local_response_norm, avg_unpool, pixel_shuffle, upsample, log1p, stop_gradient),
-    *(min_, logsumexp),
+    *(min_, logsumexp, quantize_linear, dequantize_linear),
 }
 
 

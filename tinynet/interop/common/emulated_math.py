@@ -7,7 +7,6 @@ import numpy as np
 from tinynet.ir.tensor import Tensor, constant
 from tinynet.ops.activations import clip, normal_density_and_tail, relu
 from tinynet.ops.pointwise import (
-    equal,
     floor,
     maximum,
     minimum,
@@ -48,12 +47,6 @@ def erf(x: Tensor) -> Tensor:
 def tanh_gelu(x: Tensor) -> Tensor:
     """Compute the tanh approximation of GELU (Hendrycks and Gimpel, 2016)."""
     return x * 0.5 * (1 + tanh((x + x**3 * 0.044715) * math.sqrt(2 / math.pi)))
-
-
-def round_to_even(x: Tensor) -> Tensor:
-    """Round to the nearest integer, with ties going to the even one."""
-    below = floor(x)
-    return below + (x - below > 0.5) + equal(x - below, 0.5) * (below - 2 * floor(below * 0.5))
 
 
 def positive_eps(eps: float) -> float:

@@ -114,6 +114,7 @@ class GraphWriter:
     FORMAT: ClassVar[str]
 
     def __init__(self, model: Model, *, any_size: bool) -> None:
+        self.rules: Mapping[Op[...], ExportRule] = {}
         self.inputs, traced = model.trace([x.shape for x in model.inputs])
         self.outputs, self.labels = _inference_graph(traced)
         self.uses = Uses(self.outputs)
@@ -134,12 +135,13 @@ class GraphWriter:
         """Write all ops of a model. With `any_size`, spatial sizes stay open unless some op needs them fixed."""
         try:
             writer = cls(model, any_size=any_size)
-            writer._write(writer.outputs, rules)
+            writer.rules = rules
+            writer.write(*writer.outputs)
         except _FixedSizeRequired:
             return cls.translate(model, rules, any_size=False)
         return writer
 
-    def _write(self, roots: Sequence[Tensor], rules: Mapping[Op[...], ExportRule]) -> None:
+    def write(self, *roots: Tensor) -> None:
         """Write the ops up to `roots` that are neither constant nor written yet."""
         for node in topological(roots, self.runtime_values):
             if not (node.batched or node.op in (random, batch_size) or not self.runtime_values.isdisjoint(node.inputs)):
@@ -149,13 +151,17 @@ class GraphWriter:
             self._propagate_open_sizes(node)
             if node in self.names:  # It was fused into an earlier op.
                 continue
-            result = rules[node.op](self, node) if node.op in rules else None
+            result = self.rules[node.op](self, node) if node.op in self.rules else None
             if result is None:
                 result = self._decompose(node)
             if isinstance(result, Tensor):
-                self._write([result], rules)
-                result = self.name_of(result)
+                result = self.written(result)
             self.names.setdefault(node, result)
+
+    def written(self, x: Tensor) -> str:
+        """Write a tensor that a rule has built, and return its name."""
+        self.write(x)
+        return self.name_of(x)
 
     def _decompose(self, node: Tensor) -> Tensor:
         """Express a node that the format has no rule for in terms of other ops."""

@@ -19,6 +19,12 @@ class Int8Weights(NamedTuple):
     quantized: Array
     weight_scale: Array
     input_scale: float
+    input_zero_point: int | None = None  # as `quantize` takes it
+
+
+def fingerprint(weights: Array) -> tuple[int, float, float]:
+    """A key for an array that stays the same however it is reshaped or transposed."""
+    return weights.size, float(weights.min()), float(weights.max())
 
 
 @dataclass
@@ -33,6 +39,8 @@ class ImportedGraph:
     outputs: list[Tensor] = field(default_factory=list)
     names: dict[Tensor, str] = field(default_factory=dict)
     int8_weights: dict[Tensor, Int8Weights] = field(default_factory=dict)
+    # The scales of each array that was dequantized from bytes, by the `fingerprint` of the result.
+    weight_scales: dict[tuple[int, float, float], list[Array]] = field(default_factory=dict)
     momenta: dict[Tensor, float] = field(default_factory=dict)
     weight_names: dict[Tensor, str] = field(default_factory=dict)  # the file's name for weights, which nodes may share
     fixed_weights: set[Tensor] = field(default_factory=set)  # weights that must not train, such as a resize filter

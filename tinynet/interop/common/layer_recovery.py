@@ -9,6 +9,7 @@ from tinynet.backends.base import Backend
 from tinynet.inference.interface import Constructors, Model
 from tinynet.interop.common.canonicalize import ACTIVATIONS, canonicalize, per_channel_values
 from tinynet.interop.common.imported_graph import GUESSED_SIZE, ImportedGraph, Int8Weights
+from tinynet.interop.common.int8_recovery import recover_int8
 from tinynet.interop.common.untrusted import errors_located
 from tinynet.ir.rewrite import Uses
 from tinynet.ir.tensor import Array, Op, Tensor, constant, topological
@@ -57,7 +58,8 @@ def _activation(node: Tensor) -> Activation | None:
 def _int8_layer(node: Tensor, int8: Int8Weights, bias: Sequence[Array], activation: ActivationLike) -> Layer:
     """Build the layer that `quantize` would have made of a linear op with these int8 weights."""
     x, weight = Input(node.inputs[0].shape), variable_with_value("weight", int8.quantized, dtype="int8")
-    y = int8_linear(node.with_inputs([x, *node.inputs[1:]]), weight, int8.weight_scale, int8.input_scale, *bias)
+    linear, offset = node.with_inputs([x, *node.inputs[1:]]), bias[0] if bias else 0.0
+    y = int8_linear(linear, weight, int8.weight_scale, int8.input_scale, offset, zero_point=int8.input_zero_point)
     network = Network(x, activate(y, activation))
     layer = TracedLayer(_LINEAR[node.op].format(len(x.shape) - 1), [LayerTrace(network, True)])
     layer.variables = {variable.name: variable for variable in network.nodes if isinstance(variable, Variable)}
@@ -83,7 +85,7 @@ class _LayerRecovery:
 
     def __init__(self, graph: ImportedGraph) -> None:
         nodes = topological(graph.outputs)
-        canonical = dict(zip(nodes, canonicalize(nodes), strict=True))
+        canonical = dict(zip(nodes, canonicalize(recover_int8(graph, nodes)), strict=True))
         self.graph, self.outputs = graph, [canonical[y] for y in graph.outputs]
         self.names = {canonical[node]: graph.names[node] for node in reversed(nodes) if node in graph.names}
         self.uses = Uses(self.outputs)

@@ -17,9 +17,12 @@ from tinynet.ops import activations as act
 from tinynet.ops import normalization as norm
 from tinynet.ops import pointwise as pw
 from tinynet.ops.convolution import conv, deconv, dense
+from tinynet.ops.integer import INT8_MAX, step_range
+from tinynet.ops.movement import pad
 from tinynet.ops.pooling import avg_pool, max_pool, pool_geometry
 from tinynet.ops.reductions import resolve_axes
 from tinynet.passes.fold_batch_norm import folds_accurately
+from tinynet.quantization.linear_sites import scale_outputs
 
 _FUSED_ACTIVATIONS = {
     act.relu: ids.ActivationType.RELU,
@@ -60,10 +63,9 @@ def _uses_auto_padding(writer: NcnnWriter, node: Tensor, window: WindowSpec) -> 
     return window.same_mode is not None
 
 
-def _convolution_layer(writer: NcnnWriter, node: Tensor, geometry: Geometry) -> tuple[str, Params]:
+def _convolution_layer(writer: NcnnWriter, node: Tensor, geometry: Geometry, window: WindowSpec) -> tuple[str, Params]:
     """Return the layer type of a convolution or deconvolution, and the parameters of its geometry."""
     transposed, rank = node.op is deconv, len(geometry.axes)
-    window = _planar_window(writer, node, geometry)
     if _uses_auto_padding(writer, node, window):
         pads = (ids.SAME_PADDING[str(window.same_mode)],) * rank
         window = window._replace(pad_begin=pads, pad_end=pads)
@@ -81,18 +83,48 @@ def _convolution_layer(writer: NcnnWriter, node: Tensor, geometry: Geometry) -> 
     return kind + "1D" if rank == 1 else kind, params
 
 
+def _without_zero_point(writer: NcnnWriter, node: Tensor, window: WindowSpec | None) -> tuple[Tensor, int]:
+    """ncnn's int8 is symmetric, so pad an int8 op's input and shift it by whole steps. Return it and the shift.
+
+    Of the 256 levels one is lost. That is the lowest, unless it stands for 0.
+    """
+    (x,), attrs = node.inputs[0].inputs, node.inputs[0].attrs
+    if window and any(window.pad_begin + window.pad_end):
+        if window.same_mode:
+            writer.require_fixed_size(node)
+        x = pad(x, widths=((0, 0), *zip(window.pad_begin, window.pad_end, strict=True)))
+    shift = max(attrs["zero_point"], -INT8_MAX)
+    return x + shift * attrs["scale"], shift
+
+
+def _rounded_steps(quantized: Tensor) -> Tensor:
+    """The result of a `quantize` node, as float32."""
+    low, high = map(float, step_range(quantized.attrs["zero_point"]))
+    return pw.floor(act.clip(quantized.inputs[0] * (1 / quantized.attrs["scale"]), low=low, high=high) + 0.5)
+
+
 def _linear(writer: NcnnWriter, node: Tensor) -> str | Tensor:
     """Write a dense, conv or deconv op as one layer, with its int8 scales and the activation that follows."""
     x = node.inputs[0]
     if not x.batched:
         return broadcast_input_over_batch(node)
     geometry, transposed, outputs = conv_geometry(node), node.op is deconv, node.shape[0]
-    groups, rank, int8 = geometry.groups, len(geometry.axes), x.dtype == "int8"
-    if int8 and (transposed or rank == 1):
-        raise writer.unsupported("int8 deconvolution or 1-D convolution; name the layer in quantize's skip=")
+    groups, rank = geometry.groups, len(geometry.axes)
+    int8 = x.dtype == "int8" and not transposed and rank in (0, 2)  # ncnn has no other int8 layers.
     # A grouped layer has one scale for each group, so scales per channel fit only if each group has one channel.
-    weight, bias, multiplier, last = writer.linear_weights(node, geometry, absorb_scales=groups in (1, outputs))
-    kind, params = _convolution_layer(writer, node, geometry) if rank else ("InnerProduct", {})
+    absorbs = not int8 or groups in (1, outputs)
+    weight, bias, multiplier, last = writer.linear_weights(node, geometry, absorb_scales=absorbs)
+    window, source = _planar_window(writer, node, geometry) if rank else None, x
+    if x.dtype == "int8" and not int8:  # The layer computes in float32, on the same rounded inputs and weights.
+        source, weight = _rounded_steps(x), scale_outputs(node, weight, multiplier)
+    elif int8 and x.attrs["zero_point"]:
+        source, shift = _without_zero_point(writer, node, window)
+        window = window and window._replace(pad_begin=(0, 0), pad_end=(0, 0))
+        bias = (0 if bias is None else bias) - shift * multiplier * weight.reshape(outputs, -1).sum(1)
+    elif int8:
+        source = x.inputs[0]
+    source_name = writer.written(source)
+    kind, params = _convolution_layer(writer, node, geometry, window) if window else ("InnerProduct", {})
     layer_ids = ids.ConvolutionParam if rank else ids.InnerProductParam
     params[layer_ids.NUM_OUTPUT] = outputs
     params[layer_ids.BIAS_TERM] = int(bias is not None)
@@ -109,7 +141,7 @@ def _linear(writer: NcnnWriter, node: Tensor) -> str | Tensor:
     if consumer is not None and consumer.op in _FUSED_ACTIVATIONS:
         params |= _activation_params(consumer)
         last = consumer
-    return writer.name_fused(node, last, writer.emit_unary(node, kind, dict(sorted(params.items())), *vectors))
+    return writer.name_fused(node, last, writer.emit(kind, [source_name], dict(sorted(params.items())), *vectors))
 
 
 def _pool(writer: NcnnWriter, node: Tensor) -> str:

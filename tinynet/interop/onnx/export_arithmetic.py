@@ -77,7 +77,7 @@ def _matrix_product(writer: OnnxWriter, node: Tensor) -> str:
 
 
 def _quantize(writer: OnnxWriter, node: Tensor) -> str:
-    scale = float_scalar(node.attrs["scale"]), np.zeros((), np.int8)
+    scale = float_scalar(node.attrs["scale"]), np.array(node.attrs["zero_point"] or 0, np.int8)
     return writer.emit("DequantizeLinear", writer.emit_unary(node, "QuantizeLinear", *scale), *scale)
 
 

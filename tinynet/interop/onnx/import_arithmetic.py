@@ -1,4 +1,4 @@
-"""Import rules for ONNX's elementwise operators, reductions, random sampling and quantization."""
+"""Import rules for ONNX's elementwise operators, reductions and random sampling."""
 
 import functools
 import math
@@ -10,11 +10,10 @@ import numpy as np
 from tinynet.interop.common import emulated_math
 from tinynet.interop.onnx.node_reader import RULES, KnownArray, NodeReader, Value, make_constant, rule
 from tinynet.interop.onnx.operators import BINARY, COMPARISONS, UNARY
-from tinynet.interop.onnx.parser import dtype_of
 from tinynet.ir.tensor import Array, Tensor, as_tensor, scalar
 from tinynet.ops import activations as act
 from tinynet.ops import pointwise as pw
-from tinynet.ops.integer import INT8_MAX
+from tinynet.ops.integer import round_to_even
 from tinynet.ops.modes import normal, uniform
 from tinynet.ops.movement import reshape
 from tinynet.ops.reductions import logsumexp, max_, mean, min_, sum_
@@ -44,11 +43,10 @@ _TENSOR_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Not": lambda x: 1 - x,
     "Pow": pw.tensor_power,
     "Reciprocal": lambda x: 1 / x,
-    "Round": emulated_math.round_to_even,
+    "Round": round_to_even,
     "Sum": pw.add,
     "Where": pw.where,
 }
-_ONNX_UINT8 = 2  # the type of a zero point that is left out
 _VARIADIC = ("Max", "Min", "Sum")
 BOOLEAN_OPERATORS = {"Equal", "Greater", "Less", "Not"}
 
@@ -149,56 +147,3 @@ def _random(node: NodeReader) -> Value:
         return normal(node.tensor()) * float(node.attribute("scale", 1.0)) + float(node.attribute("mean", 0.0))
     low = float(node.attribute("low", 0.0))
     return uniform(node.tensor()) * (float(node.attribute("high", 1.0)) - low) + low
-
-
-def _scale_and_zero_point(node: NodeReader) -> tuple[Array, Array]:
-    """Return the scale and the zero point, shaped to broadcast against the input."""
-    node.ignore("saturate")
-    scale, axis = node.array(1), node.attribute("axis", 1)
-    if node.attribute("block_size", 0) or scale.ndim > 1:
-        raise ValueError("quantization in blocks is not supported")
-    shape = () if scale.size == 1 else (-1, *[1] * (len(node.shape()) - 1 - node.batch_axes - node.sample_axis(axis)))
-    zero_point = node.array(2, np.zeros(scale.shape, dtype_of(node.attribute("output_dtype", 0) or _ONNX_UINT8)))
-    if scale.size not in (1, node.shape()[axis] if shape else 1):
-        raise ValueError(f"it has {scale.size} scales for a value of {node.shape()}")
-    return scale.reshape(shape), zero_point.reshape(shape)
-
-
-@rule("QuantizeLinear")
-def _quantize(node: NodeReader) -> Value:
-    scale, zero_point = _scale_and_zero_point(node)
-    bounds = np.iinfo(zero_point.dtype)
-    if node.all_constant:
-        return make_constant(
-            (np.rint(node.array(0) / scale) + zero_point).clip(bounds.min, bounds.max).astype(zero_point.dtype)
-        )
-    x = node.tensor()
-    quantized = x / scale
-    # The straight-through estimator lets gradients pass the rounding.
-    rounded = pw.stop_gradient(emulated_math.round_to_even(quantized)) + (quantized - pw.stop_gradient(quantized))
-    y = act.clip(rounded + zero_point, low=float(bounds.min), high=float(bounds.max))
-    node.context.integers.add(y)
-    if zero_point.dtype == np.int8 and not zero_point.ndim and not zero_point:
-        node.context.quantized_from[y] = x, float(scale)
-    return y
-
-
-@rule("DequantizeLinear")
-def _dequantize(node: NodeReader) -> Value:
-    scale, zero_point = _scale_and_zero_point(node)
-    if node.all_constant:
-        stored = node.array(0)
-        quantized = stored.astype(np.float32) - zero_point.astype(np.float32)
-        symmetric = stored.itemsize == 1 and np.abs(quantized).max() <= INT8_MAX
-        return make_constant(quantized * scale)._replace(
-            quantized=(quantized.astype(np.int8), scale) if symmetric else None
-        )
-    x = node.tensor()
-    y = (x - zero_point) * scale
-    if (
-        x in node.context.quantized_from
-        and not zero_point.any()
-        and np.array_equal(scale, node.context.quantized_from[x][1])
-    ):
-        node.context.dequantized_from[y] = node.context.quantized_from[x]
-    return y

@@ -6,13 +6,11 @@ import numpy as np
 
 from tinynet._util.checks import check_choice, check_int, check_int_tuple
 from tinynet.interop.common import emulated_spatial
-from tinynet.interop.common.imported_graph import Int8Weights
 from tinynet.interop.common.windows import Pads
 from tinynet.interop.onnx.node_reader import KnownArray, NodeReader, Value, rule
 from tinynet.ir.geometry import ceil_mode_padding, resolve_conv_axes, same_padding, split_same_padding, window_extent
-from tinynet.ir.tensor import Array, Shape, Tensor
+from tinynet.ir.tensor import Shape, Tensor
 from tinynet.ops.convolution import conv, deconv
-from tinynet.ops.integer import MAX_INT8_TERMS
 from tinynet.ops.movement import pad, transpose
 
 _AUTO_PAD_MODES = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower", "VALID": "valid"}
@@ -66,19 +64,6 @@ def _spatial_rank(node: NodeReader) -> int:
     return len(node.shape()) - 2
 
 
-def _int8_input(node: NodeReader, x: Tensor, weight: Tensor, quantized: Array, scales: Array) -> Tensor:
-    """Recognize an int8 op in QDQ form: record its weights and return its input from before the quantization.
-
-    `scales` has a row for each output channel. If the op does not fit tinynet's int8 scheme, `x` is returned as
-    it is.
-    """
-    if x not in node.context.dequantized_from or np.ptp(scales, axis=1).any() or scales.shape[1] > MAX_INT8_TERMS:
-        return x
-    source, input_scale = node.context.dequantized_from[x]
-    node.graph.int8_weights[weight] = Int8Weights(quantized.reshape(weight.shape), scales[:, 0], input_scale)
-    return source
-
-
 def _deconv_padding(node: NodeReader, x: Tensor, extents: list[int], stride: Shape) -> dict[str, Any]:
     """Return the padding and the output padding of a ConvTranspose, which may follow from `output_shape`."""
     rank = len(stride)
@@ -118,11 +103,6 @@ def _conv(node: NodeReader) -> Value:
         settings = _deconv_padding(
             node, x, [window_extent(k, d) for k, d in zip(kernel, dilation, strict=True)], stride
         )
-    if quantized := node.constant_input(1).quantized:
-        scales, outputs = np.broadcast_to(quantized[1], weight.shape), weight.shape[0]
-        if node.kind == "ConvTranspose":
-            scales, outputs = scales.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2), groups * weight.shape[1]
-        x = _int8_input(node, x, weight, quantized[0], scales.reshape(outputs, -1))
     op = conv if node.kind == "Conv" else deconv
     return op(x, weight, *bias, stride=stride, dilation=dilation, groups=groups, **settings)
 
@@ -136,9 +116,6 @@ def _times_constant_matrix(node: NodeReader, a: Tensor, b: KnownArray, alpha: fl
     """Build a product with a constant matrix as a dense layer along the last axis, so that it can train."""
     matrix = node.embed(b) if trans_b else node.embed(b).T
     weight = record_weight_name(node, 1, emulated_spatial.dense_axis_weights(node.graph, matrix * np.float32(alpha), a))
-    if b.quantized and len(a.shape) == 1:
-        quantized, scales = (array if trans_b else array.T for array in np.broadcast_arrays(*b.quantized))
-        a = _int8_input(node, a, weight, quantized, scales * np.float32(alpha))
     return emulated_spatial.dense_along_axis(a, weight, axis=len(a.shape) - 1)
 
 

@@ -11,6 +11,7 @@ from tinynet.interop.common.imported_graph import shape_per_input
 from tinynet.interop.common.layer_recovery import build_model
 from tinynet.interop.common.untrusted import check_supported, errors_located, loading
 from tinynet.interop.onnx import import_arithmetic, import_layers, import_norms, import_resize, import_shapes  # noqa: F401 (they fill RULES)
+from tinynet.interop.onnx.import_quantized import expand_quantized
 from tinynet.interop.onnx.node_reader import RULES, ImportContext, KnownArray, NodeReader, Value, make_constant
 from tinynet.interop.onnx.operators import SHAPES_KEY
 from tinynet.interop.onnx.parser import OnnxFile, dtype_of
@@ -111,18 +112,19 @@ def _read_node(context: ImportContext, proto: Any, values: dict[str, Value]) -> 
 def _read(file: OnnxFile, input_shape: Any, batch_axis: bool) -> None:
     """Fill `file.graph` from the file's nodes, which ONNX requires to be in topological order."""
     onnx_graph, context = file.model.graph, ImportContext(file, int(batch_axis))
+    protos = expand_quantized(file, onnx_graph.node)
     kinds = [
         node.op_type if node.domain in ("", "ai.onnx") else f"{_text(node.domain)}.{_text(node.op_type)}"
-        for node in onnx_graph.node
+        for node in protos
     ]
     check_supported(kinds, RULES.__contains__, "operators")
     file.graph.charge(edges=len(onnx_graph.input) + len(onnx_graph.output) + len(onnx_graph.initializer))
     values: dict[str, Value] = {tensor.name: make_constant(file.array(tensor)) for tensor in onnx_graph.initializer}
     _read_inputs(context, values, input_shape)
     needed = {info.name for info in onnx_graph.output}
-    for proto in onnx_graph.node:
+    for proto in protos:
         needed.update(proto.input)
-    for proto in onnx_graph.node:
+    for proto in protos:
         with errors_located(f"{proto.op_type} node {proto.name or ', '.join(proto.output[:1])!r}"):
             _read_node(context, proto, values)
             if unsupported := [name for name in proto.output if name and name in needed and name not in values]:

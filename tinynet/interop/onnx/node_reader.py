@@ -27,7 +27,6 @@ class KnownArray(NamedTuple):
 
     value: Array
     origins: Array  # for each element, the FROM_ bits of the sizes that it was computed from
-    quantized: tuple[Array, Array] | None = None  # int8 values and scales, if this is their dequantized form
 
 
 def make_constant(value: Any, origins: Any = 0) -> KnownArray:
@@ -64,9 +63,6 @@ class ImportContext:
     integers: set[Tensor] = field(default_factory=set)
     # The shape in the file of each tensor for which that is not (batch, *sample).
     irregular_shapes: dict[Tensor, Shape] = field(default_factory=dict)
-    # For the results of symmetric int8 QuantizeLinear, and of DequantizeLinear on those: the float input and the scale.
-    quantized_from: dict[Tensor, tuple[Tensor, float]] = field(default_factory=dict)
-    dequantized_from: dict[Tensor, tuple[Tensor, float]] = field(default_factory=dict)
     # For each Pad that tinynet wrote for a "same" mode: its input, the mode, its widths and its fill value.
     same_padded: dict[Tensor, tuple[Tensor, str, Any, float]] = field(default_factory=dict)
 

@@ -175,7 +175,7 @@ def _emit_nchwc_and_quantize(
     emit_nchwc(
         builder, conv, operands._replace(y=floats, epilogue=epilogue._replace(channels_per_word=0)), weight_stage
     )
-    emit_quantize(builder, floats, operands.y, epilogue.channels_per_word, epilogue.inverse_scale)
+    emit_quantize(builder, floats, operands.y, epilogue.channels_per_word, epilogue.inverse_scale, epilogue.steps)
 
 
 def emit_linear(

@@ -114,9 +114,14 @@ def emit_unpack_output(layout: Layout, y: Tensor, base: int) -> None:
 
 
 def emit_quantize(
-    builder: PlanBuilder, x: TensorView, y: TensorView, channels_per_word: int, inverse_scale: float
+    builder: PlanBuilder,
+    x: TensorView,
+    y: TensorView,
+    channels_per_word: int,
+    inverse_scale: float,
+    steps: tuple[int, int],
 ) -> None:
-    """Quantize the floats `x` into the words `y`."""
+    """Quantize the floats `x` into the words `y`. `steps` has the least and the greatest integer."""
     fields = {
         "from": builder.read(x.start),
         "to": builder.write(y.start),
@@ -126,6 +131,8 @@ def emit_quantize(
         "to_stride": y.stride,
         "channels_per_word": channels_per_word,
         "inverse_scale": inverse_scale,
+        "low": steps[0],
+        "high": steps[1],
     }
     builder.call(lib.KERNEL_QUANTIZE, fields, _copy_shards(builder, x.words))
 

@@ -24,6 +24,7 @@ from tinynet.ir.rewrite import Match
 from tinynet.ir.tensor import Array, Tensor, as_tensor, scalar
 from tinynet.ir.variable import Variable
 from tinynet.ops.convolution import scatter
+from tinynet.ops.integer import INT8_MAX, INT8_MIN, step_range
 from tinynet.ops.movement import embed
 
 _INT16X2, _INT8X4 = 2, 4  # channels in a word
@@ -115,9 +116,10 @@ class Int8Packer:
         linear, quantized = match.original, match.original.inputs[0]
         if quantized not in self._activations:
             x = match.node.inputs[0].inputs[0]
-            per_word = self._channels_per_word(x, match.uses.consumers(quantized))
+            steps = step_range(quantized.attrs["zero_point"])
+            per_word = self._channels_per_word(x, steps, match.uses.consumers(quantized))
             may_absorb = match.uses.only_consumer(quantized.inputs[0]) is quantized
-            self._activations[quantized] = self._as_words(x, per_word, 1 / quantized.attrs["scale"], may_absorb)
+            self._activations[quantized] = self._as_words(x, per_word, 1 / quantized.attrs["scale"], steps, may_absorb)
         words = self._activations[quantized]
         per_word = words.attrs["channels_per_word"] if words.op is pack_words else epilogue_of(words).channels_per_word
         geometry, transposed = _word_geometry(linear, words.shape[0], per_word), linear.op is scatter
@@ -134,16 +136,25 @@ class Int8Packer:
         self._weights[words] = weights
         return words
 
-    def _channels_per_word(self, x: Tensor, readers: Sequence[Tensor]) -> int:
-        """Four if the instruction set can multiply `x` as int8 and that is faster, and otherwise two."""
+    def _channels_per_word(self, x: Tensor, steps: tuple[int, int], readers: Sequence[Tensor]) -> int:
+        """Four if the instruction set can multiply the `steps` of `x` as bytes and that is faster, and else two."""
         support = self._isa.int8x4
         wide_weights = any(reader.inputs[1].dtype != "int8" for reader in readers)  # sums, from folded upsampling
-        if support == lib.INT8X4_NEVER or wide_weights or (support != lib.INT8X4_ALWAYS and not _never_negative(x)):
+        low, high = 0 if _never_negative(x) else steps[0], steps[1]
+        fits = {
+            lib.INT8X4_NEVER: False,
+            lib.INT8X4_EMULATED: low >= 0 and high <= INT8_MAX,
+            lib.INT8X4_NOT_NEGATIVE: low >= 0,
+            lib.INT8X4_ALWAYS: low >= INT8_MIN and high <= INT8_MAX,
+        }[support]
+        if wide_weights or not fits:
             return _INT16X2
         fewest_inputs = min(x.shape[0] // reader.attrs["geometry"].groups for reader in readers)
         return _INT16X2 if support == lib.INT8X4_EMULATED and fewest_inputs <= _INT16X2 else _INT8X4
 
-    def _as_words(self, x: Tensor, channels_per_word: int, inverse_scale: float, may_absorb: bool) -> Tensor:
+    def _as_words(
+        self, x: Tensor, channels_per_word: int, inverse_scale: float, steps: tuple[int, int], may_absorb: bool
+    ) -> Tensor:
         """`x` quantized into words: by the epilogue of the integer op that makes it, or else by a kernel of its own."""
         if may_absorb and is_integer_linear(x) and not x.attrs["geometry"].table:
             groups = x.attrs["geometry"].groups
@@ -151,8 +162,8 @@ class Int8Packer:
                 x = self._with_zero_outputs(x, -x.shape[0] % channels_per_word)
             within_group = math.gcd(channels_per_word, x.shape[0] // groups)  # a tile cannot span two groups
             if within_group > 1:
-                return with_epilogue(x, channels_per_word=within_group, inverse_scale=inverse_scale)
-        return pack_words(x, channels_per_word=channels_per_word, inverse_scale=inverse_scale)
+                return with_epilogue(x, channels_per_word=within_group, inverse_scale=inverse_scale, steps=steps)
+        return pack_words(x, channels_per_word=channels_per_word, inverse_scale=inverse_scale, steps=steps)
 
     def _with_zero_outputs(self, linear: Tensor, extra: int) -> Tensor:
         """An integer op with `extra` more output channels, whose weights are zero, to fill its last word."""

@@ -52,6 +52,8 @@ def engine_for(node: Tensor, plan: PlanTensors) -> Engine | None:
     """How the GEMM kernel would multiply; None for int8 on a device without integer matrices."""
     machine = plan.machine
     if node.inputs[0].dtype == "int8":
+        if node.inputs[0].attrs.get("zero_point"):  # Its steps do not fit a signed byte.
+            return None
         shape = machine.matrix(Element.INT8)
         return shape and Engine(shape, machine.subgroup_size)
     shape = machine.matrix(Element.BFLOAT16) or machine.matrix(Element.FLOAT16)

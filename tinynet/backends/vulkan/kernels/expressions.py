@@ -150,7 +150,8 @@ def _hashed(evaluator: Evaluator, node: Tensor, at: Coordinates) -> Value:
 
 
 def _quantize(evaluator: Evaluator, node: Tensor, at: Coordinates) -> Value:
-    return quantized(evaluator.value(node.inputs[0], at) * (1 / node.attrs["scale"]))
+    steps = evaluator.value(node.inputs[0], at) * (1 / node.attrs["scale"])
+    return quantized(steps, *integer.step_range(node.attrs["zero_point"]))
 
 
 def nearest_row(index: Value, rows: int) -> Index:

@@ -9,7 +9,6 @@ from tinynet.backends.vulkan.spirv.opcodes import Glsl, Op
 from tinynet.backends.vulkan.spirv.values import BOOL, F32, U32, Value, f32, glsl, multiply_add, select, u32
 from tinynet.ir import tensor
 from tinynet.ops import pointwise
-from tinynet.ops.integer import INT8_MAX
 
 _LARGEST_EXPONENT = 88.0  # exp() of it is finite
 _LOG_SERIES = [2 / 11, 2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0]  # 2·atanh(s)/s in s², highest power first
@@ -103,9 +102,9 @@ def _float16_scale(largest: Value) -> Value:
     return (2 * _EXPONENT_BIAS + _FLOAT16_EXPONENT - exponent << _MANTISSA_BITS).bitcast(F32)
 
 
-def quantized(steps: Value) -> Value:
-    """The nearest int8, with ties away from zero. Adding a half would round twice."""
-    steps = glsl(Glsl.CLAMP, steps, -INT8_MAX, INT8_MAX)
+def quantized(steps: Value, low: int, high: int) -> Value:
+    """The nearest integer from `low` to `high`, with ties away from zero. Adding a half would round twice."""
+    steps = glsl(Glsl.CLAMP, steps, low, high)
     whole = glsl(Glsl.TRUNC, steps)
     return Value(U32, Op.CONVERT_F_TO_S, whole) + Value(U32, Op.CONVERT_F_TO_S, (steps - whole) * 2)
 
