@@ -81,10 +81,8 @@ def test_every_case_of_the_table_exports_or_is_refused(export, case):
             np.testing.assert_allclose(
                 [theirs.mean(), theirs.std(0).mean()], [ours.mean(), ours.std(0).mean()], atol=0.1
             )
-    else:  # ONNX's int8 saturates at -128, and ours at -127. Ties may round either way.
-        assert_round_trip(
-            export, trial.net, *(x[:3].clip(-2.5) * 1.0003 if "int8" in case.name else x[:3] for x in trial.x)
-        )
+    else:  # ONNX's int8 saturates at -128, and ours at -127.
+        assert_round_trip(export, trial.net, *(x[:3].clip(-2.5) if "int8" in case.name else x[:3] for x in trial.x))
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TINYNET_EXPORT_SEEDS", 24))))

@@ -16,7 +16,6 @@ from tinynet.interop.ncnn.layer_reader import LayerReader, LayerRule
 from tinynet.ir.geometry import ceil_mode_padding, split_same_padding
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.ops.convolution import conv, deconv, dense
-from tinynet.ops.integer import INT8_MAX
 from tinynet.ops.movement import reshape
 from tinynet.ops.reductions import max_, mean
 
@@ -55,7 +54,7 @@ def _read_weights(
         scale_count = groups if scale_term in _PER_GROUP else 1
     # ncnn stores reciprocal scales: those of the weights, that of the input and, if it requantizes, that of the output.
     inverse_scales = layer.bin_file.read_untagged(scale_count)
-    quantized = arrange(flat, outputs).clip(-INT8_MAX, INT8_MAX)
+    quantized = arrange(flat, outputs)
     inverse_input_scale = layer.bin_file.read_untagged(2 if scale_term in _REQUANTIZED else 1)[0]
     scales = np.repeat(np.where(inverse_scales, 1 / inverse_scales.astype(np.float64), 0), outputs // scale_count)
     weight = layer.graph.constant(quantized)
