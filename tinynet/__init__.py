@@ -11,11 +11,13 @@ from tinynet.ir.tensor import Tensor
 from tinynet.ir.variable import Variable
 from tinynet.layers.activation import Activation, PReLU
 from tinynet.layers.attention import MultiHeadAttention, TransformerBlock
+from tinynet.layers.augmentation import GaussianNoise, Mixup, RandomBrightness, RandomContrast, RandomErasing
 from tinynet.layers.base import Layer
 from tinynet.layers.convolution import Conv1D, Conv2D, Conv3D
 from tinynet.layers.deconvolution import Deconv1D, Deconv2D, Deconv3D
 from tinynet.layers.elementwise import Add, Dropout, Normalize, Power, ScaleShift
 from tinynet.layers.embedding import Embedding, PositionEmbedding
+from tinynet.layers.geometric_augmentation import RandomAffine, RandomCrop, RandomFlip
 from tinynet.layers.linear import Dense
 from tinynet.layers.normalization import BatchNorm, GroupNorm, L2Norm, LayerNorm, LocalResponseNorm
 from tinynet.layers.pooling import (
@@ -161,6 +163,7 @@ __all__ = [
     "Flatten",
     "Focal",
     "GaussianNLL",
+    "GaussianNoise",
     "GlobalAvgPool1D",
     "GlobalAvgPool2D",
     "GlobalAvgPool3D",
@@ -183,6 +186,7 @@ __all__ = [
     "MaxUnpool1D",
     "MaxUnpool2D",
     "MaxUnpool3D",
+    "Mixup",
     "MultiHeadAttention",
     "NonFiniteError",
     "Normalize",
@@ -194,6 +198,12 @@ __all__ = [
     "Program",
     "Quantile",
     "RMSprop",
+    "RandomAffine",
+    "RandomBrightness",
+    "RandomContrast",
+    "RandomCrop",
+    "RandomErasing",
+    "RandomFlip",
     "Reshape",
     "Run",
     "ScaleShift",

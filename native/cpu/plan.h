@@ -261,6 +261,27 @@ typedef struct {
     int over_blocks, thread_groups; /* the call runs once and adds all blocks, which so many groups have made */
 } RowsArgs;
 
+/* KERNEL_WARP computes the op `warp` from images of `height` x `width` to images of `rows` x `columns`. */
+typedef struct {
+    Ref from, transform, to;
+    Ref tables; /* each shard's own scratch space */
+    int64_t channels, from_stride, to_stride;
+    int64_t transform_stride; /* from one row of the matrix to the next */
+    int height, width, rows, columns;
+    /* A table has height + 2 rows, each of whole vectors with at least 2 * (width + 3) words, and two spare vectors. */
+    int table_row, table_words;
+    float fill;
+    int nearest;
+} WarpArgs;
+
+/* KERNEL_ROLL_LANES and then KERNEL_ROLL_EDGE write sample i + step of `from` as sample i of `to`. The step is 1 or -1,
+ * and the batch wraps around. `edge` holds one sample for each block. */
+typedef struct {
+    Ref from, edge, to;
+    int64_t channels, cells, from_stride, to_stride;
+    int step, thread_groups;
+} RollArgs;
+
 /* KERNEL_RANDOM writes uniform numbers. */
 typedef struct {
     Ref stream, step, to;
@@ -302,6 +323,9 @@ typedef enum {
     KERNEL_REDUCE_PARTIALS,
     KERNEL_TAKE_ROWS,
     KERNEL_ADD_ROWS,
+    KERNEL_WARP,
+    KERNEL_ROLL_LANES,
+    KERNEL_ROLL_EDGE,
     KERNEL_RANDOM,
     KERNEL_QUANTIZE,
     KERNEL_MOMENTS,

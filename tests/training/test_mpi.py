@@ -124,7 +124,20 @@ def follows_a_whole_recipe(comm):
             assert net.history[name] == pytest.approx(expected, rel=1e-4)
 
 
+def augments_and_resumes(comm, folder):
+    def run(epochs, **options):
+        layers = [tn.RandomAffine(shift=0.3), tn.Mixup(1), tn.Conv1D(1, 1)]
+        fit(net := tn.Sequential(layers, (1, 6), seed=0), y=X, epochs=epochs, comm=comm, **options)
+        return net
+
+    resume = tn.Checkpoint(folder / "augmented", resume=True)
+    run(1, checkpoint=resume)
+    assert_same(resumed := run(2, checkpoint=resume), run(2))
+    assert_identical(comm, values(resumed))
+
+
 def everything(comm, folder):
+    augments_and_resumes(comm, folder)
     follows_a_whole_recipe(comm)
     matches_one_process(comm)
     shares_statistics_but_not_noise(comm)

@@ -16,6 +16,7 @@ from tinynet.ir.geometry import Geometry, table_array
 from tinynet.ir.tensor import Array, Op, Tensor, constant, topological
 from tinynet.ir.variable import Variable
 from tinynet.ops import convolution, indexing, integer, modes, movement, pooling, reductions
+from tinynet.ops.augmentation import roll_batch
 from tinynet.ops.pointwise import POINTWISE
 from tinynet.ops.products import matrix_product
 from tinynet.passes.loops import Body, loop, loop_result
@@ -179,6 +180,7 @@ DEFINITIONS: dict[Op[...], Callable[..., Array]] = {
     matrix_product: _matrix_product,
     indexing.take_rows: _take_rows,
     indexing.add_rows: _add_rows,
+    roll_batch: lambda x, step: np.roll(x, -step, 0),
     integer.quantize: _quantize,
     integer.int8_to_float: lambda weight: weight.astype(np.float32),
     pooling.window_max: lambda x, geometry: _unfold(x, geometry, -np.inf).max(2),

@@ -8,6 +8,7 @@ from tinynet.ir.printing import Names, format_graph
 from tinynet.ir.rewrite import Rule, Uses, apply_rules
 from tinynet.ir.tensor import Op, Tensor, constant, input_, topological
 from tinynet.ir.variable import Variable
+from tinynet.ops.augmentation import roll_batch
 from tinynet.ops.reductions import batch_size
 from tinynet.passes.lower import Expansions, lower
 
@@ -99,5 +100,5 @@ class Program:
 
 
 def mixes_samples(node: Tensor) -> bool:
-    """Whether a node reduces over the batch, or reads its size."""
-    return node.op is batch_size or (not node.batched and any(x.batched for x in node.inputs))
+    """Whether a node reduces over the batch, reads its size, or moves samples along it."""
+    return node.op in (batch_size, roll_batch) or (not node.batched and any(x.batched for x in node.inputs))

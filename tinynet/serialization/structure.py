@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tinynet.ir.tensor import Array
+from tinynet.layers.augmentation import Augmentation
+from tinynet.layers.base import BUILT_IN, Layer
 from tinynet.serialization.body import Entry
 from tinynet.serialization.limits import earlier
 from tinynet.serialization.serialize import Serializer
@@ -26,6 +28,11 @@ def _refuse(layer: Entry, difference: str) -> NoReturn:
 def _same_constant(saved: Array, ours: Array) -> bool:
     tolerance = _CONSTANT_TOLERANCE * np.abs(ours[np.isfinite(ours)]).max(initial=0)
     return saved.shape == ours.shape and np.allclose(saved, ours, rtol=0, atol=tolerance, equal_nan=True)
+
+
+def _is_identity_at_inference(layer: Entry) -> bool:
+    is_augmentation = issubclass(BUILT_IN.get(layer["class"], Layer), Augmentation)
+    return layer["class"] == "Dropout" or (is_augmentation and layer["settings"].get("size") is None)
 
 
 def _active_bodies(layer: Entry, trainable: bool) -> list[Entry]:
@@ -48,7 +55,7 @@ class Comparison:
     """A walk over both models together, backwards from their outputs.
 
     Names, initializers, `trainable` flags and input sizes may differ. Without `training`, so may anything that has no
-    effect on inference, such as dropout.
+    effect on inference, such as dropout and augmentation.
     """
 
     def __init__(self, document: Entry, arrays: Mapping[str, Array], model: Serializer, *, training: bool) -> None:
@@ -95,12 +102,12 @@ class Comparison:
                 settings[key] = value
         return settings | {"the variables": sorted(layer["variables"])}
 
-    def _is_ignored_dropout(self, document: Entry, number: int) -> bool:
-        return not self.training and earlier(document["layers"], number, "layer")["class"] == "Dropout"
+    def _is_ignored_layer(self, document: Entry, number: int) -> bool:
+        return not self.training and _is_identity_at_inference(earlier(document["layers"], number, "layer"))
 
     def _compare_chains(self, saved: Entry, ours: Entry) -> None:
-        saved_chain = [number for number in saved["chain"] if not self._is_ignored_dropout(self.saved, number)]
-        our_chain = [number for number in ours["chain"] if not self._is_ignored_dropout(self.ours, number)]
+        saved_chain = [number for number in saved["chain"] if not self._is_ignored_layer(self.saved, number)]
+        our_chain = [number for number in ours["chain"] if not self._is_ignored_layer(self.ours, number)]
         for pair in zip(saved_chain, our_chain, strict=False):
             self._compare_layers(*pair)
         if len(saved_chain) != len(our_chain):
@@ -119,7 +126,8 @@ class Comparison:
         values: list[Entry] = [{"input": number} for number in range(len(body["inputs"]))]
         for node in body["nodes"]:
             passed_input = None if self.training else _INFERENCE_INPUT.get(node.get("op"))
-            if "layer" in node and not node["training"] and self._is_ignored_dropout(document, node["layer"]):
+            is_single_call = "layer" in node and len(node["inputs"]) == 1
+            if is_single_call and not node["training"] and self._is_ignored_layer(document, node["layer"]):
                 passed_input = 0
             values.append(node if passed_input is None else _resolve(values, node["inputs"][passed_input]))
         return values

@@ -4,18 +4,16 @@ from tinynet import ops
 from tinynet.backends.base import Executable
 from tinynet.backends.non_finite import DiagnosingExecutable
 from tinynet.inference.interface import Model, as_layer
-from tinynet.ir.tensor import Tensor
 from tinynet.passes.program import Program
+from tinynet.training.augmented_targets import LossArguments
 from tinynet.training.data import ExampleLayout
 from tinynet.training.data_parallel import DataParallelStep
 from tinynet.training.distributed import ProcessGroup
 from tinynet.training.formula import ConstantBinding, Formula
 from tinynet.training.metrics import Metric, losses_among, metric_tensors, score_tensors, step_loss, step_sums
-from tinynet.training.objective import Objective, Weights
+from tinynet.training.objective import Objective
 from tinynet.training.optimizers import Optimizer
 from tinynet.training.train_step import HostSetting, TrainStepBuilder, TrainStepPlan
-
-_LossArguments = tuple[list[Tensor], list[Tensor], Weights]  # Outputs, targets and sample weights.
 
 
 class FitGraph:
@@ -35,9 +33,9 @@ class FitGraph:
         model_inputs, traced = model.trace(layout.inputs)
         self.builder = TrainStepBuilder(traced, [as_layer(model)], optimizer)
         self.inputs, targets, weights = layout.tensors(model_inputs)
-        self.loss_arguments = self.builder.outputs, targets, weights
-        metrics = objective.traced_metrics(*self.loss_arguments)
-        self.binding = ConstantBinding(_formula(self.loss_arguments, metrics), earlier)
+        arguments = self.loss_arguments = LossArguments(objective, model_inputs, self.builder.outputs, targets, weights)
+        metrics = arguments.traced_metrics(objective)
+        self.binding = ConstantBinding(_formula(arguments, metrics), earlier)
         bound = iter(self.binding.applied(metric_tensors(metrics)))
         self.metrics = [
             metric._replace(terms=next(bound), weights=None if metric.weights is None else next(bound))
@@ -45,7 +43,7 @@ class FitGraph:
         ]
         if optimizer.schedule is not None:
             self.metrics.append(Metric("lr", optimizer._scheduled({})))
-        self.scores = objective.traced_scores(*self.loss_arguments)
+        self.scores = objective.traced_scores(arguments.outputs, arguments.targets, arguments.weights)
         self.mean_weights = HostSetting("mean_weights", (len(losses_among(metrics)),))
         self._random_state = model.training_random_state
 
@@ -57,9 +55,8 @@ class FitGraph:
         return self.builder.program(self.inputs, loss, results, len(losses), self._random_state)
 
 
-def _formula(arguments: _LossArguments, metrics: list[Metric]) -> Formula:
-    outputs, targets, weights = arguments
-    return Formula([*outputs, *targets, *dict.fromkeys(x for x in weights if x is not None)], metric_tensors(metrics))
+def _formula(arguments: LossArguments, metrics: list[Metric]) -> Formula:
+    return Formula(arguments.tensors(), metric_tensors(metrics))
 
 
 class FitPlan(TrainStepPlan):
@@ -82,5 +79,5 @@ class FitPlan(TrainStepPlan):
 
     def update_constants(self, objective: Objective) -> bool:
         """Load the numbers that the user's losses and metrics read now. Return False if that needs another plan."""
-        metrics = objective.traced_metrics(*self._loss_arguments)
+        metrics = self._loss_arguments.traced_metrics(objective)
         return self.binding.update(_formula(self._loss_arguments, metrics))

@@ -6,6 +6,8 @@
 #include "kernels/batch_norm.h"
 #include "kernels/copy.h"
 #include "kernels/rows.h"
+#include "kernels/roll.h"
+#include "kernels/warp.h"
 #include "kernels/polyphase.h"
 #include "kernels/igemm.h"
 #include "kernels/winograd.h"
@@ -89,6 +91,9 @@ const Isa ISA = {
             [KERNEL_REDUCE_PARTIALS] = reduce_partials_kernel,
             [KERNEL_TAKE_ROWS] = take_rows_kernel,
             [KERNEL_ADD_ROWS] = add_rows_kernel,
+            [KERNEL_WARP] = warp_kernel,
+            [KERNEL_ROLL_LANES] = roll_lanes_kernel,
+            [KERNEL_ROLL_EDGE] = roll_edge_kernel,
             [KERNEL_RANDOM] = random_kernel,
             [KERNEL_QUANTIZE] = quantize_kernel,
             [KERNEL_MOMENTS] = moments_kernel,

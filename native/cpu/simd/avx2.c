@@ -20,6 +20,7 @@ INLINE vec vec_min(vec bound, vec x) { return _mm256_min_ps(bound, x); }
 INLINE vec vec_sqrt(vec x) { return _mm256_sqrt_ps(x); }
 INLINE vec vec_floor(vec x) { return _mm256_floor_ps(x); }
 INLINE vec load_masked(const float *p, ivec mask) { return _mm256_maskload_ps(p, (__m256i)mask); }
+INLINE vec load_quads(const float *const *quads) { return _mm256_loadu2_m128(quads[1], quads[0]); }
 
 /* Stores 4, 2 and 1 lanes in turn, because masked stores are slow on AMD processors. */
 INLINE void store_partial(float *p, vec x, int count) {

@@ -18,6 +18,12 @@ INLINE vec load_masked(const float *p, ivec mask) {
 INLINE vec load_lanes(const float *p, uint32_t bits) { return _mm512_maskz_loadu_ps((__mmask16)bits, p); }
 INLINE void store_partial(float *p, vec x, int count) { _mm512_mask_storeu_ps(p, (__mmask16)((1u << count) - 1), x); }
 
+INLINE vec load_quads(const float *const *quads) {
+    const __m512 first = _mm512_castps128_ps512(_mm_loadu_ps(quads[0]));
+    const __m512 two = _mm512_insertf32x4(first, _mm_loadu_ps(quads[1]), 1);
+    return _mm512_insertf32x4(_mm512_insertf32x4(two, _mm_loadu_ps(quads[2]), 2), _mm_loadu_ps(quads[3]), 3);
+}
+
 INLINE vec4 sum_lanes4(vec a, vec b, vec c, vec d) {
     vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
     vec cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);

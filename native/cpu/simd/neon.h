@@ -11,6 +11,7 @@ INLINE vec vec_max(vec bound, vec x) { return vmaxq_f32(bound, x); }
 INLINE vec vec_min(vec bound, vec x) { return vminq_f32(bound, x); }
 INLINE vec vec_sqrt(vec x) { return vsqrtq_f32(x); }
 INLINE vec vec_floor(vec x) { return vrndmq_f32(x); }
+INLINE vec load_quads(const float *const *quads) { return vld1q_f32(quads[0]); }
 INLINE vec load_masked(const float *p, ivec mask) {
     return (vec){mask[0] ? p[0] : 0, mask[1] ? p[1] : 0, mask[2] ? p[2] : 0, mask[3] ? p[3] : 0};
 }

@@ -33,6 +33,7 @@ INLINE vec vec_sqrt(vec x);
 INLINE vec vec_floor(vec x);
 INLINE vec load_masked(const float *p, ivec mask);     /* touches only the chosen lanes; the others are zero */
 INLINE void store_partial(float *p, vec x, int count); /* the first `count` lanes, fewer than LANES */
+INLINE vec load_quads(const float *const *quads);      /* four floats from each of LANES / 4 places */
 INLINE vec4 sum_lanes4(vec a, vec b, vec c, vec d);    /* the sum of each one's lanes */
 INLINE ivec dot_int16x2(ivec sums, ivec a, ivec b);    /* adds the products of each lane's two int16 */
 INLINE void zip(vec a, vec b, vec *low, vec *high);    /* a0 b0 a1 b1 ... */

@@ -122,6 +122,15 @@ def test_the_validation_layer_notices_a_missing_barrier(vulkan):
         submitter.wait()
 
 
+@pytest.mark.parametrize("shape", [(37, 7), (37, 8)])
+def test_uint8_data_takes_a_byte_a_value_on_the_device(vulkan, shape):
+    gpu, x = vulkan(staging_words=40), tn.Input(shape[1])
+    pixels, order = np.random.default_rng(0).integers(0, 256, shape, np.uint8), np.arange(37)[::-1]
+    data = gpu.stage([pixels], len(pixels))
+    assert data.copies[0].size == -(-pixels.size // 4)
+    np.testing.assert_array_equal(gpu.compile(tn.Program((x,), (x + 0.5,))).run(data, 8, order)[0], pixels[order] + 0.5)
+
+
 def test_resident_and_streamed_data_train_alike_bit_for_bit(vulkan):
     several_frames = PlanOptions(submit_dispatches=200)
     roomy, small = (vulkan(several_frames, staging_words=40, heap_words=heap) for heap in (2**20, 100))

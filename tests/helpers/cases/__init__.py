@@ -4,9 +4,10 @@
 values, one would round to the other side of a kink such as ReLU's, and get a different gradient.
 """
 
+from tests.helpers.cases.augmentation import AUGMENTATION
 from tests.helpers.cases.formulas import OPS
 from tests.helpers.cases.layers import LAYERS, NETWORKS, VOLUMES
 from tests.helpers.cases.linear import CONVOLUTIONS
 from tests.helpers.cases.sequences import RECURRENT, SEQUENCES
 
-CASES = [*CONVOLUTIONS, *LAYERS, *RECURRENT, *OPS, *VOLUMES, *NETWORKS, *SEQUENCES]
+CASES = [*CONVOLUTIONS, *LAYERS, *RECURRENT, *OPS, *VOLUMES, *NETWORKS, *SEQUENCES, *AUGMENTATION]

@@ -18,6 +18,7 @@ from tinynet.interop.c.step import Step, Storage
 from tinynet.interop.c.syntax import affine, divided, grouped
 from tinynet.ir.tensor import Op, Tensor
 from tinynet.ops import convolution, modes, movement, pooling
+from tinynet.ops.augmentation import roll_batch
 from tinynet.ops.indexing import MAX_FLOAT_ROWS, add_rows, row_count, take_rows
 from tinynet.ops.products import matrix_product, product_depth
 
@@ -116,6 +117,7 @@ VIEWS: dict[Op[...], Callable[[Storage, Tensor, Operand], Operand]] = {
     movement.transpose: _strided_view,
     movement.extract: _strided_view,
     **dict.fromkeys((dequantize, with_zero_point), lambda storage, node, x: replace(x, **node.attrs)),
+    roll_batch: lambda storage, node, x: x,  # the batch is one sample
 }
 
 KERNELS: dict[Op[...], Callable[[Step, Tensor], None]] = {

@@ -19,6 +19,7 @@ from tinynet.ir.geometry import SAME, Geometry, check_margins, table_array, wind
 from tinynet.ir.rewrite import Match, Uses, apply_rules, expand, rule
 from tinynet.ir.tensor import Array, Op, Tensor, topological
 from tinynet.layers.base import Layer
+from tinynet.layers.geometric_augmentation import RandomCrop
 from tinynet.layers.tracing import layer_output
 from tinynet.ops.convolution import dense
 from tinynet.ops.modes import by_mode, random, track
@@ -99,6 +100,8 @@ def _inference_graph(outputs: Sequence[Tensor]) -> tuple[list[Tensor], dict[Tens
 
 def _holds_at_any_size(layer: Layer, inputs: Sequence[Tensor]) -> bool:
     """Tell whether a layer gives the same ops at other input sizes, which a user's own layer need not."""
+    if isinstance(layer, RandomCrop) and layer.size is not None:  # The margins around its window depend on the size.
+        return False
     return is_built_in(layer) or is_model(layer) or trace_of(layer, specs_of(inputs)).any_size
 
 

@@ -22,6 +22,7 @@ from tinynet.backends.cpu.conv.vectorization import Candidate, Strategy, Vectori
 from tinynet.backends.cpu.conv.weight_gradient import choose_vectorization
 from tinynet.backends.cpu.conv.winograd_plan import FilterTransform, plan_convolution
 from tinynet.backends.cpu.fused_ops import fused_linear, is_integer_linear, ukernel_of
+from tinynet.backends.cpu.kernels.augmentation import keep_planar_warp, warp_cycles
 from tinynet.backends.cpu.kernels.batch_norm import MOMENTS
 from tinynet.backends.cpu.kernels.bytecode import compile_kernel, fused_products
 from tinynet.backends.cpu.kernels.copy import copy_cycles
@@ -41,6 +42,7 @@ from tinynet.ops.movement import storage
 from tinynet.ops.pooling import window_place
 from tinynet.ops.products import matrix_product
 from tinynet.ops.reductions import sum_
+from tinynet.ops.warping import warp
 from tinynet.passes.fusion import FusedKernel, Kernel, reads, writes
 from tinynet.passes.loops import loop
 from tinynet.passes.program import Program
@@ -86,7 +88,7 @@ class ProgramAnalysis:
         self.target = target
         self.int8_packer = Int8Packer(target.isa)
         program = dataclasses.replace(program, checked=tuple(map(_checkable, program.checked)))
-        rules = (*CONV_RULES, *SCAN_RULES, fuse_gelu)
+        rules = (*CONV_RULES, *SCAN_RULES, fuse_gelu, keep_planar_warp)
         self.program = fuse_epilogues(program.lower(keep=MOMENTS, rules=rules), self.int8_packer)
         self.schedule = schedule(self.program)
 
@@ -206,6 +208,8 @@ class ProgramAnalysis:
             return choose_vectorization(target, self.problems[kernel], lanes).cycles
         if kernel.op is matrix_product:
             return product_cycles(target, kernel, lanes)
+        if kernel.op is warp:
+            return warp_cycles(target, kernel, lanes)
         if kernel.op in (take_rows, add_rows):  # a block touches only the rows that it names
             values = kernel if kernel.op is take_rows else kernel.inputs[0]
             return copy_cycles(target.machine, values.size * lanes, target.simd_width)

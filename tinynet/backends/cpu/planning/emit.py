@@ -18,6 +18,7 @@ from tinynet.backends.cpu.conv.matrix_product import emit_matrix_product
 from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS, emit_pooling
 from tinynet.backends.cpu.conv.weight_gradient import emit_weight_gradient
 from tinynet.backends.cpu.fused_ops import fused_linear, pack_words
+from tinynet.backends.cpu.kernels.augmentation import emit_roll, emit_warp
 from tinynet.backends.cpu.kernels.batch_norm import MOMENTS, emit_moments
 from tinynet.backends.cpu.kernels.copy import emit_move, emit_pack_input, emit_quantize, emit_random, emit_unpack_output
 from tinynet.backends.cpu.kernels.elementwise import emit_elementwise, emit_reduce_partials
@@ -29,12 +30,14 @@ from tinynet.backends.cpu.planning.analysis import ProgramAnalysis, is_batched
 from tinynet.backends.cpu.planning.loops import emit_loop
 from tinynet.backends.cpu.workspace import FIRST_ARRAY_BASE
 from tinynet.ir.tensor import Tensor
+from tinynet.ops.augmentation import roll_batch
 from tinynet.ops.convolution import weight_gradient
 from tinynet.ops.indexing import add_rows, take_rows
 from tinynet.ops.modes import hashed
 from tinynet.ops.movement import MOVES, storage
 from tinynet.ops.products import matrix_product
 from tinynet.ops.reductions import batch_size
+from tinynet.ops.warping import warp
 from tinynet.passes.fusion import FusedKernel, Kernel, reads, writes
 from tinynet.passes.loops import loop, loop_result
 
@@ -99,6 +102,10 @@ class Emitter:
             emit_matrix_product(layout, kernel)
         elif kernel.op in (take_rows, add_rows):
             emit_rows(layout, kernel)
+        elif kernel.op is warp:
+            emit_warp(layout, kernel)
+        elif kernel.op is roll_batch:
+            emit_roll(layout, kernel)
         elif kernel.op in MOVES:
             emit_move(layout, kernel)
         elif kernel.op is pack_words:

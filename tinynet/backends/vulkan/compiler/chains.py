@@ -24,6 +24,7 @@ from tinynet.backends.vulkan.machine import WARP
 from tinynet.backends.vulkan.spirv.indices import Index
 from tinynet.backends.vulkan.spirv.memory import VECTOR_WORDS
 from tinynet.ir.tensor import Tensor
+from tinynet.ops.augmentation import roll_batch
 from tinynet.passes.loops import loop
 from tinynet.passes.memory_plan import LiveRange, assign_offsets
 
@@ -58,6 +59,8 @@ def _link(group: Group, alone: float, budget: Budget, plan: PlanTensors) -> Stag
     machine, anchor = plan.machine, group.anchor
     with_gemm = budget.machine is not machine
     if not group.space.batched or group.split or 0 in (group.axes or ()) or group.space.op is loop:
+        return None
+    if any(member.op is roll_batch for member in group.members):
         return None
     if anchor is not None:
         if plan.methods[anchor] is not (Method.GEMM if with_gemm else Method.DIRECT):

@@ -28,6 +28,7 @@ from tinynet.ops.movement import concat, embed, extract, reshape, storage
 from tinynet.ops.normalization import channel_mean, channel_variance
 from tinynet.ops.products import matrix_product, product_depth
 from tinynet.ops.reductions import batch_size, reduce_max, reduce_sum
+from tinynet.ops.warping import warp
 from tinynet.passes.program import Program
 
 LINEAR_OPS = (gather, scatter, weight_gradient)
@@ -242,7 +243,7 @@ class _Selection:
 def lower(program: Program, plan: PlanTensors) -> Program:
     expansions: dict[Op[...], Callable[[Tensor], Tensor]] = dict.fromkeys(LINEAR_OPS, _without_table)
     expansions[batch_size] = lambda _: as_tensor(plan.batch)
-    program = program.lower(keep={channel_mean, channel_variance}, expansions=expansions)
+    program = program.lower(keep={channel_mean, channel_variance, warp}, expansions=expansions)
     selection = Rule("select_linear_kernel", LINEAR_OPS, _Selection(program, plan).replace)
     program = program.apply_rules("vulkan_lowering", [selection, _concat_as_tree])
     plan.methods |= {node: _FIXED_METHODS[node.op] for node in program.nodes if node.op in _FIXED_METHODS}

@@ -18,10 +18,12 @@ from tinynet.backends.vulkan.kernels.functions import FUNCTIONS
 from tinynet.backends.vulkan.kernels.tensors import Method, PlanTensors, value_count
 from tinynet.ir.tensor import Tensor, constant
 from tinynet.ops import pooling
+from tinynet.ops.augmentation import roll_batch
 from tinynet.ops.convolution import gather
 from tinynet.ops.indexing import take_rows
 from tinynet.ops.integer import quantize
 from tinynet.ops.movement import reshape, storage
+from tinynet.ops.warping import warp
 from tinynet.passes.loops import loop, loop_result
 from tinynet.passes.recomputation import may_repeat, searched_tensors
 
@@ -29,7 +31,7 @@ MAX_FORMULA_OPS, MAX_FORMULA_LOADS = 64, 8
 _REPEATED_OPS = 16  # a GPU has arithmetic to spare, so up to here it is cheaper to repeat a formula than to store it
 _REPEATED_TRAFFIC = 1.5  # the same for what the formula loads, relative to its own size
 _WINDOW_OPS = (pooling.window_max, pooling.window_argmax, pooling.window_pick, pooling.window_place)
-_ALWAYS_NAMED = (ops.copy, ops.pack_weight, ops.check_finite, loop, loop_result)
+_ALWAYS_NAMED = (ops.copy, ops.pack_weight, ops.check_finite, loop, loop_result, roll_batch, warp)
 
 
 def is_anchor(node: Tensor, plan: PlanTensors) -> bool:
@@ -53,7 +55,7 @@ def _reads_repeatedly(node: Tensor, x: Tensor, plan: PlanTensors) -> bool:
     if node.op in FUNCTIONS:
         return (x.size < node.size or x.batched != node.batched) and storage(x).op is not ops.unfold
     if "geometry" not in node.attrs:
-        return node.op in (loop, take_rows) or is_anchor(node, plan)
+        return node.op in (loop, take_rows, roll_batch, warp) or is_anchor(node, plan)
     geometry = node.attrs["geometry"]
     windowed = node.op in (pooling.window_max, pooling.window_argmax) or (node.op is gather and x is node.inputs[0])
     disjoint = geometry.narrow_channels == geometry.groups and all(a.kernel <= a.stride for a in geometry.axes)

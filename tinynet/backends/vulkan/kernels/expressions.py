@@ -33,6 +33,8 @@ from tinynet.ir import tensor
 from tinynet.ir.geometry import Geometry
 from tinynet.ir.tensor import Tensor
 from tinynet.ops import convolution, indexing, integer, modes, movement, pooling
+from tinynet.ops.augmentation import roll_batch
+from tinynet.ops.warping import centre, warp
 
 MAX_UNROLLED_TERMS = 49  # of a stencil; longer ones are a loop
 _MAX_SOFTWARE_TERMS = 2**15  # Mesa silently ends a thread's loops after 65,535 turns in all
@@ -169,6 +171,43 @@ def _take_rows(evaluator: Evaluator, node: Tensor, at: Coordinates) -> Value:
     return evaluator.value(table, (sample if table.batched else ZERO, nearest_row(index, table.shape[0]), column))
 
 
+def _roll_batch(evaluator: Evaluator, node: Tensor, at: Coordinates) -> Value:
+    batch = evaluator.access.batch
+    return evaluator.value(node.inputs[0], ((at[0] + node.attrs["step"] % batch) % batch, *at[1:]))
+
+
+def _as_float(index: Index) -> Value:
+    return Value(F32, Op.CONVERT_U_TO_F, index.value) if index.terms else f32(index.offset)
+
+
+def _warp(evaluator: Evaluator, node: Tensor, at: Coordinates) -> Value:
+    (x, transform), nearest = node.inputs, node.attrs["nearest"]
+    from_centre = [_as_float(cell) - centre(count) for cell, count in zip(at[2:], node.shape[1:], strict=True)]
+    below, fractions = [], []
+    for axis, count in enumerate(x.shape[1:]):
+        *factors, position = (
+            evaluator.value(transform, (at[0], constant(axis), constant(column))) for column in range(len(x.shape))
+        )
+        for factor, distance in zip(factors, from_centre, strict=True):
+            position = multiply_add(factor, distance, position)
+        position += centre(count) + 1 + nearest / 2  # counted from the cell before the first, so as not to be negative
+        position = select(position > 0, select(position < count + 1, position, count + 1), 0)
+        whole = glsl(Glsl.FLOOR, position)
+        below.append(variable(Value(U32, Op.CONVERT_F_TO_U, whole), count + 2) - 1)
+        fractions.append(position - whole)
+
+    def interpolated(*cells: Index) -> Value:
+        """The value at these cells of the first axes, and between cells along the others."""
+        axis = len(cells)
+        if axis == len(below):
+            value = evaluator.value(x, (*at[:2], *cells))
+            return select(condition(inside(cells, x.shape[1:])), value, node.attrs["fill"])
+        low = interpolated(*cells, below[axis])
+        return low if nearest else multiply_add(interpolated(*cells, below[axis] + 1) - low, fractions[axis], low)
+
+    return interpolated()
+
+
 def wide_cells(geometry: Geometry, narrow: Coordinates, taps: Coordinates) -> Coordinates:
     return tuple(map(wide_cell, geometry.axes, narrow, taps))
 
@@ -225,8 +264,7 @@ def _linear(evaluator: Evaluator, node: Tensor, at: Coordinates) -> Value:
 
 
 def _tap_number(geometry: Geometry, taps: Coordinates) -> Value:
-    position = flatten(taps, _kernel(geometry))
-    return Value(F32, Op.CONVERT_U_TO_F, position.value) if position.terms else f32(position.offset)
+    return _as_float(flatten(taps, _kernel(geometry)))
 
 
 def _window_best(evaluator: Evaluator, node: Tensor, at: Coordinates) -> Value:
@@ -274,6 +312,8 @@ _RULES: dict[tensor.Op[...], Callable[[Evaluator, Tensor, Coordinates], Value]] 
     movement.embed: _embed,
     movement.concat: _concat,
     indexing.take_rows: _take_rows,
+    roll_batch: _roll_batch,
+    warp: _warp,
     ops.unfold: _unfold,
     modes.hashed: _hashed,
     integer.quantize: _quantize,

@@ -1,7 +1,7 @@
 """The kernel that moves samples between a step's tensors and the buffers that serve many steps.
 
 Contract: with the push constants (first source row, first target row, rows), it copies whole rows of `row_words` words.
-With an `order`, source row i is the row that entry i of that list names.
+With an `order`, source row i is the row that entry i of that list names. A source of bytes is widened to floats.
 """
 
 from collections.abc import Hashable
@@ -28,7 +28,13 @@ def transfer_workgroups(row_words: int, rows: int) -> int:
 
 
 def transfer_kernel(
-    machine: Machine, row_words: int, target: Operand, source: Operand, order: Operand | None = None
+    machine: Machine,
+    row_words: int,
+    target: Operand,
+    source: Operand,
+    order: Operand | None = None,
+    *,
+    from_bytes: bool = False,
 ) -> Kernel:
     writer = KernelWriter(machine, THREADS)
     shader, vectors = writer.shader, _vectors(row_words)
@@ -41,7 +47,8 @@ def transfer_kernel(
         if order:
             source_row = variable(writer.buffer(*order).load(source_row, Element.INT32), most_rows)
         start = source_row * row_words + vector * width
-        words = [writer.buffer(*source).load(start + i, Element.INT32) for i in range(width)]
+        element = Element.UINT8 if from_bytes else Element.INT32
+        words = [writer.buffer(*source).load(start + i, element) for i in range(width)]
         start = (row + variable(first_target, most_rows)) * row_words + vector * width
         writer.buffer(*target).store([Store(start + i, word) for i, word in enumerate(words)], Element.INT32)
     return writer.finish("transfer", 0)

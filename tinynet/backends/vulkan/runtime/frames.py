@@ -1,6 +1,6 @@
 """The buffers and command buffers that feed a plan for many steps in one submit, and take its results."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,10 +28,15 @@ class _Transfer(NamedTuple):
         return self.dispatch._replace(workgroups=workgroups, pushed=(source, target, count))
 
 
-def _transfers(device: Device, jobs: Sequence[tuple[int, Sequence[Region]]]) -> list[_Transfer]:
+def _transfers(
+    device: Device, jobs: Sequence[tuple[int, Sequence[Region]]], of_bytes: Container[Region] = ()
+) -> list[_Transfer]:
     """Each job is the size of a row, and the target, the source and perhaps a list of the source's rows."""
     places: dict[Hashable, Region] = {region: region for _, operands in jobs for region in operands}
-    kernels = [transfer_kernel(device.machine, size, *((r, r.size) for r in operands)) for size, operands in jobs]
+    kernels = [
+        transfer_kernel(device.machine, size, *((r, r.size) for r in operands), from_bytes=operands[1] in of_bytes)
+        for size, operands in jobs
+    ]
     return list(map(_Transfer, bind(device, kernels, places), [size for size, _ in jobs]))
 
 
@@ -40,11 +45,12 @@ def _rows(region: Region, like: Tensor) -> Array:
 
 
 class ResidentData(Data):
-    """Data with a copy on a device."""
+    """Data with a copy on a device, which holds an array of uint8 as bytes and any other as float32."""
 
     def __init__(self, arrays: Sequence[Array], count: int, device: Device, copies: list[Region]) -> None:
         super().__init__(arrays, count)
         self.device, self.copies = device, copies
+        self.of_bytes = {copy for copy, array in zip(copies, arrays, strict=True) if array.dtype == np.uint8}
         self.gather_commands: Cache[Commands] = Cache()
 
 
@@ -113,9 +119,9 @@ class Frame:
         return self._sequences[steps]
 
     def _gather_commands(self, data: ResidentData, rows: int) -> Commands:
-        pairs = zip(self._inputs, data.copies, strict=True)
-        jobs = [(source.size // data.count, (target, source, *self._order)) for target, source in pairs]
-        return Commands(self.device, [[each.rows(0, 0, rows) for each in _transfers(self.device, jobs)]])
+        triples = zip(self.plan.graph.program.inputs, self._inputs, data.copies, strict=True)
+        jobs = [(x.size, (target, source, *self._order)) for x, target, source in triples]
+        return Commands(self.device, [[each.rows(0, 0, rows) for each in _transfers(self.device, jobs, data.of_bytes)]])
 
     def _copy_commands(self, buffers: OutputBuffers, start: int, count: int) -> Commands:
         if (self, start, count) not in buffers.copy_commands:

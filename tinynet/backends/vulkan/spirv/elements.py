@@ -18,6 +18,7 @@ class Element(Enum):
     FLOAT16 = "float16"
     INT32 = "int32"
     INT8 = "int8"
+    UINT8 = "uint8"  # of data that stays on the device; it is only ever loaded, as a float
 
     def __init__(self, name: str) -> None:
         self.per_word = 4 if name.endswith("8") else 2 if name.endswith("16") else 1
@@ -48,6 +49,8 @@ def unpack(word: Value, place: int | Value, element: Element) -> Value:
         return unpack(word >> place * (32 // element.per_word), 0, element)
     if element is Element.FLOAT16:
         return glsl(Glsl.UNPACK_HALF, word, type=vector_type(F32, 2))[place]
+    if element is Element.UINT8:
+        return Value(F32, Op.CONVERT_U_TO_F, word >> 8 * place & 0xFF)
     if element is Element.BFLOAT16:
         value = (word & _UPPER_HALF if place else word << 16).bitcast(F32)
     else:

@@ -1,0 +1,77 @@
+"""The ops behind augmentation against PyTorch and NumPy, on each back end and in each of the CPU's partitions."""
+
+import numpy as np
+import pytest
+
+import tinynet as tn
+from tests.helpers.cpu_plans import FORCINGS, forced
+from tests.helpers.support import require
+from tinynet import ops
+from tinynet.backends.vulkan.machine import PlanOptions
+from tinynet.ops.augmentation import roll_batch
+from tinynet.ops.warping import warp
+from tinynet.passes.autodiff import gradients
+
+FILL = 0.75
+
+
+def run(backend, function, *arrays):
+    inputs = tuple(tn.Input(array.shape[1:]) for array in arrays)
+    program = tn.Program(inputs, tuple(function(*inputs)))
+    return backend.compile(program).run(tn.Data(arrays, len(arrays[0])), len(arrays[0]))
+
+
+def grid_sample(x, transform, size, mode, dy):
+    """PyTorch's result and gradient. Its positions run from -1 to 1, last axis first, and it has no signals."""
+    torch = require("torch")
+    cells = np.stack([*np.meshgrid(*(np.arange(n) - (n - 1) / 2 for n in size), indexing="ij"), np.ones(size)])
+    grid = np.einsum("nij,j...->n...i", transform, cells) * 2 / x.shape[2:]
+    source = image = torch.tensor(x, dtype=torch.float64, requires_grad=True)
+    if len(size) == 1:
+        image, grid = source[:, :, None], np.pad(grid, ((0, 0), (0, 0), (1, 0)))[:, None]
+    y = torch.nn.functional.grid_sample(image - FILL, torch.tensor(grid[..., ::-1].copy()), mode, "zeros", False)
+    y = y.reshape(dy.shape) + FILL
+    y.backward(torch.tensor(dy, dtype=torch.float64))
+    return y.detach().numpy(), source.grad.numpy()
+
+
+def check_warp(backend, shape, size, nearest, batch=19, with_gradient=False):
+    rng, rank = np.random.default_rng(0), len(size)
+    x, dy = (rng.normal(size=(batch, shape[0], *cells)).astype(np.float32) for cells in (shape[1:], size))
+    transform = (np.eye(rank, rank + 1) + rng.normal(0, [*[0.4] * rank, 2], (batch, rank, rank + 1))).astype(np.float32)
+    transform[0, :, -1] = 1e30
+
+    def warped(x, transform, dy):
+        y = warp(x, transform, size=size, fill=FILL, nearest=nearest)
+        return [y, *gradients(y * dy, [x] * with_gradient)]
+
+    transform_in_range = transform.clip(-1e3, 1e3)
+    expected = grid_sample(x, transform_in_range, size, "nearest" if nearest else "bilinear", dy)
+    for actual, wanted in zip(run(backend, warped, x, transform, dy), expected, strict=False):
+        np.testing.assert_allclose(actual, wanted, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "nearest"),
+    [((2, 6, 17), (5, 18), False), ((1, 7, 5), (7, 5), True), ((2, 21), (16,), False), ((1, 3, 4, 5), (2, 4, 3), True)],
+)
+def test_warp_and_its_gradient_match_grid_sample(backend, shape, size, nearest):
+    check_warp(backend, shape, size, nearest, with_gradient=True)
+
+
+@pytest.mark.parametrize("forcing", FORCINGS[2:], ids=str)
+def test_each_partition_warps_and_rolls(cpu_backend, forcing):
+    backend = forced(cpu_backend, forcing, isolate_buffers=True)
+    check_warp(backend, (2, 4, 16), (5, 17), False, batch=37)
+    for batch in (1, 32, 70):
+        x = np.random.default_rng(0).normal(size=(batch, 3, 8)).astype(np.float32)
+        up, down = run(backend, lambda x: [roll_batch(x * 2, step=1), roll_batch(x, step=-1)], x)
+        np.testing.assert_array_equal([up, down], [np.roll(x * 2, -1, 0), np.roll(x, 1, 0)])
+
+
+def test_a_vulkan_chain_ends_where_samples_move_along_the_batch(vulkan):
+    x, weight = np.float32(np.arange(20).reshape(5, 4)), np.eye(4) * 2
+    (y,) = run(
+        vulkan(PlanOptions(chains=True)), lambda x: [ops.dense(roll_batch(ops.dense(x, weight), step=1), weight)], x
+    )
+    np.testing.assert_array_equal(y, np.roll(x * 4, -1, 0))
