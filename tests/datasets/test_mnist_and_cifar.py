@@ -158,35 +158,35 @@ def test_missing_files_are_named(tmp_path, read, first):
 
 @pytest.fixture
 def mnist_server(tmp_path, monkeypatch):
-    """The folder behind a local server that stands in for MNIST's site."""
+    """The folder behind a local server that stands in for MNIST's site, and a function that downloads from it."""
     site = tmp_path / "site"
     write_mnist(site, "{}.gz".format, gzip.compress)
     sums = {name: hashlib.sha256((site / name).read_bytes()).hexdigest() for name in mnist_files.SHA256}
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site)) as server:
-        monkeypatch.setattr(mnist_files, "URL", f"http://127.0.0.1:{server.server_port}/")
-        monkeypatch.setattr(mnist_files, "SHA256", sums)
         monkeypatch.setenv("TINYNET_DATA_DIR", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield site
+        yield site, partial(mnist_files.download, f"http://127.0.0.1:{server.server_port}/", sums)
         server.shutdown()
 
 
 def test_download_happens_once_and_repairs_the_cache(mnist_server):
-    assert_intact(mnist())
-    (mnist_server / f"{IMAGES}.gz").unlink()
-    (mnist_server.parent / "cache" / "mnist" / f"{LABELS}.gz").write_bytes(b"damaged")
-    assert_intact(mnist())
+    site, download = mnist_server
+    assert_intact(mnist(download()))
+    (site / f"{IMAGES}.gz").unlink()
+    (site.parent / "cache" / "mnist" / f"{LABELS}.gz").write_bytes(b"damaged")
+    assert_intact(mnist(download()))
 
 
 def test_failed_downloads_keep_nothing(mnist_server):
-    (mnist_server / f"{IMAGES}.gz").write_bytes(gzip.compress(idx(ARRAYS[IMAGES][::-1])))
+    site, download = mnist_server
+    (site / f"{IMAGES}.gz").write_bytes(gzip.compress(idx(ARRAYS[IMAGES][::-1])))
     with pytest.raises(OSError, match=r"SHA256 hash .* does not match"):
-        mnist()
-    (mnist_server / f"{IMAGES}.gz").unlink()
+        download()
+    (site / f"{IMAGES}.gz").unlink()
     with pytest.raises(OSError, match=r"404(.|\n)*mnist_sample"):
-        mnist()
-    assert not list((mnist_server.parent / "cache" / "mnist").iterdir())
+        download()
+    assert not list((site.parent / "cache" / "mnist").iterdir())
 
 
 @pytest.fixture

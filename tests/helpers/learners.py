@@ -1,8 +1,11 @@
 """Small models and data for the tests of training."""
 
+import signal
+
 import numpy as np
 
 import tinynet as tn
+from tinynet.backends.numpy import NumpyBackend
 from tinynet.layers.network import variables_in
 
 _rng = np.random.default_rng(0)
@@ -36,3 +39,22 @@ def assert_same(first, second):
 
 def assert_close(first, second, tolerance=1e-5):
     np.testing.assert_allclose(values(first), values(second), rtol=tolerance, atol=tolerance)
+
+
+class Interrupting(NumpyBackend):
+    """A back end on which Ctrl-C is pressed `presses()` times once a run has begun."""
+
+    def __init__(self, presses):
+        super().__init__()
+        self.presses = presses
+
+    def compile(self, program):
+        executable, presses = super().compile(program), self.presses
+
+        class Interrupted(tn.Executable):
+            def run(self, *arguments):
+                for _ in range(presses()):
+                    signal.raise_signal(signal.SIGINT)
+                return executable.run(*arguments)
+
+        return Interrupted()

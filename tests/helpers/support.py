@@ -1,7 +1,9 @@
 """Helpers that many tests share."""
 
+import contextlib
 import importlib
 import os
+import sys
 
 import pytest
 
@@ -18,3 +20,19 @@ def require(module):
         return importlib.import_module(module)
     except ImportError as error:
         return unavailable(f"needs {module}: {error}")
+
+
+@contextlib.contextmanager
+def calls_of(*functions):
+    """Yield a list that gets the name of one of these functions whenever this thread calls it."""
+    codes, calls, previous = {function.__code__ for function in functions}, [], sys.getprofile()
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code in codes:
+            calls.append(frame.f_code.co_qualname)
+
+    sys.setprofile(note)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(previous)

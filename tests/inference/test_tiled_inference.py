@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tinynet as tn
+from tests.helpers.support import calls_of
 from tinynet import ops
 from tinynet.inference.predictor import compile_inference
 from tinynet.inference.tiled_inference import TiledExecutable, TileLimits
@@ -133,7 +134,7 @@ def changes_between_rows(output, target):
         (None, changes_between_rows, False),
     ],
 )
-def test_evaluating_by_rows_gives_the_whole_result(sides, weighted, last, loss, by_rows, monkeypatch):
+def test_evaluating_by_rows_gives_the_whole_result(sides, weighted, last, loss, by_rows):
     rng, conv = np.random.default_rng(0), (tn.Conv1D, tn.Conv2D)[len(sides) - 1]
     layers = [conv(5, 3, padding="same"), tn.BatchNorm(), conv(3, 3, padding="same", activation=last)]
     net, x = tn.Sequential(layers, (3, *sides), seed=0), rng.random((3, 3, *sides), np.float32)
@@ -141,9 +142,8 @@ def test_evaluating_by_rows_gives_the_whole_result(sides, weighted, last, loss, 
     weights = {None: None, "samples": rng.random(3), "pixels": rng.random((3, *sides)) if by_rows else None}[weighted]
     whole = net.evaluate(x, y, loss=loss, sample_weight=weights, metrics=["iou"])
     use_small_tiles(net)
-    tiled, run = [], TiledExecutable.run
-    monkeypatch.setattr(TiledExecutable, "run", lambda *arguments: tiled.append(1) or run(*arguments))
-    result = net.evaluate(x, y, loss=loss, sample_weight=weights, metrics=["iou"])
+    with calls_of(TiledExecutable.run) as tiled:
+        result = net.evaluate(x, y, loss=loss, sample_weight=weights, metrics=["iou"])
     assert len(tiled) == len(x) * by_rows
     assert result.loss == pytest.approx(whole.loss, rel=1e-5)
     assert result.metrics == pytest.approx(whole.metrics, abs=1e-3)

@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 
 import tinynet as tn
+from tests.helpers.cpu_plans import Recording
+from tests.helpers.support import calls_of
 from tinynet._util import cache
 from tinynet._util.cache import Footprint, PlanCache
+from tinynet.backends import get_backend
+from tinynet.backends.cpu.planning.emit import Emitter
 from tinynet.inference.predictor import compile_inference
 
 
@@ -55,18 +59,23 @@ def work(backend, batches):
     return once
 
 
-def test_a_second_epoch_plans_nothing_and_released_plans_give_the_same(monkeypatch):
+def test_a_second_epoch_plans_nothing_and_released_plans_give_the_same():
     rng = np.random.default_rng(0)
     sizes = range(4, 22)  # More sizes than a cache keeps of executables whose footprint is unknown.
     batches = [rng.random((3, 2, size), np.float32) for size in sizes]
     kept = work("auto", batches)
     expected = kept(), kept()
-    monkeypatch.setattr(cache, "PARKED_WORKING_BYTES", 0)
-    released = work("auto", batches)
+    backend = Recording(get_backend("auto"))
+    released = work(backend, batches)
+    with calls_of(tn.Graph.trace, Emitter.__init__) as calls:
+        work("auto", batches[:1])()
+    assert set(calls) == {"Graph.trace", "Emitter.__init__"}
     np.testing.assert_array_equal(released(), expected[0])
-    monkeypatch.setattr(tn.Sequential, "trace", lambda *_: pytest.fail("traced again"))
-    monkeypatch.setattr("tinynet.backends.cpu.executable.Emitter", lambda *_: pytest.fail("planned again"))
-    np.testing.assert_array_equal(released(), expected[1])
+    for executable in backend.executables:
+        executable.release()
+    with calls_of(tn.Graph.trace, Emitter.__init__) as calls:
+        np.testing.assert_array_equal(released(), expected[1])
+    assert calls == []
 
 
 def test_a_released_executable_frees_its_memory_and_still_runs(backend):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tinynet as tn
-from tests.helpers.learners import LABELS, X, Y, assert_close, assert_same, fit, noisy, plain, values
+from tests.helpers.learners import LABELS, Interrupting, X, Y, assert_close, assert_same, fit, noisy, plain, values
 from tests.helpers.support import require
 from tinynet.backends.numpy import NumpyBackend
 from tinynet.training import interrupts
@@ -277,19 +277,11 @@ def test_early_stopping_restores_the_best_epoch():
     assert fit(net, early_stopping=tn.EarlyStopping(2, min_delta=9), **settings).epochs == 3
 
 
-def test_ctrl_c_waits_for_the_step_and_keeps_the_history(monkeypatch):
-    net, good, written = plain(), plain(), tn.Variable.written
+def test_ctrl_c_waits_for_the_step_and_keeps_the_history():
+    net, good = plain(Interrupting(lambda: net.history.epochs == 2)), plain()
     fit(good, epochs=3, batch_size=50)
-
-    def interrupted(variable, fetch=None):
-        written(variable, fetch)
-        if net.history.epochs == 2 and variable is net.layers[0].variables["weight"]:  # In the middle of a step.
-            signal.raise_signal(signal.SIGINT)
-
-    monkeypatch.setattr(tn.Variable, "written", interrupted)
     with pytest.raises(KeyboardInterrupt):
         fit(net, epochs=10**9, batch_size=50)
-    monkeypatch.undo()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert net.history["loss"] == good.history["loss"][:2]
     assert fit(net) == fit(good)

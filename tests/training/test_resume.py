@@ -1,12 +1,10 @@
 """How a run ends, and what resuming restores or refuses."""
 
-import signal
-
 import numpy as np
 import pytest
 
 import tinynet as tn
-from tests.helpers.learners import X, Y, assert_same, fit, noisy, plain
+from tests.helpers.learners import Interrupting, X, Y, assert_same, fit, noisy, plain
 from tinynet.serialization.model_file import ModelFile, save_model
 
 
@@ -47,16 +45,9 @@ def test_the_best_weights_survive_an_error(backend, error):
     assert net.evaluate(X, 0.2 * Y, loss="mse").loss == min(net.history["val_loss"]) < net.history["val_loss"][-1]
 
 
-def test_a_second_ctrl_c_leaves_no_step_half_applied(monkeypatch):
-    net, good, written = plain(), plain(), tn.Variable.written
+def test_a_second_ctrl_c_loses_no_step():
+    net, good = plain(Interrupting(lambda: 2)), plain()
     fit(good, batch_size=50)
-
-    def interrupted(variable, fetch=None):
-        written(variable, fetch)
-        if variable.learned:
-            signal.raise_signal(signal.SIGINT)
-
-    monkeypatch.setattr(tn.Variable, "written", interrupted)
     with pytest.raises(KeyboardInterrupt):
         fit(net, batch_size=50)
     assert_same(net, good)

@@ -71,11 +71,14 @@ def test_a_bad_count_changes_nothing(count):
     assert tn.get_threads() == 3
 
 
-@pytest.mark.parametrize(("quotas", "count"), [([], 6), ([9], 6), ([4, 2], 2)])
-def test_the_default_is_the_usable_cores(quotas, count, monkeypatch):
+@pytest.mark.parametrize(("quota", "count"), [("max", 6), (900000, 6), (200000, 2)])
+def test_the_default_is_the_usable_cores(quota, count, monkeypatch, tmp_path):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
-    monkeypatch.setattr(threads, "cpu_quotas", lambda _: quotas)
-    assert tn.get_threads() == count
+    for name, text in {"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": f"{quota} 100000"}.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    assert threads.usable_cores(tmp_path) == count
+    assert tn.get_threads() == threads.usable_cores()
 
 
 def cgroup_v1_files(folder, quota):

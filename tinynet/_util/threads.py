@@ -33,8 +33,13 @@ def _default_threads() -> int:
         # OpenMP's variable is often set for other programs, and OpenMP itself ignores a value that is not a count.
         if text and name == "TINYNET_NUM_THREADS":
             raise ValueError(f"{name} must be a whole number above 0, not {text!r}")
+    return min(usable_cores(), MAX_THREADS)
+
+
+def usable_cores(root: str | os.PathLike[str] = "/") -> int:
+    """The number of cores that this process may run on, within the quotas in the file system at `root`."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MAX_THREADS, *cpu_quotas("/"))
+    return min([cores, *cpu_quotas(root)])
 
 
 os.register_at_fork(after_in_child=_default_threads.cache_clear)  # a forked worker may set its own limits

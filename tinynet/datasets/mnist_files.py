@@ -38,7 +38,7 @@ def mnist(folder: PathLike | None = None) -> tuple[Split, Split]:
     `folder` holds the four IDX files, gzipped or not; Fashion-MNIST and KMNIST have the same form.
     Without it, MNIST is downloaded once into the user's cache, or into the folder that TINYNET_DATA_DIR names.
     """
-    root = _download() if folder is None else existing_folder(folder)
+    root = download(URL, SHA256) if folder is None else existing_folder(folder)
     paths = [_find(root, name.removesuffix(".gz")) for name in SHA256]
     train, test = read_split(*paths[:2]), read_split(*paths[2:])
     if train[0].shape[1:] != test[0].shape[1:]:
@@ -57,18 +57,18 @@ def _find(root: Path, name: str) -> Path:
     raise FileNotFoundError(f"{root} has none of {', '.join(spellings)}; mnist() without a folder downloads the files")
 
 
-def _download() -> Path:
+def download(url: str, checksums: dict[str, str]) -> Path:
     """Fetch the files that are missing from the cache or damaged, and return the cache's folder."""
     import pooch
 
-    cache = pooch.create(pooch.os_cache("tinynet"), URL, registry=SHA256, env="TINYNET_DATA_DIR")
+    cache = pooch.create(pooch.os_cache("tinynet"), url, registry=checksums, env="TINYNET_DATA_DIR")
     cache.path = Path(cache.abspath, "mnist")
-    for name in SHA256:
+    for name in checksums:
         try:
             cache.fetch(name)
         except (OSError, ValueError) as error:
             raise OSError(
-                f"could not download {URL}{name} into {cache.path}: {error}\n"
+                f"could not download {url}{name} into {cache.path}: {error}\n"
                 "Pass a folder that has the files to mnist(), or use mnist_sample(), which needs no network."
             ) from error
     return Path(cache.path)

@@ -95,7 +95,7 @@ class Graph(Layer):
         self.training_random_state = RandomState((self.seed, TRAINING_STREAM))
         self.inference_random_state = RandomState((self.seed, INFERENCE_STREAM))
         self._predictor.clear()
-        self._training_state: TrainingState | None = None
+        self._on_demand: dict[str, TrainingState] = {}
         for position, variable in enumerate(variables_in(self.outputs)):
             if not variable.version:
                 variable.initialize(np.random.default_rng((self.seed, WEIGHT_STREAM, position)))
@@ -103,11 +103,11 @@ class Graph(Layer):
     @property
     def _training(self) -> TrainingState:
         """What the model keeps between fits. A model that only predicts never needs it."""
-        if self._training_state is None:
+        if "training" not in self._on_demand:
             from tinynet.model.training_pickles import restore_training_state
 
-            self._training_state = restore_training_state({})
-        return self._training_state
+            self._on_demand.setdefault("training", restore_training_state({}))  # Of two threads, the first wins.
+        return self._on_demand["training"]
 
     # Inference and training
 
@@ -527,7 +527,7 @@ class Graph(Layer):
         from tinynet.model.training_pickles import restore_training_state
 
         restore_model(self, state, Graph)
-        self._training_state = restore_training_state(state["training"])
+        self._on_demand["training"] = restore_training_state(state["training"])
         vars(self).update(state["attributes"])
 
     # What the lower packages use, through `tinynet.inference.interface.Model`
