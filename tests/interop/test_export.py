@@ -61,15 +61,15 @@ def sequential(shape, *layers):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_every_case_of_the_table_exports_or_is_refused(export, case):
+def test_every_case_of_the_table_exports_or_is_refused(export, case, tmp_path):
     trial = Trial(case, "numpy")
     refusal = next((why for start, why in NOT_IN_NCNN.items() if case.name.startswith(start)), None)
     if refusal and export.format == "ncnn":
         with pytest.raises(ValueError, match=f"cannot export '.+': ncnn cannot express .*{refusal}"):
             export(trial.net)
     elif case.name == "recurrent-states-and-mask":
-        with pytest.raises(ValueError, match="ONNX cannot express a recurrent layer with a mask"):
-            export(trial.net)
+        trial.net.export_onnx(tmp_path / "model")
+        assert_same(run_onnx(tmp_path / "model", *trial.x), predict(trial.net, *trial.x))
     elif case.name.startswith("recurrent"):  # ONNX Runtime checks the file in test_recurrent.py
         with pytest.raises(ValueError, match="RNN"):
             export(trial.net)

@@ -45,11 +45,6 @@ def test_onnx_runtime_agrees_at_any_length(kind, tmp_path):
         assert_same(run_onnx(tmp_path / "stacked", x), predict(stacked, x))
 
 
-def test_what_a_format_lacks_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="'gru_1': ONNX cannot express a recurrent layer with a mask"):
-        padded_model(tn.GRU(2, masked=True), 5)[0].export_onnx(tmp_path / "net")
-
-
 def test_truncated_backpropagation_carries_the_state():
     """The target is the first input, which later chunks can know only through the state."""
     x, h = tn.Input((1, 4)), tn.Input(8)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tinynet as tn
+from tests.helpers.runtimes import assert_same, run_onnx
 from tests.serialization.test_untrusted_files import fuzz
 from tinynet import ops
 from tinynet.backends import get_backend
@@ -130,8 +131,8 @@ def test_a_cell_of_ones_own_trains_and_is_saved_for_any_length(tmp_path):
     net.save(tmp_path / "net.safetensors")
     np.testing.assert_array_equal(tn.load(tmp_path / "net.safetensors").predict(x), net.predict(x))
     np.testing.assert_allclose(net.quantize(x, tolerance=None).predict(x), net.predict(x), atol=0.05)
-    with pytest.raises(ValueError, match=r"cannot export 'smoother_1'.* scan"):
-        net.export_onnx(tmp_path / "net.onnx")
+    net.export_onnx(tmp_path / "net.onnx")
+    assert_same(run_onnx(tmp_path / "net.onnx", x), [net.predict(x)])
 
 
 def test_a_scan_between_layers_is_one_stage_of_a_model():

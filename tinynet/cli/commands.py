@@ -38,8 +38,10 @@ def info(arguments: Namespace) -> None:
     """Show a model's format, inputs, outputs and layers."""
     net, kind = open_model(arguments)
     print(f"format: {kind}")
-    print(f"inputs: {', '.join(str(x.shape) for x in net.inputs)}")
-    print(f"outputs: {', '.join(str(y.shape) for y in net.outputs)}")
+    for side, (role, tensors) in enumerate({"inputs": net.inputs, "outputs": net.outputs}.items()):
+        print(f"{role}: {', '.join(str(x.shape) for x in tensors)}")
+        if net.signature:
+            print(f"  named: {', '.join(repr(endpoint.name) for endpoint in net.signature[side])}")
     print(net.summary())
 
 

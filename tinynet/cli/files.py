@@ -1,7 +1,9 @@
 """Opening a model in any format, writing it in the format that a suffix names, and reading samples."""
 
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +14,15 @@ from tinynet._util.paths import file_size
 from tinynet.interop.tiny_dnn.parser import HEAD_BYTES, looks_like_model
 from tinynet.ir.tensor import Array, Shape
 
-OUTPUT_SUFFIXES = (".safetensors", ".onnx", ".param", ".c")
-_C_OPTIONS = ("name", "stream", "int8_input", "int8_output", "self_test")
+# For each suffix of an output, the options that its export takes.
+_OPTIONS = {
+    ".safetensors": (),
+    ".onnx": ("float16", "input_names", "output_names", "opset", "any_size"),
+    ".param": ("float16", "input_names", "output_names"),
+    ".c": ("name", "stream", "int8_input", "int8_output", "self_test"),
+}
+OUTPUT_SUFFIXES = tuple(_OPTIONS)
+_FLAGS = {"input_names": "--input-name", "output_names": "--output-name", "any_size": "--fixed-size"}
 _SAFETENSORS_MARK = b"\0\0\0\0{"  # at byte 4: the upper half of the header's length, and the start of the header
 _NPY_MARK = b"\x93NUMPY"
 _MOST_IMAGES = 512  # of a folder; calibration needs no more
@@ -54,8 +63,15 @@ def open_model(arguments: Namespace, backend: str = "auto") -> tuple[tn.Graph, s
         net.load_weights(arguments.weights)
     if shapes and shapes != [x.shape for x in net.inputs]:
         inputs, outputs = net.trace(shapes)
-        net = tn.Graph(inputs, outputs if len(outputs) > 1 else outputs[0], backend=backend, name=net.name)
+        resized = tn.Graph(inputs, outputs if len(outputs) > 1 else outputs[0], backend=backend, name=net.name)
+        resized.classes, resized.signature = net.classes, net.signature
+        return resized, kind
     return net, kind
+
+
+def _given_options(arguments: Namespace) -> dict[str, Any]:
+    """The options for an export that are on the command line. The parser leaves the others out."""
+    return {key: value for key, value in vars(arguments).items() if any(key in keys for keys in _OPTIONS.values())}
 
 
 def check_output(arguments: Namespace) -> None:
@@ -63,8 +79,11 @@ def check_output(arguments: Namespace) -> None:
     path = arguments.output
     if path.suffix not in OUTPUT_SUFFIXES:
         raise ValueError(f"the suffix of {path} names no format; use one of {', '.join(OUTPUT_SUFFIXES)}")
-    if path.suffix != ".c" and (given := [key for key in _C_OPTIONS if getattr(arguments, key) not in (None, False)]):
-        raise ValueError(f"--{given[0].replace('_', '-')} is only for an output that ends in .c")
+    for key in _given_options(arguments):
+        if key not in _OPTIONS[path.suffix]:
+            suffixes = " or ".join(suffix for suffix, keys in _OPTIONS.items() if key in keys)
+            flag = _FLAGS.get(key, f"--{key.replace('_', '-')}")
+            raise ValueError(f"{flag} is only for an output that ends in {suffixes}")
     check_writable(path)
     written = [path, path.with_suffix(".bin")] if path.suffix == ".param" else [path]
     for source in filter(None, (arguments.model, arguments.weights)):
@@ -74,11 +93,12 @@ def check_output(arguments: Namespace) -> None:
 
 def write_model(net: tn.Graph, arguments: Namespace) -> None:
     """Write a model to the output that the arguments name, and say what was written."""
-    path = arguments.output
+    path, options = arguments.output, _given_options(arguments)
     if path.suffix == ".c":
-        print(f"wrote {net.export_c(path, **{key: getattr(arguments, key) for key in _C_OPTIONS})}")
+        print(f"wrote {net.export_c(path, **options)}")
         return
-    {".safetensors": net.save, ".onnx": net.export_onnx, ".param": net.export_ncnn}[path.suffix](path)
+    writers: dict[str, Callable[..., None]] = {".onnx": net.export_onnx, ".param": net.export_ncnn}
+    writers.get(path.suffix, net.save)(path, **options)
     print(f"wrote {path}" + f", {path.with_suffix('.bin')}" * (path.suffix == ".param"))
 
 

@@ -66,14 +66,19 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
 
 def _add_output(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", type=_path, help=f"its suffix chooses the format: {', '.join(OUTPUT_SUFFIXES)}")
-    add = parser.add_argument_group("for an output in C").add_argument
+    add = parser.add_argument_group("for an output in ONNX or ncnn", argument_default=argparse.SUPPRESS).add_argument
+    add("--float16", action="store_true", help="store the weights in 16 bits")
+    for port in ("input", "output"):
+        add(f"--{port}-name", dest=f"{port}_names", action="append", metavar="NAME", help=f"once for each {port}")
+    add("--opset", type=_count, metavar="N", help="ONNX only (default: the oldest from 13 on that serves)")
+    add("--fixed-size", dest="any_size", action="store_false", help="ONNX only: do not leave the spatial axes free")
+    add = parser.add_argument_group("for an output in C", argument_default=argparse.SUPPRESS).add_argument
     add("--name", help="the prefix of its identifiers (default: from the file's name)")
     add("--stream", type=_count, metavar="STEPS", help="take a sequence in chunks of so many steps, with a state")
     for port in ("input", "output"):
         add(
             f"--int8-{port}",
             type=_scale,
-            default=False,
             metavar="SCALE",
             help=f"pass the {port} as int8; 'auto' takes the model's scale",
         )

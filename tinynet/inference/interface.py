@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 
 from tinynet.backends.base import Backend
 from tinynet.inference.inference_graph import Inference
+from tinynet.inference.signature import Signature
 from tinynet.inference.tiled_inference import TileLimits
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.layers.base import Layer
@@ -40,6 +41,7 @@ class Model(Protocol):
     seed: int
     tile_limits: TileLimits
     classes: Any  # A property, which gives a tuple of names or None.
+    signature: Signature | None
     training_random_state: RandomState
     inference_random_state: RandomState
 

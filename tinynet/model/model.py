@@ -21,6 +21,7 @@ from tinynet.inference.inference_graph import Inference
 from tinynet.inference.input_checks import as_samples, as_tuple, unlisted
 from tinynet.inference.interface import INFERENCE_STREAM, TRAINING_STREAM, WEIGHT_STREAM, Constructors
 from tinynet.inference.predictor import Predictor
+from tinynet.inference.signature import Signature
 from tinynet.inference.step_vectors import as_steps
 from tinynet.inference.tiled_inference import TileLimits
 from tinynet.ir.tensor import Array, Shape, Tensor
@@ -136,6 +137,8 @@ class Graph(Layer):
         from tinynet.training.labels import decode_classes
 
         return decode_classes(self, x)
+
+    signature: Signature | None = None  # the names and types of the inputs and outputs in the file that it came from
 
     @property
     def classes(self) -> tuple[str, ...] | None:
@@ -376,19 +379,46 @@ class Graph(Layer):
 
         return quantization.quantization_report(self, x, original)
 
-    def export_onnx(self, path: PathLike, *, any_size: bool = True) -> None:
-        """Write the model as ONNX, for any batch size. With `any_size`, spatial axes are free wherever they can be."""
+    def export_onnx(
+        self,
+        path: PathLike,
+        *,
+        any_size: bool = True,
+        opset: int | None = None,
+        float16: bool = False,
+        input_names: str | Sequence[str] | None = None,
+        output_names: str | Sequence[str] | None = None,
+    ) -> None:
+        """Write the model as ONNX, for any batch size.
+
+        Args:
+            path: The .onnx file.
+            any_size: Leave the spatial axes free wherever they can be.
+            opset: The version of ONNX's operators, from 11 to 22. By default it is the oldest from 13 on that serves.
+            float16: Store the weights in 16 bits, which halves the file. The arithmetic stays float32.
+            input_names: A name for each input. An imported model keeps those of its file by default.
+            output_names: Likewise for the outputs.
+        """
+        from tinynet.interop.common.graph_writer import export_options
         from tinynet.interop.onnx.exporter import export_onnx
 
         with self._predictor.between_steps():
-            export_onnx(self, path, any_size=any_size)
+            export_onnx(self, path, export_options(self, input_names, output_names, float16, any_size, opset))
 
-    def export_ncnn(self, stem: PathLike) -> None:
-        """Write the model as `stem`.param and `stem`.bin for ncnn."""
+    def export_ncnn(
+        self,
+        stem: PathLike,
+        *,
+        float16: bool = False,
+        input_names: str | Sequence[str] | None = None,
+        output_names: str | Sequence[str] | None = None,
+    ) -> None:
+        """Write the model as `stem`.param and `stem`.bin for ncnn. The options are those of `export_onnx`."""
+        from tinynet.interop.common.graph_writer import export_options
         from tinynet.interop.ncnn.exporter import export_ncnn
 
         with self._predictor.between_steps():
-            export_ncnn(self, stem)
+            export_ncnn(self, stem, export_options(self, input_names, output_names, float16))
 
     def export_c(
         self,

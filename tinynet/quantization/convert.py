@@ -155,5 +155,5 @@ def quantize_model(
             stacklevel=3,
         )
     quantized = copy_model(marked, partial(quantizer.replace, int8))
-    quantized.classes = model.classes
+    quantized.classes, quantized.signature = model.classes, model.signature
     return quantized

@@ -11,6 +11,7 @@ import numpy as np
 from tinynet._util.checks import check_bool, check_float, check_int, check_positive
 from tinynet.backends.base import Backend
 from tinynet.inference.interface import Constructors, Model, as_layer
+from tinynet.inference.signature import Signature
 from tinynet.initializers import Fans, get_initializer
 from tinynet.ir.tensor import OPS, Array, Shape, Spec, Tensor, as_tensor
 from tinynet.ir.variable import Variable
@@ -157,6 +158,8 @@ class Deserializer:
         if not all(x.batched for x in model.inputs):
             raise ValueError("a model's inputs must have a value for each sample")
         model.classes = entry.get("classes")
+        if "signature" in entry:
+            model.signature = Signature.checked(entry["signature"], len(model.inputs), len(model.outputs))
         for number, variable in zip(entry["noise"], random_state_variables(model), strict=True):
             if self._variable(number, variable) is not variable or not 0 <= variable.host() <= _MAX_RANDOM_COUNTER:
                 raise ValueError("its random state is shared or out of range")

@@ -132,6 +132,8 @@ class Serializer:
             entry |= {"seed": layer.seed, "noise": counters}
             if layer.classes is not None:
                 entry["classes"] = layer.classes
+            if layer.signature is not None:
+                entry["signature"] = layer.signature
             if layer.is_chain:
                 chain = [self._layer(item) for item in layer.layers]
                 entry |= {"class": "Sequential", "built_for": layer.built_for, "chain": chain}

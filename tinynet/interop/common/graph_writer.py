@@ -10,9 +10,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from tinynet._util.checks import check_bool
 from tinynet.backends.reference import evaluate
 from tinynet.inference.interface import Model, as_layer
-from tinynet.inspection.stages import input_names
+from tinynet.inference.signature import Signature
 from tinynet.interop.common.decompositions import DECOMPOSITIONS, is_size_independent
 from tinynet.interop.common.windows import WindowSpec, end_padding, same_padding_by_remainder
 from tinynet.ir.geometry import SAME, Geometry, check_margins, table_array, window_extent
@@ -27,8 +28,9 @@ from tinynet.ops.movement import index, transpose
 from tinynet.ops.pointwise import add, multiply
 from tinynet.ops.recurrent import recurrence
 from tinynet.ops.reductions import batch_size, max_, mean, resolve_axes, sum_
-from tinynet.ops.scan import SCAN_OPS
+from tinynet.ops.scan import SCAN_OPS, scan_loop, stepwise_among
 from tinynet.passes.fold_batch_norm import fold_batch_norms, foldable_batch_norms, folds_accurately
+from tinynet.passes.loops import placeholder
 from tinynet.passes.lower import lower
 from tinynet.quantization.linear_sites import scale_outputs
 from tinynet.serialization.serialize import is_model
@@ -46,6 +48,24 @@ class _FixedSizeRequired(Exception):
     """Raised when something can be written only for the present spatial sizes, to restart the export."""
 
 
+class ExportOptions(NamedTuple):
+    """What the user chose for an export."""
+
+    signature: Signature
+    any_size: bool  # Spatial sizes stay open, unless some op needs them fixed.
+    float16: bool  # The main weights are stored in 16 bits.
+    opset: int | None = None  # ONNX's; None for the oldest that serves
+
+
+def export_options(
+    model: Model, input_names: Any, output_names: Any, float16: bool, any_size: bool = True, opset: int | None = None
+) -> ExportOptions:
+    """Check the arguments of an export."""
+    signature = Signature.checked(model.signature, len(model.inputs), len(model.outputs))
+    flags = check_bool(any_size, "any_size"), check_bool(float16, "float16")
+    return ExportOptions(signature.renamed(input_names, output_names), *flags, opset)
+
+
 class LinearWeights(NamedTuple):
     """The arrays of a linear op. With int8 weights, its result is sums·multiplier + bias."""
 
@@ -58,6 +78,12 @@ class LinearWeights(NamedTuple):
 def evaluate_constant(tensor: Tensor) -> Array:
     """Compute a tensor that depends on no input."""
     return evaluate(lower([tensor]))[0]
+
+
+def as_float16(weights: Array) -> Array | None:
+    """Round weights to float16, or return None if they are too large for it or so small that they lose digits."""
+    largest, limits = np.abs(weights).max(), np.finfo(np.float16)
+    return weights.astype(np.float16) if not largest or limits.smallest_normal <= largest <= limits.max else None
 
 
 def _with_usable_scales(linear: Tensor, quantized: Array, multiplier: Array, bias: Array) -> tuple[Array, Array]:
@@ -116,37 +142,41 @@ class GraphWriter:
 
     FORMAT: ClassVar[str]
 
-    def __init__(self, model: Model, *, any_size: bool) -> None:
+    def __init__(self, model: Model, options: ExportOptions) -> None:
+        self.options = options
         self.rules: Mapping[Op[...], ExportRule] = {}
         self.inputs, traced = model.trace([x.shape for x in model.inputs])
         self.outputs, self.labels = _inference_graph(traced)
         self.uses = Uses(self.outputs)
-        self.open_sized = {x for x in self.inputs if any_size and len(x.shape) > 1}
+        self.open_sized = {x for x in self.inputs if options.any_size and len(x.shape) > 1}
         self.runtime_values = set(self.inputs)
-        self.names = dict(zip(self.inputs, input_names(model.network).values(), strict=True))
-        numbered = len(self.outputs) > 1
-        self.output_names = [f"output_{n}" if numbered else "output" for n in range(1, len(self.outputs) + 1)]
         self.label = ""
-        self._name_counts = Counter([*self.names.values(), *self.output_names])
+        self._name_counts = Counter[str]()
+        input_names, self.output_names = ([self.endpoint_name(x.name) for x in side] for side in options.signature)
+        self.names = dict(zip(self.inputs, input_names, strict=True))
         calls = dict.fromkeys(node.attrs["call"] for node in topological(traced) if node.op is layer_output)
         uses = [(as_layer(model), self.inputs), *((call.layer, call.inputs) for call in calls)]
         if self.open_sized and not all(_holds_at_any_size(*use) for use in uses):
             raise _FixedSizeRequired
 
     @classmethod
-    def translate(cls, model: Model, rules: Mapping[Op[...], ExportRule], *, any_size: bool) -> Self:
-        """Write all ops of a model. With `any_size`, spatial sizes stay open unless some op needs them fixed."""
+    def translate(cls, model: Model, rules: Mapping[Op[...], ExportRule], options: ExportOptions) -> Self:
+        """Write all ops of a model."""
         try:
-            writer = cls(model, any_size=any_size)
+            writer = cls(model, options)
             writer.rules = rules
             writer.write(*writer.outputs)
         except _FixedSizeRequired:
-            return cls.translate(model, rules, any_size=False)
+            return cls.translate(model, rules, options._replace(any_size=False))
         return writer
 
     def write(self, *roots: Tensor) -> None:
         """Write the ops up to `roots` that are neither constant nor written yet."""
-        for node in topological(roots, self.runtime_values):
+        nodes = topological(roots, self.runtime_values)
+        in_cells = stepwise_among(nodes)  # The rule for a loop's results writes these.
+        for node in nodes:
+            if node in in_cells or node.op is scan_loop:
+                continue
             if not (node.batched or node.op in (random, batch_size) or not self.runtime_values.isdisjoint(node.inputs)):
                 continue
             self.runtime_values.add(node)
@@ -166,6 +196,14 @@ class GraphWriter:
         self.write(x)
         return self.name_of(x)
 
+    def alias(self, name: str, like: Tensor) -> Tensor:
+        """Make a tensor of the type of `like` that stands for a value of the file, so that ops can be applied to it."""
+        x = placeholder(like)
+        self.names[x] = name
+        self.runtime_values.add(x)
+        self.open_sized.update([x] * (like in self.open_sized))
+        return x
+
     def _decompose(self, node: Tensor) -> Tensor:
         """Express a node that the format has no rule for in terms of other ops."""
         if not is_size_independent(node):
@@ -180,7 +218,7 @@ class GraphWriter:
 
     def _propagate_open_sizes(self, node: Tensor) -> None:
         """Add a node to `open_sized` if an open size of its inputs reaches its shape."""
-        if self.open_sized.isdisjoint(node.inputs) or node.op is dense:
+        if self.open_sized.isdisjoint(node.inputs) or node.op in (dense, *SCAN_OPS):
             return
         x, open_axis_comes_first = node.inputs[0], False
         if node.op in (sum_, mean, max_):
@@ -213,6 +251,10 @@ class GraphWriter:
             name = f"{wanted}_{self._name_counts[wanted]}"
         self._name_counts[name] = 1
         return name
+
+    def endpoint_name(self, wanted: str) -> str:
+        """Reserve the name of an input or an output."""
+        return self.unique_name(wanted)
 
     def name_of(self, x: Tensor) -> str:
         """Return the name of a tensor's value in the file, writing it first if it is a constant."""

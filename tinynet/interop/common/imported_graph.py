@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tinynet._util.checks import check_shape
+from tinynet.inference.signature import Endpoint
 from tinynet.ir.tensor import Array, Shape, Tensor, as_tensor, topological
 from tinynet.serialization.limits import MAX_CONSTANTS
 
@@ -37,6 +38,9 @@ class ImportedGraph:
     value_budget: int  # how many more array elements the import may allocate or compute
     inputs: list[Tensor] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
+    # The names and types that the inputs and the outputs have in the file.
+    input_endpoints: list[Endpoint] = field(default_factory=list)
+    output_endpoints: list[Endpoint] = field(default_factory=list)
     names: dict[Tensor, str] = field(default_factory=dict)
     int8_weights: dict[Tensor, Int8Weights] = field(default_factory=dict)
     # The scales of each array that was dequantized from bytes, by the `fingerprint` of the result.

@@ -6,14 +6,15 @@ Invariant: each value stays the same, except that a tie may round the other way.
 Method: follow each grid (a scale and a zero point) through the ops that keep values on it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from tinynet.interop.common.imported_graph import ImportedGraph, Int8Weights, fingerprint
 from tinynet.interop.common.windows import conv_geometry
-from tinynet.ir.rewrite import Match, OpsWhere, Rule, Uses, apply_rules, rule
-from tinynet.ir.tensor import Array, Tensor, as_tensor, constant, topological
+from tinynet.ir.rewrite import Match, OpsWhere, Rule, Uses, apply_rules
+from tinynet.ir.tensor import Array, Tensor, as_tensor, constant, input_, topological
 from tinynet.ops.activations import clip, relu
 from tinynet.ops.convolution import deconv, per_channel
 from tinynet.ops.integer import (
@@ -27,41 +28,49 @@ from tinynet.ops.integer import (
 )
 from tinynet.ops.movement import index, pad, reshape, transpose
 from tinynet.ops.padding import pad_for_conv, pad_with_copies
-from tinynet.ops.pooling import max_pool
-from tinynet.ops.upsampling import pixel_shuffle, upsample
+from tinynet.ops.pooling import avg_pool, max_pool
+from tinynet.ops.reductions import mean
+from tinynet.ops.upsampling import pixel_shuffle, upsample, upsample_linear
 from tinynet.passes.fold_batch_norm import output_channel_shape
 from tinynet.quantization.linear import LINEAR
 
 # These only move or select values, so they commute with any function that keeps the order of values.
 _SELECTING = {reshape, transpose, index, max_pool, upsample, pixel_shuffle, pad_with_copies, pad_for_conv}
 _KEEPING_GRID = _SELECTING | {pad, relu}  # These add zeros, and zero lies on every grid.
+_ROUNDING_ERROR = 1e-6  # relative, of a few float32 operations
+# The values of these often lie exactly between two steps, so a file's rounding of ties to even is kept after them.
+_AVERAGING = (avg_pool, mean, upsample_linear, input_)
 _MAX_TERMS = MAX_INT8_TERMS * INT8_MAX // -INT8_MIN  # A file's weights may be −128.
 
 
-@rule(clip, when=lambda match: match.node.inputs[0].op is quantize_linear)
-def recognize_clipped_bytes(match: Match) -> Tensor | None:
-    """uint8 with a zero point of 0, limited to 127, is how tinynet exports int8 after a ReLU."""
-    (quantized,), bounds = match.node.inputs, (match.node.attrs["low"], match.node.attrs["high"])
-    if bounds != (0, INT8_MAX) or quantized.attrs["zero_point"] or not quantized.attrs["unsigned"]:
-        return None
-    x = quantized.inputs[0]
-    never_negative = x.op is relu or (x.op is clip and x.attrs["low"] >= 0)
-    return quantize_linear(
-        x if never_negative else relu(x), scale=quantized.attrs["scale"], zero_point=0, unsigned=False
-    )
+def _rounding(x: Tensor, grid: Mapping[str, Any], clips: Sequence[Tensor]) -> Tensor:
+    """Round `x` to a grid, where the file then applies `clips` to the bytes. tinynet exports activations so."""
+    scale, zero_point = grid["scale"], grid["zero_point"]
+    for node in clips:
+        low, high = ((node.attrs[bound] - zero_point) * scale for bound in ("low", "high"))
+        if (node.attrs["low"], node.attrs["high"], zero_point, grid["unsigned"]) == (0, INT8_MAX, 0, True):
+            x, grid = x if x.op is relu else relu(x), {**grid, "unsigned": False}  # These are int8's own limits.
+        else:
+            x = clip(x, low=low, high=high)
+    return dequantize_linear(quantize_linear(x, **grid), **grid)
 
 
-def _dequantize_early(graph: ImportedGraph, node: Tensor) -> Tensor:
+def _dequantize_early(graph: ImportedGraph, node: Tensor) -> Tensor | None:
     """Move a `dequantize_linear` before the ops that only select values, and so next to its `quantize_linear`."""
-    chain, x = [], node.inputs[0]
-    while x.op in _SELECTING:
+    chain, x = list[Tensor](), node.inputs[0]
+    while x.op in _SELECTING or x.op is clip:
         graph.charge(edges=1)
-        chain.append(x)
+        chain.insert(0, x)
         x = x.inputs[0]
-    undoes = x.op is quantize_linear and all(x.attrs[key] == node.attrs[key] for key in ("scale", "zero_point"))
-    y = dequantize_linear(x, **x.attrs) if undoes else node.with_inputs([x])
-    for step in reversed(chain):
-        y = step.with_inputs([y])
+    clips = [step for step in chain if step.op is clip]
+    if x.op is quantize_linear and x.attrs == node.attrs:
+        y = _rounding(x.inputs[0], node.attrs, clips) if clips else node.with_inputs([x])
+    elif clips:
+        return None
+    else:
+        y = node.with_inputs([x])
+    for step in chain:
+        y = y if step.op is clip else step.with_inputs([y])
     return y
 
 
@@ -80,13 +89,15 @@ def _whole_steps(graph: ImportedGraph, linear: Tensor) -> tuple[Array, Array] | 
     graph.charge(weight.size)
     values = weight.attrs["value"].astype(np.float32).reshape(output_channel_shape(linear))
     groups, _, outputs, _ = values.shape
-    for scale in graph.weight_scales.get(fingerprint(values), ()):
+    # A file may spell the dequantization out, in which case the largest weight is taken to be the last step.
+    guesses = [np.abs(values).max(axes).ravel() / top for top in (INT8_MAX, -INT8_MIN) for axes in ((1, 3), None)]
+    for scale in (*graph.weight_scales.get(fingerprint(values), ()), *guesses):
         if scale.size not in (1, outputs, groups * outputs):
             continue
         graph.charge(weight.size)
         scales = np.resize(scale, (groups, 1, outputs, 1))
         steps = np.rint(values / np.where(scales, scales, 1))
-        if np.array_equal(steps * scales, values) and np.ptp(steps, axis=(1, 3)).max() <= UINT8_MAX:
+        if np.allclose(steps * scales, values, _ROUNDING_ERROR, 0) and np.ptp(steps, axis=(1, 3)).max() <= UINT8_MAX:
             return steps, scales
     return None
 
@@ -145,12 +156,19 @@ def _rounded_by_consumers(graph: ImportedGraph, outputs: Sequence[Tensor]) -> se
     return found
 
 
+def _origin(graph: ImportedGraph, x: Tensor) -> Tensor:
+    while x.op in _KEEPING_GRID:
+        graph.charge(edges=1)
+        x = x.inputs[0]
+    return x
+
+
 def recover_int8(graph: ImportedGraph, nodes: Sequence[Tensor]) -> list[Tensor]:
     """Run the pass, and return what becomes of each of the graph's `nodes`."""
-    if not graph.weight_scales:
+    if not any(node.op is dequantize_linear for node in nodes):
         return list(nodes)
     early = Rule("dequantize_early", [dequantize_linear], lambda match: _dequantize_early(graph, match.node))
-    rebuilt = apply_rules("dequantize_early", nodes, [recognize_clipped_bytes, early])
+    rebuilt = apply_rules("dequantize_early", nodes, [early])
     visit = Rule("integer_linear", OpsWhere(lambda _: True), _Int8Recovery(graph).visit)
     rebuilt = apply_rules("recover_int8", rebuilt, [visit])
     unneeded = _rounded_by_consumers(
@@ -158,6 +176,9 @@ def recover_int8(graph: ImportedGraph, nodes: Sequence[Tensor]) -> list[Tensor]:
     )
 
     def drop_rounding(match: Match) -> Tensor | None:
-        return match.node.inputs[0].inputs[0] if match.original in unneeded and _is_rounding(match.node) else None
+        if match.original not in unneeded or not _is_rounding(match.node):
+            return None
+        x = match.node.inputs[0].inputs[0]
+        return None if signed_zero_point(match.node) and _origin(graph, x).op in _AVERAGING else x
 
     return apply_rules("drop_rounding", rebuilt, [Rule("drop_rounding", [dequantize_linear], drop_rounding)])

@@ -7,6 +7,7 @@ import numpy as np
 
 from tinynet.backends.base import Backend
 from tinynet.inference.interface import Constructors, Model
+from tinynet.inference.signature import Signature
 from tinynet.interop.common.canonicalize import ACTIVATIONS, canonicalize, per_channel_values
 from tinynet.interop.common.imported_graph import GUESSED_SIZE, ImportedGraph, Int8Weights
 from tinynet.interop.common.int8_recovery import recover_int8
@@ -194,6 +195,9 @@ def _to_model(graph: ImportedGraph, backend: Backend, constructors: Constructors
         raise ValueError("it has no inputs or no outputs")
     outputs = _LayerRecovery(graph).apply_layers()
     model = constructors.graph(graph.inputs, outputs if len(outputs) > 1 else outputs[0], backend=backend)
+    if graph.input_endpoints:
+        endpoints = graph.input_endpoints, graph.output_endpoints
+        model.signature = Signature.checked(endpoints, len(graph.inputs), len(outputs))
     if graph.sizes_guessed:  # The guess does no harm only if the model also works at another size.
         model.trace(
             [

@@ -3,7 +3,7 @@
 from tinynet._util.atomic_write import atomic_write
 from tinynet._util.paths import PathLike
 from tinynet.inference.interface import Model
-from tinynet.interop.common.graph_writer import ExportRule
+from tinynet.interop.common.graph_writer import ExportOptions, ExportRule
 from tinynet.interop.ncnn import export_arithmetic, export_layers, export_shapes
 from tinynet.interop.ncnn.file_format import file_names
 from tinynet.interop.ncnn.writer import NcnnWriter
@@ -38,9 +38,9 @@ _RULES: dict[Op[...], ExportRule] = {
 }
 
 
-def export_ncnn(model: Model, stem: PathLike) -> None:
+def export_ncnn(model: Model, stem: PathLike, options: ExportOptions) -> None:
     """Write `stem`.param and `stem`.bin. If that fails, earlier files of those names stay whole."""
-    writer = NcnnWriter.translate(model, _RULES, any_size=True)
+    writer = NcnnWriter.translate(model, _RULES, options)
     text = writer.param_text()
     param_path, bin_path = file_names(stem)
     with atomic_write(param_path) as param_file, atomic_write(bin_path) as bin_file:

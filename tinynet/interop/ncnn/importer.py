@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from tinynet._util.paths import PathLike
 from tinynet.backends.base import Backend
 from tinynet.inference.interface import Constructors, Model
+from tinynet.inference.signature import Endpoint
 from tinynet.interop.common.imported_graph import ImportedGraph, shape_per_input
 from tinynet.interop.common.layer_recovery import build_model
 from tinynet.interop.common.untrusted import check_supported, errors_located, loading
@@ -77,6 +78,7 @@ def _read(lines: list[LayerLine], bin_file: BinReader, graph: ImportedGraph, inp
                 stated, shape = layer.read_shape(0), next(given)  # To ncnn, the file's shape is only a hint.
                 declared = None if shape is not None else stated or _implied_shape(line.outputs[0], lines, graph)
                 graph.inputs.append(result := Input(graph.sample_shape(declared, shape, line.name)))
+                graph.input_endpoints += map(Endpoint, line.outputs)
             else:
                 result = RULES[line.kind](layer)
             if unread := sorted(key for key, value in line.params.items() if value and key not in ids.HINTS):
@@ -92,7 +94,7 @@ def _read(lines: list[LayerLine], bin_file: BinReader, graph: ImportedGraph, inp
     outputs = [name for name in blobs if name not in consumed]
     if all(re.fullmatch(r"out(put_)?\d+", name) for name in outputs):  # tinynet and pnnx number their outputs.
         outputs.sort(key=lambda name: (len(name), name))
-    graph.outputs = [blobs[name] for name in outputs]
+    graph.outputs, graph.output_endpoints = [blobs[name] for name in outputs], list(map(Endpoint, outputs))
 
 
 def load(stem: PathLike, backend: Backend, input_shape: Any, constructors: Constructors) -> Model:

@@ -1,5 +1,6 @@
 """Collecting the layers and weights of an ncnn export, and turning the layers into .param text."""
 
+import string
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +9,14 @@ from urllib.parse import quote
 import numpy as np
 
 from tinynet.inference.interface import Model
-from tinynet.interop.common.graph_writer import GraphWriter
+from tinynet.interop.common.graph_writer import ExportOptions, GraphWriter, as_float16
 from tinynet.interop.ncnn import file_format as ncnn
 from tinynet.interop.ncnn.file_format import LayerLine, Params
 from tinynet.interop.ncnn.params import SIZE_IDS
 from tinynet.ir.tensor import Array, Shape, Tensor
 
 _MAX_NAME_BYTES = 200  # ncnn reads 255 bytes, and a suffix may follow.
+_BLOB_PUNCTUATION = string.punctuation.replace("=", "")  # stays as it is in the names of inputs and outputs
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -30,8 +32,8 @@ class NcnnWriter(GraphWriter):
 
     FORMAT = "ncnn"
 
-    def __init__(self, model: Model, *, any_size: bool) -> None:
-        super().__init__(model, any_size=any_size)
+    def __init__(self, model: Model, options: ExportOptions) -> None:
+        super().__init__(model, options)
         self.lines: list[LayerLine] = []
         self.bin_chunks: list[bytes] = []
         for x, name in self.names.items():
@@ -41,6 +43,9 @@ class NcnnWriter(GraphWriter):
     def unique_name(self, wanted: str) -> str:
         # Percent-encoding keeps white space and "=" out of the .param file.
         return super().unique_name(quote(wanted, errors="replace")[:_MAX_NAME_BYTES])
+
+    def endpoint_name(self, wanted: str) -> str:
+        return super().unique_name(quote(wanted, safe=_BLOB_PUNCTUATION, errors="replace")[:_MAX_NAME_BYTES])
 
     def shape_params(self, shape: Shape) -> Params:
         """Return the parameters that state a shape for Input, MemoryData or Reshape."""
@@ -64,9 +69,11 @@ class NcnnWriter(GraphWriter):
     def emit_constant(self, sample: Array) -> str:
         return self.emit("MemoryData", [], self.shape_params(sample.shape), sample)
 
-    def store_weights(self, weight: Array, *, int8: bool) -> None:
+    def store_weights(self, weight: Array, *, int8: bool = False) -> None:
         """Append the main weights of the next layer to the .bin file, with their type tag."""
         tag, dtype = (ncnn.TAG_INT8, "i1") if int8 else (ncnn.TAG_FLOAT32, "<f4")
+        if self.options.float16 and not int8 and as_float16(weight) is not None:
+            tag, dtype = ncnn.TAG_FLOAT16, "<f2"
         data = np.asarray(weight, dtype).tobytes()
         self.bin_chunks += [tag.to_bytes(4, "little"), data, bytes(-len(data) % ncnn.ALIGNMENT)]
 

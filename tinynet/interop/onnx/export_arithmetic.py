@@ -1,17 +1,17 @@
 """Export rules for elementwise ops, activations, reductions and random sampling."""
 
-import numpy as np
+import math
 
 from tinynet.interop.common.graph_writer import ExportRule
 from tinynet.interop.onnx.operators import BINARY, COMPARISONS, UNARY
-from tinynet.interop.onnx.writer import ONNX_FLOAT, OnnxWriter, float_scalar
+from tinynet.interop.onnx.opsets import SINCE
+from tinynet.interop.onnx.writer import OnnxWriter, float_scalar
 from tinynet.ir.tensor import Op, Tensor
 from tinynet.ops import activations as act
 from tinynet.ops.convolution import per_channel
-from tinynet.ops.integer import quantize
 from tinynet.ops.modes import random
 from tinynet.ops.movement import axis_index
-from tinynet.ops.pointwise import broadcast, power, tensor_power, where
+from tinynet.ops.pointwise import broadcast, power, tanh, tensor_power, where
 from tinynet.ops.products import matrix_product
 from tinynet.ops.reductions import max_, mean, resolve_axes, sum_
 
@@ -27,13 +27,26 @@ _OPERATORS = _ELEMENTWISE | {
 _UNIFORM_MARGIN = 2.0**-24  # keeps uniform samples away from 0 and 1, as tinynet's own are
 
 
-def _pointwise(writer: OnnxWriter, node: Tensor) -> str:
+def _spelled_out(writer: OnnxWriter, node: Tensor) -> str | Tensor:
+    """An activation for an opset that lacks its operator, in the form that runtimes recognize."""
+    (x,), name = node.inputs, writer.name_of(node.inputs[0])
+    if node.op is act.mish:
+        return x * tanh(act.softplus(x))
+    if node.op is act.hard_swish:
+        return writer.emit("Mul", name, writer.emit("HardSigmoid", name, alpha=1 / 6, beta=0.5))
+    erf = writer.emit("Erf", writer.emit("Div", name, float_scalar(math.sqrt(2))))
+    return writer.emit("Mul", writer.emit("Mul", name, writer.emit("Add", erf, float_scalar(1))), float_scalar(0.5))
+
+
+def _pointwise(writer: OnnxWriter, node: Tensor) -> str | Tensor:
     kind = _OPERATORS[node.op]
+    if SINCE.get(kind, 0) > writer.newest_opset:
+        return _spelled_out(writer, node)
     attributes = UNARY[kind][1] if kind in UNARY else {}
     y = writer.emit(
         kind, *writer.operands(node), **{key: float(node.attrs[ours]) for ours, (key, _) in attributes.items()}
     )
-    return writer.emit("Cast", y, to=ONNX_FLOAT) if kind in COMPARISONS else y
+    return writer.from_type(node, y, "bool") if kind in COMPARISONS else y
 
 
 def _where(writer: OnnxWriter, node: Tensor) -> str:
@@ -46,7 +59,8 @@ def _prelu(writer: OnnxWriter, node: Tensor) -> str:
 
 
 def _softmax(writer: OnnxWriter, node: Tensor) -> str:
-    return writer.emit_unary(node, _OPERATORS[node.op], axis=axis_index(node.attrs["axis"], node) + 1)
+    axis = axis_index(node.attrs["axis"], node) + 1
+    return writer.emit_unary(node, _OPERATORS[node.op], axis=-1 if axis == len(node.shape) else axis)
 
 
 def _random(writer: OnnxWriter, node: Tensor) -> str:
@@ -76,11 +90,6 @@ def _matrix_product(writer: OnnxWriter, node: Tensor) -> str:
     return writer.emit("MatMul", *(writer.emit("Transpose", x, perm=[0, 1, 3, 2]) if flag else x for x, flag in pairs))
 
 
-def _quantize(writer: OnnxWriter, node: Tensor) -> str:
-    scale = float_scalar(node.attrs["scale"]), np.array(node.attrs["zero_point"] or 0, np.int8)
-    return writer.emit("DequantizeLinear", writer.emit_unary(node, "QuantizeLinear", *scale), *scale)
-
-
 RULES: dict[Op[...], ExportRule] = {
     **dict.fromkeys(_ELEMENTWISE, _pointwise),
     **dict.fromkeys((sum_, mean, max_), _reduce),
@@ -95,5 +104,4 @@ RULES: dict[Op[...], ExportRule] = {
     where: _where,
     broadcast: lambda writer, node: writer.emit_expand(writer.operands(node)[0], node),
     random: _random,
-    quantize: _quantize,
 }

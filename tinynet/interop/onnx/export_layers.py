@@ -5,36 +5,19 @@ from typing import Any
 import numpy as np
 
 from tinynet.interop.common.decompositions import broadcast_input_over_batch, deconv_then_pad
-from tinynet.interop.common.graph_writer import ExportRule, LinearWeights
+from tinynet.interop.common.graph_writer import ExportRule
 from tinynet.interop.common.windows import conv_geometry
-from tinynet.interop.onnx.writer import OnnxWriter, float_scalar
-from tinynet.ir.tensor import Array, Op, Tensor
+from tinynet.interop.onnx.export_int8 import emit_bias, emit_folded_weights, emit_integer_linear
+from tinynet.interop.onnx.opsets import SINCE
+from tinynet.interop.onnx.writer import OnnxWriter
+from tinynet.ir.tensor import Op, Tensor
 from tinynet.ops import normalization as norm
 from tinynet.ops.convolution import conv, deconv, dense
 from tinynet.ops.pooling import avg_pool, max_pool, pool_geometry
 from tinynet.ops.reductions import resolve_axes
 from tinynet.passes.fold_batch_norm import folds_accurately
 
-_UINT8_ZERO_POINT = 128
 _LINEAR_OPERATORS: dict[Op[...], str] = {dense: "Gemm", conv: "Conv", deconv: "ConvTranspose"}
-
-
-def _repeat_along_axis(values: Array, weight: Array, axis: int) -> Array:
-    """Repeat a value for each output channel so that the values lie along one axis of the weights."""
-    values = np.repeat(values, weight.shape[axis] // len(values))
-    return values.reshape(-1, *[1] * (weight.ndim - axis - 1))
-
-
-def _emit_int8_weights(writer: OnnxWriter, node: Tensor, weights: LinearWeights, scale_axis: int) -> str:
-    """Write int8 weights in QDQ form, behind a DequantizeLinear whose scales lie along `scale_axis`."""
-    scale = weights.multiplier / np.float32(node.inputs[0].attrs["scale"])
-    scale = _repeat_along_axis(scale, weights.weight, scale_axis).ravel() if np.ptp(scale) else float_scalar(scale[0])
-    # They are stored unsigned, since ONNX Runtime's sums with signed weights overflow on x86 processors without VNNI.
-    unsigned = (weights.weight.astype(np.int16) + _UINT8_ZERO_POINT).astype(np.uint8)
-    zero_point = np.full(scale.shape, _UINT8_ZERO_POINT, np.uint8)
-    return writer.emit(
-        "DequantizeLinear", writer.emit_initializer(unsigned, "weight"), scale, zero_point, axis=scale_axis
-    )
 
 
 def _linear(writer: OnnxWriter, node: Tensor) -> str | Tensor:
@@ -42,27 +25,22 @@ def _linear(writer: OnnxWriter, node: Tensor) -> str | Tensor:
     if not node.inputs[0].batched:
         return broadcast_input_over_batch(node)
     geometry, transposed = conv_geometry(node), node.op is deconv
+    window = None if node.op is dense else writer.window_of(node, geometry, transposed=transposed)
+    if window and any(extra >= stride for extra, stride in zip(window.output_padding, window.stride, strict=True)):
+        return deconv_then_pad(node)  # ONNX Runtime refuses so much output padding.
+    weights = writer.linear_weights(node, geometry, absorb_scales=True)
+    is_int8 = weights.weight.dtype == np.int8
+    if is_int8 and (name := emit_integer_linear(writer, node, weights, window)):
+        return writer.name_fused(node, weights.last, name)
     x, attributes = writer.name_of(node.inputs[0]), dict[str, Any](transB=1)
-    if node.op is not dense:
-        window = writer.window_of(node, geometry, transposed=transposed)
-        if any(extra >= stride for extra, stride in zip(window.output_padding, window.stride, strict=True)):
-            return deconv_then_pad(node)  # ONNX Runtime refuses so much output padding.
+    if window:
         x, attributes = writer.emit_padded(node, window)
         attributes |= {"dilations": window.dilation, "group": geometry.groups}
         if transposed:
             attributes["output_padding"] = window.output_padding
-    # Scales must lie along one axis of the weights. A grouped deconvolution's output channels do so only if each
-    # group has a single one, and the axis is then the first.
-    grouped_deconv = transposed and geometry.groups > 1
-    weights = writer.linear_weights(node, geometry, absorb_scales=not grouped_deconv or geometry.weight_shape[1] == 1)
-    if weights.weight.dtype == np.int8:
-        weight = _emit_int8_weights(writer, node, weights, 1 if transposed and not grouped_deconv else 0)
-    else:
-        weight = writer.emit_initializer(weights.weight, "weight")
-    bias = [] if weights.bias is None else [writer.emit_initializer(weights.bias, "bias")]
-    return writer.name_fused(
-        node, weights.last, writer.emit(_LINEAR_OPERATORS[node.op], x, weight, *bias, **attributes)
-    )
+    weight = emit_folded_weights(writer, node, weights) if is_int8 else writer.emit_weights(weights.weight)
+    name = writer.emit(_LINEAR_OPERATORS[node.op], x, weight, *emit_bias(writer, weights), **attributes)
+    return writer.name_fused(node, weights.last, name)
 
 
 def _pool(writer: OnnxWriter, node: Tensor) -> str:
@@ -94,13 +72,15 @@ def _standardize(writer: OnnxWriter, node: Tensor) -> str | None:
     return writer.emit("Reshape", y, writer.emit("Shape", x))
 
 
-def _layer_norm(writer: OnnxWriter, node: Tensor) -> str:
+def _layer_norm(writer: OnnxWriter, node: Tensor) -> str | None:
     """LayerNormalization works on the last axes, so other axes are transposed there and back."""
     axes = resolve_axes(node, node.attrs["axis"])
     order = [0, *(axis + 1 for axis in range(len(node.shape)) if axis not in axes), *(axis + 1 for axis in axes)]
     moved = order != sorted(order)
     if axes != (0,):
         writer.require_fixed_size(node)
+    if SINCE["LayerNormalization"] > writer.newest_opset:
+        return None
     y = writer.emit_unary(node, "Transpose", perm=order) if moved else writer.name_of(node.inputs[0])
     weights = writer.weights_of(node)
     y = writer.emit("LayerNormalization", y, *weights, axis=-len(axes), epsilon=float(node.attrs["eps"]))

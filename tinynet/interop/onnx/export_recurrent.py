@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinynet.interop.common.graph_writer import ExportRule
-from tinynet.interop.onnx.writer import OnnxWriter
-from tinynet.ir.tensor import Array, Op, Tensor
+from tinynet.interop.onnx.writer import OnnxWriter, float_scalar
+from tinynet.ir.rewrite import expand
+from tinynet.ir.tensor import Array, Op, Spec, Tensor
+from tinynet.ops.pointwise import broadcast_like
 from tinynet.ops.recurrent import CELLS, recurrence, step_mask
 
 
@@ -24,23 +26,45 @@ _OPERATORS = {
 }
 
 
-def _lengths(writer: OnnxWriter, node: Tensor) -> str:
-    """Only `recurrence` reads a `step_mask`, so it is written as the lengths that ONNX takes."""
+def _emit_steps(writer: OnnxWriter, x: Tensor) -> str:
+    """The number of steps of a sequence, as a float32 vector of one element."""
+    return writer.emit_cast(writer.emit_size(writer.name_of(x), len(x.shape)), "float32")
+
+
+def _is_length(mask: Tensor) -> bool:
+    return mask.op is step_mask and mask.inputs[1].size == 1 and mask.inputs[1].batched
+
+
+def _step_mask(writer: OnnxWriter, node: Tensor) -> str | None:
+    """A mask of (batch, steps), for any number of steps."""
     x, valid = node.inputs
-    if valid.size != 1 or not valid.batched:
-        raise writer.unsupported("a recurrent layer with a mask; give it each sample's length instead")
-    to = writer.onnx.TensorProto
-    steps = writer.emit("Cast", writer.emit("Shape", writer.name_of(x), start=-1), to=to.FLOAT)
+    if valid.size > 1:
+        if valid not in writer.open_sized:
+            writer.require_fixed_size(x)
+        return writer.emit("Flatten", writer.name_of(valid)) if valid.batched else None
+    steps = writer.emit("Squeeze", _emit_steps(writer, x), [0])
+    positions = writer.emit("Range", float_scalar(0), steps, float_scalar(1))
+    lengths = writer.emit("Reshape", writer.name_of(valid), [-1, 1])
+    return writer.emit_cast(writer.emit("Greater", lengths, positions), "float32")
+
+
+def _emit_lengths(writer: OnnxWriter, mask: Tensor) -> str:
+    """Each sample's length as ONNX's recurrent operators take it."""
+    x, valid = mask.inputs
     lengths = writer.emit("Relu", writer.emit("Ceil", writer.emit("Reshape", writer.name_of(valid), [-1])))
-    return writer.emit("Cast", writer.emit("Min", lengths, steps), to=to.INT32)
+    return writer.emit_cast(writer.emit("Min", lengths, _emit_steps(writer, x)), "int32")
 
 
-def _recurrence(writer: OnnxWriter, node: Tensor) -> str:
+def _recurrence(writer: OnnxWriter, node: Tensor) -> str | Tensor:
     x, *parameters = node.inputs[:5]
     cell, masked, final = node.attrs["cell"], node.attrs["masked"], node.attrs["final"]
-    masks, initial = node.inputs[5 : 5 + masked], node.inputs[5 + masked :]
-    if any(mask.op is not step_mask for mask in masks) or not all(tensor.batched for tensor in (x, *initial)):
-        raise writer.unsupported("a recurrent layer whose input or initial state is the same for all samples")
+    masks, initial = node.inputs[5 : 5 + masked], list(node.inputs[5 + masked :])
+    if final is not None:
+        writer.open_sized.discard(node)
+    if not all(map(_is_length, masks)):
+        return expand(node)  # ONNX's operators take lengths but no masks, so the cell becomes a Scan.
+    x, *initial = (broadcast_like(tensor, Spec(tensor.shape, True)) for tensor in (x, *initial))
+    writer.write(x, *initial)
     operator, units = _OPERATORS[cell], parameters[1].shape[1]
 
     def reordered(parameter: Tensor) -> Array:
@@ -48,12 +72,12 @@ def _recurrence(writer: OnnxWriter, node: Tensor) -> str:
         return np.concatenate([gates[gate] for gate in operator.gate_order])[None]
 
     weight_ih, weight_hh, *biases = map(reordered, parameters)
-    lengths = writer.name_of(masks[0]) if masked else ""
+    lengths = _emit_lengths(writer, masks[0]) if masked else ""
     name = writer.emit(
         operator.name,
         writer.emit("Transpose", writer.name_of(x), perm=[2, 0, 1]),
-        writer.emit_initializer(weight_ih, "weight_ih"),
-        writer.emit_initializer(weight_hh, "weight_hh"),
+        writer.emit_weights(weight_ih, "weight_ih"),
+        writer.emit_weights(weight_hh, "weight_hh"),
         writer.emit_initializer(np.concatenate(biases, 1), "bias"),
         lengths,
         *(writer.emit("Unsqueeze", writer.name_of(state), [0]) for state in initial),
@@ -63,15 +87,13 @@ def _recurrence(writer: OnnxWriter, node: Tensor) -> str:
     )
     if final is None:
         return writer.emit("Transpose", writer.emit("Squeeze", name, [1]), perm=[1, 2, 0])
-    writer.open_sized.discard(node)
-    states = [writer.unique_name(f"{writer.label}.state") for _ in range(CELLS[cell].states)]
-    writer.nodes[-1].output.extend(states)
+    states = writer.more_outputs(CELLS[cell].states)
     state = writer.emit("Squeeze", states[final], [0])
     if not (masked and initial):
         return state
     # For a length of 0, ONNX Runtime gives zeros in place of the initial state.
-    has_steps = writer.emit("Unsqueeze", writer.emit("Cast", lengths, to=writer.onnx.TensorProto.BOOL), [1])
+    has_steps = writer.emit("Unsqueeze", writer.emit_cast(lengths, "bool"), [1])
     return writer.emit("Where", has_steps, state, writer.name_of(initial[final]))
 
 
-RULES: dict[Op[...], ExportRule] = {recurrence: _recurrence, step_mask: _lengths}
+RULES: dict[Op[...], ExportRule] = {recurrence: _recurrence, step_mask: _step_mask}

@@ -4,7 +4,8 @@ import numpy as np
 
 from tinynet.interop.common.graph_writer import ExportRule, as_slice
 from tinynet.interop.common.windows import square_factor, upsampling_factors
-from tinynet.interop.onnx.writer import ONNX_INT64, OnnxWriter, float_scalar
+from tinynet.interop.onnx.opsets import WRAP_PADDING_SINCE
+from tinynet.interop.onnx.writer import OnnxWriter, float_scalar
 from tinynet.ir.tensor import Op, Tensor
 from tinynet.ops.activations import clip
 from tinynet.ops.indexing import row_count, take, take_rows
@@ -48,7 +49,9 @@ def _index(writer: OnnxWriter, node: Tensor) -> str:
     return writer.emit("Squeeze", y, dropped) if dropped else y
 
 
-def _pad(writer: OnnxWriter, node: Tensor) -> str:
+def _pad(writer: OnnxWriter, node: Tensor) -> str | None:
+    if node.attrs.get("mode") == "wrap" and writer.newest_opset < WRAP_PADDING_SINCE:
+        return None
     before, after = np.array([np.broadcast_to(pair, 2) for pair in (0, *node.attrs["widths"])]).T.tolist()
     mode = {"mode": node.attrs["mode"]} if node.op is pad_with_copies else {}
     return writer.emit_unary(node, "Pad", before + after, **mode)
@@ -78,12 +81,11 @@ def _take(writer: OnnxWriter, node: Tensor) -> str | Tensor | None:
     if x in writer.runtime_values:  # each sample has a table of its own
         nearest = floor(clip(indices, low=0.0, high=rows - 1.0) + 0.5)
         return equal(nearest[:, None], np.arange(rows)) @ x
+    table = writer.emit_weights(writer.constant_of(x))
     if indices in writer.id_inputs:
-        return writer.emit("Gather", writer.constant_of(x), writer.names[indices])
+        return writer.emit("Gather", table, writer.as_type(indices, "int64"))
     clamped = writer.emit("Clip", writer.name_of(indices), float_scalar(0), float_scalar(rows - 1))
-    return writer.emit(
-        "Gather", writer.constant_of(x), writer.emit("Cast", writer.emit("Round", clamped), to=ONNX_INT64)
-    )
+    return writer.emit("Gather", table, writer.emit_cast(writer.emit("Round", clamped), "int64"))
 
 
 RULES: dict[Op[...], ExportRule] = {

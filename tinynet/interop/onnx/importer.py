@@ -6,6 +6,7 @@ from typing import Any
 from tinynet._util.paths import PathLike
 from tinynet.backends.base import Backend
 from tinynet.inference.interface import Constructors, Model
+from tinynet.inference.signature import Endpoint
 from tinynet.interop.common.graph_writer import evaluate_constant
 from tinynet.interop.common.imported_graph import shape_per_input
 from tinynet.interop.common.layer_recovery import build_model
@@ -14,7 +15,7 @@ from tinynet.interop.onnx import import_arithmetic, import_layers, import_norms,
 from tinynet.interop.onnx.import_quantized import expand_quantized
 from tinynet.interop.onnx.node_reader import RULES, ImportContext, KnownArray, NodeReader, Value, make_constant
 from tinynet.interop.onnx.operators import SHAPES_KEY
-from tinynet.interop.onnx.parser import OnnxFile, dtype_of
+from tinynet.interop.onnx.parser import DTYPES, OnnxFile, dtype_of
 from tinynet.ir.tensor import Tensor, topological
 from tinynet.layers.tracing import Input
 from tinynet.passes.lower import lower
@@ -28,12 +29,18 @@ _INTEGER_SAFE = {
     "CastLike",
     "Shape",
 }
-_INTEGER_SAFE |= {"DequantizeLinear"}
+_INTEGER_SAFE |= {"DequantizeLinear", "Clip", "MaxPool", "Resize"}
 
 
 def _text(name: str | bytes) -> str:
     """Decode a name. Protobuf gives bytes for one that is not valid UTF-8."""
     return name if isinstance(name, str) else name.decode(errors="replace")
+
+
+def _endpoint(info: Any) -> Endpoint:
+    """The name and the type of an input or an output, which exports keep."""
+    element = info.type.tensor_type.elem_type
+    return Endpoint(_text(info.name), dtype_of(element).name if element in DTYPES else None)
 
 
 def _declared_shape(info: Any) -> list[int | None] | None:
@@ -59,6 +66,7 @@ def _read_inputs(context: ImportContext, values: dict[str, Value], input_shape: 
             batches.add(sizes.pop(0) if sizes else 0)
         values[info.name] = x = Input(graph.sample_shape(sizes, given, info.name))
         graph.inputs.append(x)
+        graph.input_endpoints.append(_endpoint(info))
         if dtype_of(info.type.tensor_type.elem_type).kind != "f":
             context.integers.add(x)
     if len(batches) > 1 or 0 in batches:
@@ -138,6 +146,7 @@ def _read(file: OnnxFile, input_shape: Any, batch_axis: bool) -> None:
             )
         file.graph.fixed_size |= y in context.same_padded
         file.graph.outputs.append(y)
+        file.graph.output_endpoints.append(_endpoint(info))
 
 
 def load(path: PathLike, backend: Backend, input_shape: Any, batch_axis: bool, constructors: Constructors) -> Model:

@@ -1,10 +1,9 @@
-"""The ONNX operators that stand for exactly one op, and the format versions that are written."""
+"""The ONNX operators that stand for exactly one op, and the keys of an export's metadata."""
 
 from tinynet.ir.tensor import Op
 from tinynet.ops import activations as act
 from tinynet.ops import pointwise as pw
 
-OPSET, IR_VERSION = 20, 9
 SHAPES_KEY = "tinynet.input_shapes"  # metadata: the sizes that a model with free axes was built for
 CLASSES_KEY = "tinynet.classes"  # metadata: the names of the classes, for the program that runs the file
 

@@ -1,57 +1,123 @@
 """Collecting the nodes and initializers of an ONNX export, and serializing them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from tinynet._util.extras import require
 from tinynet.inference.interface import Model
-from tinynet.interop.common.graph_writer import GraphWriter
+from tinynet.interop.common.graph_writer import ExportOptions, GraphWriter, as_float16
 from tinynet.interop.common.untrusted import MAX_FILE_BYTES
 from tinynet.interop.common.windows import WindowSpec, same_padding_by_remainder
-from tinynet.interop.onnx.operators import CLASSES_KEY, IR_VERSION, OPSET, SHAPES_KEY
+from tinynet.interop.onnx import opsets
+from tinynet.interop.onnx.operators import CLASSES_KEY, SHAPES_KEY
+from tinynet.ir.rewrite import Uses
 from tinynet.ir.tensor import Array, Shape, Tensor, topological
 from tinynet.passes.index_inputs import index_uses
 
 _GRAPH_BYTES = 2**24  # of a file's size limit, kept free for everything but the initializers
 
-ONNX_FLOAT, ONNX_INT64 = 1, 7  # ONNX's numbers for the types
+
+def _inputs_of(node: Any) -> list[str]:
+    """The names that a node reads, including those that the body of a Scan takes from outside."""
+    return [*node.input, *(name for attribute in node.attribute for inner in attribute.g.node for name in inner.input)]
+
+
+def needed_nodes(nodes: Sequence[Any], outputs: Sequence[str]) -> tuple[list[Any], set[str]]:
+    """Those of `nodes` that the outputs depend on, and all the names that are read."""
+    kept, needed = [], set(outputs)
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.output):
+            kept.append(node)
+            needed.update(_inputs_of(node))
+    return kept[::-1], needed - {""}
 
 
 class OnnxWriter(GraphWriter):
-    """An ONNX model under construction. Every value has a leading batch axis, of size 1 if it is unbatched."""
+    """An ONNX model under construction. Every value has a leading batch axis, of size 1 if it is unbatched.
+
+    The values in `names` are float32. `typed_names` has those that exist in another type too, such as an integer input.
+    Nodes that turn out to be unused, such as the casts between the two, are dropped at the end.
+    """
 
     FORMAT = "ONNX"
 
-    def __init__(self, model: Model, *, any_size: bool) -> None:
-        super().__init__(model, any_size=any_size)
+    def __init__(self, model: Model, options: ExportOptions) -> None:
+        super().__init__(model, options)
         self.onnx = require("onnx", "onnx")
         self.nodes: list[Any] = []
         self.initializers: dict[str, Array] = {}
-        # The inputs that are looked up as they are, which the file declares as int64.
+        self.typed_names: dict[tuple[Tensor, str], str] = {}
+        self.loop_results: dict[Tensor, list[str]] = {}  # for each loop, the outputs of its Scan node
+        self.newest_opset = options.opset or opsets.NEWEST_BY_DEFAULT  # Newer operators are spelled out.
+        # The inputs that are looked up as they are, which are int64 unless the signature says otherwise.
         self.id_inputs = {use.indices for use in index_uses(topological(self.outputs))}.intersection(self.inputs)
-
-    def name_of(self, x: Tensor) -> str:
-        name = super().name_of(x)
-        return self.emit("Cast", name, to=ONNX_FLOAT) if x in self.id_inputs else name
+        self._input_infos = []
+        for x, endpoint in zip(self.inputs, options.signature.inputs, strict=True):
+            dtype = endpoint.dtype or ("int64" if x in self.id_inputs else "float32")
+            self._input_infos.append(self._value_info(self.names[x], x, dtype))
+            self.names[x] = self.from_type(x, self.names[x], dtype)
 
     def unique_name(self, wanted: str) -> str:
         return super().unique_name(wanted.encode(errors="replace").decode())
 
+    def type_code(self, dtype: str) -> int:
+        """ONNX's number for one of NumPy's types."""
+        return int(self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def emit_cast(self, name: str, dtype: str) -> str:
+        """Convert a value to another type."""
+        return self.emit("Cast", name, to=self.type_code(dtype))
+
+    def from_type(self, x: Tensor, name: str, dtype: str) -> str:
+        """Note that `name` holds `x` in some type, and return the name of `x` as float32."""
+        self.typed_names[x, dtype] = name
+        return name if dtype == "float32" else self.emit_cast(name, "float32")
+
+    def as_type(self, x: Tensor, dtype: str) -> str:
+        """Return the name of `x` in some type."""
+        if dtype == "float32":
+            return self.name_of(x)
+        return self.typed_names.get((x, dtype)) or self.emit_cast(self.name_of(x), dtype)
+
     def emit(self, kind: str, *inputs: str | Array | Sequence[int], **attributes: Any) -> str:
         """Append a node and return its name, which its output shares. Inputs are names, arrays or integer lists."""
         names = [x if isinstance(x, str) else self.emit_initializer(x) for x in inputs]
-        name = self.unique_name(self.label or kind)
+        # A conversion must not take the name of the layer that it serves.
+        converts = kind in ("Cast", "QuantizeLinear", "DequantizeLinear") and self.label
+        name = self.unique_name(f"{self.label}.{kind}" if converts else self.label or kind)
         self.nodes.append(self.onnx.helper.make_node(kind, names, [name], name, **attributes))
         return name
+
+    @contextmanager
+    def subgraph(self, outputs: Sequence[Tensor]) -> Iterator[list[Any]]:
+        """Collect the nodes that are written meanwhile in a list of their own, as the graph of `outputs`."""
+        outer = self.nodes, self.uses
+        self.nodes, self.uses = [], Uses(outputs)
+        yield self.nodes
+        self.nodes, self.uses = outer
+
+    def more_outputs(self, count: int) -> list[str]:
+        """Give the last node further outputs, and return their names."""
+        names = [self.unique_name(f"{self.label}.output") for _ in range(count)]
+        self.nodes[-1].output.extend(names)
+        return names
 
     def emit_initializer(self, value: Array | Sequence[int], role: str = "constant") -> str:
         """Store a constant array and return its name."""
         name = self.unique_name(f"{self.label}.{role}")
         self.initializers[name] = value if isinstance(value, np.ndarray) else np.array(value, np.int64)
         return name
+
+    def emit_weights(self, value: Array, role: str = "weight") -> str:
+        """Store a layer's main weights, as float16 if that was asked for, and return their name as float32."""
+        halved = as_float16(value) if self.options.float16 else None
+        if halved is None:
+            return self.emit_initializer(value, role)
+        return self.emit_cast(self.emit_initializer(halved, role), "float32")
 
     def emit_constant(self, sample: Array) -> str:
         return self.emit_initializer(sample[None])
@@ -71,10 +137,14 @@ class OnnxWriter(GraphWriter):
         """Append a node that reads the first input of `node`, and then the constants in `more`."""
         return self.emit(kind, self.name_of(node.inputs[0]), *more, **attributes)
 
+    def emit_size(self, name: str, axis: int) -> str:
+        """The size of one axis of a value, as an int64 vector of one element."""
+        return self.emit("Gather", self.emit("Shape", name), [axis])
+
     def emit_expand(self, name: str, like: Tensor) -> str:
         """Broadcast a value to the shape of `like`, with the batch size of the model's input."""
         self.require_fixed_size(like)
-        rows = self.emit("Shape", self.name_of(self.inputs[0]), end=1) if like.batched else self.emit_initializer([1])
+        rows = self.emit_size(self._input_infos[0].name, 0) if like.batched else self.emit_initializer([1])
         return self.emit("Expand", name, self.emit("Concat", rows, like.shape, axis=0) if like.shape else rows)
 
     def emit_padded(self, node: Tensor, window: WindowSpec, fill: float = 0) -> tuple[str, dict[str, Any]]:
@@ -101,38 +171,45 @@ class OnnxWriter(GraphWriter):
         x = self.emit("Pad", x, self.emit("Reshape", pairs, [-1]), float_scalar(fill), doc_string=window.same_mode)
         return x, attributes | {"pads": (0, 0) * rank}
 
-    def _value_info(self, name: str, x: Tensor, element: int = ONNX_FLOAT) -> Any:
+    def _value_info(self, name: str, x: Tensor, dtype: str) -> Any:
         """Describe an input or output, with symbolic names for the sizes that are open."""
         spatial = [f"{name}_{axis}" for axis in range(2, len(x.shape) + 1)]
         shape: Shape | tuple[Any, ...] = (x.shape[0], *spatial) if x in self.open_sized else x.shape
-        return self.onnx.helper.make_tensor_value_info(name, element, ["batch", *shape])
+        return self.onnx.helper.make_tensor_value_info(name, self.type_code(dtype), ["batch", *shape])
 
     def serialize(self, title: str, classes: Sequence[str] | None) -> bytes:
         """Finish the graph and return the content of the file."""
-        if sum(array.nbytes for array in self.initializers.values()) > MAX_FILE_BYTES - _GRAPH_BYTES:
-            raise ValueError("the model's weights are over the 2 GB that one ONNX file can hold")
-        helper, renamed = self.onnx.helper, dict[str, str]()
-        for y, name in zip(self.outputs, self.output_names, strict=True):
-            value = self.name_of(y)
-            if value in renamed or value in map(self.names.get, self.inputs):
-                self.nodes.append(helper.make_node("Identity", [value], [name], name))
-            else:
+        helper, dtypes = self.onnx.helper, [endpoint.dtype or "float32" for endpoint in self.options.signature.outputs]
+        values = list(map(self.as_type, self.outputs, dtypes))
+        nodes, _ = needed_nodes(self.nodes, values)
+        # A node's output takes the name of the model's output, unless something else knows it by its present one.
+        renamable = {name for node in nodes for name in node.output}
+        renamable -= {name for node in nodes for name in _inputs_of(node)[len(node.input) :]}
+        renamed = dict[str, str]()
+        for value, name in zip(values, self.output_names, strict=True):
+            if value in renamable and value not in renamed:
                 renamed[value] = name
-        for node in self.nodes:
+            else:
+                nodes.append(helper.make_node("Identity", [value], [name], name))
+        for node in nodes:
             for names in (node.input, node.output):
                 names[:] = [renamed.get(name, name) for name in names]
+        opset = opsets.choose_opset(nodes, self.options.opset)
+        opsets.convert(nodes, self.initializers, opset, helper)
+        _, needed = needed_nodes(nodes, self.output_names)
+        arrays = {name: array for name, array in self.initializers.items() if name in needed}
+        if sum(array.nbytes for array in arrays.values()) > MAX_FILE_BYTES - _GRAPH_BYTES:
+            raise ValueError("the model's weights are over the 2 GB that one ONNX file can hold")
         graph = helper.make_graph(
-            self.nodes,
+            nodes,
             self.unique_name(title),
-            [
-                self._value_info(self.names[x], x, ONNX_INT64 if x in self.id_inputs else ONNX_FLOAT)
-                for x in self.inputs
-            ],
-            list(map(self._value_info, self.output_names, self.outputs)),
-            [self.onnx.numpy_helper.from_array(array, name) for name, array in self.initializers.items()],
+            self._input_infos,
+            list(map(self._value_info, self.output_names, self.outputs, dtypes)),
+            [self.onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()],
         )
-        opsets = [helper.make_opsetid("", OPSET)]
-        model = helper.make_model(graph, producer_name="tinynet", opset_imports=opsets, ir_version=IR_VERSION)
+        versions = [helper.make_opsetid("", opset)]
+        ir_version = helper.find_min_ir_version_for(versions)
+        model = helper.make_model(graph, producer_name="tinynet", opset_imports=versions, ir_version=ir_version)
         metadata = {SHAPES_KEY: [x.shape for x in self.inputs], CLASSES_KEY: classes}
         helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items() if value is not None})
         return bytes(model.SerializeToString())

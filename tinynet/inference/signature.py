@@ -1,0 +1,57 @@
+"""The names and element types that a model's inputs and outputs have in exported files."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+from tinynet._util.checks import check_choice
+
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_DTYPES = {name: name for name in ("float16", "float32", "float64", "bool", *_INTEGERS)}
+
+
+class Endpoint(NamedTuple):
+    """An input or an output of a file. Without a `dtype` it is float32, or int64 if it holds ids."""
+
+    name: str
+    dtype: str | None = None
+
+
+def _numbered(role: str, count: int) -> tuple[Endpoint, ...]:
+    return tuple(Endpoint(f"{role}_{number}" if count > 1 else role) for number in range(1, count + 1))
+
+
+def _checked(endpoints: Sequence[Any], count: int, what: str) -> tuple[Endpoint, ...]:
+    if len(endpoints) != count or not all(isinstance(name, str) and name for name, _ in endpoints):
+        raise ValueError(f"{what} must be {count} strings that are not empty, not {[name for name, _ in endpoints]}")
+    return tuple(Endpoint(name, dtype and check_choice(dtype, _DTYPES, "type")) for name, dtype in endpoints)
+
+
+def _renamed(endpoints: tuple[Endpoint, ...], names: str | Sequence[str] | None, what: str) -> tuple[Endpoint, ...]:
+    if names is None:
+        return endpoints
+    named = _checked([(name, None) for name in ([names] if isinstance(names, str) else names)], len(endpoints), what)
+    return tuple(new._replace(dtype=old.dtype) for new, old in zip(named, endpoints, strict=True))
+
+
+class Signature(NamedTuple):
+    """The inputs and outputs of a file. An imported model remembers them, so that its exports can replace that file."""
+
+    inputs: tuple[Endpoint, ...]
+    outputs: tuple[Endpoint, ...]
+
+    @classmethod
+    def checked(cls, stored: Any, inputs: int, outputs: int) -> Self:
+        """The signature that a model file holds, for so many inputs and outputs. None gives "input" and "output"."""
+        if stored is None:
+            return cls(_numbered("input", inputs), _numbered("output", outputs))
+        return cls(_checked(stored[0], inputs, "the input names"), _checked(stored[1], outputs, "the output names"))
+
+    def renamed(self, input_names: str | Sequence[str] | None, output_names: str | Sequence[str] | None) -> "Signature":
+        """The same with the names that a user gives. None keeps the present ones."""
+        result = Signature(
+            _renamed(self.inputs, input_names, "input_names"), _renamed(self.outputs, output_names, "output_names")
+        )
+        names = [endpoint.name for endpoint in (*result.inputs, *result.outputs)]
+        if result != self and len(set(names)) < len(names):
+            raise ValueError(f"the names of the inputs and outputs must all differ, but they are {names}")
+        return result

@@ -1,0 +1,239 @@
+"""Export rules for int8 layers, in the QDQ forms that ONNX Runtime fuses into its integer kernels.
+
+| The layer                               | Is written as                           | And runs as          |
+|-----------------------------------------|-----------------------------------------|----------------------|
+| A convolution whose result is quantized | DequantizeLinear, Conv, QuantizeLinear  | QLinearConv          |
+| Such a deconvolution                    | The same, with a channel for each phase | QLinearConv          |
+| Another dense layer or 1×1 convolution  | DequantizeLinear, MatMul                | MatMulIntegerToFloat |
+| Any other                               | Weights behind Cast and Mul             | float32              |
+
+ONNX Runtime has no integer kernel for the last kind that beats its float32 one, and that needs constant weights. It
+folds Cast and Mul into a constant, but never DequantizeLinear.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tinynet._util.intmath import ceil_div
+from tinynet.interop.common.graph_writer import ExportRule, LinearWeights
+from tinynet.interop.common.windows import WindowSpec
+from tinynet.interop.onnx.writer import OnnxWriter, float_scalar
+from tinynet.ir.geometry import SAME
+from tinynet.ir.tensor import Array, Op, Tensor
+from tinynet.ops.activations import clip, relu
+from tinynet.ops.convolution import deconv
+from tinynet.ops.integer import INT8_MAX, INT8_MIN, dequantize_linear, quantize, quantize_linear, signed_zero_point
+from tinynet.ops.movement import reshape, transpose
+from tinynet.ops.pointwise import sigmoid
+from tinynet.ops.pooling import avg_pool, max_pool
+from tinynet.ops.reductions import mean
+from tinynet.ops.upsampling import upsample
+
+_UINT8_OFFSET = -INT8_MIN
+_CLAMPS = (relu, clip)
+_ON_BYTES = (reshape, transpose, max_pool, upsample)  # They only select values, and their operators take bytes.
+
+
+def _bounds(clamp: Tensor) -> tuple[float, float]:
+    return (0.0, math.inf) if clamp.op is relu else (clamp.attrs["low"], clamp.attrs["high"])
+
+
+def _has_seven_bits(quantized: Tensor) -> bool:
+    """Whether the ops before a `quantize` prove that its results lie from 0 to 127."""
+    x = quantized.inputs[0]
+    while x.op in (*_ON_BYTES, avg_pool, mean):
+        x = x.inputs[0]
+    return not quantized.attrs["zero_point"] and (x.op is sigmoid or (x.op in _CLAMPS and _bounds(x)[0] >= 0))
+
+
+def _grid(quantized: Tensor) -> tuple[Array, Array]:
+    """The scale and the zero point with which a `quantize` is written, as uint8."""
+    zero_point = 0 if _has_seven_bits(quantized) else (quantized.attrs["zero_point"] or 0) + _UINT8_OFFSET
+    return float_scalar(quantized.attrs["scale"]), np.array(zero_point, np.uint8)
+
+
+def _emit_dequantized(writer: OnnxWriter, name: str, quantized: Tensor, clamps: list[Tensor]) -> str:
+    """Finish a `quantize` whose bytes are `name`. The activations before it are applied to those bytes."""
+    scale, zero_point = _grid(quantized)
+    widest = np.array([0, np.iinfo(np.uint8).max])
+    bounds = widest
+    for clamp in clamps:
+        bounds = bounds.clip(*np.rint(np.array(_bounds(clamp)) / scale) + zero_point)
+    bounds = bounds.clip(0, INT8_MAX if _has_seven_bits(quantized) else widest[1])
+    if not np.array_equal(bounds, widest):
+        name = writer.emit("Clip", name, *(np.array(bound, np.uint8) for bound in bounds))
+    return writer.emit("DequantizeLinear", name, scale, zero_point)
+
+
+def _quantize(writer: OnnxWriter, node: Tensor) -> str | Tensor:
+    (x,), attrs = node.inputs, node.attrs
+    if x.op is dequantize_linear and (x.attrs["scale"], signed_zero_point(x)) == (attrs["scale"], attrs["zero_point"]):
+        return x
+    return _emit_dequantized(writer, writer.emit_unary(node, "QuantizeLinear", *_grid(node)), node, [])
+
+
+def _imported_grid(node: Tensor) -> tuple[str, Array, Array]:
+    dtype = "uint8" if node.attrs["unsigned"] else "int8"
+    return dtype, float_scalar(node.attrs["scale"]), np.array(node.attrs["zero_point"], dtype)
+
+
+def _quantize_linear(writer: OnnxWriter, node: Tensor) -> str:
+    dtype, scale, zero_point = _imported_grid(node)
+    return writer.from_type(node, writer.emit_unary(node, "QuantizeLinear", scale, zero_point), dtype)
+
+
+def _dequantize_linear(writer: OnnxWriter, node: Tensor) -> str:
+    dtype, scale, zero_point = _imported_grid(node)
+    return writer.emit("DequantizeLinear", writer.as_type(node.inputs[0], dtype), scale, zero_point)
+
+
+def _path_to_bytes(writer: OnnxWriter, y: Tensor) -> list[Tensor]:
+    """The ops from `y` on that can run on bytes, up to the one that quantizes it. Empty if it is needed as floats."""
+    path: list[Tensor] = []
+    while (consumer := writer.uses.only_consumer(path[-1] if path else y)) is not None:
+        path.append(consumer)
+        if consumer.op is quantize or (consumer.op is quantize_linear and all(x.op in _CLAMPS for x in path[:-1])):
+            return path
+        pads_with_floats = consumer.op is max_pool and consumer.attrs["padding"] in SAME
+        if consumer.op not in (*_CLAMPS, *_ON_BYTES) or pads_with_floats:
+            break
+    return []
+
+
+class _Phases(NamedTuple):
+    """A deconvolution as a convolution with an output channel for each stride phase, which are then interleaved."""
+
+    weights: LinearWeights
+    window: WindowSpec
+    stride: int
+    crops: list[tuple[int, int]]  # the cells to drop at both ends of each axis afterwards
+
+
+def _as_phases(weights: LinearWeights, window: WindowSpec) -> _Phases | None:
+    """Split an ungrouped deconvolution into its phases, if its window allows that."""
+    rank, stride = len(window.kernel), window.stride[0]
+    taps = [ceil_div(kernel, stride) for kernel in window.kernel]
+    added = [count * stride - kernel for count, kernel in zip(taps, window.kernel, strict=True)]
+    surplus = np.array([window.pad_begin, np.add(added, window.pad_end) - window.output_padding])
+    pads = np.subtract(taps, 1) - surplus // stride
+    if rank > 2 or set(window.stride) != {stride} or max(window.dilation) > 1 or min(surplus.min(), pads.min()) < 0:
+        return None
+    padded = np.pad(weights.weight, [(0, 0), (0, 0), *((0, count) for count in added)])
+    split = padded.reshape(*padded.shape[:2], *(size for count in taps for size in (count, stride)))
+    tap_axes, phase_axes = range(2, 2 + 2 * rank, 2), range(3, 2 + 2 * rank, 2)
+    weight = np.flip(split, tuple(tap_axes)).transpose(1, *phase_axes, 0, *tap_axes).reshape(-1, len(padded), *taps)
+    bias = None if weights.bias is None else np.repeat(weights.bias, stride**rank)
+    ones, (begin, end) = (1,) * rank, map(tuple, pads.tolist())
+    return _Phases(
+        LinearWeights(weight, bias, np.repeat(weights.multiplier, stride**rank), weights.last),
+        WindowSpec(tuple(taps), ones, ones, begin, end, (0,) * rank, None),
+        stride,
+        list(zip(*(surplus % stride).tolist(), strict=True)),
+    )
+
+
+def _emit_interleaved(writer: OnnxWriter, name: str, phases: _Phases, channels: int) -> str:
+    if phases.stride == 1:
+        return name
+    if len(phases.crops) == 2:
+        name = writer.emit("DepthToSpace", name, blocksize=phases.stride, mode="CRD")
+    else:
+        name = writer.emit("Reshape", name, [0, channels, phases.stride, -1])
+        name = writer.emit("Reshape", writer.emit("Transpose", name, perm=[0, 1, 3, 2]), [0, channels, -1])
+    if not np.any(phases.crops):
+        return name
+    starts, ends = zip(*((begin, -end or np.iinfo(np.int32).max) for begin, end in phases.crops), strict=True)
+    return writer.emit("Slice", name, starts, ends, range(2, 2 + len(starts)))
+
+
+def _emit_dequantized_weights(writer: OnnxWriter, x: Tensor, weight: Array, multiplier: Array, axis: int) -> str:
+    """Write the int8 weights that multiply `x`, with their output channels along `axis`.
+
+    On x86 processors without VNNI, ONNX Runtime adds pairs of products with signed weights in 16 bits. Where that could
+    overflow, the weights are unsigned, which is slower. An imported layer keeps the signed weights of its file.
+    """
+    scale = multiplier / np.float32(x.attrs["scale"])
+    scale = scale if np.ptp(scale) else float_scalar(scale[0])
+    zero_point = np.zeros(scale.shape, np.int8)
+    if x.attrs["zero_point"] in (None, 0) and not _has_seven_bits(x):
+        weight, zero_point = (np.asarray(array.astype(int) + _UINT8_OFFSET, np.uint8) for array in (weight, zero_point))
+    return writer.emit("DequantizeLinear", writer.emit_initializer(weight, "weight"), scale, zero_point, axis=axis)
+
+
+def emit_bias(writer: OnnxWriter, weights: LinearWeights) -> list[str]:
+    """Store a linear op's bias, if it has one."""
+    return [] if weights.bias is None else [writer.emit_initializer(weights.bias, "bias")]
+
+
+def _emit_matrix_product(writer: OnnxWriter, node: Tensor, weights: LinearWeights) -> str:
+    """A dense layer, or a 1×1 convolution with its channels moved to the last axis."""
+    x, rank, label = node.inputs[0], len(node.shape), writer.label
+    matrix = _emit_dequantized_weights(writer, x, weights.weight.reshape(node.shape[0], -1).T, weights.multiplier, 1)
+    writer.label = f"{label}.channels_last"
+    y = writer.emit_unary(node, "Transpose", perm=[0, *range(2, rank + 1), 1]) if rank > 1 else writer.name_of(x)
+    writer.label = label
+    y = writer.emit("MatMul", y, matrix)
+    if weights.bias is not None:  # With an Add, ONNX Runtime would fuse the two into a float32 Gemm.
+        y = writer.emit("Sum", y, *emit_bias(writer, weights))
+    return writer.emit("Transpose", y, perm=[0, rank, *range(1, rank)]) if rank > 1 else y
+
+
+def emit_integer_linear(
+    writer: OnnxWriter, node: Tensor, weights: LinearWeights, window: WindowSpec | None
+) -> str | None:
+    """Write an int8 op so that it runs in integers, and return the name of `weights.last`. None if it cannot."""
+    path = _path_to_bytes(writer, weights.last)
+    if window is None:
+        return _emit_matrix_product(writer, node, weights)
+    groups, phases = node.attrs["groups"], None
+    if node.op is deconv:
+        if groups > 1 or not path or path[-1].op is not quantize or not (phases := _as_phases(weights, window)):
+            return None
+        weights, window = phases.weights, phases.window
+    elif not path:
+        is_pointwise = {*window.kernel, *window.stride, groups} == {1} and not any(window.pad_begin + window.pad_end)
+        return _emit_matrix_product(writer, node, weights) if is_pointwise else None
+    x, attributes = writer.emit_padded(node, window)
+    weight = _emit_dequantized_weights(writer, node.inputs[0], weights.weight, weights.multiplier, 0)
+    y = writer.emit(
+        "Conv", x, weight, *emit_bias(writer, weights), dilations=window.dilation, group=groups, **attributes
+    )
+    if path[-1].op is quantize:
+        _emit_path(writer, node, y, path, phases)
+    return y
+
+
+def _emit_path(writer: OnnxWriter, node: Tensor, y: str, path: list[Tensor], phases: _Phases | None) -> None:
+    """Quantize the result `y` of a convolution at once, and run the ops of its `path` on the bytes."""
+    *steps, quantized = path
+    name = writer.emit("QuantizeLinear", y, *_grid(quantized))
+    moved = writer.alias(_emit_interleaved(writer, name, phases, node.shape[0]) if phases else name, node)
+    for step in steps:
+        if step.op in _ON_BYTES:
+            moved = step.with_inputs([moved])
+            writer.labels[moved] = writer.labels.get(step, writer.label)
+    name = _emit_dequantized(writer, writer.written(moved), quantized, [x for x in steps if x.op in _CLAMPS])
+    writer.names |= dict.fromkeys(path, name)
+
+
+def emit_folded_weights(writer: OnnxWriter, node: Tensor, weights: LinearWeights) -> str:
+    """Write int8 weights for a float32 operator."""
+    scales = weights.multiplier / np.float32(node.inputs[0].attrs["scale"])
+    shape = weights.weight.shape
+    if node.op is deconv:  # The weights are (groups · inputs of a group, outputs of a group, *kernel).
+        scales = np.repeat(scales.reshape(node.attrs["groups"], -1), shape[0] // node.attrs["groups"], axis=0)
+    scales = scales[:1] if node.op is deconv and node.attrs["groups"] == 1 else scales
+    scales = scales.reshape(scales.shape + (1,) * (len(shape) - scales.ndim))
+    label, writer.label = writer.label, f"{writer.label}.weight"
+    name = writer.emit("Mul", writer.emit_cast(writer.emit_initializer(weights.weight, "steps"), "float32"), scales)
+    writer.label = label
+    return name
+
+
+RULES: dict[Op[...], ExportRule] = {
+    quantize: _quantize,
+    quantize_linear: _quantize_linear,
+    dequantize_linear: _dequantize_linear,
+}
