@@ -5,7 +5,7 @@
  * 32-bit words unless they say otherwise.
  *
  * Threads. The threads form thread groups. A group processes whole blocks, one in each round, and its threads divide
- * each call into shards. A thread's index in its group is the number of its shard.
+ * each call into shards. A long call has several for each thread, which a waiting thread of any group may steal.
  *
  * Kernels check nothing: the planner guarantees that every address in a plan is valid. */
 
@@ -24,6 +24,8 @@ enum {
  * Base 0 is null, so that `offset` is absolute. Base 1 is the workspace, and the caller's arrays follow. */
 typedef struct {
     int64_t offset, per_round, per_thread_group, per_shard, per_step, per_iteration;
+    int64_t per_owner;  /* by the index in its group of the thread that the shard belongs to */
+    int64_t per_thread; /* by the index in the plan of the thread that runs the shard */
     int base;
 } Ref;
 
@@ -154,12 +156,12 @@ typedef struct {
     WinogradImage input, output;
     WinogradFilters filters;
     Ref transformed, bias;
-    Ref scratch;          /* each shard's own; the kernels say how large it must be */
+    Ref scratch;          /* each thread's own; the kernels say how large it must be */
     int64_t tile_vectors; /* in a block */
     int64_t per_row;   /* the tiles in a row of tiles or, in blocks of one sample, the strips of LANES columns in it */
     int mr, nr;        /* the register tile, of which MR is even */
     int group;         /* so many tile vectors are transformed together */
-    int split_tiles;   /* shards divide the tile vectors, instead of the channels that MR counts */
+    int split_tiles;   /* shards take runs of so many tile vectors or, if 0, divide the channels that MR counts */
     int fuses_filters; /* KERNEL_WINOGRAD itself transforms a panel of filters each time that it needs one */
     float low, high;   /* the bounds to which the output is clamped */
     WinogradForm form;
@@ -195,7 +197,8 @@ typedef struct {
      * must hold tile_vectors + 2 vectors for each operand, each temporary and one spare register. A tile within one run
      * needs no scratch space unless there are temporaries or reductions. */
     int tile_rows, tile_vectors;
-    int split_rows;  /* shards divide the innermost loop, which spans an image, instead of the outermost */
+    int row_ranges;  /* the parts of the innermost loop, which then spans an image; the shards of each divide its tiles
+                      */
     int batched;     /* lanes past the block's last sample are stored as zero and left out of sums */
     int over_blocks; /* reductions continue from the thread group's previous block */
 } ElementwiseArgs;
@@ -337,8 +340,9 @@ typedef enum {
 typedef struct {
     const void *arguments;
     Kernel kernel;
-    int threads, shards; /* equal, or else there is one shard, which each thread repeats into a private buffer */
-    int barrier;         /* the threads wait for each other before this call */
+    /* Each thread owns an equal range of the shards. If there is one shard, each repeats it into a private buffer. */
+    int threads, shards;
+    int barrier; /* the threads wait for each other before this call */
     /* Unless they are 0, a loop begins here: this call and the next `loop_calls` - 1 run `iterations` times. Loops do
      * not nest. */
     int loop_calls, iterations;

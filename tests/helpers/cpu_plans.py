@@ -47,6 +47,9 @@ def forced(backend, forcing, **options):
         machine = dataclasses.replace(
             machine,
             min_cycles_per_shard=1,
+            min_cycles_per_stolen_shard=1,
+            max_shards_per_thread=2,
+            max_stealing_overhead=1,
             min_vectors_per_row_range=2,
             max_l1_panel_bytes=_L1_PANEL_VECTORS * isa.simd_width * 4,
         )

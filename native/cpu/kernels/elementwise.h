@@ -259,7 +259,7 @@ INLINE void write_back(float *to, int64_t row_stride, const float *from, Tile ti
 /* Runs the instructions at every element of the loop nest, stores the results and accumulates the reductions.
  * An output may share the memory of an input with the same strides, if no later instruction reads that input.
  * Requires: the tile fits the scratch space, as ElementwiseArgs describes. With reductions, there is one shard, or each
- * shard has a result of its own. Shards divide the tiles or, with `split_rows`, the innermost loop. */
+ * shard has a result of its own. The shards are a multiple of `row_ranges`. */
 static void elementwise_kernel(const void *arguments, const Context *context) {
     const ElementwiseArgs *args = arguments;
 
@@ -282,7 +282,8 @@ static void elementwise_kernel(const void *arguments, const Context *context) {
      * vectors, and one more for the values that are left over. */
     const int rank = args->nest.rank, outer = rank - 2;
     const int64_t rows = args->nest.size[outer], run = args->nest.size[outer + 1];
-    const Range run_range = args->split_rows ? shard_words(run, LANES, context) : (Range){0, run};
+    const int shards_per_range = context->shards / args->row_ranges;
+    const Range run_range = range_of_words(run, LANES, context->shard / shards_per_range, args->row_ranges);
     const int64_t count = run_range.stop - run_range.start, whole = count / LANES * LANES;
     const bool short_runs = args->tile_rows > 0;
     const int tile_rows = short_runs ? args->tile_rows : 1, tile_words = args->tile_vectors * LANES;
@@ -297,8 +298,7 @@ static void elementwise_kernel(const void *arguments, const Context *context) {
     start_reductions(args, bases, context);
 
     const bool partial_block = args->batched && context->valid_lanes < context->lanes;
-    const Range shard =
-        args->split_rows ? (Range){0, tile_count} : shard_range(tile_count, context->shard, context->shards);
+    const Range shard = shard_range(tile_count, context->shard % shards_per_range, shards_per_range);
     unravel_index(position, size, rank, shard.start);
     for (int64_t number = shard.start; number < shard.stop; number++, next_index(position, size, rank)) {
         const int64_t row = position[outer] * tile_rows, start = min_i64(position[outer + 1] * tile_words, whole);

@@ -225,13 +225,19 @@ typedef struct {
 
 static WinogradShard winograd_shard(const WinogradArgs *args, int64_t rows, const Context *context) {
     WinogradShard shard = {{0, args->tile_vectors}, {0, ceil_div(rows, args->mr)}};
-    Range *divided = args->split_tiles ? &shard.tiles : &shard.panels;
-    *divided = shard_range(divided->stop, context->shard, context->shards);
+    if (args->split_tiles)
+        shard.tiles = shard_words(args->tile_vectors, args->split_tiles, context);
+    else
+        shard.panels = shard_range(shard.panels.stop, context->shard, context->shards);
     return shard;
 }
 
 /* Up to `size` items from `start` on, which end by `stop`. */
 INLINE Range up_to(int64_t start, int64_t size, int64_t stop) { return (Range){start, min_i64(start + size, stop)}; }
+
+/* The tile vectors from `start` on that are located and prefetched together. They may lie in the next shard, which is
+ * likely to follow on the same thread. */
+INLINE Range group_at(const WinogradArgs *args, int64_t start) { return up_to(start, args->group, args->tile_vectors); }
 
 /* A panel's share of so many channels, if a shard's panels take turns to prefetch them. */
 INLINE Range share_of(int64_t channels, int64_t panel, Range panels) {
@@ -264,7 +270,7 @@ static void winograd_filters_kernel(const void *arguments, const Context *contex
 }
 
 /* Computes the output. Requires: `group` is NR; `scratch` holds a panel of B for each point; with `fuses_filters`,
- * `transformed` is each shard's own, and holds a panel of A for each point. */
+ * `transformed` is each thread's own, and holds a panel of A for each point. */
 static void winograd_kernel(const void *arguments, const Context *context) {
     const WinogradArgs *args = arguments;
     WinogradScratch *scratch = context->scratch;
@@ -277,17 +283,18 @@ static void winograd_kernel(const void *arguments, const Context *context) {
     gemms.a_stride = filter_panel_stride(args);
     float *a = address_of(&args->transformed, context);
 
-    Range group = up_to(shard.tiles.start, args->group, shard.tiles.stop);
-    locate_group(args, &args->input, m, n, group, lanes, scratch->inputs, &scratch->input_lines);
-    while (group.start < group.stop) {
+    Range next = group_at(args, shard.tiles.start);
+    locate_group(args, &args->input, m, n, next, lanes, scratch->inputs, &scratch->input_lines);
+    while (next.start < shard.tiles.stop) {
+        const Range group = up_to(next.start, args->group, shard.tiles.stop);
         const int64_t nr = group.stop - group.start;
         gemms.b_stride = panel_stride(inputs * nr);
         for (int64_t j = 0; j < nr; j++)
             pack_inputs(args, input, inputs, scratch->inputs + j,
                         (PanelSlots){b + j * LANES, nr * LANES, gemms.b_stride});
         locate_group(args, &args->output, m, m, group, lanes, scratch->outputs, &scratch->output_lines);
-        group = up_to(group.stop, args->group, shard.tiles.stop);
-        locate_group(args, &args->input, m, n, group, lanes, scratch->inputs, &scratch->input_lines);
+        next = group_at(args, group.stop);
+        locate_group(args, &args->input, m, n, next, lanes, scratch->inputs, &scratch->input_lines);
 
         for (int64_t panel = shard.panels.start; panel < shard.panels.stop; panel++) {
             const Range rows = up_to(panel * mr, mr, outputs);
@@ -323,9 +330,10 @@ static void winograd_gradient_kernel(const void *arguments, const Context *conte
     float *b = a + gemms.points * gemms.a_stride;
     gemms.a = a;
 
-    Range group = up_to(shard.tiles.start, args->group, shard.tiles.stop);
-    locate_group(args, &args->output, m, m, group, lanes, scratch->outputs, &scratch->output_lines);
-    while (group.start < group.stop) {
+    Range next = group_at(args, shard.tiles.start);
+    locate_group(args, &args->output, m, m, next, lanes, scratch->outputs, &scratch->output_lines);
+    while (next.start < shard.tiles.stop) {
+        const Range group = up_to(next.start, args->group, shard.tiles.stop);
         const int64_t count = group.stop - group.start;
         gemms.depth = count * LANES;
         for (int64_t v = 0; v < vectors; v++) {
@@ -338,9 +346,9 @@ static void winograd_gradient_kernel(const void *arguments, const Context *conte
                            (vec *)scratch->products);
         }
         locate_group(args, &args->input, m, n, group, lanes, scratch->inputs, &scratch->input_lines);
-        group = up_to(group.stop, args->group, shard.tiles.stop);
-        locate_group(args, &args->output, m, m, group, lanes, scratch->outputs, &scratch->output_lines);
-        locate_group(args, &args->input, m, n, group, lanes, scratch->upcoming, &scratch->upcoming_lines);
+        next = group_at(args, group.stop);
+        locate_group(args, &args->output, m, m, next, lanes, scratch->outputs, &scratch->output_lines);
+        locate_group(args, &args->input, m, n, next, lanes, scratch->upcoming, &scratch->upcoming_lines);
 
         for (int64_t panel = shard.panels.start; panel < shard.panels.stop; panel++) {
             const Range rows = up_to(panel * mr, mr, inputs);

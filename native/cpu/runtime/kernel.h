@@ -40,8 +40,9 @@ typedef struct {
     int64_t step, samples;   /* the step's number, and the samples in its batch */
     int64_t block, row;      /* the block's number in the step, and the number of its first sample in the run */
     int lanes, valid_lanes;  /* the block's lanes, and how many of them hold samples */
-    int thread_group, busy_thread_groups; /* this thread's group, and how many groups have a block in this step */
+    int thread_group, busy_thread_groups; /* the owner's group, and how many groups have a block in this step */
     int shard, shards;
+    int owner, thread; /* see Ref; the thread is not the owner if it has stolen the shard */
     int64_t round;     /* how many blocks this thread group has finished in this step */
     int64_t iteration; /* of the loop that the call is in */
 } Context;
@@ -66,17 +67,23 @@ static inline Range shard_range(int64_t count, int shard, int shards) {
     return shards == 1 ? (Range){0, count} : (Range){count * shard / shards, count * (shard + 1) / shards};
 }
 
+/* The same, cut at multiples of `unit`. */
+static inline Range range_of_words(int64_t count, int64_t unit, int shard, int shards) {
+    const Range units = shard_range(ceil_div(count, unit), shard, shards);
+    return (Range){min_i64(count, units.start * unit), min_i64(count, units.stop * unit)};
+}
+
 /* This shard's range of `count` words, cut at multiples of `unit`. */
 static inline Range shard_words(int64_t count, int64_t unit, const Context *context) {
-    const Range units = shard_range(ceil_div(count, unit), context->shard, context->shards);
-    return (Range){min_i64(count, units.start * unit), min_i64(count, units.stop * unit)};
+    return range_of_words(count, unit, context->shard, context->shards);
 }
 
 static inline float *address_of(const Ref *ref, const Context *context) {
     return (float *)((uintptr_t)context->bases[ref->base] +
                      (uintptr_t)(ref->offset + ref->per_round * context->round +
                                  ref->per_thread_group * context->thread_group + ref->per_shard * context->shard +
-                                 ref->per_step * context->step + ref->per_iteration * context->iteration));
+                                 ref->per_step * context->step + ref->per_iteration * context->iteration +
+                                 ref->per_owner * context->owner + ref->per_thread * context->thread));
 }
 
 /* Fails the step. The first report wins, because other threads may already be a step ahead. */

@@ -3,6 +3,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdint.h>
+#include <string.h>
 #include <time.h>
 
 /* An event count: a counter that threads can wait on. With `arrived`, it also serves as a centralized barrier. */
@@ -13,6 +14,19 @@ typedef struct {
     pthread_cond_t changed;
 } EventCount;
 
+/* The items that nobody has taken yet. Both ends share a word, so that one atomic operation takes an item. */
+typedef struct {
+    _Alignas(4) uint16_t start;
+    uint16_t stop;
+} Items;
+
+/* A work-stealing deque of one thread's pool_share. */
+typedef struct {
+    _Alignas(64) _Atomic Items left;
+    SharedWork *work; /* valid from when an item is taken until it is finished */
+    const void *argument;
+} Deque;
+
 static struct {
     pthread_mutex_t run_lock; /* held for the whole of a pool_run */
     int workers;              /* started so far; they are threads 1..workers */
@@ -20,47 +34,22 @@ static struct {
     void *argument;
     int threads;
     EventCount start[MAX_THREADS], barriers[MAX_THREADS + 1], done;
+    Deque deques[MAX_THREADS];
+    EventCount stolen[MAX_THREADS]; /* counts the items of each thread that others have finished */
 } pool;
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 
 /* Waking a sleeping thread takes tens of microseconds, so a waiting thread spins for up to SPIN_NS before it sleeps.
  * The awaited thread may need this very core, as when several processes share the machine, so after YIELD_NS the
- * waiting thread yields between polls. */
-enum { YIELD_NS = 10000, SPIN_NS = 300000, POLLS_PER_SPIN = 32 };
+ * waiting thread yields between polls. A sleeping thread cannot steal, so at a barrier it spins for THIEF_SPIN_NS. */
+enum { YIELD_NS = 10000, SPIN_NS = 300000, THIEF_SPIN_NS = 3000000, POLLS_PER_SPIN = 32 };
 enum { WORKER_STACK_BYTES = 1 << 20 };
 
 static int64_t now_ns(void) {
     struct timespec t;
     clock_gettime(CLOCK_MONOTONIC, &t);
     return t.tv_sec * INT64_C(1000000000) + t.tv_nsec;
-}
-
-/* Polls briefly, and returns whether the count has moved on from `seen`. */
-static bool spin(EventCount *event, unsigned seen) {
-    for (int i = 0; i < POLLS_PER_SPIN; i++) {
-        if (atomic_load_explicit(&event->value, memory_order_acquire) != seen) return true;
-#ifdef __x86_64__
-        __builtin_ia32_pause();
-#elif defined(__aarch64__)
-        __asm__ volatile("yield");
-#endif
-    }
-    return false;
-}
-
-static void await_change(EventCount *event, unsigned seen) {
-    if (spin(event, seen)) return;
-    const int64_t began = now_ns();
-    for (int64_t waited = 0; waited < SPIN_NS; waited = now_ns() - began) {
-        if (spin(event, seen)) return;
-        if (waited > YIELD_NS) sched_yield();
-    }
-    pthread_mutex_lock(&event->mutex);
-    atomic_fetch_add(&event->sleepers, 1);
-    while (atomic_load(&event->value) == seen) pthread_cond_wait(&event->changed, &event->mutex);
-    atomic_fetch_sub(&event->sleepers, 1);
-    pthread_mutex_unlock(&event->mutex);
 }
 
 static void notify(EventCount *event) {
@@ -72,27 +61,98 @@ static void notify(EventCount *event) {
     }
 }
 
+/* Takes the first or the last item of a deque, or returns -1 if it is empty. */
+static int take(Deque *deque, bool last) {
+    Items left = atomic_load_explicit(&deque->left, memory_order_relaxed);
+    while (left.start < left.stop) {
+        const Items rest = {(uint16_t)(left.start + !last), (uint16_t)(left.stop - last)};
+        if (atomic_compare_exchange_weak(&deque->left, &left, rest)) return last ? rest.stop : left.start;
+    }
+    return -1;
+}
+
+/* A waiting thread that steals from its team, and the member that it looks at next. */
+typedef struct {
+    Team team;
+    int thread, victim;
+} Thief;
+
+/* Runs one item of the next victim, if it has any. */
+static bool steal(Thief *thief) {
+    const int victim = thief->team.first + thief->victim, item = take(&pool.deques[victim], true);
+    if (item < 0) {
+        if (++thief->victim == thief->team.count) thief->victim = 0;
+        return false;
+    }
+    pool.deques[victim].work(pool.deques[victim].argument, item, thief->thread);
+    notify(&pool.stolen[victim]);
+    return true;
+}
+
+/* Polls briefly, and returns whether the count has moved on from `seen` or the thief, if any, has found work. */
+static bool spin(EventCount *event, unsigned seen, Thief *thief) {
+    for (int i = 0; i < POLLS_PER_SPIN; i++) {
+        if (atomic_load_explicit(&event->value, memory_order_acquire) != seen || (thief && steal(thief))) return true;
+#ifdef __x86_64__
+        __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        __asm__ volatile("yield");
+#endif
+    }
+    return false;
+}
+
+/* Waits for what `spin` looks for. */
+static void await_change_or_work(EventCount *event, unsigned seen, Thief *thief) {
+    if (spin(event, seen, thief)) return;
+    const int64_t began = now_ns();
+    for (int64_t waited = 0; waited < (thief ? THIEF_SPIN_NS : SPIN_NS); waited = now_ns() - began) {
+        if (spin(event, seen, thief)) return;
+        if (waited > YIELD_NS) sched_yield();
+    }
+    pthread_mutex_lock(&event->mutex);
+    atomic_fetch_add(&event->sleepers, 1);
+    while (atomic_load(&event->value) == seen) pthread_cond_wait(&event->changed, &event->mutex);
+    atomic_fetch_sub(&event->sleepers, 1);
+    pthread_mutex_unlock(&event->mutex);
+}
+
+static void await_change(EventCount *event, unsigned seen, Thief *thief) {
+    while (atomic_load(&event->value) == seen) await_change_or_work(event, seen, thief);
+}
+
 /* Counts this thread in at a barrier of `threads`. The last to arrive releases those that wait. */
-static void arrive(EventCount *event, int threads, bool waits) {
+static void arrive(EventCount *event, int threads, bool waits, Thief *thief) {
     const unsigned seen = atomic_load(&event->value);
     if (atomic_fetch_add(&event->arrived, 1) == threads - 1) {
         atomic_store_explicit(&event->arrived, 0, memory_order_relaxed);
         notify(event);
     } else if (waits) {
-        await_change(event, seen);
+        await_change(event, seen, thief);
     }
 }
 
-void pool_barrier(int barrier, int threads) {
-    if (threads > 1) arrive(&pool.barriers[barrier], threads, true);
+void pool_barrier(Team team, int thread) {
+    if (team.count > 1)
+        arrive(&pool.barriers[team.barrier], team.count, true, &(Thief){team, thread, thread - team.first});
+}
+
+void pool_share(int thread, int count, SharedWork *work, const void *argument) {
+    Deque *deque = &pool.deques[thread];
+    EventCount *stolen = &pool.stolen[thread];
+    unsigned stolen_at_end = atomic_load(&stolen->value) + (unsigned)count;
+    deque->work = work, deque->argument = argument;
+    atomic_store_explicit(&deque->left, ((Items){1, (uint16_t)count}), memory_order_release);
+    for (int item = 0; item >= 0; item = take(deque, false), stolen_at_end--) work(argument, item, thread);
+    for (unsigned seen; (seen = atomic_load(&stolen->value)) != stolen_at_end;) await_change(stolen, seen, NULL);
 }
 
 static void *worker_main(void *argument) {
     const int thread = (int)(intptr_t)argument;
     for (unsigned seen = 0;; seen++) {
-        await_change(&pool.start[thread], seen);
+        await_change(&pool.start[thread], seen, NULL);
         pool.task(pool.argument, thread);
-        arrive(&pool.done, pool.threads, false);
+        arrive(&pool.done, pool.threads, false, NULL);
     }
     return NULL;
 }
@@ -109,6 +169,8 @@ static void reset(void) {
     reset_events(pool.start, MAX_THREADS);
     reset_events(pool.barriers, MAX_THREADS + 1);
     reset_events(&pool.done, 1);
+    reset_events(pool.stolen, MAX_THREADS);
+    memset(pool.deques, 0, sizeof pool.deques);
 }
 
 static void initialize(void) {
@@ -145,7 +207,7 @@ bool pool_run(int threads, void (*task)(void *, int), void *argument) {
         pool.task = task, pool.argument = argument, pool.threads = threads;
         for (int thread = 1; thread < threads; thread++) notify(&pool.start[thread]);
         task(argument, 0);
-        arrive(&pool.done, threads, true);
+        arrive(&pool.done, threads, true, NULL);
     }
     pthread_mutex_unlock(&pool.run_lock);
     return ready;

@@ -86,37 +86,68 @@ typedef struct {
     _Atomic int64_t failed, blocks_taken;
 } Run;
 
-enum { ALL_THREADS = MAX_THREADS }; /* the number of the barrier for all threads; lower numbers are the groups' */
+/* Aligned here, because not every loader honours the alignment of thread-local storage. */
+static void *thread_scratch(void) {
+    static _Thread_local char bytes[SCRATCH_BYTES + SCRATCH_ALIGNMENT];
+    return bytes + -(uintptr_t)bytes % SCRATCH_ALIGNMENT;
+}
 
-/* Runs one thread's shard of each call of a stage. `threads` threads do so together, and wait at `barrier`. */
-static void run_calls(const Isa *isa, const Stage *stage, Context *context, int barrier, int shard, int threads) {
-    context->shard = shard;
+static Team all_threads(const Plan *plan) { return (Team){MAX_THREADS, 0, plan->thread_groups * plan->group_size}; }
+
+/* The shards of one call that one thread owns, of which the context names the first. */
+typedef struct {
+    const Isa *isa;
+    const Call *call;
+    const Context *context;
+} OwnedShards;
+
+static void run_owned_shard(const void *argument, int item, int thread) {
+    const OwnedShards *owned = argument;
+    Context context = *owned->context;
+    context.shard += item, context.thread = thread, context.scratch = thread_scratch();
+    owned->isa->kernels[owned->call->kernel](owned->call->arguments, &context);
+}
+
+static void run_call(const Isa *isa, const Call *call, Context *context) {
+    context->shards = call->shards;
+    if (call->shards > call->threads) {
+        const int owned = call->shards / call->threads;
+        context->shard = context->owner * owned;
+        pool_share(context->thread, owned, run_owned_shard, &(OwnedShards){isa, call, context});
+    } else {
+        context->shard = call->shards > 1 ? context->owner : 0;
+        isa->kernels[call->kernel](call->arguments, context);
+    }
+}
+
+/* Runs one thread's shards of each call of a stage, together with the rest of its team. */
+static void run_calls(const Isa *isa, const Stage *stage, Context *context, Team team) {
+    context->owner = context->thread - team.first;
     for (const Call *first = stage->calls, *end; first != stage->calls + stage->count; first = end) {
         end = first + max_i64(first->loop_calls, 1);
         for (context->iteration = 0; context->iteration < max_i64(first->iterations, 1); context->iteration++)
             for (const Call *call = first; call != end; call++) {
-                if (call->barrier) pool_barrier(barrier, threads);
-                context->shards = call->shards;
-                if (shard < call->threads) isa->kernels[call->kernel](call->arguments, context);
+                if (call->barrier) pool_barrier(team, context->thread);
+                if (context->owner < call->threads) run_call(isa, call, context);
             }
     }
 }
 
-static void run_stage(Run *run, const Stage *stage, Context context, int thread) {
+static void run_stage(Run *run, const Stage *stage, Context context) {
     const Plan *plan = run->plan;
     const Isa *isa = ISAS[plan->isa];
     if (!stage->batched) {
-        run_calls(isa, stage, &context, ALL_THREADS, thread, plan->thread_groups * plan->group_size);
+        run_calls(isa, stage, &context, all_threads(plan));
         return;
     }
     const int64_t first_row = context.row;
-    for (context.block = context.thread_group = thread / plan->group_size;
-         context.block * context.lanes < context.samples; context.round++) {
-        if (context.round)
-            pool_barrier(context.thread_group, plan->group_size); /* the next block reuses this one's memory */
+    context.block = context.thread_group = context.thread / plan->group_size;
+    const Team group = {context.thread_group, context.thread_group * plan->group_size, plan->group_size};
+    for (; context.block * context.lanes < context.samples; context.round++) {
+        if (context.round) pool_barrier(group, context.thread); /* the next block reuses this one's memory */
         context.row = first_row + context.block * context.lanes;
         context.valid_lanes = (int)min_i64(context.lanes, context.samples - context.block * context.lanes);
-        run_calls(isa, stage, &context, context.thread_group, thread % plan->group_size, plan->group_size);
+        run_calls(isa, stage, &context, group);
         if (plan->work_stealing)
             context.block = plan->thread_groups + atomic_fetch_add(&run->blocks_taken, 1);
         else
@@ -124,16 +155,10 @@ static void run_stage(Run *run, const Stage *stage, Context context, int thread)
     }
 }
 
-/* Aligned here, because not every loader honours the alignment of thread-local storage. */
-static void *thread_scratch(void) {
-    static _Thread_local char bytes[SCRATCH_BYTES + SCRATCH_ALIGNMENT];
-    return bytes + -(uintptr_t)bytes % SCRATCH_ALIGNMENT;
-}
-
 static void run_steps(Run *run, int thread) {
     const Plan *plan = run->plan;
     Context context = {.bases = run->bases, .order = run->order, .failed = &run->failed, .lanes = plan->lanes};
-    context.scratch = thread_scratch();
+    context.thread = thread, context.scratch = thread_scratch();
     const Stage *stage = plan->stages + (run->setup ? 0 : plan->setup_count), *end = plan->stages + plan->stage_count;
     for (context.row = run->first; context.row < run->last;
          context.row += run->batch, stage = plan->stages + plan->setup_count) {
@@ -141,9 +166,9 @@ static void run_steps(Run *run, int thread) {
         context.samples = min_i64(run->batch, run->last - context.row);
         context.busy_thread_groups = (int)min_i64(plan->thread_groups, ceil_div(context.samples, plan->lanes));
         for (; stage != end; stage++) {
-            run_stage(run, stage, context, thread);
+            run_stage(run, stage, context);
             if (stage + 1 == end && context.row + run->batch >= run->last) return; /* pool_run is the last barrier */
-            pool_barrier(ALL_THREADS, plan->thread_groups * plan->group_size);
+            pool_barrier(all_threads(plan), thread);
             if (stage->stops_on_failure && atomic_load(&run->failed) == context.step) return;
         }
     }
@@ -159,8 +184,7 @@ static void run_thread(void *run, int thread) {
 int64_t tn_run(const Plan *plan, void *const *bases, const int64_t *order, int64_t first, int64_t last, int64_t batch,
                int setup) {
     Run run = {plan, bases, order, first, last, batch, setup, RUN_OK, 0};
-    return pool_run(plan->thread_groups * plan->group_size, run_thread, &run) ? atomic_load(&run.failed)
-                                                                              : RUN_NO_THREADS;
+    return pool_run(all_threads(plan).count, run_thread, &run) ? atomic_load(&run.failed) : RUN_NO_THREADS;
 }
 
 int tn_rows_in_range(const int64_t *rows, int64_t count, int64_t limit) {

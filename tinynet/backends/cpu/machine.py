@@ -109,6 +109,9 @@ class Machine:
 
     # Thresholds of the planner. They are policy rather than costs, so they are not fitted.
     min_cycles_per_shard: float = 1500  # less work is not worth another thread's cache misses
+    min_cycles_per_stolen_shard: float = 12000  # a thread's part of a call is cut into shards of at least this
+    max_shards_per_thread: int = 8
+    max_stealing_overhead: float = 0.02  # the share of a call's time that the partial sums of further shards may take
     min_vectors_per_row_range: int = 6
     min_bfloat16_speedup: float = 1.15  # a smaller gain is not worth the precision
     max_private_copies: int = 4  # in larger thread groups, one shared copy is cheaper than one for each thread

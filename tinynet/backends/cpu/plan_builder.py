@@ -23,6 +23,8 @@ from tinynet.passes.fusion import Kernel
 
 Fields: TypeAlias = dict[str, Any]  # the initializer of a C struct
 
+_SCRATCH_GAP_WORDS = 2**10  # keeps one thread's prefetches out of the next one's scratch space
+
 # The struct that each C kernel takes.
 _ARGUMENT_TYPES = {
     lib.KERNEL_IGEMM: "IgemmArgs *",
@@ -113,6 +115,7 @@ class PlanBuilder:
         self._stages: defaultdict[Stage, _StageCalls] = defaultdict(_StageCalls)
         self._operands: list[tuple[Buffer, bool]] = []  # of the next call, and whether it writes them
         self._refs: list[tuple[Fields, Buffer]] = []  # to be completed with addresses
+        self._scratch = Buffer(0)  # a part for each thread of the plan
 
     def allocate(self, words: int, *, batched: bool) -> BufferRef:
         """A new buffer in the workspace. If it is batched, `words` is the size of one block."""
@@ -136,13 +139,23 @@ class PlanBuilder:
         where.buffer.derived.clear()
         return self._ref(where, True, per_thread_group, per_shard)
 
+    def scratch(self, words: int, offset: int = 0) -> Fields:
+        """The Ref of memory that the next call uses only within a shard, at `offset` in its thread's scratch space.
+
+        All calls share that space, so it stays in cache.
+        """
+        per_thread = whole_cache_lines(offset + words) + _SCRATCH_GAP_WORDS
+        self._scratch.size = max(self._scratch.size, per_thread * self.partition.threads)
+        return self._ref(BufferRef(self._scratch, offset), False, 0, 0)
+
     def _ref(self, where: BufferRef, writes: bool, per_thread_group: int, per_shard: int) -> Fields:
         buffer = where.buffer
         ref = {
             "offset": where.offset * WORD_BYTES,
             "per_thread_group": per_thread_group * WORD_BYTES,
             "per_iteration": where.per_iteration * WORD_BYTES,
-            "per_shard": (buffer.size if buffer.private else per_shard) * WORD_BYTES,
+            "per_shard": per_shard * WORD_BYTES,
+            "per_owner": buffer.size * WORD_BYTES if buffer.private else 0,
         }
         self._operands.append((buffer, writes))
         self._refs.append((ref, buffer))
@@ -152,10 +165,17 @@ class PlanBuilder:
         """How many threads can share a call in `stage`."""
         return self.group_size if stage.batched else self.partition.threads
 
-    def shards(self, cycles: float, stage: Stage | None = None) -> int:
-        """How many threads should share a call that would take one thread `cycles`."""
-        worthwhile = int(cycles / self.machine.min_cycles_per_shard)
-        return max(1, min(self.threads(stage or self.stage), worthwhile))
+    def shards(self, cycles: float, stage: Stage | None = None, pieces: float = 1) -> int:
+        """The shards of a call that would take one thread `cycles`. Up to the number of threads, each has its own.
+
+        If the call can be cut into so many `pieces` at little cost, each thread may get several shards, which waiting
+        threads steal. The plan fixes the shards, so no result depends on which thread runs them.
+        """
+        machine, threads = self.machine, self.threads(stage or self.stage)
+        stealable = int(min(pieces, cycles / machine.min_cycles_per_stolen_shard)) // threads
+        if stealable > 1 and self.partition.threads > 1 and (self.blocks or self.group_size > 1):
+            return threads * min(stealable, machine.max_shards_per_thread)
+        return max(1, min(threads, int(cycles / machine.min_cycles_per_shard)))
 
     def splits_rows(self, image_words: int) -> bool:
         """Whether shards divide the rows of an image with so many words in a channel, instead of the channels.
@@ -170,7 +190,7 @@ class PlanBuilder:
         `fields` initializes the kernel's argument struct. Its Refs are those made since the previous call.
         """
         stage = stage or self.stage
-        threads = shards
+        threads = min(shards, self.threads(stage))
         if any(buffer.private and writes for buffer, writes in self._operands):
             threads, shards = self.group_size, 1
         calls, parallel = self._stages[stage], threads > 1
@@ -202,7 +222,7 @@ class PlanBuilder:
     def _has_hazard(self, calls: _StageCalls, parallel: bool) -> bool:
         """Whether the next call conflicts with one since the last barrier.
 
-        Calls with a single shard all run on the first thread, in order, so they never conflict with each other.
+        Calls of a single thread all belong to the first, and run in order, so they never conflict with each other.
         """
         return any(
             (writes or earlier.writes) and (parallel or earlier.parallel)
@@ -234,6 +254,8 @@ class PlanBuilder:
             ref["base"], ref["per_round"] = address.base, address.per_round
             ref["offset"] += address.offset
             ref["per_thread_group"] += address.per_thread_group
+            if buffer is self._scratch:
+                ref["per_thread"] = buffer.size // self.partition.threads * WORD_BYTES
 
         memory = _CMemory([buffer.array for buffer in workspace.addresses])
         last_before_commit = max((stage for stage in self._stages if stage < commit_stage), default=None)

@@ -69,7 +69,8 @@ def estimate(target: Target, conv: ConvProblem, lanes: int, ukernel: int = lib.U
 
 def _choose_split(builder: PlanBuilder, conv: ConvProblem, x: TensorView, m: int, n: int) -> int:
     """Threads keep to row ranges of the image if it is large enough, and larger than the weights."""
-    if builder.splits_rows(conv.output_cells * x.lanes) and conv.weights_per_group <= conv.inputs * x.stride:
+    by_rows = builder.splits_rows(conv.output_cells * x.lanes) or (builder.group_size == 1 and conv.groups == 1)
+    if by_rows and conv.weights_per_group <= conv.inputs * x.stride:
         return int(lib.SPLIT_N)
     many_channels = conv.connections is None and m >= min(MIN_ITEMS_PER_SHARD * builder.group_size, n)
     return split_groups_or(builder, conv.groups, lib.SPLIT_M if many_channels else lib.SPLIT_N)

@@ -23,6 +23,7 @@ from tinynet.ir.tensor import Array
 
 MIN_ITEMS_PER_SHARD = 4  # with fewer tiles, channels or groups for each thread, rounding would leave some idle
 MIN_TILES_FOR_PASSES = 2  # K blocking pays only if more M tiles than this reuse a panel of B
+_MIN_ROWS_PER_PIECE = 24  # of M, since each piece reads all of B again
 _K_ENTRY_INTS = 2
 
 _INTEGER_UKERNELS = (lib.UKERNEL_INT16X2, lib.UKERNEL_INT8X4, lib.UKERNEL_INT8X4_SWAPPED)
@@ -93,7 +94,7 @@ def channels_per_pass(panel_words: int, channels: int, words_per_channel: int) -
 def split_groups_or(builder: PlanBuilder, groups: int, otherwise: int) -> int:
     """SPLIT_GROUPS if the convolution groups divide evenly enough among the threads, or else `otherwise`."""
     even = groups % builder.group_size == 0 or groups >= MIN_ITEMS_PER_SHARD * builder.group_size
-    return int(lib.SPLIT_GROUPS) if even else otherwise
+    return int(lib.SPLIT_GROUPS) if even and groups > 1 else otherwise
 
 
 def operand_fields(builder: PlanBuilder, a: BufferRef, b: BufferRef, c: BufferRef) -> Fields:
@@ -176,7 +177,10 @@ class GemmCall:
             )
 
     def emit(self, fields: Fields, groups: int = 1, passes: float = 1, shards: int | None = None) -> None:
-        """Add the call to the plan. `fields` holds the operands, and any other fields of IgemmArgs."""
+        """Add the call to the plan. `fields` holds the operands, and any other fields of IgemmArgs.
+
+        SPLIT_K needs `shards`, because each has a partial sum.
+        """
         common = {
             "indirection": np.concatenate(self._tables, dtype=np.int32),
             "tasks": DeferredArray("GemmTask[]", self._tasks),
@@ -189,5 +193,6 @@ class GemmCall:
         }
         _, m, n, k, tile = self._largest
         remark = f"{self._across_lanes} across lanes, M={m} N={n} K={k}, tile {tile.mr}x{tile.nr}"
-        shards = shards or self.builder.shards(self._cycles * groups * passes)
+        pieces = {lib.SPLIT_GROUPS: groups, lib.SPLIT_M: m / _MIN_ROWS_PER_PIECE, lib.SPLIT_N: n / tile.nr}
+        shards = shards or self.builder.shards(self._cycles * groups * passes, pieces=pieces[self.split])
         self.builder.call(lib.KERNEL_IGEMM, common | fields, shards, remark=remark)

@@ -1,4 +1,4 @@
-"""The partial sums of a weight gradient: one for each thread group, or for each thread if threads divide the image."""
+"""The partial sums of a weight gradient: one for each thread group, or for each shard if shards divide the image."""
 
 from tinynet._cpu import lib
 from tinynet.backends.cpu.buffers import BufferRef, whole_cache_lines
@@ -22,8 +22,12 @@ class PartialSums:
         cycles: float,
         *,
         divisible: bool = True,
+        image_pieces: float = 1,
     ) -> None:
-        """Enlarges the buffer at `start` to hold them. `divisible` says that the threads could divide the weights."""
+        """Enlarges the buffer at `start` to hold them. `divisible` says that the threads could divide the weights.
+
+        The image may be cut into up to `image_pieces` for work stealing, as far as their partial sums cost little.
+        """
         self.builder, self.start, self.words = builder, start, words
         self._groups = conv.groups
         self.shards = builder.shards(cycles)
@@ -32,6 +36,11 @@ class PartialSums:
         activations = conv.groups * (conv.inputs + conv.outputs) * image_words
         affordable = words * self.shards < activations * (1 if divisible else _INDIVISIBLE_PARTIALS_FACTOR)
         self.split_k = self.shards > 1 and builder.splits_rows(image_words) and affordable
+        if self.split_k or builder.group_size == 1:
+            machine = builder.machine
+            spare_sums = machine.max_stealing_overhead * cycles / (words * machine.partial_reduction_cycles_per_word)
+            self.shards = builder.shards(cycles, pieces=min(image_pieces, builder.group_size + spare_sums))
+            self.split_k = self.shards > 1
         self.per_group = self.shards if self.split_k else 1
         self._stride = whole_cache_lines(words)
         start.buffer.size = self._stride * self.per_group * builder.thread_groups
@@ -64,4 +73,4 @@ class PartialSums:
             "b_group": b_group,
             "c_group": self.words // self._groups,
         }
-        call.emit(fields, self._groups, shards=self.shards)
+        call.emit(fields, self._groups, shards=self.shards if self.split_k else None)

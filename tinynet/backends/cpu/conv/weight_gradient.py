@@ -36,6 +36,7 @@ from tinynet.ir.tensor import Array, Tensor
 _MAX_OUTER_PRODUCT_K = 2**17  # outer products list every sample of every cell, so their tables grow large
 _WHOLE_BATCH_K_PER_PASS = 128
 _UNREUSED_K_PER_TASK = 512  # when there is a single M tile, so that no panel of B is read twice
+_MIN_VECTORS_PER_PIECE = 64  # of one channel; a tile's sums are loaded and stored for each piece
 _FEW_CHANNEL_BLOCKS = 4  # too few for the threads to divide
 
 
@@ -126,11 +127,19 @@ def _first_covers_all_weights(conv: ConvProblem, blocks: list[IndirectionBlock])
     return conv.connections is None and len(blocks[0].taps) == conv.taps
 
 
+def _image_pieces(builder: PlanBuilder, conv: ConvProblem) -> float:
+    """Into how many pieces a direct GEMM's K may be cut. Convolution groups need no partial sums, so they go first."""
+    if conv.groups > 1 and builder.group_size == 1:
+        return 1
+    return conv.output_cells * builder.lanes / builder.simd_width / _MIN_VECTORS_PER_PIECE
+
+
 def _with_dot_products(
     builder: PlanBuilder, conv: ConvProblem, wide: TensorView, narrow: TensorView, start: BufferRef, cycles: float
 ) -> _Gradient:
     """M is the narrow channels, N the wide channels times the taps, and K the vectors of samples or pixels."""
-    sums = PartialSums(builder, conv, start, conv.groups * conv.weights_per_group, cycles)
+    words = conv.groups * conv.weights_per_group
+    sums = PartialSums(builder, conv, start, words, cycles, image_pieces=_image_pieces(builder, conv))
     if builder.lanes > 1:
         blocks, across_lanes = conv.sample_blocks(builder.lanes, builder.simd_width), "samples"
     else:
@@ -254,7 +263,8 @@ def _with_winograd(
     builder: PlanBuilder, conv: ConvProblem, wide: TensorView, narrow: TensorView, plan: WinogradPlan
 ) -> _Gradient:
     packing = _filter_packing(conv, builder.simd_width)
-    sums = PartialSums(builder, conv, builder.allocate(packing.words, batched=False), packing.words, plan.cycles)
+    start, tile_groups = builder.allocate(packing.words, batched=False), plan.phases[0].tile_vectors / plan.group
+    sums = PartialSums(builder, conv, start, packing.words, plan.cycles, image_pieces=tile_groups)
     emit_winograd_gradient(conv, wide, narrow, plan, sums, packing)
     return _Gradient.of(sums, packing)
 
@@ -274,7 +284,8 @@ def _conv_with_outer_products(
 
     start = builder.allocate(packing.words, batched=False)
     divisible = len(tasks) == 1 or conv.groups > 1 or narrow_packing.channel_blocks > _FEW_CHANNEL_BLOCKS
-    sums = PartialSums(builder, conv, start, packing.words, cycles, divisible=divisible)
+    pieces = _image_pieces(builder, conv)
+    sums = PartialSums(builder, conv, start, packing.words, cycles, divisible=divisible, image_pieces=pieces)
     packed = narrow_packing.pack(builder, narrow.start, builder.stage)
     _emit_outer_products(sums, wide, packed, narrow_packing, n_table, tasks, _first_covers_all_weights(conv, blocks))
     return _Gradient.of(sums, packing)

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div
-from tinynet.backends.cpu.buffers import SETUP_STAGE, BufferRef, whole_cache_lines
+from tinynet.backends.cpu.buffers import SETUP_STAGE, BufferRef
 from tinynet.backends.cpu.conv.operands import LinearOperands
 from tinynet.backends.cpu.conv.packing import Packing
 from tinynet.backends.cpu.conv.partial_sums import PartialSums
@@ -82,12 +82,6 @@ def _shape_fields(conv: ConvProblem, plan: WinogradPlan, phase: Phase, x: _Image
     }
 
 
-def _scratch(builder: PlanBuilder, words: int, shards: int) -> Fields:
-    """The Ref of so many words for each shard of the next call."""
-    stride = whole_cache_lines(words)
-    return builder.write(builder.allocate(stride * shards, batched=True), per_shard=stride)
-
-
 def _remark(builder: PlanBuilder, plan: WinogradPlan, inputs: range, outputs: range) -> str:
     across_lanes = "samples" if builder.lanes > 1 else "tiles"
     return f"{plan}, {across_lanes} across lanes, {len(inputs)} to {len(outputs)} channels"
@@ -105,7 +99,8 @@ def _emit_filters(
     transformed = builder.allocate(words, batched=stage.batched)
     filters = fields["filters"] | _filter_fields(builder, conv, weight)
     fields = copy.deepcopy(fields) | {"filters": filters, "transformed": builder.write(transformed)}
-    shards = builder.shards(words / builder.simd_width * builder.machine.winograd_filter_cycles_per_point, stage)
+    cycles = words / builder.simd_width * builder.machine.winograd_filter_cycles_per_point
+    shards = builder.shards(cycles, stage, pieces=fields["output"]["channels"] / plan.tile.mr)
     builder.call(lib.KERNEL_WINOGRAD_FILTERS, fields, shards, stage)
     return transformed
 
@@ -134,13 +129,18 @@ def _splits_tiles(builder: PlanBuilder, plan: WinogradPlan, phase: Phase, output
     return efficiency(ceil_div(phase.tile_vectors, plan.group)) >= repeated * efficiency(panels)
 
 
+def _tiles_per_run(builder: PlanBuilder, plan: WinogradPlan, shards: int) -> int:
+    """The `split_tiles` of shards that divide the tiles. If a thread has several, they leave its groups whole."""
+    return plan.group if shards > builder.group_size else 1
+
+
 def emit_winograd(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, plan: WinogradPlan) -> None:
     """Compute a gather or a scatter."""
     x_buffer, y_buffer = image_buffers(conv, plan.phases[0], builder.lanes)
     x, y = x_buffer.split(builder, operands.x), y_buffer.allocate(builder, operands.y)
     width = builder.simd_width
     calls = list(itertools.product(_slices(conv.outputs, plan.outputs), _slices(conv.inputs, plan.inputs), plan.phases))
-    shards = builder.shards(plan.cycles / len(calls))
+    cycles = plan.cycles / len(calls)
     transformed: dict[Hashable, BufferRef] = {}  # the phases of a dilation share their filters
     for outputs, inputs, phase in calls:
         source, target = _images(conv, phase, x, y, inputs, outputs)
@@ -148,9 +148,10 @@ def emit_winograd(builder: PlanBuilder, conv: ConvProblem, operands: LinearOpera
         first_filter = outputs.start * conv.weight_out_stride + inputs.start * conv.weight_in_stride
         filters = operands.weight.shifted(first_filter + phase.taps.start)
         panel_words = plan.panel_words(ceil_div(len(inputs), width) * plan.tile.mr, width)
+        tile_words = plan.panel_words(len(inputs) * plan.group, width)
         if plan.filters is FilterTransform.FUSED:
             fields["filters"] |= _filter_fields(builder, conv, filters)
-            fields |= {"transformed": _scratch(builder, panel_words, shards), "fuses_filters": True}
+            fields |= {"transformed": builder.scratch(panel_words, offset=tile_words), "fuses_filters": True}
         else:
             key, words = (filters, phase.y.taps, phase.x.taps), ceil_div(len(outputs), plan.tile.mr) * panel_words
             if key not in transformed:
@@ -158,10 +159,12 @@ def emit_winograd(builder: PlanBuilder, conv: ConvProblem, operands: LinearOpera
             fields["transformed"] = builder.read(transformed[key])
         fields["input"]["ref"] = builder.read(source.start)
         fields["output"]["ref"] = builder.write(target.start)
-        fields |= _epilogue_fields(builder, conv, operands, phase, inputs, outputs) | {
-            "scratch": _scratch(builder, plan.panel_words(len(inputs) * plan.group, width), shards),
-            "split_tiles": _splits_tiles(builder, plan, phase, outputs, shards),
-        }
+        fields |= _epilogue_fields(builder, conv, operands, phase, inputs, outputs)
+        fields["scratch"] = builder.scratch(tile_words)
+        shards = builder.shards(cycles)
+        if _splits_tiles(builder, plan, phase, outputs, shards):
+            shards = builder.shards(cycles, pieces=ceil_div(phase.tile_vectors, plan.group))
+            fields["split_tiles"] = _tiles_per_run(builder, plan, shards)
         remark = _remark(builder, plan, inputs, outputs) + ", filters fused" * (plan.filters is FilterTransform.FUSED)
         builder.call(lib.KERNEL_WINOGRAD, fields, shards, remark=remark)
     y_buffer.merge(builder, y, operands.y)
@@ -187,6 +190,6 @@ def emit_winograd_gradient(
             "input_stride": conv.taps * width,
             "output_stride": packing.channel_block_words,
         }
-        fields["scratch"] = _scratch(builder, plan.panel_words(plan.group * mr, width) + b_words, sums.shards)
-        fields["split_tiles"] = sums.split_k
+        fields["scratch"] = builder.scratch(plan.panel_words(plan.group * mr, width) + b_words)
+        fields["split_tiles"] = _tiles_per_run(builder, plan, sums.shards) if sums.split_k else 0
         builder.call(lib.KERNEL_WINOGRAD_GRADIENT, fields, sums.shards, remark=_remark(builder, plan, inputs, outputs))

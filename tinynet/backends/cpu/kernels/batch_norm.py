@@ -14,8 +14,10 @@ def emit_moments(layout: Layout, x: Tensor, wanted: list[Tensor]) -> None:
     """Compute `wanted`, which is the mean of `x`, its variance or both. They are ready in the next stage."""
     builder, view = layout.builder, layout.view(x)
     channel_words = view.cells * view.lanes
-    shards = builder.shards(builder.machine.moments_cycles_per_vector * view.words / builder.simd_width)
-    row_ranges = shards if builder.splits_rows(channel_words) else 1
+    cycles = builder.machine.moments_cycles_per_vector * view.words / builder.simd_width
+    splits_rows = builder.splits_rows(channel_words)
+    shards = builder.shards(cycles, pieces=1 if splits_rows else view.channels)
+    row_ranges = shards if splits_rows else 1
     partial_words = whole_cache_lines(_WORDS_PER_DOUBLE * lib.MOMENT_DOUBLES * view.channels)
     partials = builder.allocate(partial_words * row_ranges * builder.thread_groups, batched=False)
     sizes = {"channels": view.channels, "count": channel_words, "from_stride": view.stride, "row_ranges": row_ranges}

@@ -30,8 +30,8 @@ def copy_cycles(machine: Machine, words: int, simd_width: int) -> float:
     return machine.copy_cycles + machine.copy_cycles_per_vector * words / simd_width
 
 
-def _copy_shards(builder: PlanBuilder, words: int, stage: Stage | None = None) -> int:
-    return builder.shards(copy_cycles(builder.machine, words, builder.simd_width), stage)
+def _copy_shards(builder: PlanBuilder, words: int) -> int:
+    return builder.shards(copy_cycles(builder.machine, words, builder.simd_width))
 
 
 def emit_copy(
@@ -59,7 +59,8 @@ def emit_copy(
         "split_rows": source.buffer.batched and from_strides[-2] == contiguous and builder.splits_rows(sizes[-2]),
         "pair_distance": pair_distance,
     }
-    shards = _copy_shards(builder, math.prod(sizes), stage)
+    cycles = copy_cycles(builder.machine, math.prod(sizes), builder.simd_width)
+    shards = builder.shards(cycles, stage, pieces=math.prod(sizes[:-1]) / builder.simd_width)
     builder.call(lib.KERNEL_COPY, fields, shards, stage, remark="to bfloat16" if pair_distance else "")
 
 

@@ -37,7 +37,7 @@ class _LoopNest(NamedTuple):
 
     sizes: list[int]
     strides: list[list[int]]  # for each operand, in each loop
-    split_rows: bool  # shards divide the innermost loop, which spans one channel of an image
+    row_ranges: int  # if above 1, so many threads divide the innermost loop, which spans one channel of an image
 
 
 def elementwise_cycles(target: Target, kernel: FusedKernel, code: Bytecode, lanes: int) -> float:
@@ -68,7 +68,7 @@ def emit_reduce_partials(
         "partials_per_thread_group": partials_per_group,
         "check_finite": check_finite,
     }
-    shards = builder.shards(words * (1 + partials) / builder.simd_width, stage)
+    shards = builder.shards(words * (1 + partials) / builder.simd_width, stage, pieces=math.inf)
     builder.call(lib.KERNEL_REDUCE_PARTIALS, fields, shards, stage)
 
 
@@ -89,14 +89,14 @@ def _loop_nest(layout: Layout, kernel: FusedKernel, lanes: int, shards: int) -> 
     if split_rows and sizes[-1] > image_words:  # the channels were merged into the run, so separate them again
         sizes = [*sizes[:-1], sizes[-1] // image_words, image_words]
         strides = [[*stride[:-1], stride[-1] * image_words, stride[-1]] for stride in strides]
-    return _LoopNest(sizes, strides, split_rows)
+    return _LoopNest(sizes, strides, min(shards, layout.builder.group_size) if split_rows else 1)
 
 
 def _tiling(builder: PlanBuilder, nest: _LoopNest, code: Bytecode, shards: int) -> Fields:
     """Tiles as large as the L1 cache allows, because each costs about a hundred cycles to set up."""
-    sizes, strides, split_rows = nest
-    width = builder.simd_width
-    run_vectors = ceil_div(sizes[-1], width * shards if split_rows else width)
+    sizes, strides, row_ranges = nest
+    width, split_rows = builder.simd_width, row_ranges > 1
+    run_vectors = ceil_div(sizes[-1], width * row_ranges)
     short_runs = not split_rows and run_vectors <= (_SHORT_RAGGED_RUN if sizes[-1] % width else _SHORT_RUN)
     if not short_runs and len(code.instructions) == 1 and not code.temporaries and not code.reductions:
         limit = _STREAMING_TILE
@@ -109,9 +109,9 @@ def _tiling(builder: PlanBuilder, nest: _LoopNest, code: Bytecode, shards: int) 
     if short_runs:
         return {"tile_rows": budget // run_vectors, "tile_vectors": budget}
     tiles_per_run = ceil_div(run_vectors, budget)
-    if not split_rows and math.prod(sizes[:-1]) == 1:  # the shards divide a single run, so give them equal parts
-        tiles_per_run = round_up(tiles_per_run, shards)
-    return {"split_rows": split_rows, "tile_vectors": max(_MIN_TILE, ceil_div(run_vectors, tiles_per_run))}
+    if math.prod(sizes[:-1]) == 1:  # the shards divide a single run, so give them equal parts
+        tiles_per_run = round_up(tiles_per_run, shards // row_ranges)
+    return {"tile_vectors": max(_MIN_TILE, ceil_div(run_vectors, tiles_per_run))}
 
 
 def _output_operand(layout: Layout, y: Tensor, code: Bytecode, partials_per_group: int) -> Fields:
@@ -133,6 +133,12 @@ def _output_operand(layout: Layout, y: Tensor, code: Bytecode, partials_per_grou
     }
 
 
+def _pieces(builder: PlanBuilder, kernel: FusedKernel, lanes: int, batch_sums: list[Tensor]) -> float:
+    """Into how many pieces a call may be cut. Each needs far more values than it has partial sums."""
+    spare_words = builder.machine.max_stealing_overhead * math.prod(kernel.shape) * lanes
+    return spare_words / sum(y.size for y in batch_sums) if batch_sums else math.inf
+
+
 def emit_elementwise(layout: Layout, kernel: FusedKernel, code: Bytecode, unchecked: set[Tensor]) -> None:
     """Compute a fused kernel. Its sums over the batch that are in `unchecked` are checked, and leave that set."""
     builder = layout.builder
@@ -141,7 +147,8 @@ def emit_elementwise(layout: Layout, kernel: FusedKernel, code: Bytecode, unchec
     if code.reductions and not batch_sums:
         shards = 1  # only sums over the batch have partial results, so shards would race on any other reduction
     else:
-        shards = builder.shards(elementwise_cycles(builder.target, kernel, code, lanes))
+        cycles = elementwise_cycles(builder.target, kernel, code, lanes)
+        shards = builder.shards(cycles, pieces=_pieces(builder, kernel, lanes, batch_sums))
     nest = _loop_nest(layout, kernel, lanes, shards)
 
     operands = [{"role": lib.ROLE_LOAD, "ref": builder.read(layout.start(x))} for x in kernel.loads]
@@ -152,6 +159,7 @@ def emit_elementwise(layout: Layout, kernel: FusedKernel, code: Bytecode, unchec
     instructions = [(table[name].opcode, result, sources) for name, result, sources in code.instructions]
     fields = {
         "nest": (len(nest.sizes), nest.sizes),
+        "row_ranges": nest.row_ranges,
         "operands": DeferredArray("Operand[]", operands),
         "constants": DeferredArray("float[]", code.constants),
         "code": DeferredArray("Instruction[]", instructions),
