@@ -77,7 +77,7 @@ def test_explain_shows_the_program_and_its_plan(cpu_backend):
     assert f"partition: 3 blocks of {lanes} samples, 2 thread groups of 2 threads\n" in text
     assert "stage 0 (for each block): 4 calls, 3 barriers\n" in text
     assert re.search(rf"\| igemm \[{convolution}\] broadcast, samples across lanes, M=32 N=36 K=\d+, tile \dx\d", text)
-    assert re.search(r"\| elementwise \[%\d+\] tanh, tile of \d+ vectors, 2 shards", text)
+    assert re.search(r"\| elementwise \[%\d+\] tanh, tile of \d+ vectors, 4 shards", text)
 
 
 def test_explain_refuses_an_empty_batch(cpu_backend):
