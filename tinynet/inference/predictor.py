@@ -2,23 +2,26 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import Context
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tinynet._util.cache import PlanCache
+from tinynet._util.cache import Cache, PlanCache
 from tinynet._util.checks import check_int
 from tinynet.backends.base import Data, Executable, NonFiniteError
 from tinynet.inference.inference_graph import Inference
 from tinynet.inference.input_checks import check_finite, common_length
 from tinynet.inference.interface import Model
 from tinynet.inference.step_vectors import find_step_vectors
-from tinynet.inference.tiled_inference import TiledExecutable, TilePlan, plan_tiles
+from tinynet.inference.tiled_inference import TiledExecutable, TilePlan, largest_sample, plan_tiles
 from tinynet.ir import locks
 from tinynet.ir.tensor import Array, Shape, tracing
 from tinynet.ir.variable import VariableSet
 from tinynet.layers.network import Network, user_layers_in, variables_in
 from tinynet.passes.program import Program
+
+if TYPE_CHECKING:
+    from tinynet.inference.any_size import AnySizePlan
 
 
 def trace_inference(model: Model, shapes: Sequence[Shape]) -> Inference:
@@ -38,6 +41,16 @@ def compile_inference(model: Model, inference: Inference) -> Executable:
     if tiling is None:
         return model.backend.compile(program)
     return TiledExecutable(program, tiling, model.backend.compile(tiling.program))
+
+
+def _plan_any_size(model: Model, shapes: tuple[Shape, ...]) -> "AnySizePlan":
+    from tinynet.inference.any_size import AnySizePlan
+
+    def fits_memory(inference: Inference) -> bool:
+        program, tiling = plan_inference(model, inference)
+        return tiling is not None or largest_sample(program) <= model.tile_limits.max_untiled_elements
+
+    return AnySizePlan(tuple(x.shape for x in model.inputs), shapes, model.inference, fits_memory)
 
 
 class _LastCall(NamedTuple):
@@ -67,6 +80,7 @@ class Predictor:
     def clear(self) -> None:
         """Drop all plans, so that the next prediction traces the model again."""
         self._inferences: PlanCache[Inference] = PlanCache()
+        self._any_size_plans: Cache[AnySizePlan] = Cache()
         self._last_call = _LastCall()
 
     def between_steps(self, *, writing: bool = False) -> locks.VariableLock:
@@ -104,6 +118,25 @@ class Predictor:
             for array in model.samples(x):
                 check_finite(array, "x")  # This names the sample.
             raise
+        return outputs[0] if self.network.single_output else tuple(outputs)
+
+    def predict_any_size(self, model: Model, x: Any, batch_size: int | None) -> Any:
+        """Return outputs that cover the samples `x`, whatever their spatial size."""
+        if self._has_user_layers:
+            model.drop_stale_plans()
+        arrays = model.samples(x)
+        common_length(arrays)
+        for array in arrays:
+            check_finite(array, "x")  # Later, the number of the sample would be lost.
+
+        def predict(parts: list[Array]) -> Sequence[Array]:
+            outputs = self.predict(model, parts if len(parts) > 1 else parts[0], batch_size)
+            return [outputs] if self.network.single_output else outputs  # type: ignore[no-any-return]
+
+        shapes = tuple([array.shape[1:] for array in arrays])
+        plan = self._any_size_plans.get(shapes, lambda: Context().run(_plan_any_size, model, shapes))
+        with self.between_steps():
+            outputs = plan.run(arrays, predict)
         return outputs[0] if self.network.single_output else tuple(outputs)
 
     def _run(self, model: Model, x: Any, batch_size: int | None) -> list[Array]:

@@ -110,11 +110,16 @@ def _split_axis(
     return side + field.wrap_margin, spans
 
 
+def largest_sample(program: Program) -> int:
+    """Return the most elements that a tensor of the program has for one sample."""
+    return max(node.size for node in program.nodes if node.batched)
+
+
 def plan_tiles(
     whole: Program, program_for: Callable[[tuple[Shape, ...]], Program], limits: TileLimits
 ) -> TilePlan | None:
     """Return how to tile a program's inputs, or None if they are small or if tiles would change the result."""
-    largest, sizes = max(node.size for node in whole.nodes if node.batched), whole.inputs[0].shape[1:]
+    largest, sizes = largest_sample(whole), whole.inputs[0].shape[1:]
     if largest <= limits.max_untiled_elements:
         return None
     from tinynet.passes.receptive_field import SEEN_WHOLE, receptive_field

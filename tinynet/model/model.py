@@ -112,12 +112,15 @@ class Graph(Layer):
 
     # Inference and training
 
-    def predict(self, x: Any, batch_size: int | None = None) -> Any:
+    def predict(self, x: Any, batch_size: int | None = None, *, any_size: bool = False) -> Any:
         """Return the outputs for an array of samples, of shape (N, *input_shape).
 
         With several inputs or outputs, `x` or the result is a tuple of arrays. Without `batch_size` the back end picks
-        the fastest. A model without dense layers takes any spatial size.
+        the fastest. A model without dense layers takes other spatial sizes too. With `any_size`, one that gives images
+        takes every size, and its outputs cover the input exactly.
         """
+        if any_size is not False and check_bool(any_size, "any_size"):
+            return self._predictor.predict_any_size(self, x, batch_size)
         return self._predictor.predict(self, x, batch_size)
 
     def stream(self) -> Stream:
@@ -591,7 +594,10 @@ class Graph(Layer):
             if tuple(shapes) == self.built_for:
                 raise
             built, given = (", ".join(map(str, item)) for item in (self.built_for or (), shapes))
-            raise ValueError(f"the model was built for samples of {built} and cannot take {given}: {error}") from None
+            gives_images = all(len(y.shape) > 1 for y in self.outputs)
+            advice = "; predict(x, any_size=True) takes any size" if gives_images else ""
+            problem = f"the model was built for samples of {built} and cannot take {given}: {error}"
+            raise ValueError(problem + advice) from None
 
     def inference(self, shapes: tuple[Shape, ...]) -> Inference:
         """Return the cached inference graph for the given sample shapes."""
