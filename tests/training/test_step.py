@@ -98,3 +98,12 @@ def test_a_built_in_loss_finds_the_logits_within_a_step():
     x, y = np.random.default_rng(0).random((8, 4)), np.random.default_rng(1).random((8, 3))
     step = tn.Step(lambda a, b: tn.BinaryCrossEntropy().terms(net(a), b), tn.SGD(0.0), update=[net])
     assert step(x, y) == pytest.approx(net.evaluate(x, y, loss="binary_cross_entropy").loss)
+
+
+def test_an_order_that_repeats_rows_may_fill_batches_larger_than_the_data(backend):
+    def losses(x, **options):
+        net = plain(backend)
+        return tn.Step(lambda x: net(x) ** 2, tn.SGD(0.1), net).run(x, batch_size=8, **options)
+
+    order = np.arange(24) % 5
+    np.testing.assert_allclose(losses(X[:5], order=order), losses(X[order]), rtol=1e-6)

@@ -120,7 +120,7 @@ class CpuExecutable(Executable):
 
     def _launch(self, count: int, batch_size: int | None, available: int, threads: int) -> _Launch:
         """For `count` samples out of `available`. A full batch is planned for even if fewer rows were asked for."""
-        batch = count if self._separable else min(batch_size or DEFAULT_BATCH, available)
+        batch = count if self._separable else min(batch_size or DEFAULT_BATCH, max(count, available))
         cycles, partition = self._partitions.get(
             (batch, threads), lambda: self._search.choose_partition(batch, threads)
         )
