@@ -1,5 +1,7 @@
 """Running exported files in ONNX Runtime and in ncnn."""
 
+from pathlib import Path
+
 import numpy as np
 
 from tests.helpers.parity import as_tuple, assert_close, numbered
@@ -21,6 +23,15 @@ def run_onnx(path, *arrays, **options):
     return session.run(None, {i.name: array for i, array in zip(session.get_inputs(), arrays, strict=True)})
 
 
+def _id_blobs(stem):
+    """The blobs that reach an Embed layer, which reads them as int32."""
+    blobs = set()
+    for kind, _, _, count, source, *more in map(str.split, Path(f"{stem}.param").read_text().splitlines()[:1:-1]):
+        if kind == "Embed" or (kind in ("Split", "Flatten") and blobs.intersection(more[: int(count)])):
+            blobs.add(source)
+    return blobs
+
+
 def run_ncnn(stem, *arrays):
     ncnn = require("ncnn")
     net = ncnn.Net()
@@ -30,9 +41,13 @@ def run_ncnn(stem, *arrays):
     assert net.load_param(f"{stem}.param") == 0
     assert net.load_model(f"{stem}.bin") == 0
     names = sorted(net.output_names(), key=lambda name: (len(name), name))
+    ids = _id_blobs(stem)
     results = []
     for samples in zip(*arrays, strict=True):
-        samples = [np.ascontiguousarray(sample) for sample in samples]
+        samples = [
+            np.array(x, np.int32 if name in ids else np.float32, order="C", ndmin=1)
+            for name, x in zip(net.input_names(), samples, strict=True)
+        ]
         with net.create_extractor() as extractor:
             for name, sample in zip(net.input_names(), samples, strict=True):
                 extractor.input(name, ncnn.Mat(sample).clone())

@@ -19,17 +19,12 @@ from tinynet import ops
 onnx = require("onnx")
 
 NOT_IN_NCNN = {
-    **dict.fromkeys(["conv3d", "deconv3d", "pool3d", "max-unpool3d", "int8-conv3d", "int8-deconv3d"], "3-D"),
     "max-unpool": "max unpooling",
     "broadcast-six-axes": "more than four axes",
     "reduce-": "depends on the batch",
     "random": "random sampling",
     "window-pick": "picking from windows",
-    "recurrent": "this recurrent layer",
-    "matmul": "matrix product",
-    "attention": "attention",
-    "take": "take",
-    "tokens": "embeddings",
+    "recurrent-states-and-mask": "a mask",
 }
 EXAMPLES = sorted(p.stem for p in ROOT.glob("examples/*.py") if "def build(" in p.read_text())
 
@@ -70,7 +65,9 @@ def test_every_case_of_the_table_exports_or_is_refused(export, case, tmp_path):
     elif case.name == "recurrent-states-and-mask":
         trial.net.export_onnx(tmp_path / "model")
         assert_same(run_onnx(tmp_path / "model", *trial.x), predict(trial.net, *trial.x))
-    elif case.name.startswith("recurrent"):  # ONNX Runtime checks the file in test_recurrent.py
+    elif (
+        case.name.startswith("recurrent") and export.format == "onnx"
+    ):  # ONNX Runtime checks the file in test_recurrent.py
         with pytest.raises(ValueError, match="RNN"):
             export(trial.net)
     elif case.name.startswith("random"):
@@ -241,4 +238,4 @@ def test_the_manual_lists_every_importable_operator():
     from tinynet.interop.onnx import importer
 
     words = set(re.findall(r"\w+", (ROOT / "docs/export.md").read_text()))
-    assert not {*importer.RULES, *ncnn_importer.RULES} - set(import_layers.CONVOLUTIONS) - words
+    assert not {*importer.RULES, *ncnn_importer.RULES} - {*import_layers.CONVOLUTIONS, *import_layers.POOLINGS} - words

@@ -42,7 +42,7 @@ def test_names_can_be_given_and_pass_between_formats(tmp_path):
     net.export_ncnn(tmp_path / "net", input_names="x", output_names=["/head/out:0"])
     tn.load_ncnn(tmp_path / "net", "numpy").export_onnx(tmp_path / "net.onnx")
     assert [name for name, _ in endpoints(tmp_path / "net.onnx")] == ["x", "/head/out:0"]
-    for names, message in [(["a", "b"], "must be 1 strings"), ("input", "must all differ"), ([3], "must be 1 strings")]:
+    for names, message in [(["a", "b"], "must be 1 in"), ("input", "must all differ"), ([3], "must be a name")]:
         with pytest.raises(ValueError, match=message):
             net.export_onnx(tmp_path / "net.onnx", output_names=names)
 
@@ -106,3 +106,14 @@ def test_a_recurrent_layer_with_a_mask_takes_any_length(kind, tmp_path):
     for steps in (4, 7):
         inputs = samples(2, 3, steps), np.float32(samples(2, 1, steps, seed=1) > 0)
         assert_same(run_onnx(tmp_path / "net", *inputs), predict(net, *inputs))
+
+
+@pytest.mark.parametrize("kind", [tn.RNN, tn.GRU, tn.LSTM])
+def test_recurrent_layers_with_states_go_to_ncnn_and_back_at_any_length(kind, tmp_path):
+    x, states = tn.Input((3, 4)), [tn.Input(4) for _ in range(2 if kind is tn.LSTM else 1)]
+    y, *finals = kind(2, sequences=True, bidirectional=True, states=True)(x, *states)
+    net = tn.Graph([x, *states], [*finals, *kind(3, states=True)(y)], backend="numpy", seed=0)
+    net.export_ncnn(tmp_path / "net")
+    inputs = samples(2, 3, 6), *(samples(2, 4, seed=seed) for seed in range(len(states)))
+    assert_same(run_ncnn(tmp_path / "net", *inputs), predict(net, *inputs))
+    assert_same(predict(tn.load_ncnn(tmp_path / "net", "numpy"), *inputs), predict(net, *inputs))

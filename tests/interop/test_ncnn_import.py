@@ -67,6 +67,19 @@ HANDWRITTEN_MODELS = [
     (IMAGE_SHAPE, "GELU g 1 1 x a 0=1; HardSwish h 1 1 a b; Dropout d 1 1 b c 0=0.5; ELU e 1 1 c y"),
     (IMAGE_SHAPE, "InstanceNorm n 1 1 x a 2=0; LayerNorm l 1 1 a y 0=56", 56, 56),
     (IMAGE_SHAPE, "LRN n 1 1 x y"),
+    ((6, 2, 3), "ShuffleChannel s 1 1 x a 0=2; ShuffleChannel r 1 1 a y 0=3 1=1"),
+    (IMAGE_SHAPE, "Split s 1 2 x a b; Pooling p 1 1 a c 0=1 4=1; Scale m 2 1 b c y 0=-233"),
+    (IMAGE_SHAPE, "Split s 1 2 x a b; Pooling p 1 1 a c 1=2 2=2; Crop m 2 1 b c y 0=1 1=2"),
+    (IMAGE_SHAPE, "Crop c 1 1 x y 0=1 1=2 2=1 3=4 4=-233 5=9 7=1"),
+    ((5, 3), "RNN r 1 1 x y 0=2 1=6 2=1", None, 6, None, 2, None, 4),
+    ((5, 3), "GRU r 1 2 x out0 out1 0=2 1=36 2=2", None, 36, None, 16, None, 24),
+    (
+        (5, 3),
+        "MemoryData h 0 1 h 0=2 1=2; MemoryData c 0 1 c 0=2 1=2; LSTM r 3 3 x h c out0 out1 out2 0=2 1=48 2=2 3=2",
+        *(4, 4, None, 48, None, 16, None, 32),
+    ),
+    ((2, 4, 5, 6), "Convolution3D c 1 1 x a 0=2 1=2 21=3 4=1 6=48; Pooling3D p 1 1 a y 0=1 1=2 22=2", None, 48),
+    ((2, 3, 4), "Split s 1 2 x a b; MatMul m 2 1 a b y 0=1"),
 ]
 
 
@@ -76,10 +89,19 @@ def test_parameters_that_the_exporter_never_writes(case, tmp_path):
     assert_same(predict(tn.load_ncnn(stem, "numpy", input_shape=case[0]), x), run_ncnn(stem, x))
 
 
+def test_outputs_cuts_off_what_is_not_supported(tmp_path):
+    lines = "Split s 1 3 x a b c; PriorBox p 1 1 a boxes; PReLU r 1 1 b d 0=4; Scale m 1 1 c e 0=4; Fold f 1 1 e y"
+    net = tn.load_ncnn(write_ncnn(tmp_path, lines, 4, 4), "numpy", input_shape=IMAGE_SHAPE, outputs=["e", "a"])
+    x, scales = samples(1, *IMAGE_SHAPE), np.fromfile(next(tmp_path.glob("*.bin")), np.float32)[4:, None, None]
+    assert_same(predict(net, x), [x * scales, x])
+    with pytest.raises(ValueError, match=r"no blob 'box' .* nearest names are 'boxes'"):
+        tn.load_ncnn(write_ncnn(tmp_path, lines, 4, 4), outputs="box")
+
+
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        ("LSTM a 1 1 x a; ReLU r 1 1 a b; Einsum e 1 1 b y", "these layer types: 'Einsum', 'LSTM'$"),
+        ("Fold a 1 1 x a; ReLU r 1 1 a b; Einsum e 1 1 b y", "these layer types: 'Einsum', 'Fold'$"),
         ("Pooling p 1 1 x y 1=2 7=1 8=3", r"Pooling layer 'p': its settings \[7, 8\] are not supported"),
         ("UnaryOp u 1 1 x y 0=11", "operation 11 is not supported"),
     ],

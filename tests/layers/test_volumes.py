@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tinynet as tn
-from tests.helpers.runtimes import assert_same, run_onnx, samples
+from tests.helpers.runtimes import assert_same, run_ncnn, run_onnx, samples
 from tests.inference.test_tiled_inference import tiled_and_whole
 from tinynet.ir.geometry import Axis, Geometry
 
@@ -32,10 +32,11 @@ def test_files_onnx_and_int8(tmp_path):
 
 
 @pytest.mark.parametrize("layer", [tn.Conv3D(1, 2), tn.MaxPool3D(2), lambda x: tn.ops.upsample(x, scale=2)])
-def test_ncnn_refuses_volumes(layer, tmp_path):
-    x = tn.Input((1, 4, 4, 4))
-    with pytest.raises(ValueError, match="ncnn cannot express 3-D"):
-        tn.Graph(x, layer(x)).export_ncnn(tmp_path / "net")
+def test_volumes_export_to_ncnn(layer, tmp_path):
+    x, values = tn.Input((1, 4, 4, 4)), samples(1, 1, 4, 5, 6)
+    net = tn.Graph(x, layer(x), backend="numpy")
+    net.export_ncnn(tmp_path / "net")
+    assert_same(run_ncnn(tmp_path / "net", values), [net.predict(values)])
 
 
 def test_large_volumes_are_tiled():

@@ -16,20 +16,28 @@ class Endpoint(NamedTuple):
     dtype: str | None = None
 
 
+def check_names(names: Any, what: str) -> list[str]:
+    """One name or several, as a list."""
+    listed = [names] if isinstance(names, str) else names
+    if not isinstance(listed, Sequence) or not listed or not all(isinstance(name, str) and name for name in listed):
+        raise ValueError(f"{what} must be a name or a list of names, not {names!r}")
+    return list(listed)
+
+
 def _numbered(role: str, count: int) -> tuple[Endpoint, ...]:
     return tuple(Endpoint(f"{role}_{number}" if count > 1 else role) for number in range(1, count + 1))
 
 
 def _checked(endpoints: Sequence[Any], count: int, what: str) -> tuple[Endpoint, ...]:
-    if len(endpoints) != count or not all(isinstance(name, str) and name for name, _ in endpoints):
-        raise ValueError(f"{what} must be {count} strings that are not empty, not {[name for name, _ in endpoints]}")
+    if len(names := check_names([name for name, _ in endpoints], what)) != count:
+        raise ValueError(f"{what} must be {count} in number, not {names}")
     return tuple(Endpoint(name, dtype and check_choice(dtype, _DTYPES, "type")) for name, dtype in endpoints)
 
 
 def _renamed(endpoints: tuple[Endpoint, ...], names: str | Sequence[str] | None, what: str) -> tuple[Endpoint, ...]:
     if names is None:
         return endpoints
-    named = _checked([(name, None) for name in ([names] if isinstance(names, str) else names)], len(endpoints), what)
+    named = _checked([(name, None) for name in check_names(names, what)], len(endpoints), what)
     return tuple(new._replace(dtype=old.dtype) for new, old in zip(named, endpoints, strict=True))
 
 

@@ -7,6 +7,7 @@ from tinynet._util.checks import check_bool
 from tinynet._util.paths import PathLike, checked_path
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
+from tinynet.inference.signature import check_names
 from tinynet.model.model import CONSTRUCTORS, Graph
 
 InputShapes: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | None
@@ -45,12 +46,23 @@ def load_onnx(
 
 
 def load_ncnn(
-    stem: PathLike, backend: str | Backend = "auto", *, precision: str | None = None, input_shape: InputShapes = None
+    stem: PathLike,
+    backend: str | Backend = "auto",
+    *,
+    precision: str | None = None,
+    input_shape: InputShapes = None,
+    outputs: str | Sequence[str] | None = None,
 ) -> Graph:
-    """Return the model in ncnn's `stem`.param and `stem`.bin, which can be trained further. See `load_onnx`."""
+    """Return the model in ncnn's `stem`.param and `stem`.bin, which can be trained further.
+
+    `outputs` names the blobs to give, which by default are those that no layer reads. See `load_onnx` for the rest.
+    """
     from tinynet.interop.ncnn import importer
 
-    return cast(Graph, importer.load(checked_path(stem), get_backend(backend, precision), input_shape, CONSTRUCTORS))
+    names = None if outputs is None else check_names(outputs, "outputs")
+    return cast(
+        Graph, importer.load(checked_path(stem), get_backend(backend, precision), input_shape, names, CONSTRUCTORS)
+    )
 
 
 def load_tiny_dnn(

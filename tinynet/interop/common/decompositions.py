@@ -20,7 +20,7 @@ from tinynet.ops.convolution import conv, deconv, dense, gather, per_channel, sc
 from tinynet.ops.integer import dequantize_linear, quantize_linear
 from tinynet.ops.movement import pad, reshape
 from tinynet.ops.padding import pad_for_conv, pad_with_copies
-from tinynet.ops.pointwise import broadcast, broadcast_like, equal, log, log1p, power, sqrt, stop_gradient
+from tinynet.ops.pointwise import broadcast, broadcast_like, equal, floor, log, log1p, power, sqrt, stop_gradient
 from tinynet.ops.pooling import max_pool, window_argmax, window_pick, window_place
 from tinynet.ops.reductions import batch_size, logsumexp, max_, mean, min_, reduce_max, reduce_sum, sum_
 from tinynet.ops.upsampling import avg_unpool, pixel_shuffle, upsample
@@ -134,6 +134,13 @@ def _local_response_norm(node: Tensor) -> Tensor:
     first, *rest = (squares[start : start + x.shape[0]] for start in range(size))
     base = sum(rest, first) * (node.attrs["alpha"] / size) + node.attrs["k"]
     return x * power(base, exponent=-node.attrs["beta"])
+
+
+def take_as_product(node: Tensor) -> Tensor:
+    """`take_rows` as the product of one-hot rows with the table."""
+    table, indices = node.inputs
+    nearest = floor(act.clip(indices, low=0.0, high=table.shape[0] - 1.0) + 0.5)
+    return equal(nearest[:, None], np.arange(table.shape[0])) @ table
 
 
 def _log1p(node: Tensor) -> Tensor:

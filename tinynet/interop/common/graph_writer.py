@@ -5,7 +5,7 @@ variables is evaluated here and written as a constant.
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -26,10 +26,10 @@ from tinynet.ops.convolution import dense
 from tinynet.ops.modes import by_mode, random, track
 from tinynet.ops.movement import index, transpose
 from tinynet.ops.pointwise import add, multiply
-from tinynet.ops.recurrent import recurrence
 from tinynet.ops.reductions import batch_size, max_, mean, resolve_axes, sum_
 from tinynet.ops.scan import SCAN_OPS, scan_loop, stepwise_among
 from tinynet.passes.fold_batch_norm import fold_batch_norms, foldable_batch_norms, folds_accurately
+from tinynet.passes.index_inputs import index_uses
 from tinynet.passes.loops import placeholder
 from tinynet.passes.lower import lower
 from tinynet.quantization.linear_sites import scale_outputs
@@ -150,6 +150,10 @@ class GraphWriter:
         self.uses = Uses(self.outputs)
         self.open_sized = {x for x in self.inputs if options.any_size and len(x.shape) > 1}
         self.runtime_values = set(self.inputs)
+        # The inputs that are looked up as they are, which files take as integers, and how many ids each can hold.
+        uses_of_ids = sorted(index_uses(topological(self.outputs)), key=lambda use: -use.rows)
+        self.id_inputs = {use.indices: use.rows for use in uses_of_ids if use.indices in self.runtime_values}
+        self._written_once: dict[Hashable, list[str]] = {}
         self.label = ""
         self._name_counts = Counter[str]()
         input_names, self.output_names = ([self.endpoint_name(x.name) for x in side] for side in options.signature)
@@ -196,6 +200,12 @@ class GraphWriter:
         self.write(x)
         return self.name_of(x)
 
+    def once(self, key: Hashable, emit: Callable[[], list[str]]) -> list[str]:
+        """Write a node with several outputs when the first op asks for it, and return their names to each op."""
+        if key not in self._written_once:
+            self._written_once[key] = emit()
+        return self._written_once[key]
+
     def alias(self, name: str, like: Tensor) -> Tensor:
         """Make a tensor of the type of `like` that stands for a value of the file, so that ops can be applied to it."""
         x = placeholder(like)
@@ -210,8 +220,8 @@ class GraphWriter:
             self.require_fixed_size(*node.inputs)
         if node.op in DECOMPOSITIONS:
             return DECOMPOSITIONS[node.op](node)
-        if node.op in (*SCAN_OPS, recurrence):
-            raise self.unsupported("this recurrent layer" if node.op is recurrence else "a scan of your own")
+        if node.op in SCAN_OPS:
+            raise self.unsupported("a scan of your own; use export_onnx")
         if not node.op.composite:
             raise self.unsupported(f"the op {node.op.name}")
         return expand(node)

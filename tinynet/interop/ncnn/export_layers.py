@@ -45,14 +45,8 @@ def _activation_params(activation: Tensor) -> Params:
 
 
 def _per_axis(axis_ids: ids.AxisIds, values: Sequence[int]) -> Params:
-    """Return the parameters for (height, width) values, or for a width alone."""
+    """Return the parameters for a value on each spatial axis, of which the width is the last."""
     return dict(zip(axis_ids, reversed(values), strict=False))
-
-
-def _planar_window(writer: NcnnWriter, node: Tensor, geometry: Geometry) -> WindowSpec:
-    if len(geometry.axes) > 2:
-        raise writer.unsupported("3-D convolution or pooling in the layers that tinynet writes; use export_onnx")
-    return writer.window_of(node, geometry, transposed=node.op is deconv)
 
 
 def _uses_auto_padding(writer: NcnnWriter, node: Tensor, window: WindowSpec) -> bool:
@@ -80,7 +74,7 @@ def _convolution_layer(writer: NcnnWriter, node: Tensor, geometry: Geometry, win
     if geometry.groups > 1:
         kind += "DepthWise"
         params[ids.ConvolutionParam.GROUP] = geometry.groups
-    return kind + "1D" if rank == 1 else kind, params
+    return ncnn.with_rank(kind, rank), params
 
 
 def _without_zero_point(writer: NcnnWriter, node: Tensor, window: WindowSpec | None) -> tuple[Tensor, int]:
@@ -114,7 +108,7 @@ def _linear(writer: NcnnWriter, node: Tensor) -> str | Tensor:
     # A grouped layer has one scale for each group, so scales per channel fit only if each group has one channel.
     absorbs = not int8 or groups in (1, outputs)
     weight, bias, multiplier, last = writer.linear_weights(node, geometry, absorb_scales=absorbs)
-    window, source = _planar_window(writer, node, geometry) if rank else None, x
+    window, source = writer.window_of(node, geometry, transposed=transposed) if rank else None, x
     if x.dtype == "int8" and not int8:  # The layer computes in float32, on the same rounded inputs and weights.
         source, weight = _rounded_steps(x), scale_outputs(node, weight, multiplier)
     elif int8 and x.attrs["zero_point"]:
@@ -147,7 +141,7 @@ def _linear(writer: NcnnWriter, node: Tensor) -> str | Tensor:
 def _pool(writer: NcnnWriter, node: Tensor) -> str:
     attrs = dict(node.attrs)
     count_padding = attrs.pop("count_padding", None)
-    window = _planar_window(writer, node, pool_geometry(node.inputs[0], **attrs))
+    window = writer.window_of(node, pool_geometry(node.inputs[0], **attrs))
     params: Params = {
         ids.PoolingParam.TYPE: ids.PoolingType.AVERAGE if node.op is avg_pool else ids.PoolingType.MAX,
         ids.PoolingParam.PAD_MODE: ids.PoolingPadMode.VALID,
@@ -165,7 +159,7 @@ def _pool(writer: NcnnWriter, node: Tensor) -> str:
         params[ids.PoolingParam.PAD_MODE] = ids.PoolingPadMode.SAME_UPPER
     else:
         params[ids.PoolingParam.PAD_MODE] = ids.PoolingPadMode.SAME_LOWER
-    return writer.emit_unary(node, "Pooling1D" if len(window.kernel) == 1 else "Pooling", dict(sorted(params.items())))
+    return writer.emit_unary(node, ncnn.with_rank("Pooling", len(window.kernel)), dict(sorted(params.items())))
 
 
 def _batch_norm(writer: NcnnWriter, node: Tensor) -> str | None:

@@ -11,11 +11,12 @@ from tinynet.interop.ncnn import file_format as ncnn
 from tinynet.interop.ncnn import params as ids
 from tinynet.interop.ncnn.writer import NcnnWriter
 from tinynet.ir.tensor import Op, Tensor
+from tinynet.ops.indexing import resize
 from tinynet.ops.movement import axis_index, concat, index, pad, reshape, transpose
 from tinynet.ops.padding import pad_with_copies
+from tinynet.ops.rearranging import crop_like, shuffle_channels
 from tinynet.ops.upsampling import pixel_shuffle, upsample, upsample_linear
 
-_OPEN_END = 2**31 - 1  # the end of a slice that runs to the end of its axis
 _PAD_TYPES = {"edge": ids.PaddingType.REPLICATE, "reflect": ids.PaddingType.REFLECT}
 _MAX_EXACT_SCALE = 8  # Interp multiplies by 1/scale in float32, which for some larger scales picks the previous cell.
 
@@ -51,9 +52,11 @@ def _index(writer: NcnnWriter, node: Tensor) -> str | Tensor:
     name = writer.name_of(x)
     if cropped := {axis: part for axis, part in enumerate(slices) if part.start or part.stop is not None}:
         params = {
-            ids.CropParam.STARTS: [max(part.start or 0, -_OPEN_END, -x.shape[axis]) for axis, part in cropped.items()],
+            ids.CropParam.STARTS: [
+                max(part.start or 0, -ncnn.OPEN_END, -x.shape[axis]) for axis, part in cropped.items()
+            ],
             ids.CropParam.ENDS: [
-                _OPEN_END if part.stop is None else min(part.stop, _OPEN_END) for part in cropped.values()
+                ncnn.OPEN_END if part.stop is None else min(part.stop, ncnn.OPEN_END) for part in cropped.values()
             ],
             ids.CropParam.AXES: list(cropped),
         }
@@ -117,7 +120,33 @@ def _pixel_shuffle(writer: NcnnWriter, node: Tensor) -> str | None:
     )
 
 
+def _resize_to_size(writer: NcnnWriter, node: Tensor) -> str | None:
+    if len(node.shape) != 3 or 1 in node.inputs[0].shape[1:]:
+        return None
+    nearest = node.attrs["mode"] == "nearest"
+    params = {
+        ids.InterpParam.RESIZE_TYPE: ids.ResizeType.NEAREST if nearest else ids.ResizeType.BILINEAR,
+        ids.InterpParam.OUTPUT_HEIGHT: node.shape[1],
+        ids.InterpParam.OUTPUT_WIDTH: node.shape[2],
+    }
+    return writer.emit_unary(node, "Interp", params)
+
+
+def _shuffle_channels(writer: NcnnWriter, node: Tensor) -> str | None:
+    params = {ids.ShuffleChannelParam.GROUP: node.attrs["groups"]}
+    return writer.emit_unary(node, "ShuffleChannel", params) if len(node.shape) == 3 else None
+
+
+def _crop_like(writer: NcnnWriter, node: Tensor) -> str:
+    param_ids = [ids.CropParam.OFFSET[size] for size in ids.SIZE_IDS[len(node.shape)]]
+    params = dict(sorted(zip(param_ids, node.attrs["offsets"], strict=True)))
+    return writer.emit("Crop", list(map(writer.name_of, node.inputs)), params)
+
+
 RULES: dict[Op[...], ExportRule] = {
+    resize: _resize_to_size,
+    shuffle_channels: _shuffle_channels,
+    crop_like: _crop_like,
     reshape: _reshape,
     transpose: _transpose,
     concat: _concat,

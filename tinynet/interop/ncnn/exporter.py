@@ -4,14 +4,12 @@ from tinynet._util.atomic_write import atomic_write
 from tinynet._util.paths import PathLike
 from tinynet.inference.interface import Model
 from tinynet.interop.common.graph_writer import ExportOptions, ExportRule
-from tinynet.interop.ncnn import export_arithmetic, export_layers, export_shapes
+from tinynet.interop.ncnn import export_arithmetic, export_layers, export_sequences, export_shapes
 from tinynet.interop.ncnn.file_format import file_names
 from tinynet.interop.ncnn.writer import NcnnWriter
 from tinynet.ir.tensor import Op, Tensor
-from tinynet.ops.indexing import take
 from tinynet.ops.modes import random
 from tinynet.ops.pooling import max_pool_positions, window_pick
-from tinynet.ops.products import matrix_product
 from tinynet.ops.reductions import batch_size
 from tinynet.ops.upsampling import max_unpool
 
@@ -20,8 +18,6 @@ _UNSUPPORTED: dict[Op[...], str] = {
     max_unpool: "max unpooling",
     max_pool_positions: "the positions that max unpooling needs",
     window_pick: "picking from windows",
-    take: "embeddings, take or resize",
-    matrix_product: "attention, or a matrix product of two activations",
     batch_size: "what depends on the batch",
 }
 
@@ -34,6 +30,7 @@ _RULES: dict[Op[...], ExportRule] = {
     **dict.fromkeys(_UNSUPPORTED, _refuse),
     **export_arithmetic.RULES,
     **export_layers.RULES,
+    **export_sequences.RULES,
     **export_shapes.RULES,
 }
 

@@ -3,7 +3,7 @@
 import itertools
 import os
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tinynet._util.paths import PathLike
 from tinynet.interop.ncnn.params import BinaryType, UnaryType
@@ -15,6 +15,7 @@ Params: TypeAlias = dict[int, Any]  # a layer's parameters by id: numbers, or li
 
 MAGIC = 7767517  # the first line of a .param file
 ARRAY_ID_BASE = -23300  # A parameter that holds an array is written with this number minus its id.
+OPEN_END = 2**31 - 1  # the end of a crop that runs to the end of its axis
 
 # In a .bin file, a 32-bit tag gives the type of a layer's main weights. Other vectors are untagged float32.
 TAG_FLOAT32 = 0
@@ -44,6 +45,30 @@ UNARY_CODES: dict[Op[...], int] = {
 }
 PARAMETERLESS_LAYERS: dict[Op[...], str] = {pw.sigmoid: "Sigmoid", pw.tanh: "TanH", act.mish: "Mish", act.silu: "Swish"}
 HARD_SWISH_ALPHA, HARD_SWISH_BETA = 1 / 6, 0.5  # x·clip(alpha·x + beta, 0, 1) is the usual hard swish with these.
+
+
+class RecurrentLayer(NamedTuple):
+    """The layer type of a cell of `ops.recurrent.CELLS`."""
+
+    kind: str
+    gate_order: list[int]  # for each of ncnn's gates, its position in PyTorch's order
+
+
+RECURRENT_LAYERS = {
+    "tanh": RecurrentLayer("RNN", [0]),
+    "gru": RecurrentLayer("GRU", [0, 1, 2]),
+    "lstm": RecurrentLayer("LSTM", [0, 1, 3, 2]),
+}
+
+
+def spatial_rank(kind: str) -> int:
+    """The number of spatial axes of a type of convolution or pooling."""
+    return {"1D": 1, "3D": 3}.get(kind[-2:], 2)
+
+
+def with_rank(kind: str, rank: int) -> str:
+    """The type of a convolution or pooling for so many spatial axes."""
+    return kind if rank == 2 else f"{kind}{rank}D"
 
 
 @dataclass

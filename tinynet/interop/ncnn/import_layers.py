@@ -19,7 +19,9 @@ from tinynet.ops.convolution import conv, deconv, dense
 from tinynet.ops.movement import reshape
 from tinynet.ops.reductions import max_, mean
 
-CONVOLUTIONS = list(map("".join, itertools.product(("Convolution", "Deconvolution"), ("", "DepthWise"), ("", "1D"))))
+_CONVOLUTION_PARTS = ("Convolution", "Deconvolution"), ("", "DepthWise"), ("", "1D", "3D")
+CONVOLUTIONS = list(map("".join, itertools.product(*_CONVOLUTION_PARTS)))
+POOLINGS = ("Pooling", "Pooling1D", "Pooling3D")
 _SAME_MODES = {pad_value: mode for mode, pad_value in ids.SAME_PADDING.items()}
 _PER_GROUP = (ids.Int8Scales.PER_GROUP, ids.Int8Scales.PER_GROUP_REQUANTIZED)
 _REQUANTIZED = (ids.Int8Scales.PER_GROUP_REQUANTIZED, ids.Int8Scales.PER_TENSOR_REQUANTIZED)
@@ -94,7 +96,7 @@ def _gemm(layer: LayerReader) -> Tensor:
         or bias_type not in set(ids.GemmBias)
     ):
         raise ValueError("it is supported only as a dense layer on each row")
-    flat = layer.bin_file.read_tagged(outputs * inputs)
+    flat = layer.read_weights(outputs * inputs)
     matrix = flat.reshape(outputs, -1) if layer.read_int(ids.GemmParam.TRANS_B) else flat.reshape(inputs, -1).T
     weight = emulated_spatial.dense_axis_weights(graph, matrix, x)
     bias = [] if bias_type == ids.GemmBias.NONE else [graph.constant(layer.bin_file.read_tagged(outputs))]
@@ -143,7 +145,8 @@ def _apply_deconv(
     layer: LayerReader, weights: list[Tensor], pads: Pads, mode: str | None, attrs: dict[str, Any]
 ) -> Tensor:
     output_padding = layer.read_per_axis(ids.ConvolutionParam.OUTPUT_PAD, 0)
-    output_size = layer.read_per_axis(ids.ConvolutionParam.OUTPUT_SIZE, 0)
+    size_ids = ids.ConvolutionParam.OUTPUT_SIZE_3D if len(pads) == 3 else ids.ConvolutionParam.OUTPUT_SIZE
+    output_size = layer.read_per_axis(size_ids, 0)
     attrs = attrs | {"padding": "valid" if mode else pads, "output_padding": output_padding}
     if mode and all(output_size):  # A "same" mode crops the full output to the stated size.
         layer.graph.fixed_size = True
@@ -188,6 +191,5 @@ RULES: dict[str, LayerRule] = {
     **dict.fromkeys(CONVOLUTIONS, _convolution),
     "Gemm": _gemm,
     "InnerProduct": _inner_product,
-    "Pooling": _pooling,
-    "Pooling1D": _pooling,
+    **dict.fromkeys(POOLINGS, _pooling),
 }

@@ -9,6 +9,7 @@ from tinynet.interop.ncnn import params as ids
 from tinynet.interop.ncnn.layer_reader import LayerReader, LayerRule
 from tinynet.ir.tensor import Tensor
 from tinynet.ops import normalization as norm
+from tinynet.ops.convolution import per_channel
 
 _ZERO_VARIANCE_SUBSTITUTE = 1e-8  # what ncnn's BatchNorm takes where variance + eps is 0
 _DEFAULT_EPS = 1e-3  # of GroupNorm, InstanceNorm and LayerNorm
@@ -59,6 +60,9 @@ def _local_response_norm(layer: LayerReader) -> Tensor:
 
 def _scale(layer: LayerReader) -> Tensor:
     count = layer.read_int(ids.ScaleParam.SIZE)
+    if count == ids.UNSET and len(layer.inputs) == 2:  # The second input has the scales.
+        x, scales = layer.inputs
+        return x * per_channel(scales, x)
     scale = layer.read_vector(count)
     shift = layer.read_vector(count) if layer.read_int(ids.ScaleParam.BIAS_TERM) else layer.filled_vector(count, 0.0)
     return norm.scale_shift(layer.x, scale, shift)

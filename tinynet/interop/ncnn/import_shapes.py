@@ -13,6 +13,7 @@ from tinynet.interop.ncnn.layer_reader import LayerReader, LayerRule
 from tinynet.ir.tensor import Tensor
 from tinynet.ops import pointwise as pw
 from tinynet.ops.movement import axis_index, concat, reshape, transpose
+from tinynet.ops.rearranging import crop_like, shuffle_channels
 from tinynet.ops.upsampling import pixel_shuffle
 
 _PAD_MODES: dict[int, str] = {
@@ -52,8 +53,25 @@ def _concat(layer: LayerReader) -> Tensor:
     return concat(*parts, axis=layer.read_int(ids.ConcatParam.AXIS))
 
 
+def _crop_by_offsets(layer: LayerReader) -> Tensor:
+    """Crop to stated sizes, or to the sizes of a second input."""
+    x, *references = layer.inputs
+    by_size = (ids.CropParam.OFFSET, ids.CropParam.OUTPUT_SIZE, ids.CropParam.END_OFFSET)
+    settings = {size: [layer.read_int(param_ids[size]) for param_ids in by_size] for size in ids.Size}
+    offsets, sizes, end_offsets = zip(*(settings[size] for size in ids.SIZE_IDS[len(x.shape)]), strict=True)
+    if min(offsets + end_offsets) < 0:
+        raise ValueError("offsets that are negative, or that come from an input, are not supported")
+    if references:
+        return crop_like(x, *references, offsets=offsets)
+    x = x[*(slice(start, -end or None) for start, end in zip(offsets, end_offsets, strict=True))]
+    return x[*(slice(None if size == ids.UNSET else size) for size in sizes)]
+
+
 def _crop(layer: LayerReader) -> Tensor:
-    y, starts, ends = layer.x, layer.read_list(ids.CropParam.STARTS), layer.read_list(ids.CropParam.ENDS)
+    starts, ends = layer.read_list(ids.CropParam.STARTS), layer.read_list(ids.CropParam.ENDS)
+    if not starts:
+        return _crop_by_offsets(layer)
+    y = layer.x
     for axis, start, end in zip(layer.read_list(ids.CropParam.AXES) or range(len(starts)), starts, ends, strict=True):
         part = slice(None if start == ids.UNSET else start, None if end in (ids.UNSET, 0) else end)
         y = emulated_spatial.slice_axis(y, axis_index(axis, y), part)
@@ -73,6 +91,13 @@ def _slice(layer: LayerReader) -> list[Tensor]:
     else:
         bounds += [*layer.read_list(ids.SliceParam.INDICES), x.shape[axis]]
     return [emulated_spatial.slice_axis(x, axis, slice(start, stop)) for start, stop in itertools.pairwise(bounds)]
+
+
+def _shuffle_channels(layer: LayerReader) -> Tensor:
+    shuffled = shuffle_channels(layer.x, groups=layer.read_int(ids.ShuffleChannelParam.GROUP, 1))
+    if layer.read_int(ids.ShuffleChannelParam.REVERSE):
+        return shuffle_channels(layer.x, groups=shuffled.shape[0] // shuffled.attrs["groups"])
+    return shuffled
 
 
 def _flip(layer: LayerReader) -> Tensor:
@@ -112,6 +137,7 @@ RULES: dict[str, LayerRule] = {
     "Permute": _permute,
     "PixelShuffle": _pixel_shuffle,
     "Reshape": _reshape,
+    "ShuffleChannel": _shuffle_channels,
     "Slice": _slice,
     "Squeeze": _squeeze,
 }

@@ -1,5 +1,6 @@
 """Reading an ncnn model, layer by layer, into ops."""
 
+import difflib
 import math
 import re
 from collections.abc import Sequence
@@ -13,9 +14,16 @@ from tinynet.inference.signature import Endpoint
 from tinynet.interop.common.imported_graph import ImportedGraph, shape_per_input
 from tinynet.interop.common.layer_recovery import build_model
 from tinynet.interop.common.untrusted import check_supported, errors_located, loading
-from tinynet.interop.ncnn import import_arithmetic, import_layers, import_norms, import_resize, import_shapes
+from tinynet.interop.ncnn import (
+    import_arithmetic,
+    import_layers,
+    import_norms,
+    import_resize,
+    import_sequences,
+    import_shapes,
+)
 from tinynet.interop.ncnn import params as ids
-from tinynet.interop.ncnn.file_format import LayerLine, file_names
+from tinynet.interop.ncnn.file_format import LayerLine, file_names, spatial_rank
 from tinynet.interop.ncnn.layer_reader import LayerReader, LayerRule
 from tinynet.interop.ncnn.parser import BinReader, read_lines
 from tinynet.ir.tensor import Tensor
@@ -26,10 +34,15 @@ RULES: dict[str, LayerRule] = {
     **import_layers.RULES,
     **import_norms.RULES,
     **import_resize.RULES,
+    **import_sequences.RULES,
     **import_shapes.RULES,
 }
 _KEEP_SHAPE = {*import_arithmetic.ELEMENTWISE_RULES, *import_norms.RULES}
-_KEEP_CHANNELS = {*_KEEP_SHAPE, "Padding", "Interp", "Pooling", "Pooling1D"}
+_KEEP_CHANNELS = {*_KEEP_SHAPE, "Padding", "Interp", *import_layers.POOLINGS}
+# The layer types that store nothing in the .bin file, and so can be passed over. Most of the others decode detections.
+_WEIGHTLESS = {*import_arithmetic.RULES, *import_resize.RULES, *import_shapes.RULES, *import_layers.POOLINGS}
+_WEIGHTLESS -= {"MemoryData", "Padding", "PReLU"}
+_WEIGHTLESS |= {"ArgMax", "DetectionOutput", "PriorBox", "Proposal", "YoloDetectionOutput", "Yolov3DetectionOutput"}
 _SEARCH_COST = 16  # charged for each layer that is searched, so that many inputs cannot take quadratic time
 
 
@@ -43,9 +56,9 @@ def _implied_shape(blob: str, lines: Sequence[LayerLine], graph: ImportedGraph) 
         params = line.params
         if line.kind in import_layers.CONVOLUTIONS:
             width = params[ids.ConvolutionParam.KERNEL.width]
-            kernel: list[Any] = (
-                [width] if line.kind.endswith("1D") else [width, params.get(ids.ConvolutionParam.KERNEL.height, width)]
-            )
+            kernel: list[Any] = [
+                params.get(key, width) for key in ids.ConvolutionParam.KERNEL[: spatial_rank(line.kind)]
+            ]
             weights_per_channel = math.prod(map(int, kernel)) * int(params[ids.ConvolutionParam.NUM_OUTPUT])
             weight_count, groups = (
                 params[ids.ConvolutionParam.WEIGHT_DATA_SIZE],
@@ -62,8 +75,34 @@ def _implied_shape(blob: str, lines: Sequence[LayerLine], graph: ImportedGraph) 
     return None
 
 
-def _read(lines: list[LayerLine], bin_file: BinReader, graph: ImportedGraph, input_shape: Any) -> None:
-    """Apply each layer's rule in turn. The blobs that no layer consumes become the outputs."""
+def _unread_blobs(lines: Sequence[LayerLine]) -> list[str]:
+    """The blobs that no layer consumes, which are a model's outputs."""
+    consumed = {name for line in lines for name in (line.outputs if line.kind == "Input" else line.inputs)}
+    names = [name for line in lines for name in line.outputs if name not in consumed]
+    if all(re.fullmatch(r"out(put_)?\d+", name) for name in names):  # tinynet and pnnx number their outputs.
+        names.sort(key=lambda name: (len(name), name))
+    return names
+
+
+def _lines_for(outputs: Sequence[str], lines: Sequence[LayerLine]) -> list[LayerLine]:
+    """The layers that give the `outputs`, and those whose weights lie before theirs in the .bin file."""
+    blobs = [name for line in lines for name in line.outputs]
+    for name in set(outputs).difference(blobs):
+        nearest = ", ".join(map(repr, difflib.get_close_matches(name, blobs, cutoff=0)))
+        raise ValueError(f"it has no blob {name!r} to give as an output; the nearest names are {nearest}")
+    kept, needed = list[LayerLine](), set(outputs)
+    for line in reversed(lines):
+        if not needed.isdisjoint(line.outputs) or line.kind == "Input" or (kept and line.kind not in _WEIGHTLESS):
+            kept.append(line)
+            needed.update(line.inputs)
+    return kept[::-1]
+
+
+def _read(
+    lines: list[LayerLine], bin_file: BinReader, graph: ImportedGraph, input_shape: Any, outputs: Sequence[str] | None
+) -> None:
+    """Apply each layer's rule in turn."""
+    lines = lines if outputs is None else _lines_for(outputs, lines)
     check_supported([line.kind for line in lines], lambda kind: kind in RULES or kind == "Input", "layer types")
     graph.charge(edges=sum(len(line.inputs) + len(line.outputs) for line in lines))
     given = iter(shape_per_input(input_shape, sum(line.kind == "Input" for line in lines)))
@@ -89,18 +128,18 @@ def _read(lines: list[LayerLine], bin_file: BinReader, graph: ImportedGraph, inp
             for name, y in zip(line.outputs, results, strict=True):
                 graph.name_nodes(y, unquote(line.name))
                 blobs[name] = y
-    bin_file.check_finished()
-    consumed = {name for line in lines for name in (line.outputs if line.kind == "Input" else line.inputs)}
-    outputs = [name for name in blobs if name not in consumed]
-    if all(re.fullmatch(r"out(put_)?\d+", name) for name in outputs):  # tinynet and pnnx number their outputs.
-        outputs.sort(key=lambda name: (len(name), name))
+    if outputs is None:
+        bin_file.check_finished()
+        outputs = _unread_blobs(lines)
     graph.outputs, graph.output_endpoints = [blobs[name] for name in outputs], list(map(Endpoint, outputs))
 
 
-def load(stem: PathLike, backend: Backend, input_shape: Any, constructors: Constructors) -> Model:
+def load(
+    stem: PathLike, backend: Backend, input_shape: Any, outputs: Sequence[str] | None, constructors: Constructors
+) -> Model:
     """Import the model in `stem`.param and `stem`.bin."""
     param_name, bin_name = file_names(stem)
     with loading(param_name):
         lines, bin_file = read_lines(param_name), BinReader(bin_name)
         graph = ImportedGraph.for_file_size(len(bin_file.data))
-        return build_model(graph, lambda: _read(lines, bin_file, graph, input_shape), backend, constructors)
+        return build_model(graph, lambda: _read(lines, bin_file, graph, input_shape, outputs), backend, constructors)

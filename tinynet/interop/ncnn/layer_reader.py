@@ -12,7 +12,7 @@ from tinynet.interop.common.windows import Pads
 from tinynet.interop.ncnn import file_format as ncnn
 from tinynet.interop.ncnn import params as ids
 from tinynet.interop.ncnn.parser import BinReader
-from tinynet.ir.tensor import Shape, Tensor, constant
+from tinynet.ir.tensor import Array, Shape, Tensor, constant
 from tinynet.ops.movement import reshape
 
 T = TypeVar("T")
@@ -59,14 +59,15 @@ class LayerReader:
         return choices[code]
 
     def read_per_axis(self, axis_ids: ids.AxisIds, default: int) -> Shape:
-        """Read (height, width), or the width alone for a 1-D layer. The height defaults to the width."""
+        """Read a value for each spatial axis, of which the width is the last and the default of the others."""
         width = self.read_int(axis_ids.width, default)
-        return (width,) if self.line.kind.endswith("1D") else (self.read_int(axis_ids.height, width), width)
+        others = axis_ids[1 : ncnn.spatial_rank(self.line.kind)]
+        return (*(self.read_int(param_id, width) for param_id in reversed(others)), width)
 
     def read_pads(self, begin_ids: ids.AxisIds, end_ids: ids.AxisIds) -> Pads:
         """Read a (begin, end) pair for each spatial axis. Each end defaults to its beginning."""
         begins = self.read_per_axis(begin_ids, 0)
-        used_ids = (end_ids.height, end_ids.width)[-len(begins) :]
+        used_ids = reversed(end_ids[: len(begins)])
         return tuple((begin, self.read_int(end_id, begin)) for begin, end_id in zip(begins, used_ids, strict=True))
 
     def read_shape(self, unset: int) -> list[int]:
@@ -77,6 +78,13 @@ class LayerReader:
     def read_vector(self, count: int) -> Tensor:
         """Read the next untagged vector of the .bin file as a constant."""
         return self.graph.constant(self.bin_file.read_untagged(count))
+
+    def read_weights(self, count: int) -> Array:
+        """Read the next tagged array of the .bin file, which must hold floats."""
+        weights = self.bin_file.read_tagged(count)
+        if weights.dtype == np.int8:
+            raise ValueError("it is not supported with int8 weights")
+        return weights.astype(np.float32)
 
     def filled_vector(self, count: int, value: float) -> Tensor:
         """Make a constant in place of a vector that the file leaves out."""

@@ -5,6 +5,7 @@ ncnn's operator reference. The 1-D layer types use the ids for the width, the le
 """
 
 from enum import IntEnum
+from types import MappingProxyType
 from typing import NamedTuple
 
 UNSET = -233  # the value that stands for "not given" where 0 has another meaning
@@ -13,10 +14,11 @@ HINTS = (30, 31)  # Any layer may have these hints about shapes and precision. T
 
 
 class AxisIds(NamedTuple):
-    """The two ids of a parameter that has a value for each spatial axis."""
+    """The ids of a parameter that has a value for each spatial axis."""
 
     width: int
     height: int
+    depth: int
 
 
 class Size(IntEnum):
@@ -47,19 +49,20 @@ class InnerProductParam(LinearParam):
 
 
 class ConvolutionParam(LinearParam):
-    """Convolution and Deconvolution, with their DepthWise and 1D variants."""
+    """Convolution and Deconvolution, with their DepthWise, 1D and 3D variants."""
 
-    KERNEL = AxisIds(1, 11)
-    DILATION = AxisIds(2, 12)
-    STRIDE = AxisIds(3, 13)
-    PAD_BEGIN = AxisIds(4, 14)
-    PAD_END = AxisIds(15, 16)
+    KERNEL = AxisIds(1, 11, 21)
+    DILATION = AxisIds(2, 12, 22)
+    STRIDE = AxisIds(3, 13, 23)
+    PAD_BEGIN = AxisIds(4, 14, 24)
+    PAD_END = AxisIds(15, 16, 17)
     BIAS_TERM = 5
     WEIGHT_DATA_SIZE = 6
     GROUP = 7
     PAD_VALUE = 18  # convolutions only
-    OUTPUT_PAD = AxisIds(18, 19)  # deconvolutions only
-    OUTPUT_SIZE = AxisIds(20, 21)  # deconvolutions only
+    OUTPUT_PAD = AxisIds(18, 19, 20)  # deconvolutions only
+    OUTPUT_SIZE = AxisIds(20, 21, 22)  # 1-D and 2-D deconvolutions only
+    OUTPUT_SIZE_3D = AxisIds(25, 26, 27)
 
 
 class Int8Scales(IntEnum):
@@ -103,10 +106,10 @@ class GemmBias(IntEnum):
 
 class PoolingParam:
     TYPE = 0
-    KERNEL = AxisIds(1, 11)
-    STRIDE = AxisIds(2, 12)
-    PAD_BEGIN = AxisIds(3, 13)
-    PAD_END = AxisIds(14, 15)
+    KERNEL = AxisIds(1, 11, 21)
+    STRIDE = AxisIds(2, 12, 22)
+    PAD_BEGIN = AxisIds(3, 13, 23)
+    PAD_END = AxisIds(14, 15, 16)
     GLOBAL = 4
     PAD_MODE = 5
     COUNT_INCLUDE_PAD = 6
@@ -136,6 +139,7 @@ class InterpParam:
 class ResizeType(IntEnum):
     NEAREST = 1
     BILINEAR = 2
+    BICUBIC = 3
 
 
 class BinaryOpParam:
@@ -309,6 +313,11 @@ class ConcatParam:
 
 
 class CropParam:
+    """A crop has either `STARTS`, `ENDS` and `AXES`, or the others. Those are by `Size`."""
+
+    OFFSET = MappingProxyType({Size.W: 0, Size.H: 1, Size.C: 2, Size.D: 13})
+    OUTPUT_SIZE = MappingProxyType({Size.W: 3, Size.H: 4, Size.C: 5, Size.D: 14})
+    END_OFFSET = MappingProxyType({Size.W: 6, Size.H: 7, Size.C: 8, Size.D: 15})
     STARTS = 9
     ENDS = 10
     AXES = 11
@@ -338,6 +347,31 @@ class PermuteParam:
 
 class PixelShuffleParam:
     UPSCALE_FACTOR = 0
+
+
+class ShuffleChannelParam:
+    GROUP = 0
+    REVERSE = 1
+
+
+class EmbedParam:
+    NUM_OUTPUT = 0
+    INPUT_DIM = 1
+    BIAS_TERM = 2
+    WEIGHT_DATA_SIZE = 3
+
+
+class MatMulParam:
+    TRANS_B = 0
+
+
+class RecurrentParam:
+    """RNN, GRU and LSTM."""
+
+    NUM_OUTPUT = 0
+    WEIGHT_DATA_SIZE = 1
+    DIRECTION = 2
+    HIDDEN_SIZE = 3  # LSTM only
 
 
 class MemoryDataParam:

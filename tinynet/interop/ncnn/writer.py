@@ -12,7 +12,7 @@ from tinynet.inference.interface import Model
 from tinynet.interop.common.graph_writer import ExportOptions, GraphWriter, as_float16
 from tinynet.interop.ncnn import file_format as ncnn
 from tinynet.interop.ncnn.file_format import LayerLine, Params
-from tinynet.interop.ncnn.params import SIZE_IDS
+from tinynet.interop.ncnn.params import SIZE_IDS, EmbedParam
 from tinynet.ir.tensor import Array, Shape, Tensor
 
 _MAX_NAME_BYTES = 200  # ncnn reads 255 bytes, and a suffix may follow.
@@ -66,13 +66,40 @@ class NcnnWriter(GraphWriter):
         """Append a layer that reads the first input of `node`."""
         return self.emit(kind, [self.name_of(node.inputs[0])], params, *vectors)
 
+    def more_outputs(self, count: int) -> list[str]:
+        """Give the last layer further outputs, and return their names."""
+        names = [self.unique_name(f"{self.label}_state") for _ in range(count)]
+        self.lines[-1].outputs += names
+        return names
+
+    def emit_lookup(self, indices: Tensor, table: Array, shape: Shape, *, exact: bool = False) -> str:
+        """Look the int32 ids of an input up in a table, and give the result a shape."""
+        name = self.names[indices] if len(indices.shape) < 2 else self.emit("Flatten", [self.names[indices]])
+        self.store_weights(table, exact=exact)
+        params = {
+            EmbedParam.NUM_OUTPUT: table[0].size,
+            EmbedParam.INPUT_DIM: len(table),
+            EmbedParam.WEIGHT_DATA_SIZE: table.size,
+        }
+        name = self.emit("Embed", [name], params)
+        return (
+            name if shape == (indices.size, table[0].size) else self.emit("Reshape", [name], self.shape_params(shape))
+        )
+
+    def name_of(self, x: Tensor) -> str:
+        if x not in self.id_inputs:
+            return super().name_of(x)
+        self.require_fixed_size(x)
+        # ncnn cannot convert integers to floats, but it can look each id up in a table of them all.
+        return self.once(x, lambda: [self.emit_lookup(x, np.arange(self.id_inputs[x]), x.shape, exact=True)])[0]
+
     def emit_constant(self, sample: Array) -> str:
         return self.emit("MemoryData", [], self.shape_params(sample.shape), sample)
 
-    def store_weights(self, weight: Array, *, int8: bool = False) -> None:
-        """Append the main weights of the next layer to the .bin file, with their type tag."""
+    def store_weights(self, weight: Array, *, int8: bool = False, exact: bool = False) -> None:
+        """Append the main weights of the next layer to the .bin file, with a type tag. `exact` rules float16 out."""
         tag, dtype = (ncnn.TAG_INT8, "i1") if int8 else (ncnn.TAG_FLOAT32, "<f4")
-        if self.options.float16 and not int8 and as_float16(weight) is not None:
+        if self.options.float16 and not (int8 or exact) and as_float16(weight) is not None:
             tag, dtype = ncnn.TAG_FLOAT16, "<f2"
         data = np.asarray(weight, dtype).tobytes()
         self.bin_chunks += [tag.to_bytes(4, "little"), data, bytes(-len(data) % ncnn.ALIGNMENT)]

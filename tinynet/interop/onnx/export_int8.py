@@ -156,7 +156,7 @@ def _emit_dequantized_weights(writer: OnnxWriter, x: Tensor, weight: Array, mult
     """
     scale = multiplier / np.float32(x.attrs["scale"])
     scale = scale if np.ptp(scale) else float_scalar(scale[0])
-    zero_point = np.zeros(scale.shape, np.int8)
+    zero_point: Array = np.zeros(scale.shape, np.int8)
     if x.attrs["zero_point"] in (None, 0) and not _has_seven_bits(x):
         weight, zero_point = (np.asarray(array.astype(int) + _UINT8_OFFSET, np.uint8) for array in (weight, zero_point))
     return writer.emit("DequantizeLinear", writer.emit_initializer(weight, "weight"), scale, zero_point, axis=axis)

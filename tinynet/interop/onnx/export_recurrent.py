@@ -55,16 +55,9 @@ def _emit_lengths(writer: OnnxWriter, mask: Tensor) -> str:
     return writer.emit_cast(writer.emit("Min", lengths, _emit_steps(writer, x)), "int32")
 
 
-def _recurrence(writer: OnnxWriter, node: Tensor) -> str | Tensor:
-    x, *parameters = node.inputs[:5]
-    cell, masked, final = node.attrs["cell"], node.attrs["masked"], node.attrs["final"]
-    masks, initial = node.inputs[5 : 5 + masked], list(node.inputs[5 + masked :])
-    if final is not None:
-        writer.open_sized.discard(node)
-    if not all(map(_is_length, masks)):
-        return expand(node)  # ONNX's operators take lengths but no masks, so the cell becomes a Scan.
-    x, *initial = (broadcast_like(tensor, Spec(tensor.shape, True)) for tensor in (x, *initial))
-    writer.write(x, *initial)
+def _emit_operator(writer: OnnxWriter, node: Tensor, x: Tensor, initial: list[Tensor], lengths: str) -> list[str]:
+    """Write one direction, and return the names of its outputs and of its final states."""
+    cell, parameters = node.attrs["cell"], node.inputs[1:5]
     operator, units = _OPERATORS[cell], parameters[1].shape[1]
 
     def reordered(parameter: Tensor) -> Array:
@@ -72,7 +65,6 @@ def _recurrence(writer: OnnxWriter, node: Tensor) -> str | Tensor:
         return np.concatenate([gates[gate] for gate in operator.gate_order])[None]
 
     weight_ih, weight_hh, *biases = map(reordered, parameters)
-    lengths = _emit_lengths(writer, masks[0]) if masked else ""
     name = writer.emit(
         operator.name,
         writer.emit("Transpose", writer.name_of(x), perm=[2, 0, 1]),
@@ -85,9 +77,23 @@ def _recurrence(writer: OnnxWriter, node: Tensor) -> str | Tensor:
         direction="reverse" if node.attrs["reverse"] else "forward",
         **operator.attributes,
     )
+    return [name, *writer.more_outputs(CELLS[cell].states)]
+
+
+def _recurrence(writer: OnnxWriter, node: Tensor) -> str | Tensor:
+    masked, final = node.attrs["masked"], node.attrs["final"]
+    masks = node.inputs[5 : 5 + masked]
+    if final is not None:
+        writer.open_sized.discard(node)
+    if not all(map(_is_length, masks)):
+        return expand(node)  # ONNX's operators take lengths but no masks, so the cell becomes a Scan.
+    x, *initial = (broadcast_like(y, Spec(y.shape, True)) for y in (node.inputs[0], *node.inputs[5 + masked :]))
+    writer.write(x, *initial)
+    lengths = _emit_lengths(writer, masks[0]) if masked else ""
+    key = node.inputs, node.attrs["cell"], node.attrs["reverse"]
+    outputs, *states = writer.once(key, lambda: _emit_operator(writer, node, x, initial, lengths))
     if final is None:
-        return writer.emit("Transpose", writer.emit("Squeeze", name, [1]), perm=[1, 2, 0])
-    states = writer.more_outputs(CELLS[cell].states)
+        return writer.emit("Transpose", writer.emit("Squeeze", outputs, [1]), perm=[1, 2, 0])
     state = writer.emit("Squeeze", states[final], [0])
     if not (masked and initial):
         return state

@@ -67,17 +67,16 @@ def _scan_result(writer: OnnxWriter, node: Tensor) -> str:
     loop, *value = node.inputs
     states = loop.attrs["states"]
     values = list(loop.inputs[1 + 2 * states :])
-    if loop not in writer.loop_results:
-        writer.loop_results[loop] = _emit_scan(writer, loop, values)
+    results = writer.once(loop, lambda: _emit_scan(writer, loop, values))
     if node.op is scan_final:
-        return writer.loop_results[loop][int(node.attrs["index"])]
+        return results[int(node.attrs["index"])]
     if loop.inputs[0] in writer.open_sized:
         if len(node.shape) != 2:  # Only the axes after the first can be open, and then all of them are.
             writer.require_fixed_size(loop.inputs[0])
         writer.open_sized.add(node)
     position = next((n for n, y in enumerate(values) if y is value[0]), None)
     # A gradient may read a value that the cell does not return.
-    return _emit_scan(writer, loop, value)[-1] if position is None else writer.loop_results[loop][states + position]
+    return _emit_scan(writer, loop, value)[-1] if position is None else results[states + position]
 
 
 RULES: dict[Op[...], ExportRule] = dict.fromkeys((scan_final, scan_sequence), _scan_result)

@@ -2,16 +2,16 @@
 
 import numpy as np
 
+from tinynet.interop.common.decompositions import take_as_product
 from tinynet.interop.common.graph_writer import ExportRule, as_slice
 from tinynet.interop.common.windows import square_factor, upsampling_factors
 from tinynet.interop.onnx.opsets import WRAP_PADDING_SINCE
 from tinynet.interop.onnx.writer import OnnxWriter, float_scalar
 from tinynet.ir.tensor import Op, Tensor
-from tinynet.ops.activations import clip
 from tinynet.ops.indexing import row_count, take, take_rows
 from tinynet.ops.movement import axis_index, concat, index, pad, reshape, transpose
 from tinynet.ops.padding import pad_with_copies
-from tinynet.ops.pointwise import equal, floor
+from tinynet.ops.rearranging import crop_like, shuffle_channels
 from tinynet.ops.upsampling import pixel_shuffle, upsample, upsample_linear
 
 _OPEN_END = 2**62  # a slice's open end
@@ -79,8 +79,7 @@ def _take(writer: OnnxWriter, node: Tensor) -> str | Tensor | None:
     if node.op is take and (axis or x in writer.runtime_values):
         return None
     if x in writer.runtime_values:  # each sample has a table of its own
-        nearest = floor(clip(indices, low=0.0, high=rows - 1.0) + 0.5)
-        return equal(nearest[:, None], np.arange(rows)) @ x
+        return take_as_product(node)
     table = writer.emit_weights(writer.constant_of(x))
     if indices in writer.id_inputs:
         return writer.emit("Gather", table, writer.as_type(indices, "int64"))
@@ -88,7 +87,20 @@ def _take(writer: OnnxWriter, node: Tensor) -> str | Tensor | None:
     return writer.emit("Gather", table, writer.emit_cast(writer.emit("Round", clamped), "int64"))
 
 
+def _shuffle_channels(writer: OnnxWriter, node: Tensor) -> str:
+    order = np.arange(node.shape[0]).reshape(node.attrs["groups"], -1).T.ravel()
+    return writer.emit_unary(node, "Gather", order.tolist(), axis=1)
+
+
+def _crop_like(writer: OnnxWriter, node: Tensor) -> str:
+    starts, axes = node.attrs["offsets"], range(1, len(node.shape) + 1)
+    sizes = writer.emit("Gather", writer.emit("Shape", writer.name_of(node.inputs[1])), axes)
+    return writer.emit("Slice", writer.name_of(node.inputs[0]), starts, writer.emit("Add", sizes, starts), axes)
+
+
 RULES: dict[Op[...], ExportRule] = {
+    shuffle_channels: _shuffle_channels,
+    crop_like: _crop_like,
     reshape: _reshape,
     transpose: lambda writer, node: writer.emit_unary(
         node, "Transpose", perm=[0, *(axis + 1 for axis in node.attrs["axes"])]

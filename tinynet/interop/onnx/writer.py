@@ -15,8 +15,7 @@ from tinynet.interop.common.windows import WindowSpec, same_padding_by_remainder
 from tinynet.interop.onnx import opsets
 from tinynet.interop.onnx.operators import CLASSES_KEY, SHAPES_KEY
 from tinynet.ir.rewrite import Uses
-from tinynet.ir.tensor import Array, Shape, Tensor, topological
-from tinynet.passes.index_inputs import index_uses
+from tinynet.ir.tensor import Array, Shape, Tensor
 
 _GRAPH_BYTES = 2**24  # of a file's size limit, kept free for everything but the initializers
 
@@ -51,10 +50,7 @@ class OnnxWriter(GraphWriter):
         self.nodes: list[Any] = []
         self.initializers: dict[str, Array] = {}
         self.typed_names: dict[tuple[Tensor, str], str] = {}
-        self.loop_results: dict[Tensor, list[str]] = {}  # for each loop, the outputs of its Scan node
         self.newest_opset = options.opset or opsets.NEWEST_BY_DEFAULT  # Newer operators are spelled out.
-        # The inputs that are looked up as they are, which are int64 unless the signature says otherwise.
-        self.id_inputs = {use.indices for use in index_uses(topological(self.outputs))}.intersection(self.inputs)
         self._input_infos = []
         for x, endpoint in zip(self.inputs, options.signature.inputs, strict=True):
             dtype = endpoint.dtype or ("int64" if x in self.id_inputs else "float32")
