@@ -224,3 +224,11 @@ NETWORKS = {
     "gru": Network([2], [recurrent("gru_cell", 2, 3)]),
     "lstm": Network([2], [recurrent("lstm_cell", 2, 3), recurrent("rnn_cell", 3, 2, bias=False)]),
 }
+
+# tiny-dnn's quantized dense layer does not build, so the known outputs for it come from calling its kernel.
+QUANTIZED = {
+    "quantized_conv": Network([32], [conv((2, 4, 4), 4, (3, 3), table="10110111", kind="q_conv")]),
+    "quantized_deconv": Network([18], [conv((2, 3, 3), 2, (3, 3), stride=(2, 2), table="1011", kind="q_deconv")]),
+    "quantized_same": Network([24], [conv((2, 3, 4), 3, (3, 3), SAME, kind="q_deconv")]),
+    "quantized_dense": Network([9], [dense(9, 5, kind="q_fully_connected")]),
+}

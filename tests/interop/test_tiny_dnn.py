@@ -10,7 +10,18 @@ import pytest
 
 import tinynet as tn
 from tests.helpers.paths import ROOT
-from tests.helpers.tiny_dnn_files import ENCODINGS, NETWORKS, SAME, Network, conv, dense, layer, recurrent, shape
+from tests.helpers.tiny_dnn_files import (
+    ENCODINGS,
+    NETWORKS,
+    QUANTIZED,
+    SAME,
+    Network,
+    conv,
+    dense,
+    layer,
+    recurrent,
+    shape,
+)
 from tinynet.interop.tiny_dnn.import_layers import RULES
 
 FUZZ_ROUNDS = 300
@@ -60,8 +71,8 @@ def test_text_weights_and_saving(name, load, tmp_path):
 
 
 def test_the_networks_hold_every_layer_type():
-    used = {settings["type"] for network in NETWORKS.values() for settings, _ in network.layers}
-    assert set(RULES) - used == {"q_conv", "q_deconv", "q_fully_connected"}
+    used = {settings["type"] for network in (NETWORKS | QUANTIZED).values() for settings, _ in network.layers}
+    assert set(RULES) == used
 
 
 @pytest.mark.parametrize("name", ["classifier", "gru"])
@@ -73,17 +84,20 @@ def test_a_loaded_network_trains(name, load):
     assert isinstance(net, tn.Sequential) == (name == "classifier")
 
 
-def test_quantized_layers_are_refused_unless_untrained(load):
-    def network(prefix):
-        window = conv((1, 3, 3), 2, (2, 2), kind=f"{prefix}conv"), conv((2, 2, 2), 1, (2, 2), kind=f"{prefix}deconv")
-        return Network([9], [*window, dense(9, 2, kind=f"{prefix}fully_connected")])
-
-    with pytest.raises(ValueError, match=r"q_conv.*does not reproduce"):
-        load(network("q_"))
-    net, plain = load(network("q_"), weights=False), load(network(""))
-    net.copy_from(plain)
-    x = samples(net, network(""))
-    np.testing.assert_array_equal(net.predict(x), plain.predict(x))
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_quantized_layers_round_as_tiny_dnn_does_and_train(name, load, tmp_path):
+    network, (expected,) = QUANTIZED[name], np.array(KNOWN_OUTPUTS[name])
+    untrained = load(network.content(weights=False), weights=False)
+    (tmp_path / "weights").write_text(network.text_weights())
+    untrained.load_weights(tmp_path / "weights")
+    untrained.save(tmp_path / "saved")
+    x = samples(untrained, network)
+    for net in (tn.load(tmp_path / "saved", "numpy"), load(network)):
+        levels = np.abs(net.predict(x).reshape(expected.shape) - expected) / np.ptp(expected, axis=1)[:, None] * 255
+        assert levels.max() < 1.1  # The last bit of a range can move a value to the next level.
+        assert np.median(levels) < 0.02
+    history = net.fit(x, net.predict(x) / 2, loss="mse", optimizer=tn.Adam(0.05), epochs=4, progress=False)
+    assert history["loss"][-1] < history["loss"][0]
 
 
 def test_text_weights_fill_a_model_that_was_written_by_hand(tmp_path):

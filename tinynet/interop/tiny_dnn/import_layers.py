@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tinynet._util.checks import check_int, check_positive
 from tinynet._util.intmath import ceil_div
 from tinynet.interop.tiny_dnn.cells import CELLS
+from tinynet.interop.tiny_dnn.quantized import QuantizedLayer
 from tinynet.ir.tensor import Shape, Tensor
 from tinynet.layers.activation import Activation
 from tinynet.layers.convolution import Conv2D
@@ -24,6 +25,7 @@ from tinynet.layers.shaping import Concat, Reshape, Slice, ZeroPad1D, ZeroPad2D
 from tinynet.layers.table import ConnectionTable
 from tinynet.layers.upsampling import AvgUnpool2D
 from tinynet.ops.activations import softplus
+from tinynet.ops.convolution import conv, deconv, dense
 from tinynet.ops.pointwise import where
 
 Settings: TypeAlias = dict[str, Any]
@@ -77,6 +79,25 @@ def _convolution(s: Settings, *, transposed: bool) -> Recipe:
     else:
         layer = Conv2D(s["out_channels"], kernel, dilation=dilation, **options)
     return Recipe([s["in_size"]], [layer], weights=(s["in_size"][0] * math.prod(kernel) + 1) * s["out_channels"])
+
+
+def _quantized_dense(s: Settings) -> Recipe:
+    layer = QuantizedLayer(dense, (s["out_size"], s["in_size"]), has_bias=s["has_bias"])
+    return _dense(s)._replace(chain=[layer])
+
+
+def _quantized_convolution(s: Settings, *, transposed: bool) -> Recipe:
+    """The padding is a layer of its own, because the ranges include the cells that it adds or crops."""
+    recipe, channels = _convolution(s, transposed=transposed), (s["out_channels"], s["in_size"][0])
+    plain: Any = recipe.chain[0]
+    options = {"has_bias": s["has_bias"], "stride": plain.stride, "table": plain.table and plain.table.rows}
+    pads = [(k // 2, (k - 1) // 2) for k in plain.kernel] if s["pad_type"] else []
+    if not transposed:
+        layer = QuantizedLayer(conv, (*channels, *plain.kernel), **options)
+        return recipe._replace(chain=[ZeroPad2D(pads), layer] if pads else [layer])
+    layer = QuantizedLayer(deconv, (*channels[::-1], *plain.kernel), output_padding=plain.output_padding, **options)
+    crops = [Slice(before, -after or None, axis=axis) for axis, (before, after) in enumerate(pads, 1)]
+    return recipe._replace(chain=[layer, *crops])
 
 
 def _pooling_axes(s: Settings) -> tuple[Shape, Shape, Shape]:
@@ -190,6 +211,9 @@ RULES: dict[str, Callable[[Settings], Recipe]] = {
     "fully_connected": _dense,
     "conv": partial(_convolution, transposed=False),
     "deconv": partial(_convolution, transposed=True),
+    "q_fully_connected": _quantized_dense,
+    "q_conv": partial(_quantized_convolution, transposed=False),
+    "q_deconv": partial(_quantized_convolution, transposed=True),
     "avepool": _average_pooling,
     "maxpool": _max_pooling,
     "aveunpool": _average_unpooling,
@@ -218,5 +242,3 @@ RULES: dict[str, Callable[[Settings], Recipe]] = {
     "selu": lambda s: _elementwise(s, Activation("elu", alpha=s["alpha"]), *_scaled(s["lambda"])),
     "softplus": _softplus,
 }
-QUANTIZED = {f"q_{kind}": RULES[kind] for kind in ("fully_connected", "conv", "deconv")}  # They save float weights.
-RULES |= QUANTIZED

@@ -17,7 +17,7 @@ from tinynet.inference.interface import Constructors, Model
 from tinynet.interop.common.imported_graph import ImportedGraph
 from tinynet.interop.common.untrusted import errors_located, loading, read_file
 from tinynet.interop.tiny_dnn.cells import Cell
-from tinynet.interop.tiny_dnn.import_layers import QUANTIZED, RULES, Recipe
+from tinynet.interop.tiny_dnn.import_layers import RULES, Recipe
 from tinynet.interop.tiny_dnn.parser import LayerRecord, ModelRecord, parse
 from tinynet.interop.tiny_dnn.weights import Slot, arranged, slots_of
 from tinynet.ir.tensor import Array, Shape, Tensor
@@ -146,11 +146,6 @@ def load(path: PathLike, backend: Backend, weights: bool, constructors: Construc
         builder = _Builder(record if weights else record._replace(weights=None), ImportedGraph.for_file_size(len(data)))
         for number, layer in enumerate(record.layers):
             with errors_located(f"layer {number} ({layer.kind})"):
-                if weights and layer.kind in QUANTIZED:
-                    raise ValueError(
-                        "tiny-dnn rounds this layer anew at each call, which tinynet does not reproduce; pass "
-                        "weights=False for the untrained network in float32, and use net.quantize(samples) for int8"
-                    )
                 builder.add(number, layer)
         inputs, outputs = builder.ends()
         if len(inputs) == len(outputs) == 1 and (chain := _chain(inputs[0], outputs[0])):

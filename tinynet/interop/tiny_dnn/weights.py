@@ -13,6 +13,7 @@ from tinynet._util.paths import PathLike, checked_path
 from tinynet.inference.interface import Model, network_of
 from tinynet.interop.common.untrusted import loading, read_file
 from tinynet.interop.tiny_dnn.cells import Cell
+from tinynet.interop.tiny_dnn.quantized import QuantizedLayer
 from tinynet.ir.tensor import Array
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import Call, Layer
@@ -26,6 +27,7 @@ from tinynet.layers.pooling import AvgPool2D, Subsample2D
 from tinynet.layers.shaping import ZeroPad2D
 from tinynet.layers.tracing import layer_output
 from tinynet.layers.upsampling import AvgUnpool2D
+from tinynet.ops.convolution import conv
 
 _TEXT_START = re.compile(rb"(\xef\xbb\xbf)?\s*[-+.\d][-+.\deEinfa\s]*")
 _HEAD_BYTES = 64
@@ -77,9 +79,9 @@ def slots_of(call: Call) -> list[Slot]:
         raise ValueError(
             f"tiny-dnn has no groups, which {layer.label} has; give it table=tn.ConnectionTable.grouped(...)"
         )
-    if isinstance(layer, Conv1D | Conv2D):
+    if isinstance(layer, Conv1D | Conv2D) or (isinstance(layer, QuantizedLayer) and layer.op is conv):
         return list(map(_as_stored, variables))
-    if isinstance(layer, Dense | Deconv1D | Deconv2D | Cell):
+    if isinstance(layer, Dense | Deconv1D | Deconv2D | Cell | QuantizedLayer):
         return [_swapped(v) if len(v.shape) > 1 else _as_stored(v) for v in variables]
     if isinstance(layer, Subsample2D):
         return _pooling_slots(layer, math.prod(check_int_tuple(layer.size, 2, "size")))
