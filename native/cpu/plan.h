@@ -285,6 +285,71 @@ typedef struct {
     int step, thread_groups;
 } RollArgs;
 
+/* A sequence with its channels across the lanes, stored as [shard][slot][sample][width], where shards divide the
+ * samples that a block holds. Step t is in slot t % slots. No slots means that a call lacks the operand. */
+typedef struct {
+    Ref ref;
+    int64_t slots, width;
+} StepRows;
+
+/* KERNEL_STEP_ROWS copies step t of a tensor to slot first_slot + t * slot_step of `rows`, or back. */
+typedef struct {
+    Ref tensor;
+    StepRows rows;
+    int64_t channels, channel_stride, steps, first_slot, slot_step;
+    int to_rows;
+} StepRowsArgs;
+
+typedef enum { CELL_TANH, CELL_RELU, CELL_GRU, CELL_LSTM } Cell;
+
+/* A matrix that is stored as [vector of columns][row][lane], and a bias that is padded to whole vectors. */
+typedef struct {
+    Ref weight, bias;
+    int64_t vector_stride;
+} Projection;
+
+/* KERNEL_RECURRENCE takes a block through all steps of a recurrent layer, and KERNEL_RECURRENCE_GRADIENT back. */
+typedef struct {
+    /* Step t reads the states in slot t, and writes those in slot t + 1. A GRU keeps the recurrent part of its
+     * candidate in `c`. `gates` holds all steps or one chunk, and the states all steps or one. */
+    StepRows x, h, c, gates;
+    StepRows dy, dx, dh, dc, d_gates; /* `d_gates` holds a chunk, and `dh` and `dc` one step */
+    StepRows recurrent_gates;         /* a GRU's product with its state for one step, or its gradient for a chunk */
+    /* The columns are the gates in the forward pass and in the weights' gradients, and the inputs in the backward pass.
+     * Only a GRU has a recurrent bias. A gradient that is null is not computed. */
+    Projection input, recurrent, d_input, d_recurrent;
+    Ref mask;          /* the first step's cell in a tensor that is above zero at real steps */
+    int64_t mask_step; /* to the next step's cell, or 0 without a mask */
+    int64_t steps, chunk_steps, features, units;
+    Cell cell;
+} RecurrenceArgs;
+
+typedef enum {
+    ATTENTION_QUERY,
+    ATTENTION_KEY,
+    ATTENTION_VALUE,
+    ATTENTION_RESULT,
+    ATTENTION_D_QUERY,
+    ATTENTION_D_KEY,
+    ATTENTION_D_VALUE,
+    ATTENTION_TENSORS
+} AttentionTensor;
+
+enum { ATTENTION_TILE_VECTORS = 2, ATTENTION_TILES = 3 };
+
+/* KERNEL_ATTENTION computes the op `attention` on tensors of (heads * head_size, steps), and KERNEL_ATTENTION_GRADIENT
+ * its gradients. The `scratch` space holds ATTENTION_TILES tiles of `stride` rows of ATTENTION_TILE_VECTORS vectors.
+ * Then follows, for each sample in a vector, one head of each tensor that the call uses. */
+typedef struct {
+    Ref tensors[ATTENTION_TENSORS], mask, scratch; /* the mask may be null */
+    int64_t channel_strides[ATTENTION_TENSORS];
+    int64_t heads, head_size, queries, keys;
+    int64_t stride;        /* of a row in the scratch space: whole vectors that hold all queries, or all keys */
+    int64_t sample_stride; /* in the scratch space */
+    float scale;           /* of the scores */
+    int causal;
+} AttentionArgs;
+
 /* KERNEL_RANDOM writes uniform numbers. */
 typedef struct {
     Ref stream, step, to;
@@ -329,6 +394,11 @@ typedef enum {
     KERNEL_WARP,
     KERNEL_ROLL_LANES,
     KERNEL_ROLL_EDGE,
+    KERNEL_STEP_ROWS,
+    KERNEL_RECURRENCE,
+    KERNEL_RECURRENCE_GRADIENT,
+    KERNEL_ATTENTION,
+    KERNEL_ATTENTION_GRADIENT,
     KERNEL_RANDOM,
     KERNEL_QUANTIZE,
     KERNEL_MOMENTS,

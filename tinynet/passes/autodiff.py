@@ -8,7 +8,7 @@ Method: reverse-mode differentiation by graph transformation, with one vector-Ja
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from tinynet.ir.tensor import Tensor, as_tensor, composite, topological
 from tinynet.ir.variable import Variable
@@ -19,7 +19,8 @@ from tinynet.ops.pointwise import POINTWISE, broadcast_like
 from tinynet.ops.pooling import window_max, window_place
 from tinynet.ops.reductions import reduce_max, reduce_sum
 from tinynet.ops.scan import scan_final, scan_sequence
-from tinynet.passes.lower import lower_for_gradients
+from tinynet.passes.deferred_gradients import deferred_gradients, shared_pass
+from tinynet.passes.lower import DEFERRED_OPS, lower_for_gradients
 from tinynet.passes.scan_gradient import scan_gradients
 from tinynet.passes.slice_gradients import SliceGradient, sum_slice_gradients
 
@@ -87,6 +88,9 @@ def gradients(loss: Tensor, sources: Sequence[Tensor]) -> list[Tensor | None]:
     pending_slices: defaultdict[Tensor, list[SliceGradient]] = defaultdict(list)
     # Those of a scan's results wait too, since one backward loop serves them all.
     pending_scans: defaultdict[Tensor, dict[Tensor, Tensor]] = defaultdict(dict)
+    # And so do those of nodes that share a backward pass, until the earliest of them.
+    pending_passes: defaultdict[Hashable, dict[Tensor, Tensor]] = defaultdict(dict)
+    earliest = {shared_pass(node): node for node in reversed(nodes) if node.op in DEFERRED_OPS}
 
     def accumulate(x: Tensor, gradient: Tensor, op_name: str) -> None:
         gradient = _apply_mask(gradient, x)
@@ -98,6 +102,14 @@ def gradients(loss: Tensor, sources: Sequence[Tensor]) -> list[Tensor | None]:
         if node in pending_scans:
             for x, total in scan_gradients(node, pending_scans.pop(node), active, gradients):
                 accumulate(x, _unbroadcast(total, x), "scan")
+        if node.op in DEFERRED_OPS:
+            key = shared_pass(node)
+            if node in adjoints and node in active:
+                pending_passes[key][node] = adjoints[node]
+            if node is earliest[key] and key in pending_passes:
+                for x, total in deferred_gradients(pending_passes.pop(key), active, gradients):
+                    accumulate(x, total, node.op.name)
+            continue
         if not node.inputs or node not in adjoints or node not in active:
             continue
         if node.op in (scan_sequence, scan_final):

@@ -14,8 +14,10 @@ import numpy as np
 
 from tinynet.ir.rewrite import Match, OpsWhere, Rule, apply_rules, expand, rule
 from tinynet.ir.tensor import OPS, Op, Tensor, as_tensor, constant, scalar
+from tinynet.ops.attention import attention
 from tinynet.ops.movement import extract, reshape
 from tinynet.ops.pointwise import POINTWISE, add, broadcast, broadcast_like, divide, multiply, subtract
+from tinynet.ops.recurrent import recurrence
 from tinynet.ops.reductions import reduce_max, reduce_sum
 from tinynet.ops.scan import SCAN_OPS, scan_loop
 from tinynet.passes.loops import outline_loops
@@ -23,6 +25,7 @@ from tinynet.passes.volumes import WINDOW_OPS, lower_volume
 
 Expansions: TypeAlias = Mapping[Op[...], Callable[[Tensor], Tensor]]
 
+DEFERRED_OPS = (recurrence, attention)  # composites whose gradients stay whole too; see `deferred_gradients.py`
 _IDENTITY_ELEMENTS = {add: 0.0, subtract: 0.0, multiply: 1.0, divide: 1.0}
 
 
@@ -148,4 +151,4 @@ def lower(
 
 def lower_for_gradients(outputs: Sequence[Tensor]) -> list[Tensor]:
     """Expand the composites that have no gradient rule, which are differentiated through their definitions."""
-    return lower(outputs, keep={scan_loop, *(op for op in OPS.values() if op.gradient)})
+    return lower(outputs, keep={scan_loop, *DEFERRED_OPS, *(op for op in OPS.values() if op.gradient)})

@@ -28,12 +28,12 @@ Differentiate: TypeAlias = Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor 
 
 
 @private_op
-def _seeded(y: Tensor, dy: Tensor) -> Spec:
+def seeded(y: Tensor, dy: Tensor) -> Spec:
     """A term of a loss that gives `y` the gradient `dy`. It is never computed."""
     return Spec((), True)
 
 
-_seeded.differentiate(lambda term, _: [term.inputs[1], None])
+seeded.differentiate(lambda term, _: [term.inputs[1], None])
 
 
 def _zeros_like(x: Tensor) -> Tensor:
@@ -87,8 +87,8 @@ def _cell_gradients(
     free_seeds = list(map(placeholder, seeds))
     forward = [*cell.inputs, *cell.computed]
     copies = substitute([*forward, *cell.outputs], free)
-    seeded = [_seeded(broadcast_like(y, dy), dy) for y, dy in zip(copies[len(forward) :], free_seeds, strict=True)]
-    found = differentiate(sum(seeded, as_tensor(0.0)), [free[x] for x in wanted])
+    terms = [seeded(broadcast_like(y, dy), dy) for y, dy in zip(copies[len(forward) :], free_seeds, strict=True)]
+    found = differentiate(sum(terms, as_tensor(0.0)), [free[x] for x in wanted])
     gradients = {x: gradient for x, gradient in zip(wanted, found, strict=True) if gradient is not None}
     lowered = lower_for_gradients([*copies[: len(forward)], *gradients.values()])
     reads = dict(zip(free_seeds, seeds, strict=True))

@@ -32,6 +32,22 @@ INLINE void transpose_tile(float *to, int64_t to_stride, const float *from, int6
     }
 }
 
+/* The same for a matrix of any size. */
+static void transpose_matrix(float *to, int64_t to_stride, const float *from, int64_t from_stride, int64_t from_rows,
+                             int64_t from_columns) {
+    for (int64_t i = 0; i < from_rows; i += LANES)
+        for (int64_t j = 0; j < from_columns; j += LANES)
+            transpose_tile(to + j * to_stride + i, to_stride, from + i * from_stride + j, from_stride, from_rows - i,
+                           from_columns - j);
+}
+
+/* Zeroes the lanes that hold no sample, in `count` consecutive cells of a block. */
+static void clear_empty_lanes(float *cells, int64_t count, const Context *context) {
+    for (int lane = context->valid_lanes; lane < context->lanes; lane += LANES)
+        for (int64_t cell = 0; cell < count; cell++)
+            store_upto(cells + cell * context->lanes + lane, splat(0), context->lanes - lane);
+}
+
 /* Up to LANES words of two bfloat16, whose low halves are adjacent floats or, if `distance` is 1, every other one. */
 INLINE vec load_pairs(const float *from, int64_t distance, int64_t count) {
     if (distance != 1) return pack_bfloat16x2(load_upto(from, count), load_upto(from + distance, count));

@@ -29,7 +29,7 @@
     X(sin, 12, 0, vec_sine(A, 0))                                                                                      \
     X(cos, 12, 0, vec_sine(A, 1))                                                                                      \
     X(tanh, 7, 0, vec_tanh(A))                                                                                         \
-    X(sigmoid, 10, 0, 1 / (1 + vec_exp(-A)))                                                                           \
+    X(sigmoid, 10, 0, vec_sigmoid(A))                                                                                  \
     X(broadcast, 1, 0, A)                                                                                              \
     X(mul_add, 1, HOIST_B, mul_add(A, B, C))                                                                           \
     X(relu, 1, 0, vec_max(splat(0), A))                                                                                \
@@ -39,8 +39,8 @@
     X(batch_norm_backward, 1, HOIST_B | HOIST_C | HOIST_D | HOIST_F, mul_add(E, F, mul_add(A - B, C, D)))              \
     X(fused_gelu, 16, 0, vec_gelu(A, false))                                                                           \
     X(fused_gelu_slope, 16, 0, vec_gelu(A, true))                                                                      \
-    X(tanh_backward, 1, 0, (A) * (1 - (B) * B))                                                                        \
-    X(sigmoid_backward, 1, 0, (A) * (B - (B) * B))                                                                     \
+    X(tanh_backward, 1, 0, (A) * tanh_slope(B))                                                                        \
+    X(sigmoid_backward, 1, 0, (A) * sigmoid_slope(B))                                                                  \
     X(axpby, 1, HOIST_B | HOIST_D, mul_add(A, B, (C) * D))                                                             \
     X(divide_by_sqrt, 9, HOIST_C | HOIST_D, A / mul_add(vec_sqrt(B), C, D))
 

@@ -11,6 +11,8 @@
 #include "kernels/polyphase.h"
 #include "kernels/igemm.h"
 #include "kernels/winograd.h"
+#include "kernels/recurrence.h"
+#include "kernels/attention.h"
 
 /* Sums partial results into the first of them, always in the same order, and optionally checks that the sum is finite.
  * Requires: each partial is padded to whole vectors. The padding of the first is overwritten.
@@ -94,6 +96,11 @@ const Isa ISA = {
             [KERNEL_WARP] = warp_kernel,
             [KERNEL_ROLL_LANES] = roll_lanes_kernel,
             [KERNEL_ROLL_EDGE] = roll_edge_kernel,
+            [KERNEL_STEP_ROWS] = step_rows_kernel,
+            [KERNEL_RECURRENCE] = recurrence_kernel,
+            [KERNEL_RECURRENCE_GRADIENT] = recurrence_gradient_kernel,
+            [KERNEL_ATTENTION] = attention_kernel,
+            [KERNEL_ATTENTION_GRADIENT] = attention_gradient_kernel,
             [KERNEL_RANDOM] = random_kernel,
             [KERNEL_QUANTIZE] = quantize_kernel,
             [KERNEL_MOMENTS] = moments_kernel,

@@ -35,13 +35,23 @@ INLINE vec vec_log1p(vec x) {
     return vec_select((u == 1) | (u == INFINITY), x, vec_log(u) * (x / (u - 1)));
 }
 
-/* A minimax rational approximation. Beyond 8.12, tanh is within two units in the last place of 1. */
+/* t / (t + 2) with t = exp(2|x|) - 1, which is 2^n (p + 1) - 1 for a minimax polynomial p in the reduced argument. It
+ * is accurate near 0, and also near 1, which it reaches exactly, so that a saturated unit has a slope of zero. */
 INLINE vec vec_tanh(vec x) {
-    x = vec_min(splat(8.12f), vec_max(splat(-8.12f), x));
-    vec t = x * x;
-    return x * POLYNOMIAL(t, 1.4332902e-8f, 2.12992927e-5f, 0.0035370728f, 0.134158552f, 1.0f) /
-           POLYNOMIAL(t, 8.17183718e-7f, 0.000335376331f, 0.0260344688f, 0.467491806f, 1.0f);
+    const float rounder = 12582912.0f + 127;
+    const vec magnitude = vec_min(splat(10.0f), vec_abs(x));
+    const vec shifted = mul_add(magnitude, splat(2.88539008f), splat(rounder)), power = (vec)((uvec)shifted << 23);
+    const vec r = mul_add(shifted - rounder, splat(-0.346573590f), magnitude);
+    const vec p = r * POLYNOMIAL(r, 0.0888480485f, 0.267730575f, 0.666675229f, 1.33332345f, 2.0f, 2.0f);
+    const vec t = mul_add(power, p, power - 1);
+    return (vec)((ivec)(t / (t + 2)) | ((ivec)x & INT32_MIN));
 }
+
+INLINE vec vec_sigmoid(vec x) { return 1 / (1 + vec_exp(-x)); }
+
+/* The derivatives of tanh and of the sigmoid, from their values. */
+INLINE vec tanh_slope(vec y) { return 1 - y * y; }
+INLINE vec sigmoid_slope(vec y) { return y - y * y; }
 
 /* Huge angles need far more bits of pi than a vector formula has, and are rare, so the C library takes them. */
 static __attribute__((noinline, cold)) void sine_of_huge_angles(const vec *x, vec *y, float limit, int quarter_turns) {

@@ -72,6 +72,12 @@ def pack_words(x: Tensor, *, channels_per_word: int, inverse_scale: float, steps
     return Spec((ceil_div(x.shape[0], channels_per_word), *x.shape[1:]), True)
 
 
+@private_op
+def fused_result(source: Tensor, *, index: int, spec: Spec) -> Spec:
+    """One of the results of an op that has several. That op's calls write it."""
+    return spec
+
+
 def epilogue_of(linear: Tensor) -> Epilogue:
     """The epilogue of a `fused_linear` node."""
     epilogue: Epilogue = linear.attrs["epilogue"]

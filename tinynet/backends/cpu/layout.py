@@ -6,7 +6,7 @@ tensor is stored in row-major order. A *cell* is one position in a channel, such
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tinynet.backends.cpu.buffers import Buffer, BufferRef, conflict_free_stride
 from tinynet.backends.cpu.plan_builder import PlanBuilder
@@ -42,6 +42,7 @@ class Layout:
         """The tensors in `homes` are written straight into a variable."""
         self.builder = builder
         self.nchwc_results: dict[Tensor, TensorView] = {}  # results that stay in NCHWc layout for their one consumer
+        self.kept_for_gradient: dict[Tensor, Any] = {}  # buffers that a fused op leaves for its backward pass
         self._homes = homes
         self._starts: dict[Tensor, BufferRef] = {}
         # Channels can be padded apart only if every reshape of the buffer agrees on what a channel is.

@@ -67,6 +67,13 @@ class Machine:
     winograd_cycles_per_tile: float = 400  # to locate a tile vector and list its cache lines
     winograd_repeated_transform_efficiency: float = 0.85  # of threads that each transform the whole input
 
+    # Recurrent layers and attention.
+    recurrent_step_cycles: float = 150  # to start a step's product and its pass over the gates
+    recurrent_load_cycles: float = 1.5  # for a vector of recurrent weights, if few samples share it
+    recurrent_far_factor: float = 2  # scales that if they fill more than half of L2
+    gate_cycles_per_vector: float = 12
+    softmax_cycles_per_vector: float = 20  # of scores, with their share of the transpositions
+
     # The other kernels, with their data in cache.
     call_cycles: float = 100  # to dispatch any call
     block_cycles: float = 100  # to start a block

@@ -18,10 +18,18 @@ from tinynet.backends.cpu.conv import bfloat16, forward, gemv, nchwc
 from tinynet.backends.cpu.conv.matrix_product import product_cycles
 from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS
 from tinynet.backends.cpu.conv.problem import ConvProblem
+from tinynet.backends.cpu.conv.recurrence import (
+    WEIGHTS,
+    forward_pass_of,
+    fused_recurrence,
+    fused_recurrence_gradient,
+    recurrence_cycles,
+)
 from tinynet.backends.cpu.conv.vectorization import Candidate, Strategy, Vectorization, choose_vectorizations
 from tinynet.backends.cpu.conv.weight_gradient import choose_vectorization
 from tinynet.backends.cpu.conv.winograd_plan import FilterTransform, plan_convolution
-from tinynet.backends.cpu.fused_ops import fused_linear, is_integer_linear, ukernel_of
+from tinynet.backends.cpu.fused_ops import fused_linear, fused_result, is_integer_linear, ukernel_of
+from tinynet.backends.cpu.kernels.attention import attention_cycles, fused_attention, fused_attention_gradient
 from tinynet.backends.cpu.kernels.augmentation import keep_planar_warp, warp_cycles
 from tinynet.backends.cpu.kernels.batch_norm import MOMENTS
 from tinynet.backends.cpu.kernels.bytecode import compile_kernel, fused_products
@@ -30,10 +38,12 @@ from tinynet.backends.cpu.kernels.elementwise import elementwise_cycles
 from tinynet.backends.cpu.machine import WORD_BYTES, Target
 from tinynet.backends.cpu.planning.fuse_activations import fuse_gelu
 from tinynet.backends.cpu.planning.fuse_epilogues import fuse_epilogues
+from tinynet.backends.cpu.planning.fuse_sequences import sequence_rules
 from tinynet.backends.cpu.planning.int8_packing import Int8Packer
 from tinynet.backends.cpu.planning.simplify_conv import CONV_RULES
 from tinynet.backends.cpu.planning.simplify_scan import SCAN_RULES
 from tinynet.ir.geometry import Axis, table_array
+from tinynet.ir.rewrite import Uses
 from tinynet.ir.tensor import Tensor, input_
 from tinynet.ir.variable import Variable
 from tinynet.ops.convolution import weight_gradient
@@ -49,6 +59,14 @@ from tinynet.passes.program import Program
 from tinynet.passes.schedule import schedule
 
 _MAX_REMATERIALIZED_INSTRUCTIONS = 3
+
+# The cost models of the kernels that skip lanes without a sample, and whose threads never wait for each other.
+_SAMPLEWISE_CYCLES = {
+    fused_recurrence: recurrence_cycles,
+    fused_recurrence_gradient: recurrence_cycles,
+    fused_attention: attention_cycles,
+    fused_attention_gradient: attention_cycles,
+}
 
 
 def is_batched(kernel: Kernel) -> bool:
@@ -88,7 +106,7 @@ class ProgramAnalysis:
         self.target = target
         self.int8_packer = Int8Packer(target.isa)
         program = dataclasses.replace(program, checked=tuple(map(_checkable, program.checked)))
-        rules = (*CONV_RULES, *SCAN_RULES, fuse_gelu, keep_planar_warp)
+        rules = (*CONV_RULES, *SCAN_RULES, *sequence_rules(target.simd_width), fuse_gelu, keep_planar_warp)
         self.program = fuse_epilogues(program.lower(keep=MOMENTS, rules=rules), self.int8_packer)
         self.schedule = schedule(self.program)
 
@@ -109,6 +127,7 @@ class ProgramAnalysis:
         self._changing.update(changing_inputs)
         self._float_choices: dict[int, dict[Tensor, Vectorization]] = {}  # by lanes
         self._block_cycles: dict[int, float] = {}
+        self._samplewise = [node for node in nodes if node.op in _SAMPLEWISE_CYCLES]
         self.bodies = {node: self._analyse_body(node) for node in nodes if node.op is loop}
 
     def _analyse_body(self, node: Tensor) -> "ProgramAnalysis":
@@ -133,6 +152,19 @@ class ProgramAnalysis:
     def has_static_weights(self, linear: Tensor) -> bool:
         """Whether a linear op's weights, bias and scale stay the same from step to step."""
         return self._changing.isdisjoint(map(storage, linear.inputs[1:]))
+
+    def has_static_cell(self, node: Tensor) -> bool:
+        """The same for the weights and biases of a fused recurrence or its gradient."""
+        return self._changing.isdisjoint(storage(forward_pass_of(node).inputs[position]) for position in WEIGHTS)
+
+    def results(self, node: Tensor) -> dict[int, Tensor]:
+        """The results of a fused op that the program uses, by their indices."""
+        return {y.attrs["index"]: y for y in self.uses.consumers(node) if y.op is fused_result}
+
+    @functools.cached_property
+    def uses(self) -> Uses:
+        """Where each tensor of the rewritten program is used."""
+        return self.program.uses()
 
     def _float_vectorizations(self, lanes: int) -> dict[Tensor, Vectorization]:
         """For each linear op, the faster of direct convolution and Winograd's, neither of which rounds its operands.
@@ -229,6 +261,10 @@ class ProgramAnalysis:
     def batched_kernels(self) -> list[Kernel]:
         """The kernels that run for each block."""
         return [kernel for kernel in self.schedule.compute if is_batched(kernel)]
+
+    def samplewise_cycles(self, samples: int, threads: int) -> float:
+        """What `block_cycles` leaves out: a group's time in the kernels whose work goes by the samples in a block."""
+        return sum(_SAMPLEWISE_CYCLES[node.op](self.target, node, samples, threads) for node in self._samplewise)
 
     def block_cycles(self, lanes: int) -> float:
         """The estimated time for one thread to compute all `batched_kernels` on one block, with everything in cache."""

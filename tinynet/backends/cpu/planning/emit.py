@@ -16,8 +16,10 @@ from tinynet.backends.cpu.buffers import FIRST_STAGE, SETUP_STAGE, Stage
 from tinynet.backends.cpu.conv.forward import emit_linear
 from tinynet.backends.cpu.conv.matrix_product import emit_matrix_product
 from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS, emit_pooling
+from tinynet.backends.cpu.conv.recurrence import emit_recurrence, fused_recurrence, fused_recurrence_gradient
 from tinynet.backends.cpu.conv.weight_gradient import emit_weight_gradient
-from tinynet.backends.cpu.fused_ops import fused_linear, pack_words
+from tinynet.backends.cpu.fused_ops import fused_linear, fused_result, pack_words
+from tinynet.backends.cpu.kernels.attention import emit_attention, fused_attention, fused_attention_gradient
 from tinynet.backends.cpu.kernels.augmentation import emit_roll, emit_warp
 from tinynet.backends.cpu.kernels.batch_norm import MOMENTS, emit_moments
 from tinynet.backends.cpu.kernels.copy import emit_move, emit_pack_input, emit_quantize, emit_random, emit_unpack_output
@@ -100,6 +102,11 @@ class Emitter:
             emit_pooling(layout, kernel, analysis.problems[kernel])
         elif kernel.op is matrix_product:
             emit_matrix_product(layout, kernel)
+        elif kernel.op in (fused_recurrence, fused_recurrence_gradient):
+            trains = any(reader.op is fused_recurrence_gradient for reader in analysis.uses.consumers(kernel))
+            emit_recurrence(layout, kernel, analysis.results(kernel), trains, analysis.has_static_cell(kernel))
+        elif kernel.op in (fused_attention, fused_attention_gradient):
+            emit_attention(layout, kernel, analysis.results(kernel))
         elif kernel.op in (take_rows, add_rows):
             emit_rows(layout, kernel)
         elif kernel.op is warp:
@@ -119,9 +126,9 @@ class Emitter:
         elif kernel.op is batch_size:
             builder.call(lib.KERNEL_BATCH_SIZE, builder.write(layout.start(kernel)), 1)
         elif kernel.op is loop:
-            body, results = analysis.bodies[kernel], analysis.program.uses().consumers(kernel)
+            body, results = analysis.bodies[kernel], analysis.uses.consumers(kernel)
             emit_loop(layout, kernel, results, body, partial(self._emit_calls, body))
-        elif kernel.op is not loop_result:  # which its loop has written
+        elif kernel.op not in (loop_result, fused_result):  # which their sources have written
             raise RuntimeError(f"the CPU back end has no kernel for {kernel.op.name}")
 
     def _emit_as_soon_as_possible(self, kernel: Kernel) -> None:

@@ -129,7 +129,10 @@ class PartitionSearch:
         if key not in self._known_block_cycles:
             self._known_block_cycles[key] = self._block_cycles(*key)
         rounds = ceil_div(ceil_div(samples, partition.lanes), partition.thread_groups)
-        return rounds * self._known_block_cycles[key] + self._step_overhead_cycles(partition)
+        in_last_round = min(partition.lanes, samples - (rounds - 1) * partition.lanes * partition.thread_groups)
+        samplewise = (rounds - 1) * self._analysis.samplewise_cycles(*key)
+        samplewise += self._analysis.samplewise_cycles(in_last_round, partition.group_size)
+        return rounds * self._known_block_cycles[key] + samplewise + self._step_overhead_cycles(partition)
 
     def _block_widths(self, samples: int, thread_groups: int) -> set[int]:
         """Lane counts that make whole rounds: a few wide blocks, or more that are narrow enough to stay in cache."""
