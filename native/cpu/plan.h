@@ -267,7 +267,7 @@ typedef struct {
 /* KERNEL_WARP computes the op `warp` from images of `height` x `width` to images of `rows` x `columns`. */
 typedef struct {
     Ref from, transform, to;
-    Ref tables; /* each shard's own scratch space */
+    Ref tables; /* scratch space */
     int64_t channels, from_stride, to_stride;
     int64_t transform_stride; /* from one row of the matrix to the next */
     int height, width, rows, columns;

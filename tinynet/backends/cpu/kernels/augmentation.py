@@ -44,12 +44,11 @@ def emit_warp(layout: Layout, node: Tensor) -> None:
     )
     table_row = round_up(2 * (columns + _BORDER_COLUMNS), width)
     table_words = conflict_free_stride(whole_cache_lines((height + _BORDER_ROWS) * table_row + 2 * width))
-    words = table_words * min(builder.lanes, width)
     fields = {
         "from": builder.read(source.start),
         "transform": builder.read(transform.start),
         "to": builder.write(result.start),
-        "tables": builder.write(builder.allocate(words * shards, batched=True), per_shard=words),
+        "tables": builder.scratch(table_words * min(builder.lanes, width)),
         "channels": source.channels,
         "from_stride": source.stride,
         "transform_stride": transform.stride,
