@@ -40,6 +40,18 @@ def test_each_way_to_fill_a_mask():
     assert accuracy(move_targets=False) < 0.5
 
 
+def test_a_model_trains_on_patches_and_predicts_whole_images(tmp_path):
+    copying(tn.RandomCrop((3, 4), 1, predict_whole=True), tn.RandomFlip()).save(tmp_path / "net")
+    net, options = tn.load(tmp_path / "net"), {"loss": "cross_entropy", "metrics": ["accuracy"]}
+    np.testing.assert_array_equal(net.predict(ONE_HOT), ONE_HOT)
+    assert "f32[N,3,3,4]" in net.explain(loss="cross_entropy")
+    history = first_step(net, y=MASKS, validation=(ONE_HOT, MASKS), sample_weight=MASKS + 1, **options)
+    assert history["accuracy"] == history["val_accuracy"] == 1
+    assert net(tn.Input((3, 6, 8)), training=True).shape == (3, 3, 4)
+    with pytest.raises(ValueError, match="call the model with training=True"):
+        tn.Step(lambda x: ops.mean(net(x)), update=net, optimizer=tn.SGD())(ONE_HOT)
+
+
 def test_images_follow_with_interpolation_and_at_their_own_size():
     def loss(*layers, y=ONE_HOT):
         return first_step(copying(*layers), y=y)["loss"]
@@ -115,6 +127,9 @@ def test_inputs_that_change_apart_are_refused_and_together_are_not():
         (lambda: [tn.RandomAffine(9, target_fill=255)], MASKS, "cross_entropy", "target_fill holds 255"),
         (lambda: [tn.RandomAffine(9)], ONE_HOT, lambda y, t: ops.mean(abs(y - t)), "give the layer a target_fill"),
         (lambda: [tn.RandomAffine(9), tn.Crop2D(1)], ONE_HOT[..., 1:-1, 1:-1], "mse", "move_targets=False"),
+        (lambda: [tn.RandomCrop((3, 4))], ONE_HOT, "mse", "predict_whole=True"),
+        (lambda: [tn.RandomCrop((2, 4))], ONE_HOT[..., :2, :4], "mse", "move_targets=False"),
+        (lambda: [tn.RandomCrop((6, 4))], ONE_HOT[..., :4], "mse", "predict_whole=True"),
     ],
 )
 def test_targets_that_cannot_follow_are_refused(layers, y, loss, message):

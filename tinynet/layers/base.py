@@ -16,7 +16,7 @@ from tinynet._util.checks import check_bool, check_shape
 from tinynet.initializers import Fans, Initializer, get_initializer
 from tinynet.ir.tensor import Shape, Tensor, observer, topological, tracing
 from tinynet.ir.variable import Variable
-from tinynet.layers.tracing import as_tensors, layer_output, plain, source_name, trace, trace_fingerprint
+from tinynet.layers.tracing import as_tensors, in_mode, layer_output, plain, source_name, trace, trace_fingerprint
 from tinynet.passes.resolve_modes import pin_mode
 
 BUILT_IN: dict[str, type["Layer"]] = {}  # the layer classes that model files can name, by class name
@@ -131,7 +131,8 @@ class Layer:
         if observe := observer.get():
             return observe(Layer.__call__, self, *tensors, training=training)
         try:
-            result = self._apply(tensors)
+            with in_mode(training):
+                result = self._apply(tensors)
         except LayerError:
             raise
         except ValueError as error:
@@ -142,7 +143,7 @@ class Layer:
             raise
         outputs: Sequence[Tensor] = self._as_outputs(result)
         if training is not None:
-            outputs = pin_mode(outputs, tensors, training=check_bool(training, "training"))
+            outputs = pin_mode(outputs, tensors, training=training)
         call = Call(self, tensors, training)
         if isinstance(result, Tensor):
             return layer_output(outputs[0], call=call, position=None)

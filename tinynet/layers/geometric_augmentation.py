@@ -20,7 +20,8 @@ from tinynet._util.checks import (
 from tinynet.ir.tensor import Array, Shape, Spec, Tensor
 from tinynet.layers.augmentation import Augmentation, between, check_fraction, check_interval
 from tinynet.layers.builtin import built_in, layer_fields
-from tinynet.ops.augmentation import flip, followed_by_targets, repeat_move
+from tinynet.layers.tracing import fixed_mode
+from tinynet.ops.augmentation import flip, followed_by_targets, repeat_move, uncropped
 from tinynet.ops.convolution import spatial_rank
 from tinynet.ops.pointwise import broadcast_like
 from tinynet.ops.warping import warp
@@ -152,6 +153,7 @@ class RandomCrop(_Warping):
     Args:
         size: The window's size, as one number or one for each axis. By default it is that of the input.
         padding: The cells added to both ends of each axis, as one number or one for each axis.
+        predict_whole: Crop only in training, so that y = x at inference. The layers after it must take any size.
         fill: The value of those cells.
         target_fill: Their value in a target. By default `fit` leaves them out of the loss.
         move_targets: Whether `fit` crops targets that have a value for each pixel too.
@@ -160,6 +162,8 @@ class RandomCrop(_Warping):
 
     size: int | tuple[int, ...] | None = None
     padding: int | tuple[int, ...] = 0
+    _: KW_ONLY
+    predict_whole: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -167,6 +171,18 @@ class RandomCrop(_Warping):
             check_shape(self.size, "size")
         if not any(check_shape(self.padding, "padding", 0)) and self.size is None:
             raise ValueError("a RandomCrop needs a size or padding, as in RandomCrop(padding=4)")
+        check_bool(self.predict_whole, "predict_whole")
+
+    @property
+    def crops_at_inference(self) -> bool:
+        """Whether predictions see only the middle window."""
+        return self.size is not None and not self.predict_whole
+
+    def forward(self, x: Tensor, *targets: Tensor) -> Tensor | tuple[Tensor, ...]:
+        if self.size is None or not self.predict_whole or fixed_mode.get():
+            return super().forward(x, *targets)
+        whole = tuple(ops.by_mode(uncropped(each), each) for each in (x, *targets))
+        return whole if targets else whole[0]
 
     def _target_options(self) -> tuple[float | None, bool | None]:
         return self.target_fill if np.any(self.padding) else 0.0, True

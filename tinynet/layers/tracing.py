@@ -4,16 +4,31 @@ Each result of a layer passes through a `layer_output` node, called its mark, wh
 therefore be read op by op, through `node.inputs`, or layer by layer, through the inputs of the calls.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from tinynet._util.arrays import real_array
-from tinynet._util.checks import MAX_RANK, check_shape
+from tinynet._util.checks import MAX_RANK, check_bool, check_shape
 from tinynet.ir.rewrite import rewrite
 from tinynet.ir.tensor import Tensor, composite, constant, input_, topological, tracing
 from tinynet.ir.variable import Variable
+
+# The mode of what is being traced, where that is known beforehand. Only a layer whose shape depends on it needs that.
+fixed_mode: ContextVar[bool | None] = ContextVar("fixed_mode", default=None)
+
+
+@contextmanager
+def in_mode(training: bool | None) -> Iterator[None]:
+    """Trace a block for training or for inference. None keeps the mode of the enclosing block."""
+    token = fixed_mode.set(fixed_mode.get() if training is None else check_bool(training, "training"))
+    try:
+        yield
+    finally:
+        fixed_mode.reset(token)
 
 
 @composite

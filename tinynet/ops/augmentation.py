@@ -5,7 +5,7 @@ Each op's second input holds its random choices, so applying it to another tenso
 
 import math
 
-from tinynet._util.checks import check_int
+from tinynet._util.checks import check_bool, check_float, check_int
 from tinynet.ir.tensor import Spec, Tensor, composite, primitive
 from tinynet.ops.modes import uniform
 from tinynet.ops.movement import axis_index
@@ -55,7 +55,20 @@ def followed_by_targets(y: Tensor, change: Tensor, *, fill: float | None, neares
 
     `fill` and `nearest` are for a warp of the targets. Where they are None, `fit` chooses.
     """
+    if fill is not None:
+        check_float(fill, "fill")
+    if nearest is not None:
+        check_bool(nearest, "nearest")
     return y
+
+
+@composite
+def uncropped(x: Tensor) -> Tensor:
+    """Stands for a patch of `x` in a trace that serves both modes, and so can have only the shape of inference."""
+    raise ValueError("a RandomCrop with predict_whole changes shapes; outside fit, call the model with training=True")
+
+
+uncropped.infer_type = lambda x: x.spec
 
 
 def repeat_move(move: Tensor, x: Tensor, *, fill: float, nearest: bool) -> Tensor:

@@ -31,8 +31,9 @@ def _same_constant(saved: Array, ours: Array) -> bool:
 
 
 def _is_identity_at_inference(layer: Entry) -> bool:
-    is_augmentation = issubclass(BUILT_IN.get(layer["class"], Layer), Augmentation)
-    return layer["class"] == "Dropout" or (is_augmentation and layer["settings"].get("size") is None)
+    if layer["class"] == "RandomCrop":
+        return layer["settings"].get("size") is None or bool(layer["settings"].get("predict_whole"))
+    return layer["class"] == "Dropout" or issubclass(BUILT_IN.get(layer["class"], Layer), Augmentation)
 
 
 def _active_bodies(layer: Entry, trainable: bool) -> list[Entry]:

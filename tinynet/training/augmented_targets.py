@@ -15,9 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tinynet import ops
-from tinynet.ir.tensor import Spec, Tensor, input_, topological
+from tinynet.ir.tensor import Tensor, input_, topological
 from tinynet.ops.augmentation import followed_by_targets, mix, repeat_move, roll_batch
-from tinynet.ops.pointwise import broadcast_like
 from tinynet.ops.warping import centre, source_offsets, warp
 from tinynet.training.losses.base import safe_ratio
 from tinynet.training.metrics import Metric
@@ -69,21 +68,25 @@ class _Follower:
 
     def __init__(self, spec: OutputSpec, output: Tensor, fed: _Target, *, is_input: bool) -> None:
         self._spec, self._output, self._fed = spec, output, fed
-        reads_classes = spec.loss.classifies or spec.counts_classes or fed.values.shape != output.shape
+        reads_classes = spec.loss.classifies or spec.counts_classes or fed.values.shape[:1] != output.shape[:1]
         self._is_labels = reads_classes and not is_input
 
     def targets(self) -> list[_Target]:
         """Return the target after all changes. Mixed labels are several, of which the first is a sample's own."""
-        targets = [self._fed]
+        targets, fills = [self._fed], set[float | None]()
         for marks in _marks_of_each_change(self._output):
             change = marks[0].inputs[1]
             if change.op is mix:
                 targets = [mixed for target in targets for mixed in self._mixed(target, change.inputs[1])]
             elif self._has_pixels_like(change):
                 targets = [self._moved(target, change, **marks[0].attrs) for target in targets]
+                if change.op is warp:
+                    fills.add(marks[0].attrs["fill"])
             else:
                 continue
             _check_nothing_bypasses(marks, self._output)
+        if fills:
+            self._check(targets[0], fills)
         return targets
 
     def _has_pixels_like(self, x: Tensor) -> bool:
@@ -104,8 +107,6 @@ class _Follower:
     def _moved(self, target: _Target, move: Tensor, fill: float | None, nearest: bool | None) -> _Target:
         values, weights, _ = target
         leaves_out = fill is None
-        if move.op is warp:
-            self._check_warp(move, fill)
         if nearest is None:  # Interpolation would spread the targets that the user's weights mark as missing.
             may_be_missing = self._fed.weights is not None and bool(self._fed.weights.shape)
             nearest = self._is_labels or may_be_missing or move.attrs.get("nearest", True)
@@ -121,23 +122,24 @@ class _Follower:
             weights = _from_inside(values) if weights is None else _from_inside(values) * weights
         return target._replace(values=values, weights=weights)
 
-    def _check_warp(self, move: Tensor, fill: float | None) -> None:
-        spec, output, values = self._spec, self._output, self._fed.values
-        if move.shape != move.inputs[0].shape:
+    def _check(self, target: _Target, fills: set[float | None]) -> None:
+        """Refuse a warped target that the loss cannot take. `fills` has the `target_fill` of each layer."""
+        spec, output, (values, weights, _) = self._spec, self._output, target
+        if self._has_pixels_like(output) and values.shape[1:] != output.shape[1:]:
             raise ValueError(
-                "fit cannot crop the targets to a RandomCrop's size; give it only padding, or call it on the image "
-                "and the target together in a tn.Step"
+                f"in training the output has size {output.shape[1:]}, but the targets {values.shape[1:]}; to train on "
+                "patches of images and targets, give RandomCrop predict_whole=True"
             )
-        if fill is not None:
+        for fill in fills - {None}:
             spec.targets(np.full((1, *values.shape), fill), output, "a target that holds target_fill")
-            return
-        try:
-            list(spec.traced_losses(output, values, broadcast_like(1.0, Spec((1, *values.shape[1:]), True))))
-        except ValueError as error:
-            raise ValueError(
-                f"the loss {spec.loss!r} has no term for each pixel, so it cannot leave out those that augmentation "
-                "brings in from outside the image; give the layer a target_fill"
-            ) from error
+        if None in fills:
+            try:
+                list(spec.traced_losses(output, values, weights))
+            except ValueError as error:
+                raise ValueError(
+                    f"the loss {spec.loss!r} has no term for each pixel, so it cannot leave out those that "
+                    "augmentation brings in from outside the image; give the layer a target_fill"
+                ) from error
 
 
 def _blended(losses: Sequence[Metric], shares: Sequence[Tensor]) -> Metric:

@@ -22,6 +22,8 @@ from tinynet.inference.input_checks import (
 )
 from tinynet.inference.interface import Model
 from tinynet.ir.tensor import Array, Shape, Tensor
+from tinynet.layers.geometric_augmentation import RandomCrop
+from tinynet.layers.network import layers_in
 from tinynet.layers.tracing import Input
 from tinynet.training.formula import user_code
 from tinynet.training.labels import LabelEncoder
@@ -107,6 +109,10 @@ def _checked_targets(
     return targets
 
 
+def _crops_at_inference(model: Model) -> bool:
+    return any(isinstance(layer, RandomCrop) and layer.crops_at_inference for layer in layers_in(model.outputs))
+
+
 def _aliased_input(target: Array, inputs: Sequence[Array]) -> int | None:
     """Return the position of the input that views the same memory in the same way as `target`, if there is one."""
     for position, array in enumerate(inputs):
@@ -156,7 +162,13 @@ class Examples:
             weights_by_output = _for_each_output(given, len(objective))
         for position, item in enumerate(as_tuple(y, len(objective), "y" + where)):
             spec, output = objective[position], self.outputs[position]
-            self.targets.append(_checked_targets(spec, item, output, weights_by_output[position], labels, where))
+            try:
+                self.targets.append(_checked_targets(spec, item, output, weights_by_output[position], labels, where))
+            except ValueError as error:
+                if len(output.shape) < 2 or not _crops_at_inference(model):
+                    raise
+                advice = "for targets of the whole image, give RandomCrop predict_whole=True"
+                raise ValueError(f"{error}; {advice}") from None
         self.count = self.length = common_length([*inputs, *self.targets, *weights])
         if not self.count:
             raise ValueError(f"x{where} holds no samples")

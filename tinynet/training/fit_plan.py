@@ -4,6 +4,7 @@ from tinynet import ops
 from tinynet.backends.base import Executable
 from tinynet.backends.non_finite import DiagnosingExecutable
 from tinynet.inference.interface import Model, as_layer
+from tinynet.layers.tracing import in_mode
 from tinynet.passes.program import Program
 from tinynet.training.augmented_targets import LossArguments
 from tinynet.training.data import ExampleLayout
@@ -30,7 +31,8 @@ class FitGraph:
         optimizer: Optimizer,
         earlier: ConstantBinding | None = None,
     ) -> None:
-        model_inputs, traced = model.trace(layout.inputs)
+        with in_mode(training=True):
+            model_inputs, traced = model.trace(layout.inputs)
         self.builder = TrainStepBuilder(traced, [as_layer(model)], optimizer)
         self.inputs, targets, weights = layout.tensors(model_inputs)
         arguments = self.loss_arguments = LossArguments(objective, model_inputs, self.builder.outputs, targets, weights)

@@ -126,7 +126,7 @@ def _inference_graph(outputs: Sequence[Tensor]) -> tuple[list[Tensor], dict[Tens
 
 def _holds_at_any_size(layer: Layer, inputs: Sequence[Tensor]) -> bool:
     """Tell whether a layer gives the same ops at other input sizes, which a user's own layer need not."""
-    if isinstance(layer, RandomCrop) and layer.size is not None:  # The margins around its window depend on the size.
+    if isinstance(layer, RandomCrop) and layer.crops_at_inference:  # Its margins depend on the size.
         return False
     return is_built_in(layer) or is_model(layer) or trace_of(layer, specs_of(inputs)).any_size
 
