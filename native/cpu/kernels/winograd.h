@@ -16,6 +16,8 @@
 #include "kernels/winograd_tiles.h"
 
 enum { SQUARE_VECTORS = MAX_POINTS * MAX_POINTS };
+enum { PREFETCHES = 3 };     /* of two images and the filters */
+enum { CHANNELS_AHEAD = 2 }; /* of the one that is being transformed, another is requested */
 
 INLINE int64_t panel_stride(int64_t vectors) { return (vectors + 1) * LANES; }
 
@@ -23,7 +25,7 @@ INLINE int64_t panel_stride(int64_t vectors) { return (vectors + 1) * LANES; }
 typedef struct {
     vec products[WINOGRAD_MAX_MR * WINOGRAD_MAX_NR][SQUARE_VECTORS]; /* [MR][NR][point] */
     TileVector inputs[WINOGRAD_MAX_GROUP], outputs[WINOGRAD_MAX_GROUP], upcoming[WINOGRAD_MAX_GROUP];
-    TileLines input_lines, output_lines, upcoming_lines;
+    TileLines input_lines, output_lines, upcoming_lines, filter_lines;
 } WinogradScratch;
 
 _Static_assert(sizeof(WinogradScratch) <= SCRATCH_BYTES, "the scratch space is too small");
@@ -34,15 +36,14 @@ typedef struct {
     int64_t a_stride, b_stride; /* from one point to the next */
     int64_t a_block, depth;     /* the words of A for LANES entries of K, and the number of entries */
     int points;
-    Prefetch prefetches[2];
+    Prefetch prefetches[PREFETCHES];
 } PointGemms;
 
 /* The micro-kernel. It does nothing for a tile that does not fit the registers. */
 INLINE void multiply_points(int mr, int nr, const PointGemms *gemms, vec (*products)[SQUARE_VECTORS]) {
     if (mr * nr + nr >= REGISTERS) return;
     for (int point = 0; point < gemms->points; point++) {
-        prefetch_part(gemms->prefetches, point, gemms->points);
-        prefetch_part(gemms->prefetches + 1, point, gemms->points);
+        for (int i = 0; i < PREFETCHES; i++) prefetch_part(gemms->prefetches + i, point, gemms->points);
         const float *a = gemms->a + point * gemms->a_stride, *b = gemms->b + point * gemms->b_stride;
         vec sums[WINOGRAD_MAX_MR][WINOGRAD_MAX_NR];
         EACH(mr, nr) sums[i][j] = splat(0);
@@ -95,6 +96,7 @@ INLINE void transform_inputs(int m, int r, bool strips, const WinogradArgs *args
         UNROLL for (int i = 0; i < n; i++) {
             vec row[MAX_POINTS];
             load_tile_row(m, n, strips, input, &tiles, i, row);
+            if (!strips) prefetch_tile_row(n, input + CHANNELS_AHEAD * args->input.channel_stride, &tiles, i);
             apply_matrix(MATRIX_B_TRANSPOSED, n, n, row, rows[i]);
         }
         store_points(MATRIX_B_TRANSPOSED, n, n, rows, to.start + c * to.stride, to.point_stride);
@@ -269,6 +271,17 @@ static void winograd_filters_kernel(const void *arguments, const Context *contex
                      address_of(&args->transformed, context) + panel * n * n * filter_panel_stride(args));
 }
 
+/* Lists a cache line of each filter of an output channel, as far as they fit the list. */
+static void list_filter_lines(const WinogradArgs *args, TileLines *lines) {
+    lines->count = (int)min_i64(args->input.channels, sizeof lines->offsets / sizeof *lines->offsets);
+    for (int c = 0; c < lines->count; c++) lines->offsets[c] = (int32_t)(c * args->filters.input_stride);
+}
+
+/* The rows of the panel that a shard takes after this one, which after its last is its first again. */
+INLINE Range next_rows(int64_t panel, Range panels, int64_t mr, int64_t rows) {
+    return up_to((panel + 1 == panels.stop ? panels.start : panel + 1) * mr, mr, rows);
+}
+
 /* Computes the output. Requires: `group` is NR; `scratch` holds a panel of B for each point; with `fuses_filters`,
  * `transformed` is each thread's own, and holds a panel of A for each point. */
 static void winograd_kernel(const void *arguments, const Context *context) {
@@ -282,6 +295,8 @@ static void winograd_kernel(const void *arguments, const Context *context) {
     PointGemms gemms = {.b = b, .a_block = mr * LANES, .depth = inputs, .points = n * n};
     gemms.a_stride = filter_panel_stride(args);
     float *a = address_of(&args->transformed, context);
+    const float *filters = address_of(&args->filters.ref, context);
+    if (args->fuses_filters) list_filter_lines(args, &scratch->filter_lines);
 
     Range next = group_at(args, shard.tiles.start);
     locate_group(args, &args->input, m, n, next, lanes, scratch->inputs, &scratch->input_lines);
@@ -298,7 +313,11 @@ static void winograd_kernel(const void *arguments, const Context *context) {
 
         for (int64_t panel = shard.panels.start; panel < shard.panels.stop; panel++) {
             const Range rows = up_to(panel * mr, mr, outputs);
-            if (args->fuses_filters) pack_filters(args, address_of(&args->filters.ref, context), rows, a);
+            if (args->fuses_filters) {
+                pack_filters(args, filters, rows, a);
+                gemms.prefetches[2] = (Prefetch){&scratch->filter_lines, filters, args->filters.output_stride,
+                                                 next_rows(panel, shard.panels, mr, outputs)};
+            }
             gemms.a = args->fuses_filters ? a : a + panel * gemms.points * gemms.a_stride;
             gemms.prefetches[0] = (Prefetch){&scratch->output_lines, output, args->output.channel_stride, rows};
             gemms.prefetches[1] = (Prefetch){&scratch->input_lines, input, args->input.channel_stride,
@@ -356,9 +375,8 @@ static void winograd_gradient_kernel(const void *arguments, const Context *conte
                 pack_inputs(args, input + rows.start * args->input.channel_stride, rows.stop - rows.start,
                             scratch->inputs + t, (PanelSlots){a + t * gemms.a_block, LANES, gemms.a_stride});
             const bool is_last = panel + 1 == shard.panels.stop; /* the first panel of the next group follows */
-            const Range next_rows = up_to(is_last ? shard.panels.start * mr : rows.stop, mr, inputs);
             gemms.prefetches[0] = (Prefetch){is_last ? &scratch->upcoming_lines : &scratch->input_lines, input,
-                                             args->input.channel_stride, next_rows};
+                                             args->input.channel_stride, next_rows(panel, shard.panels, mr, inputs)};
             gemms.prefetches[1] = (Prefetch){&scratch->output_lines, output, args->output.channel_stride,
                                              share_of(outputs, panel, shard.panels)};
             for (int64_t v = 0; v < vectors; v += args->nr) {

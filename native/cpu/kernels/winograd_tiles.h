@@ -73,6 +73,12 @@ INLINE void load_tile_row(int m, int size, bool strips, const float *channel, co
     }
 }
 
+/* Requests row i of a tile of samples, into L1. */
+INLINE void prefetch_tile_row(int size, const float *channel, const TileVector *tiles, int i) {
+    const float *cell = channel + tiles->patches->offset + i * tiles->row_stride;
+    UNROLL for (int j = 0; j < size; j++) __builtin_prefetch(cell + j * tiles->column_stride);
+}
+
 /* Stores row i of the tiles, after adding the present values if `adds`, and clamping to [low, high]. */
 INLINE void store_tile_row(int m, bool strips, float *channel, const TileVector *tiles, int i, vec *row, bool adds,
                            vec low, vec high) {
@@ -103,7 +109,7 @@ typedef struct {
     int32_t offsets[WINOGRAD_MAX_GROUP * MAX_POINTS * MAX_POINTS];
 } TileLines;
 
-/* Locates the tile vectors in `range`, and lists their lines, apart from those of the tile to the left. */
+/* Locates the tile vectors in `range`, and lists their lines, apart from those of a listed tile to the left. */
 static void locate_group(const WinogradArgs *args, const WinogradImage *image, int m, int size, Range range, int lanes,
                          TileVector *group, TileLines *lines) {
     lines->count = 0;
@@ -113,8 +119,8 @@ static void locate_group(const WinogradArgs *args, const WinogradImage *image, i
         for (int i = 0; i < size; i++) {
             for (int j = 0; j < (tiles->strips ? m : size); j++) {
                 const Patch *patch = tiles->patches + (tiles->strips ? j : 0);
-                const bool is_new =
-                    tiles->strips || (patch->columns >> j & 1 && (j >= size - m || ~patch->columns & 1));
+                const bool is_listed = index > range.start && j < size - m && patch->columns & 1;
+                const bool is_new = tiles->strips || (patch->columns >> j & 1 && !is_listed);
                 const int64_t column = tiles->strips ? LANES - 1 + size - m : j * tiles->column_stride;
                 if (patch->rows >> i & 1 && is_new)
                     lines->offsets[lines->count++] = (int32_t)(patch->offset + i * tiles->row_stride + column);
@@ -133,6 +139,7 @@ typedef struct {
 
 /* Requests part number `part` of `parts`, into L2. */
 INLINE void prefetch_part(const Prefetch *prefetch, int part, int parts) {
+    if (prefetch->channels.start == prefetch->channels.stop) return;
     for (int line = part; line < prefetch->lines->count; line += parts)
         for (int64_t c = prefetch->channels.start; c < prefetch->channels.stop; c++)
             __builtin_prefetch(prefetch->image + prefetch->lines->offsets[line] + c * prefetch->channel_stride, 0, 2);
