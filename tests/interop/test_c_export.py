@@ -234,3 +234,18 @@ def test_bad_arguments_write_nothing(tmp_path, path, options, message):
     with pytest.raises(ValueError, match=message):
         tn.Sequential([Formula(ops.log)], 2, backend="numpy").export_c(tmp_path / path, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_each_form_of_convolution_at_awkward_sizes(tmp_path):
+    """Along rows, with patches in place and at the padding, and depthwise with a border."""
+    x = tn.Input((3, 19, 35))
+    wide = tn.Conv2D(10, (2, 3), padding=[(2, 0), (0, 3)], dilation=(1, 2), activation="relu")(x)
+    outputs = [
+        tn.Conv2D(2, (3, 2), padding=[(0, 4), (3, 1)], dilation=2)(wide),
+        tn.Deconv2D(7, (2, 4), padding=[(1, 0), (4, 1)], activation="tanh")(x),
+        tn.Deconv2D(9, 3, stride=2, padding=1)(wide),
+        tn.GlobalMaxPool2D()(tn.Conv2D(10, (3, 5), groups=10, stride=(2, 1), padding="same")(wide)),
+    ]
+    net, values = tn.Graph(x, outputs, backend="numpy", seed=0), samples(1, 3, 19, 35)
+    for got, expected in zip(compiled(net, tmp_path)[1](values[0]), net.predict(values), strict=True):
+        np.testing.assert_allclose(got, expected[0], atol=1e-5)

@@ -115,7 +115,7 @@ def export_c(
     if self_test is not False:
         paths.append(f"{stem}_test.c")
         sample = None if self_test is True else _first_sample(model, self_test, module.inputs)
-        texts.append(self_test_source(module, program.lower(), sample))
+        texts.append(self_test_source(module, program, sample))
     _write_all(paths, texts)
     workspace_bytes = module.translation.workspace_bytes
     port_bytes = sum(port.buffer().nbytes for port in module.ports)

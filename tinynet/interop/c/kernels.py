@@ -14,6 +14,7 @@ from tinynet.interop.c.function import SEED
 from tinynet.interop.c.matrix_product import MatrixProduct
 from tinynet.interop.c.memory import Operand, flat_position
 from tinynet.interop.c.prepare import dequantize, with_zero_point
+from tinynet.interop.c.row_convolution import RowConvolution, suits_rows
 from tinynet.interop.c.step import Step, Storage
 from tinynet.interop.c.syntax import affine, divided, grouped
 from tinynet.ir.tensor import Op, Tensor
@@ -74,6 +75,8 @@ def _linear(step: Step, node: Tensor) -> None:
     is_depthwise = geometry.groups > 1 and geometry.groups in (geometry.wide_channels, geometry.narrow_channels)
     if is_depthwise or not step.is_constant(node.inputs[1]):
         windows.direct_convolution(step, node)
+    elif suits_rows(node):
+        RowConvolution(step, node).write()
     else:
         MatrixProduct(step, node).write()
 

@@ -1,8 +1,11 @@
 """Dense layers, convolutions and deconvolutions with constant weights, as tiled matrix products.
 
 The inputs that an output cell meets are its *patch*, and their count is the *depth*. The patches of a few cells are
-copied to the workspace (im2col), and multiplied by the weights of a *block* of output channels at a time. The sums of
-such a *tile* fit a processor's vector registers. A deconvolution is one such product for each stride phase.
+multiplied by the weights of a *block* of output channels at a time. The sums of such a *tile* fit a processor's vector
+registers. A deconvolution is one such product for each stride phase.
+
+Patches are read where they lie if that is possible, and only one that meets the padding is then copied, with the
+input's strides. Otherwise all are copied to the workspace without gaps (im2col).
 """
 
 import itertools
@@ -53,6 +56,13 @@ def _walk(axis: Axis, *, transposed: bool) -> _Walk:
     return _Walk(ceil_div(axis.wide, axis.stride), taps, starts, 1, axis.tap_period * axis.dilation // axis.stride)
 
 
+class _InPlace(NamedTuple):
+    """The workspace for the patches that meet the padding: how far apart they start, and its whole size."""
+
+    spacing: int
+    size: int
+
+
 def _row(weights: str, number: str, depth: str) -> str:
     """A pointer to the weights of an output channel, or of the block that starts with it."""
     return weights if number == "0" else f"{weights} + {number} * {depth}"
@@ -81,6 +91,23 @@ class MatrixProduct:
             self.width = next(w for w in widths if round_up(self.outputs, w) <= most_channels)
             most_cells = _TILE_CELLS[self.width]
         self.tile = ceil_div(self.cells, ceil_div(self.cells, most_cells))
+        # The distances in the input between a patch's taps along each axis, and between its channels.
+        self.strides = [
+            stride * walk.dilation for stride, walk in zip(self.x.view.strides[1:], self.walks, strict=True)
+        ]
+        self.strides.append(self._channel_stride)
+        self.in_place = self._placement()
+
+    def _placement(self) -> _InPlace | None:
+        """How a tile's patches fit side by side at the input's strides, or None if they are to be packed."""
+        if self.along_depth or not self.walks or self.x.buffer.dtype != "float32" or min(self.strides) < 1:
+            return None
+        counts = [*(max(map(len, walk.taps)) for walk in self.walks), self.inputs]
+        axes = [(stride, (count - 1) * stride) for stride, count in zip(self.strides, counts, strict=True)]
+        spacing = 1 + sum(reach for stride, reach in axes if stride <= self.strides[-2])
+        if any(reach and self.strides[-2] < stride < self.tile * spacing for stride, reach in axes):
+            return None
+        return _InPlace(spacing, 1 + sum(reach for _, reach in axes) + (self.tile - 1) * spacing)
 
     def _matrices(self) -> list[Array]:
         """The weights of each group and phase, as (output channels, depth)."""
@@ -127,7 +154,7 @@ class MatrixProduct:
                     elif self.along_depth:
                         self._float_dots(patches, block, depth, count)
                     else:
-                        self._outer_products(patches, block, depth)
+                        self._outer_products(patches, block, depth, phase)
                     self._store(affine([(group, self.outputs), (first, 1)]), count, phase, first_cell)
 
     def _cell(self, number: str) -> list[str]:
@@ -155,6 +182,8 @@ class MatrixProduct:
                 start = affine([(first_channel, 1), (number, x.shape[0])], x.view.offset)
                 pointers.append(step.let("float *", f"patch{p}", plus(step.name_of(x.buffer), start)))
             return pointers
+        if self.in_place:
+            return self._patches_in_place(first_channel, phase, first_cell, self.in_place)
         dtype = "uint8" if self.is_int8 else "float32"
         patches = step.scratch("patches", dtype, max(self.tile * self.deepest, 1))
         with step.block(), step.loop("p", self.tile) as p:
@@ -171,36 +200,69 @@ class MatrixProduct:
         is_packed = x.strides_in(rank) == Operand.packed(x.buffer, x.shape, self.step.order).strides_in(rank)
         return is_pointwise and is_packed and x.buffer.dtype == "float32"
 
-    def _copy_patch(self, first_channel: str, phase: Index, cell: Index) -> None:
-        step, x = self.step, self.x
-        counts, corner, checks = [], [], []  # for each axis: the taps, the first tap's input, and the bounds to check
+    def _tap_counts(self, phase: Index) -> list[str]:
+        taps = (list(map(len, walk.taps)) for walk in self.walks)
+        return [self.step.lookup(counts, r, "The taps of each phase") for counts, r in zip(taps, phase, strict=True)]
+
+    def _corner(self, phase: Index, cell: Index) -> list[str]:
+        """The input that a cell's first tap meets."""
+        corner = []
         for n, (walk, r) in enumerate(zip(self.walks, phase, strict=True)):
-            counts.append(step.lookup(list(map(len, walk.taps)), r, "The taps of each phase"))
-            start = step.lookup(walk.starts, r, "The first input of each phase")
-            corner.append(step.let("int", f"corner{n}", affine([(cell[n], walk.stride), (start, 1)])))
+            start = self.step.lookup(walk.starts, r, "The first input of each phase")
+            corner.append(self.step.let("int", f"corner{n}", affine([(cell[n], walk.stride), (start, 1)])))
+        return corner
+
+    def _met(self, corner: Index, taps: Index) -> list[str]:
+        return [affine([(at, 1), (tap, walk.dilation)]) for at, tap, walk in zip(corner, taps, self.walks, strict=True)]
+
+    def _inside(self, first: Index, last: Index) -> list[str]:
+        """The conditions under which the cells from `first` to `last` lie within the input."""
+        conditions = []
+        for walk, low, high, size in zip(self.walks, first, last, self.x.shape[1:], strict=True):
             reach = (walk.cells - 1) * walk.stride + (max(map(len, walk.taps)) - 1) * walk.dilation
-            checks.append((min(walk.starts), max(walk.starts) + reach, x.shape[n + 1]))
+            conditions += [f"{low} >= 0"] * (min(walk.starts) < 0) + [f"{high} < {size}"] * (
+                max(walk.starts) + reach >= size
+            )
+        return conditions
 
-        def met(taps: Index) -> list[str]:
-            return [affine([(corner[n], 1), (tap, self.walks[n].dilation)]) for n, tap in enumerate(taps)]
+    def _patches_in_place(self, first_channel: str, phase: Index, first_cell: str, place: _InPlace) -> list[str]:
+        step, counts = self.step, self._tap_counts(phase)
+        step.add(f"const float *starts[{self.tile}];")
+        with step.block(), step.loop("p", self.tile) as p:
+            corner = self._corner(phase, self._cell(step.let("int", "cell", self._tile_cell(first_cell, p))))
+            interior = self._inside(corner, self._met(corner, [plus(count, "-1") for count in counts]))
+            with step.provided(interior):
+                step.add(f"starts[{p}] = &{step.element(self.x, [first_channel, *corner])};")
+            if interior:
+                with step.block("else"):
+                    patch = affine([(step.scratch("patches", "float32", place.size), 1), (p, place.spacing)])
+                    step.add(f"starts[{p}] = {patch};")
+                    with step.loops("k", counts) as taps:
+                        step.add(f"float *patch = {affine([(patch, 1), *zip(taps, self.strides, strict=False)])};")
+                        self._copy_tap(first_channel, self._met(corner, taps), self._channel_stride)
+        return [step.let("float *", f"patch{p}", f"starts[{p}]") for p in range(self.tile)]
 
+    def _copy_tap(self, first_channel: str, cell: Index, stride: int = 1) -> None:
+        """Copy the channels of a cell, which may lie in the padding, to `patch`."""
+        step = self.step
+        with step.provided(self._inside(cell, cell)):
+            self._copy_run([first_channel, *cell], self.inputs, stride)
+        with step.block("else"), step.loop("c", self.inputs, vector=True) as c:
+            step.add(f"patch[{affine([(c, stride)])}] = {self.offset if self.is_int8 else '0.0f'};")
+
+    def _copy_patch(self, first_channel: str, phase: Index, cell: Index) -> None:
+        step, counts, corner = self.step, self._tap_counts(phase), self._corner(phase, cell)
         # Where no tap meets the padding, nothing needs checking, and a row of taps is often one run in memory.
-        last = met([plus(count, "-1") for count in counts])
-        interior = [f"{at} >= 0" for at, (lowest, _, _) in zip(corner, checks, strict=True) if lowest < 0]
-        interior += [f"{at} < {size}" for at, (_, highest, size) in zip(last, checks, strict=True) if highest >= size]
+        interior = self._inside(corner, self._met(corner, [plus(count, "-1") for count in counts]))
         in_rows = bool(counts) and counts[-1].isdigit() and self._rows_are_runs()
         with step.provided(interior), step.loops("k", [*counts[:-1], 1] if in_rows else counts) as taps:
             length = self.inputs * (int(counts[-1]) if in_rows else 1)
-            self._copy_run([first_channel, *met(taps)], length)
+            self._copy_run([first_channel, *self._met(corner, taps)], length)
             step.add(f"patch += {length};")
         if not interior:
             return
         with step.block("else"), step.loops("k", counts) as taps:
-            inside = [c for at, bounds in zip(met(taps), checks, strict=True) for c in range_checks(at, *bounds)]
-            with step.provided(inside):
-                self._copy_run([first_channel, *met(taps)], self.inputs)
-            with step.block("else"), step.loop("c", self.inputs, vector=True) as c:
-                step.add(f"patch[{c}] = {self.offset if self.is_int8 else '0.0f'};")
+            self._copy_tap(first_channel, self._met(corner, taps))
             step.add(f"patch += {self.inputs};")
 
     @property
@@ -211,24 +273,31 @@ class MatrixProduct:
         """Whether the channels of consecutive taps along the last axis follow each other in memory."""
         return self.x.view.strides[-1] * self.walks[-1].dilation == self.inputs * self._channel_stride
 
-    def _copy_run(self, start: Index, length: int) -> None:
-        """Copy evenly spaced inputs, from the one at `start` on, to `patch`."""
+    def _copy_run(self, start: Index, length: int, stride: int = 1) -> None:
+        """Copy evenly spaced inputs, from the one at `start` on, to `patch`, where they lie `stride` apart."""
         step, x = self.step, self.x
         source = step.let(f"{C_TYPES[x.buffer.dtype]} *", "source", f"&{step.element(x, start)}")
         with step.loop("c", length, vector=True) as c:
             value = f"{source}[{affine([(c, self._channel_stride)])}]"
-            step.add(
-                f"patch[{c}] = {f'(uint8_t)({value} + {_UNSIGNED_OFFSET})' if self.is_int8 else x.decoded(value)};"
-            )
+            value = f"(uint8_t)({value} + {_UNSIGNED_OFFSET})" if self.is_int8 else x.decoded(value)
+            step.add(f"patch[{affine([(c, stride)])}] = {value};")
 
-    def _outer_products(self, patches: Sequence[str], block: str, depth: str) -> None:
+    def _outer_products(self, patches: Sequence[str], block: str, depth: str, phase: Index) -> None:
         """Sum with the lanes along the output channels."""
-        step = self.step
+        step, counts, strides = self.step, [depth], [1]
+        if self.in_place and not self._input_is_patches():
+            counts, strides = [*self._tap_counts(phase), str(self.inputs)], self.strides
+            if self._rows_are_runs():
+                counts, strides = [*counts[:-2], affine([(counts[-2], self.inputs)])], [*strides[:-2], strides[-1]]
         with step.loop("j", self.width, vector=True) as j:
             step.add(*(f"sums[{p}][{j}] = 0.0f;" for p in range(self.tile)))
-        with step.loop("k", depth) as k, step.loop("j", self.width, vector=True) as j:
-            weight = step.let("float", "weight", f"{block}[{affine([(k, self.width), (j, 1)])}]")
-            step.add(*(f"sums[{p}][{j}] += {patch}[{k}] * {weight};" for p, patch in enumerate(patches)))
+        step.add(f"const float *weights = {block};")
+        with step.loops("k", counts) as k:
+            at = step.let("int", "at", affine(zip(k, strides, strict=True)))
+            with step.accumulation("j", self.width) as j:
+                weight = step.let("float", "weight", f"weights[{j}]")
+                step.add(*(f"sums[{p}][{j}] += {patch}[{at}] * {weight};" for p, patch in enumerate(patches)))
+            step.add(f"weights += {self.width};")
 
     def _float_dots(self, patches: Sequence[str], block: str, depth: str, count: str) -> None:
         """Sum with the lanes along the depth. A compiler may not reorder a sum of floats, so the lanes are explicit."""

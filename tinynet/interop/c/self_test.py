@@ -9,14 +9,16 @@ from tinynet.backends.reference import evaluate
 from tinynet.interop.c.files import Module
 from tinynet.interop.c.ports import Port
 from tinynet.interop.c.syntax import array_definition, comment, literal
+from tinynet.ir.rewrite import Rule
 from tinynet.ir.tensor import Array
-from tinynet.ops.integer import INT8_MAX, quantize
+from tinynet.ops.integer import INT8_MAX, quantize, quantize_linear
 from tinynet.ops.modes import hashed
 from tinynet.ops.pointwise import floor
 from tinynet.passes.program import Program
 
 # The errors allowed, as shares of an output's largest magnitude. Where a model rounds, a last bit can change a step.
 _TOLERANCE, _ROUNDING_TOLERANCE = 1e-4, 0.03
+_NUDGE = 1e-6  # relative; enough to send a value that lies between two steps either way, as a last bit can
 _STREAM_CALLS = 3  # A stream gets the same chunk several times, so that its state counts.
 _PRECISION_MARGIN = 4  # An ill-conditioned model may be off by this many times NumPy's own error in float32.
 
@@ -44,20 +46,29 @@ def _evaluate(module: Module, program: Program, inputs: Sequence[Array], dtype: 
     return results[: len(module.outputs)]
 
 
+def _nudged(program: Program, factor: float) -> Program:
+    """The program with each value multiplied by `factor` before it is rounded to a byte."""
+    nudge = Rule("nudge", (quantize, quantize_linear), lambda m: m.node.with_inputs([m.node.inputs[0] * factor]))
+    return program.apply_rules("nudge_ties", [nudge]).lower()
+
+
 def _expected(module: Module, program: Program, inputs: Sequence[Array]) -> list[tuple[Array, float]]:
     """Each output, and the error to allow."""
-    share = _ROUNDING_TOLERANCE if any(node.op in (quantize, floor) for node in program.nodes) else _TOLERANCE
+    lowered = program.lower()
+    rounds = any(node.op in (quantize, floor) for node in lowered.nodes)
+    variants = [lowered, *(_nudged(program, 1 + sign * _NUDGE) for sign in (-1, 1) if rounds)]
+    exact = _evaluate(module, lowered, inputs, np.float64)
     results = []
-    exact, rounded = (_evaluate(module, program, inputs, dtype) for dtype in (np.float64, np.float32))
-    for y, single in zip(exact, rounded, strict=True):
-        if not np.isfinite(single).all():
+    for y, *singles in zip(exact, *(_evaluate(module, each, inputs, np.float32) for each in variants), strict=True):
+        if not np.isfinite(singles).all():
             raise ValueError("the model's output is not finite for the self-test's input; pass self_test=samples")
-        results.append((y, float(max(share * np.abs(y).max(), _PRECISION_MARGIN * np.abs(y - single).max()))))
+        least = (_ROUNDING_TOLERANCE if rounds else _TOLERANCE) * np.abs(y).max()
+        results.append((y, float(max(least, _PRECISION_MARGIN * np.abs(y - singles).max()))))
     return results
 
 
 def self_test_source(module: Module, program: Program, sample: Sequence[Array] | None) -> str:
-    """The test's text. `program` is lowered and has float32 ports, and `sample` has an array for each input."""
+    """The test's text. `program` has float32 ports, and `sample` has an array for each input."""
     name, macro, rng = module.name, module.name.upper(), np.random.default_rng(0)
     sample = [_default_sample(port, rng) for port in module.inputs] if sample is None else sample
     inputs = [_encoded(port, values) for port, values in zip(module.inputs, sample, strict=True)]

@@ -128,6 +128,13 @@ class Code:
             yield name
 
     @contextmanager
+    def accumulation(self, name: str, stop: int) -> Iterator[str]:
+        """A vector loop that adds to sums which should stay in registers for all turns of the loops around it."""
+        self.add("TINYNET_ONE_TURN;")
+        with self.loop(name, stop, vector=True) as counter:
+            yield counter
+
+    @contextmanager
     def loops(self, stem: str, sizes: Sequence[int | str]) -> Iterator[list[str]]:
         """Nested loops, of which the last is the innermost. Yields their counters."""
         with ExitStack() as stack:

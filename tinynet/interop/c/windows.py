@@ -1,16 +1,22 @@
 """Direct loops for the ops that slide a window: pooling, and the convolutions that are no matrix product."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
+import numpy as np
+
+from tinynet._util.intmath import ceil_div
 from tinynet.interop.c.memory import flat_position
 from tinynet.interop.c.step import Step
-from tinynet.interop.c.syntax import Index, affine, divided, grouped, plus
-from tinynet.ir.geometry import Geometry, table_array
-from tinynet.ir.tensor import Tensor
+from tinynet.interop.c.syntax import C_TYPES, Index, affine, divided, grouped, plus
+from tinynet.ir.geometry import Axis, Geometry, table_array, window_extent
+from tinynet.ir.tensor import Shape, Tensor
 from tinynet.ops.convolution import scatter
 
+_MOST_UNROLLED_TAPS = 25
 _CHANNEL_BLOCK = 128  # the most channels of a cell that are accumulated at once, on the stack
 
 
@@ -60,15 +66,16 @@ def _accumulate(
     outcome: Callable[[str, str], str] | None = None,
     *,
     transposed: bool = False,
+    cells: AbstractContextManager[Index] | None = None,
 ) -> None:
     """The loops of a window op, with the channels innermost.
 
     `accumulators` has the type and the initial value of each array. An element of the result is `outcome(channel, j)`,
-    or else element j of the first array.
+    or else element j of the first array. `cells` writes the loops over the cells, if these are not all.
     """
     channels, geometry = node.shape[0], node.attrs["geometry"]
     block = min(channels, _CHANNEL_BLOCK)
-    with step.loops("i", node.shape[1:]) as cell, step.loop("first", channels, block) as first:
+    with cells or step.loops("i", node.shape[1:]) as cell, step.loop("first", channels, block) as first:
         count = step.run_length("count", channels, first, block)
         step.add(*(f"{c_type} {name}[{block}];" for name, (c_type, _) in accumulators.items()))
         with step.loop("j", block, vector=True) as j:
@@ -94,6 +101,38 @@ def _connected(step: Step, geometry: Geometry, narrow_channel: str, wide_channel
     return [step.lookup(table_array(geometry.table).ravel().astype(int).tolist(), position, "A connection table")]
 
 
+def _interior(axis: Axis) -> range:
+    """The narrow cells of an axis whose taps all avoid the padding."""
+    last = (axis.wide - window_extent(axis.kernel, axis.dilation) + axis.offset) // axis.stride
+    return range(max(ceil_div(axis.offset, axis.stride), 0), min(last + 1, axis.narrow))
+
+
+def _depthwise_interior(step: Step, node: Tensor, interior: list[range]) -> None:
+    """The cells that avoid the padding take all their taps in one expression, which keeps the sums in registers."""
+    x, weight, axes = step.operand(node.inputs[0]), step.operand(node.inputs[1]), node.attrs["geometry"].axes
+    with step.loops("i", list(map(len, interior))) as counters:
+        cell = [affine([(counter, 1)], cells.start) for counter, cells in zip(counters, interior, strict=True)]
+        first = [affine([(at, axis.stride)], -axis.offset) for at, axis in zip(cell, axes, strict=True)]
+        corner = step.let(f"{C_TYPES[x.buffer.dtype]} *", "corner", f"&{step.element(x, ['0', *first])}")
+        with step.loop("j", node.shape[0], vector=True) as j:
+            step.add(f"{'int32_t sum = 0' if node.inputs[0].dtype == 'int8' else 'float sum = 0.0f'};")
+            for taps in itertools.product(*(range(axis.kernel) for axis in axes)):
+                shift = [str(tap * axis.dilation) for tap, axis in zip(taps, axes, strict=True)]
+                value = x.decoded(f"{corner}[{affine(zip([j, *shift], x.view.strides, strict=True))}]")
+                step.add(f"sum += {value} * {step.load(weight, [j, '0', *map(str, taps)])};")
+            step.store([j, *cell], with_bias(step, node, "sum", j))
+
+
+@contextmanager
+def _border(step: Step, shape: Shape, interior: list[range]) -> Iterator[Index]:
+    """Loop over the cells that are not in the `interior`. They are listed, as GCC vectorizes nothing behind a test."""
+    outside = np.ones(shape, bool)
+    outside[np.ix_(*interior)] = False
+    with step.loop("n", int(outside.sum())) as n:
+        positions = [step.lookup(axis.tolist(), n, "The cells at the border") for axis in np.nonzero(outside)]
+        yield [step.let("int", f"i{axis}", position) for axis, position in enumerate(positions)]
+
+
 def direct_convolution(step: Step, node: Tensor) -> None:
     """`gather` or `scatter` as plain loops. It suits depthwise ops, and takes weights that are computed at run time."""
     geometry, transposed = node.attrs["geometry"], node.op is scatter
@@ -109,7 +148,22 @@ def direct_convolution(step: Step, node: Tensor) -> None:
                 step.add(f"sums[{j}] += {' * '.join(factors)};")
 
     sums = {"sums": ("int32_t", "0") if node.inputs[0].dtype == "int8" else ("float", "0.0f")}
-    _accumulate(step, node, sums, update, lambda c, j: with_bias(step, node, f"sums[{j}]", c), transposed=transposed)
+    interior, cells = list(map(_interior, geometry.axes)), None
+    is_small_depthwise = inputs == outputs == 1 and math.prod(weight.shape[2:]) <= _MOST_UNROLLED_TAPS
+    if is_small_depthwise and not transposed and geometry.table is None and all(interior):
+        _depthwise_interior(step, node, interior)
+        if tuple(map(len, interior)) == node.shape[1:]:
+            return
+        cells = _border(step, node.shape[1:], interior)
+    _accumulate(
+        step,
+        node,
+        sums,
+        update,
+        lambda c, j: with_bias(step, node, f"sums[{j}]", c),
+        transposed=transposed,
+        cells=cells,
+    )
 
 
 def weight_gradient(step: Step, node: Tensor) -> None:
