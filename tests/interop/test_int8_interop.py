@@ -25,6 +25,11 @@ def fused_operators(path):
     return Counter(node.op_type for node in onnx.load(f"{path}.fused").graph.node)
 
 
+def uneven_relu6():
+    """Its channels differ so much in size that equalization multiplies them, which ReLU6 keeps from being folded."""
+    return tn.BatchNorm(activation="relu6", name="uneven")
+
+
 def int8_layers(net):
     return sum(variable.dtype == "int8" for layer in net.layers for variable in layer.variables.values())
 
@@ -85,6 +90,7 @@ def test_an_imported_int8_model_stays_int8_in_c_and_in_onnx_runtime(tmp_path):
             2,
             1,
         ),
+        ((4, 9), lambda: [tn.Conv1D(4, 3), uneven_relu6(), tn.Conv1D(4, 3, groups=4), tn.Flatten()], 2, 1),
         ((2, 4, 5), lambda: [tn.Deconv2D(3, 4, stride=2, padding="same", activation="relu"), tn.Flatten()], 1, 1),
         ((2, 5), lambda: [tn.Deconv1D(3, 5, stride=3, padding=1), tn.Deconv1D(2, 3), tn.Flatten()], 2, 1),
         ((2, 5), lambda: [tn.Conv1D(3, 1, activation="tanh"), tn.Conv1D(3, 3, activation="tanh"), tn.Flatten()], 0, 2),
@@ -92,7 +98,11 @@ def test_an_imported_int8_model_stays_int8_in_c_and_in_onnx_runtime(tmp_path):
 )
 def test_int8_exports_run_in_integers(shape, layers, convolutions, products, tmp_path):
     x = samples(16, *shape)
-    net = tn.Sequential([*layers(), tn.Dense(3)], shape, backend="numpy", seed=0).quantize(x * 0.7, tolerance=None)
+    net = tn.Sequential([*layers(), tn.Dense(3)], shape, backend="numpy", seed=0)
+    for layer in net.layers:
+        if layer.name == "uneven":
+            layer.weight = [9, 1, 0.1, 0.01]
+    net = net.quantize(x * 0.7, tolerance=None)
     x = x.clip(-0.7 * np.abs(x).max())  # Larger values saturate, and ONNX's lowest step is one below tinynet's.
     net.export_onnx(tmp_path / "net")
     operators = fused_operators(tmp_path / "net")

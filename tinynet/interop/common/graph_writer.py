@@ -284,7 +284,7 @@ class GraphWriter:
         """Evaluate all inputs of a node but the first."""
         return [self.constant_of(x) for x in node.inputs[1:]]
 
-    def _per_channel_consumer(self, node: Tensor, op: Op[...]) -> tuple[Tensor, Array] | None:
+    def per_channel_consumer(self, node: Tensor, op: Op[...]) -> tuple[Tensor, Array] | None:
         """If a node's only consumer is `op` with a constant for each channel, return both."""
         consumer = self.uses.only_consumer(node)
         if consumer is None or consumer.op is not op or consumer.inputs[0] is not node:
@@ -300,9 +300,9 @@ class GraphWriter:
         weight, *biases = self.weights_of(node)
         if geometry.table:
             weight = weight * table_array(geometry.table).reshape(*weight.shape[:2], *[1] * len(geometry.axes))
-        if absorb_scales and weight.dtype == np.int8 and (scaling := self._per_channel_consumer(node, multiply)):
+        if absorb_scales and weight.dtype == np.int8 and (scaling := self.per_channel_consumer(node, multiply)):
             product, multiplier = scaling
-            if multiplier.min() >= 0 and (shifting := self._per_channel_consumer(product, add)):
+            if multiplier.min() >= 0 and (shifting := self.per_channel_consumer(product, add)):
                 last, bias = shifting
                 weight, multiplier = _with_usable_scales(node, weight, multiplier, bias)
                 return LinearWeights(weight, bias, multiplier, last)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tinynet._util.intmath import ceil_div
+from tinynet._util.intmath import ceil_div, round_up
 from tinynet.interop.common.graph_writer import ExportRule, LinearWeights
 from tinynet.interop.common.windows import WindowSpec
 from tinynet.interop.onnx.writer import OnnxWriter, float_scalar
@@ -26,12 +26,13 @@ from tinynet.ops.activations import clip, relu
 from tinynet.ops.convolution import deconv
 from tinynet.ops.integer import INT8_MAX, INT8_MIN, dequantize_linear, quantize, quantize_linear, signed_zero_point
 from tinynet.ops.movement import reshape, transpose
-from tinynet.ops.pointwise import sigmoid
+from tinynet.ops.pointwise import multiply, sigmoid
 from tinynet.ops.pooling import avg_pool, max_pool
 from tinynet.ops.reductions import mean
 from tinynet.ops.upsampling import upsample
 
 _UINT8_OFFSET = -INT8_MIN
+_FEW_CHANNELS = 4  # ONNX Runtime's fastest kernel takes its input channels in fours.
 _CLAMPS = (relu, clip)
 _ON_BYTES = (reshape, transpose, max_pool, upsample)  # They only select values, and their operators take bytes.
 
@@ -40,30 +41,37 @@ def _bounds(clamp: Tensor) -> tuple[float, float]:
     return (0.0, math.inf) if clamp.op is relu else (clamp.attrs["low"], clamp.attrs["high"])
 
 
-def _has_seven_bits(quantized: Tensor) -> bool:
+def _gain(writer: OnnxWriter, node: Tensor) -> Array | None:
+    """The factors of a node that multiplies each channel by a positive constant, as equalization does."""
+    found = writer.per_channel_consumer(node.inputs[0], multiply) if node.op is multiply else None
+    return found[1] if found and found[1].min() > 0 else None
+
+
+def _has_seven_bits(writer: OnnxWriter, quantized: Tensor) -> bool:
     """Whether the ops before a `quantize` prove that its results lie from 0 to 127."""
     x = quantized.inputs[0]
-    while x.op in (*_ON_BYTES, avg_pool, mean):
+    while x.op in (*_ON_BYTES, avg_pool, mean) or _gain(writer, x) is not None:
         x = x.inputs[0]
     return not quantized.attrs["zero_point"] and (x.op is sigmoid or (x.op in _CLAMPS and _bounds(x)[0] >= 0))
 
 
-def _grid(quantized: Tensor) -> tuple[Array, Array]:
+def _grid(writer: OnnxWriter, quantized: Tensor) -> tuple[Array, Array]:
     """The scale and the zero point with which a `quantize` is written, as uint8."""
-    zero_point = 0 if _has_seven_bits(quantized) else (quantized.attrs["zero_point"] or 0) + _UINT8_OFFSET
+    zero_point = 0 if _has_seven_bits(writer, quantized) else (quantized.attrs["zero_point"] or 0) + _UINT8_OFFSET
     return float_scalar(quantized.attrs["scale"]), np.array(zero_point, np.uint8)
 
 
 def _emit_dequantized(writer: OnnxWriter, name: str, quantized: Tensor, clamps: list[Tensor]) -> str:
     """Finish a `quantize` whose bytes are `name`. The activations before it are applied to those bytes."""
-    scale, zero_point = _grid(quantized)
+    scale, zero_point = _grid(writer, quantized)
     widest = np.array([0, np.iinfo(np.uint8).max])
     bounds = widest
     for clamp in clamps:
         bounds = bounds.clip(*np.rint(np.array(_bounds(clamp)) / scale) + zero_point)
-    bounds = bounds.clip(0, INT8_MAX if _has_seven_bits(quantized) else widest[1])
+    bounds = bounds.clip(0, INT8_MAX if _has_seven_bits(writer, quantized) else widest[1])
     if not np.array_equal(bounds, widest):
         name = writer.emit("Clip", name, *(np.array(bound, np.uint8) for bound in bounds))
+    writer.typed_names[quantized, "uint8"] = name
     return writer.emit("DequantizeLinear", name, scale, zero_point)
 
 
@@ -71,7 +79,7 @@ def _quantize(writer: OnnxWriter, node: Tensor) -> str | Tensor:
     (x,), attrs = node.inputs, node.attrs
     if x.op is dequantize_linear and (x.attrs["scale"], signed_zero_point(x)) == (attrs["scale"], attrs["zero_point"]):
         return x
-    return _emit_dequantized(writer, writer.emit_unary(node, "QuantizeLinear", *_grid(node)), node, [])
+    return _emit_dequantized(writer, writer.emit_unary(node, "QuantizeLinear", *_grid(writer, node)), node, [])
 
 
 def _imported_grid(node: Tensor) -> tuple[str, Array, Array]:
@@ -89,17 +97,36 @@ def _dequantize_linear(writer: OnnxWriter, node: Tensor) -> str:
     return writer.emit("DequantizeLinear", writer.as_type(node.inputs[0], dtype), scale, zero_point)
 
 
+def _gain_commutes(writer: OnnxWriter, path: list[Tensor], position: int) -> bool:
+    """Whether the gain at a position of a path gives the same bytes if it is applied before all its other ops."""
+    gain, last = _gain(writer, path[position]), path[-1]
+    if gain is None or last.op is not quantize or not _has_seven_bits(writer, last):
+        return False
+    lowest_cap = INT8_MAX * last.attrs["scale"] / min(gain.min(), 1) * (1 - 0.5 / INT8_MAX)  # that rounds to 127
+    bounds = [_bounds(x) for x in path[:position] if x.op in _CLAMPS]
+    keeps_channels = all(x.op not in (reshape, transpose) for x in path[:position])
+    return keeps_channels and all(low == 0 and high > lowest_cap for low, high in bounds)
+
+
 def _path_to_bytes(writer: OnnxWriter, y: Tensor) -> list[Tensor]:
     """The ops from `y` on that can run on bytes, up to the one that quantizes it. Empty if it is needed as floats."""
     path: list[Tensor] = []
     while (consumer := writer.uses.only_consumer(path[-1] if path else y)) is not None:
         path.append(consumer)
         if consumer.op is quantize or (consumer.op is quantize_linear and all(x.op in _CLAMPS for x in path[:-1])):
-            return path
+            gains = [position for position, x in enumerate(path) if x.op is multiply]
+            return path if all(_gain_commutes(writer, path, position) for position in gains) else []
         pads_with_floats = consumer.op is max_pool and consumer.attrs["padding"] in SAME
-        if consumer.op not in (*_CLAMPS, *_ON_BYTES) or pads_with_floats:
+        if consumer.op not in (*_CLAMPS, *_ON_BYTES, multiply) or pads_with_floats:
             break
     return []
+
+
+def _with_gains(writer: OnnxWriter, weights: LinearWeights, path: list[Tensor]) -> LinearWeights:
+    gain = math.prod(factors for x in path if (factors := _gain(writer, x)) is not None)
+    return weights._replace(
+        multiplier=weights.multiplier * gain, bias=None if weights.bias is None else weights.bias * gain
+    )
 
 
 class _Phases(NamedTuple):
@@ -148,18 +175,40 @@ def _emit_interleaved(writer: OnnxWriter, name: str, phases: _Phases, channels: 
     return writer.emit("Slice", name, starts, ends, range(2, 2 + len(starts)))
 
 
-def _emit_dequantized_weights(writer: OnnxWriter, x: Tensor, weight: Array, multiplier: Array, axis: int) -> str:
-    """Write the int8 weights that multiply `x`, with their output channels along `axis`.
+def _may_overflow(writer: OnnxWriter, x: Tensor) -> bool:
+    """Whether ONNX Runtime could not be trusted to multiply an int8 tensor by signed weights, which is its fast way.
 
-    On x86 processors without VNNI, ONNX Runtime adds pairs of products with signed weights in 16 bits. Where that could
-    overflow, the weights are unsigned, which is slower. An imported layer keeps the signed weights of its file.
+    On x86 processors without VNNI, it adds the products of each pair of inputs in 16 bits. An imported layer with a
+    zero point keeps the signed weights of its file.
     """
-    scale = multiplier / np.float32(x.attrs["scale"])
+    return not x.attrs["zero_point"] and not _has_seven_bits(writer, x)
+
+
+def _emit_weights(writer: OnnxWriter, weight: Array, scale: Array, axis: int, *, unsigned: bool) -> str:
+    """Write int8 weights, whose output channels lie along `axis`."""
     scale = scale if np.ptp(scale) else float_scalar(scale[0])
     zero_point: Array = np.zeros(scale.shape, np.int8)
-    if x.attrs["zero_point"] in (None, 0) and not _has_seven_bits(x):
+    if unsigned:
         weight, zero_point = (np.asarray(array.astype(int) + _UINT8_OFFSET, np.uint8) for array in (weight, zero_point))
     return writer.emit("DequantizeLinear", writer.emit_initializer(weight, "weight"), scale, zero_point, axis=axis)
+
+
+def _weight_scales(node: Tensor, weights: LinearWeights) -> Array:
+    return weights.multiplier / np.float32(node.inputs[0].attrs["scale"])
+
+
+def _with_idle_channels(writer: OnnxWriter, x: Tensor, weight: Array) -> tuple[Tensor, Array]:
+    """Pair each of a few input channels with a copy whose weights are zero, up to a multiple of four channels.
+
+    No pair of products can then overflow, and ONNX Runtime takes a kernel that is up to three times as fast.
+    """
+    spread = np.zeros((len(weight), round_up(2 * x.shape[0], _FEW_CHANNELS), *weight.shape[2:]), np.int8)
+    spread[:, : 2 * x.shape[0] : 2] = weight
+    label, writer.label = writer.label, f"{writer.label}.paired"
+    sources = np.arange(spread.shape[1]) // 2 % x.shape[0]
+    name = writer.emit("Gather", writer.typed_names[x, "uint8"], sources.tolist(), axis=1)
+    name, writer.label = writer.emit("DequantizeLinear", name, *_grid(writer, x)), label
+    return writer.alias(name, x), spread
 
 
 def emit_bias(writer: OnnxWriter, weights: LinearWeights) -> list[str]:
@@ -170,7 +219,8 @@ def emit_bias(writer: OnnxWriter, weights: LinearWeights) -> list[str]:
 def _emit_matrix_product(writer: OnnxWriter, node: Tensor, weights: LinearWeights) -> str:
     """A dense layer, or a 1×1 convolution with its channels moved to the last axis."""
     x, rank, label = node.inputs[0], len(node.shape), writer.label
-    matrix = _emit_dequantized_weights(writer, x, weights.weight.reshape(node.shape[0], -1).T, weights.multiplier, 1)
+    columns = weights.weight.reshape(node.shape[0], -1).T
+    matrix = _emit_weights(writer, columns, _weight_scales(node, weights), 1, unsigned=_may_overflow(writer, x))
     writer.label = f"{label}.channels_last"
     y = writer.emit_unary(node, "Transpose", perm=[0, *range(2, rank + 1), 1]) if rank > 1 else writer.name_of(x)
     writer.label = label
@@ -187,7 +237,7 @@ def emit_integer_linear(
     path = _path_to_bytes(writer, weights.last)
     if window is None:
         return _emit_matrix_product(writer, node, weights)
-    groups, phases = node.attrs["groups"], None
+    groups, phases, weights = node.attrs["groups"], None, _with_gains(writer, weights, path)
     if node.op is deconv:
         if groups > 1 or not path or path[-1].op is not quantize or not (phases := _as_phases(weights, window)):
             return None
@@ -195,8 +245,11 @@ def emit_integer_linear(
     elif not path:
         is_pointwise = {*window.kernel, *window.stride, groups} == {1} and not any(window.pad_begin + window.pad_end)
         return _emit_matrix_product(writer, node, weights) if is_pointwise else None
-    x, attributes = writer.emit_padded(node, window)
-    weight = _emit_dequantized_weights(writer, node.inputs[0], weights.weight, weights.multiplier, 0)
+    source, steps, unsigned = node.inputs[0], weights.weight, _may_overflow(writer, node.inputs[0])
+    if unsigned and groups == 1 and source.shape[0] < _FEW_CHANNELS and (source, "uint8") in writer.typed_names:
+        (source, steps), unsigned = _with_idle_channels(writer, source, steps), False
+    x, attributes = writer.emit_padded(source, window)
+    weight = _emit_weights(writer, steps, _weight_scales(node, weights), 0, unsigned=unsigned)
     y = writer.emit(
         "Conv", x, weight, *emit_bias(writer, weights), dilations=window.dilation, group=groups, **attributes
     )
@@ -208,7 +261,7 @@ def emit_integer_linear(
 def _emit_path(writer: OnnxWriter, node: Tensor, y: str, path: list[Tensor], phases: _Phases | None) -> None:
     """Quantize the result `y` of a convolution at once, and run the ops of its `path` on the bytes."""
     *steps, quantized = path
-    name = writer.emit("QuantizeLinear", y, *_grid(quantized))
+    name = writer.emit("QuantizeLinear", y, *_grid(writer, quantized))
     moved = writer.alias(_emit_interleaved(writer, name, phases, node.shape[0]) if phases else name, node)
     for step in steps:
         if step.op in _ON_BYTES:
@@ -220,8 +273,7 @@ def _emit_path(writer: OnnxWriter, node: Tensor, y: str, path: list[Tensor], pha
 
 def emit_folded_weights(writer: OnnxWriter, node: Tensor, weights: LinearWeights) -> str:
     """Write int8 weights for a float32 operator."""
-    scales = weights.multiplier / np.float32(node.inputs[0].attrs["scale"])
-    shape = weights.weight.shape
+    scales, shape = _weight_scales(node, weights), weights.weight.shape
     if node.op is deconv:  # The weights are (groups · inputs of a group, outputs of a group, *kernel).
         scales = np.repeat(scales.reshape(node.attrs["groups"], -1), shape[0] // node.attrs["groups"], axis=0)
     scales = scales[:1] if node.op is deconv and node.attrs["groups"] == 1 else scales

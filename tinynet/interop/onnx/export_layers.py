@@ -34,7 +34,7 @@ def _linear(writer: OnnxWriter, node: Tensor) -> str | Tensor:
         return writer.name_fused(node, weights.last, name)
     x, attributes = writer.name_of(node.inputs[0]), dict[str, Any](transB=1)
     if window:
-        x, attributes = writer.emit_padded(node, window)
+        x, attributes = writer.emit_padded(node.inputs[0], window)
         attributes |= {"dilations": window.dilation, "group": geometry.groups}
         if transposed:
             attributes["output_padding"] = window.output_padding
@@ -49,7 +49,7 @@ def _pool(writer: OnnxWriter, node: Tensor) -> str:
     window = writer.window_of(node, pool_geometry(node.inputs[0], **attributes))
     if window.same_mode and count_padding is False:
         writer.require_fixed_size(node)
-    x, attributes = writer.emit_padded(node, window, 0 if count_padding else -np.inf)
+    x, attributes = writer.emit_padded(node.inputs[0], window, 0 if count_padding else -np.inf)
     if node.op is max_pool:
         return writer.emit("MaxPool", x, **attributes)
     return writer.emit("AveragePool", x, **attributes, count_include_pad=int(count_padding))

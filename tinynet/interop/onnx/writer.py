@@ -143,12 +143,12 @@ class OnnxWriter(GraphWriter):
         rows = self.emit_size(self._input_infos[0].name, 0) if like.batched else self.emit_initializer([1])
         return self.emit("Expand", name, self.emit("Concat", rows, like.shape, axis=0) if like.shape else rows)
 
-    def emit_padded(self, node: Tensor, window: WindowSpec, fill: float = 0) -> tuple[str, dict[str, Any]]:
+    def emit_padded(self, source: Tensor, window: WindowSpec, fill: float = 0) -> tuple[str, dict[str, Any]]:
         """Return a windowed op's input and attributes. Padding that depends on the size becomes a Pad node.
 
         That node's doc string names the "same" mode, so that the importer can restore it.
         """
-        x, rank = self.name_of(node.inputs[0]), len(window.kernel)
+        x, rank = self.name_of(source), len(window.kernel)
         attributes = {
             "kernel_shape": window.kernel,
             "strides": window.stride,
