@@ -97,9 +97,22 @@ typedef struct {
     int m_step, k_step;
 } PrefetchPattern;
 
+/* What happens to complete sums, after their scale and their bias. */
+typedef struct {
+    float low, high; /* the bounds of a clamp; if the result is quantized, they bound the integers */
+    /* If 2 or 4, so many consecutive channels are quantized into each word of the result. If 0, it holds floats. */
+    int channels_per_word;
+    float inverse_scale; /* the reciprocal of the quantization step */
+    int zero;            /* is added to the integers, to make them unsigned */
+} Epilogue;
+
 /* KERNEL_IGEMM runs every task, in order, for each convolution group. */
 typedef struct {
-    Ref a, b, c, bias, scale;                      /* scales are laid out like biases */
+    Ref a, b, c, bias;
+    /* These are laid out like the biases. Integer sums start from `initial_sums` unless that is null, and are
+     * multiplied by `scale`. On floats, `scale` is null or has the slopes of a leaky ReLU, which comes before the
+     * clamp. */
+    Ref scale, initial_sums;
     int64_t a_group, b_group, c_group, bias_group; /* strides between convolution groups */
     const int32_t *indirection;                    /* the M, N and K tables of all tasks */
     const GemmTask *tasks;
@@ -113,15 +126,29 @@ typedef struct {
     int n_block;
     PrefetchPattern prefetch;
     int groups, task_count;
-    int clamps; /* whether the last pass clamps C to [low, high] */
-    float low, high;
-    /* If 2 or 4, so many consecutive M indices are quantized into each word of C, and `low` and `high` bound the
-     * integers. If 0, C holds floats. */
-    int channels_per_word;
-    float inverse_scale; /* the reciprocal of the quantization step */
+    int clamps; /* whether the last pass clamps floats */
+    Epilogue epilogue;
     MicroKernel ukernel;
     Split split;
 } IgemmArgs;
+
+/* Output cell i reads the input cells from i * stride - offset on, of which those outside the axis count as zero. */
+typedef struct {
+    int64_t input_size, output_size, kernel, stride, offset;
+} DepthwiseAxis;
+
+/* KERNEL_DEPTHWISE convolves one sample in NCHWc layout, with weights as [channel block][tap][lane]. On floats, each
+ * channel has its own input. On integers, each channel reads the word of the input that has its own position. */
+typedef struct {
+    Ref input, output, weights, bias, scale; /* the last two may be null */
+    int64_t channel_blocks, input_stride, output_stride, weight_stride;
+    DepthwiseAxis rows, columns;
+    Epilogue epilogue;
+    MicroKernel ukernel; /* UKERNEL_LANEWISE, UKERNEL_INT16X2 or UKERNEL_INT8X4_SWAPPED */
+    int split_rows;
+} DepthwiseArgs;
+
+enum { DEPTHWISE_TILE = 8, DEPTHWISE_MAX_WIDTH = 7 };
 
 /* Winograd's F(m x m, r x r), which computes a tile of m x m outputs of a filter with r x r taps. */
 typedef enum { WINOGRAD_F2_3, WINOGRAD_F4_2, WINOGRAD_F4_3, WINOGRAD_F2_5 } WinogradForm;
@@ -151,11 +178,12 @@ typedef struct {
  * KERNEL_WINOGRAD_GRADIENT reads both images, of which the output holds gradients, and adds to `filters`.
  *
  * The work is counted in tile vectors. One holds the same tile of LANES samples or, in blocks of one sample, LANES
- * tiles of the image. In the latter case all steps must be 1. */
+ * tiles of the image. In the latter case all steps must be 1. For the two NCHWC kernels, it is one tile. */
 typedef struct {
     WinogradImage input, output;
     WinogradFilters filters;
     Ref transformed, bias;
+    Ref slopes;           /* multiply the negative outputs of each channel before the clamp, unless this is null */
     Ref scratch;          /* each thread's own; the kernels say how large it must be */
     int64_t tile_vectors; /* in a block */
     int64_t per_row;   /* the tiles in a row of tiles or, in blocks of one sample, the strips of LANES columns in it */
@@ -372,9 +400,9 @@ enum { MOMENT_DOUBLES = 3 };
 /* KERNEL_QUANTIZE turns floats into words of two int16 or four int8 channels. */
 typedef struct {
     Ref from, to;
-    int64_t channels, count, from_stride, to_stride; /* `count` is the words of one channel in a block */
-    int channels_per_word;
-    float inverse_scale, low, high; /* `low` and `high` bound the integers */
+    int64_t channels, count, from_stride, to_stride; /* `count` is the floats of one channel in a block */
+    int adjacent; /* a word takes adjacent floats of one channel instead, as in a vector or in NCHWc layout */
+    Epilogue epilogue;
 } QuantizeArgs;
 
 typedef enum {
@@ -382,6 +410,9 @@ typedef enum {
     KERNEL_WINOGRAD_FILTERS,
     KERNEL_WINOGRAD,
     KERNEL_WINOGRAD_GRADIENT,
+    KERNEL_WINOGRAD_NCHWC_FILTERS,
+    KERNEL_WINOGRAD_NCHWC,
+    KERNEL_DEPTHWISE,
     KERNEL_ELEMENTWISE,
     KERNEL_COPY,
     KERNEL_CLEAR,

@@ -1,6 +1,8 @@
 /* Kernels that move values: strided copies, and samples into and out of blocks. */
 #pragma once
 
+enum { MAX_INTERLEAVED_RUNS = 4 }; /* as in an image with channels last, which would leave a square tile mostly empty */
+
 INLINE void copy_strided(float *restrict to, int64_t to_stride, const float *restrict from, int64_t from_stride,
                          int64_t count) {
     for (int64_t i = 0; i < count; i++) to[i * to_stride] = from[i * from_stride];
@@ -24,6 +26,10 @@ INLINE void transpose_tile(float *to, int64_t to_stride, const float *from, int6
         UNROLL for (int i = 0; i < LANES; i++) tile[i] = load(from + i * from_stride);
         transpose(tile);
         UNROLL for (int j = 0; j < LANES; j++) store(to + j * to_stride, tile[j]);
+    } else if (from_rows == MAX_INTERLEAVED_RUNS && to_stride == from_rows && from_columns >= LANES) {
+        UNROLL for (int i = 0; i < MAX_INTERLEAVED_RUNS; i++) tile[i] = load(from + i * from_stride);
+        interleave(tile, MAX_INTERLEAVED_RUNS, false);
+        UNROLL for (int i = 0; i < MAX_INTERLEAVED_RUNS; i++) store(to + i * LANES, tile[i]);
     } else {
         UNROLL for (int i = 0; i < LANES; i++) tile[i] =
             i < from_rows ? load_upto(from + i * from_stride, from_columns) : splat(0);
@@ -46,6 +52,21 @@ static void clear_empty_lanes(float *cells, int64_t count, const Context *contex
     for (int lane = context->valid_lanes; lane < context->lanes; lane += LANES)
         for (int64_t cell = 0; cell < count; cell++)
             store_upto(cells + cell * context->lanes + lane, splat(0), context->lanes - lane);
+}
+
+/* to[k * to_stride + i] = from[i * count + k], for k < count and i < length, which is at least 2 * LANES. Perfect
+ * shuffles of 2 * count vectors do that for any count. */
+INLINE void deinterleave_runs(int count, float *to, int64_t to_stride, const float *from, int64_t length) {
+    for (int64_t i = 0; i < length; i += 2 * LANES) {
+        i = min_i64(i, length - 2 * LANES);
+        vec v[2 * MAX_INTERLEAVED_RUNS], w[2 * MAX_INTERLEAVED_RUNS];
+        UNROLL for (int k = 0; k < 2 * count; k++) v[k] = load(from + i * count + k * LANES);
+        UNROLL for (int pass = 0; pass < __builtin_ctz(2 * LANES); pass++) {
+            UNROLL for (int k = 0; k < count; k++) zip(v[k], v[k + count], &w[2 * k], &w[2 * k + 1]);
+            UNROLL for (int k = 0; k < 2 * count; k++) v[k] = w[k];
+        }
+        UNROLL for (int k = 0; k < 2 * count; k++) store(to + k / 2 * to_stride + i + k % 2 * LANES, v[k]);
+    }
 }
 
 /* Up to LANES words of two bfloat16, whose low halves are adjacent floats or, if `distance` is 1, every other one. */
@@ -113,6 +134,7 @@ static void copy_kernel(const void *arguments, const Context *context) {
     const int64_t count = run_range.stop - run_range.start;
     const float *source = address_of(&args->from, context) + run_range.start * from_step;
     float *target = address_of(&args->to, context) + run_range.start * to_step;
+    const bool interleaved = from_row == 1 && to_step == 1 && from_step == rows && count >= 2 * LANES;
     unravel_index(position, size, outer + 1, shard.start);
     for (int64_t unit = shard.start; unit < shard.stop; unit++, next_index(position, size, outer + 1)) {
         const int64_t row = row_range.start + position[outer] * LANES, left = min_i64(LANES, rows - row);
@@ -122,6 +144,10 @@ static void copy_kernel(const void *arguments, const Context *context) {
             pack_pairs((CopyStrip){from, to, left, count, from_row, from_step, to_row, to_step}, args->pair_distance);
         else if (from_step == 1 && to_step == 1)
             for (int r = 0; r < left; r++) copy_run(to + r * to_row, from + r * from_row, count);
+        else if (interleaved && rows == 3)
+            deinterleave_runs(3, to, to_row, from, count);
+        else if (interleaved && rows == 4)
+            deinterleave_runs(4, to, to_row, from, count);
         else if (from_row == 1 && to_step == 1)
             for (int64_t i = 0; i < count; i += LANES)
                 transpose_tile(to + i, to_row, from + i * from_step, from_step, count - i, left);
@@ -175,6 +201,7 @@ INLINE vec any_nonfinite(const float *values, int64_t count) {
 }
 
 INLINE void transfer(const TransferArgs *args, const Context *context, bool is_input) {
+    enum { CHUNK = 2048 }; /* so many words of one sample stay in L1 until they are checked */
     const int64_t size = args->channels * args->cells;
     const Range shard = shard_words(size, LANES, context);
     float *array = context->bases[args->array], *block = address_of(&args->block, context), *rows[LANES] = {0};
@@ -192,8 +219,10 @@ INLINE void transfer(const TransferArgs *args, const Context *context, bool is_i
                                               : transfer_lanes(rows, samples, cells, place, context->lanes, is_input);
             } else if (cells.start < cells.stop) {
                 float *row = rows[0] + cells.start;
-                copy_run(is_input ? place : row, is_input ? row : place, cells.stop - cells.start);
-                if (args->check_finite) nonfinite += any_nonfinite(place, cells.stop - cells.start);
+                for (int64_t left = cells.stop - cells.start; left > 0; left -= CHUNK, row += CHUNK, place += CHUNK) {
+                    copy_run(is_input ? place : row, is_input ? row : place, min_i64(left, CHUNK));
+                    if (args->check_finite) nonfinite += any_nonfinite(place, min_i64(left, CHUNK));
+                }
             }
         }
     }

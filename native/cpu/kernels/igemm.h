@@ -13,20 +13,22 @@
  * - K may be empty. The sum runs in the order of the K table, with one rounding for each multiply-add.
  * - The bfloat16 micro-kernels do two multiply-adds for each entry of K, the high halves first.
  * - C must not overlap A or B.
- * - Integer micro-kernels sum exactly in int32, always from zero, and then apply the scale and the bias. They cannot
- *   continue from C, so their K is never taken in passes. */
+ * - Integer micro-kernels sum exactly in int32, from `initial_sums` or zero, and then apply the scale and the bias.
+ * They cannot continue from C, so their K is never taken in passes. */
 #pragma once
 
 #include "kernels/quantize.h"
 
 /* The part of one GemmTask that one shard computes, with its addresses resolved. */
 typedef struct {
-    const float *a, *b, *bias, *scale;
+    const float *a, *b, *bias, *initial_sums, *scale;
     float *c;
     const MnOffsets *m_entries, *m_end, *n_entries, *n_end;
     const KOffsets *k_entries, *k_end;
     const IgemmArgs *args;
     AccumulatorInit init;
+    bool channels_in_n;    /* whether N, and not M, indexes the biases */
+    bool leaky;            /* whether this pass ends in a leaky ReLU */
     bool clamps, backward; /* `backward` walks the M tiles from the last to the first */
 } TaskShard;
 
@@ -99,16 +101,28 @@ INLINE float *result_row(const TaskShard *work, const MnOffsets *m_entry) {
 INLINE void store_tile(int mr, int nr, Accumulators sums, const TaskShard *work, const MnOffsets *m_entries,
                        const MnOffsets *n_entries) {
     if (work->clamps) {
-        EACH(mr, nr) sums[i][j] = vec_max(splat(work->args->low), sums[i][j]);
-        if (work->args->high < INFINITY)
-            EACH(mr, nr) sums[i][j] = vec_min(splat(work->args->high), sums[i][j]);
+        EACH(mr, nr) sums[i][j] = vec_max(splat(work->args->epilogue.low), sums[i][j]);
+        if (work->args->epilogue.high < INFINITY)
+            EACH(mr, nr) sums[i][j] = vec_min(splat(work->args->epilogue.high), sums[i][j]);
     }
     EACH_RESULT(mr, nr, store(result, sums[i][j]))
 }
 
-/* The micro-kernels whose accumulators are the vectors of floats in C. */
-INLINE void float_tile(int mr, int nr, MicroKernel ukernel, const TaskShard *work, const MnOffsets *m_entries,
-                       const MnOffsets *n_entries) {
+/* The epilogue of a leaky ReLU or a PReLU. All tiles share it, so that it does not double the size of each. */
+static __attribute__((noinline)) void store_leaky_tile(int mr, int nr, const vec *sums, const TaskShard *original,
+                                                       const MnOffsets *m_entries, const MnOffsets *n_entries) {
+    const TaskShard work = *original;
+    const vec low = splat(work.args->epilogue.low), high = splat(work.args->epilogue.high);
+    for (const MnOffsets *m = m_entries; m != m_entries + mr; m++)
+        for (const MnOffsets *n = n_entries; n != n_entries + nr; n++, sums++) {
+            const vec slope = work.channels_in_n ? load(work.scale + n->bias) : splat(work.scale[m->bias]);
+            store(work.c + m->result + n->result, vec_min(high, vec_max(low, leaky_relu(*sums, slope))));
+        }
+}
+
+/* The micro-kernels whose accumulators are the vectors of floats in C. `work` is a local copy of `original`. */
+INLINE void float_tile(int mr, int nr, MicroKernel ukernel, const TaskShard *work, const TaskShard *original,
+                       const MnOffsets *m_entries, const MnOffsets *n_entries) {
     Accumulators sums;
     if (work->init == INIT_M_BIAS) {
         EACH(mr, nr) sums[i][j] = splat(work->bias[m_entries[i].bias]);
@@ -120,7 +134,11 @@ INLINE void float_tile(int mr, int nr, MicroKernel ukernel, const TaskShard *wor
         EACH(mr, nr) sums[i][j] = splat(0);
     }
     accumulate(mr, nr, ukernel, sums, work, m_entries, n_entries);
-    store_tile(mr, nr, sums, work, m_entries, n_entries);
+    if (ukernel == UKERNEL_LANEWISE || __builtin_expect(!original->leaky, true))
+        return store_tile(mr, nr, sums, work, m_entries, n_entries);
+    vec spilled[MAX_TILE * MAX_TILE];
+    EACH(mr, nr) spilled[i * nr + j] = sums[i][j];
+    store_leaky_tile(mr, nr, spilled, original, m_entries, n_entries);
 }
 
 /* UKERNEL_DOT. It does not support INIT_N_BIAS. */
@@ -139,18 +157,19 @@ INLINE void dot_tile(int mr, int nr, const TaskShard *work, const MnOffsets *m_e
     if (work->init == INIT_RESULT) EACH_RESULT(mr, nr, results[i * nr + j] += *result)
     for (int i = 0; i < mr * nr && work->init == INIT_M_BIAS; i++) results[i] += work->bias[m_entries[i / nr].bias];
     for (int i = 0; i < mr * nr && work->clamps; i++)
-        results[i] = vec_min(splat(work->args->high), vec_max(splat(work->args->low), splat(results[i])))[0];
+        results[i] =
+            vec_min(splat(work->args->epilogue.high), vec_max(splat(work->args->epilogue.low), splat(results[i])))[0];
     EACH_RESULT(mr, nr, *result = results[i * nr + j])
 }
 
 /* Requantizes the accumulators, and packs `channels_per_word` consecutive M indices into each word of C. */
 INLINE void store_quantized_as(int mr, int nr, int channels_per_word, bool is_signed, Accumulators sums,
                                const TaskShard *work, const MnOffsets *m_entries, const MnOffsets *n_entries) {
-    const float inverse_scale = work->args->inverse_scale, low = work->args->low, high = work->args->high;
+    const Epilogue epilogue = work->args->epilogue;
     EACH(mr / channels_per_word, nr) {
         ivec integers[4];
         UNROLL for (int k = 0; k < channels_per_word; k++) integers[k] =
-            round_to_int8(sums[i * channels_per_word + k][j] * inverse_scale, low, high, is_signed);
+            requantize(sums[i * channels_per_word + k][j], &epilogue, is_signed);
         store(result_row(work, m_entries + i * channels_per_word) + n_entries[j].result,
               pack_word(integers, channels_per_word, is_signed));
     }
@@ -158,7 +177,7 @@ INLINE void store_quantized_as(int mr, int nr, int channels_per_word, bool is_si
 
 INLINE void store_quantized(int mr, int nr, int channels_per_word, Accumulators sums, const TaskShard *work,
                             const MnOffsets *m_entries, const MnOffsets *n_entries) {
-    if (work->args->low < 0)
+    if (is_signed_epilogue(&work->args->epilogue))
         store_quantized_as(mr, nr, channels_per_word, true, sums, work, m_entries, n_entries);
     else
         store_quantized_as(mr, nr, channels_per_word, false, sums, work, m_entries, n_entries);
@@ -170,24 +189,32 @@ INLINE vec rescale(vec sum, vec scale, vec bias) {
     return in_register(__builtin_convertvector((ivec)sum, vec) * scale) + bias;
 }
 
-/* The integer micro-kernels. Scales and biases are indexed like the output channels: by N if A holds the activations,
- * and otherwise by M. Only the latter can requantize, and MR must then be a multiple of `channels_per_word`. */
+/* The vector that a tile's element takes from values for each output channel, such as the biases. */
+#define PER_CHANNEL(values, in_n) ((in_n) ? load((values) + n_entries[j].bias) : splat((values)[m_entries[i].bias]))
+
+/* The integer micro-kernels. Output channels are in N if A holds the activations, and otherwise in M. To requantize the
+ * latter, MR must be a multiple of `channels_per_word`. */
 INLINE void integer_tile(int mr, int nr, MicroKernel ukernel, const TaskShard *work, const MnOffsets *m_entries,
                          const MnOffsets *n_entries) {
     Accumulators sums;
-    EACH(mr, nr) sums[i][j] = splat(0);
-    accumulate(mr, nr, ukernel, sums, work, m_entries, n_entries);
-    if (ukernel == UKERNEL_INT8X4_SWAPPED || (ukernel == UKERNEL_INT16X2 && work->init == INIT_N_BIAS)) {
-        EACH(mr, nr)
-            sums[i][j] =
-                rescale(sums[i][j], load(work->scale + n_entries[j].bias), load(work->bias + n_entries[j].bias));
+    if (ukernel != UKERNEL_INT16X2 && work->initial_sums) {
+        EACH(mr, nr) sums[i][j] = PER_CHANNEL(work->initial_sums, ukernel == UKERNEL_INT8X4_SWAPPED);
     } else {
-        EACH(mr, nr)
-            sums[i][j] =
-                rescale(sums[i][j], splat(work->scale[m_entries[i].bias]), splat(work->bias[m_entries[i].bias]));
-        if (mr % 2 == 0 && work->args->channels_per_word == 2)
+        EACH(mr, nr) sums[i][j] = splat(0);
+    }
+    accumulate(mr, nr, ukernel, sums, work, m_entries, n_entries);
+    if (ukernel == UKERNEL_INT8X4_SWAPPED || (ukernel == UKERNEL_INT16X2 && work->channels_in_n)) {
+        EACH(mr, nr) sums[i][j] = rescale(sums[i][j], PER_CHANNEL(work->scale, true), PER_CHANNEL(work->bias, true));
+        const Epilogue epilogue = work->args->epilogue;
+#define STORE_NARROWED(count, is_signed)                                                                               \
+    EACH_RESULT(mr, nr, store_narrowed(result, requantize(sums[i][j], &epilogue, is_signed), count))
+        FOR_QUANTIZATION(epilogue, STORE_NARROWED)
+#undef STORE_NARROWED
+    } else {
+        EACH(mr, nr) sums[i][j] = rescale(sums[i][j], PER_CHANNEL(work->scale, false), PER_CHANNEL(work->bias, false));
+        if (mr % 2 == 0 && work->args->epilogue.channels_per_word == 2)
             return store_quantized(mr, nr, 2, sums, work, m_entries, n_entries);
-        if (mr % 4 == 0 && work->args->channels_per_word == 4)
+        if (mr % 4 == 0 && work->args->epilogue.channels_per_word == 4)
             return store_quantized(mr, nr, 4, sums, work, m_entries, n_entries);
     }
     store_tile(mr, nr, sums, work, m_entries, n_entries);
@@ -209,7 +236,7 @@ INLINE void tiles(int mr, int nr, MicroKernel ukernel, const TaskShard *original
             if (ukernel == UKERNEL_DOT)
                 dot_tile(mr, nr, &work, m_entries, n_entries);
             else if (ukernel < UKERNEL_INT16X2)
-                float_tile(mr, nr, ukernel, &work, m_entries, n_entries);
+                float_tile(mr, nr, ukernel, &work, original, m_entries, n_entries);
             else
                 integer_tile(mr, nr, ukernel, &work, m_entries, n_entries);
             if (m_entries == last) break;
@@ -316,6 +343,7 @@ INLINE void run_passes(TaskShard work, const GemmTask *task, const Context *cont
     const KOffsets *k_table = (const KOffsets *)(args->indirection + task->k_table);
     const int tile = (task->mr - 1) * MAX_TILE + task->nr - 1;
     work.init = task->init;
+    work.channels_in_n = task->init == INIT_N_BIAS;
     if (work.init == INIT_RESULT_AFTER_FIRST_BLOCK) work.init = context->round == 0 ? INIT_ZERO : INIT_RESULT;
     for (int64_t left = args->depth ? args->depth : ceil_div(context->samples, context->lanes); left > 0;
          left -= args->pass_depth, work.a += args->a_pass, work.b += args->b_pass, work.init = INIT_RESULT) {
@@ -324,6 +352,7 @@ INLINE void run_passes(TaskShard work, const GemmTask *task, const Context *cont
         work.k_entries = k_table + k.start;
         work.k_end = k_table + k.stop;
         work.clamps = args->clamps && left <= args->pass_depth; /* only complete sums are clamped */
+        work.leaky = work.scale && left <= args->pass_depth;
         if (args->ukernel >= UKERNEL_POOL_MAX)
             run_pooling(&work);
         else if (args->prefetch.distance)
@@ -353,18 +382,18 @@ INLINE void run_task(TaskShard work, const GemmTask *task, const Context *contex
     }
 }
 
-/* Runs the tasks in order, for each convolution group.
+/* Runs the tasks in order, for each convolution group. Requires: with `initial_sums`, there is one group.
  * Shards divide the dimension that `split` names. They do not wait for each other between tasks, so tasks that add to
  * the same elements of C must give those elements to the same shard. */
 static void igemm_kernel(const void *arguments, const Context *context) {
     const IgemmArgs *args = arguments;
     const float *a = address_of(&args->a, context), *b = address_of(&args->b, context),
                 *bias = address_of(&args->bias, context);
-    const float *scale = address_of(&args->scale, context);
+    const float *scale = address_of(&args->scale, context), *initial_sums = address_of(&args->initial_sums, context);
     float *c = address_of(&args->c, context);
     const Range groups = args->split == SPLIT_GROUPS ? shard_range(args->groups, context->shard, context->shards)
                                                      : (Range){0, args->groups};
-    TaskShard work = {.args = args};
+    TaskShard work = {.args = args, .initial_sums = initial_sums};
     /* Hardware prefetchers run past a shard's last M index, and would steal cache lines that the next shard is writing.
      * So the first shard walks away from that boundary. */
     work.backward = args->split == SPLIT_M && context->shards > 1 && context->shard == 0;
@@ -373,7 +402,7 @@ static void igemm_kernel(const void *arguments, const Context *context) {
         work.b = b + g * args->b_group;
         work.c = c + g * args->c_group;
         work.bias = bias + g * args->bias_group;
-        work.scale = scale + g * args->bias_group;
+        work.scale = scale ? scale + g * args->bias_group : NULL;
         for (int task = 0; task < args->task_count; task++) run_task(work, args->tasks + task, context);
     }
 }

@@ -10,7 +10,9 @@
 #include "kernels/warp.h"
 #include "kernels/polyphase.h"
 #include "kernels/igemm.h"
+#include "kernels/depthwise.h"
 #include "kernels/winograd.h"
+#include "kernels/winograd_nchwc.h"
 #include "kernels/recurrence.h"
 #include "kernels/attention.h"
 
@@ -84,6 +86,9 @@ const Isa ISA = {
             [KERNEL_WINOGRAD_FILTERS] = winograd_filters_kernel,
             [KERNEL_WINOGRAD] = winograd_kernel,
             [KERNEL_WINOGRAD_GRADIENT] = winograd_gradient_kernel,
+            [KERNEL_WINOGRAD_NCHWC_FILTERS] = winograd_nchwc_filters_kernel,
+            [KERNEL_WINOGRAD_NCHWC] = winograd_nchwc_kernel,
+            [KERNEL_DEPTHWISE] = depthwise_kernel,
             [KERNEL_ELEMENTWISE] = elementwise_kernel,
             [KERNEL_COPY] = copy_kernel,
             [KERNEL_CLEAR] = clear_kernel,

@@ -4,7 +4,8 @@
 #include "kernels/copy.h"
 
 INLINE void fill_run(float *to, float value, int64_t count) {
-    for (int64_t i = 0; i < count; i += LANES) store_upto(to + i, splat(value), count - i);
+    if (count > 0 && count < LANES) return store_partial(to, splat(value), (int)count);
+    for (int64_t i = 0; i < count; i += LANES) store(to + min_i64(i, count - LANES), splat(value));
 }
 
 /* The cells q of a phase that lie inside the axis. */
@@ -14,18 +15,24 @@ static Range inside(const PolyphaseAxis *axis, int64_t phase) {
     return (Range){start, max_i64(start, min_i64(axis->length, stop))};
 }
 
-/* Some rows of one row phase of one channel. */
+/* Some rows of one row phase of some channels. */
 typedef struct {
     float *image_row, *buffer;
-    int64_t count, image_row_stride;
+    int64_t count, image_row_stride, channels;
 } RowStrip;
+
+/* Runs a statement with `image_row` and `buffer` at each channel of a strip. */
+#define EACH_CHANNEL(args, rows)                                                                                       \
+    for (float *image_row = (rows).image_row, *buffer = (rows).buffer,                                                 \
+               *end = buffer + (rows).channels * (args).buffer_channel_stride;                                         \
+         buffer != end; image_row += (args).image_channel_stride, buffer += (args).buffer_channel_stride)
 
 /* Copies the `cells` of one column phase with scalar moves. */
 static void copy_cells(const PolyphaseArgs *args, RowStrip rows, int64_t phase, Range cells) {
     const PolyphaseAxis *x = &args->columns;
+    EACH_CHANNEL(*args, rows)
     for (int64_t q = cells.start; q < cells.stop; q++) {
-        float *cell = rows.image_row + q * x->stride + phase - x->offset,
-              *copy = rows.buffer + phase * args->phase_stride + q;
+        float *cell = image_row + q * x->stride + phase - x->offset, *copy = buffer + phase * args->phase_stride + q;
         if (args->to_image)
             copy_strided(cell, rows.image_row_stride, copy, x->length, rows.count);
         else
@@ -35,42 +42,48 @@ static void copy_cells(const PolyphaseArgs *args, RowStrip rows, int64_t phase, 
 
 /* Splits image rows into their column phases. It goes from right to left, so that the last vector of a row may overrun
  * into the next row of the buffer, which is written afterwards. */
-INLINE void split_phases(const PolyphaseArgs *args, RowStrip rows, int stride) {
-    const PolyphaseAxis x = args->columns;
-    const int64_t phase_stride = args->phase_stride;
+INLINE void split_phases(const PolyphaseArgs *original, RowStrip rows, int stride) {
+    const PolyphaseArgs args = *original; /* a local copy, which stores cannot alias */
+    const PolyphaseAxis x = args.columns;
     for (int64_t q = (x.length - 1) / LANES * LANES; q >= 0; q -= LANES) {
         const int64_t first = q * stride - x.offset;
         ivec masks[4];
         vec fills[4], v[4];
         UNROLL for (int r = 0; r < stride; r++) {
             masks[r] = first_lanes(x.size - first - r * LANES) & ~first_lanes(-first - r * LANES);
-            fills[r] = zero_unless(~masks[r], splat(args->fill));
+            fills[r] = zero_unless(~masks[r], splat(args.fill));
         }
-        for (int64_t y = 0; y < rows.count; y++) {
-            const float *from = rows.image_row + y * rows.image_row_stride + first;
-            UNROLL for (int r = 0; r < stride; r++) v[r] =
-                (vec)((ivec)load_masked(from + r * LANES, masks[r]) | (ivec)fills[r]);
-            interleave(v, stride, true);
-            UNROLL for (int r = 0; r < stride; r++) if (r < x.phases)
-                store_upto(rows.buffer + r * phase_stride + y * x.length + q, v[r], (rows.count - y) * x.length - q);
+        EACH_CHANNEL(args, rows) {
+            const float *from = image_row + first;
+            float *to = buffer + q;
+            for (int64_t room = rows.count * x.length - q; room > 0; room -= x.length) {
+                UNROLL for (int r = 0; r < stride; r++) v[r] =
+                    (vec)((ivec)load_masked(from + r * LANES, masks[r]) | (ivec)fills[r]);
+                interleave(v, stride, true);
+                UNROLL for (int r = 0; r < stride; r++) if (r == 0 || r < x.phases)
+                    store_upto(to + r * args.phase_stride, v[r], room);
+                from += rows.image_row_stride, to += x.length;
+            }
         }
     }
 }
 
 /* Interleaves the column phases back into image rows, over `cells`, which every phase must have. */
-INLINE void merge_phases(const PolyphaseArgs *args, RowStrip rows, int stride, Range cells) {
-    const int64_t width = min_i64(cells.stop - cells.start, LANES), phase_stride = args->phase_stride,
-                  pitch = args->columns.length;
-    float *image_row = rows.image_row - args->columns.offset;
-    for (int64_t y = 0; y < rows.count; y++, image_row += rows.image_row_stride) {
-        for (int64_t q = cells.start; q < cells.stop; q += LANES) {
-            q = min_i64(q, cells.stop - width);
-            vec v[4];
-            UNROLL for (int r = 0; r < stride; r++) v[r] =
-                load_upto(rows.buffer + r * phase_stride + y * pitch + q, width);
-            interleave(v, stride, false);
-            UNROLL for (int r = 0; r < stride; r++) if (r * LANES < width * stride)
-                store_upto(image_row + q * stride + r * LANES, v[r], width * stride - r * LANES);
+INLINE void merge_phases(const PolyphaseArgs *original, RowStrip rows, int stride, Range cells) {
+    const PolyphaseArgs args = *original;
+    const int64_t width = min_i64(cells.stop - cells.start, LANES);
+    for (int64_t q = cells.start; q < cells.stop; q += LANES) {
+        q = min_i64(q, cells.stop - width);
+        EACH_CHANNEL(args, rows) {
+            const float *from = buffer + q;
+            float *to = image_row + q * stride - args.columns.offset;
+            for (int64_t y = 0; y < rows.count; y++, from += args.columns.length, to += rows.image_row_stride) {
+                vec v[4];
+                UNROLL for (int r = 0; r < stride; r++) v[r] = load_upto(from + r * args.phase_stride, width);
+                interleave(v, stride, false);
+                UNROLL for (int r = 0; r < stride; r++) if (r * LANES < width * stride)
+                    store_upto(to + r * LANES, v[r], width * stride - r * LANES);
+            }
         }
     }
 }
@@ -95,7 +108,9 @@ static void copy_rows(const PolyphaseArgs *args, RowStrip rows, const Range *cel
     case 4: return copy_vectors(args, rows, 4, cells);
     }
     for (int64_t phase = 0; phase < x->phases; phase++) {
-        if (!args->to_image) fill_run(rows.buffer + phase * args->phase_stride, args->fill, rows.count * x->length);
+        float *first = rows.buffer + phase * args->phase_stride;
+        for (int64_t c = 0; c < rows.channels && !args->to_image; c++)
+            fill_run(first + c * args->buffer_channel_stride, args->fill, rows.count * x->length);
         copy_cells(args, rows, phase, inside(x, phase));
     }
 }
@@ -105,7 +120,7 @@ static void copy_rows(const PolyphaseArgs *args, RowStrip rows, const Range *cel
  * Towards the image, only the cells that the buffer holds are written. Requires: one sample in a block, and buffers
  * that do not overlap. Shards divide the channels or, with `split_rows`, the rows of each phase. */
 static void polyphase_kernel(const void *arguments, const Context *context) {
-    enum { STRIP_WORDS = 2048 }; /* a strip of rows stays in L1 while its columns are walked */
+    enum { STRIP_WORDS = 2048 }; /* a strip stays in L1 while its columns are walked */
     const PolyphaseArgs *args = arguments;
     const PolyphaseAxis *y = &args->rows, *x = &args->columns;
     Range cells[4];
@@ -115,6 +130,7 @@ static void polyphase_kernel(const void *arguments, const Context *context) {
     const Range shard =
         args->split_rows ? shard_range(y->length, context->shard, context->shards) : (Range){0, y->length};
     const int64_t strip_rows = ceil_div(STRIP_WORDS, x->length * x->phases);
+    const int64_t strip_channels = ceil_div(strip_rows, y->length);
     /* The shard with the last rows also fills the padding at the end of each phase. */
     const int64_t end =
         shard.stop == y->length && shard.start < shard.stop ? args->phase_stride : shard.stop * x->length;
@@ -123,19 +139,21 @@ static void polyphase_kernel(const void *arguments, const Context *context) {
         const Range image_rows = inside(y, phase);
         const int64_t start = min_i64(max_i64(shard.start, image_rows.start), shard.stop),
                       stop = max_i64(start, min_i64(shard.stop, image_rows.stop));
-        for (int64_t c = channels.start; c < channels.stop; c++) {
+        for (int64_t c = channels.start; c < channels.stop; c += strip_channels) {
+            const int64_t count = min_i64(strip_channels, channels.stop - c);
             float *first = buffer + c * args->buffer_channel_stride + phase * x->phases * args->phase_stride;
-            for (int64_t r = 0; r < x->phases && !args->to_image; r++) {
-                fill_run(first + r * args->phase_stride + shard.start * x->length, args->fill,
-                         (start - shard.start) * x->length);
-                fill_run(first + r * args->phase_stride + stop * x->length, args->fill, end - stop * x->length);
-            }
+            for (int64_t k = 0; k < count && !args->to_image; k++)
+                for (int64_t r = 0; r < x->phases; r++) {
+                    float *cells_of_phase = first + k * args->buffer_channel_stride + r * args->phase_stride;
+                    fill_run(cells_of_phase + shard.start * x->length, args->fill, (start - shard.start) * x->length);
+                    fill_run(cells_of_phase + stop * x->length, args->fill, end - stop * x->length);
+                }
             for (int64_t top = start; top < stop; top += strip_rows) {
                 float *image_row =
                     image + c * args->image_channel_stride + (top * y->stride + phase - y->offset) * x->size;
                 copy_rows(args,
                           (RowStrip){image_row, first + top * x->length, min_i64(strip_rows, stop - top),
-                                     y->stride * x->size},
+                                     y->stride * x->size, count},
                           cells);
             }
         }

@@ -103,23 +103,36 @@ INLINE void transform_inputs(int m, int r, bool strips, const WinogradArgs *args
     }
 }
 
+/* The biases and slopes of the output channels from `first` on or, `across_lanes`, of such channel blocks. */
+typedef struct {
+    const float *bias, *slopes;
+    int64_t first;
+    bool across_lanes;
+} ChannelVectors;
+
+INLINE vec channel_vector(ChannelVectors vectors, const float *values, int64_t c) {
+    return vectors.across_lanes ? load(values + (vectors.first + c) * LANES) : splat(values[vectors.first + c]);
+}
+
 /* Computes A' p A for the products p of a tile vector in each of some output channels, and stores it with its
  * epilogue. The products of successive channels are `nr` squares apart. */
 INLINE void transform_outputs(int m, int r, bool strips, const WinogradArgs *args, float *output, int64_t channels,
-                              const TileVector *where, const vec *products, int64_t nr, const float *bias) {
+                              const TileVector *where, const vec *products, int64_t nr, ChannelVectors vectors) {
     const int n = m + r - 1;
     const TileVector tiles = *where;
     const vec low = splat(args->low), high = splat(args->high);
     const AccumulatorInit init = args->init;
     for (int64_t c = 0; c < channels; c++, output += args->output.channel_stride) {
-        const vec offset = splat(init == INIT_M_BIAS ? bias[c] : 0);
+        const vec offset = init == INIT_M_BIAS ? channel_vector(vectors, vectors.bias, c) : splat(0);
+        const vec slope = vectors.slopes ? channel_vector(vectors, vectors.slopes, c) : splat(1);
         Square columns;
         load_points(MATRIX_A_TRANSPOSED, n, m, products + c * nr * SQUARE_VECTORS, columns);
         UNROLL for (int i = 0; i < m; i++) {
             vec row[MAX_OUTPUTS];
             apply_to_column(MATRIX_A_TRANSPOSED, n, m, columns, n, i, row);
             UNROLL for (int j = 0; j < m; j++) row[j] += offset;
-            store_tile_row(m, strips, output, &tiles, i, row, init == INIT_RESULT, low, high);
+            store_tile_row(m, strips, output, &tiles, i, row, init == INIT_RESULT, vectors.slopes ? &slope : NULL, low,
+                           high);
         }
     }
 }
@@ -291,6 +304,7 @@ static void winograd_kernel(const void *arguments, const Context *context) {
     const int64_t inputs = args->input.channels, outputs = args->output.channels, mr = args->mr;
     const float *input = address_of(&args->input.ref, context), *bias = address_of(&args->bias, context);
     float *output = address_of(&args->output.ref, context), *b = address_of(&args->scratch, context);
+    const float *slopes = address_of(&args->slopes, context);
     const WinogradShard shard = winograd_shard(args, outputs, context);
     PointGemms gemms = {.b = b, .a_block = mr * LANES, .depth = inputs, .points = n * n};
     gemms.a_stride = filter_panel_stride(args);
@@ -325,7 +339,8 @@ static void winograd_kernel(const void *arguments, const Context *context) {
             multiply_panels(rows.stop - rows.start, nr, &gemms, scratch);
             for (int64_t j = 0; j < nr; j++)
                 FOR_LAYOUT(args, lanes == 1, transform_outputs, output + rows.start * args->output.channel_stride,
-                           rows.stop - rows.start, scratch->outputs + j, scratch->products[j], nr, bias + rows.start);
+                           rows.stop - rows.start, scratch->outputs + j, scratch->products[j], nr,
+                           (ChannelVectors){bias, slopes, rows.start, false});
         }
     }
 }

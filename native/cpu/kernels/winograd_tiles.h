@@ -79,16 +79,18 @@ INLINE void prefetch_tile_row(int size, const float *channel, const TileVector *
     UNROLL for (int j = 0; j < size; j++) __builtin_prefetch(cell + j * tiles->column_stride);
 }
 
-/* Stores row i of the tiles, after adding the present values if `adds`, and clamping to [low, high]. */
+/* Stores row i of the tiles, after adding the present values if `adds`, a leaky ReLU if there is a
+ * `slope`, and clamping to [low, high]. */
 INLINE void store_tile_row(int m, bool strips, float *channel, const TileVector *tiles, int i, vec *row, bool adds,
-                           vec low, vec high) {
+                           const vec *slope, vec low, vec high) {
     if (strips) interleave(row, m, false);
     UNROLL for (int j = 0; j < m; j++) {
         const Patch *patch = tiles->patches + (strips ? j : 0);
         if (!(patch->rows >> i & 1) || !(strips || patch->columns >> j & 1)) continue;
         float *cell = channel + patch->offset + i * tiles->row_stride + (strips ? 0 : j * tiles->column_stride);
         const int count = strips ? __builtin_ctz(~patch->columns) : LANES; /* a strip starts inside the image */
-        store_upto(cell, vec_min(high, vec_max(low, adds ? row[j] + load_upto(cell, count) : row[j])), count);
+        const vec sum = adds ? row[j] + load_upto(cell, count) : row[j];
+        store_upto(cell, vec_min(high, vec_max(low, slope ? leaky_relu(sum, *slope) : sum)), count);
     }
 }
 

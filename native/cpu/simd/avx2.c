@@ -59,6 +59,22 @@ INLINE void unzip(vec a, vec b, vec *even, vec *odd) {
     *odd = _mm256_shuffle_ps(a, b, 0xDD);
 }
 
+INLINE vec load_repeated(const float *p, int count) {
+    const __m128 words = count == 4 ? (__m128)_mm_loadl_epi64((const __m128i *)p) : _mm_loadu_ps(p);
+    return _mm256_permutevar8x32_ps(_mm256_castps128_ps256(words), (__m256i)(lane_numbers() / count));
+}
+
+/* A shuffle of bytes stays within a half, so the halves are narrowed first and then joined. */
+INLINE void store_narrowed(float *p, ivec x, int count) {
+    const __m256i bytes = _mm256_set1_epi64x(count == 4 ? 0x0C080400 : 0x0D0C090805040100);
+    const __m256i halves = _mm256_shuffle_epi8((__m256i)x, bytes);
+    const __m128i low = _mm256_castsi256_si128(halves), high = _mm256_extracti128_si256(halves, 1);
+    if (count == 4)
+        _mm_storel_epi64((__m128i *)p, _mm_unpacklo_epi32(low, high));
+    else
+        _mm_storeu_si128((__m128i *)p, _mm_unpacklo_epi64(low, high));
+}
+
 /* Half the shuffles of three rounds of `zip`. */
 INLINE void transpose(vec rows[LANES]) {
     vec pairs[LANES], fours[LANES];

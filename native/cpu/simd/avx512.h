@@ -44,3 +44,15 @@ INLINE void unzip(vec a, vec b, vec *even, vec *odd) {
     *even = from_pair(a, b, lane_numbers() * 2);
     *odd = from_pair(a, b, lane_numbers() * 2 + 1);
 }
+
+INLINE vec load_repeated(const float *p, int count) {
+    const vec words = count == 4 ? _mm512_castps128_ps512(_mm_loadu_ps(p)) : _mm512_castps256_ps512(_mm256_loadu_ps(p));
+    return _mm512_permutexvar_ps((__m512i)(lane_numbers() / count), words);
+}
+
+INLINE void store_narrowed(float *p, ivec x, int count) {
+    if (count == 4)
+        _mm_storeu_si128((__m128i *)p, _mm512_cvtepi32_epi8((__m512i)x));
+    else
+        _mm256_storeu_si256((__m256i *)p, _mm512_cvtepi32_epi16((__m512i)x));
+}

@@ -29,3 +29,15 @@ INLINE ivec dot_int16x2(ivec sums, ivec a, ivec b) {
 
 INLINE void zip(vec a, vec b, vec *low, vec *high) { *low = vzip1q_f32(a, b), *high = vzip2q_f32(a, b); }
 INLINE void unzip(vec a, vec b, vec *even, vec *odd) { *even = vuzp1q_f32(a, b), *odd = vuzp2q_f32(a, b); }
+
+INLINE vec load_repeated(const float *p, int count) {
+    return count == 4 ? vld1q_dup_f32(p) : vcombine_f32(vld1_dup_f32(p), vld1_dup_f32(p + 1));
+}
+
+INLINE void store_narrowed(float *p, ivec x, int count) {
+    const int16x4_t halves = vmovn_s32((int32x4_t)x);
+    if (count == 4)
+        vst1_lane_f32(p, (float32x2_t)vmovn_s16(vcombine_s16(halves, halves)), 0);
+    else
+        vst1_f32(p, (float32x2_t)halves);
+}

@@ -38,6 +38,9 @@ INLINE vec4 sum_lanes4(vec a, vec b, vec c, vec d);    /* the sum of each one's 
 INLINE ivec dot_int16x2(ivec sums, ivec a, ivec b);    /* adds the products of each lane's two int16 */
 INLINE void zip(vec a, vec b, vec *low, vec *high);    /* a0 b0 a1 b1 ... */
 INLINE void unzip(vec a, vec b, vec *even, vec *odd);
+/* These two touch LANES / `count` words, where `count` is 2 or 4. */
+INLINE vec load_repeated(const float *p, int count);     /* each word in `count` adjacent lanes */
+INLINE void store_narrowed(float *p, ivec x, int count); /* the low bits of `count` adjacent lanes in each word */
 
 /* Interleaves `count` vectors lane by lane, or with `undo` deinterleaves them. `count` is a power of two. */
 INLINE void interleave(vec *v, int count, bool undo) {
@@ -101,6 +104,7 @@ INLINE vec vec_abs(vec x) { return (vec)((ivec)x & INT32_MAX); }
 /* Unlike vec_max and vec_min, these propagate a NaN in either operand. */
 INLINE vec maximum(vec a, vec b) { return vec_select((a > b) | (a != a), a, b); }
 INLINE vec minimum(vec a, vec b) { return vec_select((a < b) | (a != a), a, b); }
+INLINE vec leaky_relu(vec x, vec slope) { return vec_select(x > 0, x, x * slope); }
 INLINE float sum_lanes(vec x) { return sum_lanes4(x, x, x, x)[0]; }
 
 /* Rounds to the nearest bfloat16, ties to even, which is the high half of each result. A NaN stays one. */

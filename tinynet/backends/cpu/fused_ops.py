@@ -22,16 +22,21 @@ class Epilogue(NamedTuple):
     channels_per_word: int = 0  # 2 or 4 to quantize the result for the next int8 op, or 0 to leave floats
     inverse_scale: float = 1.0  # the reciprocal of that quantization's step
     steps: tuple[int, int] = step_range(None)  # its least and greatest integer
+    zero: int = 0  # is added to the integers, to make them unsigned
 
-    def igemm_fields(self) -> dict[str, Any]:
-        """The fields of IgemmArgs that describe this. The kernel clamps a quantized result in integer units."""
+    def fields(self) -> dict[str, Any]:
+        """The Epilogue of plan.h. The kernels clamp a quantized result in integer units."""
         low, high = self.low, self.high
         if self.channels_per_word:
             with np.errstate(over="ignore"):
                 bounds = np.array([low, high], np.float32) * np.float32(self.inverse_scale)
             low, high = bounds.clip(*self.steps).tolist()
-        fields = {"low": low, "high": high, "clamps": (low, high) != (-math.inf, math.inf)}
-        return fields | {"channels_per_word": self.channels_per_word, "inverse_scale": self.inverse_scale}
+        quantization = {"channels_per_word": self.channels_per_word, "inverse_scale": self.inverse_scale}
+        return {"low": low, "high": high, "zero": self.zero} | quantization
+
+    def igemm_fields(self) -> dict[str, Any]:
+        """The fields of IgemmArgs that describe this."""
+        return {"epilogue": self.fields(), "clamps": (self.low, self.high) != (-math.inf, math.inf)}
 
 
 NO_EPILOGUE = Epilogue()
@@ -49,8 +54,9 @@ def fused_linear(
 ) -> Spec:
     """A `gather` or, if `transposed`, a `scatter`, followed by its epilogue.
 
-    On floats, `vectors` is an optional bias. On integers, `x` and `weight` hold words of `input_channels_per_word`
-    channels, the geometry counts words on the input side, and `vectors` is a bias and a scale for each output channel.
+    `vectors` have a value for each output channel. On floats, they are an optional bias, and then perhaps the slopes of
+    a leaky ReLU that precedes the epilogue. On integers, they are a bias, a scale and perhaps the sums to start from;
+    `x` and `weight` then hold words of `input_channels_per_word` channels, and the geometry counts the input's words.
     """
     input_shape, output_shape = geometry.wide_shape, geometry.narrow_shape
     if transposed:
@@ -58,7 +64,7 @@ def fused_linear(
     outputs, per_word = output_shape[0], epilogue.channels_per_word or 1
     if x.shape != input_shape or weight.shape != geometry.weight_shape:
         raise ValueError(f"expected {input_shape} and {geometry.weight_shape}, but got {x.shape} and {weight.shape}")
-    vector_counts = (2,) if input_channels_per_word else (0, 1)
+    vector_counts = (2, 3) if input_channels_per_word else (0, 1, 2)
     if len(vectors) not in vector_counts or any(vector.shape != (outputs,) for vector in vectors):
         raise ValueError(f"a bias or scale is missing, or does not have one value for each of {outputs} channels")
     if per_word > 1 and (not input_channels_per_word or outputs % per_word):
@@ -67,9 +73,9 @@ def fused_linear(
 
 
 @private_op
-def pack_words(x: Tensor, *, channels_per_word: int, inverse_scale: float, steps: tuple[int, int]) -> Spec:
+def pack_words(x: Tensor, *, epilogue: Epilogue) -> Spec:
     """`x` quantized, with several consecutive channels in each 32-bit word. Words are typed as floats."""
-    return Spec((ceil_div(x.shape[0], channels_per_word), *x.shape[1:]), True)
+    return Spec((ceil_div(x.shape[0], epilogue.channels_per_word), *x.shape[1:]), True)
 
 
 @private_op
@@ -79,9 +85,14 @@ def fused_result(source: Tensor, *, index: int, spec: Spec) -> Spec:
 
 
 def epilogue_of(linear: Tensor) -> Epilogue:
-    """The epilogue of a `fused_linear` node."""
+    """The epilogue of a `fused_linear` or a `pack_words` node."""
     epilogue: Epilogue = linear.attrs["epilogue"]
     return epilogue
+
+
+def channels_per_word(x: Tensor) -> int:
+    """The channels in each word of a tensor, which is 1 for floats."""
+    return (epilogue_of(x).channels_per_word if x.op in (fused_linear, pack_words) else 0) or 1
 
 
 def with_epilogue(linear: Tensor, **changes: Any) -> Tensor:

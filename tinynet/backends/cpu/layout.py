@@ -41,7 +41,7 @@ class Layout:
     def __init__(self, builder: PlanBuilder, nodes: Sequence[Tensor], homes: dict[Tensor, Variable]) -> None:
         """The tensors in `homes` are written straight into a variable."""
         self.builder = builder
-        self.nchwc_results: dict[Tensor, TensorView] = {}  # results that stay in NCHWc layout for their one consumer
+        self.nchwc_results: dict[Tensor, TensorView] = {}  # images that were computed in NCHWc layout
         self.kept_for_gradient: dict[Tensor, Any] = {}  # buffers that a fused op leaves for its backward pass
         self._homes = homes
         self._starts: dict[Tensor, BufferRef] = {}
@@ -68,7 +68,9 @@ class Layout:
             array = aligned_zeros(owner.shape)
             array[...] = owner.attrs["value"]
             return _existing_memory(array)
-        return self.builder.allocate(words, batched=owner.batched)
+        # A vector of pixels may begin at the last cell of an image.
+        overrun = self.builder.simd_width if owner.batched and self.builder.lanes == 1 else 0
+        return self.builder.allocate(words + overrun, batched=owner.batched)
 
     def start(self, tensor: Tensor) -> BufferRef:
         """The position of a tensor's first word."""
@@ -89,6 +91,14 @@ class Layout:
         if not same_layout or max(start.buffer.uses).stage > self.builder.stage:
             return False
         self._starts[new] = start
+        return True
+
+    def try_overwrite_nchwc(self, old: Tensor, new: Tensor) -> bool:
+        """As `try_overwrite`, for a kernel that works in NCHWc layout."""
+        view = self.nchwc_results.get(old)
+        if view is None or max(view.start.buffer.uses).stage > self.builder.stage:
+            return False
+        self.nchwc_results[new] = view
         return True
 
     def place(self, tensor: Tensor, start: BufferRef) -> None:

@@ -65,6 +65,8 @@ class Machine:
     winograd_far_write_cycles: float = 7
     winograd_transposition_slowdown: float = 1.4  # of the transform that puts a gradient's channels across the lanes
     winograd_cycles_per_tile: float = 400  # to locate a tile vector and list its cache lines
+    winograd_nchwc_cycles_per_tile: float = 100  # to locate a tile of one sample in NCHWc layout
+    winograd_nchwc_far_read_cycles: float = 2  # for a vector of its filters, which no prefetch requests
     winograd_repeated_transform_efficiency: float = 0.85  # of threads that each transform the whole input
 
     # Recurrent layers and attention.
@@ -79,6 +81,7 @@ class Machine:
     block_cycles: float = 100  # to start a block
     copy_cycles: float = 50
     copy_cycles_per_vector: float = 3
+    transposition_slowdown: float = 2  # of a copy from or to NCHWc layout
     bfloat16_copy_slowdown: float = 2.5  # of a copy that rounds two floats into each word
     scalar_copy_width: int = 2  # words that a scalar copy moves in the time of one vector
     polyphase_row_phase_overhead: float = 0.125  # relative, for each row phase of a polyphase copy
@@ -206,11 +209,14 @@ class PlanOptions:
     # and AddressSanitizer sees overruns. The memory then belongs to the plan, which one thread may run at a time.
     isolate_buffers: bool = False
 
+    def forced_channels(self, position: int) -> bool | None:
+        """Whether the op at `position` must put channels across the lanes, or None if that is left open."""
+        return self.across_channels[position % len(self.across_channels)] if self.across_channels else None
+
     def prefers_channels(self, channel_cycles: float, other_cycles: float, position: int = 0) -> bool:
         """Whether the op at `position` puts channels across the lanes: as forced, or else if that is cheaper."""
-        if self.across_channels:
-            return self.across_channels[position % len(self.across_channels)]
-        return channel_cycles < other_cycles
+        forced = self.forced_channels(position)
+        return channel_cycles < other_cycles if forced is None else forced
 
 
 DEFAULT_OPTIONS = PlanOptions()

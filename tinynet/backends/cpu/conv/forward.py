@@ -12,8 +12,8 @@ taps. Channels across the lanes are left to nchwc.py and gemv.py, and Winograd's
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div
-from tinynet.backends.cpu.buffers import CACHE_LINE_WORDS, SETUP_STAGE, Stage, conflict_free_stride
-from tinynet.backends.cpu.conv import bfloat16
+from tinynet.backends.cpu.buffers import CACHE_LINE_WORDS, SETUP_STAGE, Stage
+from tinynet.backends.cpu.conv import bfloat16, nchwc
 from tinynet.backends.cpu.conv.gemv import emit_gemv
 from tinynet.backends.cpu.conv.igemm import (
     MIN_ITEMS_PER_SHARD,
@@ -26,7 +26,6 @@ from tinynet.backends.cpu.conv.igemm import (
     split_groups_or,
 )
 from tinynet.backends.cpu.conv.indirection import WHOLE, IndirectionBlock, largest_block, outer_sum, strided
-from tinynet.backends.cpu.conv.nchwc import emit_nchwc
 from tinynet.backends.cpu.conv.operands import LinearOperands
 from tinynet.backends.cpu.conv.polyphase import PolyphasePlan
 from tinynet.backends.cpu.conv.problem import ConvProblem
@@ -34,7 +33,6 @@ from tinynet.backends.cpu.conv.vectorization import Strategy, Vectorization
 from tinynet.backends.cpu.conv.winograd import emit_winograd
 from tinynet.backends.cpu.fused_ops import epilogue_of, ukernel_of
 from tinynet.backends.cpu.isa import Tile
-from tinynet.backends.cpu.kernels.copy import emit_quantize
 from tinynet.backends.cpu.layout import Layout, TensorView
 from tinynet.backends.cpu.machine import Machine, Target
 from tinynet.backends.cpu.plan_builder import PlanBuilder
@@ -47,10 +45,10 @@ _MAX_DISJOINT_OVERHEAD = 1.05  # in vectors, for a covering without overlaps
 
 def _polyphase_plan(conv: ConvProblem, simd_width: int) -> PolyphasePlan:
     """Passes over K add to the result, which overlapping vectors would do twice. So a large K avoids overlaps."""
-    usual = PolyphasePlan(conv, simd_width)
+    usual = PolyphasePlan(conv, simd_width, overreads=True)
     if not usual.overlaps or conv.inputs * conv.taps < _LARGE_K:
         return usual
-    disjoint = PolyphasePlan(conv, simd_width, disjoint=True)
+    disjoint = PolyphasePlan(conv, simd_width, disjoint=True, overreads=True)
     return disjoint if disjoint.vectors <= _MAX_DISJOINT_OVERHEAD * usual.vectors else usual
 
 
@@ -167,33 +165,30 @@ def _emit_across_pixels(builder: PlanBuilder, conv: ConvProblem, operands: Linea
     polyphase.output.merge(builder, result, operands.y)
 
 
-def _emit_nchwc_and_quantize(
-    builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, weight_stage: Stage
-) -> None:
-    """In NCHWc the channels of an output word lie in different lanes, so they are quantized by a call of their own."""
-    channels, stride, epilogue = conv.groups * conv.outputs, conflict_free_stride(conv.output_cells), operands.epilogue
-    floats = TensorView(builder.allocate(channels * stride, batched=True), channels, conv.output_cells, 1, stride)
-    emit_nchwc(
-        builder, conv, operands._replace(y=floats, epilogue=epilogue._replace(channels_per_word=0)), weight_stage
-    )
-    emit_quantize(builder, floats, operands.y, epilogue.channels_per_word, epilogue.inverse_scale, epilogue.steps)
-
-
-def emit_linear(
-    layout: Layout, node: Tensor, conv: ConvProblem, vectorization: Vectorization, static_weights: bool
-) -> None:
-    """Compute a `fused_linear` node. `static_weights` says that the program does not change its weights."""
-    builder = layout.builder
+def linear_operands(layout: Layout, node: Tensor) -> LinearOperands:
+    """The operands of a `fused_linear` node, in the plain layout."""
     x, weight, *vectors = node.inputs
-    operands = LinearOperands(
-        x=layout.nchwc_results.pop(x) if x in layout.nchwc_results else layout.view(x),
+    return LinearOperands(
+        x=layout.view(x),
         y=layout.view(node),
         weight=layout.start(weight),
         vectors=[layout.start(vector) for vector in vectors],
         ukernel=ukernel_of(node),
         epilogue=epilogue_of(node),
     )
-    weight_stage = SETUP_STAGE if static_weights else builder.stage.previous()
+
+
+def weight_stage(builder: PlanBuilder, static_weights: bool) -> Stage:
+    """Where the weights of the next call are packed. `static_weights` says that the program does not change them."""
+    return SETUP_STAGE if static_weights else builder.stage.previous()
+
+
+def emit_linear(
+    layout: Layout, node: Tensor, conv: ConvProblem, vectorization: Vectorization, static_weights: bool
+) -> None:
+    """Compute a `fused_linear` node."""
+    builder, operands = layout.builder, linear_operands(layout, node)
+    stage = weight_stage(builder, static_weights)
     match vectorization.strategy:
         case Strategy.WINOGRAD:
             assert vectorization.winograd
@@ -201,15 +196,11 @@ def emit_linear(
         case Strategy.SAMPLES:
             _emit_gemm(builder, conv, operands, conv.sample_blocks(builder.lanes, builder.simd_width))
         case Strategy.BFLOAT16:
-            conv, operands = bfloat16.pair_operands(builder, conv, operands, weight_stage)
+            conv, operands = bfloat16.pair_operands(builder, conv, operands, stage)
             _emit_gemm(builder, conv, operands, conv.sample_blocks(builder.lanes, builder.simd_width))
         case Strategy.PIXELS:
             _emit_across_pixels(builder, conv, operands)
         case Strategy.GEMV:
             emit_gemv(builder, conv, operands)
-        case Strategy.CHANNELS if operands.epilogue.channels_per_word:
-            _emit_nchwc_and_quantize(builder, conv, operands, weight_stage)
         case Strategy.CHANNELS:
-            result = emit_nchwc(builder, conv, operands, weight_stage, vectorization.stays_packed)
-            if vectorization.stays_packed:
-                layout.nchwc_results[node] = result
+            nchwc.emit_plain(builder, conv, operands, stage)

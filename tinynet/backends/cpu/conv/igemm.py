@@ -103,8 +103,8 @@ def operand_fields(builder: PlanBuilder, a: BufferRef, b: BufferRef, c: BufferRe
 
 
 def bias_fields(builder: PlanBuilder, vectors: list[BufferRef], group_stride: int) -> Fields:
-    """The fields for `vectors`, which holds nothing, a bias, or a bias and a scale."""
-    refs = {name: builder.read(vector) for name, vector in zip(("bias", "scale"), vectors, strict=False)}
+    """The fields for `vectors`, which are those of `fused_linear`."""
+    refs = dict(zip(("bias", "scale", "initial_sums"), map(builder.read, vectors), strict=False))
     return refs | {"bias_group": group_stride}
 
 
@@ -176,7 +176,9 @@ class GemmCall:
                 (m_start, n_start, k_start + _K_ENTRY_INTS * done, *tiling, count, (low, high), task_init)
             )
 
-    def emit(self, fields: Fields, groups: int = 1, passes: float = 1, shards: int | None = None) -> None:
+    def emit(
+        self, fields: Fields, groups: int = 1, passes: float = 1, shards: int | None = None, min_shards: int = 1
+    ) -> None:
         """Add the call to the plan. `fields` holds the operands, and any other fields of IgemmArgs.
 
         SPLIT_K needs `shards`, because each has a partial sum.
@@ -194,5 +196,7 @@ class GemmCall:
         _, m, n, k, tile = self._largest
         remark = f"{self._across_lanes} across lanes, M={m} N={n} K={k}, tile {tile.mr}x{tile.nr}"
         pieces = {lib.SPLIT_GROUPS: groups, lib.SPLIT_M: m / _MIN_ROWS_PER_PIECE, lib.SPLIT_N: n / tile.nr}
-        shards = shards or self.builder.shards(self._cycles * groups * passes, pieces=pieces[self.split])
+        shards = shards or max(
+            min_shards, self.builder.shards(self._cycles * groups * passes, pieces=pieces[self.split])
+        )
         self.builder.call(lib.KERNEL_IGEMM, common | fields, shards, remark=remark)

@@ -1,21 +1,20 @@
 """Output channels across the lanes, for blocks of one sample.
 
-Input: a linear op whose input is plain or already in NCHWc layout.
-Output: copies that pack its weights, one GEMM, and a copy that unpacks its result unless the consumer reads it packed.
+Input: a linear op whose input is plain or in NCHWc layout (nchwc_views.py). That of a depthwise op must be the latter.
+Output: copies that pack its weights, and one call that writes the result in NCHWc layout.
 Invariant: lanes past the last channel hold arbitrary values, which never reach a result that is kept.
 Method: convolution on the channel-blocked layout NCHWc, [channel block][cell][lane], as in oneDNN.
 
 M is the output pixels, N the channel blocks (times the phases), and K the input channels times the taps. A depthwise op
-instead multiplies its packed input by its weights lane by lane, with each channel block as a group of the call.
+that depthwise.py cannot take multiplies its input by its weights lane by lane, with each channel block as a group.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
-from tinynet.backends.cpu.buffers import BufferRef, Stage
+from tinynet.backends.cpu.buffers import Stage
+from tinynet.backends.cpu.conv import depthwise
 from tinynet.backends.cpu.conv.igemm import (
     MIN_ITEMS_PER_SHARD,
     MIN_TILES_FOR_PASSES,
@@ -27,113 +26,112 @@ from tinynet.backends.cpu.conv.igemm import (
     split_groups_or,
 )
 from tinynet.backends.cpu.conv.indirection import WHOLE, direct_blocks, largest_block, outer_sum, strided
+from tinynet.backends.cpu.conv.nchwc_views import allocate_nchwc, from_nchwc, to_nchwc
 from tinynet.backends.cpu.conv.operands import LinearOperands
 from tinynet.backends.cpu.conv.packing import Packing
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.kernels.copy import copy_cycles
-from tinynet.backends.cpu.layout import TensorView
 from tinynet.backends.cpu.machine import Target
 from tinynet.backends.cpu.plan_builder import PlanBuilder
 
-_MAX_WEIGHTS_PER_INPUT = 4  # beyond this ratio, threads divide the weights instead of the pixels
-
-
-class NchwcCycles(NamedTuple):
-    """Estimated times. If a tensor stays packed, its producer's `unpack` and its consumer's `pack` fall away."""
-
-    pack: float
-    gemm: float
-    unpack: float
+# For the micro-kernel of an op's type: the channels in a word, and the micro-kernels of its GEMM and of a depthwise op.
+_WORD_CHANNELS = {lib.UKERNEL_BROADCAST: 1, lib.UKERNEL_INT16X2: 2, lib.UKERNEL_INT8X4: 4}
+_GEMM_UKERNELS = {lib.UKERNEL_INT8X4: lib.UKERNEL_INT8X4_SWAPPED}  # the activations are A here
+_DEPTHWISE_UKERNELS = _GEMM_UKERNELS | {lib.UKERNEL_BROADCAST: lib.UKERNEL_LANEWISE}
 
 
 def _is_depthwise(conv: ConvProblem, ukernel: int) -> bool:
-    return ukernel == lib.UKERNEL_BROADCAST and conv.groups > 1 and conv.inputs == conv.outputs == 1
+    """Whether each lane needs only the input's word at its own position, and there is a kernel for that."""
+    lanewise = conv.groups > 1 and conv.inputs == 1 and conv.outputs == _WORD_CHANNELS[ukernel]
+    return lanewise and conv.y.in_size * conv.x.in_size > 1 and (conv.outputs == 1 or depthwise.has_kernel(conv))
 
 
-def can_stay_packed(conv: ConvProblem, ukernel: int) -> bool:
-    """Whether an op can read and write plain NCHWc, in which channel blocks ignore groups and int8 words."""
-    plain = ukernel == lib.UKERNEL_BROADCAST and conv.connections is None and conv.output_cells > 1
-    return plain and (conv.groups == 1 or _is_depthwise(conv, ukernel))
+def keeps_layout(conv: ConvProblem, ukernel: int) -> bool:
+    """Whether an op can read and write the NCHWc layout of other kernels, in which channel blocks ignore groups."""
+    return conv.connections is None and conv.output_cells > 1 and (conv.groups == 1 or _is_depthwise(conv, ukernel))
 
 
-def estimate(target: Target, conv: ConvProblem, ukernel: int, static_weights: bool) -> NchwcCycles:
-    """The times for one sample. Static weights are packed in the setup stage, which counts as free."""
+def _copy_cycles(target: Target, words: int) -> float:
+    return copy_cycles(target.machine, words, target.simd_width)
+
+
+def estimate(target: Target, conv: ConvProblem, ukernel: int, static_weights: bool) -> float:
+    """The cycles of `emit_nchwc`. Static weights are packed in the setup stage, which counts as free."""
     width = target.simd_width
-
-    def copying(words: int) -> float:
-        return copy_cycles(target.machine, words, width)
-
     m, k = ceil_div(conv.output_cells, conv.phases), ceil_div(conv.inputs * conv.taps, conv.phases)
-    overhead = conv.direct_penalty_cycles + (0 if static_weights else copying(conv.groups * conv.weights_per_group))
-    if _is_depthwise(conv, ukernel):
-        channels, input_cells = round_up(conv.groups, width), conv.y.in_size * conv.x.in_size
-        gemm = channels // width * conv.phases * best_tile(target, m, 1, k, lib.UKERNEL_LANEWISE).cycles
-        return NchwcCycles(copying(channels * input_cells), gemm + overhead, copying(channels * conv.output_cells))
-    n = ceil_div(conv.outputs, width) * conv.phases
-    gemm = conv.groups * best_tile(target, m, n, k, lib.UKERNEL_BROADCAST).cycles
-    # The input's values are broadcast one by one, so it needs no packing.
-    return NchwcCycles(0, gemm + overhead, copying(conv.groups * conv.output_cells * (conv.outputs + width)))
+    packing = 0 if static_weights else _copy_cycles(target, conv.groups * conv.weights_per_group)
+    if not _is_depthwise(conv, ukernel):
+        gemms = conv.groups * best_tile(target, m, ceil_div(conv.outputs, width) * conv.phases, k, ukernel).cycles
+    elif depthwise.has_kernel(conv):
+        return packing + depthwise.estimate(target, conv, _DEPTHWISE_UKERNELS.get(ukernel, ukernel))
+    else:
+        gemms = ceil_div(conv.groups, width) * conv.phases * best_tile(target, m, 1, k, lib.UKERNEL_LANEWISE).cycles
+    return packing + gemms + conv.direct_penalty_cycles
 
 
-def _packed_view(packing: Packing, start: BufferRef, cells: int) -> TensorView:
-    """A view in which a channel block counts as a channel, and its channels as lanes."""
-    return TensorView(start, packing.channel_blocks, cells, packing.simd_width, packing.channel_block_words)
+def estimate_plain(target: Target, conv: ConvProblem, ukernel: int, static_weights: bool) -> float:
+    """The cycles of `emit_plain`."""
+    unpacking = _copy_cycles(target, conv.groups * conv.output_cells * (conv.outputs + target.simd_width))
+    return estimate(target, conv, ukernel, static_weights) + unpacking
 
 
-def emit_nchwc(
-    builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, weight_stage: Stage, stays_packed: bool = False
-) -> TensorView:
-    """Compute a linear op, packing its weights in `weight_stage`, and return where the result is.
+def emit_plain(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, weight_stage: Stage) -> None:
+    """Compute an op for which `keeps_layout` does not hold, from and to the plain layout."""
+    y, lanes = operands.y, builder.simd_width // (operands.epilogue.channels_per_word or 1)
+    groups, x = conv.groups, operands.x
+    if _is_depthwise(conv, operands.ukernel):
+        groups, x = 1, to_nchwc(builder, x, builder.simd_width // conv.outputs)
+    # With one cell in each channel the two layouts coincide, and a buffer always has room for a whole last vector.
+    in_place = y.stride == 1 and (groups == 1 or y.channels // groups % lanes == 0)
+    result = allocate_nchwc(builder, y, lanes, groups)
+    emit_nchwc(
+        builder, conv, operands._replace(x=x, y=result._replace(start=y.start) if in_place else result), weight_stage
+    )
+    if not in_place:
+        from_nchwc(builder, result, y, groups)
 
-    That is `operands.y`, or with `stays_packed` a view in NCHWc layout that takes its place.
-    """
-    x, y, width = operands.x, operands.y, builder.simd_width
-    depthwise = _is_depthwise(conv, operands.ukernel)
-    groups, outputs = (1, conv.groups) if depthwise else (conv.groups, conv.outputs)
+
+def emit_nchwc(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, weight_stage: Stage) -> None:
+    """Compute a linear op into `operands.y`, which has NCHWc layout. Its weights are packed in `weight_stage`."""
+    width, is_depthwise = builder.simd_width, _is_depthwise(conv, operands.ukernel)
+    groups, outputs = (1, conv.groups * conv.outputs) if is_depthwise else (conv.groups, conv.outputs)
     filter_axes = [(conv.inputs, conv.weight_in_stride), (conv.taps, 1)]
     weight_packing = Packing(groups, conv.weights_per_group, outputs, conv.weight_out_stride, filter_axes, width)
     bias_packing = Packing(groups, outputs, outputs, 1, [], width)
-    result_packing = Packing(groups, outputs * y.stride, outputs, y.stride, [(conv.output_cells, 1)], width)
+    packed = operands._replace(
+        weight=weight_packing.pack(builder, operands.weight, weight_stage),
+        vectors=[bias_packing.pack(builder, vector, weight_stage) for vector in operands.vectors],
+        ukernel=(_DEPTHWISE_UKERNELS if is_depthwise else _GEMM_UKERNELS).get(operands.ukernel, operands.ukernel),
+    )
+    if is_depthwise and depthwise.has_kernel(conv):
+        split_rows = splits_pixels(builder, outputs, conv.output_cells) and conv.y.out_size >= builder.group_size
+        depthwise.emit_depthwise(builder, conv, packed, weight_packing.channel_block_words, split_rows)
+    else:
+        _emit_gemm(builder, conv, packed, weight_packing)
 
-    weight = weight_packing.pack(builder, operands.weight, weight_stage)
-    vectors = [bias_packing.pack(builder, vector, weight_stage) for vector in operands.vectors]
-    # With one cell in each channel the two layouts coincide, and a buffer always has room for a whole last vector.
-    in_place = y.stride == 1 and (groups == 1 or outputs % width == 0)
-    result = y.start if in_place else builder.allocate(result_packing.words, batched=True)
-    if depthwise and x.lanes == 1:
-        input_packing = Packing(1, 0, x.channels, x.stride, [(x.cells, 1)], width)
-        x = _packed_view(input_packing, input_packing.pack(builder, x.start, builder.stage), x.cells)
-    packed_result = _packed_view(result_packing, result, conv.output_cells)
 
-    packed = operands._replace(x=x, y=packed_result, weight=weight, vectors=vectors)
-    _emit_gemm(builder, conv, packed, weight_packing)
-    if stays_packed:
-        return packed_result
-    if not in_place:
-        result_packing.unpack(builder, result, y.start, builder.stage)
-    return y
+def splits_pixels(builder: PlanBuilder, weights_per_input: int, cells: int) -> bool:
+    """Whether threads keep to row ranges, which they do unless each would read more in weights than it saves on inputs.
+
+    All threads then take part however little work there is, or else their rows would move to another core and back.
+    """
+    return builder.splits_rows(cells * builder.simd_width) and weights_per_input < cells
 
 
 def _emit_gemm(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, weight_packing: Packing) -> None:
     """The GEMM itself, on packed weights and into a packed result."""
     x, y, weight, vectors, ukernel, epilogue = operands
     width, weight_block_words = builder.simd_width, weight_packing.channel_block_words
-    depthwise = _is_depthwise(conv, ukernel)
-    groups, channel_blocks = conv.groups, weight_packing.channel_blocks
-    if depthwise:
-        ukernel, groups, channel_blocks = lib.UKERNEL_LANEWISE, channel_blocks, 1
-    elif ukernel == lib.UKERNEL_INT8X4:
-        ukernel = lib.UKERNEL_INT8X4_SWAPPED  # the activations are A here
-    blocks = direct_blocks(conv.y, conv.x, x.lanes, width, np.zeros((1, 2), np.int64))
+    groups, channel_blocks, weights_per_input = conv.groups, weight_packing.channel_blocks, conv.outputs * conv.taps
+    if ukernel == lib.UKERNEL_LANEWISE:
+        groups, channel_blocks, weights_per_input = channel_blocks, 1, conv.groups
+    blocks = direct_blocks(conv.y, conv.x, x.lanes, y.lanes, np.zeros((1, 2), np.int64))
     main = largest_block(blocks)
     m, n = len(main.positions), channel_blocks * len(main.phases)
 
-    # Threads divide the pixels into row ranges, unless each would then read more in weights than it saves on inputs.
-    few_weights = conv.weights_per_group < _MAX_WEIGHTS_PER_INPUT * conv.inputs * x.cells
-    by_pixels = m >= MIN_ITEMS_PER_SHARD * builder.group_size and (few_weights or n < builder.group_size)
-    split = lib.SPLIT_M if by_pixels else lib.SPLIT_N
-    if not (depthwise and by_pixels):
-        split = split_groups_or(builder, groups, split)
+    by_rows = splits_pixels(builder, weights_per_input, x.cells) and m >= builder.group_size
+    by_pixels = by_rows or (n * groups < builder.group_size and m >= MIN_ITEMS_PER_SHARD * builder.group_size)
+    split = lib.SPLIT_M if by_pixels else split_groups_or(builder, groups, lib.SPLIT_N)
     call = GemmCall(builder, ukernel, split, "channels")
     tile = call.choose_tile(m, n, conv.inputs * len(main.taps)).tile
     depth = conv.inputs
@@ -164,4 +162,4 @@ def _emit_gemm(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands
         "b_pass": depth * filter_words,
     }
     fields |= bias_fields(builder, vectors, channel_blocks * width) | epilogue.igemm_fields()
-    call.emit(fields, groups, passes=conv.inputs / depth)
+    call.emit(fields, groups, passes=conv.inputs / depth, min_shards=builder.group_size if by_rows else 1)

@@ -13,6 +13,6 @@ class LinearOperands(NamedTuple):
     x: TensorView
     y: TensorView
     weight: BufferRef
-    vectors: list[BufferRef]  # nothing, a bias, or a bias and a scale
+    vectors: list[BufferRef]  # as `fused_linear` has them, with the bias first
     ukernel: int  # for the type of `x` and `weight`
     epilogue: Epilogue

@@ -153,8 +153,11 @@ class PolyphasePlan:
     Otherwise the rows are taken as one run with the input's row length, and the surplus columns are discarded.
     """
 
-    def __init__(self, conv: ConvProblem, simd_width: int, *, disjoint: bool = False) -> None:
-        """With `disjoint`, no two vectors cover the same output cell, as a kernel that adds to its result needs."""
+    def __init__(self, conv: ConvProblem, simd_width: int, *, disjoint: bool = False, overreads: bool = False) -> None:
+        """With `disjoint`, no two vectors cover the same output cell, as a kernel that adds to its result needs.
+
+        With `overreads`, the surplus columns may be computed from whatever follows a channel of the input.
+        """
         self._conv, self._simd_width = conv, simd_width
         in_y, in_x = _input_axis(conv.y), _input_axis(conv.x)
         out_y, out_x = _output_axis(conv.y), _output_axis(conv.x)
@@ -173,7 +176,7 @@ class PolyphasePlan:
             self.vectors = ceil_div((height - 1) * in_x.length + width, simd_width)
             phase_words = conflict_free_stride(round_up(height * in_x.length, simd_width))
             self.output = PolyphaseBuffer(out_y, out_x._replace(length=in_x.length), phase_words)
-        if self._row_by_row and in_y.is_identity and in_x.is_identity:
+        if (self._row_by_row or overreads) and in_y.is_identity and in_x.is_identity:
             self.input = PolyphaseBuffer(in_y, in_x, 0)
         else:
             phase_words = round_up(in_y.length * in_x.length + simd_width, simd_width)  # the last load may overrun

@@ -37,6 +37,11 @@ def emit_pooling(layout: Layout, node: Tensor, conv: ConvProblem) -> None:
     polyphase.output.merge(builder, result, y)
 
 
+def emit_nchwc_pooling(builder: PlanBuilder, conv: ConvProblem, x: TensorView, y: TensorView) -> None:
+    """Compute max pooling in NCHWc layout, where a channel block is pooled as a block of samples would be."""
+    _emit_call(builder, conv, lib.UKERNEL_POOL_MAX, conv.sample_blocks(x.lanes, builder.simd_width), x, None, y)
+
+
 def _emit_call(
     builder: PlanBuilder,
     conv: ConvProblem,
@@ -46,11 +51,13 @@ def _emit_call(
     taps: TensorView | None,
     y: TensorView,
 ) -> None:
-    split = lib.SPLIT_N if builder.splits_rows(conv.output_cells * builder.lanes) else lib.SPLIT_GROUPS
-    call = GemmCall(builder, ukernel, split, "samples" if builder.lanes > 1 else "pixels")
+    split = lib.SPLIT_N if builder.splits_rows(conv.output_cells * x.lanes) else lib.SPLIT_GROUPS
+    call = GemmCall(
+        builder, ukernel, split, "samples" if builder.lanes > 1 else "channels" if x.lanes > 1 else "pixels"
+    )
     for block in blocks:
         call.add(block.phase_table(), block.position_table(), block.taps, lib.INIT_ZERO, interval=block.interval)
     fields = {"b": builder.read(x.start), "b_group": x.stride, "c": builder.write(y.start), "c_group": y.stride}
     if taps is not None:
         fields |= {"a": builder.read(taps.start), "a_group": taps.stride}
-    call.emit(fields, conv.groups)
+    call.emit(fields, x.channels)

@@ -25,6 +25,8 @@ from tinynet.backends.cpu.fused_ops import NO_EPILOGUE
 from tinynet.backends.cpu.layout import TensorView
 from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
 
+_MIN_GROUPS_PER_PIECE = 8  # in NCHWc layout, where the last group of tiles in each shard may be nearly empty
+
 _Cells: TypeAlias = tuple[int, int]  # along one axis: the first, and the step to the next
 
 
@@ -92,7 +94,13 @@ def _filter_fields(builder: PlanBuilder, conv: ConvProblem, weight: BufferRef) -
 
 
 def _emit_filters(
-    builder: PlanBuilder, conv: ConvProblem, plan: WinogradPlan, fields: Fields, weight: BufferRef, words: int
+    builder: PlanBuilder,
+    conv: ConvProblem,
+    plan: WinogradPlan,
+    fields: Fields,
+    weight: BufferRef,
+    words: int,
+    kernel: int,
 ) -> BufferRef:
     """Transform the filters of the call that `fields` describes, which start at `weight`, into so many words."""
     stage = SETUP_STAGE if plan.filters is FilterTransform.IN_SETUP else builder.stage
@@ -101,17 +109,19 @@ def _emit_filters(
     fields = copy.deepcopy(fields) | {"filters": filters, "transformed": builder.write(transformed)}
     cycles = words / builder.simd_width * builder.machine.winograd_filter_cycles_per_point
     shards = builder.shards(cycles, stage, pieces=fields["output"]["channels"] / plan.tile.mr)
-    builder.call(lib.KERNEL_WINOGRAD_FILTERS, fields, shards, stage)
+    builder.call(kernel, fields, shards, stage)
     return transformed
 
 
 def _epilogue_fields(
     builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, phase: Phase, inputs: range, outputs: range
 ) -> Fields:
-    """What one call adds to its results, and the bounds to which it clamps them."""
+    """What one call adds to its results, and their activation."""
     completes = inputs.stop == conv.inputs and phase.y.is_last and phase.x.is_last
     epilogue = operands.epilogue if completes else NO_EPILOGUE
-    bounds = {"low": epilogue.low, "high": epilogue.high}
+    bounds: Fields = {"low": epilogue.low, "high": epilogue.high}
+    if completes and len(operands.vectors) > 1:
+        bounds["slopes"] = builder.read(operands.vectors[1].shifted(outputs.start))
     if inputs.start or not (phase.y.is_first and phase.x.is_first):
         return bounds | {"init": lib.INIT_RESULT}
     if not operands.vectors:
@@ -155,7 +165,9 @@ def emit_winograd(builder: PlanBuilder, conv: ConvProblem, operands: LinearOpera
         else:
             key, words = (filters, phase.y.taps, phase.x.taps), ceil_div(len(outputs), plan.tile.mr) * panel_words
             if key not in transformed:
-                transformed[key] = _emit_filters(builder, conv, plan, fields, filters, words)
+                transformed[key] = _emit_filters(
+                    builder, conv, plan, fields, filters, words, lib.KERNEL_WINOGRAD_FILTERS
+                )
             fields["transformed"] = builder.read(transformed[key])
         fields["input"]["ref"] = builder.read(source.start)
         fields["output"]["ref"] = builder.write(target.start)
@@ -168,6 +180,40 @@ def emit_winograd(builder: PlanBuilder, conv: ConvProblem, operands: LinearOpera
         remark = _remark(builder, plan, inputs, outputs) + ", filters fused" * (plan.filters is FilterTransform.FUSED)
         builder.call(lib.KERNEL_WINOGRAD, fields, shards, remark=remark)
     y_buffer.merge(builder, y, operands.y)
+
+
+def emit_nchwc_winograd(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, plan: WinogradPlan) -> None:
+    """Compute a gather or a scatter of one sample, from and to NCHWc layout."""
+    x, y, width = operands.x, operands.y, builder.simd_width
+    inputs, outputs, cycles = range(conv.inputs), range(conv.outputs), plan.cycles / len(plan.phases)
+    shards = builder.shards(cycles)
+    # Shards that divide the tiles each read all the filters, and otherwise each transform all the tiles.
+    split_tiles = plan.phases[0].tile_vectors >= shards * plan.tile.mr or y.channels < shards
+    if split_tiles:
+        shards = builder.shards(cycles, pieces=plan.phases[0].tile_vectors / plan.tile.mr / _MIN_GROUPS_PER_PIECE)
+    else:
+        plan = plan._replace(tile=plan.tile._replace(nr=min(plan.tile.nr, y.channels // shards)))
+    bias_packing = Packing(1, 0, conv.outputs, 1, [], width)
+    operands = operands._replace(vectors=[bias_packing.pack(builder, v, SETUP_STAGE) for v in operands.vectors])
+    words = ceil_div(y.channels, plan.tile.nr) * plan.panel_words(conv.inputs * plan.tile.nr, width)
+    transformed: dict[Hashable, BufferRef] = {}  # the phases of a dilation share their filters
+    for phase in plan.phases:
+        source, target = _images(conv, phase, x, y, inputs, outputs)
+        fields, key = _shape_fields(conv, plan, phase, source, target), (phase.y.taps, phase.x.taps)
+        if key not in transformed:
+            filters = operands.weight.shifted(phase.taps.start)
+            kernel = lib.KERNEL_WINOGRAD_NCHWC_FILTERS
+            transformed[key] = _emit_filters(builder, conv, plan, fields, filters, words, kernel)
+        fields["input"]["ref"] = builder.read(source.start)
+        fields["output"]["ref"] = builder.write(target.start)
+        fields |= _epilogue_fields(builder, conv, operands, phase, inputs, outputs) | {
+            "transformed": builder.read(transformed[key]),
+            "scratch": builder.scratch(plan.panel_words(x.channels * plan.tile.mr, width)),
+            "split_tiles": split_tiles,
+        }
+        builder.call(
+            lib.KERNEL_WINOGRAD_NCHWC, fields, shards, remark=f"{plan}, {conv.inputs} to {conv.outputs} channels"
+        )
 
 
 def emit_winograd_gradient(

@@ -235,14 +235,36 @@ def _gradient_plan(
     return WinogradPlan(cycles, form, phases, tile, group, conv.inputs, outputs)
 
 
+def _nchwc_plan(target: Target, conv: ConvProblem, form: Form, phases: list[Phase], tile: Tile) -> WinogradPlan:
+    """There are no slices, and each register tile of MR tiles reads all the transformed filters."""
+    machine, width = target.machine, target.simd_width
+    input_blocks, output_blocks = ceil_div(conv.inputs, width), ceil_div(conv.outputs, width)
+    tile = Tile(min(tile.mr, round_up(phases[0].tile_vectors, 2)), min(tile.nr, output_blocks))
+    filter_vectors = form.points * conv.inputs * output_blocks
+    fits_l2 = len(phases) * filter_vectors * width <= machine.l2_words * machine.winograd_l2_fraction
+    per_tile = (input_blocks + output_blocks) * _data_transform_cycles(machine, form, width)
+    per_tile += machine.winograd_nchwc_cycles_per_tile
+    cycles = len(phases) * machine.call_cycles
+    for count, times in Counter(phase.tile_vectors for phase in phases).items():
+        gemms = form.points * _gemm_cycles(target, tile, count, output_blocks, conv.inputs)
+        reading = 0 if fits_l2 else ceil_div(count, tile.mr) * filter_vectors * machine.winograd_nchwc_far_read_cycles
+        cycles += times * (gemms + reading + count * per_tile)
+    return WinogradPlan(cycles, form, phases, tile, tile.mr, conv.inputs, conv.outputs, FilterTransform.IN_SETUP)
+
+
+def _to_beat(target: Target, conv: ConvProblem, direct_cycles: float) -> float:
+    """The time below which a plan is chosen. Direct kernels skip taps in the padding, which their estimates count."""
+    if target.options.winograd_tile is not None:
+        return math.inf
+    return direct_cycles * conv.y.inside_fraction() * conv.x.inside_fraction() / target.machine.min_winograd_speedup
+
+
 def _fastest(
     target: Target, conv: ConvProblem, lanes: int, direct_cycles: float, plan: _Planner[_T], variants: Sequence[_T]
 ) -> WinogradPlan | None:
     """The fastest plan of any form, register tile and variant, if it is forced or beats the direct kernel."""
     forms, machine = list(_forms(target, conv, lanes)), target.machine
-    if forms:  # direct kernels can skip taps in the padding, which their estimates count
-        direct_cycles *= conv.y.inside_fraction() * conv.x.inside_fraction() / machine.min_winograd_speedup
-    best, best_cycles = None, direct_cycles if target.options.winograd_tile is None else math.inf
+    best, best_cycles = None, _to_beat(target, conv, direct_cycles) if forms else 0
     for form, phases in forms:
         products = form.points * conv.inputs * conv.outputs / machine.fmas_per_cycle
         transforms = (conv.inputs + conv.outputs) * _data_transform_cycles(machine, form, lanes)
@@ -264,6 +286,15 @@ def plan_convolution(
     """The plan for a gather or a scatter. `may_keep_filters` allows their transform in the setup stage."""
     stored = FilterTransform.IN_SETUP if may_keep_filters else FilterTransform.PER_BLOCK
     return _fastest(target, conv, lanes, direct_cycles, _convolution_plan, (stored, FilterTransform.FUSED))
+
+
+@functools.lru_cache(_CACHED_PLANS)
+def plan_nchwc_convolution(target: Target, conv: ConvProblem, direct_cycles: float) -> WinogradPlan | None:
+    """The plan for a gather or a scatter of one sample in NCHWc layout, whose filters the setup stage transforms."""
+    forms = _forms(target, conv, target.simd_width) if conv.inputs <= _MAX_SUMMED_CHANNELS else ()
+    plans = [_nchwc_plan(target, conv, *form, tile) for form in forms for tile in _register_tiles(target)]
+    best = min(plans, key=lambda plan: plan.cycles, default=None)
+    return best if best and best.cycles < _to_beat(target, conv, direct_cycles) else None
 
 
 @functools.lru_cache(_CACHED_PLANS)

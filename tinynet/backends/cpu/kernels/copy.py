@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tinynet._cpu import lib
 from tinynet.backends.cpu.buffers import BufferRef, Stage
+from tinynet.backends.cpu.fused_ops import Epilogue
 from tinynet.backends.cpu.layout import Layout, TensorView, merge_loops
 from tinynet.backends.cpu.machine import WORD_BYTES, Machine
 from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
@@ -114,26 +115,18 @@ def emit_unpack_output(layout: Layout, y: Tensor, base: int) -> None:
     builder.call(lib.KERNEL_COPY, fields, 1)
 
 
-def emit_quantize(
-    builder: PlanBuilder,
-    x: TensorView,
-    y: TensorView,
-    channels_per_word: int,
-    inverse_scale: float,
-    steps: tuple[int, int],
-) -> None:
-    """Quantize the floats `x` into the words `y`. `steps` has the least and the greatest integer."""
+def emit_quantize(builder: PlanBuilder, x: TensorView, y: TensorView, epilogue: Epilogue, nchwc: bool = False) -> None:
+    """Quantize the floats `x` into the words `y`. With `nchwc`, both have that layout."""
+    is_vector = x.stride == 1
     fields = {
         "from": builder.read(x.start),
         "to": builder.write(y.start),
-        "channels": x.channels,
-        "count": x.cells * x.lanes,
+        "channels": 1 if is_vector else x.channels,
+        "count": x.channels if is_vector else x.cells * x.lanes,
         "from_stride": x.stride,
         "to_stride": y.stride,
-        "channels_per_word": channels_per_word,
-        "inverse_scale": inverse_scale,
-        "low": steps[0],
-        "high": steps[1],
+        "adjacent": is_vector or nchwc,
+        "epilogue": epilogue.fields(),
     }
     builder.call(lib.KERNEL_QUANTIZE, fields, _copy_shards(builder, x.words))
 

@@ -8,17 +8,18 @@ Method: vectorized interpretation, as in NumExpr, after loop coalescing and with
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.cpu.buffers import BufferRef, Stage, whole_cache_lines
 from tinynet.backends.cpu.isa import elementwise_instructions
 from tinynet.backends.cpu.kernels.bytecode import Bytecode
-from tinynet.backends.cpu.layout import Layout, merge_loops
+from tinynet.backends.cpu.layout import Layout, TensorView, merge_loops
 from tinynet.backends.cpu.machine import Target
 from tinynet.backends.cpu.plan_builder import DeferredArray, Fields, PlanBuilder
-from tinynet.ir.tensor import Tensor
+from tinynet.ir.tensor import Shape, Tensor
 from tinynet.ops.reductions import reduce_sum
 from tinynet.passes.fusion import FusedKernel
 
@@ -31,6 +32,8 @@ _STREAMING_TILE = 2048  # for a single instruction, which reads nothing twice an
 _TILE_GAP = 2  # the interpreter leaves so much after each tile in its scratch space
 _NO_FACTOR = -1
 
+_Views: TypeAlias = Mapping[Tensor, TensorView]
+
 
 class _LoopNest(NamedTuple):
     """The loops of a call, outermost first."""
@@ -40,18 +43,26 @@ class _LoopNest(NamedTuple):
     row_ranges: int  # if above 1, so many threads divide the innermost loop, which spans one channel of an image
 
 
-def elementwise_cycles(target: Target, kernel: FusedKernel, code: Bytecode, lanes: int) -> float:
+def elementwise_cycles(target: Target, kernel: FusedKernel, code: Bytecode, lanes: int, nchwc: bool = False) -> float:
     """The estimated time for one thread to compute one block, with everything in cache."""
     machine, table = target.machine, elementwise_instructions()
     operations = sum(table[instruction.name].cost for instruction in code.instructions) + len(kernel.outputs)
-    vectors = math.prod(kernel.shape) * (lanes if kernel.batched else 1) / target.simd_width
+    shape, lanes = _iteration_space(kernel, lanes, target.simd_width if nchwc else 0)
+    vectors = math.prod(shape) * lanes / target.simd_width
     cycles = machine.elementwise_cycles + machine.elementwise_cycles_per_operation * operations * vectors
-    if kernel.batched and len(kernel.shape) > 1:
+    if kernel.batched and len(shape) > 1:
         # An operand with one value for each channel keeps the channels from merging into one long run.
         channels = kernel.shape[0]
         if channels > 1 and any(x.size == channels for x in (*kernel.loads, *kernel.outputs)):
-            cycles += machine.elementwise_tile_cycles * min(channels, vectors / _SHORT_RUN)
+            cycles += machine.elementwise_tile_cycles * min(shape[0], vectors / _SHORT_RUN)
     return cycles
+
+
+def _iteration_space(kernel: FusedKernel, lanes: int, block_channels: int) -> tuple[Shape, int]:
+    """The axes that a call runs over, and the lanes within them. `block_channels` is 0 unless the layout is NCHWc."""
+    if block_channels:
+        return (ceil_div(kernel.shape[0], block_channels), math.prod(kernel.shape[1:])), block_channels
+    return kernel.shape, lanes if kernel.batched else 1
 
 
 def emit_reduce_partials(
@@ -78,13 +89,23 @@ def _broadcast_strides(layout: Layout, tensor: Tensor, kernel: FusedKernel) -> l
     return [0] * (len(kernel.shape) - len(own)) + own + [int(tensor.batched)]
 
 
-def _loop_nest(layout: Layout, kernel: FusedKernel, lanes: int, shards: int) -> _LoopNest:
-    operand_strides = [_broadcast_strides(layout, x, kernel) for x in (*kernel.loads, *kernel.outputs)]
-    sizes, strides = merge_loops([*kernel.shape, lanes], operand_strides)
+def _nchwc_strides(tensor: Tensor, view: TensorView | None, width: int) -> list[int]:
+    """The strides along channel blocks, cells and lanes of an image, a vector of channels or a scalar."""
+    return [view.stride, width, 1] if view else [width, 0, 1] if tensor.size > 1 else [0, 0, 0]
+
+
+def _loop_nest(layout: Layout, kernel: FusedKernel, nchwc: _Views | None, shards: int) -> _LoopNest:
+    operands, width = (*kernel.loads, *kernel.outputs), layout.builder.simd_width
+    shape, lanes = _iteration_space(kernel, layout.builder.lanes, 0 if nchwc is None else width)
+    operand_strides = [
+        _broadcast_strides(layout, x, kernel) if nchwc is None else _nchwc_strides(x, nchwc.get(x), width)
+        for x in operands
+    ]
+    sizes, strides = merge_loops([*shape, lanes], operand_strides)
     if any(stride[-1] > 1 for stride in strides):  # the interpreter needs innermost strides of 0 or 1
         sizes, strides = [*sizes, 1], [[*stride, 1] for stride in strides]
-    image_words = math.prod(kernel.shape[1:]) * lanes
-    run_spans_images = len(kernel.shape) > 1 and sizes[-1] % image_words == 0
+    image_words = math.prod(shape[1:]) * lanes
+    run_spans_images = len(shape) > 1 and sizes[-1] % image_words == 0
     split_rows = shards > 1 and run_spans_images and layout.builder.splits_rows(image_words)
     if split_rows and sizes[-1] > image_words:  # the channels were merged into the run, so separate them again
         sizes = [*sizes[:-1], sizes[-1] // image_words, image_words]
@@ -114,9 +135,10 @@ def _tiling(builder: PlanBuilder, nest: _LoopNest, code: Bytecode, shards: int) 
     return {"tile_vectors": max(_MIN_TILE, ceil_div(run_vectors, tiles_per_run))}
 
 
-def _output_operand(layout: Layout, y: Tensor, code: Bytecode, partials_per_group: int) -> Fields:
+def _output_operand(
+    builder: PlanBuilder, y: Tensor, view: TensorView, code: Bytecode, partials_per_group: int
+) -> Fields:
     """The Operand for an output, apart from its strides. Reductions get partial results if that count is not 0."""
-    builder, view = layout.builder, layout.view(y)
     if y not in code.reductions:
         return {"role": lib.ROLE_STORE, "ref": builder.write(view.start)}
     partial_words = 0
@@ -139,20 +161,25 @@ def _pieces(builder: PlanBuilder, kernel: FusedKernel, lanes: int, batch_sums: l
     return spare_words / sum(y.size for y in batch_sums) if batch_sums else math.inf
 
 
-def emit_elementwise(layout: Layout, kernel: FusedKernel, code: Bytecode, unchecked: set[Tensor]) -> None:
-    """Compute a fused kernel. Its sums over the batch that are in `unchecked` are checked, and leave that set."""
+def emit_elementwise(
+    layout: Layout, kernel: FusedKernel, code: Bytecode, unchecked: set[Tensor], nchwc: _Views | None = None
+) -> None:
+    """Compute a fused kernel. Its sums over the batch that are in `unchecked` are checked, and leave that set.
+
+    If it works in NCHWc layout, `nchwc` has the views of its images.
+    """
     builder = layout.builder
-    lanes = builder.lanes if kernel.batched else 1
+    views = {x: (nchwc or {}).get(x) or layout.view(x) for x in (*kernel.loads, *kernel.outputs)}
     batch_sums = [y for y in code.reductions if kernel.batched and not y.batched]
     if code.reductions and not batch_sums:
         shards = 1  # only sums over the batch have partial results, so shards would race on any other reduction
     else:
-        cycles = elementwise_cycles(builder.target, kernel, code, lanes)
-        shards = builder.shards(cycles, pieces=_pieces(builder, kernel, lanes, batch_sums))
-    nest = _loop_nest(layout, kernel, lanes, shards)
+        cycles = elementwise_cycles(builder.target, kernel, code, builder.lanes, nchwc is not None)
+        shards = builder.shards(cycles, pieces=_pieces(builder, kernel, builder.lanes, batch_sums))
+    nest = _loop_nest(layout, kernel, nchwc, shards)
 
-    operands = [{"role": lib.ROLE_LOAD, "ref": builder.read(layout.start(x))} for x in kernel.loads]
-    operands += [_output_operand(layout, y, code, shards if batch_sums else 0) for y in kernel.outputs]
+    operands = [{"role": lib.ROLE_LOAD, "ref": builder.read(views[x].start)} for x in kernel.loads]
+    operands += [_output_operand(builder, y, views[y], code, shards if batch_sums else 0) for y in kernel.outputs]
     for operand, stride in zip(operands, nest.strides, strict=True):
         operand["stride"] = stride
     table = elementwise_instructions()

@@ -25,7 +25,7 @@ from tinynet.backends.cpu.conv.recurrence import (
     fused_recurrence_gradient,
     recurrence_cycles,
 )
-from tinynet.backends.cpu.conv.vectorization import Candidate, Strategy, Vectorization, choose_vectorizations
+from tinynet.backends.cpu.conv.vectorization import Strategy, Vectorization
 from tinynet.backends.cpu.conv.weight_gradient import choose_vectorization
 from tinynet.backends.cpu.conv.winograd_plan import FilterTransform, plan_convolution
 from tinynet.backends.cpu.fused_ops import fused_linear, fused_result, is_integer_linear, ukernel_of
@@ -40,6 +40,8 @@ from tinynet.backends.cpu.planning.fuse_activations import fuse_gelu
 from tinynet.backends.cpu.planning.fuse_epilogues import fuse_epilogues
 from tinynet.backends.cpu.planning.fuse_sequences import sequence_rules
 from tinynet.backends.cpu.planning.int8_packing import Int8Packer
+from tinynet.backends.cpu.planning.layout_selection import Candidate, Layouts, select_layouts
+from tinynet.backends.cpu.planning.nchwc_kernels import NchwcForm, elementwise_form, linear_form, other_form
 from tinynet.backends.cpu.planning.simplify_conv import CONV_RULES
 from tinynet.backends.cpu.planning.simplify_scan import SCAN_RULES
 from tinynet.ir.geometry import Axis, table_array
@@ -166,14 +168,18 @@ class ProgramAnalysis:
         """Where each tensor of the rewritten program is used."""
         return self.program.uses()
 
+    @property
+    def _filter_budget(self) -> float:
+        """The words of transformed Winograd filters that a plan may keep between runs."""
+        machine, weight_words = self.target.machine, sum(variable.size for variable in self.program.variables)
+        return machine.winograd_filter_bytes / WORD_BYTES + machine.winograd_kept_fraction * weight_words
+
     def _float_vectorizations(self, lanes: int) -> dict[Tensor, Vectorization]:
         """For each linear op, the faster of direct convolution and Winograd's, neither of which rounds its operands.
 
         Static filters are transformed in the setup stage while a memory budget lasts, the smallest first.
         """
-        target, machine, chosen = self.target, self.target.machine, {}
-        weight_words = sum(variable.size for variable in self.program.variables)
-        budget = machine.winograd_filter_bytes / WORD_BYTES + machine.winograd_kept_fraction * weight_words
+        target, budget, chosen = self.target, self._filter_budget, {}
         for node, conv in sorted(self._linear_ops.items(), key=lambda item: item[1].weights_per_group):
             cycles = forward.estimate(target, conv, lanes)
             chosen[node] = Vectorization(Strategy.SAMPLES if lanes > 1 else Strategy.PIXELS, cycles)
@@ -201,33 +207,73 @@ class ProgramAnalysis:
 
     @functools.cached_property
     def _single_sample_vectorizations(self) -> dict[Tensor, Vectorization]:
-        target, uses = self.target, self.program.uses()
-        packable = {node for node, conv in self._linear_ops.items() if nchwc.can_stay_packed(conv, ukernel_of(node))}
-        settled, candidates = {}, []
-        for node, conv in self._linear_ops.items():
-            x, ukernel, static = node.inputs[0], ukernel_of(node), self.has_static_weights(node)
+        """For each linear op, the fastest way from and to the plain layout, unless that is its form in NCHWc layout."""
+        target, chosen = self.target, {}
+        for position, (node, conv) in enumerate(self._linear_ops.items()):
+            ukernel, static = ukernel_of(node), self.has_static_weights(node)
             if conv.connections is not None:
-                settled[node] = Vectorization(Strategy.PIXELS, forward.estimate(target, conv, 1))
+                chosen[node] = Vectorization(Strategy.PIXELS, forward.estimate(target, conv, 1))
             elif gemv.applies(conv, ukernel, target.simd_width, static):
-                settled[node] = Vectorization(Strategy.GEMV, gemv.estimate(target, conv))
+                chosen[node] = Vectorization(Strategy.GEMV, gemv.estimate(target, conv))
             else:
-                chained = x in packable and node in packable and uses.only_consumer(x) is node
-                channel_cycles = nchwc.estimate(target, conv, ukernel, static)
-                candidates.append(Candidate(node, self._plain_vectorization(node, 1), channel_cycles, chained))
-        return settled | choose_vectorizations(candidates, target.options)
+                chosen[node] = self._plain_vectorization(node, 1)
+                if not nchwc.keeps_layout(conv, ukernel):
+                    cycles = nchwc.estimate_plain(target, conv, ukernel, static)
+                    if target.options.prefers_channels(cycles, chosen[node].cycles, position):
+                        chosen[node] = Vectorization(Strategy.CHANNELS, cycles)
+        return chosen
+
+    @functools.cached_property
+    def nchwc_forms(self) -> dict[Kernel, NchwcForm]:
+        """The kernels that could work in NCHWc layout, in blocks of one sample."""
+        target, budget, forms = self.target, self._filter_budget, {}
+        for kernel in self.batched_kernels:
+            if isinstance(kernel, FusedKernel):
+                repeated = kernel.outputs[0] in self.rematerialized
+                form = None if repeated else elementwise_form(target, kernel, self.bytecode[kernel])
+            elif conv := self._linear_ops.get(kernel):
+                form = linear_form(target, kernel, conv, self.has_static_weights(kernel), budget)
+                budget -= form.winograd.filter_words(conv) if form and form.winograd else 0
+            else:
+                form = other_form(target, kernel, self.problems.get(kernel))
+            if form:
+                forms[kernel] = form
+        return forms
+
+    @functools.cached_property
+    def layouts(self) -> Layouts:
+        """The kernels that do."""
+        options, candidates = self.target.options, {}
+        forced: dict[Kernel, bool | None] = {
+            node: options.forced_channels(i) for i, node in enumerate(self._linear_ops)
+        }
+        for kernel, form in self.nchwc_forms.items():
+            if forced.get(kernel) is not False:
+                plain = math.inf if forced.get(kernel) else self._plain_cycles(kernel, 1)
+                candidates[kernel] = Candidate(plain, form.cycles, form.reads_plain)
+        return select_layouts(self.target, self.schedule.compute, candidates, self.program.outputs)
+
+    def works_in_nchwc(self, kernel: Kernel, lanes: int) -> bool:
+        """Whether a kernel leaves its results in NCHWc layout, in blocks of `lanes` samples."""
+        return lanes == 1 and is_batched(kernel) and kernel in self.layouts.nchwc
 
     def vectorization(self, linear: Tensor, lanes: int) -> Vectorization:
-        """How a linear op fills the lanes, in blocks of `lanes` samples."""
+        """How a linear op on the plain layout fills the lanes, in blocks of `lanes` samples."""
         return self._single_sample_vectorizations[linear] if lanes == 1 else self._plain_vectorization(linear, lanes)
 
     def has_channels_across_lanes(self, kernel: Kernel) -> bool:
-        """Whether a kernel is a linear op that puts channels across the lanes, in blocks of one sample."""
+        """Whether a kernel puts channels across the lanes, in blocks of one sample."""
+        if self.works_in_nchwc(kernel, 1):
+            return True
         if not isinstance(kernel, Tensor) or kernel.op is not fused_linear:
             return False
         return self.vectorization(kernel, 1).strategy in (Strategy.CHANNELS, Strategy.GEMV)
 
     def cycles(self, kernel: Kernel, lanes: int) -> float:
         """The estimated time for one thread to compute a kernel on one block, with everything in cache."""
+        return self.layouts.nchwc[kernel] if self.works_in_nchwc(kernel, lanes) else self._plain_cycles(kernel, lanes)
+
+    def _plain_cycles(self, kernel: Kernel, lanes: int) -> float:
         target = self.target
         if isinstance(kernel, FusedKernel):
             return elementwise_cycles(target, kernel, self.bytecode[kernel], lanes)

@@ -15,6 +15,7 @@ from tinynet._cpu import lib
 from tinynet.backends.cpu.buffers import FIRST_STAGE, SETUP_STAGE, Stage
 from tinynet.backends.cpu.conv.forward import emit_linear
 from tinynet.backends.cpu.conv.matrix_product import emit_matrix_product
+from tinynet.backends.cpu.conv.nchwc_views import from_nchwc
 from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS, emit_pooling
 from tinynet.backends.cpu.conv.recurrence import emit_recurrence, fused_recurrence, fused_recurrence_gradient
 from tinynet.backends.cpu.conv.weight_gradient import emit_weight_gradient
@@ -30,6 +31,7 @@ from tinynet.backends.cpu.machine import Partition
 from tinynet.backends.cpu.plan_builder import PlanBuilder
 from tinynet.backends.cpu.planning.analysis import ProgramAnalysis, is_batched
 from tinynet.backends.cpu.planning.loops import emit_loop
+from tinynet.backends.cpu.planning.nchwc_kernels import emit_in_nchwc
 from tinynet.backends.cpu.workspace import FIRST_ARRAY_BASE
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.augmentation import roll_batch
@@ -91,7 +93,9 @@ class Emitter:
     def _emit_calls(self, analysis: ProgramAnalysis, kernel: Kernel, layout: Layout) -> None:
         """Emit a kernel of the program, or of the body of one of its loops."""
         builder = self.builder
-        if isinstance(kernel, FusedKernel):
+        if analysis.works_in_nchwc(kernel, builder.lanes):
+            self._emit_in_nchwc(analysis, kernel, layout)
+        elif isinstance(kernel, FusedKernel):
             emit_elementwise(layout, kernel, analysis.bytecode[kernel], self._unchecked)
         elif kernel.op is fused_linear:
             vectorization = analysis.vectorization(kernel, builder.lanes)
@@ -130,6 +134,15 @@ class Emitter:
             emit_loop(layout, kernel, results, body, partial(self._emit_calls, body))
         elif kernel.op not in (loop_result, fused_result):  # which their sources have written
             raise RuntimeError(f"the CPU back end has no kernel for {kernel.op.name}")
+
+    def _emit_in_nchwc(self, analysis: ProgramAnalysis, kernel: Kernel, layout: Layout) -> None:
+        form = analysis.nchwc_forms[kernel]
+        if isinstance(kernel, FusedKernel):
+            emit_in_nchwc(layout, kernel, form, analysis.bytecode[kernel], static=True)
+        else:
+            emit_in_nchwc(layout, kernel, form, analysis.problems.get(kernel), analysis.has_static_weights(kernel))
+        for y in filter(analysis.layouts.unpacked.__contains__, writes(kernel)):
+            from_nchwc(self.builder, layout.nchwc_results[y], layout.view(y))
 
     def _emit_as_soon_as_possible(self, kernel: Kernel) -> None:
         sources = [storage(x) for x in reads(kernel)]
@@ -176,9 +189,11 @@ class Emitter:
         """Let outputs overwrite inputs that nothing else will read, which halves what the cache must hold."""
         layout, aliases = self._layout, Counter(map(storage, kernel.loads))
         dead = {x for x in kernel.loads if not self._reads_left[storage(x)] and aliases[storage(x)] == 1}
+        in_nchwc = self._analysis.works_in_nchwc(kernel, self.builder.lanes)
+        try_overwrite = layout.try_overwrite_nchwc if in_nchwc else layout.try_overwrite
         for y, loads in self._analysis.bytecode[kernel].may_overwrite.items():
             # The buffer that was first used most recently is the likeliest to be in this core's cache alone.
             for x in sorted(loads, key=lambda x: layout.start(x).buffer.uses[:1], reverse=True):
-                if x in dead and layout.try_overwrite(x, y):
+                if x in dead and try_overwrite(x, y):
                     dead.remove(x)
                     break
