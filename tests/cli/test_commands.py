@@ -137,3 +137,26 @@ def test_bad_input_gives_one_line_and_writes_nothing(net, command, tmp_path, lin
     assert (complaint.startswith("tinynet: error: "), complaint.count("\n")) == (True, 1)
     assert message in complaint
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.safetensors", "x.npy"]
+
+
+def test_export_options(net, command):
+    onnx = require("onnx")
+    assert command("convert m.safetensors m.onnx --float16 --opset 11 --input-name x --fixed-size")[0] == 0
+    model = onnx.load("m.onnx")
+    assert (model.opset_import[0].version, model.graph.input[0].name) == (11, "x")
+    assert model.graph.input[0].type.tensor_type.shape.dim[2].dim_value == 6
+    assert onnx.TensorProto.FLOAT16 in {array.data_type for array in model.graph.initializer}
+    assert "named: 'x'" in command("info m.onnx")[1]
+    assert "--opset is only for an output that ends in .onnx" in command("convert m.onnx m.param --opset 13")[2]
+
+
+def test_int8_weights_are_drawn_like_float32_ones(net, command, tmp_path):
+    net.quantize(X, per_channel=False, tolerance=None).save("small.safetensors")
+    assert command("weights small.safetensors small")[0] == command("weights m.safetensors float")[0] == 0
+    for small, plain in zip(*(sorted((tmp_path / name).iterdir()) for name in ("small", "float")), strict=True):
+        np.testing.assert_allclose(np.array(Image.open(small), int), np.array(Image.open(plain), int), atol=2)
+
+
+def test_benchmark_of_a_model_that_takes_ids(net, command):
+    tn.Sequential([tn.Embedding(5, 2)], 3).save("tokens.safetensors")
+    assert "samples/s" in command("benchmark tokens.safetensors --seconds 0.001")[1]

@@ -4,6 +4,8 @@ import re
 import statistics
 import time
 from argparse import Namespace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +13,9 @@ import tinynet as tn
 from tinynet.backends import get_backend
 from tinynet.backends.cpu import instruction_sets
 from tinynet.cli.files import check_output, open_model, read_samples, write_model
+from tinynet.ir.tensor import topological
 from tinynet.layers.network import layers_in
+from tinynet.passes.index_inputs import index_uses
 
 _FEWEST_CALLS = 3
 _LONGEST_FILE_NAME = 80
@@ -72,8 +76,9 @@ def benchmark(arguments: Namespace) -> None:
     net, _ = open_model(arguments, arguments.backend)
     print(f"{net.backend.description}; threads: {tn.get_threads()}")
     rng = np.random.default_rng(0)
+    ids = set(topological([use.indices for use in index_uses(topological(net.outputs))]))  # 0 is valid in any table
     for batch_size in arguments.batch_size or [1]:
-        arrays = [rng.random((batch_size, *x.shape), np.float32) for x in net.inputs]
+        arrays = [rng.random((batch_size, *x.shape), np.float32) * (x not in ids) for x in net.inputs]
         samples = arrays if len(arrays) > 1 else arrays[0]
         net.predict(samples, batch_size)  # The first call makes the plan.
         times: list[float] = []
@@ -86,12 +91,25 @@ def benchmark(arguments: Namespace) -> None:
         print(f"batch {batch_size}: {median * 1e3:,.3f} ms, {rate} (the median of {len(times):,} calls)")
 
 
+def _is_int8(layer: tn.Layer) -> bool:
+    weight = layer.variables.get("weight")
+    return weight is not None and weight.dtype == "int8" and len(weight.shape) <= 4
+
+
+def _int8_image(layer: tn.Layer, **options: Any) -> Any:
+    """Draw an int8 layer's weights as they are stored, in the arrangement that a float32 layer's have."""
+    weight = layer.variables["weight"].value
+    tiles = weight.reshape(len(weight), *(weight.shape[1:2] if weight.ndim > 2 else (1,)), -1, weight.shape[-1])
+    tiles = tiles if layer.kind.lower().startswith("deconv") else tiles.swapaxes(0, 1)
+    return tn.pictures.weight_image(tiles, np.ones(tiles.shape[:2], bool), **options)
+
+
 def weights(arguments: Namespace) -> None:
     """Draw the weights of dense and convolution layers, as one PNG file for each."""
     net, _ = open_model(arguments)
-    layers = [layer for layer in layers_in(net.outputs) if hasattr(layer, "weight_image")]
+    layers = [layer for layer in layers_in(net.outputs) if hasattr(layer, "weight_image") or _is_int8(layer)]
     if not layers:
-        raise ValueError("the model has no float32 dense or convolution layers to draw")
+        raise ValueError("the model has no dense or convolution layers to draw")
     labels = [layer.label for layer in layers]
     if unknown := [name for name in arguments.layer if name not in labels]:
         raise ValueError(f"there is no layer {unknown[0]!r} to draw; there are {', '.join(labels)}")
@@ -101,7 +119,8 @@ def weights(arguments: Namespace) -> None:
             # A layer's name comes from the file, so it must not be able to name a path.
             name = re.sub(r"[^\w-]+", "_", layer.label, flags=re.ASCII)[:_LONGEST_FILE_NAME]
             path = arguments.folder / f"{number:0{len(str(len(layers)))}}_{name}.png"
-            images[path] = layer.weight_image(zoom=arguments.zoom, signed=arguments.signed)
+            draw = getattr(layer, "weight_image", partial(_int8_image, layer))
+            images[path] = draw(zoom=arguments.zoom, signed=arguments.signed)
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for path, image in images.items():
         image.save(path)

@@ -15,7 +15,7 @@ from tinynet.layers.base import Layer
 from tinynet.ops.convolution import deconv, dense, per_channel
 from tinynet.ops.indexing import take
 from tinynet.ops.movement import reshape, transpose
-from tinynet.ops.pointwise import equal, floor, maximum, minimum, stop_gradient, where
+from tinynet.ops.pointwise import equal, floor, maximum, minimum, stop_gradient
 from tinynet.ops.reductions import max_, min_
 
 _TOP = 255.0  # the highest level
@@ -26,7 +26,11 @@ _WIDENING = 1e-3  # added to both ends of a range of weights that are all equal
 
 def _round(x: Tensor) -> Tensor:
     """C's round, in which ties go away from zero."""
-    return where(x, floor(x + 0.5), -floor(0.5 - x))
+    return floor(abs(x) + 0.5) * (1 - 2 * (x < 0))
+
+
+def _not_zero(divisor: Tensor) -> Tensor:
+    return divisor + equal(divisor, 0.0)
 
 
 def _widened(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,7 +40,7 @@ def _widened(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
 
 def _steps(x: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """`x` rounded to whole steps from 0 and limited to a range, and the lowest step. An empty range gives zeros."""
-    per_unit = where(high - low, _TOP / (high - low), 0.0)
+    per_unit = _TOP / _not_zero(high - low) * (high > low)
     lowest = _round(low * per_unit)
     return minimum(maximum(_round(x * per_unit), lowest), lowest + _TOP * (per_unit > 0)), lowest
 
@@ -46,7 +50,7 @@ def _requantized(sums: Tensor, low: Tensor, span: Tensor) -> Tensor:
     centre, unit = low + span * 0.5, span * (1 / _SUM_LEVELS)
     least, greatest = minimum(centre + unit * (min_(sums) + 0.5), 0.0), centre + unit * (max_(sums) + 0.5)
     width = greatest - least
-    divisor = where(width, width, 1.0)
+    divisor = _not_zero(width)
     gain = floor(span * (_TOP * _FIXED_ONE) / divisor)
     # These two nearly cancel, and what their rounding to float32 leaves shifts all results by up to a few levels.
     offset = floor(low * floor(_TOP / divisor * _FIXED_ONE)) + floor(gain * 0.5)
