@@ -8,6 +8,8 @@ import statistics
 import tempfile
 import time
 import timeit
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,18 +20,24 @@ from benchmarks.chains.with_tinynet import network
 from benchmarks.workloads import CHAINS, MEDIUM_CHAINS
 from tinynet.ir.tensor import Array
 
-REPEATS = 10
+ROUNDS, CALLS = 5, 3
 CALIBRATION_SAMPLES = 8
 
 
-def microseconds(net: tn.Graph, x: Array, path: Path) -> float:
-    """The best time of one call of a model's export."""
-    net.export_onnx(path, any_size=False)
+def _session(net: tn.Graph, path: Path) -> onnxruntime.InferenceSession:
+    net.export_onnx(path, any_size=False, input_names="x")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    feeds = {session.get_inputs()[0].name: x}
-    return min(timeit.repeat(lambda: session.run(None, feeds), timer=time.thread_time, number=1, repeat=REPEATS)) * 1e6
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def race(nets: Sequence[tn.Graph], x: Array, path: Path) -> Array:
+    """The microseconds of the best call of each model's export. They take turns, so that all meet the same noise."""
+    calls = [partial(_session(net, path).run, None, {"x": x}) for net in nets]
+    rounds = [
+        [timeit.repeat(call, timer=time.thread_time, number=1, repeat=CALLS) for call in calls] for _ in range(ROUNDS)
+    ]
+    return np.asarray(np.min(rounds, axis=(0, 2)) * 1e6)
 
 
 def main() -> None:
@@ -46,9 +54,7 @@ def main() -> None:
             x, samples = (
                 rng.random((n, *net.inputs[0].shape), np.float32) for n in (arguments.batch, CALIBRATION_SAMPLES)
             )
-            times = [
-                microseconds(each, x, Path(folder, "model")) for each in (net, net.quantize(samples, tolerance=None))
-            ]
+            times = race([net, net.quantize(samples, tolerance=None)], x, Path(folder, "model"))
             ratios.append(times[0] / times[1])
             print(f"{name:<14}{times[0]:>12.0f}{times[1]:>10.0f}{ratios[-1]:>10.2f}")
     print(f"{'geometric mean':<36}{statistics.geometric_mean(ratios):>10.2f}")
