@@ -127,6 +127,7 @@ def test_an_exported_crop_fixes_the_size_that_its_window_depends_on(tmp_path):
         (lambda: tn.RandomFlip()(tn.Input(784)), "expected samples of"),
         (lambda: tn.RandomCrop(), "size or padding"),
         (lambda: tn.RandomCrop(5)(tn.Input((3, 4, 4))), "larger than the sample"),
+        (lambda: tn.RandomAffine(), "needs a rotation"),
         (lambda: tn.RandomAffine(shift=2), "share of the axis"),
         (lambda: tn.RandomAffine(scale=(1.2, 0.8)), "high end of scale"),
         (lambda: tn.RandomAffine(10)(tn.Input((3, 4))), "signal cannot be rotated"),
@@ -134,6 +135,7 @@ def test_an_exported_crop_fixes_the_size_that_its_window_depends_on(tmp_path):
         (lambda: tn.RandomCrop(2)(tn.Input((3, 4, 4)), tn.Input((5, 5))), "whole multiple or fraction"),
         (lambda: tn.RandomErasing(area=(0.1, 2)), "area must be from 0 to 1"),
         (lambda: tn.RandomBrightness(20), "amount must be from 0 to 1"),
+        (lambda: tn.Sequential([tn.Mixup(), tn.Embedding(5, 2)], 3), "after the Embedding"),
         (lambda: tn.Mixup(0), "alpha must be above 0"),
     ],
 )

@@ -7,6 +7,7 @@ import tinynet as tn
 from tests.helpers.cpu_plans import FORCINGS, forced
 from tests.helpers.support import require
 from tinynet import ops
+from tinynet.backends.numpy import NumpyBackend
 from tinynet.backends.vulkan.machine import PlanOptions
 from tinynet.ops.augmentation import roll_batch
 from tinynet.ops.warping import warp
@@ -75,3 +76,14 @@ def test_a_vulkan_chain_ends_where_samples_move_along_the_batch(vulkan):
         vulkan(PlanOptions(chains=True)), lambda x: [ops.dense(roll_batch(ops.dense(x, weight), step=1), weight)], x
     )
     np.testing.assert_array_equal(y, np.roll(x * 4, -1, 0))
+
+
+def test_a_warp_reads_on_chip_inside_a_vulkan_chain(vulkan):
+    def warped(x, transform):
+        return [ops.sum(warp(ops.tanh(x), ops.tanh(transform), size=(4, 6), fill=FILL, nearest=False), axis=1)]
+
+    rng, gpu = np.random.default_rng(0), vulkan(PlanOptions(chains=True))
+    arrays = [rng.normal(size=(5, *shape)).astype(np.float32) for shape in ((2, 5, 7), (2, 3))]
+    inputs = tuple(tn.Input(array.shape[1:]) for array in arrays)
+    assert "chain of" in gpu.compile(tn.Program(inputs, tuple(warped(*inputs)))).explain(5)
+    np.testing.assert_allclose(run(gpu, warped, *arrays), run(NumpyBackend(), warped, *arrays), atol=1e-5)

@@ -154,7 +154,7 @@ def test_two_ranks(tmp_path):
     result = launch(2, everything, tmp_path)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("epoch 4/4: loss") == 1
-    assert os.listdir(tmp_path) == ["run"]
+    assert sorted(os.listdir(tmp_path)) == ["augmented", "run"]
 
 
 def test_a_failure_on_one_rank_ends_the_job(tmp_path):

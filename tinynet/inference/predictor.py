@@ -131,7 +131,7 @@ class Predictor:
 
         def predict(parts: list[Array]) -> Sequence[Array]:
             outputs = self.predict(model, parts if len(parts) > 1 else parts[0], batch_size)
-            return [outputs] if self.network.single_output else outputs  # type: ignore[no-any-return]
+            return [outputs] if self.network.single_output else outputs
 
         shapes = tuple([array.shape[1:] for array in arrays])
         plan = self._any_size_plans.get(shapes, lambda: Context().run(_plan_any_size, model, shapes))

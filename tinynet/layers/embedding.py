@@ -5,8 +5,10 @@ from dataclasses import KW_ONLY
 from tinynet._util.checks import check_int
 from tinynet.initializers import Initializer, get_initializer
 from tinynet.ir.tensor import Shape, Tensor
+from tinynet.layers.augmentation import Mixup
 from tinynet.layers.base import Layer
 from tinynet.layers.builtin import Spatial, Weights, built_in
+from tinynet.layers.tracing import layer_output
 from tinynet.ops.indexing import take
 from tinynet.ops.movement import transpose
 
@@ -40,6 +42,10 @@ class Embedding(Layer):
         super().__post_init__()
         self.count, self.size = check_int(self.count, "count"), check_int(self.size, "size")
         get_initializer(self.weight_init)
+
+    def check_inputs(self, ids: Tensor, *others: Tensor) -> None:
+        if ids.op is layer_output and isinstance(ids.attrs["call"].layer, Mixup):
+            raise ValueError("a blend of two ids is no id; put Mixup after the Embedding")
 
     def build(self, shape: Shape) -> None:
         self.add_parameter("weight", (self.count, self.size), self.weight_init)

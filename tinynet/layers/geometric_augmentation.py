@@ -246,8 +246,9 @@ class RandomAffine(_Warping):
         for share in self.shift if isinstance(self.shift, tuple) else (self.shift,):
             check_fraction(share, "shift, a share of the axis,")
         check_choice(self.interpolation, _IS_NEAREST, "interpolation")
-        self._zoom_range()
         self._target_options()
+        if self._zoom_range() == (1, 1) and not (self.rotation or self.shear or np.any(self.shift)):
+            raise ValueError("a RandomAffine needs a rotation, shift, scale or shear, as in RandomAffine(rotation=10)")
 
     def _zoom_range(self) -> tuple[float, float]:
         if not isinstance(self.scale, tuple):
