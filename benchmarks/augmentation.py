@@ -58,13 +58,14 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=with_cells, default=with_cells)
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--backend", default="auto")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=25)
     args = parser.parse_args()
     print(f"| Workload | Step, µs | {' | '.join(args.layers)} |\n|---|{'--:|' * (len(args.layers) + 1)}")
     for chain in (chain for chain in CHAINS if chain.name in args.workloads):
         variants = [[], *([LAYERS[name](len(sample_shape(chain)) - 1)] for name in args.layers)]
         timers = [timer(chain, args.backend, layers) for layers in variants]
-        plain, *augmented = np.median([[seconds() for seconds in timers] for _ in range(args.rounds)], axis=0)
+        # Other work on the machine changes a round by more than a layer does, so the fastest round counts.
+        plain, *augmented = np.min([[seconds() for seconds in timers] for _ in range(args.rounds)], axis=0)
         print(f"| {chain.name} | {plain * 1e6:,.0f} | {' | '.join(f'{time / plain - 1:.0%}' for time in augmented)} |")
 
 

@@ -76,6 +76,12 @@ def test_lenets_shift_moves_each_image_its_own_way_and_only_in_training():
     assert (kept == dot).all()
 
 
+def test_mnist_record(run, unseen):
+    net, text = run("mnist_record", [*size(2400, 1), "--tune"])
+    assert np.mean(net.predict(unseen[0]).argmax(1) == unseen[1]) > 0.9
+    assert printed(text, "held-out accuracy") > 90
+
+
 def test_classifier(run, unseen):
     net, _ = run("classifier", size(2000, 2), "easiest_and_hardest")
     assert np.mean(net.predict(unseen[0]).argmax(1) == unseen[1]) > 0.9
