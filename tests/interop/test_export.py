@@ -62,14 +62,6 @@ def test_every_case_of_the_table_exports_or_is_refused(export, case, tmp_path):
     if refusal and export.format == "ncnn":
         with pytest.raises(ValueError, match=f"cannot export '.+': ncnn cannot express .*{refusal}"):
             export(trial.net)
-    elif case.name == "recurrent-states-and-mask":
-        trial.net.export_onnx(tmp_path / "model")
-        assert_same(run_onnx(tmp_path / "model", *trial.x), predict(trial.net, *trial.x))
-    elif (
-        case.name.startswith("recurrent") and export.format == "onnx"
-    ):  # ONNX Runtime checks the file in test_recurrent.py
-        with pytest.raises(ValueError, match="RNN"):
-            export(trial.net)
     elif case.name.startswith("random"):
         x = [np.ones((3000, *shape), np.float32) for shape in case.shapes]
         run, loaded = export(trial.net)
@@ -237,5 +229,8 @@ def test_the_manual_lists_every_importable_operator():
     from tinynet.interop.ncnn import importer as ncnn_importer
     from tinynet.interop.onnx import importer
 
-    words = set(re.findall(r"\w+", (ROOT / "docs/export.md").read_text()))
-    assert not {*importer.RULES, *ncnn_importer.RULES} - {*import_layers.CONVOLUTIONS, *import_layers.POOLINGS} - words
+    words = set(
+        re.findall(r"\w+", "".join((ROOT / "docs" / page).read_text() for page in ("export.md", "onnx-import.md")))
+    )
+    operators = {kind.removeprefix("ai.onnx.ml.") for kind in importer.RULES}
+    assert not {*operators, *ncnn_importer.RULES} - {*import_layers.CONVOLUTIONS, *import_layers.POOLINGS} - words

@@ -58,10 +58,9 @@ def test_antialiasing_leaves_an_axis_that_keeps_its_size(tmp_path):
     assert_agrees(write_resize(tmp_path, x.shape, np.float32([1, 1, 1.1, 0.5]), mode="linear", antialias=1), x)
 
 
-def test_a_resize_that_equals_upsampling_only_at_size_one_refuses_other_sizes(tmp_path):
-    path = write_resize(tmp_path, ("n", 1, "w"), np.float32([1, 1, 2]), nearest_mode="ceil")
-    with pytest.raises(ValueError, match="cannot take"):
-        tn.load_onnx(path, "numpy", input_shape=(1, 1)).predict(samples(1, 1, 4))
+def test_a_resize_that_equals_upsampling_only_at_size_one_is_right_at_other_sizes(tmp_path):
+    path, x = write_resize(tmp_path, ("n", 1, "w"), np.float32([1, 1, 2]), nearest_mode="ceil"), samples(1, 1, 4)
+    assert_same([tn.load_onnx(path, "numpy", input_shape=(1, 1)).predict(x)], run_onnx(path, x))
 
 
 @pytest.mark.parametrize("mode", ["0=1", "0=2", "0=2 6=1"])

@@ -168,8 +168,13 @@ def test_models_quantized_by_onnx_runtime_match(signed, tmp_path):
 
 
 def test_unsupported_operators_are_named_together(tmp_path):
-    nodes = node("LSTM", "x", "a"), node("Relu", "a", "b"), node("Relu", "b", "c", domain="their"), node("If", "c", "y")
-    with pytest.raises(ValueError, match=r"these operators: 'If', 'LSTM', 'their\.Relu'$"):
+    nodes = (
+        node("Det", "x", "a"),
+        node("Relu", "a", "b"),
+        node("Relu", "b", "c", domain="their"),
+        node("Unique", "c", "y"),
+    )
+    with pytest.raises(ValueError, match=r"these operators: 'Det', 'Unique', 'their\.Relu'$"):
         tn.load_onnx(written(model(["n", 3], *nodes), tmp_path))
 
 

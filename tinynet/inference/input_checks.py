@@ -43,6 +43,15 @@ def unlisted(x: Any, shape: Shape) -> Any:
     return x[0] if len(given) > len(shape) or lacks_channel_axis else x
 
 
+def repeat_scalars(items: Sequence[Any], shapes: Sequence[Shape], what: str) -> Sequence[Any]:
+    """Let one number stand for all samples of an input that has a single number for each, such as a sampling rate."""
+    is_scalar = [not shape and not np.ndim(item) for item, shape in zip(items, shapes, strict=True)]
+    if all(is_scalar) or not any(is_scalar):
+        return items
+    count = len(as_array(items[is_scalar.index(False)], what))
+    return [np.full(count, item) if repeats else item for item, repeats in zip(items, is_scalar, strict=True)]
+
+
 def as_samples(value: Any, shape: Shape, what: str, *, any_size: bool = False) -> Array:
     """Return a view of shape (N, *shape), or raise an error that suggests the fix.
 

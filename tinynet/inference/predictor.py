@@ -9,10 +9,10 @@ import numpy as np
 from tinynet._util.cache import Cache, PlanCache
 from tinynet._util.checks import check_int
 from tinynet.backends.base import Data, Executable, NonFiniteError
+from tinynet.inference.free_inputs import find_free_inputs
 from tinynet.inference.inference_graph import Inference
 from tinynet.inference.input_checks import check_finite, common_length
 from tinynet.inference.interface import Model
-from tinynet.inference.step_vectors import find_step_vectors
 from tinynet.inference.tiled_inference import TiledExecutable, TilePlan, largest_sample, plan_tiles
 from tinynet.ir import locks
 from tinynet.ir.tensor import Array, Shape, tracing
@@ -74,7 +74,7 @@ class Predictor:
         self.network = network
         self._variables = VariableSet(variables_in(network.outputs))
         self._has_user_layers = bool(user_layers_in(network.outputs))
-        self.step_vectors = find_step_vectors(network.outputs)
+        self.free_inputs = find_free_inputs(network.outputs)
         self.clear()
 
     def clear(self) -> None:
@@ -148,7 +148,7 @@ class Predictor:
         executable = inference.executables.get(
             (backend, inference.folded()), lambda: compile_inference(model, inference), size=()
         )
-        if arrays[0] is not x:
+        if arrays[0] is not x or (model.signature and model.signature.has_wide_integers):  # which `samples` checks
             self._last_call = _LastCall()
             return executable.run(Data(arrays, count), batch_size)
         run = executable.specialize(count, batch_size)

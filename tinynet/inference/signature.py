@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from tinynet._util.checks import check_choice
+from tinynet.inference.input_checks import check_range
+from tinynet.ir.tensor import Array
+from tinynet.ops.indexing import MAX_FLOAT_ROWS
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_WIDE_INTEGERS = {"int32", "int64", "uint32", "uint64"}
 _DTYPES = {name: name for name in ("float16", "float32", "float64", "bool", *_INTEGERS)}
 
 
@@ -54,6 +58,10 @@ class Signature(NamedTuple):
             return cls(_numbered("input", inputs), _numbered("output", outputs))
         return cls(_checked(stored[0], inputs, "the input names"), _checked(stored[1], outputs, "the output names"))
 
+    @property
+    def has_wide_integers(self) -> bool:
+        return any(endpoint.dtype in _WIDE_INTEGERS for endpoint in self.inputs)
+
     def renamed(self, input_names: str | Sequence[str] | None, output_names: str | Sequence[str] | None) -> "Signature":
         """The same with the names that a user gives. None keeps the present ones."""
         result = Signature(
@@ -63,3 +71,11 @@ class Signature(NamedTuple):
         if result != self and len(set(names)) < len(names):
             raise ValueError(f"the names of the inputs and outputs must all differ, but they are {names}")
         return result
+
+
+def check_integers(arrays: Sequence[Array], signature: Signature, what: str) -> None:
+    """Refuse whole numbers that the file computes with exactly, but that float32 would round."""
+    for array, endpoint in zip(arrays, signature.inputs, strict=True):
+        if endpoint.dtype in _WIDE_INTEGERS and array.size:
+            problem = f"the model computes with {endpoint.name!r} in float32, which counts only to {MAX_FLOAT_ROWS:,}"
+            check_range(array, what, -MAX_FLOAT_ROWS, MAX_FLOAT_ROWS, problem)

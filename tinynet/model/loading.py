@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import TypeAlias, cast
 
+import numpy as np
+
 from tinynet._util.checks import check_bool
 from tinynet._util.paths import PathLike, checked_path
 from tinynet.backends import get_backend
@@ -21,28 +23,34 @@ def load(path: PathLike, backend: str | Backend = "auto", *, precision: str | No
 
 
 def load_onnx(
-    path: PathLike,
+    path: PathLike | bytes,
     backend: str | Backend = "auto",
     *,
     precision: str | None = None,
     input_shape: InputShapes = None,
-    batch_axis: bool = True,
+    outputs: str | Sequence[str] | None = None,
+    batch_axis: bool | int | Sequence[int | None] = True,
+    per_sample: bool = False,
 ) -> Graph:
-    """Return a feedforward ONNX model as a tinynet model, which can be trained further.
+    """Return an ONNX model as a tinynet model, which can be trained further. It takes and gives the batch first.
 
     Args:
-        path: The .onnx file.
+        path: The .onnx file, or its content.
         backend: The back end that the model runs on.
         precision: "float32" (the default) or "mixed", as for `Graph`.
         input_shape: The shape of one sample (a list of them, for several inputs), if the file leaves it open.
-        batch_axis: If False, the file's inputs have no batch axis, so the whole of each is one sample.
+        outputs: The names of the values to give in place of the file's outputs. Only what they need is read.
+        batch_axis: The axis of the inputs that holds the batch, or a list with an axis or None for each input. True
+            finds them. With False there is none, so the whole of each input is one sample.
+        per_sample: Compute what the file gives for a batch of 1, even if it mixes the samples of a larger one.
     """
     from tinynet.interop.onnx import importer
 
-    batch_axis = check_bool(batch_axis, "batch_axis")
-    return cast(
-        Graph, importer.load(checked_path(path), get_backend(backend, precision), input_shape, batch_axis, CONSTRUCTORS)
-    )
+    source = bytes(path) if isinstance(path, bytes | bytearray | memoryview) else checked_path(path)
+    names = None if outputs is None else check_names(outputs, "outputs")
+    axes = bool(batch_axis) if isinstance(batch_axis, np.bool_) else batch_axis
+    options = importer.Options(input_shape, axes, check_bool(per_sample, "per_sample"), names)
+    return cast(Graph, importer.load(source, get_backend(backend, precision), options, CONSTRUCTORS))
 
 
 def load_ncnn(

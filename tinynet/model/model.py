@@ -17,12 +17,12 @@ from tinynet._util.checks import check_bool, check_int
 from tinynet._util.paths import PathLike
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
+from tinynet.inference.free_inputs import as_free_samples
 from tinynet.inference.inference_graph import Inference
-from tinynet.inference.input_checks import as_samples, as_tuple, unlisted
+from tinynet.inference.input_checks import as_samples, as_tuple, repeat_scalars, unlisted
 from tinynet.inference.interface import INFERENCE_STREAM, TRAINING_STREAM, WEIGHT_STREAM, Constructors
 from tinynet.inference.predictor import Predictor
-from tinynet.inference.signature import Signature
-from tinynet.inference.step_vectors import as_steps
+from tinynet.inference.signature import Signature, check_integers
 from tinynet.inference.tiled_inference import TileLimits
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.layers.base import Layer
@@ -615,12 +615,17 @@ class Graph(Layer):
         """Return the user's data as one array of samples for each input. `what` names the data in errors."""
         if type(x) is not np.ndarray and len(self.inputs) == 1:
             x = unlisted(x, self.inputs[0].shape)
-        pairs = zip(as_tuple(x, len(self.inputs), what), self.inputs, strict=True)
-        vectors = self._predictor.step_vectors
-        return [
-            as_steps(item, tensor, what) if tensor in vectors else as_samples(item, tensor.shape, what, any_size=True)
-            for item, tensor in pairs
-        ]
+        items, arrays = as_tuple(x, len(self.inputs), what), []
+        if len(items) > 1:
+            items = repeat_scalars(items, [tensor.shape for tensor in self.inputs], what)
+        for item, tensor in zip(items, self.inputs, strict=True):
+            if tensor in self._predictor.free_inputs:
+                arrays.append(as_free_samples(item, tensor, what))
+            else:
+                arrays.append(as_samples(item, tensor.shape, what, any_size=True))
+        if self.signature is not None:
+            check_integers(arrays, self.signature, what)
+        return arrays
 
 
 class Sequential(Graph):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tinynet.interop.common.spelled_out import recognize_spelled_out
 from tinynet.ir.rewrite import Match, OpsWhere, apply_rules, rule
 from tinynet.ir.tensor import Array, Op, Shape, Tensor, as_tensor, constant
 from tinynet.ops import activations as act
@@ -143,7 +144,7 @@ def recognize_pattern(match: Match) -> Tensor | None:
 
 def _affine(x: Tensor, scale: Array, shift: Array) -> Tensor:
     vectors = as_tensor(np.ravel(scale)), as_tensor(np.ravel(shift))
-    if x.op is standardize:
+    if x.op is standardize and x.attrs["groups"] is not None:
         return group_norm(x.inputs[0], *vectors, groups=x.attrs["groups"], eps=x.attrs["eps"])
     return scale_shift(x, *vectors)
 
@@ -173,4 +174,5 @@ def sink_transpose(match: Match) -> Tensor | None:
 
 def canonicalize(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Return the canonical form of each tensor."""
-    return apply_rules("canonicalize", tensors, [merge_transposes, simplify_reshape, sink_transpose, recognize_pattern])
+    rules = [merge_transposes, simplify_reshape, sink_transpose, recognize_pattern]
+    return apply_rules("canonicalize", recognize_spelled_out(tensors), rules)

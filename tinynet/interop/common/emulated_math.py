@@ -1,24 +1,34 @@
 """Elementwise functions that files may hold and tinynet has no single op for, built from its ops."""
 
 import math
+from functools import partial
 
 import numpy as np
 
-from tinynet.ir.tensor import Tensor, constant
+from tinynet.ir.tensor import Op, Tensor, constant
 from tinynet.ops.activations import clip, normal_density_and_tail, relu
 from tinynet.ops.pointwise import (
+    equal,
+    exp,
     floor,
+    log1p,
     maximum,
     minimum,
     nan_where,
+    polynomial,
+    sqrt,
     stop_gradient,
     tanh,
     where,
 )
+from tinynet.ops.reductions import max_, sum_
 
 _NO_BOUND = 3.4e38  # files write float32's largest value for "no bound"
 _SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 _QUOTIENT_BITS = 128  # a finite float32 is below 2 to this power
+_ATAN_TERMS = 9  # of the Taylor series, which is then within 1e-8 up to tan(π/8)
+_SEARCH_PARTS, _SEARCH_ROUNDS = 256, 5  # which narrow an interval by 2⁴⁰, far beyond float32's precision
+_SEARCH_BOUND = 1e30  # so that a sum over the batch stays finite
 
 
 def clamp(x: Tensor, low: float, high: float) -> Tensor:
@@ -34,12 +44,77 @@ def ceil(x: Tensor) -> Tensor:
     return -floor(-x)
 
 
+def truncate(x: Tensor) -> Tensor:
+    return where(x, floor(x), ceil(x))
+
+
+def sign(x: Tensor) -> Tensor:
+    return (x > 0) - (x < 0)
+
+
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    """a // b for whole numbers. The remainder corrects a quotient that was rounded across a whole number."""
+    quotient = floor(a / b)
+    remainder = (a - quotient * b) * sign(b)
+    return quotient + (remainder >= abs(b)) - (remainder < 0)
+
+
+def divide_unless_zero(x: Tensor, divisor: Tensor) -> Tensor:
+    return x / (divisor + equal(divisor, 0.0))
+
+
+def expm1(x: Tensor) -> Tensor:
+    """exp(x) − 1. Near zero it is 2t / (1 − t) with t = tanh(x / 2), which does not cancel."""
+    t = tanh(clip(x) * 0.5)
+    return where(abs(x) < 1, 2 * t / (1 - t), exp(x) - 1)
+
+
+def _small_atan(t: Tensor) -> Tensor:
+    """The arctangent within ±1: twice the Taylor series at the tangent of half the angle."""
+    half = t / (1 + sqrt(1 + t * t))
+    return 2 * half * polynomial(half * half, [(-1) ** k / (2 * k + 1) for k in reversed(range(_ATAN_TERMS))])
+
+
+def atan(x: Tensor) -> Tensor:
+    is_large = abs(x) > 1
+    angle = _small_atan(where(is_large, sign(x) / maximum(abs(x), 1.0), x))
+    return where(is_large, sign(x) * (math.pi / 2) - angle, angle)
+
+
+def asin(x: Tensor) -> Tensor:
+    return 2 * _small_atan(x / (1 + sqrt((1 - x) * (1 + x))))
+
+
+def acos(x: Tensor) -> Tensor:
+    return 2 * atan(sqrt((1 - x) / (1 + x)))
+
+
+def acosh(x: Tensor) -> Tensor:
+    return log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1))
+
+
+def batch_max(x: Tensor) -> Tensor:
+    """The largest of one number for each sample, from sums over the batch, which are the only ops that mix samples.
+
+    Each round divides the interval that holds the maximum, and keeps the last part that any sample reaches.
+    """
+    bounded = stop_gradient(clip(x, low=-_SEARCH_BOUND, high=_SEARCH_BOUND))
+    reach = sum_(abs(bounded), batch=True)
+    low, fractions = -reach, np.arange(_SEARCH_PARTS) / _SEARCH_PARTS
+    for level in range(_SEARCH_ROUNDS):
+        thresholds = low + reach * (2 * fractions / _SEARCH_PARTS**level)
+        low = max_(where(sum_(bounded >= thresholds, axis=(), batch=True), thresholds, low))
+    is_largest = bounded >= low
+    return sum_(where(is_largest, x, 0.0), batch=True) / sum_(is_largest, batch=True)
+
+
 def hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
     return clip(x * alpha + beta, low=0.0, high=1.0)
 
 
+@partial(Op, composite=True, registered=False)
 def erf(x: Tensor) -> Tensor:
-    """Compute the error function from the tail of the normal distribution."""
+    """The error function, from the tail of the normal distribution. It is one node until GELU has been looked for."""
     magnitude = 1 - 2 * normal_density_and_tail(x * math.sqrt(2))[1]
     return where(x, magnitude, -magnitude)
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from tinynet._util.checks import check_shape
 from tinynet.inference.signature import Endpoint
-from tinynet.ir.tensor import Array, Shape, Tensor, as_tensor, topological
+from tinynet.ir.tensor import Array, Shape, Spec, Tensor, as_tensor, private_op, topological
+from tinynet.layers.base import Layer
 from tinynet.serialization.limits import MAX_CONSTANTS
 
 MAX_EDGES = 50_000  # the inputs of all the ops that a file's nodes become
@@ -26,6 +27,13 @@ class Int8Weights(NamedTuple):
 def fingerprint(weights: Array) -> tuple[int, float, float]:
     """A key for an array that stays the same however it is reshaped or transposed."""
     return weights.size, float(weights.min()), float(weights.max())
+
+
+@private_op
+def call_layer(*inputs: Tensor, layer: Layer, position: int | None) -> Spec:
+    """A call of a layer that has its weights already, or the result at `position` of a call that gives several."""
+    result = layer(*inputs)
+    return result.spec if position is None else result[position].spec  # type: ignore[no-any-return]
 
 
 @dataclass
@@ -49,8 +57,18 @@ class ImportedGraph:
     weight_names: dict[Tensor, str] = field(default_factory=dict)  # the file's name for weights, which nodes may share
     fixed_weights: set[Tensor] = field(default_factory=set)  # weights that must not train, such as a resize filter
     fixed_size: bool = False  # Something was derived from the spatial sizes, so the model must refuse other sizes.
-    sizes_guessed: bool = False  # The file left spatial sizes open, and GUESSED_SIZE stands in.
+    guessed_size: int = GUESSED_SIZE
+    open_shapes: list[Sequence[int | None]] = field(default_factory=list)  # of the inputs, with None for each guess
+    checked_inputs: dict[Tensor, Tensor] = field(default_factory=dict)  # inputs behind the ops that check their sizes
     edges: int = 0  # charged so far
+
+    @property
+    def sizes_guessed(self) -> bool:
+        return any(None in shape for shape in self.open_shapes)
+
+    @property
+    def is_over_budget(self) -> bool:
+        return self.value_budget < 0 or self.edges > MAX_EDGES
 
     @classmethod
     def for_file_size(cls, count: int) -> "ImportedGraph":
@@ -92,11 +110,12 @@ class ImportedGraph:
                 or any(size not in (None, n) for size, n in zip(declared, shape, strict=True))
             ):
                 raise ValueError(f"input_shape is {shape}, but a sample of {name!r} has {tuple(declared)}")
+            self.open_shapes.append(shape)
             return shape
-        if declared is None or None in declared[:1]:
+        if declared is None:
             raise ValueError(f"it does not say what shape {name!r} has; pass input_shape=")
-        self.sizes_guessed |= None in declared
-        return tuple(GUESSED_SIZE if size is None else size for size in declared)
+        self.open_shapes.append(declared)
+        return tuple(self.guessed_size if size is None else size for size in declared)
 
 
 def shape_per_input(input_shape: Any, count: int) -> Sequence[Any]:

@@ -1,45 +1,19 @@
 """Resizing with arbitrary scales, as a product with a fixed matrix along each axis."""
 
-import math
-
 import numpy as np
 
 from tinynet.interop.common.emulated_spatial import dense_along_axis, dense_axis_weights
 from tinynet.interop.common.imported_graph import ImportedGraph
 from tinynet.ir.tensor import Array, Tensor
+from tinynet.ops.interpolation import filter_matrix
 
 
 def interpolate_axis(
-    graph: ImportedGraph,
-    x: Tensor,
-    axis: int,
-    sources: Array,
-    *,
-    cubic: float | None = None,
-    filter_scale: float = 1.0,
-    exclude_outside: bool = False,
+    graph: ImportedGraph, x: Tensor, axis: int, sources: Array, *, cubic: float | None = None
 ) -> Tensor:
-    """Sample `x` at the fractional positions `sources` along an axis.
-
-    The filter is linear or, if `cubic` gives its coefficient, Keys' cubic. `filter_scale` widens it for
-    antialiasing. Cells beyond the ends repeat the edge or, with `exclude_outside`, get no weight.
-    """
-    size, radius = x.shape[axis], math.ceil((1 if cubic is None else 2) * filter_scale)
-    graph.charge(len(sources) * (size + 16 * radius))
-    sources = sources.astype(np.float64)
-    cells = np.floor(sources)[:, None].astype(np.int64) + np.arange(1 - radius, radius + 1)
-    distance = abs(cells - sources[:, None]) / filter_scale
-    if cubic is None:
-        weights = np.maximum(1 - distance, 0)
-    else:
-        near, far = (
-            ((cubic + 2) * distance - (cubic + 3)) * distance**2 + 1,
-            cubic * (((distance - 5) * distance + 8) * distance - 4),
-        )
-        weights = np.where(distance <= 1, near, far * (distance < 2))
-    weights *= (cells >= 0) & (cells < size) if exclude_outside else 1
-    matrix = np.zeros((len(sources), size))
-    np.add.at(matrix, (np.arange(len(sources))[:, None], cells.clip(0, size - 1)), weights / weights.sum(1)[:, None])
+    """Sample `x` at the fractional positions `sources` along an axis, with the filter of `filter_matrix`."""
+    graph.charge(len(sources) * (x.shape[axis] + 32))
+    matrix = filter_matrix(x.shape[axis], sources, cubic=cubic)
     weight = dense_axis_weights(graph, matrix, x)
     graph.fixed_weights.add(weight)
     graph.fixed_size = True

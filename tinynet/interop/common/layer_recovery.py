@@ -9,9 +9,9 @@ from tinynet.backends.base import Backend
 from tinynet.inference.interface import Constructors, Model
 from tinynet.inference.signature import Signature
 from tinynet.interop.common.canonicalize import ACTIVATIONS, canonicalize, per_channel_values
-from tinynet.interop.common.imported_graph import GUESSED_SIZE, ImportedGraph, Int8Weights
+from tinynet.interop.common.imported_graph import ImportedGraph, Int8Weights, call_layer
 from tinynet.interop.common.int8_recovery import recover_int8
-from tinynet.interop.common.untrusted import errors_located
+from tinynet.interop.common.untrusted import SamplesMixed, errors_located
 from tinynet.ir.rewrite import Uses
 from tinynet.ir.tensor import Array, Op, Tensor, constant, topological
 from tinynet.ir.variable import Variable
@@ -91,6 +91,7 @@ class _LayerRecovery:
         self.names = {canonical[node]: graph.names[node] for node in reversed(nodes) if node in graph.names}
         self.uses = Uses(self.outputs)
         self.used_names: set[str] = set()
+        self.calls: dict[tuple[Layer, tuple[Tensor, ...]], Any] = {}
         self.first_layer_by_weight: dict[str, Layer] = {}  # by the file's name for their weights
 
     def _layer_type(self, node: Tensor) -> tuple[str, dict[str, Any]] | None:
@@ -164,12 +165,26 @@ class _LayerRecovery:
         self._set_weights(layer, node, weights)
         return layer, last
 
+    def _name(self, layer: Layer, name: str | None) -> None:
+        if name and layer.name is None and name not in self.used_names:
+            layer.name = name
+            self.used_names.add(name)
+
+    def _call(self, node: Tensor, name: str | None, inputs: tuple[Tensor, ...]) -> Tensor:
+        """Apply the layer of a `call_layer`, once for all the nodes that stand for its results."""
+        layer, position = node.attrs["layer"], node.attrs["position"]
+        if (layer, inputs) not in self.calls:
+            self._name(layer, name)
+            self.calls[layer, inputs] = layer(*inputs)
+        result: Tensor = self.calls[layer, inputs] if position is None else self.calls[layer, inputs][position]
+        return result
+
     def apply_layers(self) -> list[Tensor]:
         """Apply the layers to the graph's inputs and return the outputs. Ops without a layer stay ops."""
         # A Reshape to its own shape makes the model refuse other input sizes.
         values = {
             x: Reshape(x.shape)(x) if self.graph.fixed_size and len(x.shape) > 1 else x for x in self.graph.inputs
-        }
+        } | self.graph.checked_inputs
         for node in topological(self.outputs, values):
             if node in values:
                 continue
@@ -177,17 +192,31 @@ class _LayerRecovery:
             with errors_located(repr(name or node.op.name)):
                 if node.op is constant and np.isnan(node.attrs["value"]).any():
                     raise ValueError("it holds NaN")
+                if node.op is call_layer:
+                    values[node] = self._call(node, name, tuple(values[x] for x in node.inputs))
+                    continue
                 layer, last = self._build_layer(node) if node.inputs and node.inputs[0].batched else (None, node)
                 if layer is None:
                     values[node] = node.with_inputs([values[x] for x in node.inputs])
                     continue
-                layer.name = name if name and name not in self.used_names else None
-                self.used_names.add(name or "")
+                self._name(layer, name)
                 data_inputs = node.inputs if node.op in (add, concat) else node.inputs[:1]  # The others are weights.
                 values[last] = layer(*(values[x] for x in data_inputs))
             while node is not last:  # The ops that were fused into the layer have no other consumer.
                 values[node], node = values[last], self.uses.consumers(node)[0]
         return [values[y] for y in self.outputs]
+
+
+def _check_guess(graph: ImportedGraph, model: Model) -> None:
+    """Guessed sizes do no harm only if the model also works at another size."""
+
+    def trace(guess: int) -> None:
+        model.trace([tuple(guess if size is None else size for size in shape) for shape in graph.open_shapes])
+
+    try:
+        trace(2 * graph.guessed_size)
+    except ValueError:  # A sequence may have a greatest length.
+        trace(graph.guessed_size // 2)
 
 
 def _to_model(graph: ImportedGraph, backend: Backend, constructors: Constructors) -> Model:
@@ -198,13 +227,8 @@ def _to_model(graph: ImportedGraph, backend: Backend, constructors: Constructors
     if graph.input_endpoints:
         endpoints = graph.input_endpoints, graph.output_endpoints
         model.signature = Signature.checked(endpoints, len(graph.inputs), len(outputs))
-    if graph.sizes_guessed:  # The guess does no harm only if the model also works at another size.
-        model.trace(
-            [
-                tuple(2 * size if axis and size == GUESSED_SIZE else size for axis, size in enumerate(x.shape))
-                for x in graph.inputs
-            ]
-        )
+    if graph.sizes_guessed:
+        _check_guess(graph, model)
     return model
 
 
@@ -214,8 +238,8 @@ def build_model(graph: ImportedGraph, read: Callable[[], None], backend: Backend
         read()
         return _to_model(graph, backend, constructors)
     except ValueError as error:
-        if not graph.sizes_guessed:
+        if not graph.sizes_guessed or isinstance(error, SamplesMixed):
             raise
         raise ValueError(
-            f"it leaves its input size open, so pass input_shape=; with sizes of {GUESSED_SIZE}: {error}"
+            f"it leaves its input size open, so pass input_shape=; with sizes of {graph.guessed_size}: {error}"
         ) from None

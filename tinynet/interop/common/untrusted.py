@@ -13,6 +13,16 @@ MAX_FILE_BYTES = 2**31 - 1  # of one file, which is also the most that a protoco
 MAX_NODES = 10_000
 
 
+class SamplesMixed(ValueError):
+    """The file does something along its batch axis that is not the same as treating each sample alone."""
+
+    def __init__(self, what: str = "it works along the batch axis") -> None:
+        super().__init__(
+            f"{what}. If the model has no batch axis, pass batch_axis=False; if that is another axis, pass its number; "
+            "to run the file on each sample alone, pass per_sample=True"
+        )
+
+
 def read_file(path: PathLike, limit: int = MAX_FILE_BYTES) -> bytes:
     """Read a whole file, unless it has more than `limit` bytes."""
     if not 0 <= (size := file_size(path)) <= limit:
@@ -35,6 +45,9 @@ def errors_located(where: str) -> Iterator[None]:
     try:
         with np.errstate(all="ignore"):
             yield
+    except SamplesMixed as error:
+        error.args = (f"{where}: {error}",)
+        raise error from None
     except ValueError as error:
         raise ValueError(f"{where}: {str(error)[:4000]}") from None
     except (TypeError, LookupError, AttributeError, ArithmeticError) as error:

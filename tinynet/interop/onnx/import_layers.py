@@ -1,5 +1,7 @@
-"""Import rules for ONNX's convolutions, matrix products and pooling."""
+"""Import rules for ONNX's convolutions and pooling."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,13 +9,29 @@ import numpy as np
 from tinynet._util.checks import check_choice, check_int, check_int_tuple
 from tinynet.interop.common import emulated_spatial
 from tinynet.interop.common.windows import Pads
-from tinynet.interop.onnx.node_reader import KnownArray, NodeReader, Value, rule
+from tinynet.interop.onnx.node_reader import NodeReader, NodeRule, Result, rule
 from tinynet.ir.geometry import ceil_mode_padding, resolve_conv_axes, same_padding, split_same_padding, window_extent
 from tinynet.ir.tensor import Shape, Tensor
 from tinynet.ops.convolution import conv, deconv
-from tinynet.ops.movement import pad, transpose
 
 _AUTO_PAD_MODES = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower", "VALID": "valid"}
+
+
+def for_each_image(function: Callable[[NodeReader, Tensor], Tensor]) -> NodeRule:
+    """Make the rule of an operator on (batch, channels, ...) from a function on one item of that batch."""
+
+    def apply(node: NodeReader) -> Result:
+        attributes = dict(node.attributes)
+
+        def on_image(x: Tensor) -> list[Tensor]:
+            node.attributes = dict(attributes)
+            return [function(node, x)]
+
+        if len(node.shape()) < 2:
+            raise ValueError(f"it needs (batch, channels, ...), but its input has shape {node.shape()}")
+        return node.layouts.map_rows(on_image, node.computed())[0]
+
+    return apply
 
 
 def record_weight_name(node: NodeReader, position: int, weights: Tensor) -> Tensor:
@@ -24,11 +42,7 @@ def record_weight_name(node: NodeReader, position: int, weights: Tensor) -> Tens
 
 def read_weights(node: NodeReader, *positions: int) -> list[Tensor]:
     """Read those of the constant inputs at `positions` that are present."""
-    return [
-        record_weight_name(node, p, node.graph.constant(node.embed(node.constant_input(p))))
-        for p in positions
-        if node.has(p)
-    ]
+    return [record_weight_name(node, p, node.graph.constant(node.array(p))) for p in positions if node.has(p)]
 
 
 def _per_axis(node: NodeReader, name: str, rank: int, default: int | None = 1) -> Shape:
@@ -45,17 +59,17 @@ def _padding(node: NodeReader, rank: int) -> str | Pads:
 
 
 def _input_and_padding(
-    node: NodeReader, kernel: Shape, stride: Shape, dilation: Shape, fill: float | None
+    node: NodeReader, given: Tensor, kernel: Shape, stride: Shape, dilation: Shape, fill: float | None
 ) -> tuple[Tensor, Any]:
     """Return the input and its padding. A Pad that tinynet wrote for a "same" mode becomes that mode again."""
-    padding, given = _padding(node, len(kernel)), node.value()
-    if isinstance(given, Tensor) and given in node.context.same_padded and padding == ((0, 0),) * len(kernel):
+    padding = _padding(node, len(kernel))
+    if given in node.context.same_padded and padding == ((0, 0),) * len(kernel):
         x, mode, *found = node.context.same_padded[given]
         node.graph.charge(16 * sum(stride))
         axes = zip(x.shape[1:], kernel, stride, dilation, strict=True)
         if found == [[(0, 0), *(same_padding(size, k, s, d, mode) for size, k, s, d in axes)], fill]:
             return x, mode
-    return node.channels_first(), padding
+    return given, padding
 
 
 def _spatial_rank(node: NodeReader) -> int:
@@ -86,7 +100,8 @@ def _deconv_padding(node: NodeReader, x: Tensor, extents: list[int], stride: Sha
 
 
 @rule("Conv", "ConvTranspose")
-def _conv(node: NodeReader) -> Value:
+@for_each_image
+def _conv(node: NodeReader, x: Tensor) -> Tensor:
     rank, groups, (weight, *bias) = (
         _spatial_rank(node),
         check_int(node.attribute("group", 1), "group"),
@@ -96,10 +111,9 @@ def _conv(node: NodeReader) -> Value:
     if len(kernel) != rank or tuple(node.attribute("kernel_shape", kernel)) != kernel or weight.shape[0] % groups:
         raise ValueError(f"its weights of {weight.shape} do not fit its attributes and an input of {node.shape()}")
     if node.kind == "Conv":
-        x, padding = _input_and_padding(node, kernel, stride, dilation, 0)
+        x, padding = _input_and_padding(node, x, kernel, stride, dilation, 0)
         settings = {"padding": padding}
     else:
-        x = node.channels_first()
         settings = _deconv_padding(
             node, x, [window_extent(k, d) for k, d in zip(kernel, dilation, strict=True)], stride
         )
@@ -107,75 +121,37 @@ def _conv(node: NodeReader) -> Value:
     return op(x, weight, *bias, stride=stride, dilation=dilation, groups=groups, **settings)
 
 
-def _transpose_matrices(x: Tensor) -> Tensor:
-    rank = len(x.shape)
-    return transpose(x, axes=(*range(rank - 2), rank - 1, rank - 2))
-
-
-def _times_constant_matrix(node: NodeReader, a: Tensor, b: KnownArray, alpha: float, trans_b: bool) -> Tensor:
-    """Build a product with a constant matrix as a dense layer along the last axis, so that it can train."""
-    matrix = node.embed(b) if trans_b else node.embed(b).T
-    weight = record_weight_name(node, 1, emulated_spatial.dense_axis_weights(node.graph, matrix * np.float32(alpha), a))
-    return emulated_spatial.dense_along_axis(a, weight, axis=len(a.shape) - 1)
-
-
-def _general_product(node: NodeReader, a: Tensor, trans_b: bool) -> Tensor:
-    """Multiply `a` by the second input, unless that would broadcast or sum over the batch axis."""
-    rank_a, rank_b = len(node.shape(0)), len(node.shape(1))
-    batched_rank = max(rank_a, rank_b, 3)  # An operand needs a batch axis in front of its matrix.
-    a_misaligned = a.batched and rank_a < rank_b
-    b_misaligned = isinstance(node.value(1), Tensor) and rank_b < batched_rank
-    if node.batch_axes and (a_misaligned or b_misaligned):
-        raise node.batch_axis_error()
-    b = node.tensor(1, batched_rank)
-    b = _transpose_matrices(b) if trans_b else b
-    if a.shape[-1] != b.shape[-2:][0]:
-        raise ValueError(f"it cannot multiply {node.shape(0)} by {node.shape(1)}")
-    return a @ b
-
-
-@rule("Gemm", "MatMul")
-def _matmul(node: NodeReader) -> Value:
-    """Import alpha·A·B + beta·C. MatMul has neither the factors nor C."""
-    alpha, beta = float(node.attribute("alpha", 1.0)), float(node.attribute("beta", 1.0))
-    trans_a, trans_b = node.attribute("transA", 0), node.attribute("transB", 0)
-    if node.batch_axes and (trans_a or (len(node.shape()) < 2 and isinstance(node.value(), Tensor))):
-        raise node.batch_axis_error()
-    rank = max(len(node.shape(0)), len(node.shape(1)))
-    a, b = node.tensor(0, rank), node.value(1)
-    a = _transpose_matrices(a) if trans_a else a
-    if isinstance(b, KnownArray) and b.value.ndim == 2 and a.batched:
-        y = _times_constant_matrix(node, a, b, alpha, trans_b)
-    else:
-        y = _general_product(node, a, trans_b) * alpha
-    if not node.has(2):
-        return y
-    if isinstance(c := node.value(2), KnownArray):
-        node.inputs[2] = c._replace(value=c.value * np.float32(beta))
-        return y + node.tensor(2, rank)
-    if node.batch_axes and len(node.shape(2)) != rank:
-        raise node.batch_axis_error()
-    return y + c * beta
-
-
 @rule("MaxPool", "AveragePool")
-def _pool(node: NodeReader) -> Value:
+@for_each_image
+def _pool(node: NodeReader, x: Tensor) -> Tensor:
     node.ignore("storage_order")
     rank = _spatial_rank(node)
     size, stride = _per_axis(node, "kernel_shape", rank, None), _per_axis(node, "strides", rank)
     dilation = _per_axis(node, "dilations", rank)
     count_padding = None if node.kind == "MaxPool" else bool(node.attribute("count_include_pad", 0))
     neutral_fill = {None: -np.inf, True: 0, False: None}[count_padding]  # No fill can stand for uncounted padding.
-    x, padding = _input_and_padding(node, size, stride, dilation, neutral_fill)
+    x, padding = _input_and_padding(node, x, size, stride, dilation, neutral_fill)
     ceil_mode = bool(node.attribute("ceil_mode", 0))
     if max(dilation) == 1:
         return emulated_spatial.pool(x, size, stride, padding, count_padding, ceil_mode)
     if ceil_mode and not isinstance(padding, str):
         extents = tuple(window_extent(k, d) for k, d in zip(size, dilation, strict=True))
         wider: Any = ceil_mode_padding(rank, extents, stride, padding)
-        if count_padding and tuple(wider) != padding:  # Only the stated padding counts in the mean.
-            x, count_padding = pad(x, widths=((0, 0), *padding)), False
-            wider = [(0, new - old) for (_, new), (_, old) in zip(wider, padding, strict=True)]
+        if count_padding and tuple(wider) != padding:
+            raise ValueError("the standard and ONNX Runtime disagree on dilation with ceil_mode and count_include_pad")
         padding = wider
     axes = resolve_conv_axes(x.shape[1:], size, stride, padding, dilation)
     return emulated_spatial.dilated_pool(node.graph, x, axes, count_padding)
+
+
+@rule("LpPool")
+def _lp_pool(node: NodeReader) -> Result:
+    """A sum over each window is a mean that counts the padding, times the window's size."""
+    power, x = node.attribute("p", 2), node.computed()
+    if node.attribute("ceil_mode", 0):
+        raise ValueError("its ceil_mode is not supported")
+    attributes, node.attributes = node.attributes, {}
+    means = node.as_computed(
+        node.call("AveragePool", x.holding(abs(x.tensor) ** power), **attributes, count_include_pad=1)
+    )
+    return means.holding((means.tensor * math.prod(attributes["kernel_shape"])) ** (1 / power))

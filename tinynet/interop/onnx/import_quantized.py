@@ -11,8 +11,9 @@ import numpy as np
 
 from tinynet.interop.common.imported_graph import fingerprint
 from tinynet.interop.common.untrusted import errors_located
-from tinynet.interop.onnx.node_reader import NodeReader, Value, make_constant, rule
+from tinynet.interop.onnx.node_reader import NodeReader, Result, rule
 from tinynet.interop.onnx.parser import OnnxFile, dtype_of
+from tinynet.interop.onnx.values import make_constant
 from tinynet.ir.tensor import Array
 from tinynet.ops.integer import SCALE_RANGE, dequantize_linear, quantize_linear, to_integers
 
@@ -28,9 +29,15 @@ def _scale_and_zero_point(node: NodeReader) -> tuple[Array, Array]:
         raise ValueError("quantization in blocks is not supported")
     zero_point = node.array(2, np.zeros((), dtype_of(node.attribute("output_dtype", 0) or _ONNX_UINT8)))
     scale, zero_point = np.broadcast_arrays(scale, zero_point)
-    shape = () if scale.size == 1 else (-1, *[1] * (len(node.shape()) - 1 - node.onnx_axis(axis)))
-    if shape and (scale.size != node.shape()[axis] or node.onnx_axis(axis) < node.batch_axes):
+    if scale.size == 1:
+        return scale.reshape(()), zero_point.reshape(())
+    if scale.size != node.shape()[node.axis(axis)]:
         raise ValueError(f"it has {scale.size} scales for axis {axis} of a value of {node.shape()}")
+    later_axes = len(node.shape()) - 1 - node.axis(axis)
+    if not node.all_constant:
+        x, (own_axis,) = node.along(axis)
+        later_axes = len(x.shape) - 1 - own_axis
+    shape = (-1, *[1] * later_axes)
     return scale.reshape(shape), zero_point.reshape(shape)
 
 
@@ -42,25 +49,23 @@ def _byte_grid(scale: Array, zero_point: Array) -> dict[str, Any] | None:
 
 
 @rule("QuantizeLinear")
-def _quantize(node: NodeReader) -> Value:
+def _quantize(node: NodeReader) -> Result:
     scale, zero_point = _scale_and_zero_point(node)
     bounds = np.iinfo(zero_point.dtype)
     if node.all_constant:
         steps = np.rint(node.array(0) / scale) + zero_point
         return make_constant(steps.clip(bounds.min, bounds.max).astype(zero_point.dtype))
     x, grid = node.tensor(), _byte_grid(scale, zero_point)
-    y = quantize_linear(x, **grid) if grid else to_integers(x, scale, zero_point, bounds.min, bounds.max)
-    node.context.integers.add(y)
-    return y
+    node.dtype = zero_point.dtype
+    return quantize_linear(x, **grid) if grid else to_integers(x, scale, zero_point, bounds.min, bounds.max)
 
 
 @rule("DequantizeLinear")
-def _dequantize(node: NodeReader) -> Value:
+def _dequantize(node: NodeReader) -> Result:
     scale, zero_point = _scale_and_zero_point(node)
     if not node.all_constant:
-        x, grid = node.tensor(), _byte_grid(scale, zero_point) if node.has(2) else None
-        if x.op is quantize_linear and not node.has(2):  # Without a zero point, only the input tells its type.
-            grid = _byte_grid(scale, zero_point.astype(np.uint8 if x.attrs["unsigned"] else np.int8))
+        x, grid = node.tensor(), _byte_grid(scale, zero_point.astype(node.dtype))
+        node.dtype = scale.dtype
         return dequantize_linear(x, **grid) if grid else (x - zero_point) * scale
     stored = node.array(0)
     values = (stored.astype(np.float32) - zero_point.astype(np.float32)) * scale

@@ -1,107 +1,56 @@
-"""Import rules for ONNX's Resize and Upsample.
+"""Import rules for ONNX's Resize and Upsample."""
 
-Scales and coordinates are computed in float32 and in ONNX Runtime's order of operations. Nearest mode rounds
-them, so the last bit decides which cell is read: 6 / 1.2 is 5 in float32, and just below 5 in float64.
-"""
-
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from tinynet._util.checks import check_choice
-from tinynet.interop.common import interpolation
-from tinynet.interop.onnx.node_reader import FROM_BATCH_SIZE, NodeReader, Value, make_constant, rule
-from tinynet.ir.tensor import Array
-from tinynet.ops.upsampling import upsample, upsample_linear
-
-_TIE = 1e-6  # a coordinate this close to the middle between two cells counts as a tie
-_GENERAL_SIZE = 3  # the shortest axis that has an inner cell, and so shows what a mode does at every size
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda v: np.floor(v) + (v - np.floor(v) - 0.5 > _TIE),
-    "round_prefer_ceil": lambda v: np.floor(v) + (v - np.floor(v) - 0.5 >= -_TIE),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
+from tinynet.interop.onnx.node_reader import NodeReader, Result, rule
+from tinynet.interop.onnx.symbolic import value_of
+from tinynet.ops.interpolation import Resampling, resolve_scales
 
 
-def _scales(node: NodeReader) -> dict[int, tuple[np.float32, int]]:
-    """For each of ONNX's axes that is scaled, its scale and its new size."""
-    shape, policy = node.shape(), node.attribute("keep_aspect_ratio_policy", "stretch")
-    axes = [node.onnx_axis(axis) for axis in node.attribute("axes", range(len(shape)))]
-    old = np.array([shape[axis] for axis in axes], np.float32)
-    if node.has(3) and (sizes := node.constant_input(3)).value.size:
-        node.inputs[3], node.graph.fixed_size = (
-            make_constant(sizes.value, sizes.origins & ~np.uint8(FROM_BATCH_SIZE)),
-            True,
-        )
-        new = node.numbers(3)
-        scales = np.array(new, np.float32) / old
-        if policy != "stretch":
-            scales[:] = {"not_larger": min, "not_smaller": max}[policy](scales)
-            new = scales * old + 0.5
-    else:
-        scales = np.array(node.numbers(2 if node.opset >= 11 else 1, "scales"), np.float32)
-        new = scales * old
-    return {axis: (scale, int(size)) for axis, scale, size in zip(axes, scales, new, strict=True) if scale != 1}
+def _targets(node: NodeReader) -> dict[int, tuple[Any, float | None]]:
+    """For each axis that may change, its new size, which may be symbolic, and its scale. Either may be None."""
+    policy = node.attribute("keep_aspect_ratio_policy", "stretch")
+    axes = [node.axis(axis) for axis in node.attribute("axes", range(len(node.shape())))]
+    if not (node.has(3) and node.shape(3) != (0,)):
+        scales = node.numbers(2 if node.opset >= 11 else 1, "scales")
+        return {axis: (None, scale) for axis, scale in zip(axes, scales, strict=True) if scale != 1}
+    old, new = [node.dims()[axis] for axis in axes], node.symbols(3)
+    if policy == "stretch":
+        return {axis: (size, None) for axis, size, before in zip(axes, new, old, strict=True) if size != before}
+    present, wanted = (np.array(list(map(node.sizes.concrete, sizes)), np.float32) for sizes in (old, new))
+    scale = {"not_larger": min, "not_smaller": max}[policy](wanted / present)
+    return {axis: (int(scale * size + 0.5), float(scale)) for axis, size in zip(axes, present, strict=True)}
 
 
-def _source_coordinates(cells: Array, size: int, scale: np.float32, mode: str) -> Array:
-    """Where each output cell lies on an input axis of `size` cells."""
-    count, cells = len(cells), cells.astype(np.float32)
-    shifted = (cells + 0.5) / scale
-    offset = np.float32(size / 2) * (1 - count / (scale * size))
-    modes: dict[str, Array] = {
-        "half_pixel": shifted - 0.5,
-        "pytorch_half_pixel": (shifted - 0.5) * (count > 1),
-        "half_pixel_symmetric": (offset + (cells.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32),
-        "align_corners": cells * (size - 1) / max(count - 1, 1),
-        "asymmetric": cells / scale,
-        "tf_half_pixel_for_nn": shifted,
-    }
-    return check_choice(mode, modes, "coordinate_transformation_mode")
+def _resampling(node: NodeReader) -> Resampling:
+    is_old = node.opset < 11
+    return Resampling(
+        node.attribute("mode", "nearest"),
+        node.attribute("coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel"),
+        node.attribute("nearest_mode", "inward" if is_old else "round_prefer_floor"),
+        node.attribute("cubic_coeff_a", -0.75),
+        bool(node.attribute("antialias", 0)),
+        bool(node.attribute("exclude_outside", 0)),
+    )
 
 
 @rule("Resize", "Upsample")
-def _resize(node: NodeReader) -> Value:
+def _resize(node: NodeReader) -> Result:
     node.ignore("extrapolation_value")
-    x, old = node.tensor(), node.opset < 11
-    mode, coefficient = node.attribute("mode", "nearest"), node.attribute("cubic_coeff_a", -0.75)
-    cubic = check_choice(mode, {"nearest": None, "linear": None, "cubic": coefficient}, "mode")
-    transformation = node.attribute("coordinate_transformation_mode", "asymmetric" if old else "half_pixel")
-    rounded = check_choice(
-        node.attribute("nearest_mode", "floor" if old else "round_prefer_floor"), _ROUNDINGS, "rounding"
-    )
-    antialias, exclude_outside = (
-        node.attribute("antialias", 0) and mode != "nearest",
-        bool(node.attribute("exclude_outside", 0)),
-    )
-    scales = {node.sample_axis(axis): found for axis, found in _scales(node).items()}
-
-    def sources(size: int, scale: np.float32, count: int) -> Array:
-        coordinates = _source_coordinates(interpolation.output_cells(node.graph, count), size, scale, transformation)
-        if mode != "nearest":
-            return coordinates
-        return (np.ceil if old and scale < 1 else rounded)(coordinates).clip(0, size - 1)
-
-    def is_upsampling(scale: np.float32) -> bool:
-        """Whether tinynet's own op reads the same cells, which lets the model take any size."""
-        if not scale.is_integer() or mode == "cubic" or transformation == "align_corners":
-            return False
-        cells = interpolation.output_cells(node.graph, _GENERAL_SIZE * int(scale))
-        own_coordinates = cells // scale if mode == "nearest" else (cells + 0.5) / scale - 0.5
-        return np.allclose(sources(_GENERAL_SIZE, scale, len(cells)), own_coordinates, rtol=0, atol=_TIE)
-
-    if all(count == x.shape[axis] for axis, (_, count) in scales.items()):  # a copy, even if a scale is not quite 1
-        node.graph.fixed_size |= bool(scales)
-        return x
-    if len(x.shape) in (2, 3) and 0 not in scales and all(is_upsampling(scale) for scale, _ in scales.values()):
-        factors = tuple(int(scales[axis][0]) if axis in scales else 1 for axis in range(1, len(x.shape)))
-        return (upsample if mode == "nearest" else upsample_linear)(x, scale=factors)
-    for axis, (scale, count) in scales.items():
-        if antialias and count == x.shape[axis]:  # antialiasing leaves out an axis that keeps its size
-            continue
-        coordinates, filter_scale = sources(x.shape[axis], scale, count), max(1 / float(scale), 1) if antialias else 1
-        x = interpolation.interpolate_axis(
-            node.graph, x, axis, coordinates, cubic=cubic, filter_scale=filter_scale, exclude_outside=exclude_outside
-        )
-    return x
+    resampling, targets = _resampling(node), _targets(node)
+    if node.layout.has_batch and targets.get(node.layout.axis or 0) == (1, None):  # The file is for one sample.
+        raise ValueError("it resizes the batch to one sample")
+    x, axes = node.along(*targets)
+    by_axis = dict(zip(axes, targets.values(), strict=True))
+    sizes, scales = zip(*(by_axis.get(axis, (None, None)) for axis in range(len(x.shape))), strict=True)
+    shape, factors = resolve_scales(x.shape, list(map(value_of, sizes)), scales)
+    by_size = [axis for axis in axes if sizes[axis] is not None]
+    is_free = node.sizes.any_free([*sizes, *(node.sizes.of(x)[axis] for axis in by_size)])
+    if not is_free and (upsampled := resampling.as_upsampling(x, factors)) is not None and upsampled.shape == shape:
+        for axis in by_size:  # The layer goes by its factor, so that must not change.
+            node.sizes.concrete(node.sizes.of(x)[axis]), node.sizes.concrete(sizes[axis])
+        return upsampled if targets else x
+    node.graph.charge(sum(shape[axis] for axis in axes))
+    return node.sizes.apply("interpolate", x, sizes=sizes, scales=scales, resampling=resampling)

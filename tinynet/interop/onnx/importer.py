@@ -1,156 +1,200 @@
-"""Reading an ONNX graph, node by node, into ops."""
+"""Importing an ONNX file: choosing its inputs, its outputs and its batch, and reading its graph into ops."""
 
-import json
-from typing import Any
+import difflib
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from tinynet._util.paths import PathLike
 from tinynet.backends.base import Backend
 from tinynet.inference.interface import Constructors, Model
 from tinynet.inference.signature import Endpoint
-from tinynet.interop.common.graph_writer import evaluate_constant
-from tinynet.interop.common.imported_graph import shape_per_input
+from tinynet.interop.common.imported_graph import GUESSED_SIZE, shape_per_input
 from tinynet.interop.common.layer_recovery import build_model
-from tinynet.interop.common.untrusted import check_supported, errors_located, loading
-from tinynet.interop.onnx import import_arithmetic, import_layers, import_norms, import_resize, import_shapes  # noqa: F401 (they fill RULES)
-from tinynet.interop.onnx.import_quantized import expand_quantized
-from tinynet.interop.onnx.node_reader import RULES, ImportContext, KnownArray, NodeReader, Value, make_constant
-from tinynet.interop.onnx.operators import SHAPES_KEY
-from tinynet.interop.onnx.parser import DTYPES, OnnxFile, dtype_of
-from tinynet.ir.tensor import Tensor, topological
+from tinynet.interop.common.untrusted import SamplesMixed, check_supported, errors_located, loading
+from tinynet.interop.onnx import (  # noqa: F401 (they fill RULES)
+    import_arithmetic,
+    import_control_flow,
+    import_indexing,
+    import_layers,
+    import_ml,
+    import_norms,
+    import_products,
+    import_recurrent,
+    import_reductions,
+    import_resize,
+    import_sequences,
+    import_shapes,
+)
+from tinynet.interop.onnx.graph_reader import (
+    nested_nodes,
+    operators_used,
+    ordered_nodes,
+    read_initializers,
+    read_nodes,
+    schema_with_body,
+)
+from tinynet.interop.onnx.inputs import BatchAxes, DeclaredInput, find_batch_axes, fixed_batch_size, initial_states
+from tinynet.interop.onnx.layouts import Layouts
+from tinynet.interop.onnx.node_reader import RULES, ImportContext, Scope
+from tinynet.interop.onnx.operators import CLASSES_KEY, GATE_ORDERS, SHAPES_KEY
+from tinynet.interop.onnx.parser import OnnxFile, dtype_of, text
+from tinynet.interop.onnx.size_tracker import FREE_BATCH, SizeTracker
+from tinynet.interop.onnx.symbolic import Dim
+from tinynet.interop.onnx.values import Computed, Entry, KnownArray, Layout, Unavailable
+from tinynet.ir.tensor import Tensor
 from tinynet.layers.tracing import Input
-from tinynet.passes.lower import lower
+from tinynet.serialization.limits import limited_constants
 
-# Integer tensors are held as float32. These operators give the same results either way.
-_INTEGER_SAFE = {
-    *import_shapes.DATA_MOVEMENT,
-    *import_arithmetic.BOOLEAN_OPERATORS,
-    "Where",
-    "Cast",
-    "CastLike",
-    "Shape",
-}
-_INTEGER_SAFE |= {"DequantizeLinear", "Clip", "MaxPool", "Resize"}
+_LARGER_GUESS = 1024  # for models whose windows are longer than GUESSED_SIZE, as those for sound are
 
 
-def _text(name: str | bytes) -> str:
-    """Decode a name. Protobuf gives bytes for one that is not valid UTF-8."""
-    return name if isinstance(name, str) else name.decode(errors="replace")
+class Options(NamedTuple):
+    """The arguments of `load_onnx` that say how to read the file."""
+
+    input_shape: Any
+    batch_axis: BatchAxes
+    per_sample: bool
+    outputs: Sequence[str] | None
 
 
-def _endpoint(info: Any) -> Endpoint:
-    """The name and the type of an input or an output, which exports keep."""
-    element = info.type.tensor_type.elem_type
-    return Endpoint(_text(info.name), dtype_of(element).name if element in DTYPES else None)
+class _Import:
+    """What follows from a file and the options, before any node is read."""
+
+    def __init__(self, file: OnnxFile, options: Options) -> None:
+        graph = file.model.graph
+        self.file, self.options = file, options
+        self.outputs = [info.name for info in graph.output] if options.outputs is None else list(options.outputs)
+        self.nodes = ordered_nodes(graph.node, options.outputs)
+        kinds = operators_used(file, self.nodes)
+        check_supported(kinds, lambda kind: kind in RULES or schema_with_body(file, kind, file.opset), "operators")
+        self.is_recurrent = not GATE_ORDERS.keys().isdisjoint(kinds)
+        constants = {tensor.name for tensor in graph.initializer}
+        self.input_infos = [info for info in graph.input if info.name not in constants]
+        shapes = options.input_shape
+        if shapes is None and SHAPES_KEY in file.metadata:
+            shapes = dict(zip((info.name for info in self.input_infos), file.json_metadata(SHAPES_KEY), strict=False))
+        if options.outputs is not None:
+            self._keep_needed_inputs()
+        if isinstance(shapes, dict):
+            shapes = [shapes.get(info.name) for info in self.input_infos]
+        self.shapes = shape_per_input(shapes, len(self.input_infos))
+        self.inputs = list(map(DeclaredInput.of, self.input_infos))
+        self.batch_axes = find_batch_axes(self.inputs, options.batch_axis, initial_states(self.nodes))
+
+    def _keep_needed_inputs(self) -> None:
+        graph = self.file.model.graph
+        names = [text(name) for proto in graph.node for name in proto.output if name]
+        if unknown := [name for name in self.outputs if name not in names]:
+            nearest = ", ".join(map(repr, difflib.get_close_matches(unknown[0], names, cutoff=0)))
+            raise ValueError(f"no node gives a value named {unknown[0]!r}; the nearest names are {nearest}")
+        needed = {name for proto in nested_nodes(self.nodes) for name in proto.input}
+        self.input_infos = [info for info in self.input_infos if info.name in needed]
+
+    def batch_sizes(self) -> list[Dim]:
+        """The batch sizes to read the file for, in turn. Many a file that declares a free batch works only for 1."""
+        if self.options.batch_axis is False:
+            return [1]
+        fixed = fixed_batch_size(self.inputs, self.batch_axes)
+        if self.options.per_sample and fixed not in (None, 1):
+            raise ValueError(f"its batch size is fixed at {fixed}, so per_sample cannot run it on one sample")
+        return [1] if self.options.per_sample else [FREE_BATCH, 1] if fixed is None else [fixed]
+
+    def _read_inputs(self, layouts: Layouts) -> dict[str, Entry]:
+        values: dict[str, Entry] = {}
+        inputs = zip(self.input_infos, self.inputs, self.batch_axes, self.shapes, strict=True)
+        for info, declared, axis, given in inputs:
+            sizes = declared.sample(axis)
+            x = Input(self.file.graph.sample_shape(sizes, given, declared.name))
+            layouts.sizes.add_input(x, [size is None for size in sizes or [None] * len(x.shape)])
+            layout = Layout(axis, has_batch=axis is not None and layouts.batch_size != 1)
+            with errors_located(f"its input {declared.name!r}"):
+                values[info.name] = Computed(x, layout, dtype := dtype_of(info.type.tensor_type.elem_type))
+            self.file.graph.input_endpoints.append(Endpoint(declared.name, dtype.name))
+        return values
+
+    def _output_value(self, layouts: Layouts, name: str, entry: Entry) -> Computed:
+        y = layouts.from_known(entry) if isinstance(entry, KnownArray) and entry.value.size else entry
+        if not isinstance(y, Computed):
+            reason = y.reason if isinstance(y, Unavailable) else "it is missing, empty or a sequence"
+            raise ValueError(f"it cannot give its output {name!r}: {reason}")
+        self.file.graph.output_endpoints.append(Endpoint(text(name), y.dtype.name))
+        return y
+
+    def _sample_of(self, layouts: Layouts, name: str, y: Computed, may_move_batch: bool) -> Tensor:
+        """One sample of an output."""
+        if self.options.batch_axis is False:
+            return layouts.whole(y)
+        if layouts.batch_size == 1:
+            if y.layout.axis == 0 or (y.layout.axis is not None and any(self.batch_axes)):
+                return y.tensor
+            starts_with_one = layouts.shape(y)[:1] == (1,) and layouts.sizes.is_one(layouts.dims(y)[0])
+            return layouts.fit(y, Layout(0)) if starts_with_one else y.tensor
+        if y.layout.has_batch and (y.layout.omitted == 0 or (y.layout.omitted and may_move_batch)):
+            return y.tensor
+        if any(x.batched for x in layouts.sizes.sources(y.tensor)):
+            raise SamplesMixed(f"its output {name!r} does not begin with the batch axis")
+        return layouts.whole(y)
+
+    def _output_tensors(self, layouts: Layouts, values: dict[str, Entry]) -> list[Tensor]:
+        """One sample of each output. An output that is the same for all samples is repeated for each."""
+        outputs = [(name, self._output_value(layouts, name, values.get(name))) for name in self.outputs]
+        if self.options.batch_axis is not False and not any(y.tensor.batched for _, y in outputs):
+            raise SamplesMixed("none of its outputs has a value for each sample")
+        # States have the batch on another axis. In other files, such an output shows that the first axis is no batch.
+        has_states = self.is_recurrent or any(self.batch_axes) or any(y.layout == Layout(0, True) for _, y in outputs)
+        return [layouts.sizes.batched(self._sample_of(layouts, name, y, has_states)) for name, y in outputs]
+
+    def read(self, batch_size: Dim) -> None:
+        """Fill the file's `graph`."""
+        file = self.file
+        layouts = Layouts(SizeTracker(file.graph), batch_size)
+        values = read_initializers(file, file.model.graph) | self._read_inputs(layouts)
+        read_nodes(ImportContext(file, layouts), Scope(values, file.opset), self.nodes)
+        file.graph.outputs = self._output_tensors(layouts, values)
+        layouts.sizes.check_inputs()
+
+    def _build_for(self, batch_size: Dim, guess: int, backend: Backend, constructors: Constructors) -> Model:
+        self.file.restart()
+        self.file.graph.guessed_size = guess
+        with limited_constants():
+            return build_model(self.file.graph, lambda: self.read(batch_size), backend, constructors)
+
+    def build(self, backend: Backend, constructors: Constructors) -> Model:
+        """Read the file at each batch size and guessed size in turn, until that works."""
+        errors: dict[int, ValueError] = {}  # for each guess, the error at the last batch size
+        for guess in (GUESSED_SIZE, _LARGER_GUESS):
+            for batch_size in self.batch_sizes():
+                try:
+                    return self._build_for(batch_size, guess, backend, constructors)
+                except SamplesMixed:
+                    raise
+                except ValueError as error:
+                    if self.file.graph.is_over_budget and guess == GUESSED_SIZE:
+                        raise
+                    errors[guess] = ValueError(str(error))  # The traceback would keep the whole attempt in memory.
+            if not self.file.graph.sizes_guessed:
+                break
+        raise errors[GUESSED_SIZE]
+
+    def name_classes(self, model: Model) -> None:
+        """Give the model the file's class names, if its one output is the scores of those classes."""
+        file, (y, *others) = self.file, model.outputs
+        is_declared = self.outputs[0] in {info.name for info in file.model.graph.output}
+        if file.classes is not None and is_declared and not others and (y.shape or CLASSES_KEY in file.metadata):
+            with errors_located("its class names"):
+                model.classes = file.classes
 
 
-def _declared_shape(info: Any) -> list[int | None] | None:
-    """Return an input's shape in the file, with None for each open size, or None if it has no shape."""
-    described = info.type.tensor_type
-    if not described.HasField("shape"):
-        return None
-    return [dim.dim_value if dim.dim_value > 0 else None for dim in described.shape.dim]
-
-
-def _read_inputs(context: ImportContext, values: dict[str, Value], input_shape: Any) -> None:
-    """Create the model's inputs, and find the batch size if the file fixes it."""
-    model, graph = context.file.model, context.file.graph
-    infos = [info for info in model.graph.input if info.name not in values]
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
-    if input_shape is None and SHAPES_KEY in metadata and metadata[SHAPES_KEY].count("[") == len(infos) + 1 < 100:
-        with errors_located(f"its {SHAPES_KEY}"):
-            input_shape = json.loads(metadata[SHAPES_KEY])
-    batches = set()
-    for info, given in zip(infos, shape_per_input(input_shape, len(infos)), strict=True):
-        sizes = _declared_shape(info)
-        if sizes is not None and context.batch_axes:
-            batches.add(sizes.pop(0) if sizes else 0)
-        values[info.name] = x = Input(graph.sample_shape(sizes, given, info.name))
-        graph.inputs.append(x)
-        graph.input_endpoints.append(_endpoint(info))
-        if dtype_of(info.type.tensor_type.elem_type).kind != "f":
-            context.integers.add(x)
-    if len(batches) > 1 or 0 in batches:
-        raise ValueError("its inputs do not share a batch axis; if the model has none, pass batch_axis=False")
-    context.batch_size = batches.pop() if batches else None
-
-
-def _evaluate(node: NodeReader, result: Tensor) -> KnownArray:
-    """Fold a node whose inputs are all constant but whose rule built ops."""
-    node.graph.charge(8 * sum(x.size for x in topological([result])))
-    node.graph.charge(sum(x.size for x in topological(lower([result]))), 8)
-    return make_constant(evaluate_constant(result).reshape(result.shape).astype(node.constant_input(0).value.dtype))
-
-
-def _read_node(context: ImportContext, proto: Any, values: dict[str, Value]) -> None:
-    """Apply a node's rule, and enter its outputs in `values`."""
-    if missing := [name for name in proto.input if name and name not in values]:
-        raise ValueError(f"no earlier node gives its input {missing[0]!r}")
-    context.file.graph.charge(edges=len(proto.input) + len(proto.output))
-    node = NodeReader(context, proto, [values[name] if name else None for name in proto.input])
-    integers = [isinstance(x, Tensor) and x in context.integers for x in node.inputs]
-    if any(integers) and node.kind not in _INTEGER_SAFE:
-        raise ValueError("arithmetic on integer tensors is not supported; cast them to float32 first")
-    # A tensor of irregular shape may only be reshaped back, or have its rows multiplied by a constant matrix.
-    irregular = [x for x in node.inputs if isinstance(x, Tensor) and x in context.irregular_shapes]
-    row_matmul = irregular and node.kind == "MatMul" and irregular == node.inputs[:1] and len(irregular[0].shape) == 2
-    row_matmul = row_matmul and isinstance(node.value(1), KnownArray) and len(node.shape(0)) == len(node.shape(1)) == 2
-    if irregular and not row_matmul and node.kind not in ("Reshape", "Squeeze"):
-        raise node.batch_axis_error()
-    result = RULES[node.kind](node)
-    if row_matmul and isinstance(result, Tensor):
-        context.irregular_shapes[result] = node.shape()[0], result.shape[1]
-    results = result if isinstance(result, list) else [result]
-    if node.attributes:
-        raise ValueError(f"its attributes {sorted(node.attributes)} are not supported")
-    gives_integers = node.kind in import_arithmetic.BOOLEAN_OPERATORS or (
-        any({"Where": integers[1:], "Gather": integers[:1]}.get(node.kind, integers))
-        and node.kind in (*import_shapes.DATA_MOVEMENT, "Where")
-    )
-    for name, value in zip(proto.output, results, strict=False):  # `_read` checks that no omitted output is used.
-        if name in values:
-            raise ValueError(f"its output {name!r} exists already")
-        if isinstance(value, Tensor) and node.all_constant:
-            value = _evaluate(node, value)
-        if isinstance(value, Tensor):
-            context.integers.update([value] * gives_integers)
-            node.graph.name_nodes(value, _text(proto.name))
-        values[name] = value
-
-
-def _read(file: OnnxFile, input_shape: Any, batch_axis: bool) -> None:
-    """Fill `file.graph` from the file's nodes, which ONNX requires to be in topological order."""
-    onnx_graph, context = file.model.graph, ImportContext(file, int(batch_axis))
-    protos = expand_quantized(file, onnx_graph.node)
-    kinds = [
-        node.op_type if node.domain in ("", "ai.onnx") else f"{_text(node.domain)}.{_text(node.op_type)}"
-        for node in protos
-    ]
-    check_supported(kinds, RULES.__contains__, "operators")
-    file.graph.charge(edges=len(onnx_graph.input) + len(onnx_graph.output) + len(onnx_graph.initializer))
-    values: dict[str, Value] = {tensor.name: make_constant(file.array(tensor)) for tensor in onnx_graph.initializer}
-    _read_inputs(context, values, input_shape)
-    needed = {info.name for info in onnx_graph.output}
-    for proto in protos:
-        needed.update(proto.input)
-    for proto in protos:
-        with errors_located(f"{proto.op_type} node {proto.name or ', '.join(proto.output[:1])!r}"):
-            _read_node(context, proto, values)
-            if unsupported := [name for name in proto.output if name and name in needed and name not in values]:
-                raise ValueError(f"only its first output is supported, but {unsupported[0]!r} is used")
-    for info in onnx_graph.output:
-        if not isinstance(y := values.get(info.name), Tensor):
-            raise ValueError(f"its output {info.name!r} is missing, or does not depend on its inputs")
-        if not y.batched or y in context.irregular_shapes:
-            raise ValueError(
-                f"its output {info.name!r} has no batch axis; if the model has none, pass batch_axis=False"
-            )
-        file.graph.fixed_size |= y in context.same_padded
-        file.graph.outputs.append(y)
-        file.graph.output_endpoints.append(_endpoint(info))
-
-
-def load(path: PathLike, backend: Backend, input_shape: Any, batch_axis: bool, constructors: Constructors) -> Model:
-    """Import the model in an ONNX file."""
-    with loading(path):
-        file = OnnxFile(path)
-        return build_model(file.graph, lambda: _read(file, input_shape, batch_axis), backend, constructors)
+def load(source: str | bytes, backend: Backend, options: Options, constructors: Constructors) -> Model:
+    """Import the model in an ONNX file, given its path or its content."""
+    with loading(source if isinstance(source, str) else "the ONNX model"):
+        reader = _Import(OnnxFile(source), options)
+        model = reader.build(backend, constructors)
+        reader.name_classes(model)
+    if options.batch_axis is True and (axis := reader.batch_axes[0]):
+        warnings.warn(
+            f"the file has the batch on axis {axis} of {reader.inputs[0].name!r}, but the model takes and gives it "
+            f"first; pass batch_axis={axis} to confirm that",
+            stacklevel=3,
+        )
+    return model

@@ -1,45 +1,43 @@
 """The view of one ONNX node that an import rule gets, and the registry of those rules.
 
-A value is either a `Tensor`, which depends on the model's inputs, or a `KnownArray`, which is folded while loading.
-ONNX's values include the batch axis, and tinynet's tensors describe one sample.
+A value is either `Computed` by the model, or a `KnownArray`, which is folded while loading. Shapes and axes are ONNX's,
+which include the batch, unless they belong to a `Tensor`, which describes one sample.
 """
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tinynet.backends.reference import evaluate
+from tinynet.interop.common.imported_graph import call_layer
+from tinynet.interop.onnx.layouts import Layouts
 from tinynet.interop.onnx.parser import OnnxFile
-from tinynet.ir.tensor import Array, Shape, Tensor
+from tinynet.interop.onnx.symbolic import Dims, leaves_of
+from tinynet.interop.onnx.values import (
+    MAX_LIST,
+    Computed,
+    Entry,
+    KnownArray,
+    Layout,
+    Unavailable,
+    Value,
+    make_constant,
+    make_symbolic,
+)
+from tinynet.ir.tensor import Array, Shape, Tensor, topological
+from tinynet.layers.embedding import Embedding
+from tinynet.ops.modes import random
+from tinynet.ops.sizes import with_sizes
+from tinynet.passes.lower import lower
 
-FROM_BATCH_SIZE, FROM_SPATIAL_SIZE = 1, 2  # the bits of `KnownArray.origins`
-MAX_LIST = 1024  # of axes, sizes or pads
-
-
-class KnownArray(NamedTuple):
-    """An array that is known while loading.
-
-    Graphs compute with the results of Shape, so `origins` tracks which elements would differ at another input
-    size.
-    """
-
-    value: Array
-    origins: Array  # for each element, the FROM_ bits of the sizes that it was computed from
-
-
-def make_constant(value: Any, origins: Any = 0) -> KnownArray:
-    """Wrap an array, with `origins` broadcast to its shape."""
-    value = np.asarray(value)
-    if not value.size and math.prod(filter(None, value.shape)) > MAX_LIST:  # NumPy would loop over those axes
-        raise ValueError(f"an empty tensor has the absurd shape {value.shape}")
-    return KnownArray(value, np.broadcast_to(np.asarray(origins, np.uint8), value.shape))
-
-
-Value: TypeAlias = Tensor | KnownArray
-NodeRule: TypeAlias = Callable[["NodeReader"], Value | list[Value]]
+# A rule gives its node's output, or a tuple of them. A tensor stands for a value with the node's `layout` and `dtype`.
+Result: TypeAlias = Entry | Tensor
+NodeRule: TypeAlias = Callable[["NodeReader"], Result | tuple[Result, ...]]
 RULES: dict[str, NodeRule] = {}
+
+_ARRAY_ATTRIBUTES = ("Constant", "ai.onnx.ml.")  # the operators whose attributes are data, and so may be long
 
 
 def rule(*kinds: str) -> Callable[[NodeRule], NodeRule]:
@@ -52,34 +50,55 @@ def rule(*kinds: str) -> Callable[[NodeRule], NodeRule]:
     return register
 
 
+def kind_of(proto: Any) -> str:
+    """A node's operator, with its domain unless that is the standard one."""
+    return str(proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain!s}.{proto.op_type!s}")
+
+
 @dataclass
 class ImportContext:
-    """What the rules record about tensors for the rules of later nodes."""
+    """The state of one import that all its rules share."""
 
     file: OnnxFile
-    batch_axes: int  # 1 if the first axis of a value is the batch, and 0 if a whole value is one sample
-    batch_size: int | None = None  # if the file fixes it; otherwise shapes are computed for a batch of 1
-    # Tensors that hold integers or booleans in the file, and float32 here.
-    integers: set[Tensor] = field(default_factory=set)
-    # The shape in the file of each tensor for which that is not (batch, *sample).
-    irregular_shapes: dict[Tensor, Shape] = field(default_factory=dict)
+    layouts: Layouts
     # For each Pad that tinynet wrote for a "same" mode: its input, the mode, its widths and its fill value.
     same_padded: dict[Tensor, tuple[Tensor, str, Any, float]] = field(default_factory=dict)
+    embeddings: dict[int, tuple[Array, Embedding]] = field(default_factory=dict)  # each table and its layer, by its id
+
+
+class Scope(NamedTuple):
+    """Where a node lies: in the model's graph, in a branch, or in the body of a function."""
+
+    values: MutableMapping[str, Entry]
+    opset: int
+    arguments: Mapping[str, Any] = {}  # the attributes of the function's call, as AttributeProto
+    caller: str = ""  # the name of that call, for nodes that have none
+    depth: int = 0
 
 
 class NodeReader:
-    """Gives a rule the inputs and attributes of one node. A node with only constant inputs has no batch axis."""
+    """Gives a rule the inputs and attributes of one node.
 
-    def __init__(self, context: ImportContext, proto: Any, inputs: list[Value | None]) -> None:
-        self.context, self.proto, self.inputs = context, proto, inputs
-        self.kind: str = proto.op_type
-        self.graph, self.opset = context.file.graph, context.file.opset
-        self.attributes = {a.name: context.file.onnx.helper.get_attribute_value(a) for a in proto.attribute}
+    `layout` and `dtype` describe the result if the rule returns a tensor. They start as those of the first input.
+    """
+
+    def __init__(self, context: ImportContext, scope: Scope, proto: Any, inputs: Sequence[Entry]) -> None:
+        self.context, self.scope, self.proto, self.inputs = context, scope, proto, list(inputs)
+        self.kind, self.opset = kind_of(proto), scope.opset
+        self.graph, self.layouts, self.sizes = context.file.graph, context.layouts, context.layouts.sizes
+        given = {a.name: scope.arguments.get(a.ref_attr_name) if a.ref_attr_name else a for a in proto.attribute}
+        self.attribute_protos = {name: attribute for name, attribute in given.items() if attribute is not None}
+        decode = context.file.onnx.helper.get_attribute_value
+        self.attributes = {name: decode(attribute) for name, attribute in self.attribute_protos.items()}
         for name, value in self.attributes.items():
-            if isinstance(value, list) and len(value) > MAX_LIST and self.kind != "Constant":
+            if isinstance(value, list) and len(value) > MAX_LIST and not self.kind.startswith(_ARRAY_ATTRIBUTES):
                 raise ValueError(f"its attribute {name!r} has more than the limit of {MAX_LIST:,} values")
-        self.all_constant = not any(isinstance(value, Tensor) for value in inputs)
-        self.batch_axes = 0 if self.all_constant else context.batch_axes
+        self.all_constant = all(isinstance(value, KnownArray | None) for value in inputs)
+        first = inputs[0] if inputs else None
+        self.layout = first.layout if isinstance(first, Computed) else Layout()
+        self.dtype = first.dtype if isinstance(first, Computed | KnownArray) else np.dtype(np.float32)
+
+    # Attributes
 
     def attribute(self, name: str, default: Any = None) -> Any:
         """Read and remove an attribute. Any that no rule reads is refused, as it might change the result."""
@@ -91,100 +110,138 @@ class NodeReader:
         for name in names:
             self.attribute(name)
 
-    def has(self, position: int) -> bool:
-        """Tell whether an optional input is present."""
-        return position < len(self.inputs) and self.inputs[position] is not None
-
-    def value(self, position: int = 0) -> Value:
-        if not self.has(position):
-            raise ValueError(f"its input {position} is missing")
-        return self.inputs[position]  # type: ignore[return-value]
-
-    def constant_input(self, position: int) -> KnownArray:
-        if isinstance(value := self.value(position), Tensor):
-            raise ValueError(f"its input {position} must be a constant, but depends on the model's inputs")
-        return value
-
-    def embed(self, value: KnownArray) -> Array:
-        """Unwrap a constant for use in the model. If it came from a spatial size, that fixes the model's size."""
-        origins = int(np.bitwise_or.reduce(value.origins, None))
-        if origins & FROM_BATCH_SIZE and self.context.batch_size is None:
-            raise self.batch_axis_error()
-        self.graph.fixed_size |= bool(origins & FROM_SPATIAL_SIZE)
-        return value.value
-
-    def array(self, position: int, default: Any = None) -> Array:
-        """Read a constant input, or return `default` if it is absent."""
-        if default is not None and not self.has(position):
-            return np.asarray(default)
-        self.graph.charge(self.constant_input(position).value.size)
-        return self.embed(self.constant_input(position))
-
-    def numbers(self, position: int, name: str = "", default: Any = None) -> Any:
-        """Read a short list from an input or, as in older opsets, from the attribute `name`."""
-        if not self.has(position):
-            return self.attribute(name, default)
-        if (array := self.array(position)).size > MAX_LIST:
-            raise ValueError(f"its input {position} has more than the limit of {MAX_LIST:,} values")
-        return array.ravel().tolist()
-
-    def shape(self, position: int = 0) -> Shape:
-        """Return an input's shape as ONNX has it, with the batch axis."""
-        x = self.value(position)
-        if isinstance(x, KnownArray):
-            return x.value.shape
-        batch = (self.context.batch_size or 1) if x.batched else 1
-        return self.context.irregular_shapes.get(x, (batch,) * self.context.batch_axes + x.shape)
-
-    def tensor(self, position: int = 0, rank: int | None = None) -> Tensor:
-        """Return an input as a tensor of one sample. A constant is taken to broadcast against `rank` axes."""
-        x = self.value(position)
-        if isinstance(x, Tensor):
-            self.graph.fixed_size |= x in self.context.same_padded
-            return x
-        array = self.embed(x)
-        if self.batch_axes and array.ndim and array.ndim == (rank or array.ndim):
-            self.graph.charge(array.size)
-            if not np.array_equal(array, np.broadcast_to(array[0], array.shape), equal_nan=True) or (
-                len(array) not in (1, self.context.batch_size)
-            ):
-                raise self.batch_axis_error()
-            array = array[0]
-        return self.graph.constant(array)
-
-    def operands(self) -> list[Tensor]:
-        """Return the inputs of an operator that broadcasts them against each other."""
-        ranks = [len(self.shape(position)) for position in range(len(self.inputs))]
-        tensors = [self.tensor(position, max(ranks)) for position in range(len(ranks))]
-        shifted = any(x.batched and rank < max(ranks) for x, rank in zip(tensors, ranks, strict=True))
-        if shifted and self.batch_axes and self.context.batch_size != 1:
-            raise self.batch_axis_error()
-        return tensors
-
-    def channels_first(self) -> Tensor:
-        """Return the input of an operator that is defined on (batch, channels, ...)."""
-        if not self.batch_axes:
-            raise ValueError("it needs an input that has a batch axis and is no constant")
-        return self.tensor()
-
-    def onnx_axis(self, axis: int, rank: int | None = None) -> int:
-        """Check an axis and make it non-negative. It still counts the batch axis."""
+    def axis(self, axis: int, rank: int | None = None) -> int:
+        """Check an axis of the first input, or of a value of `rank` axes, and make it non-negative."""
         rank = len(self.shape()) if rank is None else rank
         if not -rank <= axis < rank:
             raise ValueError(f"a value of {rank} axes has no axis {axis}")
         return axis % rank
 
-    def sample_axis(self, axis: int) -> int:
-        """Turn one of ONNX's axes into an axis of the sample."""
-        if self.onnx_axis(axis) < self.batch_axes:
-            raise self.batch_axis_error()
-        return self.onnx_axis(axis) - self.batch_axes
+    # Inputs of any kind
 
-    def batch_axis_error(self) -> ValueError:
-        return ValueError("it works along the batch axis; if the model has no batch axis, pass batch_axis=False")
+    def has(self, position: int) -> bool:
+        """Tell whether an optional input is present."""
+        return position < len(self.inputs) and self.inputs[position] is not None
+
+    def value(self, position: int = 0) -> Value:
+        value = self.inputs[position] if self.has(position) else Unavailable("it is missing")
+        if not isinstance(value, Computed | KnownArray):
+            reason = value.reason if isinstance(value, Unavailable) else "it is a sequence"
+            raise ValueError(f"it cannot read its input {position}: {reason}")
+        return value
+
+    def is_known(self, position: int) -> bool:
+        return isinstance(self.value(position), KnownArray)
+
+    def shape(self, position: int = 0) -> Shape:
+        """An input's shape at the sizes that the model is loaded for."""
+        x = self.value(position)
+        return x.value.shape if isinstance(x, KnownArray) else self.layouts.shape(x)
+
+    def dims(self, position: int = 0) -> Dims:
+        """An input's shape as symbolic sizes."""
+        x = self.value(position)
+        return x.value.shape if isinstance(x, KnownArray) else self.layouts.dims(x)
+
+    # Inputs that must be known while loading
+
+    def fold(self, x: Computed, *, fix_sizes: bool) -> KnownArray | None:
+        """Evaluate a value, unless it depends on the inputs' values or, without `fix_sizes`, on their sizes."""
+        if x.tensor.batched:
+            return None
+        nodes = self.sizes.sources(tensor := self.layouts.whole(x))
+        if any(node.batched or node.op in (call_layer, random) for node in nodes):
+            return None
+        if any(node.op is with_sizes for node in nodes):
+            if not fix_sizes:
+                return None
+            self.graph.fixed_size = True
+        self.graph.charge(8 * sum(node.size for node in nodes))
+        lowered = lower([tensor])
+        self.graph.charge(sum(node.size for node in topological(lowered)), 8)
+        (value,) = evaluate(lowered, dtype=np.float32 if x.dtype.kind == "f" else np.float64)
+        return make_constant(value.reshape(tensor.shape).astype(x.dtype))
+
+    def known(self, position: int) -> KnownArray:
+        x = self.value(position)
+        if (known := x if isinstance(x, KnownArray) else self.fold(x, fix_sizes=True)) is None:
+            raise ValueError(f"its input {position} must be a constant, but depends on the model's inputs")
+        return known
+
+    def array(self, position: int, default: Any = None) -> Array:
+        """Read a constant input, or return `default` if it is absent. Sizes that it was computed from become fixed."""
+        if default is not None and not self.has(position):
+            return np.asarray(default)
+        known = self.known(position)
+        self.graph.charge(known.value.size)
+        for number in () if known.symbols is None else known.symbols.flat:
+            self.sizes.concrete(number)
+        return known.value
+
+    def symbols(self, position: int, name: str = "", default: Any = None) -> Any:
+        """Read a short list, which may hold symbolic sizes, from an input or, as in older opsets, an attribute."""
+        if not self.has(position):
+            return self.attribute(name, default)
+        if (known := self.known(position)).value.size > MAX_LIST:
+            raise ValueError(f"its input {position} has more than the limit of {MAX_LIST:,} values")
+        return known.objects.ravel().tolist()
+
+    def numbers(self, position: int, name: str = "", default: Any = None) -> Any:
+        """Do as `symbols`, but give plain numbers."""
+        found = self.symbols(position, name, default)
+        return list(map(self.sizes.concrete, found)) if self.has(position) else found
 
     def rearrange(self, function: Callable[..., Array], *parts: KnownArray) -> KnownArray:
-        """Apply a function that only moves elements to constants, and to their origins alike."""
-        parts = parts or (self.constant_input(0),)
+        """Apply a function that only moves elements to constants, by default to the first input."""
+        parts = parts or (self.known(0),)
         self.graph.charge(sum(part.value.size for part in parts))
-        return make_constant(function(*(part.value for part in parts)), function(*(part.origins for part in parts)))
+        moved = make_constant(function(*(part.value for part in parts)))
+        symbols = [number for part in parts if part.symbols is not None for number in part.symbols.flat]
+        if symbols and max(moved.value.size, *(part.value.size for part in parts)) <= MAX_LIST:
+            return make_symbolic(function(*(part.objects for part in parts)), moved.dtype)
+        for leaf in leaves_of(symbols):
+            self.sizes.concrete(leaf)
+        return moved
+
+    # Inputs as tensors
+
+    def as_computed(self, x: Value) -> Computed:
+        return x if isinstance(x, Computed) else self.layouts.from_known(x)
+
+    def computed(self, position: int = 0) -> Computed:
+        return self.as_computed(self.value(position))
+
+    def tensor(self) -> Tensor:
+        """One sample of the first input, in the node's `layout`."""
+        return self.computed().tensor
+
+    def along(self, *axes: int) -> tuple[Tensor, list[int]]:
+        """One sample of the first input and its own numbers for some axes, for an op that works along those."""
+        checked = [self.axis(axis) for axis in axes]
+        self.inputs[0] = x = self.layouts.freeing(self.computed(), checked)
+        self.layout = x.layout
+        return x.tensor, [x.layout.sample_axis(axis) for axis in checked]
+
+    # Applying rules
+
+    def _finished(self, result: Result) -> Entry:
+        """One of a rule's results as a value, which is folded if all the inputs were known."""
+        entry = Computed(result, self.layout, self.dtype) if isinstance(result, Tensor) else result
+        folded = self.fold(entry, fix_sizes=False) if self.all_constant and isinstance(entry, Computed) else None
+        return entry if folded is None else folded
+
+    def results(self) -> list[Entry]:
+        """Apply the node's rule."""
+        results: Any = RULES[self.kind](self)
+        if self.attributes:
+            raise ValueError(f"its attributes {sorted(self.attributes)} are not supported")
+        several = type(results) is tuple
+        return list(map(self._finished, results[: len(self.proto.output)] if several else [results]))
+
+    def call(self, kind: str, *inputs: Entry, **attributes: Any) -> Value:
+        """Apply another operator's rule, to define this operator in terms of it."""
+        self.graph.charge(edges=len(inputs))
+        proto = self.context.file.onnx.helper.make_node(kind, [""] * len(inputs), [""], **attributes)
+        (result,) = NodeReader(self.context, self.scope, proto, inputs).results()
+        assert isinstance(result, Computed | KnownArray)
+        return result

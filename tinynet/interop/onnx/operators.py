@@ -37,4 +37,6 @@ BINARY: dict[str, Op[...]] = {
     "Max": pw.maximum,
     "Min": pw.minimum,
 }
+# For each gate of ONNX's recurrent operators, its position in PyTorch's order, which tinynet's layers have.
+GATE_ORDERS = {"RNN": [0], "GRU": [1, 0, 2], "LSTM": [0, 3, 1, 2]}
 COMPARISONS: dict[str, Op[...]] = {"Greater": pw.greater, "Equal": pw.equal}
