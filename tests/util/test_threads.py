@@ -78,6 +78,16 @@ def test_the_default_is_the_usable_cores(quota, count, monkeypatch, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
     assert threads.usable_cores(tmp_path) == count
+
+
+@pytest.mark.parametrize(("allowed", "count"), [({0, 1, 2, 3, 4}, 3), ({0, 2}, 1), ({0, 1}, 2)])
+def test_hardware_threads_of_one_core_count_once(allowed, count, monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: allowed, raising=False)
+    for cpu, siblings in enumerate(["0,2", "1,3", "0,2", "1,3", "4"]):
+        folder = tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        folder.mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{siblings}\n")
+    assert threads.usable_cores(tmp_path) == count
     assert tn.get_threads() == threads.usable_cores()
 
 

@@ -37,9 +37,14 @@ def _default_threads() -> int:
 
 
 def usable_cores(root: str | os.PathLike[str] = "/") -> int:
-    """The number of cores that this process may run on, within the quotas in the file system at `root`."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *cpu_quotas(root)])
+    """The number of physical cores that this process may run on, within the quotas in the file system at `root`.
+
+    Hardware threads of one core share its multipliers and caches, which one thread of the kernels already keeps busy.
+    """
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = {_read_if_present(os.path.join(root, siblings.format(cpu))) or cpu for cpu in cpus}
+    return min([len(cores), *cpu_quotas(root)])
 
 
 os.register_at_fork(after_in_child=_default_threads.cache_clear)  # a forked worker may set its own limits
