@@ -225,6 +225,7 @@ typedef struct {
      * must hold tile_vectors + 2 vectors for each operand, each temporary and one spare register. A tile within one run
      * needs no scratch space unless there are temporaries or reductions. */
     int tile_rows, tile_vectors;
+    int by_channels; /* shards divide the outermost loop, which no reduction sums over, and need no partial results */
     int row_ranges;  /* the parts of the innermost loop, which then spans an image; the shards of each divide its tiles
                       */
     int batched;     /* lanes past the block's last sample are stored as zero and left out of sums */
@@ -441,8 +442,9 @@ typedef enum {
 typedef struct {
     const void *arguments;
     Kernel kernel;
-    /* Each thread owns an equal range of the shards. If there is one shard, each repeats it into a private buffer. */
+    /* Each thread owns a range of the shards. If there is one shard, each repeats it into a private buffer. */
     int threads, shards;
+    int chained; /* so many further calls have the same shards, and each shard goes through them all at once */
     int barrier; /* the threads wait for each other before this call */
     /* Unless they are 0, a loop begins here: this call and the next `loop_calls` - 1 run `iterations` times. Loops do
      * not nest. */

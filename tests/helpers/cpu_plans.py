@@ -43,7 +43,8 @@ def forced(backend, forcing, **options):
     isa, machine = backend.isa, backend.target.machine
     if forcing is not None:
         partition = Partition(forcing.vectors * isa.simd_width or 1, forcing.thread_groups, forcing.group_size)
-        options = {"partition": partition, "across_channels": (forcing.across_channels,), "winograd_tile": 0} | options
+        direct = {"winograd_tile": 0, "keeps_tables": True}
+        options = {"partition": partition, "across_channels": (forcing.across_channels,)} | direct | options
         machine = dataclasses.replace(
             machine,
             min_cycles_per_shard=1,

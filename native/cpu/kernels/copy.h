@@ -89,14 +89,25 @@ typedef struct {
 static void pack_pairs(CopyStrip strip, int64_t distance) {
     const int64_t contiguous = distance == 1 ? 2 : 1;
     if (strip.from_step == contiguous && strip.to_step == 1) {
-        for (int64_t r = 0; r < strip.rows; r++)
-            for (int64_t i = 0; i < strip.count; i += LANES)
-                store_upto(strip.to + r * strip.to_row + i,
-                           load_pairs(strip.from + r * strip.from_row + i * contiguous, distance, strip.count - i),
+        for (int64_t r = 0; r < strip.rows; r++, strip.from += strip.from_row, strip.to += strip.to_row) {
+            int64_t i = 0;
+            for (; i + LANES <= strip.count; i += LANES)
+                store(strip.to + i, load_pairs(strip.from + i * contiguous, distance, LANES));
+            if (i < strip.count)
+                store_upto(strip.to + i, load_pairs(strip.from + i * contiguous, distance, strip.count - i),
                            strip.count - i);
+        }
     } else if (strip.from_row == contiguous && strip.to_step == 1) {
+        int64_t i = 0;
+        for (; strip.rows == LANES && i + LANES <= strip.count; i += LANES) {
+            vec full[LANES];
+            UNROLL for (int j = 0; j < LANES; j++) full[j] =
+                load_pairs(strip.from + (i + j) * strip.from_step, distance, LANES);
+            transpose(full);
+            UNROLL for (int r = 0; r < LANES; r++) store(strip.to + r * strip.to_row + i, full[r]);
+        }
         vec tile[LANES] = {0};
-        for (int64_t i = 0; i < strip.count; i += LANES) {
+        for (; i < strip.count; i += LANES) {
             for (int64_t j = 0; j < min_i64(LANES, strip.count - i); j++)
                 tile[j] = load_pairs(strip.from + (i + j) * strip.from_step, distance, strip.rows);
             transpose_tile(strip.to + i, strip.to_row, (const float *)tile, LANES, strip.count - i, strip.rows);

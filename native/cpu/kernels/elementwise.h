@@ -240,12 +240,14 @@ INLINE void reduce(float *p, int64_t row_stride, int64_t stride, Role role, Tile
 }
 
 /* Sets the results of the reductions to their identity, unless they continue from the previous block. */
-INLINE void start_reductions(const ElementwiseArgs *args, float *const *bases, const Context *context) {
+INLINE void start_reductions(const ElementwiseArgs *args, float *const *bases, int64_t channels,
+                             const Context *context) {
     if (context->round > 0 && args->over_blocks) return;
     for (int i = 0; i < args->operand_count; i++) {
         const Operand *operand = args->operands + i;
+        const int64_t extent = args->by_channels ? channels * operand->stride[0] : operand->extent;
         if (operand->role >= ROLE_SUM)
-            for (int64_t k = 0; k < operand->extent; k++) bases[i][k] = operand->role == ROLE_SUM ? 0 : -INFINITY;
+            for (int64_t k = 0; k < extent; k++) bases[i][k] = operand->role == ROLE_SUM ? 0 : -INFINITY;
     }
 }
 
@@ -259,7 +261,7 @@ INLINE void write_back(float *to, int64_t row_stride, const float *from, Tile ti
 /* Runs the instructions at every element of the loop nest, stores the results and accumulates the reductions.
  * An output may share the memory of an input with the same strides, if no later instruction reads that input.
  * Requires: the tile fits the scratch space, as ElementwiseArgs describes. With reductions, there is one shard, or each
- * shard has a result of its own. The shards are a multiple of `row_ranges`. */
+ * shard has results of its own. The shards are a multiple of `row_ranges`. */
 static void elementwise_kernel(const void *arguments, const Context *context) {
     const ElementwiseArgs *args = arguments;
 
@@ -281,24 +283,29 @@ static void elementwise_kernel(const void *arguments, const Context *context) {
     /* In `size`, the last two loops count tiles. Short runs share a tile. A long run is cut into tiles of whole
      * vectors, and one more for the values that are left over. */
     const int rank = args->nest.rank, outer = rank - 2;
-    const int64_t rows = args->nest.size[outer], run = args->nest.size[outer + 1];
-    const int shards_per_range = context->shards / args->row_ranges;
-    const Range run_range = range_of_words(run, LANES, context->shard / shards_per_range, args->row_ranges);
+    int64_t size[MAX_DIMS], position[MAX_DIMS], tile_count = 1;
+    memcpy(size, args->nest.size, sizeof size);
+    const Range channels =
+        args->by_channels ? shard_range(size[0], context->shard, context->shards) : (Range){0, size[0]};
+    size[0] = channels.stop - channels.start;
+    const int64_t rows = size[outer], run = size[outer + 1];
+    const int part = args->by_channels ? 0 : context->shard;
+    const int shards_per_range = args->by_channels ? 1 : context->shards / args->row_ranges;
+    const Range run_range = range_of_words(run, LANES, part / shards_per_range, args->row_ranges);
     const int64_t count = run_range.stop - run_range.start, whole = count / LANES * LANES;
     const bool short_runs = args->tile_rows > 0;
     const int tile_rows = short_runs ? args->tile_rows : 1, tile_words = args->tile_vectors * LANES;
-    int64_t size[MAX_DIMS], position[MAX_DIMS], tile_count = 1;
-    memcpy(size, args->nest.size, sizeof size);
     size[outer] = ceil_div(rows, tile_rows);
     size[outer + 1] = short_runs ? 1 : ceil_div(whole, tile_words) + (whole < count);
     for (int d = 0; d < rank; d++) tile_count *= size[d];
 
     float *bases[MAX_OPERANDS], *addresses[MAX_OPERANDS];
-    for (int i = 0; i < args->operand_count; i++) bases[i] = address_of(&args->operands[i].ref, context);
-    start_reductions(args, bases, context);
+    for (int i = 0; i < args->operand_count; i++)
+        bases[i] = address_of(&args->operands[i].ref, context) + channels.start * args->operands[i].stride[0];
+    start_reductions(args, bases, channels.stop - channels.start, context);
 
     const bool partial_block = args->batched && context->valid_lanes < context->lanes;
-    const Range shard = shard_range(tile_count, context->shard % shards_per_range, shards_per_range);
+    const Range shard = shard_range(tile_count, part % shards_per_range, shards_per_range);
     unravel_index(position, size, rank, shard.start);
     for (int64_t number = shard.start; number < shard.stop; number++, next_index(position, size, rank)) {
         const int64_t row = position[outer] * tile_rows, start = min_i64(position[outer + 1] * tile_words, whole);

@@ -94,7 +94,7 @@ static void *thread_scratch(void) {
 
 static Team all_threads(const Plan *plan) { return (Team){MAX_THREADS, 0, plan->thread_groups * plan->group_size}; }
 
-/* The shards of one call that one thread owns, of which the context names the first. */
+/* The shards of a call, and of those chained to it, that one thread owns. The context names the first. */
 typedef struct {
     const Isa *isa;
     const Call *call;
@@ -105,39 +105,44 @@ static void run_owned_shard(const void *argument, int item, int thread) {
     const OwnedShards *owned = argument;
     Context context = *owned->context;
     context.shard += item, context.thread = thread, context.scratch = thread_scratch();
-    owned->isa->kernels[owned->call->kernel](owned->call->arguments, &context);
+    for (const Call *call = owned->call; call <= owned->call + owned->call->chained; call++)
+        owned->isa->kernels[call->kernel](call->arguments, &context);
 }
 
-static void run_call(const Isa *isa, const Call *call, Context *context) {
+static void run_call(const Plan *plan, const Call *call, Context *context) {
+    const Isa *isa = ISAS[plan->isa];
     context->shards = call->shards;
-    if (call->shards > call->threads) {
-        const int owned = call->shards / call->threads;
-        context->shard = context->owner * owned;
-        pool_share(context->thread, owned, run_owned_shard, &(OwnedShards){isa, call, context});
-    } else {
+    if (call->shards <= call->threads && !call->chained) {
         context->shard = call->shards > 1 ? context->owner : 0;
         isa->kernels[call->kernel](call->arguments, context);
+        return;
     }
+    const Range shards = shard_range(call->shards, context->owner, call->threads);
+    const OwnedShards owned = {isa, call, context};
+    context->shard = (int)shards.start;
+    if (all_threads(plan).count > 1)
+        pool_share(context->thread, (int)(shards.stop - shards.start), run_owned_shard, &owned);
+    else
+        for (int item = 0; item < call->shards; item++) run_owned_shard(&owned, item, 0);
 }
 
 /* Runs one thread's shards of each call of a stage, together with the rest of its team. */
-static void run_calls(const Isa *isa, const Stage *stage, Context *context, Team team) {
+static void run_calls(const Plan *plan, const Stage *stage, Context *context, Team team) {
     context->owner = context->thread - team.first;
     for (const Call *first = stage->calls, *end; first != stage->calls + stage->count; first = end) {
-        end = first + max_i64(first->loop_calls, 1);
+        end = first + max_i64(first->loop_calls, 1 + first->chained);
         for (context->iteration = 0; context->iteration < max_i64(first->iterations, 1); context->iteration++)
-            for (const Call *call = first; call != end; call++) {
+            for (const Call *call = first; call != end; call += 1 + call->chained) {
                 if (call->barrier) pool_barrier(team, context->thread);
-                if (context->owner < call->threads) run_call(isa, call, context);
+                if (context->owner < call->threads) run_call(plan, call, context);
             }
     }
 }
 
 static void run_stage(Run *run, const Stage *stage, Context context) {
     const Plan *plan = run->plan;
-    const Isa *isa = ISAS[plan->isa];
     if (!stage->batched) {
-        run_calls(isa, stage, &context, all_threads(plan));
+        run_calls(plan, stage, &context, all_threads(plan));
         return;
     }
     const int64_t first_row = context.row;
@@ -147,7 +152,7 @@ static void run_stage(Run *run, const Stage *stage, Context context) {
         if (context.round) pool_barrier(group, context.thread); /* the next block reuses this one's memory */
         context.row = first_row + context.block * context.lanes;
         context.valid_lanes = (int)min_i64(context.lanes, context.samples - context.block * context.lanes);
-        run_calls(isa, stage, &context, group);
+        run_calls(plan, stage, &context, group);
         if (plan->work_stealing)
             context.block = plan->thread_groups + atomic_fetch_add(&run->blocks_taken, 1);
         else

@@ -15,6 +15,7 @@ _CONFLICT_PERIOD_WORDS = 128
 _MIN_PADDED_STRIDE_WORDS = 256
 _LONG_STRIDE_WORDS = 1024
 _LONG_STRIDE_PADDING_LINES = 5
+_THREAD_GAP_WORDS = 1024  # keeps one thread's prefetches out of the next one's part of a buffer
 
 
 class Stage(NamedTuple):
@@ -57,8 +58,15 @@ class Buffer:
     batched: bool = False
     array: Array | None = None  # memory of its own, such as a variable's, instead of the workspace's
     private: bool = False  # each thread of a group writes and reads a whole copy of its own
+    per_thread: int = 0  # if not 0, the words of a part for each thread of the plan, which it uses within a shard
+    tensor_words: int = 0  # if it holds nothing but equally long channels of a tensor, their size
     uses: list[Use] = field(default_factory=list)
     derived: dict[Hashable, Any] = field(default_factory=dict)  # rearranged copies made since it was last written
+
+    def divide_among_threads(self, words: int, threads: int) -> None:
+        """Make room for a part of at least `words` for each of a plan's threads."""
+        self.per_thread = max(self.per_thread, whole_cache_lines(words) + _THREAD_GAP_WORDS)
+        self.size, self.batched = self.per_thread * threads, False
 
 
 class BufferRef(NamedTuple):

@@ -70,7 +70,9 @@ class Layout:
             return _existing_memory(array)
         # A vector of pixels may begin at the last cell of an image.
         overrun = self.builder.simd_width if owner.batched and self.builder.lanes == 1 else 0
-        return self.builder.allocate(words + overrun, batched=owner.batched)
+        start = self.builder.allocate(words + overrun, batched=owner.batched)
+        start.buffer.tensor_words = words
+        return start
 
     def start(self, tensor: Tensor) -> BufferRef:
         """The position of a tensor's first word."""

@@ -122,6 +122,8 @@ class Machine:
     min_cycles_per_stolen_shard: float = 12000  # a thread's part of a call is cut into shards of at least this
     max_shards_per_thread: int = 8
     max_stealing_overhead: float = 0.02  # the share of a call's time that the partial sums of further shards may take
+    chained_l2_fraction: float = 0.75  # a call whose tensors fill more of L2 than this begins a chain, if it can
+    chain_shard_l2_fraction: float = 0.25  # the share of L2 that one shard of a chain may fill
     min_vectors_per_row_range: int = 6
     min_bfloat16_speedup: float = 1.15  # a smaller gain is not worth the precision
     max_private_copies: int = 4  # in larger thread groups, one shared copy is cheaper than one for each thread
@@ -203,6 +205,8 @@ class PlanOptions:
     max_tile: Tile | None = None  # no register tile is larger, except that MR always covers a word of int8 channels
     # The width of the output tiles of Winograd's algorithm, 2 or 4, wherever it has such a form. 0 turns it off.
     winograd_tile: int | None = None
+    # Multiplies only the pairs of channels that a connection table names, even where all pairs would be faster.
+    keeps_tables: bool = False
     # With mixed precision, uses bfloat16 wherever a kernel has that form, and emulates it if the processor lacks it.
     always_bfloat16: bool = False
     # Gives each buffer an allocation of its own, filled with NaN, so that reading unwritten memory spoils the result

@@ -6,6 +6,7 @@ Invariant: two calls in one barrier interval never have a data hazard between di
 Method: bulk-synchronous execution, with a barrier inserted greedily before the first call that has a hazard.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,13 +18,12 @@ import numpy as np
 from tinynet._cpu import ffi, lib
 from tinynet._util.checks import MAX_ELEMENTS
 from tinynet.backends.cpu.buffers import SETUP_STAGE, Buffer, BufferRef, Stage, Use, whole_cache_lines
+from tinynet.backends.cpu.chains import Chain, can_divide
 from tinynet.backends.cpu.machine import WORD_BYTES, Machine, Partition, Target
 from tinynet.backends.cpu.workspace import WorkspaceLayout, assign_addresses
 from tinynet.passes.fusion import Kernel
 
 Fields: TypeAlias = dict[str, Any]  # the initializer of a C struct
-
-_SCRATCH_GAP_WORDS = 2**10  # keeps one thread's prefetches out of the next one's scratch space
 
 # The struct that each C kernel takes.
 _ARGUMENT_TYPES = {
@@ -77,6 +77,7 @@ class KernelCall(NamedTuple):
     origin: Kernel | None  # the part of the program that it helps to compute
     remark: str
     loop: tuple[int, int] = (0, 0)  # if it begins a loop, the number of its calls and of its iterations
+    chained: int = 0  # if it begins a chain, the number of further calls
 
 
 class _Access(NamedTuple):
@@ -90,6 +91,7 @@ class _StageCalls:
 
     calls: list[KernelCall] = field(default_factory=list)
     barrier_interval: int = 0
+    chain: Chain | None = None  # that the next call may continue
     accesses: defaultdict[Buffer, set[_Access]] = field(default_factory=lambda: defaultdict(set))
 
 
@@ -123,7 +125,9 @@ class PlanBuilder:
         self._stages: defaultdict[Stage, _StageCalls] = defaultdict(_StageCalls)
         self._operands: list[tuple[Buffer, bool]] = []  # of the next call, and whether it writes them
         self._refs: list[tuple[Fields, Buffer]] = []  # to be completed with addresses
-        self._scratch = Buffer(0)  # a part for each thread of the plan
+        self._scratch = Buffer(0)
+        self._chains: list[Chain] = []
+        self._in_loop = False
 
     def allocate(self, words: int, *, batched: bool) -> BufferRef:
         """A new buffer in the workspace. If it is batched, `words` is the size of one block."""
@@ -152,8 +156,7 @@ class PlanBuilder:
 
         All calls share that space, so it stays in cache.
         """
-        per_thread = whole_cache_lines(offset + words) + _SCRATCH_GAP_WORDS
-        self._scratch.size = max(self._scratch.size, per_thread * self.partition.threads)
+        self._scratch.divide_among_threads(offset + words, self.partition.threads)
         return self._ref(BufferRef(self._scratch, offset), False, 0, 0)
 
     def _ref(self, where: BufferRef, writes: bool, per_thread_group: int, per_shard: int) -> Fields:
@@ -192,22 +195,46 @@ class PlanBuilder:
         """
         return self.stage.batched and fills_row_ranges(self.machine, image_words, self.simd_width, self.group_size)
 
-    def call(self, kernel: int, fields: Fields, shards: int, stage: Stage | None = None, remark: str = "") -> None:
+    def splits_channels(self, channels: int, words: int) -> bool:
+        """Whether a call that treats channels separately, and touches so many words, divides them to join a chain.
+
+        Blocks of one sample have none, because their vectors may run on into the next channel.
+        """
+        cached_words = self.machine.l2_words * self.machine.chained_l2_fraction * self.group_size
+        return self.stage.batched and self.lanes > 1 and words > cached_words and can_divide(channels, self.partition)
+
+    def call(
+        self, kernel: int, fields: Fields, shards: int, stage: Stage | None = None, remark: str = "", channels: int = 0
+    ) -> None:
         """Append a call of a C kernel to a stage, after a barrier if it needs one.
 
         `fields` initializes the kernel's argument struct. Its Refs are those made since the previous call.
+        `channels` says that any number of shards may divide so many channels, of all its batched operands and results.
         """
         stage = stage or self.stage
         threads = min(shards, self.threads(stage))
+        if self._in_loop or any(buffer.private for buffer, _ in self._operands):
+            channels = 0
         if any(buffer.private and writes for buffer, writes in self._operands):
             threads, shards = self.group_size, 1
-        calls, parallel = self._stages[stage], threads > 1
+        calls = self._stages[stage]
+        continues = bool(
+            channels and calls.chain and can_divide(math.gcd(channels, calls.chain.channels), self.partition)
+        )
+        words = sum(buffer.size for buffer, _ in self._operands if buffer.batched)
+        begins = not continues and self.splits_channels(channels, words)
+        parallel = threads > 1 or continues or begins
         # With one thread a barrier costs nothing, and lets buffers reuse memory from call to call.
-        barrier = self.threads(stage) == 1 or self._has_hazard(calls, parallel)
+        barrier = not continues and (begins or self.threads(stage) == 1 or self._has_hazard(calls, parallel))
         if barrier:
             calls.barrier_interval += 1
             calls.accesses.clear()
         use = Use(stage, calls.barrier_interval)
+        if not continues:
+            calls.chain = Chain(use, len(calls.calls)) if begins else None
+            self._chains += [calls.chain] if calls.chain else []
+        if calls.chain:
+            calls.chain.append(channels, self._refs[-len(self._operands) :])
         for buffer, writes in self._operands:
             calls.accesses[buffer].add(_Access(writes, parallel))
             buffer.uses.append(use)
@@ -219,7 +246,9 @@ class PlanBuilder:
         """Repeat the calls that the block adds to the current stage."""
         stage, calls = self.stage, self._stages[self.stage]
         first_call, first_ref, start = len(calls.calls), len(self._refs), Use(stage, calls.barrier_interval)
+        calls.chain, self._in_loop = None, True  # a loop's tensors are parts of buffers, which chains cannot divide
         yield
+        self._in_loop = False
         for _, buffer in self._refs[first_ref:]:
             if buffer.uses[-1].stage == stage:  # the next iteration needs it again, so it is live throughout
                 buffer.uses += [start, Use(stage, calls.barrier_interval)]
@@ -238,6 +267,15 @@ class PlanBuilder:
             if not buffer.private
             for earlier in calls.accesses.get(buffer, ())
         )
+
+    def fuse_chains(self) -> None:
+        """Settle the shards of the chains, once all calls have been added."""
+        for chain in self._chains:
+            if chain.calls > 1:
+                calls, shards = self._stages[chain.use.stage].calls, chain.fuse(self.machine, self.partition)
+                for position in range(chain.first, chain.first + chain.calls):
+                    calls[position] = calls[position]._replace(threads=self.group_size, shards=shards)
+                calls[chain.first] = calls[chain.first]._replace(chained=chain.calls - 1)
 
     def calls_by_stage(self) -> dict[Stage, list[KernelCall]]:
         """The calls so far, in the order in which they run."""
@@ -262,16 +300,15 @@ class PlanBuilder:
             ref["base"], ref["per_round"] = address.base, address.per_round
             ref["offset"] += address.offset
             ref["per_thread_group"] += address.per_thread_group
-            if buffer is self._scratch:
-                ref["per_thread"] = buffer.size // self.partition.threads * WORD_BYTES
+            ref["per_thread"] = buffer.per_thread * WORD_BYTES
 
         memory = _CMemory([buffer.array for buffer in workspace.addresses])
         last_before_commit = max((stage for stage in self._stages if stage < commit_stage), default=None)
         stages = []
         for stage, calls in self.calls_by_stage().items():
             structs = [
-                (memory.new(_ARGUMENT_TYPES[kernel], fields), kernel, threads, shards, barrier, *loop)
-                for kernel, fields, threads, shards, barrier, *_, loop in calls
+                (memory.new(_ARGUMENT_TYPES[kernel], fields), kernel, threads, shards, chained, barrier, *loop)
+                for kernel, fields, threads, shards, barrier, *_, loop, chained in calls
             ]
             stages.append((memory.new("Call[]", structs), len(calls), stage.batched, stage == last_before_commit))
         plan = {

@@ -67,6 +67,8 @@ def estimate(target: Target, conv: ConvProblem, lanes: int, ukernel: int = lib.U
 
 def _choose_split(builder: PlanBuilder, conv: ConvProblem, x: TensorView, m: int, n: int) -> int:
     """Threads keep to row ranges of the image if it is large enough, and larger than the weights."""
+    if builder.splits_channels(conv.groups, conv.sample_words * x.lanes):
+        return int(lib.SPLIT_GROUPS)
     by_rows = builder.splits_rows(conv.output_cells * x.lanes) or (builder.group_size == 1 and conv.groups == 1)
     if by_rows and conv.weights_per_group <= conv.inputs * x.stride:
         return int(lib.SPLIT_N)

@@ -199,4 +199,5 @@ class GemmCall:
         shards = shards or max(
             min_shards, self.builder.shards(self._cycles * groups * passes, pieces=pieces[self.split])
         )
-        self.builder.call(lib.KERNEL_IGEMM, common | fields, shards, remark=remark)
+        channels = groups if self.split == lib.SPLIT_GROUPS else 0
+        self.builder.call(lib.KERNEL_IGEMM, common | fields, shards, remark=remark, channels=channels)

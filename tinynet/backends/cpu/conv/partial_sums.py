@@ -35,7 +35,8 @@ class PartialSums:
         image_words = conv.output_cells * builder.lanes
         activations = conv.groups * (conv.inputs + conv.outputs) * image_words
         affordable = words * self.shards < activations * (1 if divisible else _INDIVISIBLE_PARTIALS_FACTOR)
-        self.split_k = self.shards > 1 and builder.splits_rows(image_words) and affordable
+        chains = builder.splits_channels(conv.groups, conv.sample_words * builder.lanes)
+        self.split_k = self.shards > 1 and builder.splits_rows(image_words) and affordable and not chains
         if self.split_k or builder.group_size == 1:
             machine = builder.machine
             spare_sums = machine.max_stealing_overhead * cycles / (words * machine.partial_reduction_cycles_per_word)

@@ -51,7 +51,8 @@ def _emit_call(
     taps: TensorView | None,
     y: TensorView,
 ) -> None:
-    split = lib.SPLIT_N if builder.splits_rows(conv.output_cells * x.lanes) else lib.SPLIT_GROUPS
+    chains = builder.splits_channels(conv.groups, conv.sample_words * builder.lanes)
+    split = lib.SPLIT_N if builder.splits_rows(conv.output_cells * x.lanes) and not chains else lib.SPLIT_GROUPS
     call = GemmCall(
         builder, ukernel, split, "samples" if builder.lanes > 1 else "channels" if x.lanes > 1 else "pixels"
     )

@@ -52,6 +52,8 @@ class ConvProblem:
         self.inputs, self.outputs = (narrow, wide) if transposed else (wide, narrow)
         self.weight_in_stride = narrow_stride if transposed else wide_stride
         self.weight_out_stride = wide_stride if transposed else narrow_stride
+        input_cells = self.y.in_size * self.x.in_size
+        self.sample_words = self.groups * (self.inputs * input_cells + self.outputs * self.output_cells)  # of both
 
         self.connections: Array | None = None  # [output][input], if there is a connection table
         if geometry.table is not None:

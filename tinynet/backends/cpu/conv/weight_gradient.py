@@ -74,9 +74,8 @@ def choose_vectorization(target: Target, conv: ConvProblem, lanes: int) -> Gradi
     winograd = plan_gradient(target, conv, lanes, direct.cycles)
     best = GradientChoice(winograd.cycles, True, winograd) if winograd else direct
     if target.mixed and lanes > 1 and _has_outer_products(conv, lanes):
-        words = conv.groups * (conv.inputs * conv.y.in_size * conv.x.in_size + conv.outputs * conv.output_cells) * lanes
         cycles = _outer_product_cycles(target, conv, lanes // 2, target.bfloat16_ukernel)
-        cycles += bfloat16.rounding_cycles(target, words)
+        cycles += bfloat16.rounding_cycles(target, conv.sample_words * lanes)
         if target.prefers_bfloat16(cycles, best.cycles):
             return GradientChoice(cycles, True, in_bfloat16=True)
     return best

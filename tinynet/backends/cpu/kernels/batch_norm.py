@@ -15,7 +15,7 @@ def emit_moments(layout: Layout, x: Tensor, wanted: list[Tensor]) -> None:
     builder, view = layout.builder, layout.view(x)
     channel_words = view.cells * view.lanes
     cycles = builder.machine.moments_cycles_per_vector * view.words / builder.simd_width
-    splits_rows = builder.splits_rows(channel_words)
+    splits_rows = builder.splits_rows(channel_words) and not builder.splits_channels(view.channels, view.words)
     shards = builder.shards(cycles, pieces=1 if splits_rows else view.channels)
     row_ranges = shards if splits_rows else 1
     partial_words = whole_cache_lines(_WORDS_PER_DOUBLE * lib.MOMENT_DOUBLES * view.channels)
@@ -27,7 +27,7 @@ def emit_moments(layout: Layout, x: Tensor, wanted: list[Tensor]) -> None:
         "partials": builder.write(partials, per_thread_group=partial_words * row_ranges, per_shard=per_shard),
         "from": builder.read(view.start),
     }
-    builder.call(lib.KERNEL_MOMENTS, operands | sizes, shards)
+    builder.call(lib.KERNEL_MOMENTS, operands | sizes, shards, channels=view.channels if row_ranges == 1 else 0)
 
     # The kernel always writes both results, so one that is not wanted gets a scratch buffer.
     starts = {y.op: layout.start(y) for y in wanted}

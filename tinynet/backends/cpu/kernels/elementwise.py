@@ -94,6 +94,33 @@ def _nchwc_strides(tensor: Tensor, view: TensorView | None, width: int) -> list[
     return [view.stride, width, 1] if view else [width, 0, 1] if tensor.size > 1 else [0, 0, 0]
 
 
+def _splits_channels(builder: PlanBuilder, kernel: FusedKernel, views: _Views) -> bool:
+    """Whether shards divide the channels. No result or batched operand may then be common to several channels."""
+    tensors = {*(x for x in kernel.loads if x.batched), *kernel.outputs}
+    if len(kernel.shape) < 2 or any(
+        len(x.shape) != len(kernel.shape) or x.shape[0] != kernel.shape[0] for x in tensors
+    ):
+        return False
+    return builder.splits_channels(kernel.shape[0], sum(views[x].words for x in tensors))
+
+
+def _merged_loops(sizes: list[int], strides: list[list[int]]) -> tuple[list[int], list[list[int]]]:
+    sizes, strides = merge_loops(sizes, strides)
+    if any(stride[-1] > 1 for stride in strides):  # the interpreter needs innermost strides of 0 or 1
+        return [*sizes, 1], [[*stride, 1] for stride in strides]
+    return sizes, strides
+
+
+def _channel_loop_nest(layout: Layout, kernel: FusedKernel) -> _LoopNest:
+    """The loops of a call whose outermost loop must remain that over the channels."""
+    operand_strides = [_broadcast_strides(layout, x, kernel) for x in (*kernel.loads, *kernel.outputs)]
+    channels, *image = kernel.shape
+    sizes, strides = _merged_loops([*image, layout.builder.lanes], [stride[1:] for stride in operand_strides])
+    first = int(sizes[0] == 1)  # the channels can take the place of a loop of one trip
+    strides = [[outer[0], *inner[first:]] for outer, inner in zip(operand_strides, strides, strict=True)]
+    return _LoopNest([channels, *sizes[first:]], strides, 1)
+
+
 def _loop_nest(layout: Layout, kernel: FusedKernel, nchwc: _Views | None, shards: int) -> _LoopNest:
     operands, width = (*kernel.loads, *kernel.outputs), layout.builder.simd_width
     shape, lanes = _iteration_space(kernel, layout.builder.lanes, 0 if nchwc is None else width)
@@ -101,9 +128,7 @@ def _loop_nest(layout: Layout, kernel: FusedKernel, nchwc: _Views | None, shards
         _broadcast_strides(layout, x, kernel) if nchwc is None else _nchwc_strides(x, nchwc.get(x), width)
         for x in operands
     ]
-    sizes, strides = merge_loops([*shape, lanes], operand_strides)
-    if any(stride[-1] > 1 for stride in strides):  # the interpreter needs innermost strides of 0 or 1
-        sizes, strides = [*sizes, 1], [[*stride, 1] for stride in strides]
+    sizes, strides = _merged_loops([*shape, lanes], operand_strides)
     image_words = math.prod(shape[1:]) * lanes
     run_spans_images = len(shape) > 1 and sizes[-1] % image_words == 0
     split_rows = shards > 1 and run_spans_images and layout.builder.splits_rows(image_words)
@@ -145,10 +170,11 @@ def _output_operand(
     if partials_per_group:
         partial_words = whole_cache_lines(y.size)
         view.start.buffer.size = partial_words * partials_per_group * builder.thread_groups
+    per_shard = partial_words if partials_per_group > 1 else 0
     source, *factor = code.reductions[y]
     return {
         "role": lib.ROLE_SUM if y.op is reduce_sum else lib.ROLE_MAX,
-        "ref": builder.write(view.start, per_thread_group=partial_words * partials_per_group, per_shard=partial_words),
+        "ref": builder.write(view.start, per_thread_group=partial_words * partials_per_group, per_shard=per_shard),
         "source": source,
         "factor": factor[0] if factor else _NO_FACTOR,
         "extent": view.words,
@@ -171,21 +197,26 @@ def emit_elementwise(
     builder = layout.builder
     views = {x: (nchwc or {}).get(x) or layout.view(x) for x in (*kernel.loads, *kernel.outputs)}
     batch_sums = [y for y in code.reductions if kernel.batched and not y.batched]
-    if code.reductions and not batch_sums:
+    cycles = elementwise_cycles(builder.target, kernel, code, builder.lanes, nchwc is not None)
+    by_channels = _splits_channels(builder, kernel, views)
+    if by_channels:
+        shards = builder.shards(cycles, pieces=kernel.shape[0])
+    elif code.reductions and not batch_sums:
         shards = 1  # only sums over the batch have partial results, so shards would race on any other reduction
     else:
-        cycles = elementwise_cycles(builder.target, kernel, code, builder.lanes, nchwc is not None)
         shards = builder.shards(cycles, pieces=_pieces(builder, kernel, builder.lanes, batch_sums))
-    nest = _loop_nest(layout, kernel, nchwc, shards)
+    nest = _channel_loop_nest(layout, kernel) if by_channels else _loop_nest(layout, kernel, nchwc, shards)
+    partials = (1 if by_channels else shards) if batch_sums else 0  # for each thread group
 
     operands = [{"role": lib.ROLE_LOAD, "ref": builder.read(views[x].start)} for x in kernel.loads]
-    operands += [_output_operand(builder, y, views[y], code, shards if batch_sums else 0) for y in kernel.outputs]
+    operands += [_output_operand(builder, y, views[y], code, partials) for y in kernel.outputs]
     for operand, stride in zip(operands, nest.strides, strict=True):
         operand["stride"] = stride
     table = elementwise_instructions()
     instructions = [(table[name].opcode, result, sources) for name, result, sources in code.instructions]
     fields = {
         "nest": (len(nest.sizes), nest.sizes),
+        "by_channels": by_channels,
         "row_ranges": nest.row_ranges,
         "operands": DeferredArray("Operand[]", operands),
         "constants": DeferredArray("float[]", code.constants),
@@ -197,9 +228,10 @@ def emit_elementwise(
         "batched": kernel.batched,
         "over_blocks": bool(batch_sums),
     }
-    builder.call(lib.KERNEL_ELEMENTWISE, fields | _tiling(builder, nest, code, shards), shards)
+    fields |= _tiling(builder, nest, code, shards)
+    builder.call(lib.KERNEL_ELEMENTWISE, fields, shards, channels=kernel.shape[0] if by_channels else 0)
 
     next_stage = builder.stage.next()
     for y in batch_sums:
-        emit_reduce_partials(builder, layout.start(y), y.size, shards, check_finite=y in unchecked, stage=next_stage)
+        emit_reduce_partials(builder, layout.start(y), y.size, partials, check_finite=y in unchecked, stage=next_stage)
         unchecked.discard(y)

@@ -12,8 +12,6 @@ import functools
 import math
 from collections.abc import Iterable
 
-import numpy as np
-
 from tinynet.backends.cpu.conv import bfloat16, forward, gemv, nchwc
 from tinynet.backends.cpu.conv.matrix_product import product_cycles
 from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS
@@ -37,6 +35,7 @@ from tinynet.backends.cpu.kernels.copy import copy_cycles
 from tinynet.backends.cpu.kernels.elementwise import elementwise_cycles
 from tinynet.backends.cpu.machine import WORD_BYTES, Target
 from tinynet.backends.cpu.planning.fuse_activations import fuse_gelu
+from tinynet.backends.cpu.planning.fuse_batch_norm import mask_by_batch_norm_input
 from tinynet.backends.cpu.planning.fuse_epilogues import fuse_epilogues
 from tinynet.backends.cpu.planning.fuse_sequences import sequence_rules
 from tinynet.backends.cpu.planning.int8_packing import Int8Packer
@@ -44,10 +43,10 @@ from tinynet.backends.cpu.planning.layout_selection import Candidate, Layouts, s
 from tinynet.backends.cpu.planning.nchwc_kernels import NchwcForm, elementwise_form, linear_form, other_form
 from tinynet.backends.cpu.planning.simplify_conv import CONV_RULES
 from tinynet.backends.cpu.planning.simplify_scan import SCAN_RULES
-from tinynet.ir.geometry import Axis, table_array
+from tinynet.backends.cpu.planning.simplify_tables import table_rules, unconnected_are_zero
+from tinynet.ir.geometry import Axis
 from tinynet.ir.rewrite import Uses
 from tinynet.ir.tensor import Tensor, input_
-from tinynet.ir.variable import Variable
 from tinynet.ops.convolution import weight_gradient
 from tinynet.ops.indexing import add_rows, take_rows
 from tinynet.ops.movement import storage
@@ -81,21 +80,13 @@ def _checkable(x: Tensor) -> Tensor:
     return sum_(x * 0.0, batch=True) if x.batched and storage(x).op is not input_ else x
 
 
-def _unconnected_are_zero(node: Tensor) -> bool:
-    """Whether an op's weights are a variable whose mask zeroes every pair that its connection table leaves out."""
-    table = node.attrs["geometry"].table
-    if table is None or not isinstance(weight := node.inputs[1], Variable) or weight.mask is None:
-        return False
-    return not np.broadcast_to(weight.mask, weight.shape)[~table_array(table)].any()
-
-
 def _conv_problems(nodes: list[Tensor]) -> dict[Tensor, ConvProblem]:
     """Equal ops share one object, so that what is cached for it serves them all."""
     shared = functools.cache(ConvProblem)
 
     def problem(node: Tensor) -> ConvProblem:
         transposed = node.attrs["transposed"] if node.op is fused_linear else node.op is window_place
-        return shared(node.attrs["geometry"], transposed, _unconnected_are_zero(node))
+        return shared(node.attrs["geometry"], transposed, unconnected_are_zero(node))
 
     return {node: problem(node) for node in nodes if "geometry" in node.attrs}
 
@@ -109,6 +100,7 @@ class ProgramAnalysis:
         self.int8_packer = Int8Packer(target.isa)
         program = dataclasses.replace(program, checked=tuple(map(_checkable, program.checked)))
         rules = (*CONV_RULES, *SCAN_RULES, *sequence_rules(target.simd_width), fuse_gelu, keep_planar_warp)
+        rules += (mask_by_batch_norm_input, *table_rules(target))
         self.program = fuse_epilogues(program.lower(keep=MOMENTS, rules=rules), self.int8_packer)
         self.schedule = schedule(self.program)
 

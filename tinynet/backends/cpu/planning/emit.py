@@ -83,6 +83,7 @@ class Emitter:
         builder.stage = commit_stage = Stage(last_ready.number + 2, batched=False)
         for kernel in schedule.commit:
             self._emit(kernel)
+        builder.fuse_chains()
         return commit_stage
 
     def _emit(self, kernel: Kernel) -> None:

@@ -50,6 +50,8 @@ def _call_line(analysis: ProgramAnalysis, builder: PlanBuilder, call: KernelCall
         details = [" ".join(steps), f"tile of {call.fields['tile_vectors']} vectors"]
     if call.loop[0]:
         details.append(f"begins a loop of {_count(call.loop[0], 'call')} and {call.loop[1]} iterations")
+    if call.chained:
+        details.append(f"begins a chain of {call.chained + 1} calls")
     if call.fields.get("check_finite"):
         details.append("checks for NaN")
     if call.shards > 1:

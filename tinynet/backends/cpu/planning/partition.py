@@ -20,6 +20,8 @@ from tinynet.passes.fusion import FusedKernel, Kernel, reads, writes
 
 _THREAD_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)  # tried for groups and their size, with the full count
 _MAX_VECTORS_PER_CELL = (1, 2, 3, 4, 6, 8)  # the limits on a block's width that are tried
+_STREAMING_VECTORS_PER_CELL = 16  # a further limit, if each block reads the weights from beyond L2
+_MAX_TENSOR_TO_WEIGHTS = 0.25  # for such a block, so that the memory grows little
 _MAX_BLOCK_WORDS = 2**25  # in one tensor of a block of several samples
 
 
@@ -137,7 +139,10 @@ class PartitionSearch:
     def _block_widths(self, samples: int, thread_groups: int) -> set[int]:
         """Lane counts that make whole rounds: a few wide blocks, or more that are narrow enough to stay in cache."""
         vectors_per_group = ceil_div(samples, thread_groups * self._simd_width)
-        round_counts = {ceil_div(vectors_per_group, limit) for limit in _MAX_VECTORS_PER_CELL}
+        widest_tensor = _STREAMING_VECTORS_PER_CELL * self._simd_width * self._largest_sample
+        streams = self._unbatched_words > max(self._machine.l2_words, widest_tensor / _MAX_TENSOR_TO_WEIGHTS)
+        limits = (*_MAX_VECTORS_PER_CELL, _STREAMING_VECTORS_PER_CELL) if streams else _MAX_VECTORS_PER_CELL
+        round_counts = {ceil_div(vectors_per_group, limit) for limit in limits}
         widths = {ceil_div(vectors_per_group, rounds) * self._simd_width for rounds in round_counts}
         return {1, *(lanes for lanes in widths if lanes * self._largest_sample <= _MAX_BLOCK_WORDS)}
 
