@@ -160,3 +160,10 @@ def test_int8_weights_are_drawn_like_float32_ones(net, command, tmp_path):
 def test_benchmark_of_a_model_that_takes_ids(net, command):
     tn.Sequential([tn.Embedding(5, 2)], 3).save("tokens.safetensors")
     assert "samples/s" in command("benchmark tokens.safetensors --seconds 0.001")[1]
+
+
+def test_an_onnx_file_can_be_cut(net, command):
+    net.export_onnx("m.onnx")
+    assert command("convert m.onnx cut.safetensors --until ../a/b --per-sample")[0] == 0
+    assert tn.load("cut.safetensors").predict(X).shape == (8, 4, 4, 4)
+    assert "only for an ONNX" in command("info m.safetensors --until head")[2]

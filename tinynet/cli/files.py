@@ -51,10 +51,15 @@ def open_model(arguments: Namespace, backend: str = "auto") -> tuple[tn.Graph, s
     """The model that the arguments name, and the name of its format."""
     path, shapes = arguments.model, arguments.input_shape
     kind = _format_of(path)
+    batching = {"batch_axis": arguments.batch_axis, "per_sample": arguments.per_sample}
+    if kind != "ONNX" and (arguments.batch_axis is not True or arguments.per_sample):
+        raise ValueError("--batch-axis and --per-sample are only for an ONNX model")
+    if kind not in ("ONNX", "ncnn") and arguments.until:
+        raise ValueError("--until is only for an ONNX or ncnn model")
     if kind == "ONNX":
-        net = tn.load_onnx(path, backend, input_shape=shapes)
+        net = tn.load_onnx(path, backend, input_shape=shapes, outputs=arguments.until, **batching)
     elif kind == "ncnn":
-        net = tn.load_ncnn(path.with_suffix(".param"), backend, input_shape=shapes)
+        net = tn.load_ncnn(path.with_suffix(".param"), backend, input_shape=shapes, outputs=arguments.until)
     elif kind == "tiny-dnn":
         net = tn.load_tiny_dnn(path, backend, weights=arguments.weights is None)
     else:

@@ -41,6 +41,12 @@ def _positive(text: str) -> float:
     return float(text)
 
 
+def _batch_axis(text: str) -> int:
+    if text != "none" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected the number of an axis, or none, not {text!r}")
+    return text != "none" and int(text)
+
+
 def _shape(text: str) -> tuple[int, ...]:
     return tuple(_count(size.strip()) for size in re.split("[,x]", text.strip("(),")))
 
@@ -61,6 +67,9 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=_path, help="a tinynet, ONNX (.onnx), ncnn (.param) or tiny-dnn model")
     add("--input-shape", type=_shape, action="append", metavar="C,H,W", help="of one sample; once for each input")
+    add("--until", action="append", metavar="NAME", help="ONNX and ncnn: a value to give; once for each output")
+    add("--batch-axis", type=_batch_axis, default=True, metavar="N", help="ONNX: the inputs' batch axis, or none")
+    add("--per-sample", action="store_true", help="ONNX: run the file on each sample alone")
     add("--weights", type=_path, metavar="FILE", help="take the weights from this file, such as tiny-dnn's text")
 
 
@@ -154,6 +163,8 @@ def _explanation(error: Exception) -> str:
     return (
         str(error)
         .replace("pass input_shape=", "pass --input-shape")
+        .replace("pass batch_axis=False", "pass --batch-axis none")
+        .replace("pass per_sample=True", "pass --per-sample")
         .replace("weights=False to get that untrained", "--weights FILE")
     )
 
