@@ -16,16 +16,18 @@ from tinynet.ir.tensor import Array
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-MIN_PREFETCH_ROWS = 2**14  # A shorter permutation takes about as long as handing it to another thread.
+MIN_PREFETCH_ROWS = 2**15  # Fewer rows are drawn in about the time that handing them to another thread takes.
 BLOCK_ROWS = 2**21  # The most rows (16 MB) in the orders of several epochs that are passed to a back end together.
 _PREFETCH_ROWS = 2**22  # The most rows drawn ahead, unless one epoch alone has more.
-_PREFETCH_EPOCHS = 32  # The most epochs drawn ahead, as queueing each takes the training thread some microseconds.
+_PREFETCH_TASKS = 32  # The most that are queued ahead, as each takes the training thread some microseconds.
+_TASK_EPOCHS = 16  # The most short epochs that one task draws.
 _MAX_THREADS = 8
 
 
-def _shuffle_into(rows: Array, seed: int, epoch: int) -> None:
-    rows[:] = np.arange(len(rows))
-    np.random.default_rng((seed, SHUFFLE_STREAM, epoch)).shuffle(rows)  # NumPy releases the GIL for this.
+def _shuffle_into(block: Array, seed: int, first_epoch: int) -> None:
+    block[:] = np.arange(block.shape[1])
+    for epoch, rows in enumerate(block, first_epoch):
+        np.random.default_rng((seed, SHUFFLE_STREAM, epoch)).shuffle(rows)  # NumPy releases the GIL for this.
 
 
 def epoch_orders(seed: int, first_epoch: int, epochs: int, samples: int) -> Array:
@@ -33,8 +35,7 @@ def epoch_orders(seed: int, first_epoch: int, epochs: int, samples: int) -> Arra
     if epochs == 1:
         return np.random.default_rng((seed, SHUFFLE_STREAM, first_epoch)).permutation(samples)
     block = np.empty((epochs, samples), np.int64)
-    for offset, rows in enumerate(block):
-        _shuffle_into(rows, seed, first_epoch + offset)
+    _shuffle_into(block, seed, first_epoch)
     return block.reshape(-1)
 
 
@@ -57,7 +58,8 @@ class OrderPrefetcher:
 
         self._seed, self._samples = seed, samples
         self._next_epoch, self._end_epoch = first_epoch, end_epoch
-        self._lookahead = max(1, min(_PREFETCH_EPOCHS, _PREFETCH_ROWS // samples))
+        self._epochs_per_task = max(1, min(_TASK_EPOCHS, MIN_PREFETCH_ROWS // samples))
+        self._lookahead = max(1, min(_PREFETCH_TASKS * self._epochs_per_task, _PREFETCH_ROWS // samples))
         self._epochs_per_block = max(1, min(self._lookahead // 2, BLOCK_ROWS // samples))
         self._block: Array = np.empty((0, samples), np.int64)
         self._rows_used = 0
@@ -86,13 +88,14 @@ class OrderPrefetcher:
 
     def _queue_more(self) -> None:
         end = min(self._end_epoch, self._next_epoch + self._lookahead)
-        for epoch in range(self._next_epoch + len(self._pending), end):
+        while (epoch := self._next_epoch + len(self._pending)) < end:
             if self._rows_used == len(self._block):
                 self._block = np.empty((self._epochs_per_block, self._samples), np.int64)
                 self._rows_used = 0
-            drawn = self._pool.submit(_shuffle_into, self._block[self._rows_used], self._seed, epoch)
-            self._pending.append(_PendingOrder(self._block, self._rows_used, drawn))
-            self._rows_used += 1
+            rows = self._block[self._rows_used :][: min(self._epochs_per_task, self._end_epoch - epoch)]
+            drawn = self._pool.submit(_shuffle_into, rows, self._seed, epoch)
+            self._pending.extend(_PendingOrder(self._block, self._rows_used + i, drawn) for i in range(len(rows)))
+            self._rows_used += len(rows)
 
     def close(self) -> None:
         """Cancel the remaining work. This does not wait for a running shuffle, so that Ctrl-C takes effect at once."""
@@ -112,7 +115,7 @@ class Shuffler:
         if self._prefetcher and not (host_is_idle and self._prefetcher.continues_with(seed, epoch, samples)):
             self.close()
         if not self._prefetcher:
-            if not host_is_idle or samples < MIN_PREFETCH_ROWS or epochs_left == 1 or get_threads() == 1:
+            if not host_is_idle or samples * (epochs_left - max_epochs) < MIN_PREFETCH_ROWS or get_threads() == 1:
                 return epoch_orders(seed, epoch, max_epochs, samples)
             self._prefetcher = OrderPrefetcher(seed, epoch, epoch + epochs_left, samples)
         return self._prefetcher.take(max_epochs)
