@@ -509,6 +509,9 @@ enum { RUN_OK = -1, RUN_NO_THREADS = -2 };
 int64_t tn_run(const Plan *plan, void *const *bases, const int64_t *order, int64_t first, int64_t last, int64_t batch,
                int setup);
 
+/* A memcpy on so many threads. Returns zero, having copied nothing, if they cannot be started. */
+int tn_copy(void *target, const void *source, int64_t bytes, int threads);
+
 /* Whether each of `count` rows is from 0 to limit - 1. */
 int tn_rows_in_range(const int64_t *rows, int64_t count, int64_t limit);
 

@@ -1,6 +1,8 @@
 """Running a program: choosing plans and frames, and keeping two submits in flight."""
 
+import gc
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from tinynet.backends.vulkan.kernels.reduction import next_power_of_two
 from tinynet.backends.vulkan.kernels.writer import FLAG_COUNT, FLAGS, Kernel
 from tinynet.backends.vulkan.machine import PlanOptions
 from tinynet.backends.vulkan.runtime.frames import Frame, ResidentData
+from tinynet.backends.vulkan.runtime.host_copy import copy_into
 from tinynet.backends.vulkan.runtime.output_pool import OutputPool
 from tinynet.backends.vulkan.runtime.plan import Plan
 from tinynet.backends.vulkan.runtime.staging import Staging
@@ -40,12 +43,24 @@ def _power_of_two_within(size: int) -> int:
     return 1 << (max(size, 1).bit_length() - 1)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Writing shaders makes a million small objects. Searching them for cycles as it goes would double its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class _Compiled:
     """What is slow to make for one batch size and, unless it has been released, its plan and frames on the device."""
 
     def __init__(self, executable: "VulkanExecutable", batch: int) -> None:
         self._pipelines: list[Pipeline] = []  # held, so that they need not compile again
-        with executable.device.part(Pipelines).compiling() as start:
+        with _collector_paused(), executable.device.part(Pipelines).compiling() as start:
             self.graph = executable.graph(batch, lambda kernel: self._pipelines.append(start(kernel)))
         self.placed: tuple[Plan, dict[Hashable, Frame]] | None = None
 
@@ -150,7 +165,7 @@ class VulkanExecutable(Executable):
         frame.wait()
         for y, values, result in zip(self.program.outputs, frame.results, results, strict=False):
             if y.batched:
-                result[start:stop] = values[: stop - start]
+                copy_into(result[start:stop], values[: stop - start])
             else:
                 result[first : first + steps] = values[:steps]
         if frame.flags[steps - 1].tobytes().strip(b"\0"):  # a flag stays set, so the last step's tell of all
@@ -169,9 +184,6 @@ class VulkanExecutable(Executable):
 
     def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:
         count = data.count if order is None else len(order)
-        # Viewed as unsigned, a negative row is too large, so one pass checks both bounds.
-        if order is not None and count and order.astype(np.int64, copy=False).view(np.uint64).max() >= data.count:
-            raise ValueError(f"the order names rows outside the {data.count:,} of the data")
         batch = self._batch(count, batch_size)
         resident = isinstance(data, ResidentData) and data.device is self.device
         in_flight: list[tuple[Frame, int, int]] = []

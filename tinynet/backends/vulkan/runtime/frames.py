@@ -12,6 +12,7 @@ from tinynet.backends.vulkan.driver.commands import Commands, Dispatch, bind, in
 from tinynet.backends.vulkan.driver.device import Device, Submitter
 from tinynet.backends.vulkan.driver.memory import Memory, Region, regions
 from tinynet.backends.vulkan.kernels.transfer import transfer_kernel, transfer_workgroups
+from tinynet.backends.vulkan.runtime.host_copy import copy_into
 from tinynet.backends.vulkan.runtime.output_pool import OutputBuffers
 from tinynet.backends.vulkan.runtime.plan import Plan
 from tinynet.ir.tensor import Array, Tensor
@@ -134,6 +135,9 @@ class Frame:
     def start(self, data: Data, order: Array | None, start: int, stop: int, buffers: OutputBuffers | None) -> None:
         """Run on these places of the order. The last row is repeated to fill the batch."""
         rows, count = slice(start, stop) if order is None else order[start:stop], stop - start
+        # Checking a whole order at once would leave the device idle. As unsigned, a negative row is too large.
+        if not isinstance(rows, slice) and rows.astype(np.int64, copy=False).view(np.uint64).max() >= data.count:
+            raise ValueError(f"the order names rows outside the {data.count:,} of the data")
         steps = ceil_div(count, self.plan.batch)
         filled, commands = steps * self.plan.batch, self._sequence(steps)
         if self._order and isinstance(data, ResidentData):
@@ -148,7 +152,7 @@ class Frame:
             for target, array in zip(self._samples, data.arrays, strict=True):
                 _gather(array, rows, target[:count])
                 if filled > count:
-                    _gather(array, _last(rows), target[count:filled])
+                    copy_into(target[count:filled], array[_last(rows)])
         if buffers:
             commands = [*commands, self._copy_commands(buffers, start, count)]
         for buffer in self._to_flush:
@@ -167,10 +171,7 @@ def _last(rows: Array | slice) -> slice:
 
 
 def _gather(array: Array, rows: Array | slice, target: Array) -> None:
-    if array.dtype != target.dtype:
-        with np.errstate(over="ignore"):  # the check for finite values names the sample
-            target[...] = array[rows]
-    elif isinstance(rows, slice) or not array.flags.c_contiguous:
-        target[...] = array[rows]
+    if isinstance(rows, slice) or array.dtype != target.dtype or not array.flags.c_contiguous:
+        copy_into(target, array[rows])
     else:
         np.take(array, rows, 0, target, "clip")

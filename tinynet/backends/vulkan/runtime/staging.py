@@ -1,23 +1,14 @@
 """Moving arrays to and from the device's own memory."""
 
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
-from tinynet._util.threads import get_threads
 from tinynet.backends.vulkan.driver.commands import Commands
 from tinynet.backends.vulkan.driver.device import Device, Submitter
 from tinynet.backends.vulkan.driver.memory import Memory, Region, regions
+from tinynet.backends.vulkan.runtime.host_copy import copy_into
 from tinynet.ir.tensor import Array
-
-_MAX_THREADS = 4  # one core cannot fill the bus, and more than these gain nothing
-_THREAD_WORDS = 2**19  # fewer are copied in the time that a thread takes to wake
-
-
-def _convert(target: Array, values: Array) -> None:
-    with np.errstate(over="ignore"):
-        target[:] = values
 
 
 class Staging:
@@ -27,18 +18,6 @@ class Staging:
         self.device, self.submitter = device, Submitter(device)
         (self.inbound,) = regions(device, [device.machine.staging_words], Memory.INBOUND)
         (self.outbound,) = regions(device, [device.machine.staging_words], Memory.HOST)
-        self._helpers = ThreadPoolExecutor(_MAX_THREADS - 1, "tinynet-upload")  # they start with the first large array
-
-    def _fill(self, target: Array, values: Array) -> None:
-        threads = max(min(values.size // _THREAD_WORDS, _MAX_THREADS, get_threads()), 1)
-        own, *others = zip(np.array_split(target, threads), np.array_split(values, threads), strict=True)
-        started = [self._helpers.submit(_convert, *part) for part in others]
-        try:
-            _convert(*own)
-        finally:  # after Ctrl-C too, or they might write into the next upload
-            wait(started)
-        for part in started:
-            part.result()
 
     def _copy(self, copies: Sequence[tuple[Region, Region]]) -> None:
         self.inbound.buffer.flush()
@@ -58,7 +37,7 @@ class Staging:
                     self._copy(copies)
                     copies, used = [], 0
                 source = self.inbound.part(used, piece.size)
-                self._fill(source.words.view(np.int32 if array.dtype == np.int8 else np.float32), piece)
+                copy_into(source.words.view(np.int32 if array.dtype == np.int8 else np.float32), piece)
                 copies.append((source, target.part(start, piece.size)))
                 used += piece.size
         if copies:
