@@ -35,6 +35,8 @@ _MATRIX_FEATURES = (
     Feature(None, 1000083000, (0,)),  # 16-bit storage is part of Vulkan 1.1
 )
 _BFLOAT16_FEATURE = Feature("VK_KHR_shader_bfloat16", _BFLOAT16, (0, 2))
+# Without this feature, NVIDIA's driver checks the bounds of every access, although no robustness was asked for.
+_PIPELINE_ROBUSTNESS = Feature("VK_EXT_pipeline_robustness", 1000068001, (0,))
 _HEADER_WORDS, _FLAG_WORDS = 4, 4  # of a feature structure, on a 64-bit system
 
 
@@ -66,6 +68,7 @@ class Capabilities:
                 *_MATRIX_FEATURES,
                 *[_BFLOAT16_FEATURE] * any(m.element is Element.BFLOAT16 for m in matrices),
             ]
+        self.features += [_PIPELINE_ROBUSTNESS] * self._supports(_PIPELINE_ROBUSTNESS)
         self.extensions = sorted(self._offered & {_PORTABILITY, _IMPORTS, *(f.extension for f in self.features)})
         self.machine = self._machine(subgroup_size, matrices)
         families = listing(vk.lib.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", adapter.handle)
