@@ -6,6 +6,8 @@ from typing import NoReturn
 import tinynet as tn
 from benchmarks.chains.spec import Chain
 from benchmarks.chains.with_tinynet import network
+from benchmarks.recurrent.spec import Recurrent
+from benchmarks.recurrent.with_tinynet import network as recurrent_network
 
 
 class _Captured(Exception):
@@ -30,23 +32,27 @@ class _Capturing(tn.Backend):
         return _Capture(program)
 
 
-def _first_program(chain: Chain, call: Callable[[tn.Graph], object]) -> tn.Program:
+def _first_program(net: tn.Graph, call: Callable[[tn.Graph], object]) -> tn.Program:
     try:
-        call(network(chain, "numpy").to(_Capturing()))
+        call(net.to(_Capturing()))
     except _Captured as captured:
         return captured.program
-    raise RuntimeError(f"no program was run for {chain.name}")
+    raise RuntimeError("no program was run")
 
 
-def training_program(chain: Chain) -> tn.Program:
+def training_program(spec: Chain | Recurrent) -> tn.Program:
     """One step of Adam."""
-    x, y = chain.data(chain.batch)
+    x, y = spec.data(spec.batch)
+    if isinstance(spec, Chain):
+        model, loss = network(spec, "numpy"), str(spec.loss)
+    else:
+        model, loss = recurrent_network(spec, "numpy"), "cross_entropy"
     return _first_program(
-        chain, lambda net: net.fit(x, y, loss=chain.loss, optimizer=tn.Adam(), batch_size=chain.batch, progress=False)
+        model, lambda net: net.fit(x, y, loss=loss, optimizer=tn.Adam(), batch_size=spec.batch, progress=False)
     )
 
 
 def inference_program(chain: Chain) -> tn.Program:
     """A prediction, with batch norm folded."""
     x, _ = chain.data(1)
-    return _first_program(chain, lambda net: net.predict(x))
+    return _first_program(network(chain, "numpy"), lambda net: net.predict(x))

@@ -111,6 +111,11 @@ def test_updates_merge_partial_gradients_and_still_stop_at_a_failed_check(vulkan
     assert not net.layers[0].weight.any()
 
 
+def test_batch_norm_sums_the_gradient_of_overlapping_padded_pools_by_window(gpu):
+    layers = [tn.BatchNorm(), tn.Activation("relu"), tn.MaxPool2D(3, stride=2, padding="same")]
+    check_backend(Case("pooled-sums", [(2, 5, 4)], 3, layers), gpu)
+
+
 @pytest.mark.parametrize("kind", [tn.Conv2D, tn.Deconv2D])
 def test_int8_products_are_exact_in_either_kernel(vulkan, kind):
     x = np.random.default_rng(0).normal(size=(3, 8, 5, 6)).astype(np.float32)

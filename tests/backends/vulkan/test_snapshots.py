@@ -6,7 +6,7 @@ a deliberate change, measure it on a GPU, run this file with --update-snapshots,
 
 import pytest
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import SEQUENCES, WORKLOADS
 from tests.backends.vulkan.plans import H200, training_plan
 from tests.helpers.snapshots import Snapshots
 from tinynet.backends.vulkan.machine import PlanOptions
@@ -15,10 +15,10 @@ SMALL = ["autoencoder", "denoiser", "lenet", "mlp", "mobile", "signal", "generat
 MEDIUM = ["cifar", "restorer", "decoder", "radiance", "wide"]
 
 
-@pytest.mark.parametrize("name", SMALL + MEDIUM)
+@pytest.mark.parametrize("name", [*SMALL, *MEDIUM, "char-gru", "sensor-lstm"])
 def test_the_plan_is_unchanged(name, snapshot):
     precision = "mixed" if name in MEDIUM else "float32"
-    snapshot(f"{name}-{precision}", str(training_plan(WORKLOADS[name], H200, precision)))
+    snapshot(f"{name}-{precision}", str(training_plan((WORKLOADS | SEQUENCES)[name], H200, precision)))
 
 
 def test_forcing_slow_tiles_fails_the_snapshot(snapshot):

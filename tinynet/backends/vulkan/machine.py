@@ -12,6 +12,7 @@ from tinynet.backends.vulkan.spirv.elements import Element
 MAX_VALUES = 2**31 - 2**16  # in one tensor, over the whole batch: shaders index with 32 bits, and tiles overhang
 MIN_BUFFERS = 14  # a fused kernel's operands and results, and the flags of the checks
 WARP = 32  # the threads that run in lockstep; only cost models and the float32 GEMM's lane pattern assume this
+SOFTWARE_TURNS = 60_000  # Mesa's software device silently ends a thread's loops after 65,535 turns in all
 
 
 class MatrixShape(NamedTuple):
@@ -87,6 +88,7 @@ class GemmCosts(NamedTuple):
     warp_step: float = 0.718
     warp_load: float = 4.43
     output: float = 0.0799
+    output_op: float = 0.006  # for each instruction of the epilogue's formulas
     warp_sum: float = 0.0664  # for each sum that passes through shared memory
     warp: float = 13.5
     step_latency: float = 148.0
@@ -98,6 +100,20 @@ class GemmCosts(NamedTuple):
     code: float = 1.02  # for fetching the instructions of one load once
     fixed: float = 24.6
     overlap: float = 2.1  # the norm that combines throughput and latency: 1 adds them, and infinity takes the larger
+
+
+class CellCosts(NamedTuple):
+    """Nanoseconds of one step in the kernel for dense cells."""
+
+    formulas: float = 200
+    barrier: float = 0.5  # for each warp
+    product: float = 0.14  # for each multiply-add of a warp
+    serial_product: float = 1.0  # the same, where a warp has the multiprocessor to itself
+    operand: float = 0.3  # for each value that a warp reads from shared memory
+    stored_sum: float = 0.6  # for each partial sum that a warp writes there
+    partial_sum: float = 2.5  # for each that one thread then adds
+    streamed_word: float = 0.03  # for each weight that the registers do not hold
+    load: float = 100  # for each round trip that those take
 
 
 class StreamCosts(NamedTuple):
@@ -112,7 +128,7 @@ class StreamCosts(NamedTuple):
     chain_saving: float = 200  # of a dispatch's own start, which a stage of a chain does without
 
 
-_DIRECT, _GEMM, _STREAM = DirectCosts(), GemmCosts(), StreamCosts()
+_DIRECT, _GEMM, _CELL, _STREAM = DirectCosts(), GemmCosts(), CellCosts(), StreamCosts()
 
 
 @dataclass(frozen=True)
@@ -145,6 +161,7 @@ class Machine:
     direct: DirectCosts = _DIRECT
     chained_direct: DirectCosts = _CHAINED_DIRECT  # as one stage of a chain
     gemm: GemmCosts = _GEMM
+    cell: CellCosts = _CELL
     stream: StreamCosts = _STREAM
 
     def matrix(self, element: Element) -> MatrixShape | None:

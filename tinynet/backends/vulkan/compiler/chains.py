@@ -28,7 +28,7 @@ from tinynet.ops.augmentation import roll_batch
 from tinynet.passes.loops import loop
 from tinynet.passes.memory_plan import LiveRange, assign_offsets
 
-_DIRECT_THREADS, _MATRIX_WARPS, _FLOAT32_WARPS = 512, 16, 4  # of a chain, by the kernel of its linear ops
+_DIRECT_THREADS, _MATRIX_WARPS, _FLOAT32_WARPS = 512, 8, 4  # of a chain, by the kernel of its linear ops
 
 _SOFTWARE_THREADS = 32
 _GEMM_SAMPLES = 8  # with fewer for each workgroup, fragments would be mostly empty

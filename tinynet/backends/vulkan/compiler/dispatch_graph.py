@@ -71,7 +71,7 @@ class DispatchGraph:
                 return loop_stages(group, plan)
             if group.space.op is add_rows:
                 return [add_rows_stage(group, plan)]
-            return stages_of(group, plan, formulas, awaited=group.space in self._awaited, units=units)
+            return stages_of(group, plan, formulas, units)
 
         alone = {group: staged(group) for group in self.groups}
         step = share_units(chained(alone, users, plan), alone, machine.units, staged)

@@ -5,7 +5,7 @@ gives contiguous accesses. Invariant: inputs, outputs and variables are row-majo
 """
 
 import math
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 from tinynet.backends.vulkan import ops
 from tinynet.backends.vulkan.compiler.lowering import MIN_CHANNELS_LAST, engine_for
@@ -20,7 +20,9 @@ from tinynet.ops.convolution import weight_gradient
 from tinynet.ops.movement import storage
 from tinynet.ops.normalization import channel_variance
 from tinynet.ops.pooling import window_argmax
+from tinynet.ops.products import matrix_product
 from tinynet.passes.index_inputs import index_uses
+from tinynet.passes.loops import loop, loop_result
 
 _BFLOAT16_INTEGERS = 256  # it holds every whole number up to here
 
@@ -29,11 +31,22 @@ def _is_image(x: Tensor) -> bool:
     return x.batched and math.prod(x.shape[1:]) > 1 and x.shape[0] >= MIN_CHANNELS_LAST
 
 
+def _sequences_with_time_last(nodes: Sequence[Tensor]) -> Iterator[Tensor]:
+    """A loop takes all the channels of one step at once. Sequences that only loops see already have time first."""
+    for node in nodes:
+        if node.op is loop:
+            yield from (x for x, port in zip(node.inputs, node.attrs["body"].inputs, strict=True) if port.time_axis)
+        elif node.op is loop_result and node.inputs[0].attrs["body"].outputs[node.attrs["index"]].time_axis:
+            yield node
+
+
 def assign_orders(
     nodes: Sequence[Tensor], formulas: Mapping[Tensor, Formula], outputs: Container[Tensor], plan: PlanTensors
 ) -> None:
     """In a channels-last program, that order spreads from the linear ops to the images that are computed from them."""
-    operands = {x for node in plan.methods for x in node.inputs}
+    operands = {x for node in plan.methods if node.op is not matrix_product for x in node.inputs} | set(
+        _sequences_with_time_last(nodes)
+    )
     for node in nodes:
         if node not in plan.named or not node.inputs or node in outputs:
             continue
@@ -41,7 +54,7 @@ def assign_orders(
             plan.innermost[node] = node.attrs["innermost"]
         elif node.op is weight_gradient and plan.methods[node] is Method.GEMM and len(node.shape) > 2:
             plan.innermost[node] = WEIGHT_WIDE_AXIS
-        elif plan.channels_last and _is_image(node):
+        elif plan.channels_last and _is_image(node) and node.op is not matrix_product:
             follows = any(x.batched and x in plan.innermost for x in formulas[node].loads)
             if follows or node in operands or node in plan.methods:
                 plan.innermost[node] = CHANNEL_AXIS

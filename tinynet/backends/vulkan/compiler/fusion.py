@@ -33,6 +33,8 @@ from tinynet.backends.vulkan.spirv.indices import ZERO, Coordinates, Index, flat
 from tinynet.backends.vulkan.spirv.values import u32
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.movement import reshape
+from tinynet.ops.pooling import window_pick
+from tinynet.ops.products import matrix_product
 from tinynet.passes.loops import loop, loop_result
 
 _MAX_PASSES = 4
@@ -66,6 +68,10 @@ def accesses(
             inputs = [(x, reshaped(user_at, dimensions(user, plan.batch), dimensions(x, plan.batch)))]
         elif keeps_index(user):
             inputs = [(x, broadcast_from(user_at, x)) for x in user.inputs]
+        elif user.op is window_pick:  # its taps are those of its own window
+            wide, taps = user.inputs
+            yield from ((x, None) for x in ([wide] if wide in plan.named else formulas[wide].loads))
+            inputs = [(taps, user_at)]
         else:
             yield from ((x, None) for x in formulas[user].loads)
             continue
@@ -102,6 +108,8 @@ class Fusion:
             loads=group.loads | {x: None for x in formula.loads if x not in members},
             stored={x for x in members if not self.users[x] <= members.keys()},
             terms=max(group.terms, formula.terms),
+            cost=sum({op: count for x in members for op, count in self.formulas[x].ops.items()}.values()),
+            awaited=group.awaited or tensor in self.awaited,
         )
 
     def fits(self, group: Group) -> bool:
@@ -109,12 +117,9 @@ class Fusion:
         written = group.members if group.passes > 1 else group.stored
         buffers = {plan.homes.get(x, x) for x in (*group.loads, *written)}
         pages = sum(ceil_div(value_count(x, plan.batch), plan.machine.page_words) for x in buffers)
-        ops: dict[Tensor, int] = {}
-        for member in group.members:
-            ops |= self.formulas[member].ops
         return (
             pages + _RESERVED_BUFFERS <= plan.machine.max_buffers
-            and sum(ops.values()) <= _MAX_GROUP_OPS
+            and group.cost <= _MAX_GROUP_OPS
             and group.passes <= _MAX_PASSES
             and all(len(group.totals(number).types) <= _MAX_STATE_WORDS for number in range(group.passes))
         )
@@ -157,7 +162,7 @@ class Fusion:
             axis for axis, size in enumerate((2, *space.shape)) if axis != CHANNEL_AXIS and size > 1
         )
         joins = split and by_channel and space.batched and plan.methods[group.anchor] is Method.GEMM
-        joins = joins and not merges_phases(group.anchor)
+        joins = joins and group.anchor.op is not matrix_product and not merges_phases(group.anchor)
         return replace(group, axes=axes, split=True) if joins else None
 
     def _joined(self, group: Group, tensor: Tensor) -> Group | None:

@@ -99,9 +99,8 @@ def nanoseconds(shape: GemmShape, engine: Engine, t: GemmTile, machine: Machine)
     issue = t.warps * (costs.warp_step + costs.warp_load * a.loads) + costs.converted_element * a.converted
     step = np.sqrt(arithmetic**2 + shared_traffic**2 + loading**2 + issue**2)
     outputs = t.m * t.sums_n(shape)
-    throughput = each * (
-        steps * step + costs.output * outputs + costs.warp_sum * outputs * t.warps_k + costs.warp * t.warps
-    )
+    output = costs.output + costs.output_op * shape.epilogue * (t.splits == 1)
+    throughput = each * (steps * step + output * outputs + costs.warp_sum * outputs * t.warps_k + costs.warp * t.warps)
 
     serial = costs.serial_product * one_warp + costs.serial_load * a.loads + costs.serial_byte * a.loaded_bytes
     finishing = costs.output_latency * np.ceil(outputs / VECTOR_WORDS / a.threads)

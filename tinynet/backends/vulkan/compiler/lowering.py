@@ -11,6 +11,8 @@ import numpy as np
 
 from tinynet._util.intmath import round_up
 from tinynet.backends.vulkan import ops
+from tinynet.backends.vulkan.compiler.pooled_sums import sum_by_window
+from tinynet.backends.vulkan.kernels.dense_cell import gate_width
 from tinynet.backends.vulkan.kernels.direct_problem import is_dense
 from tinynet.backends.vulkan.kernels.expressions import stencil_terms
 from tinynet.backends.vulkan.kernels.fragments import FLOAT32_SHAPE, Engine
@@ -21,7 +23,7 @@ from tinynet.backends.vulkan.spirv.elements import Element
 from tinynet.backends.vulkan.spirv.memory import VECTOR_WORDS
 from tinynet.ir.geometry import Geometry, table_array
 from tinynet.ir.rewrite import Match, Rule, rule
-from tinynet.ir.tensor import Op, Shape, Tensor, as_tensor, constant, input_
+from tinynet.ir.tensor import Op, Shape, Tensor, as_tensor, constant, input_, topological
 from tinynet.ops.convolution import gather, per_channel, scatter, weight_gradient
 from tinynet.ops.indexing import add_rows
 from tinynet.ops.movement import concat, embed, extract, reshape, storage
@@ -29,14 +31,14 @@ from tinynet.ops.normalization import channel_mean, channel_variance
 from tinynet.ops.products import matrix_product, product_depth
 from tinynet.ops.reductions import batch_size, reduce_max, reduce_sum
 from tinynet.ops.warping import warp
+from tinynet.passes.loops import loop
 from tinynet.passes.program import Program
 
 LINEAR_OPS = (gather, scatter, weight_gradient)
-_FIXED_METHODS: dict[Op[...], Method] = {matrix_product: Method.DIRECT, add_rows: Method.ADD_ROWS}
 MIN_CHANNELS_LAST = 4  # fewer channels do not fill a vector, so such images stay channels-first
 
 # The multiply-adds from which the GEMM kernel is quicker than the direct one, for each multiprocessor.
-_GEMM_CONVOLUTION, _GEMM_DENSE = 2**18, 2**16
+_GEMM_CONVOLUTION, _GEMM_DENSE, _GEMM_PRODUCT = 2**18, 2**16, 2**14
 _FLOAT32_GEMM_FACTOR = 4  # without matrix units it takes this many times more
 _GEMM_CHANNELS = 16  # on both sides of the layer that makes a program channels-last
 _GEMM_TERMS = 64  # in one of its sums; with fewer, memory limits both kernels
@@ -47,6 +49,7 @@ _STENCIL_TERMS, _POOLING_STENCIL_TERMS = 81, 9
 _UNPACKED_FIRST_CONVOLUTION = 2**13  # weights
 _PACKED_DECONVOLUTION = 2**22  # multiply-adds
 _CONCAT_PARTS = 6
+_CELL_WEIGHTS = 3 * 2**14  # three quarters of a multiprocessor's registers
 
 
 def engine_for(node: Tensor, plan: PlanTensors) -> Engine | None:
@@ -66,6 +69,18 @@ def products(node: Tensor, batch: int) -> int:
         return value_count(node, batch) * product_depth(node)
     geometry: Geometry = node.attrs["geometry"]
     return batch * math.prod(geometry.weight_shape + geometry.narrow_shape[1:])
+
+
+def _product_method(node: Tensor, plan: PlanTensors) -> Method:
+    """For a product of two activations. float16 is left out, as each matrix would need a scale."""
+    engine = engine_for(node, plan)
+    if engine is None or engine.shape.element is Element.FLOAT16 or not all(x.batched for x in node.inputs):
+        return Method.DIRECT
+    if plan.options.linear or plan.machine.software:
+        return Method.GEMM if plan.options.linear == "gemm" else Method.DIRECT
+    work = products(node, plan.batch) / plan.machine.units / (1 if engine.on_matrix_units else _FLOAT32_GEMM_FACTOR)
+    large = min(*node.shape[1:], product_depth(node)) >= _GEMM_GROUP and work >= _GEMM_PRODUCT
+    return Method.GEMM if large else Method.DIRECT
 
 
 def _without_table(node: Tensor) -> Tensor:
@@ -90,6 +105,20 @@ def _concat_as_tree(match: Match) -> Tensor:
     return concat(*parts, **node.attrs)
 
 
+@rule((loop,))
+def _transpose_streamed_weights(match: Match) -> Tensor | None:
+    """A cell that cannot keep its weights in registers reads them at each step, where outputs must lie side by side."""
+    node, body = match.node, match.node.attrs["body"]
+    weights = {x.inputs[1] for x in topological(body.graph[1]) if x.op is gather and x.inputs[1].size > _CELL_WEIGHTS}
+    operands = tuple(
+        ops.pack_weight(operand, innermost=WEIGHT_NARROW_AXIS, element=Element.FLOAT32.value)
+        if x in weights and operand.op is not ops.pack_weight
+        else operand
+        for x, operand in zip(body.graph[0], node.inputs, strict=True)
+    )
+    return loop(*operands, body=body) if gate_width(body) and set(operands) != set(node.inputs) else None
+
+
 def _weight_gradient_as_sum(wide: Tensor, narrow: Tensor, geometry: Geometry) -> Tensor:
     groups, (outputs, inputs, *_) = geometry.groups, geometry.weight_shape
     windows = ops.unfold(wide, geometry=geometry)
@@ -105,6 +134,8 @@ class _Selection:
         self._made: dict[tuple[object, ...], Tensor] = {}
         linear = [node for node in program.nodes if node.op in LINEAR_OPS]
         plan.channels_last = any(node.attrs["geometry"].axes and self._wants_gemm(node) for node in linear)
+        if not (plan.options.linear or plan.machine.software):  # a cell takes all the channels of one step at once
+            plan.channels_last |= any(node.op is loop and gate_width(node.attrs["body"]) for node in program.nodes)
 
     def _once(self, op: Op[...], x: Tensor, **attrs: object) -> Tensor:
         """Forward and backward passes share their copies."""
@@ -123,7 +154,9 @@ class _Selection:
             return not geometry.axes and (chained or (plan.batch >= _GEMM_BATCH and work >= _GEMM_DENSE))
         channels = min(geometry.wide_channels, geometry.narrow_channels) // geometry.groups
         terms = math.prod(geometry.weight_shape[1:])
-        return channels >= _GEMM_CHANNELS and terms >= _GEMM_TERMS and work >= _GEMM_CONVOLUTION
+        per_step = len(geometry.axes) == 1 and geometry.axes[0].kernel == 1  # a dense layer along a sequence
+        least = _GEMM_DENSE if per_step else _GEMM_CONVOLUTION
+        return channels >= _GEMM_CHANNELS and terms >= _GEMM_TERMS and work >= least
 
     def _method(self, node: Tensor) -> Method:
         geometry: Geometry = node.attrs["geometry"]
@@ -244,7 +277,9 @@ def lower(program: Program, plan: PlanTensors) -> Program:
     expansions: dict[Op[...], Callable[[Tensor], Tensor]] = dict.fromkeys(LINEAR_OPS, _without_table)
     expansions[batch_size] = lambda _: as_tensor(plan.batch)
     program = program.lower(keep={channel_mean, channel_variance, warp}, expansions=expansions)
+    program = program.apply_rules("pooled_sums", [sum_by_window])
     selection = Rule("select_linear_kernel", LINEAR_OPS, _Selection(program, plan).replace)
-    program = program.apply_rules("vulkan_lowering", [selection, _concat_as_tree])
-    plan.methods |= {node: _FIXED_METHODS[node.op] for node in program.nodes if node.op in _FIXED_METHODS}
+    program = program.apply_rules("vulkan_lowering", [selection, _concat_as_tree, _transpose_streamed_weights])
+    plan.methods |= {node: Method.ADD_ROWS for node in program.nodes if node.op is add_rows}
+    plan.methods |= {node: _product_method(node, plan) for node in program.nodes if node.op is matrix_product}
     return program

@@ -27,7 +27,8 @@ from tinynet.ops.warping import warp
 from tinynet.passes.loops import loop, loop_result
 from tinynet.passes.recomputation import may_repeat, searched_tensors
 
-MAX_FORMULA_OPS, MAX_FORMULA_LOADS = 64, 8
+MAX_FORMULA_OPS, MAX_FORMULA_LOADS = 64, 12
+_OTHER_BUFFERS = 6  # of a dispatch, beside those that one formula loads
 _REPEATED_OPS = 16  # a GPU has arithmetic to spare, so up to here it is cheaper to repeat a formula than to store it
 _REPEATED_TRAFFIC = 1.5  # the same for what the formula loads, relative to its own size
 _WINDOW_OPS = (pooling.window_max, pooling.window_argmax, pooling.window_pick, pooling.window_place)
@@ -57,7 +58,9 @@ def _reads_repeatedly(node: Tensor, x: Tensor, plan: PlanTensors) -> bool:
     if "geometry" not in node.attrs:
         return node.op in (loop, take_rows, roll_batch, warp) or is_anchor(node, plan)
     geometry = node.attrs["geometry"]
-    windowed = node.op in (pooling.window_max, pooling.window_argmax) or (node.op is gather and x is node.inputs[0])
+    windowed = (
+        node.op in (gather, pooling.window_max, pooling.window_argmax, pooling.window_pick) and x is node.inputs[0]
+    )
     disjoint = geometry.narrow_channels == geometry.groups and all(a.kernel <= a.stride for a in geometry.axes)
     return is_anchor(node, plan) or not (windowed and disjoint)
 
@@ -93,11 +96,12 @@ def _formula(node: Tensor, formulas: dict[Tensor, Formula], plan: PlanTensors) -
 
 def _cut_long_formulas(nodes: Sequence[Tensor], plan: PlanTensors) -> dict[Tensor, Formula]:
     formulas: dict[Tensor, Formula] = {}
+    most_loads = min(MAX_FORMULA_LOADS, plan.machine.max_buffers - _OTHER_BUFFERS)
     for node in nodes:
         while True:
             formula = formulas[node] = _formula(node, formulas, plan)
             inlined = [x for x in map(storage, node.inputs) if x not in plan.named and x not in plan.numbers]
-            if not inlined or (formula.cost <= MAX_FORMULA_OPS and len(formula.loads) <= MAX_FORMULA_LOADS):
+            if not inlined or (formula.cost <= MAX_FORMULA_OPS and len(formula.loads) <= most_loads):
                 break
             plan.named.add(max(inlined, key=lambda x: (len(formulas[x].loads), formulas[x].cost)))
             for x in node.inputs:  # a reshape of it is now a plain load

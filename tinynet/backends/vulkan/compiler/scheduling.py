@@ -15,6 +15,7 @@ from tinynet.backends.vulkan.kernels.writer import FLAG_COUNT, Kernel, KernelWri
 from tinynet.backends.vulkan.spirv.indices import assume_below, within
 
 _MAX_MERGED = 8  # stages that run side by side in one dispatch
+_WORTH_SHARING = 0.85  # the estimates leave out that kernels side by side also share the memory's bandwidth
 _MAX_SIMULATED_WAVES = 8  # beyond this, several workgroups are simulated as one
 
 
@@ -55,7 +56,7 @@ def share_units(
             continue
         total = sum(stage.nanoseconds for stage in linear)
         shared = [retile(owners[stage], max(round(units * stage.nanoseconds / total), 1)) for stage in linear]
-        if _makespan((own[0] for own in shared), units) < _makespan(linear, units):
+        if _makespan((own[0] for own in shared), units) < _WORTH_SHARING * _makespan(linear, units):
             dropped.update(each for stage in linear for each in alone[owners[stage]])
             added += (each for own in shared for each in own)
     return [stage for stage in stages if stage not in dropped] + added

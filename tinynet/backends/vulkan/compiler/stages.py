@@ -17,7 +17,7 @@ from tinynet.backends.vulkan.kernels.direct import DirectTile, direct_stage
 from tinynet.backends.vulkan.kernels.direct_problem import direct_problem
 from tinynet.backends.vulkan.kernels.elementwise import elementwise_stage
 from tinynet.backends.vulkan.kernels.gemm import gemm_stage
-from tinynet.backends.vulkan.kernels.gemm_problem import GemmProblem
+from tinynet.backends.vulkan.kernels.gemm_problem import gemm_problems
 from tinynet.backends.vulkan.kernels.gemm_tile import GemmTile
 from tinynet.backends.vulkan.kernels.group import Group, Key, Stage
 from tinynet.backends.vulkan.kernels.reduction import finishing_stage, reduction_stage
@@ -57,13 +57,12 @@ def _choose(offers: list[Offer], plan: PlanTensors) -> Offer | None:
 
 
 def _gemm_stage(group: Group, anchor: Tensor, plan: PlanTensors, budget: Budget) -> Stage | None:
-    engine, axes = engine_for(anchor, plan), anchor.attrs["geometry"].axes
+    engine, problems = engine_for(anchor, plan), gemm_problems(anchor, budget.samples)
     assert engine is not None
-    problems = [GemmProblem(anchor, budget.samples, sharing=sharing) for sharing in (False, True)[: 1 + bool(axes)]]
     split_cost = None if budget.threads or group.axes else budget.split_cost
     offers: list[Offer] = []
     for problem in problems:
-        shape = problem.shape(plan)
+        shape = problem.shape(plan)._replace(epilogue=group.cost)
         if problem is problems[0] or (shape.taps > 1 and shape.columns > 1):
             found = gemm_tiles(
                 shape, engine, budget.machine, split_cost, budget.threads, bool(group.axes), _offered(plan)
@@ -106,12 +105,10 @@ def main_stage(group: Group, plan: PlanTensors, budget: Budget) -> Stage | None:
     return stage
 
 
-def stages_of(
-    group: Group, plan: PlanTensors, formulas: Mapping[Tensor, Formula], *, awaited: bool, units: int
-) -> list[Stage]:
-    """For a group that has `units` multiprocessors to itself. Batched work waits for an `awaited` group."""
+def stages_of(group: Group, plan: PlanTensors, formulas: Mapping[Tensor, Formula], units: int) -> list[Stage]:
+    """For a group that has `units` multiprocessors to itself."""
     costs = plan.machine.stream
-    split_cost = costs.barrier + costs.turn_latency * 2 if awaited else costs.side_barrier
+    split_cost = costs.barrier + costs.turn_latency * 2 if group.awaited else costs.side_barrier
     stage = main_stage(group, plan, Budget(plan.batch, replace(plan.machine, units=units), split_cost=split_cost))
     assert stage is not None
     stage.waves = ceil_div(stage.workgroups, units)

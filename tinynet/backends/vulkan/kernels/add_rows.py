@@ -1,72 +1,118 @@
 """The kernel for `add_rows`, which is the gradient of a table that is read by index.
 
-Contract: it computes a group's anchor, and then the group's other members for each element. A thread owns one column
-of a few rows of the table, and keeps their sums in shared memory. It reads all the indices in order and adds the values
-whose rows are its own, so there are no atomics and no barriers, and the order of each sum is fixed.
+Contract: it computes a group's anchor, and then the group's other members for each element. A workgroup owns some
+columns of a few rows of the table. Its threads first mark the runs of indices that name any of those rows, and then
+visit only the marked runs. Each thread adds to sums of its own in shared memory, so there are no atomics, and the
+order of each sum is fixed.
 """
+
+import functools
 
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.vulkan.kernels.expressions import Evaluator, nearest_row
 from tinynet.backends.vulkan.kernels.group import Epilogue, Group, Point, Stage
+from tinynet.backends.vulkan.kernels.reduction import next_power_of_two
 from tinynet.backends.vulkan.kernels.tensors import PlanTensors, dimensions
 from tinynet.backends.vulkan.kernels.writer import TensorAccess
+from tinynet.backends.vulkan.machine import SOFTWARE_TURNS, WARP
 from tinynet.backends.vulkan.spirv.elements import Element
-from tinynet.backends.vulkan.spirv.indices import ZERO, Index, assume_below, unflatten, within
+from tinynet.backends.vulkan.spirv.indices import ZERO, Index, Mask, assume_below, condition, unflatten, within
 from tinynet.backends.vulkan.spirv.memory import Store
-from tinynet.backends.vulkan.spirv.values import f32
+from tinynet.backends.vulkan.spirv.values import Value, f32, select, u32
 
-_THREADS = 64
-_MAX_SHARED_WORDS = 4096  # every device has this much shared memory
-_WORKGROUPS_PER_UNIT = 4  # threads take fewer rows until there are so many
-_UNROLL = 8  # indices whose loads are in flight together
-_MAX_SOFTWARE_TURNS = 60_000  # Mesa silently ends a thread's loops after 65,535 turns in all
+_FEWEST_THREADS, _MOST_LANES = 64, 32
+_WORKGROUPS_PER_UNIT = 4  # workgroups take fewer rows until there are so many
+_RUN = 8  # indices that share a mark, and whose values are loaded together
+
+
+class _AddRows:
+    """The threads of a workgroup are `lanes` × `width` columns. Each lane visits its own share of the runs."""
+
+    def __init__(self, group: Group, plan: PlanTensors, loop_threads: int | None) -> None:
+        self.group, machine = group, plan.machine
+        values, indices = group.space.inputs
+        self.dimensions = tables, rows, columns = dimensions(group.space, plan.batch)
+        self.summed = (plan.batch if values.batched and not group.space.batched else 1, indices.size)
+        self.terms = self.summed[0] * self.summed[1]  # the samples times their indices
+        if machine.software and self.terms > SOFTWARE_TURNS * _RUN:
+            limit = SOFTWARE_TURNS * _RUN
+            raise ValueError(
+                f"on a software device, a table is trained by at most {limit:,} ids a step; use smaller batches"
+            )
+        self.width = min(next_power_of_two(columns), WARP, (loop_threads or _FEWEST_THREADS) // 2)
+        across, room = ceil_div(columns, self.width), machine.shared_words // 4
+        wanted_rows = ceil_div(tables * rows * across, machine.units * _WORKGROUPS_PER_UNIT)
+        self.own_rows = min(wanted_rows, room // (loop_threads or _FEWEST_THREADS), rows)
+        most = min(room // self.own_rows, machine.max_threads, self.width * _MOST_LANES)
+        self.threads = loop_threads or max(0 if machine.software else next_power_of_two(most + 1) // 2, _FEWEST_THREADS)
+        self.lanes = min(self.threads // self.width, _MOST_LANES)
+        self.grid = tables, ceil_div(rows, self.own_rows), across
+        self.marks = self.lanes * self.width  # for each turn
+        self.turns = ceil_div(self.terms, self.marks * _RUN)
+        self.shared_words = self.marks * (1 + self.own_rows)
+
+    def _run(self, access: TensorAccess, table: Index, block: Index, run: Index) -> list[tuple[Index, Index, Mask]]:
+        """The terms of a run, each with its row among the workgroup's and the condition that it is one of those.
+
+        Workgroups take turns at the rows, as the most frequent ids tend to be neighbours.
+        """
+        indices, found = self.group.space.inputs[1], []
+        for term in (run * _RUN + offset for offset in range(min(_RUN, self.terms))):
+            sample, position = unflatten(term, self.summed)
+            index = Evaluator(access, (), {}).value(indices, (table + sample if indices.batched else ZERO, position))
+            row, owner = divmod(nearest_row(index, self.dimensions[1]), self.grid[1])
+            found.append((term, row, within(term, self.terms) + within(owner - block, 1)))
+        return found
+
+    def write(self, access: TensorAccess, workgroup: Index) -> None:
+        shader, memory, marks = access.shader, access.writer.shared(1, self.shared_words), self.marks
+        table, block, across = unflatten(workgroup, self.grid)
+        active, thread = within(shader.thread, marks), assume_below(shader.thread, marks)
+        lane, own_column = divmod(thread, self.width)
+        column, values = across * self.width + own_column, self.group.space.inputs[0]
+
+        def place(row: Index, lane: Index) -> Index:
+            return (row + 1) * marks + lane * self.width + own_column
+
+        with shader.loop(self.own_rows) as row:
+            memory.store([Store(place(row, lane), f32(0), active)], Element.FLOAT32)
+        with shader.loop(self.turns) as turn:
+            owned = [condition(mask) for _, _, mask in self._run(access, table, block, turn * marks + thread)]
+            marked = select(functools.reduce(Value.__or__, owned), u32(1), 0)
+            memory.store([Store(thread, marked, active)], Element.INT32)
+            shader.barrier()
+            with shader.loop(min(self.width, ceil_div(self.terms, self.lanes * _RUN))) as visit:
+                mark = visit * self.lanes + lane
+                with shader.when(memory.load(mark, Element.INT32, active) > 0):
+                    evaluator, loaded = Evaluator(access, (), {}), []
+                    for term, row, mask in self._run(access, table, block, turn * marks + mark):
+                        sample, position = unflatten(term, self.summed)
+                        value = evaluator.padded(values, (table + sample, position, column), mask)
+                        loaded.append((place(row, lane), value, mask))
+                    for slot, value, mask in loaded:
+                        total = memory.load(slot, Element.FLOAT32, mask) + value
+                        memory.store([Store(slot, total, mask)], Element.FLOAT32)
+            shader.barrier()
+        with shader.loop(ceil_div(self.own_rows, self.lanes)) as turn:
+            row = turn * self.lanes + lane
+            at = table, row * self.grid[1] + block, column
+            mask = active + within(at[1], self.dimensions[1]) + within(column, self.dimensions[2])
+            first, *others = (memory.load(place(row, ZERO + i), Element.FLOAT32, mask) for i in range(self.lanes))
+            point = Point(at, mask, {self.group.space: sum(others, first)})
+            Epilogue(access, self.dimensions, self.group.elements(), [point]).store(self.group.stored)
 
 
 def add_rows_stage(group: Group, plan: PlanTensors, loop_threads: int | None = None) -> Stage:
     """The stage of a group whose anchor is an `add_rows` node. The body of a loop fixes its `loop_threads`."""
-    anchor, machine = group.space, plan.machine
-    values, indices = anchor.inputs
-    threads = loop_threads or _THREADS
-    tables, rows, columns = dimensions(anchor, plan.batch)
-    summed = (plan.batch if values.batched and not anchor.batched else 1, indices.size)  # samples, and their indices
-    terms = summed[0] * summed[1]
-    turns = ceil_div(terms, _UNROLL)
-    if machine.software and turns > _MAX_SOFTWARE_TURNS:
-        limit = _MAX_SOFTWARE_TURNS * _UNROLL
-        raise ValueError(
-            f"on a software device, a table is trained by at most {limit:,} ids a step; use smaller batches"
-        )
-    wanted_threads = machine.units * _WORKGROUPS_PER_UNIT * threads
-    own_rows = min(ceil_div(tables * rows * columns, wanted_threads), _MAX_SHARED_WORDS // threads, rows)
-    grid = tables, ceil_div(rows, own_rows), columns
-    jobs = grid[0] * grid[1] * grid[2]
-
-    def write(access: TensorAccess, workgroup: Index) -> None:
-        shader, sums = access.shader, access.writer.shared(1, own_rows * threads)
-        job = workgroup * threads + shader.thread
-        with shader.when(within(job, jobs)):
-            table, block, column = unflatten(assume_below(job, jobs), grid)
-            with shader.loop(own_rows) as row:
-                sums.store([Store(row * threads + shader.thread, f32(0))], Element.FLOAT32)
-            with shader.loop(turns) as turn:
-                evaluator, loaded = Evaluator(access, (), {}), []
-                for term in (turn * _UNROLL + offset for offset in range(min(_UNROLL, terms))):
-                    sample, position = unflatten(term, summed)
-                    index = evaluator.value(indices, (table + sample if indices.batched else ZERO, position))
-                    row = nearest_row(index, rows) - block * own_rows
-                    owned = within(term, terms) + within(row, own_rows)
-                    loaded.append((row, owned, evaluator.padded(values, (table + sample, position, column), owned)))
-                for row, owned, value in loaded:
-                    with shader.when(owned):
-                        place = assume_below(row, own_rows) * threads + shader.thread
-                        sums.store([Store(place, sums.load(place, Element.FLOAT32) + value)], Element.FLOAT32)
-            with shader.loop(own_rows) as row:
-                at = table, block * own_rows + row, column
-                total = sums.load(row * threads + shader.thread, Element.FLOAT32)
-                point = Point(at, within(at[1], rows), {anchor: total})
-                Epilogue(access, (tables, rows, columns), group.elements(), [point]).store(group.stored)
-
-    nanoseconds = (turns + own_rows) * machine.stream.turn_latency
-    stage = Stage(f"add_rows, {own_rows} rows a thread", threads, ceil_div(jobs, threads), nanoseconds, write)
-    stage.shared_words, stage.reads, stage.writes = own_rows * threads, list(group.loads), list(group.members)
-    return stage
+    kernel = _AddRows(group, plan, loop_threads)
+    visits = ceil_div(kernel.terms, kernel.lanes * _RUN)
+    return Stage(
+        f"add_rows, {kernel.own_rows} rows a workgroup, {kernel.lanes} lanes",
+        kernel.threads,
+        kernel.grid[0] * kernel.grid[1] * kernel.grid[2],
+        (kernel.turns + visits) * plan.machine.stream.turn_latency,
+        kernel.write,
+        shared_words=kernel.shared_words,
+        reads=list(group.loads),
+        writes=list(group.members),
+    )

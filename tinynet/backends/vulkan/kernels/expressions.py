@@ -14,6 +14,7 @@ from tinynet.backends.vulkan.kernels.windows import narrow_cell, phase_taps, wid
 from tinynet.backends.vulkan.kernels.writer import TensorAccess
 from tinynet.backends.vulkan.spirv.elements import is_nan
 from tinynet.backends.vulkan.spirv.indices import (
+    NEVER,
     ZERO,
     Coordinates,
     Index,
@@ -28,7 +29,7 @@ from tinynet.backends.vulkan.spirv.indices import (
 )
 from tinynet.backends.vulkan.spirv.opcodes import Glsl, Op
 from tinynet.backends.vulkan.spirv.shader import Variable
-from tinynet.backends.vulkan.spirv.values import F32, FALSE, U32, Value, f32, glsl, multiply_add, select, u32
+from tinynet.backends.vulkan.spirv.values import F32, FALSE, U32, Value, f32, glsl, multiply_add, select, u32, zero
 from tinynet.ir import tensor
 from tinynet.ir.geometry import Geometry
 from tinynet.ir.tensor import Tensor
@@ -37,6 +38,7 @@ from tinynet.ops.augmentation import roll_batch
 from tinynet.ops.warping import centre, warp
 
 MAX_UNROLLED_TERMS = 49  # of a stencil; longer ones are a loop
+_MAX_COMPARED_TAPS = 16  # of a window, whose cells are all loaded to pick one; vector loads make that the quicker way
 _MAX_SOFTWARE_TERMS = 2**15  # Mesa silently ends a thread's loops after 65,535 turns in all
 
 State = tuple[Value, ...]
@@ -74,13 +76,14 @@ class Evaluator:
 
     def padded(self, node: Tensor, at: Coordinates, mask: Mask = ()) -> Value:
         """The value, or zero where the coordinates are out of range or the mask does not hold."""
-        batch = self.access.batch
+        batch, plan = self.access.batch, self.access.plan
+        if NEVER in mask + self.inside(node, at):
+            return zero(plan.element(node).register)
         source, source_at = node, at
         while source.op is movement.reshape:
             (before,) = source.inputs
             source_at = reshaped(source_at, dimensions(source, batch), dimensions(before, batch))
             source = before
-        plan = self.access.plan
         if source in plan.named and not (source in self.members or source in self.known or source in plan.numbers):
             return self.access.load(source, source_at, mask if source is node else mask + self.inside(node, at))
         return select(condition(mask + self.inside(node, at)), self.value(node, at), 0)
@@ -226,7 +229,7 @@ def _kernel(geometry: Geometry) -> list[int]:
 def stencil_terms(node: Tensor) -> list[int]:
     """The sizes of the loops that give one output of a linear or a window op: over channels, then along each axis."""
     geometry: Geometry = node.attrs["geometry"]
-    if node.op is pooling.window_pick:
+    if node.op is pooling.window_pick and math.prod(_kernel(geometry)) > _MAX_COMPARED_TAPS:
         return [1]
     if node.op in (convolution.scatter, pooling.window_place):
         return [geometry.narrow_channels // geometry.groups, *map(phase_taps, geometry.axes)]
@@ -285,6 +288,13 @@ def _window_best(evaluator: Evaluator, node: Tensor, at: Coordinates) -> Value:
 def _window_pick(evaluator: Evaluator, node: Tensor, at: Coordinates) -> Value:
     geometry, (x, taps) = node.attrs["geometry"], node.inputs
     tap, count = evaluator.value(taps, at), math.prod(_kernel(geometry))
+
+    def choose(inner: Evaluator, taps: Coordinates, state: State) -> State:
+        cell = inner.padded(x, (*at[:2], *wide_cells(geometry, at[2:], taps)))
+        return (select(tap.equals(_tap_number(geometry, taps)), cell, *state),)
+
+    if count <= _MAX_COMPARED_TAPS:
+        return evaluator.fold(_kernel(geometry), (f32(0),), choose)[0]
     valid = (tap > -1) & (tap < count) & tap.equals(glsl(Glsl.FLOOR, tap))
     number: Index = variable(select(valid, Value(U32, Op.CONVERT_F_TO_U, tap), 0), count)
     cells = wide_cells(geometry, at[2:], unflatten(number, _kernel(geometry)))

@@ -62,20 +62,21 @@ class _Gemm:
         else:
             fragments = FloatFragments(shader, memory, self.shape.a.k_contiguous)
         along_m, along_n, _ = tile.blocks(self.shape)
-        block = Block(*unflatten(workgroup, (tile.splits, problem.groups, along_m, problem.phase_count, along_n)))
+        block = Block(*unflatten(workgroup, (tile.splits, along_m, problem.groups, problem.phase_count, along_n)))
         warp = unflatten(fragments.warp, (tile.warps_k, tile.warps_m, tile.warps_n))
         count = self.epilogue.fragments_m * self.epilogue.fragments_n
         sums = [[Variable(shader, value) for value in fragments.zero()] for _ in range(count)]
 
         memory.store(self._fetch(access, block, ZERO), engine.shape.element)
-        shader.barrier()
         with shader.loop(self.steps) as step:
+            # Working out the next addresses overlaps the staging that the barrier waits for.
             fetched = self._fetch(access, block, step + 1) if self.steps > 1 else []
+            shader.barrier()
             self._multiply(fragments, warp, sums)
             shader.barrier()
-            if fetched:
-                memory.store(fetched, engine.shape.element)
-                shader.barrier()
+            memory.store(fetched, engine.shape.element)
+        if self.steps > 1:
+            shader.barrier()
         self.epilogue.write(access, fragments, block, warp, sums)
 
     def _readers(self, access: TensorAccess, block: Block, step: Index) -> tuple[Reader, Reader]:

@@ -2,7 +2,8 @@
 
 A fragment's elements have no known place in a warp's registers, so they pass through shared memory, a few strips of
 fragments in each round. A thread then keeps to a few neighbouring columns of C, which makes its stores contiguous and
-lets it total those channels in registers.
+lets it total those channels in registers. Where it can, a warp finishes its own fragments and waits for no other, so
+that the stores of one overlap the arithmetic of the next.
 """
 
 import math
@@ -22,19 +23,32 @@ from tinynet.backends.vulkan.kernels.writer import TensorAccess
 from tinynet.backends.vulkan.spirv.elements import Element
 from tinynet.backends.vulkan.spirv.indices import ZERO, Coordinates, Index, Mask, clamp_below, unflatten, within
 from tinynet.backends.vulkan.spirv.memory import VECTOR_WORDS, SharedMemory
-from tinynet.backends.vulkan.spirv.shader import Variable
+from tinynet.backends.vulkan.spirv.shader import Shader, Variable
+from tinynet.ops.products import matrix_product
 
 _UNROLLED_OUTPUTS = 32  # of a thread, so that the loads of several rows are in flight together
 
 
 class Block(NamedTuple):
-    """One workgroup's part of the problem. `m` and `n` count tiles."""
+    """One workgroup's part of the problem. `m` and `n` count tiles. Neighbours share pixels, and so cache lines."""
 
     split: Index
-    group: Index
     m: Index
+    group: Index
     phase: Index
     n: Index
+
+
+class _Share(NamedTuple):
+    """A thread's outputs in a round: one vector of columns, in every `step`th of `rows` rows from `first_row` on."""
+
+    vector: Index
+    lane: Index  # among all the threads that share its columns
+    first_row: Index
+    rows: int
+    own_row: Index
+    step: int
+    in_warp: bool  # whether its own warp has computed them
 
 
 class GemmEpilogue:
@@ -57,6 +71,8 @@ class GemmEpilogue:
         self.rows = tile.warps_m * self.strips * engine.shape.m  # of one round
 
         n_axis = WEIGHT_WIDE_AXIS if shape.gradient else CHANNEL_AXIS
+        if self.anchor.op is matrix_product:
+            n_axis = len(self.anchor.shape)
         self.n_contiguous = math.prod(self.anchor.shape[n_axis:]) == 1 or group.innermost == n_axis or tile.splits > 1
         self.totals, self.sums = group.totals(), Totals.of_partial_sums(self.anchor)
         self.width = VECTOR_WORDS if tile.splits > 1 else vector_width(group, plan)
@@ -83,7 +99,7 @@ class GemmEpilogue:
         """The output that lies at a row and column of shared memory in this round."""
         problem, shape, tile, fragment_m = self.problem, self.shape, self.tile, self.engine.shape.m
         element = Element.INT32 if self.engine.shape.element is Element.INT8 else Element.FLOAT32
-        pitch = self.n + VECTOR_WORDS
+        pitch = tile.sums_pitch(shape)
         parts = [memory.load((row + warp * self.rows) * pitch + column, element) for warp in range(tile.warps_k)]
         total = sum(parts[1:], parts[0])
         warp, strip, in_fragment = unflatten(row, (tile.warps_m, self.strips, fragment_m))
@@ -106,7 +122,7 @@ class GemmEpilogue:
         return Point(at, mask, {self.anchor: total} if tile.splits > 1 else self.sums.results([total]))
 
     def _spill(self, fragments: Fragments, warp: Coordinates, sums: Sequence[Sequence[Variable]], round_: int) -> None:
-        tile, (_, m, n, _), pitch = self.tile, self.engine.shape, self.n + VECTOR_WORDS
+        tile, (_, m, n, _), pitch = self.tile, self.engine.shape, self.tile.sums_pitch(self.shape)
         per_tap = tile.n // tile.warps_n // n
         for strip in range(self.strips):
             row = warp[0] * self.rows + (warp[1] * self.strips + strip) * m
@@ -114,6 +130,31 @@ class GemmEpilogue:
                 column = warp[2] * (per_tap * n) + j // per_tap * tile.n + j % per_tap * n
                 fragment = sums[(round_ * self.strips + strip) * self.fragments_n + j]
                 fragments.store([each.get() for each in fragment], row * pitch + column, pitch)
+
+    def _share(self, shader: Shader, warp: Coordinates) -> _Share:
+        tile, engine, vectors = self.tile, self.engine, self.n // self.width
+        if not self.n_contiguous:
+            vector, lane = divmod(shader.thread, self.lanes)
+            return _Share(vector, lane, ZERO, self.rows, lane, self.lanes, in_warp=False)
+        across, rows = vectors // tile.warps_n, self.rows // tile.warps_m
+        if engine.on_matrix_units and tile.warps_k == 1 and not self.shape.gradient and engine.warp % across == 0:
+            (row, vector), step = divmod(shader.subgroup_lane(engine.warp), across), engine.warp // across
+            return _Share(
+                warp[2] * across + vector, warp[1] * step + row, warp[1] * rows, rows, row, step, in_warp=True
+            )
+        lane, vector = divmod(shader.thread, vectors)
+        return _Share(vector, lane, ZERO, self.rows, lane, self.lanes, in_warp=False)
+
+    def _start_totals(
+        self, access: TensorAccess, block: Block, columns: Sequence[Index], states: list[list[Variable]]
+    ) -> None:
+        """From the tile's first row, which the first round has left in shared memory."""
+        memory = access.writer.shared(self.engine.vector_words, self.shared_words)
+        points = [self._point(memory, block, ZERO, ZERO, column, ()) for column in columns]
+        epilogue = Epilogue(access, self.dimensions, self.group.elements(), points)
+        for point, variables in enumerate(states):
+            for each, value in zip(variables, epilogue.start(self.totals, point), strict=True):
+                each.set(value)
 
     def write(
         self,
@@ -124,54 +165,43 @@ class GemmEpilogue:
         sums: Sequence[Sequence[Variable]],
     ) -> None:
         """No thread may still be reading shared memory."""
-        shader, totals, lanes, vectors = access.shader, self.totals, self.lanes, self.n // self.width
-        memory = access.writer.shared(self.engine.vector_words, self.shared_words)
-        if self.n_contiguous:
-            lane, vector = divmod(shader.thread, vectors)
-        else:
-            vector, lane = divmod(shader.thread, lanes)
-        active, first = within(lane, lanes) + within(vector, vectors), clamp_below(vector, vectors) * self.width
+        shader, totals, vectors = access.shader, self.totals, self.n // self.width
+        memory, share = access.writer.shared(self.engine.vector_words, self.shared_words), self._share(shader, warp)
+        active = within(share.lane, self.lanes) + within(share.vector, vectors)
+        first = clamp_below(share.vector, vectors) * self.width
         columns = [first + i for i in range(self.width)]
         states = [[Variable(shader, value) for value in totals.empty()] for _ in columns]
-        rounds, turns = self.fragments_m // self.strips, ceil_div(self.rows, lanes)
+        rounds, turns = self.fragments_m // self.strips, ceil_div(share.rows, share.step)
         unroll = power_of_two_dividing(turns, self.unroll)
 
         with shader.loop(rounds) as round_:
             for number in range(rounds):  # registers cannot be indexed by a variable
                 with shader.when(within(round_ - number, 1)):
                     self._spill(fragments, warp, sums, number)
-            shader.barrier()
+            shader.barrier(subgroup=share.in_warp)
             if totals.needs_first:
                 with shader.when(within(round_, 1)):
-                    points = [self._point(memory, block, ZERO, ZERO, column, ()) for column in columns]
-                    epilogue = Epilogue(access, self.dimensions, self.group.elements(), points)
-                    for point, variables in enumerate(states):
-                        for each, value in zip(variables, epilogue.start(totals, point), strict=True):
-                            each.set(value)
+                    if share.in_warp:
+                        shader.barrier()
+                    self._start_totals(access, block, columns, states)
+                    if share.in_warp:
+                        shader.barrier()
             with shader.loop(turns // unroll) as turn:
                 points = []
-                for job in ((turn * unroll + i) * lanes + lane for i in range(unroll)):
-                    row = clamp_below(job, self.rows)
-                    if (
-                        not self.n_contiguous and self.tile.columns > 1
-                    ):  # neighbouring threads take neighbouring columns
+                for job in ((turn * unroll + i) * share.step + share.own_row for i in range(unroll)):
+                    row, mask = clamp_below(job, share.rows) + share.first_row, active + within(job, share.rows)
+                    if not self.n_contiguous and self.tile.columns > 1:  # neighbours take neighbouring columns
                         in_fragment, fragment = divmod(row, self.rows // self.engine.shape.m)
                         row = fragment * self.engine.shape.m + in_fragment
-                    points += [
-                        self._point(memory, block, round_, row, column, active + within(job, self.rows))
-                        for column in columns
-                    ]
+                    points += [self._point(memory, block, round_, row, column, mask) for column in columns]
                 self._finish(access, block, points, states)
-            if rounds > 1 or totals.types:
-                shader.barrier()
+            if rounds > 1:
+                shader.barrier(subgroup=share.in_warp)
         if totals.types:
-            self._store_totals(
-                access,
-                block,
-                lane,
-                [(c, [each.get() for each in s]) for c, s in zip(columns, states, strict=True)],
-                active,
-            )
+            if rounds == 1 or share.in_warp:
+                shader.barrier()
+            finished = [(column, [each.get() for each in state]) for column, state in zip(columns, states, strict=True)]
+            self._store_totals(access, block, share.lane, finished, active)
 
     def _finish(self, access: TensorAccess, block: Block, points: list[Point], states: list[list[Variable]]) -> None:
         if self.partials and self.tile.splits > 1:

@@ -1,10 +1,11 @@
-"""The three linear primitives as implicit matrix products C[m, n] = Σ A[m, k] · B[k, n].
+"""The linear primitives as implicit matrix products C[m, n] = Σ A[m, k] · B[k, n].
 
 | Op                | M                | N                    | K                          |
 |-------------------|------------------|----------------------|----------------------------|
 | `gather`          | pixels           | narrow channels      | taps × wide channels       |
 | `scatter`         | a phase's pixels | wide channels        | its taps × narrow channels |
 | `weight_gradient` | narrow channels  | taps × wide channels | pixels                     |
+| `matrix_product`  | rows             | columns              | depth                      |
 
 There is a product for each group and, in a `scatter`, for each phase of the stride, so no inserted zero is multiplied.
 A `scatter` to few channels takes its phases into N instead, with zeros for the taps that a phase lacks.
@@ -15,20 +16,23 @@ of the last spatial axis: neighbouring columns then meet the same cells of the i
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tinynet._util.intmath import ceil_div
-from tinynet.backends.vulkan.kernels.tensors import CHANNEL_AXIS, PlanTensors
+from tinynet.backends.vulkan.kernels.tensors import CHANNEL_AXIS, PlanTensors, dimensions, reshaped
 from tinynet.backends.vulkan.kernels.windows import narrow_cell, phase_taps, wide_cell
 from tinynet.backends.vulkan.spirv.elements import Element
-from tinynet.backends.vulkan.spirv.indices import ZERO, Coordinates, Index, Mask, inside, unflatten, within
+from tinynet.backends.vulkan.spirv.indices import ZERO, Coordinates, Index, Mask, constant, inside, unflatten, within
 from tinynet.ir.geometry import Axis, Geometry
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.convolution import gather, scatter, weight_gradient
 from tinynet.ops.movement import storage
+from tinynet.ops.products import matrix_product, product_depth
 
 WEIGHT_NARROW_AXIS, WEIGHT_WIDE_AXIS = 1, 2  # of a weight's dimensions
 _FEW_CHANNELS, _MERGED_COLUMNS = 8, 32
+
+_Place = tuple[Coordinates, Mask]
 
 
 class OperandFormat(NamedTuple):
@@ -51,6 +55,7 @@ class GemmShape(NamedTuple):
     products: int  # groups × phases
     a: OperandFormat
     b: OperandFormat
+    epilogue: int = 0  # the instructions of the formulas that follow for each output
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -60,10 +65,12 @@ class GemmShape(NamedTuple):
 
 
 def merges_phases(node: Tensor) -> bool:
+    if node.op is not scatter:
+        return False
     geometry: Geometry = node.attrs["geometry"]
     channels, phases = geometry.weight_shape[1], math.prod(axis.stride for axis in geometry.axes)
     plain = all(axis.dilation == 1 for axis in geometry.axes)
-    return node.op is scatter and plain and channels < _FEW_CHANNELS and 1 < phases <= _MERGED_COLUMNS // channels
+    return plain and channels < _FEW_CHANNELS and 1 < phases <= _MERGED_COLUMNS // channels
 
 
 class _GatherAxis:
@@ -118,7 +125,25 @@ class _MergedScatterAxis(_ScatterAxis):
         return phase + self.axis.offset - (turn + self._first) * self.axis.stride, ()
 
 
-class GemmProblem:
+class GemmProblem(Protocol):
+    """Where the elements of A, B and C lie. A mask is the condition that an element exists."""
+
+    node: Tensor
+    groups: int
+    phase_count: int  # of the phases that have products of their own
+
+    def image_at(self, group: Index, phase: Index, line: Index, column: Index, cell: Index, term: Index) -> Coordinates:
+        """The image `cell` cells past the one that the first shared tap meets in this column."""
+
+    def weight_at(self, group: Index, phase: Index, channel: Index, tap: Index, term: Index) -> _Place: ...
+
+    def output_at(self, group: Index, phase: Index, line: Index, column: Index, channel: Index) -> _Place:
+        """The result or, of a `weight_gradient`, the narrow operand."""
+
+    def shape(self, plan: PlanTensors) -> GemmShape: ...
+
+
+class _Convolution:
     def __init__(self, node: Tensor, batch: int, *, sharing: bool) -> None:
         geometry: Geometry = node.attrs["geometry"]
         self.node, self.groups, self.merged = node, geometry.groups, merges_phases(node)
@@ -131,13 +156,12 @@ class GemmProblem:
         self._lines = (batch, *(axis.pixels for axis in others))
         self._terms = (*(axis.turns for axis in others), self._inputs)  # channels last, as they lie in memory
         self._phases = tuple(axis.phases for axis in axes)
-        self.phase_count = 1 if self.merged else math.prod(self._phases)  # that have products of their own
+        self.phase_count = 1 if self.merged else math.prod(self._phases)
 
     def _with_shared(self, others: Coordinates, shared: Index) -> Coordinates:
         return (*others, shared) if self._shared else others
 
     def image_at(self, group: Index, phase: Index, line: Index, column: Index, cell: Index, term: Index) -> Coordinates:
-        """The image `cell` cells past the one that the first shared tap meets in this column."""
         (sample, *pixels), (*turns, channel) = unflatten(line, self._lines), unflatten(term, self._terms)
         parts = (
             self._with_shared(tuple(pixels), column),
@@ -154,9 +178,7 @@ class GemmProblem:
             return unflatten(channel, (self._outputs, *self._phases))
         return (channel, *unflatten(phase, self._phases))
 
-    def weight_at(
-        self, group: Index, phase: Index, channel: Index, tap: Index, term: Index
-    ) -> tuple[Coordinates, Mask]:
+    def weight_at(self, group: Index, phase: Index, channel: Index, tap: Index, term: Index) -> _Place:
         (*turns, source), (target, *phases) = unflatten(term, self._terms), self._channel_and_phases(phase, channel)
         found = [
             axis.tap(*each)
@@ -167,10 +189,7 @@ class GemmProblem:
             return (ZERO, group * self._inputs + source, target, *taps), mask
         return (ZERO, group * self._outputs + target, source, *taps), mask
 
-    def output_at(
-        self, group: Index, phase: Index, line: Index, column: Index, channel: Index
-    ) -> tuple[Coordinates, Mask]:
-        """The result of a `gather` or a `scatter`, or the narrow operand of a `weight_gradient`."""
+    def output_at(self, group: Index, phase: Index, line: Index, column: Index, channel: Index) -> _Place:
         (sample, *pixels), (target, *phases) = unflatten(line, self._lines), self._channel_and_phases(phase, channel)
         cells = [
             axis.output(*each)
@@ -204,3 +223,51 @@ class GemmProblem:
         channels = self._outputs * (math.prod(self._phases) if self.merged else 1)
         sizes = math.prod(self._lines), *along, math.prod(self._terms), channels, self.groups * self.phase_count
         return GemmShape(op is weight_gradient, *sizes, a, b)
+
+
+class _MatrixProduct:
+    """Each matrix of each sample is a group. The left operand takes the image's part, and the right the weights'."""
+
+    phase_count = 1
+
+    def __init__(self, node: Tensor, batch: int) -> None:
+        self.node, self._stacks = node, dimensions(node, batch)[:2]
+        self.groups = math.prod(self._stacks)
+
+    def _at(self, group: Index, row: Index, column: Index, *, transposed: bool = False) -> Coordinates:
+        return (*unflatten(group, self._stacks), *((column, row) if transposed else (row, column)))
+
+    def image_at(self, group: Index, phase: Index, line: Index, column: Index, cell: Index, term: Index) -> Coordinates:
+        return self._at(group, line, term, transposed=self.node.attrs["transpose_a"])
+
+    def weight_at(self, group: Index, phase: Index, channel: Index, tap: Index, term: Index) -> _Place:
+        return self._at(group, term, channel, transposed=self.node.attrs["transpose_b"]), ()
+
+    def output_at(self, group: Index, phase: Index, line: Index, column: Index, channel: Index) -> _Place:
+        return self._at(group, line, channel), inside((line, channel), self.node.shape[1:])
+
+    def _is_contiguous(self, x: Tensor, at: Coordinates, plan: PlanTensors) -> bool:
+        """Whether the element at these coordinates follows the first one in memory."""
+        source = storage(x)
+        at = reshaped(at, dimensions(x, plan.batch), dimensions(source, plan.batch))
+        return plan.layout(source).position(at) == constant(1)
+
+    def shape(self, plan: PlanTensors) -> GemmShape:
+        (left, right), (_, rows, columns), depth = self.node.inputs, self.node.shape, product_depth(self.node)
+        one, left_element, right_element = constant(1), *(plan.element(storage(x)) for x in (left, right))
+        left_run = depth if self._is_contiguous(left, self.image_at(ZERO, ZERO, ZERO, ZERO, ZERO, one), plan) else 1
+        if self._is_contiguous(right, self.weight_at(ZERO, ZERO, ZERO, ZERO, one)[0], plan):
+            b = OperandFormat(True, depth, right_element)
+        else:
+            along_n = self._is_contiguous(right, self.weight_at(ZERO, ZERO, one, ZERO, ZERO)[0], plan)
+            b = OperandFormat(False, columns if along_n else 1, right_element)
+        a = OperandFormat(True, left_run, left_element)
+        return GemmShape(False, rows, 1, 1, 1, 1, depth, columns, self.groups, a, b)
+
+
+def gemm_problems(node: Tensor, batch: int) -> list[GemmProblem]:
+    """The plain form of a linear op and, if it has a spatial axis, the sharing form."""
+    if node.op is matrix_product:
+        return [_MatrixProduct(node, batch)]
+    forms = (False, True) if node.attrs["geometry"].axes else (False,)
+    return [_Convolution(node, batch, sharing=sharing) for sharing in forms]

@@ -87,9 +87,13 @@ class GemmTile(NamedTuple):
         elements = sum(box.lines * box.pitch(engine) for box in self.boxes(shape))
         return elements * (1 + engine.split) // engine.shape.element.per_word
 
+    def sums_pitch(self, shape: GemmShape) -> Any:
+        """The words between two rows of C in shared memory. Rows that a warp stores at once lie in different banks."""
+        return self.sums_n(shape) + 2 * VECTOR_WORDS
+
     def strip_words(self, shape: GemmShape, engine: Engine) -> Any:
         """The shared memory for one row of fragments of C from every warp."""
-        return self.warps_k * self.warps_m * engine.shape.m * (self.sums_n(shape) + VECTOR_WORDS)
+        return self.warps_k * self.warps_m * engine.shape.m * self.sums_pitch(shape)
 
     def __str__(self) -> str:
         split = f", split-K {self.splits}" if self.splits > 1 else ""

@@ -38,6 +38,8 @@ class Group:
     stored: set[Tensor] = field(default_factory=set)  # the members that other groups or the caller need
     innermost: int | None = None  # the axis of the space along which neighbouring threads go, if not the last
     terms: int = 1  # of the longest stencil
+    cost: int = 0  # the instructions of its formulas, for one element
+    awaited: bool = False  # whether batched work waits for any member
 
     def elements(self, number: int = 0) -> list[Tensor]:
         """The members that are computed for each element in one pass."""

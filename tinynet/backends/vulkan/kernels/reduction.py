@@ -36,7 +36,10 @@ SECTOR_WORDS = 8  # the least that the memory system moves
 
 _SPLIT_THREADS = 256
 _SPLIT_WORKGROUPS = 4  # on each multiprocessor
-_LEAST_SPLIT_TURNS = 2
+_LEAST_SPLIT_TURNS, _LEAST_SIDE_TURNS = (
+    2,
+    8,
+)  # the latter for a sum that runs beside other work, and should not crowd it
 _UNROLLED_VALUES = 16  # of a thread in one turn, so that several loads are in flight
 _MERGED_AT_ONCE = 8
 
@@ -81,10 +84,11 @@ class ReductionTile(NamedTuple):
         return f"rows {self.row_threads}×{self.row_width}, columns {self.splits}×{self.lanes}×{self.column_width}"
 
 
-def _fit_tile(
-    tile: ReductionTile, machine: Machine, components: int, split: bool, threads: int | None
-) -> ReductionTile:
-    """Sets the threads, splits and unrolling of a tile whose vector widths are chosen."""
+def _fit_tile(tile: ReductionTile, machine: Machine, components: int, split: int, threads: int | None) -> ReductionTile:
+    """Sets the threads and splits of a tile whose vector widths are chosen.
+
+    If workgroups may share a row, `split` is the least number of turns for each, and otherwise zero.
+    """
     vectors, runs = ceil_div(tile.rows, tile.row_width), ceil_div(tile.columns, tile.column_width)
     sector = min(ceil_div(SECTOR_WORDS, tile.row_width), next_power_of_two(vectors)) if tile.rows_contiguous else 1
     most = threads or min(machine.max_threads, _SPLIT_THREADS if split else 1024)
@@ -106,7 +110,7 @@ def _fit_tile(
         lanes //= 2
     if split:
         wanted = ceil_div(machine.units * _SPLIT_WORKGROUPS, ceil_div(vectors, tile.row_threads))
-        splits = max(min(wanted, runs // (lanes * _LEAST_SPLIT_TURNS)), ceil_div(runs, lanes * MAX_TURNS))
+        splits = max(min(wanted, runs // (lanes * split)), ceil_div(runs, lanes * MAX_TURNS))
         tile = tile._replace(splits=splits)
     return tile
 
@@ -212,7 +216,8 @@ class _Reduction:
             row_width, column_width = 1, power_of_two_dividing(self._run(self.columns), widest)
         sizes = self.rows.count, self.columns.count
         tile = ReductionTile(*sizes, rows_contiguous, row_width, min(column_width, widest), 1, 1, 1, 1)
-        tile = _fit_tile(tile, plan.machine, self.components, group.split, chain_threads)
+        least_turns = _LEAST_SPLIT_TURNS if group.awaited else _LEAST_SIDE_TURNS
+        tile = _fit_tile(tile, plan.machine, self.components, least_turns * group.split, chain_threads)
         most = 1 if plan.machine.software or group.terms > 1 else min(_UNROLLED_VALUES // tile.row_width, 4)
         self.tile = _unrolled(tile, most)
         self.partials = (
@@ -331,7 +336,7 @@ def finishing_stage(group: Group, partials: Partials, machine: Machine) -> Stage
     unroll = 1 if machine.software else _MERGED_AT_ONCE
     # Only the lanes are fitted to fewer columns, so that each thread has several loads in flight.
     per_lane = ceil_div(unroll, len(totals.types))
-    tile = _fit_tile(tile._replace(columns=ceil_div(partials.parts, per_lane)), machine, len(totals.types), False, None)
+    tile = _fit_tile(tile._replace(columns=ceil_div(partials.parts, per_lane)), machine, len(totals.types), 0, None)
     tile = _unrolled(tile._replace(columns=partials.parts), unroll)
 
     def write(access: TensorAccess, workgroup: Index) -> None:

@@ -124,6 +124,7 @@ class BuiltIn(IntEnum):
     WORKGROUP_ID = 26
     LOCAL_INVOCATION_ID = 27
     SUBGROUP_ID = 40
+    SUBGROUP_LOCAL_INVOCATION_ID = 41
 
 
 class Capability(NamedTuple):

@@ -94,6 +94,10 @@ class Shader:
         self.module.capabilities.add(opcodes.SUBGROUPS)
         return variable(self._built_in(BuiltIn.SUBGROUP_ID, 1), self.threads // size)
 
+    def subgroup_lane(self, size: int) -> Index:
+        """The thread's number in its subgroup."""
+        return variable(self._built_in(BuiltIn.SUBGROUP_LOCAL_INVOCATION_ID, 1), size)
+
     def push_constants(self, count: int) -> list[Value]:
         block = self.module.variable(StorageClass.PUSH_CONSTANT, Type(Op.TYPE_STRUCT, *[U32] * count))
         pointer = pointer_type(StorageClass.PUSH_CONSTANT, U32)
@@ -177,9 +181,9 @@ class Shader:
         self._begin_block(end)
         self.turns = turns_before + count * (1 + self.turns - turns_before)
 
-    def barrier(self, *, buffers: bool = False) -> None:
-        """Waits for the workgroup, and for its stores to shared memory and, if asked, to coherent buffers."""
-        scope = u32(opcodes.WORKGROUP_SCOPE)
+    def barrier(self, *, buffers: bool = False, subgroup: bool = False) -> None:
+        """Waits for the workgroup or subgroup, and its stores to shared memory and, if asked, to coherent buffers."""
+        scope = u32(opcodes.SUBGROUP_SCOPE if subgroup else opcodes.WORKGROUP_SCOPE)
         semantics = _ACQUIRE_RELEASE | _WORKGROUP_MEMORY | (_BUFFER_MEMORY if buffers else 0)
         self.write(Op.CONTROL_BARRIER, scope, scope, u32(semantics))
         self.barriers += 1
