@@ -117,3 +117,35 @@ def test_recurrent_layers_with_states_go_to_ncnn_and_back_at_any_length(kind, tm
     inputs = samples(2, 3, 6), *(samples(2, 4, seed=seed) for seed in range(len(states)))
     assert_same(run_ncnn(tmp_path / "net", *inputs), predict(net, *inputs))
     assert_same(predict(tn.load_ncnn(tmp_path / "net", "numpy"), *inputs), predict(net, *inputs))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "nodes"),
+    [
+        (
+            "H, W, 3",
+            "t = Transpose<perm=[0,3,1,2]>(x) p = MaxPool<kernel_shape=[2,2]>(t) y = Transpose<perm=[0,2,3,1]>(p)",
+        ),
+        ("3, H, W", "p = MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(x) s = Shape(x) y = Resize(p, , , s)"),
+        (
+            "3, H, W",
+            """k = Constant<value_ints=[0,3,-1]>() r = Reshape(x, k) t = Transpose<perm=[0,2,1]>(r) m = MatMul(t, r)
+            a = Softmax(m) b = MatMul(r, a) s = Shape(x) y = Reshape(b, s)""",
+        ),
+        (
+            "3, H, W",
+            """s = Shape<start=3>(x) two = Constant<value_ints=[2]>() axis = Constant<value_ints=[3]>() h = Div(s, two)
+            c = Slice(x, h, s, axis) f = Cast<to=1>(h) y = Mul(c, f)""",
+        ),
+    ],
+)
+def test_the_export_of_an_imported_model_takes_any_size_as_its_file_did(sizes, nodes, tmp_path):
+    text = f'<ir_version: 8, opset_import: ["" : 17]> g (float[N, {sizes}] x) => (float[N, A, B, C] y) {{ {nodes} }}'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "original")
+    tn.load_onnx(tmp_path / "original", "numpy", input_shape=(3, 3, 3) if sizes[0] == "H" else (3, 4, 6)).export_onnx(
+        tmp_path / "again"
+    )
+    x = samples(2, 7, 9, 3) if sizes[0] == "H" else samples(2, 3, 7, 9)
+    expected = run_onnx(tmp_path / "original", x)
+    assert_same(run_onnx(tmp_path / "again", x), expected)
+    assert_same(predict(tn.load_onnx(tmp_path / "again", "numpy"), x), expected)

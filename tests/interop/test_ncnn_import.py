@@ -8,7 +8,7 @@ import pytest
 
 import tinynet as tn
 from tests.helpers.ncnn_files import IMAGE_SHAPE, PNNX, write_ncnn
-from tests.helpers.runtimes import assert_same, predict, run_ncnn, samples
+from tests.helpers.runtimes import assert_same, predict, run_ncnn, run_onnx, samples
 
 
 @pytest.mark.parametrize(
@@ -67,6 +67,7 @@ HANDWRITTEN_MODELS = [
     (IMAGE_SHAPE, "GELU g 1 1 x a 0=1; HardSwish h 1 1 a b; Dropout d 1 1 b c 0=0.5; ELU e 1 1 c y"),
     (IMAGE_SHAPE, "InstanceNorm n 1 1 x a 2=0; LayerNorm l 1 1 a y 0=56", 56, 56),
     (IMAGE_SHAPE, "LRN n 1 1 x y"),
+    (IMAGE_SHAPE, "Interp i 1 1 x y 0=3 3=11 4=5 6=1"),
     ((6, 2, 3), "ShuffleChannel s 1 1 x a 0=2; ShuffleChannel r 1 1 a y 0=3 1=1"),
     (IMAGE_SHAPE, "Split s 1 2 x a b; Pooling p 1 1 a c 0=1 4=1; Scale m 2 1 b c y 0=-233"),
     (IMAGE_SHAPE, "Split s 1 2 x a b; Pooling p 1 1 a c 1=2 2=2; Crop m 2 1 b c y 0=1 1=2"),
@@ -87,6 +88,35 @@ HANDWRITTEN_MODELS = [
 def test_parameters_that_the_exporter_never_writes(case, tmp_path):
     stem, x = write_ncnn(tmp_path, *case[1:]), samples(2, *case[0])
     assert_same(predict(tn.load_ncnn(stem, "numpy", input_shape=case[0]), x), run_ncnn(stem, x))
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "Interp i 1 1 x y 0=3 1=0.75 2=1.5",
+        "Interp i 1 1 x a 0=2 1=2.0 2=2.0 6=1; Interp j 1 1 a y 0=1 1=0.5 2=0.5",
+        "Split s 1 2 x a b; Pooling p 1 1 a c 1=2 2=2; Crop m 2 1 b c d 0=1; ShuffleChannel r 1 1 d y 0=2",
+        "Reshape r 1 1 x a 0=-1 1=0 2=2; Permute p 1 1 a y 0=3",
+        "Slice s 1 3 x a b c -23300=3,2,-233,-233 1=2; Concat k 3 1 c a b y 0=2",
+    ],
+)
+def test_free_sizes_stay_free_when_saved_and_exported(lines, tmp_path):
+    stem, x = write_ncnn(tmp_path, lines), samples(2, 4, 10, 13)
+    tn.load_ncnn(stem, "numpy", input_shape=IMAGE_SHAPE).save(tmp_path / "saved")
+    net = tn.load(tmp_path / "saved", "numpy")
+    assert_same(predict(net, x), run_ncnn(stem, x))
+    net.export_onnx(tmp_path / "again.onnx")
+    assert_same(run_onnx(tmp_path / "again.onnx", x), run_ncnn(stem, x))
+    net.export_ncnn(tmp_path / "again")
+    assert_same(run_ncnn(tmp_path / "again", samples(1, *IMAGE_SHAPE)), run_ncnn(stem, samples(1, *IMAGE_SHAPE)))
+
+
+def test_a_recurrent_layer_comes_as_one_and_trains(tmp_path):
+    stem, x = write_ncnn(tmp_path, "GRU r 1 1 x y 0=2 1=18", None, 18, None, 8, None, 12), samples(4, 5, 3)
+    net = tn.load_ncnn(stem, "numpy", input_shape=(5, 3))
+    assert isinstance(net["r"], tn.GRU)
+    losses = net.fit(x, np.zeros((4, 5, 2)), loss="mse", optimizer=tn.Adam(0.05), epochs=3, progress=False)["loss"]
+    assert losses[-1] < losses[0]
 
 
 def test_outputs_cuts_off_what_is_not_supported(tmp_path):

@@ -6,7 +6,7 @@ variables is evaluated here and written as a constant.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import numpy as np
 
@@ -22,12 +22,14 @@ from tinynet.ir.tensor import Array, Op, Tensor, topological
 from tinynet.layers.base import Layer
 from tinynet.layers.geometric_augmentation import RandomCrop
 from tinynet.layers.tracing import layer_output
-from tinynet.ops.convolution import dense
+from tinynet.ops.convolution import conv, deconv, dense
+from tinynet.ops.interpolation import interpolate
 from tinynet.ops.modes import by_mode, random, track
 from tinynet.ops.movement import index, transpose
 from tinynet.ops.pointwise import add, multiply
 from tinynet.ops.reductions import batch_size, max_, mean, resolve_axes, sum_
 from tinynet.ops.scan import SCAN_OPS, scan_loop, stepwise_among
+from tinynet.ops.sizes import expect_shape, with_sizes
 from tinynet.passes.fold_batch_norm import fold_batch_norms, foldable_batch_norms, folds_accurately
 from tinynet.passes.index_inputs import index_uses
 from tinynet.passes.loops import placeholder
@@ -108,10 +110,17 @@ def keep_inference_value(match: Match) -> Tensor:
     return match.node.inputs[1 if match.node.op is by_mode else 0]
 
 
-def _inference_graph(outputs: Sequence[Tensor]) -> tuple[list[Tensor], dict[Tensor, str]]:
+@rule((with_sizes, expect_shape))
+def evaluate_sizes(match: Match) -> Tensor:
+    """At a fixed size, the settings that follow from sizes are numbers."""
+    return expand(match.node)
+
+
+def _inference_graph(outputs: Sequence[Tensor], *, any_size: bool) -> tuple[list[Tensor], dict[Tensor, str]]:
     """Return the outputs for inference with batch norm folded, and for each op the name of its innermost layer."""
     nodes = topological(outputs)
-    plain = dict(zip(nodes, apply_rules("export_inference", nodes, [keep_inference_value]), strict=True))
+    rules = [keep_inference_value] if any_size else [keep_inference_value, evaluate_sizes]
+    plain = dict(zip(nodes, apply_rules("export_inference", nodes, rules), strict=True))
     labels: dict[Tensor, str] = {}
     for node in nodes:
         if node.op is layer_output:
@@ -136,7 +145,8 @@ class GraphWriter:
 
     - `names` maps each tensor that has been written to the name of its value in the file.
     - `runtime_values` holds the tensors that are computed when the model runs. All others are constants.
-    - `open_sized` holds the tensors whose spatial sizes the file leaves open. Their channel count is always known.
+    - `open_sized` holds the tensors whose spatial sizes the file leaves open. Their channel count is known,
+      unless they are in `open_first` too. That takes an imported model whose ops state how they depend on the sizes.
     - `label` is the name of the layer that is being written.
     """
 
@@ -146,12 +156,20 @@ class GraphWriter:
         self.options = options
         self.rules: Mapping[Op[...], ExportRule] = {}
         self.inputs, traced = model.trace([x.shape for x in model.inputs])
-        self.outputs, self.labels = _inference_graph(traced)
+        self.outputs, self.labels = _inference_graph(traced, any_size=options.any_size)
         self.uses = Uses(self.outputs)
         self.open_sized = {x for x in self.inputs if options.any_size and len(x.shape) > 1}
+        nodes = topological(self.outputs)
+        self.states_sizes = options.any_size and any(
+            node.op in (with_sizes, expect_shape, interpolate) for node in nodes
+        )
+        # The sizes that an imported model's inputs must have, with None for the others.
+        self.declared = {x.inputs[0]: x.attrs["shape"] for x in nodes if x.op is expect_shape and options.any_size}
+        self.open_first = {x for x, shape in self.declared.items() if shape[:1] == (None,)}
+        self.open_sized = (self.open_sized - set(self.declared)) | {x for x, s in self.declared.items() if None in s}
         self.runtime_values = set(self.inputs)
         # The inputs that are looked up as they are, which files take as integers, and how many ids each can hold.
-        uses_of_ids = sorted(index_uses(topological(self.outputs)), key=lambda use: -use.rows)
+        uses_of_ids = sorted(index_uses(nodes), key=lambda use: -use.rows)
         self.id_inputs = {use.indices: use.rows for use in uses_of_ids if use.indices in self.runtime_values}
         self._written_once: dict[Hashable, list[str]] = {}
         self.label = ""
@@ -233,21 +251,28 @@ class GraphWriter:
         x, open_axis_comes_first = node.inputs[0], False
         if node.op in (sum_, mean, max_):
             axes = resolve_axes(x, node.attrs["axis"])
-            if set(axes) >= set(range(1, len(x.shape))):
+            if set(axes) >= set(range(x not in self.open_first, len(x.shape))):
                 return
             open_axis_comes_first = 0 in axes and not node.attrs["keepdims"]
         elif node.op is transpose:
             open_axis_comes_first = node.attrs["axes"][0] != 0
         elif node.op is index:
             open_axis_comes_first = any(isinstance(item, int) for item in node.attrs["items"][:1])
-        if open_axis_comes_first:
-            raise _FixedSizeRequired
+        if open_axis_comes_first and not self.states_sizes:
+            self.fix_sizes()
+        inherits = node.op not in (conv, deconv) and not self.open_first.isdisjoint(node.inputs)
+        if open_axis_comes_first or inherits or node.op is with_sizes:
+            self.open_first.add(node)
         self.open_sized.add(node)
+
+    def fix_sizes(self) -> NoReturn:
+        """Start the export again, for the present sizes only."""
+        raise _FixedSizeRequired
 
     def require_fixed_size(self, *tensors: Tensor) -> None:
         """Declare that what is being written holds only for the present sizes of these tensors."""
         if not self.open_sized.isdisjoint(tensors):
-            raise _FixedSizeRequired
+            self.fix_sizes()
 
     def unsupported(self, what: str) -> ValueError:
         """Make the error for something that the format cannot express."""

@@ -8,12 +8,10 @@ from tinynet.ir.tensor import Array, Tensor
 from tinynet.ops.interpolation import filter_matrix
 
 
-def interpolate_axis(
-    graph: ImportedGraph, x: Tensor, axis: int, sources: Array, *, cubic: float | None = None
-) -> Tensor:
-    """Sample `x` at the fractional positions `sources` along an axis, with the filter of `filter_matrix`."""
+def interpolate_axis(graph: ImportedGraph, x: Tensor, axis: int, sources: Array) -> Tensor:
+    """Sample `x` at the fractional positions `sources` along an axis, linearly."""
     graph.charge(len(sources) * (x.shape[axis] + 32))
-    matrix = filter_matrix(x.shape[axis], sources, cubic=cubic)
+    matrix = filter_matrix(x.shape[axis], sources)
     weight = dense_axis_weights(graph, matrix, x)
     graph.fixed_weights.add(weight)
     graph.fixed_size = True

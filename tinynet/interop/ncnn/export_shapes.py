@@ -12,12 +12,15 @@ from tinynet.interop.ncnn import params as ids
 from tinynet.interop.ncnn.writer import NcnnWriter
 from tinynet.ir.tensor import Op, Tensor
 from tinynet.ops.indexing import resize
+from tinynet.ops.interpolation import Resampling, interpolate
 from tinynet.ops.movement import axis_index, concat, index, pad, reshape, transpose
 from tinynet.ops.padding import pad_with_copies
 from tinynet.ops.rearranging import crop_like, shuffle_channels
+from tinynet.ops.sizes import expect_shape, with_sizes
 from tinynet.ops.upsampling import pixel_shuffle, upsample, upsample_linear
 
 _PAD_TYPES = {"edge": ids.PaddingType.REPLICATE, "reflect": ids.PaddingType.REFLECT}
+_FEWEST_INTERPOLATED_CELLS = 4  # Bicubic Interp reads out of bounds on a shorter axis.
 _MAX_EXACT_SCALE = 8  # Interp multiplies by 1/scale in float32, which for some larger scales picks the previous cell.
 
 
@@ -132,6 +135,40 @@ def _resize_to_size(writer: NcnnWriter, node: Tensor) -> str | None:
     return writer.emit_unary(node, "Interp", params)
 
 
+def _interpolate(writer: NcnnWriter, node: Tensor) -> str | None:
+    """Interp resizes images by two scales or to two sizes, in some of the ways that `interpolate` has."""
+    if len(node.shape) != 3:
+        return None
+    method, (_, *sizes), (_, *scales) = Resampling(*node.attrs["resampling"]), node.attrs["sizes"], node.attrs["scales"]
+    by_scales = sizes == [None, None] and None not in scales
+    if not (by_scales or (scales == [None, None] and None not in sizes)) or node.shape[0] != node.inputs[0].shape[0]:
+        return None
+    plain = method._replace(cubic_coefficient=ncnn.CUBIC_COEFFICIENT, antialias=False, exclude_outside=False)
+    is_smooth = method.mode != "nearest" and method.transformation in ("half_pixel", "align_corners")
+    if method != plain or not is_smooth or min(node.inputs[0].shape[1:]) < _FEWEST_INTERPOLATED_CELLS:
+        return None
+    param_ids = ids.InterpParam
+    params: dict[int, float] = {
+        param_ids.RESIZE_TYPE: next(code for code, mode in ncnn.RESIZE_MODES.items() if mode == method.mode),
+        param_ids.ALIGN_CORNERS: int(method.transformation == "align_corners"),
+    }
+    if by_scales:
+        params |= {param_ids.HEIGHT_SCALE: float(scales[0]), param_ids.WIDTH_SCALE: float(scales[1])}
+    else:
+        params |= {param_ids.OUTPUT_HEIGHT: sizes[0], param_ids.OUTPUT_WIDTH: sizes[1]}
+    return writer.emit_unary(node, "Interp", dict(sorted(params.items())))
+
+
+def _with_sizes(writer: NcnnWriter, node: Tensor) -> str | None:
+    """Reshape takes one size of -1. ncnn has no other way to follow the input's sizes."""
+    shape = dict(node.attrs["settings"]).get("shape") if node.attrs["op"] == reshape.name else None
+    if not shape or sum(not isinstance(size, int) or size < 0 for size in shape) != 1:
+        return None
+    return writer.emit_unary(
+        node, "Reshape", writer.shape_params(tuple(n if isinstance(n, int) else -1 for n in shape))
+    )
+
+
 def _shuffle_channels(writer: NcnnWriter, node: Tensor) -> str | None:
     params = {ids.ShuffleChannelParam.GROUP: node.attrs["groups"]}
     return writer.emit_unary(node, "ShuffleChannel", params) if len(node.shape) == 3 else None
@@ -145,6 +182,9 @@ def _crop_like(writer: NcnnWriter, node: Tensor) -> str:
 
 RULES: dict[Op[...], ExportRule] = {
     resize: _resize_to_size,
+    interpolate: _interpolate,
+    with_sizes: _with_sizes,
+    expect_shape: lambda writer, node: node.inputs[0],
     shuffle_channels: _shuffle_channels,
     crop_like: _crop_like,
     reshape: _reshape,

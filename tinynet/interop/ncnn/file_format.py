@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from tinynet._util.paths import PathLike
-from tinynet.interop.ncnn.params import BinaryType, UnaryType
+from tinynet.interop.ncnn.params import BinaryType, ResizeType, UnaryType
 from tinynet.ir.tensor import Op, Shape
 from tinynet.ops import activations as act
 from tinynet.ops import pointwise as pw
@@ -44,6 +44,12 @@ UNARY_CODES: dict[Op[...], int] = {
     pw.cos: UnaryType.COS,
 }
 PARAMETERLESS_LAYERS: dict[Op[...], str] = {pw.sigmoid: "Sigmoid", pw.tanh: "TanH", act.mish: "Mish", act.silu: "Swish"}
+RESIZE_MODES: dict[int, str] = {
+    ResizeType.NEAREST: "nearest",
+    ResizeType.BILINEAR: "linear",
+    ResizeType.BICUBIC: "cubic",
+}
+CUBIC_COEFFICIENT = -0.75
 HARD_SWISH_ALPHA, HARD_SWISH_BETA = 1 / 6, 0.5  # x·clip(alpha·x + beta, 0, 1) is the usual hard swish with these.
 
 

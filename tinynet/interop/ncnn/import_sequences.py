@@ -1,20 +1,25 @@
 """Import rules for ncnn's embeddings, matrix products and recurrent layers. Its sequences are (steps, features)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
 from tinynet._util.checks import check_int
+from tinynet.interop.common.imported_graph import call_layer
 from tinynet.interop.ncnn import file_format as ncnn
 from tinynet.interop.ncnn import params as ids
 from tinynet.interop.ncnn.layer_reader import LayerReader, LayerRule
-from tinynet.ir.tensor import Array, Tensor
+from tinynet.ir.tensor import Array, Spec, Tensor
+from tinynet.layers.base import Layer
+from tinynet.layers.recurrent import GRU, LSTM, RNN
 from tinynet.ops.indexing import take
-from tinynet.ops.movement import concat, reshape, transpose
-from tinynet.ops.recurrent import CELLS, recurrence
+from tinynet.ops.movement import reshape, transpose
+from tinynet.ops.pointwise import broadcast_like
+from tinynet.ops.recurrent import CELLS
 
 _REVERSED = {0: (False,), 1: (True,), 2: (False, True)}  # for each code of a direction
+_LAYERS: dict[str, Callable[..., Layer]] = {"tanh": RNN, "gru": GRU, "lstm": LSTM}
 _GRU_BIASES = 4  # those of the two gates, and the candidate's for the input and for the state
 
 
@@ -36,8 +41,8 @@ def _matmul(layer: LayerReader) -> Tensor:
     return y if y.shape else reshape(y, shape=(1,))
 
 
-def _read_cells(layer: LayerReader, cell: str, directions: int) -> list[list[Tensor]]:
-    """Read each direction's weights, in the order and the form that `recurrence` takes."""
+def _read_cells(layer: LayerReader, cell: str, directions: int) -> list[Array]:
+    """Read the weights and then the biases of the input and of the state, each with a first axis for the directions."""
     units, gates = check_int(layer.read_int(ids.RecurrentParam.NUM_OUTPUT), "its size"), CELLS[cell].gates
     if layer.read_int(ids.RecurrentParam.HIDDEN_SIZE, units) != units:
         raise ValueError("an LSTM with a projection is not supported")
@@ -53,26 +58,35 @@ def _read_cells(layer: LayerReader, cell: str, directions: int) -> list[list[Ten
         by_gate = array.reshape(directions, gates, -1)[:, np.argsort(ncnn.RECURRENT_LAYERS[cell].gate_order)]
         return by_gate.reshape(directions, gates * units, *columns)
 
-    arrays = reordered(weight_ih, -1), reordered(weight_hh, units), reordered(bias_ih), reordered(bias_hh)
-    return [list(map(layer.graph.constant, weights)) for weights in zip(*arrays, strict=True)]
+    return [reordered(weight_ih, -1), reordered(weight_hh, units), reordered(bias_ih), reordered(bias_hh)]
 
 
 def _recurrent(cell: str, layer: LayerReader) -> Sequence[Tensor]:
     """The optional states, which go in and out after the sequence, have a row for each direction."""
     reversals = layer.read_choice(ids.RecurrentParam.DIRECTION, _REVERSED, "direction")
-    cells, (x, *initial) = _read_cells(layer, cell, len(reversals)), layer.inputs
-    x = transpose(x, axes=(1, 0)) if len(x.shape) == 2 else reshape(x, shape=(-1, 1))
-    initial = [reshape(state, shape=(len(reversals), -1)) for state in initial]
+    arrays, (x, *initial), has_states = (
+        _read_cells(layer, cell, len(reversals)),
+        layer.inputs,
+        len(layer.line.outputs) > 1,
+    )
+    layer.graph.charge(sum(array.size for array in arrays))
+    built = _LAYERS[cell](arrays[1].shape[2], sequences=True, bidirectional=len(reversals) > 1, states=has_states)
+    built.build_for(((arrays[0].shape[2], 1),))
+    for direction, suffix in enumerate(("", "_reverse")[: len(reversals)]):
+        for name, array in zip(("weight_ih", "weight_hh", "bias_ih", "bias_hh"), arrays, strict=True):
+            built.variables[name + suffix].value = array[direction]
 
-    def result(final: int | None) -> Tensor:
-        parts = [
-            recurrence(x, *weights, *(s[n] for s in initial), cell=cell, reverse=reverse, masked=False, final=final)
-            for n, (weights, reverse) in enumerate(zip(cells, reversals, strict=True))
-        ]
-        return concat(*parts) if len(parts) > 1 else parts[0]
+    def in_order(sequence: Tensor) -> Tensor:
+        return sequence[:, ::-1] if reversals[0] else sequence
 
-    finals = range(CELLS[cell].states if len(layer.line.outputs) > 1 else 0)
-    return [transpose(result(None), axes=(1, 0)), *(reshape(result(n), shape=(len(cells), -1)) for n in finals)]
+    steps = transpose(x, axes=(1, 0)) if len(x.shape) == 2 else reshape(x, shape=(-1, 1))
+    inputs = (
+        in_order(steps),
+        *(broadcast_like(reshape(state, shape=(-1,)), Spec((state.size,), True)) for state in initial),
+    )
+    positions = range(1 + CELLS[cell].states) if has_states else [None]
+    y, *finals = (call_layer(*inputs, layer=built, position=position) for position in positions)
+    return [transpose(in_order(y), axes=(1, 0)), *(reshape(final, shape=(len(reversals), -1)) for final in finals)]
 
 
 RULES: dict[str, LayerRule] = {

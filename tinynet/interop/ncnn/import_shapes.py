@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +13,12 @@ from tinynet.interop.ncnn import params as ids
 from tinynet.interop.ncnn.layer_reader import LayerReader, LayerRule
 from tinynet.ir.tensor import Tensor
 from tinynet.ops import pointwise as pw
-from tinynet.ops.movement import axis_index, concat, reshape, transpose
+from tinynet.ops.movement import axis_index, concat, index, reshape, transpose
 from tinynet.ops.rearranging import crop_like, shuffle_channels
+from tinynet.ops.sizes import INPUT_SIZE, SIZE_FUNCTIONS, with_sizes
 from tinynet.ops.upsampling import pixel_shuffle
 
+_MOST_FREE_PARTS = 4  # of a Slice whose sizes follow the input's; each part doubles the length of the formulas
 _PAD_MODES: dict[int, str] = {
     ids.PaddingType.CONSTANT: "constant",
     ids.PaddingType.REPLICATE: "edge",
@@ -26,10 +29,12 @@ _PAD_MODES: dict[int, str] = {
 def _reshape(layer: LayerReader) -> Tensor:
     sizes = layer.read_shape(ids.UNSET)
     # A size of 0 copies the input's size of the same id.
-    input_sizes = dict(zip(ids.SIZE_IDS[len(layer.x.shape)], layer.x.shape, strict=True))
-    size_ids = ids.SIZE_IDS[len(sizes)]
-    shape = tuple(size or input_sizes.get(size_id, 1) for size_id, size in zip(size_ids, sizes, strict=True))
-    return reshape(layer.x, shape=shape)
+    x, axes = layer.x, {size_id: axis for axis, size_id in enumerate(ids.SIZE_IDS[len(layer.x.shape)])}
+    copied = [(INPUT_SIZE, 0, axes[size_id]) if size_id in axes else 1 for size_id in ids.SIZE_IDS[len(sizes)]]
+    shape = tuple(size or formula for size, formula in zip(sizes, copied, strict=True))
+    y = with_sizes(x, x, op=reshape.name, settings=(("shape", shape),))
+    is_free = min(sizes) <= 0 and len(x.shape) > 1 and len(shape) > 1 and x.batched
+    return y if is_free else reshape(x, shape=y.shape)
 
 
 def _expand_dims(layer: LayerReader) -> Tensor:
@@ -78,19 +83,34 @@ def _crop(layer: LayerReader) -> Tensor:
     return y
 
 
+def _formula(function: str, *arguments: Any) -> Any:
+    """A formula of `ops.sizes`, or its value if it depends on no size."""
+    return (
+        SIZE_FUNCTIONS[function](*arguments) if all(isinstance(n, int) for n in arguments) else (function, *arguments)
+    )
+
+
 def _slice(layer: LayerReader) -> list[Tensor]:
     """Split the input along an axis, either into parts of given sizes or at given indices."""
     x = layer.x
     axis = axis_index(layer.read_int(ids.SliceParam.AXIS), x)
-    layer.graph.fixed_size |= axis > 0
-    bounds = [0]
+    bounds: list[Any] = [0]
     if sizes := layer.read_list(ids.SliceParam.SIZES):
+        length = (INPUT_SIZE, 0, axis) if axis and len(sizes) <= _MOST_FREE_PARTS else x.shape[axis]
+        layer.graph.fixed_size |= axis > 0 and isinstance(length, int)
         for position, size in enumerate(sizes):
-            equal_share = (x.shape[axis] - bounds[-1]) // (len(sizes) - position)
-            bounds.append(bounds[-1] + (equal_share if size == ids.UNSET else size))
+            equal_share = _formula("floor_divide", _formula("subtract", length, bounds[-1]), len(sizes) - position)
+            bounds.append(_formula("add", bounds[-1], equal_share if size == ids.UNSET else size))
     else:
-        bounds += [*layer.read_list(ids.SliceParam.INDICES), x.shape[axis]]
-    return [emulated_spatial.slice_axis(x, axis, slice(start, stop)) for start, stop in itertools.pairwise(bounds)]
+        bounds += [*layer.read_list(ids.SliceParam.INDICES), None]
+    parts = []
+    for start, stop in itertools.pairwise(bounds):
+        items = (*[(None, None, None)] * axis, (start, stop, None))
+        is_free = isinstance(start, tuple) or isinstance(stop, tuple)
+        parts.append(
+            with_sizes(x, x, op=index.name, settings=(("items", items),)) if is_free else index(x, items=items)
+        )
+    return parts
 
 
 def _shuffle_channels(layer: LayerReader) -> Tensor:

@@ -12,7 +12,7 @@ from tinynet.ops.convolution import per_channel
 from tinynet.ops.modes import random
 from tinynet.ops.movement import axis_index
 from tinynet.ops.pointwise import broadcast, power, tanh, tensor_power, where
-from tinynet.ops.products import matrix_product
+from tinynet.ops.products import matmul, matrix_product
 from tinynet.ops.reductions import max_, mean, resolve_axes, sum_
 
 _ELEMENTWISE: dict[Op[...], str] = {op: kind for kind, op in (BINARY | COMPARISONS).items()}
@@ -90,6 +90,15 @@ def _matrix_product(writer: OnnxWriter, node: Tensor) -> str:
     return writer.emit("MatMul", *(writer.emit("Transpose", x, perm=[0, 1, 3, 2]) if flag else x for x, flag in pairs))
 
 
+def _matmul(writer: OnnxWriter, node: Tensor) -> str | None:
+    """Stacks of matrices that both depend on the inputs need none of the reshapes of the op's definition."""
+    if not all(x.batched and len(x.shape) > 1 for x in node.inputs):
+        return None
+    if not writer.states_sizes:
+        writer.require_fixed_size(node)
+    return writer.emit("MatMul", *writer.operands(node))
+
+
 RULES: dict[Op[...], ExportRule] = {
     **dict.fromkeys(_ELEMENTWISE, _pointwise),
     **dict.fromkeys((sum_, mean, max_), _reduce),
@@ -101,6 +110,7 @@ RULES: dict[Op[...], ExportRule] = {
     power: lambda writer, node: writer.emit_unary(node, "Pow", float_scalar(node.attrs["exponent"])),
     tensor_power: lambda writer, node: writer.emit("Pow", *writer.operands(node)),
     matrix_product: _matrix_product,
+    matmul: _matmul,
     where: _where,
     broadcast: lambda writer, node: writer.emit_expand(writer.operands(node)[0], node),
     random: _random,

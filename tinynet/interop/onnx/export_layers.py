@@ -77,7 +77,7 @@ def _layer_norm(writer: OnnxWriter, node: Tensor) -> str | None:
     axes = resolve_axes(node, node.attrs["axis"])
     order = [0, *(axis + 1 for axis in range(len(node.shape)) if axis not in axes), *(axis + 1 for axis in axes)]
     moved = order != sorted(order)
-    if axes != (0,):
+    if axes != (0,) and not writer.states_sizes:
         writer.require_fixed_size(node)
     if SINCE["LayerNormalization"] > writer.newest_opset:
         return None

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinynet.interop.common.graph_writer import ExportRule
+from tinynet.interop.onnx.operators import GATE_ORDERS
 from tinynet.interop.onnx.writer import OnnxWriter, float_scalar
 from tinynet.ir.rewrite import expand
 from tinynet.ir.tensor import Array, Op, Spec, Tensor
@@ -14,15 +15,14 @@ from tinynet.ops.recurrent import CELLS, recurrence, step_mask
 
 class _Operator(NamedTuple):
     name: str
-    gate_order: list[int]  # for each of ONNX's gates, its position in PyTorch's order
     attributes: dict[str, Any]
 
 
 _OPERATORS = {
-    "tanh": _Operator("RNN", [0], {"activations": ["Tanh"]}),
-    "relu": _Operator("RNN", [0], {"activations": ["Relu"]}),
-    "gru": _Operator("GRU", [1, 0, 2], {"linear_before_reset": 1}),
-    "lstm": _Operator("LSTM", [0, 3, 1, 2], {}),
+    "tanh": _Operator("RNN", {"activations": ["Tanh"]}),
+    "relu": _Operator("RNN", {"activations": ["Relu"]}),
+    "gru": _Operator("GRU", {"linear_before_reset": 1}),
+    "lstm": _Operator("LSTM", {}),
 }
 
 
@@ -61,8 +61,8 @@ def _emit_operator(writer: OnnxWriter, node: Tensor, x: Tensor, initial: list[Te
     operator, units = _OPERATORS[cell], parameters[1].shape[1]
 
     def reordered(parameter: Tensor) -> Array:
-        gates = np.split(writer.constant_of(parameter), len(operator.gate_order))
-        return np.concatenate([gates[gate] for gate in operator.gate_order])[None]
+        gates = np.split(writer.constant_of(parameter), len(GATE_ORDERS[operator.name]))
+        return np.concatenate([gates[gate] for gate in GATE_ORDERS[operator.name]])[None]
 
     weight_ih, weight_hh, *biases = map(reordered, parameters)
     name = writer.emit(

@@ -14,7 +14,7 @@ from tinynet.ops.padding import pad_with_copies
 from tinynet.ops.rearranging import crop_like, shuffle_channels
 from tinynet.ops.upsampling import pixel_shuffle, upsample, upsample_linear
 
-_OPEN_END = 2**62  # a slice's open end
+OPEN_END = 2**62  # a slice's open end
 
 
 def _reshape(writer: OnnxWriter, node: Tensor) -> str:
@@ -31,10 +31,10 @@ def _concat(writer: OnnxWriter, node: Tensor) -> str:
 def _slice_inputs(part: slice, axis: int) -> list[int]:
     """Return Slice's start, end, axis and step for a Python slice, limited to what int64 arithmetic can take."""
     step = part.step or 1
-    first, beyond_last = (0, _OPEN_END) if step > 0 else (-1, -_OPEN_END)
+    first, beyond_last = (0, OPEN_END) if step > 0 else (-1, -OPEN_END)
     start = first if part.start is None else part.start
     end = beyond_last if part.stop is None else part.stop
-    return [max(-_OPEN_END, min(number, _OPEN_END)) for number in (start, end, axis, step)]
+    return [max(-OPEN_END, min(number, OPEN_END)) for number in (start, end, axis, step)]
 
 
 def _index(writer: OnnxWriter, node: Tensor) -> str:
@@ -72,7 +72,8 @@ def _take(writer: OnnxWriter, node: Tensor) -> str | Tensor | None:
     """Gather takes the same indices for all samples, or a constant table by its first axis."""
     (x, indices), rows = node.inputs, row_count(node)
     axis = axis_index(node.attrs.get("axis", 0), x)
-    writer.require_fixed_size(node)
+    if not writer.states_sizes or (x in writer.runtime_values and indices in writer.runtime_values):
+        writer.require_fixed_size(node)
     if indices not in writer.runtime_values:
         cells = np.floor(writer.constant_of(indices).astype(np.float64).clip(0, rows - 1) + 0.5).astype(np.int64)
         return writer.emit_unary(node, "Gather", cells, axis=axis + 1)

@@ -12,12 +12,13 @@ from tinynet.interop.onnx import (
     export_recurrent,
     export_scan,
     export_shapes,
+    export_sizes,
     opsets,
 )
 from tinynet.interop.onnx.writer import OnnxWriter
 
 _RULES = export_arithmetic.RULES | export_layers.RULES | export_shapes.RULES
-_RULES |= export_int8.RULES | export_recurrent.RULES | export_scan.RULES
+_RULES |= export_int8.RULES | export_recurrent.RULES | export_scan.RULES | export_sizes.RULES
 
 
 def export_onnx(model: Model, path: PathLike, options: ExportOptions) -> None:

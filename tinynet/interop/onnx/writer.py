@@ -15,7 +15,7 @@ from tinynet.interop.common.windows import WindowSpec, same_padding_by_remainder
 from tinynet.interop.onnx import opsets
 from tinynet.interop.onnx.operators import CLASSES_KEY, SHAPES_KEY
 from tinynet.ir.rewrite import Uses
-from tinynet.ir.tensor import Array, Shape, Tensor
+from tinynet.ir.tensor import Array, Tensor
 
 _GRAPH_BYTES = 2**24  # of a file's size limit, kept free for everything but the initializers
 
@@ -169,8 +169,10 @@ class OnnxWriter(GraphWriter):
 
     def _value_info(self, name: str, x: Tensor, dtype: str) -> Any:
         """Describe an input or output, with symbolic names for the sizes that are open."""
-        spatial = [f"{name}_{axis}" for axis in range(2, len(x.shape) + 1)]
-        shape: Shape | tuple[Any, ...] = (x.shape[0], *spatial) if x in self.open_sized else x.shape
+        known = [
+            None if x in self.open_sized and (axis or x in self.open_first) else n for axis, n in enumerate(x.shape)
+        ]
+        shape = [size or f"{name}_{axis}" for axis, size in enumerate(self.declared.get(x, known), 1)]
         return self.onnx.helper.make_tensor_value_info(name, self.type_code(dtype), ["batch", *shape])
 
     def serialize(self, title: str, classes: Sequence[str] | None) -> bytes:
