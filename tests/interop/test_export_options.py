@@ -149,3 +149,23 @@ def test_the_export_of_an_imported_model_takes_any_size_as_its_file_did(sizes, n
     expected = run_onnx(tmp_path / "original", x)
     assert_same(run_onnx(tmp_path / "again", x), expected)
     assert_same(predict(tn.load_onnx(tmp_path / "again", "numpy"), x), expected)
+
+
+@pytest.mark.parametrize(
+    ("graph", "shapes", "options"),
+    [
+        (
+            "(float[N,2] x, float[3,N,2] h, float k) => (float[N,2] y, float[3,N,2] g) { y = Mul(x, k) g = Add(h, x) }",
+            [(4, 2), (3, 4, 2), ()],
+            {},
+        ),
+        ("(float[3,2] x) => (float[2,3] y) { y = Transpose(x) }", [(3, 2)], {"batch_axis": False}),
+        ("(float[1,3] x) => (float[3] y) { y = Squeeze(x) }", [(1, 3)], {}),
+    ],
+)
+def test_the_batch_axis_goes_back_to_where_the_file_had_it(graph, shapes, options, tmp_path):
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> g {graph}'), tmp_path / "original")
+    tn.load_onnx(tmp_path / "original", "numpy", **options).save(tmp_path / "saved")
+    tn.load(tmp_path / "saved", "numpy").export_onnx(tmp_path / "again")
+    inputs = [samples(*shape) for shape in shapes]
+    assert_same(run_onnx(tmp_path / "again", *inputs), run_onnx(tmp_path / "original", *inputs))

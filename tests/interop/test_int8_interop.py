@@ -113,3 +113,11 @@ def test_int8_exports_run_in_integers(shape, layers, convolutions, products, tmp
     assert_same(predict(loaded, x), predict(net, x), STEPS)
     net.export_ncnn(tmp_path / "net")
     assert_same(run_ncnn(tmp_path / "net", x), predict(net, x), STEPS)
+
+
+def test_a_quantized_file_trains_in_float32_if_asked(tmp_path):
+    path = quantized_by_onnx_runtime(tmp_path, "QDQ", "QUInt8", "QInt8", True)
+    net = tn.load_onnx(path, "numpy", int8=False)
+    assert_same(predict(net, X), run_onnx(path, X, signed_weights=True), STEPS)
+    losses = net.fit(X, np.zeros((len(X), 3)), loss="mse", optimizer=tn.Adam(0.02), epochs=3, progress=False)["loss"]
+    assert losses[-1] < losses[0]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-from tinynet._util.checks import check_choice
+from tinynet._util.checks import check_choice, check_int
 from tinynet.inference.input_checks import check_range
 from tinynet.ir.tensor import Array
 from tinynet.ops.indexing import MAX_FLOAT_ROWS
@@ -18,6 +18,7 @@ class Endpoint(NamedTuple):
 
     name: str
     dtype: str | None = None
+    batch_axis: int | None = 0  # None if the file has no batch axis there
 
 
 def check_names(names: Any, what: str) -> list[str]:
@@ -33,16 +34,19 @@ def _numbered(role: str, count: int) -> tuple[Endpoint, ...]:
 
 
 def _checked(endpoints: Sequence[Any], count: int, what: str) -> tuple[Endpoint, ...]:
-    if len(names := check_names([name for name, _ in endpoints], what)) != count:
+    if len(names := check_names([name for name, *_ in endpoints], what)) != count:
         raise ValueError(f"{what} must be {count} in number, not {names}")
-    return tuple(Endpoint(name, dtype and check_choice(dtype, _DTYPES, "type")) for name, dtype in endpoints)
+    return tuple(
+        Endpoint(name, dtype and check_choice(dtype, _DTYPES, "type"), axis and check_int(axis, "a batch axis"))
+        for name, dtype, axis in endpoints
+    )
 
 
 def _renamed(endpoints: tuple[Endpoint, ...], names: str | Sequence[str] | None, what: str) -> tuple[Endpoint, ...]:
     if names is None:
         return endpoints
-    named = _checked([(name, None) for name in check_names(names, what)], len(endpoints), what)
-    return tuple(new._replace(dtype=old.dtype) for new, old in zip(named, endpoints, strict=True))
+    named = _checked([Endpoint(name) for name in check_names(names, what)], len(endpoints), what)
+    return tuple(old._replace(name=new.name) for new, old in zip(named, endpoints, strict=True))
 
 
 class Signature(NamedTuple):

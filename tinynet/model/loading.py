@@ -31,6 +31,7 @@ def load_onnx(
     outputs: str | Sequence[str] | None = None,
     batch_axis: bool | int | Sequence[int | None] = True,
     per_sample: bool = False,
+    int8: bool = True,
 ) -> Graph:
     """Return an ONNX model as a tinynet model, which can be trained further. It takes and gives the batch first.
 
@@ -43,13 +44,14 @@ def load_onnx(
         batch_axis: The axis of the inputs that holds the batch, or a list with an axis or None for each input. True
             finds them. With False there is none, so the whole of each input is one sample.
         per_sample: Compute what the file gives for a batch of 1, even if it mixes the samples of a larger one.
+        int8: Keep quantized layers in integers. With False they round as the file says, but in float32, and can train.
     """
     from tinynet.interop.onnx import importer
 
     source = bytes(path) if isinstance(path, bytes | bytearray | memoryview) else checked_path(path)
     names = None if outputs is None else check_names(outputs, "outputs")
     axes = bool(batch_axis) if isinstance(batch_axis, np.bool_) else batch_axis
-    options = importer.Options(input_shape, axes, check_bool(per_sample, "per_sample"), names)
+    options = importer.Options(input_shape, axes, check_bool(per_sample, "per_sample"), names, check_bool(int8, "int8"))
     return cast(Graph, importer.load(source, get_backend(backend, precision), options, CONSTRUCTORS))
 
 

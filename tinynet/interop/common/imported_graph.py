@@ -57,6 +57,7 @@ class ImportedGraph:
     weight_names: dict[Tensor, str] = field(default_factory=dict)  # the file's name for weights, which nodes may share
     fixed_weights: set[Tensor] = field(default_factory=set)  # weights that must not train, such as a resize filter
     fixed_size: bool = False  # Something was derived from the spatial sizes, so the model must refuse other sizes.
+    keeps_int8: bool = True  # Otherwise quantized layers compute in float32, and so can train.
     guessed_size: int = GUESSED_SIZE
     open_shapes: list[Sequence[int | None]] = field(default_factory=list)  # of the inputs, with None for each guess
     checked_inputs: dict[Tensor, Tensor] = field(default_factory=dict)  # inputs behind the ops that check their sizes

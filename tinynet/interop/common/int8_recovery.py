@@ -165,7 +165,7 @@ def _origin(graph: ImportedGraph, x: Tensor) -> Tensor:
 
 def recover_int8(graph: ImportedGraph, nodes: Sequence[Tensor]) -> list[Tensor]:
     """Run the pass, and return what becomes of each of the graph's `nodes`."""
-    if not any(node.op is dequantize_linear for node in nodes):
+    if not graph.keeps_int8 or not any(node.op is dequantize_linear for node in nodes):
         return list(nodes)
     early = Rule("dequantize_early", [dequantize_linear], lambda match: _dequantize_early(graph, match.node))
     rebuilt = apply_rules("dequantize_early", nodes, [early])

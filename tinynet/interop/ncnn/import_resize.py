@@ -57,7 +57,9 @@ def _interp(layer: LayerReader) -> Tensor:
     if mode == "nearest" and not is_exact:
         return _nearest(layer, sizes, steps)
     transformation = "asymmetric" if mode == "nearest" else "align_corners" if align_corners else "half_pixel"
-    layer.graph.fixed_size |= bool(has_size.any()) and not all(stated_sizes)
+    # ncnn leaves an axis alone if its scale does not change its size, which for these scales depends on that size.
+    layer.graph.fixed_size |= bool((has_size.any() and not all(stated_sizes)) or ((scales > 1) & (scales < 1.5)).any())
+    scales = np.where((sizes == old) & (old > 1) & (mode != "nearest"), 1, scales)
     return interpolate(
         x,
         sizes=(None, *(size if given else None for size, given in zip(sizes, has_size, strict=True))),

@@ -38,10 +38,10 @@ class _Formulas:
             return writer.emit_size(writer.name_of(self.sources[arguments[0]]), arguments[1] + 1), "int64"
         if function in _ROUNDINGS:
             return writer.emit_cast(
-                writer.emit(_ROUNDINGS[function], self.name(*arguments, dtype="float64")), "int64"
+                writer.emit(_ROUNDINGS[function], self.name(arguments[0], "float64")), "int64"
             ), "int64"
         if function == "float32":
-            return self.name(*arguments, dtype="float32"), "float32"
+            return self.name(arguments[0], "float32"), "float32"
         operands = list(map(self._typed, arguments))
         dtype = "int64" if function != "divide" and all(kind == "int64" for _, kind in operands) else "float64"
         names = [name if kind == dtype else writer.emit_cast(name, dtype) for name, kind in operands]

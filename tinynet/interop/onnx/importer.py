@@ -55,6 +55,7 @@ class Options(NamedTuple):
     batch_axis: BatchAxes
     per_sample: bool
     outputs: Sequence[str] | None
+    int8: bool
 
 
 class _Import:
@@ -109,7 +110,7 @@ class _Import:
             layout = Layout(axis, has_batch=axis is not None and layouts.batch_size != 1)
             with errors_located(f"its input {declared.name!r}"):
                 values[info.name] = Computed(x, layout, dtype := dtype_of(info.type.tensor_type.elem_type))
-            self.file.graph.input_endpoints.append(Endpoint(declared.name, dtype.name))
+            self.file.graph.input_endpoints.append(Endpoint(declared.name, dtype.name, axis))
         return values
 
     def _output_value(self, layouts: Layouts, name: str, entry: Entry) -> Computed:
@@ -117,7 +118,6 @@ class _Import:
         if not isinstance(y, Computed):
             reason = y.reason if isinstance(y, Unavailable) else "it is missing, empty or a sequence"
             raise ValueError(f"it cannot give its output {name!r}: {reason}")
-        self.file.graph.output_endpoints.append(Endpoint(text(name), y.dtype.name))
         return y
 
     def _sample_of(self, layouts: Layouts, name: str, y: Computed, may_move_batch: bool) -> Tensor:
@@ -142,7 +142,12 @@ class _Import:
             raise SamplesMixed("none of its outputs has a value for each sample")
         # States have the batch on another axis. In other files, such an output shows that the first axis is no batch.
         has_states = self.is_recurrent or any(self.batch_axes) or any(y.layout == Layout(0, True) for _, y in outputs)
-        return [layouts.sizes.batched(self._sample_of(layouts, name, y, has_states)) for name, y in outputs]
+        samples = [self._sample_of(layouts, name, y, has_states) for name, y in outputs]
+        for (name, y), sample in zip(outputs, samples, strict=True):
+            is_whole = len(sample.shape) == len(layouts.shape(y))
+            axis = None if is_whole else y.layout.axis if sample is y.tensor else 0
+            self.file.graph.output_endpoints.append(Endpoint(text(name), y.dtype.name, axis))
+        return list(map(layouts.sizes.batched, samples))
 
     def read(self, batch_size: Dim) -> None:
         """Fill the file's `graph`."""
@@ -155,7 +160,7 @@ class _Import:
 
     def _build_for(self, batch_size: Dim, guess: int, backend: Backend, constructors: Constructors) -> Model:
         self.file.restart()
-        self.file.graph.guessed_size = guess
+        self.file.graph.guessed_size, self.file.graph.keeps_int8 = guess, self.options.int8
         with limited_constants():
             return build_model(self.file.graph, lambda: self.read(batch_size), backend, constructors)
 

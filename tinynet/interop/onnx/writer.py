@@ -9,6 +9,7 @@ import numpy as np
 
 from tinynet._util.extras import require
 from tinynet.inference.interface import Model
+from tinynet.inference.signature import Endpoint
 from tinynet.interop.common.graph_writer import ExportOptions, GraphWriter, as_float16
 from tinynet.interop.common.untrusted import MAX_FILE_BYTES
 from tinynet.interop.common.windows import WindowSpec, same_padding_by_remainder
@@ -16,6 +17,7 @@ from tinynet.interop.onnx import opsets
 from tinynet.interop.onnx.operators import CLASSES_KEY, SHAPES_KEY
 from tinynet.ir.rewrite import Uses
 from tinynet.ir.tensor import Array, Tensor
+from tinynet.ops.pointwise import broadcast
 
 _GRAPH_BYTES = 2**24  # of a file's size limit, kept free for everything but the initializers
 
@@ -35,6 +37,12 @@ def needed_nodes(nodes: Sequence[Any], outputs: Sequence[str]) -> tuple[list[Any
     return kept[::-1], needed - {""}
 
 
+def _batch_first_order(x: Tensor, axis: int) -> list[int]:
+    if axis > len(x.shape):
+        raise ValueError(f"the model's signature has the batch on axis {axis} of samples of {x.shape}")
+    return [axis, *(other for other in range(len(x.shape) + 1) if other != axis)]
+
+
 class OnnxWriter(GraphWriter):
     """An ONNX model under construction. Every value has a leading batch axis, of size 1 if it is unbatched.
 
@@ -51,11 +59,32 @@ class OnnxWriter(GraphWriter):
         self.initializers: dict[str, Array] = {}
         self.typed_names: dict[tuple[Tensor, str], str] = {}
         self.newest_opset = options.opset or opsets.NEWEST_BY_DEFAULT  # Newer operators are spelled out.
-        self._input_infos = []
-        for x, endpoint in zip(self.inputs, options.signature.inputs, strict=True):
-            dtype = endpoint.dtype or ("int64" if x in self.id_inputs else "float32")
-            self._input_infos.append(self._value_info(self.names[x], x, dtype))
-            self.names[x] = self.from_type(x, self.names[x], dtype)
+        self._raw_inputs = list(self.names.values())
+        self._input_types = [
+            endpoint.dtype or ("int64" if x in self.id_inputs else "float32")
+            for x, endpoint in zip(self.inputs, options.signature.inputs, strict=True)
+        ]
+        for x, endpoint, dtype in zip(self.inputs, options.signature.inputs, self._input_types, strict=True):
+            self.names[x] = self.from_type(x, self._with_batch_first(self.names[x], x, endpoint.batch_axis), dtype)
+
+    def _with_batch_first(self, name: str, x: Tensor, axis: int | None) -> str:
+        """An input whose batch is on another `axis` in the file, or which has none and so serves all samples."""
+        if axis is None:
+            return self.emit("Expand", name, self.emit("Concat", self.emit_batch_size(), *[[1]] * len(x.shape), axis=0))
+        return self.emit("Transpose", name, perm=_batch_first_order(x, axis)) if axis else name
+
+    def _with_batch_on(self, name: str, y: Tensor, axis: int | None) -> str:
+        """The reverse of `_with_batch_first`, for an output."""
+        if axis is None:
+            return self.emit("Gather", name, np.array(0, np.int64))
+        return self.emit("Transpose", name, perm=np.argsort(_batch_first_order(y, axis)).tolist()) if axis else name
+
+    def emit_batch_size(self) -> str:
+        """The number of samples, as an int64 vector of one element."""
+        for name, endpoint in zip(self._raw_inputs, self.options.signature.inputs, strict=True):
+            if endpoint.batch_axis is not None:
+                return self.emit_size(name, endpoint.batch_axis)
+        return self.emit_initializer([1])
 
     def unique_name(self, wanted: str) -> str:
         return super().unique_name(wanted.encode(errors="replace").decode())
@@ -140,7 +169,7 @@ class OnnxWriter(GraphWriter):
     def emit_expand(self, name: str, like: Tensor) -> str:
         """Broadcast a value to the shape of `like`, with the batch size of the model's input."""
         self.require_fixed_size(like)
-        rows = self.emit_size(self._input_infos[0].name, 0) if like.batched else self.emit_initializer([1])
+        rows = self.emit_batch_size() if like.batched else self.emit_initializer([1])
         return self.emit("Expand", name, self.emit("Concat", rows, like.shape, axis=0) if like.shape else rows)
 
     def emit_padded(self, source: Tensor, window: WindowSpec, fill: float = 0) -> tuple[str, dict[str, Any]]:
@@ -167,18 +196,30 @@ class OnnxWriter(GraphWriter):
         x = self.emit("Pad", x, self.emit("Reshape", pairs, [-1]), float_scalar(fill), doc_string=window.same_mode)
         return x, attributes | {"pads": (0, 0) * rank}
 
-    def _value_info(self, name: str, x: Tensor, dtype: str) -> Any:
+    def _value_info(self, name: str, x: Tensor, dtype: str, endpoint: Endpoint) -> Any:
         """Describe an input or output, with symbolic names for the sizes that are open."""
         known = [
             None if x in self.open_sized and (axis or x in self.open_first) else n for axis, n in enumerate(x.shape)
         ]
         shape = [size or f"{name}_{axis}" for axis, size in enumerate(self.declared.get(x, known), 1)]
-        return self.onnx.helper.make_tensor_value_info(name, self.type_code(dtype), ["batch", *shape])
+        if endpoint.batch_axis is not None:
+            shape.insert(endpoint.batch_axis, 1 if self._takes_one_sample else "batch")
+        return self.onnx.helper.make_tensor_value_info(name, self.type_code(dtype), shape)
+
+    @property
+    def _takes_one_sample(self) -> bool:
+        """Whether an output that differs between samples has no batch axis in the file."""
+        pairs = zip(self.outputs, self.options.signature.outputs, strict=True)
+        return any(end.batch_axis is None and (y.op is not broadcast or y.inputs[0].batched) for y, end in pairs)
 
     def serialize(self, title: str, classes: Sequence[str] | None) -> bytes:
         """Finish the graph and return the content of the file."""
         helper, dtypes = self.onnx.helper, [endpoint.dtype or "float32" for endpoint in self.options.signature.outputs]
-        values = list(map(self.as_type, self.outputs, dtypes))
+        signature = self.options.signature
+        values = [
+            self._with_batch_on(self.as_type(y, dtype), y, endpoint.batch_axis)
+            for y, dtype, endpoint in zip(self.outputs, dtypes, signature.outputs, strict=True)
+        ]
         nodes, _ = needed_nodes(self.nodes, values)
         # A node's output takes the name of the model's output, unless something else knows it by its present one.
         renamable = {name for node in nodes for name in node.output}
@@ -201,14 +242,15 @@ class OnnxWriter(GraphWriter):
         graph = helper.make_graph(
             nodes,
             self.unique_name(title),
-            self._input_infos,
-            list(map(self._value_info, self.output_names, self.outputs, dtypes)),
+            list(map(self._value_info, self._raw_inputs, self.inputs, self._input_types, signature.inputs)),
+            list(map(self._value_info, self.output_names, self.outputs, dtypes, signature.outputs)),
             [self.onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()],
         )
         versions = [helper.make_opsetid("", opset)]
         ir_version = helper.find_min_ir_version_for(versions)
         model = helper.make_model(graph, producer_name="tinynet", opset_imports=versions, ir_version=ir_version)
-        metadata = {SHAPES_KEY: [x.shape for x in self.inputs], CLASSES_KEY: classes}
+        has_samples = any(endpoint.batch_axis is not None for endpoint in signature.inputs)
+        metadata = {SHAPES_KEY: [x.shape for x in self.inputs] if has_samples else None, CLASSES_KEY: classes}
         helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items() if value is not None})
         return bytes(model.SerializeToString())
 
