@@ -182,7 +182,8 @@ def register_public(value: Any, module: str, name: str) -> None:
     if inspect.isfunction(value):
         value.__module__, value.__qualname__ = module, name
     elif inspect.isclass(value):
-        copyreg.pickle(value, _reduce_built_in if value is BUILT_IN.get(name) else _REDUCERS.get(value, _reduce_public))
+        reducer: Any = _reduce_built_in if value is BUILT_IN.get(name) else _REDUCERS.get(value, _reduce_public)
+        copyreg.pickle(value, reducer)
 
 
 def register(package: ModuleType, ops: ModuleType) -> None:
