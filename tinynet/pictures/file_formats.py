@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from tinynet._util.paths import PathLike
+from tinynet.pictures.wide_colour import WideColour, read_wide_colour
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -36,6 +37,7 @@ class DecodedImage(NamedTuple):
     max_sample: int | None = None  # the greatest number that a sample can hold, if the image's mode does not tell
     white_is_zero: bool = False  # Pillow inverts such samples only up to 8 bits
     split_grey_alpha: bool = False  # the four bands are the high and low bytes of grey, and then of alpha
+    wide_colour: WideColour | None = None  # colour of over 8 bits, in which case `image` is not decoded
 
 
 def _readable_formats() -> list[str]:
@@ -83,6 +85,9 @@ def decode_image(path: PathLike, min_side: int | None = None) -> Iterator[Decode
     with open(os.path.expanduser(path), "rb") as file:
         try:
             result = _open(file)
+            if colour := read_wide_colour(result.image, lambda: _open(file).image):
+                yield result._replace(wide_colour=colour)
+                return
             if min_side:
                 result.image.draft(None, (min_side, min_side))
             ImageOps.exif_transpose(result.image, in_place=True)
@@ -120,7 +125,7 @@ def _open(file: IO[bytes]) -> DecodedImage:
 
 
 def _inspect_png(image: ImageFile) -> DecodedImage:
-    """Correct Pillow's handling of 16-bit grey with alpha, and of a transparent colour that is not 8-bit."""
+    """Correct Pillow's handling of 16-bit grey with alpha, and of a transparent level of under 8 bits."""
     raw_mode = str(image.tile[0].args) if image.tile else ""
     if raw_mode == "LA;16B":  # Pillow would reduce it to 8 bits. Reading it as RGBA keeps all four bytes.
         image.tile = [image.tile[0]._replace(args="RGBA")]
@@ -129,8 +134,6 @@ def _inspect_png(image: ImageFile) -> DecodedImage:
     max_sample, key = _PNG_MAX_SAMPLE.get(raw_mode), image.info.get("transparency")
     if key is not None and max_sample and key <= max_sample:
         image.info["transparency"] = key * 255 // max_sample
-    elif key is not None and raw_mode == "RGB;16B":
-        image.info["transparency"] = tuple(sample >> 8 for sample in key)
     return DecodedImage(image, max_sample)
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tinynet._util.checks import check_int_tuple
 from tinynet._util.paths import PathLike
 from tinynet.pictures.file_formats import DecodedImage, decode_image
+from tinynet.pictures.wide_colour import WideColour
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -19,6 +20,7 @@ Plane = NDArray[np.float32]
 
 MODE_OF_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 WHITE_8_BIT, WHITE_16_BIT = 2**8 - 1, 2**16 - 1
+_LUMA_WEIGHTS = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601, as Pillow uses for 8 bits
 
 
 def read_image(path: PathLike, *, size: ImageSize | None = None, channels: int | None = None) -> NDArray[np.float32]:
@@ -32,8 +34,11 @@ def read_image(path: PathLike, *, size: ImageSize | None = None, channels: int |
     target = _width_and_height(size)
     # JPEG decodes much faster at a fraction of its size; twice the target keeps it sharp.
     with decode_image(path, 2 * max(target) if target else None) as file:
+        if file.wide_colour:
+            return _from_planes(*_colour_and_alpha(file.wide_colour, channels or 3), channels or 3, target)
         if file.split_grey_alpha or file.image.mode[0] in "IF":
-            return _from_high_depth_grey(*_grey_and_alpha(file), channels or 1, target)
+            grey, alpha = _grey_and_alpha(file)
+            return _from_planes(grey[None], alpha, channels or 1, target)
         return _from_eight_bits(file.image, channels or (1 if _is_grey(file.image) else 3), target)
 
 
@@ -102,24 +107,35 @@ def _grey_and_alpha(file: DecodedImage) -> tuple[Plane, Plane | None]:
     return (white - values if file.white_is_zero else values) / np.float32(white), alpha
 
 
-def _from_high_depth_grey(
-    grey: Plane, alpha: Plane | None, channels: int, target: tuple[int, int] | None
-) -> NDArray[np.float32]:
-    """Composite, resize and stack grey and alpha planes in float32, which keeps their precision."""
+def _colour_and_alpha(file: WideColour, channels: int) -> tuple[Plane, Plane | None]:
+    """Scale colour of more than 8 bits to 0..1, as three planes or, for one channel, as its luma."""
+    planes = file.samples.transpose(2, 0, 1) / np.float32(file.white)
+    colour, alpha = planes[:3], planes[3] if len(planes) > 3 else None
+    if file.premultiplied and alpha is not None:
+        colour = _divided(colour, alpha)
+    return np.tensordot(_LUMA_WEIGHTS, colour, 1)[None] if channels == 1 else colour, alpha
+
+
+def _divided(weighted: Plane, alpha: Plane) -> Plane:
+    return np.divide(weighted, alpha, np.zeros_like(weighted), where=alpha > 0)
+
+
+def _from_planes(planes: Plane, alpha: Plane | None, channels: int, target: tuple[int, int] | None) -> Plane:
+    """Composite, resize and stack one or three planes and their alpha in float32, which keeps their precision."""
     from PIL import Image
 
-    def resize_and_crop(plane: Plane) -> Plane:
-        return np.asarray(_resize_and_crop(Image.fromarray(plane), target))
+    def resize_and_crop(stack: Plane) -> Plane:
+        return np.stack([np.asarray(_resize_and_crop(Image.fromarray(plane), target)) for plane in stack])
 
     if alpha is None:
-        grey = resize_and_crop(grey)
+        planes = resize_and_crop(planes)
     elif channels != 4:
-        grey = resize_and_crop(grey * alpha + (1 - alpha))
+        planes = resize_and_crop(planes * alpha + (1 - alpha))
     elif target:  # weighted by alpha, so that what is transparent does not bleed into its neighbours
-        weighted, alpha = resize_and_crop(grey * alpha), resize_and_crop(alpha)
-        grey = np.divide(weighted, alpha, np.zeros_like(alpha), where=alpha > 0)
-    result = np.empty((channels, *grey.shape), np.float32)
-    result[:3] = grey
+        weighted, alpha = resize_and_crop(planes * alpha), resize_and_crop(alpha[None])[0]
+        planes = _divided(weighted, alpha)
+    result = np.empty((channels, *planes.shape[1:]), np.float32)
+    result[:3] = planes
     if channels == 4:
         result[3] = 1 if alpha is None else alpha
     return result.clip(0, 1, out=result)
@@ -130,7 +146,7 @@ def _class_numbers(file: DecodedImage) -> NDArray[np.int32]:
     image = file.image
     if image.format in ("JPEG", "MPO"):
         raise ValueError("JPEG blurs class numbers at every edge; save masks as PNG")
-    values = np.asarray(image)
+    values = file.wide_colour.samples if file.wide_colour else np.asarray(image)
     if file.split_grey_alpha:
         values = values.view(">u2")[..., 0]
     elif image.mode in ("LA", "PA"):
