@@ -2,8 +2,8 @@
 
     python tools/migrate_pickle.py old.pkl new.pkl
 
-The pickle may hold models, layers, optimizers and losses, in any containers and beside any other objects. Like any
-pickle, it must come from a source that you trust.
+The pickle may hold models, layers, optimizers, losses, steps and image folders, in any containers and beside any other
+objects. Like any pickle, it must come from a source that you trust.
 
 The old pickle is read into stand-ins, which only record how each object was to be made. They are then pickled again:
 tinynet's objects as the records of pickle format 1 (see tinynet/model/pickling.py), and all others as they were. Both
@@ -44,17 +44,30 @@ MODEL_ATTRIBUTES = LAYER_ATTRIBUTES | {
     *("_inferences", "_last_prediction", "_memory"),
 }
 OPTIMIZER_ATTRIBUTES = {"_rate", "_slots", "_scalars", "_leaders", "_claimed", "_revision"}
+STEP_ATTRIBUTES = {"loss_function", "optimizer", "update", "model", "_plans"}
 
-# Public classes whose pickled attributes are unchanged, by their old modules. They are now known as `tinynet.NAME`.
-PUBLIC_CLASSES = {
-    "tinynet.models": {"Graph", "Sequential"},
+# Public functions, and classes whose objects can be converted, by their old modules. They are now `tinynet.NAME`.
+PUBLIC_NAMES = {
+    "tinynet.models": {"Graph", "Sequential", "load"},
+    "tinynet.gradient_check": {"gradient_check"},
+    "tinynet.interop": {"load_ncnn", "load_onnx"},
+    "tinynet.layers.base": {"Input"},
+    "tinynet.threads": {"get_threads", "set_threads"},
     "tinynet.layers.table": {"ConnectionTable"},
     "tinynet.training.checkpoints": {"Checkpoint"},
     "tinynet.training.evaluation": {"Evaluation"},
     "tinynet.training.history": {"History"},
     "tinynet.training.losses": {"BinaryCrossEntropy", "CrossEntropy", "Huber", "MAE", "MSE"},
     "tinynet.training.optimizers": {"Adagrad", "Adam", "AdamW", "Adamax", "RMSprop", "SGD"},
+    "tinynet.training.step": {"Step"},
     "tinynet.training.stopping": {"EarlyStopping"},
+}
+# Old packages and modules whose public names are now found directly in another.
+PUBLIC_MODULES = {
+    "tinynet.datasets.": "tinynet.datasets",
+    "tinynet.pictures.": "tinynet.pictures",
+    "tinynet.inspection.profiling": "tinynet.inspection",
+    "tinynet.training.schedules": "tinynet.training.schedules",
 }
 LAYER_MODULES = {
     f"tinynet.layers.{family}"
@@ -188,12 +201,15 @@ def new_name(module: str, name: str) -> str:
     """Where a class or function is found today, as "module:name"."""
     if not is_tinynet(module) or module in ("tinynet", "tinynet.initializers"):
         return f"{module}:{name}"
-    if module in LAYER_MODULES or name in PUBLIC_CLASSES.get(module, ()):
+    if module in LAYER_MODULES or name in PUBLIC_NAMES.get(module, ()):
         return f"tinynet:{name}"
+    for old, new in PUBLIC_MODULES.items():
+        if module.startswith(old):
+            return f"{new}:{name}"
     if module.startswith("tinynet.graph.") and name in OPS_FUNCTIONS:
         return f"tinynet.ops:{OPS_FUNCTIONS[name]}"
     raise MigrationError(
-        f"it holds {module}.{name}, which is no part of a model or an optimizer. "
+        f"it holds {module}.{name}, which cannot be converted. "
         "Load it with tinynet 0.1.0, and pickle it again without that object"
     )
 
@@ -323,18 +339,22 @@ def as_record(item: StandIn) -> Any:
             return record("recorded", subset(state, "name", "trainable", "variables") | entry)
         case "storage.values", "Unsaved":
             return record("unsaved")
+        case "inspection.text", "Table":  # the result of `summary`
+            return named("builtins", "str")(*item.arguments)
         case "training.schedules", _:
             return record("schedule", item.name, state)
     return built_in_layer(item) if item.module in LAYER_MODULES else None
 
 
 def new_state(item: StandIn) -> Any:
-    """Models and optimizers are known by their attributes, because their classes may be the user's."""
+    """Models, optimizers and steps are known by their attributes, because their classes may be the user's."""
     attributes = network_attributes(item)
     if attributes is not None:
         return model_state(item.state[0], attributes)
     if isinstance(item.state, dict) and item.state.keys() >= OPTIMIZER_ATTRIBUTES:
         return optimizer_state(item.state)
+    if isinstance(item.state, dict) and item.state.keys() >= STEP_ATTRIBUTES:
+        return without(item.state, {"_plans"}) | {"last_batch_size": 0}
     return item.state
 
 

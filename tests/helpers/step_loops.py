@@ -41,6 +41,17 @@ class Momentum(tn.Optimizer):
         return parameter - lr * updates[slot]
 
 
+class Loop:
+    """A user's trainer, whose step refers back to it."""
+
+    def __init__(self):
+        self.net = tn.Sequential([tn.Flatten(), tn.Dropout(0.25), tn.Dense(2)], X.shape[1:], backend="numpy", seed=5)
+        self.step = tn.Step(self.loss, tn.Adam(0.01), update=self.net)
+
+    def loss(self, x):
+        return self.net(x) ** 2
+
+
 def ramp(rng, shape, fans):
     return np.linspace(-0.1, 0.1, np.prod(shape)).reshape(shape)
 

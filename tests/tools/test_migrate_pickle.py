@@ -3,6 +3,7 @@
 import collections
 import functools
 import pickle
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -54,6 +55,21 @@ def test_int8_models_and_losses():
     assert repr(stored["loss"]) == repr(tn.CrossEntropy(class_weight={1: 2.0}))
 
 
+def test_steps_and_what_a_script_keeps_beside_them():
+    stored = migrated("step")
+    for loop in (pickle.loads(pickle.dumps(stored["loop"])), stored["loop"]):
+        assert_allclose([loop.step(step_loops.X) for _ in range(2)], stored["next_losses"], rtol=1e-5)
+    assert type(stored["folder"]) is tn.datasets.ImageFolder
+    assert (stored["folder"].images.shape, stored["folder"].classes) == ((1, 3, 2, 2), ["a"])
+    assert stored["functions"] == [tn.load, tn.datasets.corrupt, tn.pictures.read_image, tn.schedules.Cosine]
+    assert "66 parameters" in stored["summary"]
+    assert set(re.findall(rb"tinynet[.\w]*", pickle.dumps([stored["loop"], stored["folder"]], 2))) == {
+        b"tinynet",
+        b"tinynet.datasets",
+        b"tinynet.initializers",
+    }
+
+
 def test_other_objects_pass_through_and_a_file_may_hold_several_pickles(tmp_path):
     rng = np.random.default_rng(0)
     plain = [collections.OrderedDict(a=1), collections.deque([1, 2]), SimpleNamespace(b={3}), tmp_path]
@@ -78,9 +94,9 @@ def test_the_script_needs_none_of_the_users_classes(tmp_path):
         (b"", "not a pickle"),
         (old_path("auto").read_bytes()[:999], "truncated"),
         ((DATA / "pickles/format1.pkl").read_bytes(), "needs no migration"),
-        (b"ctinynet.training.step\nStep\n.", "holds tinynet.training.step.Step"),
+        (b"ctinynet.training.fit\nRun\n.", "holds tinynet.training.fit.Run"),
     ],
-    ids=["empty", "truncated", "new", "step"],
+    ids=["empty", "truncated", "new", "run"],
 )
 def test_what_cannot_be_converted_is_named_and_nothing_is_written(content, message, tmp_path):
     (tmp_path / "old").write_bytes(content)

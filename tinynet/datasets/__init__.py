@@ -6,3 +6,5 @@ from tinynet.datasets.image_folders import ImageFolder, image_folder, image_path
 from tinynet.datasets.mnist_files import mnist, mnist_sample
 
 __all__ = ["ImageFolder", "cifar10", "corrupt", "image_folder", "image_paths", "mnist", "mnist_sample"]
+
+ImageFolder.__module__ = __name__  # Pickles then name no internal module, and so outlast its moving.

@@ -132,6 +132,12 @@ class Step:
         self._signatures: PlanCache[_Signature] = PlanCache()
         self.last_batch_size = 0  # It affects running statistics, so a checkpoint holds it.
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_signatures"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _signatures=PlanCache())
+
     def __call__(self, *arrays: Any, samples: int | None = None) -> Any:
         """Take one step on all the samples, and return the loss as a float, or a tuple like the function's.
 
