@@ -169,3 +169,16 @@ def test_the_batch_axis_goes_back_to_where_the_file_had_it(graph, shapes, option
     tn.load(tmp_path / "saved", "numpy").export_onnx(tmp_path / "again")
     inputs = [samples(*shape) for shape in shapes]
     assert_same(run_onnx(tmp_path / "again", *inputs), run_onnx(tmp_path / "original", *inputs))
+
+
+def test_a_size_that_the_imported_model_refuses_fails_in_its_export(tmp_path):
+    text = """<ir_version: 8, opset_import: ["" : 17]> g (float[N, 1, H, W] x) => (float[N, 1, W] y) {
+        p = MaxPool<kernel_shape=[4, 1], strides=[4, 1]>(x)  axes = Constant<value_ints=[2]>()  y = Squeeze(p, axes)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "original")
+    tn.load_onnx(tmp_path / "original", "numpy", input_shape=(1, 4, 3)).export_onnx(tmp_path / "again")
+    x = samples(2, 1, 5, 7)
+    assert_same(run_onnx(tmp_path / "again", x), run_onnx(tmp_path / "original", x))
+    assert_same(predict(tn.load_onnx(tmp_path / "again", "numpy"), x), run_onnx(tmp_path / "original", x))
+    with pytest.raises(Exception, match="this_size_is_not_supported"):
+        run_onnx(tmp_path / "again", samples(2, 1, 8, 7))

@@ -18,6 +18,10 @@ OPEN_END = 2**62  # a slice's open end
 
 
 def _reshape(writer: OnnxWriter, node: Tensor) -> str:
+    if writer.states_sizes and node in writer.open_sized and -1 not in np.ravel(node.attrs["shape"]):
+        writer.open_sized.discard(node)  # The model refuses another number of values, and so does this Reshape.
+        writer.open_first.discard(node)
+        return writer.emit_unary(node, "Reshape", (0, *node.shape))
     writer.require_fixed_size(node)
     if len(node.shape) == 1:
         return writer.emit_unary(node, "Flatten")

@@ -110,6 +110,16 @@ class _Formulas:
         lengths = [writer.emit_size(x, axis) if n is None else self.name(n) for axis, n in enumerate([None, *sizes])]
         return writer.emit("Resize", x, "", "", writer.emit("Concat", *lengths, axis=0), **attributes)
 
+    def require(self, x: str, actual: Sequence[Any], expected: Sequence[float]) -> str:
+        """ONNX has no assertion, so at a size that the model refuses, a Gather is given an index out of bounds."""
+        writer = self.writer
+        error = writer.emit("Sub", self.vector(actual), list(map(int, expected)))
+        if not all(isinstance(number, int) for number in expected):
+            writer.fix_sizes()
+        writer.label = "this_size_is_not_supported"
+        zeros = writer.emit("Gather", np.zeros(1, np.int64), writer.emit("Mul", error, error))
+        return writer.emit("Slice", x, writer.emit("ReduceMax", zeros, [0]), [OPEN_END], [1])
+
     def add_positions(self, x: str, count: Any) -> str:
         writer = self.writer
         limit = writer.emit("Squeeze", self.name(count, "float32"), [0])
@@ -141,10 +151,11 @@ def _with_sizes(writer: OnnxWriter, node: Tensor) -> str | None:
         "pad": formulas.pad,
         "pad_with_copies": formulas.pad,
         "interpolate": formulas.interpolate,
+        "require": formulas.require,
         "add_positions": formulas.add_positions,
         "add_numbers": formulas.add_numbers,
     }
-    return emitters[op](writer.name_of(node.inputs[0]), **settings) if op in emitters else None
+    return emitters[op](writer.name_of(node.inputs[0]), **settings)
 
 
 def _expand_dims(writer: OnnxWriter, node: Tensor) -> str | None:
