@@ -379,6 +379,16 @@ typedef struct {
     int causal;
 } AttentionArgs;
 
+/* KERNEL_LAYER_NORM normalizes each cell of `x` over the channels. KERNEL_LAYER_NORM_GRADIENT writes the gradient of
+ * `x` as its result. It needs no shift, but `scratch` space of two vectors for each channel. */
+typedef struct {
+    Ref x, scale, shift, result;
+    Ref dy, d_scale, d_shift, scratch;
+    int64_t channels, count; /* `count` is the words of one channel in a block */
+    int64_t x_stride, result_stride, dy_stride;
+    float epsilon;
+} LayerNormArgs;
+
 /* KERNEL_RANDOM writes uniform numbers. */
 typedef struct {
     Ref stream, step, to;
@@ -431,6 +441,8 @@ typedef enum {
     KERNEL_RECURRENCE_GRADIENT,
     KERNEL_ATTENTION,
     KERNEL_ATTENTION_GRADIENT,
+    KERNEL_LAYER_NORM,
+    KERNEL_LAYER_NORM_GRADIENT,
     KERNEL_RANDOM,
     KERNEL_QUANTIZE,
     KERNEL_MOMENTS,

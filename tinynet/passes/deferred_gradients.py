@@ -13,6 +13,7 @@ from typing import Any
 
 from tinynet.ir.rewrite import expand, substitute
 from tinynet.ir.tensor import Op, Spec, Tensor, as_tensor
+from tinynet.ops.attention import attention
 from tinynet.ops.pointwise import broadcast_like
 from tinynet.ops.recurrent import recurrence
 from tinynet.passes.loops import placeholder
@@ -64,10 +65,10 @@ def shared_pass(node: Tensor) -> Hashable:
 
 
 def _mask_position(node: Tensor) -> int | None:
-    """A mask only selects, and so has no gradient. In attention it follows the query, the key and the value."""
+    """A mask only selects, and so has no gradient."""
     if node.op is recurrence:
         return 5 if node.attrs["masked"] else None  # after the sequence and the four weights
-    return 3
+    return 3 if node.op is attention else None  # after the query, the key and the value
 
 
 def deferred_gradients(

@@ -16,6 +16,7 @@ from tinynet.ir.rewrite import Match, OpsWhere, Rule, apply_rules, expand, rule
 from tinynet.ir.tensor import OPS, Op, Tensor, as_tensor, constant, scalar
 from tinynet.ops.attention import attention
 from tinynet.ops.movement import extract, reshape
+from tinynet.ops.normalization import layer_norm
 from tinynet.ops.pointwise import POINTWISE, add, broadcast, broadcast_like, divide, multiply, subtract
 from tinynet.ops.recurrent import recurrence
 from tinynet.ops.reductions import reduce_max, reduce_sum
@@ -25,7 +26,7 @@ from tinynet.passes.volumes import WINDOW_OPS, lower_volume
 
 Expansions: TypeAlias = Mapping[Op[...], Callable[[Tensor], Tensor]]
 
-DEFERRED_OPS = (recurrence, attention)  # composites whose gradients stay whole too; see `deferred_gradients.py`
+DEFERRED_OPS = (recurrence, attention, layer_norm)  # their gradients stay whole too; see `deferred_gradients.py`
 _IDENTITY_ELEMENTS = {add: 0.0, subtract: 0.0, multiply: 1.0, divide: 1.0}
 
 

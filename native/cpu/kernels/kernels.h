@@ -15,6 +15,7 @@
 #include "kernels/winograd_nchwc.h"
 #include "kernels/recurrence.h"
 #include "kernels/attention.h"
+#include "kernels/layer_norm.h"
 
 /* Sums partial results into the first of them, always in the same order, and optionally checks that the sum is finite.
  * Requires: each partial is padded to whole vectors. The padding of the first is overwritten.
@@ -106,6 +107,8 @@ const Isa ISA = {
             [KERNEL_RECURRENCE_GRADIENT] = recurrence_gradient_kernel,
             [KERNEL_ATTENTION] = attention_kernel,
             [KERNEL_ATTENTION_GRADIENT] = attention_gradient_kernel,
+            [KERNEL_LAYER_NORM] = layer_norm_kernel,
+            [KERNEL_LAYER_NORM_GRADIENT] = layer_norm_gradient_kernel,
             [KERNEL_RANDOM] = random_kernel,
             [KERNEL_QUANTIZE] = quantize_kernel,
             [KERNEL_MOMENTS] = moments_kernel,

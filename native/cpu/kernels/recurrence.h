@@ -64,9 +64,8 @@ INLINE void advance_units(Cell cell, const CellStep *step, int64_t state, int64_
         const vec candidate = vec_tanh(LOAD_GATE(gates, 2)), output = vec_sigmoid(LOAD_GATE(gates, 3));
         STORE_GATE(gates, 0, input), STORE_GATE(gates, 1, forget);
         STORE_GATE(gates, 2, candidate), STORE_GATE(gates, 3, output);
-        const vec c = mul_add(forget, load(step->old_c + state), input * candidate);
-        store(step->c + state, c);
-        store(step->h + state, output * vec_tanh(c));
+        store(step->c + state, mul_add(forget, load(step->old_c + state), input * candidate));
+        store(step->h + state, output); /* for `squash_memory` */
     } else if (cell == CELL_GRU) {
         const vec reset = vec_sigmoid(LOAD_GATE(gates, 0) + LOAD_GATE(recurrent_gates, 0));
         const vec update = vec_sigmoid(LOAD_GATE(gates, 1) + LOAD_GATE(recurrent_gates, 1));
@@ -113,6 +112,8 @@ INLINE void differentiate_units(Cell cell, const CellStep *step, int64_t state, 
 #undef LOAD_GATE
 #undef STORE_GATE
 
+INLINE bool is_padding(const CellStep *step, int64_t sample) { return step->mask && !(step->mask[sample] > 0); }
+
 /* A step of padding keeps the states, and so passes their gradients on and gives the gates none. */
 static void skip_sample(Cell cell, bool backward, const CellStep *step, int64_t sample) {
     const int64_t state = sample * step->width, gate = sample * step->gate_width;
@@ -128,7 +129,7 @@ static void skip_sample(Cell cell, bool backward, const CellStep *step, int64_t 
 INLINE void run_cell_as(Cell cell, bool backward, const CellStep *original) {
     const CellStep step = *original; /* a local copy, which stores cannot alias */
     for (int64_t sample = 0; sample < step.samples; sample++) {
-        if (step.mask && !(step.mask[sample] > 0)) {
+        if (is_padding(&step, sample)) {
             skip_sample(cell, backward, original, sample);
             continue;
         }
@@ -137,6 +138,15 @@ INLINE void run_cell_as(Cell cell, bool backward, const CellStep *original) {
             (backward ? differentiate_units : advance_units)(cell, &step, state, gate, LANES);
         if (left) (backward ? differentiate_units : advance_units)(cell, &step, state, gate, left);
     }
+}
+
+/* Completes an LSTM's outputs. In a loop of its own, the long chains of dependent operations overlap much better. */
+static void squash_memory(const CellStep *step) {
+    float *h = step->h;
+    const float *c = step->c;
+    for (int64_t sample = 0; sample < step->samples; sample++, h += step->width, c += step->width)
+        for (int64_t i = 0; i < step->units && !is_padding(step, sample); i += LANES)
+            store(h + i, load(h + i) * vec_tanh(load(c + i)));
 }
 
 INLINE void run_cell(Cell cell, bool backward, const CellStep *step) {
@@ -199,6 +209,7 @@ static void recurrence_kernel(const void *arguments, const Context *context) {
             multiply(sums, args->cell == CELL_GRU ? bias_row(&args->recurrent, context) : sums,
                      scalar_rows(step.old_h, step.width), weight_hh, samples, columns, args->units);
             run_cell(args->cell, false, &step);
+            if (args->cell == CELL_LSTM) squash_memory(&step);
         }
     }
 }

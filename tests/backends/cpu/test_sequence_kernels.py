@@ -1,4 +1,4 @@
-"""The fused kernels for recurrent layers and attention, against the definitions that NumPy runs."""
+"""The fused kernels for recurrent layers, attention and layer norm, against the definitions that NumPy runs."""
 
 import numpy as np
 import pytest
@@ -53,6 +53,8 @@ CASES = [
     attending("causal-with-few-keys", [(3, 37), (3, 18), (3, 18), (18,)], 18, heads=3, causal=True),
     attending("causal-with-few-queries", [(7, 5), (7, 40), (7, 40)], 2, heads=1, causal=True),
     attending("shared-queries", [(4, 2), (4, 2), (2,)], 19, [(4, 17)], heads=2, causal=False),
+    Case("layer-norm", [(5, 75)], 19, [tn.LayerNorm()]),
+    Case("layer-norm-of-images", [(17, 3, 5)], 3, [tn.LayerNorm(), tn.LayerNorm()], spread=1e-3),
     Case("attention-in-a-cell", [(4, 3), (4, 5)], 3, [], attending_in_a_cell),
 ]
 
@@ -66,9 +68,9 @@ def test_kernels_match_the_definition(case, cpu_backend):
 
 
 def test_training_uses_one_call_for_each_pass(cpu_backend):
-    layers = [tn.LSTM(16, sequences=True), tn.MultiHeadAttention(2, causal=True)]
-    plan = tn.Sequential(layers, (3, 5), backend=cpu_backend).explain(4, loss="mse").partition("CPU plan")[2]
-    kernels = ("recurrence", "recurrence_gradient", "attention", "attention_gradient")
+    layers = [tn.LSTM(16, sequences=True), tn.MultiHeadAttention(2, causal=True), tn.LayerNorm()]
+    plan = tn.Sequential(layers, (3, 16), backend=cpu_backend).explain(4, loss="mse").partition("CPU plan")[2]
+    kernels = [name + suffix for name in ("recurrence", "attention", "layer_norm") for suffix in ("", "_gradient")]
     assert [plan.count(f" {kernel} [") for kernel in kernels] == [1] * len(kernels)
 
 

@@ -61,6 +61,12 @@ class Layout:
             self._starts[owner] = self._new_buffer(owner, channels * stride)
         return TensorView(self._starts[owner], channels, cells, lanes, stride)
 
+    def view_or_spare(self, tensor: Tensor | None, like: TensorView) -> TensorView:
+        """The view of a result or, if nothing needs one that a kernel always writes, of a spare buffer."""
+        if tensor is not None:
+            return self.view(tensor)
+        return like._replace(start=self.builder.allocate(like.words, batched=like.start.buffer.batched))
+
     def _new_buffer(self, owner: Tensor, words: int) -> BufferRef:
         if isinstance(owner, Variable):
             return _existing_memory(owner.host())

@@ -69,11 +69,13 @@ class Machine:
     winograd_nchwc_far_read_cycles: float = 2  # for a vector of its filters, which no prefetch requests
     winograd_repeated_transform_efficiency: float = 0.85  # of threads that each transform the whole input
 
-    # Recurrent layers and attention.
+    # Recurrent layers, layer norm and attention.
     recurrent_step_cycles: float = 150  # to start a step's product and its pass over the gates
     recurrent_load_cycles: float = 1.5  # for a vector of recurrent weights, if few samples share it
     recurrent_far_factor: float = 2  # scales that if they fill more than half of L2
     gate_cycles_per_vector: float = 12
+    layer_norm_cycles_per_vector: float = 4
+    head_transposition_cycles_per_vector: float = 12  # to take a head's samples out of the lanes, or to put them back
     softmax_cycles_per_vector: float = 20  # of scores, with their share of the transpositions
 
     # The other kernels, with their data in cache.

@@ -51,6 +51,8 @@ _ARGUMENT_TYPES = {
     lib.KERNEL_RECURRENCE_GRADIENT: "RecurrenceArgs *",
     lib.KERNEL_ATTENTION: "AttentionArgs *",
     lib.KERNEL_ATTENTION_GRADIENT: "AttentionArgs *",
+    lib.KERNEL_LAYER_NORM: "LayerNormArgs *",
+    lib.KERNEL_LAYER_NORM_GRADIENT: "LayerNormArgs *",
     lib.KERNEL_RANDOM: "RandomArgs *",
     lib.KERNEL_QUANTIZE: "QuantizeArgs *",
     lib.KERNEL_MOMENTS: "MomentsArgs *",

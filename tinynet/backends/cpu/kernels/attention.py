@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.cpu.buffers import conflict_free_stride
-from tinynet.backends.cpu.layout import Layout, TensorView
+from tinynet.backends.cpu.kernels.copy import copy_cycles
+from tinynet.backends.cpu.layout import Layout
 from tinynet.backends.cpu.machine import Target
 from tinynet.ir.tensor import Spec, Tensor, private_op
 
@@ -41,22 +42,26 @@ def attention_cycles(target: Target, node: Tensor, samples: int, threads: int) -
     return float(samples * ceil_div(heads, threads) * keys * ceil_div(queries, target.simd_width) * per_vector)
 
 
+def transposition_cycles(target: Target, node: Tensor, lanes: int) -> float:
+    """The estimated time for one thread to rearrange the heads of one block, which `attention_cycles` leaves out."""
+    attended = sum(x.size for x in _operands(node)[:_ATTENDED])
+    words = node.inputs[0].size + attended * (1 if node.op is fused_attention else 2)
+    if lanes == 1:
+        return copy_cycles(target.machine, words, target.simd_width)
+    return words * lanes / target.simd_width * target.machine.head_transposition_cycles_per_vector
+
+
 def emit_attention(layout: Layout, node: Tensor, results: Mapping[int, Tensor]) -> None:
     """Compute a `fused_attention`, or the `results` of a `fused_attention_gradient`."""
     builder, operands, heads = layout.builder, _operands(node), node.attrs["heads"]
     read = [layout.view(x) for x in operands[:_ATTENDED]]
     (features, queries), keys = operands[0].shape, operands[1].shape[1]
 
-    def gradient(index: int) -> TensorView:
-        """The kernel always writes all three, so one that is not wanted gets a scratch buffer."""
-        if index in results:
-            return layout.view(results[index])
-        return read[index]._replace(start=builder.allocate(read[index].words, batched=True))
-
     if node.op is fused_attention:
         kernel, written = lib.KERNEL_ATTENTION, [layout.view(node)]
     else:
-        kernel, written = lib.KERNEL_ATTENTION_GRADIENT, list(map(gradient, range(_ATTENDED)))
+        kernel = lib.KERNEL_ATTENTION_GRADIENT
+        written = [layout.view_or_spare(results.get(index), view) for index, view in enumerate(read)]
         read.append(layout.view(node.inputs[0]))
 
     width, head_size = builder.simd_width, features // heads

@@ -27,12 +27,18 @@ from tinynet.backends.cpu.conv.vectorization import Strategy, Vectorization
 from tinynet.backends.cpu.conv.weight_gradient import choose_vectorization
 from tinynet.backends.cpu.conv.winograd_plan import FilterTransform, plan_convolution
 from tinynet.backends.cpu.fused_ops import fused_linear, fused_result, is_integer_linear, ukernel_of
-from tinynet.backends.cpu.kernels.attention import attention_cycles, fused_attention, fused_attention_gradient
+from tinynet.backends.cpu.kernels.attention import (
+    attention_cycles,
+    fused_attention,
+    fused_attention_gradient,
+    transposition_cycles,
+)
 from tinynet.backends.cpu.kernels.augmentation import keep_planar_warp, warp_cycles
 from tinynet.backends.cpu.kernels.batch_norm import MOMENTS
 from tinynet.backends.cpu.kernels.bytecode import compile_kernel, fused_products
 from tinynet.backends.cpu.kernels.copy import copy_cycles
 from tinynet.backends.cpu.kernels.elementwise import elementwise_cycles
+from tinynet.backends.cpu.kernels.layer_norm import fused_layer_norm, fused_layer_norm_gradient, layer_norm_cycles
 from tinynet.backends.cpu.machine import WORD_BYTES, Target
 from tinynet.backends.cpu.planning.fuse_activations import fuse_gelu
 from tinynet.backends.cpu.planning.fuse_batch_norm import mask_by_batch_norm_input
@@ -280,6 +286,10 @@ class ProgramAnalysis:
             return product_cycles(target, kernel, lanes)
         if kernel.op is warp:
             return warp_cycles(target, kernel, lanes)
+        if kernel.op in (fused_attention, fused_attention_gradient):
+            return transposition_cycles(target, kernel, lanes)
+        if kernel.op in (fused_layer_norm, fused_layer_norm_gradient):
+            return layer_norm_cycles(target, kernel, lanes)
         if kernel.op in (take_rows, add_rows):  # a block touches only the rows that it names
             values = kernel if kernel.op is take_rows else kernel.inputs[0]
             return copy_cycles(target.machine, values.size * lanes, target.simd_width)

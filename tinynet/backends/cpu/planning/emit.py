@@ -25,6 +25,7 @@ from tinynet.backends.cpu.kernels.augmentation import emit_roll, emit_warp
 from tinynet.backends.cpu.kernels.batch_norm import MOMENTS, emit_moments
 from tinynet.backends.cpu.kernels.copy import emit_move, emit_pack_input, emit_quantize, emit_random, emit_unpack_output
 from tinynet.backends.cpu.kernels.elementwise import emit_elementwise, emit_reduce_partials
+from tinynet.backends.cpu.kernels.layer_norm import emit_layer_norm, fused_layer_norm, fused_layer_norm_gradient
 from tinynet.backends.cpu.kernels.rows import emit_rows
 from tinynet.backends.cpu.layout import Layout
 from tinynet.backends.cpu.machine import Partition
@@ -112,6 +113,8 @@ class Emitter:
             emit_recurrence(layout, kernel, analysis.results(kernel), trains, analysis.has_static_cell(kernel))
         elif kernel.op in (fused_attention, fused_attention_gradient):
             emit_attention(layout, kernel, analysis.results(kernel))
+        elif kernel.op in (fused_layer_norm, fused_layer_norm_gradient):
+            emit_layer_norm(layout, kernel, analysis.results(kernel))
         elif kernel.op in (take_rows, add_rows):
             emit_rows(layout, kernel)
         elif kernel.op is warp:

@@ -1,41 +1,40 @@
-"""Giving recurrent layers and attention, and their gradients, to kernels of their own.
+"""Giving recurrent layers, attention and layer norm, and their gradients, to kernels of their own.
 
-Input: a `recurrence`, an `attention` or a `deferred_gradient` of one, during lowering.
-Output: a `fused_result` of one of this back end's own ops, whose batched operands have the shapes that it needs.
+Input: one of those ops or a `deferred_gradient` of one, during lowering.
+Output: one of this back end's own ops, or a `fused_result` of one.
 Invariant: the result follows the same formula, up to rounding. Nodes that one call serves share it.
 Method: instruction selection before macro expansion, and common subexpression elimination.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from tinynet.backends.cpu.conv.recurrence import OUTPUTS, WEIGHTS, fused_recurrence, fused_recurrence_gradient
 from tinynet.backends.cpu.fused_ops import fused_result
 from tinynet.backends.cpu.kernels.attention import fused_attention, fused_attention_gradient
+from tinynet.backends.cpu.kernels.layer_norm import fused_layer_norm, fused_layer_norm_gradient
 from tinynet.ir.rewrite import Match, Rule, rule
-from tinynet.ir.tensor import Spec, Tensor
+from tinynet.ir.tensor import Op, Spec, Tensor
 from tinynet.ops.attention import attention
+from tinynet.ops.normalization import layer_norm
 from tinynet.ops.pointwise import broadcast_like, where
 from tinynet.ops.recurrent import CELLS, recurrence
-from tinynet.ops.reductions import reduce_sum
+from tinynet.ops.reductions import reduce_sum, resolve_axes
 from tinynet.passes.deferred_gradients import Pullback, deferred_gradient
+
+Attrs: TypeAlias = Mapping[str, Any]
+Seeds: TypeAlias = Sequence[tuple[Attrs, Tensor]]  # the attributes of each call, and the gradient of its result
 
 
 def _batched(x: Tensor) -> Tensor:
     return broadcast_like(x, Spec(x.shape, True))
 
 
-def _gradient_result(source: Tensor, index: int, operand: Tensor) -> Tensor:
-    """The gradient of an operand that the kernel has for each sample, even if all samples share it."""
-    gradient = fused_result(source, index=index, spec=Spec(operand.shape, True))
-    return gradient if operand.batched else reduce_sum(gradient, axes=(), batch=True)
-
-
 def _zero_state(operands: Sequence[Tensor]) -> Tensor:
     return broadcast_like(0.0, Spec(operands[2].shape[1:], True))
 
 
-def _forward_pass(operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> Tensor:
+def _all_steps(operands: Sequence[Tensor], attrs: Attrs) -> Tensor:
     x, weight_ih, weight_hh, bias_ih, bias_hh, *more = operands
     cell, masked = CELLS[attrs["cell"]], attrs["masked"]
     if not more[masked:]:
@@ -45,57 +44,84 @@ def _forward_pass(operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> Tenso
     return fused_recurrence(_batched(x), *weights, *map(_batched, more), **settings)
 
 
-def _without_padding(sequence: Tensor, forward: Tensor) -> Tensor:
+def _without_padding(sequence: Tensor, steps: Tensor) -> Tensor:
     """The kernel's outputs are its states, which a step of padding keeps."""
-    return where(forward.inputs[WEIGHTS.stop], sequence, 0.0) if forward.attrs["masked"] else sequence
+    return where(steps.inputs[WEIGHTS.stop], sequence, 0.0) if steps.attrs["masked"] else sequence
 
 
-def _fuse_recurrence(match: Match) -> Tensor:
-    node = match.node
-    forward, final = _forward_pass(node.inputs, node.attrs), node.attrs["final"]
+def _recurrence_forward(node: Tensor) -> Tensor:
+    steps, final = _all_steps(node.inputs, node.attrs), node.attrs["final"]
     if final is None:
-        return _without_padding(fused_result(forward, index=OUTPUTS, spec=node.spec), forward)
-    return fused_result(forward, index=final, spec=node.spec)
+        return _without_padding(fused_result(steps, index=OUTPUTS, spec=node.spec), steps)
+    return fused_result(steps, index=final, spec=node.spec)
 
 
-def _fuse_recurrence_gradient(match: Match) -> Tensor:
-    pullback: Pullback = match.node.attrs["pullback"]
-    (operands, seeds), position = pullback.split(match.node.inputs), match.node.attrs["position"]
-    forward = _forward_pass(operands, pullback.calls[0])
-    by_final = {attrs["final"]: dy for attrs, dy in zip(pullback.calls, seeds, strict=True)}
-    finals = [by_final.get(state, _zero_state(operands)) for state in range(CELLS[forward.attrs["cell"]].states)]
-    outputs = [_without_padding(by_final[None], forward)] if None in by_final else []
-    masks = forward.inputs[WEIGHTS.stop :][: forward.attrs["masked"]]
-    backward = fused_recurrence_gradient(forward, *masks, *finals, *outputs)
-    if position in WEIGHTS:
-        return fused_result(backward, index=position, spec=match.node.spec)
-    return _gradient_result(backward, position, operands[position])
+def _recurrence_backward(operands: Sequence[Tensor], seeds: Seeds) -> Tensor:
+    steps, by_final = _all_steps(operands, seeds[0][0]), {attrs["final"]: dy for attrs, dy in seeds}
+    masks = steps.inputs[WEIGHTS.stop :][: steps.attrs["masked"]]
+    finals = [by_final.get(state, _zero_state(operands)) for state in range(CELLS[steps.attrs["cell"]].states)]
+    outputs = [_without_padding(by_final[None], steps)] if None in by_final else []
+    return fused_recurrence_gradient(steps, *masks, *finals, *outputs)
 
 
-@rule(attention)
-def _fuse_attention(match: Match) -> Tensor:
-    return fused_attention(*map(_batched, match.node.inputs), **match.node.attrs)
+def _attention_backward(operands: Sequence[Tensor], seeds: Seeds) -> Tensor:
+    ((attrs, dy),) = seeds
+    return fused_attention_gradient(dy, *map(_batched, operands), **attrs)
 
 
-@rule(deferred_gradient, when=lambda match: match.node.attrs["pullback"].op is attention)
-def _fuse_attention_gradient(match: Match) -> Tensor:
-    pullback: Pullback = match.node.attrs["pullback"]
-    (operands, (dy,)), position = pullback.split(match.node.inputs), match.node.attrs["position"]
-    backward = fused_attention_gradient(dy, *map(_batched, operands), **pullback.calls[0])
-    return _gradient_result(backward, position, operands[position])
+def _layer_norm_backward(operands: Sequence[Tensor], seeds: Seeds) -> Tensor:
+    ((attrs, dy),) = seeds
+    return fused_layer_norm_gradient(*operands[:2], dy, eps=attrs["eps"])
+
+
+def _normalized_cells(operands: Sequence[Tensor], attrs: Attrs) -> int:
+    """The cells of a sample in a layer norm that the kernel has, or else 0."""
+    x = operands[0]
+    supported = [operand.batched for operand in operands] == [True, False, False]
+    return x.size // x.shape[0] if supported and resolve_axes(x, attrs["axis"]) == (0,) else 0
+
+
+class _Kernels(NamedTuple):
+    """How an op and its gradients become this back end's own ops."""
+
+    forward: Callable[[Tensor], Tensor]
+    backward: Callable[[Sequence[Tensor], Seeds], Tensor]  # its results are the operands' gradients
+    weights: Sequence[int] = ()  # the operands whose gradients it sums over the batch
+    across_lanes: Callable[[Sequence[Tensor], Attrs], int] | None = None  # how many values may lie across the lanes
+
+
+_KERNELS: dict[Op[...], _Kernels] = {
+    recurrence: _Kernels(_recurrence_forward, _recurrence_backward, WEIGHTS, lambda operands, _: operands[2].shape[1]),
+    attention: _Kernels(lambda node: fused_attention(*map(_batched, node.inputs), **node.attrs), _attention_backward),
+    layer_norm: _Kernels(
+        lambda node: fused_layer_norm(*node.inputs, eps=node.attrs["eps"]),
+        _layer_norm_backward,
+        (1, 2),
+        _normalized_cells,
+    ),
+}
 
 
 def sequence_rules(simd_width: int) -> list[Rule]:
-    """A recurrent layer whose units would leave most lanes empty stays a scan, which puts samples across the lanes."""
+    """The rules leave an op to the general kernels if its own would leave most lanes empty."""
 
-    def fills_lanes(match: Match) -> bool:
-        node = match.node
-        op = node.attrs["pullback"].op if node.op is deferred_gradient else node.op
-        return op is recurrence and 2 * node.inputs[2].shape[1] >= simd_width
+    def suits(kernels: _Kernels, operands: Sequence[Tensor], attrs: Attrs) -> bool:
+        return kernels.across_lanes is None or 2 * kernels.across_lanes(operands, attrs) >= simd_width
 
-    return [
-        Rule("fuse_recurrence", (recurrence,), _fuse_recurrence, fills_lanes),
-        Rule("fuse_recurrence_gradient", (deferred_gradient,), _fuse_recurrence_gradient, fills_lanes),
-        _fuse_attention,
-        _fuse_attention_gradient,
-    ]
+    @rule(_KERNELS)
+    def fuse_forward_pass(match: Match) -> Tensor | None:
+        node, kernels = match.node, _KERNELS[match.node.op]
+        return kernels.forward(node) if suits(kernels, node.inputs, node.attrs) else None
+
+    @rule(deferred_gradient)
+    def fuse_backward_pass(match: Match) -> Tensor | None:
+        pullback: Pullback = match.node.attrs["pullback"]
+        kernels, position = _KERNELS[pullback.op], match.node.attrs["position"]
+        operands, gradients = pullback.split(match.node.inputs)
+        if not suits(kernels, operands, pullback.calls[0]):
+            return None
+        backward = kernels.backward(operands, list(zip(pullback.calls, gradients, strict=True)))
+        result = fused_result(backward, index=position, spec=Spec(match.node.shape, position not in kernels.weights))
+        return result if result.spec == match.node.spec else reduce_sum(result, axes=(), batch=True)
+
+    return [fuse_forward_pass, fuse_backward_pass]
