@@ -4,7 +4,8 @@ Input: a graph whose modes are resolved, with any mix of composite and primitive
 Output: a graph of primitives, and of the composites that the caller keeps.
 Invariant: each output keeps its shape and its value. No two nodes are equal, and no rule below applies to any node.
 Method: macro expansion, constant folding, algebraic simplification and common subexpression elimination, applied
-together until a fixpoint. Scans then become `loop` ops (`loops.py`).
+together until a fixpoint. Nested concats are then flattened (`nested_concats.py`), and scans become `loop` ops
+(`loops.py`).
 """
 
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -15,13 +16,14 @@ import numpy as np
 from tinynet.ir.rewrite import Match, OpsWhere, Rule, apply_rules, expand, rule
 from tinynet.ir.tensor import OPS, Op, Tensor, as_tensor, constant, scalar
 from tinynet.ops.attention import attention
-from tinynet.ops.movement import extract, reshape
+from tinynet.ops.movement import concat, extract, reshape
 from tinynet.ops.normalization import layer_norm
 from tinynet.ops.pointwise import POINTWISE, add, broadcast, broadcast_like, divide, multiply, subtract
 from tinynet.ops.recurrent import recurrence
 from tinynet.ops.reductions import reduce_max, reduce_sum
 from tinynet.ops.scan import SCAN_OPS, scan_loop
 from tinynet.passes.loops import outline_loops
+from tinynet.passes.nested_concats import is_nested, simplify_nested_concats
 from tinynet.passes.volumes import WINDOW_OPS, lower_volume
 
 Expansions: TypeAlias = Mapping[Op[...], Callable[[Tensor], Tensor]]
@@ -138,15 +140,19 @@ def lower(
     custom = expansions or {}
     expanded_ops = OpsWhere(lambda op: op.composite and op not in keep)
     scans: list[Match] = []
+    nested: list[Match] = []
     all_rules = [
         Rule("lower_volume", [op for op in WINDOW_OPS if op not in keep], lower_volume),
         Rule("note_scan", () if scan_loop in keep else SCAN_OPS, scans.append),
+        Rule("note_nested_concat", (concat,), nested.append, lambda match: is_nested(match.node)),
         *rules,
         Rule("custom_expansion", custom, lambda match: custom[match.node.op](match.node)),
         Rule("expand_composite", expanded_ops, lambda match: expand(match.node)),
         *SIMPLIFICATIONS,
     ]
     lowered = apply_rules("lower", outputs, all_rules, fixpoint=True, merge_equal=True)
+    if nested:
+        lowered = simplify_nested_concats(lowered)
     return lower(outline_loops(lowered), keep, expansions, rules) if scans else lowered
 
 

@@ -9,6 +9,8 @@ Method: "greedy by size" offset calculation (Pisarchyk and Lee, 2020), with firs
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from tinynet._util.intmath import round_up
 
 K = TypeVar("K", bound=Hashable)
@@ -25,17 +27,14 @@ class LiveRange(NamedTuple):
 def assign_offsets(lives: Mapping[K, LiveRange], alignment: int) -> tuple[dict[K, int], int]:
     """An offset for each buffer, and the arena's size. The largest go first, each into the lowest gap that fits."""
     offsets: dict[K, int] = {}
-    placed: list[tuple[int, int, int, int]] = []  # start, end, first use and last use
-    arena_size = 0
-    for key, (size, first, last) in sorted(lives.items(), key=lambda item: -item[1].size):
+    # An unrolled loop has thousands of buffers, each of which is compared with all before it, so those are arrays.
+    starts, ends, births, deaths = np.empty((4, len(lives)), np.int64)
+    for count, (key, (size, first, last)) in enumerate(sorted(lives.items(), key=lambda item: -item[1].size)):
         size = round_up(size, alignment)
-        occupied = [(start, end) for start, end, born, dies in placed if born <= last and first <= dies]
-        offset = 0
-        for start, end in sorted(occupied):
-            if offset + size <= start:
-                break
-            offset = max(offset, end)
-        offsets[key] = offset
-        placed.append((offset, offset + size, first, last))
-        arena_size = max(arena_size, offset + size)
-    return offsets, arena_size
+        (live,) = ((births[:count] <= last) & (deaths[:count] >= first)).nonzero()
+        # With starts and ends sorted apart, a gap lies between each end and the next start, if that is higher.
+        gap_starts = np.concatenate([[0], np.sort(ends[live])])
+        (fitting,) = (np.sort(starts[live]) - gap_starts[:-1] >= size).nonzero()
+        offset = offsets[key] = int(gap_starts[fitting[0] if len(fitting) else -1])
+        starts[count], ends[count], births[count], deaths[count] = offset, offset + size, first, last
+    return offsets, int(ends.max(initial=0))
