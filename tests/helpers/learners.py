@@ -29,6 +29,15 @@ def fit(net, x=X, y=Y, **options):
     return net.fit(x, y, **{"loss": "mse", "progress": False} | ({} if y is None else {"batch_size": 16}) | options)
 
 
+def sequence_model(seed=0, dropout=0.2):
+    layers = [tn.Embedding(3, 4), tn.PositionEmbedding(), tn.TransformerBlock(2, 4, causal=True, dropout=dropout)]
+    return tn.Sequential([*layers, tn.LSTM(8, bidirectional=True), tn.Dense(3)], 6, seed=seed)
+
+
+def fit_tokens(net, **options):
+    return fit(net, np.digitize(X, [-0.5, 0.5]), LABELS, loss="cross_entropy", **options)
+
+
 def values(net):
     return np.concatenate([variable.value.ravel() for variable in variables_in(net.outputs)])
 

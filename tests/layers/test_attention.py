@@ -6,6 +6,7 @@ import pytest
 import tinynet as tn
 from tests.helpers.cases.builders import formula_case
 from tests.helpers.cases.sequences import ids_of
+from tests.helpers.learners import assert_same, fit_tokens, sequence_model
 from tests.helpers.parity import Trial, check_backend
 from tests.helpers.runtimes import run_onnx
 from tests.helpers.support import require
@@ -70,6 +71,29 @@ def test_a_column_of_ids_among_numbers():
         net.predict([[2, 9.5], [3, 0]])
 
 
+def test_dropout_in_a_block_acts_only_in_training_with_a_mask_for_each_place():
+    """Attention gives 1 and the feed-forward part 4, and each is doubled or dropped."""
+    block = tn.TransformerBlock(2, 4, dropout=0.5, name="block")
+    net, x = tn.Sequential([block], (4, 8), backend="numpy", seed=0), np.zeros((50, 4, 8))
+    block.out_proj_weight = block.linear2_weight = np.zeros((4, 4))
+    block.out_proj_bias, block.linear2_bias = np.full(4, 1), np.full(4, 4)
+    assert (net.predict(x) == 5).all()
+    step = tn.Step(lambda x: (net(x) * 0, net(x)), tn.SGD(), net)
+    first, second = step(x)[1], step(x)[1]
+    values, counts = np.unique(first, return_counts=True)
+    assert values.tolist() == [0, 2, 8, 10]
+    np.testing.assert_allclose(counts / first.size, 0.25, atol=0.04)
+    assert (first != second).mean() > 0.7
+
+
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
+    resume, unbroken, resumed = tn.Checkpoint(tmp_path / "run", resume=True), sequence_model(), sequence_model(seed=1)
+    fit_tokens(unbroken, epochs=2)
+    fit_tokens(sequence_model(), checkpoint=resume)
+    fit_tokens(resumed, epochs=2, checkpoint=resume)
+    assert_same(resumed, unbroken)
+
+
 def test_padding_and_later_steps_change_nothing():
     net = language_model()
     np.testing.assert_allclose(net.predict(IDS[:, :3]), net.predict(IDS)[..., :3], atol=1e-5)
@@ -102,7 +126,7 @@ def test_tokens_stream_but_attention_does_not():
     stream = net.stream()
     chunks = [stream.push(IDS[:, :1]), stream.push(IDS[:, 1:])]
     np.testing.assert_allclose(np.concatenate(chunks, 2), net.predict(IDS), atol=1e-6)
-    with pytest.raises(ValueError, match="cannot stream this model: multiheadattention"):
+    with pytest.raises(ValueError, match=r"cannot stream this model: multiheadattention.* attends to other steps"):
         tn.Sequential([tn.MultiHeadAttention(1, causal=True)], (2, 3), backend="numpy").stream()
 
 

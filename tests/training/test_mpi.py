@@ -10,7 +10,19 @@ import numpy as np
 import pytest
 
 import tinynet as tn
-from tests.helpers.learners import LABELS, X, Y, assert_close, assert_same, fit, noisy, plain, values
+from tests.helpers.learners import (
+    LABELS,
+    X,
+    Y,
+    assert_close,
+    assert_same,
+    fit,
+    fit_tokens,
+    noisy,
+    plain,
+    sequence_model,
+    values,
+)
 from tests.helpers.paths import ROOT
 from tests.helpers.support import require, unavailable
 
@@ -136,7 +148,16 @@ def augments_and_resumes(comm, folder):
     assert_identical(comm, values(resumed))
 
 
+def trains_on_tokens(comm):
+    alone, shared = sequence_model(dropout=0), sequence_model(comm.rank, dropout=0)
+    fit_tokens(alone, optimizer=tn.SGD(0.1), batch_size=7)
+    fit_tokens(shared, optimizer=tn.SGD(0.1), batch_size=7, comm=comm)
+    assert_close(alone, shared)
+    assert_identical(comm, values(shared))
+
+
 def everything(comm, folder):
+    trains_on_tokens(comm)
     augments_and_resumes(comm, folder)
     follows_a_whole_recipe(comm)
     matches_one_process(comm)

@@ -15,6 +15,7 @@ from tinynet.ir.geometry import Axis, window_extent
 from tinynet.ir.rewrite import Match, OpsWhere, Rule, apply_rules, expand
 from tinynet.ir.tensor import Tensor, topological
 from tinynet.layers.tracing import layer_output
+from tinynet.ops.attention import attention
 from tinynet.ops.convolution import gather, scatter
 from tinynet.ops.indexing import take_rows
 from tinynet.ops.integer import quantize
@@ -141,6 +142,10 @@ class CausalGraph:
         self._current = self._traced.get(match.original, self._current)
         timings = [self.timings.get(x) for x in node.inputs]
         found = {timing for timing in timings if timing is not None}
+        if node.op is attention and any(isinstance(timing, int) for timing in timings[1:]):
+            raise _NotStreamable(
+                "attends to other steps, which a stream does not keep; call predict on a window instead"
+            )
         if _takes_last_step(node) and timings[0] == LAST_AXIS:
             self.timings[node] = Timeless.LATEST
         elif node.op.composite and found:
