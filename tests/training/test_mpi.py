@@ -75,6 +75,13 @@ def shares_statistics_but_not_noise(comm):
     assert len(np.unique(net.layers[0].weight.round(5))) == comm.size + 1  # Dropout kept it on 0, 1, 2... ranks.
 
 
+def sorted_rows_give_each_rank_a_fair_share(comm):
+    for x in (np.linspace(-3, 3, 400), np.tile([-2.0, 2.0], 200)):
+        net = tn.Sequential([tn.BatchNorm(momentum=1)], 1)
+        fit(net, x, x, batch_size=len(x), shuffle=False, comm=comm)
+        assert net.layers[0].running_var.item() == pytest.approx(x.var(), rel=0.05)
+
+
 def weighs_by_the_whole_set_and_batch(comm):
     net, rare = tn.Sequential([tn.Dense(1, weight_init="zeros", bias=False)], 1), np.arange(8) == 7
     options = {"batch_size": 4, "shuffle": False, "comm": comm}
@@ -113,6 +120,13 @@ def raises_everywhere(comm, folder):
         with pytest.raises(kind, match=message):
             fit(net, comm=comm, **options)
     assert_same(net, plain())
+    backbone = plain().quantize(X * (1 + last), tolerance=None)
+    backbone.trainable = False
+    for first in (tn.Normalize.from_data(X + last), backbone):
+        with pytest.raises(ValueError, match="differ in the model's constants"):
+            fit(tn.Sequential([first, tn.Dense(3)], 6), comm=comm)
+    sequences = tn.Sequential([tn.Normalize.from_data(X[:, None]), tn.GRU(3)], (1, 6))
+    assert fit(sequences, comm=comm).epochs == 1
 
 
 def follows_a_whole_recipe(comm):
@@ -162,6 +176,7 @@ def everything(comm, folder):
     follows_a_whole_recipe(comm)
     matches_one_process(comm)
     shares_statistics_but_not_noise(comm)
+    sorted_rows_give_each_rank_a_fair_share(comm)
     weighs_by_the_whole_set_and_batch(comm)
     stops_saves_and_resumes(comm, folder)
     raises_everywhere(comm, folder)

@@ -80,7 +80,7 @@ class DataParallelStep(Executable):
         for step, start in enumerate(starts):
             batch = rows[start : start + batch_size]
             self._global_batch_size.set(len(batch))
-            shard, total = self._group.shard(batch), self._total.host()
+            shard, total = self._group.mixed_shard(batch), self._total.host()
             if len(shard):
                 (local,), *own = self._differentiate.run(data, len(shard), shard)
                 unsummed.append(own)

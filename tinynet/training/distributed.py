@@ -1,9 +1,12 @@
 """The processes that train one model together: one alone, or the ranks of an MPI communicator."""
 
+import functools
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
+
+import numpy as np
 
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.base import NonFiniteError
@@ -14,6 +17,11 @@ T = TypeVar("T")
 
 class SharedNonFiniteError(NonFiniteError):
     """A non-finite step that all ranks meet together, so each can raise it and the job need not be aborted."""
+
+
+@functools.lru_cache(8)
+def _fixed_permutation(count: int) -> Array:
+    return np.random.default_rng(0).permutation(count)
 
 
 class ProcessGroup:
@@ -32,6 +40,14 @@ class ProcessGroup:
     def shard(self, rows: Array) -> Array:
         """Return this rank's part of the rows. The sizes of the parts differ by at most one."""
         return rows[ceil_div(len(rows) * self.rank, self.size) : ceil_div(len(rows) * (self.rank + 1), self.size)]
+
+    def mixed_shard(self, batch: Array) -> Array:
+        """Return this rank's part of a batch, from positions that are spread over it in a fixed random way.
+
+        Batch norm takes its statistics from one rank's part, which must therefore resemble the whole batch even if the
+        rows are sorted or alternate.
+        """
+        return batch[self.shard(_fixed_permutation(len(batch)))]
 
     def all_gather(self, value: T) -> list[T]:
         """Return every rank's value, in the order of the ranks."""

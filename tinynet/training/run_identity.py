@@ -5,12 +5,13 @@ The keys and texts are stored in checkpoints, so changing one makes existing fil
 
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, is_dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from tinynet.inference.input_checks import sample_chunks
-from tinynet.ir.tensor import Array, Tensor
+from tinynet.ir.tensor import Array, Tensor, constant, topological
 from tinynet.ir.variable import Variable
 from tinynet.layers.tracing import Input, strip_layer_marks, trace
 from tinynet.training import schedules
@@ -95,6 +96,13 @@ def _formula_digest(arguments: Sequence[Tensor], results: Sequence[Tensor], trai
     other_values = [variable.host() for variable in formula.variables if variable not in positions]
     text = repr((formula.structure, [positions.get(variable) for variable in formula.variables]))
     return _digest(text, [*formula.values(), *other_values])
+
+
+def constants_digest(outputs: Sequence[Tensor]) -> str:
+    """Hash what a model computes with besides its variables: its ops, their plain settings and its constant arrays."""
+    nodes = topological(strip_layer_marks(outputs))
+    ops = [(node.op.name, [value for value in node.attrs.values() if isinstance(value, Real | str)]) for node in nodes]
+    return _digest(repr(ops), [node.attrs["value"] for node in nodes if node.op is constant])
 
 
 def schedule_digest(schedule: schedules.RateSchedule | None, trained: Sequence[Variable]) -> str | None:

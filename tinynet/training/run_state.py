@@ -96,6 +96,7 @@ def shared_settings(loop: TrainingLoop) -> dict[str, object]:
     checksums = [zlib.crc32(array[:: ceil_div(len(array), _COMPARED_SAMPLES)].tobytes()) for array in arrays]
     return run_identity.settings(loop) | {
         "model": [(variable.shape, variable.learned) for variable in _shared_variables(loop)],
+        "the model's constants, such as Normalize's or int8 scales": run_identity.constants_digest(loop.model.outputs),
         "frozen layers": [loop.model.trainable, *(layer.trainable for layer in layers_in(loop.model.outputs))],
         "samples": [[dataset.count for dataset in datasets], checksums],
         "epochs": loop.epochs,
