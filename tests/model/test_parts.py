@@ -1,6 +1,7 @@
 """Looking up, cutting, copying and loading the parts of a model, and parts that are functions or int8."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -154,3 +155,12 @@ def test_a_frozen_int8_part_feeds_layers_that_train(backend):
     fit(net, optimizer=tn.SGD(0.1))
     fit(head, part.predict(X), optimizer=tn.SGD(0.1))
     assert_close(net.layers[1], head)
+
+
+def test_copies_of_a_graphs_layers_are_refused_as_a_chain_too():
+    hidden = tn.Dense(3)(x := tn.Input(3))
+    layers = tn.Graph(x, tn.Dense(2)(hidden + tn.Dense(3)(hidden))).layers
+    for copies in (copy.deepcopy(layers), list(map(copy.deepcopy, layers)), pickle.loads(pickle.dumps(layers))):
+        with pytest.raises(ValueError, match="skip connection"):
+            tn.Sequential(copies[:-1], 3)
+        assert tn.Sequential(copies[:1], 3).outputs[0].shape == (3,)

@@ -1,7 +1,7 @@
 """Connecting a list of layers into a chain, and refusing a list that was taken from a graph that is no chain."""
 
 import warnings
-import weakref
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -17,12 +17,16 @@ _SMALLEST_IMAGE_SIDE = 24  # Below this, a leading size is more likely a channel
 class _Wiring(NamedTuple):
     """How a graph connects one of its layers, where the graph's list of layers does not show it."""
 
-    previous: "weakref.ref[Layer] | None"  # The layer ahead of it in that list.
+    identity: str  # Stands for the layer and for its copies.
+    previous: str | None  # The identity of the layer ahead of it in that list.
     fed_by_previous: bool  # Whether its only input is that layer's result or, for the first layer, the graph's input.
     ops_follow: bool  # Whether its result goes through ops to the next layer in the list, or to the graph's output.
 
 
-_wirings: weakref.WeakKeyDictionary[Layer, _Wiring] = weakref.WeakKeyDictionary()
+def _wiring_of(layer: Layer) -> _Wiring | None:
+    """The layer holds it as a plain tuple, which copies and pickles take along."""
+    fields = vars(layer).get("_wiring")
+    return _Wiring(*fields) if fields else None
 
 
 def _calls_behind_ops(tensors: Sequence[Tensor]) -> list[Call]:
@@ -33,38 +37,44 @@ def _calls_behind_ops(tensors: Sequence[Tensor]) -> list[Call]:
 
 
 def remember_wiring(network: Network) -> None:
-    """Note how a graph connects its layers, for `checked_chain`. The notes outlast the graph, but not the layers."""
+    """Note how a graph connects its layers, for `checked_chain`. The notes outlast the graph."""
     calls = list(dict.fromkeys(node.attrs["call"] for node in network.nodes if node.op is layer_output))
     next_inputs = [call.inputs for call in calls[1:]] + [network.outputs]
+    graph_identity = zlib.crc32(repr([(call.layer.name, len(call.inputs)) for call in calls]).encode())
+
+    def identity(layer: Layer) -> str:
+        return known.identity if (known := _wiring_of(layer)) else f"{graph_identity:x}/{layer.name}"
+
     unused_inputs, noted = set(network.inputs), set()
     for previous, call, following in zip([None, *calls], calls, next_inputs, strict=False):
         x, *others = call.inputs
         if previous is None or (x in unused_inputs and not others):  # It starts a branch of its own.
             reference, is_fed = None, x in network.inputs
         else:
-            reference, is_fed = weakref.ref(previous.layer), x.op is layer_output and x.attrs["call"] is previous
+            reference, is_fed = identity(previous.layer), x.op is layer_output and x.attrs["call"] is previous
         unused_inputs.difference_update(call.inputs)
-        wiring = _Wiring(reference, is_fed and not others, call in _calls_behind_ops(following))
-        earlier = _wirings.get(call.layer)
+        wiring = _Wiring(identity(call.layer), reference, is_fed and not others, call in _calls_behind_ops(following))
+        earlier = _wiring_of(call.layer)
         # What a graph shows must outlast a plainer use of the layer, as in a cut of that graph.
         if call.layer not in noted and (earlier is None or wiring.ops_follow or not wiring.fed_by_previous):
-            _wirings[call.layer] = wiring
+            vars(call.layer)["_wiring"] = tuple(wiring)
         noted.add(call.layer)
 
 
 def _miswired_layer(chain: Sequence[Layer]) -> Layer | None:
+    wirings = [_wiring_of(layer) for layer in chain]
     from_start = True  # Whether the chain has so far been the start of a graph's list.
-    for position, layer in enumerate(chain):
-        if (wiring := _wirings.get(layer)) is None:
+    for position, (layer, wiring) in enumerate(zip(chain, wirings, strict=True)):
+        if wiring is None:
             from_start = False
             continue
         if position == 0:
             from_start = wiring.previous is None
-        elif wiring.previous is None or wiring.previous() is not chain[position - 1]:
+        elif (ahead := wirings[position - 1]) is None or wiring.previous != ahead.identity:
             from_start = False
         elif not wiring.fed_by_previous:
             return layer
-        elif from_start and not _wirings[chain[0]].fed_by_previous:
+        elif from_start and wirings[0] and not wirings[0].fed_by_previous:
             return chain[0]
         if from_start and wiring.ops_follow:
             return layer
