@@ -92,7 +92,15 @@ def activate(x: Tensor, activation: ActivationLike) -> Tensor:
         return x
     if isinstance(activation, Activation):
         return activation.forward(x)
-    return activation(x) if callable(activation) else _function(activation)(x)
+    if not callable(activation):
+        return _function(activation)(x)
+    try:
+        return activation(x)
+    except TypeError as error:
+        raise TypeError(
+            f"the activation {activation!r} failed on a tn.Tensor ({error}); write it with tn.ops, such as "
+            "tn.ops.tanh, in place of NumPy's or PyTorch's functions"
+        ) from error
 
 
 def check_activation(activation: ActivationLike) -> ActivationLike:

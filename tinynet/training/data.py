@@ -53,11 +53,13 @@ def _for_each_output(weights: list[Any], outputs: int) -> list[Any]:
     return weights if len(weights) == outputs else (weights or [None]) * outputs
 
 
-def _weight_items(sample_weight: Any, outputs: int) -> list[Any]:
+def _weight_items(sample_weight: Any, outputs: int, samples: int) -> list[Any]:
     """Return the user's sample weights as no item, one for all outputs, or one for each."""
     if sample_weight is None:
         return []
-    is_list_of_outputs = isinstance(sample_weight, list | tuple) and len(sample_weight) == outputs > 1
+    is_list_of_outputs = isinstance(sample_weight, list | tuple) and len(sample_weight) == outputs
+    if is_list_of_outputs and outputs == 1 and sample_weight[0] is not None:
+        is_list_of_outputs = np.shape(sample_weight[0])[:1] == (samples,) != (1,)  # Otherwise it is one sample's.
     if is_list_of_outputs and not any(map(np.isscalar, sample_weight)):
         return list(sample_weight)
     return [sample_weight]
@@ -155,7 +157,8 @@ class Examples:
         weight_shapes: tuple[Shape | None, ...] = ()
         weights_by_output = [None] * len(objective)
         if sample_weight is not None:
-            weighted = zip(_weight_items(sample_weight, len(objective)), objective, self.outputs, strict=False)
+            weight_items = _weight_items(sample_weight, len(objective), len(inputs[0]))
+            weighted = zip(weight_items, objective, self.outputs, strict=False)
             given = [_checked_weights(*arguments, "sample_weight" + where) for arguments in weighted]
             weights = [array for array in given if array is not None]
             weight_shapes = tuple([None if array is None else array.shape[1:] for array in given])
@@ -297,7 +300,9 @@ class DataSource:
     def _items(self) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
         x, y, weights = self._user_data
         outputs = len(self.objective)
-        return as_tuple(x, len(self.model.inputs), "x"), as_tuple(y, outputs, "y"), _weight_items(weights, outputs)
+        inputs = as_tuple(x, len(self.model.inputs), "x")
+        samples = self.dataset.length if self.dataset else 0
+        return inputs, as_tuple(y, outputs, "y"), _weight_items(weights, outputs, samples)
 
     def mutable_objects(self) -> list[object]:
         """Return the objects through which the data set could be changed. A stream has none: each epoch rereads it."""

@@ -68,6 +68,11 @@ class ClassLoss(Loss):
         if isinstance(given, str):
             check_choice(given, {"balanced": None}, "class_weight")
         elif isinstance(given, Mapping):
+            if any(isinstance(label, str) for label in given):
+                raise TypeError(
+                    f"class_weight goes by the classes' numbers, not by names as in {given}; a name's number is its "
+                    "position in net.classes, which is in sorted order unless you assign it"
+                )
             items = {check_int(k, "a class", 0): check_float(v, "a class weight", 0) for k, v in given.items()}
             object.__setattr__(self, "class_weight", items)
         elif isinstance(given, Iterable):
@@ -100,7 +105,9 @@ class ClassLoss(Loss):
         if given is None:
             return None
         if isinstance(given, str):
-            raise ValueError('class_weight="balanced" needs all targets as an array; with a stream, give the weights')
+            raise ValueError(
+                'class_weight="balanced" needs all targets as an array; for a stream or a Step, give the weights'
+            )
         weights = dict.fromkeys(range(classes), 1.0) | given if isinstance(given, dict) else dict(enumerate(given))
         if len(weights) != classes:
             raise ValueError(f"there are {classes} classes, numbered from 0, but class_weight is {given}")
