@@ -56,3 +56,10 @@ def test_products_of_two_activations_in_the_gemm_kernel(gpu, vulkan):
     case = Case("products", [(2, 9, 4), (2, 4, 5)], 2, [Formula(lambda a, b: a @ b)])
     matrices = tuple(shape for shape in gpu.device.machine.matrices if shape.element is not Element.FLOAT16)
     assert "GEMM 4 of" in checked_plan(case, vulkan(PlanOptions(linear="gemm"), matrices=matrices))
+
+
+@pytest.mark.parametrize("layer", [tn.GRU(5, sequences=True), tn.LSTM(3)], ids=["gru", "lstm"])
+def test_a_wide_cell_takes_a_dispatch_for_each_step(vulkan, layer):
+    assert "loop of 3 dispatches" in checked_plan(
+        Case("wide", [(2, 3)], 2, [layer]), vulkan(PlanOptions(linear="gemm"))
+    )

@@ -1,6 +1,7 @@
-"""A `loop` as one dispatch, in which each workgroup carries a few samples through all the steps.
+"""Choosing the kernel of a `loop`.
 
-Input: the group of a loop and its results. Output: its stage, with the kernel for dense cells if the body is one.
+Input: the group of a loop and its results. Output: its stages. Mostly that is one dispatch, in which each workgroup
+carries a few samples through all the steps. A dense cell with very many weights takes a dispatch for each step instead.
 Invariant: on a software device no thread exceeds Mesa's limit on the turns of its loops. A long loop is then cut into
 several dispatches, which hand on the states and the number of steps done, and so can share one pipeline.
 """
@@ -10,11 +11,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tinynet._util.intmath import ceil_div
+from tinynet.backends.vulkan.compiler.gemm_search import gemm_tiles
+from tinynet.backends.vulkan.compiler.lowering import wide_layer
 from tinynet.backends.vulkan.compiler.staged_body import staged_body
 from tinynet.backends.vulkan.kernels.dense_cell import dense_cell
+from tinynet.backends.vulkan.kernels.gemm_tile import GemmTile
 from tinynet.backends.vulkan.kernels.group import Group, Stage
 from tinynet.backends.vulkan.kernels.loop_body import LoopBody, LoopRun
 from tinynet.backends.vulkan.kernels.tensors import PlanTensors
+from tinynet.backends.vulkan.kernels.wide_cell import WideCell
 from tinynet.backends.vulkan.kernels.writer import KernelWriter, TensorAccess
 from tinynet.backends.vulkan.machine import SOFTWARE_TURNS
 from tinynet.backends.vulkan.spirv.elements import Element
@@ -24,6 +29,8 @@ from tinynet.ir.tensor import Spec, Tensor
 from tinynet.ops.movement import storage
 from tinynet.passes.loops import Body, placeholder
 
+_WIDE_TILES = 1024  # the quickest tiles, among which one must suit a wide cell
+
 
 class _Handover(NamedTuple):
     """What a dispatch starts from, or leaves behind."""
@@ -32,14 +39,46 @@ class _Handover(NamedTuple):
     done: Tensor | None = None  # the steps so far, for each workgroup; None before the first and after the last
 
 
+def _results(group: Group) -> dict[int, Tensor]:
+    return {x.attrs["index"]: x for x in group.members if x is not group.space}
+
+
+def _sequences(group: Group) -> dict[int, Tensor]:
+    return {index: y for index, y in _results(group).items() if index >= group.space.attrs["body"].states}
+
+
+def _run(group: Group, steps: int, done: Index, initial: Sequence[Tensor], final: Sequence[Tensor | None]) -> LoopRun:
+    """So many steps, after `done` others."""
+    body: Body = group.space.attrs["body"]
+
+    def time(turn: Index) -> Index:
+        return (done + turn) * -1 + (body.steps - 1) if body.reverse else done + turn
+
+    return LoopRun(steps, time, group.space.inputs, initial, final, _sequences(group))
+
+
+def _wide_stages(group: Group, plan: PlanTensors, final: Sequence[Tensor | None]) -> list[Stage]:
+    """Nothing if the loop is no wide cell, or no tile holds whole units."""
+    body: Body = group.space.attrs["body"]
+    if (found := wide_layer(body, plan)) is None:
+        return []
+    layer, width, engine = found
+    cell = WideCell(
+        body, layer, width, _run(group, body.steps, ZERO, group.space.inputs[: body.states], final), plan, engine
+    )
+    tiles, times = gemm_tiles(cell.shape, engine, plan.machine, None, None, False, _WIDE_TILES)
+    for tile, time in zip(map(GemmTile._make, tiles.tolist()), times.tolist(), strict=True):
+        if tile.n % cell.gates == 0 and cell.sum_words(tile) <= plan.machine.shared_words:
+            return cell.stages(tile, time)
+    return []
+
+
 class _Loop:
     def __init__(self, group: Group, plan: PlanTensors) -> None:
-        self.node, self.plan = group.space, plan
+        self.group, self.node, self.plan = group, group.space, plan
         self.body: Body = self.node.attrs["body"]
         self.kernel: LoopBody = dense_cell(self.body, plan) or staged_body(self.body, plan)
         self.workgroups = ceil_div(plan.batch, self.kernel.samples)
-        self.results = {x.attrs["index"]: x for x in group.members if x is not self.node}
-        self.sequences = {index: y for index, y in self.results.items() if index >= self.body.states}
 
     def _write(self, access: TensorAccess, workgroup: Index, steps: int, before: _Handover, after: _Handover) -> None:
         body, writer, samples, done = self.body, access.writer, self.kernel.samples, ZERO
@@ -47,11 +86,7 @@ class _Loop:
             count = writer.buffer(before.done, self.workgroups).load(workgroup, Element.INT32)
             done = variable(count, body.steps - steps + 1)
 
-        def time(turn: Index) -> Index:
-            return (done + turn) * -1 + (body.steps - 1) if body.reverse else done + turn
-
-        initial = [x for x in before.states if x is not None]
-        run = LoopRun(steps, time, self.node.inputs, initial, after.states, self.sequences)
+        run = _run(self.group, steps, done, [x for x in before.states if x is not None], after.states)
         self.kernel.write(replace(access, batch=samples, first_sample=workgroup * samples), workgroup, run)
         if after.done is not None:
             total = Store(workgroup, (done + steps).value, within(access.shader.thread, 1))
@@ -59,7 +94,7 @@ class _Loop:
 
     def stage(self, steps: int, before: _Handover, after: _Handover) -> Stage:
         kernel, operands = self.kernel, [*self.node.inputs[self.body.states :], *before.states, before.done]
-        sequences = list(self.sequences.values()) if after.done is None else []
+        sequences = list(_sequences(self.group).values()) if after.done is None else []
         return Stage(
             f"loop of {steps} steps on {kernel.samples} of the samples, {kernel.label}",
             kernel.threads,
@@ -88,11 +123,13 @@ class _Loop:
 
 
 def loop_stages(group: Group, plan: PlanTensors) -> list[Stage]:
-    """The stages that compute a loop's results: one, except for a long loop on a software device."""
-    loop = _Loop(group, plan)
-    body = loop.body
+    """The stages that compute a loop's results."""
+    body: Body = group.space.attrs["body"]
     before = _Handover(group.space.inputs[: body.states])
-    last = _Handover([loop.results.get(index) for index in range(body.states)])
+    last = _Handover([_results(group).get(index) for index in range(body.states)])
+    if wide := _wide_stages(group, plan, last.states):
+        return wide
+    loop = _Loop(group, plan)
     most = loop.steps_per_dispatch(before, last)
     full_dispatches, remainder = divmod(body.steps - 1, most)
     stages = []

@@ -12,7 +12,7 @@ import numpy as np
 from tinynet._util.intmath import round_up
 from tinynet.backends.vulkan import ops
 from tinynet.backends.vulkan.compiler.pooled_sums import sum_by_window
-from tinynet.backends.vulkan.kernels.dense_cell import gate_width
+from tinynet.backends.vulkan.kernels.cell_formulas import gate_width, is_dense_layer
 from tinynet.backends.vulkan.kernels.direct_problem import is_dense
 from tinynet.backends.vulkan.kernels.expressions import stencil_terms
 from tinynet.backends.vulkan.kernels.fragments import FLOAT32_SHAPE, Engine
@@ -31,7 +31,7 @@ from tinynet.ops.normalization import channel_mean, channel_variance
 from tinynet.ops.products import matrix_product, product_depth
 from tinynet.ops.reductions import batch_size, reduce_max, reduce_sum
 from tinynet.ops.warping import warp
-from tinynet.passes.loops import loop
+from tinynet.passes.loops import Body, loop
 from tinynet.passes.program import Program
 
 LINEAR_OPS = (gather, scatter, weight_gradient)
@@ -50,6 +50,7 @@ _UNPACKED_FIRST_CONVOLUTION = 2**13  # weights
 _PACKED_DECONVOLUTION = 2**22  # multiply-adds
 _CONCAT_PARTS = 6
 _CELL_WEIGHTS = 3 * 2**14  # three quarters of a multiprocessor's registers
+_WIDE_CELL_WEIGHTS = 160_000  # reading more at each step takes one multiprocessor longer than a dispatch
 
 
 def engine_for(node: Tensor, plan: PlanTensors) -> Engine | None:
@@ -105,18 +106,28 @@ def _concat_as_tree(match: Match) -> Tensor:
     return concat(*parts, **node.attrs)
 
 
-@rule((loop,))
-def _transpose_streamed_weights(match: Match) -> Tensor | None:
-    """A cell that cannot keep its weights in registers reads them at each step, where outputs must lie side by side."""
-    node, body = match.node, match.node.attrs["body"]
-    weights = {x.inputs[1] for x in topological(body.graph[1]) if x.op is gather and x.inputs[1].size > _CELL_WEIGHTS}
-    operands = tuple(
-        ops.pack_weight(operand, innermost=WEIGHT_NARROW_AXIS, element=Element.FLOAT32.value)
-        if x in weights and operand.op is not ops.pack_weight
-        else operand
-        for x, operand in zip(body.graph[0], node.inputs, strict=True)
-    )
-    return loop(*operands, body=body) if gate_width(body) and set(operands) != set(node.inputs) else None
+def wide_layer(body: Body, plan: PlanTensors) -> tuple[Tensor, int, Engine] | None:
+    """If a loop should take a dispatch for each step: its dense layer, the width of its gates, and how to multiply."""
+    width, layers = gate_width(body), [x for x in topological(body.graph[1]) if is_dense_layer(x, body)]
+    if width is None or len(layers) != 1:
+        return None
+    forced = plan.options.linear or plan.machine.software
+    if not (plan.options.linear == "gemm" if forced else layers[0].inputs[1].size > _WIDE_CELL_WEIGHTS):
+        return None
+    engine = engine_for(layers[0], plan)
+    if engine is None or engine.shape.element is Element.FLOAT16:  # each step would need scales of its own
+        engine = Engine(FLOAT32_SHAPE, WARP)
+    return layers[0], width, engine
+
+
+def _cell_weight_formats(body: Body, plan: PlanTensors) -> dict[Tensor, tuple[int, Element]]:
+    """The weights that a dense cell reads at each step, with the innermost axis and the elements that suit that."""
+    if wide := wide_layer(body, plan):
+        layer, _, engine = wide
+        element = Element.BFLOAT16_PAIR if engine.split else engine.shape.element
+        return {layer.inputs[1]: (WEIGHT_WIDE_AXIS, element)} if engine.on_matrix_units else {}
+    layers = [x for x in topological(body.graph[1]) if x.op is gather and gate_width(body)]
+    return {x.inputs[1]: (WEIGHT_NARROW_AXIS, Element.FLOAT32) for x in layers if x.inputs[1].size > _CELL_WEIGHTS}
 
 
 def _weight_gradient_as_sum(wide: Tensor, narrow: Tensor, geometry: Geometry) -> Tensor:
@@ -253,6 +264,13 @@ class _Selection:
         y = self._gemm(node.op(x, other, geometry=geometry), x, other)
         return y if y.shape == node.shape else extract(y, ranges=tuple(map(range, node.shape)))
 
+    def pack_cell_weights(self, match: Match) -> Tensor:
+        node, body = match.node, match.node.attrs["body"]
+        operands = dict(zip(body.graph[0], node.inputs, strict=True))
+        for x, (innermost, element) in _cell_weight_formats(body, self.plan).items():
+            operands[x] = self._once(ops.pack_weight, operands[x], innermost=innermost, element=element.value)
+        return node.with_inputs(list(operands.values()))
+
     def replace(self, match: Match) -> Tensor:
         node = match.node
         (x, other, *bias), geometry, method = node.inputs, node.attrs["geometry"], self._method(node)
@@ -278,8 +296,12 @@ def lower(program: Program, plan: PlanTensors) -> Program:
     expansions[batch_size] = lambda _: as_tensor(plan.batch)
     program = program.lower(keep={channel_mean, channel_variance, warp}, expansions=expansions)
     program = program.apply_rules("pooled_sums", [sum_by_window])
-    selection = Rule("select_linear_kernel", LINEAR_OPS, _Selection(program, plan).replace)
-    program = program.apply_rules("vulkan_lowering", [selection, _concat_as_tree, _transpose_streamed_weights])
+    selection = _Selection(program, plan)
+    rules = [
+        Rule("select_linear_kernel", LINEAR_OPS, selection.replace),
+        Rule("pack_cell_weights", (loop,), selection.pack_cell_weights),
+    ]
+    program = program.apply_rules("vulkan_lowering", [*rules, _concat_as_tree])
     plan.methods |= {node: Method.ADD_ROWS for node in program.nodes if node.op is add_rows}
     plan.methods |= {node: _product_method(node, plan) for node in program.nodes if node.op is matrix_product}
     return program

@@ -7,6 +7,7 @@ Invariant: the kernels of a level are independent, so one barrier between two le
 import graphlib
 import heapq
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.vulkan.kernels.group import Group, Key, Partials, Stage
@@ -92,7 +93,7 @@ def write_kernel(stages: Sequence[Stage], plan: PlanTensors, flag: int = 0) -> K
         with writer.shader.when(within(workgroup, stage.workgroups)):
             stage.write(access, assume_below(workgroup, stage.workgroups))
         workgroup -= stage.workgroups
-    return writer.finish(" | ".join(stage.label for stage in stages), total)
+    return replace(writer.finish(" | ".join(stage.label for stage in stages), total), repeats=first.repeats)
 
 
 def write_levels(stages: Sequence[Stage], plan: PlanTensors, written: Callable[[Kernel], object]) -> list[list[Kernel]]:

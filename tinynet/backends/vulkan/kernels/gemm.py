@@ -9,6 +9,7 @@ present ones out of shared memory while those loads are in flight, and then stag
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 from tinynet.backends.vulkan.kernels.expressions import Evaluator
@@ -20,8 +21,8 @@ from tinynet.backends.vulkan.kernels.fragments import (
     Fragments,
     FragmentView,
 )
-from tinynet.backends.vulkan.kernels.gemm_epilogue import Block, GemmEpilogue
-from tinynet.backends.vulkan.kernels.gemm_problem import GemmProblem, OperandFormat
+from tinynet.backends.vulkan.kernels.gemm_epilogue import Block, GemmEpilogue, TileSums
+from tinynet.backends.vulkan.kernels.gemm_problem import GemmProblem, GemmShape, OperandFormat
 from tinynet.backends.vulkan.kernels.gemm_tile import Box, GemmTile
 from tinynet.backends.vulkan.kernels.group import Group, Stage
 from tinynet.backends.vulkan.kernels.tensors import PlanTensors
@@ -37,15 +38,12 @@ _BANK_VECTORS = 8  # the vectors that shared memory serves at once
 Reader = Callable[[Index, Index, Index, Mask], Value]  # of a box: by line, column and depth, under a mask
 
 
-class _Gemm:
-    def __init__(
-        self, group: Group, plan: PlanTensors, problem: GemmProblem, engine: Engine, tile: GemmTile, batch: int
-    ) -> None:
-        self.problem, self.engine, self.tile = problem, engine, tile
-        self.shape = shape = problem.shape(plan)
+class GemmLoop:
+    """The product of one tile. It leaves each warp's fragments of C in its registers."""
+
+    def __init__(self, problem: GemmProblem, shape: GemmShape, engine: Engine, tile: GemmTile) -> None:
+        self.problem, self.shape, self.engine, self.tile = problem, shape, engine, tile
         self.threads, self.steps, self.boxes = tile.warps * engine.warp, tile.steps(shape), tile.boxes(shape)
-        self.epilogue = GemmEpilogue(group, plan, problem, engine, tile, batch)
-        self.shared_words = max(tile.staging_words(shape, engine), self.epilogue.shared_words)
         self.starts: list[list[int]] = []  # in shared memory: for A and for B, of each part of a split operand
         start = 0
         for box in self.boxes:
@@ -53,9 +51,10 @@ class _Gemm:
             self.starts.append([start + part * size for part in range(1 + engine.split)])
             start += size * (1 + engine.split)
 
-    def write(self, access: TensorAccess, workgroup: Index) -> None:
+    def write(self, access: TensorAccess, workgroup: Index) -> TileSums:
+        """Afterwards, shared memory is free for other uses."""
         shader, engine, tile, problem = access.shader, self.engine, self.tile, self.problem
-        memory = access.writer.shared(engine.vector_words, self.shared_words)
+        memory = access.writer.shared(engine.vector_words, tile.staging_words(self.shape, engine))
         fragments: Fragments
         if engine.on_matrix_units:
             fragments = CooperativeFragments(engine, shader, memory)
@@ -64,7 +63,7 @@ class _Gemm:
         along_m, along_n, _ = tile.blocks(self.shape)
         block = Block(*unflatten(workgroup, (tile.splits, along_m, problem.groups, problem.phase_count, along_n)))
         warp = unflatten(fragments.warp, (tile.warps_k, tile.warps_m, tile.warps_n))
-        count = self.epilogue.fragments_m * self.epilogue.fragments_n
+        count = math.prod(tile.fragments(self.shape, engine))
         sums = [[Variable(shader, value) for value in fragments.zero()] for _ in range(count)]
 
         memory.store(self._fetch(access, block, ZERO), engine.shape.element)
@@ -77,12 +76,12 @@ class _Gemm:
             memory.store(fetched, engine.shape.element)
         if self.steps > 1:
             shader.barrier()
-        self.epilogue.write(access, fragments, block, warp, sums)
+        return TileSums(fragments, block, warp, sums)
 
     def _readers(self, access: TensorAccess, block: Block, step: Index) -> tuple[Reader, Reader]:
         """Those of A and of B. Whatever lies past the end of K reads as zero."""
         problem, shape, tile = self.problem, self.shape, self.tile
-        evaluator, (image, other) = Evaluator(access, (), {}), problem.node.inputs
+        evaluator, (image, other) = Evaluator(access, (), {}), problem.operands
         along_k = block.split * self.steps + step
         down, across = unflatten(along_k if shape.gradient else block.m, tile.pixel_blocks(shape))
         first_line, first_column = down * tile.lines(shape), across * tile.columns
@@ -155,7 +154,7 @@ class _Gemm:
 
     def _multiply(self, fragments: Fragments, warp: Coordinates, variables: list[list[Variable]]) -> None:
         shape, engine, tile = self.shape, self.engine, self.tile
-        rows, columns = self.epilogue.fragments_m, tile.n // tile.warps_n // engine.shape.n
+        rows, columns = tile.fragments(shape, engine)[0], tile.n // tile.warps_n // engine.shape.n
         depth = tile.k // tile.warps_k // engine.shape.k
 
         @functools.cache  # neighbouring columns and taps meet the same fragment of the image, which is loaded once
@@ -194,8 +193,11 @@ def gemm_stage(
     tile: GemmTile,
     nanoseconds: float,
 ) -> Stage:
-    gemm = _Gemm(group, plan, problem, engine, tile, batch)
-    shape = gemm.shape
+    shape = problem.shape(plan)
+    gemm, epilogue = (
+        GemmLoop(problem, shape, engine, tile),
+        GemmEpilogue(group, plan, shape, problem, engine, tile, batch),
+    )
     sizes = f"{shape.products} of " * (shape.products > 1) + "×".join(map(str, shape.sizes))
     sharing = f", {shape.taps} taps share {tile.columns} columns" * (shape.taps > 1)
     label, workgroups = f"GEMM {sizes} in {engine}, {tile}{sharing}", tile.workgroups(shape)
@@ -204,8 +206,8 @@ def gemm_stage(
         gemm.threads,
         workgroups,
         nanoseconds,
-        gemm.write,
+        lambda access, workgroup: epilogue.write(access, gemm.write(access, workgroup)),
         engine.on_matrix_units,
-        gemm.shared_words,
-        gemm.epilogue.partials,
+        max(tile.staging_words(shape, engine), epilogue.shared_words),
+        epilogue.partials,
     )

@@ -15,7 +15,7 @@ from tinynet.backends.vulkan.kernels.accumulators import State, Totals
 from tinynet.backends.vulkan.kernels.elementwise import power_of_two_dividing, vector_width
 from tinynet.backends.vulkan.kernels.exchange import Exchange
 from tinynet.backends.vulkan.kernels.fragments import Engine, Fragments
-from tinynet.backends.vulkan.kernels.gemm_problem import WEIGHT_WIDE_AXIS, GemmProblem
+from tinynet.backends.vulkan.kernels.gemm_problem import WEIGHT_WIDE_AXIS, GemmProblem, GemmShape
 from tinynet.backends.vulkan.kernels.gemm_tile import GemmTile
 from tinynet.backends.vulkan.kernels.group import Epilogue, Group, Partials, Point
 from tinynet.backends.vulkan.kernels.tensors import CHANNEL_AXIS, Layout, PlanTensors, dimensions
@@ -39,6 +39,26 @@ class Block(NamedTuple):
     n: Index
 
 
+class TileSums(NamedTuple):
+    """A workgroup's tile of C, as fragments in the registers of its warps."""
+
+    fragments: Fragments
+    block: Block
+    warp: Coordinates  # along K, M and N
+    variables: Sequence[Sequence[Variable]]  # of each fragment
+
+    def spill(self, shape: GemmShape, engine: Engine, tile: GemmTile, strips: int, round_: int) -> None:
+        """Stores so many rows of each warp's fragments in shared memory, in the order of the warps along K and M."""
+        (_, m, n, _), (along_k, down, across), pitch = engine.shape, self.warp, tile.sums_pitch(shape)
+        per_tap, count = tile.n // tile.warps_n // n, tile.fragments(shape, engine)[1]
+        for strip in range(strips):
+            row = ((along_k * tile.warps_m + down) * strips + strip) * m
+            for j in range(count):
+                column = across * (per_tap * n) + j // per_tap * tile.n + j % per_tap * n
+                fragment = self.variables[(round_ * strips + strip) * count + j]
+                self.fragments.store([each.get() for each in fragment], row * pitch + column, pitch)
+
+
 class _Share(NamedTuple):
     """A thread's outputs in a round: one vector of columns, in every `step`th of `rows` rows from `first_row` on."""
 
@@ -53,17 +73,23 @@ class _Share(NamedTuple):
 
 class GemmEpilogue:
     def __init__(
-        self, group: Group, plan: PlanTensors, problem: GemmProblem, engine: Engine, tile: GemmTile, batch: int
+        self,
+        group: Group,
+        plan: PlanTensors,
+        shape: GemmShape,
+        problem: GemmProblem,
+        engine: Engine,
+        tile: GemmTile,
+        batch: int,
     ) -> None:
-        self.group, self.anchor, self.problem, self.engine, self.tile = group, problem.node, problem, engine, tile
-        self.shape = shape = problem.shape(plan)
+        self.group, self.anchor, self.shape = group, group.space, shape
+        self.problem, self.engine, self.tile = problem, engine, tile
         self.dimensions, self.threads, self.n = (
             dimensions(self.anchor, batch),
             tile.warps * engine.warp,
             tile.sums_n(shape),
         )
-        self.fragments_m = tile.m // tile.warps_m // engine.shape.m  # of one warp
-        self.fragments_n = self.n // tile.warps_n // engine.shape.n
+        self.fragments_m = tile.fragments(shape, engine)[0]
         staging, strip = tile.staging_words(shape, engine), tile.strip_words(shape, engine)
         self.strips = max(
             n for n in range(1, self.fragments_m + 1) if self.fragments_m % n == 0 and (n == 1 or n * strip <= staging)
@@ -121,16 +147,6 @@ class GemmEpilogue:
             mask += exists
         return Point(at, mask, {self.anchor: total} if tile.splits > 1 else self.sums.results([total]))
 
-    def _spill(self, fragments: Fragments, warp: Coordinates, sums: Sequence[Sequence[Variable]], round_: int) -> None:
-        tile, (_, m, n, _), pitch = self.tile, self.engine.shape, self.tile.sums_pitch(self.shape)
-        per_tap = tile.n // tile.warps_n // n
-        for strip in range(self.strips):
-            row = warp[0] * self.rows + (warp[1] * self.strips + strip) * m
-            for j in range(self.fragments_n):
-                column = warp[2] * (per_tap * n) + j // per_tap * tile.n + j % per_tap * n
-                fragment = sums[(round_ * self.strips + strip) * self.fragments_n + j]
-                fragments.store([each.get() for each in fragment], row * pitch + column, pitch)
-
     def _share(self, shader: Shader, warp: Coordinates) -> _Share:
         tile, engine, vectors = self.tile, self.engine, self.n // self.width
         if not self.n_contiguous:
@@ -156,17 +172,14 @@ class GemmEpilogue:
             for each, value in zip(variables, epilogue.start(self.totals, point), strict=True):
                 each.set(value)
 
-    def write(
-        self,
-        access: TensorAccess,
-        fragments: Fragments,
-        block: Block,
-        warp: Coordinates,
-        sums: Sequence[Sequence[Variable]],
-    ) -> None:
+    def write(self, access: TensorAccess, sums: TileSums) -> None:
         """No thread may still be reading shared memory."""
+        block = sums.block
         shader, totals, vectors = access.shader, self.totals, self.n // self.width
-        memory, share = access.writer.shared(self.engine.vector_words, self.shared_words), self._share(shader, warp)
+        memory, share = (
+            access.writer.shared(self.engine.vector_words, self.shared_words),
+            self._share(shader, sums.warp),
+        )
         active = within(share.lane, self.lanes) + within(share.vector, vectors)
         first = clamp_below(share.vector, vectors) * self.width
         columns = [first + i for i in range(self.width)]
@@ -177,7 +190,7 @@ class GemmEpilogue:
         with shader.loop(rounds) as round_:
             for number in range(rounds):  # registers cannot be indexed by a variable
                 with shader.when(within(round_ - number, 1)):
-                    self._spill(fragments, warp, sums, number)
+                    sums.spill(self.shape, self.engine, self.tile, self.strips, number)
             shader.barrier(subgroup=share.in_warp)
             if totals.needs_first:
                 with shader.when(within(round_, 1)):

@@ -16,6 +16,7 @@ of the last spatial axis: neighbouring columns then meet the same cells of the i
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from tinynet._util.intmath import ceil_div
@@ -32,7 +33,7 @@ from tinynet.ops.products import matrix_product, product_depth
 WEIGHT_NARROW_AXIS, WEIGHT_WIDE_AXIS = 1, 2  # of a weight's dimensions
 _FEW_CHANNELS, _MERGED_COLUMNS = 8, 32
 
-_Place = tuple[Coordinates, Mask]
+Place = tuple[Coordinates, Mask]
 
 
 class OperandFormat(NamedTuple):
@@ -128,16 +129,16 @@ class _MergedScatterAxis(_ScatterAxis):
 class GemmProblem(Protocol):
     """Where the elements of A, B and C lie. A mask is the condition that an element exists."""
 
-    node: Tensor
+    operands: Sequence[Tensor]  # the image, and the weights or the narrow operand
     groups: int
     phase_count: int  # of the phases that have products of their own
 
     def image_at(self, group: Index, phase: Index, line: Index, column: Index, cell: Index, term: Index) -> Coordinates:
         """The image `cell` cells past the one that the first shared tap meets in this column."""
 
-    def weight_at(self, group: Index, phase: Index, channel: Index, tap: Index, term: Index) -> _Place: ...
+    def weight_at(self, group: Index, phase: Index, channel: Index, tap: Index, term: Index) -> Place: ...
 
-    def output_at(self, group: Index, phase: Index, line: Index, column: Index, channel: Index) -> _Place:
+    def output_at(self, group: Index, phase: Index, line: Index, column: Index, channel: Index) -> Place:
         """The result or, of a `weight_gradient`, the narrow operand."""
 
     def shape(self, plan: PlanTensors) -> GemmShape: ...
@@ -146,6 +147,7 @@ class GemmProblem(Protocol):
 class _Convolution:
     def __init__(self, node: Tensor, batch: int, *, sharing: bool) -> None:
         geometry: Geometry = node.attrs["geometry"]
+        self.operands: Sequence[Tensor] = node.inputs
         self.node, self.groups, self.merged = node, geometry.groups, merges_phases(node)
         kind = _MergedScatterAxis if self.merged else _ScatterAxis if node.op is scatter else _GatherAxis
         self._axes = axes = [kind(axis) for axis in geometry.axes]
@@ -178,7 +180,7 @@ class _Convolution:
             return unflatten(channel, (self._outputs, *self._phases))
         return (channel, *unflatten(phase, self._phases))
 
-    def weight_at(self, group: Index, phase: Index, channel: Index, tap: Index, term: Index) -> _Place:
+    def weight_at(self, group: Index, phase: Index, channel: Index, tap: Index, term: Index) -> Place:
         (*turns, source), (target, *phases) = unflatten(term, self._terms), self._channel_and_phases(phase, channel)
         found = [
             axis.tap(*each)
@@ -189,7 +191,7 @@ class _Convolution:
             return (ZERO, group * self._inputs + source, target, *taps), mask
         return (ZERO, group * self._outputs + target, source, *taps), mask
 
-    def output_at(self, group: Index, phase: Index, line: Index, column: Index, channel: Index) -> _Place:
+    def output_at(self, group: Index, phase: Index, line: Index, column: Index, channel: Index) -> Place:
         (sample, *pixels), (target, *phases) = unflatten(line, self._lines), self._channel_and_phases(phase, channel)
         cells = [
             axis.output(*each)
@@ -232,6 +234,7 @@ class _MatrixProduct:
 
     def __init__(self, node: Tensor, batch: int) -> None:
         self.node, self._stacks = node, dimensions(node, batch)[:2]
+        self.operands: Sequence[Tensor] = node.inputs
         self.groups = math.prod(self._stacks)
 
     def _at(self, group: Index, row: Index, column: Index, *, transposed: bool = False) -> Coordinates:
@@ -240,10 +243,10 @@ class _MatrixProduct:
     def image_at(self, group: Index, phase: Index, line: Index, column: Index, cell: Index, term: Index) -> Coordinates:
         return self._at(group, line, term, transposed=self.node.attrs["transpose_a"])
 
-    def weight_at(self, group: Index, phase: Index, channel: Index, tap: Index, term: Index) -> _Place:
+    def weight_at(self, group: Index, phase: Index, channel: Index, tap: Index, term: Index) -> Place:
         return self._at(group, term, channel, transposed=self.node.attrs["transpose_b"]), ()
 
-    def output_at(self, group: Index, phase: Index, line: Index, column: Index, channel: Index) -> _Place:
+    def output_at(self, group: Index, phase: Index, line: Index, column: Index, channel: Index) -> Place:
         return self._at(group, line, channel), inside((line, channel), self.node.shape[1:])
 
     def _is_contiguous(self, x: Tensor, at: Coordinates, plan: PlanTensors) -> bool:

@@ -69,6 +69,10 @@ class GemmTile(NamedTuple):
         """The columns of the tile of C."""
         return self.n * shape.taps if shape.gradient else self.n
 
+    def fragments(self, shape: GemmShape, engine: Engine) -> tuple[Any, Any]:
+        """One warp's fragments of C, along M and along N."""
+        return self.m // self.warps_m // engine.shape.m, self.sums_n(shape) // self.warps_n // engine.shape.n
+
     def sums_apart(self, shape: GemmShape, engine: Engine) -> Any:
         """Whether each step's products are summed on their own, and that result is added in ordinary arithmetic."""
         in_step = 3 * self.k // self.warps_k // engine.shape.k * (1 if shape.gradient else shape.taps)

@@ -123,6 +123,7 @@ class Stage:
     writes: Sequence[Key] = ()
     coherent: Sequence[Key] = ()  # what its threads both write and read
     mergeable: bool = False  # whether it is light enough to share a dispatch with other stages
+    repeats: int = 1  # dispatches in a row, each with its number as the first push constant and a barrier after it
     waves: int = 1  # the most workgroups that `nanoseconds` allows for on one multiprocessor
 
     @property

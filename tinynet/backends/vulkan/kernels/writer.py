@@ -47,6 +47,7 @@ class Kernel:
     bindings: tuple[Binding, ...]
     descriptors: int  # one for each page of each binding
     subgroup_size: int | None = None  # if it requires full subgroups of one size
+    repeats: int = 1  # as for a `Stage`
 
 
 class KernelWriter:

@@ -1,7 +1,7 @@
 """A dispatch graph with its tensors placed in a device's memory."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from tinynet.backends.vulkan.compiler.dispatch_graph import DispatchGraph
 from tinynet.backends.vulkan.driver.commands import Commands, Dispatch, bind, independent_sets
@@ -10,6 +10,12 @@ from tinynet.backends.vulkan.driver.memory import Region, allocate
 from tinynet.backends.vulkan.kernels.writer import Kernel
 from tinynet.backends.vulkan.runtime.staging import Staging
 from tinynet.ir.tensor import Tensor, constant
+
+
+def _with_repeats(dispatches: list[Dispatch]) -> Iterator[list[Dispatch]]:
+    for turn in range(max(each.kernel.repeats for each in dispatches)):
+        due = [each for each in dispatches if turn < each.kernel.repeats]
+        yield [each._replace(pushed=(turn, 0, 0)) if each.kernel.repeats > 1 else each for each in due]
 
 
 class Plan:
@@ -25,7 +31,8 @@ class Plan:
         bound = iter(bind(device, graph.kernels, places))
 
         def separated(levels: Sequence[Sequence[Kernel]]) -> list[list[Dispatch]]:
-            return [part for level in levels for part in independent_sets(itertools.islice(bound, len(level)))]
+            parts = [part for level in levels for part in independent_sets(itertools.islice(bound, len(level)))]
+            return [each for part in parts for each in _with_repeats(part)]
 
         setup, self.step, commit = map(separated, (graph.setup, graph.step, graph.commit))
         self.commit = [dispatch for part in commit for dispatch in part]
