@@ -37,7 +37,7 @@ def test_a_cell_of_two_dense_layers_and_a_state_of_one_value(gpu):
 
 
 def test_a_cell_whose_weights_outgrow_the_registers_reads_them_transposed(gpu):
-    net = tn.Sequential([tn.RNN(230)], (1, 3), backend=gpu, seed=0)
+    net = tn.Sequential([tn.RNN(130)], (1, 3), backend=gpu, seed=0)
     x = np.random.default_rng(0).normal(size=(1, 1, 3)).astype(np.float32)
     np.testing.assert_allclose(net.predict(x), net.to("numpy").predict(x), atol=1e-6)
 
@@ -58,7 +58,7 @@ def test_products_of_two_activations_in_the_gemm_kernel(gpu, vulkan):
     assert "GEMM 4 of" in checked_plan(case, vulkan(PlanOptions(linear="gemm"), matrices=matrices))
 
 
-@pytest.mark.parametrize("layer", [tn.GRU(5, sequences=True), tn.LSTM(3)], ids=["gru", "lstm"])
+@pytest.mark.parametrize("layer", [tn.GRU(15, sequences=True), tn.LSTM(4)], ids=["gru", "lstm"])
 def test_a_wide_cell_takes_a_dispatch_for_each_step(vulkan, layer):
     assert "loop of 3 dispatches" in checked_plan(
         Case("wide", [(2, 3)], 2, [layer]), vulkan(PlanOptions(linear="gemm"))

@@ -12,6 +12,7 @@ from tinynet.backends.vulkan.spirv.elements import Element
 MAX_VALUES = 2**31 - 2**16  # in one tensor, over the whole batch: shaders index with 32 bits, and tiles overhang
 MIN_BUFFERS = 14  # a fused kernel's operands and results, and the flags of the checks
 WARP = 32  # the threads that run in lockstep; only cost models and the float32 GEMM's lane pattern assume this
+REGISTER_STEP = 8  # a thread gets a multiple of this many
 SOFTWARE_TURNS = 60_000  # Mesa's software device silently ends a thread's loops after 65,535 turns in all
 
 

@@ -16,13 +16,13 @@ from tinynet.backends.vulkan.kernels.fragments import Engine
 from tinynet.backends.vulkan.kernels.gemm_problem import GemmShape, OperandFormat
 from tinynet.backends.vulkan.kernels.gemm_tile import GemmTile
 from tinynet.backends.vulkan.kernels.reduction import MAX_TURNS
-from tinynet.backends.vulkan.machine import Machine
+from tinynet.backends.vulkan.machine import REGISTER_STEP, Machine
 from tinynet.backends.vulkan.spirv.elements import Element
 from tinynet.backends.vulkan.spirv.memory import VECTOR_WORDS
 from tinynet.ir.tensor import Array
 
 _MIN_WARPS, _MAX_WARPS = 2, 16
-_BASE_REGISTERS, _REGISTER_STEP = 32, 8
+_BASE_REGISTERS = 32
 _MAX_LOADS, _MAX_SOFTWARE_VECTORS = 64, 4  # of a thread in a step; each is unrolled code
 _MAX_PRODUCTS, _MAX_SOFTWARE_PRODUCTS, _MAX_FLOAT_PRODUCTS = 216, 6, 16  # of fragments, in a warp's step; likewise
 _SPLIT_WAVES = (0.5, 1, 2, 3, 4)  # split-K aims at this many workgroups on each multiprocessor
@@ -87,7 +87,7 @@ def nanoseconds(shape: GemmShape, engine: Engine, t: GemmTile, machine: Machine)
     a, costs, (element, m, n, k) = _Analysis(shape, engine, t), machine.gemm, engine.shape
     steps, each = t.steps(shape), ceil_div(t.workgroups(shape), machine.units)
     shared = np.maximum(t.staging_words(shape, engine), t.strip_words(shape, engine)) + _SHARED_WORDS_OVERHEAD
-    registers = np.minimum(np.ceil(a.registers / _REGISTER_STEP) * _REGISTER_STEP, machine.thread_registers)
+    registers = np.minimum(np.ceil(a.registers / REGISTER_STEP) * REGISTER_STEP, machine.thread_registers)
     resident = np.minimum(machine.unit_registers // (registers * a.threads), machine.unit_shared_words // shared)
     resident = np.clip(resident, 1, np.minimum(machine.unit_threads // a.threads, machine.unit_workgroups))
 

@@ -49,8 +49,8 @@ _STENCIL_TERMS, _POOLING_STENCIL_TERMS = 81, 9
 _UNPACKED_FIRST_CONVOLUTION = 2**13  # weights
 _PACKED_DECONVOLUTION = 2**22  # multiply-adds
 _CONCAT_PARTS = 6
-_CELL_WEIGHTS = 3 * 2**14  # three quarters of a multiprocessor's registers
-_WIDE_CELL_WEIGHTS = 160_000  # reading more at each step takes one multiprocessor longer than a dispatch
+_CELL_WEIGHTS = 2**14  # a cell with more may not hold them all in registers
+_WIDE_CELL_WEIGHTS = 220_000  # reading more at each step takes one multiprocessor longer than a dispatch
 
 
 def engine_for(node: Tensor, plan: PlanTensors) -> Engine | None:

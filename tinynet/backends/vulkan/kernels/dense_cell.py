@@ -19,7 +19,7 @@ from tinynet.backends.vulkan.kernels.expressions import Evaluator
 from tinynet.backends.vulkan.kernels.loop_body import LoopBody, LoopRun
 from tinynet.backends.vulkan.kernels.tensors import PlanTensors
 from tinynet.backends.vulkan.kernels.writer import TensorAccess
-from tinynet.backends.vulkan.machine import WARP, Machine
+from tinynet.backends.vulkan.machine import REGISTER_STEP, WARP, Machine
 from tinynet.backends.vulkan.spirv.elements import Element
 from tinynet.backends.vulkan.spirv.indices import ZERO, Coordinates, Index, Mask, clamp_below, within
 from tinynet.backends.vulkan.spirv.memory import VECTOR_WORDS, Store
@@ -32,7 +32,7 @@ from tinynet.passes.loops import Body
 
 _MAX_SAMPLES = 4
 _THREAD_COUNTS = (32, 64, 128, 256, 384, 512, 1024)
-_BASE_REGISTERS = 16  # for addresses and the formulas' own values
+_BASE_REGISTERS = 28  # for addresses and the formulas' own values; a cell that spills takes three times as long
 _SUM_CHAINS = 4  # independent sums of a thread, which hide the latency of a multiply-add
 _STREAMED_WEIGHTS = 32  # that a thread loads at once, of those that its registers do not hold
 _SOFTWARE_WEIGHTS = 4  # both resident and streamed, as long code is slow to compile
@@ -147,7 +147,8 @@ class DenseCell(LoopBody):
         self.depths = dense_depths(body)
         dense = [node for node in self.depths if is_dense_layer(node, body)]
         held = sum(ceil_div(x.size, width) * (1 if axis is None else 2) for x, axis in body.inputs if len(x.shape) < 2)
-        registers = min(machine.unit_registers // threads, machine.thread_registers) - _BASE_REGISTERS - held
+        registers = min(machine.unit_registers // threads, machine.thread_registers) // REGISTER_STEP * REGISTER_STEP
+        registers -= _BASE_REGISTERS + held
         self.products: list[_Product] = []
         self.shared_words = 0
         for node in dense:
