@@ -244,6 +244,7 @@ def test_each_form_of_convolution_at_awkward_sizes(tmp_path):
         tn.Conv2D(2, (3, 2), padding=[(0, 4), (3, 1)], dilation=2)(wide),
         tn.Deconv2D(7, (2, 4), padding=[(1, 0), (4, 1)], activation="tanh")(x),
         tn.Deconv2D(9, 3, stride=2, padding=1)(wide),
+        tn.Conv2D(9, (5, 2), padding=(2, 0))(x[:, :2] * 2),  # taller than its input
         tn.GlobalMaxPool2D()(tn.Conv2D(10, (3, 5), groups=10, stride=(2, 1), padding="same")(wide)),
     ]
     net, values = tn.Graph(x, outputs, backend="numpy", seed=0), samples(1, 3, 19, 35)
