@@ -33,11 +33,6 @@ typedef char tinynet_needs_an_int_of_32_bits[sizeof(int) >= 4 ? 1 : -1];
 #else
 #define TINYNET_VECTOR_LOOP
 #endif
-#if defined(__clang__) && (defined(__SSE2__) || defined(__ARM_NEON)) /* So would Clang, for a loop of one vector. */
-#define TINYNET_ONE_VECTOR_LOOP _Pragma("clang loop unroll(disable)")
-#else
-#define TINYNET_ONE_VECTOR_LOOP TINYNET_VECTOR_LOOP
-#endif
 #if defined(__GNUC__) && !defined(__clang__) /* GCC would merge turns of the loop, and spill the sums from registers. */
 #define TINYNET_ONE_TURN __asm__ __volatile__("" :)
 #else

@@ -15,7 +15,6 @@ Index: TypeAlias = Sequence[str]  # a C expression for the position along each a
 C_TYPES = {"float32": "float", "int8": "int8_t", "uint8": "uint8_t", "int32": "int32_t"}
 INDENT = "    "
 _VALUES_PER_LINE = {"float32": 7, "int8": 18, "int32": 10}
-_ONE_VECTOR = ("8", "16")  # the turns of a loop that fills one vector of floats
 _LONGEST_COMMENT = 200
 _DECLARATION = re.compile(r" *const \w+ \*?(\w+) = ")
 
@@ -124,7 +123,7 @@ class Code:
             yield "0"
             return
         if vector:
-            self.add("TINYNET_ONE_VECTOR_LOOP" if str(stop) in _ONE_VECTOR else "TINYNET_VECTOR_LOOP")
+            self.add("TINYNET_VECTOR_LOOP")
         with self.block(f"for (int {name} = 0; {name} < {stop}; {name}{'++' if step == 1 else f' += {step}'})"):
             yield name
 
