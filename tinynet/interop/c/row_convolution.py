@@ -18,7 +18,8 @@ from tinynet.ops.convolution import scatter
 _LANES, _MOST_COLUMNS = 16, 32  # of a vector, and of a tile
 _ACCUMULATORS = 12  # the vectors of a tile
 _BAND_ROWS = 16  # of the output. The rows that two bands share are copied twice, so a band should not be too low.
-_MOST_OUTPUTS, _MOST_INPUTS = 8, 16
+_MOST_OUTPUTS = 7  # With more, the next window op would copy the result to put its channels side by side.
+_MOST_INPUTS = 16
 _FEWEST_COLUMNS = 12
 
 
