@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ import tinynet as tn
 from benchmarks.task import Array, Run
 from tinynet.inference.predictor import trace_inference
 from tinynet.ops.convolution import gather, scatter
+from tinynet.ops.integer import INT8_MAX
 
 _TOLERANCE = 0.02  # of an output's largest value; int8 files round differently in each runtime
 
@@ -43,6 +45,16 @@ class ModelFile:
     def is_onnx(self) -> bool:
         return self.path.suffix == ".onnx"
 
+    @property
+    def input_type(self) -> np.dtype[Any]:
+        """The type that the file declares. tinynet takes the same values as floats."""
+        if not self.is_onnx:
+            return np.dtype(np.float32)
+        import onnx
+
+        declared = onnx.load(self.path, load_external_data=False).graph.input[0].type.tensor_type.elem_type
+        return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(declared))
+
     def load(self, backend: str = "auto") -> tn.Graph:
         if self.is_onnx:
             return tn.load_onnx(self.path, backend, input_shape=self.input_shape)
@@ -63,9 +75,10 @@ class ModelFile:
         return 1
 
     def data(self, samples: int) -> tuple[Array, Array]:
-        """Inputs from 0 to 1, as images are, and no targets."""
+        """Inputs from 0 to 1, as images are, or whole numbers that fit any byte, and no targets."""
         shape = samples, *self.load("numpy").inputs[0].shape
-        return np.random.default_rng(0).random(shape, np.float32), np.empty((samples, 0))
+        x = np.random.default_rng(0).random(shape, np.float32)
+        return x if self.input_type.kind == "f" else np.floor(x * INT8_MAX), np.empty((samples, 0))
 
     def checked(self, run: Run, x: Array) -> Run:
         """Refuse to time a runtime whose list of outputs differs from tinynet's."""

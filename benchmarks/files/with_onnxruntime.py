@@ -13,4 +13,4 @@ def build(model: ModelFile, task: Task, x: Array, y: Array) -> Run:
         path = model.path if model.is_onnx else Path(folder, "net.onnx")
         if not model.is_onnx:
             model.load().export_onnx(path, any_size=False)
-        return model.checked(repeated(predictor(path, task, x)), x)
+        return model.checked(repeated(predictor(path, task, x.astype(model.input_type))), x)

@@ -135,20 +135,22 @@ typedef struct {
 /* Output cell i reads the input cells from i * stride - offset on, of which those outside the axis count as zero. */
 typedef struct {
     int64_t input_size, output_size, kernel, stride, offset;
-} DepthwiseAxis;
+} WindowAxis;
 
-/* KERNEL_DEPTHWISE convolves one sample in NCHWc layout, with weights as [channel block][tap][lane]. On floats, each
- * channel has its own input. On integers, each channel reads the word of the input that has its own position. */
+/* KERNEL_SLIDING_WINDOW writes one sample in NCHWc layout. Weights are [channel block][input channel][tap][lane].
+ * - With UKERNEL_LANEWISE or UKERNEL_POOL_MAX, each channel reads its own channel of an input in NCHWc layout.
+ * - With UKERNEL_INT16X2 or UKERNEL_INT8X4_SWAPPED, it reads the word of that input which has its own position.
+ * - With UKERNEL_BROADCAST, it reads all `input_channels` of a plain input, which are `input_stride` apart. */
 typedef struct {
-    Ref input, output, weights, bias, scale; /* the last two may be null */
-    int64_t channel_blocks, input_stride, output_stride, weight_stride;
-    DepthwiseAxis rows, columns;
+    Ref input, output, weights, bias, scale; /* the last three are null if there are none */
+    int64_t channel_blocks, input_channels, input_stride, output_stride, weight_stride;
+    WindowAxis rows, columns;
     Epilogue epilogue;
-    MicroKernel ukernel; /* UKERNEL_LANEWISE, UKERNEL_INT16X2 or UKERNEL_INT8X4_SWAPPED */
+    MicroKernel ukernel;
     int split_rows;
-} DepthwiseArgs;
+} SlidingWindowArgs;
 
-enum { DEPTHWISE_TILE = 8, DEPTHWISE_MAX_WIDTH = 7 };
+enum { WINDOW_TILE = 8, WINDOW_MAX_WIDTH = 7 };
 
 /* Winograd's F(m x m, r x r), which computes a tile of m x m outputs of a filter with r x r taps. */
 typedef enum { WINOGRAD_F2_3, WINOGRAD_F4_2, WINOGRAD_F4_3, WINOGRAD_F2_5 } WinogradForm;
@@ -416,6 +418,14 @@ typedef struct {
     Epilogue epilogue;
 } QuantizeArgs;
 
+/* KERNEL_QUANTIZE_INPUT does KERNEL_PACK_INPUT and then KERNEL_QUANTIZE, to a block of vectors of words. */
+typedef struct {
+    Ref to;
+    int64_t count;           /* the floats in a sample */
+    int array, check_finite; /* as in TransferArgs */
+    Epilogue epilogue;
+} QuantizeInputArgs;
+
 typedef enum {
     KERNEL_IGEMM,
     KERNEL_WINOGRAD_FILTERS,
@@ -423,12 +433,13 @@ typedef enum {
     KERNEL_WINOGRAD_GRADIENT,
     KERNEL_WINOGRAD_NCHWC_FILTERS,
     KERNEL_WINOGRAD_NCHWC,
-    KERNEL_DEPTHWISE,
+    KERNEL_SLIDING_WINDOW,
     KERNEL_ELEMENTWISE,
     KERNEL_COPY,
     KERNEL_CLEAR,
     KERNEL_POLYPHASE,
     KERNEL_PACK_INPUT,
+    KERNEL_QUANTIZE_INPUT,
     KERNEL_UNPACK_OUTPUT,
     KERNEL_REDUCE_PARTIALS,
     KERNEL_TAKE_ROWS,

@@ -10,7 +10,7 @@
 #include "kernels/warp.h"
 #include "kernels/polyphase.h"
 #include "kernels/igemm.h"
-#include "kernels/depthwise.h"
+#include "kernels/sliding_window.h"
 #include "kernels/winograd.h"
 #include "kernels/winograd_nchwc.h"
 #include "kernels/recurrence.h"
@@ -89,12 +89,13 @@ const Isa ISA = {
             [KERNEL_WINOGRAD_GRADIENT] = winograd_gradient_kernel,
             [KERNEL_WINOGRAD_NCHWC_FILTERS] = winograd_nchwc_filters_kernel,
             [KERNEL_WINOGRAD_NCHWC] = winograd_nchwc_kernel,
-            [KERNEL_DEPTHWISE] = depthwise_kernel,
+            [KERNEL_SLIDING_WINDOW] = sliding_window_kernel,
             [KERNEL_ELEMENTWISE] = elementwise_kernel,
             [KERNEL_COPY] = copy_kernel,
             [KERNEL_CLEAR] = clear_kernel,
             [KERNEL_POLYPHASE] = polyphase_kernel,
             [KERNEL_PACK_INPUT] = pack_input_kernel,
+            [KERNEL_QUANTIZE_INPUT] = quantize_input_kernel,
             [KERNEL_UNPACK_OUTPUT] = unpack_output_kernel,
             [KERNEL_REDUCE_PARTIALS] = reduce_partials_kernel,
             [KERNEL_TAKE_ROWS] = take_rows_kernel,

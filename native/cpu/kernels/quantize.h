@@ -1,6 +1,8 @@
 /* Quantization, from floats to words that each hold two channels in 16 bits or four in 8. */
 #pragma once
 
+#include "kernels/copy.h"
+
 /* Scales, clamps and rounds to the nearest integer, ties away from zero. For `is_signed`, see below. */
 INLINE ivec requantize(vec x, const Epilogue *epilogue, bool is_signed) {
     x = vec_min(splat(epilogue->high), vec_max(splat(epilogue->low), x * epilogue->inverse_scale));
@@ -33,6 +35,23 @@ INLINE vec pack_word(const ivec *integers, int count, bool is_signed) {
     return (vec)word;
 }
 
+/* A vector of words from adjacent floats, of which `count` are left. NaN is added to `nonfinite` if one is not finite.
+ */
+INLINE vec quantize_adjacent(const float *from, int64_t count, int channels_per_word, const Epilogue *epilogue,
+                             vec *nonfinite) {
+    vec x[4], zeros = splat(0);
+    ivec integers[4];
+    UNROLL for (int k = 0; k < channels_per_word; k++) {
+        const int64_t first = min_i64(k * LANES, count);
+        x[k] = load_upto(from + first, count - first);
+        zeros = mul_add(x[k], splat(0), zeros);
+    }
+    *nonfinite += zeros;
+    interleave(x, channels_per_word, true);
+    UNROLL for (int k = 0; k < channels_per_word; k++) integers[k] = requantize(x[k], epilogue, true);
+    return pack_word(integers, channels_per_word, true);
+}
+
 INLINE void quantize_words(const QuantizeArgs *args, const Context *context, int channels_per_word) {
     const float *from = address_of(&args->from, context);
     float *to = address_of(&args->to, context);
@@ -40,17 +59,13 @@ INLINE void quantize_words(const QuantizeArgs *args, const Context *context, int
     ivec integers[4];
     if (args->adjacent) {
         const int64_t count = args->count;
+        vec ignored = splat(0);
         const Range shard = shard_words(ceil_div(count, channels_per_word), LANES, context);
         for (int64_t c = 0; c < args->channels; c++, from += args->from_stride, to += args->to_stride)
             for (int64_t w = shard.start; w < shard.stop; w += LANES) {
-                vec x[4];
-                UNROLL for (int k = 0; k < channels_per_word; k++) {
-                    const int64_t first = min_i64(w * channels_per_word + k * LANES, count);
-                    x[k] = load_upto(from + first, count - first);
-                }
-                interleave(x, channels_per_word, true);
-                UNROLL for (int k = 0; k < channels_per_word; k++) integers[k] = requantize(x[k], &epilogue, true);
-                store_upto(to + w, pack_word(integers, channels_per_word, true), shard.stop - w);
+                const int64_t done = w * channels_per_word;
+                store_upto(to + w, quantize_adjacent(from + done, count - done, channels_per_word, &epilogue, &ignored),
+                           shard.stop - w);
             }
         return;
     }
@@ -78,4 +93,34 @@ static void quantize_kernel(const void *arguments, const Context *context) {
         quantize_words(args, context, 2);
     else
         quantize_words(args, context, 4);
+}
+
+INLINE void quantize_samples(const QuantizeInputArgs *args, const Context *context, int channels_per_word) {
+    const Epilogue epilogue = args->epilogue;
+    const Range shard = shard_words(ceil_div(args->count, channels_per_word), LANES, context);
+    const float *array = context->bases[args->array];
+    float *to = address_of(&args->to, context);
+    vec nonfinite = splat(0), tile[LANES];
+    for (int lane = 0; lane < context->lanes; lane += LANES)
+        for (int64_t w = shard.start; w < shard.stop; w += LANES) {
+            const int64_t done = w * channels_per_word;
+            for (int n = 0; n < LANES; n++) {
+                const int64_t sample = context->row + min_i64(lane + n, context->valid_lanes - 1);
+                const float *row = array + args->count * (context->order ? context->order[sample] : sample);
+                tile[n] = quantize_adjacent(row + done, args->count - done, channels_per_word, &epilogue, &nonfinite);
+            }
+            transpose_matrix(to + w * context->lanes + lane, context->lanes, (const float *)tile, LANES, LANES,
+                             min_i64(LANES, shard.stop - w));
+        }
+    if (args->check_finite && sum_lanes(nonfinite) != 0) report_nonfinite(context);
+}
+
+/* Quantizes samples before it transposes them, when they are a quarter or half the size. Lanes without a sample repeat
+ * the last one. Requires: blocks of several samples. Shards divide the words of a sample. */
+static void quantize_input_kernel(const void *arguments, const Context *context) {
+    const QuantizeInputArgs *args = arguments;
+    if (args->epilogue.channels_per_word == 2)
+        quantize_samples(args, context, 2);
+    else
+        quantize_samples(args, context, 4);
 }

@@ -10,6 +10,12 @@ INLINE vec polynomial(vec x, const float *coefficients, int count) {
     return sum;
 }
 
+/* Rounds to the nearest whole number, ties to even, as adding 2^23 does. Larger floats are whole already. */
+INLINE vec vec_round(vec x) {
+    const vec rounder = (vec)(((ivec)x & INT32_MIN) | (ivec)splat(0x1p23f));
+    return vec_select(vec_abs(x) < 0x1p23f, (x + rounder) - rounder, x);
+}
+
 /* Cody-Waite range reduction, x = n ln 2 + r with ln 2 in two parts, and then a Taylor polynomial in r. */
 INLINE vec vec_exp(vec x) {
     const float rounder = 12582912.0f + 126; /* adding 1.5 * 2^23 leaves the nearest whole number in the low bits */

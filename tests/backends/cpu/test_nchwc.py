@@ -9,6 +9,7 @@ import pytest
 import tinynet as tn
 from tests.helpers.cpu_plans import FORCINGS, SINGLE_SAMPLE_FORCINGS, Forcing, Recording, forced, with_machine
 from tinynet import ops
+from tinynet.ops.integer import quantize_linear
 
 
 def randomized(net, seed):
@@ -61,7 +62,31 @@ def test_depthwise_windows_at_every_edge(width, stride, kind, cpu_backend):
     if kind != "float32":
         net = without_biases(net.quantize(x, tolerance=None))
     plan = predicted_plan(net, x, in_nchwc(cpu_backend, seed), 1e-5 if kind == "float32" else 0)
-    assert kernels_in(plan).count("depthwise") == 1
+    assert kernels_in(plan).count("sliding_window") == 1
+
+
+@pytest.mark.parametrize(("width", "stride"), [(2, 2), (3, 1), (3, 2), (5, 1), (5, 2), (7, 1)])
+def test_first_layers_and_pooling_slide_their_windows(width, stride, cpu_backend):
+    """The machine has slow GEMMs. The values are negative, so that padding would win a maximum."""
+    pooling = tn.MaxPool2D(min(width, 3), stride=stride, padding="same")
+    layers = [tn.Conv2D(21, (3, width), stride=stride, padding="same"), tn.Activation("tanh"), pooling]
+    net = tn.Sequential(layers, (3, 9, 41 + width), backend="numpy", seed=width)
+    layers[0].bias = np.linspace(-2, 0, 21)
+    backend = with_machine(in_nchwc(cpu_backend, width), k_step_cycles=100)
+    plan = predicted_plan(net, np.random.default_rng(0).normal(size=(2, 3, 9, 41 + width)), backend)
+    assert kernels_in(plan).count("sliding_window") == 2
+
+
+@pytest.mark.parametrize("inputs", [2, 67])
+@pytest.mark.parametrize("forcing", FORCINGS[4:], ids=str)
+def test_vectors_are_quantized_on_their_way_into_a_block(forcing, inputs, cpu_backend):
+    x = np.random.default_rng(0).normal(size=(37, inputs))
+    net = without_biases(tn.Sequential([tn.Dense(5)], (inputs,), backend="numpy", seed=0).quantize(x, tolerance=None))
+    plan = predicted_plan(net, x, forced(cpu_backend, forcing, isolate_buffers=True), 0)
+    assert kernels_in(plan)[0] == "quantize_input"
+    x[36, -1] = np.inf
+    with pytest.raises(ValueError, match="sample 36 of x holds inf"):
+        net.predict(x)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -139,3 +164,10 @@ def test_images_with_few_channels_last_are_transposed(channels, cpu_backend):
     net = tn.Graph(image, ops.transpose(ops.tanh(ops.transpose(image, axes=(2, 0, 1))), axes=(1, 2, 0)))
     backend = forced(cpu_backend, Forcing(0, 1, 2, False), isolate_buffers=True)
     predicted_plan(net, np.random.default_rng(0).normal(size=(2, 7, 11, channels)), backend)
+
+
+def test_an_imported_models_rounding_is_one_instruction(cpu_backend):
+    x = np.array([[-300, -2.5, -1.5, -0.5, 0.49999997, 0.5, 1.5, 2.5, 2.5000002, 2**23 + 1, 1e30]], np.float32)
+    values = tn.Input(x.shape[1:])
+    net = tn.Graph(values, quantize_linear(values, scale=1.0, zero_point=3, unsigned=False))
+    assert "fused_round" in predicted_plan(net, x, cpu_backend, 0)

@@ -59,7 +59,7 @@ def test_a_separable_convolution_of_one_image_stays_in_nchwc_layout(cpu_backend)
     tn.Sequential(layers, (32, 15, 15), backend=backend).predict(np.ones((1, 32, 15, 15)))
     per_block = backend.explain(1).partition("(for each block)")[2]
     kernels = re.findall(r"(\w+) \[", per_block)
-    assert kernels == ["pack_input", "igemm", "depthwise", "igemm", "copy", "unpack_output"]
+    assert kernels == ["pack_input", "igemm", "sliding_window", "igemm", "copy", "unpack_output"]
     assert per_block.count("channels across lanes") == 3
 
 

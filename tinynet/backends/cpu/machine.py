@@ -84,10 +84,10 @@ class Machine:
     copy_cycles: float = 50
     copy_cycles_per_vector: float = 3
     transposition_slowdown: float = 2  # of a copy from or to NCHWc layout
+    plain_layout_slowdown: float = 1.25  # against NCHWc: loads straddle cache lines, and threads share more of them
     bfloat16_copy_slowdown: float = 2.5  # of a copy that rounds two floats into each word
     scalar_copy_width: int = 2  # words that a scalar copy moves in the time of one vector
     polyphase_row_phase_overhead: float = 0.125  # relative, for each row phase of a polyphase copy
-    polyphase_pooling_slowdown: float = 3  # of pooling on one sample, against a plain copy
     elementwise_cycles: float = 100
     elementwise_cycles_per_operation: float = 1  # for one vector and one unit of an instruction's cost
     elementwise_tile_cycles: float = 200  # for each tile that a per-channel operand forces
@@ -128,6 +128,7 @@ class Machine:
     chain_shard_l2_fraction: float = 0.25  # the share of L2 that one shard of a chain may fill
     min_vectors_per_row_range: int = 6
     min_bfloat16_speedup: float = 1.15  # a smaller gain is not worth the precision
+    min_speedup_on_one_sample: float = 1.05  # to use threads, which lose much when their cores are far apart
     max_private_copies: int = 4  # in larger thread groups, one shared copy is cheaper than one for each thread
     unshared_bytes_per_thread: int = 4 * MIB  # up to this size, buffers do not reuse each other's memory
     min_winograd_speedup: float = 1.08  # a smaller estimated gain is within the error of the models

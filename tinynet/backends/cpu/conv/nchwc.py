@@ -6,7 +6,7 @@ Invariant: lanes past the last channel hold arbitrary values, which never reach 
 Method: convolution on the channel-blocked layout NCHWc, [channel block][cell][lane], as in oneDNN.
 
 M is the output pixels, N the channel blocks (times the phases), and K the input channels times the taps. A depthwise op
-that depthwise.py cannot take multiplies its input by its weights lane by lane, with each channel block as a group.
+that sliding_window.py cannot take multiplies its input by its weights lane by lane, with each channel block as a group.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.cpu.buffers import Stage
-from tinynet.backends.cpu.conv import depthwise
+from tinynet.backends.cpu.conv import sliding_window
 from tinynet.backends.cpu.conv.igemm import (
     MIN_ITEMS_PER_SHARD,
     MIN_TILES_FOR_PASSES,
@@ -26,13 +26,13 @@ from tinynet.backends.cpu.conv.igemm import (
     split_groups_or,
 )
 from tinynet.backends.cpu.conv.indirection import WHOLE, direct_blocks, largest_block, outer_sum, strided
-from tinynet.backends.cpu.conv.nchwc_views import allocate_nchwc, from_nchwc, to_nchwc
+from tinynet.backends.cpu.conv.nchwc_views import allocate_nchwc, from_nchwc, splits_pixels, to_nchwc
 from tinynet.backends.cpu.conv.operands import LinearOperands
 from tinynet.backends.cpu.conv.packing import Packing
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.kernels.copy import copy_cycles
 from tinynet.backends.cpu.machine import Target
-from tinynet.backends.cpu.plan_builder import PlanBuilder
+from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
 
 # For the micro-kernel of an op's type: the channels in a word, and the micro-kernels of its GEMM and of a depthwise op.
 _WORD_CHANNELS = {lib.UKERNEL_BROADCAST: 1, lib.UKERNEL_INT16X2: 2, lib.UKERNEL_INT8X4: 4}
@@ -43,7 +43,7 @@ _DEPTHWISE_UKERNELS = _GEMM_UKERNELS | {lib.UKERNEL_BROADCAST: lib.UKERNEL_LANEW
 def _is_depthwise(conv: ConvProblem, ukernel: int) -> bool:
     """Whether each lane needs only the input's word at its own position, and there is a kernel for that."""
     lanewise = conv.groups > 1 and conv.inputs == 1 and conv.outputs == _WORD_CHANNELS[ukernel]
-    return lanewise and conv.y.in_size * conv.x.in_size > 1 and (conv.outputs == 1 or depthwise.has_kernel(conv))
+    return lanewise and conv.y.in_size * conv.x.in_size > 1 and (conv.outputs == 1 or sliding_window.has_kernel(conv))
 
 
 def keeps_layout(conv: ConvProblem, ukernel: int) -> bool:
@@ -55,18 +55,31 @@ def _copy_cycles(target: Target, words: int) -> float:
     return copy_cycles(target.machine, words, target.simd_width)
 
 
+def _gemm_cycles(target: Target, conv: ConvProblem, ukernel: int) -> float:
+    m, k = ceil_div(conv.output_cells, conv.phases), ceil_div(conv.inputs * conv.taps, conv.phases)
+    if _is_depthwise(conv, ukernel):
+        groups, n, ukernel = ceil_div(conv.groups, target.simd_width) * conv.phases, 1, lib.UKERNEL_LANEWISE
+    else:
+        groups, n = conv.groups, ceil_div(conv.outputs, target.simd_width) * conv.phases
+    return groups * best_tile(target, m, n, k, ukernel).cycles + conv.direct_penalty_cycles
+
+
+def _slides(target: Target, conv: ConvProblem, ukernel: int) -> bool:
+    """Whether a sliding window beats the GEMM on an input of a few channels, if that is plain as it usually is."""
+    few_floats = ukernel == lib.UKERNEL_BROADCAST and conv.groups == 1 and conv.inputs < target.simd_width
+    if not few_floats or not sliding_window.has_kernel(conv):
+        return False
+    return sliding_window.estimate(target, conv, ukernel) < _gemm_cycles(target, conv, ukernel)
+
+
 def estimate(target: Target, conv: ConvProblem, ukernel: int, static_weights: bool) -> float:
     """The cycles of `emit_nchwc`. Static weights are packed in the setup stage, which counts as free."""
-    width = target.simd_width
-    m, k = ceil_div(conv.output_cells, conv.phases), ceil_div(conv.inputs * conv.taps, conv.phases)
     packing = 0 if static_weights else _copy_cycles(target, conv.groups * conv.weights_per_group)
-    if not _is_depthwise(conv, ukernel):
-        gemms = conv.groups * best_tile(target, m, ceil_div(conv.outputs, width) * conv.phases, k, ukernel).cycles
-    elif depthwise.has_kernel(conv):
-        return packing + depthwise.estimate(target, conv, _DEPTHWISE_UKERNELS.get(ukernel, ukernel))
-    else:
-        gemms = ceil_div(conv.groups, width) * conv.phases * best_tile(target, m, 1, k, lib.UKERNEL_LANEWISE).cycles
-    return packing + gemms + conv.direct_penalty_cycles
+    if _is_depthwise(conv, ukernel) and sliding_window.has_kernel(conv):
+        return packing + sliding_window.estimate(target, conv, _DEPTHWISE_UKERNELS.get(ukernel, ukernel))
+    return packing + (sliding_window.estimate if _slides(target, conv, ukernel) else _gemm_cycles)(
+        target, conv, ukernel
+    )
 
 
 def estimate_plain(target: Target, conv: ConvProblem, ukernel: int, static_weights: bool) -> float:
@@ -103,19 +116,19 @@ def emit_nchwc(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands
         vectors=[bias_packing.pack(builder, vector, weight_stage) for vector in operands.vectors],
         ukernel=(_DEPTHWISE_UKERNELS if is_depthwise else _GEMM_UKERNELS).get(operands.ukernel, operands.ukernel),
     )
-    if is_depthwise and depthwise.has_kernel(conv):
-        split_rows = splits_pixels(builder, outputs, conv.output_cells) and conv.y.out_size >= builder.group_size
-        depthwise.emit_depthwise(builder, conv, packed, weight_packing.channel_block_words, split_rows)
+    plain_floats = operands.x.lanes == 1 and len(operands.vectors) < 2  # and no slopes
+    if (
+        sliding_window.has_kernel(conv)
+        if is_depthwise
+        else plain_floats and _slides(builder.target, conv, operands.ukernel)
+    ):
+        fields: Fields = dict(
+            zip(("weights", "bias", "scale"), map(builder.read, [packed.weight, *packed.vectors]), strict=False)
+        )
+        fields |= {"weight_stride": weight_packing.channel_block_words, "epilogue": operands.epilogue.fields()}
+        sliding_window.emit_sliding_window(builder, conv, packed.ukernel, operands.x, operands.y, fields)
     else:
         _emit_gemm(builder, conv, packed, weight_packing)
-
-
-def splits_pixels(builder: PlanBuilder, weights_per_input: int, cells: int) -> bool:
-    """Whether threads keep to row ranges, which they do unless each would read more in weights than it saves on inputs.
-
-    All threads then take part however little work there is, or else their rows would move to another core and back.
-    """
-    return builder.splits_rows(cells * builder.simd_width) and weights_per_input < cells
 
 
 def _emit_gemm(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, weight_packing: Packing) -> None:

@@ -39,3 +39,11 @@ def to_nchwc(builder: PlanBuilder, plain: TensorView, lanes: int) -> TensorView:
 def from_nchwc(builder: PlanBuilder, packed: TensorView, plain: TensorView, groups: int = 1) -> None:
     """Copy an image that `allocate_nchwc` gave into `plain`."""
     _packing(plain, packed.lanes, groups).unpack(builder, packed.start, plain.start, builder.stage)
+
+
+def splits_pixels(builder: PlanBuilder, weights_per_input: int, cells: int) -> bool:
+    """Whether threads keep to row ranges, which they do unless each would read more in weights than it saves on inputs.
+
+    All threads then take part however little work there is, or else their rows would move to another core and back.
+    """
+    return builder.splits_rows(cells * builder.simd_width) and weights_per_input < cells

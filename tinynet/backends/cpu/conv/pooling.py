@@ -3,11 +3,14 @@
 import math
 
 from tinynet._cpu import lib
-from tinynet.backends.cpu.conv.igemm import GemmCall
+from tinynet._util.intmath import ceil_div
+from tinynet.backends.cpu.conv import sliding_window
+from tinynet.backends.cpu.conv.igemm import GemmCall, best_tile
 from tinynet.backends.cpu.conv.indirection import IndirectionBlock
 from tinynet.backends.cpu.conv.polyphase import PolyphasePlan
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.layout import Layout, TensorView
+from tinynet.backends.cpu.machine import Target
 from tinynet.backends.cpu.plan_builder import PlanBuilder
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.pooling import window_argmax, window_max, window_pick, window_place
@@ -18,6 +21,13 @@ POOLING_UKERNELS = {
     window_pick: lib.UKERNEL_POOL_PICK,
     window_place: lib.UKERNEL_POOL_PLACE,
 }
+
+
+def pixel_pooling_cycles(target: Target, node: Tensor, conv: ConvProblem) -> float:
+    """The estimated time of `emit_pooling` on a block of one sample."""
+    polyphase, taps = PolyphasePlan(conv, target.simd_width), ceil_div(conv.taps, conv.phases)
+    windows = best_tile(target, conv.phases, polyphase.vectors, taps, POOLING_UKERNELS[node.op])
+    return conv.groups * windows.cycles + polyphase.copy_cycles(target)
 
 
 def emit_pooling(layout: Layout, node: Tensor, conv: ConvProblem) -> None:
@@ -37,9 +47,20 @@ def emit_pooling(layout: Layout, node: Tensor, conv: ConvProblem) -> None:
     polyphase.output.merge(builder, result, y)
 
 
+def nchwc_pooling_cycles(target: Target, conv: ConvProblem) -> float:
+    """The estimated time of `emit_nchwc_pooling`."""
+    if sliding_window.has_kernel(conv, pooling=True):
+        return sliding_window.estimate(target, conv, lib.UKERNEL_POOL_MAX)
+    vectors = ceil_div(conv.groups, target.simd_width) * conv.output_cells
+    return best_tile(target, 1, vectors, conv.taps, lib.UKERNEL_POOL_MAX).cycles + conv.direct_penalty_cycles
+
+
 def emit_nchwc_pooling(builder: PlanBuilder, conv: ConvProblem, x: TensorView, y: TensorView) -> None:
-    """Compute max pooling in NCHWc layout, where a channel block is pooled as a block of samples would be."""
-    _emit_call(builder, conv, lib.UKERNEL_POOL_MAX, conv.sample_blocks(x.lanes, builder.simd_width), x, None, y)
+    """Compute max pooling in NCHWc layout. The GEMM's tables treat a channel block as they would a block of samples."""
+    if sliding_window.has_kernel(conv, pooling=True):
+        sliding_window.emit_sliding_window(builder, conv, lib.UKERNEL_POOL_MAX, x, y, {})
+    else:
+        _emit_call(builder, conv, lib.UKERNEL_POOL_MAX, conv.sample_blocks(x.lanes, builder.simd_width), x, None, y)
 
 
 def _emit_call(

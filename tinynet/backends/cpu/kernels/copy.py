@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tinynet._cpu import lib
 from tinynet.backends.cpu.buffers import BufferRef, Stage
-from tinynet.backends.cpu.fused_ops import Epilogue
+from tinynet.backends.cpu.fused_ops import Epilogue, epilogue_of
 from tinynet.backends.cpu.layout import Layout, TensorView, merge_loops
 from tinynet.backends.cpu.machine import WORD_BYTES, Machine
 from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
@@ -96,6 +96,19 @@ def emit_pack_input(layout: Layout, x: Tensor, base: int, *, check_finite: bool)
     builder, view = layout.builder, layout.view(x)
     fields = {"block": builder.write(view.start), "array": base, "check_finite": check_finite}
     builder.call(lib.KERNEL_PACK_INPUT, fields | _transfer_sizes(view), _copy_shards(builder, view.words))
+
+
+def emit_quantize_input(layout: Layout, words: Tensor, base: int, *, check_finite: bool) -> None:
+    """Compute a `pack_words` node of a vector straight from the caller's array, as `emit_pack_input` takes it."""
+    builder, count = layout.builder, words.inputs[0].size
+    fields = {
+        "to": builder.write(layout.start(words)),
+        "count": count,
+        "array": base,
+        "check_finite": check_finite,
+        "epilogue": epilogue_of(words).fields(),
+    }
+    builder.call(lib.KERNEL_QUANTIZE_INPUT, fields, _copy_shards(builder, count * builder.lanes))
 
 
 def emit_unpack_output(layout: Layout, y: Tensor, base: int) -> None:

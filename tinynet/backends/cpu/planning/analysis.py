@@ -14,7 +14,7 @@ from collections.abc import Iterable
 
 from tinynet.backends.cpu.conv import bfloat16, forward, gemv, nchwc
 from tinynet.backends.cpu.conv.matrix_product import product_cycles
-from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS
+from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS, pixel_pooling_cycles
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.recurrence import (
     WEIGHTS,
@@ -40,7 +40,7 @@ from tinynet.backends.cpu.kernels.copy import copy_cycles
 from tinynet.backends.cpu.kernels.elementwise import elementwise_cycles
 from tinynet.backends.cpu.kernels.layer_norm import fused_layer_norm, fused_layer_norm_gradient, layer_norm_cycles
 from tinynet.backends.cpu.machine import WORD_BYTES, Target
-from tinynet.backends.cpu.planning.fuse_activations import fuse_gelu
+from tinynet.backends.cpu.planning.fuse_activations import fuse_gelu, fuse_rounding
 from tinynet.backends.cpu.planning.fuse_batch_norm import mask_by_batch_norm_input
 from tinynet.backends.cpu.planning.fuse_epilogues import fuse_epilogues
 from tinynet.backends.cpu.planning.fuse_sequences import sequence_rules
@@ -106,7 +106,7 @@ class ProgramAnalysis:
         self.int8_packer = Int8Packer(target.isa)
         program = dataclasses.replace(program, checked=tuple(map(_checkable, program.checked)))
         rules = (*CONV_RULES, *SCAN_RULES, *sequence_rules(target.simd_width), fuse_gelu, keep_planar_warp)
-        rules += (mask_by_batch_norm_input, *table_rules(target))
+        rules += (fuse_rounding, mask_by_batch_norm_input, *table_rules(target))
         self.program = fuse_epilogues(program.lower(keep=MOMENTS, rules=rules), self.int8_packer)
         self.schedule = schedule(self.program)
 
@@ -241,13 +241,13 @@ class ProgramAnalysis:
     @functools.cached_property
     def layouts(self) -> Layouts:
         """The kernels that do."""
-        options, candidates = self.target.options, {}
+        options, slowdown, candidates = self.target.options, self.target.machine.plain_layout_slowdown, {}
         forced: dict[Kernel, bool | None] = {
             node: options.forced_channels(i) for i, node in enumerate(self._linear_ops)
         }
         for kernel, form in self.nchwc_forms.items():
             if forced.get(kernel) is not False:
-                plain = math.inf if forced.get(kernel) else self._plain_cycles(kernel, 1)
+                plain = math.inf if forced.get(kernel) else self._plain_cycles(kernel, 1) * slowdown
                 candidates[kernel] = Candidate(plain, form.cycles, form.reads_plain)
         return select_layouts(self.target, self.schedule.compute, candidates, self.program.outputs)
 
@@ -293,9 +293,10 @@ class ProgramAnalysis:
         if kernel.op in (take_rows, add_rows):  # a block touches only the rows that it names
             values = kernel if kernel.op is take_rows else kernel.inputs[0]
             return copy_cycles(target.machine, values.size * lanes, target.simd_width)
+        if kernel.op in POOLING_UKERNELS and lanes == 1:
+            return pixel_pooling_cycles(target, kernel, self.problems[kernel])
         words = max(x.size for x in (kernel, *kernel.inputs)) * (lanes if is_batched(kernel) else 1)
-        slowdown = target.machine.polyphase_pooling_slowdown if kernel.op in POOLING_UKERNELS and lanes == 1 else 1
-        return copy_cycles(target.machine, words, target.simd_width) * slowdown
+        return copy_cycles(target.machine, words, target.simd_width)
 
     @functools.cached_property
     def has_aligned_rows(self) -> bool:

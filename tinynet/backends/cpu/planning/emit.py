@@ -23,7 +23,14 @@ from tinynet.backends.cpu.fused_ops import fused_linear, fused_result, pack_word
 from tinynet.backends.cpu.kernels.attention import emit_attention, fused_attention, fused_attention_gradient
 from tinynet.backends.cpu.kernels.augmentation import emit_roll, emit_warp
 from tinynet.backends.cpu.kernels.batch_norm import MOMENTS, emit_moments
-from tinynet.backends.cpu.kernels.copy import emit_move, emit_pack_input, emit_quantize, emit_random, emit_unpack_output
+from tinynet.backends.cpu.kernels.copy import (
+    emit_move,
+    emit_pack_input,
+    emit_quantize,
+    emit_quantize_input,
+    emit_random,
+    emit_unpack_output,
+)
 from tinynet.backends.cpu.kernels.elementwise import emit_elementwise, emit_reduce_partials
 from tinynet.backends.cpu.kernels.layer_norm import emit_layer_norm, fused_layer_norm, fused_layer_norm_gradient
 from tinynet.backends.cpu.kernels.rows import emit_rows
@@ -150,11 +157,14 @@ class Emitter:
 
     def _emit_as_soon_as_possible(self, kernel: Kernel) -> None:
         sources = [storage(x) for x in reads(kernel)]
-        self._enter_stage(sources, is_batched(kernel))
-        self._reads_left.subtract(sources)
-        if isinstance(kernel, FusedKernel) and kernel.batched:
-            self._reuse_input_buffers(kernel)
-        self._emit(kernel)
+        if isinstance(kernel, Tensor) and self._quantizes_input(kernel):
+            self._emit_quantized_input(kernel)
+        else:
+            self._enter_stage(sources, is_batched(kernel))
+            self._reads_left.subtract(sources)
+            if isinstance(kernel, FusedKernel) and kernel.batched:
+                self._reuse_input_buffers(kernel)
+            self._emit(kernel)
         stage = self.builder.stage
         for y in writes(kernel):
             self._computed_in[y] = stage
@@ -179,6 +189,20 @@ class Emitter:
         self.builder.origin = x
         emit_pack_input(self._layout, x, self._pending_inputs.pop(x), check_finite=x in self._unchecked)
         self._ready_in[x] = self.builder.stage
+        self._unchecked.discard(x)
+
+    def _quantizes_input(self, node: Tensor) -> bool:
+        """Whether a node quantizes an input as a vector, which then need not be transposed as floats."""
+        if node.op is not pack_words or len(node.shape) > 1 or self.builder.lanes == 1:
+            return False
+        x = storage(node.inputs[0])
+        return x in self._pending_inputs and self._reads_left[x] == 1
+
+    def _emit_quantized_input(self, words: Tensor) -> None:
+        x = storage(words.inputs[0])
+        self._enter_stage([], batched=True)
+        self.builder.origin = words
+        emit_quantize_input(self._layout, words, self._pending_inputs.pop(x), check_finite=x in self._unchecked)
         self._unchecked.discard(x)
 
     def _emit_check(self, x: Tensor) -> None:

@@ -10,12 +10,11 @@ import math
 from typing import NamedTuple
 
 from tinynet._cpu import lib
-from tinynet._util.intmath import ceil_div, round_up
+from tinynet._util.intmath import round_up
 from tinynet.backends.cpu.conv import nchwc
 from tinynet.backends.cpu.conv.forward import linear_operands, weight_stage
-from tinynet.backends.cpu.conv.igemm import best_tile
 from tinynet.backends.cpu.conv.nchwc_views import allocate_nchwc, to_nchwc
-from tinynet.backends.cpu.conv.pooling import emit_nchwc_pooling
+from tinynet.backends.cpu.conv.pooling import emit_nchwc_pooling, nchwc_pooling_cycles
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.winograd import emit_nchwc_winograd
 from tinynet.backends.cpu.conv.winograd_plan import WinogradPlan, plan_nchwc_convolution
@@ -72,9 +71,8 @@ def other_form(target: Target, node: Tensor, conv: ConvProblem | None) -> NchwcF
     width = target.simd_width
     if not images([node]) or not images(node.inputs):
         return None
-    if node.op is window_max and conv and not conv.direct_penalty_cycles:
-        vectors = ceil_div(conv.groups, width) * conv.output_cells
-        return NchwcForm(best_tile(target, 1, vectors, conv.taps, lib.UKERNEL_POOL_MAX).cycles)
+    if node.op is window_max and conv:
+        return NchwcForm(nchwc_pooling_cycles(target, conv))
     if node.op is pack_words:
         channels, *cells = node.inputs[0].shape
         return NchwcForm(copy_cycles(target.machine, round_up(channels, width) * math.prod(cells), width))

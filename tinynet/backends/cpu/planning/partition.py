@@ -162,4 +162,6 @@ class PartitionSearch:
         """The cheapest candidate, or the partition that the options force."""
         forced = self._analysis.target.options.partition
         candidates = [forced] if forced else self.candidates(samples, threads)
-        return min(PartitionChoice(self.estimate(samples, partition), partition) for partition in candidates)
+        choices = sorted(PartitionChoice(self.estimate(samples, partition), partition) for partition in candidates)
+        margin = self._machine.min_speedup_on_one_sample if samples == 1 else 1
+        return min(choices, key=lambda choice: choice.cycles * (margin if choice.partition.threads > 1 else 1))

@@ -1,0 +1,80 @@
+"""Calls of the kernel in native/cpu/kernels/sliding_window.h, which writes one sample in NCHWc layout.
+
+Input: a depthwise gather on floats or on words of integers, max pooling, or a gather on a plain image of floats.
+Output: one call.
+Invariant: no cell outside the image is read.
+Method: a window that slides along each row, and loads an input once for all the taps of a filter's row.
+"""
+
+from tinynet._cpu import lib
+from tinynet._util.intmath import ceil_div
+from tinynet.backends.cpu.conv.indirection import AxisPlan
+from tinynet.backends.cpu.conv.nchwc_views import splits_pixels
+from tinynet.backends.cpu.conv.problem import ConvProblem
+from tinynet.backends.cpu.fused_ops import NO_EPILOGUE
+from tinynet.backends.cpu.layout import TensorView
+from tinynet.backends.cpu.machine import Target
+from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
+
+# The widths and column strides that the kernel has.
+_POOLING_FORMS = {(2, 2), (3, 1), (3, 2)}
+_FILTER_FORMS = _POOLING_FORMS | {(5, 1), (5, 2), (7, 1)}
+
+_INTEGER_UKERNELS = lib.UKERNEL_INT16X2, lib.UKERNEL_INT8X4_SWAPPED
+
+
+def _offset(axis: AxisPlan) -> int:
+    return -axis.unbounded[0].taps[0][1]
+
+
+def _is_sliding_window(axis: AxisPlan) -> bool:
+    """Whether each output cell reads adjacent input cells, in the order of the taps."""
+    if axis.out_step > 1 or axis.positions != range(axis.out_size):
+        return False
+    return axis.unbounded[0].taps == [(tap, tap - _offset(axis)) for tap in range(axis.kernel)]
+
+
+def has_kernel(conv: ConvProblem, pooling: bool = False) -> bool:
+    """Whether the kernel can take an op's window."""
+    is_known = (conv.x.kernel, conv.x.in_step) in (_POOLING_FORMS if pooling else _FILTER_FORMS)
+    return is_known and _is_sliding_window(conv.y) and _is_sliding_window(conv.x) and _offset(conv.x) < conv.x.kernel
+
+
+def estimate(target: Target, conv: ConvProblem, ukernel: int) -> float:
+    """The cycles for one sample."""
+    machine, y, x = target.machine, conv.y, conv.x
+    tiles = ceil_div(x.out_size, lib.WINDOW_TILE)
+    loads = x.out_size * x.in_step + 2 * tiles * x.kernel
+    per_tap_row = max(x.out_size * x.kernel / machine.fmas_per_cycle, loads / machine.loads_per_cycle)
+    if ukernel == lib.UKERNEL_BROADCAST:  # in a long sum, a tile with few outputs waits for its own results
+        per_tap_row = conv.inputs * (max(per_tap_row, tiles * x.kernel * machine.fma_latency_cycles) + tiles)
+    per_output = machine.reduced_accumulator_cycles if ukernel in _INTEGER_UKERNELS else machine.accumulator_cycles
+    per_row = y.kernel * per_tap_row + x.out_size * per_output + tiles * machine.tile_cycles
+    return ceil_div(conv.groups * conv.outputs, target.simd_width) * y.out_size * per_row
+
+
+def emit_sliding_window(
+    builder: PlanBuilder, conv: ConvProblem, ukernel: int, x: TensorView, y: TensorView, fields: Fields
+) -> None:
+    """Compute an op for which `has_kernel` holds. `fields` has any weights, bias, scale and epilogue."""
+    split_rows = splits_pixels(builder, conv.groups * conv.outputs, conv.output_cells) or y.channels == 1
+    split_rows = split_rows and conv.y.out_size >= builder.group_size
+    rows, columns = ((a.in_size, a.out_size, a.kernel, a.in_step, _offset(a)) for a in (conv.y, conv.x))
+    common = {
+        "input": builder.read(x.start),
+        "output": builder.write(y.start),
+        "channel_blocks": y.channels,
+        "input_channels": conv.inputs,
+        "input_stride": x.stride,
+        "output_stride": y.stride,
+        "rows": rows,
+        "columns": columns,
+        "epilogue": NO_EPILOGUE.fields(),
+        "ukernel": ukernel,
+        "split_rows": split_rows,
+    }
+    shards = builder.shards(estimate(builder.target, conv, ukernel))
+    if split_rows and builder.splits_rows(conv.output_cells * builder.simd_width):
+        shards = builder.group_size
+    remark = f"channels across lanes, {conv.taps} taps"
+    builder.call(lib.KERNEL_SLIDING_WINDOW, common | fields, shards, remark=remark)
