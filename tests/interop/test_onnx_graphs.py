@@ -77,6 +77,7 @@ MOVING_THE_BATCH = {
         {"i": 0, "j": 1, "rows": 4},
     ),
     "gather by data": ("p = ArgMin<axis=1>(x) y = GatherElements<axis=1>(x, p)", {}),
+    "dynamic quantization": ("q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)", {}),
     "maximum of all": ("m = ReduceMax<keepdims=0>(x) y = Sub(x, m)", {}),
 }
 
@@ -164,6 +165,30 @@ def test_a_branch_on_a_size_refuses_sizes_that_take_the_other_one():
     assert_matches(net, content, samples(2, 2, 5))
     with pytest.raises(ValueError, match="another path at this size"):
         net.predict(samples(2, 2, 4))
+
+
+@pytest.mark.parametrize(
+    ("shape", "body"),
+    [
+        ("N,2,W", "y = Squeeze(x)"),
+        (
+            "N,2,4",
+            "u = Unsqueeze(x, one) s = Shape(u) w = Gather(s, last) n = Cast<to=1>(w) y = Div(u, n)",
+        ),
+    ],
+)
+def test_a_size_that_was_taken_as_a_number_is_guarded(shape, body):
+    content = graph(shape, body, one=[1], last=-1)
+    net = tn.load_onnx(content, "numpy", input_shape=(2, 4))
+    assert_matches(net, content, samples(2, 2, 4))
+    with pytest.raises(ValueError, match="cannot take"):
+        net.predict(samples(2, 2, 1))
+
+
+def test_a_mean_over_the_batch_is_never_read_as_one_over_each_sample():
+    body = "m = ReduceMean<axes=[0]>(x) p = MaxPool<kernel_shape=[1]>(m) y = Sub(x, p)"
+    content = graph("N,2,3", body)
+    assert_matches(tn.load_onnx(content, "numpy"), content, samples(3, 2, 3))
 
 
 def test_a_branch_on_a_scalar_input():

@@ -102,12 +102,8 @@ class Resampling(NamedTuple):
 
     def as_upsampling(self, x: Tensor, scales: Sequence[np.float32]) -> Tensor | None:
         """`upsample` or `upsample_linear` of `x`, if that reads the same cells at every size."""
-        if (
-            len(scales) not in (2, 3)
-            or scales[0] != 1
-            or self.mode == "cubic"
-            or self.transformation == "align_corners"
-        ):
+        is_spatial = x.batched and len(scales) in (2, 3) and scales[0] == 1
+        if not is_spatial or self.mode == "cubic" or self.transformation == "align_corners":
             return None
         if not all(scale == 1 or self._upsamples(scale) for scale in scales):
             return None

@@ -89,7 +89,8 @@ def _simplified_reshape(node: Tensor) -> Tensor:
         return x
     if x.op is reshape:
         return _simplified_reshape(reshape(x.inputs[0], shape=node.shape))
-    if x.op in (mean, max_) and node.shape == x.shape[:1] and x.attrs["axis"] == tuple(range(1, len(x.shape))):
+    pools_globally = x.op in (mean, max_) and x.attrs["keepdims"] and x.attrs["axis"] == tuple(range(1, len(x.shape)))
+    if pools_globally and node.shape == x.shape[:1]:
         return x.op(*x.inputs, **x.attrs | {"keepdims": False})
     if len(x.shape) == rank:  # converters write Reshape for a Transpose that moves no value
         for axes in ((rank - 1, *range(rank - 1)), (*range(1, rank), 0)):

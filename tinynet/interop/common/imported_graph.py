@@ -58,6 +58,7 @@ class ImportedGraph:
     fixed_weights: set[Tensor] = field(default_factory=set)  # weights that must not train, such as a resize filter
     fixed_size: bool = False  # Something was derived from the spatial sizes, so the model must refuse other sizes.
     keeps_int8: bool = True  # Otherwise quantized layers compute in float32, and so can train.
+    mixes_samples: bool = False  # It has a sum over the batch.
     guessed_size: int = GUESSED_SIZE
     open_shapes: list[Sequence[int | None]] = field(default_factory=list)  # of the inputs, with None for each guess
     checked_inputs: dict[Tensor, Tensor] = field(default_factory=dict)  # inputs behind the ops that check their sizes

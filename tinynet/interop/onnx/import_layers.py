@@ -125,6 +125,7 @@ def _conv(node: NodeReader, x: Tensor) -> Tensor:
 @for_each_image
 def _pool(node: NodeReader, x: Tensor) -> Tensor:
     node.ignore("storage_order")
+    x = node.sizes.batched(x)
     rank = _spatial_rank(node)
     size, stride = _per_axis(node, "kernel_shape", rank, None), _per_axis(node, "strides", rank)
     dilation = _per_axis(node, "dilations", rank)

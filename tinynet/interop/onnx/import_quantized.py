@@ -4,6 +4,8 @@ QuantizeLinear and DequantizeLinear become ops, and `expand_quantized` spells al
 terms of those two and a float operator (the QDQ form). `common/int8_recovery.py` then finds the int8 layers.
 """
 
+import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,7 +15,7 @@ from tinynet.interop.common.imported_graph import fingerprint
 from tinynet.interop.common.untrusted import errors_located
 from tinynet.interop.onnx.node_reader import NodeReader, Result, rule
 from tinynet.interop.onnx.parser import OnnxFile, dtype_of
-from tinynet.interop.onnx.values import make_constant
+from tinynet.interop.onnx.values import Computed, make_constant
 from tinynet.ir.tensor import Array
 from tinynet.ops.integer import SCALE_RANGE, dequantize_linear, quantize_linear, to_integers
 
@@ -48,8 +50,23 @@ def _byte_grid(scale: Array, zero_point: Array) -> dict[str, Any] | None:
     return {"scale": float(scale), "zero_point": int(zero_point), "unsigned": zero_point.dtype == np.uint8}
 
 
+def _computed_grid(node: NodeReader) -> list[Computed]:
+    """The scale and the zero point if the model computes them, as in dynamic quantization, and otherwise nothing."""
+    if all(node.is_known(position) for position in (1, 2) if node.has(position)):
+        return []
+    node.ignore("saturate", "axis")
+    grid = [node.computed(1), node.as_computed(node.value(2) if node.has(2) else make_constant(np.uint8(0)))]
+    if any(math.prod(node.layouts.shape(x)) > 1 for x in grid):
+        raise ValueError("a scale or a zero point that depends on the model's inputs must be one number")
+    return grid
+
+
 @rule("QuantizeLinear")
 def _quantize(node: NodeReader) -> Result:
+    if computed := _computed_grid(node):
+        limits = np.iinfo(dtype := computed[1].dtype)
+        steps = functools.partial(to_integers, low=limits.min, high=limits.max)
+        return node.layouts.pointwise(steps, node.computed(), *computed)._replace(dtype=dtype)
     scale, zero_point = _scale_and_zero_point(node)
     bounds = np.iinfo(zero_point.dtype)
     if node.all_constant:
@@ -62,6 +79,8 @@ def _quantize(node: NodeReader) -> Result:
 
 @rule("DequantizeLinear")
 def _dequantize(node: NodeReader) -> Result:
+    if computed := _computed_grid(node):
+        return node.layouts.pointwise(lambda scale, zero_point, x: (x - zero_point) * scale, *computed, node.computed())
     scale, zero_point = _scale_and_zero_point(node)
     if not node.all_constant:
         x, grid = node.tensor(), _byte_grid(scale, zero_point.astype(node.dtype))

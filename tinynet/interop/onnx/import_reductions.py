@@ -67,6 +67,7 @@ def _reduce_known(node: NodeReader, x: KnownArray, axes: list[int], keepdims: bo
 def _reduce_over_batch(node: NodeReader, x: Computed, axes: list[int], keepdims: bool) -> Computed:
     """Reduce along axes among which is the batch. The result is the same for all samples."""
     own_axes = tuple(x.layout.sample_axis(axis) for axis in axes if axis != x.layout.omitted)
+    node.graph.mixes_samples = True
     if node.kind in _SUMS:
         y = _SUMS[node.kind](x.tensor, axis=own_axes, keepdims=keepdims, batch=True)
     elif node.kind in ("ReduceMax", "ReduceMin") and len(axes) == x.rank:

@@ -141,6 +141,9 @@ def _flatten(node: NodeReader) -> Result:
 @rule("Squeeze")
 def _squeeze(node: NodeReader) -> Result:
     given = node.numbers(1, "axes")
+    for size in () if given else node.dims():  # Which axes go then depends on the sizes.
+        if not follows_batch(size):
+            node.sizes.concrete(apply("equal", size, 1))
     axes = sorted(set(map(node.axis, given or [axis for axis, size in enumerate(node.shape()) if size == 1])))
     if node.is_known(0):
         return node.rearrange(lambda x: x.squeeze(tuple(axes)))

@@ -131,6 +131,8 @@ class _Import:
             return layouts.fit(y, Layout(0)) if starts_with_one else y.tensor
         if y.layout.has_batch and (y.layout.omitted == 0 or (y.layout.omitted and may_move_batch)):
             return y.tensor
+        if y.layout == Layout(0, True, 1) and self.file.model.producer_name == "skl2onnx":
+            return layouts.sizes.reshape(y.tensor, [y.tensor.size])  # It writes a regressor's targets as one column.
         if any(x.batched for x in layouts.sizes.sources(y.tensor)):
             raise SamplesMixed(f"its output {name!r} does not begin with the batch axis")
         return layouts.whole(y)
@@ -177,6 +179,8 @@ class _Import:
                     if self.file.graph.is_over_budget and guess == GUESSED_SIZE:
                         raise
                     errors[guess] = ValueError(str(error))  # The traceback would keep the whole attempt in memory.
+                    if self.file.graph.mixes_samples:  # A batch of 1 would silently change what it computes.
+                        break
             if not self.file.graph.sizes_guessed:
                 break
         raise errors[GUESSED_SIZE]

@@ -138,11 +138,15 @@ class SizeTracker:
 
     def reshape(self, x: Tensor, sizes: Sequence[Dim]) -> Tensor:
         x, shape = self.reshape_source(x), tuple(map(value_of, sizes))
-        if not self.any_free(sizes):  # The op itself refuses an input with another number of values.
-            if x.op is constant:
-                return self.graph.constant(x.attrs["value"].reshape(shape))
-            return x if x.shape == shape and not self.is_free(x) else reshape(x, shape=shape)
-        return x if tuple(sizes) == self.of(x) else self.apply("reshape", x, shape=sizes)
+        if x.op is constant and not self.any_free(sizes):
+            return self.graph.constant(x.attrs["value"].reshape(tuple(map(self.settled, sizes))))
+        if x.shape == shape and tuple(sizes) == self.of(x):
+            return x
+        if self.any_free(sizes) or (x.shape == shape and not self.is_free(x)):
+            return self.apply("reshape", x, shape=sizes)
+        y = reshape(x, shape=shape)  # It refuses another number of values, so the sizes need no guard yet.
+        self._sizes[y] = tuple(sizes)
+        return y
 
     def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         if list(axes) == sorted(axes):
@@ -155,17 +159,17 @@ class SizeTracker:
         if not axes:
             return x
         y = expand_dims(x, axes=tuple(axes))
-        return y if self.is_free(x) else self.reshape(x, y.shape)
+        return y if self.is_free(x) else self.reshape(x, self.of(y))
 
     def drop_axes(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         """Remove axes of size 1."""
         if any(x.shape[axis] != 1 for axis in axes):
             raise ValueError(f"it removes the axes {list(axes)} of a sample of {x.shape}, which are not of size 1")
-        if not (axes and self.is_free(x)):
-            return self.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes]) if axes else x
+        if not axes:
+            return x
         for axis in axes:
             self.concrete(self.of(x)[axis])
-        if self.reshape_source(x) is not x:
+        if self.reshape_source(x) is not x or not self.is_free(x):
             return self.reshape(x, [size for axis, size in enumerate(self.of(x)) if axis not in axes])
         return index(x, items=tuple(0 if axis in axes else _WHOLE_AXIS for axis in range(max(axes) + 1)))
 
