@@ -27,6 +27,12 @@ INLINE float *step_of(Rows rows, int64_t step) {
     return rows.data + (step < rows.slots ? step : rows.slots == 1 ? 0 : step % rows.slots) * rows.samples * rows.width;
 }
 
+/* The gates of all steps outgrow the L2 cache, so each step fetches those of a later one. */
+INLINE Upcoming upcoming_step(Rows rows, int64_t step) {
+    const float *first = step_of(rows, step);
+    return (Upcoming){first, first + rows.samples * rows.width};
+}
+
 INLINE Matrix packed_matrix(const Projection *projection, const Context *context) {
     return (Matrix){address_of(&projection->weight, context), LANES, projection->vector_stride};
 }
@@ -206,8 +212,9 @@ static void recurrence_kernel(const void *arguments, const Context *context) {
             const CellStep step = cell_step(args, &own, t, context);
             const Matrix sums =
                 vector_rows(args->cell == CELL_GRU ? step.recurrent_gates : step.gates, step.gate_width);
-            multiply(sums, args->cell == CELL_GRU ? bias_row(&args->recurrent, context) : sums,
-                     scalar_rows(step.old_h, step.width), weight_hh, samples, columns, args->units);
+            const Matrix start = args->cell == CELL_GRU ? bias_row(&args->recurrent, context) : sums;
+            run_gemm(&(Gemm){sums, start, scalar_rows(step.old_h, step.width), weight_hh, samples,
+                             ceil_div(columns, LANES), args->units, upcoming_step(own.gates, t + args->chunk_steps)});
             run_cell(args->cell, false, &step);
             if (args->cell == CELL_LSTM) squash_memory(&step);
         }
@@ -238,7 +245,8 @@ static void recurrence_gradient_kernel(const void *arguments, const Context *con
         for (int64_t t = first + steps - 1; t >= first; t--) {
             const CellStep step = cell_step(args, &own, t, context);
             run_cell(args->cell, true, &step);
-            multiply(dh, dh, scalar_rows(step_of(d_recurrent, t), width), weight_hh, samples, args->units, columns);
+            run_gemm(&(Gemm){dh, dh, scalar_rows(step_of(d_recurrent, t), width), weight_hh, samples,
+                             ceil_div(args->units, LANES), columns, upcoming_step(own.gates, max_i64(t - 1, 0))});
         }
         const int64_t rows = steps * samples;
         add_projection_gradient(&args->d_recurrent, scalar_columns(step_of(own.h, first), own.h.width), args->units,

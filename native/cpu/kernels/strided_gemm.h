@@ -16,15 +16,23 @@ INLINE Matrix scalar_columns(float *data, ptrdiff_t stride) { return (Matrix){da
 INLINE Matrix vector_rows(float *data, ptrdiff_t stride) { return (Matrix){data, stride, LANES}; }
 INLINE float *element(Matrix m, int64_t row, int64_t column) { return m.data + row * m.row + column * m.column; }
 
+/* Memory that the caller will soon use. A GEMM requests a cache line of it in each K step, which costs nothing. */
+typedef struct {
+    const float *next, *end;
+} Upcoming;
+
+enum { CACHE_LINE_WORDS = 16 };
+
 /* c = start + a * b, where `a` holds scalars and the others hold vectors. `start` may be `c` or ZERO_MATRIX, and with a
  * row stride of 0 it is a bias. */
 typedef struct {
     Matrix c, start, a, b;
     int64_t rows, vectors, depth; /* M, N and K */
+    Upcoming upcoming;
 } Gemm;
 
 /* Computes `count` register tiles below each other, from `row` and `column` on. */
-INLINE void strided_tiles(int mr, int nr, const Gemm *gemm, int64_t row, int64_t column, int64_t count) {
+INLINE void strided_tiles(int mr, int nr, Gemm *gemm, int64_t row, int64_t column, int64_t count) {
     if (mr > GEMM_MR) return;
     for (; count > 0; count--, row += mr) {
         Accumulators sums;
@@ -36,7 +44,11 @@ INLINE void strided_tiles(int mr, int nr, const Gemm *gemm, int64_t row, int64_t
         }
         const Matrix a = gemm->a, b = gemm->b;
         const float *scalars = element(a, row, 0), *vectors = element(b, 0, column);
-        for (int64_t k = gemm->depth; k > 0; k--, scalars += a.column, vectors += b.row) {
+        const ptrdiff_t line_step = gemm->upcoming.next < gemm->upcoming.end ? CACHE_LINE_WORDS : 0;
+        const float *line = line_step ? gemm->upcoming.next : scalars;
+        gemm->upcoming.next += line_step * gemm->depth;
+        for (int64_t k = gemm->depth; k > 0; k--, scalars += a.column, vectors += b.row, line += line_step) {
+            __builtin_prefetch(line, 0, 2);
             __asm__("" : "+r"(scalars), "+r"(vectors)); /* or each row gets a pointer of its own to advance */
             vec held[MAX_TILE];
             if (mr < nr) {
@@ -62,17 +74,17 @@ INLINE void strided_tiles(int mr, int nr, const Gemm *gemm, int64_t row, int64_t
 #define EVERY_STRIDED_NR(X, mr) X(mr, 1) X(mr, 2) X(mr, 3) X(mr, 4)
 #define EVERY_STRIDED_MR(X, Y) X(Y, 1) X(Y, 2) X(Y, 3) X(Y, 4) X(Y, 5) X(Y, 6)
 #define DEFINE_STRIDED(mr, nr)                                                                                         \
-    static void strided_tiles_##mr##x##nr(const Gemm *gemm, int64_t row, int64_t column, int64_t count) {              \
+    static void strided_tiles_##mr##x##nr(Gemm *gemm, int64_t row, int64_t column, int64_t count) {                    \
         strided_tiles(mr, nr, gemm, row, column, count);                                                               \
     }
 #define LIST_STRIDED(mr, nr) strided_tiles_##mr##x##nr,
 
 EVERY_STRIDED_MR(EVERY_STRIDED_NR, DEFINE_STRIDED)
-static void (*const STRIDED_TILES[])(const Gemm *, int64_t, int64_t,
+static void (*const STRIDED_TILES[])(Gemm *, int64_t, int64_t,
                                      int64_t) = {EVERY_STRIDED_MR(EVERY_STRIDED_NR, LIST_STRIDED)};
 
 /* Tiles differ by at most one row, and the last two panels share what is left, so that no tile is needlessly small. */
-static void run_gemm(const Gemm *gemm) {
+static void run_gemm(Gemm *gemm) {
     if (!gemm->rows) return;
     const int tiles = (int)ceil_div(gemm->rows, GEMM_MR), mr = (int)gemm->rows / tiles;
     const int taller = (int)gemm->rows - mr * tiles;
@@ -87,5 +99,5 @@ static void run_gemm(const Gemm *gemm) {
 /* c = start + a * b for `rows` rows of `columns` words. The rows of c and b must be padded to whole vectors. What the
  * padding holds affects only the padding. */
 INLINE void multiply(Matrix c, Matrix start, Matrix a, Matrix b, int64_t rows, int64_t columns, int64_t depth) {
-    run_gemm(&(Gemm){c, start, a, b, rows, ceil_div(columns, LANES), depth});
+    run_gemm(&(Gemm){c, start, a, b, rows, ceil_div(columns, LANES), depth, {c.data, c.data}});
 }
