@@ -94,6 +94,21 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     assert_same(resumed, unbroken)
 
 
+def test_a_block_loads_the_weights_of_pytorch():
+    torch = require("torch")
+    twin = torch.nn.TransformerEncoderLayer(4, 2, 6, 0, "gelu", batch_first=True, norm_first=True)
+    net, x = tn.Sequential([tn.TransformerBlock(2, 6)], (4, 3), backend="numpy"), torch.randn(2, 4, 3)
+    net.load_weights(torch.nn.Sequential(twin).state_dict())
+    np.testing.assert_allclose(net.predict(x.numpy()), twin(x.mT).mT.detach(), atol=1e-5)
+
+
+def test_ids_have_no_gradient_but_their_vectors_do():
+    net = tn.Sequential([tn.Embedding(7, 2, name="tokens")], 5, backend="numpy")
+    assert (net.gradient(IDS, layer="tokens") == 1).all()
+    with pytest.raises(ValueError, match="ids have no gradient"):
+        net.gradient(IDS)
+
+
 def test_padding_and_later_steps_change_nothing():
     net = language_model()
     np.testing.assert_allclose(net.predict(IDS[:, :3]), net.predict(IDS)[..., :3], atol=1e-5)

@@ -34,7 +34,7 @@ def real_array(value: Any, what: str) -> NDArray[Any]:
     try:
         array = np.asanyarray(value)
     except ValueError as error:
-        raise ValueError(f"{what} must be rows or samples of one shape: {error}") from None
+        raise ValueError(f"{what} must be rows or samples of one shape, so pad any sequences: {error}") from None
     if array.dtype.kind not in REAL_KINDS + "O":
         raise TypeError(f"{what} must be an array of real numbers, not {type(value).__name__} of {array.dtype}")
     _refuse_masked(array, what)

@@ -15,6 +15,7 @@ from tinynet.layers.tracing import Input, strip_layer_marks
 from tinynet.ops.activations import softmax
 from tinynet.ops.derivatives import grad
 from tinynet.ops.pointwise import sigmoid
+from tinynet.passes.index_inputs import float_tensors
 from tinynet.passes.program import Program
 from tinynet.passes.resolve_modes import resolve_modes
 from tinynet.pictures.heat_maps import heat_map_grid
@@ -44,7 +45,9 @@ def _compile(model: Model, shapes: tuple[Shape, ...], layer: str | None, of_logi
     weights = [Input(y.shape) for y in outputs]
     total = weighted_total([_logits(y) if of_logits else y for y in outputs], weights)
     if layer is None:
-        results = [grad(total, x) for x in inputs if x.dtype == "float32"]
+        if float_tensors(Program(tuple(inputs), tuple(strip_layer_marks(outputs)))).isdisjoint(inputs):
+            raise ValueError("ids have no gradient; name the layer that embeds them with layer=")
+        results = [grad(total, x) for x in inputs]
     else:
         source = check_choice(layer, _layer_tensors(Network(inputs, outputs)), "layer")
         source = _logits(source) if of_logits and source in outputs else source
@@ -93,8 +96,6 @@ def _run(model: Model, x: Any, output: Any, layer: str | None, *, of_logits: boo
 
 def gradient(model: Model, x: Any, output: Any, layer: str | None) -> Any:
     """Return the gradient that `Graph.gradient` describes."""
-    if layer is None and not any(tensor.dtype == "float32" for tensor in model.inputs):
-        raise ValueError("integer inputs have no gradient; name the layer that embeds them with layer=")
     results = _run(model, x, output, layer, of_logits=False)
     return results[0] if layer is not None or len(results) == 1 else tuple(results)
 

@@ -22,6 +22,7 @@ from tinynet.serialization.state_dict import read_state_dict
 
 _PYTORCH_COUNTER = "num_batches_tracked"  # PyTorch's batch norm keeps it, and tinynet's has no use for it.
 _FIRST_RECURRENT_LAYER = re.compile(r"(_ih|_hh)_l0")  # PyTorch numbers the layers within one recurrent module.
+_ATTENTION_PART = re.compile(r"(?:self_attn\.)?(in_proj|out_proj|linear[12]|norm[12])[._](weight|bias)$")
 _POSITIONAL_KEY = re.compile(r"(\d+\.)+\w+")  # As `torch.nn.Sequential` names its layers' weights.
 
 
@@ -70,12 +71,22 @@ def _renamed_by_position(arrays: dict[str, Array], variables: Mapping[str, Varia
     return {f"{layers[key.rpartition('.')[0]]}.{key.rpartition('.')[2]}": array for key, array in arrays.items()}
 
 
+def _from_pytorch(name: str, variables: Mapping[str, Variable]) -> str:
+    """Return our name for a weight of PyTorch's recurrent or attention modules, and any other name as it is."""
+    if name in variables:
+        return name
+    joined = _ATTENTION_PART.sub(r"\1_\2", name)
+    if any(path.rpartition(".")[2] == joined.rpartition(".")[2] for path in variables):
+        name = joined
+    return _FIRST_RECURRENT_LAYER.sub(r"\1", name)
+
+
 def _load_by_name(model: Model, source: Mapping[str, Any], strict: bool) -> LoadedWeights:
     if not all(isinstance(name, str) for name in source):
         raise TypeError("the keys of weights must be names as text, such as those of net.weights")
     variables = variable_paths(as_layer(model))
     kept = [name for name in source if name in variables or name.rpartition(".")[2] != _PYTORCH_COUNTER]
-    names = {name if name in variables else _FIRST_RECURRENT_LAYER.sub(r"\1", name): name for name in kept}
+    names = {_from_pytorch(name, variables): name for name in kept}
     arrays = _renamed_by_position({ours: real_array(source[name], name) for ours, name in names.items()}, variables)
     shared = [name for name in variables if name in arrays]
     report = LoadedWeights(

@@ -32,7 +32,7 @@ def index_uses(nodes: Sequence[Tensor]) -> list[IndexUse]:
     return list(dict.fromkeys(IndexUse(node.inputs[1], row_count(node)) for node in nodes if node.op in _INDEXED_OPS))
 
 
-def _float_tensors(program: Program) -> set[Tensor]:
+def float_tensors(program: Program) -> set[Tensor]:
     """The tensors whose values are needed as numbers."""
     floats = {*program.outputs, *program.updates.values(), *(x for x in program.checked if x.op is not input_)}
     for node in reversed(program.nodes):
@@ -48,7 +48,7 @@ def with_integer_inputs(program: Program) -> Program:
     large = [use.indices for use in index_uses(program.nodes) if use.rows > MAX_FLOAT_ROWS]
     if not large:
         return program
-    sources = set(topological(large)) - _float_tensors(program)
+    sources = set(topological(large)) - float_tensors(program)
     integers = {x: input_(shape=x.shape, dtype="int32") for x in program.inputs if x in sources}
     checked = tuple(x for x in program.checked if x not in integers)
     program = Program(tuple(integers.get(x, x) for x in program.inputs), program.outputs, checked, program.updates)
