@@ -107,9 +107,9 @@ class CellCosts(NamedTuple):
     """Nanoseconds of one step in the kernel for dense cells."""
 
     formulas: float = 200
-    barrier: float = 0.5  # for each warp
+    barrier: float = 4.0  # for each warp
     product: float = 0.14  # for each multiply-add of a warp
-    serial_product: float = 1.0  # the same, where a warp has the multiprocessor to itself
+    serial_product: float = 0.55  # the same, where a warp has the multiprocessor to itself
     operand: float = 0.3  # for each value that a warp reads from shared memory
     stored_sum: float = 0.6  # for each partial sum that a warp writes there
     partial_sum: float = 2.5  # for each that one thread then adds

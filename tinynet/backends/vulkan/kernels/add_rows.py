@@ -16,7 +16,7 @@ from tinynet.backends.vulkan.kernels.tensors import PlanTensors, dimensions
 from tinynet.backends.vulkan.kernels.writer import TensorAccess
 from tinynet.backends.vulkan.machine import SOFTWARE_TURNS, WARP
 from tinynet.backends.vulkan.spirv.elements import Element
-from tinynet.backends.vulkan.spirv.indices import ZERO, Index, Mask, assume_below, condition, unflatten, within
+from tinynet.backends.vulkan.spirv.indices import ZERO, Index, Mask, clamp_below, condition, unflatten, within
 from tinynet.backends.vulkan.spirv.memory import Store
 from tinynet.backends.vulkan.spirv.values import Value, f32, select, u32
 
@@ -67,7 +67,7 @@ class _AddRows:
     def write(self, access: TensorAccess, workgroup: Index) -> None:
         shader, memory, marks = access.shader, access.writer.shared(1, self.shared_words), self.marks
         table, block, across = unflatten(workgroup, self.grid)
-        active, thread = within(shader.thread, marks), assume_below(shader.thread, marks)
+        active, thread = within(shader.thread, marks), clamp_below(shader.thread, marks)
         lane, own_column = divmod(thread, self.width)
         column, values = across * self.width + own_column, self.group.space.inputs[0]
 
