@@ -72,7 +72,7 @@ def iteration_order(space: Tensor, stored: Iterable[Tensor], loads: Iterable[Ten
 def assign_elements(
     nodes: Sequence[Tensor], groups: Sequence[Group], outputs: Sequence[Tensor], plan: PlanTensors
 ) -> None:
-    """int8 operands of matrix units take a byte. In mixed precision, large tensors between GEMMs take bfloat16.
+    """int8 operands of matrix units take a byte. In mixed precision, the GEMMs' large results take bfloat16.
 
     Otherwise operands are split once, where they are computed, and not by each workgroup that stages them.
     What reaches an output or an index through no further linear op, such as the logits and the loss, stays float32.
@@ -90,7 +90,7 @@ def assign_elements(
     for x in (x for group in groups for x in group.stored):
         if x.op is ops.pack_weight:
             plan.elements[x] = Element(x.attrs["element"])
-        elif x in final or not x.batched:
+        elif x in final or not (x.batched or (plan.mixed and x.op is weight_gradient)):
             continue
         elif x.dtype == "int8":
             if x in operands:
