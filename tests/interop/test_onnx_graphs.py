@@ -336,6 +336,12 @@ def test_a_function_that_calls_itself_is_refused():
         tn.load_onnx(parsed(text))
 
 
+def test_a_loop_without_end_is_refused():
+    body = "y = Loop(, , x) <body = b (int64 i, bool c, float[] v) => (bool c, float[] v) <float[2] w = {1, 2}> { }>"
+    with pytest.raises(ValueError, match="more than the limit"):
+        tn.load_onnx(graph("N,3", body))
+
+
 def test_external_data_may_be_linked_as_in_a_model_hub(tmp_path):
     content, x = graph("N,3", "y = MatMul(x, w)", w=(3, 2)), samples(2, 3)
     blobs, snapshot, elsewhere = (tmp_path / name for name in ("blobs", "snapshot", "elsewhere"))

@@ -107,6 +107,7 @@ def _standard_body(node: NodeReader, schema: Any) -> Any:
 
 
 def _inline(node: NodeReader, function: Any) -> list[Entry]:
+    node.graph.charge(function.ByteSize())  # Each call parses its constants and walks its nodes again.
     absent: list[Entry] = [None] * len(function.input)
     values = dict(zip(function.input, node.inputs + absent, strict=False))
     opset = next((item.version for item in function.opset_import if item.domain in ("", "ai.onnx")), node.opset)

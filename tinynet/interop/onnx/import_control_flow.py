@@ -16,7 +16,7 @@ def _read_subgraph(node: NodeReader, graph: Any, inputs: Sequence[Entry] = ()) -
     """Read a graph that may also use the values around the node, and return its outputs."""
     if len(inputs) != len(graph.input):
         raise ValueError(f"its subgraph takes {len(graph.input)} inputs, not {len(inputs)}")
-    node.graph.charge(edges=1)
+    node.graph.charge(graph.ByteSize(), edges=1)  # A loop parses its constants and walks its nodes again at each step.
     given = {info.name: value for info, value in zip(graph.input, inputs, strict=True)}
     values = ChainMap(read_initializers(node.context.file, graph) | given, node.scope.values)
     read_nodes(node.context, node.scope._replace(values=values, depth=node.scope.depth + 1), ordered_nodes(graph.node))
