@@ -119,6 +119,8 @@ FREE_SIZES = {
     "nearest to a shape": (f"{HALVED} y = Resize(p, , , s)", {}),
     "bicubic to a shape": (f'{HALVED} y = Resize<mode="cubic">(p, , , s)', {}),
     "fractional scale": ('y = Resize<mode="linear">(x, , k)', {"k": np.float32([1, 1, 1.5, 0.7])}),
+    "grid": ("t = Transpose<perm=[0,2,3,1]>(x) y = GridSample(x, t)", {}),
+    "spectrogram": ("r = Reshape(x, a) y = STFT(r, step, window)", {"a": [0, -1, 1], "step": 3, "window": (8,)}),
     "rows of cells": ("t = Transpose<perm=[0,2,3,1]>(x) y = Reshape(t, a)", {"a": [0, -1, 2]}),
     "tokens and back": (
         "r = Reshape(x, a) t = Transpose<perm=[0,2,1]>(r) g = MatMul(t, r) m = Softmax(g) u = MatMul(r, m) "
@@ -281,6 +283,8 @@ def test_integer_arithmetic_is_exact_or_refused():
     assert_matches(net, content, np.array([[20, 20, -20, -21, 2**24 - 2, 0]]))
     with pytest.raises(ValueError, match=r"holds 16777217: .* 'x' in float32"):
         net.predict(np.full((1, 6), 2**24 + 1))
+    with pytest.raises(ValueError, match="whole numbers above"):
+        tn.load_onnx(parsed("g (int64[N,1] x) => (int64[] y) { y = Mul(x, prime) }", prime=2**31 - 1))
 
 
 def test_a_pipeline_of_scikit_learn():

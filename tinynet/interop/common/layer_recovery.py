@@ -1,5 +1,6 @@
 """Recovering layers from an imported graph of ops, so that the model trains, draws and saves like any other."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -48,6 +49,7 @@ _LAYER_OF_OP: dict[Op[...], str] = {
     concat: "Concat",
 }
 _DEFAULT_MOMENTUM = 0.1  # BatchNorm's own, for files that state none
+_OTHER_SIZES = 2, 0.5, 0.75  # times a guessed size. A model may have a greatest length, or pool its height to 1.
 _TAKES_ACTIVATION = {*_LINEAR, norm.batch_norm_inference, norm.group_norm, norm.layer_norm, add}
 
 
@@ -209,14 +211,15 @@ class _LayerRecovery:
 
 def _check_guess(graph: ImportedGraph, model: Model) -> None:
     """Guessed sizes do no harm only if the model also works at another size."""
-
-    def trace(guess: int) -> None:
-        model.trace([tuple(guess if size is None else size for size in shape) for shape in graph.open_shapes])
-
-    try:
-        trace(2 * graph.guessed_size)
-    except ValueError:  # A sequence may have a greatest length.
-        trace(graph.guessed_size // 2)
+    *others, last = (
+        [tuple(guess if size is None else size for size in shape) for shape in graph.open_shapes]
+        for guess in (int(factor * graph.guessed_size) for factor in _OTHER_SIZES)
+    )
+    for shapes in others:
+        with contextlib.suppress(ValueError):
+            model.trace(shapes)
+            return
+    model.trace(last)
 
 
 def _to_model(graph: ImportedGraph, backend: Backend, constructors: Constructors) -> Model:

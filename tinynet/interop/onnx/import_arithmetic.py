@@ -13,9 +13,10 @@ from tinynet.interop.onnx.operators import BINARY, COMPARISONS, UNARY
 from tinynet.interop.onnx.parser import STRING, dtype_of
 from tinynet.interop.onnx.symbolic import apply, value_of
 from tinynet.interop.onnx.values import Computed, KnownArray, make_constant, make_symbolic
-from tinynet.ir.tensor import Array, Tensor, as_tensor, scalar
+from tinynet.ir.tensor import Array, Tensor, as_tensor, constant, scalar
 from tinynet.ops import activations as act
 from tinynet.ops import pointwise as pw
+from tinynet.ops.indexing import MAX_FLOAT_ROWS
 from tinynet.ops.integer import round_to_even
 from tinynet.ops.modes import normal, uniform
 
@@ -183,6 +184,10 @@ def _pointwise(node: NodeReader) -> Result:
     if node.all_constant and node.kind in _CONSTANT_FUNCTIONS and (folded := _fold_constants(node)) is not None:
         return folded
     operands = [node.computed(position) for position in range(len(node.inputs))]
+    if node.dtype.kind in "iu" and node.kind in (*_OVERFLOWING, "Div", "Mod"):
+        constants = [x.tensor.attrs["value"] for x in operands if x.tensor.op is constant]
+        if any(abs(value).max() > MAX_FLOAT_ROWS for value in constants):
+            raise ValueError(f"it computes with whole numbers above {MAX_FLOAT_ROWS:,}, which float32 would round")
     y = node.layouts.pointwise(_tensor_function(node), *operands)
     if node.kind == "Mean":
         return y.holding(y.tensor / len(operands))

@@ -1,4 +1,4 @@
-"""Import rules for ONNX's convolutions and pooling."""
+"""Import rules for ONNX's convolutions and pooling, and its STFT."""
 
 import math
 from collections.abc import Callable
@@ -156,3 +156,22 @@ def _lp_pool(node: NodeReader) -> Result:
         node.call("AveragePool", x.holding(abs(x.tensor) ** power), **attributes, count_include_pad=1)
     )
     return means.holding((means.tensor * math.prod(attributes["kernel_shape"])) ** (1 / power))
+
+
+@rule("STFT")
+def _short_time_fourier_transform(node: NodeReader) -> Result:
+    """A convolution with the windowed Fourier basis, which does not train."""
+    (step,), layouts = node.numbers(1), node.layouts
+    (length,) = node.shape(2) if node.has(2) else node.numbers(3)
+    if node.shape()[2:] not in ((), (1,)):
+        raise ValueError("only real signals are supported")
+    bins = length // 2 + 1 if node.attribute("onesided", 1) else length
+    node.graph.charge(4 * bins * length)
+    angles = np.outer(np.arange(bins), np.arange(length)) * (2 * np.pi / length)
+    basis = np.stack([np.cos(angles), -np.sin(angles)], axis=1) * node.array(2, 1.0)
+    weight = node.graph.constant(basis.reshape(2 * bins, 1, length))
+    node.graph.fixed_weights.add(weight)
+    batch, samples = node.dims()[:2]
+    signal = layouts.reshape(node.computed(), (batch, 1, samples))
+    (y,) = layouts.map_rows(lambda x: [conv(x, weight, stride=step)], signal)
+    return layouts.reshape(layouts.transpose(y, (0, 2, 1)), (batch, layouts.dims(y)[2], bins, 2))

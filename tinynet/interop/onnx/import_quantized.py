@@ -65,8 +65,8 @@ def _computed_grid(node: NodeReader) -> list[Computed]:
 def _quantize(node: NodeReader) -> Result:
     if computed := _computed_grid(node):
         limits = np.iinfo(dtype := computed[1].dtype)
-        steps = functools.partial(to_integers, low=limits.min, high=limits.max)
-        return node.layouts.pointwise(steps, node.computed(), *computed)._replace(dtype=dtype)
+        rounded = functools.partial(to_integers, low=limits.min, high=limits.max)
+        return node.layouts.pointwise(rounded, node.computed(), *computed)._replace(dtype=dtype)
     scale, zero_point = _scale_and_zero_point(node)
     bounds = np.iinfo(zero_point.dtype)
     if node.all_constant:

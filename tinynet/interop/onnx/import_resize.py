@@ -1,12 +1,21 @@
-"""Import rules for ONNX's Resize and Upsample."""
+"""Import rules for ONNX's Resize, Upsample and GridSample."""
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
 
+from tinynet._util.checks import check_choice
 from tinynet.interop.onnx.node_reader import NodeReader, Result, rule
 from tinynet.interop.onnx.symbolic import value_of
+from tinynet.ir.tensor import Tensor, as_tensor
+from tinynet.ops.indexing import MAX_FLOAT_ROWS, take
+from tinynet.ops.integer import round_to_even
 from tinynet.ops.interpolation import Resampling, resolve_scales
+from tinynet.ops.pointwise import add, floor, maximum, minimum
+
+_GRID_MODES = {"linear": "linear", "bilinear": "linear", "nearest": "nearest"}
 
 
 def _targets(node: NodeReader) -> dict[int, tuple[Any, float | None]]:
@@ -54,3 +63,35 @@ def _resize(node: NodeReader) -> Result:
         return upsampled if targets else x
     node.graph.charge(sum(shape[axis] for axis in axes))
     return node.sizes.apply("interpolate", x, sizes=sizes, scales=scales, resampling=resampling)
+
+
+def _grid_taps(coordinate: Tensor, size: Tensor, mode: str, padding: str) -> list[tuple[Tensor, Tensor]]:
+    """The cells of one axis that a coordinate reads, each with its weight. Cells outside the axis get none."""
+    if padding == "border":
+        coordinate = minimum(maximum(coordinate, 0.0), size - 1)
+    below = floor(coordinate)
+    taps = [(below, below + 1 - coordinate), (below + 1, coordinate - below)]
+    if mode == "nearest":
+        taps = [(round_to_even(coordinate), as_tensor(1.0))]
+    return [(minimum(maximum(cell, 0.0), size - 1), weight * (cell >= 0) * (cell < size)) for cell, weight in taps]
+
+
+@rule("GridSample")
+def _grid_sample(node: NodeReader) -> Result:
+    mode = check_choice(node.attribute("mode", "linear"), _GRID_MODES, "mode")
+    padding, aligned = node.attribute("padding_mode", "zeros"), node.attribute("align_corners", 0)
+    check_choice(padding, dict.fromkeys(("zeros", "border")), "padding_mode")
+
+    def sample(x: Tensor, grid: Tensor) -> list[Tensor]:
+        channels, *spatial = node.sizes.of(x)
+        if grid.shape[-1] != len(spatial) or math.prod(x.shape[1:]) > MAX_FLOAT_ROWS:
+            raise ValueError(f"a grid of {node.shape(1)} cannot sample a value of {node.shape(0)}")
+        taps = [(as_tensor(0.0), as_tensor(1.0))]  # positions in the flattened image, and their weights
+        for axis, count in enumerate(spatial):
+            size, share = node.sizes.numbers([count]), (grid[..., -1 - axis] + 1) * 0.5
+            own = _grid_taps(share * (size - 1) if aligned else share * size - 0.5, size, mode, padding)
+            taps = [(start * size + cell, weight * factor) for start, weight in taps for cell, factor in own]
+        flat = node.sizes.reshape(x, (channels, math.prod(spatial)))
+        return [functools.reduce(add, (take(flat, cells, axis=1) * weight for cells, weight in taps))]
+
+    return node.layouts.map_rows(sample, node.computed(0), node.computed(1))[0]
