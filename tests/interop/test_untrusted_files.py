@@ -96,7 +96,7 @@ BAD_NCNN_FILES = [
     ("Convolution c 1 1 x y 0=2 1=3 6=72 8=1", [None, 72], "int8 weights and int8 scales"),
     ("MemoryData m 0 1 m 0=100000 1=100000", [], "truncated"),
     ("InstanceNorm n 1 1 x y 0=2000000000 2=0", [], "constants come to more"),
-    ("Interp i 1 1 x y 0=2 3=2000000000 4=3", [], "constants come to more"),
+    ("Interp i 1 1 x y 0=2 3=2000000000 4=3", [], "over 16,777,216 constants"),
     ("Padding p 1 1 x y 0=1000000000 4=1", [], "2,147,483,647 values"),
     ("ReLU r 1 1 y y", [], "no earlier layer gives its input 'y'"),
     ("ReLU r 1 1 x x", [], "needs a new name"),

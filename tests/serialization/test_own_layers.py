@@ -195,6 +195,7 @@ def test_load_weights_refuses_a_model_that_computes_something_else(first, second
 
 @pytest.mark.parametrize("contents", [b"x" * 9999, bytearray(9999), "7767517\n" * 999], ids=["bytes", "array", "text"])
 def test_contents_in_place_of_a_path_get_a_short_error(contents):
-    for load in (tn.load, tn.load_onnx, tn.load_ncnn, chain(tn.Flatten()).load_weights):
+    loaders = tn.load, tn.load_ncnn, chain(tn.Flatten()).load_weights
+    for load in (*loaders, tn.load_onnx) if isinstance(contents, str) else loaders:  # `load_onnx` takes bytes.
         with pytest.raises((TypeError, ValueError), match=r"^expected the path of a file.{,150}$"):
             load(contents)
