@@ -10,6 +10,8 @@ Cache sizes are read from the system. Fields in none of the lists below keep the
 
 import dataclasses
 import functools
+import itertools
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -20,13 +22,18 @@ import numpy as np
 import tinynet as tn
 from benchmarks.calibration.fitting import Sample, best_seconds, fit, typical_error
 from benchmarks.calibration.programs import inference_program, training_program
+from benchmarks.chains.spec import Chain, Conv
 from benchmarks.workloads import CHAINS
 from tinynet import ops
 from tinynet._cpu import ffi, lib
 from tinynet.backends.cpu import CpuBackend, Machine, Partition, PlanOptions
 from tinynet.backends.cpu.buffers import FIRST_STAGE
+from tinynet.backends.cpu.conv.forward import emit_linear
 from tinynet.backends.cpu.conv.igemm import GemmCall, best_tile, operand_fields, tile_cost
 from tinynet.backends.cpu.conv.indirection import strided
+from tinynet.backends.cpu.conv.vectorization import Strategy, Vectorization
+from tinynet.backends.cpu.conv.weight_gradient import emit_weight_gradient
+from tinynet.backends.cpu.conv.winograd_plan import WinogradPlan, plan_convolution, plan_gradient
 from tinynet.backends.cpu.executable import CpuExecutable
 from tinynet.backends.cpu.isa import Tile
 from tinynet.backends.cpu.kernels.copy import CopyLoop, copy_cycles, emit_copy
@@ -37,6 +44,7 @@ from tinynet.backends.cpu.plan_builder import PlanBuilder
 from tinynet.backends.cpu.planning.analysis import ProgramAnalysis
 from tinynet.backends.cpu.planning.partition import PartitionSearch
 from tinynet.ir.variable import aligned_zeros
+from tinynet.ops.convolution import weight_gradient
 
 Samples: TypeAlias = Iterator[Sample[Machine]]
 
@@ -55,6 +63,17 @@ GEMM_FIELDS = (
 POOLING_FIELDS = ("pooling_cycles_per_vector", "pooling_cycles_per_tap")
 COPY_FIELDS = ("copy_cycles", "copy_cycles_per_vector")
 ELEMENTWISE_FIELDS = ("elementwise_cycles", "elementwise_cycles_per_operation", "elementwise_tile_cycles")
+WINOGRAD_FIELDS = (
+    "winograd_cycles_per_loaded_vector",
+    "winograd_cycles_per_point",
+    "winograd_strip_cycles_per_point",
+    "winograd_filter_cycles",
+    "winograd_filter_cycles_per_point",
+    "winograd_far_read_cycles",
+    "winograd_far_write_cycles",
+    "winograd_transposition_slowdown",
+    "winograd_cycles_per_tile",
+)
 MEMORY_FIELDS = (
     "near_cycles_per_word",
     "far_cycles_per_word",
@@ -75,6 +94,7 @@ THREAD_FIELDS = (
 _PEAK_ITERATIONS = 100_000
 _KERNEL_REPEATS = 200  # in one C call, which hides the cost of calling from Python
 _TILES_PER_SIDE = 4  # of a timed GEMM
+_WINOGRAD_LAYERS = (16, 16), (24, 28), (48, 8), (64, 16), (128, 8), (192, 4)  # channels, and the image's side
 _PARTITIONS_PER_PROGRAM = 6
 _BUSY_LOAD = 1.0  # the load average from which another process is likely to hold a core
 
@@ -92,19 +112,19 @@ class Stopwatch:
     def cycles(self, work: Callable[[], object]) -> float:
         return float(best_seconds(work, self._seconds) * self.cycles_per_second)
 
-    def new_builder(self) -> PlanBuilder:
-        """An empty plan for one thread and one vector of samples."""
-        builder = PlanBuilder(self.target, Partition(self.target.simd_width, 1, 1), blocks=1)
+    def new_builder(self, target: Target | None = None, lanes: int | None = None) -> PlanBuilder:
+        """An empty plan for one thread and, by default, one vector of samples."""
+        builder = PlanBuilder(target or self.target, Partition(lanes or self.target.simd_width, 1, 1), blocks=1)
         builder.stage = FIRST_STAGE.next()
         return builder
 
-    def plan_cycles(self, builder: PlanBuilder) -> float:
+    def plan_cycles(self, builder: PlanBuilder, repeats: int = _KERNEL_REPEATS) -> float:
         """The time of one step of a plan that has no inputs or outputs."""
         plan, lanes = builder.finish(commit_stage=builder.stage.next()), builder.lanes
         workspace = aligned_zeros((plan.workspace_words,))
         bases = ffi.new("void *[]", [ffi.NULL, ffi.from_buffer(workspace)])
-        total = self.cycles(lambda: lib.tn_run(plan.handle, bases, ffi.NULL, 0, _KERNEL_REPEATS * lanes, lanes, False))
-        return total / _KERNEL_REPEATS
+        total = self.cycles(lambda: lib.tn_run(plan.handle, bases, ffi.NULL, 0, repeats * lanes, lanes, False))
+        return total / repeats
 
 
 def _gemm_cycles(watch: Stopwatch, ukernel: int, tile: Tile, m: int, n: int, k: int) -> float:
@@ -176,6 +196,36 @@ def elementwise_samples(watch: Stopwatch) -> Samples:
             yield _elementwise_sample(watch, x, y)
 
 
+def _winograd_sample(watch: Stopwatch, analysis: ProgramAnalysis, node: tn.Tensor, lanes: int) -> Sample[Machine]:
+    conv, builder = analysis.problems[node], watch.new_builder(analysis.target, lanes)
+
+    def plan(machine: Machine) -> WinogradPlan:
+        target = analysis.target._replace(machine=machine)
+        if node.op is weight_gradient:
+            found = plan_gradient(target, conv, lanes, math.inf)
+        else:
+            found = plan_convolution(target, conv, lanes, math.inf, False)
+        assert found
+        return found
+
+    layout, chosen = Layout(builder, analysis.program.nodes, {}), plan(analysis.target.machine)
+    if node.op is weight_gradient:
+        emit_weight_gradient(layout, node, conv, set())
+    else:
+        emit_linear(layout, node, conv, Vectorization(Strategy.WINOGRAD, chosen.cycles, winograd=chosen), False)
+    return Sample(watch.plan_cycles(builder, repeats=1), lambda machine: plan(machine).cycles)
+
+
+def winograd_samples(watch: Stopwatch) -> Samples:
+    """3×3 convolutions and their weight gradients, on a vector of samples and on one sample."""
+    target = watch.target._replace(options=PlanOptions(winograd_tile=4))
+    for channels, side in _WINOGRAD_LAYERS:
+        chain = Chain("layer", (channels, side, side), 1, "mse", (Conv(channels, 3),))
+        analysis = ProgramAnalysis(training_program(chain), target)
+        for node, lanes in itertools.product(analysis.problems, (target.simd_width, 1)):
+            yield _winograd_sample(watch, analysis, node, lanes)
+
+
 def _step_sample(
     watch: Stopwatch, analysis: ProgramAnalysis, program: tn.Program, batch: int, partition: Partition
 ) -> Sample[Machine]:
@@ -210,6 +260,7 @@ def calibrate(backend: CpuBackend, seconds: float) -> Machine:
         ("pooling", POOLING_FIELDS, pooling_samples),
         ("copies", COPY_FIELDS, copy_samples),
         ("elementwise", ELEMENTWISE_FIELDS, elementwise_samples),
+        ("Winograd", WINOGRAD_FIELDS, winograd_samples),
         ("memory", MEMORY_FIELDS, functools.partial(step_samples, threaded=False)),
         ("threads", THREAD_FIELDS, functools.partial(step_samples, threaded=True)),
     ]

@@ -176,6 +176,8 @@ static void clear_kernel(const void *arguments, const Context *context) {
         memset(address_of(&args->to, context) + shard.start, 0, (size_t)(shard.stop - shard.start) * sizeof(float));
 }
 
+enum { INPUT_WORDS_AHEAD = 64 }; /* a vector of samples is more streams than hardware prefetchers follow well */
+
 /* Transposes the range `cells` of up to LANES samples between their `rows` and a block; `block` points at the first
  * cell. Returns zeros, or a NaN in some lane if an input value is not finite. */
 INLINE vec transfer_lanes(float *const *rows, int samples, Range cells, float *block, int lanes, bool is_input) {
@@ -184,6 +186,7 @@ INLINE vec transfer_lanes(float *const *rows, int samples, Range cells, float *b
         const int64_t left = cells.stop - i;
         if (is_input) {
             UNROLL for (int n = 0; n < LANES; n++) tile[n] = n < samples ? load_upto(rows[n] + i, left) : splat(0);
+            UNROLL for (int n = 0; n < LANES; n++) if (n < samples) __builtin_prefetch(rows[n] + i + INPUT_WORDS_AHEAD);
             transpose(tile);
             vec sum = splat(0);
             UNROLL for (int k = 0; k < LANES; k++) if (k < left) store(block + k * lanes, tile[k]);
