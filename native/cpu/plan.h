@@ -106,6 +106,9 @@ typedef struct {
     int zero;            /* is added to the integers, to make them unsigned */
 } Epilogue;
 
+/* Depths that are known only at run time: the blocks in the step, and the samples in the block. */
+enum { DEPTH_OF_STEP = 0, DEPTH_OF_BLOCK = -1 };
+
 /* KERNEL_IGEMM runs every task, in order, for each convolution group. */
 typedef struct {
     Ref a, b, c, bias;
@@ -117,8 +120,7 @@ typedef struct {
     const int32_t *indirection;                    /* the M, N and K tables of all tasks */
     const GemmTask *tasks;
     /* K is blocked for the L1 cache: `depth` input channels are taken in passes of `pass_depth`. The K tables describe
-     * the first pass, and each later pass moves A and B on by `a_pass` and `b_pass`. A depth of 0 stands for the number
-     * of blocks in the step. */
+     * the first pass, and each later pass moves A and B on by `a_pass` and `b_pass`. */
     int64_t a_pass, b_pass;
     int depth, pass_depth;
     /* N is blocked for the L2 cache: so many N entries go through all passes before the next ones start. 0 means all.

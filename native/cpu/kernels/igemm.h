@@ -337,6 +337,11 @@ static void run_streaming_a(TaskShard work, int mr, void (*run_tiles)(const Task
     }
 }
 
+INLINE int64_t depth_of(const IgemmArgs *args, const Context *context) {
+    if (args->depth == DEPTH_OF_STEP) return ceil_div(context->samples, context->lanes);
+    return args->depth == DEPTH_OF_BLOCK ? context->valid_lanes : args->depth;
+}
+
 /* Takes the tiles in `work` through every pass over K. Each later pass continues from the sums in C. */
 INLINE void run_passes(TaskShard work, const GemmTask *task, const Context *context) {
     const IgemmArgs *args = work.args;
@@ -345,7 +350,7 @@ INLINE void run_passes(TaskShard work, const GemmTask *task, const Context *cont
     work.init = task->init;
     work.channels_in_n = task->init == INIT_N_BIAS;
     if (work.init == INIT_RESULT_AFTER_FIRST_BLOCK) work.init = context->round == 0 ? INIT_ZERO : INIT_RESULT;
-    for (int64_t left = args->depth ? args->depth : ceil_div(context->samples, context->lanes); left > 0;
+    for (int64_t left = depth_of(args, context); left > 0;
          left -= args->pass_depth, work.a += args->a_pass, work.b += args->b_pass, work.init = INIT_RESULT) {
         const Range k = divide(args, task, SPLIT_K, task->k_count * min_i64(left, args->pass_depth), context);
         if (args->split == SPLIT_K && context->shards > 1 && k.start == k.stop) continue;

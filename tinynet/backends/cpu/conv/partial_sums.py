@@ -63,8 +63,10 @@ class PartialSums:
         per_thread_group, per_shard = self._stride * self.per_group, self._stride if self.split_k else 0
         return self.builder.write(self.start.shifted(offset), per_thread_group=per_thread_group, per_shard=per_shard)
 
-    def emit(self, call: GemmCall, a: BufferRef, a_group: int, b: BufferRef, b_group: int) -> None:
-        """Add the call to the plan, with these sums as its C."""
+    def emit(
+        self, call: GemmCall, a: BufferRef, a_group: int, b: BufferRef, b_group: int, passes: int = 1, **more: int
+    ) -> None:
+        """Add the call to the plan, with these sums as its C and any `more` fields."""
         builder = self.builder
         fields = {
             "c": self.write(),
@@ -74,4 +76,4 @@ class PartialSums:
             "b_group": b_group,
             "c_group": self.words // self._groups,
         }
-        call.emit(fields, self._groups, shards=self.shards if self.split_k else None)
+        call.emit(fields | more, self._groups, passes, shards=self.shards if self.split_k else None)

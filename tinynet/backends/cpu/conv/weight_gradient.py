@@ -18,7 +18,7 @@ from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.cpu.buffers import BufferRef
 from tinynet.backends.cpu.conv import bfloat16
-from tinynet.backends.cpu.conv.igemm import GemmCall, best_tile, operand_fields
+from tinynet.backends.cpu.conv.igemm import GemmCall, best_tile, channels_per_pass, operand_fields
 from tinynet.backends.cpu.conv.indirection import WHOLE, IndirectionBlock, Interval, direct_blocks, outer_sum, strided
 from tinynet.backends.cpu.conv.packing import Packing
 from tinynet.backends.cpu.conv.partial_sums import PartialSums
@@ -177,6 +177,29 @@ def _outer_product_ukernel(builder: PlanBuilder, a: TensorView) -> int:
     return builder.target.bfloat16_ukernel if a.lanes < builder.lanes else int(lib.UKERNEL_BROADCAST)
 
 
+def _panel_words(sums: PartialSums) -> int:
+    """The words of B in one pass over K.
+
+    Each pass reads and writes all the sums. If they do not stay in L2, that costs more than reading B from there.
+    """
+    machine = sums.builder.machine
+    return machine.l1_panel_words if sums.words <= machine.l2_words else machine.l2_panel_words
+
+
+def _emit_dense_outer_products(
+    sums: PartialSums, a: TensorView, b: BufferRef, b_packing: Packing, n_table: Array, task: _Task
+) -> None:
+    """The outer products of a dense layer. On floats, K ends at the last sample, so empty lanes cost nothing."""
+    builder, width = sums.builder, sums.builder.simd_width
+    call = sums.new_call(_outer_product_ukernel(builder, a), lib.SPLIT_M, "channels")
+    tile = call.choose_tile(len(task.m_table), len(n_table), a.lanes).tile
+    depth = channels_per_pass(_panel_words(sums), a.lanes, tile.nr * width)
+    call.add(task.m_table, n_table, task.k_table[:depth], sums.initialize(True), depth=depth, tile=tile)
+    total_depth = lib.DEPTH_OF_BLOCK if a.lanes == builder.lanes else a.lanes
+    passes = {"depth": total_depth, "pass_depth": depth, "a_pass": depth, "b_pass": depth * width}
+    sums.emit(call, a.start, a.words // b_packing.groups, b, b_packing.group_words, ceil_div(a.lanes, depth), **passes)
+
+
 def _emit_outer_products(
     sums: PartialSums,
     a: TensorView,
@@ -193,10 +216,7 @@ def _emit_outer_products(
     )
     init = sums.initialize(first_task_covers)
     tile = call.choose_tile(max(1, len(tasks[0].m_table)), len(n_table), len(tasks[0].k_table)).tile
-    # Each task reads and writes all the sums. If they do not stay in L2, that costs more than reading B from there.
-    machine = sums.builder.machine
-    panel_words = machine.l1_panel_words if sums.words <= machine.l2_words else machine.l2_panel_words
-    max_k = panel_words // (tile.nr * sums.builder.simd_width)
+    max_k = _panel_words(sums) // (tile.nr * sums.builder.simd_width)
     for m_table, k_table, interval in tasks:
         call.add(m_table, n_table, k_table, init, max_k=max_k, tile=tile, interval=interval if sums.split_k else WHOLE)
         init = lib.INIT_RESULT
@@ -213,7 +233,12 @@ def _emit_whole_batch_gemm(
     call = GemmCall(builder, _outer_product_ukernel(builder, a), lib.SPLIT_M, "channels")
     k_table = outer_sum(strided(depth, a_block_words, b_block_words), task.k_table)
     call.add(task.m_table, n_table, k_table, lib.INIT_ZERO, depth=depth)
-    passes = {"depth": 0, "pass_depth": depth, "a_pass": depth * a_block_words, "b_pass": depth * b_block_words}
+    passes = {
+        "depth": lib.DEPTH_OF_STEP,
+        "pass_depth": depth,
+        "a_pass": depth * a_block_words,
+        "b_pass": depth * b_block_words,
+    }
     call.emit(operand_fields(builder, a.start, b, c) | passes, passes=builder.blocks / depth)
     builder.stage = batched_stage
 
@@ -248,7 +273,7 @@ def _dense_with_outer_products(
         return _Gradient(start, words, 0, packing)
     sums = PartialSums(builder, conv, start, words, cycles)
     packed = wide_packing.pack(builder, wide.start, builder.stage, private=conv.groups == 1)
-    _emit_outer_products(sums, narrow, packed, wide_packing, n_table, [task], first_task_covers=True)
+    _emit_dense_outer_products(sums, narrow, packed, wide_packing, n_table, task)
     return _Gradient.of(sums, packing)
 
 

@@ -31,7 +31,8 @@ def _igemm_details(builder: PlanBuilder, call: KernelCall) -> list[str]:
     details = [_enum_name("MicroKernel", fields["ukernel"]), call.remark, _count(fields["task_count"], "task")]
     if fields["groups"] > 1:
         details.append(f"{fields['groups']} groups")
-    passes = ceil_div(fields["depth"] or builder.blocks, fields["pass_depth"])
+    largest_depths = {lib.DEPTH_OF_STEP: builder.blocks, lib.DEPTH_OF_BLOCK: builder.lanes}
+    passes = ceil_div(largest_depths.get(fields["depth"], fields["depth"]), fields["pass_depth"])
     if passes > 1:
         details.append(f"{passes} passes")
     if call.shards > 1:
