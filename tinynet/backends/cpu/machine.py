@@ -76,6 +76,7 @@ class Machine:
     gate_cycles_per_vector: float = 12
     layer_norm_cycles_per_vector: float = 4
     head_transposition_cycles_per_vector: float = 12  # to take a head's samples out of the lanes, or to put them back
+    head_transposition_far_factor: float = 3  # scales that if the tensors fill more than half of L2
     softmax_cycles_per_vector: float = 20  # of scores, with their share of the transpositions
 
     # The other kernels, with their data in cache.

@@ -48,7 +48,10 @@ def transposition_cycles(target: Target, node: Tensor, lanes: int) -> float:
     words = node.inputs[0].size + attended * (1 if node.op is fused_attention else 2)
     if lanes == 1:
         return copy_cycles(target.machine, words, target.simd_width)
-    return words * lanes / target.simd_width * target.machine.head_transposition_cycles_per_vector
+    machine = target.machine
+    stays_in_l2 = 2 * words * lanes <= machine.l2_words
+    slowdown = 1 if stays_in_l2 else machine.head_transposition_far_factor
+    return words * lanes / target.simd_width * machine.head_transposition_cycles_per_vector * slowdown
 
 
 def emit_attention(layout: Layout, node: Tensor, results: Mapping[int, Tensor]) -> None:
