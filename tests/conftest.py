@@ -1,5 +1,6 @@
 """The back ends under test. `pytest -k avx2` selects one."""
 
+import gc
 import os
 import platform
 import signal
@@ -27,6 +28,14 @@ if os.environ.get("CI"):  # users may lack the Khronos layer; any message of it 
 
 # A shell starts background jobs with SIGINT ignored. The tests of Ctrl-C would then train for ever.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+# Planning makes many short-lived objects, and by default the collector would look for cycles after every 700 of them.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The modules and tests last for the whole run, so later collections need not walk them.
 
 
 def pytest_addoption(parser):

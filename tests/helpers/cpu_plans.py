@@ -1,6 +1,7 @@
 """CPU back ends that plan small test cases as they would large ones, and a way to read their plans."""
 
 import dataclasses
+import functools
 import random
 from typing import NamedTuple
 
@@ -77,8 +78,9 @@ class Recording(tn.Backend):
         return "\n".join(executable.explain(batch_size) for executable in self.executables)
 
 
-def check_random_chain(seed, backend, **options):
-    """Five random layers on blocks of one sample, of which a random few have channels across the lanes."""
+@functools.cache
+def _random_chain(seed):
+    """A model, its inputs and outputs, and for each layer whether to put its channels across the lanes."""
     rng = random.Random(seed)
     channels = input_channels = rng.randint(1, 40)
     layers = []
@@ -92,7 +94,12 @@ def check_random_chain(seed, backend, **options):
     net = tn.Sequential(layers, x.shape[1:], backend="numpy", seed=seed)
     for layer in layers:
         layer.bias = np.linspace(-1, 1, len(layer.bias))
-    expected = net.predict(x)
+    return net, x, net.predict(x), tuple(rng.random() < 0.75 for _ in layers)
+
+
+def check_random_chain(seed, backend, **options):
+    """Five random layers on blocks of one sample, of which a random few have channels across the lanes."""
+    net, x, expected, across_channels = _random_chain(seed)
     forcing = SINGLE_SAMPLE_FORCINGS[seed % len(SINGLE_SAMPLE_FORCINGS)]
-    backend = forced(backend, forcing, across_channels=tuple(rng.random() < 0.75 for _ in layers), **options)
+    backend = forced(backend, forcing, across_channels=across_channels, **options)
     np.testing.assert_allclose(net.to(backend).predict(x), expected, atol=1e-5 * abs(expected).max())

@@ -87,6 +87,7 @@ class Trial:
                 variable.value = variable.value + rng.uniform(-0.5, 0.5, variable.shape)
         self.x = [np.float32(rng.normal(0, case.spread, (case.batch, *x.shape))) for x in inputs]
         self.dy = [np.float32(rng.normal(0, 1, (case.batch, *y.shape))) for y in self.net.outputs]
+        self._training = None  # the `training_tensors`, which serve every back end
 
     def compile(self, inputs, tensors):
         """Compile the program that computes a dict of named tensors."""
@@ -124,7 +125,7 @@ class Trial:
         """Compute the `training_tensors`, if the case has gradients."""
         if not self.case.trains:
             return {}
-        inputs, tensors = self.training_tensors()
+        self._training = inputs, tensors = self._training or self.training_tensors()
         return self._run(inputs, self.x + self.dy, tensors)
 
 
@@ -160,7 +161,10 @@ def assert_close(actual, expected, tolerance=TOLERANCE):
     assert not faults, "\n".join(faults)
 
 
-def check_backend(case, backend):
+def check_backend(case, *backends):
     """Predictions, training outputs, every gradient and the running statistics must match the definition."""
-    trial = Trial(case, backend)
-    assert_close(trial.predicted() | trial.trained(), definition(case))
+    trial = Trial(case, backends[0])
+    for position, backend in enumerate(backends):
+        print("back end", position)  # shown if the check fails
+        trial.net.to(backend).inference_random_state.step.value = 0  # The previous prediction has advanced it.
+        assert_close(trial.predicted() | trial.trained(), definition(case))

@@ -1,6 +1,7 @@
 """Helpers that many tests share."""
 
 import contextlib
+import gc
 import importlib
 import os
 import sys
@@ -16,10 +17,17 @@ def unavailable(reason):
 
 
 def require(module):
+    is_new = module not in sys.modules
     try:
-        return importlib.import_module(module)
+        imported = importlib.import_module(module)
     except ImportError as error:
         return unavailable(f"needs {module}: {error}")
+    if is_new:
+        if module == "torch":
+            imported.set_num_threads(1)  # Its idle threads would spin on the cores that other tests need.
+        gc.collect()
+        gc.freeze()  # An oracle brings up to a million objects, which every later collection would walk.
+    return imported
 
 
 @contextlib.contextmanager

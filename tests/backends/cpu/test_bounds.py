@@ -4,6 +4,8 @@ A result that depends on memory that was never written then fails here, and an o
 fails under AddressSanitizer (.ci/sanitizers).
 """
 
+import functools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -20,6 +22,9 @@ from tinynet.ir import variable
 def _no_slack_around_variables(monkeypatch):
     """Variables exist before any back end does, so no plan option can remove the slack that aligns them."""
     monkeypatch.setattr(variable, "ALIGNMENT", 1)
+
+
+shared_geometry = functools.cache(random_geometry)  # so that the instruction sets share a case's definition
 
 
 def isolating(backend, number):
@@ -42,7 +47,7 @@ def test_the_case_table(case, cpu_backend):
 
 @pytest.mark.parametrize("seed", range(1000, 1070))
 def test_random_geometries(seed, cpu_backend):
-    check_backend(random_geometry(seed), isolating(cpu_backend, seed))
+    check_backend(shared_geometry(seed), isolating(cpu_backend, seed))
 
 
 @pytest.mark.parametrize("seed", range(3000, 3020))
@@ -50,13 +55,19 @@ def test_random_chains(seed, cpu_backend):
     check_random_chain(seed, cpu_backend, isolate_buffers=True)
 
 
-@pytest.mark.parametrize("seed", range(2000, 2070))
-def test_random_int8_geometries(seed, cpu_backend):
-    """A second layer makes the first quantize its results into words. Every back end must find the same integers."""
+@functools.cache
+def int8_geometry(seed):
+    """A second layer makes the first quantize its results into words."""
     case = random_geometry(seed)
     (shape,), (layer,) = case.shapes, case.layers
     layer.activation = tn.Activation("relu") if seed % 4 else None
     x = np.random.default_rng(seed).random((case.batch, *shape), np.float32) - seed % 3 / 4
     net = tn.Sequential([layer, type(layer)(3, 1)], shape, backend="numpy", seed=seed).quantize(x, tolerance=None)
-    expected = net.predict(x)
+    return net, x, net.predict(x)
+
+
+@pytest.mark.parametrize("seed", range(2000, 2070))
+def test_random_int8_geometries(seed, cpu_backend):
+    """Every back end must find the same integers."""
+    net, x, expected = int8_geometry(seed)
     assert_allclose(net.to(isolating(cpu_backend, seed)).predict(x), expected, atol=1e-6 * np.abs(expected).max())

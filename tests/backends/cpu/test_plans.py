@@ -1,5 +1,6 @@
 """Results under forced partitions and vectorizations, and the optimizations that the planner must keep making."""
 
+import functools
 import random
 import re
 import tracemalloc
@@ -19,18 +20,22 @@ from tests.helpers.cpu_plans import (
     with_machine,
 )
 from tests.helpers.parity import Case, Trial, check_backend
-from tinynet.backends.cpu import CpuBackend
-from tinynet.backends.cpu.isa import elementwise_instructions
+from tinynet.backends.cpu.isa import elementwise_instructions, instruction_sets
 from tinynet.ops.pointwise import POINTWISE
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_every_partition_matches_the_definition(case, cpu_backend):
-    """The host's best instruction set takes every forcing. The others share its planner, so each takes a third."""
-    is_best = cpu_backend.isa == CpuBackend().isa
-    for forcing in FORCINGS if is_best else FORCINGS[(CASES.index(case) + cpu_backend.isa.index) % 3 :: 3]:
-        print(forcing)  # shown if the check fails
-        check_backend(case, forced(cpu_backend, forcing))
+    """The instruction sets with the widest vectors, which plan floats alike, divide the forcings among themselves.
+
+    The others share their planner, so each takes a third.
+    """
+    supported = [isa for isa in instruction_sets() if isa.supported]
+    widest = [isa for isa in supported if isa.simd_width == supported[0].simd_width]
+    stride = len(widest) if cpu_backend.isa in widest else 3
+    forcings = FORCINGS[(CASES.index(case) + cpu_backend.isa.index) % stride :: stride]
+    print(*forcings)  # shown if the check fails
+    check_backend(case, *(forced(cpu_backend, forcing) for forcing in forcings))
 
 
 def test_every_pointwise_op_has_an_instruction():
@@ -120,8 +125,8 @@ def test_a_huge_padded_kernel_gets_no_table_for_each_kind_of_edge(cpu_backend):
     )
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_chains_of_int8_layers_give_the_defined_integers(seed, cpu_backend):
+@functools.cache
+def int8_chain(seed):
     """Channel counts that do and do not fill words, groups that straddle them, and inputs of either sign."""
     rng = random.Random(seed)
     channels = first = rng.choice([1, rng.randint(2, 12)])
@@ -136,6 +141,11 @@ def test_chains_of_int8_layers_give_the_defined_integers(seed, cpu_backend):
     net = tn.Sequential(layers, x.shape[1:], backend="numpy", seed=seed).quantize(x, tolerance=None)
     for layer in net.layers:  # a fused multiply-add would round a bias differently in the last bit
         layer.variables["bias"].value = np.zeros(layer.variables["bias"].shape)
-    expected = net.predict(x)
+    return net, x, net.predict(x)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_chains_of_int8_layers_give_the_defined_integers(seed, cpu_backend):
+    net, x, expected = int8_chain(seed)
     backend = forced(cpu_backend, FORCINGS[seed % len(FORCINGS)])
     np.testing.assert_array_equal(net.to(backend).predict(x), expected)
