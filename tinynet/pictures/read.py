@@ -109,7 +109,7 @@ def _grey_and_alpha(file: DecodedImage) -> tuple[Plane, Plane | None]:
 
 def _colour_and_alpha(file: WideColour, channels: int) -> tuple[Plane, Plane | None]:
     """Scale colour of more than 8 bits to 0..1, as three planes or, for one channel, as its luma."""
-    planes = file.samples.transpose(2, 0, 1) / np.float32(file.white)
+    planes: Plane = np.divide(file.samples.transpose(2, 0, 1), file.white, dtype=np.float32)
     colour, alpha = planes[:3], planes[3] if len(planes) > 3 else None
     if file.premultiplied and alpha is not None:
         colour = _divided(colour, alpha)

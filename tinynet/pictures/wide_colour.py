@@ -63,7 +63,7 @@ def _both_bytes(reopen: Callable[[], Any], bands_of: Callable[[Any], str], byte_
         ImageOps.exif_transpose(image, in_place=True)
         return np.asarray(image, np.uint16)
 
-    return decode(byte_order) << 8 | decode(_OTHER_BYTE_ORDER[byte_order])
+    return decode(byte_order) << np.uint16(8) | decode(_OTHER_BYTE_ORDER[byte_order])
 
 
 def _read_planes(image: Any, reopen: Callable[[], Any]) -> WideColour:
