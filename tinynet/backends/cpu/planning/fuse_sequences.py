@@ -71,7 +71,7 @@ def _attention_backward(operands: Sequence[Tensor], seeds: Seeds) -> Tensor:
 
 def _layer_norm_backward(operands: Sequence[Tensor], seeds: Seeds) -> Tensor:
     ((attrs, dy),) = seeds
-    return fused_layer_norm_gradient(*operands[:2], dy, eps=attrs["eps"])
+    return fused_layer_norm_gradient(operands[0], operands[1], dy, eps=attrs["eps"])
 
 
 def _normalized_cells(operands: Sequence[Tensor], attrs: Attrs) -> int:
