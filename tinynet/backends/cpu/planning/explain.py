@@ -31,8 +31,9 @@ def _igemm_details(builder: PlanBuilder, call: KernelCall) -> list[str]:
     details = [_enum_name("MicroKernel", fields["ukernel"]), call.remark, _count(fields["task_count"], "task")]
     if fields["groups"] > 1:
         details.append(f"{fields['groups']} groups")
+    depth: int = fields["depth"]
     largest_depths = {lib.DEPTH_OF_STEP: builder.blocks, lib.DEPTH_OF_BLOCK: builder.lanes}
-    passes = ceil_div(largest_depths.get(fields["depth"], fields["depth"]), fields["pass_depth"])
+    passes = ceil_div(largest_depths.get(depth, depth), fields["pass_depth"])
     if passes > 1:
         details.append(f"{passes} passes")
     if call.shards > 1:
