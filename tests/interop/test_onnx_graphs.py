@@ -268,6 +268,17 @@ def test_recurrent_operators_with_lengths_and_states(operator, gates, attributes
     assert_same(predict(tn.load(tmp_path / "saved", "numpy"), x, lengths, h), [y, last.swapaxes(0, 1)])
 
 
+def test_an_export_with_a_state_keeps_its_length_free(tmp_path):
+    content = parsed(
+        """g (float[N,T,2] x, float[1,N,3] h) => (float[] y) {
+        t = Transpose<perm=[1,0,2]>(x) u, y = RNN<hidden_size=3>(t, w, r, , , h) }""",
+        w=(1, 3, 2),
+        r=(1, 3, 3),
+    )
+    again, arrays = exported(tn.load_onnx(content, "numpy"), tmp_path), (samples(2, 5, 2), samples(1, 2, 3))
+    assert_same(run_onnx(again, *arrays), run_onnx(content, *arrays))
+
+
 def test_a_file_with_the_steps_first_gives_a_warning_unless_its_batch_axis_is_named():
     body = "u = RNN<hidden_size=3>(x, w, r) y = Squeeze(u, one)"
     content, x = graph("T,batch,2", body, w=(1, 3, 2), r=(1, 3, 3), one=[1]), samples(4, 2, 2)

@@ -197,6 +197,8 @@ class SizeTracker:
         guards = list(self._guards)
         for x in graph.inputs:
             sizes, checked = self._sizes[x], x
+            if not self.any_free(sizes):  # A state, say. Declaring its shape lets an export leave the others open.
+                self._pinned |= leaves_of(sizes)
             shape = tuple(None if isinstance(n, Size) and n not in self._pinned else value_of(n) for n in sizes)
             if self.any_free(sizes[:1]) or not self._pinned.isdisjoint(sizes):
                 checked = expect_shape(x, shape=shape)
