@@ -10,45 +10,14 @@ from tinynet.backends.base import Backend, Data, Executable, NonFiniteError
 from tinynet.ir.tensor import Tensor
 from tinynet.ir.variable import Variable
 from tinynet.layers.activation import Activation, PReLU
-from tinynet.layers.attention import MultiHeadAttention, TransformerBlock
-from tinynet.layers.augmentation import GaussianNoise, Mixup, RandomBrightness, RandomContrast, RandomErasing
 from tinynet.layers.base import Layer
 from tinynet.layers.convolution import Conv1D, Conv2D, Conv3D
-from tinynet.layers.deconvolution import Deconv1D, Deconv2D, Deconv3D
 from tinynet.layers.elementwise import Add, Dropout, Normalize, Power, ScaleShift
-from tinynet.layers.embedding import Embedding, PositionEmbedding
-from tinynet.layers.geometric_augmentation import RandomAffine, RandomCrop, RandomFlip
 from tinynet.layers.linear import Dense
 from tinynet.layers.normalization import BatchNorm, GroupNorm, L2Norm, LayerNorm, LocalResponseNorm
-from tinynet.layers.pooling import (
-    AvgPool1D,
-    AvgPool2D,
-    AvgPool3D,
-    GlobalAvgPool1D,
-    GlobalAvgPool2D,
-    GlobalAvgPool3D,
-    GlobalMaxPool1D,
-    GlobalMaxPool2D,
-    GlobalMaxPool3D,
-    MaxPool1D,
-    MaxPool2D,
-    MaxPool3D,
-    Subsample2D,
-)
-from tinynet.layers.recurrent import GRU, LSTM, RNN
 from tinynet.layers.shaping import Concat, Crop1D, Crop2D, Flatten, Reshape, Slice, ZeroPad1D, ZeroPad2D
 from tinynet.layers.table import ConnectionTable
 from tinynet.layers.tracing import Input
-from tinynet.layers.upsampling import (
-    AvgUnpool1D,
-    AvgUnpool2D,
-    MaxUnpool1D,
-    MaxUnpool2D,
-    MaxUnpool3D,
-    PixelShuffle,
-    Upsample1D,
-    Upsample2D,
-)
 from tinynet.model import pickling as _pickling
 from tinynet.model.loading import load, load_ncnn, load_onnx, load_tiny_dnn
 from tinynet.model.model import Graph, Sequential
@@ -59,6 +28,37 @@ __version__ = "0.1.0"  # pyproject.toml reads it without importing the package, 
 
 if TYPE_CHECKING:
     from tinynet import datasets, pictures
+    from tinynet.layers.attention import MultiHeadAttention, TransformerBlock
+    from tinynet.layers.augmentation import GaussianNoise, Mixup, RandomBrightness, RandomContrast, RandomErasing
+    from tinynet.layers.deconvolution import Deconv1D, Deconv2D, Deconv3D
+    from tinynet.layers.embedding import Embedding, PositionEmbedding
+    from tinynet.layers.geometric_augmentation import RandomAffine, RandomCrop, RandomFlip
+    from tinynet.layers.pooling import (
+        AvgPool1D,
+        AvgPool2D,
+        AvgPool3D,
+        GlobalAvgPool1D,
+        GlobalAvgPool2D,
+        GlobalAvgPool3D,
+        GlobalMaxPool1D,
+        GlobalMaxPool2D,
+        GlobalMaxPool3D,
+        MaxPool1D,
+        MaxPool2D,
+        MaxPool3D,
+        Subsample2D,
+    )
+    from tinynet.layers.recurrent import GRU, LSTM, RNN
+    from tinynet.layers.upsampling import (
+        AvgUnpool1D,
+        AvgUnpool2D,
+        MaxUnpool1D,
+        MaxUnpool2D,
+        MaxUnpool3D,
+        PixelShuffle,
+        Upsample1D,
+        Upsample2D,
+    )
     from tinynet.training import schedules
     from tinynet.training import scores as metrics
     from tinynet.training.checkpoints import Checkpoint
@@ -86,6 +86,37 @@ else:
     }
 
     _LATER_NAMES = {
+        ".layers.attention": ["MultiHeadAttention", "TransformerBlock"],
+        ".layers.augmentation": ["GaussianNoise", "Mixup", "RandomBrightness", "RandomContrast", "RandomErasing"],
+        ".layers.deconvolution": ["Deconv1D", "Deconv2D", "Deconv3D"],
+        ".layers.embedding": ["Embedding", "PositionEmbedding"],
+        ".layers.geometric_augmentation": ["RandomAffine", "RandomCrop", "RandomFlip"],
+        ".layers.pooling": [
+            "AvgPool1D",
+            "AvgPool2D",
+            "AvgPool3D",
+            "GlobalAvgPool1D",
+            "GlobalAvgPool2D",
+            "GlobalAvgPool3D",
+            "GlobalMaxPool1D",
+            "GlobalMaxPool2D",
+            "GlobalMaxPool3D",
+            "MaxPool1D",
+            "MaxPool2D",
+            "MaxPool3D",
+            "Subsample2D",
+        ],
+        ".layers.recurrent": ["GRU", "LSTM", "RNN"],
+        ".layers.upsampling": [
+            "AvgUnpool1D",
+            "AvgUnpool2D",
+            "MaxUnpool1D",
+            "MaxUnpool2D",
+            "MaxUnpool3D",
+            "PixelShuffle",
+            "Upsample1D",
+            "Upsample2D",
+        ],
         ".training.checkpoints": ["Checkpoint"],
         ".training.early_stopping": ["EarlyStopping"],
         ".training.evaluation": ["Evaluation"],

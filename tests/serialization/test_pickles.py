@@ -5,6 +5,8 @@ import inspect
 import io
 import multiprocessing
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -200,3 +202,12 @@ def test_a_stored_pickle_of_format_1_still_resumes():
 @pytest.mark.parametrize("name", ["Dense", "Sequential", "Adam", "MSE"])
 def test_public_names_do_not_hide_the_source_of_a_class(name):
     assert f"class {name}(" in inspect.getsource(getattr(tn, name))
+
+
+def test_a_new_process_finds_the_layers_that_are_imported_late(tmp_path):
+    net = tn.Sequential([tn.RandomFlip(), tn.MaxPool1D(2), tn.GRU(2)], (1, 4), backend="numpy")
+    net.save(tmp_path / "net")
+    (tmp_path / "pickle").write_bytes(pickle.dumps(net))
+    for load in ("tn.load('net')", "pickle.load(open('pickle', 'rb'))"):
+        code = f"import pickle, tinynet as tn; assert b'tinynet.layers' not in pickle.dumps({load})"
+        subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

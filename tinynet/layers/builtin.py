@@ -1,6 +1,7 @@
 """What the built-in layers share: their decorators, spatial input checks and weight attributes."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
@@ -12,6 +13,8 @@ from tinynet.layers.base import BUILT_IN, Layer, LayerError
 from tinynet.layers.tracing import source_name
 
 L = TypeVar("L", bound="Layer")
+
+BUILT_IN_HOOKS: list[Callable[[type[Layer]], None]] = []  # called with each built-in class that is defined later
 
 _AXIS_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 
@@ -28,6 +31,8 @@ def layer_fields(cls: type[L]) -> type[L]:
 def built_in(cls: type[L]) -> type[L]:
     """Apply `layer_fields` to a public layer class, and register it so that model files can name it."""
     BUILT_IN[cls.__name__] = cls
+    for hook in BUILT_IN_HOOKS:
+        hook(cls)
     return layer_fields(cls)
 
 

@@ -22,6 +22,7 @@ from tinynet.initializers import Fans
 from tinynet.ir.tensor import OPS, Op, Tensor, topological
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import BUILT_IN, Call, Draw, Layer
+from tinynet.layers.builtin import BUILT_IN_HOOKS
 from tinynet.layers.network import Network, call_inputs
 from tinynet.layers.tracing import layer_output
 from tinynet.model.pickle_records import BackendChoice, check_format, network_record, replay_record
@@ -36,6 +37,7 @@ PickleReduction: TypeAlias = tuple[Any, ...]  # what `__reduce__` returns
 def _unpickle(version: int, kind: str, *arguments: Any) -> Any:
     """The one function that pickles call. They know it as `tinynet._unpickle`."""
     check_format(version)
+    import_module("tinynet.layers.catalog")  # for the layers and ops that pickles name
     if kind not in READERS:
         import_module("tinynet.model.training_pickles")
     return READERS[kind](*arguments)
@@ -195,3 +197,4 @@ def register(package: ModuleType, ops: ModuleType) -> None:
     # These apply to exact types only. A user's subclass is pickled as any object is: by its name and its attributes.
     for cls, reducer in (dict.fromkeys(BUILT_IN.values(), _reduce_built_in) | _REDUCERS).items():
         copyreg.pickle(cls, reducer)
+    BUILT_IN_HOOKS.append(lambda cls: copyreg.pickle(cls, _reduce_built_in))

@@ -15,7 +15,8 @@ from tinynet.inference.signature import Signature
 from tinynet.initializers import Fans, get_initializer
 from tinynet.ir.tensor import OPS, Array, Shape, Spec, Tensor, as_tensor
 from tinynet.ir.variable import Variable
-from tinynet.layers.base import BUILT_IN, Draw, Layer
+from tinynet.layers.base import Draw, Layer
+from tinynet.layers.catalog import BUILT_IN
 from tinynet.layers.network import Network
 from tinynet.layers.tracing import Input
 from tinynet.serialization.body import Entry, read_body

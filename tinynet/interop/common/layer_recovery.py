@@ -17,7 +17,8 @@ from tinynet.ir.rewrite import Uses
 from tinynet.ir.tensor import Array, Op, Tensor, constant, topological
 from tinynet.ir.variable import Variable
 from tinynet.layers.activation import Activation, ActivationLike, activate
-from tinynet.layers.base import BUILT_IN, Layer
+from tinynet.layers.base import Layer
+from tinynet.layers.catalog import BUILT_IN
 from tinynet.layers.network import Network
 from tinynet.layers.shaping import Reshape
 from tinynet.layers.tracing import Input
