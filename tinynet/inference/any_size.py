@@ -220,7 +220,8 @@ class AnySizePlan:
 
         def read(x: Array, row: int, *windows: _Window) -> Array:
             sample: Array = x[row]
-            return sample[..., *np.ix_(*(window.source for window in windows))] if self._is_image(x) else sample
+            sources = (window.source for window in windows)
+            return sample[np.ix_(np.arange(len(sample)), *sources)] if self._is_image(x) else sample
 
         while batch := list(itertools.islice(jobs, self._chunk)):
             outputs = predict([np.stack([read(x, *job) for job in batch]) for x in arrays])
