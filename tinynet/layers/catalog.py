@@ -11,5 +11,6 @@ from tinynet.layers import (  # noqa: F401
     upsampling,
 )
 from tinynet.layers.base import BUILT_IN
+from tinynet.ops import cross_entropy  # noqa: F401  # the one op that no family imports
 
 __all__ = ["BUILT_IN"]

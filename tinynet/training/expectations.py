@@ -4,9 +4,9 @@ from enum import Enum, auto
 
 from tinynet import ops
 from tinynet.ir.tensor import Tensor, topological
+from tinynet.ops.cross_entropy import one_hot_cross_entropy
 from tinynet.ops.movement import index
 from tinynet.ops.pointwise import divide, subtract
-from tinynet.training.losses.classification import one_hot_cross_entropy
 from tinynet.training.probabilities import output_semantics, skip_markers
 
 _BINARY = ops.sigmoid, ops.softplus

@@ -13,7 +13,8 @@ from tinynet import ops
 from tinynet._util.arrays import is_series, real_array
 from tinynet._util.checks import check_choice, check_float, check_int
 from tinynet.inference.input_checks import are_indices, as_array, as_samples, check_range, check_values, sample_chunks
-from tinynet.ir.tensor import Array, Op, Shape, Tensor, composite
+from tinynet.ir.tensor import Array, Op, Shape, Tensor
+from tinynet.ops.cross_entropy import one_hot_cross_entropy
 from tinynet.training import probabilities
 from tinynet.training.losses.base import Loss, channel_sum, per_class_constant, safe_ratio
 from tinynet.training.settings import optional_setting
@@ -180,19 +181,6 @@ class BinaryCrossEntropy(ClassLoss):
         if self.ignore_label is None:
             return by_class
         return ops.where(ops.equal(target, self.ignore_label), 0.0, 1.0 if by_class is None else by_class)
-
-
-@composite
-def one_hot_cross_entropy(logits: Tensor, one_hot: Tensor) -> Tensor:
-    """Return −log softmax(logits) in the channel that `one_hot` marks.
-
-    It is one op so that its gradient, softmax(logits) − one_hot, can be computed without its value.
-    """
-    centred = logits - ops.max(logits, axis=0, keepdims=True)
-    return ops.log(channel_sum(ops.exp(centred))) - channel_sum(ops.where(one_hot, centred, 0.0))
-
-
-one_hot_cross_entropy.differentiate(lambda y, dy: [dy * (ops.softmax(y.inputs[0]) - y.inputs[1]), None])
 
 
 @dataclass(frozen=True, kw_only=True)
