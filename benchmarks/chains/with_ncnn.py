@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import ncnn
 import numpy as np
@@ -12,7 +13,7 @@ from benchmarks.chains.with_tinynet import checked, network
 from benchmarks.task import Array, Run, Task, repeated
 
 
-def predictor(stem: Path, task: Task, x: Array) -> Callable[[], list[Array]]:
+def predictor(stem: Path, task: Task, x: Array, as_mat: Callable[[Array], Any] = ncnn.Mat) -> Callable[[], list[Array]]:
     """A function that returns the outputs for `x` of the model in `stem`.param and `stem`.bin, in float32."""
     peer = ncnn.Net()
     peer.opt.num_threads = task.threads
@@ -22,14 +23,14 @@ def predictor(stem: Path, task: Task, x: Array) -> Callable[[], list[Array]]:
         raise RuntimeError(f"ncnn could not load {stem}.param")
     (source,), sinks = peer.input_names(), peer.output_names()
     with peer.create_extractor() as extractor:
-        extractor.input(source, ncnn.Mat(x[0]))
+        extractor.input(source, as_mat(x[0]))
         shapes = [(len(x), *np.array(extractor.extract(sink)[1]).shape) for sink in sinks]
 
     def predict() -> list[Array]:
         results = [np.empty(shape, np.float32) for shape in shapes]
         for index, sample in enumerate(x):
             with peer.create_extractor() as extractor:
-                extractor.input(source, ncnn.Mat(sample))
+                extractor.input(source, as_mat(sample))
                 for number, sink in enumerate(sinks):
                     results[number][index] = extractor.extract(sink)[1]
         return results

@@ -3,6 +3,8 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import ncnn
+
 from benchmarks.chains.with_ncnn import predictor
 from benchmarks.files.spec import ModelFile
 from benchmarks.task import Array, Run, Task, repeated
@@ -13,4 +15,5 @@ def build(model: ModelFile, task: Task, x: Array, y: Array) -> Run:
         stem = Path(folder, "net") if model.is_onnx else model.path.with_suffix("")
         if model.is_onnx:
             model.load().export_ncnn(stem)
-        return model.checked(repeated(predictor(stem, task, x)), x)
+        # A first layer that works in place crashes on memory that ncnn does not own.
+        return model.checked(repeated(predictor(stem, task, x, lambda sample: ncnn.Mat(sample).clone())), x)

@@ -35,21 +35,16 @@ INLINE vec pack_word(const ivec *integers, int count, bool is_signed) {
     return (vec)word;
 }
 
-/* A vector of words from adjacent floats, of which `count` are left. NaN is added to `nonfinite` if one is not finite.
- */
-INLINE vec quantize_adjacent(const float *from, int64_t count, int channels_per_word, const Epilogue *epilogue,
-                             vec *nonfinite) {
-    vec x[4], zeros = splat(0);
-    ivec integers[4];
-    UNROLL for (int k = 0; k < channels_per_word; k++) {
-        const int64_t first = min_i64(k * LANES, count);
-        x[k] = load_upto(from + first, count - first);
-        zeros = mul_add(x[k], splat(0), zeros);
+/* Quantizes `count` adjacent floats, padded with zeros to whole vectors.
+ * Returns zeros, or a NaN in some lane if a value is not finite. */
+INLINE vec quantize_run(float *to, const float *from, int64_t count, int channels_per_word, const Epilogue *epilogue) {
+    ivec nonfinite = {0};
+    for (; count > 0; count -= LANES, from += LANES, to += LANES / channels_per_word) {
+        const vec x = load_upto(from, count);
+        nonfinite |= (ivec)(x - x);
+        store_narrowed(to, requantize(x, epilogue, true), channels_per_word);
     }
-    *nonfinite += zeros;
-    interleave(x, channels_per_word, true);
-    UNROLL for (int k = 0; k < channels_per_word; k++) integers[k] = requantize(x[k], epilogue, true);
-    return pack_word(integers, channels_per_word, true);
+    return (vec)nonfinite;
 }
 
 INLINE void quantize_words(const QuantizeArgs *args, const Context *context, int channels_per_word) {
@@ -58,15 +53,11 @@ INLINE void quantize_words(const QuantizeArgs *args, const Context *context, int
     const Epilogue epilogue = args->epilogue;
     ivec integers[4];
     if (args->adjacent) {
-        const int64_t count = args->count;
-        vec ignored = splat(0);
-        const Range shard = shard_words(ceil_div(count, channels_per_word), LANES, context);
-        for (int64_t c = 0; c < args->channels; c++, from += args->from_stride, to += args->to_stride)
-            for (int64_t w = shard.start; w < shard.stop; w += LANES) {
-                const int64_t done = w * channels_per_word;
-                store_upto(to + w, quantize_adjacent(from + done, count - done, channels_per_word, &epilogue, &ignored),
-                           shard.stop - w);
-            }
+        const Range shard = shard_words(args->count, LANES * channels_per_word, context);
+        for (int64_t c = 0; c < args->channels; c++)
+            quantize_run(to + c * args->to_stride + shard.start / channels_per_word,
+                         from + c * args->from_stride + shard.start, shard.stop - shard.start, channels_per_word,
+                         &epilogue);
         return;
     }
     const int64_t words = ceil_div(args->channels, channels_per_word);
@@ -96,21 +87,22 @@ static void quantize_kernel(const void *arguments, const Context *context) {
 }
 
 INLINE void quantize_samples(const QuantizeInputArgs *args, const Context *context, int channels_per_word) {
+    enum { CHUNK = 256, PITCH = CHUNK + LANES }; /* so many words of each sample wait in L1 to be transposed */
     const Epilogue epilogue = args->epilogue;
     const Range shard = shard_words(ceil_div(args->count, channels_per_word), LANES, context);
     const float *array = context->bases[args->array];
-    float *to = address_of(&args->to, context);
-    vec nonfinite = splat(0), tile[LANES];
+    float *to = address_of(&args->to, context), *waiting = context->scratch;
+    vec nonfinite = splat(0);
     for (int lane = 0; lane < context->lanes; lane += LANES)
-        for (int64_t w = shard.start; w < shard.stop; w += LANES) {
-            const int64_t done = w * channels_per_word;
+        for (int64_t w = shard.start; w < shard.stop; w += CHUNK) {
+            const int64_t words = min_i64(CHUNK, shard.stop - w), done = w * channels_per_word;
+            const int64_t count = min_i64(words * channels_per_word, args->count - done);
             for (int n = 0; n < LANES; n++) {
                 const int64_t sample = context->row + min_i64(lane + n, context->valid_lanes - 1);
                 const float *row = array + args->count * (context->order ? context->order[sample] : sample);
-                tile[n] = quantize_adjacent(row + done, args->count - done, channels_per_word, &epilogue, &nonfinite);
+                nonfinite += quantize_run(waiting + n * PITCH, row + done, count, channels_per_word, &epilogue);
             }
-            transpose_matrix(to + w * context->lanes + lane, context->lanes, (const float *)tile, LANES, LANES,
-                             min_i64(LANES, shard.stop - w));
+            transpose_matrix(to + w * context->lanes + lane, context->lanes, waiting, PITCH, LANES, words);
         }
     if (args->check_finite && sum_lanes(nonfinite) != 0) report_nonfinite(context);
 }

@@ -77,7 +77,7 @@ def test_first_layers_and_pooling_slide_their_windows(width, stride, cpu_backend
     assert kernels_in(plan).count("sliding_window") == 2
 
 
-@pytest.mark.parametrize("inputs", [2, 67])
+@pytest.mark.parametrize("inputs", [2, 67, 1030])
 @pytest.mark.parametrize("forcing", FORCINGS[4:], ids=str)
 def test_vectors_are_quantized_on_their_way_into_a_block(forcing, inputs, cpu_backend):
     x = np.random.default_rng(0).normal(size=(37, inputs))
