@@ -104,14 +104,18 @@ def test_bias_correction_removes_the_mean_rounding_error():
 
 
 def model_with_sensitive_layers(depth, sensitive, backend, offset=0.0):
-    """A chain of rotations. Each `sensitive` one has a large offset in its input, which uses up its int8 range."""
+    """A chain of rotations. Each `sensitive` one cancels a large common-mode signal, which uses up its int8 range."""
     rng, layers = np.random.default_rng(0), []
     for position in range(depth):
-        layers += [Formula(lambda x: x + 300.0)] * (position in sensitive) + [tn.Dense(6, name=f"d{position}")]
+        layers += [Formula(lambda x: x + 50.0 * ops.sum(x, keepdims=True))] * (position in sensitive) + [
+            tn.Dense(6, name=f"d{position}")
+        ]
     net = tn.Sequential(layers, 6, backend=backend)
     for position, layer in enumerate(layer for layer in layers if isinstance(layer, tn.Dense)):
-        layer.weight = np.linalg.qr(rng.normal(size=(6, 6)))[0]
-        layer.bias = layer.weight.sum(1) * -300 * (position in sensitive) + offset * (position == depth - 1)
+        layer.weight = np.linalg.qr(rng.normal(size=(6, 6)))[0] @ np.linalg.inv(
+            np.eye(6) + 50 * (position in sensitive)
+        )
+        layer.bias = np.full(6, offset * (position == depth - 1))
     return net
 
 
@@ -152,7 +156,7 @@ def test_the_runs_of_a_search_grow_with_the_logarithm_of_depth():
 
     net, x = model_with_sensitive_layers(32, (20,), Counting()), samples(32, 6)
     quantized = net.quantize(x, tolerance=0.2)
-    assert net.backend.programs <= 5 + 5
+    assert net.backend.programs <= 10 + 5
     assert quantized.quantization_report(x, net).float32_layers == ("d20",)
 
 

@@ -52,6 +52,16 @@ def int8_to_float(weight: Tensor) -> Spec:
     return Spec(weight.shape, False)
 
 
+@composite
+def note_result_grid(multiplier: Tensor, *, scale: float, zero_point: int) -> Tensor:
+    """An int8 layer's multiplier, unchanged, with the uint8 grid to which an export may round the layer's result.
+
+    The note is on a constant, so that it stands between no two ops that a back end fuses.
+    """
+    _check_grid(scale, zero_point, True)
+    return multiplier
+
+
 def round_to_even(x: Tensor) -> Tensor:
     """Round to the nearest integer, with ties going to the even one."""
     below = floor(x)
@@ -82,3 +92,9 @@ def dequantize_linear(x: Tensor, *, scale: float, zero_point: int, unsigned: boo
 def signed_zero_point(node: Tensor) -> int:
     """The zero point of a `quantize_linear` or `dequantize_linear` node, if its bytes are shifted to be int8."""
     return int(node.attrs["zero_point"] + INT8_MIN * node.attrs["unsigned"])
+
+
+def saturates(x: Tensor, scale: float, zero_point: int | None) -> Tensor:
+    """1 where `quantize` clips `x` rather than rounds it, and 0 elsewhere."""
+    low, high = step_range(zero_point)
+    return (x < (low - 0.5) * scale) + (x > (high + 0.5) * scale)

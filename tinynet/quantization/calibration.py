@@ -1,12 +1,13 @@
 """Calibration: measuring the range of each linear op's input, and the bias that quantization adds to its output."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tinynet.ir.tensor import Array, Tensor
-from tinynet.ops.integer import INT8_MAX
+from tinynet.ops.integer import INT8_MAX, saturates
 from tinynet.ops.movement import reshape
 from tinynet.ops.reductions import max_, mean
 from tinynet.quantization.linear_sites import FlatGraph, LinearSite
@@ -15,6 +16,7 @@ from tinynet.quantization.samples import SampleSet, outlier_count
 _MIN_PEAK, _MAX_PEAK = 1e-20, 1e30  # Between these, scales and their reciprocals fit float32.
 _TAIL_SAMPLES = 3  # The spread among this many of a channel's largest samples estimates how heavy its tail is.
 _MIN_VALUES_PER_CHANNEL = 16  # With fewer, a channel's observed range says nothing about new data.
+_MIN_HEADROOM, _HEADROOM_OF_ONE_VALUE = 1.1, 3.0
 _STANDARD_ERRORS = 3.0  # A mean error closer to zero than this may be chance, so correcting it would add noise.
 
 
@@ -60,6 +62,19 @@ def measure_ranges(graph: FlatGraph, samples: SampleSet, quantile: float) -> dic
     return ranges
 
 
+def measure_bounds(graph: FlatGraph, samples: SampleSet, tensors: Sequence[Tensor]) -> list[tuple[Array, Array]]:
+    """Return the least and the greatest value in each channel of each tensor."""
+    extremes = [max_(_by_channel(side), axis=1) for x in tensors for side in (-x, x)]
+    batches = [[values.max(0) for values in batch] for batch in samples.measure_batches(graph.inputs, extremes)]
+    reach = [np.max(values, axis=0).astype(np.float64) for values in zip(*batches, strict=True)]
+    return [(-below, above) for below, above in zip(reach[::2], reach[1::2], strict=True)]
+
+
+def headroom(x: Tensor, samples: SampleSet) -> float:
+    """The factor by which to widen the measured range of `x`. It is larger where a channel has shown fewer values."""
+    return _MIN_HEADROOM + _HEADROOM_OF_ONE_VALUE / math.sqrt(samples.data.count * math.prod(x.shape[1:]))
+
+
 def rounding_errors(graph: FlatGraph) -> dict[LinearSite, tuple[Tensor, Tensor]]:
     """Return, for each candidate, its float32 input and the error that int8 adds to its output on that input."""
     values = graph.replace_sites(LinearSite.build_float32)
@@ -74,11 +89,12 @@ def correct_biases(graph: FlatGraph, samples: SampleSet) -> None:
     """
     errors, tensors = rounding_errors(graph), []
     for site, (x, error) in errors.items():
-        tensors += [max_(abs(site.apply_input_gain(x))), mean(_by_channel(error), axis=1)]
+        clipped = saturates(site.prepare_input(x), site.input_scale, site.zero_point)
+        tensors += [max_(clipped), mean(_by_channel(error), axis=1)]
     measured = samples.measure(graph.inputs, tensors)
-    for site, peaks, means in zip(errors, measured[::2], measured[1::2], strict=True):
+    for site, is_clipped, means in zip(errors, measured[::2], measured[1::2], strict=True):
         # Leave out the samples that saturate, as their error comes from clipping and not from rounding.
-        means = means[peaks <= (INT8_MAX + 0.5) * site.input_scale]
+        means = means[is_clipped == 0]
         if len(means) > 1 and np.isfinite(means).all():
             mean_error, deviation = means.mean(0, dtype=np.float64), means.std(0, dtype=np.float64, ddof=1)
             site.correction = np.where(

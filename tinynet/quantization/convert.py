@@ -4,14 +4,14 @@ Input: a float32 model and calibration samples. Output: a copy for inference, wi
 norms are folded and linear ops are int8 as far as the tolerance allows. Invariant: the original model is
 unchanged.
 
-The model is copied with a mark on each linear op. Calibration, cross-layer equalization, bias correction and the
-choice of precision work on that copy's flat graph. A second copy then puts the results in place of the marked
-ops.
+The model is copied with a mark on each linear op. Calibration, cross-layer equalization, bias correction,
+centering and the choice of precision work on that copy's flat graph. A second copy then puts the results in place of
+the marked ops.
 """
 
 import copy
 import warnings
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -31,11 +31,14 @@ from tinynet.passes.fold_batch_norm import fold_batch_norms
 from tinynet.passes.lower import lower
 from tinynet.passes.resolve_modes import RandomState, resolve_modes
 from tinynet.quantization.calibration import correct_biases, measure_ranges
+from tinynet.quantization.centering import center_inputs
 from tinynet.quantization.copy_model import LayerPath, copy_model
 from tinynet.quantization.equalization import equalize
 from tinynet.quantization.linear import LINEAR, has_weights, variable_with_value
 from tinynet.quantization.linear_sites import FlatGraph, LinearSite, SharedWeights
 from tinynet.quantization.mixed_precision import choose_int8
+from tinynet.quantization.output_error import OutputReference
+from tinynet.quantization.result_grids import note_result_grids
 from tinynet.quantization.samples import SampleSet
 
 _MAX_EVALUATION_SAMPLES = 1024  # This is enough for means and errors. Only the ranges need every sample.
@@ -94,7 +97,7 @@ class _Quantizer:
                 self.sites[mark] = LinearSite(name, node, origin, weight, bias, bool(skipped))
         return FlatGraph(inference.inputs, outputs, {site.node: site for site in self.sites.values()})
 
-    def replace(self, int8: Container[LinearSite], node: Tensor, path: LayerPath) -> Tensor:
+    def replace(self, int8: Mapping[Tensor, LinearSite], node: Tensor, path: LayerPath) -> Tensor:
         """Return the final form of a marked op: nothing for a folded batch norm, else its int8 or float32 ops."""
         x, mark = node.inputs[:2]
         if mark in self.folded:
@@ -102,7 +105,7 @@ class _Quantizer:
         if mark not in self.sites:
             return node
         site = self.sites[mark]
-        return site.build_int8(x) if site in int8 else site.build_float32(x)
+        return int8[site.node].build_int8(x) if site.node in int8 else site.build_float32(x)
 
 
 def _enclosing_layers(path: LayerPath) -> list[str]:
@@ -112,15 +115,28 @@ def _enclosing_layers(path: LayerPath) -> list[str]:
 
 def _calibrate(
     graph: FlatGraph, samples: SampleSet, per_channel: bool, quantile: float, tolerance: float | None
-) -> set[LinearSite]:
-    """Set the scales, weights and bias of each candidate, and return those that become int8."""
+) -> dict[Tensor, LinearSite]:
+    """Set the scales, weights and bias of each candidate, and return those that become int8, by node."""
     equalize(graph, measure_ranges(graph, samples, quantile), per_channel=per_channel)
     shared: SharedWeights = {}
     for site in graph.candidates:
         site.quantize_weights(shared, per_channel=per_channel)
     evaluation_samples = samples.subsample(_MAX_EVALUATION_SAMPLES)
     correct_biases(graph, evaluation_samples)
-    return set(graph.candidates) if tolerance is None else choose_int8(graph, evaluation_samples, quantile, tolerance)
+    references = [
+        OutputReference(y, quantile) for y in evaluation_samples.measure(graph.inputs, graph.outputs_with([]))
+    ]
+    int8 = set(graph.candidates)
+    if tolerance is not None:
+        int8 = choose_int8(graph, evaluation_samples, references, tolerance)
+        # Centered inputs can cost time, so they are used only to let more layers be int8.
+        has_float32 = len(int8) < len(graph.candidates)
+        if has_float32 and (centered := center_inputs(graph, samples, evaluation_samples)):
+            more = choose_int8(centered, evaluation_samples, references, tolerance)
+            if len(more) > len(int8):
+                graph, int8 = centered, more
+    note_result_grids(graph, int8, samples, evaluation_samples, references, tolerance)
+    return {site.node: site for site in int8}
 
 
 def quantize_model(

@@ -10,7 +10,7 @@ from tinynet.ir.tensor import Array, Tensor, topological
 from tinynet.ir.variable import Variable
 from tinynet.ops.convolution import deconv, per_channel
 from tinynet.passes.fold_batch_norm import output_channel_shape
-from tinynet.quantization.linear import LINEAR, int8_linear, round_weights, variable_with_value
+from tinynet.quantization.linear import LINEAR, Grid, int8_linear, round_weights, variable_with_value
 
 SharedWeights = dict[tuple[Tensor, bytes], Variable]
 
@@ -26,9 +26,12 @@ class LinearSite:
     bias: list[Array]
     skipped: bool  # The user asked for it to stay float32.
     input_scale: float = 1.0
+    zero_point: int | None = None  # of the input
     input_gain: Array | None = None  # multiplies each input channel before quantization; the weights undo it
+    input_offset: Array | None = None  # is added to each input channel after that; the bias undoes it
     output_gain: Array | None = None  # already multiplied into `weight`, but not into `bias`
     correction: Array | float = 0.0  # for the int8 op's bias, in the units of its output
+    result_grid: Grid | None = None  # to which an export may round the result to bytes
     _int8_weight: Variable = field(init=False)
     _weight_scale: Array = field(init=False)
 
@@ -36,10 +39,13 @@ class LinearSite:
     def _mask(self) -> Array | None:
         return self.origin.mask if isinstance(self.origin, Variable) else None
 
+    @property
+    def _unrounded_weight(self) -> Array:
+        return self.weight if self.input_gain is None else scale_inputs(self.node, self.weight, 1 / self.input_gain)
+
     def quantize_weights(self, shared: SharedWeights, *, per_channel: bool) -> None:
         """Round the weights to int8. Uses of one layer share the variable if their results are equal."""
-        weight = self.weight if self.input_gain is None else scale_inputs(self.node, self.weight, 1 / self.input_gain)
-        quantized, self._weight_scale = round_weights(self.node, weight, per_channel=per_channel)
+        quantized, self._weight_scale = round_weights(self.node, self._unrounded_weight, per_channel=per_channel)
         variable = variable_with_value("weight", quantized, dtype="int8", mask=self._mask)
         self._int8_weight = shared.setdefault((self.origin, quantized.tobytes()), variable)
 
@@ -53,13 +59,24 @@ class LinearSite:
 
     def build_int8(self, x: Tensor) -> Tensor:
         """Apply the op to `x` in int8. `quantize_weights` must have run."""
-        linear = self.node.with_inputs([self.apply_input_gain(x), *self.node.inputs[1:]])
-        bias = sum(self.bias) + self.correction / (1.0 if self.output_gain is None else self.output_gain)
-        return int8_linear(linear, self._int8_weight, self._weight_scale, self.input_scale, bias, self.output_gain)
+        linear = self.node.with_inputs([self.prepare_input(x), *self.node.inputs[1:]])
+        change = self.correction
+        if self.input_offset is not None:
+            terms = by_group(self.node, scale_inputs(self.node, self._unrounded_weight, self.input_offset))
+            change = change - terms.sum((2, 3), np.float64).ravel()
+        bias = sum(self.bias) + change / (1.0 if self.output_gain is None else self.output_gain)
+        scales = self._weight_scale, self.input_scale
+        return int8_linear(
+            linear, self._int8_weight, *scales, bias, self.output_gain, self.zero_point, self.result_grid
+        )
 
-    def apply_input_gain(self, x: Tensor) -> Tensor:
+    def prepare_input(self, x: Tensor) -> Tensor:
         """Return the tensor that the int8 op quantizes, given the op's input."""
-        return x if self.input_gain is None else x * per_channel(variable_with_value("input_gain", self.input_gain), x)
+        if self.input_gain is not None:
+            x = x * per_channel(variable_with_value("input_gain", self.input_gain), x)
+        if self.input_offset is not None:
+            x = x + per_channel(variable_with_value("input_offset", self.input_offset), x)
+        return x
 
 
 def by_group(linear: Tensor, weight: Array) -> Array:
@@ -107,8 +124,12 @@ class FlatGraph:
         replaced = apply_rules("replace_sites", nodes, [Rule("replace_site", LINEAR, replace)])
         return dict(zip(nodes, replaced, strict=True))
 
-    def outputs_with(self, int8: Iterable[LinearSite]) -> list[Tensor]:
-        """Return the graph's outputs with these sites in int8, and the others in float32."""
+    def values_with(self, int8: Iterable[LinearSite]) -> dict[Tensor, Tensor]:
+        """Return what every node becomes with these sites in int8, and the others in float32."""
         chosen = set(int8)
-        values = self.replace_sites(lambda site, x: site.build_int8(x) if site in chosen else site.build_float32(x))
+        return self.replace_sites(lambda site, x: site.build_int8(x) if site in chosen else site.build_float32(x))
+
+    def outputs_with(self, int8: Iterable[LinearSite]) -> list[Tensor]:
+        """The outputs among `values_with`."""
+        values = self.values_with(int8)
         return [values[y] for y in self.outputs]

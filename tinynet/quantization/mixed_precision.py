@@ -10,7 +10,7 @@ time.
 
 import bisect
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from tinynet.passes.autodiff import gradients
 from tinynet.passes.program import Program
 from tinynet.quantization.calibration import rounding_errors
 from tinynet.quantization.linear_sites import FlatGraph, LinearSite
-from tinynet.quantization.output_error import OutputReference
+from tinynet.quantization.output_error import OutputReference, distances
 from tinynet.quantization.samples import SampleSet
 
 _BACKWARD_BATCH = 16  # It is small because a backward pass holds every layer's activations at once.
@@ -57,27 +57,33 @@ def _rank_by_sensitivity(
     return sorted(sensitivity, key=lambda site: -sensitivity[site])
 
 
-def choose_int8(graph: FlatGraph, samples: SampleSet, quantile: float, tolerance: float) -> set[LinearSite]:
+def admit_by_halves(
+    admitted: list[LinearSite], others: list[LinearSite], passes: Callable[[list[LinearSite]], bool]
+) -> list[LinearSite]:
+    """Add `others` to `admitted` if together they pass, or else try their halves in the same way, the later first."""
+    groups = deque([others] if others else [])
+    for _ in range(_REFINEMENT_RUNS):
+        if not groups:
+            break
+        group = groups.popleft()
+        if passes(admitted + group):
+            admitted = admitted + group
+        elif half := len(group) // 2:
+            groups.extendleft([group[:half], group[half:]])
+    return admitted
+
+
+def choose_int8(
+    graph: FlatGraph, samples: SampleSet, references: Sequence[OutputReference], tolerance: float
+) -> set[LinearSite]:
     """Return candidates that, all in int8 together, keep every output within `tolerance`."""
-    references = [OutputReference(y, quantile) for y in samples.measure(graph.inputs, graph.outputs_with([]))]
 
     def within_tolerance(int8: Sequence[LinearSite]) -> bool:
-        outputs = samples.measure(graph.inputs, graph.outputs_with(int8))
-        return all(reference.distance(y) <= tolerance for reference, y in zip(references, outputs, strict=True))
+        return bool(distances(references, samples.measure(graph.inputs, graph.outputs_with(int8))).max() <= tolerance)
 
     if within_tolerance(graph.candidates):
         return set(graph.candidates)
     ranked = _rank_by_sensitivity(graph, samples, references)
     # Find the smallest number of the most sensitive ops that must stay float32.
     count = bisect.bisect_left(range(len(ranked)), True, lo=1, key=lambda count: within_tolerance(ranked[count:]))
-    int8 = ranked[count:]
-    groups = deque([ranked[: count - 1]] if count > 1 else [])  # Bisection has just tried ranked[count - 1].
-    for _ in range(_REFINEMENT_RUNS):
-        if not groups:
-            break
-        group = groups.popleft()
-        if within_tolerance(int8 + group):
-            int8 += group
-        elif half := len(group) // 2:
-            groups.extendleft([group[:half], group[half:]])  # The less sensitive half is tried next.
-    return set(int8)
+    return set(admit_by_halves(ranked[count:], ranked[: count - 1], within_tolerance))  # ranked[count - 1] has failed.

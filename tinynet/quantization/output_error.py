@@ -1,5 +1,7 @@
 """The distance between a quantized model's outputs and the float32 model's, which needs neither labels nor a loss."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tinynet.ir.tensor import Array
@@ -100,3 +102,8 @@ class OutputReference:
             costs = np.where(costs > 0, np.maximum(costs, _MIN_COST_OF_A_CHANGED_CLASS), 0)
         # Leave out the worst sample, since among few samples one near tie would decide the result.
         return float((costs.sum() - costs.max()) / costs.size)
+
+
+def distances(references: Sequence[OutputReference], outputs: Sequence[Array]) -> Array:
+    """The distance of each of a model's outputs from its reference."""
+    return np.array([reference.distance(y) for reference, y in zip(references, outputs, strict=True)])

@@ -13,7 +13,7 @@ from tinynet.ir.rewrite import Uses, substitute
 from tinynet.ir.tensor import Tensor, topological
 from tinynet.layers.network import Network, variables_in
 from tinynet.layers.tracing import layer_output
-from tinynet.ops.integer import INT8_MAX
+from tinynet.ops.integer import saturates
 from tinynet.ops.reductions import mean
 from tinynet.passes.program import Program
 from tinynet.quantization.linear import LINEAR, has_weights, without_output_gain
@@ -28,7 +28,7 @@ class LayerReport(NamedTuple):
     """The measurements of one int8 layer."""
 
     input_scale: float
-    saturation: float  # the fraction of its input values that are clipped to ±127
+    saturation: float  # the fraction of its input values that are clipped
     error: float  # of its output before the activation, including the error from earlier layers
 
 
@@ -104,7 +104,7 @@ def quantization_report(model: Model, x: Any, original: Model) -> QuantizationRe
         if quantized.dtype == "int8":
             scale = quantized.attrs["scale"]
             scales[unique_name(int8_names[scale, weight], scales)] = scale
-            saturated.append(mean(abs(quantized.inputs[0]) > (INT8_MAX + 0.5) * scale))
+            saturated.append(mean(saturates(quantized.inputs[0], **quantized.attrs)))
             scaled = uses.consumers(linear)[0]
             biased = uses.consumers(scaled)[0]
             compared.append((without_output_gain(biased), reference))

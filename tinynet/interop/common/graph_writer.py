@@ -329,6 +329,8 @@ class GraphWriter:
             product, multiplier = scaling
             if multiplier.min() >= 0 and (shifting := self.per_channel_consumer(product, add)):
                 last, bias = shifting
+                if centering := self.per_channel_consumer(last, add):  # the next layer's input offsets
+                    last, bias = centering[0], bias + centering[1]
                 weight, multiplier = _with_usable_scales(node, weight, multiplier, bias)
                 return LinearWeights(weight, bias, multiplier, last)
         return LinearWeights(weight, biases[0] if biases else None, np.ones(node.shape[0], np.float32), node)

@@ -4,8 +4,11 @@
 |-----------------------------------------|-----------------------------------------|----------------------|
 | A convolution whose result is quantized | DequantizeLinear, Conv, QuantizeLinear  | QLinearConv          |
 | Such a deconvolution                    | The same, with a channel for each phase | QLinearConv          |
+| Such a dense layer                      | DequantizeLinear, Gemm, QuantizeLinear  | QGemm                |
 | Another dense layer or 1×1 convolution  | DequantizeLinear, MatMul                | MatMulIntegerToFloat |
 | Any other                               | Weights behind Cast and Mul             | float32              |
+
+A result is quantized either for the next int8 layer, or to the grid that calibration has noted for it.
 
 ONNX Runtime has no integer kernel for the last kind that beats its float32 one, and that needs constant weights. It
 folds Cast and Mul into a constant, but never DequantizeLinear.
@@ -21,20 +24,28 @@ from tinynet.interop.common.graph_writer import ExportRule, LinearWeights
 from tinynet.interop.common.windows import WindowSpec
 from tinynet.interop.onnx.writer import OnnxWriter, float_scalar
 from tinynet.ir.geometry import SAME
-from tinynet.ir.tensor import Array, Op, Tensor
-from tinynet.ops.activations import clip, relu
+from tinynet.ir.tensor import Array, Op, Tensor, topological
+from tinynet.ops.activations import relu
 from tinynet.ops.convolution import deconv
-from tinynet.ops.integer import INT8_MAX, INT8_MIN, dequantize_linear, quantize, quantize_linear, signed_zero_point
+from tinynet.ops.integer import (
+    INT8_MAX,
+    INT8_MIN,
+    dequantize_linear,
+    note_result_grid,
+    quantize,
+    quantize_linear,
+    signed_zero_point,
+    step_range,
+)
 from tinynet.ops.movement import reshape, transpose
 from tinynet.ops.pointwise import multiply, sigmoid
 from tinynet.ops.pooling import avg_pool, max_pool
 from tinynet.ops.reductions import mean
-from tinynet.ops.upsampling import upsample
+from tinynet.quantization.linear import ONE_SIDED
+from tinynet.quantization.result_grids import CLAMPS, ON_BYTES
 
 _UINT8_OFFSET = -INT8_MIN
 _FEW_CHANNELS = 4  # ONNX Runtime's fastest kernel takes its input channels in fours.
-_CLAMPS = (relu, clip)
-_ON_BYTES = (reshape, transpose, max_pool, upsample)  # They only select values, and their operators take bytes.
 
 
 def _bounds(clamp: Tensor) -> tuple[float, float]:
@@ -47,12 +58,17 @@ def _gain(writer: OnnxWriter, node: Tensor) -> Array | None:
     return found[1] if found and found[1].min() > 0 else None
 
 
-def _has_seven_bits(writer: OnnxWriter, quantized: Tensor) -> bool:
-    """Whether the ops before a `quantize` prove that its results lie from 0 to 127."""
+def _is_never_negative(writer: OnnxWriter, quantized: Tensor) -> bool:
+    """Whether the ops before a `quantize` prove that none of its results is negative."""
     x = quantized.inputs[0]
-    while x.op in (*_ON_BYTES, avg_pool, mean) or _gain(writer, x) is not None:
+    while x.op in (*ON_BYTES, avg_pool, mean) or _gain(writer, x) is not None:
         x = x.inputs[0]
-    return not quantized.attrs["zero_point"] and (x.op is sigmoid or (x.op in _CLAMPS and _bounds(x)[0] >= 0))
+    return x.op is sigmoid or (x.op in CLAMPS and _bounds(x)[0] >= 0)
+
+
+def _has_seven_bits(writer: OnnxWriter, quantized: Tensor) -> bool:
+    """Whether the results of a `quantize` are sure to lie from 0 to 127."""
+    return not quantized.attrs["zero_point"] and _is_never_negative(writer, quantized)
 
 
 def _grid(writer: OnnxWriter, quantized: Tensor) -> tuple[Array, Array]:
@@ -100,10 +116,11 @@ def _dequantize_linear(writer: OnnxWriter, node: Tensor) -> str:
 def _gain_commutes(writer: OnnxWriter, path: list[Tensor], position: int) -> bool:
     """Whether the gain at a position of a path gives the same bytes if it is applied before all its other ops."""
     gain, last = _gain(writer, path[position]), path[-1]
-    if gain is None or last.op is not quantize or not _has_seven_bits(writer, last):
+    if gain is None or last.op is not quantize or not _is_never_negative(writer, last):
         return False
-    lowest_cap = INT8_MAX * last.attrs["scale"] / min(gain.min(), 1) * (1 - 0.5 / INT8_MAX)  # that rounds to 127
-    bounds = [_bounds(x) for x in path[:position] if x.op in _CLAMPS]
+    _, top = step_range(last.attrs["zero_point"])
+    lowest_cap = (top - 0.5) * last.attrs["scale"] / min(gain.min(), 1)  # that rounds to the top step
+    bounds = [_bounds(x) for x in path[:position] if x.op in CLAMPS]
     keeps_channels = all(x.op not in (reshape, transpose) for x in path[:position])
     return keeps_channels and all(low == 0 and high > lowest_cap for low, high in bounds)
 
@@ -113,13 +130,21 @@ def _path_to_bytes(writer: OnnxWriter, y: Tensor) -> list[Tensor]:
     path: list[Tensor] = []
     while (consumer := writer.uses.only_consumer(path[-1] if path else y)) is not None:
         path.append(consumer)
-        if consumer.op is quantize or (consumer.op is quantize_linear and all(x.op in _CLAMPS for x in path[:-1])):
+        if consumer.op is quantize or (consumer.op is quantize_linear and all(x.op in CLAMPS for x in path[:-1])):
             gains = [position for position, x in enumerate(path) if x.op is multiply]
             return path if all(_gain_commutes(writer, path, position) for position in gains) else []
         pads_with_floats = consumer.op is max_pool and consumer.attrs["padding"] in SAME
-        if consumer.op not in (*_CLAMPS, *_ON_BYTES, multiply) or pads_with_floats:
+        if consumer.op not in (*CLAMPS, *ON_BYTES, multiply) or pads_with_floats:
             break
     return []
+
+
+def _result_grid(node: Tensor, weights: LinearWeights) -> tuple[Array, Array] | None:
+    """The scale and the uint8 zero point for an int8 op's result, if calibration has noted its range."""
+    for x in topological([weights.last], {node}):
+        if x.op is note_result_grid:
+            return float_scalar(x.attrs["scale"]), np.array(x.attrs["zero_point"], np.uint8)
+    return None
 
 
 def _with_gains(writer: OnnxWriter, weights: LinearWeights, path: list[Tensor]) -> LinearWeights:
@@ -161,8 +186,8 @@ def _as_phases(weights: LinearWeights, window: WindowSpec) -> _Phases | None:
     )
 
 
-def _emit_interleaved(writer: OnnxWriter, name: str, phases: _Phases, channels: int) -> str:
-    if phases.stride == 1:
+def _emit_interleaved(writer: OnnxWriter, name: str, phases: _Phases | None, channels: int) -> str:
+    if phases is None or phases.stride == 1:
         return name
     if len(phases.crops) == 2:
         name = writer.emit("DepthToSpace", name, blocksize=phases.stride, mode="CRD")
@@ -178,10 +203,10 @@ def _emit_interleaved(writer: OnnxWriter, name: str, phases: _Phases, channels: 
 def _may_overflow(writer: OnnxWriter, x: Tensor) -> bool:
     """Whether ONNX Runtime could not be trusted to multiply an int8 tensor by signed weights, which is its fast way.
 
-    On x86 processors without VNNI, it adds the products of each pair of inputs in 16 bits. An imported layer with a
-    zero point keeps the signed weights of its file.
+    On x86 processors without VNNI, it adds the products of each pair of inputs in 16 bits. A layer with a zero point
+    that `quantize_model` never chooses was imported, and keeps the signed weights of its file.
     """
-    return not x.attrs["zero_point"] and not _has_seven_bits(writer, x)
+    return x.attrs["zero_point"] in (None, 0, ONE_SIDED) and not _has_seven_bits(writer, x)
 
 
 def _emit_weights(writer: OnnxWriter, weight: Array, scale: Array, axis: int, *, unsigned: bool) -> str:
@@ -230,19 +255,31 @@ def _emit_matrix_product(writer: OnnxWriter, node: Tensor, weights: LinearWeight
     return writer.emit("Transpose", y, perm=[0, rank, *range(1, rank)]) if rank > 1 else y
 
 
+def _emit_gemm(writer: OnnxWriter, node: Tensor, weights: LinearWeights, path: list[Tensor]) -> str:
+    """A dense layer whose result is quantized."""
+    x, scales = node.inputs[0], _weight_scales(node, weights)
+    matrix = _emit_weights(writer, weights.weight, scales, 0, unsigned=_may_overflow(writer, x))
+    y = writer.emit("Gemm", writer.name_of(x), matrix, *emit_bias(writer, weights), transB=1)
+    _emit_path(writer, node, y, path, None)
+    return y
+
+
 def emit_integer_linear(
     writer: OnnxWriter, node: Tensor, weights: LinearWeights, window: WindowSpec | None
 ) -> str | None:
     """Write an int8 op so that it runs in integers, and return the name of `weights.last`. None if it cannot."""
     path = _path_to_bytes(writer, weights.last)
+    weights = _with_gains(writer, weights, path)
     if window is None:
-        return _emit_matrix_product(writer, node, weights)
-    groups, phases, weights = node.attrs["groups"], None, _with_gains(writer, weights, path)
+        return _emit_gemm(writer, node, weights, path) if path else _emit_matrix_product(writer, node, weights)
+    groups, phases = node.attrs["groups"], None
+    grid = None if path else _result_grid(node, weights)
     if node.op is deconv:
-        if groups > 1 or not path or path[-1].op is not quantize or not (phases := _as_phases(weights, window)):
+        is_rounded = grid or (path and path[-1].op is quantize)
+        if groups > 1 or not is_rounded or not (phases := _as_phases(weights, window)):
             return None
         weights, window = phases.weights, phases.window
-    elif not path:
+    elif not path and not grid:
         is_pointwise = {*window.kernel, *window.stride, groups} == {1} and not any(window.pad_begin + window.pad_end)
         return _emit_matrix_product(writer, node, weights) if is_pointwise else None
     source, steps, unsigned = node.inputs[0], weights.weight, _may_overflow(writer, node.inputs[0])
@@ -253,7 +290,13 @@ def emit_integer_linear(
     y = writer.emit(
         "Conv", x, weight, *emit_bias(writer, weights), dilations=window.dilation, group=groups, **attributes
     )
-    if path[-1].op is quantize:
+    if grid:
+        y = writer.emit("QuantizeLinear", y, *grid)
+        y = writer.emit("DequantizeLinear", _emit_interleaved(writer, y, phases, node.shape[0]), *grid)
+        consumer = writer.uses.only_consumer(weights.last)
+        if consumer is not None and consumer.op is relu and not grid[1]:  # The grid has no negative values.
+            writer.names[consumer] = y
+    else:
         _emit_path(writer, node, y, path, phases)
     return y
 
@@ -261,13 +304,15 @@ def emit_integer_linear(
 def _emit_path(writer: OnnxWriter, node: Tensor, y: str, path: list[Tensor], phases: _Phases | None) -> None:
     """Quantize the result `y` of a convolution at once, and run the ops of its `path` on the bytes."""
     *steps, quantized = path
+    if quantized.op is quantize_linear:  # Its own rule writes it.
+        return
     name = writer.emit("QuantizeLinear", y, *_grid(writer, quantized))
-    moved = writer.alias(_emit_interleaved(writer, name, phases, node.shape[0]) if phases else name, node)
+    moved = writer.alias(_emit_interleaved(writer, name, phases, node.shape[0]), node)
     for step in steps:
-        if step.op in _ON_BYTES:
+        if step.op in ON_BYTES:
             moved = step.with_inputs([moved])
             writer.labels[moved] = writer.labels.get(step, writer.label)
-    name = _emit_dequantized(writer, writer.written(moved), quantized, [x for x in steps if x.op in _CLAMPS])
+    name = _emit_dequantized(writer, writer.written(moved), quantized, [x for x in steps if x.op in CLAMPS])
     writer.names |= dict.fromkeys(path, name)
 
 
