@@ -7,7 +7,7 @@ MoltenVK does it, without a reserved name or an infinity, which Metal's fast mat
 import re
 import subprocess
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import SEQUENCES, WORKLOADS
 from tests.backends.vulkan.plans import H200, WITHOUT_MATRICES, training_plan
 from tinynet.backends.vulkan.kernels.transfer import transfer_kernel
 
@@ -25,17 +25,18 @@ def output(command, spirv):
 
 
 def shaders(machine, names, precisions):
-    plans = [training_plan(WORKLOADS[name], machine, precision) for name in names for precision in precisions]
+    known = WORKLOADS | SEQUENCES
+    plans = [training_plan(known[name], machine, precision) for name in names for precision in precisions]
     ordered = transfer_kernel(machine, 12, ("target", 120), ("source", 120), ("order", 10))
     return {ordered.spirv} | {kernel.spirv for plan in plans for kernel in plan.kernels}
 
 
-checked = shaders(H200, ["lenet", "cifar", "decoder", "radiance"], ["float32", "mixed"])
+checked = shaders(H200, ["lenet", "cifar", "decoder", "radiance", "char-gru"], ["float32", "mixed"])
 for spirv in checked:
     output(["spirv-val", "--target-env", "vulkan1.1", "-"], spirv)
 print(f"{len(checked)} shaders for matrix units are valid")
 
-checked = shaders(WITHOUT_MATRICES, ["denoiser", "mobile", "cifar", "wide"], ["float32"])
+checked = shaders(WITHOUT_MATRICES, ["denoiser", "mobile", "cifar", "wide", "sensor-lstm"], ["float32"])
 for spirv in checked:
     metal = output(TO_METAL, spirv)
     names = DECLARED.findall(metal[metal.rindex("kernel void") :])

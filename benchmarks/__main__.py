@@ -13,6 +13,7 @@ import os
 import shlex
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -24,12 +25,17 @@ from benchmarks.files.spec import ModelFile
 from benchmarks.graphs.networks import GRAPHS
 from benchmarks.medium_sweep import FAMILIES, random_medium_chain
 from benchmarks.race import Race, Row, Settings
+from benchmarks.sequence_sweep import random_sequence_network
 from benchmarks.sweep import random_chain
 from benchmarks.task import Workload, on_gpu
 from benchmarks.worker import WorkerError
 from benchmarks.workloads import GROUPS, SEQUENCES, WORKLOADS
 
-SWEEPS = {"small": (random_chain, 50), "medium": (random_medium_chain, len(FAMILIES))}  # with the default counts
+SWEEPS: dict[str, tuple[Callable[[str, int], Workload], int]] = {  # with the default counts
+    "small": (random_chain, 50),
+    "medium": (random_medium_chain, len(FAMILIES)),
+    "sequences": (random_sequence_network, 6),
+}
 
 
 def positive(text: str) -> int:
@@ -63,7 +69,9 @@ def command_line() -> argparse.ArgumentParser:
     add("--timeout", type=float, default=600, help="seconds until a build or round has failed (default: %(default)s)")
     add("--seed", help="of the sweep (default: the commit's hash)")
     add("--size", choices=SWEEPS, default="small", help="of the sweep's networks (default: %(default)s)")
-    add("--count", type=positive, help=f"networks in the sweep (default: 50 small or {len(FAMILIES)} medium)")
+    add(
+        "--count", type=positive, help=f"networks in the sweep (default: 50 small, {len(FAMILIES)} medium, 6 sequences)"
+    )
     add("--json", type=Path, metavar="FILE", help="keep every round's time there, rewritten after each workload")
     return parser
 
