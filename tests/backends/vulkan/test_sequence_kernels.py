@@ -58,7 +58,7 @@ def test_products_of_two_activations_in_the_gemm_kernel(gpu, vulkan):
     assert "GEMM 4 of" in checked_plan(case, vulkan(PlanOptions(linear="gemm"), matrices=matrices))
 
 
-@pytest.mark.parametrize("layer", [tn.GRU(15, sequences=True), tn.LSTM(4)], ids=["gru", "lstm"])
+@pytest.mark.parametrize("layer", [tn.GRU(31, sequences=True), tn.LSTM(4)], ids=["gru", "lstm"])
 def test_a_wide_cell_takes_a_dispatch_for_each_step(vulkan, layer):
     assert "loop of 3 dispatches" in checked_plan(
         Case("wide", [(2, 3)], 2, [layer]), vulkan(PlanOptions(linear="gemm"))
