@@ -19,7 +19,7 @@ def trained_weights(backend, samples):
         tn.Dense(100),
     ]
     rng = np.random.default_rng(0)
-    x, y = rng.normal(size=(samples, 2, 16, 16)), rng.normal(size=(samples, 100))
+    x, y = rng.normal(size=(samples, 2, 16, 32)), rng.normal(size=(samples, 100))
     net = tn.Sequential(layers, x.shape[1:], backend=backend, seed=0)
     net.fit(x, y, loss="mse", optimizer=tn.SGD(0.1), epochs=2, batch_size=samples, progress=False)
     return np.concatenate([weight.ravel() for weight in net.weights.values()])
