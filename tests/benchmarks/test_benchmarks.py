@@ -41,6 +41,7 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=1e-4 * np.abs(expected).max(), strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chain", CHAINS + AWKWARD, ids=lambda chain: chain.name)
 def test_jax_builds_pytorchs_network(chain):
     pairs, x, expected = torch_result(chain)
@@ -92,6 +93,7 @@ def test_flops_of_a_step():
     assert [round(c.flops(training=True) * c.batch / 1e6) for c in CHAINS] == [379, 43, 35, 64, 867, 111, 1795]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [(), ("scan",)])
 def test_jax_really_trains(options):
     chain = Chain("small", (1, 8), 4, "cross_entropy", (Conv(4, 3), "bn", "relu", "flatten", Sized("dense", 3)))

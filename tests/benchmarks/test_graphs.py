@@ -29,6 +29,7 @@ def test_flops_of_a_step_agree_with_pytorchs_counter(graph):
     assert counter.get_total_flops() == 4 * graph.flops(training=True)
 
 
+@pytest.mark.slow
 @each_graph
 @pytest.mark.parametrize("framework", ["tinynet", "torch", "jax"])
 def test_each_framework_starts_at_chance_and_learns(framework, graph):

@@ -90,6 +90,7 @@ def test_residual_blocks_are_the_same_in_each_framework():
     np.testing.assert_allclose(np.moveaxis(forward(np.moveaxis(x, 1, -1)), -1, 1), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_mixed_peers_round_to_bfloat16_and_learn(framework):
     torch = require("torch")

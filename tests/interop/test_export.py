@@ -55,6 +55,7 @@ def sequential(shape, *layers):
     return perturb_constant_weights(tn.Sequential(layers, shape, backend="numpy", seed=0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_every_case_of_the_table_exports_or_is_refused(export, case, tmp_path):
     trial = Trial(case, "numpy")

@@ -21,6 +21,7 @@ def load_and_compare(proto, folder, x, **options):
     return net
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
 @pytest.mark.parametrize("name", ["UNet", "Classifier", "Assorted"])

@@ -203,6 +203,7 @@ def try_loading(load, path, **options):
     return True
 
 
+@pytest.mark.slow
 @linux_only
 @in_own_process
 def test_mutated_files_load_or_are_refused():

@@ -106,6 +106,7 @@ def growth(work, warm_up, count):
     return sizes[1] - sizes[0]
 
 
+@pytest.mark.slow
 @linux_only
 @in_own_process
 def test_100_000_steps_leak_nothing():
@@ -118,6 +119,7 @@ def test_100_000_steps_leak_nothing():
     assert growth(ten_steps, 500, 10_000) < 256  # the smallest allocation in each call would add up to 312
 
 
+@pytest.mark.slow
 @linux_only
 @in_own_process
 def test_500_models_leak_nothing():
@@ -128,6 +130,7 @@ def test_500_models_leak_nothing():
     assert growth(build_and_drop, 100, 500) < 1000  # the weights alone would add up to 2,500
 
 
+@pytest.mark.slow
 @linux_only
 @in_own_process
 def test_many_batch_and_image_sizes_keep_memory_bounded():

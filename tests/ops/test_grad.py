@@ -28,6 +28,7 @@ def second_order(case):
     return Case(f"{case.name}-second-order", case.shapes, min(case.batch, 3), case.layers, wiring, case.spread)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_second_derivatives_match_finite_differences(name):
     trial = Trial(second_order(DIFFERENTIABLE[name]), "numpy")

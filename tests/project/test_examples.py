@@ -93,6 +93,7 @@ def test_denoising_autoencoder(run, unseen):
     assert mse(net.predict(damaged), unseen[0]) < mse(damaged, unseen[0]) / 2
 
 
+@pytest.mark.slow
 def test_unet(run, unseen):
     net, _ = run("unet", size(2000, 3), "segments")
     x, labels = unseen
@@ -109,6 +110,7 @@ def test_vae(run, unseen):
     assert 0.5 < np.mean(mean**2 + np.exp(log_variance)) < 2  # codes spread like the prior that samples come from
 
 
+@pytest.mark.slow
 def test_dcgan(run, unseen):
     generator, _ = run("dcgan", size(4000, 3), "samples")
     real, drawn = unseen[0], generator.predict(np.random.default_rng(0).normal(size=(500, 32)))
@@ -177,6 +179,7 @@ def test_the_options_choose_the_data(options, folder, monkeypatch):
     assert common.digits(args) == (([1, 2], [4, 5]), folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gru", "transformer"])
 def test_char_model(run, model, tmp_path):
     line = "a naïve fox jumps over the dog\n"

@@ -224,6 +224,7 @@ def fuzz(net, path, seed, rounds):
     return working
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [*MODELS, lambda: tangle().quantize(inputs_for(tangle()))])
 def test_a_fuzzed_graph_is_refused_or_works(make, tmp_path):
     assert 0 < fuzz(make(), tmp_path / "file", seed=0, rounds=150) < 100

@@ -168,6 +168,7 @@ def test_a_stream_may_change_its_image_size():
     assert fit(net, stream, None, loss="mae", optimizer=tn.SGD(0))["loss"] == [2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["float32", "uint8", "stream"])
 def test_memory_does_not_grow_with_the_data(kind, tmp_path):
     net = tn.Sequential([tn.Conv2D(2, 1)], (1, 64, 64))

@@ -40,11 +40,13 @@ def test_isolated_buffers_leave_the_workspace_empty(cpu_backend):
     assert "workspace 0 KiB" in isolating(cpu_backend, 0).compile(program).explain(3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_the_case_table(case, cpu_backend):
     check_backend(case, isolating(cpu_backend, CASES.index(case)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(1000, 1070))
 def test_random_geometries(seed, cpu_backend):
     check_backend(shared_geometry(seed), isolating(cpu_backend, seed))
@@ -66,6 +68,7 @@ def int8_geometry(seed):
     return net, x, net.predict(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2000, 2070))
 def test_random_int8_geometries(seed, cpu_backend):
     """Every back end must find the same integers."""

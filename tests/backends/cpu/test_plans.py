@@ -24,6 +24,7 @@ from tinynet.backends.cpu.isa import elementwise_instructions, instruction_sets
 from tinynet.ops.pointwise import POINTWISE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_every_partition_matches_the_definition(case, cpu_backend):
     """The instruction sets with the widest vectors, which plan floats alike, divide the forcings among themselves.
@@ -53,6 +54,7 @@ def test_common_formulas_still_match_their_superinstructions(cpu_backend):
     assert "batch_norm_relu_backward" in instructions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_chains_of_layers_match_under_any_vectorization_of_each(seed, cpu_backend):
     check_random_chain(seed, cpu_backend)
@@ -144,6 +146,7 @@ def int8_chain(seed):
     return net, x, net.predict(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_chains_of_int8_layers_give_the_defined_integers(seed, cpu_backend):
     net, x, expected = int8_chain(seed)

@@ -35,6 +35,7 @@ def random_case(rng, window, one_sample):
     return Case("winograd", [shape], 2 if one_sample else rng.choice([2, 17]), [layer])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(44))
 def test_random_geometries_under_any_blocking(seed, cpu_backend):
     """Buffers are isolated, as in test_bounds.py. A tiny L2 cuts the channels into slices."""

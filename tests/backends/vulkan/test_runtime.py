@@ -241,6 +241,7 @@ def test_running_out_of_memory_loses_nothing(gpu, vulkan, monkeypatch):
         network(vulkan(allocation_words=1000)).predict(X)
 
 
+@pytest.mark.slow
 @linux_only
 def test_dropped_models_and_many_steps_leak_nothing(gpu):
     def settled():
