@@ -34,6 +34,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.set_threshold(50_000)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """A software Vulkan device takes minutes to compile the shaders of the whole case table."""
+    for item in items:
+        if item.originalname == "test_back_end_matches_the_definition" and item.callspec.params["backend"] == "vulkan":
+            item.add_marker("slow")
+
+
 def pytest_collection_finish():
     gc.freeze()  # The modules and tests last for the whole run, so later collections need not walk them.
 
