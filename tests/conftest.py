@@ -36,9 +36,9 @@ gc.set_threshold(50_000)
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    """A software Vulkan device takes minutes to compile the shaders of the whole case table."""
+    """A software Vulkan device takes minutes to compile the shaders of all the tests that run on each back end."""
     for item in items:
-        if item.originalname == "test_back_end_matches_the_definition" and item.callspec.params["backend"] == "vulkan":
+        if hasattr(item, "callspec") and item.callspec.params.get("backend") == "vulkan":
             item.add_marker("slow")
 
 

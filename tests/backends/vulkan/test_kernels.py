@@ -13,6 +13,8 @@ import tinynet as tn
 from tests.helpers.parity import Case, Formula, Trial, assert_close, check_backend, definition
 from tinynet.backends.vulkan.machine import PlanOptions
 
+pytestmark = pytest.mark.slow
+
 GEMM = PlanOptions(linear="gemm")
 
 
