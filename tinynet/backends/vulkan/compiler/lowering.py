@@ -124,8 +124,7 @@ def _cell_weight_formats(body: Body, plan: PlanTensors) -> dict[Tensor, tuple[in
     """The weights that a dense cell reads at each step, with the innermost axis and the elements that suit that."""
     if wide := wide_layer(body, plan):
         layer, _, engine = wide
-        element = Element.BFLOAT16_PAIR if engine.split else engine.shape.element
-        return {layer.inputs[1]: (WEIGHT_WIDE_AXIS, element)} if engine.on_matrix_units else {}
+        return {layer.inputs[1]: (WEIGHT_WIDE_AXIS, engine.stored_element)} if engine.on_matrix_units else {}
     layers = [x for x in topological(body.graph[1]) if x.op is gather and gate_width(body)]
     return {x.inputs[1]: (WEIGHT_NARROW_AXIS, Element.FLOAT32) for x in layers if x.inputs[1].size > _CELL_WEIGHTS}
 
@@ -197,11 +196,7 @@ class _Selection:
 
     def _packed(self, node: Tensor, x: Tensor, weight: Tensor, engine: Engine) -> Tensor:
         """A GEMM's weights with channels innermost, and narrow where that loses nothing."""
-        geometry, element = node.attrs["geometry"], engine.shape.element
-        if element is Element.FLOAT16:
-            element = Element.FLOAT32
-        elif engine.split:
-            element = Element.BFLOAT16_PAIR
+        geometry, element = node.attrs["geometry"], engine.stored_element
         one_tap, first = math.prod(weight.shape[2:]) == 1, storage(x).op is input_
         if one_tap and element is Element.FLOAT32:
             return weight

@@ -37,6 +37,13 @@ class Engine(NamedTuple):
         return self.shape.element is not Element.FLOAT32
 
     @property
+    def stored_element(self) -> Element:
+        """The format in which to keep an operand, so that staging it needs no rounding. float16 is scaled first."""
+        if self.shape.element is Element.FLOAT16:
+            return Element.FLOAT32
+        return Element.BFLOAT16_PAIR if self.split else self.shape.element
+
+    @property
     def vector_words(self) -> int:
         """The width of the accesses to shared memory, where a fragment's rows must start on a whole vector."""
         return min(VECTOR_WORDS, min(self.shape[1:]) // self.shape.element.per_word)

@@ -69,7 +69,7 @@ class WideCell:
         self.weight = run.operands[body.graph[0].index(layer.inputs[1])]
         plan.named.update([self.operand, *self.states.values()])
         if engine.on_matrix_units:
-            plan.elements[self.operand] = Element.BFLOAT16_PAIR if engine.split else engine.shape.element
+            plan.elements[self.operand] = engine.stored_element
         self.gates, self.shape = layer.size // width, self._product(ZERO).shape(plan)
 
     def _product(self, turn: Index) -> _StepProduct:
