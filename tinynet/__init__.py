@@ -11,12 +11,7 @@ from tinynet.ir.tensor import Tensor
 from tinynet.ir.variable import Variable
 from tinynet.layers.activation import Activation, PReLU
 from tinynet.layers.base import Layer
-from tinynet.layers.convolution import Conv1D, Conv2D, Conv3D
-from tinynet.layers.elementwise import Add, Dropout, Normalize, Power, ScaleShift
 from tinynet.layers.linear import Dense
-from tinynet.layers.normalization import BatchNorm, GroupNorm, L2Norm, LayerNorm, LocalResponseNorm
-from tinynet.layers.shaping import Concat, Crop1D, Crop2D, Flatten, Reshape, Slice, ZeroPad1D, ZeroPad2D
-from tinynet.layers.table import ConnectionTable
 from tinynet.layers.tracing import Input
 from tinynet.model import pickling as _pickling
 from tinynet.model.loading import load, load_ncnn, load_onnx, load_tiny_dnn
@@ -30,9 +25,12 @@ if TYPE_CHECKING:
     from tinynet import datasets, pictures
     from tinynet.layers.attention import MultiHeadAttention, TransformerBlock
     from tinynet.layers.augmentation import GaussianNoise, Mixup, RandomBrightness, RandomContrast, RandomErasing
+    from tinynet.layers.convolution import Conv1D, Conv2D, Conv3D
     from tinynet.layers.deconvolution import Deconv1D, Deconv2D, Deconv3D
+    from tinynet.layers.elementwise import Add, Dropout, Normalize, Power, ScaleShift
     from tinynet.layers.embedding import Embedding, PositionEmbedding
     from tinynet.layers.geometric_augmentation import RandomAffine, RandomCrop, RandomFlip
+    from tinynet.layers.normalization import BatchNorm, GroupNorm, L2Norm, LayerNorm, LocalResponseNorm
     from tinynet.layers.pooling import (
         AvgPool1D,
         AvgPool2D,
@@ -49,6 +47,8 @@ if TYPE_CHECKING:
         Subsample2D,
     )
     from tinynet.layers.recurrent import GRU, LSTM, RNN
+    from tinynet.layers.shaping import Concat, Crop1D, Crop2D, Flatten, Reshape, Slice, ZeroPad1D, ZeroPad2D
+    from tinynet.layers.table import ConnectionTable
     from tinynet.layers.upsampling import (
         AvgUnpool1D,
         AvgUnpool2D,
@@ -88,9 +88,12 @@ else:
     _LATER_NAMES = {
         ".layers.attention": ["MultiHeadAttention", "TransformerBlock"],
         ".layers.augmentation": ["GaussianNoise", "Mixup", "RandomBrightness", "RandomContrast", "RandomErasing"],
+        ".layers.convolution": ["Conv1D", "Conv2D", "Conv3D"],
         ".layers.deconvolution": ["Deconv1D", "Deconv2D", "Deconv3D"],
+        ".layers.elementwise": ["Add", "Dropout", "Normalize", "Power", "ScaleShift"],
         ".layers.embedding": ["Embedding", "PositionEmbedding"],
         ".layers.geometric_augmentation": ["RandomAffine", "RandomCrop", "RandomFlip"],
+        ".layers.normalization": ["BatchNorm", "GroupNorm", "L2Norm", "LayerNorm", "LocalResponseNorm"],
         ".layers.pooling": [
             "AvgPool1D",
             "AvgPool2D",
@@ -107,6 +110,8 @@ else:
             "Subsample2D",
         ],
         ".layers.recurrent": ["GRU", "LSTM", "RNN"],
+        ".layers.shaping": ["Concat", "Crop1D", "Crop2D", "Flatten", "Reshape", "Slice", "ZeroPad1D", "ZeroPad2D"],
+        ".layers.table": ["ConnectionTable"],
         ".layers.upsampling": [
             "AvgUnpool1D",
             "AvgUnpool2D",

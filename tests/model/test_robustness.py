@@ -183,3 +183,14 @@ def test_importing_loads_no_heavy_module():
     assert packages - sys.stdlib_module_names <= {"tinynet", "numpy"}
     assert "tinynet.model.model" in loaded
     assert not {"numpy.random", "tinynet._cpu", "tinynet.backends.vulkan", "tinynet.training"} & set(loaded)
+
+
+def test_a_plain_fit_loads_no_file_reader_and_no_unused_layers():
+    code = """
+import sys, tinynet as tn
+tn.Sequential([tn.Dense(1)], 1, backend="numpy").fit([[0.0]], [[1.0]], loss="mse", progress=False)
+print(*sys.modules)"""
+    loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
+    assert "tinynet.training.loop" in loaded
+    unused = ("serialization.model_file", "layers.convolution", "layers.augmentation", "training.checkpoints")
+    assert not {f"tinynet.{name}" for name in unused} & set(loaded)

@@ -84,7 +84,8 @@ def test_a_weight_counts_as_repeated_rows_in_any_order():
     weighted = Classifier(random_state=0).fit(X, LABELS, sample_weight=weights)
     repeated = Classifier(random_state=0).fit(X.repeat(weights, 0)[::-1], LABELS.repeat(weights)[::-1])
     assert_array_equal(weighted.predict_proba(X), repeated.predict_proba(X))
-    assert Regressor(random_state=0).fit([[0], [0]], [0, 10], [0.3, 0.1]).predict([[0]]) == pytest.approx(2.5, abs=0.2)
+    calm = Regressor(learning_rate=3e-4, epochs=2000, random_state=0)  # so that the last batches' noise averages out
+    assert calm.fit([[0], [0]], [0, 10], [0.3, 0.1]).predict([[0]]) == pytest.approx(2.5, abs=0.1)
 
 
 def test_estimators_that_share_plans_keep_their_own_weights():

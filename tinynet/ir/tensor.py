@@ -288,15 +288,19 @@ def topological(
     """
     order: list[Tensor] = []
     seen: set[Tensor] = set()
-    stack = [(output, False) for output in outputs][::-1]
-    while stack:
-        node, inputs_listed = stack.pop()
-        if inputs_listed:
+    path: list[tuple[Tensor, Iterator[Tensor]]] = []  # each unfinished node, with its siblings that are still to visit
+    pending = iter(outputs)
+    while True:
+        for node in pending:
+            if node not in seen and node not in stop:
+                seen.add(node)
+                if sources := inputs_of(node) if inputs_of else node.inputs:
+                    path.append((node, pending))
+                    pending = iter(sources)
+                    break
+                order.append(node)
+        else:
+            if not path:
+                return order
+            node, pending = path.pop()
             order.append(node)
-        elif node not in seen and node not in stop:
-            seen.add(node)
-            stack.append((node, True))
-            for source in reversed(inputs_of(node) if inputs_of else node.inputs):
-                if source not in seen:
-                    stack.append((source, False))
-    return order

@@ -3,11 +3,15 @@
 from tinynet.layers import (  # noqa: F401
     attention,
     augmentation,
+    convolution,
     deconvolution,
+    elementwise,
     embedding,
     geometric_augmentation,
+    normalization,
     pooling,
     recurrent,
+    shaping,
     upsampling,
 )
 from tinynet.layers.base import BUILT_IN

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -32,6 +33,29 @@ def _checked_weights(sample_weight: Any, rows: int) -> Array:
     if not weights.any():
         raise ValueError("sample_weight is zero for every row, which leaves nothing to learn from")
     return weights
+
+
+def _is_plain_target(y: Any, weights: Array, kinds: str) -> bool:
+    """Return whether `y` can do without scikit-learn's checks, which take a good part of a small table's fit."""
+    return (
+        type(y) is np.ndarray and y.dtype.kind in kinds and y.ndim in (1, 2) and y.size > 0 and len(y) == len(weights)
+    )
+
+
+def _checked_labels(y: Any, weights: Array) -> Array:
+    labels: Array = column_or_1d(y, warn=True)
+    check_consistent_length(labels, weights)
+    if labels.dtype.kind in "Of" and any(missing := list(map(is_missing, labels))):
+        raise ValueError(f"y has NaN or no label in row {missing.index(True)}; leave such rows out")
+    check_classification_targets(labels)
+    return labels
+
+
+def _generator(random_state: Any) -> np.random.Generator:
+    """A number is the seed itself, since seeding a legacy `RandomState` takes as long as twenty steps of training."""
+    if isinstance(random_state, Integral):
+        return np.random.default_rng(check_int(random_state, "random_state", 0))
+    return np.random.default_rng(check_random_state(random_state).randint(2**31))
 
 
 class _Perceptron(BaseEstimator):  # type: ignore[misc]
@@ -94,7 +118,7 @@ class _Perceptron(BaseEstimator):  # type: ignore[misc]
         size = recipe.effective_rows(len(rows), total_weight)
         self._architecture = self._choose_architecture(size, x.shape[1], outputs)
         settings = self._choose_settings(size, total_weight)
-        rng = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
+        rng = _generator(self.random_state)
         rounds = orders(rows, weights, settings.steps, settings.batch_size, rng)
         self._weights, losses = networks.train(self._architecture, settings, (x, targets), rounds, rng)
         starts = np.arange(self.n_iter_) * settings.steps // self.n_iter_
@@ -161,7 +185,7 @@ class Classifier(ClassifierMixin, _Perceptron):  # type: ignore[misc]
         hidden_layer_sizes: The units of each hidden layer. By default (128,), or (128, 64) from 1,000 rows on.
         activation: The name of the hidden layers' activation.
         dropout: The share of each hidden layer's outputs that a training step drops.
-        epochs: The number of passes over the rows. By default 30, and 40 to 100 below 1,000 rows.
+        epochs: The number of passes over the rows. By default 30, and up to 100 below 100 rows.
         batch_size: The number of rows in a step. By default from 32 to 256, as the table grows.
         learning_rate: AdamW's peak rate, between a linear warm-up and a linear decay. By default 0.02, and less for
             layers of over 128 units.
@@ -172,12 +196,10 @@ class Classifier(ClassifierMixin, _Perceptron):  # type: ignore[misc]
     """
 
     def _encode_targets(self, y: Any, weights: Array) -> tuple[Array, int]:
-        labels = column_or_1d(y, warn=True)
-        check_consistent_length(labels, weights)
-        if labels.dtype.kind in "Of" and any(missing := list(map(is_missing, labels))):
-            raise ValueError(f"y has NaN or no label in row {missing.index(True)}; leave such rows out")
-        check_classification_targets(labels)
+        labels = y if _is_plain_target(y, weights, "biuU") and y.ndim == 1 else _checked_labels(y, weights)
         self.classes_, numbers = np.unique(labels, return_inverse=True)
+        if labels is y and 2 * len(self.classes_) > len(labels):
+            check_classification_targets(labels)  # It warns that such labels may be amounts.
         return numbers, max(2, len(self.classes_))
 
     def _logits(self, X: Any) -> Array:
@@ -207,7 +229,7 @@ class Regressor(RegressorMixin, _Perceptron):  # type: ignore[misc]
         hidden_layer_sizes: The units of each hidden layer. By default (128,), or (128, 64) from 1,000 rows on.
         activation: The name of the hidden layers' activation.
         dropout: The share of each hidden layer's outputs that a training step drops.
-        epochs: The number of passes over the rows. By default 30, and 40 to 100 below 1,000 rows.
+        epochs: The number of passes over the rows. By default 30, and up to 100 below 100 rows.
         batch_size: The number of rows in a step. By default from 32 to 256, as the table grows.
         learning_rate: AdamW's peak rate, between a linear warm-up and a linear decay. By default 0.02, and less for
             layers of over 128 units.
@@ -223,8 +245,11 @@ class Regressor(RegressorMixin, _Perceptron):  # type: ignore[misc]
         return tags
 
     def _encode_targets(self, y: Any, weights: Array) -> tuple[Array, int]:
-        values = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y", estimator=self)
-        check_consistent_length(values, weights)
+        if _is_plain_target(y, weights, "f") and np.isfinite(y).all():
+            values = y.astype(np.float64, copy=False)
+        else:
+            values = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y", estimator=self)
+            check_consistent_length(values, weights)
         self.target_mean_ = np.average(values, axis=0, weights=weights)
         self.target_scale_ = np.sqrt(np.average((values - self.target_mean_) ** 2, axis=0, weights=weights))
         standardised = (values - self.target_mean_) / np.where(self.target_scale_, self.target_scale_, 1)

@@ -13,7 +13,7 @@ class FeatureEncoder:
     It is fitted to the `columns` and sample `weights` that it is made with.
     """
 
-    def __init__(self, columns: Columns, weights: Array | None, max_categories: int) -> None:
+    def __init__(self, columns: Columns, weights: Array, max_categories: int) -> None:
         numbers, categories = columns
         missing = np.isnan(numbers)
         self.incomplete = np.flatnonzero(missing.any(0))
@@ -21,7 +21,7 @@ class FeatureEncoder:
         if numbers.size:
             # A column without any value has no mean, so it counts as a constant one.
             filled = np.where(missing.all(0), 0.0, numbers) if len(self.incomplete) else numbers
-            self.scaler = StandardScaler().fit(filled, sample_weight=weights)
+            self.scaler = StandardScaler().fit(filled, sample_weight=None if (weights == 1).all() else weights)
             # Training leaves the weights of a constant input as they were drawn, so it must stay zero on new data.
             self.constant = np.flatnonzero(np.fmin.reduce(filled) == np.fmax.reduce(filled))
         if categories.size:

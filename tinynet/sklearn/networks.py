@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+import tinynet.backends.cpu  # noqa: F401  # Like scikit-learn's own estimators, these load their code on import.
 from tinynet import ops
 from tinynet._util.intmath import round_up
 from tinynet._util.threads import get_threads
@@ -22,6 +23,7 @@ from tinynet.layers.base import Layer
 from tinynet.layers.elementwise import Dropout
 from tinynet.layers.linear import Dense
 from tinynet.model.model import Sequential
+from tinynet.ops.cross_entropy import one_hot_cross_entropy
 from tinynet.passes.resolve_modes import RandomState
 from tinynet.training.optimizers import Adam, Updates
 from tinynet.training.schedules import Linear
@@ -71,7 +73,7 @@ class _AdamWithVariableDecay(Adam):
 
     def step(self, parameter: Variable, gradient: Tensor, lr: Tensor, updates: Updates) -> Tensor:
         moved = super().step(parameter, gradient, lr, updates)
-        return moved - lr * self.decay * parameter if len(parameter.shape) > 1 else moved
+        return moved + (lr * -self.decay) * parameter if len(parameter.shape) > 1 else moved
 
 
 def _variables(model: Sequential) -> list[Variable]:
@@ -93,8 +95,9 @@ def build(architecture: Architecture, weights: Sequence[Array]) -> Sequential:
 def _cross_entropy(logits: Tensor, label: Tensor, smoothing: Tensor) -> Tensor:
     """`tn.CrossEntropy` would compile the smoothing in as a constant."""
     (classes,) = logits.shape
-    target = ops.equal(label, np.arange(classes)) * (1 - smoothing) + smoothing / classes
-    return -ops.sum(target * ops.log_softmax(logits))
+    one_hot = ops.equal(label, np.arange(classes))
+    # Smoothing adds a term that is linear in the logits. This form needs fewer kernels than smoothed targets do.
+    return one_hot_cross_entropy(logits, one_hot) + ops.sum((one_hot - 1 / classes) * smoothing * logits)
 
 
 def _squared_error(output: Tensor, target: Tensor) -> Tensor:
@@ -109,6 +112,7 @@ class _Workspace:
         self.variables = _variables(self.model)
         self.steps, self.decay, self.smoothing = (Variable(name, ()) for name in ("steps", "decay", "smoothing"))
         self.loss = partial(_cross_entropy, smoothing=self.smoothing) if architecture.classifies else _squared_error
+        self.drops = architecture.dropout > 0
         self.holds: Sequence[Array] | None = None  # The weights that are in the model now.
 
     @cached_property
@@ -125,8 +129,9 @@ class _Workspace:
         self.holds = None
         for variable in self.variables:
             variable.initialize(rng)
-        state, fresh = self.model.training_random_state, RandomState(int(rng.integers(2**32)))
-        state.stream.value, state.step.value = fresh.stream.host(), fresh.step.host()
+        if self.drops:
+            state, fresh = self.model.training_random_state, RandomState(int(rng.integers(2**32)))
+            state.stream.value, state.step.value = fresh.stream.host(), fresh.step.host()
         self.step.optimizer.storage.reset()
         self.step.optimizer.lr = settings.learning_rate
         self.steps.value, self.decay.value = settings.steps, settings.weight_decay

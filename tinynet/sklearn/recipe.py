@@ -8,7 +8,7 @@ import math
 _SMALL_TABLE_ROWS = 1000  # Below this, a second hidden layer is slower and no more accurate.
 _ENOUGH_ROWS = 4000  # Repeats of the same rows lengthen training only up to this many.
 _BATCH_SIZES = (32, 256)  # the least and the most
-_SMALL_TABLE_EPOCHS, _EPOCHS = 40, 30
+_EPOCHS = 30
 _MIN_SAMPLES = 3200  # A tiny table gets more epochs, so that Adam has enough steps to converge.
 _DECAY_AT_ONE_ROW = 20.0  # for each hidden layer
 _MAX_SHRINKAGE = 0.1  # the largest share of a weight that the default decay removes in one step
@@ -41,9 +41,7 @@ def default_batch_size(rows: int) -> int:
 
 def default_epochs(rows: int) -> int:
     """Return the number of passes over the rows."""
-    if rows >= _SMALL_TABLE_ROWS:
-        return _EPOCHS
-    return max(_SMALL_TABLE_EPOCHS, _MIN_SAMPLES // max(rows, _BATCH_SIZES[0]))
+    return max(_EPOCHS, _MIN_SAMPLES // max(rows, _BATCH_SIZES[0]))
 
 
 def default_learning_rate(hidden: tuple[int, ...]) -> float:

@@ -1,13 +1,18 @@
 """What batch norm needs of training: batches large enough to have statistics, and updates in the order of its calls."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from tinynet.ir.tensor import Tensor, topological
 from tinynet.layers.tracing import layer_output
 from tinynet.ops.normalization import batch_norm_training
 from tinynet.passes.resolve_modes import numbered_tracks
-from tinynet.training.data import Examples
+
+if TYPE_CHECKING:  # A `Step` needs none of the data handling of `fit`.
+    from tinynet.training.data import Examples
 
 _MAX_READ_AHEAD = 100  # After this many batches of one sample, a stream is assumed to have no larger one.
 

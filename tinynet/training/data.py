@@ -22,7 +22,6 @@ from tinynet.inference.input_checks import (
 )
 from tinynet.inference.interface import Model
 from tinynet.ir.tensor import Array, Shape, Tensor
-from tinynet.layers.geometric_augmentation import RandomCrop
 from tinynet.layers.network import layers_in
 from tinynet.layers.tracing import Input
 from tinynet.training.formula import user_code
@@ -112,6 +111,8 @@ def _checked_targets(
 
 
 def _crops_at_inference(model: Model) -> bool:
+    from tinynet.layers.geometric_augmentation import RandomCrop  # Only an error's advice needs it.
+
     return any(isinstance(layer, RandomCrop) and layer.crops_at_inference for layer in layers_in(model.outputs))
 
 

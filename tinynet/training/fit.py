@@ -1,14 +1,14 @@
 """The entry points of `fit` and `evaluate`: checking the arguments, and setting up the loop, checkpoint and ranks."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from tinynet._util.checks import check_bool, check_int
 from tinynet._util.paths import PathLike
 from tinynet.inference.interface import Model
-from tinynet.training.checkpoints import Checkpoint, CheckpointWriter
 from tinynet.training.data import DataSource
 from tinynet.training.distributed import ProcessGroup
-from tinynet.training.early_stopping import EarlyStopping
 from tinynet.training.evaluation import Evaluator, with_class_metrics
 from tinynet.training.history import History
 from tinynet.training.labels import LabelEncoder
@@ -16,8 +16,11 @@ from tinynet.training.loop import TrainingLoop
 from tinynet.training.objective import Objective
 from tinynet.training.optimizers import Optimizer, check_optimizer
 from tinynet.training.run import Callback
-from tinynet.training.run_state import copy_from_first_rank, shared_settings
 from tinynet.training.state import TrainingState
+
+if TYPE_CHECKING:
+    from tinynet.training.checkpoints import Checkpoint, CheckpointWriter
+    from tinynet.training.early_stopping import EarlyStopping
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -25,6 +28,15 @@ DEFAULT_BATCH_SIZE = 32
 def _check_callback(callback: Callback | None, name: str) -> None:
     if callback is not None and not callable(callback):
         raise TypeError(f"{name} must be a function that takes the run, not {callback!r}")
+
+
+def _checkpoint_writer(checkpoint: Checkpoint | PathLike | None, loop: TrainingLoop) -> CheckpointWriter | None:
+    if checkpoint is None or loop.group.rank != 0:
+        return None
+    # This loads the file format and every layer class, which takes longer than planning a small model.
+    from tinynet.training.checkpoints import CheckpointWriter
+
+    return CheckpointWriter(checkpoint, loop)
 
 
 def fit_model(
@@ -75,8 +87,12 @@ def fit_model(
             on_epoch=on_epoch,
             early_stopping=early_stopping,
         )
-        writer = CheckpointWriter(checkpoint, loop) if checkpoint is not None and group.rank == 0 else None
-        settings = shared_settings(loop) if group.size > 1 else {}
+        writer = _checkpoint_writer(checkpoint, loop)
+        settings = {}
+        if group.size > 1:
+            from tinynet.training.run_state import copy_from_first_rank, shared_settings
+
+            settings = shared_settings(loop)
     group.check_same_on_all_ranks(settings)
     with group.sharing_errors():
         resumed = writer is not None and writer.resume()

@@ -8,7 +8,6 @@ from tinynet.layers.tracing import in_mode
 from tinynet.passes.program import Program
 from tinynet.training.augmented_targets import LossArguments
 from tinynet.training.data import ExampleLayout
-from tinynet.training.data_parallel import DataParallelStep
 from tinynet.training.distributed import ProcessGroup
 from tinynet.training.formula import ConstantBinding, Formula
 from tinynet.training.metrics import Metric, losses_among, metric_tensors, score_tensors, step_loss, step_sums
@@ -67,6 +66,8 @@ class FitPlan(TrainStepPlan):
     def __init__(self, model: Model, graph: FitGraph, group: ProcessGroup) -> None:
         executable: Executable
         if group.size > 1:
+            from tinynet.training.data_parallel import DataParallelStep
+
             mean_weights, unsummed = graph.mean_weights.variable, score_tensors(graph.scores)
             executable = DataParallelStep(
                 model, graph.builder, graph.inputs, graph.metrics, unsummed, mean_weights, group

@@ -1,11 +1,13 @@
 """The training loop of `fit`: epochs, validation, callbacks and early stopping."""
 
+from __future__ import annotations
+
 import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -17,7 +19,6 @@ from tinynet.layers.network import variables_in
 from tinynet.training.batch_norms import read_until_larger_batch
 from tinynet.training.data import DataSource, Examples
 from tinynet.training.distributed import ProcessGroup
-from tinynet.training.early_stopping import EarlyStopping, EarlyStopState
 from tinynet.training.evaluation import MAX_CLASSES, Evaluator
 from tinynet.training.fit_plan import FitPlan
 from tinynet.training.fit_planner import FitPlanner
@@ -37,6 +38,9 @@ from tinynet.training.state import TrainingState
 from tinynet.training.train_step import add_advice
 from tinynet.training.weight_average import WeightAverage
 from tinynet.training.weighting import MeanWeights, StreamStats
+
+if TYPE_CHECKING:
+    from tinynet.training.early_stopping import EarlyStopping, EarlyStopState
 
 
 class CheckpointHooks(Protocol):
@@ -105,6 +109,8 @@ class TrainingLoop:
     def _early_stop_state(self) -> EarlyStopState | None:
         if (rule := self.early_stopping) is None:
             return None
+        from tinynet.training.early_stopping import EarlyStopping, EarlyStopState
+
         if not isinstance(rule, EarlyStopping):
             raise TypeError(f"early_stopping must be like tn.EarlyStopping(patience=5), not {rule!r}")
         return EarlyStopState(rule, self._monitor(rule), self.history)
