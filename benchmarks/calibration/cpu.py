@@ -123,7 +123,9 @@ class Stopwatch:
         plan, lanes = builder.finish(commit_stage=builder.stage.next()), builder.lanes
         workspace = aligned_zeros((plan.workspace_words,))
         bases = ffi.new("void *[]", [ffi.NULL, ffi.from_buffer(workspace)])
-        total = self.cycles(lambda: lib.tn_run(plan.handle, bases, ffi.NULL, 0, repeats * lanes, lanes, False))
+        total = self.cycles(
+            lambda: lib.tn_run(plan.handle, ffi.NULL, bases, ffi.NULL, 0, repeats * lanes, lanes, False)
+        )
         return total / repeats
 
 

@@ -7,6 +7,9 @@
  * Threads. The threads form thread groups. A group processes whole blocks, one in each round, and its threads divide
  * each call into shards. A long call has several for each thread, which a waiting thread of any group may steal.
  *
+ * Remainder. The samples that would leave a last block mostly empty may instead be blocks of one sample, with calls and
+ * thread groups of their own. Their sums over the batch are then added to those of the other blocks.
+ *
  * Kernels check nothing: the planner guarantees that every address in a plan is valid. */
 
 enum {
@@ -282,6 +285,7 @@ typedef struct {
 /* KERNEL_REDUCE_PARTIALS adds to the first partial sum those of the other shards and thread groups that had a block. */
 typedef struct {
     Ref sum;
+    Ref remainder;         /* the remainder's sum or null; it is added too if the step has a remainder */
     int64_t count, stride; /* the words in one partial sum, and from one to the next */
     int partials_per_thread_group, check_finite;
 } ReducePartialsArgs;
@@ -402,9 +406,10 @@ typedef struct {
 } RandomArgs;
 
 /* Each channel's mean and variance over the batch. KERNEL_MOMENTS adds a block to the thread group's `partials`, and
- * KERNEL_MERGE_MOMENTS then writes `mean` and `variance`. */
+ * KERNEL_MERGE_MOMENTS then leaves their total in the first, and writes `mean` and `variance`. */
 typedef struct {
     Ref from, partials, mean, variance;
+    Ref earlier;                          /* for the remainder, the total of the other blocks; otherwise null */
     int64_t channels, count, from_stride; /* `count` is the words of one channel in a block */
     int64_t partial_stride;               /* in doubles, of which a channel has MOMENT_DOUBLES */
     int row_ranges; /* shards that divide the image and have a partial result each; if 1, shards divide the channels */
@@ -474,6 +479,7 @@ typedef struct {
     /* Unless they are 0, a loop begins here: this call and the next `loop_calls` - 1 run `iterations` times. Loops do
      * not nest. */
     int loop_calls, iterations;
+    int for_remainder; /* it works on the remainder, and is skipped in a step that has none */
 } Call;
 
 /* In a batched stage, each thread group runs all the calls on one block before it takes the next. In an unbatched
@@ -481,8 +487,12 @@ typedef struct {
 typedef struct {
     const Call *calls;
     int count, batched;
+    int remainder_count;  /* in a batched stage, so many of the calls are the remainder's, which come last */
     int stops_on_failure; /* the run ends after this stage if a check has failed */
 } Stage;
+
+/* Whether a plan's threads share a step, or the calling thread runs all their shards. The results are the same. */
+typedef enum { SHARING_IF_FASTER, SHARING_ALWAYS, SHARING_NEVER } Sharing;
 
 typedef struct {
     const Stage *stages;
@@ -490,7 +500,22 @@ typedef struct {
     int setup_count; /* the first stages, which run only on request */
     int isa, lanes, thread_groups, group_size;
     int work_stealing; /* blocks are independent and groups are single threads, so each takes the next free block */
+    /* Unless `remainder_thread_groups` is 0, the samples of a step from `remainder_start` on are its remainder. Its
+     * groups are single threads, counted from the last, because the first have the most blocks. */
+    int remainder_thread_groups;
+    int64_t remainder_start;
+    Sharing sharing;
 } Plan;
+
+enum { PACE_TRIAL_STEPS = 3 };
+
+/* What runtime/pace.h remembers of a plan's steps, from one run to the next. It starts as zeros. */
+typedef struct {
+    int64_t batch, steps;     /* the samples in each step, and the steps since a trial last began or ended */
+    float usual_ns, other_ns; /* of a step as it now runs, and as it last ran the other way */
+    float trial_ns[PACE_TRIAL_STEPS];
+    int alone, in_trial, doublings;
+} Pace;
 
 /* The activations for which an instruction set has UKERNEL_INT8X4. */
 typedef enum {
@@ -531,8 +556,8 @@ enum { RUN_OK = -1, RUN_NO_THREADS = -2 };
 /* Runs the samples from `first` up to `last` of `order` (or of the arrays, if it is null), `batch` in each step.
  * The setup stages run first if `setup` is not zero.
  * Returns RUN_OK, RUN_NO_THREADS, or the step whose check failed, counted from sample 0. */
-int64_t tn_run(const Plan *plan, void *const *bases, const int64_t *order, int64_t first, int64_t last, int64_t batch,
-               int setup);
+int64_t tn_run(const Plan *plan, Pace *pace, void *const *bases, const int64_t *order, int64_t first, int64_t last,
+               int64_t batch, int setup);
 
 /* A memcpy on so many threads. Returns zero, having copied nothing, if they cannot be started. */
 int tn_copy(void *target, const void *source, int64_t bytes, int threads);

@@ -83,12 +83,14 @@ static void moments_kernel(const void *arguments, const Context *context) {
  * biased variance. Requires: one shard. */
 static void merge_moments_kernel(const void *arguments, const Context *context) {
     const MomentsArgs *args = arguments;
-    const double *partials = (const double *)address_of(&args->partials, context);
+    double *partials = (double *)address_of(&args->partials, context);
+    const Moment *earlier = (const Moment *)address_of(&args->earlier, context);
     float *mean = address_of(&args->mean, context), *variance = address_of(&args->variance, context);
     for (int64_t c = 0; c < args->channels; c++) {
-        Moment all = {0, 0, 0};
+        Moment all = earlier ? earlier[c] : (Moment){0, 0, 0};
         for (int partial = 0; partial < context->busy_thread_groups * args->row_ranges; partial++)
             all = merged(all, ((const Moment *)(partials + partial * args->partial_stride))[c]);
+        ((Moment *)partials)[c] = all;
         mean[c] = (float)all.mean;
         variance[c] = all.squares < 0 ? 0 : (float)(all.squares / all.count);
     }

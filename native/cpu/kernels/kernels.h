@@ -17,6 +17,10 @@
 #include "kernels/attention.h"
 #include "kernels/layer_norm.h"
 
+INLINE void add_to(float *sum, const float *other, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) store(sum + i, load(sum + i) + load(other + i));
+}
+
 /* Sums partial results into the first of them, always in the same order, and optionally checks that the sum is finite.
  * Requires: each partial is padded to whole vectors. The padding of the first is overwritten.
  * Shards divide the words. */
@@ -24,14 +28,14 @@ static void reduce_partials_kernel(const void *arguments, const Context *context
     enum { CHUNK = 128 * LANES }; /* so much of the sum stays in L1 from one partial to the next */
     const ReducePartialsArgs *args = arguments;
     const Range shard = shard_words(args->count, LANES, context);
+    const float *remainder = address_of(&args->remainder, context);
     vec nonfinite = splat(0);
     for (int64_t start = shard.start; start < shard.stop; start += CHUNK) {
         float *sum = address_of(&args->sum, context) + start;
         const int64_t count = min_i64(CHUNK, shard.stop - start);
-        for (int partial = 1; partial < context->busy_thread_groups * args->partials_per_thread_group; partial++) {
-            const float *other = sum + partial * args->stride;
-            for (int64_t i = 0; i < count; i += LANES) store(sum + i, load(sum + i) + load(other + i));
-        }
+        for (int partial = 1; partial < context->busy_thread_groups * args->partials_per_thread_group; partial++)
+            add_to(sum, sum + partial * args->stride, count);
+        if (remainder && context->samples < context->batch) add_to(sum, remainder + start, count);
         if (args->check_finite) nonfinite += any_nonfinite(sum, count);
     }
     if (sum_lanes(nonfinite) != 0) report_nonfinite(context);
@@ -52,7 +56,7 @@ static void random_kernel(const void *arguments, const Context *context) {
     const uvec stream = (uvec){0} + (uint32_t)*address_of(&args->stream, context);
     const uvec key = hash32(hash32(hash32(stream) + (uint32_t)*address_of(&args->step, context)) + args->salt);
     const int lanes = args->batched ? context->lanes : 1;
-    const uint32_t size = (uint32_t)(args->channels * args->cells), first = (uint32_t)(context->block * lanes) * size;
+    const uint32_t size = (uint32_t)(args->channels * args->cells), first = (uint32_t)context->sample * size;
     const uvec lane_offsets = (uvec)lane_numbers() * (lanes > 1 ? size : 1);
     const Range shard = shard_range(args->channels, context->shard, context->shards);
     for (int64_t c = shard.start; c < shard.stop; c++) {
@@ -72,7 +76,7 @@ static void random_kernel(const void *arguments, const Context *context) {
 
 /* Writes the number of samples in this step, as one float. Requires: one shard. */
 static void batch_size_kernel(const void *arguments, const Context *context) {
-    *address_of(arguments, context) = (float)context->samples;
+    *address_of(arguments, context) = (float)context->batch;
 }
 
 const Isa ISA = {

@@ -37,8 +37,10 @@ typedef struct {
     const int64_t *order;    /* the rows of the input arrays to use, or null for all in order */
     void *scratch;           /* SCRATCH_BYTES of this thread's own */
     _Atomic int64_t *failed; /* the step whose check failed, or RUN_OK */
-    int64_t step, samples;   /* the step's number, and the samples in its batch */
-    int64_t block, row;      /* the block's number in the step, and the number of its first sample in the run */
+    int64_t step, batch;     /* the step's number, and the samples in it */
+    int64_t samples;         /* those of them in the remainder if the call is for that, and else those before it */
+    int64_t block;           /* the block's number among the blocks of these samples */
+    int64_t sample, row;     /* the number of the block's first sample in the step, and in the run */
     int lanes, valid_lanes;  /* the block's lanes, and how many of them hold samples */
     int thread_group, busy_thread_groups; /* the owner's group, and how many groups have a block in this step */
     int shard, shards;
@@ -86,11 +88,8 @@ static inline float *address_of(const Ref *ref, const Context *context) {
                                  ref->per_owner * context->owner + ref->per_thread * context->thread));
 }
 
-/* Fails the step. The first report wins, because other threads may already be a step ahead. */
-static inline void report_nonfinite(const Context *context) {
-    int64_t none = RUN_OK;
-    atomic_compare_exchange_strong(context->failed, &none, context->step);
-}
+/* Fails the step. */
+static inline void report_nonfinite(const Context *context) { atomic_store(context->failed, context->step); }
 
 /* Sets `position` to the indices of iteration number `count` of a loop nest. */
 static inline void unravel_index(int64_t *position, const int64_t *size, int rank, int64_t count) {

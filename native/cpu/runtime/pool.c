@@ -46,7 +46,7 @@ static pthread_once_t once = PTHREAD_ONCE_INIT;
 enum { YIELD_NS = 10000, SPIN_NS = 300000, THIEF_SPIN_NS = 3000000, POLLS_PER_SPIN = 32 };
 enum { WORKER_STACK_BYTES = 1 << 20 };
 
-static int64_t now_ns(void) {
+int64_t now_ns(void) {
     struct timespec t;
     clock_gettime(CLOCK_MONOTONIC, &t);
     return t.tv_sec * INT64_C(1000000000) + t.tv_nsec;

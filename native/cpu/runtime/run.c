@@ -2,6 +2,7 @@
  */
 #include "kernels/instructions.h"
 #include "runtime/kernel.h"
+#include "runtime/pace.h"
 #include "runtime/pool.h"
 
 #ifdef __x86_64__
@@ -76,15 +77,16 @@ const InstructionInfo *tn_instruction(int opcode) {
     return opcode <= OPCODE_adam ? table + opcode : NULL;
 }
 
-/* The arguments of one tn_run, and the state that its threads share. */
+/* One step of a tn_run, and the state that its threads share. */
 typedef struct {
     const Plan *plan;
     void *const *bases;
     const int64_t *order;
-    int64_t first, last, batch;
+    int64_t number, row, samples; /* `row` is the number of its first sample in the run */
     bool setup;
+    int threads; /* those of the plan, or 1 if the caller does the work of them all */
     _Atomic int64_t failed, blocks_taken;
-} Run;
+} Step;
 
 /* Aligned here, because not every loader honours the alignment of thread-local storage. */
 static void *thread_scratch(void) {
@@ -92,7 +94,7 @@ static void *thread_scratch(void) {
     return bytes + -(uintptr_t)bytes % SCRATCH_ALIGNMENT;
 }
 
-static Team all_threads(const Plan *plan) { return (Team){MAX_THREADS, 0, plan->thread_groups * plan->group_size}; }
+static Team all_threads(const Step *step) { return (Team){MAX_THREADS, 0, step->threads}; }
 
 /* The shards of a call, and of those chained to it, that one thread owns. The context names the first. */
 typedef struct {
@@ -109,87 +111,121 @@ static void run_owned_shard(const void *argument, int item, int thread) {
         owned->isa->kernels[call->kernel](call->arguments, &context);
 }
 
-static void run_call(const Plan *plan, const Call *call, Context *context) {
-    const Isa *isa = ISAS[plan->isa];
+static void run_call(const Step *step, const Call *call, Context *context) {
+    const Isa *isa = ISAS[step->plan->isa];
+    const int threads = step->threads > 1 ? call->threads : 1;
     context->shards = call->shards;
-    if (call->shards <= call->threads && !call->chained) {
+    if (call->shards <= threads && !call->chained) {
         context->shard = call->shards > 1 ? context->owner : 0;
         isa->kernels[call->kernel](call->arguments, context);
         return;
     }
-    const Range shards = shard_range(call->shards, context->owner, call->threads);
+    const Range shards = shard_range(call->shards, context->owner, threads);
     const OwnedShards owned = {isa, call, context};
     context->shard = (int)shards.start;
-    if (all_threads(plan).count > 1)
+    if (step->threads > 1)
         pool_share(context->thread, (int)(shards.stop - shards.start), run_owned_shard, &owned);
     else
         for (int item = 0; item < call->shards; item++) run_owned_shard(&owned, item, 0);
 }
 
-/* Runs one thread's shards of each call of a stage, together with the rest of its team. */
-static void run_calls(const Plan *plan, const Stage *stage, Context *context, Team team) {
-    context->owner = context->thread - team.first;
-    for (const Call *first = stage->calls, *end; first != stage->calls + stage->count; first = end) {
+/* The two parts of a step's samples, as indices of their contexts. */
+enum { WHOLE_BLOCKS, REMAINDER, PARTS };
+
+/* Runs one thread's shards of the calls from `first` up to `stop`, together with the rest of its team. */
+static void run_calls(const Step *step, const Call *first, const Call *stop, Context *parts, Team team) {
+    for (const Call *end; first != stop; first = end) {
         end = first + max_i64(first->loop_calls, 1 + first->chained);
+        Context *context = parts + first->for_remainder;
+        context->owner = context->thread - team.first;
         for (context->iteration = 0; context->iteration < max_i64(first->iterations, 1); context->iteration++)
             for (const Call *call = first; call != end; call += 1 + call->chained) {
                 if (call->barrier) pool_barrier(team, context->thread);
-                if (context->owner < call->threads) run_call(plan, call, context);
+                if (context->owner < call->threads && context->samples) run_call(step, call, context);
             }
     }
 }
 
-static void run_stage(Run *run, const Stage *stage, Context context) {
-    const Plan *plan = run->plan;
+/* Takes each block of thread group number `group` through the calls of one part of a batched stage. */
+static void run_blocks(Step *step, const Stage *stage, const Context *parts, int part, int group, Team team) {
+    const Plan *plan = step->plan;
+    const int groups = part == REMAINDER ? plan->remainder_thread_groups : plan->thread_groups;
+    const Call *end = stage->calls + stage->count, *middle = end - stage->remainder_count;
+    Context copies[PARTS], *context = copies + part;
+    *context = parts[part];
+    context->block = context->thread_group = group;
+    for (; context->block * context->lanes < context->samples; context->round++) {
+        if (context->round) pool_barrier(team, context->thread); /* the next block reuses this one's memory */
+        context->sample = parts[part].sample + context->block * context->lanes;
+        context->row = step->row + context->sample;
+        context->valid_lanes = (int)min_i64(context->lanes, context->samples - context->block * context->lanes);
+        run_calls(step, part == REMAINDER ? middle : stage->calls, part == REMAINDER ? end : middle, copies, team);
+        context->block = groups + (plan->work_stealing ? atomic_fetch_add(&step->blocks_taken, 1) : context->block);
+    }
+}
+
+static void run_stage(Step *step, const Stage *stage, Context *parts, int thread) {
+    const Plan *plan = step->plan;
+    const Team single = {0, thread, 1};
     if (!stage->batched) {
-        run_calls(plan, stage, &context, all_threads(plan));
-        return;
-    }
-    const int64_t first_row = context.row;
-    context.block = context.thread_group = context.thread / plan->group_size;
-    const Team group = {context.thread_group, context.thread_group * plan->group_size, plan->group_size};
-    for (; context.block * context.lanes < context.samples; context.round++) {
-        if (context.round) pool_barrier(group, context.thread); /* the next block reuses this one's memory */
-        context.row = first_row + context.block * context.lanes;
-        context.valid_lanes = (int)min_i64(context.lanes, context.samples - context.block * context.lanes);
-        run_calls(plan, stage, &context, group);
-        if (plan->work_stealing)
-            context.block = plan->thread_groups + atomic_fetch_add(&run->blocks_taken, 1);
-        else
-            context.block += plan->thread_groups;
+        run_calls(step, stage->calls, stage->calls + stage->count, parts, all_threads(step));
+    } else if (step->threads == 1) {
+        for (int group = 0; group < plan->thread_groups; group++)
+            run_blocks(step, stage, parts, WHOLE_BLOCKS, group, single);
+        for (int group = 0; group < plan->remainder_thread_groups; group++)
+            run_blocks(step, stage, parts, REMAINDER, group, single);
+    } else {
+        const int group = thread / plan->group_size, from_last = step->threads - 1 - thread;
+        run_blocks(step, stage, parts, WHOLE_BLOCKS, group, (Team){group, group * plan->group_size, plan->group_size});
+        if (from_last < plan->remainder_thread_groups) run_blocks(step, stage, parts, REMAINDER, from_last, single);
     }
 }
 
-static void run_steps(Run *run, int thread) {
-    const Plan *plan = run->plan;
-    Context context = {.bases = run->bases, .order = run->order, .failed = &run->failed, .lanes = plan->lanes};
+/* A thread's context for the `samples` of a step from number `first` on, which `groups` take in blocks of `lanes`. */
+static Context part_context(Step *step, int thread, int64_t first, int64_t samples, int lanes, int groups) {
+    Context context = {.bases = step->bases, .order = step->order, .failed = &step->failed};
     context.thread = thread, context.scratch = thread_scratch();
-    const Stage *stage = plan->stages + (run->setup ? 0 : plan->setup_count), *end = plan->stages + plan->stage_count;
-    for (context.row = run->first; context.row < run->last;
-         context.row += run->batch, stage = plan->stages + plan->setup_count) {
-        context.step = context.row / run->batch;
-        context.samples = min_i64(run->batch, run->last - context.row);
-        context.busy_thread_groups = (int)min_i64(plan->thread_groups, ceil_div(context.samples, plan->lanes));
-        for (; stage != end; stage++) {
-            run_stage(run, stage, context);
-            if (stage + 1 == end && context.row + run->batch >= run->last) return; /* pool_run is the last barrier */
-            pool_barrier(all_threads(plan), thread);
-            if (stage->stops_on_failure && atomic_load(&run->failed) == context.step) return;
-        }
+    context.step = step->number, context.batch = step->samples;
+    context.sample = first, context.samples = samples, context.lanes = lanes;
+    context.busy_thread_groups = (int)min_i64(groups, ceil_div(samples, lanes));
+    return context;
+}
+
+static void run_stages(Step *step, int thread) {
+    const Plan *plan = step->plan;
+    const int64_t start = plan->remainder_thread_groups ? min_i64(plan->remainder_start, step->samples) : step->samples;
+    Context parts[PARTS] = {
+        [WHOLE_BLOCKS] = part_context(step, thread, 0, start, plan->lanes, plan->thread_groups),
+        [REMAINDER] = part_context(step, thread, start, step->samples - start, 1, plan->remainder_thread_groups)};
+    const Stage *end = plan->stages + plan->stage_count;
+    for (const Stage *stage = plan->stages + (step->setup ? 0 : plan->setup_count); stage != end; stage++) {
+        run_stage(step, stage, parts, thread);
+        if (stage + 1 == end) return; /* pool_run is the last barrier */
+        pool_barrier(all_threads(step), thread);
+        if (stage->stops_on_failure && atomic_load(&step->failed) != RUN_OK) return;
     }
 }
 
-static void run_thread(void *run, int thread) {
+static void run_thread(void *step, int thread) {
     const uint64_t mode = float_mode(); /* arithmetic on denormals is about a hundred times slower */
     set_float_mode(mode | FLUSH_DENORMALS);
-    run_steps(run, thread);
+    run_stages(step, thread);
     set_float_mode(mode);
 }
 
-int64_t tn_run(const Plan *plan, void *const *bases, const int64_t *order, int64_t first, int64_t last, int64_t batch,
-               int setup) {
-    Run run = {plan, bases, order, first, last, batch, setup, RUN_OK, 0};
-    return pool_run(all_threads(plan).count, run_thread, &run) ? atomic_load(&run.failed) : RUN_NO_THREADS;
+int64_t tn_run(const Plan *plan, Pace *pace, void *const *bases, const int64_t *order, int64_t first, int64_t last,
+               int64_t batch, int setup) {
+    const int threads = plan->sharing == SHARING_NEVER ? 1 : plan->thread_groups * plan->group_size;
+    for (int64_t row = first; row < last; row += batch, setup = false) {
+        Step step = {plan, bases, order, row / batch, row, min_i64(batch, last - row), setup, threads, RUN_OK, 0};
+        const bool is_paced = threads > 1 && plan->sharing == SHARING_IF_FASTER;
+        if (is_paced && pace_runs_alone(pace, batch)) step.threads = 1;
+        const int64_t began = is_paced ? now_ns() : 0;
+        if (!pool_run(step.threads, run_thread, &step)) return RUN_NO_THREADS;
+        if (step.failed != RUN_OK) return step.failed;
+        if (is_paced && step.samples == batch) pace_record(pace, (float)(now_ns() - began));
+    }
+    return RUN_OK;
 }
 
 int tn_rows_in_range(const int64_t *rows, int64_t count, int64_t limit) {

@@ -56,6 +56,7 @@ class Buffer:
 
     size: int  # in words; for one block, if batched
     batched: bool = False
+    in_remainder: bool = False  # whether its blocks are those of the remainder
     array: Array | None = None  # memory of its own, such as a variable's, instead of the workspace's
     private: bool = False  # each thread of a group writes and reads a whole copy of its own
     per_thread: int = 0  # if not 0, the words of a part for each thread of the plan, which it uses within a shard

@@ -12,7 +12,7 @@ from tinynet._util.checks import check_int
 from tinynet._util.intmath import ceil_div
 from tinynet._util.threads import get_threads
 from tinynet.backends.base import DEFAULT_BATCH, Data, Executable, NonFiniteError
-from tinynet.backends.cpu.machine import Partition, Target
+from tinynet.backends.cpu.machine import Partition, Remainder, Target
 from tinynet.backends.cpu.plan_builder import Plan
 from tinynet.backends.cpu.planning.analysis import ProgramAnalysis
 from tinynet.backends.cpu.planning.emit import Emitter
@@ -40,6 +40,7 @@ class _Workspace:
     def __init__(self, plan: Plan, array_count: int) -> None:
         self.memory = aligned_zeros((plan.workspace_words,))
         self.bases = ffi.new("void *[]", [ffi.NULL, ffi.from_buffer(self.memory)] + [ffi.NULL] * array_count)
+        self.pace = ffi.new("Pace *")
         self.writes_seen = -1  # the `write_count` of the program's variables when it last looked at them
         self.versions: list[int] | None = None  # of the variables that the program only reads
         self._bound: list[object] = []
@@ -107,25 +108,26 @@ class CpuExecutable(Executable):
         """The program after this back end's rewrites, and its plan: partition, memory, stages, barriers and calls."""
         batch = check_int(batch_size, "batch_size")
         choice = self._search.choose_partition(batch, get_threads())
-        emitter = Emitter(self._analysis, choice.partition, self._blocks(batch, choice.partition))
-        return explain_plan(self._analysis, emitter.builder, emitter.emit_program(), batch, choice.cycles)
+        emitter = Emitter(self._analysis, *self._plan_key(batch, choice))
+        return explain_plan(self._analysis, emitter.builder, emitter.emit_program(), batch, choice)
 
-    def _blocks(self, batch: int, partition: Partition) -> int:
-        """The blocks that a plan must hold at once. Independent blocks need no room, so one plan serves any number."""
-        return 0 if self._separable else ceil_div(batch, partition.lanes)
+    def _plan_key(self, batch: int, choice: PartitionChoice) -> tuple[Partition, int, Remainder | None]:
+        """The partition, the blocks that a plan must hold at once, and the remainder.
 
-    def _make_plan(self, partition: Partition, blocks: int) -> _CachedPlan:
-        emitter = Emitter(self._analysis, partition, blocks)
+        Independent blocks need no room, so one plan serves any number.
+        """
+        return choice.partition, 0 if self._separable else choice.blocks(batch), choice.remainder
+
+    def _make_plan(self, partition: Partition, blocks: int, remainder: Remainder | None) -> _CachedPlan:
+        emitter = Emitter(self._analysis, partition, blocks, remainder)
         return _CachedPlan(emitter.builder.finish(emitter.emit_program()))
 
     def _launch(self, count: int, batch_size: int | None, available: int, threads: int) -> _Launch:
         """For `count` samples out of `available`. A full batch is planned for even if fewer rows were asked for."""
         batch = count if self._separable else min(batch_size or DEFAULT_BATCH, max(count, available))
-        cycles, partition = self._partitions.get(
-            (batch, threads), lambda: self._search.choose_partition(batch, threads)
-        )
-        blocks = self._blocks(batch, partition)
-        cached = self._plans.get((partition, blocks), lambda: self._make_plan(partition, blocks))
+        choice = self._partitions.get((batch, threads), lambda: self._search.choose_partition(batch, threads))
+        (cycles, partition, _), key = choice, self._plan_key(batch, choice)
+        cached = self._plans.get(key, lambda: self._make_plan(*key))
         granule = partition.lanes * partition.thread_groups if self._separable else batch
         samples_per_call = granule * max(1, int(_CYCLES_PER_C_CALL / cycles * batch / granule))
         shapes = [(count if y.batched else ceil_div(count, batch), *y.shape) for y in self._outputs]
@@ -193,7 +195,7 @@ class CpuExecutable(Executable):
             for base, shape in outputs:
                 results.append(result := _empty(shape, _FLOAT32))
                 bases[base] = _pointer(_FLOATS, result)
-            status = _run(plan.handle, bases, _NULL, 0, count, batch, setup)
+            status = _run(plan.handle, workspace.pace, bases, _NULL, 0, count, batch, setup)
             if status != _OK:
                 raise _failure(status, 0)
             idle.append(workspace)
@@ -212,7 +214,7 @@ class CpuExecutable(Executable):
 
         def run() -> None:
             setup = workspace.writes_seen != variables.write_count and self._refresh(workspace)
-            status = _run(launch.plan.handle, workspace.bases, _NULL, 0, count, launch.batch, setup)
+            status = _run(launch.plan.handle, workspace.pace, workspace.bases, _NULL, 0, count, launch.batch, setup)
             if status != _OK:
                 workspace.writes_seen, workspace.versions = -1, None  # its setup stage may not have run
                 raise _failure(status, 0)
@@ -253,7 +255,7 @@ def _run_rows(
         last = first + launch.samples_per_call
         if last > count:
             last = count
-        status = _run(launch.plan.handle, bases, rows, first, last, launch.batch, setup)
+        status = _run(launch.plan.handle, workspace.pace, bases, rows, first, last, launch.batch, setup)
         if status != _OK:
             raise _failure(status, step)
         first, setup = last, False

@@ -4,8 +4,9 @@ A block of a batched tensor is stored as [channel][row][column][lane], with one 
 tensor is stored in row-major order. A *cell* is one position in a channel, such as a pixel.
 """
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from tinynet.backends.cpu.buffers import Buffer, BufferRef, conflict_free_stride
@@ -43,10 +44,20 @@ class Layout:
         self.builder = builder
         self.nchwc_results: dict[Tensor, TensorView] = {}  # images that were computed in NCHWc layout
         self.kept_for_gradient: dict[Tensor, Any] = {}  # buffers that a fused op leaves for its backward pass
+        self.moments: dict[Tensor, BufferRef] = {}  # where the batch statistics of a tensor have been merged
         self._homes = homes
+        self._main: Layout | None = None  # if this is the remainder's, that of the other blocks
+        self._own_sums: Container[Tensor] = ()
         self._starts: dict[Tensor, BufferRef] = {}
         # Channels can be padded apart only if every reshape of the buffer agrees on what a channel is.
         self._contiguous = {storage(x) for x in nodes if x.op is reshape and x.shape[:1] != x.inputs[0].shape[:1]}
+
+    def for_remainder(self, builder: PlanBuilder, sums: Container[Tensor]) -> "Layout":
+        """The layout for a remainder's builder. It shares this one's unbatched tensors, except for `sums`."""
+        other = copy.copy(self)
+        other.builder, other._main, other._own_sums = builder, self, sums
+        other.nchwc_results, other.kept_for_gradient, other._starts = {}, {}, {}
+        return other
 
     def view(self, tensor: Tensor) -> TensorView:
         """Where and how a tensor lies."""
@@ -68,6 +79,8 @@ class Layout:
         return like._replace(start=self.builder.allocate(like.words, batched=like.start.buffer.batched))
 
     def _new_buffer(self, owner: Tensor, words: int) -> BufferRef:
+        if self._main and not owner.batched and owner not in self._own_sums:
+            return self._main.start(owner)
         if isinstance(owner, Variable):
             return _existing_memory(owner.host())
         if owner.op is constant:

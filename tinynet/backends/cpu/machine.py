@@ -113,6 +113,7 @@ class Machine:
     barriers_per_training_step: int = 4  # of all threads, plus one for every `kernels_per_barrier` batched kernels
     kernels_per_barrier: int = 8
     scaling_exponent: float = 0.93  # a group of T threads computes T to this power times as fast as one
+    stealing_efficiency: float = 0.75  # the share of a waiting thread's time that it turns into work by stealing
     halo_rows: float = 1.5  # image rows that a thread reads beyond its row range
     prefetch_words: float = 512  # words that hardware prefetchers read beyond it
     halo_cycles_per_word: float = 2
@@ -129,6 +130,7 @@ class Machine:
     chain_shard_l2_fraction: float = 0.25  # the share of L2 that one shard of a chain may fill
     min_vectors_per_row_range: int = 6
     min_bfloat16_speedup: float = 1.15  # a smaller gain is not worth the precision
+    min_remainder_speedup: float = 1.04  # a smaller gain is not worth planning every kernel twice
     min_speedup_on_one_sample: float = 1.05  # to use threads, which lose much when their cores are far apart
     max_private_copies: int = 4  # in larger thread groups, one shared copy is cheaper than one for each thread
     unshared_bytes_per_thread: int = 4 * MIB  # up to this size, buffers do not reuse each other's memory
@@ -198,11 +200,27 @@ class Partition(NamedTuple):
         return self.thread_groups * self.group_size
 
 
+class Remainder(NamedTuple):
+    """The last samples of a batch, which are blocks of one sample because they would leave a wider one mostly empty."""
+
+    samples: int
+    threads: int  # each takes whole samples
+
+    @property
+    def partition(self) -> Partition:
+        return Partition(1, self.threads, 1)
+
+
 @dataclass(frozen=True, eq=False)
 class PlanOptions:
     """Choices that tests and calibration force. The defaults leave every choice to the cost models."""
 
     partition: Partition | None = None
+    # With that, so many threads take the samples past the last full block as a remainder, if the program can have one.
+    remainder_threads: int = 0
+    # Whether a plan's threads share its steps, or the calling thread runs all their shards, which gives the same bits.
+    # By default, the runner times both ways and takes the faster.
+    shares_steps: bool | None = None
     # Whether channels go across the lanes, wherever there is a choice. A program's linear ops take the entries in turn,
     # starting again when they run out, and weight gradients take the first.
     across_channels: tuple[bool, ...] = ()

@@ -6,6 +6,7 @@ Invariant: two calls in one barrier interval never have a data hazard between di
 Method: bulk-synchronous execution, with a barrier inserted greedily before the first call that has a hazard.
 """
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from tinynet._cpu import ffi, lib
 from tinynet._util.checks import MAX_ELEMENTS
 from tinynet.backends.cpu.buffers import SETUP_STAGE, Buffer, BufferRef, Stage, Use, whole_cache_lines
 from tinynet.backends.cpu.chains import Chain, can_divide
-from tinynet.backends.cpu.machine import WORD_BYTES, Machine, Partition, Target
+from tinynet.backends.cpu.machine import WORD_BYTES, Machine, Partition, Remainder, Target
 from tinynet.backends.cpu.workspace import WorkspaceLayout, assign_addresses
 from tinynet.passes.fusion import Kernel
 
@@ -61,6 +62,8 @@ _ARGUMENT_TYPES = {
     lib.KERNEL_BATCH_SIZE: "Ref *",
 }
 
+_SHARING = {None: lib.SHARING_IF_FASTER, True: lib.SHARING_ALWAYS, False: lib.SHARING_NEVER}
+
 
 class DeferredArray(NamedTuple):
     """A C array that is made only once the addresses in its items are known."""
@@ -79,6 +82,7 @@ class KernelCall(NamedTuple):
     barrier: bool  # whether the threads wait for each other first
     origin: Kernel | None  # the part of the program that it helps to compute
     remark: str
+    for_remainder: bool
     loop: tuple[int, int] = (0, 0)  # if it begins a loop, the number of its calls and of its iterations
     chained: int = 0  # if it begins a chain, the number of further calls
 
@@ -125,18 +129,33 @@ class PlanBuilder:
         self.lanes, self.thread_groups, self.group_size = partition
         self.stage = SETUP_STAGE  # where calls go unless they name a stage
         self.origin: Kernel | None = None  # what the next calls compute
-        self._stages: defaultdict[Stage, _StageCalls] = defaultdict(_StageCalls)
+        self.is_remainder = False
+        self._plan_threads = partition.threads
+        self.parts = [(partition, blocks)]  # and those of the remainder
+        # The remainder's calls of a batched stage form a list of their own, under the key (stage, True).
+        self._stages: defaultdict[tuple[Stage, bool], _StageCalls] = defaultdict(_StageCalls)
         self._operands: list[tuple[Buffer, bool]] = []  # of the next call, and whether it writes them
         self._refs: list[tuple[Fields, Buffer]] = []  # to be completed with addresses
         self._scratch = Buffer(0)
         self._chains: list[Chain] = []
         self._in_loop = False
 
+    def for_remainder(self, remainder: Remainder) -> "PlanBuilder":
+        """A builder that adds the calls for the samples after this one's blocks to the same plan."""
+        other = copy.copy(self)
+        other.is_remainder, other.partition, other.blocks = True, remainder.partition, remainder.samples
+        other.lanes, other.thread_groups, other.group_size = other.partition
+        self.parts.append((other.partition, other.blocks))
+        return other
+
+    def _calls_of(self, stage: Stage) -> _StageCalls:
+        return self._stages[stage, self.is_remainder and stage.batched]
+
     def allocate(self, words: int, *, batched: bool) -> BufferRef:
         """A new buffer in the workspace. If it is batched, `words` is the size of one block."""
         if words > MAX_ELEMENTS:
             raise ValueError(f"a buffer of {words:,} values is over the limit of {MAX_ELEMENTS:,}")
-        return BufferRef(Buffer(whole_cache_lines(words), batched))
+        return BufferRef(Buffer(whole_cache_lines(words), batched, self.is_remainder))
 
     def make_private(self, where: BufferRef) -> None:
         """Give each thread of a small group its own copy of a buffer that all of them read whole.
@@ -159,7 +178,7 @@ class PlanBuilder:
 
         All calls share that space, so it stays in cache.
         """
-        self._scratch.divide_among_threads(offset + words, self.partition.threads)
+        self._scratch.divide_among_threads(offset + words, self._plan_threads)
         return self._ref(BufferRef(self._scratch, offset), False, 0, 0)
 
     def _ref(self, where: BufferRef, writes: bool, per_thread_group: int, per_shard: int) -> Fields:
@@ -177,7 +196,7 @@ class PlanBuilder:
 
     def threads(self, stage: Stage) -> int:
         """How many threads can share a call in `stage`."""
-        return self.group_size if stage.batched else self.partition.threads
+        return self.group_size if stage.batched else self._plan_threads
 
     def shards(self, cycles: float, stage: Stage | None = None, pieces: float = 1) -> int:
         """The shards of a call that would take one thread `cycles`. Up to the number of threads, each has its own.
@@ -187,7 +206,7 @@ class PlanBuilder:
         """
         machine, threads = self.machine, self.threads(stage or self.stage)
         stealable = int(min(pieces, cycles / machine.min_cycles_per_stolen_shard)) // threads
-        if stealable > 1 and self.partition.threads > 1 and (self.blocks or self.group_size > 1):
+        if stealable > 1 and self._plan_threads > 1 and (self.blocks or self.group_size > 1):
             return threads * min(stealable, machine.max_shards_per_thread)
         return max(1, min(threads, int(cycles / machine.min_cycles_per_shard)))
 
@@ -220,7 +239,7 @@ class PlanBuilder:
             channels = 0
         if any(buffer.private and writes for buffer, writes in self._operands):
             threads, shards = self.group_size, 1
-        calls = self._stages[stage]
+        calls = self._calls_of(stage)
         continues = bool(
             channels and calls.chain and can_divide(math.gcd(channels, calls.chain.channels), self.partition)
         )
@@ -242,12 +261,13 @@ class PlanBuilder:
             calls.accesses[buffer].add(_Access(writes, parallel))
             buffer.uses.append(use)
         self._operands.clear()
-        calls.calls.append(KernelCall(kernel, fields, threads, shards, barrier, self.origin, remark))
+        for_remainder = self.is_remainder and stage != SETUP_STAGE  # setup also serves the steps after this one
+        calls.calls.append(KernelCall(kernel, fields, threads, shards, barrier, self.origin, remark, for_remainder))
 
     @contextmanager
     def loop(self, iterations: int) -> Iterator[None]:
         """Repeat the calls that the block adds to the current stage."""
-        stage, calls = self.stage, self._stages[self.stage]
+        stage, calls = self.stage, self._calls_of(self.stage)
         first_call, first_ref, start = len(calls.calls), len(self._refs), Use(stage, calls.barrier_interval)
         calls.chain, self._in_loop = None, True  # a loop's tensors are parts of buffers, which chains cannot divide
         yield
@@ -275,25 +295,28 @@ class PlanBuilder:
         """Settle the shards of the chains, once all calls have been added."""
         for chain in self._chains:
             if chain.calls > 1:
-                calls, shards = self._stages[chain.use.stage].calls, chain.fuse(self.machine, self.partition)
+                calls, shards = self._calls_of(chain.use.stage).calls, chain.fuse(self.machine, self.partition)
                 for position in range(chain.first, chain.first + chain.calls):
                     calls[position] = calls[position]._replace(threads=self.group_size, shards=shards)
                 calls[chain.first] = calls[chain.first]._replace(chained=chain.calls - 1)
 
     def calls_by_stage(self) -> dict[Stage, list[KernelCall]]:
         """The calls so far, in the order in which they run."""
-        return {stage: self._stages[stage].calls for stage in sorted(self._stages)}
+        calls: dict[Stage, list[KernelCall]] = {}
+        for key in sorted(self._stages):
+            calls.setdefault(key[0], []).extend(self._stages[key].calls)
+        return calls
 
     @property
     def work_stealing(self) -> bool:
         """Whether each thread takes the next free block. No result may then depend on which thread gets which."""
-        return not self.blocks and self.group_size == 1 and sum(stage.batched for stage in self._stages) == 1
+        return not self.blocks and self.group_size == 1 and sum(stage.batched for stage, _ in self._stages) == 1
 
     def lay_out_workspace(self) -> WorkspaceLayout:
         """Choose the addresses of all buffers. No call may be added afterwards."""
         buffers = dict.fromkeys(buffer for _, buffer in self._refs)
-        last_stage = max(self._stages, default=SETUP_STAGE)
-        return assign_addresses(buffers, self.target, self.partition, self.blocks, last_stage)
+        last_stage = max((stage for stage, _ in self._stages), default=SETUP_STAGE)
+        return assign_addresses(buffers, self.target, self.parts, last_stage)
 
     def finish(self, commit_stage: Stage) -> Plan:
         """Make the C structures. If a check fails, a step stops before `commit_stage`."""
@@ -306,21 +329,25 @@ class PlanBuilder:
             ref["per_thread"] = buffer.per_thread * WORD_BYTES
 
         memory = _CMemory([buffer.array for buffer in workspace.addresses])
-        last_before_commit = max((stage for stage in self._stages if stage < commit_stage), default=None)
+        last_before_commit = max((stage for stage, _ in self._stages if stage < commit_stage), default=None)
         stages = []
         for stage, calls in self.calls_by_stage().items():
             structs = [
-                (memory.new(_ARGUMENT_TYPES[kernel], fields), kernel, threads, shards, chained, barrier, *loop)
-                for kernel, fields, threads, shards, barrier, *_, loop, chained in calls
+                (memory.new(_ARGUMENT_TYPES[kernel], fields), kernel, threads, shards, chained, barrier, *loop, part)
+                for kernel, fields, threads, shards, barrier, *_, part, loop, chained in calls
             ]
-            stages.append((memory.new("Call[]", structs), len(calls), stage.batched, stage == last_before_commit))
+            counts = len(calls), stage.batched, sum(call.for_remainder for call in calls)
+            stages.append((memory.new("Call[]", structs), *counts, stage == last_before_commit))
         plan = {
             "stages": memory.new("Stage[]", stages),
             "stage_count": len(stages),
-            "setup_count": int(SETUP_STAGE in self._stages),
+            "setup_count": int((SETUP_STAGE, False) in self._stages),
             "isa": self.target.isa.index,
             **self.partition._asdict(),
             "work_stealing": self.work_stealing,
+            "remainder_thread_groups": sum(partition.thread_groups for partition, _ in self.parts[1:]),
+            "remainder_start": self.blocks * self.lanes,
+            "sharing": _SHARING[self.target.options.shares_steps],
         }
         return Plan(memory.new("Plan *", plan), workspace.words, memory.owned)
 

@@ -7,11 +7,12 @@ Method: static memory planning by live ranges (`passes.memory_plan`).
 
 The workspace begins with a shared region, for whatever an unbatched stage uses. A batched buffer there holds all the
 blocks of the batch in a row. A region for each thread group follows. There, a buffer that only one stage uses exists
-once and stays in cache from block to block, and any other exists once for each of the group's blocks.
+once and stays in cache from block to block, and any other exists once for each of the group's blocks. The thread
+groups of a remainder have further regions of that kind.
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -106,32 +107,37 @@ def _isolated_address(buffer: Buffer, need: _Allocation, partition: Partition) -
 
 
 def assign_addresses(
-    buffers: Iterable[Buffer], target: Target, partition: Partition, blocks: int, last_stage: Stage
+    buffers: Iterable[Buffer], target: Target, parts: Sequence[tuple[Partition, int]], last_stage: Stage
 ) -> WorkspaceLayout:
-    """Lay out distinct `buffers` for batches of up to `blocks` blocks."""
+    """Lay out distinct `buffers`. `parts` has the plan's partition and its most blocks, and then any remainder's."""
     addresses: dict[Buffer, Address] = {}
     shared: dict[Buffer, _Allocation] = {}
-    per_group: dict[Buffer, _Allocation] = {}
+    per_group: list[dict[Buffer, _Allocation]] = [{} for _ in parts]
     for buffer in buffers:
         if buffer.array is not None:
             addresses[buffer] = Address(ABSOLUTE_BASE, buffer.array.__array_interface__["data"][0])
             continue
+        partition, blocks = parts[buffer.in_remainder]
         need = _allocation(buffer, partition, blocks, last_stage)
         if target.options.isolate_buffers:
             addresses[buffer] = _isolated_address(buffer, need, partition)
         else:
-            (per_group if need.in_group_region else shared)[buffer] = need
+            (per_group[buffer.in_remainder] if need.in_group_region else shared)[buffer] = need
 
-    shared_offsets, shared_words = _region_offsets(shared, partition.threads, target.machine)
-    group_offsets, group_words = _region_offsets(per_group, partition.group_size, target.machine)
-    first_group = shared_words + (_gap_after(shared_words) if partition.threads > 1 else 0)
-    group_stride = group_words + _gap_after(group_words)
+    threads = parts[0][0].threads
+    offsets, words = _region_offsets(shared, threads, target.machine)
     for buffer, need in shared.items():
-        addresses[buffer] = _in_workspace(shared_offsets[buffer], need.per_thread_group, need.per_round)
-    for buffer, need in per_group.items():
-        addresses[buffer] = _in_workspace(first_group + group_offsets[buffer], group_stride, need.per_round)
-    words = first_group + group_stride * (partition.thread_groups - 1) + group_words
-    return WorkspaceLayout(addresses, words, shared_words, group_words)
+        addresses[buffer] = _in_workspace(offsets[buffer], need.per_thread_group, need.per_round)
+    region_words = [words]
+    for (partition, _), needs in zip(parts, per_group, strict=True):
+        offsets, group_words = _region_offsets(needs, partition.group_size, target.machine)
+        first_group = words + (_gap_after(region_words[-1]) if threads > 1 else 0)
+        group_stride = group_words + _gap_after(group_words)
+        for buffer, need in needs.items():
+            addresses[buffer] = _in_workspace(first_group + offsets[buffer], group_stride, need.per_round)
+        words = first_group + group_stride * (partition.thread_groups - 1) + group_words
+        region_words.append(group_words)
+    return WorkspaceLayout(addresses, words, *region_words[:2])
 
 
 def _gap_after(region_words: int) -> int:

@@ -32,6 +32,9 @@ def emit_moments(layout: Layout, x: Tensor, wanted: list[Tensor]) -> None:
     # The kernel always writes both results, so one that is not wanted gets a scratch buffer.
     starts = {y.op: layout.start(y) for y in wanted}
     mean, variance = (starts.get(op) or builder.allocate(view.channels, batched=False) for op in MOMENTS)
-    operands = {"partials": builder.read(partials), "mean": builder.write(mean), "variance": builder.write(variance)}
+    operands = {"partials": builder.write(partials), "mean": builder.write(mean), "variance": builder.write(variance)}
+    if builder.is_remainder:  # it continues from the other blocks, and replaces their results
+        operands["earlier"] = builder.read(layout.moments[x])
+    layout.moments[x] = partials
     sizes["partial_stride"] = partial_words // _WORDS_PER_DOUBLE
     builder.call(lib.KERNEL_MERGE_MOMENTS, operands | sizes, 1, builder.stage.next())

@@ -66,10 +66,20 @@ def _iteration_space(kernel: FusedKernel, lanes: int, block_channels: int) -> tu
 
 
 def emit_reduce_partials(
-    builder: PlanBuilder, total: BufferRef, words: int, partials_per_group: int, *, check_finite: bool, stage: Stage
+    builder: PlanBuilder,
+    total: BufferRef,
+    words: int,
+    partials_per_group: int,
+    *,
+    check_finite: bool,
+    stage: Stage,
+    remainder: BufferRef | None = None,
 ) -> None:
-    """Add partial sums of `words` words, each padded to whole cache lines, into the first, and optionally check it."""
-    partials = builder.thread_groups * partials_per_group
+    """Add partial sums of `words` words, each padded to whole cache lines, into the first, and optionally check it.
+
+    `remainder` is a further sum, which counts only in steps that have a remainder.
+    """
+    partials = max(1, builder.thread_groups * partials_per_group) + bool(remainder)
     if partials <= 1 and not check_finite:
         return
     fields = {
@@ -79,6 +89,8 @@ def emit_reduce_partials(
         "partials_per_thread_group": partials_per_group,
         "check_finite": check_finite,
     }
+    if remainder:
+        fields["remainder"] = builder.read(remainder)
     shards = builder.shards(words * (1 + partials) / builder.simd_width, stage, pieces=math.inf)
     builder.call(lib.KERNEL_REDUCE_PARTIALS, fields, shards, stage)
 

@@ -311,6 +311,12 @@ class ProgramAnalysis:
         """The kernels that run for each block."""
         return [kernel for kernel in self.schedule.compute if is_batched(kernel)]
 
+    @functools.cached_property
+    def batch_sums(self) -> set[Tensor]:
+        """The sums over the batch that those kernels write."""
+        results = (y for kernel in self.batched_kernels for y in writes(kernel))
+        return {y for y in results if not y.batched and y.op not in MOMENTS}
+
     def samplewise_cycles(self, samples: int, threads: int) -> float:
         """What `block_cycles` leaves out: a group's time in the kernels whose work goes by the samples in a block."""
         return sum(_SAMPLEWISE_CYCLES[node.op](self.target, node, samples, threads) for node in self._samplewise)

@@ -1,13 +1,15 @@
 """Emitting the calls of a program for one partition.
 
-Input: a `ProgramAnalysis`, a `Partition` and a block count.
+Input: a `ProgramAnalysis`, a `Partition`, a block count and perhaps a `Remainder`.
 Output: a `PlanBuilder` that holds all the calls.
 Invariant: a kernel reads a sum over the batch only in a stage after the one that accumulates it, and variables are
 written only in the commit stage, after every check.
 Method: as-soon-as-possible list scheduling into stages, which makes each block pass through as many kernels as it can
 while it is in cache (depth-first execution). Buffers are reused in place, and batch norm is rematerialized.
+With a remainder, each batched kernel is emitted a second time, for blocks of one sample.
 """
 
+import copy
 from collections import Counter
 from functools import partial
 
@@ -35,7 +37,7 @@ from tinynet.backends.cpu.kernels.elementwise import emit_elementwise, emit_redu
 from tinynet.backends.cpu.kernels.layer_norm import emit_layer_norm, fused_layer_norm, fused_layer_norm_gradient
 from tinynet.backends.cpu.kernels.rows import emit_rows
 from tinynet.backends.cpu.layout import Layout
-from tinynet.backends.cpu.machine import Partition
+from tinynet.backends.cpu.machine import Partition, Remainder
 from tinynet.backends.cpu.plan_builder import PlanBuilder
 from tinynet.backends.cpu.planning.analysis import ProgramAnalysis, is_batched
 from tinynet.backends.cpu.planning.loops import emit_loop
@@ -57,8 +59,10 @@ from tinynet.passes.loops import loop, loop_result
 class Emitter:
     """Fills `builder` with the calls of one plan."""
 
-    def __init__(self, analysis: ProgramAnalysis, partition: Partition, blocks: int) -> None:
-        """The plan serves batches of up to `blocks` blocks or, if that is 0, any number of independent blocks."""
+    def __init__(
+        self, analysis: ProgramAnalysis, partition: Partition, blocks: int, remainder: Remainder | None = None
+    ) -> None:
+        """The plan serves up to `blocks` blocks and then the `remainder` or, with 0, any number of independent ones."""
         program, schedule = analysis.program, analysis.schedule
         self.builder = PlanBuilder(analysis.target, partition, blocks)
         self._analysis = analysis
@@ -70,22 +74,32 @@ class Emitter:
         self._reads_left = Counter(storage(x) for kernel in schedule.compute for x in reads(kernel))
         # Outputs are read at the end, and a batch norm's input whenever its result is rematerialized.
         self._reads_left.update(map(storage, [*program.outputs, *analysis.moments]))
+        self._remainder = self._for_remainder(remainder) if remainder else None
+
+    def _for_remainder(self, remainder: Remainder) -> "Emitter":
+        """An emitter that adds to the same plan, and shares `_ready_in`, so that it keeps to the same stages."""
+        other = copy.copy(self)
+        other.builder = self.builder.for_remainder(remainder)
+        other._layout = self._layout.for_remainder(other.builder, self._analysis.batch_sums)
+        other._unchecked = {x for x in self._unchecked if x.batched}
+        other._pending_inputs, other._reads_left = self._pending_inputs.copy(), self._reads_left.copy()
+        other._computed_in = {}
+        return other
 
     def emit_program(self) -> Stage:
         """Emit every call, and return the commit stage."""
-        program, schedule, builder = self._analysis.program, self._analysis.schedule, self.builder
+        schedule, builder = self._analysis.schedule, self.builder
         builder.stage = SETUP_STAGE
         for kernel in schedule.setup:
             self._emit(kernel)
         for kernel in schedule.compute:
-            self._emit_as_soon_as_possible(kernel)
-        for base, y in enumerate(program.outputs, FIRST_ARRAY_BASE + len(program.inputs)):
-            self._enter_stage([storage(y)], y.batched)
-            builder.origin = y
-            emit_unpack_output(self._layout, y, base)
-        for x in map(storage, program.checked):
-            if x in self._unchecked:
-                self._emit_check(x)
+            if self._remainder and is_batched(kernel):
+                self._emit_with_remainder(kernel, self._remainder)
+            else:
+                self._emit_as_soon_as_possible(kernel)
+        self._emit_outputs_and_checks()
+        if self._remainder:
+            self._remainder._emit_outputs_and_checks()
         # An output or a check may lie one stage after the last tensor is ready, so this leaves room for that.
         last_ready = max(self._ready_in.values(), default=FIRST_STAGE)
         builder.stage = commit_stage = Stage(last_ready.number + 2, batched=False)
@@ -93,6 +107,29 @@ class Emitter:
             self._emit(kernel)
         builder.fuse_chains()
         return commit_stage
+
+    def _emit_with_remainder(self, kernel: Kernel, remainder: "Emitter") -> None:
+        """Emit a batched kernel for both parts of the batch, and add up their sums, which only then are checked."""
+        sums = [y for y in writes(kernel) if y in self._analysis.batch_sums]
+        checked = self._unchecked.intersection(sums)
+        self._unchecked -= checked
+        self._emit_as_soon_as_possible(kernel)
+        remainder._emit_as_soon_as_possible(kernel)
+        for y in sums:
+            total, part, stage = self._layout.start(y), remainder._layout.start(y), self._ready_in[y]
+            emit_reduce_partials(self.builder, total, y.size, 0, check_finite=y in checked, stage=stage, remainder=part)
+            remainder._layout.place(y, total)
+
+    def _emit_outputs_and_checks(self) -> None:
+        program, builder = self._analysis.program, self.builder
+        for base, y in enumerate(program.outputs, FIRST_ARRAY_BASE + len(program.inputs)):
+            if y.batched or not builder.is_remainder:
+                self._enter_stage([storage(y)], y.batched)
+                builder.origin = y
+                emit_unpack_output(self._layout, y, base)
+        for x in map(storage, program.checked):
+            if x in self._unchecked:
+                self._emit_check(x)
 
     def _emit(self, kernel: Kernel) -> None:
         """Emit a kernel's calls into the current stage."""

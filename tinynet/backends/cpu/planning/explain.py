@@ -6,6 +6,7 @@ from tinynet.backends.cpu.buffers import SETUP_STAGE, Stage
 from tinynet.backends.cpu.machine import KIB, WORD_BYTES
 from tinynet.backends.cpu.plan_builder import Fields, KernelCall, PlanBuilder
 from tinynet.backends.cpu.planning.analysis import ProgramAnalysis
+from tinynet.backends.cpu.planning.partition import PartitionChoice
 from tinynet.ir.printing import Names
 from tinynet.passes.fusion import FusedKernel, writes
 
@@ -32,7 +33,8 @@ def _igemm_details(builder: PlanBuilder, call: KernelCall) -> list[str]:
     if fields["groups"] > 1:
         details.append(f"{fields['groups']} groups")
     depth: int = fields["depth"]
-    largest_depths = {lib.DEPTH_OF_STEP: builder.blocks, lib.DEPTH_OF_BLOCK: builder.lanes}
+    partition, blocks = builder.parts[call.for_remainder]
+    largest_depths = {lib.DEPTH_OF_STEP: blocks, lib.DEPTH_OF_BLOCK: partition.lanes}
     passes = ceil_div(largest_depths.get(depth, depth), fields["pass_depth"])
     if passes > 1:
         details.append(f"{passes} passes")
@@ -50,6 +52,8 @@ def _call_line(analysis: ProgramAnalysis, builder: PlanBuilder, call: KernelCall
         code = analysis.bytecode[call.origin]
         steps = [instruction.name for instruction in code.instructions] + [y.op.name for y in code.reductions]
         details = [" ".join(steps), f"tile of {call.fields['tile_vectors']} vectors"]
+    if call.for_remainder:
+        details.append("for the remainder")
     if call.loop[0]:
         details.append(f"begins a loop of {_count(call.loop[0], 'call')} and {call.loop[1]} iterations")
     if call.chained:
@@ -66,14 +70,17 @@ def _call_line(analysis: ProgramAnalysis, builder: PlanBuilder, call: KernelCall
     return f"{line} {', '.join(details)}".rstrip()
 
 
-def _summary(builder: PlanBuilder, batch: int, cycles: float) -> list[str]:
+def _summary(builder: PlanBuilder, batch: int, choice: PartitionChoice) -> list[str]:
     machine, workspace = builder.machine, builder.lay_out_workspace()
     calls = [call for stage_calls in builder.calls_by_stage().values() for call in stage_calls]
     table_bytes = sum(call.fields["indirection"].nbytes for call in calls if call.kernel == lib.KERNEL_IGEMM)
-    blocks = f"{_count(ceil_div(batch, builder.lanes), 'block')} of {_count(builder.lanes, 'sample')}"
+    blocks = f"{_count(choice.blocks(batch), 'block')} of {_count(builder.lanes, 'sample')}"
     threads = f"{_count(builder.thread_groups, 'thread group')} of {_count(builder.group_size, 'thread')}"
+    if choice.remainder:
+        threads += f", and a remainder of {_count(choice.remainder.samples, 'sample')}"
+        threads += f" on {_count(choice.remainder.threads, 'thread')}"
     return [
-        f"CPU plan for a batch of {batch}, about {cycles:,.0f} cycles",
+        f"CPU plan for a batch of {batch}, about {choice.cycles:,.0f} cycles",
         f"machine: {builder.target.isa.name}, L1 {_kibibytes(machine.l1_bytes)}, L2 {_kibibytes(machine.l2_bytes)}, "
         f"L3 {_kibibytes(machine.l3_bytes)}",
         f"partition: {blocks}, {threads}{', work stealing' if builder.work_stealing else ''}",
@@ -85,15 +92,17 @@ def _summary(builder: PlanBuilder, batch: int, cycles: float) -> list[str]:
 
 
 def explain_plan(
-    analysis: ProgramAnalysis, builder: PlanBuilder, commit_stage: Stage, batch: int, cycles: float
+    analysis: ProgramAnalysis, builder: PlanBuilder, commit_stage: Stage, batch: int, choice: PartitionChoice
 ) -> str:
     """The program as the CPU kernels see it, and then the plan in `builder`, which refers to its tensors by name."""
     names = analysis.program.names()
-    lines = [str(analysis.program), "", *_summary(builder, batch, cycles), _LEGEND]
+    lines = [str(analysis.program), "", *_summary(builder, batch, choice), _LEGEND]
     special_stages = {SETUP_STAGE: "setup, after weights change", commit_stage: "commit, unless a check failed"}
     for number, (stage, calls) in enumerate(builder.calls_by_stage().items()):
         kind = special_stages.get(stage, "for each block" if stage.batched else "once")
-        waits = [call.barrier and builder.threads(stage) > 1 for call in calls]
+        waits = [
+            call.barrier and builder.threads(stage) > 1 and not (call.for_remainder and stage.batched) for call in calls
+        ]
         lines.append(f"stage {number} ({kind}): {_count(len(calls), 'call')}, {_count(sum(waits), 'barrier')}")
         lines += [_call_line(analysis, builder, call, wait, names) for call, wait in zip(calls, waits, strict=True)]
     return "\n".join(lines)

@@ -1,7 +1,7 @@
 """Choosing how to divide a batch among lanes, blocks and threads.
 
 Input: a `ProgramAnalysis` with its `Machine`, a batch size and a thread count.
-Output: a `Partition`, with its estimated cycles.
+Output: a `Partition` and perhaps a `Remainder`, with its estimated cycles.
 Invariant: the choice depends on those alone, never on timings, so a run repeats bit for bit.
 Method: exhaustive search over a few dozen candidates, with an analytical cost model of computation, memory traffic and
 synchronization. The model is rough, because it only has to rank them.
@@ -13,10 +13,13 @@ from typing import NamedTuple
 
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.cpu.kernels.batch_norm import MOMENTS
-from tinynet.backends.cpu.machine import Machine, Partition
+from tinynet.backends.cpu.machine import Machine, Partition, Remainder
 from tinynet.backends.cpu.plan_builder import fills_row_ranges
 from tinynet.backends.cpu.planning.analysis import ProgramAnalysis, is_batched
+from tinynet.ops.augmentation import roll_batch
+from tinynet.ops.convolution import weight_gradient
 from tinynet.passes.fusion import FusedKernel, Kernel, reads, writes
+from tinynet.passes.loops import loop
 
 _THREAD_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)  # tried for groups and their size, with the full count
 _MAX_VECTORS_PER_CELL = (1, 2, 3, 4, 6, 8)  # the limits on a block's width that are tried
@@ -24,10 +27,22 @@ _STREAMING_VECTORS_PER_CELL = 16  # a further limit, if each block reads the wei
 _MAX_TENSOR_TO_WEIGHTS = 0.25  # for such a block, so that the memory grows little
 _MAX_BLOCK_WORDS = 2**25  # in one tensor of a block of several samples
 
+# A remainder has its own packed weights and gradients, besides a partial sum for each of its threads. All those may
+# take a share of what a step holds anyway, or else a fixed number of words.
+_REMAINDER_COPIES_OF_WEIGHTS = 3
+_MAX_REMAINDER_MEMORY_SHARE = 0.2
+_FREE_REMAINDER_WORDS = 2**21
+_ACCESSES_PER_TENSOR = 8  # the words that all kernels touch, for each that is held at the peak
+
 
 class PartitionChoice(NamedTuple):
     cycles: float  # for the whole batch
     partition: Partition
+    remainder: Remainder | None = None
+
+    def blocks(self, batch: int) -> int:
+        """The blocks of a batch, without those of its remainder."""
+        return ceil_div(batch - (self.remainder.samples if self.remainder else 0), self.partition.lanes)
 
 
 def transfer_cycles(machine: Machine, words: float, working_set_words: float) -> float:
@@ -61,6 +76,10 @@ class PartitionSearch:
             self._global_barriers = machine.barriers_per_training_step + len(kernels) // machine.kernels_per_barrier
         self._largest_sample = max((x.size for x in analysis.program.nodes if x.batched), default=1)
         self._known_block_cycles: dict[tuple[int, int], float] = {}
+        # Only training repeats a batch often enough to repay a second set of calls. Mixup's roll reaches from block to
+        # block, and the unbatched results of a loop need not be sums.
+        ops = {node.op for node in analysis.program.nodes}
+        self._may_have_remainder = weight_gradient in ops and ops.isdisjoint((roll_batch, loop))
 
     def with_machine(self, machine: Machine) -> "PartitionSearch":
         """The same model with other costs of memory and threads, for calibration. The kernels' costs stay."""
@@ -125,16 +144,31 @@ class PartitionSearch:
         barriers = self._global_barriers * barrier_cycles(machine, threads)
         return self._unbatched_cycles / threads + all_reduce + barriers + (machine.wake_cycles if threads > 1 else 0)
 
-    def estimate(self, samples: int, partition: Partition) -> float:
-        """The cycles for one step on a batch of `samples`."""
-        key = partition.lanes, partition.group_size
+    def _group_cycles(self, samples: int, lanes: int, group_size: int) -> float:
+        """The time for one thread group to process so many samples, in blocks of which only the last is partial."""
+        key = lanes, group_size
         if key not in self._known_block_cycles:
             self._known_block_cycles[key] = self._block_cycles(*key)
-        rounds = ceil_div(ceil_div(samples, partition.lanes), partition.thread_groups)
-        in_last_round = min(partition.lanes, samples - (rounds - 1) * partition.lanes * partition.thread_groups)
-        samplewise = (rounds - 1) * self._analysis.samplewise_cycles(*key)
-        samplewise += self._analysis.samplewise_cycles(in_last_round, partition.group_size)
-        return rounds * self._known_block_cycles[key] + samplewise + self._step_overhead_cycles(partition)
+        full_blocks, rest = divmod(samples, lanes)
+        samplewise = full_blocks * self._analysis.samplewise_cycles(*key)
+        samplewise += self._analysis.samplewise_cycles(rest, group_size) if rest else 0
+        return ceil_div(samples, lanes) * self._known_block_cycles[key] + samplewise
+
+    def estimate(self, samples: int, partition: Partition, remainder: Remainder | None = None) -> float:
+        """The cycles for one step on a batch of `samples`, of which the last may be a `remainder`."""
+        machine, (lanes, groups, group_size) = self._machine, partition
+        rounds, rest = divmod(samples - (remainder.samples if remainder else 0), lanes * groups)
+        shares = [rounds * lanes + min(lanes, max(0, rest - group * lanes)) for group in range(groups)]
+        by_share = {share: self._group_cycles(share, lanes, group_size) for share in set(shares)}
+        busy = [by_share[share] for share in shares for _ in range(group_size)]  # for each thread
+        overhead = self._step_overhead_cycles(partition)
+        if remainder:
+            for thread in range(remainder.threads):
+                busy[-1 - thread] += self._group_cycles(len(range(thread, remainder.samples, remainder.threads)), 1, 1)
+            added_words = self._sum_words * (1 + remainder.threads) / partition.threads
+            overhead += (1 + machine.far_cycles_per_word) * machine.partial_reduction_cycles_per_word * added_words
+        imbalance = max(busy) - sum(busy) / len(busy)
+        return max(busy) - (machine.stealing_efficiency * imbalance if self._sum_words else 0) + overhead
 
     def _block_widths(self, samples: int, thread_groups: int) -> set[int]:
         """Lane counts that make whole rounds: a few wide blocks, or more that are narrow enough to stay in cache."""
@@ -158,10 +192,41 @@ class PartitionSearch:
             if groups * group_size <= threads
         ]
 
+    def _with_remainders(self, samples: int, threads: int) -> list[tuple[Partition, Remainder]]:
+        """The candidates whose blocks are all full, and leave less than a vector of samples over.
+
+        A thread group may have no block at all, and then starts on the remainder at once.
+        """
+        rest = samples % self._simd_width
+        if not self._may_have_remainder or rest in (0, samples):
+            return []
+        held_words = samples * sum(self._words_per_sample) / _ACCESSES_PER_TENSOR + self._unbatched_words
+        spare_copies = max(_FREE_REMAINDER_WORDS, _MAX_REMAINDER_MEMORY_SHARE * held_words) / self._sum_words
+        return [
+            (partition, Remainder(rest, count))
+            for partition in sorted({*self.candidates(samples - rest, threads), *self.candidates(samples, threads)})
+            if partition.lanes > 1 and (samples - rest) % partition.lanes == 0
+            for count in sorted({1, ceil_div(partition.threads, 2), min(rest, partition.threads)})
+            if count <= min(rest, spare_copies - _REMAINDER_COPIES_OF_WEIGHTS)
+        ]
+
+    def _forced(self, samples: int, partition: Partition) -> PartitionChoice:
+        rest = samples % partition.lanes if samples > partition.lanes and self._may_have_remainder else 0
+        threads = min(self._analysis.target.options.remainder_threads, partition.threads, rest)
+        remainder = Remainder(rest, threads) if threads else None
+        return PartitionChoice(self.estimate(samples, partition, remainder), partition, remainder)
+
+    def _handicap(self, samples: int, choice: PartitionChoice) -> float:
+        """How many times as fast as the plain choices this one must be."""
+        if choice.remainder:
+            return self._machine.min_remainder_speedup
+        return self._machine.min_speedup_on_one_sample if samples == 1 and choice.partition.threads > 1 else 1
+
     def choose_partition(self, samples: int, threads: int) -> PartitionChoice:
         """The cheapest candidate, or the partition that the options force."""
-        forced = self._analysis.target.options.partition
-        candidates = [forced] if forced else self.candidates(samples, threads)
-        choices = sorted(PartitionChoice(self.estimate(samples, partition), partition) for partition in candidates)
-        margin = self._machine.min_speedup_on_one_sample if samples == 1 else 1
-        return min(choices, key=lambda choice: choice.cycles * (margin if choice.partition.threads > 1 else 1))
+        if forced := self._analysis.target.options.partition:
+            return self._forced(samples, forced)
+        plain = [(partition, None) for partition in self.candidates(samples, threads)]
+        candidates = [*sorted(plain), *self._with_remainders(samples, threads)]
+        choices = [PartitionChoice(self.estimate(samples, *candidate), *candidate) for candidate in candidates]
+        return min(choices, key=lambda choice: choice.cycles * self._handicap(samples, choice))
