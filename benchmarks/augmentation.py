@@ -12,7 +12,7 @@ from benchmarks.chains.spec import Chain
 from benchmarks.chains.with_tinynet import network
 from benchmarks.workloads import CHAINS
 
-ROUND_FLOPS = 3e9  # of one timed fit, which is some tens of milliseconds
+ROUND_FLOPS = 1.5e9  # of one timed fit, which is ten milliseconds or more
 STEPS_PER_EPOCH = 16
 
 # Each makes a layer for samples with so many spatial axes.
@@ -64,9 +64,10 @@ def main() -> None:
     for chain in (chain for chain in CHAINS if chain.name in args.workloads):
         variants = [[], *([LAYERS[name](len(sample_shape(chain)) - 1)] for name in args.layers)]
         timers = [timer(chain, args.backend, layers) for layers in variants]
-        # Other work on the machine changes a round by more than a layer does, so the fastest round counts.
-        plain, *augmented = np.min([[seconds() for seconds in timers] for _ in range(args.rounds)], axis=0)
-        print(f"| {chain.name} | {plain * 1e6:,.0f} | {' | '.join(f'{time / plain - 1:.0%}' for time in augmented)} |")
+        # Other work on the machine changes its speed by more than a layer does, so ratios are taken within a round.
+        times = np.array([[seconds() for seconds in timers] for _ in range(args.rounds)])
+        added = np.median(times[:, 1:] / times[:, :1], axis=0) - 1
+        print(f"| {chain.name} | {np.median(times[:, 0]) * 1e6:,.0f} | {' | '.join(f'{x:.0%}' for x in added)} |")
 
 
 if __name__ == "__main__":

@@ -305,10 +305,12 @@ typedef struct {
 typedef struct {
     Ref from, transform, to;
     Ref tables; /* scratch space */
+    int array;  /* if not 0, the index in `bases` of the caller's array, which is read in place of `from` */
     int64_t channels, from_stride, to_stride;
     int64_t transform_stride; /* from one row of the matrix to the next */
     int height, width, rows, columns;
-    /* A table has height + 2 rows, each of whole vectors with at least 2 * (width + 3) words, and two spare vectors. */
+    /* A table has height + 2 rows, each of whole vectors with at least 2 * (width + 3) words, and three spare vectors.
+     */
     int table_row, table_words;
     float fill;
     int nearest;

@@ -36,14 +36,15 @@ def grid_sample(x, transform, size, mode, dy):
     return y.detach().numpy(), source.grad.numpy()
 
 
-def check_warp(backend, shape, size, nearest, batch=19, with_gradient=False):
+def check_warp(backend, shape, size, nearest, batch=19, with_gradient=False, computed=False):
     rng, rank = np.random.default_rng(0), len(size)
     x, dy = (rng.normal(size=(batch, shape[0], *cells)).astype(np.float32) for cells in (shape[1:], size))
     transform = (np.eye(rank, rank + 1) + rng.normal(0, [*[0.4] * rank, 2], (batch, rank, rank + 1))).astype(np.float32)
     transform[0, :, -1] = 1e30
 
     def warped(x, transform, dy):
-        y = warp(x, transform, size=size, fill=FILL, nearest=nearest)
+        # The CPU reads an input from the caller's array, and anything computed from a block.
+        y = warp(ops.maximum(x, -1e9) if computed else x, transform, size=size, fill=FILL, nearest=nearest)
         return [y, *gradients(y * dy, [x] * with_gradient)]
 
     transform_in_range = transform.clip(-1e3, 1e3)
@@ -60,10 +61,19 @@ def test_warp_and_its_gradient_match_grid_sample(backend, shape, size, nearest):
     check_warp(backend, shape, size, nearest, with_gradient=True)
 
 
+def test_a_warp_reads_the_samples_of_a_shuffled_order(backend):
+    x = np.random.default_rng(0).normal(size=(40, 2, 3, 27)).astype(np.float32)
+    image, transform, order = tn.Input((2, 3, 27)), tn.Input((2, 3)), np.random.default_rng(0).permutation(40)
+    program = tn.Program((image, transform), (warp(image, transform, size=(3, 27), fill=FILL, nearest=False),))
+    data = backend.stage([x, np.tile(np.eye(2, 3, dtype=np.float32), (40, 1, 1))], 40)
+    np.testing.assert_array_equal(backend.compile(program).run(data, 19, order)[0], x[order])
+
+
 @pytest.mark.parametrize("forcing", FORCINGS[2:], ids=str)
 def test_each_partition_warps_and_rolls(cpu_backend, forcing):
     backend = forced(cpu_backend, forcing, isolate_buffers=True)
     check_warp(backend, (2, 4, 16), (5, 17), False, batch=37)
+    check_warp(backend, (2, 4, 25), (5, 17), False, batch=37, computed=True)
     for batch in (1, 32, 70):
         x = np.random.default_rng(0).normal(size=(batch, 3, 8)).astype(np.float32)
         up, down = run(backend, lambda x: [roll_batch(x * 2, step=1), roll_batch(x, step=-1)], x)

@@ -2,7 +2,10 @@
  *
  * Gather instructions would cost four loads for each pixel. So each channel is first copied to a table in which every
  * cell lies beside the one below it. The four cells around any position are then adjacent, and come with one load. The
- * table has a border of `fill`, to which positions outside the image are clamped. */
+ * table has a border of `fill`, to which positions outside the image are clamped.
+ *
+ * A program's input is read from the caller's array, where each sample's cells are adjacent already. That saves
+ * transposing it into a block and back into the tables. */
 #pragma once
 
 /* Some rows of the tables of the LANES samples whose first cell is at `image`, in a block of `lanes` samples. */
@@ -24,21 +27,46 @@ static void fill_warp_tables(const WarpArgs *args, float *tables, const float *i
     }
 }
 
-/* Some rows of the table of the only sample of a block. */
-static void fill_warp_table(const WarpArgs *args, float *tables, const float *image, Range rows) {
-    const int64_t height = args->height, width = args->width;
-    const vec fill = splat(args->fill);
+/* Stores the cells of two rows as pairs. */
+INLINE void store_pairs(float *to, vec upper, vec lower, bool both_halves) {
+    vec pairs[2] = {upper, lower};
+    interleave(pairs, 2, false);
+    store(to, pairs[0]);
+    if (both_halves) store(to + LANES, pairs[1]);
+}
+
+/* One row of a table, from the row of an image at `upper` and the one below it, of which one may be absent. The same
+ * row of the image `next` is prefetched. Stores are aligned if the table's second cell is. */
+INLINE void fill_table_row(float *table, const float *upper, const float *next, int64_t width, float value,
+                           bool has_upper, bool has_lower) {
+    const vec fill = splat(value);
+    const float *lower = upper + width;
+    float *to = table + 2;
+    int64_t x = 0;
+    table[0] = table[1] = value;
+    for (; x + LANES <= width; x += LANES, to += 2 * LANES) {
+        __builtin_prefetch(next + x);
+        store_pairs(to, has_upper ? load(upper + x) : fill, has_lower ? load(lower + x) : fill, true);
+    }
+    if (x < width) {
+        const ivec inside = first_lanes(width - x);
+        __builtin_prefetch(next + x);
+        store_pairs(to, has_upper ? vec_select(inside, load_masked(upper + x, inside), fill) : fill,
+                    has_lower ? vec_select(inside, load_masked(lower + x, inside), fill) : fill, width - x > LANES / 2);
+    }
+    UNROLL for (int i = 0; i < 4; i++) table[2 * (width + 1) + i] = value;
+}
+
+/* Some rows of the table of one sample whose cells are adjacent. */
+INLINE void fill_warp_table(const WarpArgs *args, float *tables, const float *image, const float *next, Range rows) {
+    const int64_t height = args->height, width = args->width, table_row = args->table_row;
+    const float fill = args->fill;
     for (int64_t y = rows.start - 1; y < rows.stop - 1; y++) {
-        float *table = tables + (y + 1) * args->table_row;
-        table[0] = table[1] = args->fill;
-        for (int64_t x = 0; x < width + 2; x += LANES) {
-            const ivec inside = first_lanes(width - x);
-            vec pair[2] = {fill, fill};
-            UNROLL for (int i = 0; i < 2; i++) if (0 <= y + i && y + i < height) pair[i] =
-                vec_select(inside, load_masked(image + (y + i) * width + x, inside), fill);
-            interleave(pair, 2, false);
-            UNROLL for (int i = 0; i < 2; i++) store(table + 2 * (x + 1) + i * LANES, pair[i]);
-        }
+        float *table = tables + (y + 1) * table_row;
+        if (0 <= y && y + 1 < height)
+            fill_table_row(table, image + y * width, next + y * width, width, fill, true, true);
+        else
+            fill_table_row(table, image + y * width, image, width, fill, 0 <= y && y < height, y + 1 < height);
     }
 }
 
@@ -61,16 +89,51 @@ INLINE vec table_position(const WarpArgs *args, WarpAxis axis, int64_t row, vec 
     return vec_min(axis.last, zero_unless(position > 0, position));
 }
 
-/* The rows of the tables that some rows of the output read. Their corners read the first and the last. */
-static Range table_rows_read(const WarpArgs *args, const WarpAxis *y_axis, Range rows) {
-    Range read = {INT64_MAX, 0};
+/* For each lane, the first and the last row of its table that are read. */
+typedef struct {
+    ivec first, last;
+} WarpRowsRead;
+
+/* What some rows of the output read. Their corners read the extremes. */
+static WarpRowsRead table_rows_read(const WarpArgs *args, const WarpAxis *y_axis, Range rows) {
+    vec low = y_axis->last, high = splat(0);
     for (int corner = 0; corner < 4; corner++) {
         const vec column = splat(corner % 2 ? (float)args->columns - 1 : 0);
         const vec y = table_position(args, *y_axis, corner / 2 ? rows.stop - 1 : rows.start, column);
-        for (int n = 0; n < LANES; n++)
-            read = (Range){min_i64(read.start, (int64_t)y[n]), max_i64(read.stop, (int64_t)y[n] + 1)};
+        low = vec_min(low, y), high = vec_max(high, y);
     }
-    return read;
+    return (WarpRowsRead){__builtin_convertvector(low, ivec), __builtin_convertvector(high, ivec)};
+}
+
+/* One channel of the sample in lane `lane` of the block, in the caller's array. Lanes without a sample take the last.
+ */
+INLINE const float *warp_source(const WarpArgs *args, const Context *context, int64_t lane, int64_t channel) {
+    const int64_t position = context->row + min_i64(lane, context->valid_lanes - 1);
+    const int64_t sample = context->order ? context->order[position] : position;
+    return (const float *)context->bases[args->array] +
+           (sample * args->channels + channel) * args->height * args->width;
+}
+
+/* Fills the rows `read` of the tables of one channel, for the vector of samples that begins at `lane`. Returns where
+ * in `scratch` the tables begin. */
+static float *fill_tables_of_plane(const WarpArgs *args, const Context *context, float *scratch, int64_t lane,
+                                   int64_t channel, const WarpRowsRead *read) {
+    const int64_t lanes = context->lanes;
+    const float *block = args->array ? NULL : address_of(&args->from, context) + channel * args->from_stride + lane;
+    if (block && lanes > 1) {
+        Range rows = {INT64_MAX, 0};
+        for (int n = 0; n < LANES; n++)
+            rows = (Range){min_i64(rows.start, read->first[n]), max_i64(rows.stop, read->last[n] + 1)};
+        fill_warp_tables(args, scratch, block, rows, lanes);
+        return scratch;
+    }
+    float *tables = scratch + LANES - 2;
+    for (int n = 0; n < min_i64(lanes, LANES); n++) {
+        const float *image = block ? block : warp_source(args, context, lane + n, channel);
+        const float *next = block ? block : warp_source(args, context, lane + n + 1, channel);
+        fill_warp_table(args, tables + n * args->table_words, image, next, (Range){read->first[n], read->last[n] + 1});
+    }
+    return tables;
 }
 
 enum { WARP_STRIP = 16 }; /* so many vectors of positions are worked out before any is read */
@@ -129,22 +192,18 @@ static void warp_kernel(const void *arguments, const Context *context) {
     const WarpArgs *args = arguments;
     const int64_t lanes = context->lanes, planes = ceil_div(lanes, LANES) * args->channels;
     const Range shard = shard_range(planes * args->rows, context->shard, context->shards);
-    float *tables = address_of(&args->tables, context);
+    float *scratch = address_of(&args->tables, context);
     for (int64_t plane = shard.start / args->rows; shard.start < shard.stop && plane * args->rows < shard.stop;
          plane++) {
         const int64_t channel = plane % args->channels, lane = plane / args->channels * LANES;
         const Range rows = {max_i64(0, shard.start - plane * args->rows),
                             min_i64(args->rows, shard.stop - plane * args->rows)};
-        const float *image = address_of(&args->from, context) + channel * args->from_stride + lane;
         const float *transform = address_of(&args->transform, context) + lane;
         float *to = address_of(&args->to, context) + channel * args->to_stride + lane;
         const WarpAxis y_axis = load_warp_axis(transform, lanes, args->height, args->nearest);
         const WarpAxis x_axis = load_warp_axis(transform + args->transform_stride, lanes, args->width, args->nearest);
-        const Range read = table_rows_read(args, &y_axis, rows);
-        if (lanes > 1)
-            fill_warp_tables(args, tables, image, read, lanes);
-        else
-            fill_warp_table(args, tables, image, read);
+        const WarpRowsRead read = table_rows_read(args, &y_axis, rows);
+        const float *tables = fill_tables_of_plane(args, context, scratch, lane, channel, &read);
         if (args->nearest)
             warp_rows(*args, tables, y_axis, x_axis, to, rows, lanes, true);
         else

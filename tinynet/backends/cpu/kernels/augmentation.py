@@ -8,6 +8,7 @@ from tinynet.backends.cpu.buffers import conflict_free_stride, whole_cache_lines
 from tinynet.backends.cpu.kernels.copy import copy_cycles
 from tinynet.backends.cpu.layout import Layout
 from tinynet.backends.cpu.machine import Target
+from tinynet.backends.cpu.plan_builder import Fields
 from tinynet.ir.rewrite import Match, rule
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.movement import pad
@@ -34,23 +35,22 @@ def warp_cycles(target: Target, node: Tensor, lanes: int) -> float:
     return copy_cycles(target.machine, _WARP_COPIES * node.size * lanes, target.simd_width)
 
 
-def emit_warp(layout: Layout, node: Tensor) -> None:
-    """Compute a `warp` of images."""
+def emit_warp(layout: Layout, node: Tensor, base: int | None = None) -> None:
+    """Compute a `warp` of images. With `base`, they are read from the caller's array, as `emit_pack_input` takes it."""
     builder, width = layout.builder, layout.builder.simd_width
-    source, transform, result = map(layout.view, (*node.inputs, node))
-    (_, height, columns), shards = (
-        node.inputs[0].shape,
-        builder.shards(warp_cycles(builder.target, node, builder.lanes)),
-    )
+    transform, result = layout.view(node.inputs[1]), layout.view(node)
+    channels, height, columns = node.inputs[0].shape
+    source: Fields = {"array": base}
+    if base is None:
+        view = layout.view(node.inputs[0])
+        source = {"from": builder.read(view.start), "from_stride": view.stride}
     table_row = round_up(2 * (columns + _BORDER_COLUMNS), width)
-    table_words = conflict_free_stride(whole_cache_lines((height + _BORDER_ROWS) * table_row + 2 * width))
+    table_words = conflict_free_stride(whole_cache_lines((height + _BORDER_ROWS) * table_row + 3 * width))
     fields = {
-        "from": builder.read(source.start),
         "transform": builder.read(transform.start),
         "to": builder.write(result.start),
         "tables": builder.scratch(table_words * min(builder.lanes, width)),
-        "channels": source.channels,
-        "from_stride": source.stride,
+        "channels": channels,
         "transform_stride": transform.stride,
         "to_stride": result.stride,
         "height": height,
@@ -62,7 +62,7 @@ def emit_warp(layout: Layout, node: Tensor) -> None:
         "fill": node.attrs["fill"],
         "nearest": node.attrs["nearest"],
     }
-    builder.call(lib.KERNEL_WARP, fields, shards)
+    builder.call(lib.KERNEL_WARP, source | fields, builder.shards(warp_cycles(builder.target, node, builder.lanes)))
 
 
 def emit_roll(layout: Layout, node: Tensor) -> None:

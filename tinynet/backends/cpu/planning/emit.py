@@ -196,6 +196,8 @@ class Emitter:
         sources = [storage(x) for x in reads(kernel)]
         if isinstance(kernel, Tensor) and self._quantizes_input(kernel):
             self._emit_quantized_input(kernel)
+        elif isinstance(kernel, Tensor) and kernel.op is warp and sources[0] in self._pending_inputs:
+            self._emit_warped_input(kernel, sources)
         else:
             self._enter_stage(sources, is_batched(kernel))
             self._reads_left.subtract(sources)
@@ -241,6 +243,13 @@ class Emitter:
         self.builder.origin = words
         emit_quantize_input(self._layout, words, self._pending_inputs.pop(x), check_finite=x in self._unchecked)
         self._unchecked.discard(x)
+
+    def _emit_warped_input(self, node: Tensor, sources: list[Tensor]) -> None:
+        """Warp an input straight from the caller's array. It is packed only if something else reads it."""
+        self._enter_stage(sources[1:], batched=True)
+        self._reads_left.subtract(sources)
+        self.builder.origin = node
+        emit_warp(self._layout, node, self._pending_inputs[sources[0]])
 
     def _emit_check(self, x: Tensor) -> None:
         """Check a tensor that no call has checked in passing. A batched one is an input, which packing checks."""
