@@ -157,6 +157,17 @@ typedef struct {
 
 enum { WINDOW_TILE = 8, WINDOW_MAX_WIDTH = 7 };
 
+typedef enum { PANELS_PLAIN, PANELS_FLOAT, PANELS_INT16 } PanelType;
+
+/* How a GEMM multiplies its packed operands: as plain floats, or as the balanced panels of kernels/panels.h. Only those
+ * allow the fast inner product. */
+typedef struct {
+    PanelType panels;
+    int fast_inner_product;
+} Arithmetic;
+
+enum { PANEL_HEADER_VECTORS = 2, MAX_PANEL_DEPTH = 512 };
+
 /* Winograd's F(m x m, r x r), which computes a tile of m x m outputs of a filter with r x r taps. */
 typedef enum { WINOGRAD_F2_3, WINOGRAD_F4_2, WINOGRAD_F4_3, WINOGRAD_F2_5 } WinogradForm;
 
@@ -200,7 +211,8 @@ typedef struct {
     int fuses_filters; /* KERNEL_WINOGRAD itself transforms a panel of filters each time that it needs one */
     float low, high;   /* the bounds to which the output is clamped */
     WinogradForm form;
-    AccumulatorInit init; /* INIT_ZERO, INIT_M_BIAS or INIT_RESULT */
+    Arithmetic arithmetic; /* with balanced panels, MR is theirs, and NR may span several register tiles */
+    AccumulatorInit init;  /* INIT_ZERO, INIT_M_BIAS or INIT_RESULT */
 } WinogradArgs;
 
 enum { WINOGRAD_MAX_FILTER_TAPS = 48, WINOGRAD_MAX_MR = 12, WINOGRAD_MAX_NR = 4, WINOGRAD_MAX_GROUP = 16 };
@@ -238,6 +250,36 @@ typedef struct {
     int batched;     /* lanes past the block's last sample are stored as zero and left out of sums */
     int over_blocks; /* reductions continue from the thread group's previous block */
 } ElementwiseArgs;
+
+/* A matrix as balanced panels. K is cut into segments, and each segment of a panel's lines is balanced by itself. */
+typedef struct {
+    int64_t panel_words, panel_stride, segment_stride;
+} PanelLayout;
+
+/* KERNEL_PACK_PANELS packs the rows of A or the columns of B, each of which has `depth` entries. */
+typedef struct {
+    Ref from, to;
+    PanelLayout layout;
+    int64_t lines, depth, segment_depth, line_stride, depth_stride;
+    Arithmetic arithmetic;
+    int is_a;
+} PackPanelsArgs;
+
+/* KERNEL_PACKED_GEMM computes C = init + A B, where C has `m` contiguous rows of `n` floats.
+ * KERNEL_CHECK_PACKED_GEMM fails the step if that might not be finite. */
+typedef struct {
+    Ref a, b, c, bias;
+    PanelLayout a_layout, b_layout;
+    int64_t m, n, n_block;        /* so many columns of B, in whole vectors, stay in L2 */
+    int64_t depth, segment_depth; /* with DEPTH_OF_STEP, each block of the step is a segment */
+    /* Unless this is null, C is never stored whole, and this call uses each strip of it at once. Its two loops go over
+     * the rows and the columns, and `per_iteration` is one word for the operands that have the shape of C. */
+    const ElementwiseArgs *update;
+    int prefetches, clamps;
+    Epilogue epilogue;
+    Arithmetic arithmetic;
+    AccumulatorInit init; /* any but INIT_N_BIAS */
+} PackedGemmArgs;
 
 /* KERNEL_COPY copies between two strided views. */
 typedef struct {
@@ -437,6 +479,9 @@ typedef struct {
 
 typedef enum {
     KERNEL_IGEMM,
+    KERNEL_PACK_PANELS,
+    KERNEL_PACKED_GEMM,
+    KERNEL_CHECK_PACKED_GEMM,
     KERNEL_WINOGRAD_FILTERS,
     KERNEL_WINOGRAD,
     KERNEL_WINOGRAD_GRADIENT,

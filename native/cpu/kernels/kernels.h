@@ -10,6 +10,7 @@
 #include "kernels/warp.h"
 #include "kernels/polyphase.h"
 #include "kernels/igemm.h"
+#include "kernels/packed_gemm.h"
 #include "kernels/sliding_window.h"
 #include "kernels/winograd.h"
 #include "kernels/winograd_nchwc.h"
@@ -88,6 +89,9 @@ const Isa ISA = {
     .kernels =
         {
             [KERNEL_IGEMM] = igemm_kernel,
+            [KERNEL_PACK_PANELS] = pack_panels_kernel,
+            [KERNEL_PACKED_GEMM] = packed_gemm_kernel,
+            [KERNEL_CHECK_PACKED_GEMM] = check_packed_gemm_kernel,
             [KERNEL_WINOGRAD_FILTERS] = winograd_filters_kernel,
             [KERNEL_WINOGRAD] = winograd_kernel,
             [KERNEL_WINOGRAD_GRADIENT] = winograd_gradient_kernel,

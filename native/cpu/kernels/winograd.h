@@ -10,9 +10,13 @@
  *
  * For each point, a panel of A is packed as [K / LANES][MR][LANES], and a panel of B as [K][NR][LANES]. The panels of
  * successive points are one vector further apart than their size, so that a transform's stores spread over the cache's
- * sets. A last panel of A may have fewer rows, and the rest of it is never initialized. */
+ * sets. A last panel of A may have fewer rows, and the rest of it is never initialized.
+ *
+ * With balanced panels (panels.h), each panel has a header, and each vector of B is a panel of its own. They are
+ * balanced in place, once the transforms have filled them. */
 #pragma once
 
+#include "kernels/panels.h"
 #include "kernels/winograd_tiles.h"
 
 enum { SQUARE_VECTORS = MAX_POINTS * MAX_POINTS };
@@ -36,6 +40,8 @@ typedef struct {
     int64_t a_stride, b_stride; /* from one point to the next */
     int64_t a_block, depth;     /* the words of A for LANES entries of K, and the number of entries */
     int points;
+    Arithmetic arithmetic;
+    int64_t b_panel; /* the words from one balanced panel of B to the next */
     Prefetch prefetches[PREFETCHES];
 } PointGemms;
 
@@ -73,8 +79,32 @@ INLINE void multiply_points(int mr, int nr, const PointGemms *gemms, vec (*produ
 
 EVERY_POINT_MR(EVERY_POINT_NR, DEFINE_POINT_TILE)
 
-/* Multiplies `rows` rows of A, and one more if that number is odd. */
+INLINE void store_balanced_tile(bool int16, int nr, PanelProduct product, vec *to, int64_t row_stride) {
+    PanelTile sums;
+    multiply_balanced(int16, nr, product, NULL, sums);
+    UNROLL for (int i = 0; i < PANEL_MR; i++, to += row_stride) {
+        __asm__("" : "+r"(to)); /* or the addresses are worked out before the K loop, and spilled */
+        UNROLL for (int j = 0; j < nr; j++) to[j * SQUARE_VECTORS] = sums[i][j];
+    }
+}
+
+static void multiply_balanced_points(int64_t vectors, const PointGemms *gemms, vec (*products)[SQUARE_VECTORS]) {
+    for (int point = 0; point < gemms->points; point++) {
+        for (int i = 0; i < PREFETCHES; i++) prefetch_part(gemms->prefetches + i, point, gemms->points);
+        for (int64_t j = 0, nr; j < vectors; j += nr) {
+            const float *a = gemms->a + point * gemms->a_stride, *b = gemms->b + point * gemms->b_stride;
+            const PanelProduct product = {a, b + j * gemms->b_panel, gemms->b_panel, gemms->depth,
+                                          gemms->arithmetic.fast_inner_product};
+            nr = next_tile_width(vectors - j);
+            FOR_PANELS(gemms->arithmetic, nr, store_balanced_tile, product, products[j] + point,
+                       vectors * SQUARE_VECTORS);
+        }
+    }
+}
+
+/* Multiplies `rows` rows of A, and perhaps some more of its panel. */
 static void multiply_panels(int64_t rows, int64_t nr, const PointGemms *gemms, WinogradScratch *scratch) {
+    if (gemms->arithmetic.panels) return multiply_balanced_points(nr, gemms, scratch->products);
     static void (*const tiles[])(const PointGemms *,
                                  vec(*)[SQUARE_VECTORS]) = {EVERY_POINT_MR(EVERY_POINT_NR, LIST_POINT_TILE)};
     tiles[(rows - 1) / 2 * WINOGRAD_MAX_NR + nr - 1](gemms, scratch->products);
@@ -85,6 +115,28 @@ typedef struct {
     float *start;
     int64_t stride, point_stride;
 } PanelSlots;
+
+INLINE int header_vectors(const WinogradArgs *args) { return args->arithmetic.panels ? PANEL_HEADER_VECTORS : 0; }
+
+/* The slots of vector j of the `nr` in a panel of B. */
+INLINE PanelSlots slots_of_b(const PointGemms *gemms, float *panel, int64_t j, int64_t nr) {
+    return gemms->arithmetic.panels ? (PanelSlots){panel + j * gemms->b_panel + PANEL_HEADER, LANES, gemms->b_stride}
+                                    : (PanelSlots){panel + j * LANES, nr * LANES, gemms->b_stride};
+}
+
+/* Balances a vector of B at every point, if the arithmetic needs that. */
+static void balance_b(const PointGemms *gemms, PanelSlots slots) {
+    for (int point = 0; gemms->arithmetic.panels && point < gemms->points; point++, slots.start += slots.point_stride)
+        balance_columns(gemms->arithmetic, slots.start, LANES, gemms->depth, slots.start - PANEL_HEADER);
+}
+
+/* The same for the panels of A at `from`. Their balanced forms go to `to`, which may be the same place. */
+static void balance_a(const PointGemms *gemms, int64_t rows, const float *from, int64_t from_stride, float *to) {
+    for (int point = 0; gemms->arithmetic.panels && point < gemms->points; point++) {
+        const FloatRows floats = {from + point * from_stride + PANEL_HEADER, rows, gemms->depth, LANES, gemms->a_block};
+        balance_rows(gemms->arithmetic, floats, to + point * gemms->a_stride);
+    }
+}
 
 /* Computes B' d B for a tile vector d in each of some input channels. */
 INLINE void transform_inputs(int m, int r, bool strips, const WinogradArgs *args, const float *input, int64_t channels,
@@ -259,29 +311,49 @@ INLINE Range share_of(int64_t channels, int64_t panel, Range panels) {
     return shard_range(channels, (int)(panel - panels.start), (int)(panels.stop - panels.start));
 }
 
-INLINE int64_t filter_panel_stride(const WinogradArgs *args) {
-    return panel_stride(ceil_div(args->input.channels, LANES) * args->mr);
+/* The words from one point's panel of filters to the next. */
+INLINE int64_t filter_panel_stride(const WinogradArgs *args, bool int16) {
+    return panel_stride(ceil_div(line_words(int16, args->input.channels), LANES) * args->mr + header_vectors(args));
 }
 
-/* Transforms the filters of some output channels into a panel of A for each point. */
-static __attribute__((noinline)) void pack_filters(const WinogradArgs *args, const float *from, Range rows, float *to) {
+/* The sizes of a convolution's GEMMs. Filters that are balanced in place keep the room that they took as floats. */
+static PointGemms convolution_gemms(const WinogradArgs *args) {
+    const int64_t inputs = args->input.channels;
+    return (PointGemms){.a_stride =
+                            filter_panel_stride(args, args->arithmetic.panels == PANELS_INT16 && !args->fuses_filters),
+                        .a_block = args->mr * LANES,
+                        .depth = inputs,
+                        .points = input_size(args) * input_size(args),
+                        .arithmetic = args->arithmetic,
+                        .b_panel = (inputs + PANEL_HEADER_VECTORS) * LANES};
+}
+
+/* Transforms the filters of some output channels into a panel of A for each point, at `to`. Balanced panels go through
+ * `staging`, which may be the same place. */
+static __attribute__((noinline)) void pack_filters(const WinogradArgs *args, const PointGemms *gemms, const float *from,
+                                                   Range rows, float *staging, float *to) {
     const WinogradFilters filters = args->filters;
-    const int64_t inputs = args->input.channels, stride = filter_panel_stride(args);
+    const int64_t inputs = args->input.channels, stride = filter_panel_stride(args, false);
+    float *floats = args->arithmetic.panels ? staging + PANEL_HEADER : to;
     for (int64_t c = 0; c < inputs; c += LANES)
         for (int64_t row = rows.start; row < rows.stop; row++)
             FOR_FORM(args, transform_filters, &filters, from + row * filters.output_stride + c * filters.input_stride,
-                     inputs - c, to + c * args->mr + (row - rows.start) * LANES, stride);
+                     inputs - c, floats + c * args->mr + (row - rows.start) * LANES, stride);
+    balance_a(gemms, rows.stop - rows.start, staging, stride, to);
 }
 
 /* Transforms the filters, into [output channel / MR][point][panel].
- * Requires: filters have at most WINOGRAD_MAX_FILTER_TAPS taps. Shards divide the panels. */
+ * Requires: filters have at most WINOGRAD_MAX_FILTER_TAPS taps; with balanced panels, `scratch` holds one of floats for
+ * each point. Shards divide the panels. */
 static void winograd_filters_kernel(const void *arguments, const Context *context) {
     const WinogradArgs *args = arguments;
-    const int64_t outputs = args->output.channels, mr = args->mr, n = input_size(args);
+    const int64_t outputs = args->output.channels, mr = args->mr;
+    const PointGemms gemms = convolution_gemms(args);
     const Range panels = shard_range(ceil_div(outputs, mr), context->shard, context->shards);
     for (int64_t panel = panels.start; panel < panels.stop; panel++)
-        pack_filters(args, address_of(&args->filters.ref, context), up_to(panel * mr, mr, outputs),
-                     address_of(&args->transformed, context) + panel * n * n * filter_panel_stride(args));
+        pack_filters(args, &gemms, address_of(&args->filters.ref, context), up_to(panel * mr, mr, outputs),
+                     address_of(&args->scratch, context),
+                     address_of(&args->transformed, context) + panel * gemms.points * gemms.a_stride);
 }
 
 /* Lists a cache line of each filter of an output channel, as far as they fit the list. */
@@ -306,8 +378,8 @@ static void winograd_kernel(const void *arguments, const Context *context) {
     float *output = address_of(&args->output.ref, context), *b = address_of(&args->scratch, context);
     const float *slopes = address_of(&args->slopes, context);
     const WinogradShard shard = winograd_shard(args, outputs, context);
-    PointGemms gemms = {.b = b, .a_block = mr * LANES, .depth = inputs, .points = n * n};
-    gemms.a_stride = filter_panel_stride(args);
+    PointGemms gemms = convolution_gemms(args);
+    gemms.b = b;
     float *a = address_of(&args->transformed, context);
     const float *filters = address_of(&args->filters.ref, context);
     if (args->fuses_filters) list_filter_lines(args, &scratch->filter_lines);
@@ -317,10 +389,12 @@ static void winograd_kernel(const void *arguments, const Context *context) {
     while (next.start < shard.tiles.stop) {
         const Range group = up_to(next.start, args->group, shard.tiles.stop);
         const int64_t nr = group.stop - group.start;
-        gemms.b_stride = panel_stride(inputs * nr);
-        for (int64_t j = 0; j < nr; j++)
-            pack_inputs(args, input, inputs, scratch->inputs + j,
-                        (PanelSlots){b + j * LANES, nr * LANES, gemms.b_stride});
+        gemms.b_stride = panel_stride((inputs + header_vectors(args)) * nr);
+        for (int64_t j = 0; j < nr; j++) {
+            const PanelSlots slots = slots_of_b(&gemms, b, j, nr);
+            pack_inputs(args, input, inputs, scratch->inputs + j, slots);
+            balance_b(&gemms, slots);
+        }
         locate_group(args, &args->output, m, m, group, lanes, scratch->outputs, &scratch->output_lines);
         next = group_at(args, group.stop);
         locate_group(args, &args->input, m, n, next, lanes, scratch->inputs, &scratch->input_lines);
@@ -328,7 +402,7 @@ static void winograd_kernel(const void *arguments, const Context *context) {
         for (int64_t panel = shard.panels.start; panel < shard.panels.stop; panel++) {
             const Range rows = up_to(panel * mr, mr, outputs);
             if (args->fuses_filters) {
-                pack_filters(args, filters, rows, a);
+                pack_filters(args, &gemms, filters, rows, a, a);
                 gemms.prefetches[2] = (Prefetch){&scratch->filter_lines, filters, args->filters.output_stride,
                                                  next_rows(panel, shard.panels, mr, outputs)};
             }
@@ -358,8 +432,10 @@ static void winograd_gradient_kernel(const void *arguments, const Context *conte
     const int64_t vectors = ceil_div(outputs, LANES);
     const float *input = address_of(&args->input.ref, context), *output = address_of(&args->output.ref, context);
     const WinogradShard shard = winograd_shard(args, inputs, context);
-    PointGemms gemms = {.a_stride = panel_stride(args->group * mr), .a_block = mr * LANES, .points = n * n};
-    gemms.b_stride = panel_stride(args->group * LANES * args->nr);
+    const int header = header_vectors(args);
+    PointGemms gemms = {.a_block = mr * LANES, .points = n * n, .arithmetic = args->arithmetic};
+    gemms.a_stride = panel_stride(args->group * mr + header), gemms.b_panel = (args->group * LANES + header) * LANES;
+    gemms.b_stride = panel_stride(gemms.b_panel / LANES * args->nr);
     float *gradient = address_of(&filters->ref, context), *a = address_of(&args->scratch, context);
     float *b = a + gemms.points * gemms.a_stride;
     gemms.a = a;
@@ -372,12 +448,13 @@ static void winograd_gradient_kernel(const void *arguments, const Context *conte
         gemms.depth = count * LANES;
         for (int64_t v = 0; v < vectors; v++) {
             const int64_t j = v % args->nr, nr = min_i64(args->nr, vectors - (v - j));
-            float *panel = b + v / args->nr * gemms.points * gemms.b_stride;
+            const PanelSlots slots = slots_of_b(&gemms, b + v / args->nr * gemms.points * gemms.b_stride, j, nr);
             for (int64_t t = 0; t < count; t++)
                 FOR_LAYOUT(args, lanes == 1, transform_output_gradients,
                            output + v * LANES * args->output.channel_stride, outputs - v * LANES, scratch->outputs + t,
-                           (PanelSlots){panel + (t * LANES * nr + j) * LANES, nr * LANES, gemms.b_stride},
+                           (PanelSlots){slots.start + t * LANES * slots.stride, slots.stride, slots.point_stride},
                            (vec *)scratch->products);
+            balance_b(&gemms, slots);
         }
         locate_group(args, &args->input, m, n, group, lanes, scratch->inputs, &scratch->input_lines);
         next = group_at(args, group.stop);
@@ -388,7 +465,9 @@ static void winograd_gradient_kernel(const void *arguments, const Context *conte
             const Range rows = up_to(panel * mr, mr, inputs);
             for (int64_t t = 0; t < count; t++)
                 pack_inputs(args, input + rows.start * args->input.channel_stride, rows.stop - rows.start,
-                            scratch->inputs + t, (PanelSlots){a + t * gemms.a_block, LANES, gemms.a_stride});
+                            scratch->inputs + t,
+                            (PanelSlots){a + header * LANES + t * gemms.a_block, LANES, gemms.a_stride});
+            balance_a(&gemms, rows.stop - rows.start, a, gemms.a_stride, a);
             const bool is_last = panel + 1 == shard.panels.stop; /* the first panel of the next group follows */
             gemms.prefetches[0] = (Prefetch){is_last ? &scratch->upcoming_lines : &scratch->input_lines, input,
                                              args->input.channel_stride, next_rows(panel, shard.panels, mr, inputs)};

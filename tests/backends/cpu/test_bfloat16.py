@@ -93,9 +93,8 @@ def test_training_repeats_and_follows_float32(cpu_backend):
 def test_it_is_used_only_if_allowed_and_faster(cpu_backend):
     def plan(units, precision, slowdown):
         backend = with_machine(cpu_backend, bfloat16_slowdown=slowdown)
-        return tn.Sequential([tn.Dense(units)], units, backend=backend, precision=precision).explain(128, loss="mse")
+        return tn.Sequential([tn.Dense(units)], units, backend=backend, precision=precision).explain(128)
 
     assert ("bfloat16x2" in plan(256, "mixed", 1)) == cpu_backend.isa.has_bfloat16
-    assert ("all is float32" in plan(256, "mixed", 1)) != cpu_backend.isa.has_bfloat16
-    assert "all is float32" in plan(256, "mixed", 3)
+    assert ("all is float32" in plan(256, "mixed", 1)) != cpu_backend.isa.has_int16_dot
     assert "bfloat16x2" not in plan(256, "float32", 1) + plan(256, "mixed", 3) + plan(4, "mixed", 1)

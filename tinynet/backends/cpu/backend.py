@@ -62,7 +62,8 @@ class CpuBackend(Backend):
         self.target = Target(self.isa, machine or host_machine(self.isa), options or DEFAULT_OPTIONS)
         _check_partition(self.target)
         faster = self.isa.has_bfloat16 and self.target.machine.bfloat16_slowdown < _BFLOAT16_PRODUCTS
-        self.mixes_precision = faster or self.target.options.always_bfloat16
+        forced = self.target.options.always_bfloat16 or bool(self.target.options.balanced_panels)
+        self.mixes_precision = faster or self.isa.has_int16_dot or forced
         self._request = family, instruction_set, machine, options
 
     @property

@@ -31,6 +31,17 @@ class Isa:
     has_bfloat16: bool = False  # whether it can also run its products of bfloat16
 
     @property
+    def has_int16_dot(self) -> bool:
+        """Whether one instruction multiplies two int16 in each lane and adds them to a sum, as in x86's VNNI."""
+        return bool(self.int8x4 == lib.INT8X4_NOT_NEGATIVE)
+
+    @property
+    def panel_tile(self) -> Tile:
+        """PANEL_MR and PANEL_NR of native/cpu/kernels/panels.h. The accumulators take half of the registers."""
+        mr = max(4, self.simd_width // 2)
+        return Tile(mr, self.registers // 2 // mr)
+
+    @property
     def family(self) -> str:
         return "avx" if self.name.startswith("avx") else "neon"
 

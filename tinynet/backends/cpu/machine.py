@@ -55,6 +55,14 @@ class Machine:
     pooling_cycles_per_vector: float = 4
     pooling_cycles_per_tap: float = 3
 
+    # Balanced panels, and the packed GEMM.
+    fast_inner_product_speedup: float = 1  # above 1 if vectors are added in other pipes than they are multiplied in
+    scaled_accumulator_cycles: float = 2.5  # to initialize, rescale and store one accumulator
+    balancing_cycles_per_vector: float = 2.5
+    row_balancing_cycles: float = 60  # for each panel of A, to find the scales
+    column_balancing_cycles: float = 30  # the same for B
+    packed_l2_fraction: float = 0.5  # the share of L2 that a block of B may fill
+
     # Winograd's algorithm. A point is one of the products of a tile, and the transforms' costs are for one vector.
     winograd_cycles_per_loaded_vector: float = 0.25  # in a K step, whose operands all come from L2
     winograd_cycles_per_point: float = 3.3  # to transform a tile of samples
@@ -131,6 +139,7 @@ class Machine:
     min_vectors_per_row_range: int = 6
     min_bfloat16_speedup: float = 1.15  # a smaller gain is not worth the precision
     min_remainder_speedup: float = 1.04  # a smaller gain is not worth planning every kernel twice
+    min_packed_speedup: float = 1.03  # a smaller gain is not worth the memory
     min_speedup_on_one_sample: float = 1.05  # to use threads, which lose much when their cores are far apart
     max_private_copies: int = 4  # in larger thread groups, one shared copy is cheaper than one for each thread
     unshared_bytes_per_thread: int = 4 * MIB  # up to this size, buffers do not reuse each other's memory
@@ -171,7 +180,12 @@ NEON_MACHINE = Machine(l2_bytes=256 * KIB, far_cycles_per_word=0.3)
 AVX2_MACHINE = Machine(l2_bytes=512 * KIB, max_l2_bytes=512 * KIB, far_cycles_per_word=0.2)
 AVX512_MACHINE = Machine()
 AMD_AVX512_MACHINE = Machine(
-    far_cycles_per_word=0.25, barrier_cycles=300, halo_cycles_per_word=0.9, bfloat16_slowdown=1, unaligned_load_width=64
+    far_cycles_per_word=0.25,
+    barrier_cycles=300,
+    halo_cycles_per_word=0.9,
+    bfloat16_slowdown=1,
+    unaligned_load_width=64,
+    fast_inner_product_speedup=1.25,
 )
 
 
@@ -231,6 +245,9 @@ class PlanOptions:
     keeps_tables: bool = False
     # With mixed precision, uses bfloat16 wherever a kernel has that form, and emulates it if the processor lacks it.
     always_bfloat16: bool = False
+    # Whether dense layers and Winograd's algorithm multiply balanced panels wherever they can, or nowhere. In mixed
+    # precision, those hold int16.
+    balanced_panels: bool | None = None
     # Gives each buffer an allocation of its own, filled with NaN, so that reading unwritten memory spoils the result
     # and AddressSanitizer sees overruns. The memory then belongs to the plan, which one thread may run at a time.
     isolate_buffers: bool = False
@@ -254,7 +271,7 @@ class Target(NamedTuple):
     isa: Isa
     machine: Machine
     options: PlanOptions = DEFAULT_OPTIONS
-    mixed: bool = False  # whether products may round their operands to bfloat16
+    mixed: bool = False  # whether products may round their operands to 16 bits
 
     @property
     def bfloat16_ukernel(self) -> int:
@@ -262,7 +279,8 @@ class Target(NamedTuple):
 
     def prefers_bfloat16(self, bfloat16_cycles: float, float_cycles: float) -> bool:
         """Whether an op that has both forms uses bfloat16: as forced, or else if that is clearly cheaper."""
-        return self.options.always_bfloat16 or bfloat16_cycles * self.machine.min_bfloat16_speedup < float_cycles
+        is_cheaper = self.isa.has_bfloat16 and bfloat16_cycles * self.machine.min_bfloat16_speedup < float_cycles
+        return self.options.always_bfloat16 or (is_cheaper and not self.options.balanced_panels)
 
     @property
     def simd_width(self) -> int:

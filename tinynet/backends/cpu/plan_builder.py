@@ -29,6 +29,9 @@ Fields: TypeAlias = dict[str, Any]  # the initializer of a C struct
 # The struct that each C kernel takes.
 _ARGUMENT_TYPES = {
     lib.KERNEL_IGEMM: "IgemmArgs *",
+    lib.KERNEL_PACK_PANELS: "PackPanelsArgs *",
+    lib.KERNEL_PACKED_GEMM: "PackedGemmArgs *",
+    lib.KERNEL_CHECK_PACKED_GEMM: "PackedGemmArgs *",
     lib.KERNEL_WINOGRAD_FILTERS: "WinogradArgs *",
     lib.KERNEL_WINOGRAD: "WinogradArgs *",
     lib.KERNEL_WINOGRAD_GRADIENT: "WinogradArgs *",
@@ -66,10 +69,10 @@ _SHARING = {None: lib.SHARING_IF_FASTER, True: lib.SHARING_ALWAYS, False: lib.SH
 
 
 class DeferredArray(NamedTuple):
-    """A C array that is made only once the addresses in its items are known."""
+    """A C array or struct that is made only once the addresses in its items are known."""
 
     ctype: str
-    items: list[Any]
+    items: list[Any] | Fields
 
 
 class KernelCall(NamedTuple):

@@ -27,6 +27,7 @@ from tinynet.backends.cpu.conv.igemm import (
 )
 from tinynet.backends.cpu.conv.indirection import WHOLE, IndirectionBlock, largest_block, outer_sum, strided
 from tinynet.backends.cpu.conv.operands import LinearOperands
+from tinynet.backends.cpu.conv.packed_gemm import emit_packed_linear
 from tinynet.backends.cpu.conv.polyphase import PolyphasePlan
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.vectorization import Strategy, Vectorization
@@ -200,6 +201,8 @@ def emit_linear(
         case Strategy.BFLOAT16:
             conv, operands = bfloat16.pair_operands(builder, conv, operands, stage)
             _emit_gemm(builder, conv, operands, conv.sample_blocks(builder.lanes, builder.simd_width))
+        case Strategy.PACKED:
+            emit_packed_linear(builder, conv, operands, vectorization.arithmetic, stage)
         case Strategy.PIXELS:
             _emit_across_pixels(builder, conv, operands)
         case Strategy.GEMV:

@@ -3,6 +3,7 @@
 import enum
 from typing import NamedTuple
 
+from tinynet.backends.cpu.conv.arithmetic import PLAIN, Arithmetic
 from tinynet.backends.cpu.conv.winograd_plan import WinogradPlan
 
 
@@ -11,6 +12,7 @@ class Strategy(enum.Enum):
 
     SAMPLES = enum.auto()  # whenever a block has several
     BFLOAT16 = enum.auto()  # samples, with the operands rounded: bfloat16.py
+    PACKED = enum.auto()  # samples, with both operands packed: packed_gemm.py
     PIXELS = enum.auto()  # polyphase.py
     CHANNELS = enum.auto()  # nchwc.py
     GEMV = enum.auto()  # gemv.py
@@ -23,3 +25,4 @@ class Vectorization(NamedTuple):
     strategy: Strategy
     cycles: float  # for one block
     winograd: WinogradPlan | None = None
+    arithmetic: Arithmetic = PLAIN  # of the packed GEMM

@@ -9,7 +9,7 @@ There are two vectorizations. With *dot products*, both sides are vectors of sam
 at the end. With *outer products*, one side is packed with its channels across the lanes, which costs a transposition
 but loads far less. A dense layer with more weights than the batch has values needs no partial sums: all threads share
 one GEMM over all blocks, in the next stage. Where Winograd's algorithm is faster, winograd.py adds the blocks instead.
-In mixed precision, outer products may take pairs of samples (bfloat16.py).
+In mixed precision, outer products may take pairs of samples (bfloat16.py). Large dense layers go to packed_gemm.py.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,8 @@ from typing import NamedTuple
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.cpu.buffers import BufferRef
-from tinynet.backends.cpu.conv import bfloat16
+from tinynet.backends.cpu.conv import bfloat16, packed_gemm
+from tinynet.backends.cpu.conv.arithmetic import Arithmetic
 from tinynet.backends.cpu.conv.igemm import GemmCall, best_tile, channels_per_pass, operand_fields
 from tinynet.backends.cpu.conv.indirection import WHOLE, IndirectionBlock, Interval, direct_blocks, outer_sum, strided
 from tinynet.backends.cpu.conv.packing import Packing
@@ -45,6 +46,7 @@ class GradientChoice(NamedTuple):
     outer_products: bool
     winograd: WinogradPlan | None = None  # if that is used instead
     in_bfloat16: bool = False  # whether the outer products take pairs of samples
+    packed: Arithmetic | None = None  # if the packed GEMM is used instead
 
 
 class _Task(NamedTuple):
@@ -77,8 +79,9 @@ def choose_vectorization(target: Target, conv: ConvProblem, lanes: int) -> Gradi
         cycles = _outer_product_cycles(target, conv, lanes // 2, target.bfloat16_ukernel)
         cycles += bfloat16.rounding_cycles(target, conv.sample_words * lanes)
         if target.prefers_bfloat16(cycles, best.cycles):
-            return GradientChoice(cycles, True, in_bfloat16=True)
-    return best
+            best = GradientChoice(cycles, True, in_bfloat16=True)
+    packed = not target.options.always_bfloat16 and packed_gemm.plan_weight_gradient(target, conv, lanes, best.cycles)
+    return GradientChoice(packed.cycles, True, packed=packed.arithmetic) if packed else best
 
 
 def _gemm_cycles(target: Target, conv: ConvProblem, m: int, n: int, k: int, blocks: int, ukernel: int) -> float:
@@ -315,15 +318,26 @@ def _conv_with_outer_products(
     return _Gradient.of(sums, packing)
 
 
-def emit_weight_gradient(layout: Layout, node: Tensor, conv: ConvProblem, unchecked: set[Tensor]) -> None:
+def emit_weight_gradient(
+    layout: Layout, node: Tensor, conv: ConvProblem, unchecked: set[Tensor], may_defer: bool = False
+) -> packed_gemm.PackedProduct | None:
     """Compute a weight gradient, which is ready in the next stage.
 
     If it is in `unchecked` and needs no unpacking, it is checked while its partial sums are added, and leaves that set.
+    With `may_defer`, it may only be checked and returned as a product, which the caller must fuse with its update.
     """
     builder, start = layout.builder, layout.start(node)
     wide, narrow = map(layout.view, node.inputs)
-    cycles, outer_products, winograd, in_bfloat16 = choose_vectorization(builder.target, conv, builder.lanes)
-    if winograd:
+    cycles, outer_products, winograd, in_bfloat16, packed = choose_vectorization(builder.target, conv, builder.lanes)
+    if packed:
+        product = packed_gemm.pack_gradient(builder, wide, narrow, packed)
+        if may_defer and product.over_blocks:
+            if node in unchecked:
+                packed_gemm.emit_bound_check(builder, product)
+                unchecked.remove(node)
+            return product
+        gradient = _Gradient(start, node.size, packed_gemm.emit_gradient(builder, conv, product, start), None)
+    elif winograd:
         gradient = _with_winograd(builder, conv, wide, narrow, winograd)
     elif not outer_products:
         gradient = _with_dot_products(builder, conv, wide, narrow, start, cycles)
@@ -342,3 +356,4 @@ def emit_weight_gradient(layout: Layout, node: Tensor, conv: ConvProblem, unchec
         unchecked.discard(node)
     else:
         packing.unpack(builder, total, start, next_stage)
+    return None

@@ -80,6 +80,7 @@ def _shape_fields(conv: ConvProblem, plan: WinogradPlan, phase: Phase, x: _Image
         "per_row": phase.per_row,
         "form": plan.form.number,
         "group": plan.group,
+        "arithmetic": plan.arithmetic,
         **plan.tile._asdict(),
     }
 
@@ -107,6 +108,8 @@ def _emit_filters(
     transformed = builder.allocate(words, batched=stage.batched)
     filters = fields["filters"] | _filter_fields(builder, conv, weight)
     fields = copy.deepcopy(fields) | {"filters": filters, "transformed": builder.write(transformed)}
+    if plan.arithmetic.is_balanced:
+        fields["scratch"] = builder.scratch(plan.a_words(fields["input"]["channels"], builder.simd_width))
     cycles = words / builder.simd_width * builder.machine.winograd_filter_cycles_per_point
     shards = builder.shards(cycles, stage, pieces=fields["output"]["channels"] / plan.tile.mr)
     builder.call(kernel, fields, shards, stage)
@@ -157,12 +160,13 @@ def emit_winograd(builder: PlanBuilder, conv: ConvProblem, operands: LinearOpera
         fields = _shape_fields(conv, plan, phase, source, target)
         first_filter = outputs.start * conv.weight_out_stride + inputs.start * conv.weight_in_stride
         filters = operands.weight.shifted(first_filter + phase.taps.start)
-        panel_words = plan.panel_words(ceil_div(len(inputs), width) * plan.tile.mr, width)
-        tile_words = plan.panel_words(len(inputs) * plan.group, width)
+        tile_words = plan.b_words(len(inputs), width)
         if plan.filters is FilterTransform.FUSED:
             fields["filters"] |= _filter_fields(builder, conv, filters)
-            fields |= {"transformed": builder.scratch(panel_words, offset=tile_words), "fuses_filters": True}
+            panel = builder.scratch(plan.a_words(len(inputs), width), offset=tile_words)
+            fields |= {"transformed": panel, "fuses_filters": True}
         else:
+            panel_words = plan.a_words(plan.arithmetic.words(len(inputs)), width)
             key, words = (filters, phase.y.taps, phase.x.taps), ceil_div(len(outputs), plan.tile.mr) * panel_words
             if key not in transformed:
                 transformed[key] = _emit_filters(
@@ -220,13 +224,12 @@ def emit_winograd_gradient(
     conv: ConvProblem, wide: TensorView, narrow: TensorView, plan: WinogradPlan, sums: PartialSums, packing: Packing
 ) -> None:
     """Add a block to the partial sums of a weight gradient, which have the narrow channels across the lanes."""
-    builder, inputs, (mr, nr) = sums.builder, range(conv.inputs), plan.tile
-    width = builder.simd_width
+    builder, inputs, width = sums.builder, range(conv.inputs), sums.builder.simd_width
     wide_buffer, narrow_buffer = image_buffers(conv, plan.phases[0], builder.lanes)
     wide, narrow = wide_buffer.split(builder, wide), narrow_buffer.split(builder, narrow)
     sums.initialize(first_task_covers=False)
     for outputs, phase in itertools.product(_slices(conv.outputs, plan.outputs), plan.phases):
-        b_words = ceil_div(len(outputs), nr * width) * plan.panel_words(plan.group * width * nr, width)
+        b_words = ceil_div(len(outputs), plan.tile.nr * width) * plan.b_words(plan.group * width, width)
         x, dy = _images(conv, phase, wide, narrow, inputs, outputs)
         fields = _shape_fields(conv, plan, phase, x, dy)
         fields["input"]["ref"] = builder.read(x.start)
@@ -236,6 +239,6 @@ def emit_winograd_gradient(
             "input_stride": conv.taps * width,
             "output_stride": packing.channel_block_words,
         }
-        fields["scratch"] = builder.scratch(plan.panel_words(plan.group * mr, width) + b_words)
+        fields["scratch"] = builder.scratch(plan.a_words(plan.group * width, width) + b_words)
         fields["split_tiles"] = _tiles_per_run(builder, plan, sums.shards) if sums.split_k else 0
         builder.call(lib.KERNEL_WINOGRAD_GRADIENT, fields, sums.shards, remark=_remark(builder, plan, inputs, outputs))

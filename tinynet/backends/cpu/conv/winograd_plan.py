@@ -17,6 +17,13 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
+from tinynet.backends.cpu.conv.arithmetic import (
+    PLAIN,
+    Arithmetic,
+    balanced_arithmetic,
+    balancing_cycles,
+    product_cycles,
+)
 from tinynet.backends.cpu.conv.polyphase import PolyphaseBuffer
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.winograd_phases import AxisPhase, axis_phases, phase_buffer
@@ -85,6 +92,7 @@ class WinogradPlan(NamedTuple):
     inputs: int  # channels in a slice
     outputs: int
     filters: FilterTransform = FilterTransform.FUSED
+    arithmetic: Arithmetic = PLAIN
 
     def filter_words(self, conv: ConvProblem) -> int:
         """The size of all the transformed filters, apart from padding."""
@@ -95,12 +103,21 @@ class WinogradPlan(NamedTuple):
         """The size of a panel of so many vectors at all points, with the kernels' padding."""
         return self.form.points * (vectors + 1) * simd_width
 
+    def a_words(self, depth: int, simd_width: int) -> int:
+        """The size of a panel of A whose rows have so many words."""
+        return self.panel_words(ceil_div(depth, simd_width) * self.tile.mr + self.arithmetic.header_vectors, simd_width)
+
+    def b_words(self, depth: int, simd_width: int) -> int:
+        """The size of a panel of B whose columns have so many words."""
+        return self.panel_words((depth + self.arithmetic.header_vectors) * self.tile.nr, simd_width)
+
     def __str__(self) -> str:
-        return f"{self.form}, tile {self.tile.mr}x{self.tile.nr}, groups of {self.group}"
+        arithmetic = f", {self.arithmetic}" if self.arithmetic.is_balanced else ""
+        return f"{self.form}, tile {self.tile.mr}x{self.tile.nr}, groups of {self.group}{arithmetic}"
 
 
 _T = TypeVar("_T")
-_Planner: TypeAlias = Callable[[Target, ConvProblem, int, Form, list[Phase], Tile, _T], WinogradPlan]
+_Planner: TypeAlias = Callable[[Target, ConvProblem, int, Form, list[Phase], Tile, Arithmetic, _T], WinogradPlan]
 
 
 def _forms(target: Target, conv: ConvProblem, lanes: int) -> Iterator[tuple[Form, list[Phase]]]:
@@ -145,14 +162,25 @@ def _register_tiles(target: Target) -> list[Tile]:
     return [tile for tile in fitting if 2 * tile.mr * tile.nr >= registers or tile.mr == lib.WINOGRAD_MAX_MR]
 
 
+def _micro_kernels(target: Target, may_balance: bool) -> list[tuple[Tile, Arithmetic]]:
+    """The tiles that are tried, each with its arithmetic. With balanced panels, NR may span several register tiles."""
+    plain, (mr, nr) = [(tile, PLAIN) for tile in _register_tiles(target)], target.isa.panel_tile
+    if not (arithmetic := balanced_arithmetic(target, may_balance)):
+        return plain
+    balanced = [(Tile(mr, vectors), arithmetic) for vectors in range(nr, lib.WINOGRAD_MAX_NR + 1, nr)]
+    return balanced if target.options.balanced_panels else plain + balanced
+
+
 def _pieces(count: int, size: int) -> list[tuple[int, int]]:
     """`count` items cut into pieces of `size`, as pairs of a size and the number of pieces that have it."""
     return [(piece, times) for piece, times in ((size, count // size), (count % size, 1)) if piece and times]
 
 
 @functools.lru_cache(4096)
-def _gemm_cycles(target: Target, tile: Tile, m: int, n: int, k: int) -> float:
+def _gemm_cycles(target: Target, tile: Tile, m: int, n: int, k: int, arithmetic: Arithmetic = PLAIN) -> float:
     """The time for one point's GEMM, whose operands come from L2."""
+    if arithmetic.is_balanced:
+        return product_cycles(target, arithmetic, m, n, k)
     machine, cycles = target.machine, 0.0
     for (rows, row_tiles), (nr, column_tiles) in itertools.product(_pieces(m, tile.mr), _pieces(n, tile.nr)):
         mr = round_up(rows, 2)
@@ -175,20 +203,30 @@ def _equal_slices(channels: int, limit: float, multiple: int) -> int:
 
 
 def _filter_cycles(
-    machine: Machine, taps: int, form: Form, filters: FilterTransform, groups: int, fits_l2: bool
+    machine: Machine, taps: int, form: Form, filters: FilterTransform, groups: int, balancing: float, far_share: float
 ) -> float:
-    """The time that one vector of filters takes, to be transformed and brought to so many groups of tiles."""
+    """The time that one vector of filters takes, to be transformed and brought to so many groups of tiles.
+
+    At each point, it takes `balancing` more cycles, and `far_share` of a vector does not stay in L2.
+    """
     transposition = ceil_div(taps, _TAPS_PER_TRANSPOSITION) * machine.winograd_filter_cycles
-    transform = transposition + form.points * machine.winograd_filter_cycles_per_point
+    transform = transposition + form.points * (machine.winograd_filter_cycles_per_point + balancing)
     if filters is FilterTransform.FUSED:
         return groups * transform
-    reading = 0 if fits_l2 else groups * form.points * machine.winograd_far_read_cycles
-    writing = 0 if fits_l2 else form.points * machine.winograd_far_write_cycles
+    reading = far_share * groups * form.points * machine.winograd_far_read_cycles
+    writing = far_share * form.points * machine.winograd_far_write_cycles
     return reading if filters is FilterTransform.IN_SETUP else transform + writing + reading
 
 
 def _convolution_plan(
-    target: Target, conv: ConvProblem, lanes: int, form: Form, phases: list[Phase], tile: Tile, filters: FilterTransform
+    target: Target,
+    conv: ConvProblem,
+    lanes: int,
+    form: Form,
+    phases: list[Phase],
+    tile: Tile,
+    arithmetic: Arithmetic,
+    filters: FilterTransform,
 ) -> WinogradPlan:
     """Input channels are sliced so that their transformed tiles fit L2, and outputs to bound the filters' memory."""
     machine, width, points = target.machine, target.simd_width, form.points
@@ -201,20 +239,32 @@ def _convolution_plan(
     input_slices, output_slices = ceil_div(conv.inputs, inputs), ceil_div(conv.outputs, outputs)
 
     transformed_channels = conv.inputs * output_slices + conv.outputs * input_slices
-    filter_vectors, fits_l2 = conv.outputs * ceil_div(conv.inputs, width), points * inputs * outputs <= l2_words
+    filter_vectors, depth = conv.outputs * ceil_div(conv.inputs, width), conv.inputs // input_slices
+    far_share = 0 if points * arithmetic.words(inputs) * outputs <= l2_words else arithmetic.words(inputs) / inputs
+    filter_balancing = input_slices * balancing_cycles(target, arithmetic, depth, rows=conv.outputs) / filter_vectors
     cycles = 0.0
     for count, times in Counter(phase.tile_vectors for phase in phases).items():
-        gemms = points * input_slices * _gemm_cycles(target, tile, conv.outputs, count, conv.inputs // input_slices)
+        gemms = points * input_slices * _gemm_cycles(target, tile, conv.outputs, count, depth, arithmetic)
+        gemms += points * input_slices * output_slices * balancing_cycles(target, arithmetic, depth, vectors=count)
         transforms = count * transformed_channels * _data_transform_cycles(machine, form, lanes)
         groups = ceil_div(count, tile.nr)
-        transforms += filter_vectors * _filter_cycles(machine, len(phases[0].taps), form, filters, groups, fits_l2)
+        transforms += filter_vectors * _filter_cycles(
+            machine, len(phases[0].taps), form, filters, groups, filter_balancing, far_share
+        )
         calls = input_slices * output_slices * (machine.call_cycles + count * machine.winograd_cycles_per_tile)
         cycles += times * (gemms + transforms + calls)
-    return WinogradPlan(cycles, form, phases, tile, tile.nr, inputs, outputs, filters)
+    return WinogradPlan(cycles, form, phases, tile, tile.nr, inputs, outputs, filters, arithmetic)
 
 
 def _gradient_plan(
-    target: Target, conv: ConvProblem, lanes: int, form: Form, phases: list[Phase], tile: Tile, group: int
+    target: Target,
+    conv: ConvProblem,
+    lanes: int,
+    form: Form,
+    phases: list[Phase],
+    tile: Tile,
+    arithmetic: Arithmetic,
+    group: int,
 ) -> WinogradPlan:
     """Output channels are sliced so that their transformed tiles fit L2. Each slice transforms the inputs again."""
     machine, width, points = target.machine, target.simd_width, form.points
@@ -230,9 +280,12 @@ def _gradient_plan(
     cycles = len(phases) * slices * machine.call_cycles
     for count, times in Counter(phase.tile_vectors for phase in phases).items():
         for size, groups in _pieces(count, group):
-            gemms = points * _gemm_cycles(target, tile, conv.inputs, vectors, size * width)
+            gemms = points * _gemm_cycles(target, tile, conv.inputs, vectors, size * width, arithmetic)
+            gemms += points * balancing_cycles(
+                target, arithmetic, size * width, rows=conv.inputs * slices, vectors=vectors
+            )
             cycles += times * groups * (gemms + per_group + size * per_tile)
-    return WinogradPlan(cycles, form, phases, tile, group, conv.inputs, outputs)
+    return WinogradPlan(cycles, form, phases, tile, group, conv.inputs, outputs, arithmetic=arithmetic)
 
 
 def _nchwc_plan(target: Target, conv: ConvProblem, form: Form, phases: list[Phase], tile: Tile) -> WinogradPlan:
@@ -260,20 +313,27 @@ def _to_beat(target: Target, conv: ConvProblem, direct_cycles: float) -> float:
 
 
 def _fastest(
-    target: Target, conv: ConvProblem, lanes: int, direct_cycles: float, plan: _Planner[_T], variants: Sequence[_T]
+    target: Target,
+    conv: ConvProblem,
+    lanes: int,
+    direct_cycles: float,
+    may_balance: bool,
+    plan: _Planner[_T],
+    variants: Sequence[_T],
 ) -> WinogradPlan | None:
     """The fastest plan of any form, register tile and variant, if it is forced or beats the direct kernel."""
     forms, machine = list(_forms(target, conv, lanes)), target.machine
     best, best_cycles = None, _to_beat(target, conv, direct_cycles) if forms else 0
+    speedup = (balanced_arithmetic(target, may_balance) or PLAIN).speedup(target)
     for form, phases in forms:
-        products = form.points * conv.inputs * conv.outputs / machine.fmas_per_cycle
+        products = form.points * conv.inputs * conv.outputs / machine.fmas_per_cycle / speedup
         transforms = (conv.inputs + conv.outputs) * _data_transform_cycles(machine, form, lanes)
         if sum(phase.tile_vectors for phase in phases) * (products + transforms) >= best_cycles:
             continue  # this lower bound spares most of the search
         x, y = image_buffers(conv, phases[0], lanes)
         copies = conv.inputs * x.channel_cycles(target) + conv.outputs * y.channel_cycles(target)
-        for tile, variant in itertools.product(_register_tiles(target), variants):
-            candidate = plan(target, conv, lanes, form, phases, tile, variant)
+        for micro_kernel, variant in itertools.product(_micro_kernels(target, may_balance), variants):
+            candidate = plan(target, conv, lanes, form, phases, *micro_kernel, variant)
             if (cycles := candidate.cycles + copies) < best_cycles:
                 best, best_cycles = candidate._replace(cycles=cycles), cycles
     return best
@@ -281,11 +341,19 @@ def _fastest(
 
 @functools.lru_cache(_CACHED_PLANS)
 def plan_convolution(
-    target: Target, conv: ConvProblem, lanes: int, direct_cycles: float, may_keep_filters: bool
+    target: Target,
+    conv: ConvProblem,
+    lanes: int,
+    direct_cycles: float,
+    may_keep_filters: bool,
+    may_balance: bool = False,
 ) -> WinogradPlan | None:
-    """The plan for a gather or a scatter. `may_keep_filters` allows their transform in the setup stage."""
+    """The plan for a gather or a scatter. `may_keep_filters` allows their transform in the setup stage.
+
+    `may_balance` allows balanced panels (arithmetic.py).
+    """
     stored = FilterTransform.IN_SETUP if may_keep_filters else FilterTransform.PER_BLOCK
-    return _fastest(target, conv, lanes, direct_cycles, _convolution_plan, (stored, FilterTransform.FUSED))
+    return _fastest(target, conv, lanes, direct_cycles, may_balance, _convolution_plan, (stored, FilterTransform.FUSED))
 
 
 @functools.lru_cache(_CACHED_PLANS)
@@ -299,6 +367,6 @@ def plan_nchwc_convolution(target: Target, conv: ConvProblem, direct_cycles: flo
 
 @functools.lru_cache(_CACHED_PLANS)
 def plan_gradient(target: Target, conv: ConvProblem, lanes: int, direct_cycles: float) -> WinogradPlan | None:
-    """The plan for a weight gradient."""
+    """The plan for a weight gradient. It never balances floats, which would lose precision to a large mean."""
     groups = [depth // target.simd_width for depth in _GRADIENT_DEPTHS]
-    return _fastest(target, conv, lanes, direct_cycles, _gradient_plan, groups)
+    return _fastest(target, conv, lanes, direct_cycles, target.mixed, _gradient_plan, groups)

@@ -199,6 +199,54 @@ def _pieces(builder: PlanBuilder, kernel: FusedKernel, lanes: int, batch_sums: l
     return spare_words / sum(y.size for y in batch_sums) if batch_sums else math.inf
 
 
+def _program_fields(
+    builder: PlanBuilder, nest: _LoopNest, operands: list[Fields], code: Bytecode, shards: int
+) -> Fields:
+    """The fields of ElementwiseArgs for the loops, the operands and the code."""
+    for operand, stride in zip(operands, nest.strides, strict=True):
+        operand["stride"] = stride
+    table = elementwise_instructions()
+    instructions = [(table[name].opcode, result, sources) for name, result, sources in code.instructions]
+    return _tiling(builder, nest, code, shards) | {
+        "nest": (len(nest.sizes), nest.sizes),
+        "row_ranges": nest.row_ranges,
+        "operands": DeferredArray("Operand[]", operands),
+        "constants": DeferredArray("float[]", code.constants),
+        "code": DeferredArray("Instruction[]", instructions),
+        "operand_count": len(operands),
+        "constant_count": len(code.constants),
+        "temporary_count": code.temporaries,
+        "instruction_count": len(instructions),
+    }
+
+
+def works_on_strips(kernel: FusedKernel, code: Bytecode, matrix: Tensor) -> bool:
+    """Whether `strip_call` can run an unbatched kernel: it has only scalars and tensors like `matrix`, and no sums."""
+    loads_fit = all(x.size == 1 or x.shape == matrix.shape for x in kernel.loads)
+    outputs_fit = all(y.shape == matrix.shape for y in kernel.outputs)
+    return matrix in kernel.loads and matrix.size > 1 and loads_fit and outputs_fit and not code.reductions
+
+
+def strip_call(
+    layout: Layout, kernel: FusedKernel, code: Bytecode, matrix: Tensor, strip: Shape, row_words: int
+) -> DeferredArray:
+    """The `update` of PackedGemmArgs. The thread's scratch space has a `strip` of `matrix`, of rows of `row_words`."""
+    builder, operands, strides = layout.builder, [], []
+    for position, x in enumerate((*kernel.loads, *kernel.outputs)):
+        is_load = position < len(kernel.loads)
+        if x is matrix:
+            ref, stride = builder.scratch(math.prod(strip)), [strip[1], 1]
+        elif x.size == 1:
+            ref, stride = builder.read(layout.start(x)), [0, 0]
+        else:
+            moving = layout.start(x)._replace(per_iteration=1)
+            ref, stride = builder.read(moving) if is_load else builder.write(moving), [row_words, 1]
+        operands.append({"role": lib.ROLE_LOAD if is_load else lib.ROLE_STORE, "ref": ref})
+        strides.append(stride)
+    nest = _LoopNest(list(strip), strides, 1)
+    return DeferredArray("ElementwiseArgs *", _program_fields(builder, nest, operands, code, 1))
+
+
 def emit_elementwise(
     layout: Layout, kernel: FusedKernel, code: Bytecode, unchecked: set[Tensor], nchwc: _Views | None = None
 ) -> None:
@@ -222,25 +270,8 @@ def emit_elementwise(
 
     operands = [{"role": lib.ROLE_LOAD, "ref": builder.read(views[x].start)} for x in kernel.loads]
     operands += [_output_operand(builder, y, views[y], code, partials) for y in kernel.outputs]
-    for operand, stride in zip(operands, nest.strides, strict=True):
-        operand["stride"] = stride
-    table = elementwise_instructions()
-    instructions = [(table[name].opcode, result, sources) for name, result, sources in code.instructions]
-    fields = {
-        "nest": (len(nest.sizes), nest.sizes),
-        "by_channels": by_channels,
-        "row_ranges": nest.row_ranges,
-        "operands": DeferredArray("Operand[]", operands),
-        "constants": DeferredArray("float[]", code.constants),
-        "code": DeferredArray("Instruction[]", instructions),
-        "operand_count": len(operands),
-        "constant_count": len(code.constants),
-        "temporary_count": code.temporaries,
-        "instruction_count": len(instructions),
-        "batched": kernel.batched,
-        "over_blocks": bool(batch_sums),
-    }
-    fields |= _tiling(builder, nest, code, shards)
+    fields = _program_fields(builder, nest, operands, code, shards)
+    fields |= {"by_channels": by_channels, "batched": kernel.batched, "over_blocks": bool(batch_sums)}
     builder.call(lib.KERNEL_ELEMENTWISE, fields, shards, channels=kernel.shape[0] if by_channels else 0)
 
     next_stage = builder.stage.next()

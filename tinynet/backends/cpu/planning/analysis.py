@@ -14,6 +14,7 @@ from collections.abc import Iterable
 
 from tinynet.backends.cpu.conv import bfloat16, forward, gemv, nchwc
 from tinynet.backends.cpu.conv.matrix_product import product_cycles
+from tinynet.backends.cpu.conv.packed_gemm import plan_linear
 from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS, pixel_pooling_cycles
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.recurrence import (
@@ -37,7 +38,7 @@ from tinynet.backends.cpu.kernels.augmentation import keep_planar_warp, warp_cyc
 from tinynet.backends.cpu.kernels.batch_norm import MOMENTS
 from tinynet.backends.cpu.kernels.bytecode import compile_kernel, fused_products
 from tinynet.backends.cpu.kernels.copy import copy_cycles
-from tinynet.backends.cpu.kernels.elementwise import elementwise_cycles
+from tinynet.backends.cpu.kernels.elementwise import elementwise_cycles, works_on_strips
 from tinynet.backends.cpu.kernels.layer_norm import fused_layer_norm, fused_layer_norm_gradient, layer_norm_cycles
 from tinynet.backends.cpu.machine import WORD_BYTES, Target
 from tinynet.backends.cpu.planning.fuse_activations import fuse_gelu, fuse_rounding
@@ -153,6 +154,21 @@ class ProgramAnalysis:
         """Whether a linear op's weights, bias and scale stay the same from step to step."""
         return self._changing.isdisjoint(map(storage, linear.inputs[1:]))
 
+    def _trains(self, linear: Tensor) -> bool:
+        """Whether the program updates a linear op's weights, or what they are computed from."""
+        return bool(self.program.updates) and storage(linear.inputs[1]) in self._changing
+
+    def sole_update(self, gradient: Tensor) -> FusedKernel | None:
+        """The kernel of the commit phase that could take a gradient strip by strip, if nothing else reads it."""
+        schedule = self.schedule
+        readers = [k for k in (*schedule.compute, *schedule.commit) for x in reads(k) if storage(x) is gradient]
+        if len(readers) != 1 or gradient in map(storage, self.program.outputs):
+            return None
+        (kernel,) = readers
+        if not isinstance(kernel, FusedKernel) or kernel not in schedule.commit:
+            return None
+        return kernel if works_on_strips(kernel, self.bytecode[kernel], gradient) else None
+
     def has_static_cell(self, node: Tensor) -> bool:
         """The same for the weights and biases of a fused recurrence or its gradient."""
         return self._changing.isdisjoint(storage(forward_pass_of(node).inputs[position]) for position in WEIGHTS)
@@ -183,7 +199,7 @@ class ProgramAnalysis:
             chosen[node] = Vectorization(Strategy.SAMPLES if lanes > 1 else Strategy.PIXELS, cycles)
             if is_integer_linear(node):
                 continue
-            plan = plan_convolution(target, conv, lanes, cycles, self.has_static_weights(node))
+            plan = plan_convolution(target, conv, lanes, cycles, self.has_static_weights(node), self._trains(node))
             if plan and plan.filters is FilterTransform.IN_SETUP:
                 budget -= plan.filter_words(conv)
                 plan = plan if budget >= 0 else plan_convolution(target, conv, lanes, cycles, False)
@@ -200,7 +216,10 @@ class ProgramAnalysis:
             cycles = forward.estimate(target, bfloat16.paired(conv), lanes, target.bfloat16_ukernel)
             cycles += bfloat16.pairing_cycles(target, conv, lanes, self.has_static_weights(linear))
             if target.prefers_bfloat16(cycles, best.cycles):
-                return Vectorization(Strategy.BFLOAT16, cycles)
+                best = Vectorization(Strategy.BFLOAT16, cycles)
+        may_pack = not is_integer_linear(linear) and not target.options.always_bfloat16
+        if may_pack and (packed := plan_linear(target, conv, lanes, self._trains(linear), best.cycles)):
+            return Vectorization(Strategy.PACKED, packed.cycles, arithmetic=packed.arithmetic)
         return best
 
     @functools.cached_property

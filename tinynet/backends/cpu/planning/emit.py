@@ -18,6 +18,7 @@ from tinynet.backends.cpu.buffers import FIRST_STAGE, SETUP_STAGE, Stage
 from tinynet.backends.cpu.conv.forward import emit_linear
 from tinynet.backends.cpu.conv.matrix_product import emit_matrix_product
 from tinynet.backends.cpu.conv.nchwc_views import from_nchwc
+from tinynet.backends.cpu.conv.packed_gemm import PackedProduct, emit_fused_update
 from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS, emit_pooling
 from tinynet.backends.cpu.conv.recurrence import emit_recurrence, fused_recurrence, fused_recurrence_gradient
 from tinynet.backends.cpu.conv.weight_gradient import emit_weight_gradient
@@ -71,6 +72,7 @@ class Emitter:
         self._pending_inputs = {x: base for base, x in enumerate(program.inputs, FIRST_ARRAY_BASE)}
         self._ready_in: dict[Tensor, Stage] = {}  # the first stage that can read a tensor
         self._computed_in: dict[Tensor, Stage] = {}  # the stage that last computed it
+        self._deferred: dict[FusedKernel, tuple[Tensor, PackedProduct]] = {}  # gradients, by their updates
         self._reads_left = Counter(storage(x) for kernel in schedule.compute for x in reads(kernel))
         # Outputs are read at the end, and a batch norm's input whenever its result is rematerialized.
         self._reads_left.update(map(storage, [*program.outputs, *analysis.moments]))
@@ -141,13 +143,15 @@ class Emitter:
         builder = self.builder
         if analysis.works_in_nchwc(kernel, builder.lanes):
             self._emit_in_nchwc(analysis, kernel, layout)
+        elif isinstance(kernel, FusedKernel) and kernel in self._deferred:
+            emit_fused_update(layout, kernel, analysis.bytecode[kernel], *self._deferred[kernel])
         elif isinstance(kernel, FusedKernel):
             emit_elementwise(layout, kernel, analysis.bytecode[kernel], self._unchecked)
         elif kernel.op is fused_linear:
             vectorization = analysis.vectorization(kernel, builder.lanes)
             emit_linear(layout, kernel, analysis.problems[kernel], vectorization, analysis.has_static_weights(kernel))
         elif kernel.op is weight_gradient:
-            emit_weight_gradient(layout, kernel, analysis.problems[kernel], self._unchecked)
+            self._emit_weight_gradient(analysis, kernel, layout)
         elif kernel.op in POOLING_UKERNELS:
             emit_pooling(layout, kernel, analysis.problems[kernel])
         elif kernel.op is matrix_product:
@@ -182,6 +186,14 @@ class Emitter:
             emit_loop(layout, kernel, results, body, partial(self._emit_calls, body))
         elif kernel.op not in (loop_result, fused_result):  # which their sources have written
             raise RuntimeError(f"the CPU back end has no kernel for {kernel.op.name}")
+
+    def _emit_weight_gradient(self, analysis: ProgramAnalysis, node: Tensor, layout: Layout) -> None:
+        """A gradient may be left to its update, unless a loop's other steps or a remainder must be added to it."""
+        update = analysis.sole_update(node) if analysis is self._analysis and len(self.builder.parts) == 1 else None
+        may_defer = update is not None and update not in self._deferred
+        product = emit_weight_gradient(layout, node, analysis.problems[node], self._unchecked, may_defer)
+        if update and product:
+            self._deferred[update] = node, product
 
     def _emit_in_nchwc(self, analysis: ProgramAnalysis, kernel: Kernel, layout: Layout) -> None:
         form = analysis.nchwc_forms[kernel]

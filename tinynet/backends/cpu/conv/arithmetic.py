@@ -1,0 +1,77 @@
+"""The ways to multiply packed panels, with their sizes and costs. native/cpu/kernels/panels.h has the method.
+
+A product of balanced panels errs in proportion to the norms of a row and a column, and not to the terms of their sum.
+The two differ only if tiny weights meet huge inputs. An optimizer's steps keep the weights of a layer at one order of
+magnitude, so the planner balances only the products of weights that a program trains, and weight gradients.
+"""
+
+import functools
+from typing import NamedTuple
+
+from tinynet._cpu import lib
+from tinynet._util.intmath import ceil_div
+from tinynet.backends.cpu.machine import Target
+
+
+class Arithmetic(NamedTuple):
+    """The Arithmetic of plan.h."""
+
+    panels: int = lib.PANELS_PLAIN
+    fast_inner_product: bool = False
+
+    @property
+    def is_balanced(self) -> bool:
+        return bool(self.panels != lib.PANELS_PLAIN)
+
+    @property
+    def header_vectors(self) -> int:
+        return int(lib.PANEL_HEADER_VECTORS) if self.is_balanced else 0
+
+    def words(self, depth: int) -> int:
+        """The words that hold so many entries of a line."""
+        return ceil_div(depth, 2) if self.panels == lib.PANELS_INT16 else depth
+
+    def speedup(self, target: Target) -> float:
+        """The most by which it outruns plain multiply-adds."""
+        return 2 / self.words(2) * (target.machine.fast_inner_product_speedup if self.fast_inner_product else 1)
+
+    def __str__(self) -> str:
+        element = "int16" if self.panels == lib.PANELS_INT16 else "float"
+        return f"balanced {element}" + ", fast inner product" * self.fast_inner_product
+
+
+PLAIN = Arithmetic()
+
+
+def balanced_arithmetic(target: Target, trained: bool) -> Arithmetic | None:
+    """How a product may use balanced panels, if at all. `trained` says that it involves no constant weights."""
+    forced = target.options.balanced_panels
+    if not (trained if forced is None else forced):
+        return None
+    in_int16 = target.mixed and (target.isa.has_int16_dot or bool(forced))
+    panels = lib.PANELS_INT16 if in_int16 else lib.PANELS_FLOAT
+    return Arithmetic(panels, target.machine.fast_inner_product_speedup > 1)
+
+
+@functools.lru_cache(4096)
+def product_cycles(target: Target, arithmetic: Arithmetic, rows: int, vectors: int, depth: int) -> float:
+    """The time to multiply balanced panels that come from L2. Columns beyond whole tiles go a vector at a time."""
+    machine, (mr, full_nr), width = target.machine, target.isa.panel_tile, target.simd_width
+    words, cycles = arithmetic.words(depth), 0.0
+    fast_words = words // width * width if arithmetic.fast_inner_product else 0
+    for nr, tiles in (full_nr, vectors // full_nr), (1, vectors % full_nr):
+        saved = fast_words * (1 - 1 / machine.fast_inner_product_speedup) if nr > 1 else 0
+        multiplying = (words - saved) * max(mr * nr / machine.fmas_per_cycle, machine.fma_latency_cycles)
+        loading = words * machine.winograd_cycles_per_loaded_vector * (nr + mr / width)
+        cycles += tiles * (multiplying + loading + machine.tile_cycles + mr * nr * machine.scaled_accumulator_cycles)
+    return ceil_div(rows, mr) * cycles
+
+
+def balancing_cycles(target: Target, arithmetic: Arithmetic, depth: int, *, rows: int = 0, vectors: int = 0) -> float:
+    """The time to balance so many rows of A and vectors of B, with everything in L2."""
+    if not arithmetic.is_balanced:
+        return 0
+    machine, mr = target.machine, target.isa.panel_tile.mr
+    per_vector = machine.balancing_cycles_per_vector
+    per_a = machine.row_balancing_cycles + mr * ceil_div(depth, target.simd_width) * per_vector
+    return ceil_div(rows, mr) * per_a + vectors * (machine.column_balancing_cycles + depth * per_vector)
