@@ -39,8 +39,8 @@ def select_cases(patterns: Sequence[str]) -> list[Case]:
 def microseconds(call: Callable[[], object], seconds: float) -> float:
     """Return the median time of a call over several rounds that take about `seconds` in all."""
     call()  # The first call compiles.
-    calls_per_round = math.ceil(seconds / ROUNDS / timeit.timeit(call, number=1))
-    return statistics.median(timeit.repeat(call, number=calls_per_round, repeat=ROUNDS)) / calls_per_round * 1e6
+    calls_per_slot = math.ceil(seconds / ROUNDS / timeit.timeit(call, number=1))
+    return statistics.median(timeit.repeat(call, number=calls_per_slot, repeat=ROUNDS)) / calls_per_slot * 1e6
 
 
 def time_case(case: Case, backend: Backend, batch: int | None, seconds: float) -> Timing:

@@ -26,7 +26,7 @@ enum {
 /* An address in bytes: bases[base] + offset, plus each stride times the counter that it is named for.
  * Base 0 is null, so that `offset` is absolute. Base 1 is the workspace, and the caller's arrays follow. */
 typedef struct {
-    int64_t offset, per_round, per_thread_group, per_shard, per_step, per_iteration;
+    int64_t offset, per_slot, per_thread_group, per_shard, per_step, per_iteration;
     int64_t per_owner;  /* by the index in its group of the thread that the shard belongs to */
     int64_t per_thread; /* by the index in the plan of the thread that runs the shard */
     int base;
@@ -461,6 +461,61 @@ typedef struct {
 
 enum { MOMENT_DOUBLES = 3 };
 
+typedef struct {
+    Ref ref;
+    int64_t stride; /* from one channel to the next */
+} ChannelsRef;
+
+/* The vectors in (value - mean) * scale + shift, with an entry for each channel. All are null if there is no such step.
+ */
+typedef struct {
+    Ref mean, scale, shift;
+} NormRefs;
+
+enum { MAX_STENCIL_TAPS = 9, POINTWISE_INPUT_MULTIPLE = 4 };
+
+/* One channel of an image with zeros around it, and one vector in each cell. `origin` is the image's first cell. */
+typedef struct {
+    int64_t rows, columns, origin, row_stride, words;
+} PaddedPlane;
+
+/* A grid of results of a depthwise op, and some of their taps: each tap's number in the filter, and where in the plane
+ * it reads for the first result. The stencils of one grid follow each other, and each adds to the one before it. */
+typedef struct {
+    int64_t first_result, rows, columns;
+    int64_t offsets[MAX_STENCIL_TAPS];
+    int taps[MAX_STENCIL_TAPS], tap_count, is_first, is_last;
+} Stencil;
+
+/* From one result of a stencil to the next in its row and in its column, in the plane and in the result's channel. */
+typedef struct {
+    int64_t source, source_row, result, result_row;
+} StencilSteps;
+
+/* A layer y = weights * a + bias, whose input `a` is x after `x_norm`, clamped to `low` and `high`.
+ * - The forward pass writes y, and adds it to `moments`, which are as the `partials` of MomentsArgs.
+ * - The backward pass takes dy * gain + y after `y_norm` as the gradient of y, or just dy if `gain` is null. It adds to
+ *   `d_weights` and `d_bias`, and writes the gradient of `a` to dx. With `dx_sums`, dx is instead zero where `a` was
+ *   clamped, and it adds dx to each channel's `dx_sums`, and dx * (x - mean) to its `dx_products`.
+ * The bias and all sums but `d_weights` may be null. Sums start afresh in the thread group's first round.
+ * Channel c of dx may lie where channel c of dy does. */
+typedef struct {
+    ChannelsRef x, y, dx, dy;
+    NormRefs x_norm, y_norm;
+    Ref weights, bias, gain, moments, d_weights, d_bias, dx_sums, dx_products, scratch;
+    int64_t inputs, outputs, x_cells, y_cells;
+    float low, high;
+    /* KERNEL_DEPTHWISE. The scratch space holds the plane. */
+    const Stencil *stencils;
+    int stencil_count, taps;
+    PaddedPlane plane;
+    StencilSteps steps;
+    /* KERNEL_POINTWISE. The scratch space holds a band of each input, up to a POINTWISE_INPUT_MULTIPLE, and each
+     * output. */
+    int bands;
+    int64_t band_stride;
+} SeparableArgs;
+
 /* KERNEL_QUANTIZE turns floats into words of two int16 or four int8 channels. */
 typedef struct {
     Ref from, to;
@@ -512,6 +567,8 @@ typedef enum {
     KERNEL_QUANTIZE,
     KERNEL_MOMENTS,
     KERNEL_MERGE_MOMENTS,
+    KERNEL_DEPTHWISE,
+    KERNEL_POINTWISE,
     KERNEL_BATCH_SIZE, /* its argument is a Ref, where it writes the number of samples in the step */
     KERNELS
 } Kernel;
@@ -535,6 +592,7 @@ typedef struct {
     const Call *calls;
     int count, batched;
     int remainder_count;  /* in a batched stage, so many of the calls are the remainder's, which come last */
+    int reverses;         /* each thread group takes its blocks from the last to the first */
     int stops_on_failure; /* the run ends after this stage if a check has failed */
 } Stage;
 

@@ -46,36 +46,40 @@ INLINE void sum_deviations(const float *x, int64_t count, float centre, vec *sum
     }
 }
 
+/* Merges `count` words of a channel, which are whole cells, into `moment`. Lanes without a sample are ignored. */
+static void add_moments(Moment *moment, const float *x, int64_t count, const Context *context) {
+    const int64_t chunk = ceil_div(MOMENTS_CHUNK_WORDS, context->lanes) * context->lanes;
+    for (int64_t start = 0; start < count; start += chunk) {
+        const int64_t words = min_i64(chunk, count - start), cells = words / context->lanes;
+        const double values = (double)(cells * context->valid_lanes);
+        vec sum, squares;
+        /* The mean of the first eighth is within three standard deviations of the chunk's mean, so subtracting it
+         * leaves little cancellation in the variance. */
+        const int64_t first_cells = ceil_div(cells, CENTRE_FRACTION);
+        sum_deviations(x + start, first_cells * context->lanes, 0, &sum, &squares, context);
+        const float centre = sum_lanes(sum) / (float)(first_cells * context->valid_lanes);
+        sum_deviations(x + start, words, centre, &sum, &squares, context);
+        const vec4 both = sum_lanes4(sum, squares, sum, squares);
+        const double deviations = both[0], squared_deviations = both[1];
+        *moment = merged(*moment, (Moment){values, centre + deviations / values,
+                                           squared_deviations - deviations * deviations / values});
+    }
+}
+
 /* Merges one block's count, mean and squared deviations, for each channel, into `partials`. The thread group's first
- * round starts them afresh. Lanes without a sample are ignored. Shards divide the channels or, if row_ranges > 1, the
- * image; each shard then needs partials of its own. */
+ * round starts them afresh. Shards divide the channels or, if row_ranges > 1, the image; each shard then needs partials
+ * of its own. */
 static void moments_kernel(const void *arguments, const Context *context) {
     const MomentsArgs *args = arguments;
     const Range shard = args->row_ranges > 1 ? (Range){0, args->channels}
                                              : shard_range(args->channels, context->shard, context->shards);
     const Range row_range =
         args->row_ranges > 1 ? shard_words(args->count, context->lanes, context) : (Range){0, args->count};
-    const int64_t chunk = ceil_div(MOMENTS_CHUNK_WORDS, context->lanes) * context->lanes;
     Moment *partials = (Moment *)address_of(&args->partials, context);
+    const float *from = address_of(&args->from, context) + row_range.start;
     for (int64_t c = shard.start; c < shard.stop; c++) {
-        const float *channel = address_of(&args->from, context) + c * args->from_stride;
-        Moment all = !context->round ? (Moment){0, 0, 0} : partials[c];
-        for (int64_t start = row_range.start; start < row_range.stop; start += chunk) {
-            const int64_t words = min_i64(chunk, row_range.stop - start);
-            const double count = (double)(words / context->lanes * context->valid_lanes);
-            vec sum, squares;
-            /* The mean of the first eighth is within three standard deviations of the chunk's mean, so subtracting it
-             * leaves little cancellation in the variance. */
-            const int64_t cells = ceil_div(words / context->lanes, CENTRE_FRACTION);
-            sum_deviations(channel + start, cells * context->lanes, 0, &sum, &squares, context);
-            const float centre = sum_lanes(sum) / (float)(cells * context->valid_lanes);
-            sum_deviations(channel + start, words, centre, &sum, &squares, context);
-            const vec4 both = sum_lanes4(sum, squares, sum, squares);
-            const double deviations = both[0], squared_deviations = both[1];
-            all = merged(all, (Moment){count, centre + deviations / count,
-                                       squared_deviations - deviations * deviations / count});
-        }
-        partials[c] = all;
+        if (!context->round) partials[c] = (Moment){0, 0, 0};
+        add_moments(partials + c, from + c * args->from_stride, row_range.stop - row_range.start, context);
     }
 }
 

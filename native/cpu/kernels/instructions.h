@@ -36,7 +36,8 @@
     X(relu_backward, 1, 0, zero_unless(A > 0, B))                                                                      \
     X(batch_norm, 1, HOIST_B | HOIST_C | HOIST_D, mul_add(A - B, C, D))                                                \
     X(batch_norm_relu, 1, HOIST_B | HOIST_C | HOIST_D, vec_max(splat(0), mul_add(A - B, C, D)))                        \
-    X(batch_norm_relu_backward, 1, HOIST_B | HOIST_C | HOIST_D, zero_unless(mul_add(A - B, C, D) > 0, E))              \
+    X(batch_norm_relu_backward, 1, HOIST_B | HOIST_C | HOIST_D | HOIST_F,                                              \
+      zero_unless((mul_add(A - B, C, D) > 0) & (mul_add(A - B, C, D) < F), E))                                         \
     X(batch_norm_backward, 1, HOIST_B | HOIST_C | HOIST_D | HOIST_F, mul_add(E, F, mul_add(A - B, C, D)))              \
     X(fused_round, 2, 0, vec_round(A))                                                                                 \
     X(fused_gelu, 16, 0, vec_gelu(A, false))                                                                           \

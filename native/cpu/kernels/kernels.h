@@ -17,6 +17,7 @@
 #include "kernels/recurrence.h"
 #include "kernels/attention.h"
 #include "kernels/layer_norm.h"
+#include "kernels/separable.h"
 
 INLINE void add_to(float *sum, const float *other, int64_t count) {
     for (int64_t i = 0; i < count; i += LANES) store(sum + i, load(sum + i) + load(other + i));
@@ -122,6 +123,8 @@ const Isa ISA = {
             [KERNEL_QUANTIZE] = quantize_kernel,
             [KERNEL_MOMENTS] = moments_kernel,
             [KERNEL_MERGE_MOMENTS] = merge_moments_kernel,
+            [KERNEL_DEPTHWISE] = depthwise_kernel,
+            [KERNEL_POINTWISE] = pointwise_kernel,
             [KERNEL_BATCH_SIZE] = batch_size_kernel,
         },
     .fma_loop = fma_loop,

@@ -31,7 +31,7 @@ static void roll_edge_kernel(const void *arguments, const Context *context) {
     const int64_t number = (context->block + args->step + blocks) % blocks;
     Context neighbour = *context;
     neighbour.thread_group = (int)(number % args->thread_groups);
-    neighbour.round = number / args->thread_groups;
+    neighbour.slot = number / args->thread_groups;
     const Range shard = shard_range(args->channels, context->shard, context->shards);
     for (int64_t c = shard.start; c < shard.stop; c++) {
         const float *edge = address_of(&args->edge, &neighbour) + c * args->cells;

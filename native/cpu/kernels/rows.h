@@ -93,7 +93,7 @@ static void add_rows_kernel(const void *arguments, const Context *context) {
     Context block = *context;
     for (int64_t number = 0; number * context->lanes < context->samples; number++) {
         block.thread_group = (int)(number % args->thread_groups);
-        block.round = number / args->thread_groups;
+        block.slot = number / args->thread_groups;
         block.valid_lanes = (int)min_i64(context->lanes, context->samples - number * context->lanes);
         add_block(args, table, &block, owned);
     }

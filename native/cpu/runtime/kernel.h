@@ -45,7 +45,8 @@ typedef struct {
     int thread_group, busy_thread_groups; /* the owner's group, and how many groups have a block in this step */
     int shard, shards;
     int owner, thread; /* see Ref; the thread is not the owner if it has stolen the shard */
-    int64_t round;     /* how many blocks this thread group has finished in this step */
+    int64_t slot;      /* the block's number among those of its thread group */
+    int64_t round;     /* how many blocks this thread group has finished in this stage */
     int64_t iteration; /* of the loop that the call is in */
 } Context;
 
@@ -82,7 +83,7 @@ static inline Range shard_words(int64_t count, int64_t unit, const Context *cont
 
 static inline float *address_of(const Ref *ref, const Context *context) {
     return (float *)((uintptr_t)context->bases[ref->base] +
-                     (uintptr_t)(ref->offset + ref->per_round * context->round +
+                     (uintptr_t)(ref->offset + ref->per_slot * context->slot +
                                  ref->per_thread_group * context->thread_group + ref->per_shard * context->shard +
                                  ref->per_step * context->step + ref->per_iteration * context->iteration +
                                  ref->per_owner * context->owner + ref->per_thread * context->thread));

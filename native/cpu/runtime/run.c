@@ -153,14 +153,18 @@ static void run_blocks(Step *step, const Stage *stage, const Context *parts, int
     const Call *end = stage->calls + stage->count, *middle = end - stage->remainder_count;
     Context copies[PARTS], *context = copies + part;
     *context = parts[part];
-    context->block = context->thread_group = group;
-    for (; context->block * context->lanes < context->samples; context->round++) {
+    context->thread_group = group;
+    const int64_t blocks = ceil_div(context->samples, context->lanes), rounds = ceil_div(blocks - group, groups);
+    for (;; context->round++) {
+        context->slot = stage->reverses ? rounds - 1 - context->round : context->round;
+        context->block = group + context->slot * groups;
+        if (plan->work_stealing && context->round) context->block = groups + atomic_fetch_add(&step->blocks_taken, 1);
+        if (context->block < 0 || context->block >= blocks) return;
         if (context->round) pool_barrier(team, context->thread); /* the next block reuses this one's memory */
         context->sample = parts[part].sample + context->block * context->lanes;
         context->row = step->row + context->sample;
         context->valid_lanes = (int)min_i64(context->lanes, context->samples - context->block * context->lanes);
         run_calls(step, part == REMAINDER ? middle : stage->calls, part == REMAINDER ? end : middle, copies, team);
-        context->block = groups + (plan->work_stealing ? atomic_fetch_add(&step->blocks_taken, 1) : context->block);
     }
 }
 

@@ -4,6 +4,7 @@
 #define LANES 16
 #define REGISTERS 32
 #define OWN_LOAD_LANES
+#define OWN_TRANSPOSE
 #include "simd/vector.h"
 
 INLINE vec splat(float x) { return _mm512_set1_ps(x); }
@@ -30,6 +31,30 @@ INLINE vec4 sum_lanes4(vec a, vec b, vec c, vec d) {
     vec all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xEE);
     __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
     return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
+}
+
+/* As many shuffles as four rounds of `zip`, but half of them stay within 128 bits, and none needs a copy of a source.
+ */
+INLINE void transpose(vec rows[LANES]) {
+    vec v[LANES], w[LANES];
+    UNROLL for (int i = 0; i < LANES; i += 2) {
+        v[i] = _mm512_unpacklo_ps(rows[i], rows[i + 1]);
+        v[i + 1] = _mm512_unpackhi_ps(rows[i], rows[i + 1]);
+    }
+    UNROLL for (int i = 0; i < LANES / 2; i++) {
+        const int from = i / 2 * 4 + i % 2;
+        w[2 * i] = _mm512_shuffle_ps(v[from], v[from + 2], 0x44);
+        w[2 * i + 1] = _mm512_shuffle_ps(v[from], v[from + 2], 0xEE);
+    }
+    UNROLL for (int i = 0; i < LANES / 2; i++) {
+        const int from = i / 4 * 8 + i % 4;
+        v[from] = _mm512_shuffle_f32x4(w[from], w[from + 4], 0x88);
+        v[from + 4] = _mm512_shuffle_f32x4(w[from], w[from + 4], 0xDD);
+    }
+    UNROLL for (int i = 0; i < LANES / 2; i++) {
+        rows[i] = _mm512_shuffle_f32x4(v[i], v[i + 8], 0x88);
+        rows[i + 8] = _mm512_shuffle_f32x4(v[i], v[i + 8], 0xDD);
+    }
 }
 
 INLINE vec from_pair(vec a, vec b, ivec lanes) { return _mm512_permutex2var_ps(a, (__m512i)lanes, b); }

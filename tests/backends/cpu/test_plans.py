@@ -44,7 +44,11 @@ def test_every_pointwise_op_has_an_instruction():
 
 
 def test_common_formulas_still_match_their_superinstructions(cpu_backend):
-    layers = [tn.Conv2D(4, 1, activation="relu"), tn.BatchNorm(activation="relu"), tn.Conv2D(2, 1, activation="tanh")]
+    layers = [
+        tn.Conv2D(4, 1, activation="relu"),
+        tn.BatchNorm(activation="relu"),
+        tn.Conv2D(2, 3, padding="same", activation="tanh"),
+    ]
     backend, x = Recording(cpu_backend), np.random.default_rng(0).random((8, 2, 5, 5))
     tn.Sequential(layers, x.shape[1:], backend=backend, seed=0).fit(
         x, x, loss="mse", optimizer=tn.Adam(), progress=False

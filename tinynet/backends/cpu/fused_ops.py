@@ -42,6 +42,25 @@ class Epilogue(NamedTuple):
 NO_EPILOGUE = Epilogue()
 
 
+class Normalization(NamedTuple):
+    """(x − mean)·scale + shift, clamped to `low` and `high`. The last three tensors have a value for each channel."""
+
+    x: Tensor
+    mean: Tensor
+    scale: Tensor
+    shift: Tensor
+    low: float = -math.inf
+    high: float = math.inf
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.x, self.mean, self.scale, self.shift]
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.low, self.high
+
+
 @private_op
 def fused_linear(
     x: Tensor,

@@ -102,6 +102,11 @@ class Layout:
         view, shape = self.view(tensor), tensor.shape
         return tuple(math.prod(shape[axis + 1 :]) * view.lanes if axis else view.stride for axis in range(len(shape)))
 
+    def try_overwrite_channels(self, old: Tensor, new: Tensor) -> bool:
+        """As `try_overwrite`, for a tensor whose channels may be fewer. Each takes the place of one of `old`."""
+        fits = new.shape[1:] == old.shape[1:] and 1 < new.shape[0] <= old.shape[0]
+        return fits and self.try_overwrite(old, new)
+
     def try_overwrite(self, old: Tensor, new: Tensor) -> bool:
         """Put `new` in the buffer of `old`, and return whether that was possible.
 
@@ -128,7 +133,7 @@ class Layout:
 
     def forget(self, tensor: Tensor) -> None:
         """Let a tensor that is about to be computed again have a new buffer."""
-        del self._starts[tensor]
+        self._starts.pop(tensor, None)
 
 
 def merge_loops(sizes: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]]]:

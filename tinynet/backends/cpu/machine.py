@@ -136,6 +136,7 @@ class Machine:
     max_stealing_overhead: float = 0.02  # the share of a call's time that the partial sums of further shards may take
     chained_l2_fraction: float = 0.75  # a call whose tensors fill more of L2 than this begins a chain, if it can
     chain_shard_l2_fraction: float = 0.25  # the share of L2 that one shard of a chain may fill
+    max_band_l2_multiple: float = 2  # a pointwise layer absorbs batch norm if its shortest band fills no more of L2
     min_vectors_per_row_range: int = 6
     min_bfloat16_speedup: float = 1.15  # a smaller gain is not worth the precision
     min_remainder_speedup: float = 1.04  # a smaller gain is not worth planning every kernel twice
@@ -243,6 +244,8 @@ class PlanOptions:
     winograd_tile: int | None = None
     # Multiplies only the pairs of channels that a connection table names, even where all pairs would be faster.
     keeps_tables: bool = False
+    # Lets depthwise and pointwise layers absorb the batch norms next to them, in blocks of several samples.
+    fuses_separable: bool = True
     # With mixed precision, uses bfloat16 wherever a kernel has that form, and emulates it if the processor lacks it.
     always_bfloat16: bool = False
     # Whether dense layers and Winograd's algorithm multiply balanced panels wherever they can, or nowhere. In mixed

@@ -62,6 +62,8 @@ _ARGUMENT_TYPES = {
     lib.KERNEL_QUANTIZE: "QuantizeArgs *",
     lib.KERNEL_MOMENTS: "MomentsArgs *",
     lib.KERNEL_MERGE_MOMENTS: "MomentsArgs *",
+    lib.KERNEL_DEPTHWISE: "SeparableArgs *",
+    lib.KERNEL_POINTWISE: "SeparableArgs *",
     lib.KERNEL_BATCH_SIZE: "Ref *",
 }
 
@@ -175,6 +177,15 @@ class PlanBuilder:
         """The Ref of an operand that the next call writes. The strides, in words, separate partial results."""
         where.buffer.derived.clear()
         return self._ref(where, True, per_thread_group, per_shard)
+
+    def write_partials(self, total: BufferRef, words: int, per_group: int) -> Fields:
+        """The Ref of a sum over the batch, whose buffer grows to hold `per_group` partial sums for each thread group.
+
+        If that is above 1, each shard of the next call has its own.
+        """
+        stride = whole_cache_lines(words)
+        total.buffer.size = stride * per_group * self.thread_groups
+        return self.write(total, per_thread_group=stride * per_group, per_shard=stride if per_group > 1 else 0)
 
     def scratch(self, words: int, offset: int = 0) -> Fields:
         """The Ref of memory that the next call uses only within a shard, at `offset` in its thread's scratch space.
@@ -326,7 +337,7 @@ class PlanBuilder:
         workspace = self.lay_out_workspace()
         for ref, buffer in self._refs:
             address = workspace.addresses[buffer]
-            ref["base"], ref["per_round"] = address.base, address.per_round
+            ref["base"], ref["per_slot"] = address.base, address.per_slot
             ref["offset"] += address.offset
             ref["per_thread_group"] += address.per_thread_group
             ref["per_thread"] = buffer.per_thread * WORD_BYTES
@@ -339,8 +350,10 @@ class PlanBuilder:
                 (memory.new(_ARGUMENT_TYPES[kernel], fields), kernel, threads, shards, chained, barrier, *loop, part)
                 for kernel, fields, threads, shards, barrier, *_, part, loop, chained in calls
             ]
+            # Successive stages go through the blocks in opposite directions, so each starts on those still in cache.
+            reverses = bool(self.blocks) and stage.number % 2 == 1
             counts = len(calls), stage.batched, sum(call.for_remainder for call in calls)
-            stages.append((memory.new("Call[]", structs), *counts, stage == last_before_commit))
+            stages.append((memory.new("Call[]", structs), *counts, reverses, stage == last_before_commit))
         plan = {
             "stages": memory.new("Stage[]", stages),
             "stage_count": len(stages),

@@ -37,7 +37,7 @@ class Address(NamedTuple):
     base: int
     offset: int
     per_thread_group: int = 0
-    per_round: int = 0
+    per_slot: int = 0
 
 
 class WorkspaceLayout(NamedTuple):
@@ -55,7 +55,7 @@ class _Allocation(NamedTuple):
     in_group_region: bool
     words: int  # in the shared region, or in the region of each thread group
     per_thread_group: int  # if it is in the shared region
-    per_round: int
+    per_slot: int
     first: Use
     last: Use
 
@@ -103,7 +103,7 @@ def _isolated_address(buffer: Buffer, need: _Allocation, partition: Partition) -
         (partition.thread_groups, need.words) if need.in_group_region else (1, need.per_thread_group)
     )
     buffer.array = np.full(need.words * copies, np.nan, np.float32)
-    return Address(ABSOLUTE_BASE, buffer.array.ctypes.data, per_thread_group * WORD_BYTES, need.per_round * WORD_BYTES)
+    return Address(ABSOLUTE_BASE, buffer.array.ctypes.data, per_thread_group * WORD_BYTES, need.per_slot * WORD_BYTES)
 
 
 def assign_addresses(
@@ -127,14 +127,14 @@ def assign_addresses(
     threads = parts[0][0].threads
     offsets, words = _region_offsets(shared, threads, target.machine)
     for buffer, need in shared.items():
-        addresses[buffer] = _in_workspace(offsets[buffer], need.per_thread_group, need.per_round)
+        addresses[buffer] = _in_workspace(offsets[buffer], need.per_thread_group, need.per_slot)
     region_words = [words]
     for (partition, _), needs in zip(parts, per_group, strict=True):
         offsets, group_words = _region_offsets(needs, partition.group_size, target.machine)
         first_group = words + (_gap_after(region_words[-1]) if threads > 1 else 0)
         group_stride = group_words + _gap_after(group_words)
         for buffer, need in needs.items():
-            addresses[buffer] = _in_workspace(first_group + offsets[buffer], group_stride, need.per_round)
+            addresses[buffer] = _in_workspace(first_group + offsets[buffer], group_stride, need.per_slot)
         words = first_group + group_stride * (partition.thread_groups - 1) + group_words
         region_words.append(group_words)
     return WorkspaceLayout(addresses, words, *region_words[:2])
@@ -144,5 +144,5 @@ def _gap_after(region_words: int) -> int:
     return min(2 * region_words, _MAX_REGION_GAP_WORDS)
 
 
-def _in_workspace(offset: int, per_thread_group: int, per_round: int) -> Address:
-    return Address(WORKSPACE_BASE, offset * WORD_BYTES, per_thread_group * WORD_BYTES, per_round * WORD_BYTES)
+def _in_workspace(offset: int, per_thread_group: int, per_slot: int) -> Address:
+    return Address(WORKSPACE_BASE, offset * WORD_BYTES, per_thread_group * WORD_BYTES, per_slot * WORD_BYTES)

@@ -24,9 +24,13 @@ class ChannelSet(NamedTuple):
     inputs: Array
 
 
+def _is_pointwise(geometry: Geometry) -> bool:
+    return all(axis == Axis(axis.wide, axis.wide) for axis in geometry.plane)
+
+
 def _image_axes(geometry: Geometry) -> tuple[Axis, Axis]:
     y, x = geometry.plane
-    if all(axis == Axis(axis.wide, axis.wide) for axis in (y, x)):  # to a 1×1 kernel, the image is one long row
+    if _is_pointwise(geometry):  # to a 1×1 kernel, the image is one long row
         return Axis(1, 1), Axis(y.wide * x.wide, y.wide * x.wide)
     return y, x
 
@@ -39,6 +43,7 @@ class ConvProblem:
         self.unconnected_are_zero = unconnected_are_zero
         self.y, self.x = (plan_axis(axis, transposed) for axis in _image_axes(geometry))
         self.is_matrix = self.y == self.x == plan_axis(Axis(1, 1), False)  # a dense layer
+        self.is_pointwise = _is_pointwise(geometry)
         self.groups = geometry.groups
         self.taps = self.y.kernel * self.x.kernel
         self.output_cells = self.y.out_size * self.x.out_size

@@ -178,15 +178,12 @@ def _output_operand(
     """The Operand for an output, apart from its strides. Reductions get partial results if that count is not 0."""
     if y not in code.reductions:
         return {"role": lib.ROLE_STORE, "ref": builder.write(view.start)}
-    partial_words = 0
-    if partials_per_group:
-        partial_words = whole_cache_lines(y.size)
-        view.start.buffer.size = partial_words * partials_per_group * builder.thread_groups
-    per_shard = partial_words if partials_per_group > 1 else 0
     source, *factor = code.reductions[y]
     return {
         "role": lib.ROLE_SUM if y.op is reduce_sum else lib.ROLE_MAX,
-        "ref": builder.write(view.start, per_thread_group=partial_words * partials_per_group, per_shard=per_shard),
+        "ref": builder.write_partials(view.start, y.size, partials_per_group)
+        if partials_per_group
+        else builder.write(view.start),
         "source": source,
         "factor": factor[0] if factor else _NO_FACTOR,
         "extent": view.words,

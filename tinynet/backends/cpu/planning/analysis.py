@@ -24,6 +24,7 @@ from tinynet.backends.cpu.conv.recurrence import (
     fused_recurrence_gradient,
     recurrence_cycles,
 )
+from tinynet.backends.cpu.conv.separable import SeparablePass
 from tinynet.backends.cpu.conv.vectorization import Strategy, Vectorization
 from tinynet.backends.cpu.conv.weight_gradient import choose_vectorization
 from tinynet.backends.cpu.conv.winograd_plan import FilterTransform, plan_convolution
@@ -44,6 +45,7 @@ from tinynet.backends.cpu.machine import WORD_BYTES, Target
 from tinynet.backends.cpu.planning.fuse_activations import fuse_gelu, fuse_rounding
 from tinynet.backends.cpu.planning.fuse_batch_norm import mask_by_batch_norm_input
 from tinynet.backends.cpu.planning.fuse_epilogues import fuse_epilogues
+from tinynet.backends.cpu.planning.fuse_separable import SeparableFinder
 from tinynet.backends.cpu.planning.fuse_sequences import sequence_rules
 from tinynet.backends.cpu.planning.int8_packing import Int8Packer
 from tinynet.backends.cpu.planning.layout_selection import Candidate, Layouts, select_layouts
@@ -335,6 +337,17 @@ class ProgramAnalysis:
         """The sums over the batch that those kernels write."""
         results = (y for kernel in self.batched_kernels for y in writes(kernel))
         return {y for y in results if not y.batched and y.op not in MOMENTS}
+
+    @functools.cached_property
+    def _separable_passes(self) -> dict[Kernel, SeparablePass]:
+        if not self.moments or not self.target.options.fuses_separable:
+            return {}
+        finder = SeparableFinder(self.target, self.uses, self.problems, self.bytecode, self.rematerialized)
+        return finder.passes(self.batched_kernels)
+
+    def separable_passes(self, lanes: int) -> dict[Kernel, SeparablePass]:
+        """The kernels that are part of a depthwise or pointwise layer's fused pass, in blocks of `lanes` samples."""
+        return self._separable_passes if lanes > 1 else {}
 
     def samplewise_cycles(self, samples: int, threads: int) -> float:
         """What `block_cycles` leaves out: a group's time in the kernels whose work goes by the samples in a block."""

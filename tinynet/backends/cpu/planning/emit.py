@@ -11,6 +11,7 @@ With a remainder, each batched kernel is emitted a second time, for blocks of on
 
 import copy
 from collections import Counter
+from collections.abc import Iterable
 from functools import partial
 
 from tinynet._cpu import lib
@@ -21,6 +22,7 @@ from tinynet.backends.cpu.conv.nchwc_views import from_nchwc
 from tinynet.backends.cpu.conv.packed_gemm import PackedProduct, emit_fused_update
 from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS, emit_pooling
 from tinynet.backends.cpu.conv.recurrence import emit_recurrence, fused_recurrence, fused_recurrence_gradient
+from tinynet.backends.cpu.conv.separable import BackwardPass, SeparablePass, emit_separable
 from tinynet.backends.cpu.conv.weight_gradient import emit_weight_gradient
 from tinynet.backends.cpu.fused_ops import fused_linear, fused_result, pack_words
 from tinynet.backends.cpu.kernels.attention import emit_attention, fused_attention, fused_attention_gradient
@@ -76,6 +78,9 @@ class Emitter:
         self._reads_left = Counter(storage(x) for kernel in schedule.compute for x in reads(kernel))
         # Outputs are read at the end, and a batch norm's input whenever its result is rematerialized.
         self._reads_left.update(map(storage, [*program.outputs, *analysis.moments]))
+        # With a remainder, a sum is checked once both its parts have been added.
+        self._checked_totals = self._unchecked & analysis.batch_sums if remainder else set()
+        self._unchecked -= self._checked_totals
         self._remainder = self._for_remainder(remainder) if remainder else None
 
     def _for_remainder(self, remainder: Remainder) -> "Emitter":
@@ -111,15 +116,13 @@ class Emitter:
         return commit_stage
 
     def _emit_with_remainder(self, kernel: Kernel, remainder: "Emitter") -> None:
-        """Emit a batched kernel for both parts of the batch, and add up their sums, which only then are checked."""
-        sums = [y for y in writes(kernel) if y in self._analysis.batch_sums]
-        checked = self._unchecked.intersection(sums)
-        self._unchecked -= checked
+        """Emit a batched kernel for both parts of the batch, and add up their sums."""
         self._emit_as_soon_as_possible(kernel)
         remainder._emit_as_soon_as_possible(kernel)
-        for y in sums:
+        for y in filter(self._analysis.batch_sums.__contains__, writes(kernel)):
             total, part, stage = self._layout.start(y), remainder._layout.start(y), self._ready_in[y]
-            emit_reduce_partials(self.builder, total, y.size, 0, check_finite=y in checked, stage=stage, remainder=part)
+            check = y in self._checked_totals
+            emit_reduce_partials(self.builder, total, y.size, 0, check_finite=check, stage=stage, remainder=part)
             remainder._layout.place(y, total)
 
     def _emit_outputs_and_checks(self) -> None:
@@ -206,6 +209,12 @@ class Emitter:
 
     def _emit_as_soon_as_possible(self, kernel: Kernel) -> None:
         sources = [storage(x) for x in reads(kernel)]
+        if fused := self._analysis.separable_passes(self.builder.lanes).get(kernel):
+            self._emit_separable(fused)
+            return
+        if writes(kernel)[0] in self._analysis.rematerialized:  # the first kernel that reads it will compute it
+            self._ready_in[writes(kernel)[0]] = self._earliest_stage(sources, batched=True)
+            return
         if isinstance(kernel, Tensor) and self._quantizes_input(kernel):
             self._emit_quantized_input(kernel)
         elif isinstance(kernel, Tensor) and kernel.op is warp and sources[0] in self._pending_inputs:
@@ -216,20 +225,44 @@ class Emitter:
             if isinstance(kernel, FusedKernel) and kernel.batched:
                 self._reuse_input_buffers(kernel)
             self._emit(kernel)
+        self._mark_ready(writes(kernel))
+
+    def _emit_separable(self, fused: SeparablePass) -> None:
+        """Emit a pass in place of the first of its kernels."""
+        if fused.writes[0] not in self._computed_in:
+            self._enter_stage([storage(x) for x in fused.reads], batched=True)
+            self._reads_left.subtract(storage(x) for kernel in fused.kernels for x in reads(kernel))
+            if isinstance(fused, BackwardPass) and fused.after and not self._reads_left[storage(fused.after.incoming)]:
+                # The lines that the pass has just read are in cache, whereas others would be fetched to be written.
+                self._layout.try_overwrite_channels(fused.after.incoming, fused.writes[0])
+            self.builder.origin = fused.kernels[0]
+            cycles = sum(self._analysis.cycles(kernel, self.builder.lanes) for kernel in fused.kernels)
+            emit_separable(self._layout, fused, cycles, self._unchecked)
+            self._mark_ready(fused.writes)
+
+    def _mark_ready(self, results: Iterable[Tensor]) -> None:
         stage = self.builder.stage
-        for y in writes(kernel):
+        for y in results:
             self._computed_in[y] = stage
             self._ready_in[y] = stage.this_or_next(batched=y.batched)
 
+    def _earliest_stage(self, sources: list[Tensor], batched: bool) -> Stage:
+        earliest = max((self._ready_in.get(x, FIRST_STAGE) for x in sources), default=FIRST_STAGE)
+        return earliest.this_or_next(batched=batched)
+
     def _enter_stage(self, sources: list[Tensor], batched: bool) -> None:
         """Go to the first stage of the given kind in which `sources` are ready, and make them available there."""
-        earliest = max((self._ready_in.get(x, FIRST_STAGE) for x in sources), default=FIRST_STAGE)
-        stage = self.builder.stage = earliest.this_or_next(batched=batched)
+        self.builder.stage = self._earliest_stage(sources, batched)
+        self._provide(sources)
+
+    def _provide(self, sources: Iterable[Tensor]) -> None:
+        """Compute or pack those of `sources` that the current stage cannot read yet."""
         for x in sources:
-            if x in self._analysis.rematerialized and self._computed_in[x] != stage:
+            if (kernel := self._analysis.rematerialized.get(x)) and self._computed_in.get(x) != self.builder.stage:
+                self._provide(map(storage, kernel.loads))
                 self._layout.forget(x)
-                self._emit(self._analysis.rematerialized[x])
-                self._computed_in[x] = stage
+                self._emit(kernel)
+                self._computed_in[x] = self.builder.stage
             if x in self._pending_inputs:
                 self._emit_input(x)
 

@@ -67,9 +67,9 @@ class PartitionSearch:
         kernels, schedule = analysis.batched_kernels, analysis.schedule
         unbatched = [kernel for kernel in (*schedule.compute, *schedule.commit) if not is_batched(kernel)]
         self._unbatched_cycles = sum(analysis.cycles(kernel, 1) for kernel in unbatched)
-        operands = [[*reads(kernel), *writes(kernel)] for kernel in kernels]
-        self._words_per_sample = [sum(x.size for x in tensors if x.batched) for tensors in operands]  # by kernel
-        self._unbatched_words = sum(x.size for tensors in operands for x in tensors if not x.batched)
+        operands = {kernel: [*reads(kernel), *writes(kernel)] for kernel in kernels}
+        self._words_per_sample = {k: sum(x.size for x in tensors if x.batched) for k, tensors in operands.items()}
+        self._unbatched_words = sum(x.size for tensors in operands.values() for x in tensors if not x.batched)
         self._sum_words = sum(y.size for kernel in kernels for y in writes(kernel) if not y.batched)  # over the batch
         self._global_barriers = 1
         if self._sum_words:
@@ -87,6 +87,13 @@ class PartitionSearch:
         other._machine, other._known_block_cycles = machine, {}
         return other
 
+    def _absorbed(self, lanes: int) -> set[Kernel]:
+        """The kernels that fused passes do on the way, which neither move a tensor nor wait at a barrier."""
+        analysis = self._analysis
+        passes = analysis.separable_passes(lanes)
+        normalizations = {analysis.rematerialized[fused.x] for fused in passes.values() if fused.norm}
+        return {kernel for kernel in passes if kernel not in analysis.problems} | normalizations
+
     def _block_cycles(self, lanes: int, group_size: int) -> float:
         """The time for one thread group to process one block."""
         machine = self._machine
@@ -97,13 +104,15 @@ class PartitionSearch:
             cycles *= 1 + lanes / self._simd_width / machine.set_conflict_vectors
         cycles /= math.pow(group_size, machine.scaling_exponent)
 
-        words_per_thread = [words * lanes / group_size for words in self._words_per_sample]
+        absorbed = self._absorbed(lanes)
+        kernels = [kernel for kernel in self._analysis.batched_kernels if kernel not in absorbed]
+        words_per_thread = [self._words_per_sample[kernel] * lanes / group_size for kernel in kernels]
         cycles += sum(transfer_cycles(machine, words, machine.working_set_factor * words) for words in words_per_thread)
         weight_words = self._unbatched_words + machine.partial_sum_accesses * self._sum_words
         weight_cycles = transfer_cycles(machine, weight_words, self._unbatched_words / group_size)
         cycles += weight_cycles * machine.weight_traffic_fraction / math.sqrt(group_size)
         if group_size > 1:
-            cycles += sum(self._communication_cycles(k, lanes, group_size) for k in self._analysis.batched_kernels)
+            cycles += sum(self._communication_cycles(k, lanes, group_size) for k in kernels)
         return cycles
 
     def _communication_cycles(self, kernel: Kernel, lanes: int, group_size: int) -> float:
@@ -200,7 +209,7 @@ class PartitionSearch:
         rest = samples % self._simd_width
         if not self._may_have_remainder or rest in (0, samples):
             return []
-        held_words = samples * sum(self._words_per_sample) / _ACCESSES_PER_TENSOR + self._unbatched_words
+        held_words = samples * sum(self._words_per_sample.values()) / _ACCESSES_PER_TENSOR + self._unbatched_words
         spare_copies = max(_FREE_REMAINDER_WORDS, _MAX_REMAINDER_MEMORY_SHARE * held_words) / self._sum_words
         return [
             (partition, Remainder(rest, count))
