@@ -20,6 +20,7 @@ enum {
     MAX_INPUTS = 12,      /* the source registers of one instruction */
     MAX_TILE = 8,         /* the largest MR and the largest NR of a register tile */
     MAX_EMULATED_TILE = 2,
+    MAX_SPLIT_TILE = 4, /* the elements of the largest tile that keeps several sums of each */
     ELEMENTWISE_SCRATCH_VECTORS = 2048
 };
 
@@ -131,7 +132,8 @@ typedef struct {
     int n_block;
     PrefetchPattern prefetch;
     int groups, task_count;
-    int clamps; /* whether the last pass clamps floats */
+    int clamps;         /* whether the last pass clamps floats */
+    int adjacent_cells; /* C holds bytes in NCHWc layout, and each four M entries are adjacent cells of it */
     Epilogue epilogue;
     MicroKernel ukernel;
     Split split;
@@ -144,7 +146,7 @@ typedef struct {
 
 /* KERNEL_SLIDING_WINDOW writes one sample in NCHWc layout. Weights are [channel block][input channel][tap][lane].
  * - With UKERNEL_LANEWISE or UKERNEL_POOL_MAX, each channel reads its own channel of an input in NCHWc layout.
- * - With UKERNEL_INT16X2 or UKERNEL_INT8X4_SWAPPED, it reads the word of that input which has its own position.
+ * - With UKERNEL_INT16X2 or UKERNEL_INT8X4_SWAPPED, that input holds integers, and KERNEL_WINDOW_FILTERS makes weights.
  * - With UKERNEL_BROADCAST, it reads all `input_channels` of a plain input, which are `input_stride` apart. */
 typedef struct {
     Ref input, output, weights, bias, scale; /* the last three are null if there are none */
@@ -156,6 +158,24 @@ typedef struct {
 } SlidingWindowArgs;
 
 enum { WINDOW_TILE = 8, WINDOW_MAX_WIDTH = 7 };
+
+/* KERNEL_WINDOW_FILTERS reads integer filters as [channel block][row][column][lane], in words of n channels of which
+ * only the lane's own counts. For each row it writes columns + n - 1 vectors, whose words hold n adjacent taps. */
+typedef struct {
+    Ref from, to;
+    int64_t channel_blocks, from_stride, to_stride, rows, columns;
+    MicroKernel ukernel;
+} WindowFiltersArgs;
+
+/* KERNEL_COLUMN_PAIRS is max pooling or a depthwise convolution on one plain sample, with a kernel and a stride of two
+ * columns. The bias may be null. */
+typedef struct {
+    Ref input, output, weights, bias;
+    int64_t channels, input_stride, output_stride;
+    WindowAxis rows, columns;
+    float low, high; /* the bounds to which the output is clamped */
+    int pools, split_rows;
+} ColumnPairsArgs;
 
 typedef enum { PANELS_PLAIN, PANELS_FLOAT, PANELS_INT16 } PanelType;
 
@@ -216,6 +236,35 @@ typedef struct {
 } WinogradArgs;
 
 enum { WINOGRAD_MAX_FILTER_TAPS = 48, WINOGRAD_MAX_MR = 12, WINOGRAD_MAX_NR = 4, WINOGRAD_MAX_GROUP = 16 };
+
+/* One M index of a one-dimensional Winograd call: an output channel, in one stride phase of a deconvolution. */
+typedef struct {
+    int32_t channel, row, column; /* its first output's cell, which may lie outside the image */
+    int32_t weight;               /* the offset of its filters */
+} PhaseChannel;
+
+/* A convolution on blocks of several samples, by Winograd's F(m, r) along the rows and directly along the columns.
+ * Position (i, j) reads `rows.kernel` rows from row i * rows.stride - rows.offset on. In each of them, and for each
+ * term, it reads r cells that are `columns.stride` apart, from column j * columns.stride + term_starts[term] on. For
+ * each M index, it writes the cell that lies i * row_step and j * column_step beyond the first.
+ *
+ * K is [row tap][input channel][term]. KERNEL_WINOGRAD_1D_FILTERS fills `transformed`, as [M / MR][point][K][MR]. */
+typedef struct {
+    Ref input, output, weights, transformed, bias, slopes; /* the last two may be null */
+    Ref scratch;                                           /* [point][tile vector][input row][channel][term] */
+    const int32_t *channels; /* a PhaseChannel for each M index, in the order of their rows */
+    const int32_t *term_starts;
+    const int32_t *taps;      /* [K][r]: the offset of each weight from the M index's filters, or -1 for a zero */
+    WindowAxis rows, columns; /* their `output_size` counts positions */
+    int64_t input_channels, terms, m_count, input_stride, output_stride;
+    int64_t output_rows, output_columns, row_step, column_step;
+    int64_t strip;        /* so many tile vectors of each row are transformed together */
+    int64_t point_stride; /* in the scratch space */
+    int m, r, mr, nr;
+    float low, high; /* the bounds to which the output is clamped */
+} Winograd1dArgs;
+
+enum { WINOGRAD_1D_MAX_POINTS = 8, WINOGRAD_1D_MAX_MR = 8, WINOGRAD_1D_MAX_NR = 6, WINOGRAD_1D_MAX_STRIP = 12 };
 
 typedef enum { ROLE_LOAD, ROLE_STORE, ROLE_SUM, ROLE_MAX } Role;
 
@@ -516,11 +565,19 @@ typedef struct {
     int64_t band_stride;
 } SeparableArgs;
 
-/* KERNEL_QUANTIZE turns floats into words of two int16 or four int8 channels. */
+/* An axis of `size` elements, which gets `before` zeros in front, and then zeros up to `padded_size`. */
+typedef struct {
+    int64_t size, before, padded_size;
+} PaddedAxis;
+
+/* KERNEL_QUANTIZE pads floats, and turns them into words of two int16 or four int8 channels. */
 typedef struct {
     Ref from, to;
-    int64_t channels, count, from_stride, to_stride; /* `count` is the floats of one channel in a block */
-    int adjacent; /* a word takes adjacent floats of one channel instead, as in a vector or in NCHWc layout */
+    int64_t channels, from_stride, to_stride;
+    PaddedAxis rows, columns; /* the columns are counted in words */
+    /* With one of these, a word takes several floats of one channel instead. */
+    int adjacent;  /* each float goes into one word, as in a vector or in NCHWc layout; there is one unpadded row */
+    int neighbour; /* the words in a cell, if each cell gets a word that holds it and those to its right */
     Epilogue epilogue;
 } QuantizeArgs;
 
@@ -542,7 +599,11 @@ typedef enum {
     KERNEL_WINOGRAD_GRADIENT,
     KERNEL_WINOGRAD_NCHWC_FILTERS,
     KERNEL_WINOGRAD_NCHWC,
+    KERNEL_WINOGRAD_1D_FILTERS,
+    KERNEL_WINOGRAD_1D,
     KERNEL_SLIDING_WINDOW,
+    KERNEL_WINDOW_FILTERS,
+    KERNEL_COLUMN_PAIRS,
     KERNEL_ELEMENTWISE,
     KERNEL_COPY,
     KERNEL_CLEAR,
@@ -663,6 +724,13 @@ enum { RUN_OK = -1, RUN_NO_THREADS = -2 };
  * Returns RUN_OK, RUN_NO_THREADS, or the step whose check failed, counted from sample 0. */
 int64_t tn_run(const Plan *plan, Pace *pace, void *const *bases, const int64_t *order, int64_t first, int64_t last,
                int64_t batch, int setup);
+
+/* What python/buffers.c passes to tn_run. `arrays` points at the caller's arrays among the bases. */
+typedef struct {
+    const Plan *plan;
+    Pace *pace;
+    void **bases, **arrays;
+} RunContext;
 
 /* A memcpy on so many threads. Returns zero, having copied nothing, if they cannot be started. */
 int tn_copy(void *target, const void *source, int64_t bytes, int threads);

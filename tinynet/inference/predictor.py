@@ -1,6 +1,6 @@
 """`predict`: compiling a model for the input shapes at hand, caching the result and running it."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import Context
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from tinynet._util.cache import Cache, PlanCache
 from tinynet._util.checks import check_int
-from tinynet.backends.base import Data, Executable, NonFiniteError
+from tinynet.backends.base import Backend, Data, Executable, NonFiniteError
 from tinynet.inference.free_inputs import find_free_inputs
 from tinynet.inference.inference_graph import Inference
 from tinynet.inference.input_checks import check_finite, common_length
@@ -56,7 +56,11 @@ def _plan_any_size(model: Model, shapes: tuple[Shape, ...]) -> "AnySizePlan":
 class _LastCall(NamedTuple):
     """The function that repeats the latest `predict` on another array, and what must be the same for it to serve."""
 
-    key: Hashable = None
+    shape: Shape | None = None
+    dtype: np.dtype[Any] | None = None
+    batch_size: int | None = None
+    backend: Backend | None = None
+    writes: int = -1  # to the model's variables
     run: Callable[[Array], list[Array]] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -106,8 +110,9 @@ class Predictor:
         writes = variables.write_count
         try:
             if not (locks.queue and locks.being_written(variables)):
-                key, repeat = self._last_call
-                if repeat and type(x) is np.ndarray and key == (x.shape, x.dtype, batch_size, model.backend, writes):
+                shape, dtype, size, backend, last_writes, repeat = self._last_call
+                is_same_call = size == batch_size and backend is model.backend and last_writes == writes
+                if repeat and is_same_call and type(x) is np.ndarray and x.shape == shape and x.dtype is dtype:
                     outputs = repeat(x)  # The shape checks and cache look-ups would give the same result again.
                 else:
                     outputs = self._run(model, x, batch_size)
@@ -152,5 +157,5 @@ class Predictor:
             self._last_call = _LastCall()
             return executable.run(Data(arrays, count), batch_size)
         run = executable.specialize(count, batch_size)
-        self._last_call = _LastCall((x.shape, x.dtype, batch_size, backend, writes), run)
+        self._last_call = _LastCall(x.shape, x.dtype, batch_size, backend, writes, run)
         return run(x)

@@ -10,7 +10,8 @@
  * - MR and NR are compile-time constants that satisfy FITS. For any other tile, the function does nothing.
  * - There are no edge tiles. Tables repeat their last entries instead, so a tile may name an element of C twice.
  *   All loads of C come before all stores, which makes that harmless.
- * - K may be empty. The sum runs in the order of the K table, with one rounding for each multiply-add.
+ * - K may be empty. The sum runs in the order of the K table, with one rounding for each multiply-add. A tile of up to
+ *   MAX_SPLIT_TILE elements may add the entries to several sums in turn.
  * - The bfloat16 micro-kernels do two multiply-adds for each entry of K, the high halves first.
  * - C must not overlap A or B.
  * - Integer micro-kernels sum exactly in int32, from `initial_sums` or zero, and then apply the scale and the bias.
@@ -51,33 +52,47 @@ INLINE vec multiply_accumulate(MicroKernel ukernel, vec sum, vec a, vec b) {
     return mul_add(a, b, sum);
 }
 
-/* The K loop: a rank-1 update of the accumulators for each entry. The tile's shorter side is held in registers while
- * the longer side streams through one. */
+/* A rank-1 update of the accumulators. The tile's shorter side is held in registers while the longer side streams
+ * through one. */
+INLINE void update(int mr, int nr, MicroKernel ukernel, vec (*sums)[MAX_TILE], const float *const *a,
+                   const float *const *b, const KOffsets *k) {
+    const ptrdiff_t a_offset = k->a, b_offset = k->b;
+    vec held[MAX_TILE];
+#define LOAD_A(i)                                                                                                      \
+    (ukernel == UKERNEL_DOT || ukernel == UKERNEL_LANEWISE ? load(a[i] + a_offset) : splat(a[i][a_offset]))
+    if (mr < nr) {
+        UNROLL for (int i = 0; i < mr; i++) held[i] = in_register(LOAD_A(i));
+        UNROLL for (int j = 0; j < nr; j++) {
+            vec x = mr > 1 ? in_register(load(b[j] + b_offset)) : load(b[j] + b_offset);
+            UNROLL for (int i = 0; i < mr; i++) sums[i][j] = multiply_accumulate(ukernel, sums[i][j], held[i], x);
+        }
+    } else {
+        UNROLL for (int j = 0; j < nr; j++) held[j] = in_register(load(b[j] + b_offset));
+        UNROLL for (int i = 0; i < mr; i++) {
+            vec x = nr > 1 ? in_register(LOAD_A(i)) : LOAD_A(i);
+            UNROLL for (int j = 0; j < nr; j++) sums[i][j] = multiply_accumulate(ukernel, sums[i][j], x, held[j]);
+        }
+    }
+#undef LOAD_A
+}
+
+/* The K loop. A small tile would wait for its own results, so it deals the entries out to several sets of sums. */
 INLINE void accumulate(int mr, int nr, MicroKernel ukernel, Accumulators sums, const TaskShard *work,
                        const MnOffsets *m_entries, const MnOffsets *n_entries) {
+    const int sets = mr * nr <= MAX_SPLIT_TILE ? MAX_SPLIT_TILE * 2 / max_i64(mr * nr, 2) : 1;
     const float *a[MAX_TILE], *b[MAX_TILE];
     UNROLL for (int i = 0; i < mr; i++) a[i] = work->a + m_entries[i].operand;
     UNROLL for (int j = 0; j < nr; j++) b[j] = work->b + n_entries[j].operand;
-    for (const KOffsets *k = work->k_entries, *end = work->k_end; k != end; k++) {
-        const ptrdiff_t a_offset = k->a, b_offset = k->b;
-        vec held[MAX_TILE];
-#define LOAD_A(i)                                                                                                      \
-    (ukernel == UKERNEL_DOT || ukernel == UKERNEL_LANEWISE ? load(a[i] + a_offset) : splat(a[i][a_offset]))
-        if (mr < nr) {
-            UNROLL for (int i = 0; i < mr; i++) held[i] = in_register(LOAD_A(i));
-            UNROLL for (int j = 0; j < nr; j++) {
-                vec x = mr > 1 ? in_register(load(b[j] + b_offset)) : load(b[j] + b_offset);
-                UNROLL for (int i = 0; i < mr; i++) sums[i][j] = multiply_accumulate(ukernel, sums[i][j], held[i], x);
-            }
-        } else {
-            UNROLL for (int j = 0; j < nr; j++) held[j] = in_register(load(b[j] + b_offset));
-            UNROLL for (int i = 0; i < mr; i++) {
-                vec x = nr > 1 ? in_register(LOAD_A(i)) : LOAD_A(i);
-                UNROLL for (int j = 0; j < nr; j++) sums[i][j] = multiply_accumulate(ukernel, sums[i][j], x, held[j]);
-            }
-        }
-#undef LOAD_A
+    const KOffsets *k = work->k_entries, *const end = work->k_end;
+    if (sets > 1 && end - k >= 4 * sets) {
+        UNROLL for (int s = 1; s < sets; s++) EACH(mr, nr) sums[s * mr + i][j] = splat(0);
+        for (; end - k >= sets; k += sets)
+            UNROLL for (int s = 0; s < sets; s++) update(mr, nr, ukernel, sums + s * mr, a, b, k + s);
+        UNROLL for (int s = 1; s < sets; s++) EACH(mr, nr) sums[i][j] =
+            ukernel >= UKERNEL_INT16X2 ? (vec)((uvec)sums[i][j] + (uvec)sums[s * mr + i][j])
+                                       : sums[i][j] + sums[s * mr + i][j];
     }
+    for (; k != end; k++) update(mr, nr, ukernel, sums, a, b, k);
 }
 
 /* The address of an M index in C. The volatile load and the empty asm make the compiler work it out where it is used.
@@ -162,25 +177,26 @@ INLINE void dot_tile(int mr, int nr, const TaskShard *work, const MnOffsets *m_e
     EACH_RESULT(mr, nr, *result = results[i * nr + j])
 }
 
-/* Requantizes the accumulators, and packs `channels_per_word` consecutive M indices into each word of C. */
-INLINE void store_quantized_as(int mr, int nr, int channels_per_word, bool is_signed, Accumulators sums,
-                               const TaskShard *work, const MnOffsets *m_entries, const MnOffsets *n_entries) {
-    const Epilogue epilogue = work->args->epilogue;
-    EACH(mr / channels_per_word, nr) {
-        ivec integers[4];
-        UNROLL for (int k = 0; k < channels_per_word; k++) integers[k] =
-            requantize(sums[i * channels_per_word + k][j], &epilogue, is_signed);
-        store(result_row(work, m_entries + i * channels_per_word) + n_entries[j].result,
-              pack_word(integers, channels_per_word, is_signed));
+/* Requantizes the accumulators, and packs `per_word` consecutive M indices into each word of C. */
+INLINE void store_channel_words(int mr, int nr, int per_word, bool saturates, Accumulators sums,
+                                const Epilogue *epilogue, const TaskShard *work, const MnOffsets *m_entries,
+                                const MnOffsets *n_entries) {
+    EACH(mr / per_word, nr) {
+        vec channels[4];
+        UNROLL for (int k = 0; k < per_word; k++) channels[k] = sums[i * per_word + k][j];
+        store(result_row(work, m_entries + i * per_word) + n_entries[j].result,
+              requantize_words(channels, per_word, epilogue, saturates));
     }
 }
 
-INLINE void store_quantized(int mr, int nr, int channels_per_word, Accumulators sums, const TaskShard *work,
-                            const MnOffsets *m_entries, const MnOffsets *n_entries) {
-    if (is_signed_epilogue(&work->args->epilogue))
-        store_quantized_as(mr, nr, channels_per_word, true, sums, work, m_entries, n_entries);
-    else
-        store_quantized_as(mr, nr, channels_per_word, false, sums, work, m_entries, n_entries);
+/* Requantizes the accumulators to bytes, where each four M indices are adjacent cells of C. */
+INLINE void store_adjacent_cells(int mr, int nr, bool saturates, Accumulators sums, const Epilogue *epilogue,
+                                 const TaskShard *work, const MnOffsets *m_entries, const MnOffsets *n_entries) {
+    EACH(mr / 4, nr) {
+        const vec cells[4] = {sums[4 * i][j], sums[4 * i + 1][j], sums[4 * i + 2][j], sums[4 * i + 3][j]};
+        store(result_row(work, m_entries + 4 * i) + n_entries[j].result,
+              requantize_bytes(cells, epilogue, saturates, true));
+    }
 }
 
 /* Dequantizes a sum. The product is rounded before the addition, as on every back end, so that the next layer gets the
@@ -203,20 +219,28 @@ INLINE void integer_tile(int mr, int nr, MicroKernel ukernel, const TaskShard *w
         EACH(mr, nr) sums[i][j] = splat(0);
     }
     accumulate(mr, nr, ukernel, sums, work, m_entries, n_entries);
+    const Epilogue epilogue = work->args->epilogue;
+#define FOR_BYTES(store, ...)                                                                                          \
+    (saturates_at_zero(&epilogue) ? store(__VA_ARGS__, true, sums, &epilogue, work, m_entries, n_entries)              \
+                                  : store(__VA_ARGS__, false, sums, &epilogue, work, m_entries, n_entries))
     if (ukernel == UKERNEL_INT8X4_SWAPPED || (ukernel == UKERNEL_INT16X2 && work->channels_in_n)) {
         EACH(mr, nr) sums[i][j] = rescale(sums[i][j], PER_CHANNEL(work->scale, true), PER_CHANNEL(work->bias, true));
-        const Epilogue epilogue = work->args->epilogue;
-#define STORE_NARROWED(count, is_signed)                                                                               \
-    EACH_RESULT(mr, nr, store_narrowed(result, requantize(sums[i][j], &epilogue, is_signed), count))
-        FOR_QUANTIZATION(epilogue, STORE_NARROWED)
+        if (mr % 4 == 0 && work->args->adjacent_cells) return FOR_BYTES(store_adjacent_cells, mr, nr);
+#define STORE_NARROWED(per_word)                                                                                       \
+    if (epilogue.channels_per_word == per_word) {                                                                      \
+        EACH_RESULT(mr, nr, store_narrowed(result, requantize(sums[i][j], &epilogue), per_word))                       \
+        return;                                                                                                        \
+    }
+        STORE_NARROWED(2)
+        STORE_NARROWED(4)
 #undef STORE_NARROWED
     } else {
         EACH(mr, nr) sums[i][j] = rescale(sums[i][j], PER_CHANNEL(work->scale, false), PER_CHANNEL(work->bias, false));
-        if (mr % 2 == 0 && work->args->epilogue.channels_per_word == 2)
-            return store_quantized(mr, nr, 2, sums, work, m_entries, n_entries);
-        if (mr % 4 == 0 && work->args->epilogue.channels_per_word == 4)
-            return store_quantized(mr, nr, 4, sums, work, m_entries, n_entries);
+        if (mr % 2 == 0 && epilogue.channels_per_word == 2)
+            return store_channel_words(mr, nr, 2, false, sums, &epilogue, work, m_entries, n_entries);
+        if (mr % 4 == 0 && epilogue.channels_per_word == 4) return FOR_BYTES(store_channel_words, mr, nr, 4);
     }
+#undef FOR_BYTES
     store_tile(mr, nr, sums, work, m_entries, n_entries);
 }
 

@@ -12,8 +12,10 @@
 #include "kernels/igemm.h"
 #include "kernels/packed_gemm.h"
 #include "kernels/sliding_window.h"
+#include "kernels/column_pairs.h"
 #include "kernels/winograd.h"
 #include "kernels/winograd_nchwc.h"
+#include "kernels/winograd_1d.h"
 #include "kernels/recurrence.h"
 #include "kernels/attention.h"
 #include "kernels/layer_norm.h"
@@ -98,7 +100,11 @@ const Isa ISA = {
             [KERNEL_WINOGRAD_GRADIENT] = winograd_gradient_kernel,
             [KERNEL_WINOGRAD_NCHWC_FILTERS] = winograd_nchwc_filters_kernel,
             [KERNEL_WINOGRAD_NCHWC] = winograd_nchwc_kernel,
+            [KERNEL_WINOGRAD_1D_FILTERS] = winograd_1d_filters_kernel,
+            [KERNEL_WINOGRAD_1D] = winograd_1d_kernel,
             [KERNEL_SLIDING_WINDOW] = sliding_window_kernel,
+            [KERNEL_WINDOW_FILTERS] = window_filters_kernel,
+            [KERNEL_COLUMN_PAIRS] = column_pairs_kernel,
             [KERNEL_ELEMENTWISE] = elementwise_kernel,
             [KERNEL_COPY] = copy_kernel,
             [KERNEL_CLEAR] = clear_kernel,

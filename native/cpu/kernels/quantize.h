@@ -3,90 +3,171 @@
 
 #include "kernels/copy.h"
 
-/* Scales, clamps and rounds to the nearest integer, ties away from zero. For `is_signed`, see below. */
-INLINE ivec requantize(vec x, const Epilogue *epilogue, bool is_signed) {
+/* Scales, clamps and rounds to the nearest integer, ties away from zero. Only the low 16 bits of each result count.
+ * Setting a float's last bit moves a tie away from zero and changes no other result. Adding 1.5 * 2^23 then rounds. */
+INLINE ivec requantize(vec x, const Epilogue *epilogue) {
     x = vec_min(splat(epilogue->high), vec_max(splat(epilogue->low), x * epilogue->inverse_scale));
-    const vec half = splat(0.49999997f); /* adding 0.5 would round the float just below 0.5 up to 1 */
-    if (!is_signed) return __builtin_convertvector(x + half, ivec);
-    return __builtin_convertvector(x + (vec)(((ivec)x & INT32_MIN) | (ivec)half), ivec) + epilogue->zero;
+    return (ivec)((vec)((ivec)x | 1) + (0x1.8p23f + (float)epilogue->zero));
 }
 
-INLINE bool is_signed_epilogue(const Epilogue *epilogue) { return epilogue->low < 0 || epilogue->zero; }
+/* Whether the lower bound is that to which narrowing saturates anyway. */
+INLINE bool saturates_at_zero(const Epilogue *epilogue) { return epilogue->low == 0 && !epilogue->zero; }
 
-/* If an epilogue quantizes, this runs STORE(channels per word, is_signed) with constants, and returns. */
+/* Requantizes four vectors to bytes, as `narrow_in_order` or else as `narrow_to_words` lays them out. */
+INLINE vec requantize_bytes(const vec *x, const Epilogue *epilogue, bool saturates, bool in_order) {
+    const vec half = splat(0.49999997f); /* adding 0.5 would round the float just below 0.5 up to 1 */
+    ivec bytes[4];
+    UNROLL for (int k = 0; k < 4; k++) bytes[k] =
+        saturates ? __builtin_convertvector(vec_min(splat(epilogue->high), x[k] * epilogue->inverse_scale) + half, ivec)
+                  : requantize(x[k], epilogue) & 0xFF;
+    return in_order ? narrow_in_order(bytes) : narrow_to_words(bytes);
+}
+
+/* Requantizes `count` vectors into one of words, with the first in the lowest bits. */
+INLINE vec requantize_words(const vec *x, int count, const Epilogue *epilogue, bool saturates) {
+    if (count == 4) return requantize_bytes(x, epilogue, saturates, false);
+    return (vec)(((uvec)requantize(x[0], epilogue) & 0xFFFF) | (uvec)requantize(x[1], epilogue) << 16);
+}
+
+/* Requantizes four vectors into adjacent words, and stores those of the first `count`. */
+INLINE void store_requantized(float *to, const vec *x, int64_t count, int per_word, const Epilogue *epilogue,
+                              bool saturates) {
+    if (per_word == 4) return store_upto(to, requantize_bytes(x, epilogue, saturates, true), count * (LANES / 4));
+    UNROLL for (int k = 0; k < 4; k++) if (k < count)
+        store_narrowed(to + k * (LANES / 2), requantize(x[k], epilogue), 2);
+}
+
+/* If an epilogue quantizes, this runs STORE(channels per word, saturates) with constants, and returns. */
 #define FOR_QUANTIZATION(epilogue, STORE)                                                                              \
     if ((epilogue).channels_per_word) {                                                                                \
         if ((epilogue).channels_per_word == 2) {                                                                       \
-            STORE(2, true)                                                                                             \
-        } else if (is_signed_epilogue(&(epilogue))) {                                                                  \
-            STORE(4, true)                                                                                             \
+            STORE(2, false);                                                                                           \
+        } else if (saturates_at_zero(&(epilogue))) {                                                                   \
+            STORE(4, true);                                                                                            \
         } else {                                                                                                       \
-            STORE(4, false)                                                                                            \
+            STORE(4, false);                                                                                           \
         }                                                                                                              \
         return;                                                                                                        \
     }
 
-/* Packs `count` integers into each 32-bit lane, the first in the lowest bits. */
-INLINE vec pack_word(const ivec *integers, int count, bool is_signed) {
-    const int bits = 32 / count;
-    const uint32_t mask = is_signed ? (1u << bits) - 1 : UINT32_MAX;
-    uvec word = (uvec)integers[count - 1] << (32 - bits);
-    UNROLL for (int k = 0; k < count - 1; k++) word |= ((uvec)integers[k] & mask) << (k * bits);
-    return (vec)word;
-}
-
 /* Quantizes `count` adjacent floats, padded with zeros to whole vectors.
  * Returns zeros, or a NaN in some lane if a value is not finite. */
-INLINE vec quantize_run(float *to, const float *from, int64_t count, int channels_per_word, const Epilogue *epilogue) {
-    ivec nonfinite = {0};
-    for (; count > 0; count -= LANES, from += LANES, to += LANES / channels_per_word) {
-        const vec x = load_upto(from, count);
-        nonfinite |= (ivec)(x - x);
-        store_narrowed(to, requantize(x, epilogue, true), channels_per_word);
+INLINE vec quantize_run(float *to, const float *from, int64_t count, int per_word, const Epilogue *epilogue,
+                        bool saturates) {
+    vec nonfinite = splat(0), x[4];
+    for (; count >= 4 * LANES; count -= 4 * LANES, from += 4 * LANES, to += 4 * LANES / per_word) {
+        UNROLL for (int k = 0; k < 4; k++) x[k] = load(from + k * LANES),
+                                           nonfinite = mul_add(x[k], splat(0), nonfinite);
+        store_requantized(to, x, 4, per_word, epilogue, saturates);
     }
-    return (vec)nonfinite;
+    for (; count > 0; count -= LANES, from += LANES, to += LANES / per_word) {
+        x[0] = load_upto(from, count), nonfinite = mul_add(x[0], splat(0), nonfinite);
+        store_narrowed(to, requantize(x[0], epilogue), per_word);
+    }
+    return nonfinite;
 }
 
-INLINE void quantize_words(const QuantizeArgs *args, const Context *context, int channels_per_word) {
+INLINE void quantize_adjacent(const QuantizeArgs *args, const Context *context, int per_word, bool saturates) {
     const float *from = address_of(&args->from, context);
     float *to = address_of(&args->to, context);
     const Epilogue epilogue = args->epilogue;
-    ivec integers[4];
-    if (args->adjacent) {
-        const Range shard = shard_words(args->count, LANES * channels_per_word, context);
-        for (int64_t c = 0; c < args->channels; c++)
-            quantize_run(to + c * args->to_stride + shard.start / channels_per_word,
-                         from + c * args->from_stride + shard.start, shard.stop - shard.start, channels_per_word,
-                         &epilogue);
-        return;
-    }
-    const int64_t words = ceil_div(args->channels, channels_per_word);
-    const Range shard = shard_range(words, context->shard, context->shards);
-    for (int64_t w = shard.start; w < shard.stop; w++) {
-        for (int64_t i = 0; i < args->count; i += LANES) {
-            UNROLL for (int k = 0; k < channels_per_word;
-                        k++) { /* the last channel pads its word; the weights there are zero */
-                const float *channel =
-                    from + min_i64(w * channels_per_word + k, args->channels - 1) * args->from_stride;
-                integers[k] = requantize(load_upto(channel + i, args->count - i), &epilogue, true);
+    const Range shard = shard_words(args->columns.size, LANES * per_word, context);
+    for (int64_t c = 0; c < args->channels; c++)
+        quantize_run(to + c * args->to_stride + shard.start / per_word, from + c * args->from_stride + shard.start,
+                     shard.stop - shard.start, per_word, &epilogue, saturates);
+}
+
+/* The bits of the lanes that lie inside a run of `size` floats, in the vector at its position `i`. */
+INLINE uint32_t lanes_inside(int64_t i, int64_t size) {
+    const int64_t start = max_i64(0, min_i64(-i, LANES)), stop = max_i64(start, min_i64(size - i, LANES));
+    return (1u << stop) - (1u << start);
+}
+
+/* Fills `rows` rows of words from those of their channels. Each channel is read `shift` floats further right. */
+INLINE void quantize_rows(float *to, const float *const *channels, int64_t rows, PaddedAxis x, int shift, int per_word,
+                          const Epilogue *epilogue, bool saturates) {
+    for (int64_t i = 0; i < x.padded_size; i += LANES) {
+        const int64_t first = i - x.before;
+        vec values[4];
+        if (first >= 0 && first + (per_word - 1) * shift + LANES <= x.size) {
+            for (int64_t row = 0; row < rows; row++) {
+                UNROLL for (int k = 0; k < per_word; k++) values[k] =
+                    load(channels[k] + row * x.size + first + k * shift);
+                store(to + row * x.padded_size + i, requantize_words(values, per_word, epilogue, saturates));
             }
-            store_upto(to + w * args->to_stride + i, pack_word(integers, channels_per_word, true), args->count - i);
+            continue;
+        }
+        uint32_t lanes[4];
+        UNROLL for (int k = 0; k < per_word; k++) lanes[k] = lanes_inside(first + k * shift, x.size);
+        for (int64_t row = 0; row < rows; row++) {
+            UNROLL for (int k = 0; k < per_word; k++) values[k] =
+                load_lanes(channels[k] + row * x.size + first + k * shift, lanes[k]);
+            store_upto(to + row * x.padded_size + i, requantize_words(values, per_word, epilogue, saturates),
+                       x.padded_size - i);
+        }
+    }
+}
+
+/* The same for one row of one channel, in cells of whole vectors. Each is quantized once, and then shifted from word to
+ * word. */
+INLINE void quantize_neighbours(float *to, const float *row, PaddedAxis x, int64_t cell, int per_word,
+                                const Epilogue *epilogue) {
+    const int bits = 32 / per_word;
+    for (int64_t lane = 0; lane < cell; lane += LANES) {
+        uvec word = {0};
+        for (int64_t i = x.padded_size + (per_word - 2) * cell + lane; i >= 0; i -= cell) {
+            const bool inside = i >= x.before && i < x.before + x.size;
+            const uvec integers = (uvec)requantize(inside ? load(row + i - x.before) : splat(0), epilogue);
+            word = word << bits | (integers & ((1u << bits) - 1));
+            if (i < x.padded_size) store(to + i, (vec)word);
+        }
+    }
+}
+
+INLINE void quantize_planes(const QuantizeArgs *args, const Context *context, int per_word, bool saturates) {
+    const float *from = address_of(&args->from, context);
+    float *to = address_of(&args->to, context);
+    const Epilogue epilogue = args->epilogue;
+    const PaddedAxis y = args->rows;
+    enum { STRIP_WORDS = 1024 }; /* so much of each channel stays in L1 while its columns are walked */
+    const int64_t strip_rows = args->neighbour >= LANES ? 1 : ceil_div(STRIP_WORDS, args->columns.padded_size);
+    const Range shard =
+        shard_range(ceil_div(args->channels, per_word) * y.padded_size, context->shard, context->shards);
+    for (int64_t w = shard.start / y.padded_size; w * y.padded_size < shard.stop; w++) {
+        const int64_t stop = min_i64(shard.stop - w * y.padded_size, y.padded_size);
+        for (int64_t row = max_i64(shard.start - w * y.padded_size, 0), end; row < stop; row = end) {
+            const bool above = row < y.before, below = row >= y.before + y.size;
+            end = min_i64(min_i64(row + strip_rows, stop), above ? y.before : below ? stop : y.before + y.size);
+            PaddedAxis x = args->columns;
+            const float *channels[4]; /* the last channel pads its word; the weights there are zero */
+            UNROLL for (int k = 0; k < per_word; k++) channels[k] =
+                from + min_i64(w * per_word + k, args->channels - 1) * args->from_stride + (row - y.before) * x.size;
+            x.size = above || below ? 0 : x.size;
+            float *words = to + w * args->to_stride + row * x.padded_size;
+            if (args->neighbour >= LANES)
+                quantize_neighbours(words, channels[0], x, args->neighbour, per_word, &epilogue);
+            else
+                quantize_rows(words, channels, end - row, x, args->neighbour, per_word, &epilogue, saturates);
         }
     }
 }
 
 /* Quantizes as the epilogue says.
  * Requires: channels_per_word is 2 or 4, and the two buffers do not overlap.
- * Shards divide the packed channels or, with `adjacent`, the words of each. */
+ * Shards divide the rows of the packed channels or, with `adjacent`, the words of each. */
 static void quantize_kernel(const void *arguments, const Context *context) {
     const QuantizeArgs *args = arguments;
-    if (args->epilogue.channels_per_word == 2)
-        quantize_words(args, context, 2);
-    else
-        quantize_words(args, context, 4);
+#define QUANTIZE(per_word, saturates)                                                                                  \
+    if (args->adjacent)                                                                                                \
+        quantize_adjacent(args, context, per_word, saturates);                                                         \
+    else                                                                                                               \
+        quantize_planes(args, context, per_word, saturates)
+    FOR_QUANTIZATION(args->epilogue, QUANTIZE)
+#undef QUANTIZE
 }
 
-INLINE void quantize_samples(const QuantizeInputArgs *args, const Context *context, int channels_per_word) {
+INLINE void quantize_samples(const QuantizeInputArgs *args, const Context *context, int channels_per_word,
+                             bool saturates) {
     enum { CHUNK = 256, PITCH = CHUNK + LANES }; /* so many words of each sample wait in L1 to be transposed */
     const Epilogue epilogue = args->epilogue;
     const Range shard = shard_words(ceil_div(args->count, channels_per_word), LANES, context);
@@ -100,7 +181,8 @@ INLINE void quantize_samples(const QuantizeInputArgs *args, const Context *conte
             for (int n = 0; n < LANES; n++) {
                 const int64_t sample = context->row + min_i64(lane + n, context->valid_lanes - 1);
                 const float *row = array + args->count * (context->order ? context->order[sample] : sample);
-                nonfinite += quantize_run(waiting + n * PITCH, row + done, count, channels_per_word, &epilogue);
+                nonfinite +=
+                    quantize_run(waiting + n * PITCH, row + done, count, channels_per_word, &epilogue, saturates);
             }
             transpose_matrix(to + w * context->lanes + lane, context->lanes, waiting, PITCH, LANES, words);
         }
@@ -111,8 +193,7 @@ INLINE void quantize_samples(const QuantizeInputArgs *args, const Context *conte
  * the last one. Requires: blocks of several samples. Shards divide the words of a sample. */
 static void quantize_input_kernel(const void *arguments, const Context *context) {
     const QuantizeInputArgs *args = arguments;
-    if (args->epilogue.channels_per_word == 2)
-        quantize_samples(args, context, 2);
-    else
-        quantize_samples(args, context, 4);
+#define QUANTIZE(per_word, saturates) quantize_samples(args, context, per_word, saturates)
+    FOR_QUANTIZATION(args->epilogue, QUANTIZE)
+#undef QUANTIZE
 }

@@ -8,14 +8,21 @@
  * the coefficients of the polynomial whose roots are the other points.
  *
  * The points are the first n - 1 of (0, a, -a, b, -b), and infinity. With a = 3/4 and b = 3/2 the rounding error of
- * F(4 x 4, 3 x 3) is a quarter of that with the usual 1 and 2, and the entries of A and B are still exact.
+ * F(4 x 4, 3 x 3) is a quarter of that with the usual 1 and 2, and the entries of A and B are still exact. Eight
+ * points, which only one-dimensional tiles have, are 0, 1, 1/2 and 2 with both signs, and infinity.
  * The sizes are compile-time constants wherever these functions are used. */
 #pragma once
 
 enum { MAX_POINTS = 6, MAX_OUTPUTS = 4, MAX_TAPS = 5 }; /* the largest n, m and r */
 
 INLINE float interpolation_point(int n, int index) {
-    const float magnitude = index == 0 ? 0 : n == 4 ? 1 : index < 3 ? 0.75f : 1.5f;
+    const float magnitude = index == 0  ? 0
+                            : n == 8    ? (index < 3   ? 1
+                                           : index < 5 ? 0.5f
+                                                       : 2)
+                            : n == 4    ? 1
+                            : index < 3 ? 0.75f
+                                        : 1.5f;
     return index % 2 ? magnitude : -magnitude;
 }
 
@@ -24,8 +31,23 @@ INLINE vec add_scaled(vec sum, float factor, vec x) {
     return factor == 1 ? sum + x : factor == -1 ? sum - x : mul_add(splat(factor), x, sum);
 }
 
+/* v = B' d on eight points. The row of a point p is (x + p) x times the factors x^2 - q^2 of the two other pairs. */
+INLINE void transform_data_of_8(const vec *d, vec *v) {
+    UNROLL for (int i = 1; i < 7; i += 2) {
+        const float p = interpolation_point(8, i), q = interpolation_point(8, (i + 2) % 6),
+                    s = interpolation_point(8, (i + 4) % 6);
+#define OTHER_PAIRS(first) add_scaled(add_scaled(d[first + 4], -(q * q + s * s), d[first + 2]), q * q * s * s, d[first])
+        const vec even = OTHER_PAIRS(2), odd = OTHER_PAIRS(1);
+        v[i] = add_scaled(even, p, odd);
+        v[i + 1] = add_scaled(even, -p, odd);
+        if (i == 1) v[0] = add_scaled(even, -p * p, OTHER_PAIRS(0)), v[7] = add_scaled(OTHER_PAIRS(3), -p * p, odd);
+#undef OTHER_PAIRS
+    }
+}
+
 /* v = B' d */
 INLINE void transform_data(int n, const vec *d, vec *v) {
+    if (n == 8) return transform_data_of_8(d, v);
     const float a = interpolation_point(n, 1), b = interpolation_point(n, 3);
     const vec odd_a = add_scaled(d[3], -a * a, d[1]);
     vec even, odd; /* the rows of a and -a are even + a * odd and even - a * odd */
@@ -50,13 +72,16 @@ INLINE void transform_data(int n, const vec *d, vec *v) {
     v[2] = add_scaled(even, -a, odd);
 }
 
-/* v = A c: the values of the polynomial with `count` coefficients c, from 2 to 5. */
+/* v = A c: the values of the polynomial with `count` coefficients c, from 2 on. */
 INLINE void evaluate(int n, int count, const vec *c, vec *v) {
     v[0] = c[0];
     UNROLL for (int i = 1; i < n - 1; i += 2) {
         const float p = interpolation_point(n, i);
-        const vec even = count > 2 ? add_scaled(c[0], p * p, count > 4 ? add_scaled(c[2], p * p, c[4]) : c[2]) : c[0];
-        const vec odd = count > 3 ? add_scaled(c[1], p * p, c[3]) : c[1];
+        vec even = c[(count - 1) / 2 * 2], odd = c[count / 2 * 2 - 1];
+        UNROLL for (int k = count - 3; k >= 0; k--) {
+            vec *sum = k % 2 ? &odd : &even;
+            *sum = add_scaled(c[k], p * p, *sum);
+        }
         v[i] = add_scaled(even, p, odd);
         if (i + 1 < n - 1) v[i + 1] = add_scaled(even, -p, odd);
     }

@@ -12,6 +12,7 @@ BEGIN_TARGET("avx2,fma")
 #define INT8X4_SUPPORT INT8X4_EMULATED
 #define OWN_TRANSPOSE
 #include "simd/vector.h"
+#include "simd/x86_bytes.h"
 
 INLINE vec splat(float x) { return _mm256_set1_ps(x); }
 INLINE vec mul_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
@@ -59,9 +60,14 @@ INLINE void unzip(vec a, vec b, vec *even, vec *odd) {
     *odd = _mm256_shuffle_ps(a, b, 0xDD);
 }
 
-INLINE vec load_repeated(const float *p, int count) {
-    const __m128 words = count == 4 ? (__m128)_mm_loadl_epi64((const __m128i *)p) : _mm_loadu_ps(p);
-    return _mm256_permutevar8x32_ps(_mm256_castps128_ps256(words), (__m256i)(lane_numbers() / count));
+INLINE vec permute(vec x, ivec lanes) { return _mm256_permutevar8x32_ps(x, (__m256i)lanes); }
+INLINE vec shuffle_quads(vec x, __m128i bytes) {
+    return (vec)_mm256_shuffle_epi8((__m256i)x, _mm256_broadcastsi128_si256(bytes));
+}
+
+INLINE vec pack_quads(const ivec *x) {
+    return (vec)_mm256_packus_epi16(_mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]),
+                                    _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]));
 }
 
 /* A shuffle of bytes stays within a half, so the halves are narrowed first and then joined. */

@@ -6,6 +6,7 @@
 #define OWN_LOAD_LANES
 #define OWN_TRANSPOSE
 #include "simd/vector.h"
+#include "simd/x86_bytes.h"
 
 INLINE vec splat(float x) { return _mm512_set1_ps(x); }
 INLINE vec mul_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -70,9 +71,14 @@ INLINE void unzip(vec a, vec b, vec *even, vec *odd) {
     *odd = from_pair(a, b, lane_numbers() * 2 + 1);
 }
 
-INLINE vec load_repeated(const float *p, int count) {
-    const vec words = count == 4 ? _mm512_castps128_ps512(_mm_loadu_ps(p)) : _mm512_castps256_ps512(_mm256_loadu_ps(p));
-    return _mm512_permutexvar_ps((__m512i)(lane_numbers() / count), words);
+INLINE vec permute(vec x, ivec lanes) { return _mm512_permutexvar_ps((__m512i)lanes, x); }
+INLINE vec shuffle_quads(vec x, __m128i bytes) {
+    return (vec)_mm512_shuffle_epi8((__m512i)x, _mm512_broadcast_i32x4(bytes));
+}
+
+INLINE vec pack_quads(const ivec *x) {
+    return (vec)_mm512_packus_epi16(_mm512_packs_epi32((__m512i)x[0], (__m512i)x[1]),
+                                    _mm512_packs_epi32((__m512i)x[2], (__m512i)x[3]));
 }
 
 INLINE void store_narrowed(float *p, ivec x, int count) {

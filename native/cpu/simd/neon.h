@@ -30,9 +30,18 @@ INLINE ivec dot_int16x2(ivec sums, ivec a, ivec b) {
 INLINE void zip(vec a, vec b, vec *low, vec *high) { *low = vzip1q_f32(a, b), *high = vzip2q_f32(a, b); }
 INLINE void unzip(vec a, vec b, vec *even, vec *odd) { *even = vuzp1q_f32(a, b), *odd = vuzp2q_f32(a, b); }
 
-INLINE vec load_repeated(const float *p, int count) {
-    return count == 4 ? vld1q_dup_f32(p) : vcombine_f32(vld1_dup_f32(p), vld1_dup_f32(p + 1));
+INLINE vec interleave_runs(vec x, int runs) {
+    return (vec)vqtbl1q_u8((uint8x16_t)x,
+                           runs == 4 ? (uint8x16_t){INTERLEAVE_4_RUNS} : (uint8x16_t){INTERLEAVE_2_RUNS});
 }
+
+INLINE vec narrow_in_order(const ivec *x) {
+    const int16x8_t low = vqmovn_high_s32(vqmovn_s32((int32x4_t)x[0]), (int32x4_t)x[1]);
+    const int16x8_t high = vqmovn_high_s32(vqmovn_s32((int32x4_t)x[2]), (int32x4_t)x[3]);
+    return (vec)vqmovun_high_s16(vqmovun_s16(low), high);
+}
+
+INLINE vec narrow_to_words(const ivec *x) { return interleave_runs(narrow_in_order(x), 4); }
 
 INLINE void store_narrowed(float *p, ivec x, int count) {
     const int16x4_t halves = vmovn_s32((int32x4_t)x);

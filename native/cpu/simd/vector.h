@@ -38,9 +38,17 @@ INLINE vec4 sum_lanes4(vec a, vec b, vec c, vec d);    /* the sum of each one's 
 INLINE ivec dot_int16x2(ivec sums, ivec a, ivec b);    /* adds the products of each lane's two int16 */
 INLINE void zip(vec a, vec b, vec *low, vec *high);    /* a0 b0 a1 b1 ... */
 INLINE void unzip(vec a, vec b, vec *even, vec *odd);
-/* These two touch LANES / `count` words, where `count` is 2 or 4. */
-INLINE vec load_repeated(const float *p, int count);     /* each word in `count` adjacent lanes */
-INLINE void store_narrowed(float *p, ivec x, int count); /* the low bits of `count` adjacent lanes in each word */
+/* Writes LANES / `count` words, each with the low bits of `count` adjacent lanes. `count` is 2 or 4. */
+INLINE void store_narrowed(float *p, ivec x, int count);
+/* These two saturate the lanes of four vectors to unsigned bytes. */
+INLINE vec narrow_in_order(const ivec *x); /* all those of x[0], then those of x[1], and so on */
+INLINE vec narrow_to_words(const ivec *x); /* lane i gets those of lane i, with x[0]'s lowest */
+/* `x` holds 2 runs of LANES int16, or 4 runs of LANES bytes. Lane i of the result gets element i of each run. */
+INLINE vec interleave_runs(vec x, int runs);
+
+/* The shuffles of 16 bytes that do `interleave_runs`. */
+#define INTERLEAVE_2_RUNS 0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15
+#define INTERLEAVE_4_RUNS 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15
 
 /* Interleaves `count` vectors lane by lane, or with `undo` deinterleaves them. `count` is a power of two. */
 INLINE void interleave(vec *v, int count, bool undo) {

@@ -46,7 +46,7 @@ def without_biases(net):
 
 
 @pytest.mark.parametrize("kind", ["float32", "unsigned", "signed"])
-@pytest.mark.parametrize(("width", "stride"), [(2, 2), (3, 1), (3, 2), (5, 1), (5, 2), (7, 1)])
+@pytest.mark.parametrize(("width", "stride"), [(2, 2), (3, 1), (3, 2), (4, 2), (5, 1), (5, 2), (7, 1)])
 def test_depthwise_windows_at_every_edge(width, stride, kind, cpu_backend):
     rng = random.Random(f"{width} {stride} {kind}")
     channels, seed = 4 * rng.randint(2, 9), rng.randrange(100)
@@ -65,7 +65,7 @@ def test_depthwise_windows_at_every_edge(width, stride, kind, cpu_backend):
     assert kernels_in(plan).count("sliding_window") == 1
 
 
-@pytest.mark.parametrize(("width", "stride"), [(2, 2), (3, 1), (3, 2), (5, 1), (5, 2), (7, 1)])
+@pytest.mark.parametrize(("width", "stride"), [(2, 2), (3, 1), (3, 2), (4, 2), (5, 1), (5, 2), (7, 1)])
 def test_first_layers_and_pooling_slide_their_windows(width, stride, cpu_backend):
     """The machine has slow GEMMs. The values are negative, so that padding would win a maximum."""
     pooling = tn.MaxPool2D(min(width, 3), stride=stride, padding="same")

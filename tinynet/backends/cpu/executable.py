@@ -1,11 +1,13 @@
 """Running plans. One C call does many steps, and releases the interpreter's lock meanwhile."""
 
 import functools
+import importlib.util
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from tinynet import _cpu
 from tinynet._cpu import ffi, lib
 from tinynet._util.cache import Cache, Footprint, PlanCache
 from tinynet._util.checks import check_int
@@ -33,6 +35,11 @@ _FLOATS, _ROWS = ffi.typeof("float[]"), ffi.typeof("int64_t[]")
 _FLOAT32, _empty = np.dtype(np.float32), np.empty
 _run, _pointer, _NULL, _OK = lib.tn_run, ffi.from_buffer, ffi.NULL, lib.RUN_OK
 
+# The extension's library holds a second module, which is native/cpu/python/buffers.c.
+_BUFFERS_MODULE = importlib.util.spec_from_file_location("tinynet._cpu_buffers", _cpu.__file__)
+assert _BUFFERS_MODULE
+_run_on_buffers = importlib.util.module_from_spec(_BUFFERS_MODULE).run
+
 
 class _Workspace:
     """The memory for one run of a plan. It remembers which values of the variables its setup stage has seen."""
@@ -41,6 +48,8 @@ class _Workspace:
         self.memory = aligned_zeros((plan.workspace_words,))
         self.bases = ffi.new("void *[]", [ffi.NULL, ffi.from_buffer(self.memory)] + [ffi.NULL] * array_count)
         self.pace = ffi.new("Pace *")
+        self._context = ffi.new("RunContext *", (plan.handle, self.pace, self.bases, self.bases + FIRST_ARRAY_BASE))
+        self.context_address = int(ffi.cast("uintptr_t", self._context))
         self.writes_seen = -1  # the `write_count` of the program's variables when it last looked at them
         self.versions: list[int] | None = None  # of the variables that the program only reads
         self._bound: list[object] = []
@@ -176,28 +185,28 @@ class CpuExecutable(Executable):
 
     def specialize(self, count: int, batch_size: int | None) -> Callable[[Array], list[Array]]:
         run_in_general, threads, variables = super().specialize(count, batch_size), get_threads(), self._variables
-        plan, idle, batch, _, samples_per_call, shapes = self._launch(count, batch_size, count, threads)
+        _, idle, batch, _, samples_per_call, shapes = self._launch(count, batch_size, count, threads)
         if self._updated or count > samples_per_call:
             return run_in_general
-        outputs = list(enumerate(shapes, FIRST_ARRAY_BASE + 1))
 
         def run(x: Array) -> list[Array]:
-            flags = x.flags
-            if x.dtype is not _FLOAT32 or not (flags.c_contiguous and flags.aligned) or threads != get_threads():
+            if x.dtype is not _FLOAT32 or threads != get_threads():
                 return run_in_general(x)
             try:
                 workspace = idle.pop()
             except IndexError:
                 return run_in_general(x)
             setup = workspace.writes_seen != variables.write_count and self._refresh(workspace)
-            bases, results = workspace.bases, []
-            bases[FIRST_ARRAY_BASE] = _pointer(_FLOATS, x)
-            for base, shape in outputs:
-                results.append(result := _empty(shape, _FLOAT32))
-                bases[base] = _pointer(_FLOATS, result)
-            status = _run(plan.handle, workspace.pace, bases, _NULL, 0, count, batch, setup)
+            results = []
+            for shape in shapes:  # a comprehension would take longer
+                results.append(_empty(shape, _FLOAT32))
+            status = _run_on_buffers(workspace.context_address, count, batch, setup, x, results)
             if status != _OK:
-                raise _failure(status, 0)
+                if status is not None:
+                    raise _failure(status, 0)
+                if not setup:  # or else its setup stage is still due
+                    idle.append(workspace)
+                return run_in_general(x)
             idle.append(workspace)
             return results
 

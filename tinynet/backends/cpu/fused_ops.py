@@ -1,7 +1,7 @@
 """The ops that only this back end makes: a linear op with its epilogue, and the packing of int8 channels into words."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,6 +10,9 @@ from tinynet._util.intmath import ceil_div
 from tinynet.ir.geometry import Geometry
 from tinynet.ir.tensor import Spec, Tensor, private_op
 from tinynet.ops.integer import step_range
+from tinynet.ops.movement import storage
+
+Margins: TypeAlias = tuple[tuple[int, int], ...]  # the cells before and after each spatial axis
 
 _UKERNELS = {0: lib.UKERNEL_BROADCAST, 2: lib.UKERNEL_INT16X2, 4: lib.UKERNEL_INT8X4}
 
@@ -92,9 +95,14 @@ def fused_linear(
 
 
 @private_op
-def pack_words(x: Tensor, *, epilogue: Epilogue) -> Spec:
-    """`x` quantized, with several consecutive channels in each 32-bit word. Words are typed as floats."""
-    return Spec((ceil_div(x.shape[0], epilogue.channels_per_word), *x.shape[1:]), True)
+def pack_words(x: Tensor, *, epilogue: Epilogue, padding: Margins = (), neighbours: bool = False) -> Spec:
+    """`x` quantized, with several consecutive channels in each 32-bit word. Words are typed as floats.
+
+    `padding` first adds zeros before and after each spatial axis. With `neighbours`, `x` has a single channel, and a
+    word holds its own cell and those to the right of it.
+    """
+    sizes = np.add(x.shape[1:], np.sum(padding, 1)).tolist() if padding else x.shape[1:]
+    return Spec((ceil_div(x.shape[0], epilogue.channels_per_word), *sizes), True)
 
 
 @private_op
@@ -111,6 +119,7 @@ def epilogue_of(linear: Tensor) -> Epilogue:
 
 def channels_per_word(x: Tensor) -> int:
     """The channels in each word of a tensor, which is 1 for floats."""
+    x = storage(x)
     return (epilogue_of(x).channels_per_word if x.op in (fused_linear, pack_words) else 0) or 1
 
 

@@ -75,6 +75,9 @@ class Machine:
     winograd_cycles_per_tile: float = 400  # to locate a tile vector and list its cache lines
     winograd_nchwc_cycles_per_tile: float = 100  # to locate a tile of one sample in NCHWc layout
     winograd_nchwc_far_read_cycles: float = 2  # for a vector of its filters, which no prefetch requests
+    winograd_1d_cycles_per_point: float = 2.5  # to transform along a row alone, in either direction
+    winograd_1d_cycles_per_product: float = 10  # to start a register tile at one point
+    winograd_1d_cycles_per_weight: float = 4  # to transform the filters
     winograd_repeated_transform_efficiency: float = 0.85  # of threads that each transform the whole input
 
     # Recurrent layers, layer norm and attention.
@@ -137,6 +140,7 @@ class Machine:
     chained_l2_fraction: float = 0.75  # a call whose tensors fill more of L2 than this begins a chain, if it can
     chain_shard_l2_fraction: float = 0.25  # the share of L2 that one shard of a chain may fill
     max_band_l2_multiple: float = 2  # a pointwise layer absorbs batch norm if its shortest band fills no more of L2
+    resident_l2_fraction: float = 0.125  # a layer's static weights up to this share of L2 stay in every core's cache
     min_vectors_per_row_range: int = 6
     min_bfloat16_speedup: float = 1.15  # a smaller gain is not worth the precision
     min_remainder_speedup: float = 1.04  # a smaller gain is not worth planning every kernel twice
@@ -182,6 +186,7 @@ AVX2_MACHINE = Machine(l2_bytes=512 * KIB, max_l2_bytes=512 * KIB, far_cycles_pe
 AVX512_MACHINE = Machine()
 AMD_AVX512_MACHINE = Machine(
     far_cycles_per_word=0.25,
+    wake_cycles=4000,
     barrier_cycles=300,
     halo_cycles_per_word=0.9,
     bfloat16_slowdown=1,
@@ -242,6 +247,9 @@ class PlanOptions:
     max_tile: Tile | None = None  # no register tile is larger, except that MR always covers a word of int8 channels
     # The width of the output tiles of Winograd's algorithm, 2 or 4, wherever it has such a form. 0 turns it off.
     winograd_tile: int | None = None
+    # The width of the tiles of its one-dimensional forms, wherever one has it. 0 turns them off, as any `winograd_tile`
+    # does unless this is given.
+    winograd_1d_outputs: int | None = None
     # Multiplies only the pairs of channels that a connection table names, even where all pairs would be faster.
     keeps_tables: bool = False
     # Lets depthwise and pointwise layers absorb the batch norms next to them, in blocks of several samples.

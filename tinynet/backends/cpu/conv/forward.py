@@ -13,7 +13,7 @@ taps. Channels across the lanes are left to nchwc.py and gemv.py, and Winograd's
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.cpu.buffers import CACHE_LINE_WORDS, SETUP_STAGE, Stage
-from tinynet.backends.cpu.conv import bfloat16, nchwc
+from tinynet.backends.cpu.conv import bfloat16, column_pairs, nchwc
 from tinynet.backends.cpu.conv.gemv import emit_gemv
 from tinynet.backends.cpu.conv.igemm import (
     MIN_ITEMS_PER_SHARD,
@@ -32,6 +32,7 @@ from tinynet.backends.cpu.conv.polyphase import PolyphasePlan
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.vectorization import Strategy, Vectorization
 from tinynet.backends.cpu.conv.winograd import emit_winograd
+from tinynet.backends.cpu.conv.winograd_1d import emit_winograd_1d
 from tinynet.backends.cpu.fused_ops import epilogue_of, ukernel_of
 from tinynet.backends.cpu.isa import Tile
 from tinynet.backends.cpu.layout import Layout, TensorView
@@ -196,6 +197,10 @@ def emit_linear(
         case Strategy.WINOGRAD:
             assert vectorization.winograd
             emit_winograd(builder, conv, operands, vectorization.winograd)
+        case Strategy.WINOGRAD_1D:
+            assert vectorization.winograd_1d
+            for call in vectorization.winograd_1d.calls:
+                emit_winograd_1d(builder, operands, call, stage)
         case Strategy.SAMPLES:
             _emit_gemm(builder, conv, operands, conv.sample_blocks(builder.lanes, builder.simd_width))
         case Strategy.BFLOAT16:
@@ -205,6 +210,9 @@ def emit_linear(
             emit_packed_linear(builder, conv, operands, vectorization.arithmetic, stage)
         case Strategy.PIXELS:
             _emit_across_pixels(builder, conv, operands)
+        case Strategy.COLUMN_PAIRS:
+            refs = dict(zip(("weights", "bias"), map(builder.read, [operands.weight, *operands.vectors]), strict=False))
+            column_pairs.emit_column_pairs(builder, conv, operands.x, operands.y, refs, operands.epilogue)
         case Strategy.GEMV:
             emit_gemv(builder, conv, operands)
         case Strategy.CHANNELS:

@@ -46,9 +46,10 @@ def tile_cost(machine: Machine, ukernel: int, tile: Tile) -> TileCost:
     """The model of the GEMM micro-kernels."""
     mr, nr = tile
     fmas, loads = mr * nr, mr + nr
+    sets_of_sums = 2 * lib.MAX_SPLIT_TILE // max(fmas, 2) if fmas <= lib.MAX_SPLIT_TILE else 1  # as in igemm.h
     bound = max(
         fmas / machine.fmas_per_cycle * (machine.bfloat16_slowdown if ukernel == lib.UKERNEL_BFLOAT16X2 else 1),
-        machine.fma_latency_cycles,
+        machine.fma_latency_cycles / sets_of_sums,
         (loads + 1) / machine.loads_per_cycle,  # one more load fetches the K entry
         (fmas + loads + machine.k_loop_instructions) / machine.instructions_per_cycle,
         machine.dot_load_cycles * loads if ukernel == lib.UKERNEL_DOT else 0,

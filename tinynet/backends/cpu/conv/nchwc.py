@@ -13,7 +13,7 @@ import numpy as np
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
-from tinynet.backends.cpu.buffers import Stage
+from tinynet.backends.cpu.buffers import SETUP_STAGE, Stage
 from tinynet.backends.cpu.conv import sliding_window
 from tinynet.backends.cpu.conv.igemm import (
     MIN_ITEMS_PER_SHARD,
@@ -25,19 +25,30 @@ from tinynet.backends.cpu.conv.igemm import (
     operand_fields,
     split_groups_or,
 )
-from tinynet.backends.cpu.conv.indirection import WHOLE, direct_blocks, largest_block, outer_sum, strided
+from tinynet.backends.cpu.conv.indirection import (
+    WHOLE,
+    IndirectionBlock,
+    direct_blocks,
+    largest_block,
+    outer_sum,
+    strided,
+)
 from tinynet.backends.cpu.conv.nchwc_views import allocate_nchwc, from_nchwc, splits_pixels, to_nchwc
 from tinynet.backends.cpu.conv.operands import LinearOperands
 from tinynet.backends.cpu.conv.packing import Packing
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.kernels.copy import copy_cycles
 from tinynet.backends.cpu.machine import Target
-from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
+from tinynet.backends.cpu.plan_builder import PlanBuilder
 
 # For the micro-kernel of an op's type: the channels in a word, and the micro-kernels of its GEMM and of a depthwise op.
 _WORD_CHANNELS = {lib.UKERNEL_BROADCAST: 1, lib.UKERNEL_INT16X2: 2, lib.UKERNEL_INT8X4: 4}
 _GEMM_UKERNELS = {lib.UKERNEL_INT8X4: lib.UKERNEL_INT8X4_SWAPPED}  # the activations are A here
 _DEPTHWISE_UKERNELS = _GEMM_UKERNELS | {lib.UKERNEL_BROADCAST: lib.UKERNEL_LANEWISE}
+
+_MIN_PIXELS_PER_THREAD = 12  # fewer would not fill the tiles of each thread's row range
+_BYTE_CELLS = 4  # in a vector of a quantized result
+_MAX_K_FOR_ADJACENT_CELLS = 32  # longer sums gain more from a free choice of tile than from storing whole vectors
 
 
 def _is_depthwise(conv: ConvProblem, ukernel: int) -> bool:
@@ -122,16 +133,20 @@ def emit_nchwc(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands
         if is_depthwise
         else plain_floats and _slides(builder.target, conv, operands.ukernel)
     ):
-        fields: Fields = dict(
-            zip(("weights", "bias", "scale"), map(builder.read, [packed.weight, *packed.vectors]), strict=False)
-        )
-        fields |= {"weight_stride": weight_packing.channel_block_words, "epilogue": operands.epilogue.fields()}
-        sliding_window.emit_sliding_window(builder, conv, packed.ukernel, operands.x, operands.y, fields)
+        sliding_window.emit_filter_windows(builder, conv, packed, weight_packing, weight_stage)
     else:
-        _emit_gemm(builder, conv, packed, weight_packing)
+        _emit_gemm(builder, conv, packed, weight_packing, static_weights=weight_stage == SETUP_STAGE)
 
 
-def _emit_gemm(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, weight_packing: Packing) -> None:
+def _has_adjacent_cells(block: IndirectionBlock, cell_words: int) -> bool:
+    """Whether a block's outputs come in runs that fill vectors of bytes."""
+    cells = block.positions[:, 1]
+    return not len(cells) % _BYTE_CELLS and bool((np.diff(cells.reshape(-1, _BYTE_CELLS)) == cell_words).all())
+
+
+def _emit_gemm(
+    builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, weight_packing: Packing, static_weights: bool
+) -> None:
     """The GEMM itself, on packed weights and into a packed result."""
     x, y, weight, vectors, ukernel, epilogue = operands
     width, weight_block_words = builder.simd_width, weight_packing.channel_block_words
@@ -140,13 +155,17 @@ def _emit_gemm(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands
         groups, channel_blocks, weights_per_input = channel_blocks, 1, conv.groups
     blocks = direct_blocks(conv.y, conv.x, x.lanes, y.lanes, np.zeros((1, 2), np.int64))
     main = largest_block(blocks)
-    m, n = len(main.positions), channel_blocks * len(main.phases)
+    m, n, k = len(main.positions), channel_blocks * len(main.phases), conv.inputs * len(main.taps)
 
-    by_rows = splits_pixels(builder, weights_per_input, x.cells) and m >= builder.group_size
+    is_small = conv.groups * conv.weights_per_group <= builder.machine.l2_words * builder.machine.resident_l2_fraction
+    resident = static_weights and is_small and m >= _MIN_PIXELS_PER_THREAD * builder.group_size
+    by_rows = splits_pixels(builder, weights_per_input, x.cells, resident) and m >= builder.group_size
     by_pixels = by_rows or (n * groups < builder.group_size and m >= MIN_ITEMS_PER_SHARD * builder.group_size)
     split = lib.SPLIT_M if by_pixels else split_groups_or(builder, groups, lib.SPLIT_N)
-    call = GemmCall(builder, ukernel, split, "channels")
-    tile = call.choose_tile(m, n, conv.inputs * len(main.taps)).tile
+    is_short = epilogue.channels_per_word == _BYTE_CELLS and k <= _MAX_K_FOR_ADJACENT_CELLS
+    adjacent = is_short and all(_has_adjacent_cells(block, y.lanes) for block in blocks)
+    call = GemmCall(builder, ukernel, split, "channels", _BYTE_CELLS if adjacent else 1)
+    tile = call.choose_tile(m, n, k).tile
     depth = conv.inputs
     if m > MIN_TILES_FOR_PASSES * tile.mr and ukernel == lib.UKERNEL_BROADCAST:
         fitting = channels_per_pass(builder.machine.l1_panel_words, conv.inputs, len(main.taps) * tile.nr * width)
@@ -173,6 +192,7 @@ def _emit_gemm(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands
         "pass_depth": depth,
         "a_pass": depth // x.lanes * x.stride,
         "b_pass": depth * filter_words,
+        "adjacent_cells": adjacent,
     }
     fields |= bias_fields(builder, vectors, channel_blocks * width) | epilogue.igemm_fields()
     call.emit(fields, groups, passes=conv.inputs / depth, min_shards=builder.group_size if by_rows else 1)

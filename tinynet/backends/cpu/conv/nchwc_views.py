@@ -41,9 +41,10 @@ def from_nchwc(builder: PlanBuilder, packed: TensorView, plain: TensorView, grou
     _packing(plain, packed.lanes, groups).unpack(builder, packed.start, plain.start, builder.stage)
 
 
-def splits_pixels(builder: PlanBuilder, weights_per_input: int, cells: int) -> bool:
+def splits_pixels(builder: PlanBuilder, weights_per_input: int, cells: int, resident: bool = False) -> bool:
     """Whether threads keep to row ranges, which they do unless each would read more in weights than it saves on inputs.
 
+    Weights that are `resident` in each core's cache cost nothing to share.
     All threads then take part however little work there is, or else their rows would move to another core and back.
     """
-    return builder.splits_rows(cells * builder.simd_width) and weights_per_input < cells
+    return builder.splits_rows(cells * builder.simd_width) and (resident or weights_per_input < cells)

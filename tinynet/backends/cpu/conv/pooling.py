@@ -4,7 +4,7 @@ import math
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div
-from tinynet.backends.cpu.conv import sliding_window
+from tinynet.backends.cpu.conv import column_pairs, sliding_window
 from tinynet.backends.cpu.conv.igemm import GemmCall, best_tile
 from tinynet.backends.cpu.conv.indirection import IndirectionBlock
 from tinynet.backends.cpu.conv.polyphase import PolyphasePlan
@@ -25,6 +25,8 @@ POOLING_UKERNELS = {
 
 def pixel_pooling_cycles(target: Target, node: Tensor, conv: ConvProblem) -> float:
     """The estimated time of `emit_pooling` on a block of one sample."""
+    if node.op is window_max and column_pairs.applies(conv):
+        return column_pairs.estimate(target, conv)
     polyphase, taps = PolyphasePlan(conv, target.simd_width), ceil_div(conv.taps, conv.phases)
     windows = best_tile(target, conv.phases, polyphase.vectors, taps, POOLING_UKERNELS[node.op])
     return conv.groups * windows.cycles + polyphase.copy_cycles(target)
@@ -37,6 +39,9 @@ def emit_pooling(layout: Layout, node: Tensor, conv: ConvProblem) -> None:
     taps = layout.view(node.inputs[1]) if len(node.inputs) > 1 else None
     if builder.lanes > 1:
         _emit_call(builder, conv, ukernel, conv.sample_blocks(builder.lanes, builder.simd_width), x, taps, y)
+        return
+    if node.op is window_max and column_pairs.applies(conv):
+        column_pairs.emit_column_pairs(builder, conv, x, y, {"pools": True})
         return
     polyphase = PolyphasePlan(conv, builder.simd_width)
     x = polyphase.input.split(builder, x, fill=-math.inf if taps is None else 0.0)  # padding never wins a maximum

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tinynet._cpu import lib
 from tinynet.backends.cpu.buffers import BufferRef, Stage
-from tinynet.backends.cpu.fused_ops import Epilogue, epilogue_of
+from tinynet.backends.cpu.fused_ops import epilogue_of
 from tinynet.backends.cpu.layout import Layout, TensorView, merge_loops
 from tinynet.backends.cpu.machine import WORD_BYTES, Machine
 from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
@@ -128,18 +128,24 @@ def emit_unpack_output(layout: Layout, y: Tensor, base: int) -> None:
     builder.call(lib.KERNEL_COPY, fields, 1)
 
 
-def emit_quantize(builder: PlanBuilder, x: TensorView, y: TensorView, epilogue: Epilogue, nchwc: bool = False) -> None:
-    """Quantize the floats `x` into the words `y`. With `nchwc`, both have that layout."""
-    is_vector = x.stride == 1
+def emit_quantize(builder: PlanBuilder, node: Tensor, x: TensorView, y: TensorView, nchwc: bool = False) -> None:
+    """Compute a `pack_words` node from the floats `x` into the words `y`. With `nchwc`, both have that layout."""
+    is_vector = x.stride == 1 and node.size == node.shape[0] and not node.attrs["neighbours"]
+    rows, columns = (1, 0, 1), (x.channels, 0, x.channels) if is_vector else (x.cells, 0, x.cells)
+    if padding := node.attrs["padding"]:
+        sizes = zip(node.inputs[0].shape[1:], padding, node.shape[1:], strict=True)
+        rows, columns = [rows, *((size, before, padded) for size, (before, _), padded in sizes)][-2:]
     fields = {
         "from": builder.read(x.start),
         "to": builder.write(y.start),
         "channels": 1 if is_vector else x.channels,
-        "count": x.channels if is_vector else x.cells * x.lanes,
         "from_stride": x.stride,
         "to_stride": y.stride,
+        "rows": rows,
+        "columns": [cells * x.lanes for cells in columns],
         "adjacent": is_vector or nchwc,
-        "epilogue": epilogue.fields(),
+        "neighbour": x.lanes if node.attrs["neighbours"] else 0,
+        "epilogue": epilogue_of(node).fields(),
     }
     builder.call(lib.KERNEL_QUANTIZE, fields, _copy_shards(builder, x.words))
 

@@ -12,7 +12,7 @@ import functools
 import math
 from collections.abc import Iterable
 
-from tinynet.backends.cpu.conv import bfloat16, forward, gemv, nchwc
+from tinynet.backends.cpu.conv import bfloat16, column_pairs, forward, gemv, nchwc
 from tinynet.backends.cpu.conv.matrix_product import product_cycles
 from tinynet.backends.cpu.conv.packed_gemm import plan_linear
 from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS, pixel_pooling_cycles
@@ -27,6 +27,7 @@ from tinynet.backends.cpu.conv.recurrence import (
 from tinynet.backends.cpu.conv.separable import SeparablePass
 from tinynet.backends.cpu.conv.vectorization import Strategy, Vectorization
 from tinynet.backends.cpu.conv.weight_gradient import choose_vectorization
+from tinynet.backends.cpu.conv.winograd_1d import plan_winograd_1d
 from tinynet.backends.cpu.conv.winograd_plan import FilterTransform, plan_convolution
 from tinynet.backends.cpu.fused_ops import fused_linear, fused_result, is_integer_linear, ukernel_of
 from tinynet.backends.cpu.kernels.attention import (
@@ -207,6 +208,11 @@ class ProgramAnalysis:
                 plan = plan if budget >= 0 else plan_convolution(target, conv, lanes, cycles, False)
             if plan:
                 chosen[node] = Vectorization(Strategy.WINOGRAD, plan.cycles, winograd=plan)
+            rival = plan.cycles if plan else cycles * conv.y.inside_fraction() * conv.x.inside_fraction()
+            along_rows = plan_winograd_1d(target, conv, lanes, rival, self.has_static_weights(node))
+            if along_rows and along_rows.filter_words <= budget:
+                budget -= along_rows.filter_words
+                chosen[node] = Vectorization(Strategy.WINOGRAD_1D, along_rows.cycles, winograd_1d=along_rows)
         return chosen
 
     def _plain_vectorization(self, linear: Tensor, lanes: int) -> Vectorization:
@@ -232,6 +238,8 @@ class ProgramAnalysis:
             ukernel, static = ukernel_of(node), self.has_static_weights(node)
             if conv.connections is not None:
                 chosen[node] = Vectorization(Strategy.PIXELS, forward.estimate(target, conv, 1))
+            elif not is_integer_linear(node) and column_pairs.applies(conv):
+                chosen[node] = Vectorization(Strategy.COLUMN_PAIRS, column_pairs.estimate(target, conv))
             elif gemv.applies(conv, ukernel, target.simd_width, static):
                 chosen[node] = Vectorization(Strategy.GEMV, gemv.estimate(target, conv))
             else:

@@ -175,7 +175,7 @@ class Emitter:
         elif kernel.op in MOVES:
             emit_move(layout, kernel)
         elif kernel.op is pack_words:
-            emit_quantize(builder, layout.view(kernel.inputs[0]), layout.view(kernel), **kernel.attrs)
+            emit_quantize(builder, kernel, layout.view(kernel.inputs[0]), layout.view(kernel))
         elif kernel.op in MOMENTS:
             wanted = analysis.moments[kernel.inputs[0]]
             if kernel is wanted[0]:  # one call computes both the mean and the variance

@@ -13,11 +13,13 @@ starts from minus the shift times the sum of its weights. That holds only where 
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from tinynet._cpu import lib
+from tinynet._util.intmath import ceil_div
 from tinynet.backends.cpu.fused_ops import (
     NO_EPILOGUE,
     Epilogue,
@@ -29,17 +31,24 @@ from tinynet.backends.cpu.fused_ops import (
 )
 from tinynet.backends.cpu.isa import Isa
 from tinynet.backends.cpu.machine import WORD_BYTES
-from tinynet.backends.reference import evaluate
-from tinynet.ir.geometry import Axis, Geometry, table_array, table_rows
+from tinynet.backends.cpu.planning.int8_weights import (
+    PackedWeights,
+    Rearrangement,
+    in_word_order,
+    taps_as_channels,
+    word_geometry,
+)
+from tinynet.ir.geometry import Axis, Geometry
 from tinynet.ir.rewrite import Match
-from tinynet.ir.tensor import Array, Tensor, as_tensor, scalar
+from tinynet.ir.tensor import Tensor, as_tensor, scalar
 from tinynet.ir.variable import Variable
 from tinynet.ops.convolution import gather, scatter
 from tinynet.ops.integer import INT8_MAX, INT8_MIN, step_range
-from tinynet.ops.movement import embed
+from tinynet.ops.movement import embed, reshape, storage, transpose
 
 _INT16X2, _INT8X4 = 2, 4  # channels in a word
 _MIN_PRODUCTS_PER_PADDED_VALUE = 64  # for a padded copy of an input to cost less than multiplying it in pairs
+_MAX_GROWTH_BY_PADDING = 2
 
 
 def _never_negative(x: Tensor) -> bool:
@@ -75,70 +84,60 @@ def _is_padded(geometry: Geometry) -> bool:
     return any(any(_padding(axis)) for axis in geometry.axes)
 
 
-def _padded(x: Tensor, geometry: Geometry) -> tuple[Tensor, Geometry]:
-    """The input of a gather with its padding written out, and the geometry that reads that."""
-    ranges, axes = [range(x.shape[0])], []
-    for axis in geometry.axes:
-        before, after = _padding(axis)
-        ranges.append(range(before, before + axis.wide))
-        axes.append(axis._replace(wide=before + axis.wide + after, offset=axis.offset - before))
-    geometry = geometry._replace(axes=tuple(axes))
-    return embed(x, ranges=tuple(ranges), shape=geometry.wide_shape), geometry
+def _padded(geometry: Geometry) -> Geometry:
+    """The geometry of a gather whose input has its padding written out."""
+    margins = zip(geometry.axes, map(_padding, geometry.axes), strict=True)
+    axes = [axis._replace(wide=axis.wide + sum(cells), offset=axis.offset - cells[0]) for axis, cells in margins]
+    return geometry._replace(axes=tuple(axes))
+
+
+def _grows_little_by_padding(geometry: Geometry) -> bool:
+    return math.prod(_padded(geometry).wide_shape) < _MAX_GROWTH_BY_PADDING * math.prod(geometry.wide_shape)
 
 
 def _pays_to_pad(geometry: Geometry) -> bool:
     products = math.prod(geometry.narrow_shape) * math.prod(axis.kernel for axis in geometry.axes)
-    cells = math.prod(axis.wide + sum(_padding(axis)) for axis in geometry.axes)
-    return products >= _MIN_PRODUCTS_PER_PADDED_VALUE * cells and cells < 2 * math.prod(geometry.wide_shape[1:])
+    cells = math.prod(_padded(geometry).wide_shape[1:])
+    return products >= _MIN_PRODUCTS_PER_PADDED_VALUE * cells and _grows_little_by_padding(geometry)
 
 
-class _PackedWeights(NamedTuple):
-    """How the int8 weights `source`, of geometry `old`, become words of geometry `new`."""
-
-    source: Tensor
-    old: Geometry
-    new: Geometry
-    transposed: bool
-    channels_per_word: int
-    zero: int  # the shift of the activations
-
-    def fill(self, words: Array, *initial_sums: Array) -> None:
-        """Write the present value of the weights into `words`, and what makes up for a shift into `initial_sums`."""
-        source, old, new, transposed, per_word, zero = self
-        merged = old.groups // new.groups  # old groups in each new one
-        values = evaluate([source])[0].reshape(*old.weight_shape[:2], -1)
-        for sums in initial_sums:
-            sums[: len(values)] = -zero * values.sum((1, 2), np.int64)
-        if old.table:
-            values = values * table_array(old.table)[:, :, None]
-        # `values` becomes [group][merged group][output][input][tap], and `target` [group][output][word][tap].
-        values = values.reshape(new.groups, merged, -1, *values.shape[1:])
-        target = words.reshape(new.groups, -1, new.weight_shape[1], values.shape[-1])
-        if transposed:
-            values, target = values.swapaxes(2, 3), target.swapaxes(1, 2)
-        outputs, inputs, taps = values.shape[2:]
-        padded = np.zeros((*target.shape[:2], target.shape[2] * per_word, taps), f"<i{WORD_BYTES // per_word}")
-        for group in range(merged):  # merged groups form a block-diagonal matrix
-            padded[:, group * outputs : (group + 1) * outputs, group * inputs : (group + 1) * inputs] = values[:, group]
-        channels_last = padded.reshape(*target.shape[:3], per_word, taps).swapaxes(3, 4).copy()
-        target[...] = channels_last.view("<i4")[..., 0]
+def _takes_neighbours(linear: Tensor) -> bool:
+    """Whether an op has a single channel, which would leave words mostly empty, and reads adjacent columns of it."""
+    geometry = linear.attrs["geometry"]
+    columns = geometry.plane[1]
+    is_single = geometry.wide_channels == 1 and _uses_every_weight(linear)
+    return is_single and columns.kernel > 1 and columns.dilation == 1 and _grows_little_by_padding(geometry)
 
 
-def _word_geometry(old: Geometry, transposed: bool, input_words: int, channels_per_word: int) -> Geometry:
-    """The geometry of an integer op with its input counted in words. Groups merge until they fill whole words."""
-    inputs, outputs = (
-        (old.narrow_channels, old.wide_channels) if transposed else (old.wide_channels, old.narrow_channels)
-    )
-    merged = channels_per_word // math.gcd(channels_per_word, inputs // old.groups)
-    groups, table = old.groups // merged if old.groups % merged == 0 else 1, None
-    if groups == 1 and old.groups > merged:
-        # The groups cannot merge evenly, so a connection table lists the words that each output reads.
-        input_groups, output_groups = (np.arange(count) * old.groups // count for count in (inputs, outputs))
-        connected = input_groups == output_groups[:, None]
-        reads_word = np.logical_or.reduceat(connected, range(0, inputs, channels_per_word), axis=1)
-        table = table_rows(reads_word.T if transposed else reads_word)
-    wide, narrow = (outputs, input_words) if transposed else (input_words, outputs)
-    return Geometry(old.axes, wide, narrow, groups, table)
+def _is_plain_dense(linear: Tensor) -> bool:
+    geometry = linear.attrs["geometry"]
+    is_gather = linear.op is gather or (linear.op is fused_linear and not linear.attrs["transposed"])
+    return is_gather and not geometry.axes and geometry.groups == 1 and not geometry.table
+
+
+def _vector_in_word_order(vector: Tensor, channels: int, per_word: int) -> Tensor:
+    """As `in_word_order`, on a tensor."""
+    by_word = reshape(vector, shape=(channels // per_word, per_word, -1))
+    return reshape(transpose(by_word, axes=(0, 2, 1)), shape=(-1,))
+
+
+class _Input(NamedTuple):
+    """The words that take the place of a `quantize` node, and how a linear op must change to read them."""
+
+    words: Tensor
+    geometry: Geometry | None = None  # in channels, if it changes
+    rearrangements: tuple[Rearrangement, ...] = ()  # of the weights
+
+
+def _pad_and_quantize(x: Tensor, epilogue: Epilogue, old: Geometry, neighbours: bool) -> _Input:
+    """The input of a gather with its padding written out. With `neighbours`, adjacent columns serve as channels."""
+    words = pack_words(x, epilogue=epilogue, padding=tuple(map(_padding, old.axes)), neighbours=neighbours)
+    new, per_word = _padded(old), epilogue.channels_per_word
+    if not neighbours:
+        return _Input(words, new)
+    columns = new.axes[-1]._replace(kernel=ceil_div(new.axes[-1].kernel, per_word), dilation=per_word)
+    new = new._replace(axes=(*new.axes[:-1], columns), wide_channels=per_word)
+    return _Input(words, new, (partial(taps_as_channels, per_word=per_word),))
 
 
 class Int8Packer:
@@ -146,9 +145,9 @@ class Int8Packer:
 
     def __init__(self, isa: Isa) -> None:
         self._isa = isa
-        self._weights: dict[Tensor, _PackedWeights] = {}  # by the variable that holds their words
+        self._weights: dict[Tensor, PackedWeights] = {}  # by the variable that holds their words
         self._initial_sums: dict[Tensor, list[Variable]] = {}  # likewise; there is one if the activations are shifted
-        self._activations: dict[Tensor, Tensor] = {}  # the words that take the place of each `quantize` node
+        self._inputs: dict[Tensor, _Input] = {}  # by the `quantize` node
 
     @property
     def nbytes(self) -> int:
@@ -164,29 +163,64 @@ class Int8Packer:
     def rewrite(self, match: Match) -> Tensor:
         """An integer gather or scatter as an op on words, with a bias of zero and a scale of one."""
         linear, quantized = match.original, match.original.inputs[0]
-        old, transposed = linear.attrs["geometry"], linear.op is scatter
-        if quantized not in self._activations:
-            x, readers = match.node.inputs[0].inputs[0], match.uses.consumers(quantized)
-            steps = step_range(quantized.attrs["zero_point"])
-            per_word = self._channels_per_word(x, steps, readers)
-            epilogue = Epilogue(channels_per_word=per_word, inverse_scale=1 / quantized.attrs["scale"], steps=steps)
-            may_absorb = match.uses.only_consumer(quantized.inputs[0]) is quantized and is_integer_linear(x)
-            may_shift = per_word == _INT16X2 < x.shape[0] and self._isa.int8x4 == lib.INT8X4_NOT_NEGATIVE
-            if may_shift and all(map(_uses_every_weight, readers)):
-                is_padded = any(_is_padded(reader.attrs["geometry"]) for reader in readers)
-                if is_padded and len(readers) == 1 and not may_absorb and _pays_to_pad(old):
-                    (x, old), is_padded = _padded(x, old), False
-                if not is_padded:
-                    epilogue = epilogue._replace(channels_per_word=_INT8X4, zero=-steps[0])
-            self._activations[quantized] = self._as_words(x, epilogue, may_absorb)
-        words = self._activations[quantized]
-        per_word, zero = epilogue_of(words).channels_per_word, epilogue_of(words).zero
-        geometry = _word_geometry(old, transposed, words.shape[0], per_word)
-        weights = _PackedWeights(linear.inputs[1], old, geometry, transposed, per_word, zero)
+        if quantized not in self._inputs:
+            self._inputs[quantized] = self._quantize(match)
+        words, old, rearrangements = self._inputs[quantized]
+        old, transposed, epilogue = old or linear.attrs["geometry"], linear.op is scatter, epilogue_of(storage(words))
+        per_word = epilogue.channels_per_word
+        new = word_geometry(old, transposed, words.shape[0], per_word)
+        weights = PackedWeights(linear.inputs[1], old, new, transposed, per_word, epilogue.zero, rearrangements)
         return self._linear(words, weights, as_tensor(np.zeros(linear.shape[0])), as_tensor(np.ones(linear.shape[0])))
 
+    def _quantize(self, match: Match) -> _Input:
+        """The input of an integer op as words."""
+        linear, quantized, uses = match.original, match.original.inputs[0], match.uses
+        x, readers, old = match.node.inputs[0].inputs[0], uses.consumers(quantized), linear.attrs["geometry"]
+        is_only_use, is_only_reader = uses.only_consumer(quantized.inputs[0]) is quantized, len(readers) == 1
+        neighbours = is_only_reader and _takes_neighbours(linear)
+        channels = old.plane[1].kernel if neighbours else x.shape[0]  # that could share words
+        steps = step_range(quantized.attrs["zero_point"])
+        per_word = self._channels_per_word(x, channels, steps, readers)
+        epilogue = Epilogue(channels_per_word=per_word, inverse_scale=1 / quantized.attrs["scale"], steps=steps)
+        may_absorb, pads = is_only_use and is_integer_linear(x), neighbours
+        may_shift = per_word == _INT16X2 < channels and self._isa.int8x4 == lib.INT8X4_NOT_NEGATIVE
+        if may_shift and all(map(_uses_every_weight, readers)):
+            is_padded = any(_is_padded(reader.attrs["geometry"]) for reader in readers)
+            pads = pads or (is_padded and is_only_reader and not may_absorb and _pays_to_pad(old))
+            if pads or not is_padded:
+                epilogue = epilogue._replace(channels_per_word=_INT8X4, zero=-steps[0])
+        if pads:
+            return _pad_and_quantize(x, epilogue, old, neighbours)
+        source = quantized.inputs[0]
+        is_reshaped = source.op is reshape and uses.only_consumer(source.inputs[0]) is source
+        if is_reshaped and is_only_use and is_only_reader and (found := self._absorb_reshaped(x, epilogue, linear)):
+            return found
+        return _Input(self._as_words(x, epilogue, may_absorb))
+
+    def _absorb_reshaped(self, x: Tensor, epilogue: Epilogue, reader: Tensor) -> _Input | None:
+        """Let an integer op quantize its result even if that is flattened, or unflattened, before `reader` takes it.
+
+        The words are then those of the image, and the dense layer on the other side has its weights reordered.
+        """
+        maker, per_word = storage(x), epilogue.channels_per_word
+        if not is_integer_linear(maker) or maker.attrs["geometry"].groups > 1 or maker.attrs["geometry"].table:
+            return None
+        flattens = _is_plain_dense(reader)
+        channels = (maker if flattens else x).shape[0]
+        if channels % per_word or not (flattens or _is_plain_dense(maker)):
+            return None
+        reorder = partial(in_word_order, axis=int(flattens), channels=channels, per_word=per_word)
+        if not flattens:
+            words, old_weight, *vectors = maker.inputs
+            weights = self._weights.pop(old_weight)
+            weights = weights._replace(rearrangements=(*weights.rearrangements, reorder))
+            bias, scale = (_vector_in_word_order(vector, channels, per_word) for vector in vectors[:2])
+            maker = self._linear(words, weights, bias, scale, epilogue_of(maker))
+        words = reshape(self._as_words(maker, epilogue, may_absorb=True), shape=(-1, *x.shape[1:]))
+        return _Input(words, rearrangements=(reorder,) if flattens else ())
+
     def _linear(
-        self, x: Tensor, weights: _PackedWeights, bias: Tensor, scale: Tensor, epilogue: Epilogue = NO_EPILOGUE
+        self, x: Tensor, weights: PackedWeights, bias: Tensor, scale: Tensor, epilogue: Epilogue = NO_EPILOGUE
     ) -> Tensor:
         """An op on words, with new variables for its packed weights."""
         words = Variable("words", weights.new.weight_shape, dtype="int32")
@@ -204,7 +238,7 @@ class Int8Packer:
             epilogue=epilogue,
         )
 
-    def _channels_per_word(self, x: Tensor, steps: tuple[int, int], readers: Sequence[Tensor]) -> int:
+    def _channels_per_word(self, x: Tensor, channels: int, steps: tuple[int, int], readers: Sequence[Tensor]) -> int:
         """Four if the instruction set can multiply the `steps` of `x` as bytes and that is faster, and else two."""
         support = self._isa.int8x4
         wide_weights = any(reader.inputs[1].dtype != "int8" for reader in readers)  # sums, from folded upsampling
@@ -217,7 +251,7 @@ class Int8Packer:
         }[support]
         if wide_weights or not fits:
             return _INT16X2
-        fewest_inputs = min(x.shape[0] // reader.attrs["geometry"].groups for reader in readers)
+        fewest_inputs = min(channels // reader.attrs["geometry"].groups for reader in readers)
         return _INT16X2 if support == lib.INT8X4_EMULATED and fewest_inputs <= _INT16X2 else _INT8X4
 
     def _as_words(self, x: Tensor, epilogue: Epilogue, may_absorb: bool) -> Tensor:

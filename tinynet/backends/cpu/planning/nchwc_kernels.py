@@ -73,7 +73,7 @@ def other_form(target: Target, node: Tensor, conv: ConvProblem | None) -> NchwcF
         return None
     if node.op is window_max and conv:
         return NchwcForm(nchwc_pooling_cycles(target, conv))
-    if node.op is pack_words:
+    if node.op is pack_words and not node.attrs["padding"]:
         channels, *cells = node.inputs[0].shape
         return NchwcForm(copy_cycles(target.machine, round_up(channels, width) * math.prod(cells), width))
     return None
@@ -103,7 +103,7 @@ def emit_in_nchwc(
         return
     x, y = views.get(kernel.inputs[0]) or layout.view(kernel.inputs[0]), views[kernel]
     if not isinstance(detail, ConvProblem):
-        emit_quantize(builder, x, y, kernel.attrs["epilogue"], nchwc=True)
+        emit_quantize(builder, kernel, x, y, nchwc=True)
     elif kernel.op is not fused_linear:
         emit_nchwc_pooling(builder, detail, x, y)
     elif form.winograd:

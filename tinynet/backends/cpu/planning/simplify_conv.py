@@ -8,18 +8,14 @@ Method: algebraic simplification by term rewriting.
 
 import math
 
-from tinynet._util.intmath import ceil_div
 from tinynet.ir.geometry import Axis, Geometry
 from tinynet.ir.rewrite import Match, rule
 from tinynet.ir.tensor import Spec, Tensor
 from tinynet.ops.convolution import gather, per_channel, scatter, weight_gradient
-from tinynet.ops.integer import quantize
-from tinynet.ops.movement import concat, pad, reshape, transpose
+from tinynet.ops.movement import reshape
 from tinynet.ops.pointwise import broadcast_like
 from tinynet.ops.reductions import sum_
 from tinynet.passes.fold_upsample import UPSAMPLING_RULES, fold_upsampled_int8_input, pooling_weight
-
-_MIN_PAIRED_KERNEL = 4  # narrower kernels save less than the copy costs
 
 
 def _is_global_float_op(match: Match) -> bool:
@@ -27,24 +23,6 @@ def _is_global_float_op(match: Match) -> bool:
     axes = match.node.attrs["geometry"].axes
     whole = all(axis._replace(stride=1) == Axis(axis.wide, 1, axis.wide) for axis in axes)
     return bool(axes) and whole and match.node.inputs[0].dtype != "int8"
-
-
-@rule(gather, when=lambda match: match.node.inputs[0].op is quantize)
-def pair_int8_taps(match: Match) -> Tensor | None:
-    """A single int8 channel would fill half of each word, so each cell's right neighbour becomes a second channel."""
-    old, (quantized, weight, *_) = match.node.attrs["geometry"], match.node.inputs
-    if old.wide_channels > 1 or old.table or old.plane[1].kernel < _MIN_PAIRED_KERNEL:
-        return None
-    wide, narrow, kernel, stride, dilation, offset = old.axes[-1]
-    unpadded = [(0, 0)] * len(old.axes)
-    before = min(dilation, offset)  # padding cells whose neighbour is in the image
-    x = pad(quantized.inputs[0], widths=[*unpadded, (before, dilation)])
-    x = concat(x[..., : wide + before], x[..., dilation:])
-    weight = pad(weight, widths=[(0, 0), *unpadded, (0, kernel % 2)])
-    weight = transpose(reshape(weight, shape=(old.narrow_channels, -1, 2)), axes=(0, 2, 1))
-    axis = Axis(wide + before, narrow, ceil_div(kernel, 2), stride, 2 * dilation, offset - before)
-    new = Geometry((*old.axes[:-1], axis), 2, old.narrow_channels)
-    return gather(quantize(x, **quantized.attrs), reshape(weight, shape=new.weight_shape), geometry=new)
 
 
 @rule((gather, scatter), when=_is_global_float_op)
@@ -74,4 +52,4 @@ def global_conv_as_dense(match: Match) -> Tensor | None:
     return reshape(flat, shape=node.shape)
 
 
-CONV_RULES = (*UPSAMPLING_RULES, fold_upsampled_int8_input, pair_int8_taps, global_pooling_as_sum, global_conv_as_dense)
+CONV_RULES = (*UPSAMPLING_RULES, fold_upsampled_int8_input, global_pooling_as_sum, global_conv_as_dense)
