@@ -42,8 +42,9 @@ def command_line(name: str, about: str | None, epochs: int, samples: int | None 
     return parser
 
 
-def digits(args: argparse.Namespace) -> tuple[Split, Split]:
-    (x, labels), test = tn.datasets.mnist(args.data) if args.data or args.download else tn.datasets.mnist_sample()
+def digits(args: argparse.Namespace, dtype: str = "float32") -> tuple[Split, Split]:
+    is_full = args.data or args.download
+    (x, labels), test = tn.datasets.mnist(args.data, dtype=dtype) if is_full else tn.datasets.mnist_sample(dtype=dtype)
     return (x[: args.samples], labels[: args.samples]), test
 
 

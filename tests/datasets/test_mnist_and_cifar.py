@@ -224,3 +224,13 @@ def test_bad_cifar_files_are_refused_cheaply(tmp_path, records, peak_bytes):
     with pytest.raises(ValueError, match="over the limit"):
         cifar10(tmp_path)
     assert peak_bytes() < 5e6
+
+
+def test_images_stay_uint8_on_request(tmp_path, records):
+    write_mnist(tmp_path)
+    for read in (partial(mnist, tmp_path), partial(cifar10, tmp_path), mnist_sample):
+        for (pixels, _), (images, _) in zip(read(dtype="uint8"), read(), strict=True):
+            assert pixels.dtype == np.uint8
+            np.testing.assert_array_equal(pixels / np.float32(255), images)
+        with pytest.raises(ValueError, match="dtype must be"):
+            read(dtype="int8")

@@ -174,7 +174,7 @@ def test_a_missing_folder_gets_a_message_and_writes_nothing(tmp_path):
 
 @pytest.mark.parametrize(("options", "folder"), [(["--download"], None), (["--data", "here"], "here")])
 def test_the_options_choose_the_data(options, folder, monkeypatch):
-    monkeypatch.setattr(tn.datasets, "mnist", lambda folder: (([1, 2, 3], [4, 5, 6]), folder))
+    monkeypatch.setattr(tn.datasets, "mnist", lambda folder, dtype: (([1, 2, 3], [4, 5, 6]), folder))
     args = common.command_line("test", None, epochs=1).parse_args([*options, "--samples", "2"])
     assert common.digits(args) == (([1, 2], [4, 5]), folder)
 

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tinynet._util.paths import PathLike
-from tinynet.datasets.common import Split, check_size, checked_labels, existing_folder, scale_into
+from tinynet.datasets.common import Split, check_size, checked_labels, empty_images, existing_folder, store_pixels
 
 SHAPE = (3, 32, 32)
 RECORD = np.dtype([("label", np.uint8), ("pixels", np.uint8, SHAPE)])
@@ -13,8 +14,11 @@ RECORDS_PER_FILE = 10_000  # as published; smaller sets in this format may have 
 FILE_NAMES = [*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin"]
 
 
-def cifar10(folder: PathLike) -> tuple[Split, Split]:
-    """CIFAR-10 from the folder where its binary version was unpacked, as `(x, labels), (x_test, labels_test)`."""
+def cifar10(folder: PathLike, *, dtype: DTypeLike = "float32") -> tuple[Split, Split]:
+    """CIFAR-10 from the folder where its binary version was unpacked, as `(x, labels), (x_test, labels_test)`.
+
+    Images are in 0..1 or, with `dtype="uint8"`, in 0..255.
+    """
     root = existing_folder(folder)
     if (unpacked := root / "cifar-10-batches-bin").is_dir():
         root = unpacked
@@ -24,7 +28,7 @@ def cifar10(folder: PathLike) -> tuple[Split, Split]:
             "(the Python version is made of pickles, which are unsafe to read)"
         )
     files = [(root / name, _record_count(root / name)) for name in FILE_NAMES]
-    splits = _read(files[:-1]), _read(files[-1:])
+    splits = _read(files[:-1], dtype), _read(files[-1:], dtype)
     (shortest, fewest), *_, (longest, most) = sorted(files[:-1], key=lambda file: file[1])
     if fewest < most:  # The files have no header, so only this reveals a truncation between two records.
         raise ValueError(f"{shortest} is truncated: it has {fewest:,} records, but {longest.name} has {most:,}")
@@ -44,15 +48,15 @@ def _record_count(path: Path) -> int:
     return count
 
 
-def _read(files: list[tuple[Path, int]]) -> Split:
+def _read(files: list[tuple[Path, int]], dtype: DTypeLike) -> Split:
     """Read (path, record count) pairs into one array of images and one of labels."""
     total = sum(count for _, count in files)
     check_size(files[0][0].parent, total * RECORD["pixels"].itemsize)
-    images, labels = np.empty((total, *SHAPE), np.float32), np.empty(total, np.int64)
+    images, labels = empty_images((total, *SHAPE), dtype), np.empty(total, np.int64)
     start = 0
     for path, count in files:
         records = np.fromfile(path, RECORD, count)
         labels[start : start + count] = checked_labels(path, records["label"])
-        scale_into(images[start : start + count], records["pixels"])
+        store_pixels(images[start : start + count], records["pixels"])
         start += count
     return images, labels

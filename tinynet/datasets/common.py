@@ -3,11 +3,11 @@
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from tinynet._util.paths import PathLike
 
-Images = NDArray[np.float32]
+Images = NDArray[np.float32 | np.uint8]
 Labels = NDArray[np.int64]
 Split = tuple[Images, Labels]
 
@@ -32,9 +32,19 @@ def check_size(source: Path, values: int) -> None:
         raise ValueError(f"{source} claims {values:,} values, over the limit of {MAX_VALUES:,}")
 
 
-def scale_into(out: Images, pixels: NDArray[np.uint8]) -> None:
-    """Write 8-bit pixels into `out` as values in 0..1, without a temporary array."""
-    np.divide(pixels, np.float32(255), out=out)
+def empty_images(shape: int | tuple[int, ...], dtype: DTypeLike) -> Images:
+    """Allocate images of the type that the user asked for."""
+    if dtype not in ("float32", "uint8", np.float32, np.uint8):
+        raise ValueError(f'dtype must be "float32", for values in 0..1, or "uint8", for 0..255, not {dtype!r}')
+    return np.empty(shape, dtype)
+
+
+def store_pixels(out: Images, pixels: NDArray[np.uint8]) -> None:
+    """Write 8-bit pixels into `out` without a temporary array. Floats get values in 0..1."""
+    if out.dtype == np.uint8:
+        out[...] = pixels
+    else:
+        np.divide(pixels, np.float32(255), out=out)
 
 
 def checked_labels(source: Path, labels: NDArray[np.uint8]) -> Labels:

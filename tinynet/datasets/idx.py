@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from tinynet.datasets.common import BLOCK_VALUES, Split, check_size, checked_labels, scale_into
+from tinynet.datasets.common import BLOCK_VALUES, Split, check_size, checked_labels, empty_images, store_pixels
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _UNSIGNED_BYTE = 0x08  # IDX's code for the element type
@@ -21,15 +21,15 @@ MAX_EXPANSION = 100
 EXPANSION_EXEMPT_VALUES = 1 << 24
 
 
-def read_split(images_path: Path, labels_path: Path) -> Split:
+def read_split(images_path: Path, labels_path: Path, dtype: DTypeLike) -> Split:
     """Read a file of images and the file of their labels, checking both headers before any data."""
     with _open_idx(images_path, rank=3) as (shape, pixels), _open_idx(labels_path, rank=1) as ((count,), label_blocks):
         if count != shape[0]:
             raise ValueError(f"{images_path} has {shape[0]:,} images, but {labels_path} has {count:,} labels")
         labels = checked_labels(labels_path, np.concatenate(list(label_blocks)))
-        images = np.empty(math.prod(shape), np.float32)
+        images = empty_images(math.prod(shape), dtype)
         for index, block in enumerate(pixels):
-            scale_into(images[index * BLOCK_VALUES : (index + 1) * BLOCK_VALUES], block)
+            store_pixels(images[index * BLOCK_VALUES : (index + 1) * BLOCK_VALUES], block)
     return images.reshape(count, 1, *shape[1:]), labels
 
 

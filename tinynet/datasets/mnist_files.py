@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tinynet._util.paths import PathLike
-from tinynet.datasets.common import Split, existing_folder, scale_into
+from tinynet.datasets.common import Split, empty_images, existing_folder, store_pixels
 from tinynet.datasets.idx import read_split
 
 _SAMPLE_TRAINING, _SAMPLE_TEST = 10_000, 2_000  # the digits in mnist_sample.npz, in this order
@@ -18,29 +19,33 @@ SHA256 = {
 }
 
 
-def mnist_sample() -> tuple[Split, Split]:
-    """The 10,000 training and 2,000 test digits that ship with the package, as `(x, labels), (x_test, labels_test)`."""
+def mnist_sample(*, dtype: DTypeLike = "float32") -> tuple[Split, Split]:
+    """The 10,000 training and 2,000 test digits that ship with the package, as `(x, labels), (x_test, labels_test)`.
+
+    Images are in 0..1 or, with `dtype="uint8"`, in 0..255.
+    """
     with np.load(Path(__file__).with_name("mnist_sample.npz")) as archive:
         images, labels = (
-            np.empty((_SAMPLE_TRAINING + _SAMPLE_TEST, 1, 28, 28), np.float32),
+            empty_images((_SAMPLE_TRAINING + _SAMPLE_TEST, 1, 28, 28), dtype),
             archive["labels"].astype(np.int64),
         )
-        scale_into(images, archive["images"])
+        store_pixels(images, archive["images"])
     return (images[:_SAMPLE_TRAINING], labels[:_SAMPLE_TRAINING]), (
         images[_SAMPLE_TRAINING:],
         labels[_SAMPLE_TRAINING:],
     )
 
 
-def mnist(folder: PathLike | None = None) -> tuple[Split, Split]:
+def mnist(folder: PathLike | None = None, *, dtype: DTypeLike = "float32") -> tuple[Split, Split]:
     """All of MNIST, as `(x, labels), (x_test, labels_test)`.
 
     `folder` holds the four IDX files, gzipped or not; Fashion-MNIST and KMNIST have the same form.
     Without it, MNIST is downloaded once into the user's cache, or into the folder that TINYNET_DATA_DIR names.
+    Images are in 0..1 or, with `dtype="uint8"`, in 0..255.
     """
     root = download(URL, SHA256) if folder is None else existing_folder(folder)
     paths = [_find(root, name.removesuffix(".gz")) for name in SHA256]
-    train, test = read_split(*paths[:2]), read_split(*paths[2:])
+    train, test = read_split(paths[0], paths[1], dtype), read_split(paths[2], paths[3], dtype)
     if train[0].shape[1:] != test[0].shape[1:]:
         raise ValueError(f"{root} has training images of {train[0].shape[2:]}, but test images of {test[0].shape[2:]}")
     return train, test
