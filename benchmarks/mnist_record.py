@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from tinynet.datasets import mnist
 
-BATCH, EPOCHS, ROUNDS, HARD_SHARE, PLAIN_SHARE = 128, 2, 10, 1 / 8, 1 / 10
-RATE, WARMUP_SHARE, WEIGHT_DECAY = 8e-3, 0.1, 0.05
-VIEWS = [(1, 1), (0, 1), (2, 1), (1, 0), (1, 2)]
+BATCH, ROUNDS, ROUND_SHARE, FOCUS, PLAIN_SHARE = 128, 16, 1 / 8, 3, 1 / 10
+RATE, WARMUP_SHARE, WEIGHT_DECAY = 8e-3, 0.1, 0.2
+VIEWS = [0, 1, 2]
 PREDICTION_BATCH = 256
 
 
@@ -51,9 +51,14 @@ def predict(net: nn.Module, x: torch.Tensor) -> torch.Tensor:
         return torch.cat([net(batch) for batch in x.split(PREDICTION_BATCH)])
 
 
+def doubt(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    is_label = functional.one_hot(labels, 10).bool()
+    return torch.sigmoid(logits.masked_fill(is_label, -math.inf).amax(1) - logits[is_label])
+
+
 def train(net: nn.Module, x: torch.Tensor, labels: torch.Tensor) -> None:
-    hard, plain = (math.ceil(share * len(x) / BATCH) * BATCH for share in (HARD_SHARE, PLAIN_SHARE))
-    steps = EPOCHS * math.ceil(len(x) / BATCH) + (ROUNDS * 2 * hard + plain) // BATCH
+    drawn, plain = (math.ceil(share * len(x) / BATCH) * BATCH for share in (ROUND_SHARE, PLAIN_SHARE))
+    steps = math.ceil(len(x) / BATCH) + (ROUNDS * drawn + plain) // BATCH
     warmup = round(WARMUP_SHARE * steps)
     rates = (RATE * min((step + 1) / warmup, (steps - step) / (steps - warmup)) for step in range(steps))
     momenta = {weight: torch.zeros_like(weight) for weight in net.parameters() if weight.ndim == 4}
@@ -63,25 +68,27 @@ def train(net: nn.Module, x: torch.Tensor, labels: torch.Tensor) -> None:
     ]
     adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
 
-    def fit(rows: torch.Tensor, augment: bool = True) -> None:
-        net.train()
-        for batch, rate in zip(rows[torch.randperm(len(rows))].split(BATCH), rates, strict=False):
+    def train_on(rows: torch.Tensor, augment: bool = True) -> torch.Tensor:
+        outputs = []
+        for batch, rate in zip(rows.split(BATCH), rates, strict=False):
             net.zero_grad()
-            images = augmented(x[batch]) if augment else x[batch]
-            functional.cross_entropy(net(images), labels[batch], label_smoothing=0.15).backward()
+            images = x[batch] / 255
+            logits = net(augmented(images) if augment else images)
+            functional.cross_entropy(logits, labels[batch], label_smoothing=0.15).backward()
             for group in adam.param_groups:
                 group["lr"] = rate
             adam.step()
             for weight, momentum in momenta.items():
                 muon_step(weight, momentum, rate)
+            outputs.append(logits.detach())
+        return doubt(torch.cat(outputs), labels[rows])
 
-    for _ in range(EPOCHS):
-        fit(torch.arange(len(x)))
-    logits, is_label = predict(net, x), functional.one_hot(labels, 10).bool()
-    order = (logits[is_label] - logits.masked_fill(is_label, -math.inf).amax(1)).argsort()
+    rows, difficulty = torch.randperm(len(x)), torch.empty(len(x))
+    difficulty[rows] = train_on(rows)
     for _ in range(ROUNDS):
-        fit(torch.cat([order[:hard], order[hard:][torch.randperm(len(x) - hard)[:hard]]]))
-    fit(torch.arange(plain), augment=False)
+        rows = torch.multinomial(difficulty**FOCUS, drawn)[torch.randperm(drawn)]
+        difficulty[rows] = (difficulty[rows] + train_on(rows)) / 2
+    train_on(torch.randperm(len(x))[:plain], augment=False)
 
 
 def main() -> None:
@@ -90,12 +97,12 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     torch.manual_seed(args.seed)
-    (x, labels), (x_test, labels_test) = (map(torch.from_numpy, split) for split in mnist(args.data))
+    (x, labels), (x_test, labels_test) = (map(torch.from_numpy, split) for split in mnist(args.data, dtype="uint8"))
     net, start = build(), time.perf_counter()
     train(net, x, labels)
     print(f"training time: {time.perf_counter() - start:.1f} s")
-    padded = functional.pad(x_test, (1, 1, 1, 1))
-    logits = torch.stack([predict(net, padded[..., top : top + 28, left : left + 28]) for top, left in VIEWS]).mean(0)
+    padded = functional.pad(x_test / 255, (1, 1, 1, 1))
+    logits = torch.stack([predict(net, padded[..., at : at + 28, at : at + 28]) for at in VIEWS]).mean(0)
     print(f"test accuracy: {(logits.argmax(1) == labels_test).double().mean():.2%}")
 
 

@@ -9,11 +9,12 @@ import tinynet as tn
 from tinynet import ops
 
 BATCH = 128
-ROUNDS_PER_EPOCH = 5  # rounds on hard digits that follow, for each epoch on all of them
-HARD_SHARE = 1 / 8  # a round takes the hardest digits, and as many others
+ROUNDS_PER_EPOCH = 16  # rounds on hard digits that follow, for each epoch on all of them
+ROUND_SHARE = 1 / 8  # of the digits, in one round
+FOCUS = 3  # a round draws digits in proportion to this power of their difficulty
 PLAIN_SHARE = 1 / 10  # of the digits, for the last steps
 HELD_OUT_SHARE = 1 / 5
-VIEWS = [(1, 1), (0, 1), (2, 1), (1, 0), (1, 2)]  # the corners of an image and its shifts, within a border of one pixel
+VIEWS = [0, 1, 2]  # the corners of an image and two diagonal shifts, within a border of one pixel
 
 
 class Muon(tn.AdamW):
@@ -46,44 +47,56 @@ def build(backend: str = "auto", seed: int = 0) -> tn.Sequential:
 
 
 def averaged_over_shifts(net: tn.Graph) -> tn.Graph:
-    """A model with the same weights whose logits are the mean over five views of the image."""
+    """A model with the same weights whose logits are the mean over three views of the image."""
     image = tn.Input((1, 28, 28))
     padded = tn.ZeroPad2D(1)(image)
-    logits = [net(padded[:, top : top + 28, left : left + 28]) for top, left in VIEWS]
+    logits = [net(padded[:, corner : corner + 28, corner : corner + 28]) for corner in VIEWS]
     return tn.Graph(image, tn.Add()(*logits) / len(VIEWS), backend=net.backend, seed=net.seed)
 
 
-def hardest_first(net: tn.Graph, x: common.Array, labels: common.Array) -> common.Array:
-    """Order the samples by how far the logit of their label is ahead of the next."""
-    logits, is_label = net.predict(x), labels[:, None] == np.arange(10)
-    return np.argsort(logits[is_label] - np.where(is_label, -np.inf, logits).max(axis=1))
+def doubt(logits: common.Array, labels: common.Array) -> common.Array:
+    """The probability of the best wrong class, in a choice between that and the label."""
+    is_label = labels[:, None] == np.arange(10)
+    lead: common.Array = logits[is_label] - np.where(is_label, -np.inf, logits).max(axis=1)
+    return 1 / (1 + np.exp(lead))
 
 
 def train(net: tn.Graph, x: common.Array, labels: common.Array, epochs: int) -> None:
     """Train on all digits, then on the hard ones, and last without augmentation, which batch norm must adjust to."""
     rounds = ROUNDS_PER_EPOCH * epochs
-    hard, plain = (math.ceil(share * len(x) / BATCH) * BATCH for share in (HARD_SHARE, PLAIN_SHARE))
-    steps = epochs * math.ceil(len(x) / BATCH) + (rounds * 2 * hard + plain) // BATCH
+    drawn, plain = (min(math.ceil(share * len(x) / BATCH) * BATCH, len(x)) for share in (ROUND_SHARE, PLAIN_SHARE))
+    steps = sum(math.ceil(samples / BATCH) for samples in [len(x)] * epochs + [drawn] * rounds + [plain])
     schedule = tn.schedules.Linear(steps, warmup=0.1)
-    muon = Muon(8e-3, betas=(0.9, 0.99), weight_decay=0.05, weight_decay_on="weights", schedule=schedule)
+    muon = Muon(8e-3, betas=(0.9, 0.99), weight_decay=0.2, weight_decay_on="weights", schedule=schedule)
     loss, affine = tn.CrossEntropy(label_smoothing=0.15), tn.RandomAffine(10, shift=0.07, scale=0.1, shear=6)
-    augmented = tn.Sequential([affine, net], input_shape=(1, 28, 28), backend=net.backend, seed=net.seed)
 
-    def fit(model: tn.Graph, rows: slice | common.Array, epochs: int = 1) -> None:
-        model.fit(x[rows], labels[rows], loss=loss, optimizer=muon, epochs=epochs, batch_size=BATCH, progress=False)
+    def loss_and_logits(image: tn.Tensor, label: tn.Tensor, augment: tn.Tensor) -> tuple[tn.Tensor, tn.Tensor]:
+        logits = net(ops.where(augment, affine(image), image) * (1 / 255))
+        return loss(logits, label), logits
 
-    fit(augmented, slice(None), epochs)
-    order, rng = hardest_first(net, x, labels), np.random.default_rng(net.seed)
+    step, rng = tn.Step(loss_and_logits, muon, net), np.random.default_rng(net.seed)
+
+    def train_on(rows: common.Array, augment: bool = True) -> common.Array:
+        """The steps give their logits, so finding the hard digits takes no further pass."""
+        _, logits = step.run(x, labels, int(augment), batch_size=BATCH, order=rows)
+        return doubt(logits, labels[rows])
+
+    difficulty = np.empty(len(x))
+    for _ in range(epochs):
+        rows = rng.permutation(len(x))
+        difficulty[rows] = train_on(rows)
     for _ in range(rounds):
-        fit(augmented, np.r_[order[:hard], rng.permutation(order[hard:])[:hard]])
-    fit(net, slice(plain))
+        # Taking the smallest of these keys is weighted sampling without replacement (Efraimidis and Spirakis, 2006).
+        rows = rng.permutation(np.argsort(rng.exponential(size=len(x)) / difficulty**FOCUS)[:drawn])
+        difficulty[rows] = (difficulty[rows] + train_on(rows)) / 2
+    train_on(rng.permutation(len(x))[:plain], augment=False)
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = common.command_line("record", __doc__, epochs=2)
+    parser = common.command_line("record", __doc__, epochs=1)
     parser.add_argument("--tune", action="store_true", help="score a held-out fifth of the training set instead")
     args = parser.parse_args(argv)
-    (x, labels), (x_test, labels_test) = common.digits(args)
+    (x, labels), (x_test, labels_test) = common.digits(args, "uint8")
     if args.tune:
         kept, held_out = np.split(np.random.default_rng(0).permutation(len(x)), [-round(HELD_OUT_SHARE * len(x))])
         x, labels, x_test, labels_test = x[kept], labels[kept], x[held_out], labels[held_out]
@@ -91,7 +104,7 @@ def main(argv: list[str] | None = None) -> None:
     model = averaged_over_shifts(net)
     with common.training(model, args):
         train(net, x, labels, args.epochs)
-    accuracy = np.mean(model.predict(x_test).argmax(axis=1) == labels_test)
+    accuracy = np.mean(model.predict(x_test / np.float32(255)).argmax(axis=1) == labels_test)
     print(f"{'held-out' if args.tune else 'test'} accuracy: {accuracy:.2%}")
 
 
