@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -316,15 +317,22 @@ def test_progress(capsys):
     assert "\r" not in shown
 
 
-def test_progress_in_a_terminal_and_a_notebook(capsys, monkeypatch):
-    monkeypatch.setitem(sys.modules, "ipykernel", None)
-    fit(plain(), epochs=3, validation=(X, Y), progress=True)
-    shown, errors = capsys.readouterr()
-    assert (shown.count("\n"), errors) == (1, "")
-    assert re.match(r"epoch 3/3 100%.*val_loss", shown.split("\r")[-1])
+def test_progress_in_a_terminal_leaves_room_for_callbacks(capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    fit(plain(), epochs=3, progress=True)
-    assert re.search(r"epoch 3/3: loss.*100%", capsys.readouterr().err, re.DOTALL)
+    fit(plain(), epochs=3, progress=True, on_epoch=lambda run: print("called", file=sys.stderr))
+    assert re.search(r"epoch 3/3: loss.*\r +\rcalled\n.*100%", capsys.readouterr().err, re.DOTALL)
+
+
+@pytest.mark.parametrize("shell", [None, mock.Mock(["kernel"])], ids=["script", "notebook"])
+def test_progress_is_one_output_in_a_notebook_but_not_in_a_script_that_imports_ipython(shell, capsys, monkeypatch):
+    ipython = mock.Mock(get_ipython=lambda: shell)
+    for name in ("IPython", "IPython.display", "ipykernel"):
+        monkeypatch.setitem(sys.modules, name, ipython)
+    fit(plain(), epochs=3, validation=(X, Y), progress=True)
+    printed, logged = capsys.readouterr()
+    assert (printed, ipython.display.call_count, logged.count("\n")) == (("", 1, 0) if shell else ("", 0, 4))
+    if shell:
+        assert re.match(r"epoch 3/3 100%.*val_loss", ipython.display().update.call_args.args[0]["text/plain"])
 
 
 def test_a_history_in_a_notebook():

@@ -1,7 +1,9 @@
 """The progress display, which suits itself to a terminal, a notebook or a log file."""
 
+import io
 import sys
 from collections.abc import Mapping
+from importlib import import_module
 from time import perf_counter
 
 from tinynet._util.intmath import ceil_div
@@ -13,18 +15,38 @@ _LOG_SECONDS = 10  # A log that has had no line for this long gets one within th
 _NOTEBOOK_BAR = "{bar:20}"  # A notebook reports no width.
 
 
+def _in_kernel() -> bool:
+    """Return whether a Jupyter kernel runs this code. A script may import IPython without running in it."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+class _NotebookLine(io.TextIOBase):
+    """A file whose latest text is an output of its own in the cell, so that what callbacks print cannot break it."""
+
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        self._output = import_module("IPython.display").display({"text/plain": ""}, raw=True, display_id=True)
+
+    def write(self, text: str) -> int:
+        if line := text.strip():
+            self._output.update({"text/plain": line}, raw=True)
+        return len(text)
+
+
 class Progress:
     """The display of a run that has `done` of its `epochs` behind it. `batches` is the number per epoch, if known.
 
-    A terminal gets one bar for the whole run, and above it a line for each epoch. A notebook keeps whatever is printed
-    between two redraws, so it gets the bar alone, with the latest values. A file or a pipe gets only whole lines.
+    A terminal gets one bar for the whole run, and above it a line for each epoch. A notebook gets the bar alone, with
+    the latest values. A file or a pipe gets only whole lines.
     """
 
     def __init__(self, backend: str, done: int, epochs: int, batches: int | None) -> None:
         from tqdm import tqdm
 
         self._backend, self._epochs = backend, epochs
-        self._in_notebook = "ipykernel" in sys.modules and not sys.stderr.isatty()
+        self._in_notebook = _in_kernel() and not sys.stderr.isatty()
         self._in_log = not (self._in_notebook or sys.stderr.isatty())
         bar = _NOTEBOOK_BAR if self._in_notebook else "{bar}"
         middle = "{percentage:3.0f}%|" + bar + "| {elapsed}<{remaining}" if batches else "batch {n} {elapsed}"
@@ -34,7 +56,7 @@ class Progress:
             initial=done * (batches or 0),
             bar_format="{desc} " + middle + "{postfix}",
             postfix=backend,
-            file=sys.stdout if self._in_notebook else sys.stderr,  # A notebook paints stderr as an error.
+            file=_NotebookLine() if self._in_notebook else sys.stderr,
             dynamic_ncols=not self._in_notebook,
             disable=self._in_log,
         )
@@ -72,6 +94,12 @@ class Progress:
         else:
             self._draw({"loss": values["loss"]})
             self._bar.write(line, file=sys.stderr)
+
+    def make_room(self) -> None:
+        """Take the bar off a terminal's last line, where a callback may print. The next batch draws it again."""
+        if not (self._in_log or self._in_notebook):
+            self._bar.clear()
+            self._next_redraw = 0.0
 
     def epochs_until_line(self, done: int) -> int:
         """Return how many epochs after the first `done` the next line is due."""
