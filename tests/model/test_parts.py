@@ -110,16 +110,22 @@ def test_a_pytorch_state_dict(dtype, tmp_path):
     np.testing.assert_allclose(net.predict(x), steps.float().eval()(x).detach(), atol=1e-6)
 
 
-def test_an_activation_function_trains_saves_and_exports(tmp_path):
+@pytest.mark.parametrize("form", ["argument", "layer", "layer as argument"])
+def test_an_activation_function_trains_saves_and_exports(form, tmp_path):
     def make(*layers):
         return tn.Sequential(layers, 6, backend="numpy", seed=0)
 
-    net = make(tn.Dense(3, activation=lambda x: x * tn.ops.sigmoid(x)), tn.BatchNorm(activation=tn.ops.tanh))
+    def silu(x, gain=1.0):
+        return x * tn.ops.sigmoid(gain * x)
+
+    activation = silu if form == "argument" else tn.Activation(silu, gain=1.0)
+    first = [tn.Dense(3), activation] if form == "layer" else [tn.Dense(3, activation=activation)]
+    net = make(*first, tn.BatchNorm(activation=tn.ops.tanh))
     twin = make(tn.Dense(3, activation="silu"), tn.BatchNorm(activation="tanh"))
     for model in (net, twin):
         fit(model, optimizer=tn.SGD(0.1))
     assert_close(net, twin)
-    assert net.layers[1].activation == "tanh"
+    assert net.layers[-1].activation == tn.Activation(tn.ops.tanh).function == "tanh"
     net.save(tmp_path / "net")
     require("onnx")
     net.export_onnx(tmp_path / "net.onnx")
@@ -164,3 +170,20 @@ def test_copies_of_a_graphs_layers_are_refused_as_a_chain_too():
         with pytest.raises(ValueError, match="skip connection"):
             tn.Sequential(copies[:-1], 3)
         assert tn.Sequential(copies[:1], 3).outputs[0].shape == (3,)
+
+
+def test_a_model_is_cut_at_a_layer_itself_but_has_no_positions():
+    net = plain()
+    np.testing.assert_array_equal(net.until(net.layers[0]).predict(X), net.layer_outputs(X)["dense_1"])
+    with pytest.raises(ValueError, match="not one of this model's layers"):
+        net.until(plain().layers[0])
+    for index in (-1, slice(-1)):
+        with pytest.raises(TypeError, match=r"net\.until\(layer\)"):
+            net[index]
+
+
+def test_weights_are_not_copied_to_a_model_that_scales_its_inputs_otherwise():
+    net, other = (tn.Sequential([tn.Normalize.from_data(x), tn.Dense(3)], 6, backend="numpy") for x in (X, X + 1))
+    with pytest.raises(ValueError, match="normalize_1 has another mean"):
+        net.copy_from(other)
+    net.clone().copy_from(net)

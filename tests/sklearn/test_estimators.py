@@ -153,6 +153,19 @@ def test_text_in_a_numeric_column_is_named():
         regressor.predict([[0, "high", 0]])
 
 
+@pytest.mark.parametrize("form", ["${:,}.50", "{},5", "{} %", "{:,}", "€ {}"])
+def test_numbers_that_are_formatted_as_text_are_not_taken_for_categories(form):
+    frame = require("pandas").DataFrame({"price": [form.format(50 * n) for n in range(len(X))]})
+    with pytest.raises(ValueError, match="column 'price' of X holds numbers that are formatted"):
+        Regressor(epochs=1).fit(frame, LABELS)
+    assert Regressor(epochs=1).fit(frame.astype("category"), LABELS).categorical_features_ == [0]
+
+
+@pytest.mark.parametrize("form", ["{}_1", "10.0.0.{}", "A{}"])
+def test_codes_that_resemble_numbers_are_categories(form):
+    assert Regressor(epochs=1).fit([[form.format(n)] for n in range(len(X))], LABELS).categorical_features_ == [0]
+
+
 def test_a_few_rows_that_repeat_are_trained_on_as_many_and_limit_the_batch():
     x = np.random.default_rng(0).integers(2, size=(1000, 5))
     assert Classifier(random_state=0).fit(x, x.sum(1) % 2).score(x, x.sum(1) % 2) == 1

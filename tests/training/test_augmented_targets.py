@@ -127,6 +127,7 @@ def test_inputs_that_change_apart_are_refused_and_together_are_not():
         (lambda: [tn.RandomAffine(9, target_fill=255)], MASKS, "cross_entropy", "target_fill holds 255"),
         (lambda: [tn.RandomAffine(9)], ONE_HOT, lambda y, t: ops.mean(abs(y - t)), "give the layer a target_fill"),
         (lambda: [tn.RandomAffine(9), tn.Crop2D(1)], ONE_HOT[..., 1:-1, 1:-1], "mse", "move_targets=False"),
+        (lambda: [tn.RandomFlip(), tn.Flatten()], ONE_HOT.reshape(16, -1), "mse", "as a vector"),
         (lambda: [tn.RandomCrop((3, 4))], ONE_HOT, "mse", "predict_whole=True"),
         (lambda: [tn.RandomCrop((2, 4))], ONE_HOT[..., :2, :4], "mse", "move_targets=False"),
         (lambda: [tn.RandomCrop((6, 4))], ONE_HOT[..., :4], "mse", "predict_whole=True"),

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import tinynet as tn
 from tests.helpers.learners import X, Y, fit, plain
 
 
@@ -15,11 +14,6 @@ def test_one_output_takes_its_weights_in_a_list():
     assert loss(1, [[1, 0, 2]]) == loss(1, np.array([[1, 0, 2]])) != loss(1, [2])
     listed, bare = (fit(plain(), sample_weight=w, validation=0.2) for w in ([np.arange(50)], np.arange(50)))
     assert listed == bare
-
-
-def test_class_weights_by_name_say_how_to_number_them():
-    with pytest.raises(TypeError, match=r"position in net\.classes"):
-        tn.CrossEntropy(class_weight={"cat": 2})
 
 
 def test_an_activation_of_another_library_is_named():

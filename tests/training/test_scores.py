@@ -119,3 +119,26 @@ def test_early_stopping_follows_a_recorded_value_and_resumes(tmp_path):
 def test_refusals(message, options):
     with pytest.raises(ValueError, match=message):
         fit(plain(), **options)
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 255), (-1, 1)])
+@pytest.mark.parametrize("measure", [tn.metrics.PSNR, tn.metrics.SSIM, tn.SSIM])
+def test_images_beyond_the_default_range_need_their_own(measure, low, high):
+    images, net = np.linspace(low, high, 128).reshape(2, 1, 8, 8), identity((1, 8, 8))
+    uses = [lambda given: {"loss": "mse", "metrics": [given]}] + [lambda given: {"loss": given}] * (measure is tn.SSIM)
+    for options in uses:
+        with pytest.raises(ValueError, match=f"from {low} to {high}.*data_range=255"):
+            net.evaluate(images, images, **options(measure()))
+        assert net.evaluate(images, images, **options(measure(high - low))).loss < 1e-5
+
+
+def test_a_callback_may_record_an_array_of_no_axes():
+    history = fit(plain(), on_epoch=lambda run: run.record(ours=np.array(2), theirs=require("torch").tensor(0.5)))
+    assert (history["ours"], history["theirs"]) == ([2], [0.5])
+
+
+def test_a_schedule_that_cannot_work_is_named():
+    with pytest.raises(TypeError, match=r"write Cosine\(\)"):
+        tn.Adam(schedule=tn.schedules.Cosine)
+    with pytest.raises(ValueError, match=r"warmup=9.*1 epochs of 4 steps"):
+        fit(plain(), optimizer=tn.Adam(schedule=tn.schedules.Cosine(warmup=9)))

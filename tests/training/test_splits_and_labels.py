@@ -37,10 +37,12 @@ def test_a_split_is_shuffled_and_stratified_and_keeps_rare_classes():
     assert np.ptp(held[:14]) > 40
 
 
-@pytest.mark.parametrize("container", ["list", "array", "str", "category"])
+@pytest.mark.parametrize("container", ["list", "array", "bytes", "str", "category"])
 def test_text_labels_train_as_their_numbers_do(container):
     text = NAMES[LABELS]
-    if container != "array":
+    if container == "bytes":
+        text = text.astype("S")
+    elif container != "array":
         text = text.tolist() if container == "list" else require("pandas").Series(text, dtype=container)
     net, twin = plain(), plain()
     fit(net, y=text, loss="cross_entropy", validation=0.2)
@@ -106,3 +108,32 @@ def test_normalize_from_data():
     assert (layer.mean - 1e6, layer.std) == pytest.approx((Y.mean(), Y.std()), abs=1e-6)
     with pytest.raises(ValueError, match="NaN or infinity"):
         tn.Normalize.from_data([[1.0], [np.inf]])
+
+
+@pytest.mark.parametrize("as_series", [False, True])
+def test_class_weights_go_by_the_names_of_the_classes(as_series):
+    def loss(weights):
+        return tn.CrossEntropy(class_weight=weights) + tn.Focal(class_weight=weights)
+
+    by_name = require("pandas").Series({"cat": 3, "ant": 0.5}) if as_series else {"cat": 3, "ant": 0.5}
+    net, twin = plain(), plain()
+    history = fit(net, y=NAMES[LABELS], loss=loss(by_name), metrics=[loss(by_name)], validation=0.2)
+    assert history == fit(twin, y=LABELS, loss=loss([0.5, 1, 3]), metrics=[loss([0.5, 1, 3])], validation=0.2)
+    assert net.evaluate(X, LABELS, loss=loss(by_name)).loss == twin.evaluate(X, LABELS, loss=loss([0.5, 1, 3])).loss
+    with pytest.raises(ValueError, match=r"names \['dog'\], but the classes are 'ant'"):
+        fit(net, y=LABELS, loss=loss({"dog": 2}))
+    with pytest.raises(ValueError, match="needs labels that are text"):
+        fit(twin, y=LABELS, loss=loss(by_name))
+
+
+def test_a_missing_label_is_named_wherever_it_is():
+    with pytest.raises(ValueError, match="sample 0 of y holds None"):
+        fit(plain(), y=[None, *NAMES[LABELS[1:]]], loss="cross_entropy")
+
+
+def test_a_segmenter_classifies_an_image_of_any_size():
+    net = tn.Sequential([tn.Conv2D(2, 2, stride=2), tn.Deconv2D(3, 2, stride=2)], (1, 4, 4), backend="numpy")
+    net.classes, image = NAMES, X[None, None, :7, :5]
+    np.testing.assert_array_equal(
+        net.classify(image, any_size=True), NAMES[net.predict(image, any_size=True).argmax(1)]
+    )

@@ -93,8 +93,8 @@ def test_a_series_of_class_weights_goes_by_its_index():
     weights = tn.CrossEntropy(class_weight=6 / labels.value_counts()).class_weight  # the commonest comes first
     assert weights == {0: 3, 1: 6, 2: 2}
     assert tn.BinaryCrossEntropy(class_weight=(labels != 1).value_counts()).class_weight == {0: 1, 1: 5}
-    with pytest.raises(ValueError, match="class numbers"):
-        tn.CrossEntropy(class_weight=pd.Series(["dog", "dog", "cat"]).value_counts())
+    with pytest.raises(ValueError, match="number or name once"):
+        tn.CrossEntropy(class_weight=pd.Series([1, 2], ["dog", "dog"]))
 
 
 @pytest.mark.parametrize("dtype", ["Float64", "Int64", "boolean", "category", object])

@@ -17,14 +17,16 @@ _QUOTED_CHARACTERS = 40  # of a text in an error
 def real_array(value: Any, what: str) -> NDArray[Any]:
     """`value` as an array of floats, integers or booleans, without a copy where it already is one.
 
-    This takes nested lists, pandas frames and Series, SciPy's sparse matrices and anything with `__array__`. Missing
-    values (None and `pd.NA`) become NaN. Masked values are refused, because NumPy would expose what they hide. `what`
-    names the value in errors.
+    This takes nested lists, pandas frames and Series, SciPy's sparse matrices, PyTorch's tensors and anything with
+    `__array__`. Missing values (None and `pd.NA`) become NaN. Masked values are refused, because NumPy would expose
+    what they hide. `what` names the value in errors.
     """
     if type(value) is np.ndarray and value.dtype.kind in REAL_KINDS:
         return value
-    # Neither library is a dependency, and a value can only be theirs if the user has imported them.
-    pandas, sparse = sys.modules.get("pandas"), sys.modules.get("scipy.sparse")
+    # These libraries are no dependencies, and a value can only be theirs if the user has imported them.
+    pandas, sparse, torch = map(sys.modules.get, ("pandas", "scipy.sparse", "torch"))
+    if torch and isinstance(value, torch.Tensor):  # NumPy refuses parameters, bfloat16 and other devices.
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     if pandas and isinstance(value, pandas.DataFrame):
         return _from_frame(value, what)
     if sparse and sparse.issparse(value):

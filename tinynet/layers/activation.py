@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
+from functools import partial
 from typing import Any, TypeAlias
 
 from tinynet._util.checks import check_bool, check_choice, check_float
@@ -38,6 +39,15 @@ def _function(name: str) -> Callable[..., Tensor]:
     return check_choice(name, FUNCTIONS, "activation")
 
 
+def _by_name(function: str | Callable[..., Tensor]) -> str | Callable[..., Tensor]:
+    """Return a function's name if it has one. Any other may need the real shape, so it is first tried in a call."""
+    if isinstance(function, type | Layer):
+        raise TypeError(
+            f"activation must be a name, a tn.Activation or a function, not {function!r}; add it as a layer"
+        )
+    return next((name for name, known in FUNCTIONS.items() if known is function), function)
+
+
 class Activation(Layer):
     """An activation function, as a layer or as another layer's `activation`: `Activation("leaky_relu", slope=0.2)`.
 
@@ -56,26 +66,33 @@ class Activation(Layer):
     The output has the shape of the input.
 
     Args:
-        function: The function's name.
+        function: The function's name, or a function of a tensor that is written with `tn.ops`.
         name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
         parameters: The function's parameters, by keyword.
     """
 
-    def __init__(self, function: str, *, name: str | None = None, **parameters: float) -> None:
+    def __init__(self, function: str | Callable[..., Tensor], *, name: str | None = None, **parameters: float) -> None:
         super().__init__(name=name)
-        self.function = function
+        self.function = _by_name(function)
         self.parameters = {key: plain(value) for key, value in parameters.items()}
+        if callable(self.function):
+            return
         try:
             self.forward(any_sample())
         except TypeError as error:
             raise TypeError(f"activation {function!r} cannot take {parameters}: {error}") from None
 
     def forward(self, x: Tensor) -> Tensor:
+        if callable(self.function):
+            return activate(x, partial(self.function, **self.parameters) if self.parameters else self.function)
         return _function(self.function)(x, **self.parameters)
+
+    def _has_activation_function(self) -> bool:
+        return callable(self.function)
 
     @property
     def kind(self) -> str:
-        return self.function
+        return "activation" if callable(self.function) else self.function
 
     def settings(self) -> dict[str, Any]:
         return {"function": self.function, **self.parameters}
@@ -105,12 +122,10 @@ def activate(x: Tensor, activation: ActivationLike) -> Tensor:
 
 def check_activation(activation: ActivationLike) -> ActivationLike:
     """Return an `activation` argument, by its name if it has one. Refuse one that `activate` could not apply."""
-    if isinstance(activation, type) or (isinstance(activation, Layer) and not isinstance(activation, Activation)):
-        raise TypeError(
-            f"activation must be a name, a tn.Activation or a function, not {activation!r}; add it as a layer"
-        )
-    if callable(activation):  # A function may need the real shape, so it is first tried when the layer is called.
-        return next((name for name, function in FUNCTIONS.items() if function is activation), activation)
+    if isinstance(activation, Activation):
+        return activation.forward if activation._has_activation_function() else activation
+    if callable(activation):
+        return _by_name(activation)
     activate(any_sample(), activation)
     return activation
 

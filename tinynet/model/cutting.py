@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tinynet.inference.interface import Model, as_layer
 from tinynet.ir.tensor import Tensor, topological
+from tinynet.layers.base import Layer
 from tinynet.layers.network import call_inputs
 from tinynet.layers.tracing import as_tensors
 from tinynet.serialization.paths import layer_paths, no_such_layer
@@ -27,10 +28,18 @@ def _tensors_at(model: Model, name: str) -> Sequence[Tensor]:
     raise KeyError(no_such_layer(name, by_name))
 
 
-def cut(model: Model, name: str) -> Model:
+def _path_of(model: Model, layer: Layer) -> str:
+    for path, candidate in layer_paths(as_layer(model)).items():
+        if candidate is layer:
+            return path
+    raise ValueError(f"{layer!r} is not one of this model's layers; a copy of a model has layers of its own")
+
+
+def cut(model: Model, where: str | Layer) -> Model:
     """Implement `Graph.until`."""
+    name = _path_of(model, where) if isinstance(where, Layer) else where
     if not isinstance(name, str):
-        raise TypeError(f"a model is cut at the name of a layer, as summary() shows it, not at {name!r}")
+        raise TypeError(f"a model is cut at a layer, such as net.layers[-2], or at its name, not at {name!r}")
     if model.overrides_forward:
         raise TypeError(f"{type(model).__name__} overrides forward, so it cannot be cut")
     outputs = sorted(_tensors_at(model, name), key=lambda y: y.attrs.get("position") or 0)

@@ -132,14 +132,15 @@ class Graph(Layer):
 
         return Stream(self)
 
-    def classify(self, x: Any) -> Array:
+    def classify(self, x: Any, *, any_size: bool = False) -> Array:
         """Return the predicted class of each sample or pixel: its name if the model has `classes`, else its number.
 
         It is the largest channel or, with a single channel, class 1 for a probability above 0.5 or a logit above 0.
+        `any_size` is as in `predict`.
         """
         from tinynet.training.labels import decode_classes
 
-        return decode_classes(self, x)
+        return decode_classes(self, self.predict(x, any_size=any_size))
 
     signature: Signature | None = None  # the names and types of the inputs and outputs in the file that it came from
 
@@ -268,6 +269,11 @@ class Graph(Layer):
 
     def __getitem__(self, name: str) -> Any:
         """Return the layer with this name. One inside a nested model has a path, such as "backbone.conv_1"."""
+        if not isinstance(name, str):
+            raise TypeError(
+                f"a model is indexed by a layer's name, not by {name!r}; net.layers is a list of its layers, and "
+                "net.until(layer) cuts it"
+            )
         layers = layer_paths(self)
         if name not in layers:
             raise KeyError(no_such_layer(name, layers))
@@ -278,10 +284,10 @@ class Graph(Layer):
 
     __iter__ = None  # Python would otherwise iterate through `__getitem__` with numbers.
 
-    def until(self, name: str) -> Graph:
-        """Return a model that ends at a layer or op, named as in `summary`. It shares this model's layers and weights.
+    def until(self, name: str | Layer) -> Graph:
+        """Return a model that ends at a layer, or at a layer or op that is named as in `summary`.
 
-        It has all the connections that lead there, and only those inputs.
+        It shares this model's layers and weights. It has all the connections that lead there, and only those inputs.
         """
         return cast(Graph, cut(self, name))
 

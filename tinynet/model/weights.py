@@ -1,6 +1,5 @@
 """Giving a model the weights of a file, a dict or another model. After an error, none of them has changed."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,16 +13,13 @@ from tinynet.inference.interface import Model, as_layer
 from tinynet.ir.locks import VariableLock
 from tinynet.ir.tensor import Array
 from tinynet.ir.variable import Variable
+from tinynet.layers.elementwise import Normalize
+from tinynet.model.pytorch_names import translated_names
 from tinynet.serialization.container import ForeignFileError
 from tinynet.serialization.deserialize import check_value
 from tinynet.serialization.model_file import ModelFile
-from tinynet.serialization.paths import listed, variable_paths
+from tinynet.serialization.paths import layer_paths, listed, variable_paths
 from tinynet.serialization.state_dict import read_state_dict
-
-_PYTORCH_COUNTER = "num_batches_tracked"  # PyTorch's batch norm keeps it, and tinynet's has no use for it.
-_FIRST_RECURRENT_LAYER = re.compile(r"(_ih|_hh)_l0")  # PyTorch numbers the layers within one recurrent module.
-_ATTENTION_PART = re.compile(r"(?:self_attn\.)?(in_proj|out_proj|linear[12]|norm[12])[._](weight|bias)$")
-_POSITIONAL_KEY = re.compile(r"(\d+\.)+\w+")  # As `torch.nn.Sequential` names its layers' weights.
 
 
 class LoadedWeights(NamedTuple):
@@ -59,35 +55,15 @@ def _assign(values: Mapping[Variable, Array]) -> None:
             variable.value = array
 
 
-def _renamed_by_position(arrays: dict[str, Array], variables: Mapping[str, Variable]) -> dict[str, Array]:
-    """Give keys like "0.weight" the model's names, if both have as many layers with weights and share no name."""
-    if not all(map(_POSITIONAL_KEY.fullmatch, arrays)) or arrays.keys() & variables.keys():
-        return arrays
-    theirs = sorted({key.rpartition(".")[0] for key in arrays}, key=lambda layer: list(map(int, layer.split("."))))
-    ours = dict.fromkeys(path.rpartition(".")[0] for path in variables)
-    if len(theirs) != len(ours):
-        return arrays
-    layers = dict(zip(theirs, ours, strict=True))
-    return {f"{layers[key.rpartition('.')[0]]}.{key.rpartition('.')[2]}": array for key, array in arrays.items()}
-
-
-def _from_pytorch(name: str, variables: Mapping[str, Variable]) -> str:
-    """Return our name for a weight of PyTorch's recurrent or attention modules, and any other name as it is."""
-    if name in variables:
-        return name
-    joined = _ATTENTION_PART.sub(r"\1_\2", name)
-    if any(path.rpartition(".")[2] == joined.rpartition(".")[2] for path in variables):
-        name = joined
-    return _FIRST_RECURRENT_LAYER.sub(r"\1", name)
-
-
 def _load_by_name(model: Model, source: Mapping[str, Any], strict: bool) -> LoadedWeights:
     if not all(isinstance(name, str) for name in source):
         raise TypeError("the keys of weights must be names as text, such as those of net.weights")
+    if nested := [name for name, value in source.items() if isinstance(value, Mapping)]:
+        raise TypeError(
+            f"weights must be arrays, but there are dicts under {listed(nested)}; pass the one with the weights"
+        )
     variables = variable_paths(as_layer(model))
-    kept = [name for name in source if name in variables or name.rpartition(".")[2] != _PYTORCH_COUNTER]
-    names = {_from_pytorch(name, variables): name for name in kept}
-    arrays = _renamed_by_position({ours: real_array(source[name], name) for ours, name in names.items()}, variables)
+    arrays = {ours: real_array(source[name], name) for ours, name in translated_names(source, variables).items()}
     shared = [name for name in variables if name in arrays]
     report = LoadedWeights(
         loaded=[name for name in shared if arrays[name].shape == variables[name].shape],
@@ -109,6 +85,9 @@ def load_weights(model: Model, source: PathLike | Mapping[str, Any], strict: boo
     """Implement `Graph.load_weights`."""
     if isinstance(source, Mapping):
         return _load_by_name(model, source, strict)
+    if isinstance(source, Model) or hasattr(source, "state_dict"):
+        advice = "other.weights" if isinstance(source, Model) else "module.state_dict()"
+        raise TypeError(f"load_weights takes a path or a dict of arrays, not a model; pass {advice}")
     from tinynet.interop.tiny_dnn.weights import is_text_weights, read_text_weights
 
     if is_text_weights(source):
@@ -124,6 +103,20 @@ def load_weights(model: Model, source: PathLike | Mapping[str, Any], strict: boo
     return LoadedWeights(list(variable_paths(as_layer(model))), [], [], [])
 
 
+def _check_same_scaling(model: Model, other: Model) -> None:
+    """Refuse a model whose weights belong to inputs that are scaled otherwise, as after `Normalize.from_data`."""
+    ours, theirs = (
+        {path: layer for path, layer in layer_paths(as_layer(each)).items() if isinstance(layer, Normalize)}
+        for each in (model, other)
+    )
+    for (path, own), layer in zip(ours.items(), theirs.values(), strict=False):
+        if len(ours) == len(theirs) and own.settings() != layer.settings():
+            raise ValueError(
+                f"{path} has another mean or std in the other model, and those are settings that cannot be copied; "
+                "build this model with the other's Normalize, or use net.load_weights(other.weights) to ignore that"
+            )
+
+
 def copy_weights(model: Model, other: Model, rate: float) -> None:
     """Implement `Graph.copy_from`."""
     if check_float(rate, "rate", 0) > 1:
@@ -134,6 +127,7 @@ def copy_weights(model: Model, other: Model, rate: float) -> None:
             f"the other model has {len(theirs)} variables, not {len(ours)}; "
             "to take those that fit, use net.load_weights(other.weights, strict=False)"
         )
+    _check_same_scaling(model, other)
     names = ours if ours.keys() == theirs.keys() else theirs
     values = {v: _checked(v, theirs[name], name) for v, name in zip(ours.values(), names, strict=True)}
     if any(variable.dtype != "float32" for variable in values):

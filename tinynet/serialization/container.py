@@ -29,7 +29,7 @@ _DTYPES = {
 }
 # The first bytes of files that are often mistaken for a model file.
 _OTHER_FILES = {
-    b"PK\x03\x04": "a zip archive, as PyTorch and Keras write",
+    b"PK\x03\x04": "a zip archive, as PyTorch and Keras write; for a state_dict, pass torch.load(path) to load_weights",
     b"\x89HDF": "an HDF5 file",
     b"\x1f\x8b\x08": "compressed with gzip; unpack it first",
     LFS_START: LFS_POINTER,

@@ -15,6 +15,8 @@ from tinynet.ir.tensor import Array
 
 _CATEGORICAL_DTYPES = ("category", "Categorical", "Enum")  # How the names begin, in pandas and in Polars.
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+# A number with a currency, a percent sign, a decimal comma or separators between its thousands.
+_FORMATTED_NUMBER = re.compile(r"[-+(]?[$€£¥]? ?-?(\d{1,3}([,.' ]\d{3})+|\d+)([.,]\d+)? ?[%$€£¥]?\)?")
 _MOSTLY = 0.9  # With this share of numbers among its many distinct values, a column is taken for a spoilt numeric one.
 _MANY_VALUES = 20
 _LARGEST_NUMBER = 1e100  # A column's variance must stay finite.
@@ -71,6 +73,8 @@ def _as_number(value: Any) -> float:
         return np.nan
     if isinstance(value, str) and _ISO_DATE.match(value):
         value = datetime.datetime.fromisoformat(value.rstrip())
+    if isinstance(value, str) and "_" in value:  # Python would read the code "2_1" as 21.
+        raise ValueError(f"could not convert string to float: {value!r}")
     if isinstance(value, datetime.timedelta):
         return value.total_seconds()
     if isinstance(value, datetime.datetime):  # Without a zone it is taken for UTC, as NumPy's times are.
@@ -135,6 +139,12 @@ def _holds_categories(table: Any, position: int) -> bool:
         raise ValueError(
             f"{_label(table, position)} holds numbers, but also {others[:3]}; replace those with NaN if they mark "
             'missing values, or give the column the dtype "category"'
+        )
+    formatted = [value for value in others if _FORMATTED_NUMBER.fullmatch(value.strip())]
+    if len(distinct) > _MANY_VALUES and len(others) - len(formatted) <= (1 - _MOSTLY) * len(distinct):
+        raise ValueError(
+            f"{_label(table, position)} holds numbers that are formatted as text, such as {formatted[:3]}; convert "
+            'them, as with the thousands= and decimal= of read_csv, or give the column the dtype "category"'
         )
     return True
 

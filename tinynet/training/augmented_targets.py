@@ -83,6 +83,7 @@ class _Follower:
                 if change.op is warp:
                     fills.add(marks[0].attrs["fill"])
             else:
+                self._check_not_flattened(change)
                 continue
             _check_nothing_bypasses(marks, self._output)
         if fills:
@@ -92,6 +93,16 @@ class _Follower:
     def _has_pixels_like(self, x: Tensor) -> bool:
         shape = self._fed.values.shape
         return len(shape) == len(x.shape) and math.prod(shape[1:]) > 1
+
+    def _check_not_flattened(self, moved: Tensor) -> None:
+        """Refuse a target that looks like a flattened image, which would stay in place while its input moves."""
+        shape, image = self._fed.values.shape, moved.inputs[0].shape
+        if len(image) > 2 and shape != (1,) and shape in ((math.prod(image),), (math.prod(image[1:]),)):
+            raise ValueError(
+                f"the targets have {shape}, a value for each pixel of the input's {image}, but cannot follow its "
+                "flips, crops or warps as a vector; give them the shape of an image and end the model in Reshape, or "
+                "give the layer move_targets=False"
+            )
 
     def _mixed(self, target: _Target, share: Tensor) -> Iterator[_Target]:
         values, weights, earlier_share = target

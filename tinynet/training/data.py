@@ -233,6 +233,8 @@ class DataSource:
         if y is not None:
             x, y = _unlisted(model, x, y)
         self.model, self.objective, self.labels, self.name = model, objective, labels, name
+        if len(objective) == 1:
+            objective[0].number_classes(lambda: labels.names_for(y))
         self._trained_rows: Array | None = None  # With a validation split, the rows that this source is limited to,
         self._held_out: tuple[DataSource, Array] | None = None  # or the source and the rows that it is a copy of.
         self.dataset: Examples | None = None

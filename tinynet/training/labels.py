@@ -36,15 +36,23 @@ def checked_names(names: Iterable[str], outputs: Sequence[Tensor]) -> tuple[str,
 def _as_text(y: Any) -> Array | None:
     """Return the targets as an array if any of them is text, and otherwise None."""
     if isinstance(y, list | tuple):
-        first: Any = y
-        while isinstance(first, list | tuple) and first:
-            first = first[0]
-        return np.array(y, object) if isinstance(first, str) else None
-    if not isinstance(y, np.ndarray) and not hasattr(y, "to_numpy"):
+        if not _holds_text(y):
+            return None
+        array = np.array(y, object)
+    elif isinstance(y, np.ndarray) or hasattr(y, "to_numpy"):
+        array = np.asarray(y)
+        if array.dtype.kind in REAL_KINDS or not any(isinstance(item, str | bytes) for item in array.flat):
+            return None
+    else:
         return None
-    if (array := np.asarray(y)).dtype.kind in REAL_KINDS:
-        return None
-    return array if any(isinstance(item, str) for item in array.flat) else None
+    return array
+
+
+def _holds_text(items: list[Any] | tuple[Any, ...]) -> bool:
+    """Return whether a list holds text. Of nested lists, only the first is looked at."""
+    if items and isinstance(items[0], list | tuple):
+        return _holds_text(items[0])
+    return any(issubclass(kind, str | bytes) for kind in set(map(type, items)))
 
 
 class LabelEncoder:
@@ -54,13 +62,15 @@ class LabelEncoder:
     """
 
     def __init__(self, model: Model, *, may_learn: bool) -> None:
-        self.names, self._outputs, self._may_learn = model.classes, model.outputs, may_learn
+        self.names: tuple[str, ...] | None = model.classes
+        self._outputs, self._may_learn = model.outputs, may_learn
 
     def encode(self, y: Any, what: str) -> Any:
         """Return class numbers in place of text. Other targets are returned as they are."""
         if (text := _as_text(y)) is None:
             return y
-        labels = text.ravel().tolist()
+        # HDF5 and ARFF files give their text as bytes.
+        labels = [label.decode() if isinstance(label, bytes) else label for label in text.ravel().tolist()]
         if self.names is None:
             self.names = self._learn(labels, what)
         numbers = {name: number for number, name in enumerate(self.names)}
@@ -72,6 +82,12 @@ class LabelEncoder:
                 f"the model's classes ({listed(self.names)}); remove such samples, or set the model's classes anew"
             )
         return encoded.reshape(text.shape)
+
+    def names_for(self, y: Any) -> tuple[str, ...] | None:
+        """Return the names of the classes, having learned them from the targets if need be."""
+        if self.names is None:
+            self.encode(y, "y")
+        return self.names
 
     def _learn(self, labels: Sequence[object], what: str) -> tuple[str, ...]:
         count, advice = _class_count(self._outputs), 'name the classes first, as in net.classes = ["cat", "dog"]'
@@ -86,11 +102,11 @@ class LabelEncoder:
         return tuple(names)
 
 
-def decode_classes(model: Model, x: Any) -> Array:
-    """Implement `Graph.classify`."""
+def decode_classes(model: Model, result: Any) -> Array:
+    """Return the classes for a result of `predict`."""
     if len(model.outputs) > 1:
         raise ValueError("classify needs a model with one output; with several, use predict and argmax")
-    result, (output,) = model.predict(x), model.outputs
+    (output,) = model.outputs
     values = result[0] if isinstance(result, tuple) else result
     if output.shape[:1] > (1,):
         numbers = values.argmax(1)

@@ -121,7 +121,10 @@ class TrainingLoop:
             return None
         if (batches := self.source.batches(self.batch_size)) is None:
             raise ValueError(f"the stream has no length for {schedule} to take; give the schedule steps=")
-        return dataclasses.replace(schedule, steps=self.epochs * batches).steps  # This checks the warm-up against it.
+        try:
+            return dataclasses.replace(schedule, steps=self.epochs * batches).steps
+        except ValueError as error:
+            raise ValueError(f"{schedule} does not fit into {self.epochs} epochs of {batches} steps: {error}") from None
 
     def recorded(self) -> dict[str, list[float]]:
         """Return the part of the history that is not losses and metrics: the rate, and what callbacks recorded."""
@@ -223,6 +226,8 @@ class TrainingLoop:
         values = accumulator.means()
         self._record(values | accumulator.scores(self.group) if self._has_scores else values)
         if self._acts_between_epochs:
+            if self._progress and self.on_epoch:
+                self._progress.make_room()
             self._call(self.on_epoch)
             self._follow_monitors()
             self._read_again(self._writable_by_on_epoch)

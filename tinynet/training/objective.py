@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -148,8 +148,10 @@ class OutputSpec:
         if self.called_losses:
             self.check_for_called_losses(targets, what)
         for metric in self.metrics.values():
-            if metric is not None and metric.classifies:
+            if metric is not None and (metric.classifies or metric._checks_as_metric):
                 metric.targets(targets, output, f"{what} (for the metric {type(metric).__name__})")
+        for score in self.scores.values():
+            score.check_targets(targets, what)
         if self.counts_classes and len(targets):
             decoder = self._decoder(targets, output)
             if not self.loss.classifies:
@@ -181,6 +183,11 @@ class OutputSpec:
             kind = LossGraph(terms, *arguments).output_kind()
             self.decoders[has_output_shape] = ClassDecoder.of(kind, output, targets)
         return self.decoders[has_output_shape]
+
+    def number_classes(self, class_names: Callable[[], Sequence[str] | None]) -> None:
+        """Put numbers in place of the names of classes in the settings of the loss and the metrics."""
+        self.loss = self.loss._numbered(class_names)
+        self.metrics = {name: metric and metric._numbered(class_names) for name, metric in self.metrics.items()}
 
     def adapted(self, targets: Array, shape: Shape) -> Self:
         """Return it with the settings that follow from the targets. `shape` is the output's."""

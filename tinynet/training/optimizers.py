@@ -70,6 +70,8 @@ class Optimizer(ABC):
         for name in ("clip_norm", "clip_value"):
             if getattr(self, name) is not None:
                 check_positive(getattr(self, name), name)
+        if isinstance(self.schedule, type):
+            raise TypeError(f"schedule must be an instance, not the class itself: write {self.schedule.__name__}()")
         if self.schedule is not None and not callable(self.schedule):
             raise TypeError(f"schedule must be like tn.schedules.Cosine(steps), or a function, not {self.schedule!r}")
         check_choice(self.weight_decay_on, dict.fromkeys(["all", "weights"]), "weight_decay_on")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import TypeAlias
 
+from tinynet._util.arrays import real_array
 from tinynet.inference.interface import Model
 from tinynet.ir.tensor import Array
 from tinynet.training.history import History
@@ -47,9 +48,11 @@ class Run:
         for name, value in values.items():
             if name in self._own_keys:
                 raise ValueError(f"the run records {name} itself; choose another name")
-            if not isinstance(value, Real):
+            is_scalar_array = getattr(value, "ndim", None) == 0  # such as PyTorch's losses and metrics give
+            number = real_array(value, name).item() if is_scalar_array else value
+            if not isinstance(number, Real):
                 raise TypeError(f"{name} must be one number to be recorded, not {value!r}")
-            self.history._record(name, self.epoch, float(value))
+            self.history._record(name, self.epoch, float(number))
 
     def stop(self) -> None:
         """End the run after this callback. An epoch that is cut short is still validated and recorded."""

@@ -8,8 +8,8 @@ from functools import partial
 from typing import ClassVar, NamedTuple, TypeAlias
 
 from tinynet import ops
-from tinynet._util.checks import check_choice, check_positive
-from tinynet.ir.tensor import Tensor
+from tinynet._util.checks import check_choice
+from tinynet.ir.tensor import Array, Tensor
 from tinynet.ops.pointwise import broadcast_like
 from tinynet.training.classes import ClassLabels
 from tinynet.training.losses import structural
@@ -43,6 +43,9 @@ class Score(ABC):
     def name(self) -> str:
         """Its key in the history."""
         return type(self).__name__.lower()
+
+    def check_targets(self, targets: Array, what: str) -> None:  # noqa: B027  # Most metrics take any targets.
+        """Refuse targets for which the result would mislead. `what` names them."""
 
     @abstractmethod
     def trace(self, scored: Scored) -> Traced:
@@ -167,18 +170,23 @@ class PSNR(Score):
         10 · log10(data_range² / mean((output − target)²)).
 
     Args:
-        data_range: The distance from the least possible value to the greatest.
+        data_range: The distance from the least possible value to the greatest. By default it is 1, and targets that
+            span far more are refused.
     """
 
-    data_range: float = 1.0
+    data_range: float | None = None
 
     def __post_init__(self) -> None:
-        check_positive(self.data_range, "data_range")
+        structural.data_range_or_default(self.data_range)
+
+    def check_targets(self, targets: Array, what: str) -> None:
+        structural.check_default_range(self.data_range, targets, what, "tn.metrics.PSNR")
 
     def trace(self, scored: Scored) -> Traced:
         counted = self._counted_values(scored)
         error, count = _sample_means((scored.output - scored.target) ** 2, counted)
-        return [_DECIBELS * (2 * math.log(self.data_range) - ops.log(error)), count], MeanTally
+        peak = structural.data_range_or_default(self.data_range)
+        return [_DECIBELS * (2 * math.log(peak) - ops.log(error)), count], MeanTally
 
 
 @dataclass(frozen=True)
@@ -186,18 +194,22 @@ class SSIM(Score):
     """The mean structural similarity of the samples, also named "ssim". The loss `tn.SSIM` is one minus this.
 
     Args:
-        data_range: The distance from the least possible value to the greatest.
+        data_range: The distance from the least possible value to the greatest. By default it is 1, and targets that
+            span far more are refused.
         window: The odd side of a window. By default it is 7, or 11 with `gaussian`.
         gaussian: Weight each window by a Gaussian, as `tn.SSIM` describes.
     """
 
-    data_range: float = 1.0
+    data_range: float | None = None
     _: KW_ONLY
     window: int | None = None
     gaussian: bool = False
 
     def __post_init__(self) -> None:
         self._loss()
+
+    def check_targets(self, targets: Array, what: str) -> None:
+        structural.check_default_range(self.data_range, targets, what, "tn.metrics.SSIM")
 
     def _loss(self) -> structural.SSIM:
         return structural.SSIM(self.data_range, window=self.window, gaussian=self.gaussian)

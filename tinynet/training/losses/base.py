@@ -85,6 +85,7 @@ class Loss(ABC):
 
     classifies: ClassVar[bool] = False  # If set, `evaluate` always reports accuracy and a confusion matrix.
     _per_pixel: ClassVar[bool] = True  # Whether a built-in loss scores each pixel without regard to the others.
+    _checks_as_metric: ClassVar[bool] = False  # Whether it checks the targets as a metric too, as those for classes do.
     _name_suffix: ClassVar[str] = ""  # Ends its name as a metric, if the plain name is that of a score.
 
     __array_ufunc__ = None  # This makes a NumPy number leave `number * loss` to `__rmul__`.
@@ -108,6 +109,10 @@ class Loss(ABC):
 
     def adapted(self, targets: Array, shape: Shape) -> Self:
         """Return this loss with any settings that follow from the whole set of targets. `shape` is the output's."""
+        return self
+
+    def _numbered(self, class_names: Callable[[], Sequence[str] | None]) -> Self:
+        """Return this loss with numbers in place of any names of classes in its settings."""
         return self
 
     @abstractmethod
@@ -261,6 +266,9 @@ class LossSum(Loss):
     def adapted(self, targets: Array, shape: Shape) -> Self:
         return type(self)(tuple((factor, loss.adapted(targets, shape)) for factor, loss in self._parts(shape)))
 
+    def _numbered(self, class_names: Callable[[], Sequence[str] | None]) -> Self:
+        return type(self)(tuple((factor, loss._numbered(class_names)) for factor, loss in self.addends))
+
     def terms(self, output: Tensor, target: Tensor) -> Tensor:
         return self(output, target)
 
@@ -295,5 +303,5 @@ def is_users(loss: Loss) -> bool:
 def as_loss(loss: Callable[[Tensor, Tensor], Tensor]) -> Loss:
     """Return the `Loss` for a function or a `Loss`."""
     if isinstance(loss, type):
-        raise TypeError(f"loss must be an instance, not the class itself: write {loss.__name__}()")
+        raise TypeError(f"a loss or metric must be an instance, not the class itself: write {loss.__name__}()")
     return loss if isinstance(loss, Loss) else FunctionLoss(loss)

@@ -3,9 +3,9 @@
 import dataclasses
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -15,24 +15,32 @@ from tinynet._util.checks import check_choice, check_float, check_int
 from tinynet.inference.input_checks import are_indices, as_array, as_samples, check_range, check_values, sample_chunks
 from tinynet.ir.tensor import Array, Op, Shape, Tensor
 from tinynet.ops.cross_entropy import one_hot_cross_entropy
+from tinynet.serialization.paths import listed
 from tinynet.training import probabilities
 from tinynet.training.losses.base import Loss, channel_sum, per_class_constant, safe_ratio
 from tinynet.training.settings import optional_setting
 
 _EXACT_INTEGERS = 2**24  # Labels pass through float32, which holds whole numbers exactly up to this.
 
-ClassWeight: TypeAlias = str | Iterable[float] | Mapping[int, float] | None
+ClassWeight: TypeAlias = str | Iterable[float] | Mapping[int, float] | Mapping[str, float] | None
 
 
-def _series_as_dict(series: Any) -> dict[int, float]:
+def _has_names(weights: object) -> TypeGuard[Mapping[str, float]]:
+    """Return whether class weights go by the names of the classes."""
+    return isinstance(weights, Mapping) and bool(weights) and all(isinstance(label, str) for label in weights)
+
+
+def _series_as_dict(series: Any) -> dict[Any, float]:
     """Return a pandas Series of class weights by its index, since `value_counts` orders it by frequency."""
-    classes = series.index.tolist()
+    classes, weights = series.index.tolist(), real_array(series, "class_weight").tolist()
+    if series.index.is_unique and all(isinstance(label, str) for label in classes):
+        return dict(zip(classes, weights, strict=True))
     if not all(isinstance(label, int | float) and label % 1 == 0 for label in classes) or not series.index.is_unique:
         raise ValueError(
-            f"the index of class_weight must hold class numbers, but is {classes}; "
+            f"the index of class_weight must hold each class's number or name once, but is {classes}; "
             "give the weights in the order of the classes, as in weights[classes].to_numpy()"
         )
-    return dict(zip(map(int, classes), real_array(series, "class_weight").tolist(), strict=True))
+    return dict(zip(map(int, classes), weights, strict=True))
 
 
 def _final_activations(output: Tensor, wrong_activation: Op[...], advice: str) -> frozenset[Op[...]]:
@@ -69,12 +77,8 @@ class ClassLoss(Loss):
         if isinstance(given, str):
             check_choice(given, {"balanced": None}, "class_weight")
         elif isinstance(given, Mapping):
-            if any(isinstance(label, str) for label in given):
-                raise TypeError(
-                    f"class_weight goes by the classes' numbers, not by names as in {given}; a name's number is its "
-                    "position in net.classes, which is in sorted order unless you assign it"
-                )
-            items = {check_int(k, "a class", 0): check_float(v, "a class weight", 0) for k, v in given.items()}
+            labels = given if _has_names(given) else [check_int(label, "a class", 0) for label in given]
+            items = {k: check_float(v, "a class weight", 0) for k, v in zip(labels, given.values(), strict=True)}
             object.__setattr__(self, "class_weight", items)
         elif isinstance(given, Iterable):
             object.__setattr__(self, "class_weight", tuple(check_float(v, "a class weight", 0) for v in given))
@@ -94,6 +98,13 @@ class ClassLoss(Loss):
             self, class_weight=np.divide(count_if_even, counts, np.ones(len(counts)), where=counts > 0)
         )
 
+    def _numbered(self, class_names: Callable[[], Sequence[str] | None]) -> Self:
+        if not _has_names(self.class_weight) or (names := class_names()) is None:
+            return self
+        if unknown := [name for name in self.class_weight if name not in names]:
+            raise ValueError(f"class_weight names {unknown}, but the classes are {listed(names)}")
+        return dataclasses.replace(self, class_weight={names.index(k): v for k, v in self.class_weight.items()})
+
     def _beside(self, others: Sequence[Loss], shape: Shape) -> Self:
         """Take another part's `ignore_label` if that is no class, since such a target can mean nothing else."""
         labels = [loss.ignore_label for loss in others if isinstance(loss, ClassLoss) and loss.ignore_label is not None]
@@ -102,12 +113,17 @@ class ClassLoss(Loss):
 
     def _class_weights(self, classes: int) -> list[float] | None:
         """Return a weight for each of this many classes, or None if there are no class weights."""
-        given = self.class_weight
+        given: Any = self.class_weight
         if given is None:
             return None
         if isinstance(given, str):
             raise ValueError(
                 'class_weight="balanced" needs all targets as an array; for a stream or a Step, give the weights'
+            )
+        if _has_names(given):
+            raise ValueError(
+                f"class_weight goes by names, as in {given}, which needs labels that are text or net.classes; "
+                "otherwise, and in a Step or a loss function, give the classes' numbers"
             )
         weights = dict.fromkeys(range(classes), 1.0) | given if isinstance(given, dict) else dict(enumerate(given))
         if len(weights) != classes:
