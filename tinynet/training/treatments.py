@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import Layer
-from tinynet.layers.normalization import Affine
 from tinynet.serialization.paths import layer_paths, no_such_layer, variable_paths
 from tinynet.training.optimizers import Optimizer, Treatment
 
@@ -13,6 +12,8 @@ def treatments(optimizer: Optimizer, update: Sequence[Layer]) -> dict[Variable, 
     """Return the treatment of the variables of the updated models and layers, or nothing if all are treated alike."""
     if not optimizer.lr_factors and optimizer.weight_decay_on == "all":
         return {}
+    from tinynet.layers.normalization import Affine  # A model without such layers need not load them.
+
     named = [(path, layer) for root in update for path, layer in [(root.label, root), *layer_paths(root).items()]]
     factors = {variable: 1.0 for root in update for variable in variable_paths(root).values()}
     wanted = optimizer.lr_factors or {}

@@ -51,6 +51,8 @@ def test_a_smaller_l1_cache_makes_more_passes(cpu_backend):
 def test_a_machine_refuses_a_senseless_constant(value):
     with pytest.raises(ValueError, match="barrier_cycles must be a finite number above 0"):
         Machine(barrier_cycles=value)
+    with pytest.raises(TypeError, match="no field"):
+        Machine(barrier=value)
 
 
 @pytest.mark.parametrize("partition", [Partition(3, 1, 1), Partition(1, 0, 1), Partition(0, 1, 1)], ids=str)

@@ -18,7 +18,7 @@ WORD_BYTES = 4  # all sizes, strides and offsets count 32-bit words
 KIB, MIB = 2**10, 2**20
 
 
-@dataclass(frozen=True, eq=False)  # compared by identity, which keeps it cheap as a cache key
+@dataclass(frozen=True, eq=False, init=False)  # compared by identity, which keeps it cheap as a cache key
 class Machine:
     """A processor, as the cost models see it. Cycles are those of one core, and a word is 32 bits.
 
@@ -153,8 +153,13 @@ class Machine:
     winograd_filter_bytes: int = 5 * MIB  # the most transformed filters in one call
     winograd_kept_fraction: float = 0.25  # a plan keeps that much between runs, plus this share of the weights' size
 
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+    def __init__(self, **changes: float) -> None:
+        """A generated method with so many arguments would take longer to compile than a small model takes to plan."""
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        if unknown := changes.keys() - defaults.keys():
+            raise TypeError(f"a Machine has no field {min(unknown)!r}")
+        vars(self).update(defaults | changes)
+        for name, value in changes.items():
             if not isinstance(value, int | float) or not 0 < value < math.inf:
                 raise ValueError(f"a Machine's {name} must be a finite number above 0, not {value!r}")
 
