@@ -57,8 +57,8 @@ def averaged_over_shifts(net: tn.Graph) -> tn.Graph:
 def doubt(logits: common.Array, labels: common.Array) -> common.Array:
     """The probability of the best wrong class, in a choice between that and the label."""
     is_label = labels[:, None] == np.arange(10)
-    lead: common.Array = logits[is_label] - np.where(is_label, -np.inf, logits).max(axis=1)
-    return 1 / (1 + np.exp(lead))
+    lead = logits[is_label] - np.where(is_label, -np.inf, logits).max(axis=1)
+    return np.asarray(1 / (1 + np.exp(lead)))
 
 
 def train(net: tn.Graph, x: common.Array, labels: common.Array, epochs: int) -> None:

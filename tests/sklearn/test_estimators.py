@@ -166,6 +166,14 @@ def test_codes_that_resemble_numbers_are_categories(form):
     assert Regressor(epochs=1).fit([[form.format(n)] for n in range(len(X))], LABELS).categorical_features_ == [0]
 
 
+def test_times_in_any_zone_count_as_in_utc():
+    pd = require("pandas")
+    times = pd.Series(pd.date_range("2020-03-28", periods=len(X), freq="h", tz="UTC")).mask(LABELS == 0)
+    frames = [each.to_frame() for each in (times.dt.tz_localize(None), times.dt.tz_convert("Europe/Paris"))]
+    regressor = Regressor(epochs=1).fit(frames[0], LABELS)
+    assert_array_equal(*map(regressor.encode, frames))
+
+
 def test_a_few_rows_that_repeat_are_trained_on_as_many_and_limit_the_batch():
     x = np.random.default_rng(0).integers(2, size=(1000, 5))
     assert Classifier(random_state=0).fit(x, x.sum(1) % 2).score(x, x.sum(1) % 2) == 1

@@ -5,7 +5,7 @@ may import `Graph`, which imports them. They accept a `Model`, and build one wit
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeGuard, cast
 
 from tinynet.backends.base import Backend
 from tinynet.inference.inference_graph import Inference
@@ -27,7 +27,6 @@ class Constructors(NamedTuple):
     sequential: Callable[..., "Model"]
 
 
-@runtime_checkable
 class Model(Protocol):
     """What lower packages may use of a model. `tn.Graph` is the only implementation, and documents each member."""
 
@@ -73,6 +72,11 @@ class Model(Protocol):
     def forget_inferences(self) -> None: ...
 
 
+def is_model(value: object) -> TypeGuard[Model]:
+    """Return whether a value is a model. Checking the whole protocol would take as long as a small training step."""
+    return isinstance(value, Layer) and hasattr(type(value), "overrides_forward")
+
+
 def as_layer(model: Model) -> Layer:
     """Return the model, typed as the layer that it is. A protocol cannot inherit from `Layer`."""
     return cast(Layer, model)
@@ -82,4 +86,4 @@ def network_of(layer: object) -> Network | None:
     """Return the topology of a model, or the layer itself if it is a `Network`, and None for anything else."""
     if isinstance(layer, Network):
         return layer
-    return layer.network if isinstance(layer, Model) else None
+    return layer.network if is_model(layer) else None

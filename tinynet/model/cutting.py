@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tinynet.inference.interface import Model, as_layer
+from tinynet.inference.interface import Model, as_layer, is_model
 from tinynet.ir.tensor import Tensor, topological
 from tinynet.layers.base import Layer
 from tinynet.layers.network import call_inputs
@@ -18,7 +18,7 @@ def _tensors_at(model: Model, name: str) -> Sequence[Tensor]:
     if name in by_name:
         return by_name[name].outputs
     for outer, stage in by_name.items():
-        if name.startswith(outer + ".") and isinstance(stage.layer, Model) and not stage.layer.overrides_forward:
+        if name.startswith(outer + ".") and is_model(stage.layer) and not stage.layer.overrides_forward:
             call, inner = stage.outputs[0].attrs["call"], cut(stage.layer, name.removeprefix(outer + "."))
             as_layer(inner).name, vars(inner)["trainable"] = stage.layer.name, stage.layer.trainable
             inputs = [x for x, own in zip(call.inputs, stage.layer.inputs, strict=True) if own in inner.inputs]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tinynet.backends.base import Backend
-from tinynet.inference.interface import Constructors, Model, as_layer
+from tinynet.inference.interface import Constructors, Model, as_layer, is_model
 from tinynet.ir.tensor import Tensor, as_tensor, constant
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import Layer
@@ -92,8 +92,8 @@ def callee_states(model: Model) -> list[tuple[Layer, dict[str, Any]]]:
     states: list[tuple[Layer, dict[str, Any]]] = []
     for layer in layers_in(model.outputs):
         cls = type(layer)
-        if isinstance(layer, Model):
-            states.append((layer, model_record(layer)))
+        if is_model(layer):
+            states.append((as_layer(layer), model_record(layer)))
         elif cls.__module__.partition(".")[0] != "tinynet" and not _customizes_pickling(cls):
             states.append((layer, dict(vars(layer))))
     return states

@@ -27,7 +27,7 @@ from tinynet.ops.integer import quantize
 from tinynet.ops.movement import concat, reshape
 from tinynet.ops.pointwise import broadcast, broadcast_like, where
 from tinynet.ops.scan import scan_final, scan_loop, scan_sequence, scan_state, states_of
-from tinynet.serialization.serialize import is_model
+from tinynet.serialization.serialize import is_plain_model
 from tinynet.serialization.traced_layer import specs_of, trace_of
 from tinynet.serialization.values import is_built_in
 
@@ -115,7 +115,7 @@ def _with_states(values: Sequence[Tensor], states: dict[Tensor, Tensor]) -> list
 def _check_own_layers(outputs: Sequence[Tensor]) -> None:
     for call in dict.fromkeys(node.attrs["call"] for node in topological(outputs) if node.op is layer_output):
         layer = call.layer
-        if not (is_built_in(layer) or is_model(layer) or trace_of(layer, specs_of(call.inputs)).any_size):
+        if not (is_built_in(layer) or is_plain_model(layer) or trace_of(layer, specs_of(call.inputs)).any_size):
             raise ValueError(f"cannot stream this model: {layer.label} reads the sequence's length or fixes it")
 
 

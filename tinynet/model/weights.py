@@ -9,7 +9,7 @@ from tinynet._util.arrays import real_array
 from tinynet._util.checks import check_float
 from tinynet._util.paths import PathLike
 from tinynet.backends.numpy import NumpyBackend
-from tinynet.inference.interface import Model, as_layer
+from tinynet.inference.interface import Model, as_layer, is_model
 from tinynet.ir.locks import VariableLock
 from tinynet.ir.tensor import Array
 from tinynet.ir.variable import Variable
@@ -85,8 +85,8 @@ def load_weights(model: Model, source: PathLike | Mapping[str, Any], strict: boo
     """Implement `Graph.load_weights`."""
     if isinstance(source, Mapping):
         return _load_by_name(model, source, strict)
-    if isinstance(source, Model) or hasattr(source, "state_dict"):
-        advice = "other.weights" if isinstance(source, Model) else "module.state_dict()"
+    if is_model(source) or hasattr(source, "state_dict"):
+        advice = "other.weights" if is_model(source) else "module.state_dict()"
         raise TypeError(f"load_weights takes a path or a dict of arrays, not a model; pass {advice}")
     from tinynet.interop.tiny_dnn.weights import is_text_weights, read_text_weights
 

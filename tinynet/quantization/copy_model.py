@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from tinynet._util.names import unique_name
-from tinynet.inference.interface import Model, as_layer
+from tinynet.inference.interface import Model, as_layer, is_model
 from tinynet.ir.tensor import Tensor
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import Call, Layer
@@ -12,7 +12,7 @@ from tinynet.layers.network import Network
 from tinynet.ops.modes import by_mode
 from tinynet.ops.normalization import batch_norm_inference
 from tinynet.quantization.linear import LINEAR
-from tinynet.serialization.serialize import is_model
+from tinynet.serialization.serialize import is_plain_model
 from tinynet.serialization.traced_layer import (
     LayerTrace,
     Specs,
@@ -59,7 +59,7 @@ def copy_model(
                 return node.inputs[not training]
             return change(node, path) if _is_linear_or_norm(node) else node
 
-        nested = layer if isinstance(layer, Model) and is_model(layer) else None
+        nested = layer if is_model(layer) and is_plain_model(layer) else None
         network, any_size = (nested.network, True) if nested else trace_of(layer, specs)
         values = network.replay(inputs, layer_for, visit)
         outputs = values[network.outputs[0]] if network.single_output else [values[y] for y in network.outputs]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinynet._util.names import unique_name
-from tinynet.inference.interface import Model, network_of
+from tinynet.inference.interface import Model, is_model, network_of
 from tinynet.inspection.tables import ShowsAsTable, TextTable
 from tinynet.ir.rewrite import Uses, substitute
 from tinynet.ir.tensor import Tensor, topological
@@ -81,7 +81,7 @@ def _paired_linear_ops(outputs: Sequence[Tensor], expected: Sequence[Tensor]) ->
 
 def quantization_report(model: Model, x: Any, original: Model) -> QuantizationReport:
     """Run both models on `x` in one program, and compare their linear ops pair by pair."""
-    if not isinstance(original, Model):
+    if not is_model(original):
         raise TypeError(f"original must be the float32 model, not {type(original).__name__}")
     # Tracing makes new nodes, so an int8 op is identified by its input scale and its weights.
     int8_names, float32_names = {}, list[str]()

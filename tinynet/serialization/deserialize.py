@@ -10,7 +10,7 @@ import numpy as np
 
 from tinynet._util.checks import check_bool, check_float, check_int, check_positive
 from tinynet.backends.base import Backend
-from tinynet.inference.interface import Constructors, Model, as_layer
+from tinynet.inference.interface import Constructors, Model, as_layer, is_model
 from tinynet.inference.signature import Signature
 from tinynet.initializers import Fans, get_initializer
 from tinynet.ir.tensor import OPS, Array, Shape, Spec, Tensor, as_tensor
@@ -72,7 +72,7 @@ class Deserializer:
                     self.layers.append(self._layer(entry))
                 except (ValueError, TypeError) as error:
                     raise ValueError(f"layer {entry.get('name')!r} is inconsistent: {error}") from None
-        if not self.layers or not isinstance(self.layers[-1], Model):
+        if not self.layers or not is_model(self.layers[-1]):
             raise ValueError("its last layer is not a model")
         if self.unused_arrays:
             raise ValueError(f"its graph has no use for the arrays {list(self.unused_arrays)[:5]}")

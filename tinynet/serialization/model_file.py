@@ -11,11 +11,11 @@ from tinynet._util.paths import PathLike, checked_path
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
 from tinynet.backends.numpy import NumpyBackend
-from tinynet.inference.interface import Constructors, Model
+from tinynet.inference.interface import Constructors, Model, is_model
 from tinynet.ir.tensor import Array
 from tinynet.serialization import container
 from tinynet.serialization.deserialize import Deserializer, check_value
-from tinynet.serialization.serialize import Serializer, is_model, random_state_variables
+from tinynet.serialization.serialize import Serializer, is_plain_model, random_state_variables
 from tinynet.serialization.structure import Comparison
 
 _MAX_CAUSE_LENGTH = 600  # characters; a message may quote values of any length from the file
@@ -114,7 +114,7 @@ class ModelFile:
                 check_value(variable, array, key)
                 if not np.isfinite(array).all():
                     raise ValueError(f"array {key!r} holds NaN or infinity")
-            models = [layer for layer in serialized.layers if isinstance(layer, Model) and is_model(layer)]
+            models = [layer for layer in serialized.layers if is_model(layer) and is_plain_model(layer)]
             saved_seeds = [abs(int(entry["seed"])) for entry in self._document["layers"] if "seed" in entry]
             seeds = dict(zip(models, saved_seeds, strict=True))
             # These stand for the outputs of the weights that are being loaded. The setter is the last check.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tinynet.inference.interface import Model, as_layer
+from tinynet.inference.interface import Model, as_layer, is_model
 from tinynet.ir.tensor import Array, Tensor, constant
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import Draw, Layer
@@ -28,9 +28,9 @@ from tinynet.serialization.traced_layer import (
 from tinynet.serialization.values import encode, encode_all, is_built_in
 
 
-def is_model(layer: object) -> bool:
+def is_plain_model(layer: object) -> bool:
     """Whether a layer is a model that computes exactly its network, so that saving the network saves the model."""
-    return isinstance(layer, Model) and not layer.overrides_forward
+    return is_model(layer) and not layer.overrides_forward
 
 
 def random_state_variables(model: Model) -> list[Variable]:
@@ -52,7 +52,7 @@ class Serializer:
     def __init__(self, model: Model) -> None:
         import json
 
-        if not is_model(model):
+        if not is_plain_model(model):
             raise TypeError(f"{type(model).__name__} overrides forward; write it as a tn.Layer inside a model instead")
         self.arrays: dict[str, Array] = {}
         self.variables: dict[Variable, int] = {}
@@ -79,7 +79,7 @@ class Serializer:
         traces = self._traces.setdefault(layer, {})
         if is_built_in(layer) or specs in traces:
             return
-        if isinstance(layer, Model) and is_model(layer):
+        if is_model(layer) and is_plain_model(layer):
             traces[specs] = (LayerTrace(layer.network, True),)
             networks: list[Network] = [layer.network]
         else:
@@ -127,7 +127,7 @@ class Serializer:
         if built_in:
             entry |= {"class": class_name(layer), "built_for": layer.built_for}
             entry["settings"] = encode_all(layer.settings())
-        elif isinstance(layer, Model) and is_model(layer):
+        elif is_model(layer) and is_plain_model(layer):
             counters = [self._variable(variable, label, in_full=False) for variable in random_state_variables(layer)]
             entry |= {"seed": layer.seed, "noise": counters}
             if layer.classes is not None:

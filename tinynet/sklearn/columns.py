@@ -111,7 +111,9 @@ def _as_category(value: Any) -> str | None:
 
 
 def _column(table: Any, position: int) -> Array:
-    values = np.asarray(_safe_indexing(table, position, axis=1))
+    column = _safe_indexing(table, position, axis=1)
+    has_zone = getattr(getattr(column, "dtype", None), "tz", None)  # Such times would become an object each.
+    values = np.asarray(column, "datetime64[us]" if has_zone else None)
     if values.dtype.kind == "c":
         raise ValueError(f"Complex data not supported, but {_label(table, position)} holds some")
     return values

@@ -12,7 +12,7 @@ from tinynet._util.checks import check_int
 from tinynet.backends.base import Data, NonFiniteError
 from tinynet.backends.non_finite import DiagnosingExecutable
 from tinynet.inference.input_checks import as_array, check_finite
-from tinynet.inference.interface import Model
+from tinynet.inference.interface import is_model
 from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.ir.variable import Variable
 from tinynet.layers.base import Layer
@@ -125,7 +125,7 @@ class Step:
                 "average.copy_from(net, rate=1 - decay) after each step"
             )
         self.update = tuple(update) if isinstance(update, list | tuple) else (update,)
-        models = [item for item in self.update if isinstance(item, Model)]
+        models = [item for item in self.update if is_model(item)]
         if not models or not all(isinstance(item, Layer) for item in self.update):
             raise TypeError(f"update must list at least one model, and otherwise only layers, not {update!r}")
         self.model = models[0]

@@ -16,7 +16,7 @@ import numpy as np
 from tinynet._util.checks import check_float, check_int
 from tinynet._util.paths import PathLike
 from tinynet.backends.numpy import NumpyBackend
-from tinynet.inference.interface import Model, as_layer
+from tinynet.inference.interface import Model, as_layer, is_model
 from tinynet.ir.locks import VariableLock
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.layers.base import Layer
@@ -80,7 +80,7 @@ class _LoopParts:
         self.optimizers = [item for item in items if isinstance(item, Optimizer)]
         self.generators = [item for item in items if isinstance(item, np.random.Generator)]
         self._listed_layers = [item for item in items if isinstance(item, Layer)]
-        self._models: list[Model] = [item for item in items if isinstance(item, Model)]
+        self._models: list[Model] = [item for item in items if is_model(item)]
         if not self._models:
             raise ValueError("a checkpoint needs at least one model, or a step that updates one")
         self.model = _side_by_side(self._models)

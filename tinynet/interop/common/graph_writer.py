@@ -35,7 +35,7 @@ from tinynet.passes.index_inputs import index_uses
 from tinynet.passes.loops import placeholder
 from tinynet.passes.lower import lower
 from tinynet.quantization.linear_sites import scale_outputs
-from tinynet.serialization.serialize import is_model
+from tinynet.serialization.serialize import is_plain_model
 from tinynet.serialization.traced_layer import specs_of, trace_of
 from tinynet.serialization.values import is_built_in
 
@@ -137,7 +137,7 @@ def _holds_at_any_size(layer: Layer, inputs: Sequence[Tensor]) -> bool:
     """Tell whether a layer gives the same ops at other input sizes, which a user's own layer need not."""
     if isinstance(layer, RandomCrop) and layer.crops_at_inference:  # Its margins depend on the size.
         return False
-    return is_built_in(layer) or is_model(layer) or trace_of(layer, specs_of(inputs)).any_size
+    return is_built_in(layer) or is_plain_model(layer) or trace_of(layer, specs_of(inputs)).any_size
 
 
 class GraphWriter:
