@@ -11,7 +11,7 @@ from tinynet._util.paths import PathLike, checked_path
 from tinynet.inference.inference_graph import Inference
 from tinynet.inference.interface import Model
 from tinynet.interop.c.files import Module
-from tinynet.interop.c.ports import Int8Option, Port, make_ports, with_ports
+from tinynet.interop.c.ports import CPort, Int8Option, make_ports, with_ports
 from tinynet.interop.c.prepare import BYTE_OPS
 from tinynet.interop.c.self_test import self_test_source
 from tinynet.interop.c.translate import translate
@@ -53,7 +53,7 @@ def _layer_names(model: Model) -> dict[Tensor, str]:
     return {variable: layer.label for layer in reversed(layers) for variable in layer.variables.values()}
 
 
-def _first_sample(model: Model, samples: Any, ports: Sequence[Port]) -> list[Array]:
+def _first_sample(model: Model, samples: Any, ports: Sequence[CPort]) -> list[Array]:
     arrays = model.samples(samples, "self_test")
     for array, port in zip(arrays, ports, strict=True):
         if not len(array) or array.shape[1:] != port.shape:
@@ -75,7 +75,7 @@ def make_module(
     end = -1 if has_state else None
     inputs = make_ports("input", program.inputs[:end], program, int8_input)
     outputs = make_ports("output", program.outputs[:end], program, int8_output)
-    state = [Port("state", x.shape, x.size, None) for x in program.inputs[len(inputs) :]]
+    state = [CPort("state", x.shape, x.size, None) for x in program.inputs[len(inputs) :]]
     buffers = ([port.buffer() for port in ports] for ports in (inputs, outputs, state))
     translation = translate(with_ports(program, inputs + state, outputs + state), layer_names or {}, *buffers)
     return Module(name, label, header_name, inputs, outputs, state, translation)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tinynet.interop.c.function import SEED
-from tinynet.interop.c.ports import Port
+from tinynet.interop.c.ports import CPort
 from tinynet.interop.c.syntax import INDENT, comment, literal, mentions
 from tinynet.interop.c.translate import Translation
 
@@ -47,13 +47,13 @@ class Module(NamedTuple):
     name: str
     label: str
     header_name: str
-    inputs: Sequence[Port]
-    outputs: Sequence[Port]
-    state: Sequence[Port]  # one for a stream, and otherwise none
+    inputs: Sequence[CPort]
+    outputs: Sequence[CPort]
+    state: Sequence[CPort]  # one for a stream, and otherwise none
     translation: Translation
 
     @property
-    def ports(self) -> list[Port]:
+    def ports(self) -> list[CPort]:
         """The caller's arrays, in the order of the parameters."""
         return [*self.inputs, *self.outputs, *self.state]
 
@@ -65,7 +65,7 @@ class Module(NamedTuple):
         parameters += ["void *workspace", *[f"uint32_t {SEED}"] * self.translation.is_random]
         return f"void {self.name}_predict({', '.join(parameters)})"
 
-    def _port_macros(self, port: Port) -> str:
+    def _port_macros(self, port: CPort) -> str:
         macros = {"RANK": len(port.shape), "SHAPE": f"{{{', '.join(map(str, port.shape or (1,)))}}}", "SIZE": port.size}
         if port.scale is not None:
             macros["SCALE"] = f"{literal(port.scale)} /* A value is its byte times this. */"

@@ -18,7 +18,7 @@ from tinynet.passes.program import Program
 Int8Option: TypeAlias = bool | float | Sequence[bool | float]
 
 
-class Port(NamedTuple):
+class CPort(NamedTuple):
     """An input or an output. With a `scale` it is int8, and a value is its byte times the scale."""
 
     name: str
@@ -76,7 +76,7 @@ def _own_output_scale(y: Tensor, program: Program) -> float:
     return 1.0
 
 
-def make_ports(role: str, tensors: Sequence[Tensor], program: Program, option: Int8Option) -> list[Port]:
+def make_ports(role: str, tensors: Sequence[Tensor], program: Program, option: Int8Option) -> list[CPort]:
     """The ports of a lowered program's inputs or outputs, as `role` says."""
     own_scale = _own_input_scale if role == "input" else _own_output_scale
     choices = list(option) if isinstance(option, list | tuple) else [option] * len(tensors)
@@ -87,7 +87,7 @@ def make_ports(role: str, tensors: Sequence[Tensor], program: Program, option: I
         scale = None
         if choice is not False:
             scale = own_scale(tensor, program) if choice is True else check_positive(choice, f"int8_{role}")
-        ports.append(Port(f"{role}_{number}" if len(tensors) > 1 else role, tensor.shape, tensor.size, scale))
+        ports.append(CPort(f"{role}_{number}" if len(tensors) > 1 else role, tensor.shape, tensor.size, scale))
     return ports
 
 
@@ -97,7 +97,7 @@ def _as_bytes(y: Tensor, scale: float) -> Tensor:
     return quantize(broadcast_like(y, Spec(y.shape, True)), scale=scale)
 
 
-def with_ports(program: Program, inputs: Sequence[Port], outputs: Sequence[Port]) -> Program:
+def with_ports(program: Program, inputs: Sequence[CPort], outputs: Sequence[CPort]) -> Program:
     """The program with inputs and outputs of the ports' types."""
     given, decoded = [], {}
     for x, port in zip(program.inputs, inputs, strict=True):

@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 from tinynet.backends.reference import evaluate
 from tinynet.interop.c.files import Module
-from tinynet.interop.c.ports import Port
+from tinynet.interop.c.ports import CPort
 from tinynet.interop.c.syntax import array_definition, comment, literal
 from tinynet.ir.rewrite import Rule
 from tinynet.ir.tensor import Array
@@ -23,13 +23,13 @@ _STREAM_CALLS = 3  # A stream gets the same chunk several times, so that its sta
 _PRECISION_MARGIN = 4  # An ill-conditioned model may be off by this many times NumPy's own error in float32.
 
 
-def _encoded(port: Port, values: Array) -> Array:
+def _encoded(port: CPort, values: Array) -> Array:
     if port.scale is None:
         return values.astype(np.float32)
     return np.clip(np.rint(values / port.scale), -INT8_MAX - 1, INT8_MAX).astype(np.int8)
 
 
-def _default_sample(port: Port, rng: np.random.Generator) -> Array:
+def _default_sample(port: CPort, rng: np.random.Generator) -> Array:
     return (
         rng.uniform(0, 1, port.shape) if port.scale is None else rng.uniform(-1, 1, port.shape) * INT8_MAX * port.scale
     )

@@ -10,7 +10,7 @@ from tinynet.ops.convolution import dense
 from tinynet.ops.pointwise import sigmoid, tanh
 
 
-class Cell(Layer):
+class UnrolledCell(Layer):
     """A cell that is unrolled over its inputs, from a state of zeros. Its parameters are in the order of the file."""
 
     INPUT_WEIGHTS: ClassVar[tuple[str, ...]]
@@ -49,7 +49,7 @@ class Cell(Layer):
         return tuple(outputs)
 
 
-class RnnCell(Cell):
+class RnnCell(UnrolledCell):
     """h = tanh(U·x + W·h + b), and the output is V·h + c."""
 
     INPUT_WEIGHTS, STATE_WEIGHTS, BIASES = ("u",), ("w", "v"), ("b", "c")
@@ -59,7 +59,7 @@ class RnnCell(Cell):
         return self._sum("c", v=hidden), hidden, memory
 
 
-class GruCell(Cell):
+class GruCell(UnrolledCell):
     """A GRU whose reset gate acts before the state's weights, as in Cho et al. (2014)."""
 
     INPUT_WEIGHTS, STATE_WEIGHTS, BIASES = ("xz", "xr", "xh"), ("hh", "hz", "hr"), ("z", "r", "h")
@@ -70,7 +70,7 @@ class GruCell(Cell):
         return hidden, hidden, memory
 
 
-class LstmCell(Cell):
+class LstmCell(UnrolledCell):
     """An LSTM that, like tiny-dnn's, passes on its output gate rather than its hidden state."""
 
     INPUT_WEIGHTS, STATE_WEIGHTS, BIASES = ("xi", "xf", "xc", "xo"), ("hi", "hf", "hc", "ho"), ("i", "f", "c", "o")
@@ -81,4 +81,4 @@ class LstmCell(Cell):
         return sigmoid(o), sigmoid(o) * tanh(memory), memory
 
 
-CELLS: dict[str, type[Cell]] = {"rnn_cell": RnnCell, "gru_cell": GruCell, "lstm_cell": LstmCell}
+CELLS: dict[str, type[UnrolledCell]] = {"rnn_cell": RnnCell, "gru_cell": GruCell, "lstm_cell": LstmCell}

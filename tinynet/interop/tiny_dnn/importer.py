@@ -16,7 +16,7 @@ from tinynet.backends.base import Backend
 from tinynet.inference.interface import Constructors, Model
 from tinynet.interop.common.imported_graph import ImportedGraph
 from tinynet.interop.common.untrusted import errors_located, loading, read_file
-from tinynet.interop.tiny_dnn.cells import Cell
+from tinynet.interop.tiny_dnn.cells import UnrolledCell
 from tinynet.interop.tiny_dnn.import_layers import RULES, Recipe
 from tinynet.interop.tiny_dnn.parser import LayerRecord, ModelRecord, parse
 from tinynet.interop.tiny_dnn.weights import Slot, arranged, slots_of
@@ -55,7 +55,7 @@ def _apply(recipe: Recipe, inputs: Sequence[Steps]) -> tuple[Sequence[Steps], li
         values.append(_fitted(steps, values[0][0].shape if recipe.kept_axes == 0 else shape, None))
     slots = []
     for item in recipe.chain:
-        if isinstance(item, Cell):
+        if isinstance(item, UnrolledCell):
             values = [item(*values[0])]
         else:
             results = [as_tensors(item(*operands), "outputs") for operands in zip(*values, strict=True)]

@@ -12,7 +12,7 @@ from tinynet._util.checks import check_int_tuple
 from tinynet._util.paths import PathLike, checked_path
 from tinynet.inference.interface import Model, network_of
 from tinynet.interop.common.untrusted import loading, read_file
-from tinynet.interop.tiny_dnn.cells import Cell
+from tinynet.interop.tiny_dnn.cells import UnrolledCell
 from tinynet.interop.tiny_dnn.quantized import QuantizedLayer
 from tinynet.ir.tensor import Array
 from tinynet.ir.variable import Variable
@@ -81,7 +81,7 @@ def slots_of(call: Call) -> list[Slot]:
         )
     if isinstance(layer, Conv1D | Conv2D) or (isinstance(layer, QuantizedLayer) and layer.op is conv):
         return list(map(_as_stored, variables))
-    if isinstance(layer, Dense | Deconv1D | Deconv2D | Cell | QuantizedLayer):
+    if isinstance(layer, Dense | Deconv1D | Deconv2D | UnrolledCell | QuantizedLayer):
         return [_swapped(v) if len(v.shape) > 1 else _as_stored(v) for v in variables]
     if isinstance(layer, Subsample2D):
         return _pooling_slots(layer, math.prod(check_int_tuple(layer.size, 2, "size")))
