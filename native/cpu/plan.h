@@ -637,8 +637,9 @@ typedef enum {
 typedef struct {
     const void *arguments;
     Kernel kernel;
-    /* Each thread owns a range of the shards. If there is one shard, each repeats it into a private buffer. */
-    int threads, shards;
+    /* Each thread owns a range of the shards. If there is one shard, each repeats it into a private buffer.
+     * The first thread is that of the team, unless the call has only one. */
+    int first_thread, threads, shards;
     int chained; /* so many further calls have the same shards, and each shard goes through them all at once */
     int barrier; /* the threads wait for each other before this call */
     /* Unless they are 0, a loop begins here: this call and the next `loop_calls` - 1 run `iterations` times. Loops do

@@ -156,25 +156,35 @@ INLINE void float_tile(int mr, int nr, MicroKernel ukernel, const TaskShard *wor
     store_leaky_tile(mr, nr, spilled, original, m_entries, n_entries);
 }
 
+/* A NaN stays one. */
+INLINE vec4 clamp4(vec4 x, const Epilogue *bounds) {
+    typedef int32_t ivec4 __attribute__((vector_size(16)));
+    const vec4 low = bounds->low - (vec4){0}, high = bounds->high - (vec4){0};
+    const ivec4 below = x<low, above = x> high;
+    return (vec4)((below & (ivec4)low) | (above & (ivec4)high) | (~(below | above) & (ivec4)x));
+}
+
 /* UKERNEL_DOT. It does not support INIT_N_BIAS. */
 INLINE void dot_tile(int mr, int nr, const TaskShard *work, const MnOffsets *m_entries, const MnOffsets *n_entries) {
     Accumulators sums;
     EACH(mr, nr) sums[i][j] = splat(0);
     accumulate(mr, nr, UKERNEL_DOT, sums, work, m_entries, n_entries);
-    float results[MAX_TILE * MAX_TILE];
+    vec4 results[MAX_TILE * MAX_TILE / 4];
 #define SUM(k) sums[min_i64(k, mr * nr - 1) / nr][min_i64(k, mr * nr - 1) % nr]
-    UNROLL for (int k = 0; k < mr * nr; k += 4) {
-        vec4 four = sum_lanes4(SUM(k), SUM(k + 1), SUM(k + 2), SUM(k + 3));
-        memcpy(results + k, &four, sizeof four);
-    }
-#undef SUM
+#define BIAS(k) work->bias[m_entries[min_i64(k, mr * nr - 1) / nr].bias]
+#define RESULT(i, j) results[((i) * nr + (j)) / 4][((i) * nr + (j)) % 4]
+    UNROLL for (int k = 0; k < mr * nr; k += 4) results[k / 4] = sum_lanes4(SUM(k), SUM(k + 1), SUM(k + 2), SUM(k + 3));
     /* All loads come before the stores, because a repeated table entry names one element twice. */
-    if (work->init == INIT_RESULT) EACH_RESULT(mr, nr, results[i * nr + j] += *result)
-    for (int i = 0; i < mr * nr && work->init == INIT_M_BIAS; i++) results[i] += work->bias[m_entries[i / nr].bias];
-    for (int i = 0; i < mr * nr && work->clamps; i++)
-        results[i] =
-            vec_min(splat(work->args->epilogue.high), vec_max(splat(work->args->epilogue.low), splat(results[i])))[0];
-    EACH_RESULT(mr, nr, *result = results[i * nr + j])
+    if (work->init == INIT_RESULT) EACH_RESULT(mr, nr, RESULT(i, j) += *result)
+    if (work->init == INIT_M_BIAS)
+        UNROLL for (int k = 0; k < mr * nr; k += 4) results[k / 4] +=
+            (vec4){BIAS(k), BIAS(k + 1), BIAS(k + 2), BIAS(k + 3)};
+    if (work->clamps)
+        UNROLL for (int k = 0; k < mr * nr; k += 4) results[k / 4] = clamp4(results[k / 4], &work->args->epilogue);
+    EACH_RESULT(mr, nr, *result = RESULT(i, j))
+#undef SUM
+#undef BIAS
+#undef RESULT
 }
 
 /* Requantizes the accumulators, and packs `per_word` consecutive M indices into each word of C. */

@@ -141,7 +141,8 @@ static void run_calls(const Step *step, const Call *first, const Call *stop, Con
         for (context->iteration = 0; context->iteration < max_i64(first->iterations, 1); context->iteration++)
             for (const Call *call = first; call != end; call += 1 + call->chained) {
                 if (call->barrier) pool_barrier(team, context->thread);
-                if (context->owner < call->threads && context->samples) run_call(step, call, context);
+                const int place = step->threads > 1 ? context->owner - call->first_thread : 0;
+                if (place >= 0 && place < call->threads && context->samples) run_call(step, call, context);
             }
     }
 }

@@ -141,6 +141,8 @@ class Machine:
     chain_shard_l2_fraction: float = 0.25  # the share of L2 that one shard of a chain may fill
     max_band_l2_multiple: float = 2  # a pointwise layer absorbs batch norm if its shortest band fills no more of L2
     resident_l2_fraction: float = 0.125  # a layer's static weights up to this share of L2 stay in every core's cache
+    min_whole_batch_weights: int = 4096  # in a dense layer that takes all blocks of one sample in one GEMM
+    min_words_per_moved_call: int = 1024  # an undivided call that touches fewer stays on the first thread
     min_vectors_per_row_range: int = 6
     min_bfloat16_speedup: float = 1.15  # a smaller gain is not worth the precision
     min_remainder_speedup: float = 1.04  # a smaller gain is not worth planning every kernel twice

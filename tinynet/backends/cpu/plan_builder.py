@@ -8,7 +8,7 @@ Method: bulk-synchronous execution, with a barrier inserted greedily before the 
 
 import copy
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -71,6 +71,7 @@ _ARGUMENT_TYPES = {
     lib.KERNEL_BATCH_SIZE: "Ref *",
 }
 
+_SEVERAL_THREADS = -1
 _SHARING = {None: lib.SHARING_IF_FASTER, True: lib.SHARING_ALWAYS, False: lib.SHARING_NEVER}
 
 
@@ -92,13 +93,14 @@ class KernelCall(NamedTuple):
     origin: Kernel | None  # the part of the program that it helps to compute
     remark: str
     for_remainder: bool
+    first_thread: int
     loop: tuple[int, int] = (0, 0)  # if it begins a loop, the number of its calls and of its iterations
     chained: int = 0  # if it begins a chain, the number of further calls
 
 
 class _Access(NamedTuple):
     writes: bool
-    parallel: bool  # whether any thread but the first takes part
+    thread: int  # that runs the call, or _SEVERAL_THREADS
 
 
 @dataclass
@@ -108,6 +110,7 @@ class _StageCalls:
     calls: list[KernelCall] = field(default_factory=list)
     barrier_interval: int = 0
     chain: Chain | None = None  # that the next call may continue
+    words_by_thread: Counter[int] = field(default_factory=Counter)  # that calls of a single thread touch
     accesses: defaultdict[Buffer, set[_Access]] = field(default_factory=lambda: defaultdict(set))
 
 
@@ -263,12 +266,15 @@ class PlanBuilder:
         )
         words = sum(buffer.size for buffer, _ in self._operands if buffer.batched)
         begins = not continues and self.splits_channels(channels, words)
-        parallel = threads > 1 or continues or begins
+        conflicts = self._conflicts(calls)
+        thread = _SEVERAL_THREADS if threads > 1 or continues or begins else self._thread_for(stage, conflicts)
+        has_hazard = _SEVERAL_THREADS in conflicts or bool(conflicts - {thread})
         # With one thread a barrier costs nothing, and lets buffers reuse memory from call to call.
-        barrier = not continues and (begins or self.threads(stage) == 1 or self._has_hazard(calls, parallel))
+        barrier = not continues and (begins or self.threads(stage) == 1 or has_hazard)
         if barrier:
             calls.barrier_interval += 1
             calls.accesses.clear()
+            calls.words_by_thread.clear()
         use = Use(stage, calls.barrier_interval)
         if not continues:
             calls.chain = Chain(use, len(calls.calls)) if begins else None
@@ -276,11 +282,13 @@ class PlanBuilder:
         if calls.chain:
             calls.chain.append(channels, self._refs[-len(self._operands) :])
         for buffer, writes in self._operands:
-            calls.accesses[buffer].add(_Access(writes, parallel))
+            calls.accesses[buffer].add(_Access(writes, thread))
+            calls.words_by_thread[thread] += buffer.size
             buffer.uses.append(use)
         self._operands.clear()
         for_remainder = self.is_remainder and stage != SETUP_STAGE  # setup also serves the steps after this one
-        calls.calls.append(KernelCall(kernel, fields, threads, shards, barrier, self.origin, remark, for_remainder))
+        call = KernelCall(kernel, fields, threads, shards, barrier, self.origin, remark, for_remainder, max(thread, 0))
+        calls.calls.append(call)
 
     @contextmanager
     def loop(self, iterations: int) -> Iterator[None]:
@@ -297,17 +305,29 @@ class PlanBuilder:
             barrier = repeated[0].barrier or any(call.threads > 1 for call in repeated)
             calls.calls[first_call] = repeated[0]._replace(barrier=barrier, loop=(len(repeated), iterations))
 
-    def _has_hazard(self, calls: _StageCalls, parallel: bool) -> bool:
-        """Whether the next call conflicts with one since the last barrier.
-
-        Calls of a single thread all belong to the first, and run in order, so they never conflict with each other.
-        """
-        return any(
-            (writes or earlier.writes) and (parallel or earlier.parallel)
+    def _conflicts(self, calls: _StageCalls) -> set[int]:
+        """The threads of the calls since the last barrier with which the next call has a data hazard."""
+        return {
+            earlier.thread
             for buffer, writes in self._operands
             if not buffer.private
             for earlier in calls.accesses.get(buffer, ())
-        )
+            if writes or earlier.writes
+        }
+
+    def _thread_for(self, stage: Stage, conflicts: set[int]) -> int:
+        """The thread for a call that is too short to divide.
+
+        Between batched stages there are many such calls, one for each small tensor of weights. They follow the call that
+        they depend on, which spares a barrier. Otherwise the larger ones go to the thread that has least to do.
+        """
+        if stage.batched or self._in_loop:
+            return 0
+        if len(conflicts) == 1 and _SEVERAL_THREADS not in conflicts:
+            return min(conflicts)
+        if conflicts or sum(buffer.size for buffer, _ in self._operands) < self.machine.min_words_per_moved_call:
+            return 0
+        return min(range(self.threads(stage)), key=self._calls_of(stage).words_by_thread.__getitem__)
 
     def fuse_chains(self) -> None:
         """Settle the shards of the chains, once all calls have been added."""
@@ -350,10 +370,7 @@ class PlanBuilder:
         last_before_commit = max((stage for stage, _ in self._stages if stage < commit_stage), default=None)
         stages = []
         for stage, calls in self.calls_by_stage().items():
-            structs = [
-                (memory.new(_ARGUMENT_TYPES[kernel], fields), kernel, threads, shards, chained, barrier, *loop, part)
-                for kernel, fields, threads, shards, barrier, *_, part, loop, chained in calls
-            ]
+            structs = [memory.new_call(call) for call in calls]
             # Successive stages go through the blocks in opposite directions, so each starts on those still in cache.
             reverses = bool(self.blocks) and stage.number % 2 == 1
             counts = len(calls), stage.batched, sum(call.for_remainder for call in calls)
@@ -383,6 +400,12 @@ class _CMemory:
             value = {name: self._field(item) for name, item in value.items()}
         self.owned.append(ffi.new(ctype, value))
         return self.owned[-1]
+
+    def new_call(self, call: KernelCall) -> tuple[Any, ...]:
+        """The initializer of a Call."""
+        arguments = self.new(_ARGUMENT_TYPES[call.kernel], call.fields)
+        shards = call.first_thread, call.threads, call.shards
+        return arguments, call.kernel, *shards, call.chained, call.barrier, *call.loop, call.for_remainder
 
     def _field(self, item: Any) -> Any:
         if isinstance(item, np.ndarray):

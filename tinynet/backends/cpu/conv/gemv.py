@@ -1,12 +1,14 @@
 """Dense layers on blocks of one sample, with unpacked weights.
 
 Input: a dense op on floats, with one group and no connection table.
-Output: one GEMM call in which M or N is 1.
+Output: one GEMM call in which M or N is 1 or, if it spans the batch, the number of samples.
 Invariant: no load reaches past the end of a row of weights. The last vector overlaps the one before it instead.
 Method: GEMV, as dot products if the weights are contiguous along the inputs, and otherwise as scaled vector additions.
 
 Each weight is used once, so packing weights that change in every step would cost more than the product. Static weights
 are better packed (nchwc.py), unless the outputs are too few to keep the multipliers busy.
+In training, a large layer waits for all blocks instead, and the threads divide its weights, so that each is loaded once
+for several samples. Its time then goes by the number of samples, whatever that is.
 """
 
 from tinynet._cpu import lib
@@ -17,7 +19,7 @@ from tinynet.backends.cpu.conv.indirection import covering_vectors, strided
 from tinynet.backends.cpu.conv.operands import LinearOperands
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.kernels.copy import CopyLoop, emit_clear, emit_copy
-from tinynet.backends.cpu.machine import Target
+from tinynet.backends.cpu.machine import Machine, Target
 from tinynet.backends.cpu.plan_builder import PlanBuilder
 
 # Static weights stay unpacked in a layer with so few outputs and so many inputs, counted in vectors.
@@ -49,6 +51,19 @@ def estimate(target: Target, conv: ConvProblem) -> float:
     return best_tile(target, 1, ceil_div(conv.outputs, width), conv.inputs, lib.UKERNEL_BROADCAST).cycles
 
 
+def spans_batch(machine: Machine, conv: ConvProblem) -> bool:
+    """Whether a dense layer has so many weights that one GEMM over all blocks repays the barriers around it."""
+    return conv.is_matrix and conv.groups == 1 and conv.weights_per_group >= machine.min_whole_batch_weights
+
+
+def whole_batch_cycles(target: Target, conv: ConvProblem, samples: int) -> float:
+    """The cycles for one thread to compute all `samples` in one GEMM."""
+    width = target.simd_width
+    if _uses_dot_products(conv):
+        return best_tile(target, conv.outputs, samples, ceil_div(conv.inputs, width), lib.UKERNEL_DOT).cycles
+    return best_tile(target, samples, ceil_div(conv.outputs, width), conv.inputs, lib.UKERNEL_BROADCAST).cycles
+
+
 def _with_shifted_tail(builder: PlanBuilder, x: BufferRef, count: int) -> BufferRef:
     """A copy of `x` whose last partial vector has zeros in front, to match the overlapping last load of weights."""
     width = builder.simd_width
@@ -61,21 +76,29 @@ def _with_shifted_tail(builder: PlanBuilder, x: BufferRef, count: int) -> Buffer
     return scratch
 
 
-def emit_gemv(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands) -> None:
-    """Compute a dense op for which `applies` holds."""
+def emit_gemv(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, whole_batch: bool = False) -> None:
+    """Compute a dense op for which `applies` holds.
+
+    With `whole_batch`, that happens in the next stage, and the builder moves on to the batched stage after it.
+    """
     width, x = builder.simd_width, operands.x.start
-    single_entry = strided(1, 0, 0, 0)
+    if _uses_dot_products(conv) and conv.inputs % width:
+        x = _with_shifted_tail(builder, x, conv.inputs)
+    samples = strided(builder.blocks if whole_batch else 1, x.buffer.size, operands.y.start.buffer.size, 0)
+    if whole_batch:
+        builder.stage = builder.stage.next()
     if _uses_dot_products(conv):
-        a, b = operands.weight, _with_shifted_tail(builder, x, conv.inputs) if conv.inputs % width else x
+        a, b = operands.weight, x
         starts = covering_vectors(conv.inputs, width)
-        m_table, n_table = strided(conv.outputs, conv.weight_out_stride, 1, 1), single_entry
+        m_table, n_table = strided(conv.outputs, conv.weight_out_stride, 1, 1), samples
         k_table = strided(starts, 1, 0) + strided(len(starts), 0, width)
         call, bias_init = GemmCall(builder, lib.UKERNEL_DOT, lib.SPLIT_M, "GEMV inputs"), lib.INIT_M_BIAS
     else:
         a, b = x, operands.weight
-        m_table, n_table = single_entry, strided(covering_vectors(conv.outputs, width), 1, 1, 1)
+        m_table, n_table = samples, strided(covering_vectors(conv.outputs, width), 1, 1, 1)
         k_table = strided(conv.inputs, 1, conv.weight_in_stride)
         call, bias_init = GemmCall(builder, lib.UKERNEL_BROADCAST, lib.SPLIT_N, "GEMV outputs"), lib.INIT_N_BIAS
     call.add(m_table, n_table, k_table, bias_init if operands.vectors else lib.INIT_ZERO)
     fields = operand_fields(builder, a, b, operands.y.start) | bias_fields(builder, operands.vectors, 0)
     call.emit(fields | operands.epilogue.igemm_fields())
+    builder.stage = builder.stage.this_or_next(batched=True)

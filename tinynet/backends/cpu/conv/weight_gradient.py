@@ -17,7 +17,7 @@ from typing import NamedTuple
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.cpu.buffers import BufferRef
-from tinynet.backends.cpu.conv import bfloat16, packed_gemm
+from tinynet.backends.cpu.conv import bfloat16, gemv, packed_gemm
 from tinynet.backends.cpu.conv.arithmetic import Arithmetic
 from tinynet.backends.cpu.conv.igemm import GemmCall, best_tile, channels_per_pass, operand_fields
 from tinynet.backends.cpu.conv.indirection import WHOLE, IndirectionBlock, Interval, direct_blocks, outer_sum, strided
@@ -270,8 +270,10 @@ def _dense_with_outer_products(
     n_table = strided(wide_packing.channel_blocks, wide_packing.channel_block_words, n_stride, 0)
 
     weights_dominate = conv.weights_per_group > (conv.inputs + conv.outputs) * lanes * builder.blocks
+    weights_dominate |= lanes == 1 and gemv.spans_batch(builder.machine, conv)
     if weights_dominate and builder.blocks > 1 and conv.groups == 1 and not narrow.start.buffer.private:
-        packed = wide_packing.pack(builder, wide.start, builder.stage)
+        is_packed = lanes == 1 and not wide.start.buffer.private  # one sample has its inputs side by side already
+        packed = wide.start if is_packed else wide_packing.pack(builder, wide.start, builder.stage)
         _emit_whole_batch_gemm(builder, narrow, packed, start, task, n_table)
         return _Gradient(start, words, 0, packing)
     sums = PartialSums(builder, conv, start, words, cycles)

@@ -42,7 +42,7 @@ from tinynet.backends.cpu.kernels.bytecode import compile_kernel, fused_products
 from tinynet.backends.cpu.kernels.copy import copy_cycles
 from tinynet.backends.cpu.kernels.elementwise import elementwise_cycles, works_on_strips
 from tinynet.backends.cpu.kernels.layer_norm import fused_layer_norm, fused_layer_norm_gradient, layer_norm_cycles
-from tinynet.backends.cpu.machine import WORD_BYTES, Target
+from tinynet.backends.cpu.machine import WORD_BYTES, Partition, Target
 from tinynet.backends.cpu.planning.fuse_activations import fuse_gelu, fuse_rounding
 from tinynet.backends.cpu.planning.fuse_batch_norm import mask_by_batch_norm_input
 from tinynet.backends.cpu.planning.fuse_epilogues import fuse_epilogues
@@ -345,6 +345,20 @@ class ProgramAnalysis:
         """The sums over the batch that those kernels write."""
         results = (y for kernel in self.batched_kernels for y in writes(kernel))
         return {y for y in results if not y.batched and y.op not in MOMENTS}
+
+    @functools.cached_property
+    def _large_dense_ops(self) -> list[Tensor]:
+        def has_form(node: Tensor) -> bool:
+            if node.op is weight_gradient:
+                return choose_vectorization(self.target, self.problems[node], 1).outer_products
+            return node.op is fused_linear and self.vectorization(node, 1).strategy is Strategy.GEMV
+
+        large = [node for node, conv in self.problems.items() if gemv.spans_batch(self.target.machine, conv)]
+        return list(filter(has_form, large)) if any(node.op is weight_gradient for node in large) else []
+
+    def whole_batch_ops(self, partition: Partition, blocks: int) -> list[Tensor]:
+        """The dense layers and their gradients that take all blocks of one sample in one GEMM, in training."""
+        return self._large_dense_ops if partition.lanes == partition.group_size == 1 and blocks > 1 else []
 
     @functools.cached_property
     def _separable_passes(self) -> dict[Kernel, SeparablePass]:

@@ -16,7 +16,8 @@ from functools import partial
 
 from tinynet._cpu import lib
 from tinynet.backends.cpu.buffers import FIRST_STAGE, SETUP_STAGE, Stage
-from tinynet.backends.cpu.conv.forward import emit_linear
+from tinynet.backends.cpu.conv.forward import emit_linear, linear_operands
+from tinynet.backends.cpu.conv.gemv import emit_gemv
 from tinynet.backends.cpu.conv.matrix_product import emit_matrix_product
 from tinynet.backends.cpu.conv.nchwc_views import from_nchwc
 from tinynet.backends.cpu.conv.packed_gemm import PackedProduct, emit_fused_update
@@ -72,6 +73,7 @@ class Emitter:
         self._layout = Layout(self.builder, program.nodes, schedule.homes)
         self._unchecked = {storage(x) for x in program.checked}
         self._pending_inputs = {x: base for base, x in enumerate(program.inputs, FIRST_ARRAY_BASE)}
+        self._whole_batch = set(analysis.whole_batch_ops(partition, blocks))
         self._ready_in: dict[Tensor, Stage] = {}  # the first stage that can read a tensor
         self._computed_in: dict[Tensor, Stage] = {}  # the stage that last computed it
         self._deferred: dict[FusedKernel, tuple[Tensor, PackedProduct]] = {}  # gradients, by their updates
@@ -90,7 +92,7 @@ class Emitter:
         other._layout = self._layout.for_remainder(other.builder, self._analysis.batch_sums)
         other._unchecked = {x for x in self._unchecked if x.batched}
         other._pending_inputs, other._reads_left = self._pending_inputs.copy(), self._reads_left.copy()
-        other._computed_in = {}
+        other._computed_in, other._whole_batch = {}, set()
         return other
 
     def emit_program(self) -> Stage:
@@ -150,6 +152,8 @@ class Emitter:
             emit_fused_update(layout, kernel, analysis.bytecode[kernel], *self._deferred[kernel])
         elif isinstance(kernel, FusedKernel):
             emit_elementwise(layout, kernel, analysis.bytecode[kernel], self._unchecked)
+        elif kernel.op is fused_linear and kernel in self._whole_batch:
+            emit_gemv(builder, analysis.problems[kernel], linear_operands(layout, kernel), whole_batch=True)
         elif kernel.op is fused_linear:
             vectorization = analysis.vectorization(kernel, builder.lanes)
             emit_linear(layout, kernel, analysis.problems[kernel], vectorization, analysis.has_static_weights(kernel))

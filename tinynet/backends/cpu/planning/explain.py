@@ -64,6 +64,8 @@ def _call_line(analysis: ProgramAnalysis, builder: PlanBuilder, call: KernelCall
         details.append(f"{call.shards} shards")
     elif call.threads > 1:
         details.append("repeated by each thread")
+    elif call.first_thread:
+        details.append(f"on thread {call.first_thread}")
     results = () if call.origin is None else writes(call.origin)
     tensors = " ".join(names[analysis.schedule.homes.get(y, y)] for y in results)
     line = f"  {'|' if waits else ' '} {_enum_name('Kernel', call.kernel)} [{tensors}]"

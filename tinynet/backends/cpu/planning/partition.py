@@ -9,13 +9,18 @@ synchronization. The model is rough, because it only has to rank them.
 
 import copy
 import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div
+from tinynet.backends.cpu.conv import gemv
+from tinynet.backends.cpu.conv.igemm import best_tile
 from tinynet.backends.cpu.kernels.batch_norm import MOMENTS
 from tinynet.backends.cpu.machine import Machine, Partition, Remainder
 from tinynet.backends.cpu.plan_builder import fills_row_ranges
 from tinynet.backends.cpu.planning.analysis import ProgramAnalysis, is_batched
+from tinynet.ir.tensor import Tensor
 from tinynet.ops.augmentation import roll_batch
 from tinynet.ops.convolution import weight_gradient
 from tinynet.passes.fusion import FusedKernel, Kernel, reads, writes
@@ -58,6 +63,16 @@ def barrier_cycles(machine: Machine, threads: int) -> float:
     return 0 if threads == 1 else machine.barrier_cycles + machine.barrier_cycles_per_thread * threads
 
 
+def _sum_words(kernels: Iterable[Kernel]) -> int:
+    """The words of the sums over the batch that batched kernels write."""
+    return sum(y.size for kernel in kernels for y in writes(kernel) if not y.batched)
+
+
+def _unbatched_words(kernels: Sequence[Kernel]) -> int:
+    """Those, and the words of the weights that the kernels read."""
+    return _sum_words(kernels) + sum(x.size for kernel in kernels for x in reads(kernel) if not x.batched)
+
+
 class PartitionSearch:
     """The cost model of one program."""
 
@@ -67,15 +82,13 @@ class PartitionSearch:
         kernels, schedule = analysis.batched_kernels, analysis.schedule
         unbatched = [kernel for kernel in (*schedule.compute, *schedule.commit) if not is_batched(kernel)]
         self._unbatched_cycles = sum(analysis.cycles(kernel, 1) for kernel in unbatched)
-        operands = {kernel: [*reads(kernel), *writes(kernel)] for kernel in kernels}
-        self._words_per_sample = {k: sum(x.size for x in tensors if x.batched) for k, tensors in operands.items()}
-        self._unbatched_words = sum(x.size for tensors in operands.values() for x in tensors if not x.batched)
-        self._sum_words = sum(y.size for kernel in kernels for y in writes(kernel) if not y.batched)  # over the batch
+        self._words_per_sample = {k: sum(x.size for x in (*reads(k), *writes(k)) if x.batched) for k in kernels}
+        self._unbatched_words, self._sum_words = _unbatched_words(kernels), _sum_words(kernels)
         self._global_barriers = 1
         if self._sum_words:
             self._global_barriers = machine.barriers_per_training_step + len(kernels) // machine.kernels_per_barrier
         self._largest_sample = max((x.size for x in analysis.program.nodes if x.batched), default=1)
-        self._known_block_cycles: dict[tuple[int, int], float] = {}
+        self._known_block_cycles: dict[tuple[int, int, bool], float] = {}
         # Only training repeats a batch often enough to repay a second set of calls. Mixup's roll reaches from block to
         # block, and the unbatched results of a loop need not be sums.
         ops = {node.op for node in analysis.program.nodes}
@@ -94,22 +107,23 @@ class PartitionSearch:
         normalizations = {analysis.rematerialized[fused.x] for fused in passes.values() if fused.norm}
         return {kernel for kernel in passes if kernel not in analysis.problems} | normalizations
 
-    def _block_cycles(self, lanes: int, group_size: int) -> float:
-        """The time for one thread group to process one block."""
+    def _block_cycles(self, lanes: int, group_size: int, elsewhere: Sequence[Tensor] = ()) -> float:
+        """The time for one thread group to process one block, without the ops that run `elsewhere`."""
         machine = self._machine
-        cycles = self._analysis.block_cycles(lanes)
+        cycles = self._analysis.block_cycles(lanes) - sum(self._analysis.cycles(node, lanes) for node in elsewhere)
         if lanes == 1 and not self._analysis.has_aligned_rows:  # vectors of pixels straddle cache lines
             cycles *= 1 + self._simd_width / machine.unaligned_load_width
         if not self._sum_words:  # wide cells crowd into few sets of L1; in training, fewer blocks make up for that
             cycles *= 1 + lanes / self._simd_width / machine.set_conflict_vectors
         cycles /= math.pow(group_size, machine.scaling_exponent)
 
-        absorbed = self._absorbed(lanes)
+        absorbed = self._absorbed(lanes).union(elsewhere)
         kernels = [kernel for kernel in self._analysis.batched_kernels if kernel not in absorbed]
         words_per_thread = [self._words_per_sample[kernel] * lanes / group_size for kernel in kernels]
         cycles += sum(transfer_cycles(machine, words, machine.working_set_factor * words) for words in words_per_thread)
-        weight_words = self._unbatched_words + machine.partial_sum_accesses * self._sum_words
-        weight_cycles = transfer_cycles(machine, weight_words, self._unbatched_words / group_size)
+        unbatched_words = self._unbatched_words - _unbatched_words(elsewhere)
+        weight_words = unbatched_words + machine.partial_sum_accesses * (self._sum_words - _sum_words(elsewhere))
+        weight_cycles = transfer_cycles(machine, weight_words, unbatched_words / group_size)
         cycles += weight_cycles * machine.weight_traffic_fraction / math.sqrt(group_size)
         if group_size > 1:
             cycles += sum(self._communication_cycles(k, lanes, group_size) for k in kernels)
@@ -143,23 +157,36 @@ class PartitionSearch:
             cycles += x.size * lanes * cycles_per_word
         return cycles
 
-    def _step_overhead_cycles(self, partition: Partition) -> float:
+    def _whole_batch_cycles(self, node: Tensor, samples: int, threads: int) -> float:
+        """The time of a dense op that spans all blocks of one sample. Each thread reads every sample's operands."""
+        machine, target, conv = self._machine, self._analysis.target, self._analysis.problems[node]
+        if node.op is weight_gradient:
+            vectors = ceil_div(conv.inputs, self._simd_width)
+            cycles, passes = best_tile(target, conv.outputs, vectors, samples, lib.UKERNEL_BROADCAST).cycles, 1
+        else:
+            cycles, passes = gemv.whole_batch_cycles(target, conv, samples), ceil_div(samples, lib.MAX_TILE)
+        weight_cycles = transfer_cycles(machine, passes * conv.weights_per_group, conv.weights_per_group / threads)
+        cycles = (cycles + weight_cycles * machine.weight_traffic_fraction) / threads**machine.scaling_exponent
+        exchange = samples * self._words_per_sample[node] * machine.all_to_all_cycles_per_word * (1 - 1 / threads)
+        return cycles + exchange + 2 * barrier_cycles(machine, threads)
+
+    def _step_overhead_cycles(self, partition: Partition, partial_sum_words: int) -> float:
         """The time that a step takes outside its blocks."""
         machine, threads, groups = self._machine, partition.threads, partition.thread_groups
         # All threads add the groups' partial sums, and then every group reads all the new weights.
         reduction = machine.partial_reduction_cycles_per_word / threads
         broadcast = machine.weight_broadcast_cycles_per_word / groups / math.sqrt(partition.group_size)
-        all_reduce = (1 + machine.far_cycles_per_word) * self._sum_words * (groups - 1) * (reduction + broadcast)
+        all_reduce = (1 + machine.far_cycles_per_word) * partial_sum_words * (groups - 1) * (reduction + broadcast)
         barriers = self._global_barriers * barrier_cycles(machine, threads)
         return self._unbatched_cycles / threads + all_reduce + barriers + (machine.wake_cycles if threads > 1 else 0)
 
-    def _group_cycles(self, samples: int, lanes: int, group_size: int) -> float:
+    def _group_cycles(self, samples: int, lanes: int, group_size: int, elsewhere: Sequence[Tensor] = ()) -> float:
         """The time for one thread group to process so many samples, in blocks of which only the last is partial."""
-        key = lanes, group_size
+        key = lanes, group_size, bool(elsewhere)
         if key not in self._known_block_cycles:
-            self._known_block_cycles[key] = self._block_cycles(*key)
+            self._known_block_cycles[key] = self._block_cycles(lanes, group_size, elsewhere)
         full_blocks, rest = divmod(samples, lanes)
-        samplewise = full_blocks * self._analysis.samplewise_cycles(*key)
+        samplewise = full_blocks * self._analysis.samplewise_cycles(lanes, group_size)
         samplewise += self._analysis.samplewise_cycles(rest, group_size) if rest else 0
         return ceil_div(samples, lanes) * self._known_block_cycles[key] + samplewise
 
@@ -168,9 +195,11 @@ class PartitionSearch:
         machine, (lanes, groups, group_size) = self._machine, partition
         rounds, rest = divmod(samples - (remainder.samples if remainder else 0), lanes * groups)
         shares = [rounds * lanes + min(lanes, max(0, rest - group * lanes)) for group in range(groups)]
-        by_share = {share: self._group_cycles(share, lanes, group_size) for share in set(shares)}
+        whole_batch = self._analysis.whole_batch_ops(partition, samples)
+        by_share = {share: self._group_cycles(share, lanes, group_size, whole_batch) for share in set(shares)}
         busy = [by_share[share] for share in shares for _ in range(group_size)]  # for each thread
-        overhead = self._step_overhead_cycles(partition)
+        overhead = self._step_overhead_cycles(partition, self._sum_words - _sum_words(whole_batch))
+        overhead += sum(self._whole_batch_cycles(node, samples, partition.threads) for node in whole_batch)
         if remainder:
             for thread in range(remainder.threads):
                 busy[-1 - thread] += self._group_cycles(len(range(thread, remainder.samples, remainder.threads)), 1, 1)

@@ -1,0 +1,43 @@
+"""Training on blocks of one sample, which serves batches that would leave a vector of samples mostly empty."""
+
+import re
+
+import numpy as np
+import pytest
+
+import tinynet as tn
+from tests.helpers.cpu_plans import Forcing, Recording, forced, with_machine
+
+
+@pytest.mark.parametrize(("inputs", "thread_groups"), [(32, 1), (47, 3)])
+def test_large_dense_layers_take_all_samples_in_one_gemm(inputs, thread_groups, cpu_backend):
+    """The last step has fewer samples than the GEMMs."""
+
+    def trained(backend):
+        layers = [tn.Dense(inputs + 2, activation="relu6"), tn.Dense(19, activation="tanh"), tn.Dense(3)]
+        net = tn.Sequential(layers, (inputs,), backend=backend, seed=0)
+        net.fit(x, x[:, :3], loss="mse", optimizer=tn.SGD(1e-2), batch_size=7, progress=False)
+        return np.concatenate([weight.ravel() for weight in net.weights.values()])
+
+    x = 5 * np.random.default_rng(0).normal(size=(17, inputs))
+    backend = forced(cpu_backend, Forcing(0, thread_groups, 1, True), isolate_buffers=True)
+    backend = Recording(with_machine(backend, min_whole_batch_weights=100, min_words_per_moved_call=1))
+    np.testing.assert_allclose(trained(backend), trained("numpy"), atol=1e-5)
+    once = "".join(stage for stage in backend.explain(7).split("\nstage ") if "(once)" in stage)
+    assert sorted(re.findall(r"(\w+) across lanes, .*[MNK]=7\b", once)) == ["channels"] * 2 + ["inputs"] * 2 + [
+        "outputs"
+    ]
+
+
+def test_short_calls_between_the_batched_stages_go_to_all_threads(cpu_backend):
+    def trained(backend):
+        layers = [tn.Dense(30, activation="tanh") for _ in range(4)]
+        net = tn.Sequential(layers, (30,), backend=backend, seed=0)
+        net.fit(x, x, loss="mse", optimizer=tn.Adam(), epochs=3, batch_size=len(x), progress=False)
+        return np.concatenate([weight.ravel() for weight in net.weights.values()])
+
+    x = np.random.default_rng(0).normal(size=(2 * cpu_backend.isa.simd_width, 30))
+    backend = forced(cpu_backend, Forcing(1, 2, 1, True))
+    backend = Recording(with_machine(backend, min_cycles_per_shard=1e9, min_cycles_per_stolen_shard=1e9))
+    np.testing.assert_allclose(trained(backend), trained("numpy"), atol=1e-5)
+    assert "on thread 1" in backend.explain(len(x))
