@@ -506,6 +506,7 @@ typedef struct {
     int64_t channels, count, from_stride; /* `count` is the words of one channel in a block */
     int64_t partial_stride;               /* in doubles, of which a channel has MOMENT_DOUBLES */
     int row_ranges; /* shards that divide the image and have a partial result each; if 1, shards divide the channels */
+    int nchwc;      /* `from` has that layout, and `count` and `from_stride` are those of a channel block */
 } MomentsArgs;
 
 enum { MOMENT_DOUBLES = 3 };

@@ -2,7 +2,7 @@
  * merged in double. */
 #pragma once
 
-enum { MOMENTS_CHUNK_WORDS = 4096, CENTRE_FRACTION = 8 };
+enum { MOMENTS_CHUNK_WORDS = 4096, NCHWC_CHUNK_CELLS = 256, CENTRE_FRACTION = 8 };
 
 typedef struct {
     double count, mean, squares; /* `squares` is the sum of squared deviations from the mean */
@@ -14,9 +14,14 @@ static inline Moment merged(Moment a, Moment b) {
     return (Moment){count, a.mean + delta * weight, a.squares + b.squares + delta * delta * a.count * weight};
 }
 
+/* From the sum of so many deviations from `centre`, and that of their squares. */
+static inline Moment moment_about(double centre, double count, double sum, double squares) {
+    return (Moment){count, centre + sum / count, squares - sum * sum / count};
+}
+
 /* Sums the deviations from `centre` and their squares, lane by lane, over vectors that are `stride` words apart and
  * start below `count`. The last may be cut short there. */
-INLINE void sum_vectors(const float *x, int64_t count, int64_t stride, float centre, vec *sum, vec *squares) {
+INLINE void sum_vectors(const float *x, int64_t count, int64_t stride, vec centre, vec *sum, vec *squares) {
     vec sums[UNROLL_VECTORS] = {{0}}, square_sums[UNROLL_VECTORS] = {{0}};
     int64_t i = 0;
     for (; i + (UNROLL_VECTORS - 1) * stride + LANES <= count; i += UNROLL_VECTORS * stride) {
@@ -36,11 +41,11 @@ INLINE void sum_vectors(const float *x, int64_t count, int64_t stride, float cen
 /* The same over the lanes that hold samples. In a partial block, each vector of a cell is summed and then masked. */
 INLINE void sum_deviations(const float *x, int64_t count, float centre, vec *sum, vec *squares,
                            const Context *context) {
-    if (context->valid_lanes == context->lanes) return sum_vectors(x, count, LANES, centre, sum, squares);
+    if (context->valid_lanes == context->lanes) return sum_vectors(x, count, LANES, splat(centre), sum, squares);
     *sum = *squares = splat(0);
     for (int lane = 0; lane < context->valid_lanes; lane += LANES) {
         vec part, part_squares;
-        sum_vectors(x + lane, count - lane, context->lanes, centre, &part, &part_squares);
+        sum_vectors(x + lane, count - lane, context->lanes, splat(centre), &part, &part_squares);
         *sum += zero_unless(first_lanes(context->valid_lanes - lane), part);
         *squares += zero_unless(first_lanes(context->valid_lanes - lane), part_squares);
     }
@@ -60,9 +65,21 @@ static void add_moments(Moment *moment, const float *x, int64_t count, const Con
         const float centre = sum_lanes(sum) / (float)(first_cells * context->valid_lanes);
         sum_deviations(x + start, words, centre, &sum, &squares, context);
         const vec4 both = sum_lanes4(sum, squares, sum, squares);
-        const double deviations = both[0], squared_deviations = both[1];
-        *moment = merged(*moment, (Moment){values, centre + deviations / values,
-                                           squared_deviations - deviations * deviations / values});
+        *moment = merged(*moment, moment_about(centre, values, both[0], both[1]));
+    }
+}
+
+/* The same for the first `channels` of a channel block in NCHWc layout. */
+static void add_nchwc_moments(Moment *moments, int64_t channels, const float *x, int64_t count) {
+    for (int64_t start = 0; start < count; start += NCHWC_CHUNK_CELLS * LANES) {
+        const int64_t cells = min_i64(NCHWC_CHUNK_CELLS, (count - start) / LANES);
+        const int64_t first_cells = ceil_div(cells, CENTRE_FRACTION);
+        vec sum, squares;
+        sum_vectors(x + start, first_cells * LANES, LANES, splat(0), &sum, &squares);
+        const vec centre = sum / (float)first_cells;
+        sum_vectors(x + start, cells * LANES, LANES, centre, &sum, &squares);
+        for (int c = 0; c < channels; c++)
+            moments[c] = merged(moments[c], moment_about(centre[c], (double)cells, sum[c], squares[c]));
     }
 }
 
@@ -71,15 +88,18 @@ static void add_moments(Moment *moment, const float *x, int64_t count, const Con
  * of its own. */
 static void moments_kernel(const void *arguments, const Context *context) {
     const MomentsArgs *args = arguments;
-    const Range shard = args->row_ranges > 1 ? (Range){0, args->channels}
-                                             : shard_range(args->channels, context->shard, context->shards);
-    const Range row_range =
-        args->row_ranges > 1 ? shard_words(args->count, context->lanes, context) : (Range){0, args->count};
+    const int64_t together = args->nchwc ? LANES : 1, cell = args->nchwc ? LANES : context->lanes;
+    const Range shard =
+        args->row_ranges > 1 ? (Range){0, args->channels} : shard_words(args->channels, together, context);
+    const Range rows = args->row_ranges > 1 ? shard_words(args->count, cell, context) : (Range){0, args->count};
     Moment *partials = (Moment *)address_of(&args->partials, context);
-    const float *from = address_of(&args->from, context) + row_range.start;
-    for (int64_t c = shard.start; c < shard.stop; c++) {
-        if (!context->round) partials[c] = (Moment){0, 0, 0};
-        add_moments(partials + c, from + c * args->from_stride, row_range.stop - row_range.start, context);
+    for (int64_t c = shard.start; c < shard.stop && !context->round; c++) partials[c] = (Moment){0, 0, 0};
+    const float *from = address_of(&args->from, context) + shard.start / together * args->from_stride + rows.start;
+    for (int64_t c = shard.start; c < shard.stop; c += together, from += args->from_stride) {
+        if (args->nchwc)
+            add_nchwc_moments(partials + c, min_i64(LANES, shard.stop - c), from, rows.stop - rows.start);
+        else
+            add_moments(partials + c, from, rows.stop - rows.start, context);
     }
 }
 

@@ -1,5 +1,6 @@
 """Training on blocks of one sample, which serves batches that would leave a vector of samples mostly empty."""
 
+import random
 import re
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import tinynet as tn
 from tests.helpers.cpu_plans import Forcing, Recording, forced, with_machine
+from tests.helpers.parity import Case, check_backend
 
 
 @pytest.mark.parametrize(("inputs", "thread_groups"), [(32, 1), (47, 3)])
@@ -41,3 +43,40 @@ def test_short_calls_between_the_batched_stages_go_to_all_threads(cpu_backend):
     backend = Recording(with_machine(backend, min_cycles_per_shard=1e9, min_cycles_per_stolen_shard=1e9))
     np.testing.assert_allclose(trained(backend), trained("numpy"), atol=1e-5)
     assert "on thread 1" in backend.explain(len(x))
+
+
+def test_a_network_of_many_channels_trains_without_leaving_nchwc_layout(cpu_backend):
+    layers = [
+        tn.Conv2D(32, 3, activation="relu"),
+        tn.Conv2D(32, 3, stride=2, padding="same", groups=32),
+        tn.BatchNorm(activation="relu"),
+        tn.MaxPool2D(2),
+        tn.Deconv2D(16, 2, stride=2, activation="tanh"),
+        tn.GlobalAvgPool2D(),
+    ]
+    backend = Recording(forced(cpu_backend, Forcing(0, 2, 1, True), isolate_buffers=True))
+    check_backend(Case("nchwc", [(1, 14, 15)], 3, layers), backend)
+    per_block = "".join(stage for stage in backend.executables[-1].explain(3).split("\nstage ") if "(for each" in stage)
+    assert "polyphase" not in per_block
+    assert per_block.count(" copy [") == 1  # of the input's gradient
+
+
+def random_case(seed, simd_width):
+    """Channel counts that do and do not fill vectors, so that the layout changes between some of the layers."""
+    rng = random.Random(seed)
+    channels, layers = 3, []
+    for _ in range(3):
+        groups = rng.choice([1, 1, channels])
+        channels = channels if groups > 1 else rng.choice([simd_width, 2 * simd_width, rng.randint(1, 40)])
+        window = {"stride": rng.randint(1, 2), "dilation": rng.randint(1, 2), "padding": "same", "groups": groups}
+        layers.append(rng.choice([tn.Conv2D, tn.Deconv2D])(channels, rng.randint(2, 4), **window))
+        activation = rng.choice(["relu", "tanh"])
+        layers.append(rng.choice([tn.BatchNorm(activation=activation), tn.Activation(activation)]))
+    layers.append(tn.MaxPool2D(2, padding="same"))
+    return Case(f"random{seed}", [(3, 9, 11)], 3, layers)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_layers_match_the_definition(seed, cpu_backend):
+    forcing = [Forcing(0, 2, 1, True), Forcing(0, 1, 3, True)][seed % 2]
+    check_backend(random_case(seed, cpu_backend.isa.simd_width), forced(cpu_backend, forcing, isolate_buffers=True))

@@ -134,6 +134,7 @@ class Layout:
     def forget(self, tensor: Tensor) -> None:
         """Let a tensor that is about to be computed again have a new buffer."""
         self._starts.pop(tensor, None)
+        self.nchwc_results.pop(tensor, None)
 
 
 def merge_loops(sizes: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]]]:

@@ -1,6 +1,7 @@
 """Max pooling, its argmax and their gradients, on the indirection tables of a depthwise convolution."""
 
 import math
+from collections.abc import Mapping
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div
@@ -52,20 +53,28 @@ def emit_pooling(layout: Layout, node: Tensor, conv: ConvProblem) -> None:
     polyphase.output.merge(builder, result, y)
 
 
-def nchwc_pooling_cycles(target: Target, conv: ConvProblem) -> float:
+def _slides(node: Tensor, conv: ConvProblem) -> bool:
+    return node.op is window_max and sliding_window.has_kernel(conv, pooling=True)
+
+
+def nchwc_pooling_cycles(target: Target, node: Tensor, conv: ConvProblem) -> float:
     """The estimated time of `emit_nchwc_pooling`."""
-    if sliding_window.has_kernel(conv, pooling=True):
+    if _slides(node, conv):
         return sliding_window.estimate(target, conv, lib.UKERNEL_POOL_MAX)
-    vectors = ceil_div(conv.groups, target.simd_width) * conv.output_cells
-    return best_tile(target, 1, vectors, conv.taps, lib.UKERNEL_POOL_MAX).cycles + conv.direct_penalty_cycles
+    vectors, taps = ceil_div(conv.groups, target.simd_width) * conv.output_cells, ceil_div(conv.taps, conv.phases)
+    return best_tile(target, 1, vectors, taps, POOLING_UKERNELS[node.op]).cycles + conv.direct_penalty_cycles
 
 
-def emit_nchwc_pooling(builder: PlanBuilder, conv: ConvProblem, x: TensorView, y: TensorView) -> None:
-    """Compute max pooling in NCHWc layout. The GEMM's tables treat a channel block as they would a block of samples."""
-    if sliding_window.has_kernel(conv, pooling=True):
+def emit_nchwc_pooling(
+    builder: PlanBuilder, node: Tensor, conv: ConvProblem, views: Mapping[Tensor, TensorView]
+) -> None:
+    """Compute a window op in NCHWc layout. The GEMM's tables treat a channel block as they would a block of samples."""
+    (x, *taps), y = (views[operand] for operand in node.inputs), views[node]
+    if _slides(node, conv):
         sliding_window.emit_sliding_window(builder, conv, lib.UKERNEL_POOL_MAX, x, y, {})
     else:
-        _emit_call(builder, conv, lib.UKERNEL_POOL_MAX, conv.sample_blocks(x.lanes, builder.simd_width), x, None, y)
+        blocks = conv.sample_blocks(x.lanes, builder.simd_width)
+        _emit_call(builder, conv, POOLING_UKERNELS[node.op], blocks, x, taps[0] if taps else None, y)
 
 
 def _emit_call(

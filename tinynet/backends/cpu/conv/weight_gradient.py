@@ -12,6 +12,8 @@ one GEMM over all blocks, in the next stage. Where Winograd's algorithm is faste
 In mixed precision, outer products may take pairs of samples (bfloat16.py). Large dense layers go to packed_gemm.py.
 """
 
+import copy
+import functools
 from typing import NamedTuple
 
 from tinynet._cpu import lib
@@ -299,23 +301,33 @@ def _with_winograd(
 
 
 def _conv_with_outer_products(
-    builder: PlanBuilder, conv: ConvProblem, wide: TensorView, narrow: TensorView, cycles: float
+    builder: PlanBuilder, conv: ConvProblem, wide: TensorView, narrow: TensorView, cycles: float, nchwc: bool = False
 ) -> _Gradient:
-    """M is the wide channels times the taps, N the blocks of narrow channels, and K the cells times the samples."""
-    width, lanes = builder.simd_width, wide.lanes
-    packing, narrow_packing = _filter_packing(conv, width), _image_packing(builder, conv.groups, narrow, lanes)
-    blocks = _largest_first(direct_blocks(conv.y, conv.x, lanes, lanes * width, strided(lanes, 1, width)))
-    input_channels = strided(conv.inputs, wide.stride, conv.taps * width, 0)
-    tasks = [
-        _Task(outer_sum(input_channels, block.tap_table(width)), block.positions, block.interval) for block in blocks
-    ]
+    """M is the wide channels times the taps, N the blocks of narrow channels, and K the cells times the samples.
+
+    With `nchwc`, the narrow side is packed already, and the lanes of the wide side hold channels, if it has several.
+    """
+    width, (lanes, together) = builder.simd_width, (1, wide.lanes) if nchwc else (wide.lanes, 1)
+    packing = _filter_packing(conv, width)
+    narrow_packing = _image_packing(
+        builder, conv.groups, narrow._replace(channels=conv.outputs, lanes=1) if nchwc else narrow, lanes
+    )
+    blocks = _largest_first(direct_blocks(conv.y, conv.x, wide.lanes, lanes * width, strided(lanes, 1, width)))
+
+    def m_table(block: IndirectionBlock) -> Array:
+        """Channels that share a cache line are neighbours, so that a tile reads few lines."""
+        channel_blocks = strided(ceil_div(conv.inputs, together), wide.stride, together * conv.taps * width, 0)
+        table = outer_sum(channel_blocks, block.tap_table(width), strided(together, 1, conv.taps * width, 0))
+        return table[table[:, 1] < conv.inputs * conv.taps * width]
+
+    tasks = [_Task(m_table(block), block.positions, block.interval) for block in blocks]
     n_table = strided(narrow_packing.channel_blocks, narrow_packing.channel_block_words, packing.channel_block_words, 0)
 
     start = builder.allocate(packing.words, batched=False)
     divisible = len(tasks) == 1 or conv.groups > 1 or narrow_packing.channel_blocks > _FEW_CHANNEL_BLOCKS
     pieces = _image_pieces(builder, conv)
     sums = PartialSums(builder, conv, start, packing.words, cycles, divisible=divisible, image_pieces=pieces)
-    packed = narrow_packing.pack(builder, narrow.start, builder.stage)
+    packed = narrow.start if nchwc else narrow_packing.pack(builder, narrow.start, builder.stage)
     _emit_outer_products(sums, wide, packed, narrow_packing, n_table, tasks, _first_covers_all_weights(conv, blocks))
     return _Gradient.of(sums, packing)
 
@@ -349,13 +361,63 @@ def emit_weight_gradient(
     else:
         wide = bfloat16.pair_samples(builder, wide) if in_bfloat16 else wide
         gradient = _conv_with_outer_products(builder, conv, wide, narrow, cycles)
+    _finish(layout, node, gradient, unchecked)
+    return None
 
+
+def _finish(layout: Layout, node: Tensor, gradient: _Gradient, unchecked: set[Tensor]) -> None:
+    """Add a gradient's partial sums, and unpack or check it, in the next stage."""
     total, words, partials_per_group, packing = gradient
-    next_stage = builder.stage.next()
+    builder, start, next_stage = layout.builder, layout.start(node), layout.builder.stage.next()
     check = node in unchecked and packing is None  # the padding lanes of a packed sum may hold anything
     emit_reduce_partials(builder, total, words, partials_per_group, check_finite=check, stage=next_stage)
     if packing is None:
         unchecked.discard(node)
     else:
         packing.unpack(builder, total, start, next_stage)
-    return None
+
+
+def nchwc_gradient_cycles(target: Target, conv: ConvProblem) -> float | None:
+    """The cycles of `emit_nchwc_gradient` for one sample, or None if it does not apply."""
+    width, k, filter_size = target.simd_width, conv.output_cells, conv.inputs * conv.taps
+    if not _has_outer_products(conv, 1) or not (conv.groups == 1 or conv.inputs == conv.outputs == 1):
+        return None
+    if conv.groups == 1:
+        cycles = _gemm_cycles(
+            target, conv, filter_size, ceil_div(conv.outputs, width), k, conv.max_blocks, lib.UKERNEL_BROADCAST
+        )
+    else:
+        cycles = _gemm_cycles(target, conv, 1, conv.taps, k, conv.max_blocks, lib.UKERNEL_LANEWISE)
+        cycles *= ceil_div(conv.groups, width) / conv.groups
+    return (
+        cycles + copy_cycles(target.machine, conv.groups * conv.weights_per_group, width) + conv.direct_penalty_cycles
+    )
+
+
+def _depthwise_in_nchwc(
+    builder: PlanBuilder, conv: ConvProblem, wide: TensorView, narrow: TensorView, cycles: float
+) -> _Gradient:
+    """Each channel block is a group, whose lanes multiply separately. N is the taps, and K the cells."""
+    width = builder.simd_width
+    packing = Packing(1, 0, conv.groups, conv.taps, [(conv.taps, 1)], width)
+    by_blocks = copy.copy(conv)
+    by_blocks.groups, by_blocks.inputs, by_blocks.outputs = packing.channel_blocks, width, width
+    sums = PartialSums(builder, by_blocks, builder.allocate(packing.words, batched=False), packing.words, cycles)
+    call = sums.new_call(lib.UKERNEL_LANEWISE, lib.SPLIT_GROUPS, "channels")
+    blocks = _largest_first(conv.sample_blocks(width, width))
+    init = sums.initialize(_first_covers_all_weights(conv, blocks))
+    for block in blocks:
+        call.add(strided(1, 0, 0, 0), block.tap_table(width), block.positions[:, ::-1], init, interval=block.interval)
+        init = lib.INIT_RESULT
+    sums.emit(call, narrow.start, narrow.stride, wide.start, wide.stride)
+    return _Gradient.of(sums, packing)
+
+
+def emit_nchwc_gradient(
+    layout: Layout, node: Tensor, conv: ConvProblem, wide: TensorView, narrow: TensorView, unchecked: set[Tensor]
+) -> None:
+    """As `emit_weight_gradient`, on one sample in NCHWc layout. Without groups, the wide side may also be plain."""
+    cycles = nchwc_gradient_cycles(layout.builder.target, conv)
+    assert cycles is not None
+    emit = _depthwise_in_nchwc if conv.groups > 1 else functools.partial(_conv_with_outer_products, nchwc=True)
+    _finish(layout, node, emit(layout.builder, conv, wide, narrow, cycles), unchecked)

@@ -2,7 +2,7 @@
 
 from tinynet._cpu import lib
 from tinynet.backends.cpu.buffers import whole_cache_lines
-from tinynet.backends.cpu.layout import Layout
+from tinynet.backends.cpu.layout import Layout, TensorView
 from tinynet.backends.cpu.plan_builder import Fields
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.normalization import channel_mean, channel_variance
@@ -44,16 +44,19 @@ class PartialMoments:
         builder.call(lib.KERNEL_MERGE_MOMENTS, fields, 1, builder.stage.next())
 
 
-def emit_moments(layout: Layout, x: Tensor, wanted: list[Tensor]) -> None:
-    """Compute `wanted`, which is the mean of `x`, its variance or both. They are ready in the next stage."""
-    builder, view = layout.builder, layout.view(x)
+def emit_moments(layout: Layout, x: Tensor, wanted: list[Tensor], nchwc: TensorView | None = None) -> None:
+    """Compute `wanted`, which is the mean of `x`, its variance or both. They are ready in the next stage.
+
+    `nchwc` is the view of `x` if that is read in NCHWc layout.
+    """
+    builder, view = layout.builder, nchwc or layout.view(x)
     channel_words = view.cells * view.lanes
     cycles = builder.machine.moments_cycles_per_vector * view.words / builder.simd_width
     splits_rows = builder.splits_rows(channel_words) and not builder.splits_channels(view.channels, view.words)
     shards = builder.shards(cycles, pieces=1 if splits_rows else view.channels)
     row_ranges = shards if splits_rows else 1
     partials = PartialMoments(layout, x, row_ranges)
-    sizes = {"channels": view.channels, "count": channel_words, "from_stride": view.stride, "row_ranges": row_ranges}
-    operands = {"partials": partials.write(), "from": builder.read(view.start)}
+    sizes = {"channels": x.shape[0], "count": channel_words, "from_stride": view.stride, "row_ranges": row_ranges}
+    operands = {"partials": partials.write(), "from": builder.read(view.start), "nchwc": bool(nchwc)}
     builder.call(lib.KERNEL_MOMENTS, operands | sizes, shards, channels=view.channels if row_ranges == 1 else 0)
     partials.merge(wanted)

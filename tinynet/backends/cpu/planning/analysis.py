@@ -256,8 +256,7 @@ class ProgramAnalysis:
         target, budget, forms = self.target, self._filter_budget, {}
         for kernel in self.batched_kernels:
             if isinstance(kernel, FusedKernel):
-                repeated = kernel.outputs[0] in self.rematerialized
-                form = None if repeated else elementwise_form(target, kernel, self.bytecode[kernel])
+                form = elementwise_form(target, kernel, self.bytecode[kernel])
             elif conv := self._linear_ops.get(kernel):
                 form = linear_form(target, kernel, conv, self.has_static_weights(kernel), budget)
                 budget -= form.winograd.filter_words(conv) if form and form.winograd else 0
@@ -274,6 +273,7 @@ class ProgramAnalysis:
         forced: dict[Kernel, bool | None] = {
             node: options.forced_channels(i) for i, node in enumerate(self._linear_ops)
         }
+        forced |= {node: options.forced_channels(0) for node in self.problems if node.op is weight_gradient}
         for kernel, form in self.nchwc_forms.items():
             if forced.get(kernel) is not False:
                 plain = math.inf if forced.get(kernel) else self._plain_cycles(kernel, 1) * slowdown

@@ -205,9 +205,10 @@ class Emitter:
     def _emit_in_nchwc(self, analysis: ProgramAnalysis, kernel: Kernel, layout: Layout) -> None:
         form = analysis.nchwc_forms[kernel]
         if isinstance(kernel, FusedKernel):
-            emit_in_nchwc(layout, kernel, form, analysis.bytecode[kernel], static=True)
+            emit_in_nchwc(layout, kernel, form, analysis.bytecode[kernel], True, self._unchecked)
         else:
-            emit_in_nchwc(layout, kernel, form, analysis.problems.get(kernel), analysis.has_static_weights(kernel))
+            detail = analysis.moments[kernel.inputs[0]] if kernel.op in MOMENTS else analysis.problems.get(kernel)
+            emit_in_nchwc(layout, kernel, form, detail, analysis.has_static_weights(kernel), self._unchecked)
         for y in filter(analysis.layouts.unpacked.__contains__, writes(kernel)):
             from_nchwc(self.builder, layout.nchwc_results[y], layout.view(y))
 

@@ -99,11 +99,11 @@ class SeparableFinder:
     def _norm_gradient(self, dy: Tensor, readers: set[Tensor]) -> NormGradient | None:
         """The kernel that makes `dy` as batch norm's gradient, if only `readers` and its own sum need that."""
         kernel = self._writers.get(dy)
-        if not kernel or self._uses.is_output(dy):
+        if not kernel or self._uses.is_output(dy) or len(self._bytecode[kernel].instructions) != 1:
             return None
-        (name, _, registers), *others = self._bytecode[kernel].instructions
+        name, _, registers = self._bytecode[kernel].instructions[0]
         sums = [y for y in kernel.outputs if y is not dy]
-        if name != "batch_norm_backward" or others or max(registers) >= len(kernel.loads) or len(sums) > 1:
+        if name != "batch_norm_backward" or max(registers) >= len(kernel.loads) or len(sums) > 1:
             return None
         y, mean, scale, shift, incoming, gain = (kernel.loads[register] for register in registers)
         is_per_channel = mean.op in MOMENTS and mean.spec == scale.spec == shift.spec == gain.spec

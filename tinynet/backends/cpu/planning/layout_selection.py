@@ -10,7 +10,7 @@ inputs, such as the shortcut of a residual block, are transposed if need be, but
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from tinynet._util.intmath import round_up
@@ -27,7 +27,7 @@ class Candidate(NamedTuple):
 
     plain: float
     nchwc: float
-    reads_plain: bool  # whether it can also make an NCHWc result from plain inputs
+    reads_plain: Set[Tensor]  # the inputs that it can also read in the plain layout while it works in NCHWc
 
 
 class Layouts(NamedTuple):
@@ -62,7 +62,7 @@ def select_layouts(
             children[max(made, key=made_at.__getitem__)].append(kernel)
 
     def packing(kernel: Kernel, available: Mapping[Tensor, object]) -> float:
-        missing = [] if candidates[kernel].reads_plain else [x for x in images(reads(kernel)) if x not in available]
+        missing = [x for x in images(reads(kernel)) if x not in available and x not in candidates[kernel].reads_plain]
         return sum(_transposition_cycles(target, x) for x in missing)
 
     totals: dict[Kernel, dict[bool, float]] = {}  # of a kernel and its descendants, by whether it works in NCHWc
@@ -73,7 +73,7 @@ def select_layouts(
         options = [(_transposition_cycles(target, y), free)]
         if not is_nchwc:
             options.append(
-                (0, [f and candidates[child].reads_plain for child, f in zip(children[y], free, strict=True)])
+                (0, [f and y in candidates[child].reads_plain for child, f in zip(children[y], free, strict=True)])
             )
         elif y not in always_plain:
             options.append((0, [True] * len(free)))
