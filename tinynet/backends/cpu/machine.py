@@ -104,6 +104,7 @@ class Machine:
     elementwise_cycles_per_operation: float = 1  # for one vector and one unit of an instruction's cost
     elementwise_tile_cycles: float = 200  # for each tile that a per-channel operand forces
     moments_cycles_per_vector: float = 3
+    absorbed_cycles_fraction: float = 0.3  # of their own time, for the kernels that a separable layer fuses
     random_cycles_per_vector: float = 10
     unaligned_load_width: float = 36  # the SIMD width at which loads that straddle cache lines would double the time
     set_conflict_vectors: float = 64  # the vectors in a cell at which conflicts in L1 would double the time
@@ -145,7 +146,8 @@ class Machine:
     min_words_per_moved_call: int = 1024  # an undivided call that touches fewer stays on the first thread
     min_vectors_per_row_range: int = 6
     min_bfloat16_speedup: float = 1.15  # a smaller gain is not worth the precision
-    min_remainder_speedup: float = 1.04  # a smaller gain is not worth planning every kernel twice
+    min_shared_block_speedup: float = 1.08  # in training, where a busy or distant core stalls its group at each call
+    min_remainder_speedup: float = 1.02  # a smaller gain is not worth planning every kernel twice
     min_packed_speedup: float = 1.03  # a smaller gain is not worth the memory
     min_speedup_on_one_sample: float = 1.05  # to use threads, which lose much when their cores are far apart
     max_private_copies: int = 4  # in larger thread groups, one shared copy is cheaper than one for each thread

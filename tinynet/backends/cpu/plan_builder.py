@@ -318,7 +318,7 @@ class PlanBuilder:
     def _thread_for(self, stage: Stage, conflicts: set[int]) -> int:
         """The thread for a call that is too short to divide.
 
-        Between batched stages there are many such calls, one for each small tensor of weights. They follow the call that
+        Between batched stages there are many such calls, one for each small tensor. They follow the call that
         they depend on, which spares a barrier. Otherwise the larger ones go to the thread that has least to do.
         """
         if stage.batched or self._in_loop:

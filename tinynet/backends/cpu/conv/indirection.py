@@ -114,6 +114,17 @@ class AxisPlan(NamedTuple):
                     found.append(AxisRegion(range(start, stop), phases, taps))
         return found
 
+    def regions_by_tap(self) -> list[AxisRegion]:
+        """For a gather: the taps, grouped by the positions at which they stay inside the input. Regions overlap."""
+        ((positions, phases, taps),) = self.unbounded
+        groups: dict[range, TapShifts] = {}
+        for tap, shift in taps:
+            span = valid_positions(shift, self.in_step, self.in_size)
+            groups.setdefault(range(max(span.start, positions.start), min(span.stop, positions.stop)), []).append(
+                (tap, shift)
+            )
+        return [AxisRegion(span, phases, group) for span, group in groups.items() if span]
+
 
 def valid_positions(shift: int, step: int, size: int) -> range:
     """The q for which 0 <= q·step + shift < size."""
@@ -179,22 +190,24 @@ def make_block(
 
 
 def direct_blocks(
-    y: AxisPlan, x: AxisPlan, in_cell_words: int, out_cell_words: int, within_cell: Array
+    y: AxisPlan, x: AxisPlan, in_cell_words: int, out_cell_words: int, within_cell: Array, by_tap: bool = False
 ) -> list[IndirectionBlock]:
     """The blocks for tensors that are used in place, with no padded copy.
 
     Each cell gives a position for each row of `within_cell`, which holds (input offset, output offset).
+    With `by_tap`, each tap is in at most one block, and a cell may be in several.
     """
+    regions = AxisPlan.regions_by_tap if by_tap else AxisPlan.regions
     in_row_words, out_row_words = x.in_size * in_cell_words, x.out_size * out_cell_words
     inputs = in_row_words.__mul__, in_cell_words.__mul__
     outputs = out_row_words.__mul__, out_cell_words.__mul__
-    x_regions = x.regions()
+    x_regions = regions(x)
     x_offsets = [
         outer_sum(strided(region.positions, x.in_step * in_cell_words, x.out_step * out_cell_words), within_cell)
         for region in x_regions
     ]
     blocks = []
-    for y_region in y.regions():
+    for y_region in regions(y):
         y_offsets = strided(y_region.positions, y.in_step * in_row_words, y.out_step * out_row_words)
         for x_region, offsets in zip(x_regions, x_offsets, strict=True):
             interval = y.interval(y_region) if len(y.positions) > 1 else x.interval(x_region)

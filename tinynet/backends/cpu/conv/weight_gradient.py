@@ -92,6 +92,18 @@ def _gemm_cycles(target: Target, conv: ConvProblem, m: int, n: int, k: int, bloc
     return conv.typical_channel_set()[0] * best_tile(target, m, n, k_per_task, ukernel).cycles * k / k_per_task
 
 
+def _goes_by_tap(target: Target, conv: ConvProblem, lanes: int) -> bool:
+    """Whether the image is so small that each task takes some taps over all cells, instead of some cells.
+
+    Each weight is then loaded and stored once, whereas the edges would have only a few steps of K for each time.
+    """
+    return conv.output_cells * lanes <= target.machine.typical_k_per_pass
+
+
+def _tasks_per_weight(target: Target, conv: ConvProblem, lanes: int) -> int:
+    return 1 if _goes_by_tap(target, conv, lanes) else conv.max_blocks
+
+
 def _has_outer_products(conv: ConvProblem, lanes: int) -> bool:
     return conv.connections is None and conv.output_cells * lanes <= _MAX_OUTER_PRODUCT_K
 
@@ -102,7 +114,9 @@ def _outer_product_cycles(target: Target, conv: ConvProblem, words_per_cell: int
         m, packed_channels, unpacked_words = conv.outputs, filter_size, 0
     else:
         m, packed_channels, unpacked_words = filter_size, conv.outputs, filter_size * conv.outputs
-    cycles = _gemm_cycles(target, conv, m, ceil_div(packed_channels, width), k, conv.max_blocks, ukernel)
+    cycles = _gemm_cycles(
+        target, conv, m, ceil_div(packed_channels, width), k, _tasks_per_weight(target, conv, words_per_cell), ukernel
+    )
     cycles += conv.groups * copy_cycles(target.machine, round_up(packed_channels, width) * k + unpacked_words, width)
     return cycles + conv.direct_penalty_cycles
 
@@ -212,19 +226,19 @@ def _emit_outer_products(
     b_packing: Packing,
     n_table: Array,
     tasks: list[_Task],
-    first_task_covers: bool,
+    first_tasks: int,
 ) -> None:
-    """Multiply the scalars of `a` by the packed vectors of `b`."""
+    """Multiply the scalars of `a` by the packed vectors of `b`. So many first tasks write every weight once."""
     # The M table differs from task to task, so threads may divide it only if there is one task.
     call = sums.new_call(
         _outer_product_ukernel(sums.builder, a), lib.SPLIT_M if len(tasks) == 1 else lib.SPLIT_N, "channels"
     )
-    init = sums.initialize(first_task_covers)
+    init = sums.initialize(first_tasks > 0)
     tile = call.choose_tile(max(1, len(tasks[0].m_table)), len(n_table), len(tasks[0].k_table)).tile
     max_k = _panel_words(sums) // (tile.nr * sums.builder.simd_width)
-    for m_table, k_table, interval in tasks:
+    for number, (m_table, k_table, interval) in enumerate(tasks):
+        init = init if number < first_tasks else lib.INIT_RESULT
         call.add(m_table, n_table, k_table, init, max_k=max_k, tile=tile, interval=interval if sums.split_k else WHOLE)
-        init = lib.INIT_RESULT
     sums.emit(call, a.start, a.words // b_packing.groups, b, b_packing.group_words)
 
 
@@ -312,7 +326,12 @@ def _conv_with_outer_products(
     narrow_packing = _image_packing(
         builder, conv.groups, narrow._replace(channels=conv.outputs, lanes=1) if nchwc else narrow, lanes
     )
-    blocks = _largest_first(direct_blocks(conv.y, conv.x, wide.lanes, lanes * width, strided(lanes, 1, width)))
+    cell = wide.lanes, lanes * width, strided(lanes, 1, width)
+    blocks = direct_blocks(conv.y, conv.x, *cell, by_tap=True) if _goes_by_tap(builder.target, conv, lanes) else []
+    first_tasks = len(blocks)
+    if sum(len(block.taps) for block in blocks) < conv.taps:  # which includes a tap that meets only padding
+        blocks = _largest_first(direct_blocks(conv.y, conv.x, *cell))
+        first_tasks = int(_first_covers_all_weights(conv, blocks))
 
     def m_table(block: IndirectionBlock) -> Array:
         """Channels that share a cache line are neighbours, so that a tile reads few lines."""
@@ -328,7 +347,7 @@ def _conv_with_outer_products(
     pieces = _image_pieces(builder, conv)
     sums = PartialSums(builder, conv, start, packing.words, cycles, divisible=divisible, image_pieces=pieces)
     packed = narrow.start if nchwc else narrow_packing.pack(builder, narrow.start, builder.stage)
-    _emit_outer_products(sums, wide, packed, narrow_packing, n_table, tasks, _first_covers_all_weights(conv, blocks))
+    _emit_outer_products(sums, wide, packed, narrow_packing, n_table, tasks, first_tasks)
     return _Gradient.of(sums, packing)
 
 
@@ -384,7 +403,13 @@ def nchwc_gradient_cycles(target: Target, conv: ConvProblem) -> float | None:
         return None
     if conv.groups == 1:
         cycles = _gemm_cycles(
-            target, conv, filter_size, ceil_div(conv.outputs, width), k, conv.max_blocks, lib.UKERNEL_BROADCAST
+            target,
+            conv,
+            filter_size,
+            ceil_div(conv.outputs, width),
+            k,
+            _tasks_per_weight(target, conv, 1),
+            lib.UKERNEL_BROADCAST,
         )
     else:
         cycles = _gemm_cycles(target, conv, 1, conv.taps, k, conv.max_blocks, lib.UKERNEL_LANEWISE)

@@ -371,6 +371,14 @@ class ProgramAnalysis:
         """The kernels that are part of a depthwise or pointwise layer's fused pass, in blocks of `lanes` samples."""
         return self._separable_passes if lanes > 1 else {}
 
+    def packing_cycles(self, lanes: int) -> float:
+        """The part of `block_cycles` that rearranges weights and their gradients, which happens only once in a step."""
+        changing = [node for node in self.problems if node.op is weight_gradient]
+        changing += [node for node in self._linear_ops if not self.has_static_weights(node)]
+        packed = [self.problems[node] for node in changing if self.works_in_nchwc(node, lanes)]
+        machine, width = self.target.machine, self.target.simd_width
+        return sum(copy_cycles(machine, conv.groups * conv.weights_per_group, width) for conv in packed)
+
     def samplewise_cycles(self, samples: int, threads: int) -> float:
         """What `block_cycles` leaves out: a group's time in the kernels whose work goes by the samples in a block."""
         return sum(_SAMPLEWISE_CYCLES[node.op](self.target, node, samples, threads) for node in self._samplewise)

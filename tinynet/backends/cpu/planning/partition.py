@@ -28,6 +28,7 @@ from tinynet.passes.loops import loop
 
 _THREAD_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)  # tried for groups and their size, with the full count
 _MAX_VECTORS_PER_CELL = (1, 2, 3, 4, 6, 8)  # the limits on a block's width that are tried
+_PASSES_OVER_NORMALIZED = 8  # of a training step, over the input of a batch norm and over its gradient
 _STREAMING_VECTORS_PER_CELL = 16  # a further limit, if each block reads the weights from beyond L2
 _MAX_TENSOR_TO_WEIGHTS = 0.25  # for such a block, so that the memory grows little
 _MAX_BLOCK_WORDS = 2**25  # in one tensor of a block of several samples
@@ -111,13 +112,16 @@ class PartitionSearch:
         """The time for one thread group to process one block, without the ops that run `elsewhere`."""
         machine = self._machine
         cycles = self._analysis.block_cycles(lanes) - sum(self._analysis.cycles(node, lanes) for node in elsewhere)
+        cycles -= self._analysis.packing_cycles(lanes)
+        absorbed = self._absorbed(lanes)
+        cycles -= (1 - machine.absorbed_cycles_fraction) * math.fsum(self._analysis.cycles(k, lanes) for k in absorbed)
         if lanes == 1 and not self._analysis.has_aligned_rows:  # vectors of pixels straddle cache lines
             cycles *= 1 + self._simd_width / machine.unaligned_load_width
         if not self._sum_words:  # wide cells crowd into few sets of L1; in training, fewer blocks make up for that
             cycles *= 1 + lanes / self._simd_width / machine.set_conflict_vectors
         cycles /= math.pow(group_size, machine.scaling_exponent)
 
-        absorbed = self._absorbed(lanes).union(elsewhere)
+        absorbed.update(elsewhere)
         kernels = [kernel for kernel in self._analysis.batched_kernels if kernel not in absorbed]
         words_per_thread = [self._words_per_sample[kernel] * lanes / group_size for kernel in kernels]
         cycles += sum(transfer_cycles(machine, words, machine.working_set_factor * words) for words in words_per_thread)
@@ -166,7 +170,7 @@ class PartitionSearch:
         else:
             cycles, passes = gemv.whole_batch_cycles(target, conv, samples), ceil_div(samples, lib.MAX_TILE)
         weight_cycles = transfer_cycles(machine, passes * conv.weights_per_group, conv.weights_per_group / threads)
-        cycles = (cycles + weight_cycles * machine.weight_traffic_fraction) / threads**machine.scaling_exponent
+        cycles = (cycles + weight_cycles * machine.weight_traffic_fraction) / math.pow(threads, machine.scaling_exponent)
         exchange = samples * self._words_per_sample[node] * machine.all_to_all_cycles_per_word * (1 - 1 / threads)
         return cycles + exchange + 2 * barrier_cycles(machine, threads)
 
@@ -178,7 +182,8 @@ class PartitionSearch:
         broadcast = machine.weight_broadcast_cycles_per_word / groups / math.sqrt(partition.group_size)
         all_reduce = (1 + machine.far_cycles_per_word) * partial_sum_words * (groups - 1) * (reduction + broadcast)
         barriers = self._global_barriers * barrier_cycles(machine, threads)
-        return self._unbatched_cycles / threads + all_reduce + barriers + (machine.wake_cycles if threads > 1 else 0)
+        unbatched = self._unbatched_cycles + self._analysis.packing_cycles(partition.lanes)
+        return unbatched / threads + all_reduce + barriers + (machine.wake_cycles if threads > 1 else 0)
 
     def _group_cycles(self, samples: int, lanes: int, group_size: int, elsewhere: Sequence[Tensor] = ()) -> float:
         """The time for one thread group to process so many samples, in blocks of which only the last is partial."""
@@ -200,9 +205,13 @@ class PartitionSearch:
         busy = [by_share[share] for share in shares for _ in range(group_size)]  # for each thread
         overhead = self._step_overhead_cycles(partition, self._sum_words - _sum_words(whole_batch))
         overhead += sum(self._whole_batch_cycles(node, samples, partition.threads) for node in whole_batch)
+        if lanes == 1:  # a sample stays in cache within a stage, but what it keeps for later stages may not
+            kept = samples * sum(x.size for x in self._analysis.moments) / partition.threads
+            overhead += transfer_cycles(machine, _PASSES_OVER_NORMALIZED * kept, kept)
         if remainder:
             for thread in range(remainder.threads):
                 busy[-1 - thread] += self._group_cycles(len(range(thread, remainder.samples, remainder.threads)), 1, 1)
+            overhead += self._analysis.packing_cycles(1) / partition.threads
             added_words = self._sum_words * (1 + remainder.threads) / partition.threads
             overhead += (1 + machine.far_cycles_per_word) * machine.partial_reduction_cycles_per_word * added_words
         imbalance = max(busy) - sum(busy) / len(busy)
@@ -256,9 +265,13 @@ class PartitionSearch:
 
     def _handicap(self, samples: int, choice: PartitionChoice) -> float:
         """How many times as fast as the plain choices this one must be."""
-        if choice.remainder:
-            return self._machine.min_remainder_speedup
-        return self._machine.min_speedup_on_one_sample if samples == 1 and choice.partition.threads > 1 else 1
+        machine, (_, partition, remainder) = self._machine, choice
+        if samples == 1:
+            return machine.min_speedup_on_one_sample if partition.threads > 1 else 1
+        shares_blocks = partition.group_size > 1 and self._sum_words
+        return (machine.min_remainder_speedup if remainder else 1) * (
+            machine.min_shared_block_speedup if shares_blocks else 1
+        )
 
     def choose_partition(self, samples: int, threads: int) -> PartitionChoice:
         """The cheapest candidate, or the partition that the options force."""
