@@ -656,6 +656,7 @@ typedef struct {
     int count, batched;
     int remainder_count;  /* in a batched stage, so many of the calls are the remainder's, which come last */
     int reverses;         /* each thread group takes its blocks from the last to the first */
+    int has_spare_shards; /* some call has more shards than threads, so a thread that is done may steal */
     int stops_on_failure; /* the run ends after this stage if a check has failed */
 } Stage;
 

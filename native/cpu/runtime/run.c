@@ -205,7 +205,7 @@ static void run_stages(Step *step, int thread) {
     const Stage *end = plan->stages + plan->stage_count;
     for (const Stage *stage = plan->stages + (step->setup ? 0 : plan->setup_count); stage != end; stage++) {
         run_stage(step, stage, parts, thread);
-        if (stage + 1 == end) return; /* pool_run is the last barrier */
+        if (stage + 1 == end && !stage->has_spare_shards) return; /* pool_run waits too, but does not steal */
         pool_barrier(all_threads(step), thread);
         if (stage->stops_on_failure && atomic_load(&step->failed) != RUN_OK) return;
     }

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import tinynet as tn
+from benchmarks.calibration.programs import training_program
+from benchmarks.chains.spec import Chain, Conv, Sized
 from tests.helpers.cpu_plans import Forcing, Recording, forced, with_machine
 from tests.helpers.parity import Case, check_backend
 
@@ -80,3 +82,10 @@ def random_case(seed, simd_width):
 def test_random_layers_match_the_definition(seed, cpu_backend):
     forcing = [Forcing(0, 2, 1, True), Forcing(0, 1, 3, True)][seed % 2]
     check_backend(random_case(seed, cpu_backend.isa.simd_width), forced(cpu_backend, forcing, isolate_buffers=True))
+
+
+def test_a_dense_layer_does_not_make_a_step_keep_the_images_of_a_large_batch(cpu_backend):
+    chain = Chain("images", (1, 64, 64), 2, "mse", (Conv(8, 3), "relu", "flatten", Sized("dense", 2)))
+    executable = forced(cpu_backend, Forcing(0, 2, 1, True)).compile(training_program(chain))
+    few, many = (int(re.search(r"workspace ([\d,]+)", executable.explain(n))[1].replace(",", "")) for n in (2, 500))
+    assert many < 2 * few

@@ -143,6 +143,7 @@ class Machine:
     max_band_l2_multiple: float = 2  # a pointwise layer absorbs batch norm if its shortest band fills no more of L2
     resident_l2_fraction: float = 0.125  # a layer's static weights up to this share of L2 stay in every core's cache
     min_whole_batch_weights: int = 4096  # in a dense layer that takes all blocks of one sample in one GEMM
+    whole_batch_bytes: int = 4 * MIB  # of activations, which a step may keep for that however few the weights are
     min_words_per_moved_call: int = 1024  # an undivided call that touches fewer stays on the first thread
     min_vectors_per_row_range: int = 6
     min_bfloat16_speedup: float = 1.15  # a smaller gain is not worth the precision

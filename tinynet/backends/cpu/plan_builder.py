@@ -373,8 +373,9 @@ class PlanBuilder:
             structs = [memory.new_call(call) for call in calls]
             # Successive stages go through the blocks in opposite directions, so each starts on those still in cache.
             reverses = bool(self.blocks) and stage.number % 2 == 1
+            spare = any(call.shards > call.threads for call in calls)
             counts = len(calls), stage.batched, sum(call.for_remainder for call in calls)
-            stages.append((memory.new("Call[]", structs), *counts, reverses, stage == last_before_commit))
+            stages.append((memory.new("Call[]", structs), *counts, reverses, spare, stage == last_before_commit))
         plan = {
             "stages": memory.new("Stage[]", stages),
             "stage_count": len(stages),

@@ -19,7 +19,7 @@ from tinynet.backends.cpu.conv.indirection import covering_vectors, strided
 from tinynet.backends.cpu.conv.operands import LinearOperands
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.kernels.copy import CopyLoop, emit_clear, emit_copy
-from tinynet.backends.cpu.machine import Machine, Target
+from tinynet.backends.cpu.machine import WORD_BYTES, Machine, Target
 from tinynet.backends.cpu.plan_builder import PlanBuilder
 
 # Static weights stay unpacked in a layer with so few outputs and so many inputs, counted in vectors.
@@ -51,9 +51,14 @@ def estimate(target: Target, conv: ConvProblem) -> float:
     return best_tile(target, 1, ceil_div(conv.outputs, width), conv.inputs, lib.UKERNEL_BROADCAST).cycles
 
 
-def spans_batch(machine: Machine, conv: ConvProblem) -> bool:
-    """Whether a dense layer has so many weights that one GEMM over all blocks repays the barriers around it."""
-    return conv.is_matrix and conv.groups == 1 and conv.weights_per_group >= machine.min_whole_batch_weights
+def spans_batch(machine: Machine, conv: ConvProblem, kept_words: int) -> bool:
+    """Whether a dense layer takes all blocks in one GEMM, for which a step must keep so many words of activations.
+
+    It needs enough weights to repay the barriers around it, and the activations must add little to the memory.
+    """
+    weights = conv.weights_per_group
+    is_large = conv.is_matrix and conv.groups == 1 and weights >= machine.min_whole_batch_weights
+    return is_large and kept_words <= max(weights, machine.whole_batch_bytes // WORD_BYTES)
 
 
 def whole_batch_cycles(target: Target, conv: ConvProblem, samples: int) -> float:

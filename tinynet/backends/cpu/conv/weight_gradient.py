@@ -285,8 +285,9 @@ def _dense_with_outer_products(
     task = _Task(strided(conv.outputs, narrow.stride, m_stride, 0), strided(narrow.lanes, 1, width))
     n_table = strided(wide_packing.channel_blocks, wide_packing.channel_block_words, n_stride, 0)
 
-    weights_dominate = conv.weights_per_group > (conv.inputs + conv.outputs) * lanes * builder.blocks
-    weights_dominate |= lanes == 1 and gemv.spans_batch(builder.machine, conv)
+    kept_words = (conv.inputs + conv.outputs) * lanes * builder.blocks
+    weights_dominate = conv.weights_per_group > kept_words
+    weights_dominate |= lanes == 1 and gemv.spans_batch(builder.machine, conv, kept_words)
     if weights_dominate and builder.blocks > 1 and conv.groups == 1 and not narrow.start.buffer.private:
         is_packed = lanes == 1 and not wide.start.buffer.private  # one sample has its inputs side by side already
         packed = wide.start if is_packed else wide_packing.pack(builder, wide.start, builder.stage)

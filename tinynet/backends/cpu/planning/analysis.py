@@ -347,18 +347,27 @@ class ProgramAnalysis:
         return {y for y in results if not y.batched and y.op not in MOMENTS}
 
     @functools.cached_property
-    def _large_dense_ops(self) -> list[Tensor]:
+    def _unpacked_dense_ops(self) -> list[Tensor]:
+        """In training, the dense layers and their gradients that use the weights' own layout on one sample."""
+
         def has_form(node: Tensor) -> bool:
             if node.op is weight_gradient:
                 return choose_vectorization(self.target, self.problems[node], 1).outer_products
             return node.op is fused_linear and self.vectorization(node, 1).strategy is Strategy.GEMV
 
-        large = [node for node, conv in self.problems.items() if gemv.spans_batch(self.target.machine, conv)]
-        return list(filter(has_form, large)) if any(node.op is weight_gradient for node in large) else []
+        dense = [node for node, conv in self.problems.items() if conv.is_matrix]
+        return list(filter(has_form, dense)) if any(node.op is weight_gradient for node in dense) else []
 
     def whole_batch_ops(self, partition: Partition, blocks: int) -> list[Tensor]:
-        """The dense layers and their gradients that take all blocks of one sample in one GEMM, in training."""
-        return self._large_dense_ops if partition.lanes == partition.group_size == 1 and blocks > 1 else []
+        """Those of them that take all blocks of one sample in one GEMM.
+
+        Such a GEMM ends a stage, so the forward pass's results must be kept for every sample.
+        """
+        if partition.lanes > 1 or partition.group_size > 1 or blocks <= 1 or not self._unpacked_dense_ops:
+            return []
+        kept_words = blocks * sum(y.size for kernel in self.batched_kernels for y in writes(kernel) if y.batched)
+        machine = self.target.machine
+        return [node for node in self._unpacked_dense_ops if gemv.spans_batch(machine, self.problems[node], kept_words)]
 
     @functools.cached_property
     def _separable_passes(self) -> dict[Kernel, SeparablePass]:

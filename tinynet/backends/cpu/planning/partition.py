@@ -89,7 +89,7 @@ class PartitionSearch:
         if self._sum_words:
             self._global_barriers = machine.barriers_per_training_step + len(kernels) // machine.kernels_per_barrier
         self._largest_sample = max((x.size for x in analysis.program.nodes if x.batched), default=1)
-        self._known_block_cycles: dict[tuple[int, int, bool], float] = {}
+        self._known_block_cycles: dict[tuple[int, int, int], float] = {}
         # Only training repeats a batch often enough to repay a second set of calls. Mixup's roll reaches from block to
         # block, and the unbatched results of a loop need not be sums.
         ops = {node.op for node in analysis.program.nodes}
@@ -187,7 +187,7 @@ class PartitionSearch:
 
     def _group_cycles(self, samples: int, lanes: int, group_size: int, elsewhere: Sequence[Tensor] = ()) -> float:
         """The time for one thread group to process so many samples, in blocks of which only the last is partial."""
-        key = lanes, group_size, bool(elsewhere)
+        key = lanes, group_size, len(elsewhere)
         if key not in self._known_block_cycles:
             self._known_block_cycles[key] = self._block_cycles(lanes, group_size, elsewhere)
         full_blocks, rest = divmod(samples, lanes)
