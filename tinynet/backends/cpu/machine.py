@@ -125,7 +125,7 @@ class Machine:
     barriers_per_training_step: int = 4  # of all threads, plus one for every `kernels_per_barrier` batched kernels
     kernels_per_barrier: int = 8
     scaling_exponent: float = 0.93  # a group of T threads computes T to this power times as fast as one
-    stealing_efficiency: float = 0.75  # the share of a waiting thread's time that it turns into work by stealing
+    stealing_efficiency: float = 0.8  # the share of a waiting thread's time that it turns into work by stealing
     halo_rows: float = 1.5  # image rows that a thread reads beyond its row range
     prefetch_words: float = 512  # words that hardware prefetchers read beyond it
     halo_cycles_per_word: float = 2
@@ -148,7 +148,7 @@ class Machine:
     min_vectors_per_row_range: int = 6
     min_bfloat16_speedup: float = 1.15  # a smaller gain is not worth the precision
     min_shared_block_speedup: float = 1.08  # in training, where a busy or distant core stalls its group at each call
-    min_remainder_speedup: float = 1.02  # a smaller gain is not worth planning every kernel twice
+    min_remainder_speedup: float = 1.03  # a smaller gain is not worth planning every kernel twice
     min_packed_speedup: float = 1.03  # a smaller gain is not worth the memory
     min_speedup_on_one_sample: float = 1.05  # to use threads, which lose much when their cores are far apart
     max_private_copies: int = 4  # in larger thread groups, one shared copy is cheaper than one for each thread

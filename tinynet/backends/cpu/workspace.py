@@ -128,16 +128,17 @@ def assign_addresses(
     offsets, words = _region_offsets(shared, threads, target.machine)
     for buffer, need in shared.items():
         addresses[buffer] = _in_workspace(offsets[buffer], need.per_thread_group, need.per_slot)
-    region_words = [words]
-    for (partition, _), needs in zip(parts, per_group, strict=True):
-        offsets, group_words = _region_offsets(needs, partition.group_size, target.machine)
-        first_group = words + (_gap_after(region_words[-1]) if threads > 1 else 0)
-        group_stride = group_words + _gap_after(group_words)
+    shared_words = last_region = words
+    # A remainder's regions come first, because they are small, and so need only a small gap after them.
+    for (partition, blocks), needs in reversed(list(zip(parts, per_group, strict=True))):
+        first_group = words + (_gap_after(last_region) if threads > 1 else 0)
+        offsets, last_region = _region_offsets(needs, partition.group_size, target.machine)
+        group_stride = last_region + _gap_after(last_region)
         for buffer, need in needs.items():
             addresses[buffer] = _in_workspace(first_group + offsets[buffer], group_stride, need.per_slot)
-        words = first_group + group_stride * (partition.thread_groups - 1) + group_words
-        region_words.append(group_words)
-    return WorkspaceLayout(addresses, words, *region_words[:2])
+        busy_groups = min(partition.thread_groups, blocks or partition.thread_groups)
+        words = first_group + group_stride * (busy_groups - 1) + last_region
+    return WorkspaceLayout(addresses, words, shared_words, last_region)
 
 
 def _gap_after(region_words: int) -> int:
