@@ -147,7 +147,7 @@ class Machine:
     min_words_per_moved_call: int = 1024  # an undivided call that touches fewer stays on the first thread
     min_vectors_per_row_range: int = 6
     min_bfloat16_speedup: float = 1.15  # a smaller gain is not worth the precision
-    min_shared_block_speedup: float = 1.08  # in training, where a busy or distant core stalls its group at each call
+    min_shared_block_speedup: float = 1.15  # in training, where a busy or distant core stalls its group at each call
     min_remainder_speedup: float = 1.03  # a smaller gain is not worth planning every kernel twice
     min_packed_speedup: float = 1.03  # a smaller gain is not worth the memory
     min_speedup_on_one_sample: float = 1.05  # to use threads, which lose much when their cores are far apart
