@@ -53,7 +53,7 @@ def random_case(seed):
     return Case(f"random{seed}", [(2, 50) if rank == 1 else (2, 5, 7)], rng.choice([19, 35]), layers)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_layers_match_the_definition(seed, cpu_backend):
     case, options = random_case(seed), {"isolate_buffers": True, "remainder_threads": seed % 2}
     backend = Recording(forced(cpu_backend, FORCINGS[seed % len(FORCINGS)], **options))

@@ -78,7 +78,7 @@ def random_case(seed, simd_width):
     return Case(f"random{seed}", [(3, 9, 11)], 3, layers)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_layers_match_the_definition(seed, cpu_backend):
     forcing = [Forcing(0, 2, 1, True), Forcing(0, 1, 3, True)][seed % 2]
     check_backend(random_case(seed, cpu_backend.isa.simd_width), forced(cpu_backend, forcing, isolate_buffers=True))

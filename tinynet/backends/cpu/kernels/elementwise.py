@@ -159,7 +159,9 @@ def _tiling(builder: PlanBuilder, nest: _LoopNest, code: Bytecode, shards: int) 
     if not short_runs and len(code.instructions) == 1 and not code.temporaries and not code.reductions:
         limit = _STREAMING_TILE
     else:
-        varying_operands = sum(bool(stride[-1] or (short_runs and stride[-2])) for stride in strides)
+        # If each run is one vector, an operand that is the same in all of them stays in a register.
+        loops = [-2] if sizes[-1] == width and short_runs else [-2, -1] if short_runs else [-1]
+        varying_operands = sum(any(stride[loop] for loop in loops) for stride in strides)
         fits_l1 = builder.machine.l1_panel_words // width // max(1, varying_operands + code.temporaries)
         registers = len(strides) + code.temporaries + 1  # one is spare
         limit = min(fits_l1, lib.ELEMENTWISE_SCRATCH_VECTORS // registers - _TILE_GAP)

@@ -28,10 +28,10 @@ from tinynet.passes.loops import loop
 
 _THREAD_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)  # tried for groups and their size, with the full count
 _MAX_VECTORS_PER_CELL = (1, 2, 3, 4, 6, 8)  # the limits on a block's width that are tried
-_PASSES_OVER_NORMALIZED = 8  # of a training step, over the input of a batch norm and over its gradient
 _STREAMING_VECTORS_PER_CELL = 16  # a further limit, if each block reads the weights from beyond L2
 _MAX_TENSOR_TO_WEIGHTS = 0.25  # for such a block, so that the memory grows little
 _MAX_BLOCK_WORDS = 2**25  # in one tensor of a block of several samples
+_PASSES_OVER_NORMALIZED = 8  # of a training step, over the input of a batch norm and over its gradient
 
 # A remainder has its own packed weights and gradients, besides a partial sum for each of its threads. All those may
 # take a share of what a step holds anyway, or else a fixed number of words.
