@@ -170,7 +170,9 @@ class PartitionSearch:
         else:
             cycles, passes = gemv.whole_batch_cycles(target, conv, samples), ceil_div(samples, lib.MAX_TILE)
         weight_cycles = transfer_cycles(machine, passes * conv.weights_per_group, conv.weights_per_group / threads)
-        cycles = (cycles + weight_cycles * machine.weight_traffic_fraction) / math.pow(threads, machine.scaling_exponent)
+        cycles = (cycles + weight_cycles * machine.weight_traffic_fraction) / math.pow(
+            threads, machine.scaling_exponent
+        )
         exchange = samples * self._words_per_sample[node] * machine.all_to_all_cycles_per_word * (1 - 1 / threads)
         return cycles + exchange + 2 * barrier_cycles(machine, threads)
 
