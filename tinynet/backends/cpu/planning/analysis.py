@@ -374,7 +374,7 @@ class ProgramAnalysis:
         if not self.moments or not self.target.options.fuses_separable:
             return {}
         finder = SeparableFinder(self.target, self.uses, self.problems, self.bytecode, self.rematerialized)
-        return finder.passes(self.batched_kernels)
+        return finder.passes(self.schedule.compute)
 
     def separable_passes(self, lanes: int) -> dict[Kernel, SeparablePass]:
         """The kernels that are part of a depthwise or pointwise layer's fused pass, in blocks of `lanes` samples."""

@@ -27,9 +27,10 @@ from tinynet.backends.cpu.planning.fuse_batch_norm import as_normalization, batc
 from tinynet.ir.rewrite import Uses
 from tinynet.ir.tensor import Tensor, scalar
 from tinynet.ops.convolution import weight_gradient
+from tinynet.ops.movement import storage
 from tinynet.ops.pointwise import multiply, subtract
 from tinynet.ops.reductions import reduce_sum
-from tinynet.passes.fusion import FusedKernel, Kernel
+from tinynet.passes.fusion import FusedKernel, Kernel, writes
 
 
 def _is_channel_sum(y: Tensor) -> bool:
@@ -53,8 +54,17 @@ class SeparableFinder:
 
     def passes(self, kernels: Sequence[Kernel]) -> dict[Kernel, SeparablePass]:
         """The passes among `kernels`, by each kernel that they replace."""
-        found = (self._forward(node) or self._backward(node) for node in kernels if isinstance(node, Tensor))
-        return {kernel: fused for fused in found if fused for kernel in fused.kernels}
+        position = {kernel: number for number, kernel in enumerate(kernels)}
+        written_at = {y: number for kernel, number in position.items() for y in writes(kernel)}
+        passes: dict[Kernel, SeparablePass] = {}
+        for node in kernels:
+            fused = (self._forward(node) or self._backward(node)) if isinstance(node, Tensor) else None
+            # Branches that are added share a gradient, and in a second derivative an operand may come late.
+            if fused and passes.keys().isdisjoint(fused.kernels):
+                start = min(position[kernel] for kernel in fused.kernels)
+                if all(written_at.get(storage(x), -1) < start for x in fused.reads):
+                    passes |= dict.fromkeys(fused.kernels, fused)
+        return passes
 
     def _is_plain_linear(self, node: Tensor) -> bool:
         if node.op is not fused_linear or is_integer_linear(node) or epilogue_of(node) != NO_EPILOGUE:
