@@ -12,7 +12,7 @@ from tinynet.ir.tensor import Array, Shape
 
 _CHUNK_ELEMENTS = 2**17  # Checked at a time, so that temporary arrays stay in cache and memory stays bounded.
 _TASK_BYTES = 2**23  # Given to a thread at a time. Many small tasks keep Ctrl-C from waiting for the whole array.
-_MAX_THREADS = 4  # More would only queue for the GIL.
+_MAX_THREADS = 4  # Starting more takes as long as they save.
 _MIN_QUICK_TEST_ELEMENTS = 2**12  # For fewer, the elementwise test costs no more than the quick one.
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -97,18 +97,21 @@ def sample_chunks(array: Array) -> Iterator[tuple[int, Array]]:
         yield start, array[start : start + samples_per_chunk]
 
 
-def _all_chunks_pass(array: Array, test: Callable[[Array], object]) -> bool:
+def _all_chunks_pass(
+    array: Array, test: Callable[[Array], object], quick_test: Callable[[Array], bool] | None = None
+) -> bool:
     """Return whether every chunk passes. One core cannot saturate memory, so a large array is shared among a few."""
 
     def scan(part: Array) -> bool:
-        return all(test(chunk) for _, chunk in sample_chunks(part))
+        return bool(quick_test and quick_test(part)) or all(test(chunk) for _, chunk in sample_chunks(part))
 
-    if array.nbytes < 2 * _TASK_BYTES or get_threads() == 1:
-        return scan(array)
+    parts = np.array_split(array, array.nbytes // _TASK_BYTES) if array.nbytes >= 2 * _TASK_BYTES else [array]
+    if len(parts) == 1 or get_threads() == 1:
+        return all(map(scan, parts))
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(min(get_threads(), _MAX_THREADS)) as pool:
-        return all(pool.map(scan, np.array_split(array, array.nbytes // _TASK_BYTES)))
+        return all(pool.map(scan, parts))
 
 
 def check_values(
@@ -120,12 +123,12 @@ def check_values(
 ) -> None:
     """Raise an error that names the first sample with a value that fails the elementwise test `is_valid`.
 
-    `quick_test` may vouch for a whole chunk in one pass. Where it returns False, `is_valid` decides.
+    `quick_test` may vouch for many samples in one pass, with no temporary. Where it returns False, `is_valid` decides.
     """
     if array.size < _MIN_QUICK_TEST_ELEMENTS:
         passed = bool(is_valid(array).all())
     else:
-        passed = _all_chunks_pass(array, lambda chunk: (quick_test and quick_test(chunk)) or is_valid(chunk).all())
+        passed = _all_chunks_pass(array, lambda chunk: is_valid(chunk).all(), quick_test)
     if not passed:
         start, chunk = next((start, chunk) for start, chunk in sample_chunks(array) if not is_valid(chunk).all())
         index = np.unravel_index(np.argmin(is_valid(chunk)), chunk.shape)

@@ -383,6 +383,7 @@ class TrainingLoop:
             max_epochs=max_epochs,
             epochs_left=self.epochs - self.history.epochs,
             host_is_idle=not self.model.backend.uses_host_cores,
+            meanwhile=lambda: self.stepwise or self.source.data(dataset),  # The first call uploads it.
         )
 
     def _begin_examples(self, examples: Examples, batch_size: int) -> list[float]:

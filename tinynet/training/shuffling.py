@@ -5,6 +5,7 @@ without changing a result. That matters on a GPU, where a permutation can take l
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -65,6 +66,7 @@ class OrderPrefetcher:
         self._rows_used = 0
         self._pending: deque[_PendingOrder] = deque()
         self._pool = ThreadPoolExecutor(min(get_threads(), _MAX_THREADS), "tinynet-shuffle")
+        self._queue_more()
 
     def continues_with(self, seed: int, epoch: int, samples: int) -> bool:
         """Return whether the next order is the one wanted. A callback may have changed the seed or the data."""
@@ -72,7 +74,6 @@ class OrderPrefetcher:
 
     def take(self, max_epochs: int) -> Array:
         """Return the next epoch's order, followed by those of any further epochs that are ready, up to `max_epochs`."""
-        self._queue_more()
         first = self._pending.popleft()
         first.drawn.result()
         epochs = 1
@@ -109,15 +110,27 @@ class Shuffler:
         self._prefetcher: OrderPrefetcher | None = None
 
     def orders(
-        self, seed: int, epoch: int, samples: int, *, max_epochs: int, epochs_left: int, host_is_idle: bool
+        self,
+        seed: int,
+        epoch: int,
+        samples: int,
+        *,
+        max_epochs: int,
+        epochs_left: int,
+        host_is_idle: bool,
+        meanwhile: Callable[[], object],
     ) -> Array:
-        """Return the orders of at least one and at most `max_epochs` epochs from `epoch` on, one after the other."""
+        """Return the orders of at least one and at most `max_epochs` epochs from `epoch` on, one after the other.
+
+        `meanwhile` is called if other threads have only just begun to draw.
+        """
         if self._prefetcher and not (host_is_idle and self._prefetcher.continues_with(seed, epoch, samples)):
             self.close()
         if not self._prefetcher:
             if not host_is_idle or samples * (epochs_left - max_epochs) < MIN_PREFETCH_ROWS or get_threads() == 1:
                 return epoch_orders(seed, epoch, max_epochs, samples)
             self._prefetcher = OrderPrefetcher(seed, epoch, epoch + epochs_left, samples)
+            meanwhile()
         return self._prefetcher.take(max_epochs)
 
     def close(self) -> None:
