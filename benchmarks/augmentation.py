@@ -10,9 +10,11 @@ import numpy as np
 import tinynet as tn
 from benchmarks.chains.spec import Chain
 from benchmarks.chains.with_tinynet import network
+from benchmarks.task import on_gpu
 from benchmarks.workloads import CHAINS
 
 ROUND_FLOPS = 1.5e9  # of one timed fit, which is ten milliseconds or more
+GPU_FACTOR = 150  # a GPU needs this much more to hide the fixed costs of a fit
 STEPS_PER_EPOCH = 16
 
 # Each makes a layer for samples with so many spatial axes.
@@ -36,7 +38,8 @@ def sample_shape(chain: Chain) -> tuple[int, ...]:
 
 def timer(chain: Chain, backend: str, layers: list[tn.Layer]) -> Callable[[], float]:
     """A function that trains for a moment, and returns the seconds of a step."""
-    shape, steps = sample_shape(chain), math.ceil(ROUND_FLOPS / chain.flops(True) / chain.batch)
+    flops = ROUND_FLOPS * (GPU_FACTOR if on_gpu(backend) else 1)
+    shape, steps = sample_shape(chain), math.ceil(flops / chain.flops(True) / chain.batch)
     epochs, optimizer = math.ceil(steps / STEPS_PER_EPOCH), tn.Adam(1e-3)
     steps = math.ceil(steps / epochs)
     x, y = chain.data(chain.batch * steps)
