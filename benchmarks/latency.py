@@ -28,7 +28,7 @@ def microseconds(call: Callable[[], object]) -> float:
 def submit(submitter: Submitter, commands: Commands, poll: bool) -> None:
     submitter.start([commands])
     if not poll:
-        submitter.device.lib.vkQueueWaitIdle(submitter.device.queue)
+        submitter.device.lib.vkQueueWaitIdle(submitter.device.queue.handle)
     submitter.wait()
 
 

@@ -26,6 +26,8 @@ BACKENDS = [
 if os.environ.get("CI"):  # users may lack the Khronos layer; any message of it raises in the test that caused it
     os.environ.setdefault("TINYNET_VULKAN_VALIDATION", "1")
 
+os.environ["TINYNET_SHADER_CACHE"] = ""  # Tests must write their shaders, and leave the user's cache alone.
+
 # A shell starts background jobs with SIGINT ignored. The tests of Ctrl-C would then train for ever.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -14,7 +14,7 @@ from threading import Barrier
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.optimize import least_squares
+from scipy.optimize import minimize
 
 from benchmarks.calibration.programs import training_program
 from benchmarks.chains.spec import Chain
@@ -42,6 +42,8 @@ SCRATCH_WORDS = 2**26
 REPEATS, ROUNDS, LEAST_SECONDS = 16, 3, 0.4
 TILES, MEDIUM_FLOPS = 50, 2e9
 PLAUSIBLE = 2.5  # tiles up to this many times the best estimate are tried
+CHOICE_SHARPNESS = 50  # a tile that is estimated 2% slower than the best counts about a third as much
+TIMING_NOISE, ERROR_WEIGHT, PRIOR_WEIGHT, FIT_ITERATIONS = 0.03, 0.4, 1e-4, 25
 SUBMIT_SECONDS = 12e-6  # an empty submit and its wait, which the repeats of a kernel share
 
 
@@ -63,6 +65,10 @@ class Job(NamedTuple):
     tiles: int  # to try for each kernel
     seconds: float  # to compile for
     seed: int = 0
+
+
+def gemm_model(machine: Machine) -> str:
+    return "gemm" if machine.matrices else "float_gemm"
 
 
 def repeated(device: Device, work: Sequence[Sequence[Dispatch]]) -> Commands:
@@ -143,7 +149,7 @@ class Bench:
         for number, group in enumerate(graph.groups):
             if group.anchor is not None and not (job.chained and (group.split or not group.space.batched)):
                 gemm = graph.plan.methods[group.anchor] is Method.GEMM
-                model = "gemm" if gemm else "chained_direct" if job.chained else "direct"
+                model = gemm_model(self.device.machine) if gemm else "chained_direct" if job.chained else "direct"
                 where = f"{job.workload.name} {job.batch} {job.precision} {number} {group.anchor.op.name}"
                 kernels[group.anchor.op, group.anchor.attrs["geometry"]] = model, where, self._tiles(graph, group, job)
         bound = []
@@ -188,7 +194,7 @@ def estimator(samples: Sequence[Sample], machine: Machine) -> Callable[[Sequence
     def estimate(constants: Sequence[float]) -> Any:
         trial = replace(machine, **{first.model: getattr(machine, first.model)._make(constants)})
         trial = direct_search.chained_machine(trial) if first.chained else trial
-        if first.model == "gemm":
+        if first.model.endswith("gemm"):
             times = [gemm_search.nanoseconds(shape, engine, GemmTile(*tiles), trial) for (shape, engine), tiles in runs]
         else:
             times = [direct_search.nanoseconds(problem, DirectTile(*tiles), trial) for problem, tiles in runs]
@@ -205,16 +211,19 @@ def fit(samples: Sequence[Sample], machine: Machine, model: str) -> tuple[Any, f
             kernels.setdefault((sample.where, sample.chained), []).append(sample)
     cases = [(estimator(each, machine), np.array([sample.nanoseconds for sample in each])) for each in kernels.values()]
     start = np.log(getattr(machine, model))
+    importance = [math.sqrt(measured.min()) for _, measured in cases]
 
-    def errors(logarithms: Any) -> Any:
-        """Mostly of the ranking within each kernel, and mostly of its quick tiles."""
-        parts = [0.02 * (logarithms - start)]
+    def loss(logarithms: Any) -> float:
+        """The regret of choosing among the tiles that are estimated about best, and the error on quick tiles."""
+        losses = []
         for estimate, measured in cases:
-            error, weights = np.log(estimate(np.exp(logarithms)) / measured), (measured.min() / measured) ** 1.5
-            parts.append(weights * (error - 0.3 * np.average(error, weights=weights)))
-        return np.concatenate(parts)
+            estimated, slowness = estimate(np.exp(logarithms)), measured / measured.min()
+            regret = np.average(np.log(slowness), weights=(estimated.min() / estimated) ** CHOICE_SHARPNESS)
+            error = np.average(np.hypot(np.log(estimated / measured), TIMING_NOISE), weights=slowness**-3)
+            losses.append(regret + ERROR_WEIGHT * error)
+        return float(np.average(losses, weights=importance) + PRIOR_WEIGHT * np.square(logarithms - start).sum())
 
-    constants = np.exp(least_squares(errors, start, loss="soft_l1", f_scale=0.1, max_nfev=20).x)
+    constants = np.exp(minimize(loss, start, method="L-BFGS-B", options={"maxiter": FIT_ITERATIONS}).x)
     regrets = [measured[estimate(constants).argmin()] / measured.min() for estimate, measured in cases]
     return getattr(machine, model)._make(float(f"{x:.3g}") for x in constants), float(np.exp(np.log(regrets).mean()))
 
@@ -232,7 +241,7 @@ def calibrate(backend: VulkanBackend, seconds: float) -> str:
         else:
             jobs += [Job(workload, workload.batch, each, gemm, False, TILES, seconds) for each in ("float32", "mixed")]
     samples, lines = [sample for found in measure(jobs, backend.index) for sample in found], []
-    for model in ("direct", "chained_direct", "gemm"):
+    for model in ("direct", "chained_direct", gemm_model(backend.device.machine)):
         if not any(sample.model == model for sample in samples):
             raise RuntimeError(f"no tile of the {model} kernel compiled in {seconds:g} s; allow more with --seconds")
         constants, regret = fit(samples, backend.device.machine, model)

@@ -11,6 +11,7 @@ import pytest
 
 import tinynet as tn
 from tests.helpers.parity import Case, Formula, Trial, assert_close, check_backend, definition
+from tinynet.backends.vulkan.kernels.gemm_tile import GemmTile
 from tinynet.backends.vulkan.machine import PlanOptions
 
 pytestmark = pytest.mark.slow
@@ -93,6 +94,29 @@ def test_chains_give_the_same_step(vulkan, kernel):
     backend = vulkan(PlanOptions(linear=kernel, chains=True), units=2)
     plan = assert_trains_as_numpy(layers, (6,), backend, 7)  # the second workgroup has a sample less
     assert ("chain of" in plan) == backend.device.machine.vulkan_memory_model
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_dense_layers_of_a_chain_relay_their_operands_with_any_tile(vulkan, seed):
+    rng = Random(seed)
+    widths = [rng.choice([5, 8, 12, 16, 24]) for _ in range(3)]
+
+    def whole_layer(offers):
+        single = [i for i, offer in enumerate(offers) if GemmTile(*offer.tile).workgroups(offer.key[0]) == 1]
+        return rng.choice(single[:20] or [0])
+
+    def layers():
+        return [tn.Dense(width, activation=name) for width, name in zip(widths, ["sigmoid", "relu", None], strict=True)]
+
+    backend = vulkan(PlanOptions(linear="gemm", chains=True, choose_tile=whole_layer), units=2)
+    assert_trains_as_numpy(layers, (6,), backend, 11)
+
+
+def test_relayed_tensors_stay_out_of_memory(vulkan):
+    backend = vulkan(PlanOptions(linear="gemm", chains=True), matrices=())  # in float16, scales would come between
+    net, x = tn.Sequential([tn.Dense(16, activation="tanh") for _ in range(3)], 16, backend=backend), np.eye(16)
+    assert ("2 tensors on chip" in plan_of(net, 16, None)) == backend.device.machine.vulkan_memory_model
+    np.testing.assert_allclose(net.predict(x), net.to("numpy").predict(x), atol=1e-5)
 
 
 def test_a_chain_of_convolutions_and_dropout_repeats_the_definition(vulkan):

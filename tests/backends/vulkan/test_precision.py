@@ -29,6 +29,13 @@ def test_gradients_of_any_size_need_no_loss_scale(vulkan, precision, tolerance, 
     assert_close({name: value for name, value in trial.trained().items() if name in expected}, expected, tolerance)
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 3e-5), ("mixed", 2e-2)])
+def test_fed_and_relayed_operands_of_dense_layers_keep_their_precision(vulkan, precision, tolerance):
+    case = Case("fed", [(7,)], 5, [tn.Dense(16, activation="tanh"), tn.Dense(3)])
+    trial = Trial(case, vulkan(PlanOptions(linear="gemm", narrow_from=1, chains=True), precision))
+    assert_close(trial.predicted() | trial.trained(), definition(case), tolerance)
+
+
 def test_a_huge_sample_does_not_cost_the_others_their_accuracy(vulkan):
     x = np.random.default_rng(0).normal(size=(3, 16)) * [[1e-12], [1], [1e12]]
     net = tn.Sequential([tn.Dense(8, bias=False)], 16, backend=vulkan(EVERYTHING_NARROW), seed=0)

@@ -181,8 +181,9 @@ def test_many_batch_sizes_share_a_few_plans(gpu):
     assert gpu.device.alive - before < 7 * 25  # the objects of seven plans
 
 
-def test_lent_results_are_never_overwritten(vulkan):
-    gpu = vulkan(PlanOptions(piece_words=2**14))
+@pytest.mark.parametrize("copy_engine", [False, True])  # a device without one copies on its only queue
+def test_lent_results_are_never_overwritten(vulkan, copy_engine):
+    gpu = vulkan(PlanOptions(piece_words=2**14), copy_engine=copy_engine)
     if not gpu.device.machine.import_alignment_words:
         unavailable("the device cannot write to ordinary memory")
     x = np.random.default_rng(0).random((6, 5000), np.float32)

@@ -77,30 +77,57 @@ _CHAINED_DIRECT = DirectCosts(
 
 
 class GemmCosts(NamedTuple):
-    """Nanoseconds of one multiprocessor in the GEMM kernel. A step is one turn of a workgroup's loop over K."""
+    """Nanoseconds of one multiprocessor in the GEMM kernel. A step is one turn of a workgroup's loop over K.
 
-    matrix_product: float = 0.000446  # for each 16-bit multiply-add on the matrix units
-    float_product: float = 0.006
-    fragment_byte: float = 0.00489  # read from shared memory
-    staged_byte: float = 0.0155  # written to shared memory
-    loaded_byte: float = 0.0019  # read from global memory
-    loaded_line: float = 0.956  # for each cache line that those bytes touch
-    converted_element: float = 0.00871
-    warp_step: float = 0.718
-    warp_load: float = 4.43
-    output: float = 0.0799
-    output_op: float = 0.006  # for each instruction of the epilogue's formulas
-    warp_sum: float = 0.0664  # for each sum that passes through shared memory
-    warp: float = 13.5
-    step_latency: float = 148.0
-    serial_product: float = 2.63  # a warp's products, as a multiple of their share of the multiprocessor's time
-    serial_load: float = 10.8  # for each load of one thread
-    serial_byte: float = 0.000689
-    output_latency: float = 38.5  # for each vector that one thread finishes
-    workgroup_latency: float = 544.0
-    code: float = 1.02  # for fetching the instructions of one load once
-    fixed: float = 24.6
-    overlap: float = 2.1  # the norm that combines throughput and latency: 1 adds them, and infinity takes the larger
+    The defaults are for matrix units. They are fitted to rank tiles, so one constant may stand in for another.
+    """
+
+    product: float = 0.000198  # for each multiply-add of 16-bit values, or else of float32
+    fragment_byte: float = 0.00346  # read from shared memory
+    staged_byte: float = 0.00854  # written to shared memory
+    converted_element: float = 0.00966
+    conflicting_element: float = 0.0139  # staged in lines whose length is no power of two, and so share banks
+    loaded_byte: float = 0.00226  # read from global memory
+    loaded_line: float = 0.481  # for each cache line that those bytes touch
+    warp_load: float = 1.53
+    warp_step: float = 5.77
+    output: float = 0.0056
+    output_op: float = 0.0122  # for each instruction of the epilogue's formulas
+    output_row: float = 0.761  # for each row of a warp's tile
+    lone_output: float = 0.0316  # if no other workgroup multiplies meanwhile
+    shared_sum: float = 0.0822  # for each further warp that has a part of an output
+    step_latency: float = 208.0
+    serial_product: float = 1.65  # a workgroup's products, as a multiple of their time at the full rate
+    serial_byte: float = 0.00124  # for each byte that it stages
+    added_fragment: float = 13.2  # for each fragment whose step is summed apart
+    output_latency: float = 22.6  # for each output that one thread finishes
+    workgroup_latency: float = 217.0
+    fixed: float = 533.0
+
+
+_FLOAT_GEMM = GemmCosts(
+    product=0.00445,
+    fragment_byte=0.0136,
+    staged_byte=0.00634,
+    converted_element=0.00966,
+    conflicting_element=0.0116,
+    loaded_byte=0.00198,
+    loaded_line=0.425,
+    warp_load=1.97,
+    warp_step=11.8,
+    output=0.00637,
+    output_op=0.0184,
+    output_row=0.383,
+    lone_output=0.0286,
+    shared_sum=0.06,
+    step_latency=101.0,
+    serial_product=0.335,
+    serial_byte=0.00111,
+    added_fragment=13.2,
+    output_latency=42.1,
+    workgroup_latency=231.0,
+    fixed=813.0,
+)
 
 
 class CellCosts(NamedTuple):
@@ -125,6 +152,9 @@ class StreamCosts(NamedTuple):
     turn_latency: float = 350  # a dependent round trip to the L2 cache
     word: float = 0.1  # of one multiprocessor, for each word that it reads or writes
     partial_sum: float = 2e-3  # of the whole device, for each partial sum that is written and read again
+    cold_step: float = 13  # for each product in a GEMM's step; what a training step adds to the kernel timed alone
+    matrix_product: float = 0.00044  # the least for a multiply-add of one multiprocessor, on its matrix units
+    float_product: float = 0.006  # and without them
     chain_link: float = 500  # the least that a stage of a chain takes
     chain_saving: float = 200  # of a dispatch's own start, which a stage of a chain does without
 
@@ -146,6 +176,7 @@ class Machine:
     heap_words: int = 2**28
     import_alignment_words: int = 0  # of ordinary host memory that the device can use; 0 if it cannot
     staging_words: int = 2**22  # of each buffer that arrays pass through on their way to and from the device
+    copy_engine: bool = False  # whether it has a queue of its own for copies, which run beside kernels
 
     software: bool = False  # it runs on the CPU: compiling is slow, and Mesa ends loops after 65,535 turns in all
     vulkan_memory_model: bool = False  # lets a workgroup pass tensors between stages through its own cache
@@ -158,10 +189,12 @@ class Machine:
     unit_threads: int = 2048
     unit_workgroups: int = 32
     thread_registers: int = 255
+    tenants: int = 1  # the kernels that have equal parts of each multiprocessor
 
     direct: DirectCosts = _DIRECT
     chained_direct: DirectCosts = _CHAINED_DIRECT  # as one stage of a chain
     gemm: GemmCosts = _GEMM
+    float_gemm: GemmCosts = _FLOAT_GEMM  # without matrix units
     cell: CellCosts = _CELL
     stream: StreamCosts = _STREAM
 

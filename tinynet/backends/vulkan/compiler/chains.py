@@ -16,8 +16,10 @@ from tinynet.backends.vulkan.compiler.fusion import Users
 from tinynet.backends.vulkan.compiler.lowering import products
 from tinynet.backends.vulkan.compiler.scheduling import descriptors
 from tinynet.backends.vulkan.compiler.stages import Budget, main_stage
+from tinynet.backends.vulkan.kernels.gemm import HeldOperands
 from tinynet.backends.vulkan.kernels.group import Group, Key, Stage
 from tinynet.backends.vulkan.kernels.reduction import next_power_of_two
+from tinynet.backends.vulkan.kernels.relay import as_dense, relayed_tensor, write_link
 from tinynet.backends.vulkan.kernels.tensors import Method, PlanTensors
 from tinynet.backends.vulkan.kernels.writer import TensorAccess
 from tinynet.backends.vulkan.machine import WARP
@@ -66,7 +68,7 @@ def _link(group: Group, alone: float, budget: Budget, plan: PlanTensors) -> Stag
         if plan.methods[anchor] is not (Method.GEMM if with_gemm else Method.DIRECT):
             return None
         least = products(anchor, budget.samples) * (
-            machine.gemm.matrix_product if with_gemm else machine.gemm.float_product
+            machine.stream.matrix_product if with_gemm else machine.stream.float_product
         )
         if least > alone + 2 * machine.stream.barrier and not plan.options.chains:
             return None
@@ -79,7 +81,7 @@ def _link(group: Group, alone: float, budget: Budget, plan: PlanTensors) -> Stag
 def _on_chip(links: Sequence[Stage], budget: Budget, plan: PlanTensors) -> dict[Tensor, int]:
     """Places in shared memory, after the stages' own scratch, for the tensors that pass between stages and fit."""
     start = round_up(max(link.shared_words for link in links), VECTOR_WORDS)
-    if budget.machine is not plan.machine:  # GEMMs take all of it
+    if budget.machine is not plan.machine:  # GEMMs take all of it, and relay their operands instead
         return {}
     ranges = {}
     for first, link in enumerate(links):
@@ -94,32 +96,48 @@ def _on_chip(links: Sequence[Stage], budget: Budget, plan: PlanTensors) -> dict[
     return {x: start + offset for x, offset in assign_offsets(chosen, VECTOR_WORDS)[0].items()}
 
 
+def _relays(links: Sequence[Stage], users: Users) -> dict[Stage, Tensor]:
+    """The links that have a tensor from the registers of the link before, and need not load it at all."""
+    found: dict[Stage, Tensor] = {}
+    for first, second in itertools.pairwise(map(as_dense, links)):
+        x = relayed_tensor(first, second) if first and second else None
+        if second and x is not None and users[x].intersection(second.writes) == {second.epilogue.anchor}:
+            found[second] = x
+    return found
+
+
 def chain_stage(links: Sequence[Stage], budget: Budget, users: Users, plan: PlanTensors) -> Stage:
+    on_chip, relays = _on_chip(links, budget, plan), _relays(links, users)
+    loads = {link: [x for x in link.reads if x is not relays.get(link)] for link in links}
     written = dict.fromkeys(x for link in links for x in link.writes)
-    reads = dict.fromkeys(x for link in links for x in link.reads)
-    on_chip = _on_chip(links, budget, plan)
+    reads = dict.fromkeys(x for link in links for x in loads[link])
     private = {x for x in on_chip if users[x] <= written.keys()}
+    private |= {x for x in relays.values() if users[x] <= written.keys() and x not in reads}
     coherent = [x for x in written if x in reads and x not in on_chip]
 
     def write(access: TensorAccess, workgroup: Index) -> None:
         shader, first_sample = access.shader, workgroup * budget.samples
         own = replace(access, batch=budget.samples, first_sample=first_sample, on_chip=on_chip, private=private)
-        unfenced: set[Key] = set()
-        for position, link in enumerate(links):
-            if position:  # waiting for stores to global memory is slow, so it is put off until they are needed
-                fence = not unfenced.isdisjoint(link.reads)
+        unfenced, held = set[Key](), HeldOperands()
+        for link, following in itertools.zip_longest(links, map(as_dense, links[1:])):
+            if link is not links[0]:  # waiting for stores to global memory is slow, so it is put off until needed
+                fence = not unfenced.isdisjoint(loads[link])
                 shader.barrier(buffers=fence)
                 unfenced = set() if fence else unfenced
             with shader.scope(), shader.loop(link.workgroups) as turn:
-                link.write(own, turn)
+                if dense := as_dense(link):
+                    held = write_link(own, dense, held, following, budget.machine.shared_words)
+                else:
+                    link.write(own, turn)
                 if link.workgroups > 1 and link.shared_words:
                     shader.barrier()
             unfenced.update(set(link.writes).intersection(coherent))
 
     label = "".join(f"\n      {link.label}" + f", {link.workgroups} turns" * (link.workgroups > 1) for link in links)
+    held_tensors = len(on_chip) + len(relays)
     assert budget.threads is not None
     return Stage(
-        f"chain of {len(links)} stages on {budget.samples} of the samples, {len(on_chip)} tensors on chip:{label}",
+        f"chain of {len(links)} stages on {budget.samples} of the samples, {held_tensors} tensors on chip:{label}",
         budget.threads,
         ceil_div(plan.batch, budget.samples),
         sum(link.nanoseconds for link in links),

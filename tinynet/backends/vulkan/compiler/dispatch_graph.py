@@ -1,12 +1,15 @@
 """A program as kernels in levels, for one batch size. This runs the compiler's passes in order, and needs no device."""
 
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from tinynet.backends.vulkan import ops
 from tinynet.backends.vulkan.compiler.chains import chained
 from tinynet.backends.vulkan.compiler.formats import assign_elements, assign_orders
-from tinynet.backends.vulkan.compiler.fusion import Fusion, users_of
+from tinynet.backends.vulkan.compiler.fusion import Fusion, Users, users_of
+from tinynet.backends.vulkan.compiler.kernel_cache import CacheEntry, Scratch
 from tinynet.backends.vulkan.compiler.loops import loop_stages
 from tinynet.backends.vulkan.compiler.lowering import lower
 from tinynet.backends.vulkan.compiler.materialization import Formula, name_tensors
@@ -28,6 +31,29 @@ from tinynet.passes.memory_plan import LiveRange, assign_offsets
 from tinynet.passes.program import Program
 
 
+def _stages(
+    setup: Sequence[Group],
+    step: Sequence[Group],
+    updates: Sequence[Group],
+    formulas: Mapping[Tensor, Formula],
+    users: Users,
+    plan: PlanTensors,
+) -> list[list[Stage]]:
+    """Those of the setup, of the step and of the commit."""
+
+    def staged(group: Group, share: Machine = plan.machine) -> list[Stage]:
+        if group.space.op is loop:
+            return loop_stages(group, plan)
+        if group.space.op is add_rows:
+            return [add_rows_stage(group, plan)]
+        return stages_of(group, plan, formulas, share)
+
+    alone = {group: staged(group) for group in step}
+    together = share_units(chained(alone, users, plan), alone, plan.machine, staged)
+    rest = merge_in_commit(together, {update: staged(update)[0] for update in updates}, formulas, users, plan)
+    return [[stage for group in setup for stage in staged(group)], *rest]
+
+
 class DispatchGraph:
     """Kernels in three phases.
 
@@ -44,8 +70,9 @@ class DispatchGraph:
         *,
         mixed: bool,
         written: Callable[[Kernel], object] = id,
+        cache: Path | None = None,
     ) -> None:
-        """`written` is told of each kernel as soon as its shader exists."""
+        """`written` is told of each kernel as soon as its shader exists. `cache` is a folder that keeps kernels."""
         plan = self.plan = PlanTensors(batch, machine, options, mixed)
         program = lower(program, plan)
         # Outputs leave while the commit runs, so they must not be the variables themselves.
@@ -66,18 +93,18 @@ class DispatchGraph:
         self.groups = fusion.groups([x for x in computed if x not in self._fixed and x not in plan.homes])
         assign_elements(nodes, [*setup, *self.groups], outputs, plan)
 
-        def staged(group: Group, units: int = machine.units) -> list[Stage]:
-            if group.space.op is loop:
-                return loop_stages(group, plan)
-            if group.space.op is add_rows:
-                return [add_rows_stage(group, plan)]
-            return stages_of(group, plan, formulas, units)
-
-        alone = {group: staged(group) for group in self.groups}
-        step = share_units(chained(alone, users, plan), alone, machine.units, staged)
-        step, commit = merge_in_commit(step, {update: staged(update)[0] for update in updates}, formulas, users, plan)
-        phases = [stage for group in setup for stage in staged(group)], step, commit
-        self.setup, self.step, self.commit = (write_levels(stages, plan, written) for stages in phases)
+        entry = cache and CacheEntry(
+            cache, plan, [self.inputs, self.outputs, nodes, [x for x in nodes if x in self._fixed]]
+        )
+        if phases := entry and entry.load():
+            for kernel in itertools.chain(*itertools.chain(*phases)):
+                written(kernel)
+        else:
+            stages = _stages(setup, self.groups, updates, formulas, users, plan)
+            phases = [write_levels(each, plan, written) for each in stages]
+            if entry:
+                entry.store(phases)
+        self.setup, self.step, self.commit = phases
         self.setup_variables = [
             x for x in topological(x for x in computed if x in self._fixed) if isinstance(x, Variable)
         ]
@@ -109,7 +136,7 @@ class DispatchGraph:
         ranges: dict[Hashable, LiveRange] = {}
         for time, level in enumerate(levels):
             for key, words, _ in (binding for kernel in level for binding in kernel.bindings):
-                if isinstance(key, Tensor | Partials) and not isinstance(key, Variable):
+                if isinstance(key, Tensor | Partials | Scratch) and not isinstance(key, Variable):
                     first = 0 if key in self._fixed else ranges[key].first if key in ranges else time
                     ranges[key] = LiveRange(
                         words, first, len(levels) if key in self._fixed or key in self.outputs else time

@@ -1,7 +1,8 @@
 """Layout assignment: the order of each named tensor's axes in memory, and the size of its elements.
 
 Formats never change a graph. Kernels address tensors by coordinates, so any format gives right results and a good one
-gives contiguous accesses. Invariant: inputs, outputs and variables are row-major, with a word for each value.
+gives contiguous accesses. Invariant: inputs, outputs and variables are row-major, and the last two have a word for each
+value.
 """
 
 import math
@@ -11,13 +12,14 @@ from tinynet.backends.vulkan import ops
 from tinynet.backends.vulkan.compiler.lowering import MIN_CHANNELS_LAST, engine_for
 from tinynet.backends.vulkan.compiler.materialization import Formula, is_anchor
 from tinynet.backends.vulkan.kernels.accumulators import ACCUMULATORS
+from tinynet.backends.vulkan.kernels.fragments import Engine
 from tinynet.backends.vulkan.kernels.gemm_problem import WEIGHT_WIDE_AXIS
 from tinynet.backends.vulkan.kernels.group import Group
 from tinynet.backends.vulkan.kernels.tensors import CHANNEL_AXIS, Method, PlanTensors, value_count
 from tinynet.backends.vulkan.spirv.elements import Element
-from tinynet.ir.tensor import Tensor, topological
+from tinynet.ir.tensor import Tensor, input_, topological
 from tinynet.ops.convolution import weight_gradient
-from tinynet.ops.movement import storage
+from tinynet.ops.movement import reshape, storage
 from tinynet.ops.normalization import channel_variance
 from tinynet.ops.pooling import window_argmax
 from tinynet.ops.products import matrix_product
@@ -69,6 +71,23 @@ def iteration_order(space: Tensor, stored: Iterable[Tensor], loads: Iterable[Ten
     return CHANNEL_AXIS if follows else None
 
 
+def _fed_operands(
+    nodes: Sequence[Tensor], outputs: Sequence[Tensor], engines: Mapping[Tensor, Engine | None], plan: PlanTensors
+) -> dict[Tensor, Element]:
+    """The inputs that only dense layers on bfloat16 matrices read. They are converted as a batch comes in."""
+    fed: dict[Tensor, Element] = {}
+    needed_whole = set(map(storage, outputs))
+    for node in nodes:
+        engine = engines.get(node)
+        dense = engine and node.op is not matrix_product and not node.attrs["geometry"].axes
+        for x in map(storage, node.inputs if node.op is not reshape else ()):
+            if x.op is input_ and engine and dense and engine.shape.element is Element.BFLOAT16:
+                fed[x] = engine.stored_element
+            else:
+                needed_whole.add(x)
+    return {x: element for x, element in fed.items() if x not in needed_whole}
+
+
 def assign_elements(
     nodes: Sequence[Tensor], groups: Sequence[Group], outputs: Sequence[Tensor], plan: PlanTensors
 ) -> None:
@@ -87,6 +106,7 @@ def assign_elements(
     for node in nodes:
         if on_units.get(node, Element.INT8) is not Element.INT8 or not rounded.isdisjoint(node.inputs):
             rounded.add(node)
+    plan.elements |= _fed_operands(nodes, outputs, engines, plan)
     for x in (x for group in groups for x in group.stored):
         if x.op is ops.pack_weight:
             plan.elements[x] = Element(x.attrs["element"])

@@ -29,6 +29,7 @@ _SPLIT_WAVES = (0.5, 1, 2, 3, 4)  # split-K aims at this many workgroups on each
 _STATE_WORDS = 6  # the most that a reduction in the epilogue passes through shared memory for each column and lane
 _SHARED_WORDS_OVERHEAD = 256
 _SCHEDULERS = 4  # of a multiprocessor; fewer warps than this leave some of its matrix units idle
+_LOAD_PRODUCTS = 2.3  # the products of fragments whose code is as long as that of a load
 _LINE_BYTES = 128
 _PIXEL_ROWS = (1, 2, 3, 4)
 _MAX_WASTE = 1.35  # a tile's padded work, relative to that of the tile that pads least
@@ -61,7 +62,7 @@ class _Analysis:
         self.fragment_bytes = loaded * k * parts * 4 / element.per_word
 
         self.vectors = self.loads = self.loaded_bytes = self.lines = self.converted = self.staged_bytes = 0.0
-        in_flight = 0.0
+        self.conflicting = in_flight = 0.0
         for box, operand in zip(t.boxes(shape), (shape.a, shape.b), strict=True):
             per_load, size = _elements_per_load(operand, engine), 4 / operand.element.per_word
             vectors = np.ceil(box.elements / engine.chunk / threads)
@@ -71,43 +72,47 @@ class _Analysis:
             self.loaded_bytes = self.loaded_bytes + box.elements * size
             self.lines = self.lines + box.elements * size / np.minimum(box.depth * size, _LINE_BYTES)
             self.staged_bytes = self.staged_bytes + box.elements * parts * 4 / element.per_word
+            line_vectors = box.depth // engine.chunk
+            self.conflicting = self.conflicting + box.elements * (line_vectors & (line_vectors - 1) > 0)
             if operand.element not in (element, Element.BFLOAT16_PAIR):
                 self.converted = self.converted + box.elements * parts
-        sums = t.m * t.sums_n(shape) * t.warps_k / threads
+        sums, apart = t.m * t.sums_n(shape) * t.warps_k / threads, t.sums_apart(shape, engine)
+        self.added_fragments = apart * sums * engine.warp / (m * n)
         operands = (
             held * k * parts / element.per_word / engine.warp if engine.on_matrix_units else (rows + columns) * k**2
         )
-        self.registers = (
-            _BASE_REGISTERS + sums * (1 + t.sums_apart(shape, engine)) + in_flight + self.vectors + operands
-        )
+        self.registers = _BASE_REGISTERS + sums * (1 + apart) + in_flight + self.vectors + operands
 
 
 def nanoseconds(shape: GemmShape, engine: Engine, t: GemmTile, machine: Machine) -> Any:
     """The time of the busiest multiprocessor: its throughput limits and its latency, which overlap in part."""
-    a, costs, (element, m, n, k) = _Analysis(shape, engine, t), machine.gemm, engine.shape
+    a, (element, m, n, k) = _Analysis(shape, engine, t), engine.shape
+    costs = machine.gemm if engine.on_matrix_units else machine.float_gemm
     steps, each = t.steps(shape), ceil_div(t.workgroups(shape), machine.units)
     shared = np.maximum(t.staging_words(shape, engine), t.strip_words(shape, engine)) + _SHARED_WORDS_OVERHEAD
     registers = np.minimum(np.ceil(a.registers / REGISTER_STEP) * REGISTER_STEP, machine.thread_registers)
     resident = np.minimum(machine.unit_registers // (registers * a.threads), machine.unit_shared_words // shared)
-    resident = np.clip(resident, 1, np.minimum(machine.unit_threads // a.threads, machine.unit_workgroups))
+    resident = np.minimum(resident, np.minimum(machine.unit_threads // a.threads, machine.unit_workgroups))
+    resident = np.maximum(resident // machine.tenants, 1)
 
-    product = costs.matrix_product * 2 / element.per_word if engine.on_matrix_units else costs.float_product
-    one_warp = a.products * m * n * k * product
-    arithmetic = one_warp * t.warps * _SCHEDULERS / np.minimum(t.warps * np.minimum(each, resident), _SCHEDULERS)
-    shared_traffic = costs.fragment_byte * a.fragment_bytes * t.warps + costs.staged_byte * a.staged_bytes
+    product = costs.product / (2 if element is Element.INT8 else 1)
+    one_warp, together = a.products * m * n * k * product * _SCHEDULERS, np.minimum(each, resident) * machine.tenants
+    arithmetic = one_warp * np.ceil(t.warps * together / _SCHEDULERS) / together
+    staging = costs.staged_byte * a.staged_bytes + costs.converted_element * a.converted
+    staging += costs.conflicting_element * a.conflicting
     loading = costs.loaded_byte * a.loaded_bytes + costs.loaded_line * a.lines
-    issue = t.warps * (costs.warp_step + costs.warp_load * a.loads) + costs.converted_element * a.converted
-    step = np.sqrt(arithmetic**2 + shared_traffic**2 + loading**2 + issue**2)
-    outputs = t.m * t.sums_n(shape)
-    output = costs.output + costs.output_op * shape.epilogue * (t.splits == 1)
-    throughput = each * (steps * step + output * outputs + costs.warp_sum * outputs * t.warps_k + costs.warp * t.warps)
+    warp_moves = costs.fragment_byte * a.fragment_bytes + costs.warp_load * a.loads + costs.warp_step
+    step = np.hypot(arithmetic, staging + loading + t.warps * warp_moves)
+    outputs, formulas = t.m * t.sums_n(shape), shape.epilogue * (t.splits == 1)
+    output = costs.output + costs.output_op * formulas + costs.shared_sum * (t.warps_k - 1)
+    output += costs.output_row * t.warps_n / t.n + costs.lone_output * (together == 1)
+    throughput = machine.tenants * each * (steps * step + output * outputs)
 
-    serial = costs.serial_product * one_warp + costs.serial_load * a.loads + costs.serial_byte * a.loaded_bytes
-    finishing = costs.output_latency * np.ceil(outputs / VECTOR_WORDS / a.threads)
-    latency = np.ceil(each / resident) * (steps * (costs.step_latency + serial) + finishing + costs.workgroup_latency)
-    return (
-        (throughput**costs.overlap + latency**costs.overlap) ** (1 / costs.overlap) + costs.code * a.loads + costs.fixed
-    )
+    serial = costs.serial_product * one_warp * np.ceil(t.warps / _SCHEDULERS) + costs.serial_byte * a.staged_bytes
+    serial += costs.step_latency + costs.added_fragment * a.added_fragments
+    finishing = costs.output_latency * outputs / a.threads
+    latency = np.ceil(each / resident) * (steps * serial + finishing + costs.workgroup_latency)
+    return np.hypot(throughput, latency) + costs.fixed
 
 
 @functools.cache
@@ -135,6 +140,8 @@ def _legal_tiles(shape: GemmShape, engine: Engine, machine: Machine, threads: in
     found = _all_tiles(engine, shape.gradient, shape.taps > 1)
     t = GemmTile(*found.T)
     used = t.warps * engine.warp
+    if machine.tenants > 1:  # equal workgroups can share a dispatch, and two of this size fit whatever their registers
+        threads = min(_SCHEDULERS * engine.warp, machine.max_threads)
     legal = (used == threads) if threads else (t.warps >= _MIN_WARPS) & (used <= machine.max_threads)
     legal &= np.maximum(t.staging_words(shape, engine), t.strip_words(shape, engine)) <= machine.shared_words
     legal &= t.sums_n(shape) <= used * VECTOR_WORDS
@@ -151,7 +158,7 @@ def _legal_tiles(shape: GemmShape, engine: Engine, machine: Machine, threads: in
     if machine.software and quick.any():
         legal = quick
     padded = np.prod(t.blocks(shape), 0) * (t.m * t.n * t.k).astype(float)
-    most = _MAX_WASTE * (2 if threads else 1) * padded[legal].min(initial=np.inf)
+    most = _MAX_WASTE * (2 if threads and machine.tenants == 1 else 1) * padded[legal].min(initial=np.inf)
     return np.compress(legal & (padded <= most), found, 0)
 
 
@@ -183,5 +190,7 @@ def gemm_tiles(
     t = GemmTile(*tiles.T)
     times = nanoseconds(shape, engine, t, replace(machine, units=1, unit_workgroups=1) if threads else machine)
     partial_sums = t.splits * shape.products * shape.sizes[0] * shape.sizes[1]
-    times = times + (t.splits > 1) * ((split_cost or 0) + partial_sums * machine.stream.partial_sum)
+    merging = (t.splits > 1) * ((split_cost or 0) + partial_sums * machine.stream.partial_sum)
+    work = _Analysis(shape, engine, t)
+    times = times + merging + machine.stream.cold_step * (work.products + _LOAD_PRODUCTS * work.loads)
     return best_tiles(tiles, times * ceil_div(t.steps(shape), MAX_TURNS) ** 2, keep)

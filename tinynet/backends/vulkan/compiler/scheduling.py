@@ -6,16 +6,19 @@ Invariant: the kernels of a level are independent, so one barrier between two le
 
 import graphlib
 import heapq
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tinynet._util.intmath import ceil_div
+from tinynet.backends.vulkan.kernels.gemm import GemmStage
 from tinynet.backends.vulkan.kernels.group import Group, Key, Partials, Stage
 from tinynet.backends.vulkan.kernels.tensors import PlanTensors
 from tinynet.backends.vulkan.kernels.writer import FLAG_COUNT, Kernel, KernelWriter, TensorAccess
+from tinynet.backends.vulkan.machine import Machine
 from tinynet.backends.vulkan.spirv.indices import assume_below, within
 
 _MAX_MERGED = 8  # stages that run side by side in one dispatch
+_LEAST_TENANT = 0.25  # of the other GEMM's time; beside a shorter one, that keeps whole multiprocessors
 _WORTH_SHARING = 0.85  # the estimates leave out that kernels side by side also share the memory's bandwidth
 _MAX_SIMULATED_WAVES = 8  # beyond this, several workgroups are simulated as one
 
@@ -42,25 +45,57 @@ def _makespan(stages: Iterable[Stage], units: int) -> float:
     return max(free)
 
 
+def _are_like_gemms(stages: Sequence[Stage]) -> bool:
+    """Whether they are two GEMMs of like size, as the two gradients of a layer are."""
+    times = [stage.nanoseconds for stage in stages if isinstance(stage, GemmStage)]
+    return len(stages) == len(times) == 2 and min(times) >= _LEAST_TENANT * max(times)
+
+
 def share_units(
     stages: Sequence[Stage],
     alone: Mapping[Group, Sequence[Stage]],
-    units: int,
-    retile: Callable[[Group, int], list[Stage]],
+    machine: Machine,
+    retile: Callable[[Group, Machine], list[Stage]],
 ) -> list[Stage]:
-    """The linear ops of a level run side by side, so each is tiled again for its share of the units, if that gains."""
+    """The linear ops of a level run side by side, so each is tiled again for its share of the device, if that gains.
+
+    Two GEMMs each take half of every multiprocessor, where one multiplies while the other stages or stores.
+    """
     owners = {own[0]: group for group, own in alone.items() if group.anchor is not None}
-    dropped, added = set[Stage](), list[Stage]()
+    dropped, added, units = set[Stage](), list[Stage](), machine.units
     for level in levels_of(stages):
         linear = [stage for stage in level if stage in owners]
-        if len(linear) < 2:
+        if _are_like_gemms(linear):
+            shared = [retile(owners[stage], replace(machine, tenants=len(linear))) for stage in linear]
+        elif len(linear) > 1:
+            total = sum(stage.nanoseconds for stage in linear)
+            shares = [replace(machine, units=max(round(units * stage.nanoseconds / total), 1)) for stage in linear]
+            shared = [retile(owners[stage], share) for stage, share in zip(linear, shares, strict=True)]
+            if _makespan((own[0] for own in shared), units) >= _WORTH_SHARING * _makespan(linear, units):
+                continue
+        else:
             continue
-        total = sum(stage.nanoseconds for stage in linear)
-        shared = [retile(owners[stage], max(round(units * stage.nanoseconds / total), 1)) for stage in linear]
-        if _makespan((own[0] for own in shared), units) < _WORTH_SHARING * _makespan(linear, units):
-            dropped.update(each for stage in linear for each in alone[owners[stage]])
-            added += (each for own in shared for each in own)
+        dropped.update(each for stage in linear for each in alone[owners[stage]])
+        added += (each for own in shared for each in own)
     return [stage for stage in stages if stage not in dropped] + added
+
+
+def _fill_idle_levels(levels: list[list[Stage]], units: int) -> list[list[Stage]]:
+    """Stages that would crowd a GEMM and are not needed yet, such as the packing of weights, move to an idle level."""
+    idle = [sum(stage.workgroups for stage in level) <= units // 2 for level in levels]
+    first_use: dict[Key, int] = {}
+    for number, level in enumerate(levels):
+        first_use = {key: number for stage in level for key in stage.reads} | first_use
+    filled = [list(level) for level in levels]
+    for number, level in enumerate(levels):
+        others = [stage for stage in level if not isinstance(stage, GemmStage)]
+        crowding = [stage for stage in others if stage.mergeable and stage.workgroups > units]
+        for stage in crowding if others != level else ():
+            needed = min((first_use.get(key, len(levels)) for key in stage.writes), default=0)
+            if later := next((i for i in range(number + 1, needed) if idle[i]), None):
+                filled[number].remove(stage)
+                filled[later].append(stage)
+    return filled
 
 
 def descriptors(keys: Iterable[Key], plan: PlanTensors) -> int:
@@ -69,12 +104,17 @@ def descriptors(keys: Iterable[Key], plan: PlanTensors) -> int:
     return 1 + sum(ceil_div(size, plan.machine.page_words) for size in sizes)
 
 
+def _kind(stage: Stage) -> Hashable:
+    """What the stages of a dispatch have in common. A light stage must not take on a GEMM's registers."""
+    return stage.threads, stage.loop.engine if isinstance(stage, GemmStage) else None
+
+
 def _merged(level: Sequence[Stage], plan: PlanTensors) -> list[list[Stage]]:
-    """Horizontal fusion: light stages of one size share a dispatch, which saves a launch and a pipeline for each."""
+    """Horizontal fusion: stages of one kind share a dispatch, which saves launches and spreads them evenly."""
     dispatches: list[list[Stage]] = []
     for stage in level:
         for others in dispatches if stage.mergeable else ():
-            if others[0].mergeable and others[0].threads == stage.threads and len(others) < _MAX_MERGED:
+            if others[0].mergeable and _kind(others[0]) == _kind(stage) and len(others) < _MAX_MERGED:
                 keys = (key for each in (*others, stage) for key in (*each.reads, *each.writes))
                 if descriptors(keys, plan) <= plan.machine.max_buffers:
                     others.append(stage)
@@ -99,7 +139,7 @@ def write_kernel(stages: Sequence[Stage], plan: PlanTensors, flag: int = 0) -> K
 def write_levels(stages: Sequence[Stage], plan: PlanTensors, written: Callable[[Kernel], object]) -> list[list[Kernel]]:
     """`written` is told of each kernel at once, so that a driver can compile it while the next ones are written."""
     levels = []
-    for level in levels_of(stages):
+    for level in _fill_idle_levels(levels_of(stages), plan.machine.units):
         kernels, checks = list[Kernel](), 0
         for dispatch in _merged(level, plan):
             kernel = write_kernel(dispatch, plan, checks % FLAG_COUNT)

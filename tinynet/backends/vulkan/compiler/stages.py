@@ -5,7 +5,6 @@ Input: a group. Output: its stage, and a second one if workgroups leave partial 
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tinynet._util.intmath import ceil_div
@@ -16,7 +15,7 @@ from tinynet.backends.vulkan.compiler.materialization import Formula
 from tinynet.backends.vulkan.kernels.direct import DirectTile, direct_stage
 from tinynet.backends.vulkan.kernels.direct_problem import direct_problem
 from tinynet.backends.vulkan.kernels.elementwise import elementwise_stage
-from tinynet.backends.vulkan.kernels.gemm import gemm_stage
+from tinynet.backends.vulkan.kernels.gemm import GemmStage, gemm_stage
 from tinynet.backends.vulkan.kernels.gemm_problem import gemm_problems
 from tinynet.backends.vulkan.kernels.gemm_tile import GemmTile
 from tinynet.backends.vulkan.kernels.group import Group, Key, Stage
@@ -101,17 +100,20 @@ def main_stage(group: Group, plan: PlanTensors, budget: Budget) -> Stage | None:
         )
     if stage:
         stage.reads, stage.writes = list(group.loads), list(group.members)
-        stage.mergeable = group.anchor is None and group.terms == 1 and group.passes == 1
+        light = group.anchor is None and group.terms == group.passes == 1
+        # A dispatch has the registers of its most demanding stage, which must still leave room for two workgroups.
+        paired = 2 * stage.threads * plan.machine.thread_registers <= plan.machine.unit_registers
+        stage.mergeable = light or (isinstance(stage, GemmStage) and (paired or budget.machine.tenants > 1))
     return stage
 
 
-def stages_of(group: Group, plan: PlanTensors, formulas: Mapping[Tensor, Formula], units: int) -> list[Stage]:
-    """For a group that has `units` multiprocessors to itself."""
+def stages_of(group: Group, plan: PlanTensors, formulas: Mapping[Tensor, Formula], share: Machine) -> list[Stage]:
+    """For a group that has this share of the device."""
     costs = plan.machine.stream
     split_cost = costs.barrier + costs.turn_latency * 2 if group.awaited else costs.side_barrier
-    stage = main_stage(group, plan, Budget(plan.batch, replace(plan.machine, units=units), split_cost=split_cost))
+    stage = main_stage(group, plan, Budget(plan.batch, share, split_cost=split_cost))
     assert stage is not None
-    stage.waves = ceil_div(stage.workgroups, units)
+    stage.waves = ceil_div(stage.workgroups, share.units)
     partials = stage.partials
     if partials is None:
         return [stage]

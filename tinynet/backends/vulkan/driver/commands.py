@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tinynet.backends.vulkan.driver.device import Device
+from tinynet.backends.vulkan.driver.device import Device, Queue
 from tinynet.backends.vulkan.driver.memory import Region
 from tinynet.backends.vulkan.driver.pipelines import PUSHED_BYTES, Pipeline, Pipelines
 from tinynet.backends.vulkan.kernels.writer import Kernel, dispatch_grid
@@ -75,12 +75,17 @@ class Commands:
     """
 
     def __init__(
-        self, device: Device, work: Iterable[Sequence[Dispatch]] = (), copies: Sequence[tuple[Region, Region]] = ()
+        self,
+        device: Device,
+        work: Iterable[Sequence[Dispatch]] = (),
+        copies: Sequence[tuple[Region, Region]] = (),
+        queue: Queue | None = None,
     ) -> None:
         """`work` is sets of independent dispatches, with a barrier between each two; `copies` are (source, target)."""
         vk, lib, ffi = device.vk, device.lib, device.ffi
         self.device, self.work, self.copies = device, [level for level in work if level], copies
-        pool = device.create(self, "CommandPool", queueFamilyIndex=device.family)
+        queue = queue or device.queue
+        pool = device.create(self, "CommandPool", queueFamilyIndex=queue.family)
         info, handle = (
             vk.VkCommandBufferAllocateInfo(commandPool=pool, commandBufferCount=1),
             ffi.new("VkCommandBuffer*"),
@@ -100,6 +105,8 @@ class Commands:
             for dispatch in level:
                 self._dispatch(dispatch)
         before = (transfer, vk.VK_ACCESS_TRANSFER_WRITE_BIT) if copies else (compute, vk.VK_ACCESS_SHADER_WRITE_BIT)
+        if queue != device.queue:  # it has no shaders, and the host waits for it before any others run
+            compute = shaders = 0
         others = vk.VK_ACCESS_TRANSFER_READ_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT | vk.VK_ACCESS_HOST_READ_BIT
         self._barrier(*before, compute | transfer | vk.VK_PIPELINE_STAGE_HOST_BIT, shaders | others)
         device.check(lib.vkEndCommandBuffer(self.handle), "recording")

@@ -1,4 +1,4 @@
-"""A Vulkan device: its one queue, and the lifetime of what is made on it."""
+"""A Vulkan device: its queues, and the lifetime of what is made on it."""
 
 import functools
 import os
@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tinynet.backends.vulkan.driver.features import Capabilities, feature_chain, shortcomings
 from tinynet.backends.vulkan.driver.instance import Adapter, Instance, binding, check
@@ -15,6 +15,11 @@ from tinynet.backends.vulkan.driver.instance import Adapter, Instance, binding, 
 T = TypeVar("T")
 
 _POLLING = 2e-3  # seconds; waking from a sleep would double the time of a small prediction
+
+
+class Queue(NamedTuple):
+    family: int
+    handle: Any
 
 
 class Device:
@@ -35,20 +40,20 @@ class Device:
                 f"{adapter.name} cannot be used: it lacks {' and '.join(lacking)}; "
                 "choose another device (python -m tinynet lists them)"
             )
-        self.family = capabilities.queue_families[0]
+        self.families = [capabilities.queue_families[0], *capabilities.copy_families[:1]]
+        queues = [vk.VkDeviceQueueCreateInfo(queueFamilyIndex=i, pQueuePriorities=[1.0]) for i in self.families]
         features = feature_chain(capabilities.features)
         info = vk.VkDeviceCreateInfo(
             pNext=features[0] if features else None,
-            pQueueCreateInfos=[
-                queues := vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.family, pQueuePriorities=[1.0])
-            ],
+            pQueueCreateInfos=queues,
             ppEnabledExtensionNames=capabilities.extensions,
             pEnabledFeatures=vk.VkPhysicalDeviceFeatures(shaderInt16=bool(capabilities.machine.matrices)),
         )
         handle = self.ffi.new("VkDevice*")
         check(self.lib.vkCreateDevice(adapter.handle, self.ffi.addressof(info), self.ffi.NULL, handle), "starting")
         self.handle = handle[0]
-        self.queue = vk.vkGetDeviceQueue(self.handle, queues.queueFamilyIndex, 0)
+        found = [Queue(family, vk.vkGetDeviceQueue(self.handle, family, 0)) for family in self.families]
+        self.queue, self.copy_queue = found[0], found[-1]
         memory = vk.vkGetPhysicalDeviceMemoryProperties(adapter.handle)
         self.memory_types: list[int] = [memory.memoryTypes[i].propertyFlags for i in range(memory.memoryTypeCount)]
 
@@ -96,10 +101,10 @@ class Device:
 
 
 class Submitter:
-    """Has one list of command buffers in flight at a time."""
+    """Has one list of command buffers in flight at a time. Only `wait` orders the work of two queues."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, queue: Queue | None = None) -> None:
+        self.device, self._queue = device, (queue or device.queue).handle
         self._fence = device.ffi.new("VkFence*", device.create(self, "Fence"))
         self._info = device.ffi.new("VkSubmitInfo*", {"sType": device.vk.VK_STRUCTURE_TYPE_SUBMIT_INFO})
         self._running: Sequence[Any] = ()  # kept alive until they finish
@@ -112,7 +117,7 @@ class Submitter:
         info.commandBufferCount = len(handles)
         result = device.lib.vkResetFences(device.handle, 1, self._fence)
         self._running = commands
-        if result := result or device.lib.vkQueueSubmit(device.queue, 1, info, self._fence[0]):
+        if result := result or device.lib.vkQueueSubmit(self._queue, 1, info, self._fence[0]):
             self._running = ()
             device.check(result, "submitting work")
 

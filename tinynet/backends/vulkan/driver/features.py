@@ -70,9 +70,13 @@ class Capabilities:
             ]
         self.features += [_PIPELINE_ROBUSTNESS] * self._supports(_PIPELINE_ROBUSTNESS)
         self.extensions = sorted(self._offered & {_PORTABILITY, _IMPORTS, *(f.extension for f in self.features)})
-        self.machine = self._machine(subgroup_size, matrices)
         families = listing(vk.lib.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", adapter.handle)
-        self.queue_families = [i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
+        graphics, compute, transfer = vk.VK_QUEUE_GRAPHICS_BIT, vk.VK_QUEUE_COMPUTE_BIT, vk.VK_QUEUE_TRANSFER_BIT
+        kinds = [family.queueFlags & (graphics | compute | transfer) for family in families]
+        # The best come first. NVIDIA overlaps the dispatches of a level better on a queue that cannot draw.
+        self.queue_families = sorted((i for i, kind in enumerate(kinds) if kind & compute), key=kinds.__getitem__)
+        self.copy_families = [i for i, kind in enumerate(kinds) if kind == transfer]
+        self.machine = self._machine(subgroup_size, matrices)
 
     def _supports(self, feature: Feature) -> bool:
         if feature.extension and feature.extension not in self._offered:
@@ -138,6 +142,7 @@ class Capabilities:
             allocation_words=min(self._properties("Maintenance3Properties").maxMemoryAllocationSize // 4, MAX_VALUES),
             heap_words=max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT) // 4,
             import_alignment_words=imports.minImportedHostPointerAlignment // 4 if imports else 0,
+            copy_engine=bool(self.copy_families),
             software=self._adapter.kind == "software",
             vulkan_memory_model=_MEMORY_MODEL in self.features,
             matrices=matrices,

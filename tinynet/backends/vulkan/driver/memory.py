@@ -51,7 +51,8 @@ class Buffer:
             )
         imported = memory is Memory.ORDINARY
         external = vk.VkExternalMemoryBufferCreateInfo(handleTypes=_HOST_ALLOCATION) if imported else None
-        self.handle = device.create(self, "Buffer", pNext=external, size=size * 4, usage=_USAGE)
+        sharing = {"sharingMode": len(device.families) > 1, "pQueueFamilyIndices": device.families}
+        self.handle = device.create(self, "Buffer", pNext=external, size=size * 4, usage=_USAGE, **sharing)
         needs = vk.vkGetBufferMemoryRequirements(device.handle, self.handle)
         info, allowed = self._import(needs) if imported else (vk.VkMemoryAllocateInfo(allocationSize=needs.size), -1)
         handle = ffi.new("VkDeviceMemory*")

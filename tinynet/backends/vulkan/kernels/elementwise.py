@@ -16,6 +16,7 @@ from tinynet.backends.vulkan.spirv.indices import Index, assume_below, within
 THREADS = 128  # every device allows this many
 
 _BUSY_THREADS = 1024  # on each multiprocessor; with fewer, threads take less each
+_POOLING_TERMS = 4  # a stencil of so few shares no loads with its neighbours, and is as light as a pointwise op
 _MAX_TERMS = 200  # of all the stencils of one thread; longer code compiles slowly and gains little
 
 
@@ -25,7 +26,7 @@ def vector_width(group: Group, plan: PlanTensors) -> int:
         x for x in (*group.loads, *group.stored) if x.size * 4 >= group.space.size and x.batched == group.space.batched
     ]
     narrow = sum(plan.element(x).per_word > 1 for x in large)
-    return 8 if narrow and narrow * 2 >= len(large) and group.terms <= 4 else 4
+    return 8 if narrow and narrow * 2 >= len(large) and group.terms <= _POOLING_TERMS else 4
 
 
 def elements_per_thread(group: Group, plan: PlanTensors, count: int, units: int) -> int:
@@ -55,7 +56,8 @@ def elementwise_stage(group: Group, plan: PlanTensors, batch: int, chain_threads
     width = power_of_two_dividing(line, min(vector_width(group, plan), budget))
     if group.innermost is None:  # lines of one vector for each thread, so that every access is contiguous
         line = math.gcd(line, threads * width)
-    unroll = power_of_two_dividing(layout.count // line, min(budget // width, 4 if group.innermost else 2))
+    most_lines = 2 if group.innermost is None else 4 if group.terms > _POOLING_TERMS else 1
+    unroll = power_of_two_dividing(layout.count // line, min(budget // width, most_lines))
     jobs = layout.count // (width * unroll)
 
     def write(access: TensorAccess, workgroup: Index) -> None:

@@ -10,7 +10,9 @@ present ones out of shared memory while those loads are in flight, and then stag
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from tinynet.backends.vulkan.kernels.expressions import Evaluator
 from tinynet.backends.vulkan.kernels.fragments import (
@@ -34,8 +36,29 @@ from tinynet.backends.vulkan.spirv.shader import Variable
 from tinynet.backends.vulkan.spirv.values import Value
 
 _BANK_VECTORS = 8  # the vectors that shared memory serves at once
+_MAX_WORDS_AHEAD = 64  # of B, in one thread's registers
+_A, _B = range(2)
 
 Reader = Callable[[Index, Index, Index, Mask], Value]  # of a box: by line, column and depth, under a mask
+
+
+class HeldVector(NamedTuple):
+    """Neighbouring elements of a row of A that a thread has in its registers, where the mask holds."""
+
+    row: Index
+    column: Index
+    values: Sequence[Value]
+    mask: Mask
+
+
+class HeldOperands(NamedTuple):
+    """What the threads of a chain already have of a GEMM with one tile."""
+
+    a: Sequence[HeldVector] = ()  # all of it, or nothing
+    b: Sequence[Sequence[Store]] = ()  # the stores of each step, or nothing
+
+
+_NOTHING_HELD = HeldOperands()
 
 
 class GemmLoop:
@@ -51,25 +74,23 @@ class GemmLoop:
             self.starts.append([start + part * size for part in range(1 + engine.split)])
             start += size * (1 + engine.split)
 
-    def write(self, access: TensorAccess, workgroup: Index) -> TileSums:
+    def write(self, access: TensorAccess, workgroup: Index, held: HeldOperands = _NOTHING_HELD) -> TileSums:
         """Afterwards, shared memory is free for other uses."""
-        shader, engine, tile, problem = access.shader, self.engine, self.tile, self.problem
+        shader, engine, tile = access.shader, self.engine, self.tile
         memory = access.writer.shared(engine.vector_words, tile.staging_words(self.shape, engine))
         fragments: Fragments
         if engine.on_matrix_units:
             fragments = CooperativeFragments(engine, shader, memory)
         else:
             fragments = FloatFragments(shader, memory, self.shape.a.k_contiguous)
-        along_m, along_n, _ = tile.blocks(self.shape)
-        block = Block(*unflatten(workgroup, (tile.splits, along_m, problem.groups, problem.phase_count, along_n)))
-        warp = unflatten(fragments.warp, (tile.warps_k, tile.warps_m, tile.warps_n))
+        block, warp = self._block(workgroup), unflatten(fragments.warp, (tile.warps_k, tile.warps_m, tile.warps_n))
         count = math.prod(tile.fragments(self.shape, engine))
         sums = [[Variable(shader, value) for value in fragments.zero()] for _ in range(count)]
 
-        memory.store(self._fetch(access, block, ZERO), engine.shape.element)
+        memory.store(self._step_stores(access, block, ZERO, held), engine.shape.element)
         with shader.loop(self.steps) as step:
-            # Working out the next addresses overlaps the staging that the barrier waits for.
-            fetched = self._fetch(access, block, step + 1) if self.steps > 1 else []
+            # With no branch between them, the driver spreads these loads among the products.
+            fetched = self._step_stores(access, block, step + 1, held) if self.steps > 1 else []
             shader.barrier()
             self._multiply(fragments, warp, sums)
             shader.barrier()
@@ -77,6 +98,28 @@ class GemmLoop:
         if self.steps > 1:
             shader.barrier()
         return TileSums(fragments, block, warp, sums)
+
+    def fetch_ahead(self, access: TensorAccess) -> list[list[Store]]:
+        """Issues the loads of `HeldOperands.b`, if it fits the registers."""
+        words = self.steps * self.boxes[_B].elements // self.shape.b.element.per_word
+        steps = self.steps if words <= _MAX_WORDS_AHEAD * self.threads else 0
+        return [self._fetch(access, self._block(ZERO), constant(step), _B) for step in range(steps)]
+
+    def _block(self, workgroup: Index) -> Block:
+        (along_m, along_n, _), problem = self.tile.blocks(self.shape), self.problem
+        return Block(*unflatten(workgroup, (self.tile.splits, along_m, problem.groups, problem.phase_count, along_n)))
+
+    def _step_stores(self, access: TensorAccess, block: Block, step: Index, held: HeldOperands) -> list[Store]:
+        """What stages a step's tiles. Whatever the thread does not hold is fetched."""
+        stores = [] if held.a else self._fetch(access, block, step, _A)
+        for row, column, values, mask in held.a:
+            own_step, depth = divmod(column, self.tile.k)
+            stores += self._staged(_A, row, depth, values, mask + within(own_step - step, 1))
+        if not held.b:
+            stores += self._fetch(access, block, step, _B)
+        for number, ahead in enumerate(held.b):
+            stores += [each._replace(mask=each.mask + within(step - number, 1)) for each in ahead]
+        return stores
 
     def _readers(self, access: TensorAccess, block: Block, step: Index) -> tuple[Reader, Reader]:
         """Those of A and of B. Whatever lies past the end of K reads as zero."""
@@ -104,24 +147,26 @@ class GemmLoop:
 
         return (read_narrow, read_image) if shape.gradient else (read_image, read_weight)
 
-    def _fetch(self, access: TensorAccess, block: Block, step: Index) -> list[Store]:
-        """Issues this thread's loads of a step's tiles, and gives the stores that will stage them."""
-        engine, chunk = self.engine, self.engine.chunk
+    def _fetch(self, access: TensorAccess, block: Block, step: Index, operand: int) -> list[Store]:
+        """Issues this thread's loads of a step's tile of A or B, and gives the stores that will stage them."""
+        box, chunk, read = self.boxes[operand], self.engine.chunk, self._readers(access, block, step)[operand]
         # The turn after the last step must load nothing; without split-K, the end of K already sees to that.
         in_split = within(step, self.steps) if self.tile.splits > 1 else ()
         stores: list[Store] = []
-        operands = zip(
-            self.boxes, (self.shape.a, self.shape.b), self._readers(access, block, step), self.starts, strict=True
-        )
-        for box, operand, read, starts in operands:
-            for line, column, vector, mask in self._vectors(access.shader.thread, box, operand):
-                values = [read(line, column, vector * chunk + i, mask + in_split) for i in range(chunk)]
-                position = line * box.pitch(engine) + column * box.depth + vector * chunk
-                for start, part in zip(
-                    starts, split(values, engine.shape.element) if engine.split else [values], strict=True
-                ):
-                    stores += [Store(position + (start + i), value, mask) for i, value in enumerate(part)]
+        for line, column, vector, mask in self._vectors(
+            access.shader.thread, box, (self.shape.a, self.shape.b)[operand]
+        ):
+            values = [read(line, column, vector * chunk + i, mask + in_split) for i in range(chunk)]
+            stores += self._staged(operand, line, column * box.depth + vector * chunk, values, mask)
         return stores
+
+    def _staged(self, operand: int, line: Index, offset: Index, values: Sequence[Value], mask: Mask) -> Iterator[Store]:
+        """The stores of one vector into a line of an operand's box."""
+        engine = self.engine
+        position = line * self.boxes[operand].pitch(engine) + offset
+        parts = split(values, engine.shape.element) if engine.split else [values]
+        for start, part in zip(self.starts[operand], parts, strict=True):
+            yield from (Store(position + (start + i), value, mask) for i, value in enumerate(part))
 
     def _vectors(self, thread: Index, box: Box, operand: OperandFormat) -> Iterator[tuple[Index, Index, Index, Mask]]:
         """The line, column and vector of each load of a thread, in an order that lets a warp read contiguous memory."""
@@ -162,7 +207,7 @@ class GemmLoop:
             box, (line, column, inner) = self.boxes[operand], at
             start = line * box.pitch(engine) + column * box.depth + inner + self.starts[operand][part]
             k_contiguous = (shape.a, shape.b)[operand].k_contiguous
-            return fragments.load(FragmentView(start, box.pitch(engine), k_contiguous), first=operand == 0)
+            return fragments.load(FragmentView(start, box.pitch(engine), k_contiguous), first=operand == _A)
 
         # The smallest products come first; that of the two small parts is below float32's precision.
         parts = ((1, 0), (0, 1), (0, 0)) if engine.split else ((0, 0),)
@@ -178,10 +223,18 @@ class GemmLoop:
                                 warp[1] * rows + i, warp[2] * columns + j, warp[0] * depth + turn, tap
                             )
                             place = (i * shape.taps + tap) * columns + j if shape.gradient else i * columns + j
-                            sums[place] = fragments.multiply(load(0, part_a, at_a), load(1, part_b, at_b), sums[place])
+                            sums[place] = fragments.multiply(
+                                load(_A, part_a, at_a), load(_B, part_b, at_b), sums[place]
+                            )
         for fragment, values in zip(variables, map(fragments.add, before, sums) if apart else sums, strict=True):
             for each, value in zip(fragment, values, strict=True):
                 each.set(value)
+
+
+@dataclass(eq=False, kw_only=True)
+class GemmStage(Stage):
+    loop: GemmLoop
+    epilogue: GemmEpilogue
 
 
 def gemm_stage(
@@ -201,13 +254,19 @@ def gemm_stage(
     sizes = f"{shape.products} of " * (shape.products > 1) + "×".join(map(str, shape.sizes))
     sharing = f", {shape.taps} taps share {tile.columns} columns" * (shape.taps > 1)
     label, workgroups = f"GEMM {sizes} in {engine}, {tile}{sharing}", tile.workgroups(shape)
-    return Stage(
+
+    def write(access: TensorAccess, workgroup: Index) -> None:
+        epilogue.write(access, gemm.write(access, workgroup))
+
+    return GemmStage(
         label,
         gemm.threads,
         workgroups,
         nanoseconds,
-        lambda access, workgroup: epilogue.write(access, gemm.write(access, workgroup)),
+        write,
         engine.on_matrix_units,
         max(tile.staging_words(shape, engine), epilogue.shared_words),
         epilogue.partials,
+        loop=gemm,
+        epilogue=epilogue,
     )

@@ -7,7 +7,7 @@ that the stores of one overlap the arithmetic of the next.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tinynet._util.intmath import ceil_div
@@ -21,7 +21,17 @@ from tinynet.backends.vulkan.kernels.group import Epilogue, Group, Partials, Poi
 from tinynet.backends.vulkan.kernels.tensors import CHANNEL_AXIS, Layout, PlanTensors, dimensions
 from tinynet.backends.vulkan.kernels.writer import TensorAccess
 from tinynet.backends.vulkan.spirv.elements import Element
-from tinynet.backends.vulkan.spirv.indices import ZERO, Coordinates, Index, Mask, clamp_below, unflatten, within
+from tinynet.backends.vulkan.spirv.indices import (
+    NEVER,
+    ZERO,
+    Coordinates,
+    Index,
+    Mask,
+    clamp_below,
+    constant,
+    unflatten,
+    within,
+)
 from tinynet.backends.vulkan.spirv.memory import VECTOR_WORDS, SharedMemory
 from tinynet.backends.vulkan.spirv.shader import Shader, Variable
 from tinynet.ops.products import matrix_product
@@ -81,7 +91,10 @@ class GemmEpilogue:
         engine: Engine,
         tile: GemmTile,
         batch: int,
+        unrolled_words: int = 0,
     ) -> None:
+        """With `unrolled_words`, it may use that much shared memory, and has no loops. See `unrolled`."""
+        self.plan, self.batch, self.is_unrolled = plan, batch, unrolled_words > 0
         self.group, self.anchor, self.shape = group, group.space, shape
         self.problem, self.engine, self.tile = problem, engine, tile
         self.dimensions, self.threads, self.n = (
@@ -90,9 +103,9 @@ class GemmEpilogue:
             tile.sums_n(shape),
         )
         self.fragments_m = tile.fragments(shape, engine)[0]
-        staging, strip = tile.staging_words(shape, engine), tile.strip_words(shape, engine)
+        room, strip = unrolled_words or tile.staging_words(shape, engine), tile.strip_words(shape, engine)
         self.strips = max(
-            n for n in range(1, self.fragments_m + 1) if self.fragments_m % n == 0 and (n == 1 or n * strip <= staging)
+            n for n in range(1, self.fragments_m + 1) if self.fragments_m % n == 0 and (n == 1 or n * strip <= room)
         )
         self.rows = tile.warps_m * self.strips * engine.shape.m  # of one round
 
@@ -104,6 +117,8 @@ class GemmEpilogue:
         self.width = VECTOR_WORDS if tile.splits > 1 else vector_width(group, plan)
         if self._exchange().words > plan.machine.shared_words:
             self.width = VECTOR_WORDS
+        if self.is_unrolled:
+            self.width = engine.chunk
         self.unroll = 1 if plan.machine.software else _UNROLLED_OUTPUTS // self.width // (1 if self.n_contiguous else 4)
         self.shared_words = max(self.strips * strip, self._exchange().words)
         self.partials: Partials | None = None
@@ -112,6 +127,19 @@ class GemmEpilogue:
         elif group.axes:
             parts = tile.blocks(shape)[0] * problem.phase_count
             self.partials = Partials(group.rows(batch), parts, self.totals, group.row_members())
+
+    def unrolled(self, shared_words: int) -> "GemmEpilogue":
+        """The same epilogue in a form that leaves a thread with all its outputs, in vectors that a GEMM can stage."""
+        parts = self.group, self.plan, self.shape, self.problem, self.engine, self.tile
+        return GemmEpilogue(*parts, self.batch, shared_words)
+
+    def _repeat(self, shader: Shader, count: int, body: Callable[[Index], None]) -> None:
+        if self.is_unrolled:
+            for turn in range(count):
+                body(constant(turn))
+        else:
+            with shader.loop(count) as counter:
+                body(counter)
 
     @property
     def lanes(self) -> int:
@@ -172,8 +200,11 @@ class GemmEpilogue:
             for each, value in zip(variables, epilogue.start(self.totals, point), strict=True):
                 each.set(value)
 
-    def write(self, access: TensorAccess, sums: TileSums) -> None:
-        """No thread may still be reading shared memory."""
+    def write(self, access: TensorAccess, sums: TileSums) -> list[tuple[Point, Mask]]:
+        """No thread may still be reading shared memory.
+
+        If it is unrolled, the result is the thread's points, each with the condition that it is the thread's own.
+        """
         block = sums.block
         shader, totals, vectors = access.shader, self.totals, self.n // self.width
         memory, share = (
@@ -185,12 +216,25 @@ class GemmEpilogue:
         columns = [first + i for i in range(self.width)]
         states = [[Variable(shader, value) for value in totals.empty()] for _ in columns]
         rounds, turns = self.fragments_m // self.strips, ceil_div(share.rows, share.step)
-        unroll = power_of_two_dividing(turns, self.unroll)
+        unroll = turns if self.is_unrolled else power_of_two_dividing(turns, self.unroll)
+        own: list[tuple[Point, Mask]] = []
 
-        with shader.loop(rounds) as round_:
+        def finish_rows(round_: Index, turn: Index) -> None:
+            points = []
+            for job in ((turn * unroll + i) * share.step + share.own_row for i in range(unroll)):
+                row, mask = clamp_below(job, share.rows) + share.first_row, active + within(job, share.rows)
+                if not self.n_contiguous and self.tile.columns > 1:  # neighbours take neighbouring columns
+                    in_fragment, fragment = divmod(row, self.rows // self.engine.shape.m)
+                    row = fragment * self.engine.shape.m + in_fragment
+                points += [(self._point(memory, block, round_, row, column, mask), mask) for column in columns]
+            self._finish(access, block, [point for point, _ in points], states)
+            own.extend(points)
+
+        def finish_round(round_: Index) -> None:
             for number in range(rounds):  # registers cannot be indexed by a variable
-                with shader.when(within(round_ - number, 1)):
-                    sums.spill(self.shape, self.engine, self.tile, self.strips, number)
+                if NEVER not in (is_due := within(round_ - number, 1)):
+                    with shader.when(is_due):
+                        sums.spill(self.shape, self.engine, self.tile, self.strips, number)
             shader.barrier(subgroup=share.in_warp)
             if totals.needs_first:
                 with shader.when(within(round_, 1)):
@@ -200,21 +244,17 @@ class GemmEpilogue:
                     if share.in_warp:
                         shader.barrier()
             with shader.loop(turns // unroll) as turn:
-                points = []
-                for job in ((turn * unroll + i) * share.step + share.own_row for i in range(unroll)):
-                    row, mask = clamp_below(job, share.rows) + share.first_row, active + within(job, share.rows)
-                    if not self.n_contiguous and self.tile.columns > 1:  # neighbours take neighbouring columns
-                        in_fragment, fragment = divmod(row, self.rows // self.engine.shape.m)
-                        row = fragment * self.engine.shape.m + in_fragment
-                    points += [self._point(memory, block, round_, row, column, mask) for column in columns]
-                self._finish(access, block, points, states)
+                finish_rows(round_, turn)
             if rounds > 1:
                 shader.barrier(subgroup=share.in_warp)
+
+        self._repeat(shader, rounds, finish_round)
         if totals.types:
             if rounds == 1 or share.in_warp:
                 shader.barrier()
             finished = [(column, [each.get() for each in state]) for column, state in zip(columns, states, strict=True)]
             self._store_totals(access, block, share.lane, finished, active)
+        return own
 
     def _finish(self, access: TensorAccess, block: Block, points: list[Point], states: list[list[Variable]]) -> None:
         if self.partials and self.tile.splits > 1:

@@ -122,7 +122,7 @@ class Stage:
     reads: Sequence[Key] = ()
     writes: Sequence[Key] = ()
     coherent: Sequence[Key] = ()  # what its threads both write and read
-    mergeable: bool = False  # whether it is light enough to share a dispatch with other stages
+    mergeable: bool = False  # whether it may share a dispatch with other stages of its kind
     repeats: int = 1  # dispatches in a row, each with its number as the first push constant and a barrier after it
     waves: int = 1  # the most workgroups that `nanoseconds` allows for on one multiprocessor
 

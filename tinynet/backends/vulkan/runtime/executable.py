@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -11,11 +12,13 @@ from tinynet._util.checks import check_int
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.base import DEFAULT_BATCH, Data, Executable, NonFiniteError
 from tinynet.backends.vulkan.compiler.dispatch_graph import DispatchGraph
+from tinynet.backends.vulkan.compiler.kernel_cache import cache_folder
 from tinynet.backends.vulkan.compiler.lowering import LINEAR_OPS, products
 from tinynet.backends.vulkan.driver.device import Device
 from tinynet.backends.vulkan.driver.memory import Region, regions
 from tinynet.backends.vulkan.driver.pipelines import Pipeline, Pipelines
 from tinynet.backends.vulkan.kernels.reduction import next_power_of_two
+from tinynet.backends.vulkan.kernels.tensors import value_count
 from tinynet.backends.vulkan.kernels.writer import FLAG_COUNT, FLAGS, Kernel
 from tinynet.backends.vulkan.machine import PlanOptions
 from tinynet.backends.vulkan.runtime.frames import Frame, ResidentData
@@ -34,6 +37,7 @@ _RESIDENT_WORDS = 2**24  # of the samples that one submit gathers
 _SUBMIT_WORK = 2**28  # multiply-adds for each multiprocessor: milliseconds, so far from any driver's watchdog
 _MATRIX_SPEEDUP = 8  # a cautious figure for a device with matrix units
 _WORK_PER_VALUE = 8  # the multiply-adds that take as long as a value's trip through memory
+_RETURN_SPEEDUP = 4  # of the device's copy of results over the host's copy of inputs
 _TRANSFERS = 8  # an allowance for the dispatches that feed a step and take its results
 _BATCH_WORDS = 2**24  # in the largest tensor, where the batch size is ours to choose
 _MAX_BATCH, _MAX_PIECES = 4096, 4
@@ -60,8 +64,9 @@ class _Compiled:
 
     def __init__(self, executable: "VulkanExecutable", batch: int) -> None:
         self._pipelines: list[Pipeline] = []  # held, so that they need not compile again
+        cache = None if executable.options.choose_tile else cache_folder()  # a function cannot be hashed
         with _collector_paused(), executable.device.part(Pipelines).compiling() as start:
-            self.graph = executable.graph(batch, lambda kernel: self._pipelines.append(start(kernel)))
+            self.graph = executable.graph(batch, lambda kernel: self._pipelines.append(start(kernel)), cache)
         self.placed: tuple[Plan, dict[Hashable, Frame]] | None = None
 
     def footprint(self) -> Footprint:
@@ -70,7 +75,7 @@ class _Compiled:
             plan, frames = placed
             steps = sum(frame.steps for frame in list(frames.values()))
             words = sum(live.size for live in self.graph.live_ranges.values())
-            words += steps * sum(region.size for region in (*plan.inputs, *plan.outputs))
+            words += steps * sum(value_count(x, plan.batch) for x in (*self.graph.inputs, *self.graph.outputs))
         return Footprint(sum(_PIPELINE_BYTES + len(kernel.spirv) for kernel in self.graph.kernels), 4 * words)
 
     def release(self) -> None:
@@ -85,8 +90,9 @@ class VulkanExecutable(Executable):
         batched = [node.size for node in nodes if node.batched]
         # These three are for one sample.
         self._work = sum(products(n, 1) for n in nodes if n.op in LINEAR_OPS) + _WORK_PER_VALUE * sum(batched) + 1
-        self._fed = sum(x.size for x in program.inputs) + 1
-        self._traffic = self._fed + sum(y.size for y in program.outputs if y.batched)
+        fed, returned = sum(x.size for x in program.inputs) + 1, sum(y.size for y in program.outputs if y.batched)
+        self._traffic = fed + returned
+        self._overlapped = fed + returned * machine.copy_engine // _RETURN_SPEEDUP
         speed = _MATRIX_SPEEDUP if machine.matrices and not machine.software else 1
         self._submit_samples = _SUBMIT_WORK * speed * machine.units // self._work
         fitting = min(_BATCH_WORDS // max(batched, default=1), self._submit_samples)
@@ -110,9 +116,9 @@ class VulkanExecutable(Executable):
         self._plans.release()
         self._pool = OutputPool(self.device, self.program.outputs)
 
-    def graph(self, batch: int, written: Callable[[Kernel], object] = id) -> DispatchGraph:
+    def graph(self, batch: int, written: Callable[[Kernel], object] = id, cache: Path | None = None) -> DispatchGraph:
         return DispatchGraph(
-            self._as_written, batch, self.device.machine, self.options, mixed=self.mixed, written=written
+            self._as_written, batch, self.device.machine, self.options, mixed=self.mixed, written=written, cache=cache
         )
 
     def explain(self, batch_size: int) -> str:
@@ -127,8 +133,8 @@ class VulkanExecutable(Executable):
             return min(count, asked or DEFAULT_BATCH)
         if asked and asked < count:
             return asked
-        # With much to copy, the host copies one part while the device works on another.
-        pieces = min(next_power_of_two(ceil_div(count * self._fed, self.options.piece_words)), _MAX_PIECES)
+        # With much to copy, one part is copied while the device works on another.
+        pieces = min(next_power_of_two(ceil_div(count * self._overlapped, self.options.piece_words)), _MAX_PIECES)
         batch = min(next_power_of_two(ceil_div(count, pieces)), self._largest_batch)
         while -count % batch * self._work > max(count * self._work / 4, _SUBMIT_WORK):  # too much of it is padding
             batch //= 2
@@ -186,7 +192,7 @@ class VulkanExecutable(Executable):
         count = data.count if order is None else len(order)
         batch = self._batch(count, batch_size)
         resident = isinstance(data, ResidentData) and data.device is self.device
-        in_flight: list[tuple[Frame, int, int]] = []
+        in_flight, started = list[tuple[Frame, int, int]](), set[Frame]()
         with self.device.lock:
             self._prepare()
             lent = self._pool.lend(count) if self.program.separable and not batch_size else None
@@ -195,6 +201,7 @@ class VulkanExecutable(Executable):
             try:
                 try:
                     for frame, start, stop in self._jobs(count, batch, resident, bool(buffers)):
+                        started.add(frame)
                         if len(in_flight) == 2:
                             self._collect(*in_flight[0], results, batch)
                         in_flight = [*in_flight[-1:], (frame, start, stop)]
@@ -204,12 +211,14 @@ class VulkanExecutable(Executable):
                         self._copies[variable].written(variable)
                 for job in in_flight:
                     self._collect(*job, results, batch)
+                for frame in started if len(started) > 1 else ():
+                    frame.finish()
             except BaseException as error:
                 if isinstance(error, NonFiniteError):
                     error.step = error.step * batch // max(batch_size or 0, batch)
-                for frame, _, _ in in_flight:
+                for frame in started:
                     frame.plan.versions = None  # its setup may not have run
-                    frame.wait()
+                    frame.finish()
                 raise
             self._flags_clear = True
         return results

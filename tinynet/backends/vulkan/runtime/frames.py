@@ -1,6 +1,6 @@
 """The buffers and command buffers that feed a plan for many steps in one submit, and take its results."""
 
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,33 +9,38 @@ from tinynet._util.cache import Cache
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.base import Data
 from tinynet.backends.vulkan.driver.commands import Commands, Dispatch, bind, independent_sets
-from tinynet.backends.vulkan.driver.device import Device, Submitter
+from tinynet.backends.vulkan.driver.device import Device, Queue, Submitter
 from tinynet.backends.vulkan.driver.memory import Memory, Region, regions
-from tinynet.backends.vulkan.kernels.transfer import transfer_kernel, transfer_workgroups
+from tinynet.backends.vulkan.kernels.tensors import value_count
+from tinynet.backends.vulkan.kernels.transfer import Operand, transfer_kernel, transfer_workgroups
 from tinynet.backends.vulkan.runtime.host_copy import copy_into
 from tinynet.backends.vulkan.runtime.output_pool import OutputBuffers
 from tinynet.backends.vulkan.runtime.plan import Plan
+from tinynet.backends.vulkan.spirv.elements import Element
 from tinynet.ir.tensor import Array, Tensor
 
 
 class _Transfer(NamedTuple):
-    """A bound kernel that copies rows of `row_words` words."""
+    """A bound kernel that copies rows of `row_size` values."""
 
     dispatch: Dispatch
-    row_words: int
+    row_size: int
 
     def rows(self, source: int, target: int, count: int) -> Dispatch:
-        workgroups = transfer_workgroups(self.row_words, count)
+        workgroups = transfer_workgroups(self.row_size, count)
         return self.dispatch._replace(workgroups=workgroups, pushed=(source, target, count))
 
 
 def _transfers(
-    device: Device, jobs: Sequence[tuple[int, Sequence[Region]]], of_bytes: Container[Region] = ()
+    device: Device, jobs: Sequence[tuple[int, Sequence[Region]]], elements: Mapping[Region, Element]
 ) -> list[_Transfer]:
-    """Each job is the size of a row, and the target, the source and perhaps a list of the source's rows."""
+    """Each job is the size of a row, and the target, the source and perhaps a list of the source's rows.
+
+    `elements` has the regions that do not hold one word for each value, as the host does.
+    """
     places: dict[Hashable, Region] = {region: region for _, operands in jobs for region in operands}
     kernels = [
-        transfer_kernel(device.machine, size, *((r, r.size) for r in operands), from_bytes=operands[1] in of_bytes)
+        transfer_kernel(device.machine, size, *(Operand(r, r.size, elements.get(r)) for r in operands))
         for size, operands in jobs
     ]
     return list(map(_Transfer, bind(device, kernels, places), [size for size, _ in jobs]))
@@ -51,7 +56,9 @@ class ResidentData(Data):
     def __init__(self, arrays: Sequence[Array], count: int, device: Device, copies: list[Region]) -> None:
         super().__init__(arrays, count)
         self.device, self.copies = device, copies
-        self.of_bytes = {copy for copy, array in zip(copies, arrays, strict=True) if array.dtype == np.uint8}
+        self.elements = {
+            copy: Element.UINT8 for copy, array in zip(copies, arrays, strict=True) if array.dtype == np.uint8
+        }
         self.gather_commands: Cache[Commands] = Cache()
 
 
@@ -59,14 +66,17 @@ class Frame:
     """Room for the samples and results of `steps` steps. While the device works on one frame, the host fills another.
 
     If `resident`, the host gives only the numbers of the rows, and the device gathers them from a `ResidentData`. If
-    `pooled`, the results go on to `OutputBuffers`.
+    `pooled`, the results go on to `OutputBuffers`; a copy engine takes them there while the next frame runs.
     """
 
     def __init__(self, plan: Plan, flags: Region, steps: int, resident: bool, pooled: bool) -> None:
         device = self.device = plan.device
-        self.plan, self.steps, self.submitter = plan, steps, Submitter(device)
-        program = plan.graph.program
-        sizes, out_sizes = ([region.size * steps for region in side] for side in (plan.inputs, plan.outputs))
+        self.plan, self.steps = plan, steps
+        self.submitter, self._copier = Submitter(device), Submitter(device, device.copy_queue)
+        self._awaiting_copy: list[Commands] = []
+        program, formats = plan.graph.program, plan.graph.plan.elements
+        sizes = [value_count(x, plan.batch) * steps for x in program.inputs]
+        out_sizes = [region.size * steps for region in plan.outputs]
         self._inputs = regions(device, sizes, Memory.DEVICE if resident else Memory.INBOUND)
         self._outputs = regions(device, out_sizes, Memory.DEVICE if pooled else Memory.HOST)
         (seen_flags,) = regions(device, [flags.size * steps], Memory.HOST)
@@ -80,9 +90,17 @@ class Frame:
         self.flags = seen_flags.words.view(np.int32).reshape(steps, -1)
 
         sources, results = [*plan.outputs, flags], [*self._outputs, seen_flags]
-        jobs = [(x.size, (x, source)) for x, source in zip(plan.inputs, self._inputs, strict=True)]
+        self._sending: list[Commands] = []
+        if steps > 1:  # A barrier waits for stores to cross the bus, so the steps' sums and flags cross it together.
+            small = [region for region, y in zip(self._outputs, program.outputs, strict=True) if not y.batched]
+            small.append(seen_flags)
+            kept = dict(zip(small, regions(device, [region.size for region in small]), strict=True))
+            results = [kept.get(region, region) for region in results]
+            self._sending = [Commands(device, copies=[(source, target) for target, source in kept.items()])]
+        jobs = [(source.size // steps, (x, source)) for x, source in zip(plan.inputs, self._inputs, strict=True)]
         jobs += [(y.size, (target, y)) for y, target in zip(sources, results, strict=True)]
-        transfers = _transfers(device, jobs)
+        narrowed = {region: formats[x] for x, region in zip(program.inputs, plan.inputs, strict=True) if x in formats}
+        transfers = _transfers(device, jobs, narrowed)
         self._feeds, self._drains = transfers[: len(sizes)], transfers[len(sizes) :]
         self._blocks: dict[tuple[int, int], Commands] = {}
         self._sequences: dict[int, list[Commands]] = {}
@@ -116,20 +134,21 @@ class Frame:
                 count = 1 << ((steps - first).bit_length() - 1)
                 blocks.append(self.block(first, count))
                 first += count
-            self._sequences[steps] = blocks
+            self._sequences[steps] = blocks + self._sending
         return self._sequences[steps]
 
     def _gather_commands(self, data: ResidentData, rows: int) -> Commands:
         triples = zip(self.plan.graph.program.inputs, self._inputs, data.copies, strict=True)
         jobs = [(x.size, (target, source, *self._order)) for x, target, source in triples]
-        return Commands(self.device, [[each.rows(0, 0, rows) for each in _transfers(self.device, jobs, data.of_bytes)]])
+        return Commands(self.device, [[each.rows(0, 0, rows) for each in _transfers(self.device, jobs, data.elements)]])
 
-    def _copy_commands(self, buffers: OutputBuffers, start: int, count: int) -> Commands:
+    def _copy_commands(self, buffers: OutputBuffers, start: int, count: int, queue: Queue) -> Commands:
         if (self, start, count) not in buffers.copy_commands:
-            triples = zip(self.plan.graph.outputs, buffers.regions, self._outputs, strict=True)
-            transfers = _transfers(self.device, [(y.size, (target, source)) for y, target, source in triples])
-            work = [[each.rows(0, start, count) for each in transfers]]
-            buffers.copy_commands[self, start, count] = Commands(self.device, work)
+            triples = zip(self.plan.graph.outputs, self._outputs, buffers.regions, strict=True)
+            copies = [
+                (ours.part(0, count * y.size), pool.part(start * y.size, count * y.size)) for y, ours, pool in triples
+            ]
+            buffers.copy_commands[self, start, count] = Commands(self.device, copies=copies, queue=queue)
         return buffers.copy_commands[self, start, count]
 
     def start(self, data: Data, order: Array | None, start: int, stop: int, buffers: OutputBuffers | None) -> None:
@@ -154,15 +173,28 @@ class Frame:
                 if filled > count:
                     copy_into(target[count:filled], array[_last(rows)])
         if buffers:
-            commands = [*commands, self._copy_commands(buffers, start, count)]
+            is_last = stop == (data.count if order is None else len(order))
+            if self.device.machine.copy_engine and not is_last:
+                self._awaiting_copy = [self._copy_commands(buffers, start, count, self.device.copy_queue)]
+            else:
+                commands = [*commands, self._copy_commands(buffers, start, count, self.device.queue)]
+            self._copier.wait()  # for the results that these steps overwrite
         for buffer in self._to_flush:
             buffer.flush()
         self.submitter.start(self.plan.pending_setup() + commands)
 
     def wait(self) -> None:
+        """Wait for the steps. Pooled results may be on their way until `finish`."""
         self.submitter.wait()
+        if self._awaiting_copy:
+            commands, self._awaiting_copy = self._awaiting_copy, []
+            self._copier.start(commands)
         for buffer in self._to_invalidate:
             buffer.invalidate()
+
+    def finish(self) -> None:
+        self.wait()
+        self._copier.wait()
 
 
 def _last(rows: Array | slice) -> slice:
