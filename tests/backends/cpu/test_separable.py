@@ -62,10 +62,10 @@ def test_random_layers_match_the_definition(seed, cpu_backend):
 
 
 def test_two_branches_that_share_a_gradient_both_get_theirs(cpu_backend):
-    def wiring(layers, x):
+    def wiring(layers, x, other):
         first_norm, second_norm, first, second, last = layers
-        return last(first(first_norm(x)) + second(second_norm(x * x)))
+        return last(first(first_norm(x)) + second(second_norm(other)))
 
     layers = [tn.BatchNorm(), tn.BatchNorm(), tn.Conv2D(3, 1), tn.Conv2D(3, 1), tn.BatchNorm()]
-    case = Case("branches", [(3, 4, 5)], 5, layers, wiring)
+    case = Case("branches", [(3, 4, 5)] * 2, 5, layers, wiring)
     check_backend(case, forced(cpu_backend, FORCINGS[0], isolate_buffers=True))
