@@ -243,7 +243,7 @@ typedef struct {
     int32_t weight;               /* the offset of its filters */
 } PhaseChannel;
 
-/* A convolution on blocks of several samples, by Winograd's F(m, r) along the rows and directly along the columns.
+/* A convolution by Winograd's F(m, r) along the rows and directly along the columns.
  * Position (i, j) reads `rows.kernel` rows from row i * rows.stride - rows.offset on. In each of them, and for each
  * term, it reads r cells that are `columns.stride` apart, from column j * columns.stride + term_starts[term] on. For
  * each M index, it writes the cell that lies i * row_step and j * column_step beyond the first.
@@ -260,11 +260,14 @@ typedef struct {
     int64_t output_rows, output_columns, row_step, column_step;
     int64_t strip;        /* so many tile vectors of each row are transformed together */
     int64_t point_stride; /* in the scratch space */
-    int m, r, mr, nr;
+    int m, r, mr, nr, split_rows;
+    /* The images are one sample in NCHWc layout, and K is [row tap][channel block][term][lane]. An M index is then a
+     * channel block, except to KERNEL_WINOGRAD_1D_FILTERS, which counts its lanes singly. */
+    int nchwc;
     float low, high; /* the bounds to which the output is clamped */
 } Winograd1dArgs;
 
-enum { WINOGRAD_1D_MAX_POINTS = 8, WINOGRAD_1D_MAX_MR = 8, WINOGRAD_1D_MAX_NR = 6, WINOGRAD_1D_MAX_STRIP = 12 };
+enum { WINOGRAD_1D_MAX_POINTS = 8, WINOGRAD_1D_MAX_MR = 8, WINOGRAD_1D_MAX_NR = 8, WINOGRAD_1D_MAX_STRIP = 16 };
 
 typedef enum { ROLE_LOAD, ROLE_STORE, ROLE_SUM, ROLE_MAX } Role;
 

@@ -24,12 +24,17 @@ def test_each_form_at_every_edge(m, r, kind, cpu_backend):
     kernel = stride[0] * rng.randint(1, 2), stride[1] * r - (is_conv and stride[1] > 1)
     padding = [(rng.randint(0, 3 if is_conv else 1), rng.randint(0, 1)), (rng.randint(0, 3), rng.randint(0, 3))]
     options = {"bias": rng.random() < 0.7, "activation": rng.choice([None, "relu6", "leaky_relu"])}
-    layer = kind(rng.randint(1, 9), kernel, stride=stride, padding=padding, **options)
-    case = Case("rows", [(rng.randint(1, 5), rng.randint(4, 6), rng.randint(20, 30))], 17, [layer], trains=False)
-    forcing, max_tile = Forcing(rng.randint(1, 2), 1, rng.randint(1, 3), False), Tile(8, rng.randint(1, 8))
+    nchwc = (FORMS.index((m, r)) + is_conv) % 2 == 0
+    most_channels, batch = (37, 2) if nchwc else (7, 17)
+    layer = kind(rng.randint(1, most_channels), kernel, stride=stride, padding=padding, **options)
+    case = Case(
+        "rows", [(rng.randint(1, most_channels), rng.randint(4, 13), rng.randint(20, 30))], batch, [layer], trains=False
+    )
+    forcing = Forcing(0 if nchwc else rng.randint(1, 2), 1, rng.randint(1, 3), nchwc)
+    max_tile = Tile(8, rng.randint(1, 8))
     recording = Recording(forced(cpu_backend, forcing, winograd_1d_outputs=m, max_tile=max_tile, isolate_buffers=True))
     assert_close(Trial(case, recording).predicted(), definition(case), TOLERANCE)
-    assert f"F({m}, " in recording.explain(17)
+    assert f"F({m}, " in recording.explain(batch)
 
 
 @pytest.mark.parametrize("kind", INPUTS)
@@ -47,4 +52,5 @@ def test_the_longest_sums_stay_close_to_float64(m, r, kind, cpu_backend):
 def test_the_planner_chooses_it_for_few_channels_and_for_signals(cpu_backend):
     assert "winograd_1d" in plan_of([tn.Conv2D(12, 5)], (4, 16, 16), cpu_backend, 64)
     assert "winograd_1d" in plan_of([tn.Conv1D(32, 3)], (32, 100), cpu_backend, 64)
+    assert "winograd_1d" in plan_of([tn.Conv1D(32, 5), tn.Conv1D(32, 5)], (32, 100), cpu_backend, 1)
     assert "winograd_1d" not in plan_of([tn.Conv2D(1, 2)], (4, 16, 16), cpu_backend, 64)

@@ -75,7 +75,7 @@ class Machine:
     winograd_cycles_per_tile: float = 400  # to locate a tile vector and list its cache lines
     winograd_nchwc_cycles_per_tile: float = 100  # to locate a tile of one sample in NCHWc layout
     winograd_nchwc_far_read_cycles: float = 2  # for a vector of its filters, which no prefetch requests
-    winograd_1d_cycles_per_point: float = 2.5  # to transform along a row alone, in either direction
+    winograd_1d_cycles_per_point: float = 3.5  # to transform along a row alone, in either direction
     winograd_1d_cycles_per_product: float = 10  # to start a register tile at one point
     winograd_1d_cycles_per_weight: float = 4  # to transform the filters
     winograd_repeated_transform_efficiency: float = 0.85  # of threads that each transform the whole input
@@ -197,6 +197,7 @@ AVX512_MACHINE = Machine()
 AMD_AVX512_MACHINE = Machine(
     far_cycles_per_word=0.25,
     wake_cycles=4000,
+    min_speedup_on_one_sample=1,
     barrier_cycles=300,
     halo_cycles_per_word=0.9,
     bfloat16_slowdown=1,

@@ -199,8 +199,7 @@ def emit_linear(
             emit_winograd(builder, conv, operands, vectorization.winograd)
         case Strategy.WINOGRAD_1D:
             assert vectorization.winograd_1d
-            for call in vectorization.winograd_1d.calls:
-                emit_winograd_1d(builder, operands, call, stage)
+            emit_winograd_1d(builder, operands, vectorization.winograd_1d, stage)
         case Strategy.SAMPLES:
             _emit_gemm(builder, conv, operands, conv.sample_blocks(builder.lanes, builder.simd_width))
         case Strategy.BFLOAT16:

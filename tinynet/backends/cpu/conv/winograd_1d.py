@@ -1,4 +1,4 @@
-"""Winograd's algorithm along the rows alone, for blocks of several samples.
+"""Winograd's algorithm along the rows alone, for blocks of several samples or for one in NCHWc layout.
 
 Input: a gather or a scatter on floats, with one group and no dilation.
 Output: a plan with its estimated cycles, and the calls of the kernels in native/cpu/kernels/winograd_1d.h.
@@ -13,24 +13,28 @@ import copy
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
-from tinynet.backends.cpu.buffers import Stage
+from tinynet.backends.cpu.buffers import BufferRef, Stage
+from tinynet.backends.cpu.conv.igemm import MIN_ITEMS_PER_SHARD
 from tinynet.backends.cpu.conv.indirection import AxisPlan, AxisRegion, TapShifts, valid_positions
 from tinynet.backends.cpu.conv.operands import LinearOperands
+from tinynet.backends.cpu.conv.packing import Packing
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.isa import Tile
 from tinynet.backends.cpu.machine import Target
 from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
+from tinynet.ir.tensor import Array
 
 # The outputs and the taps of each form that the kernel has, and the MR of its register tiles.
 _FORMS = (4, 2), (5, 2), (7, 2), (4, 3), (6, 3), (3, 4), (5, 4), (2, 5), (4, 5), (3, 6), (2, 7)
-_PANEL_HEIGHTS = 4, 6, 8
-_STRIPS = 1, 2, 3, 4, 6, lib.WINOGRAD_1D_MAX_STRIP
+_PANEL_HEIGHTS, _NCHWC_PANEL_HEIGHTS = (4, 6, 8), (1, 2, 4)
+_STRIPS = 1, 2, 3, 4, 6, 8, lib.WINOGRAD_1D_MAX_STRIP
 _MAX_DEPTHS = {5: 1024, 6: 1024, 8: 256}  # by the points: rounding errors grow with them, and with a sum's length
 _MIN_GAIN = 1.02  # over an earlier candidate, which has fewer points or a narrower strip, and so needs less memory
 _CACHED_PLANS = 256
@@ -41,6 +45,7 @@ class Winograd1dCall(NamedTuple):
 
     cycles: float  # for one block
     conv: ConvProblem  # with only the column phases that this call computes
+    block: int  # the channels in a vector, which are several in NCHWc layout
     m: int
     r: int
     tile: Tile
@@ -54,11 +59,11 @@ class Winograd1dCall(NamedTuple):
     def filter_words(self) -> int:
         """The size of the transformed filters."""
         depth = len(self.conv.y.unbounded[0].taps) * _row_depth(self.conv, self.r)
-        return self.points * round_up(_m_count(self.conv), self.tile.mr) * depth
+        return self.points * round_up(_m_count(self.conv, self.block), self.tile.mr) * self.block * depth
 
     def point_words(self, simd_width: int) -> int:
         """The size of a strip's transformed inputs at one point: an odd number of vectors, for the cache's sake."""
-        return (self.strip * (self.conv.y.in_size * _row_depth(self.conv, self.r) + 1) | 1) * simd_width
+        return (self.strip * (_column_vectors(self.conv, self.r, self.block) + 1) | 1) * simd_width
 
     def __str__(self) -> str:
         return f"F({self.m}, {self.r}), tile {self.tile.mr}x{self.tile.nr}, strips of {self.strip}"
@@ -104,8 +109,13 @@ def _row_depth(conv: ConvProblem, r: int) -> int:
     return conv.inputs * sum(ceil_div(len(range(phase, taps, stride)), r) for phase in range(min(stride, taps)))
 
 
-def _m_count(conv: ConvProblem) -> int:
-    return conv.outputs * len(conv.y.unbounded[0].phases) * len(conv.x.unbounded[0].phases)
+def _column_vectors(conv: ConvProblem, r: int, block: int) -> int:
+    """The transformed inputs of one tile vector in all rows, at one point."""
+    return conv.y.in_size * _row_depth(conv, r) // conv.inputs * ceil_div(conv.inputs, block)
+
+
+def _m_count(conv: ConvProblem, block: int) -> int:
+    return ceil_div(conv.outputs, block) * len(conv.y.unbounded[0].phases) * len(conv.x.unbounded[0].phases)
 
 
 def _window(axis: AxisPlan) -> tuple[int, int, int, int, int]:
@@ -115,15 +125,15 @@ def _window(axis: AxisPlan) -> tuple[int, int, int, int, int]:
 
 
 def _tile_vectors(conv: ConvProblem, m: int, lanes: int, simd_width: int) -> int:
-    return ceil_div(len(conv.x.positions), m) * lanes // simd_width
+    return ceil_div(len(conv.x.positions), m) * ceil_div(lanes, simd_width)
 
 
-def _product_cycles(target: Target, tile: Tile, n: int, k: int) -> float:
+def _product_cycles(target: Target, tile: Tile, n: int, k: int, block: int) -> float:
     """The time for one panel of filters at one point, whose `n` tile vectors go into nearly equal register tiles."""
     machine, mr, tiles = target.machine, tile.mr, ceil_div(n, tile.nr)
     nr = n / tiles
     bound = max(mr * nr / machine.fmas_per_cycle, machine.fma_latency_cycles, (mr + nr) / machine.loads_per_cycle)
-    per_k_step = bound + machine.winograd_cycles_per_loaded_vector * nr
+    per_k_step = bound + machine.winograd_cycles_per_loaded_vector * (nr if block == 1 else mr)
     return tiles * (k * per_k_step + machine.winograd_1d_cycles_per_product)
 
 
@@ -131,32 +141,45 @@ def _filter_cycles(target: Target, filters: int, r: int) -> float:
     return filters * r * target.machine.winograd_1d_cycles_per_weight
 
 
+def _register_tiles(target: Target, block: int) -> list[Tile]:
+    """Besides its sums, a tile holds its vectors of inputs or of weights in registers, and one broadcast value."""
+    spare = target.isa.registers - 1
+    limit = target.options.max_tile.nr if target.options.max_tile else lib.WINOGRAD_1D_MAX_NR
+    if block == 1:
+        return [Tile(mr, min(limit, spare // (mr + 1))) for mr in _PANEL_HEIGHTS]
+    return [Tile(mr, min(limit, spare // mr - 1)) for mr in _NCHWC_PANEL_HEIGHTS]
+
+
 def _fastest_call(target: Target, conv: ConvProblem, lanes: int, to_beat: float, static: bool) -> Winograd1dCall | None:
     machine, width, options = target.machine, target.simd_width, target.options
-    m_count, row_taps, row_phases = _m_count(conv), len(conv.y.unbounded[0].taps), len(conv.y.unbounded[0].phases)
+    block = width if lanes == 1 else 1
+    m_count, row_taps, row_phases = (
+        _m_count(conv, block),
+        len(conv.y.unbounded[0].taps),
+        len(conv.y.unbounded[0].phases),
+    )
     # Each run of rows that use the same taps: its rows, its taps and its M indices.
     runs = [(len(rows), len(taps), m_count * len(phases) // row_phases) for rows, phases, taps in conv.y.regions()]
     transformed_outputs = sum(rows * count for rows, _, count in runs)
     products = sum(map(math.prod, runs))
-    max_nr = min(lib.WINOGRAD_1D_MAX_NR, options.max_tile.nr if options.max_tile else lib.WINOGRAD_1D_MAX_NR)
-    tiles = [Tile(mr, min(max_nr, (target.isa.registers - 1) // (mr + 1))) for mr in _PANEL_HEIGHTS]
+    tiles = _register_tiles(target, block)
     best = None
     for m, r in _FORMS:
         if r > _taps_per_phase(conv) or options.winograd_1d_outputs not in (None, m):
             continue
         points, depth, vectors = m + r - 1, _row_depth(conv, r), _tile_vectors(conv, m, lanes, width)
-        transformed = vectors * points * (conv.y.in_size * depth + transformed_outputs)
+        transformed = vectors * points * (_column_vectors(conv, r, block) + transformed_outputs)
         fixed = machine.call_cycles + transformed * machine.winograd_1d_cycles_per_point
         fixed += 0 if static else _filter_cycles(target, m_count * depth * row_taps, r)
         least = fixed + vectors * points * depth * products / machine.fmas_per_cycle  # spares most of the search
         if least >= to_beat or depth * row_taps > _MAX_DEPTHS[points]:
             continue
         for tile, strip in itertools.product(tiles, sorted({min(strip, vectors) for strip in _STRIPS})):
-            call = Winograd1dCall(0, conv, m, r, tile, strip)
+            call = Winograd1dCall(0, conv, block, m, r, tile, strip)
             if call.filter_words + points * call.point_words(width) > machine.l2_words * machine.winograd_l2_fraction:
                 continue
             cycles = fixed + points * sum(
-                strips * ceil_div(count, tile.mr) * _product_cycles(target, tile, rows * size, taps * depth)
+                strips * ceil_div(count, tile.mr) * _product_cycles(target, tile, rows * size, taps * depth, block)
                 for size, strips in ((strip, vectors // strip), (vectors % strip, 1))
                 for rows, taps, count in runs
                 if size
@@ -180,9 +203,12 @@ def _column_phases(conv: ConvProblem) -> list[ConvProblem]:
 def plan_winograd_1d(
     target: Target, conv: ConvProblem, lanes: int, rival: float, static: bool
 ) -> Winograd1dPlan | None:
-    """The fastest plan, if it is forced or beats the `rival` cycles. `static` weights are transformed only once."""
+    """The fastest plan, if it is forced or beats the `rival` cycles. `static` weights are transformed only once.
+
+    Blocks of one sample are in NCHWc layout.
+    """
     forced = target.options.winograd_1d_outputs
-    if lanes == 1 or conv.groups > 1 or conv.connections is not None or _taps_per_phase(conv) < 2:
+    if conv.groups > 1 or conv.connections is not None or _taps_per_phase(conv) < 2:
         return None
     if not (forced or target.options.winograd_tile is None) or not all(map(_reads_adjacent_cells, (conv.y, conv.x))):
         return None
@@ -195,61 +221,90 @@ def plan_winograd_1d(
     return best
 
 
-def _shape_fields(conv: ConvProblem, plan: Winograd1dCall) -> Fields:
-    """The fields of Winograd1dArgs that both kernels use."""
-    y, x, terms = conv.y, conv.x, _terms(conv.x, plan.r)
+def _phase_channels(conv: ConvProblem, channels: Sequence[Sequence[int]]) -> Array:
+    """The PhaseChannels of plan.h, for each phase of each run of `channels`."""
+    y, x = conv.y, conv.x
     first_row, first_column = y.positions.start * y.out_step, x.positions.start * x.out_step
-    channels = [
+    entries = [
         (channel, first_row + row, first_column + column, channel * conv.weight_out_stride + y_tap * x.kernel + x_tap)
         for y_tap, row in y.unbounded[0].phases
-        for channel in range(conv.outputs)
+        for run in channels
         for x_tap, column in x.unbounded[0].phases
+        for channel in run
     ]
-    x_taps = np.array([[tap for tap, _ in term] + [-1] * (plan.r - len(term)) for term in terms])
-    rows = np.add.outer([tap * x.kernel for tap, _ in _taps(y)], np.arange(conv.inputs) * conv.weight_in_stride)
-    return {
-        "channels": np.array(channels, np.int32),
-        "term_starts": np.array([x.positions.start * x.in_step + term[0][1] for term in terms], np.int32),
-        "taps": np.where(x_taps < 0, -1, np.add.outer(rows, x_taps)).astype(np.int32),
-        "rows": _window(y),
-        "columns": _window(x),
-        "input_channels": conv.inputs,
-        "terms": len(terms),
-        "m_count": len(channels),
-        "m": plan.m,
-        "r": plan.r,
-        **plan.tile._asdict(),
-    }
+    return np.array(entries, np.int32)
 
 
-def emit_winograd_1d(builder: PlanBuilder, operands: LinearOperands, plan: Winograd1dCall, weight_stage: Stage) -> None:
-    """Compute one call of a plan. Its filters are transformed in `weight_stage`."""
-    conv, width, words = plan.conv, builder.simd_width, plan.filter_words
-    shape = _shape_fields(conv, plan)
-    filters = builder.allocate(words, batched=False)
-    fields = {"weights": builder.read(operands.weight), "transformed": builder.write(filters)}
-    shards = builder.shards(_filter_cycles(builder.target, words // plan.points, plan.r), weight_stage)
-    builder.call(lib.KERNEL_WINOGRAD_1D_FILTERS, shape | fields, shards, weight_stage)
+def _shape_fields(call: Winograd1dCall) -> Fields:
+    """The fields of Winograd1dArgs that both kernels share."""
+    conv = call.conv
+    sizes = {"input_channels": conv.inputs, "terms": len(_terms(conv.x, call.r)), "m": call.m, "r": call.r}
+    return sizes | {"rows": _window(conv.y), "columns": _window(conv.x)}
 
-    point_words, vectors = plan.point_words(width), _tile_vectors(conv, plan.m, builder.lanes, width)
+
+def _emit_filters(builder: PlanBuilder, call: Winograd1dCall, weight: BufferRef, stage: Stage) -> BufferRef:
+    conv, block, terms = call.conv, call.block, _terms(call.conv.x, call.r)
+    # The lanes past the last output channel repeat it.
+    outputs = np.arange(round_up(conv.outputs, block)).clip(max=conv.outputs - 1).reshape(-1, block)
+    channels = _phase_channels(conv, outputs.tolist())
+    term_taps = np.array([[tap for tap, _ in term] + [-1] * (call.r - len(term)) for term in terms])
+    k_terms, k_inputs = np.indices((len(terms), conv.inputs)).reshape(2, -1)
+    order = np.lexsort((k_inputs, k_terms, k_inputs // block))
+    taps, inputs = term_taps[k_terms[order]], k_inputs[order, None] * conv.weight_in_stride
+    offsets = np.add.outer([tap * conv.x.kernel for tap, _ in _taps(conv.y)], inputs + taps)
+    filters = builder.allocate(call.filter_words, batched=False)
     fields = {
-        "input": builder.read(operands.x.start),
-        "output": builder.write(operands.y.start),
-        "transformed": builder.read(filters),
-        "scratch": builder.scratch(plan.points * point_words),
-        **dict(zip(("bias", "slopes"), map(builder.read, operands.vectors), strict=False)),
+        "weights": builder.read(weight),
+        "transformed": builder.write(filters),
+        "channels": channels,
+        "m_count": len(channels),
+        "mr": call.tile.mr * block,
+        "taps": np.where(taps < 0, -1, offsets).astype(np.int32),
     }
-    sizes = {
-        "input_stride": operands.x.stride,
-        "output_stride": operands.y.stride,
+    shards = builder.shards(_filter_cycles(builder.target, call.filter_words // call.points, call.r), stage)
+    builder.call(lib.KERNEL_WINOGRAD_1D_FILTERS, _shape_fields(call) | fields, shards, stage)
+    return filters
+
+
+def _emit_call(builder: PlanBuilder, call: Winograd1dCall, operands: LinearOperands, filters: BufferRef) -> None:
+    conv, width, (x, y, _, vectors, _, epilogue) = call.conv, builder.simd_width, operands
+    channels = _phase_channels(conv, [[channel] for channel in range(y.channels)])
+    starts = [conv.x.positions.start * conv.x.in_step + term[0][1] for term in _terms(conv.x, call.r)]
+    rows, tile_vectors = len(conv.y.positions), _tile_vectors(conv, call.m, builder.lanes, width)
+    # Shards that divide the rows each transform the rows between them, so they are never many.
+    split_rows = builder.splits_rows(conv.output_cells * y.lanes) and rows >= MIN_ITEMS_PER_SHARD * builder.group_size
+    shards = builder.group_size if split_rows else builder.shards(call.cycles, pieces=tile_vectors / call.strip)
+    fields = {
+        "input": builder.read(x.start),
+        "output": builder.write(y.start),
+        "transformed": builder.read(filters),
+        "scratch": builder.scratch(call.points * call.point_words(width)),
+        **dict(zip(("bias", "slopes"), map(builder.read, vectors), strict=False)),
+        "channels": channels,
+        "m_count": len(channels),
+        "term_starts": np.array(starts, np.int32),
+        "input_stride": x.stride,
+        "output_stride": y.stride,
         "output_rows": conv.y.out_size,
         "output_columns": conv.x.out_size,
         "row_step": conv.y.out_step,
         "column_step": conv.x.out_step,
-        "strip": plan.strip,
-        "point_stride": point_words,
-        "low": operands.epilogue.low,
-        "high": operands.epilogue.high,
+        "strip": call.strip,
+        "point_stride": call.point_words(width),
+        **call.tile._asdict(),
+        "split_rows": split_rows,
+        "nchwc": call.block > 1,
+        "low": epilogue.low,
+        "high": epilogue.high,
     }
-    shards = min(vectors, builder.shards(plan.cycles, pieces=vectors / plan.strip))
-    builder.call(lib.KERNEL_WINOGRAD_1D, shape | fields | sizes, shards, remark=f"{plan}, samples across lanes")
+    remark = f"{call}, {'channels' if call.block > 1 else 'samples'} across lanes"
+    builder.call(lib.KERNEL_WINOGRAD_1D, _shape_fields(call) | fields, shards, remark=remark)
+
+
+def emit_winograd_1d(builder: PlanBuilder, operands: LinearOperands, plan: Winograd1dPlan, weight_stage: Stage) -> None:
+    """Compute a gather or a scatter. Its filters are transformed in `weight_stage`."""
+    if builder.lanes == 1:
+        packing = Packing(1, 0, plan.calls[0].conv.outputs, 1, [], builder.simd_width)
+        operands = operands._replace(vectors=[packing.pack(builder, v, weight_stage) for v in operands.vectors])
+    for call in plan.calls:
+        _emit_call(builder, call, operands, _emit_filters(builder, call, operands.weight, weight_stage))

@@ -209,7 +209,9 @@ class ProgramAnalysis:
             if plan:
                 chosen[node] = Vectorization(Strategy.WINOGRAD, plan.cycles, winograd=plan)
             rival = plan.cycles if plan else cycles * conv.y.inside_fraction() * conv.x.inside_fraction()
-            along_rows = plan_winograd_1d(target, conv, lanes, rival, self.has_static_weights(node))
+            along_rows = (
+                plan_winograd_1d(target, conv, lanes, rival, self.has_static_weights(node)) if lanes > 1 else None
+            )
             if along_rows and along_rows.filter_words <= budget:
                 budget -= along_rows.filter_words
                 chosen[node] = Vectorization(Strategy.WINOGRAD_1D, along_rows.cycles, winograd_1d=along_rows)
@@ -259,7 +261,7 @@ class ProgramAnalysis:
                 form = elementwise_form(target, kernel, self.bytecode[kernel])
             elif conv := self._linear_ops.get(kernel):
                 form = linear_form(target, kernel, conv, self.has_static_weights(kernel), budget)
-                budget -= form.winograd.filter_words(conv) if form and form.winograd else 0
+                budget -= form.filter_words if form else 0
             else:
                 form = other_form(target, kernel, self.problems.get(kernel))
             if form:

@@ -42,7 +42,8 @@ def images(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [x for x in tensors if x.batched and math.prod(x.shape[1:]) > 1]
 
 
-def _transposition_cycles(target: Target, x: Tensor) -> float:
+def transposition_cycles(target: Target, x: Tensor) -> float:
+    """The time to copy an image from one layout to the other."""
     machine, width, per_word = target.machine, target.simd_width, channels_per_word(x)
     words = round_up(x.shape[0] * per_word, width) * round_up(x.size // x.shape[0], width)
     slowdown = machine.transposition_slowdown if per_word == 1 else 1  # a tile of words is narrower
@@ -63,14 +64,14 @@ def select_layouts(
 
     def packing(kernel: Kernel, available: Mapping[Tensor, object]) -> float:
         missing = [x for x in images(reads(kernel)) if x not in available and x not in candidates[kernel].reads_plain]
-        return sum(_transposition_cycles(target, x) for x in missing)
+        return sum(transposition_cycles(target, x) for x in missing)
 
     totals: dict[Kernel, dict[bool, float]] = {}  # of a kernel and its descendants, by whether it works in NCHWc
 
     def best_children(y: Tensor, is_nchwc: bool) -> tuple[float, list[bool]]:
         """The least cycles for the descendants of a result in the given layout, and the layouts of its children."""
         free = [totals[child][True] < totals[child][False] for child in children[y]]
-        options = [(_transposition_cycles(target, y), free)]
+        options = [(transposition_cycles(target, y), free)]
         if not is_nchwc:
             options.append(
                 (0, [f and y in candidates[child].reads_plain for child, f in zip(children[y], free, strict=True)])
@@ -98,5 +99,5 @@ def select_layouts(
     unpacked = packed.keys() & always_plain.union(*(reads(kernel) for kernel in candidates if not chosen[kernel]))
     cycles = {kernel: candidates[kernel].nchwc + packing(kernel, packed) for kernel in nchwc}
     for y in filter(unpacked.__contains__, packed):
-        cycles[packed[y]] += _transposition_cycles(target, y)
+        cycles[packed[y]] += transposition_cycles(target, y)
     return Layouts(cycles, unpacked)

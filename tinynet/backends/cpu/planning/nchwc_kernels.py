@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import round_up
+from tinynet.backends.cpu.buffers import SETUP_STAGE
 from tinynet.backends.cpu.conv import nchwc
 from tinynet.backends.cpu.conv.forward import linear_operands, weight_stage
 from tinynet.backends.cpu.conv.nchwc_views import allocate_nchwc, to_nchwc
@@ -18,6 +19,7 @@ from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS, emit_nchwc_pooli
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.weight_gradient import emit_nchwc_gradient, nchwc_gradient_cycles
 from tinynet.backends.cpu.conv.winograd import emit_nchwc_winograd
+from tinynet.backends.cpu.conv.winograd_1d import Winograd1dPlan, emit_winograd_1d, plan_winograd_1d
 from tinynet.backends.cpu.conv.winograd_plan import WinogradPlan, plan_nchwc_convolution
 from tinynet.backends.cpu.fused_ops import channels_per_word, fused_linear, pack_words, ukernel_of
 from tinynet.backends.cpu.kernels.batch_norm import MOMENTS, emit_moments
@@ -26,7 +28,7 @@ from tinynet.backends.cpu.kernels.copy import copy_cycles, emit_quantize
 from tinynet.backends.cpu.kernels.elementwise import elementwise_cycles, emit_elementwise
 from tinynet.backends.cpu.layout import Layout, TensorView
 from tinynet.backends.cpu.machine import Target
-from tinynet.backends.cpu.planning.layout_selection import images
+from tinynet.backends.cpu.planning.layout_selection import images, transposition_cycles
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.convolution import weight_gradient
 from tinynet.passes.fusion import FusedKernel, Kernel, reads, writes
@@ -37,7 +39,8 @@ class NchwcForm(NamedTuple):
 
     cycles: float
     reads_plain: frozenset[Tensor] = frozenset()  # the inputs that it can also read in the plain layout
-    winograd: WinogradPlan | None = None
+    winograd: WinogradPlan | Winograd1dPlan | None = None
+    filter_words: int = 0  # the transformed filters that it keeps
 
 
 def linear_form(
@@ -47,12 +50,17 @@ def linear_form(
     ukernel = ukernel_of(node)
     if not nchwc.keeps_layout(conv, ukernel):
         return None
-    cycles = nchwc.estimate(target, conv, ukernel, static)
-    if static and ukernel == lib.UKERNEL_BROADCAST:
-        plan = plan_nchwc_convolution(target, conv, cycles)
-        if plan and plan.filter_words(conv) <= filter_budget:
-            return NchwcForm(plan.cycles, winograd=plan)
-    return NchwcForm(cycles, _broadcast_input(node, conv))
+    form = NchwcForm(nchwc.estimate(target, conv, ukernel, static), _broadcast_input(node, conv))
+    if not static or ukernel != lib.UKERNEL_BROADCAST:
+        return form
+    rival = form.cycles * conv.y.inside_fraction() * conv.x.inside_fraction()
+    if (plan := plan_nchwc_convolution(target, conv, form.cycles)) and plan.filter_words(conv) <= filter_budget:
+        form, rival = NchwcForm(plan.cycles, winograd=plan, filter_words=plan.filter_words(conv)), plan.cycles
+    if form.reads_plain and conv.inputs < target.simd_width:  # so few channels usually come in the plain layout
+        rival -= transposition_cycles(target, node.inputs[0])
+    if (along_rows := plan_winograd_1d(target, conv, 1, rival, True)) and along_rows.filter_words <= filter_budget:
+        return NchwcForm(along_rows.cycles, winograd=along_rows, filter_words=along_rows.filter_words)
+    return form
 
 
 def _broadcast_input(node: Tensor, conv: ConvProblem) -> frozenset[Tensor]:
@@ -131,6 +139,10 @@ def emit_in_nchwc(
         emit_nchwc_gradient(layout, kernel, detail, x, views[kernel.inputs[1]], unchecked)
     elif kernel.op is not fused_linear:
         emit_nchwc_pooling(builder, kernel, detail, views)
+    elif isinstance(form.winograd, Winograd1dPlan):
+        emit_winograd_1d(
+            builder, linear_operands(layout, kernel)._replace(x=x, y=views[kernel]), form.winograd, SETUP_STAGE
+        )
     elif form.winograd:
         emit_nchwc_winograd(
             builder, detail, linear_operands(layout, kernel)._replace(x=x, y=views[kernel]), form.winograd
