@@ -133,7 +133,7 @@ typedef struct {
     PrefetchPattern prefetch;
     int groups, task_count;
     int clamps;         /* whether the last pass clamps floats */
-    int adjacent_cells; /* C holds bytes in NCHWc layout, and each four M entries are adjacent cells of it */
+    int adjacent_cells; /* C is quantized in NCHWc layout, and runs of M entries are cells that fill vectors */
     Epilogue epilogue;
     MicroKernel ukernel;
     Split split;

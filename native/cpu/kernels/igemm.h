@@ -187,25 +187,17 @@ INLINE void dot_tile(int mr, int nr, const TaskShard *work, const MnOffsets *m_e
 #undef RESULT
 }
 
-/* Requantizes the accumulators, and packs `per_word` consecutive M indices into each word of C. */
-INLINE void store_channel_words(int mr, int nr, int per_word, bool saturates, Accumulators sums,
-                                const Epilogue *epilogue, const TaskShard *work, const MnOffsets *m_entries,
-                                const MnOffsets *n_entries) {
+/* Requantizes each `per_word` consecutive M indices into one vector of C. They are either the channels of its words or,
+ * with `in_order`, adjacent cells. */
+INLINE void store_quantized(int mr, int nr, int per_word, bool saturates, bool in_order, Accumulators sums,
+                            const Epilogue *epilogue, const TaskShard *work, const MnOffsets *m_entries,
+                            const MnOffsets *n_entries) {
     EACH(mr / per_word, nr) {
-        vec channels[4];
-        UNROLL for (int k = 0; k < per_word; k++) channels[k] = sums[i * per_word + k][j];
+        vec x[4];
+        UNROLL for (int k = 0; k < per_word; k++) x[k] = sums[i * per_word + k][j];
         store(result_row(work, m_entries + i * per_word) + n_entries[j].result,
-              requantize_words(channels, per_word, epilogue, saturates));
-    }
-}
-
-/* Requantizes the accumulators to bytes, where each four M indices are adjacent cells of C. */
-INLINE void store_adjacent_cells(int mr, int nr, bool saturates, Accumulators sums, const Epilogue *epilogue,
-                                 const TaskShard *work, const MnOffsets *m_entries, const MnOffsets *n_entries) {
-    EACH(mr / 4, nr) {
-        const vec cells[4] = {sums[4 * i][j], sums[4 * i + 1][j], sums[4 * i + 2][j], sums[4 * i + 3][j]};
-        store(result_row(work, m_entries + 4 * i) + n_entries[j].result,
-              requantize_bytes(cells, epilogue, saturates, true));
+              in_order ? requantize_in_order(x, per_word, epilogue, saturates)
+                       : requantize_words(x, per_word, epilogue, saturates));
     }
 }
 
@@ -230,27 +222,28 @@ INLINE void integer_tile(int mr, int nr, MicroKernel ukernel, const TaskShard *w
     }
     accumulate(mr, nr, ukernel, sums, work, m_entries, n_entries);
     const Epilogue epilogue = work->args->epilogue;
-#define FOR_BYTES(store, ...)                                                                                          \
-    (saturates_at_zero(&epilogue) ? store(__VA_ARGS__, true, sums, &epilogue, work, m_entries, n_entries)              \
-                                  : store(__VA_ARGS__, false, sums, &epilogue, work, m_entries, n_entries))
-    if (ukernel == UKERNEL_INT8X4_SWAPPED || (ukernel == UKERNEL_INT16X2 && work->channels_in_n)) {
-        EACH(mr, nr) sums[i][j] = rescale(sums[i][j], PER_CHANNEL(work->scale, true), PER_CHANNEL(work->bias, true));
-        if (mr % 4 == 0 && work->args->adjacent_cells) return FOR_BYTES(store_adjacent_cells, mr, nr);
-#define STORE_NARROWED(per_word)                                                                                       \
+#define STORE_CELLS(per_word, saturates)                                                                               \
+    store_quantized(mr, nr, per_word, saturates, true, sums, &epilogue, work, m_entries, n_entries)
+#define STORE_CHANNELS(per_word, saturates)                                                                            \
+    store_quantized(mr, nr, per_word, saturates, false, sums, &epilogue, work, m_entries, n_entries)
+#define STORE_IN_N(per_word)                                                                                           \
+    if (mr % per_word == 0 && work->args->adjacent_cells) FOR_WORD_SIZE(epilogue, STORE_CELLS, per_word)               \
     if (epilogue.channels_per_word == per_word) {                                                                      \
         EACH_RESULT(mr, nr, store_narrowed(result, requantize(sums[i][j], &epilogue), per_word))                       \
         return;                                                                                                        \
     }
-        STORE_NARROWED(2)
-        STORE_NARROWED(4)
-#undef STORE_NARROWED
+    if (ukernel == UKERNEL_INT8X4_SWAPPED || (ukernel == UKERNEL_INT16X2 && work->channels_in_n)) {
+        EACH(mr, nr) sums[i][j] = rescale(sums[i][j], PER_CHANNEL(work->scale, true), PER_CHANNEL(work->bias, true));
+        STORE_IN_N(2)
+        STORE_IN_N(4)
     } else {
         EACH(mr, nr) sums[i][j] = rescale(sums[i][j], PER_CHANNEL(work->scale, false), PER_CHANNEL(work->bias, false));
-        if (mr % 2 == 0 && epilogue.channels_per_word == 2)
-            return store_channel_words(mr, nr, 2, false, sums, &epilogue, work, m_entries, n_entries);
-        if (mr % 4 == 0 && epilogue.channels_per_word == 4) return FOR_BYTES(store_channel_words, mr, nr, 4);
+        if (mr % 2 == 0 && epilogue.channels_per_word == 2) return STORE_CHANNELS(2, false);
+        if (mr % 4 == 0) FOR_WORD_SIZE(epilogue, STORE_CHANNELS, 4)
     }
-#undef FOR_BYTES
+#undef STORE_IN_N
+#undef STORE_CHANNELS
+#undef STORE_CELLS
     store_tile(mr, nr, sums, work, m_entries, n_entries);
 }
 

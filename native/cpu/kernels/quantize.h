@@ -13,42 +13,48 @@ INLINE ivec requantize(vec x, const Epilogue *epilogue) {
 /* Whether the lower bound is that to which narrowing saturates anyway. */
 INLINE bool saturates_at_zero(const Epilogue *epilogue) { return epilogue->low == 0 && !epilogue->zero; }
 
-/* Requantizes four vectors to bytes, as `narrow_in_order` or else as `narrow_to_words` lays them out. */
-INLINE vec requantize_bytes(const vec *x, const Epilogue *epilogue, bool saturates, bool in_order) {
+/* Requantizes `count` vectors, which are 2 or 4, to the integers that narrowing turns into 16 or 8 bits. */
+INLINE void requantize_for_narrowing(ivec *to, const vec *x, int count, const Epilogue *epilogue, bool saturates) {
     const vec half = splat(0.49999997f); /* adding 0.5 would round the float just below 0.5 up to 1 */
-    ivec bytes[4];
-    UNROLL for (int k = 0; k < 4; k++) bytes[k] =
+    UNROLL for (int k = 0; k < count; k++) to[k] =
         saturates ? __builtin_convertvector(vec_min(splat(epilogue->high), x[k] * epilogue->inverse_scale) + half, ivec)
-                  : requantize(x[k], epilogue) & 0xFF;
-    return in_order ? narrow_in_order(bytes) : narrow_to_words(bytes);
+                  : requantize(x[k], epilogue) & (count == 4 ? 0xFF : 0xFFFF);
+}
+
+/* Requantizes `count` vectors into one, in which they follow each other. */
+INLINE vec requantize_in_order(const vec *x, int count, const Epilogue *epilogue, bool saturates) {
+    ivec integers[4];
+    requantize_for_narrowing(integers, x, count, epilogue, saturates);
+    return narrow_in_order(integers, count);
 }
 
 /* Requantizes `count` vectors into one of words, with the first in the lowest bits. */
 INLINE vec requantize_words(const vec *x, int count, const Epilogue *epilogue, bool saturates) {
-    if (count == 4) return requantize_bytes(x, epilogue, saturates, false);
-    return (vec)(((uvec)requantize(x[0], epilogue) & 0xFFFF) | (uvec)requantize(x[1], epilogue) << 16);
+    if (count == 2) return (vec)(((uvec)requantize(x[0], epilogue) & 0xFFFF) | (uvec)requantize(x[1], epilogue) << 16);
+    ivec integers[4];
+    requantize_for_narrowing(integers, x, count, epilogue, saturates);
+    return narrow_to_words(integers);
 }
 
 /* Requantizes four vectors into adjacent words, and stores those of the first `count`. */
 INLINE void store_requantized(float *to, const vec *x, int64_t count, int per_word, const Epilogue *epilogue,
                               bool saturates) {
-    if (per_word == 4) return store_upto(to, requantize_bytes(x, epilogue, saturates, true), count * (LANES / 4));
-    UNROLL for (int k = 0; k < 4; k++) if (k < count)
-        store_narrowed(to + k * (LANES / 2), requantize(x[k], epilogue), 2);
+    UNROLL for (int k = 0; k < 4; k += per_word) if (k < count)
+        store_upto(to + k * (LANES / per_word), requantize_in_order(x + k, per_word, epilogue, saturates),
+                   (count - k) * (LANES / per_word));
 }
 
 /* If an epilogue quantizes, this runs STORE(channels per word, saturates) with constants, and returns. */
-#define FOR_QUANTIZATION(epilogue, STORE)                                                                              \
-    if ((epilogue).channels_per_word) {                                                                                \
-        if ((epilogue).channels_per_word == 2) {                                                                       \
-            STORE(2, false);                                                                                           \
-        } else if (saturates_at_zero(&(epilogue))) {                                                                   \
-            STORE(4, true);                                                                                            \
+#define FOR_WORD_SIZE(epilogue, STORE, per_word)                                                                       \
+    if ((epilogue).channels_per_word == per_word) {                                                                    \
+        if (saturates_at_zero(&(epilogue))) {                                                                          \
+            STORE(per_word, true);                                                                                     \
         } else {                                                                                                       \
-            STORE(4, false);                                                                                           \
+            STORE(per_word, false);                                                                                    \
         }                                                                                                              \
         return;                                                                                                        \
     }
+#define FOR_QUANTIZATION(epilogue, STORE) FOR_WORD_SIZE(epilogue, STORE, 2) FOR_WORD_SIZE(epilogue, STORE, 4)
 
 /* Quantizes `count` adjacent floats, padded with zeros to whole vectors.
  * Returns zeros, or a NaN in some lane if a value is not finite. */

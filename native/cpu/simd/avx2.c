@@ -65,7 +65,8 @@ INLINE vec shuffle_quads(vec x, __m128i bytes) {
     return (vec)_mm256_shuffle_epi8((__m256i)x, _mm256_broadcastsi128_si256(bytes));
 }
 
-INLINE vec pack_quads(const ivec *x) {
+INLINE vec pack_quads(const ivec *x, int count) {
+    if (count == 2) return (vec)_mm256_packus_epi32((__m256i)x[0], (__m256i)x[1]);
     return (vec)_mm256_packus_epi16(_mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]),
                                     _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]));
 }

@@ -76,7 +76,8 @@ INLINE vec shuffle_quads(vec x, __m128i bytes) {
     return (vec)_mm512_shuffle_epi8((__m512i)x, _mm512_broadcast_i32x4(bytes));
 }
 
-INLINE vec pack_quads(const ivec *x) {
+INLINE vec pack_quads(const ivec *x, int count) {
+    if (count == 2) return (vec)_mm512_packus_epi32((__m512i)x[0], (__m512i)x[1]);
     return (vec)_mm512_packus_epi16(_mm512_packs_epi32((__m512i)x[0], (__m512i)x[1]),
                                     _mm512_packs_epi32((__m512i)x[2], (__m512i)x[3]));
 }

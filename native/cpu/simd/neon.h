@@ -35,13 +35,14 @@ INLINE vec interleave_runs(vec x, int runs) {
                            runs == 4 ? (uint8x16_t){INTERLEAVE_4_RUNS} : (uint8x16_t){INTERLEAVE_2_RUNS});
 }
 
-INLINE vec narrow_in_order(const ivec *x) {
+INLINE vec narrow_in_order(const ivec *x, int count) {
+    if (count == 2) return (vec)vqmovun_high_s32(vqmovun_s32((int32x4_t)x[0]), (int32x4_t)x[1]);
     const int16x8_t low = vqmovn_high_s32(vqmovn_s32((int32x4_t)x[0]), (int32x4_t)x[1]);
     const int16x8_t high = vqmovn_high_s32(vqmovn_s32((int32x4_t)x[2]), (int32x4_t)x[3]);
     return (vec)vqmovun_high_s16(vqmovun_s16(low), high);
 }
 
-INLINE vec narrow_to_words(const ivec *x) { return interleave_runs(narrow_in_order(x), 4); }
+INLINE vec narrow_to_words(const ivec *x) { return interleave_runs(narrow_in_order(x, 4), 4); }
 
 INLINE void store_narrowed(float *p, ivec x, int count) {
     const int16x4_t halves = vmovn_s32((int32x4_t)x);

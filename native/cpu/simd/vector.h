@@ -40,9 +40,9 @@ INLINE void zip(vec a, vec b, vec *low, vec *high);    /* a0 b0 a1 b1 ... */
 INLINE void unzip(vec a, vec b, vec *even, vec *odd);
 /* Writes LANES / `count` words, each with the low bits of `count` adjacent lanes. `count` is 2 or 4. */
 INLINE void store_narrowed(float *p, ivec x, int count);
-/* These two saturate the lanes of four vectors to unsigned bytes. */
-INLINE vec narrow_in_order(const ivec *x); /* all those of x[0], then those of x[1], and so on */
-INLINE vec narrow_to_words(const ivec *x); /* lane i gets those of lane i, with x[0]'s lowest */
+/* Saturates the lanes of 2 or 4 vectors to unsigned 16 or 8 bits: all those of x[0], then those of x[1], and so on. */
+INLINE vec narrow_in_order(const ivec *x, int count);
+INLINE vec narrow_to_words(const ivec *x); /* the same on 4, but lane i gets those of lane i, with x[0]'s lowest */
 /* `x` holds 2 runs of LANES int16, or 4 runs of LANES bytes. Lane i of the result gets element i of each run. */
 INLINE vec interleave_runs(vec x, int runs);
 

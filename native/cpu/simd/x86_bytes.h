@@ -5,17 +5,19 @@
 enum { QUADS = LANES / 4 };
 
 INLINE vec permute(vec x, ivec lanes);
-INLINE vec pack_quads(const ivec *x);           /* narrow_in_order, on each quad by itself */
-INLINE vec shuffle_quads(vec x, __m128i bytes); /* the same shuffle of each quad's bytes */
+INLINE vec pack_quads(const ivec *x, int count); /* narrow_in_order, on each quad by itself */
+INLINE vec shuffle_quads(vec x, __m128i bytes);  /* the same shuffle of each quad's bytes */
 
 INLINE vec interleave_within_quads(vec x, int runs) {
     return shuffle_quads(x, (__m128i)(runs == 4 ? (__v16qi){INTERLEAVE_4_RUNS} : (__v16qi){INTERLEAVE_2_RUNS}));
 }
 
-INLINE vec narrow_to_words(const ivec *x) { return interleave_within_quads(pack_quads(x), 4); }
+INLINE vec narrow_to_words(const ivec *x) { return interleave_within_quads(pack_quads(x, 4), 4); }
 
-INLINE vec narrow_in_order(const ivec *x) {
-    return permute(pack_quads(x), lane_numbers() % QUADS * 4 + lane_numbers() / QUADS);
+INLINE vec narrow_in_order(const ivec *x, int count) {
+    const int share = 4 / count; /* the words of each vector in a quad */
+    const ivec vector = lane_numbers() / (QUADS * share), quad = lane_numbers() / share % QUADS;
+    return permute(pack_quads(x, count), quad * 4 + vector * share + lane_numbers() % share);
 }
 
 INLINE vec interleave_runs(vec x, int runs) {

@@ -47,7 +47,6 @@ _GEMM_UKERNELS = {lib.UKERNEL_INT8X4: lib.UKERNEL_INT8X4_SWAPPED}  # the activat
 _DEPTHWISE_UKERNELS = _GEMM_UKERNELS | {lib.UKERNEL_BROADCAST: lib.UKERNEL_LANEWISE}
 
 _MIN_PIXELS_PER_THREAD = 12  # fewer would not fill the tiles of each thread's row range
-_BYTE_CELLS = 4  # in a vector of a quantized result
 _MAX_K_FOR_ADJACENT_CELLS = 32  # longer sums gain more from a free choice of tile than from storing whole vectors
 
 
@@ -138,10 +137,10 @@ def emit_nchwc(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands
         _emit_gemm(builder, conv, packed, weight_packing, static_weights=weight_stage == SETUP_STAGE)
 
 
-def _has_adjacent_cells(block: IndirectionBlock, cell_words: int) -> bool:
-    """Whether a block's outputs come in runs that fill vectors of bytes."""
+def _has_adjacent_cells(block: IndirectionBlock, run: int, cell_words: int) -> bool:
+    """Whether a block's outputs come in runs of so many adjacent cells."""
     cells = block.positions[:, 1]
-    return not len(cells) % _BYTE_CELLS and bool((np.diff(cells.reshape(-1, _BYTE_CELLS)) == cell_words).all())
+    return not len(cells) % run and bool((np.diff(cells.reshape(-1, run)) == cell_words).all())
 
 
 def _emit_gemm(
@@ -162,9 +161,10 @@ def _emit_gemm(
     by_rows = splits_pixels(builder, weights_per_input, x.cells, resident) and m >= builder.group_size
     by_pixels = by_rows or (n * groups < builder.group_size and m >= MIN_ITEMS_PER_SHARD * builder.group_size)
     split = lib.SPLIT_M if by_pixels else split_groups_or(builder, groups, lib.SPLIT_N)
-    is_short = epilogue.channels_per_word == _BYTE_CELLS and k <= _MAX_K_FOR_ADJACENT_CELLS
-    adjacent = is_short and all(_has_adjacent_cells(block, y.lanes) for block in blocks)
-    call = GemmCall(builder, ukernel, split, "channels", _BYTE_CELLS if adjacent else 1)
+    run = epilogue.channels_per_word  # so many cells of a quantized result fill a vector
+    is_short = run > 0 and k <= _MAX_K_FOR_ADJACENT_CELLS
+    adjacent = is_short and all(_has_adjacent_cells(block, run, y.lanes) for block in blocks)
+    call = GemmCall(builder, ukernel, split, "channels", run if adjacent else 1)
     tile = call.choose_tile(m, n, k).tile
     depth = conv.inputs
     if m > MIN_TILES_FOR_PASSES * tile.mr and ukernel == lib.UKERNEL_BROADCAST:
