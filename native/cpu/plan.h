@@ -177,6 +177,32 @@ typedef struct {
     int pools, split_rows;
 } ColumnPairsArgs;
 
+typedef struct {
+    Ref ref;
+    int64_t stride; /* from one channel to the next */
+} ChannelsRef;
+
+/* The vectors in (value - mean) * scale + shift, with an entry for each channel. All are null if there is no such step.
+ */
+typedef struct {
+    Ref mean, scale, shift;
+} NormRefs;
+
+/* That step and then a clamp. */
+typedef struct {
+    NormRefs norm;
+    float low, high;
+} ActivationRefs;
+
+/* Unless `x` is null, a call's results are the gradient after an activation of `x`, whose cells lie as theirs do. It
+ * stores zeros where the activation clamped, and in lanes without a sample. It adds what it stores to each channel's
+ * `sums`, and the products with x - mean to its `centred_sums`. Either may be null, and each shard needs its own. */
+typedef struct {
+    ChannelsRef x;
+    ActivationRefs activation;
+    Ref sums, centred_sums;
+} ClampGradientRefs;
+
 typedef enum { PANELS_PLAIN, PANELS_FLOAT, PANELS_INT16 } PanelType;
 
 /* How a GEMM multiplies its packed operands: as plain floats, or as the balanced panels of kernels/panels.h. Only those
@@ -201,6 +227,7 @@ typedef struct {
     Ref ref;
     int64_t channels, channel_stride;
     WinogradAxis rows, columns;
+    ActivationRefs activation; /* if it has a batch norm, tiles of samples go through it as they are read */
 } WinogradImage;
 
 /* The taps that a Winograd call uses of filters, of which it may read `taps` consecutive taps. Tap (i, j) of the call
@@ -209,6 +236,7 @@ typedef struct {
     Ref ref;
     int64_t input_stride, output_stride;
     int taps, rows, columns, first_tap, row_step, column_step;
+    int packed; /* each tap is a vector of input channels, and LANES times `input_stride` leads to the next such */
 } WinogradFilters;
 
 /* A convolution of stride 1: output(i, j) = the sum over input channels and taps of input(i + s, j + t) * filter(s, t).
@@ -221,9 +249,10 @@ typedef struct {
     WinogradImage input, output;
     WinogradFilters filters;
     Ref transformed, bias;
-    Ref slopes;           /* multiply the negative outputs of each channel before the clamp, unless this is null */
-    Ref scratch;          /* each thread's own; the kernels say how large it must be */
-    int64_t tile_vectors; /* in a block */
+    Ref slopes;              /* multiply the negative outputs of each channel before the clamp, unless this is null */
+    ClampGradientRefs clamp; /* only for tiles of samples, and with no bias, slopes or bounds */
+    Ref scratch;             /* each thread's own; the kernels say how large it must be */
+    int64_t tile_vectors;    /* in a block */
     int64_t per_row;   /* the tiles in a row of tiles or, in blocks of one sample, the strips of LANES columns in it */
     int mr, nr;        /* the register tile, of which MR is even */
     int group;         /* so many tile vectors are transformed together */
@@ -303,30 +332,38 @@ typedef struct {
     int over_blocks; /* reductions continue from the thread group's previous block */
 } ElementwiseArgs;
 
-/* A matrix as balanced panels. K is cut into segments, and each segment of a panel's lines is balanced by itself. */
-typedef struct {
-    int64_t panel_words, panel_stride, segment_stride;
-} PanelLayout;
-
-/* KERNEL_PACK_PANELS packs the rows of A or the columns of B, each of which has `depth` entries. */
+/* KERNEL_PACK_PANELS packs the rows of A or the columns of B. Each has `depth` entries, at most MAX_PANEL_DEPTH. */
 typedef struct {
     Ref from, to;
-    PanelLayout layout;
-    int64_t lines, depth, segment_depth, line_stride, depth_stride;
+    int64_t lines, depth, line_stride, depth_stride, panel_words;
     Arithmetic arithmetic;
     int is_a;
 } PackPanelsArgs;
 
+/* A matrix as balanced panels, which follow each other. */
+typedef struct {
+    Ref ref;
+    int64_t panel_words;
+    int64_t block_words; /* in a product over the blocks of the step, from each one's panels to the next one's */
+} PackedMatrix;
+
+enum { ROWS_PACKED_IN_PASSING = 16 };
+
 /* KERNEL_PACKED_GEMM computes C = init + A B, where C has `m` contiguous rows of `n` floats.
  * KERNEL_CHECK_PACKED_GEMM fails the step if that might not be finite. */
 typedef struct {
-    Ref a, b, c, bias;
-    PanelLayout a_layout, b_layout;
-    int64_t m, n, n_block;        /* so many columns of B, in whole vectors, stay in L2 */
-    int64_t depth, segment_depth; /* with DEPTH_OF_STEP, each block of the step is a segment */
+    PackedMatrix a, b;
+    Ref c, bias;
+    int64_t m, n, depth;
+    int64_t n_block; /* so many columns of B, in whole vectors, stay in L2 */
+    int over_blocks; /* the product is summed over the blocks of the step, and has no epilogue */
+    /* Unless this is null, the call packs A itself, ROWS_PACKED_IN_PASSING rows at a time, and `a` is the thread's own.
+     */
+    const PackPanelsArgs *unpacked_a;
     /* Unless this is null, C is never stored whole, and this call uses each strip of it at once. Its two loops go over
      * the rows and the columns, and `per_iteration` is one word for the operands that have the shape of C. */
     const ElementwiseArgs *update;
+    ClampGradientRefs clamp; /* only of a plain ReLU, where the columns are a block's lanes */
     int prefetches, clamps;
     Epilogue epilogue;
     Arithmetic arithmetic;
@@ -513,17 +550,6 @@ typedef struct {
 } MomentsArgs;
 
 enum { MOMENT_DOUBLES = 3 };
-
-typedef struct {
-    Ref ref;
-    int64_t stride; /* from one channel to the next */
-} ChannelsRef;
-
-/* The vectors in (value - mean) * scale + shift, with an entry for each channel. All are null if there is no such step.
- */
-typedef struct {
-    Ref mean, scale, shift;
-} NormRefs;
 
 enum { MAX_STENCIL_TAPS = 9, POINTWISE_INPUT_MULTIPLE = 4 };
 

@@ -214,6 +214,15 @@ INLINE vec any_nonfinite(const float *values, int64_t count) {
     return (vec)nonfinite;
 }
 
+/* Requests the first words of the shuffled rows for the vector of samples at `lane`, which may be the next block's. */
+INLINE void request_rows(const float *array, int64_t size, int lane, const Context *context) {
+    for (int64_t n = lane; n < min_i64(lane + LANES, context->batch - context->sample); n++) {
+        const float *row = array + size * context->order[context->row + n];
+        for (int64_t i = 0; i < min_i64(size, INPUT_WORDS_AHEAD); i += CACHE_LINE_WORDS)
+            __builtin_prefetch(row + i, 0, 2);
+    }
+}
+
 INLINE void transfer(const TransferArgs *args, const Context *context, bool is_input) {
     enum { CHUNK = 2048 }; /* so many words of one sample stay in L1 until they are checked */
     const int64_t size = args->channels * args->cells;
@@ -225,6 +234,8 @@ INLINE void transfer(const TransferArgs *args, const Context *context, bool is_i
         for (int n = 0; n < samples; n++)
             rows[n] = array + size * (is_input && context->order ? context->order[context->row + lane + n]
                                                                  : context->row + lane + n);
+        if (is_input && context->order && context->lanes > 1)
+            request_rows(array + shard.start, size, lane + LANES, context);
         for (int64_t c = shard.start / args->cells; c * args->cells < shard.stop; c++) {
             const Range cells = {max_i64(shard.start, c * args->cells), min_i64(shard.stop, (c + 1) * args->cells)};
             float *place = block + c * args->channel_stride + (cells.start - c * args->cells) * context->lanes + lane;

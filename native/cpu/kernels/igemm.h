@@ -291,27 +291,40 @@ INLINE void tiles(int mr, int nr, MicroKernel ukernel, const TaskShard *original
 EVERY_MR(EVERY_NR, DEFINE_TILE)
 static void (*const TILES[MAX_TILE * MAX_TILE][UKERNEL_POOL_MAX])(const TaskShard *) = {EVERY_MR(EVERY_NR, LIST_TILE)};
 
-/* One vector of a pooling result. The maximum propagates NaN, and the first of equal taps wins. */
-INLINE vec pool_window(MicroKernel ukernel, const TaskShard *work, const MnOffsets *m_entry, const MnOffsets *n_entry) {
+enum { POOL_TILE = 4 }; /* so many windows go side by side, since each is one chain of dependent operations */
+
+/* NR vectors of a pooling result. The maximum propagates NaN, and the first of equal taps wins. */
+INLINE void pool_tile(MicroKernel ukernel, int nr, const TaskShard *work, const MnOffsets *m_entry,
+                      const MnOffsets *n_entries) {
     const bool searches = ukernel == UKERNEL_POOL_MAX || ukernel == UKERNEL_POOL_ARGMAX;
-    vec result = splat(searches ? -INFINITY : 0), winner = splat(0);
+    vec results[POOL_TILE], winners[POOL_TILE];
+    UNROLL for (int j = 0; j < nr; j++) results[j] = splat(searches ? -INFINITY : 0), winners[j] = splat(0);
     for (const KOffsets *k = work->k_entries; k != work->k_end; k++) {
-        const vec x = load(work->b + n_entry->operand + k->b), tap = splat((float)(m_entry->operand + k->a));
-        if (searches) {
-            winner = vec_select(x > result, tap, winner);
-            result = maximum(result, x);
-        } else {
-            const vec taps = load(work->a + (ukernel == UKERNEL_POOL_PICK ? n_entry->result : n_entry->operand + k->b));
-            result += zero_unless(taps == tap, x);
+        const vec tap = splat((float)(m_entry->operand + k->a));
+        UNROLL for (int j = 0; j < nr; j++) {
+            const int64_t cell = n_entries[j].operand + k->b;
+            const vec x = load(work->b + cell);
+            if (searches) {
+                winners[j] = vec_select(x > results[j], tap, winners[j]);
+                results[j] = maximum(results[j], x);
+            } else {
+                results[j] +=
+                    zero_unless(load(work->a + (ukernel == UKERNEL_POOL_PICK ? n_entries[j].result : cell)) == tap, x);
+            }
         }
     }
-    return ukernel == UKERNEL_POOL_ARGMAX ? winner : result;
+    UNROLL for (int j = 0; j < nr; j++) store(work->c + m_entry->result + n_entries[j].result,
+                                              ukernel == UKERNEL_POOL_ARGMAX ? winners[j] : results[j]);
 }
 
 INLINE void pool_windows(MicroKernel ukernel, const TaskShard *work) {
-    for (const MnOffsets *n_entry = work->n_entries; n_entry != work->n_end; n_entry++)
+    const MnOffsets *n_entry = work->n_entries;
+    for (; work->n_end - n_entry >= POOL_TILE; n_entry += POOL_TILE)
         for (const MnOffsets *m_entry = work->m_entries; m_entry != work->m_end; m_entry++)
-            store(work->c + m_entry->result + n_entry->result, pool_window(ukernel, work, m_entry, n_entry));
+            pool_tile(ukernel, POOL_TILE, work, m_entry, n_entry);
+    for (; n_entry != work->n_end; n_entry++)
+        for (const MnOffsets *m_entry = work->m_entries; m_entry != work->m_end; m_entry++)
+            pool_tile(ukernel, 1, work, m_entry, n_entry);
 }
 
 static void run_pooling(const TaskShard *original) {

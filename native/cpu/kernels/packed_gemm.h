@@ -4,176 +4,233 @@
  * block of B make a strip of C. */
 #pragma once
 
+#include "kernels/activation.h"
 #include "kernels/panels.h"
 
-/* Packs some rows of A, or columns of B, whose entries lie one after the other along K or along the lines. */
-static void pack_lines(const PackPanelsArgs *args, const float *from, int64_t lines, int64_t depth, float *to,
-                       float *staging) {
-    _Static_assert(MAX_PANEL_DEPTH * sizeof(vec) <= SCRATCH_BYTES, "a transposed panel must fit");
-    if (!args->is_a && args->line_stride == 1 && lines >= LANES)
-        return balance_columns(args->arithmetic, from, args->depth_stride, depth, to);
-    if (!args->is_a) {
-        for (int64_t k = 0; k < depth; k += LANES) {
-            if (lines < LANES) memset(staging + k * LANES, 0, LANES * sizeof(vec));
-            transpose_tile(staging + k * LANES, LANES, from + k, args->line_stride, lines, depth - k);
-        }
-        return balance_columns(args->arithmetic, staging, LANES, depth, to);
+enum { PACKED_TOGETHER = 4 * LANES }; /* rows; if they are adjacent, that makes the runs long enough to read quickly */
+
+/* Packs up to PACKED_TOGETHER rows. */
+static void pack_rows(const PackPanelsArgs *args, const Context *context, Range range, float *to) {
+    _Static_assert(MAX_PANEL_DEPTH * PACKED_TOGETHER * sizeof(float) <= SCRATCH_BYTES, "transposed rows must fit");
+    const float *from = address_of(&args->from, context) + range.start * args->line_stride;
+    const int64_t count = range.stop - range.start, depth = args->depth, stride = args->depth_stride;
+    FloatRows rows = {from, count, depth, args->line_stride, LANES, PANEL_MR * args->line_stride};
+    if (stride != 1) {
+        float *staging = context->scratch;
+        rows = (FloatRows){staging, count, depth, LANES, ceil_div(count, LANES) * LANES * LANES, 0};
+        for (int64_t k = 0; k < depth; k += LANES)
+            for (int64_t row = 0; row < count; row += LANES, staging += LANES * LANES) {
+                for (int i = 2 * LANES; i < 3 * LANES; i++) __builtin_prefetch(from + (k + i) * stride + row, 0, 2);
+                transpose_tile(staging, LANES, from + k * stride + row, stride, depth - k, count - row);
+            }
     }
-    FloatRows rows = {from, lines, depth, args->line_stride, LANES};
-    if (args->depth_stride != 1) {
-        for (int64_t k = 0; k < depth; k += LANES) {
-            const float *square = from + k * args->depth_stride;
-            for (int i = 0; i < LANES; i++) __builtin_prefetch(square + i * args->depth_stride + 2 * LANES, 0, 2);
-            transpose_tile(staging + k * LANES, LANES, square, args->depth_stride, depth - k, lines);
-        }
-        rows = (FloatRows){staging, lines, depth, LANES, LANES * LANES};
-    }
-    for (int row = 0; row < min_i64(lines, LANES); row += PANEL_MR, to += args->layout.panel_stride) {
+    for (; rows.count > 0; rows.count -= PANEL_MR, rows.start += PANEL_MR * rows.row_stride, to += args->panel_words)
         balance_rows(args->arithmetic, rows, to);
-        rows.start += PANEL_MR * rows.row_stride, rows.count -= PANEL_MR;
+}
+
+/* Packs the vector of columns from `first` on. */
+static void pack_columns(const PackPanelsArgs *args, const Context *context, int64_t first, float *to) {
+    const int64_t count = args->lines - first, depth = args->depth, stride = args->line_stride;
+    const float *from = address_of(&args->from, context) + first * stride;
+    if (stride == 1 && count >= LANES) return balance_columns(args->arithmetic, from, args->depth_stride, depth, to);
+    float *staging = context->scratch;
+    for (int64_t k = 0; k < depth; k += LANES) {
+        for (int i = LANES; i < 2 * LANES; i++) __builtin_prefetch(from + k + i * stride, 0, 2);
+        if (count < LANES) memset(staging + k * LANES, 0, LANES * sizeof(vec));
+        transpose_tile(staging + k * LANES, LANES, from + k, stride, count, depth - k);
     }
+    balance_columns(args->arithmetic, staging, LANES, depth, to);
 }
 
 /* Requires: `line_stride` or `depth_stride` is 1, and columns with a `line_stride` of 1 come in whole vectors.
  * Shards divide the lines. */
 static void pack_panels_kernel(const void *arguments, const Context *context) {
     const PackPanelsArgs *args = arguments;
-    const PanelLayout layout = args->layout;
     const Range shard = shard_words(args->lines, LANES, context);
-    const float *from = address_of(&args->from, context);
-    for (int64_t line = shard.start; line < shard.stop; line += LANES) {
-        float *to = address_of(&args->to, context) + line / (args->is_a ? PANEL_MR : LANES) * layout.panel_stride;
-        for (int64_t k = 0; k < args->depth; k += args->segment_depth, to += layout.segment_stride)
-            pack_lines(args, from + line * args->line_stride + k * args->depth_stride, args->lines - line,
-                       min_i64(args->segment_depth, args->depth - k), to, context->scratch);
+    float *to = address_of(&args->to, context);
+    for (int64_t line = shard.start; line < shard.stop; line += args->is_a ? PACKED_TOGETHER : LANES) {
+        if (args->is_a)
+            pack_rows(args, context, (Range){line, min_i64(line + PACKED_TOGETHER, shard.stop)},
+                      to + line / PANEL_MR * args->panel_words);
+        else
+            pack_columns(args, context, line, to + line / LANES * args->panel_words);
     }
 }
 
-/* A register tile of C, and the panels of its first segment. */
+/* A register tile of C, and the panels of its first block. */
 typedef struct {
     const PackedGemmArgs *args;
     const float *a, *b, *bias;
     float *c;
-    int64_t c_stride, rows, columns, depth; /* `rows` and `columns` reach to the end of C */
+    int64_t c_stride, rows, columns, blocks; /* `rows` and `columns` reach to the end of C */
     AccumulatorInit init;
     LineQueue queue;
+    const float *relu; /* unless null, the ReLU's results under the tile, whose gradient it is */
+    float *row_sums;
+    const vec *lows; /* for each vector, what those results must exceed */
 } PackedTile;
 
-INLINE void packed_tile(bool int16, int nr, const PackedTile *original) {
-    PackedTile tile = *original; /* a local copy, which stores to C cannot alias */
-    const PackedGemmArgs *args = tile.args;
-    for (int64_t left = tile.depth; left > 0; left -= args->segment_depth, tile.init = INIT_RESULT) {
-        PanelTile sums;
-        const PanelProduct product = {tile.a, tile.b, args->b_layout.panel_stride, min_i64(left, args->segment_depth),
-                                      args->arithmetic.fast_inner_product};
-        multiply_balanced(int16, nr, product, &tile.queue, sums);
-        tile.a += args->a_layout.segment_stride, tile.b += args->b_layout.segment_stride;
-        __asm__("" : "+r"(tile.c)); /* or the addresses in C are worked out before the K loop, and spilled */
-#define EACH_VECTOR                                                                                                    \
-    EACH(PANEL_MR, nr)                                                                                                 \
-        if (__builtin_expect(i < tile.rows, true))
-#define RESULT tile.c + i *tile.c_stride + j *LANES
-        if (tile.init == INIT_M_BIAS) EACH_VECTOR sums[i][j] += tile.bias[i];
-        if (tile.init == INIT_RESULT) EACH_VECTOR sums[i][j] += load_upto(RESULT, tile.columns - j * LANES);
-        if (args->clamps && left <= args->segment_depth) {
-            const vec low = splat(args->epilogue.low), high = splat(args->epilogue.high);
-            EACH(PANEL_MR, nr) sums[i][j] = vec_min(high, vec_max(low, sums[i][j]));
+/* Takes a tile through the gradient of a ReLU, and sums its rows. */
+INLINE void mask_tile(int nr, const PackedTile *tile, PanelTile sums) {
+    const float *relu = tile->relu;
+    vec rows[PANEL_MR];
+    UNROLL for (int i = 0; i < PANEL_MR; i++, relu += i < tile->rows ? tile->args->clamp.x.stride : 0) {
+        UNROLL for (int j = 0; j < nr; j++) {
+            sums[i][j] = zero_unless(load(relu + j * LANES) > tile->lows[j], sums[i][j]);
+            rows[i] = j ? rows[i] + sums[i][j] : sums[i][j];
         }
-        EACH_VECTOR store_upto(RESULT, sums[i][j], tile.columns - j * LANES);
-#undef RESULT
-#undef EACH_VECTOR
+    }
+    if (!tile->row_sums) return;
+    const int64_t count = min_i64(PANEL_MR, tile->rows);
+    store_upto(tile->row_sums, load_upto(tile->row_sums, count) + reduce_each_row(REDUCE_FLOAT_SUM, rows), count);
+}
+
+/* Adds what C or the bias holds to a tile, and stores it after the epilogue. */
+INLINE void store_packed_tile(int nr, const PackedTile *tile, AccumulatorInit init, PanelTile sums) {
+    const int64_t rows = tile->rows, columns = tile->columns, stride = tile->c_stride;
+    float *c = tile->c;
+    if (init == INIT_M_BIAS) {
+        EACH(PANEL_MR, nr) sums[i][j] += tile->bias[min_i64(i, rows - 1)];
+    } else if (init == INIT_RESULT) {
+        EACH(PANEL_MR, nr)
+            sums[i][j] += i < rows ? load_upto(c + i * stride + j * LANES, columns - j * LANES) : splat(0);
+    }
+    if (tile->args->clamps) {
+        const vec low = splat(tile->args->epilogue.low), high = splat(tile->args->epilogue.high);
+        EACH(PANEL_MR, nr) sums[i][j] = vec_min(high, vec_max(low, sums[i][j]));
+    }
+    if (tile->relu) mask_tile(nr, tile, sums);
+    if (rows >= PANEL_MR && columns >= nr * LANES) {
+        EACH(PANEL_MR, nr) store(c + i * stride + j * LANES, sums[i][j]);
+    } else {
+        EACH(PANEL_MR, nr) store_upto(c + i * stride + j * LANES, sums[i][j], i < rows ? columns - j * LANES : 0);
     }
 }
 
-static __attribute__((noinline)) void run_packed_tile(int nr, const PackedTile *tile) {
+INLINE void packed_tile(bool int16, int nr, PackedTile *tile) {
+    const PackedGemmArgs *args = tile->args;
+    PanelProduct product = {tile->a, tile->b, args->b.panel_words, args->depth, args->arithmetic.fast_inner_product};
+    LineQueue queue = tile->queue;
+    for (int64_t block = 0; block < tile->blocks; block++) {
+        PanelTile sums;
+        multiply_balanced(int16, nr, product, &queue, sums);
+        product.a += args->a.block_words, product.b += args->b.block_words;
+        __asm__("" : "+r"(tile)); /* or the addresses in C are worked out before the K loop, and spilled */
+        store_packed_tile(nr, tile, block ? INIT_RESULT : tile->init, sums);
+    }
+    tile->queue.next = queue.next;
+}
+
+static __attribute__((noinline)) void run_packed_tile(int nr, PackedTile *tile) {
     FOR_PANELS(tile->args->arithmetic, nr, packed_tile, tile);
 }
 
-INLINE int64_t packed_depth(const PackedGemmArgs *args, const Context *context) {
-    return args->depth == DEPTH_OF_STEP ? ceil_div(context->samples, context->lanes) * context->lanes : args->depth;
+INLINE int64_t summed_blocks(const PackedGemmArgs *args, const Context *context) {
+    return args->over_blocks ? ceil_div(context->samples, context->lanes) : 1;
 }
 
-enum { LINE_WORDS = 16, MAX_QUEUED_LINES = 512 };
-
-/* What a shard reads from beyond L2, and requests while it multiplies. */
+/* The rows and columns of C that one panel of A and one block of B make. */
 typedef struct {
-    const float *matrices[MAX_OPERANDS]; /* C, or the operands of the update that have its shape */
-    int matrix_count;
-    const float *lines[MAX_QUEUED_LINES];
-} FarOperands;
+    int64_t row, column, columns, offset;
+} Strip;
 
-static void find_far_operands(const PackedGemmArgs *args, const Context *context, FarOperands *far) {
-    far->matrix_count = 0;
-    if (!args->update) far->matrices[far->matrix_count++] = address_of(&args->c, context);
+INLINE Strip strip_at(const PackedGemmArgs *args, int64_t number) {
+    const int64_t panels = ceil_div(args->m, PANEL_MR);
+    const int64_t row = number % panels * PANEL_MR, column = number / panels * args->n_block;
+    return (Strip){row, column, min_i64(args->n_block, args->n - column), row * args->n + column};
+}
+
+/* Appends the cache lines of some runs to a list in the scratch space, as far as they fit. Returns its new end. */
+static const float **list_lines(const float **end, const Context *context, const float *run, int64_t words,
+                                int64_t runs, int64_t stride) {
+    const float **limit = (const float **)((char *)context->scratch + SCRATCH_BYTES);
+    for (; runs > 0 && ceil_div(words, CACHE_LINE_WORDS) <= limit - end; runs--, run += stride)
+        for (int64_t word = 0; word < words; word += CACHE_LINE_WORDS) *end++ = run + word;
+    return end;
+}
+
+/* Lists a strip's panel of A or, if the call packs that, the strip's share of the rows that are packed next. */
+static const float **list_a(const PackedGemmArgs *args, const Context *context, Strip strip) {
+    const PackPanelsArgs *unpacked = args->unpacked_a;
+    if (!unpacked)
+        return list_lines(context->scratch, context,
+                          address_of(&args->a.ref, context) + strip.row / PANEL_MR * args->a.panel_words,
+                          args->a.panel_words, summed_blocks(args, context), args->a.block_words);
+    const float *from = address_of(&unpacked->from, context);
+    const int64_t row = strip.row + ROWS_PACKED_IN_PASSING - PANEL_MR, within = row % ROWS_PACKED_IN_PASSING;
+    if (unpacked->depth_stride == 1)
+        return list_lines(context->scratch, context, from + row * unpacked->line_stride, args->depth, PANEL_MR,
+                          unpacked->line_stride);
+    const Range k = shard_range(args->depth, (int)within / PANEL_MR, ROWS_PACKED_IN_PASSING / PANEL_MR);
+    return list_lines(context->scratch, context, from + k.start * unpacked->depth_stride + row - within,
+                      ROWS_PACKED_IN_PASSING, k.stop - k.start, unpacked->depth_stride);
+}
+
+/* Lists what a strip will need from beyond L2, to be requested during the one before it. */
+static LineQueue queue_strip(const PackedGemmArgs *args, const Context *context, Strip strip) {
+    const float **start = context->scratch, **end = list_a(args, context, strip);
+    const Ref *matrices[MAX_OPERANDS] = {&args->c, &args->clamp.x.ref};
+    int count = args->update ? 0 : args->clamp.x.stride ? 2 : 1;
     for (int i = 0; args->update && i < args->update->operand_count; i++) {
         const Operand *operand = args->update->operands + i;
-        if (operand->role == ROLE_LOAD && operand->ref.per_iteration)
-            far->matrices[far->matrix_count++] = address_of(&operand->ref, context);
+        if (operand->role == ROLE_LOAD && operand->ref.per_iteration) matrices[count++] = &operand->ref;
     }
+    for (int i = 0; i < count; i++)
+        end =
+            list_lines(end, context, address_of(matrices[i], context) + strip.offset, strip.columns, PANEL_MR, args->n);
+    const int64_t turns = ceil_div(line_words(args->arithmetic.panels == PANELS_INT16, args->depth), LANES) *
+                          summed_blocks(args, context);
+    return (LineQueue){start, end, ceil_div(end - start, turns * ceil_div(args->n_block, PANEL_NR * LANES))};
 }
 
-/* Lists the lines of the matrices under a tile, which starts at `offset`, and a `share` of the next panel of A. */
-static LineQueue queue_lines(FarOperands *far, const PackedTile *tile, int nr, int64_t offset, Range share) {
-    _Static_assert(MAX_OPERANDS * PANEL_MR * PANEL_NR * LANES / LINE_WORDS <= MAX_QUEUED_LINES, "the queue must fit");
-    const PackedGemmArgs *args = tile->args;
-    const float **end = far->lines;
-    for (int matrix = 0; matrix < far->matrix_count; matrix++)
-        for (int i = 0; i < PANEL_MR; i++)
-            for (int word = 0; word < nr * LANES; word += LINE_WORDS)
-                *end++ = far->matrices[matrix] + offset + i * args->n + word;
-    const float *panel = tile->a + args->a_layout.panel_stride;
-    for (int64_t k = 0; k < tile->depth; k += args->segment_depth, panel += args->a_layout.segment_stride)
-        for (int64_t word = share.start; word < share.stop && end != far->lines + MAX_QUEUED_LINES; word += LINE_WORDS)
-            *end++ = panel + word;
-    const int64_t steps = ceil_div(line_words(args->arithmetic.panels == PANELS_INT16, tile->depth), LANES);
-    return (LineQueue){far->lines, end, ceil_div(end - far->lines, steps)};
-}
-
-/* Runs the update on the strip that starts at `offset` of the matrices. */
-static void update_strip(const ElementwiseArgs *update, Context context, int64_t offset, int64_t rows,
-                         int64_t columns) {
-    ElementwiseArgs strip = *update;
-    strip.nest.size[0] = rows, strip.nest.size[1] = columns;
-    context.iteration = offset, context.shard = 0, context.shards = 1;
-    elementwise_kernel(&strip, &context);
+static void update_strip(const PackedGemmArgs *args, Context context, Strip strip) {
+    ElementwiseArgs update = *args->update;
+    update.nest.size[0] = min_i64(PANEL_MR, args->m - strip.row), update.nest.size[1] = strip.columns;
+    context.iteration = strip.offset, context.shard = 0, context.shards = 1;
+    elementwise_kernel(&update, &context);
 }
 
 /* Shards divide the strips. With an `update`, `c` is the thread's own, and holds a strip with rows of `n_block`. */
 static void packed_gemm_kernel(const void *arguments, const Context *context) {
     const PackedGemmArgs *args = arguments;
-    const int64_t panels = ceil_div(args->m, PANEL_MR);
-    const Range shard = shard_range(ceil_div(args->n, args->n_block) * panels, context->shard, context->shards);
-    const float *a = address_of(&args->a, context), *b = address_of(&args->b, context);
-    float *c = address_of(&args->c, context);
-    PackedTile tile = {.args = args, .c_stride = args->update ? args->n_block : args->n, .init = args->init};
-    tile.depth = packed_depth(args, context);
+    const int64_t strips = ceil_div(args->n, args->n_block) * ceil_div(args->m, PANEL_MR);
+    const Range shard = shard_range(strips, context->shard, context->shards);
+    const float *b = address_of(&args->b.ref, context), *bias = address_of(&args->bias, context);
+    float *a = address_of(&args->a.ref, context), *c = address_of(&args->c, context);
+    const ClampGradient clamp = resolve_clamp_gradient(&args->clamp, context);
+    vec lows[PANEL_NR];
+    PackedTile tile = {
+        .args = args, .c_stride = args->update ? args->n_block : args->n, .init = args->init, .lows = lows};
+    tile.blocks = summed_blocks(args, context);
     if (tile.init == INIT_RESULT_AFTER_FIRST_BLOCK) tile.init = context->round ? INIT_RESULT : INIT_ZERO;
-    FarOperands far;
-    find_far_operands(args, context, &far);
-    for (int64_t strip = shard.start; strip < shard.stop; strip++) {
-        const int64_t row = strip % panels * PANEL_MR, first = strip / panels * args->n_block;
-        const int64_t columns = min_i64(args->n_block, args->n - first), vectors = ceil_div(columns, LANES);
-        const int64_t offset = row * args->n + first;
-        const int64_t share = ceil_div(args->a_layout.panel_words, vectors * LINE_WORDS) * LINE_WORDS;
-        tile.a = a + row / PANEL_MR * args->a_layout.panel_stride, tile.rows = args->m - row;
-        tile.bias = address_of(&args->bias, context) + row;
-        for (int64_t v = 0, nr; v < vectors; v += nr) {
-            nr = next_tile_width(vectors - v);
-            tile.b = b + (first / LANES + v) * args->b_layout.panel_stride;
-            tile.c = c + (args->update ? 0 : offset) + v * LANES, tile.columns = columns - v * LANES;
-            if (args->prefetches)
-                tile.queue =
-                    queue_lines(&far, &tile, (int)nr, offset + v * LANES, (Range){v * share, (v + nr) * share});
+    for (int64_t number = shard.start; number < shard.stop; number++) {
+        const Strip strip = strip_at(args, number);
+        const int64_t first =
+            args->unpacked_a ? strip.row - strip.row % ROWS_PACKED_IN_PASSING : 0; /* of those in `a` */
+        if (args->unpacked_a && (strip.row == first || number == shard.start))
+            pack_rows(args->unpacked_a, context, (Range){first, min_i64(first + ROWS_PACKED_IN_PASSING, args->m)}, a);
+        if (args->prefetches) tile.queue = queue_strip(args, context, strip_at(args, (number + 1) % strips));
+        tile.a = a + (strip.row - first) / PANEL_MR * args->a.panel_words;
+        tile.rows = args->m - strip.row, tile.bias = bias + strip.row;
+        tile.row_sums = clamp.sums ? clamp.sums + strip.row : NULL;
+        for (int64_t done = 0, nr; done < strip.columns; done += nr * LANES) {
+            const int64_t column = strip.column + done;
+            tile.columns = strip.columns - done, nr = next_tile_width(ceil_div(tile.columns, LANES));
+            tile.b = b + column / LANES * args->b.panel_words;
+            tile.c = c + (args->update ? 0 : strip.offset) + done;
+            tile.relu = clamp.x ? clamp.x + strip.row * clamp.stride + column : NULL;
+            for (int j = 0; clamp.x && j < nr; j++) lows[j] = closed_in_empty_lanes(0, column + j * LANES, context);
             run_packed_tile((int)nr, &tile);
         }
-        if (args->update) update_strip(args->update, *context, offset, min_i64(PANEL_MR, tile.rows), columns);
+        if (args->update) update_strip(args, *context, strip);
     }
 }
 
-/* The largest scale of so many panels, or NaN if any is. */
-static float largest_scale(const float *panel, int64_t panels, int64_t stride) {
+/* The largest scale in the first `panels` of a block of a matrix, or NaN if any is. */
+static float largest_scale(const PackedMatrix *matrix, const Context *context, int64_t block, int64_t panels) {
+    const float *first = address_of(&matrix->ref, context) + block * matrix->block_words;
     vec largest = splat(0);
-    for (int64_t i = 0; i < panels; i++) largest = maximum(largest, load(panel + i * stride));
+    for (int64_t i = 0; i < panels; i++) largest = maximum(largest, load(first + i * matrix->panel_words));
     for (int i = 1; i < LANES; i++) largest = maximum(largest, splat(largest[i]));
     return largest[0];
 }
@@ -182,14 +239,10 @@ static float largest_scale(const float *panel, int64_t panels, int64_t stride) {
  * product fails only if the norms of a row and a column multiply to nearly the largest float. Requires: one shard. */
 static void check_packed_gemm_kernel(const void *arguments, const Context *context) {
     const PackedGemmArgs *args = arguments;
-    const PanelLayout a = args->a_layout, b = args->b_layout;
     const float balanced_limit = args->arithmetic.panels == PANELS_INT16 ? 0x1p31f : 8; /* of a product of two lines */
     float bound = 0;
-    for (int64_t segment = 0; segment * args->segment_depth < packed_depth(args, context); segment++) {
-        const float *rows = address_of(&args->a, context) + segment * a.segment_stride;
-        const float *columns = address_of(&args->b, context) + segment * b.segment_stride;
-        bound += largest_scale(columns, ceil_div(args->n, LANES), b.panel_stride) * balanced_limit *
-                 largest_scale(rows, ceil_div(args->m, PANEL_MR), a.panel_stride);
-    }
+    for (int64_t block = 0; block < summed_blocks(args, context); block++)
+        bound += largest_scale(&args->a, context, block, ceil_div(args->m, PANEL_MR)) * balanced_limit *
+                 largest_scale(&args->b, context, block, ceil_div(args->n, LANES));
     if (!isfinite(bound)) report_nonfinite(context);
 }

@@ -135,6 +135,7 @@ INLINE vec reduce_each_row(LaneReduction reduction, vec rows[PANEL_MR]) {
 typedef struct {
     const float *start;
     int64_t count, depth, row_stride, vector_stride;
+    int64_t ahead; /* the words to the rows that will be balanced next, which are requested meanwhile */
 } FloatRows;
 
 /* The scaled vector of words that starts at `from`, where a row has `left` more entries. */
@@ -169,6 +170,8 @@ INLINE void balance_rows_as(bool int16, bool fast, FloatRows rows, float *panel)
             const vec words = row_words(int16, from[i] + at, rows.vector_stride, vectors * LANES, splat(factors[i]));
             products[i] = add_products(int16, products[i], words, (vec)((long_vec)words >> 32)); /* in even lanes */
             store(to, words);
+            UNROLL for (int v = 0; v < vectors; v++)
+                __builtin_prefetch(from[i] + at + v * rows.vector_stride + rows.ahead, 0, 2);
         }
     if (left > 0)
         UNROLL for (int i = 0; i < PANEL_MR; i++)
@@ -199,7 +202,12 @@ typedef struct {
     int64_t rate;
 } LineQueue;
 
-INLINE void request_lines(LineQueue *queue) {
+/* Without a queue, it requests what follows in A, which may come from beyond L2. */
+INLINE void request_lines(LineQueue *queue, const float *a) {
+    enum { WORDS_AHEAD = 4 * PANEL_MR * LANES };
+    if (!queue)
+        UNROLL for (int word = 0; word < PANEL_MR * LANES; word += CACHE_LINE_WORDS)
+            __builtin_prefetch(a + WORDS_AHEAD + word);
     for (int64_t i = 0; queue && i < queue->rate && queue->next != queue->end; i++)
         __builtin_prefetch(*queue->next++, 0, 2);
 }
@@ -238,7 +246,7 @@ INLINE void multiply_balanced(bool int16, int nr, PanelProduct product, LineQueu
     const float *a = product.a + PANEL_HEADER, *b = product.b + PANEL_HEADER;
     const int64_t fast_words = product.fast_inner_product ? whole_vector_words(int16, product.depth) : 0;
     for (int64_t left = fast_words; left > 0; left -= LANES, a += PANEL_MR * LANES, b += LANES * LANES) {
-        request_lines(queue);
+        request_lines(queue, a);
         _Pragma("GCC unroll 1") for (int64_t pair = 0; pair < FAST_PAIRS; pair++) {
             const int64_t single = 2 * FAST_PAIRS + pair;
             add_word_pair(int16, nr, sums, a + 2 * pair, b + 2 * pair * LANES, b_stride);
@@ -248,7 +256,7 @@ INLINE void multiply_balanced(bool int16, int nr, PanelProduct product, LineQueu
             add_word(int16, nr, sums, a + word, b + word * LANES, b_stride);
     }
     for (int64_t left = line_words(int16, product.depth) - fast_words; left > 0; left -= LANES, a += PANEL_MR * LANES) {
-        request_lines(queue);
+        request_lines(queue, a);
         for (const float *word = a, *end = a + min_i64(left, LANES); word != end; word++, b += LANES)
             add_word(int16, nr, sums, word, b, b_stride);
     }

@@ -8,6 +8,7 @@
  * Requires: blocks of whole vectors of samples. */
 #pragma once
 
+#include "kernels/activation.h"
 #include "kernels/lookahead.h"
 
 /* A tensor of a call, with its address resolved. */
@@ -15,11 +16,6 @@ typedef struct {
     float *data;
     int64_t stride;
 } Channels;
-
-/* The batch norm of all channels, or null pointers. */
-typedef struct {
-    const float *mean, *scale, *shift;
-} Coefficients;
 
 typedef struct {
     const SeparableArgs *args;
@@ -60,34 +56,8 @@ static Layer resolve_layer(const SeparableArgs *args, const Context *context) {
 
 INLINE float *channel_of(Channels tensor, int64_t c) { return tensor.data + c * tensor.stride; }
 
-/* One channel's batch norm and clamp. Without a batch norm, it changes nothing. */
-typedef struct {
-    vec mean, scale, shift, low, high;
-} Normalizer;
-
-INLINE Normalizer normalizer(Coefficients from, int64_t c, float low, float high) {
-    if (!from.mean) return (Normalizer){splat(0), splat(1), splat(0), splat(low), splat(high)};
-    return (Normalizer){splat(from.mean[c]), splat(from.scale[c]), splat(from.shift[c]), splat(low), splat(high)};
-}
-
 INLINE Normalizer input_normalizer(const Layer *layer, int64_t c) {
     return normalizer(layer->x_norm, c, layer->args->low, layer->args->high);
-}
-
-INLINE vec normalized(Normalizer by, vec x) {
-    return vec_min(by.high, vec_max(by.low, mul_add(x - by.mean, by.scale, by.shift)));
-}
-
-/* The sums that the gradient of the input's batch norm needs, lane by lane. */
-typedef struct {
-    vec plain, centred;
-} GradientSums;
-
-/* The gradient before the clamp, from the one after it. It is added to `sums`. */
-INLINE vec through_clamp(Normalizer by, vec x, vec gradient, GradientSums *sums) {
-    const vec output = normalized(by, x), passed = zero_unless((output > by.low) & (output < by.high), gradient);
-    sums->plain += passed, sums->centred = mul_add(passed, x - by.mean, sums->centred);
-    return passed;
 }
 
 INLINE void add_gradient_sums(const Layer *layer, int64_t c, GradientSums sums) {

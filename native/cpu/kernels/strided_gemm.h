@@ -21,8 +21,6 @@ typedef struct {
     const float *next, *end;
 } Upcoming;
 
-enum { CACHE_LINE_WORDS = 16 };
-
 /* c = start + a * b, where `a` holds scalars and the others hold vectors. `start` may be `c` or ZERO_MATRIX, and with a
  * row stride of 0 it is a bias. */
 typedef struct {

@@ -13,14 +13,14 @@
  * sets. A last panel of A may have fewer rows, and the rest of it is never initialized.
  *
  * With balanced panels (panels.h), each panel has a header, and each vector of B is a panel of its own. They are
- * balanced in place, once the transforms have filled them. */
+ * balanced on their way to L1 for their first product, in place, unless they must be made smaller for L2 or memory. */
 #pragma once
 
 #include "kernels/panels.h"
 #include "kernels/winograd_tiles.h"
 
 enum { SQUARE_VECTORS = MAX_POINTS * MAX_POINTS };
-enum { PREFETCHES = 3 };     /* of two images and the filters */
+enum { PREFETCHES = 4 };     /* of two images, the filters and a clamp's input */
 enum { CHANNELS_AHEAD = 2 }; /* of the one that is being transformed, another is requested */
 
 INLINE int64_t panel_stride(int64_t vectors) { return (vectors + 1) * LANES; }
@@ -36,12 +36,13 @@ _Static_assert(sizeof(WinogradScratch) <= SCRATCH_BYTES, "the scratch space is t
 
 /* The GEMMs of one register tile, for all points. */
 typedef struct {
-    const float *a, *b;
+    const float *a, *b;         /* which are written only if they are still unbalanced */
     int64_t a_stride, b_stride; /* from one point to the next */
     int64_t a_block, depth;     /* the words of A for LANES entries of K, and the number of entries */
     int points;
     Arithmetic arithmetic;
-    int64_t b_panel; /* the words from one balanced panel of B to the next */
+    int64_t b_panel;                             /* the words from one balanced panel of B to the next */
+    int64_t unbalanced_rows, unbalanced_vectors; /* of A and of B, if the product must first balance those in place */
     Prefetch prefetches[PREFETCHES];
 } PointGemms;
 
@@ -88,9 +89,23 @@ INLINE void store_balanced_tile(bool int16, int nr, PanelProduct product, vec *t
     }
 }
 
+/* Balances the rows that a transform has left at `from`, in the layout of a panel of floats. */
+INLINE void balance_transformed_rows(const PointGemms *gemms, int64_t rows, const float *from, float *panel) {
+    balance_rows(gemms->arithmetic, (FloatRows){from + PANEL_HEADER, rows, gemms->depth, LANES, gemms->a_block, 0},
+                 panel);
+}
+
+static void balance_point(const PointGemms *gemms, int point) {
+    float *a = (float *)gemms->a + point * gemms->a_stride, *b = (float *)gemms->b + point * gemms->b_stride;
+    if (gemms->unbalanced_rows) balance_transformed_rows(gemms, gemms->unbalanced_rows, a, a);
+    for (int64_t j = 0; j < gemms->unbalanced_vectors; j++, b += gemms->b_panel)
+        balance_columns(gemms->arithmetic, b + PANEL_HEADER, LANES, gemms->depth, b);
+}
+
 static void multiply_balanced_points(int64_t vectors, const PointGemms *gemms, vec (*products)[SQUARE_VECTORS]) {
     for (int point = 0; point < gemms->points; point++) {
         for (int i = 0; i < PREFETCHES; i++) prefetch_part(gemms->prefetches + i, point, gemms->points);
+        balance_point(gemms, point);
         for (int64_t j = 0, nr; j < vectors; j += nr) {
             const float *a = gemms->a + point * gemms->a_stride, *b = gemms->b + point * gemms->b_stride;
             const PanelProduct product = {a, b + j * gemms->b_panel, gemms->b_panel, gemms->depth,
@@ -124,34 +139,23 @@ INLINE PanelSlots slots_of_b(const PointGemms *gemms, float *panel, int64_t j, i
                                     : (PanelSlots){panel + j * LANES, nr * LANES, gemms->b_stride};
 }
 
-/* Balances a vector of B at every point, if the arithmetic needs that. */
-static void balance_b(const PointGemms *gemms, PanelSlots slots) {
-    for (int point = 0; gemms->arithmetic.panels && point < gemms->points; point++, slots.start += slots.point_stride)
-        balance_columns(gemms->arithmetic, slots.start, LANES, gemms->depth, slots.start - PANEL_HEADER);
-}
-
-/* The same for the panels of A at `from`. Their balanced forms go to `to`, which may be the same place. */
-static void balance_a(const PointGemms *gemms, int64_t rows, const float *from, int64_t from_stride, float *to) {
-    for (int point = 0; gemms->arithmetic.panels && point < gemms->points; point++) {
-        const FloatRows floats = {from + point * from_stride + PANEL_HEADER, rows, gemms->depth, LANES, gemms->a_block};
-        balance_rows(gemms->arithmetic, floats, to + point * gemms->a_stride);
-    }
-}
-
 /* Computes B' d B for a tile vector d in each of some input channels. */
-INLINE void transform_inputs(int m, int r, bool strips, const WinogradArgs *args, const float *input, int64_t channels,
-                             const TileVector *where, PanelSlots to) {
+INLINE void transform_inputs(int m, int r, bool strips, const WinogradArgs *args, const float *input, Range channels,
+                             const Activation *activation, const TileVector *where, PanelSlots to) {
     const int n = m + r - 1;
     const TileVector tiles = *where; /* a local copy, which stores cannot alias */
-    for (int64_t c = 0; c < channels; c++, input += args->input.channel_stride) {
+    input += channels.start * args->input.channel_stride;
+    for (int64_t c = channels.start; c < channels.stop;
+         c++, input += args->input.channel_stride, to.start += to.stride) {
+        const Normalizer by = activation ? activation_of(activation, c) : (Normalizer){0};
         Square rows;
         UNROLL for (int i = 0; i < n; i++) {
             vec row[MAX_POINTS];
-            load_tile_row(m, n, strips, input, &tiles, i, row);
+            load_tile_row(m, n, strips, input, &tiles, i, activation ? &by : NULL, row);
             if (!strips) prefetch_tile_row(n, input + CHANNELS_AHEAD * args->input.channel_stride, &tiles, i);
             apply_matrix(MATRIX_B_TRANSPOSED, n, n, row, rows[i]);
         }
-        store_points(MATRIX_B_TRANSPOSED, n, n, rows, to.start + c * to.stride, to.point_stride);
+        store_points(MATRIX_B_TRANSPOSED, n, n, rows, to.start, to.point_stride);
     }
 }
 
@@ -189,17 +193,50 @@ INLINE void transform_outputs(int m, int r, bool strips, const WinogradArgs *arg
     }
 }
 
+/* The same for tiles of samples that then go through the gradient of a clamp. */
+INLINE void transform_through_clamp(int m, int r, const WinogradArgs *args, float *output, Range channels,
+                                    const TileVector *where, const vec *products, int64_t nr,
+                                    const ClampGradient *clamp, const Context *context) {
+    const int n = m + r - 1;
+    const TileVector tiles = *where;
+    const vec low = closed_in_empty_lanes(clamp->activation.low, tiles.patches->offset % context->lanes, context);
+    const bool adds = args->init == INIT_RESULT;
+    for (int64_t c = channels.start; c < channels.stop; c++, products += nr * SQUARE_VECTORS) {
+        Square columns;
+        load_points(MATRIX_A_TRANSPOSED, n, m, products, columns);
+        Normalizer by = activation_of(&clamp->activation, c);
+        by.low = low;
+        GradientSums sums = {{0}, {0}};
+        float *channel = output + c * args->output.channel_stride;
+        const float *x = clamp->x + c * clamp->stride;
+        UNROLL for (int i = 0; i < m; i++) {
+            vec row[MAX_OUTPUTS];
+            apply_to_column(MATRIX_A_TRANSPOSED, n, m, columns, n, i, row);
+            store_through_clamp(m, channel, x, &tiles, i, row, adds, by, &sums);
+        }
+        const vec4 both = sum_lanes4(sums.plain, sums.centred, sums.plain, sums.centred);
+        if (clamp->sums) clamp->sums[c] += both[0];
+        if (clamp->centred_sums) clamp->centred_sums[c] += both[1];
+    }
+}
+
 /* Computes A dy A' for each lane of a tile vector dy, with up to LANES output channels across the lanes instead.
  * The transposition comes first, while there are fewer values. `cells` is space for m * m * LANES vectors. */
 INLINE void transform_output_gradients(int m, int r, bool strips, const WinogradArgs *args, const float *output,
-                                       int64_t channels, const TileVector *where, PanelSlots to, vec *cells) {
+                                       Range channels, const Activation *activation, const TileVector *where,
+                                       PanelSlots to, vec *cells) {
     const int n = m + r - 1;
     const TileVector tiles = *where;
     for (int c = 0; c < LANES; c++) {
-        const float *channel = output + min_i64(c, channels - 1) * args->output.channel_stride;
+        const int64_t number = min_i64(channels.start + c, channels.stop - 1);
+        const float *channel = output + number * args->output.channel_stride;
+        const Normalizer by = activation_of(activation, number);
         UNROLL for (int i = 0; i < m; i++) {
             vec row[MAX_OUTPUTS];
-            load_tile_row(m, m, strips, channel, &tiles, i, row);
+            if (!strips && activation->norm.mean)
+                load_tile_row(m, m, false, channel, &tiles, i, &by, row);
+            else
+                load_tile_row(m, m, strips, channel, &tiles, i, NULL, row);
             UNROLL for (int j = 0; j < m; j++) cells[(i * m + j) * LANES + c] = row[j];
         }
     }
@@ -226,16 +263,18 @@ INLINE void transform_filters(int m, int r, const WinogradFilters *filters, cons
                               float *to, int64_t point_stride) {
     const int n = m + r - 1;
     vec taps[WINOGRAD_MAX_FILTER_TAPS];
-    for (int tap = 0; tap < filters->taps; tap += LANES) {
+    for (int tap = 0; tap < filters->taps && !filters->packed; tap += LANES) {
         const uint32_t present = (1u << min_i64(filters->taps - tap, LANES)) - 1;
         for (int c = 0; c < LANES; c++)
             taps[tap + c] = load_lanes(from + min_i64(c, channels - 1) * filters->input_stride + tap, present);
         transpose_squares(taps + tap, 1);
     }
+    if (!filters->packed) from = (const float *)taps;
     Square rows;
     UNROLL for (int i = 0; i < r; i++) {
         vec row[MAX_TAPS];
-        UNROLL for (int j = 0; j < r; j++) row[j] = has_tap(filters, i, j) ? taps[tap_at(filters, i, j)] : splat(0);
+        UNROLL for (int j = 0; j < r; j++) row[j] =
+            has_tap(filters, i, j) ? load(from + tap_at(filters, i, j) * LANES) : splat(0);
         apply_matrix(MATRIX_G, n, r, row, rows[i]);
     }
     store_points(MATRIX_G, n, r, rows, to, point_stride);
@@ -279,10 +318,14 @@ INLINE int input_size(const WinogradArgs *args) {
     return args->form == WINOGRAD_F2_3 ? 4 : args->form == WINOGRAD_F4_2 ? 5 : 6;
 }
 
-/* Both kernels use this, so it is compiled once. */
-static __attribute__((noinline)) void pack_inputs(const WinogradArgs *args, const float *input, int64_t channels,
+/* All kernels use this, so it is compiled once. */
+static __attribute__((noinline)) void pack_inputs(const WinogradArgs *args, const Context *context, Range channels,
                                                   const TileVector *tiles, PanelSlots to) {
-    FOR_LAYOUT(args, tiles->strips, transform_inputs, input, channels, tiles, to);
+    const float *input = address_of(&args->input.ref, context);
+    if (!address_of(&args->input.activation.norm.mean, context))
+        return FOR_LAYOUT(args, tiles->strips, transform_inputs, input, channels, NULL, tiles, to);
+    const Activation activation = resolve_activation(&args->input.activation, context);
+    FOR_FORM(args, transform_inputs, false, args, input, channels, &activation, tiles, to);
 }
 
 /* This shard's tile vectors, and its panels of A, which together have so many rows. */
@@ -328,18 +371,15 @@ static PointGemms convolution_gemms(const WinogradArgs *args) {
                         .b_panel = (inputs + PANEL_HEADER_VECTORS) * LANES};
 }
 
-/* Transforms the filters of some output channels into a panel of A for each point, at `to`. Balanced panels go through
- * `staging`, which may be the same place. */
-static __attribute__((noinline)) void pack_filters(const WinogradArgs *args, const PointGemms *gemms, const float *from,
-                                                   Range rows, float *staging, float *to) {
+/* Transforms the filters of some output channels into a panel of A for each point, which is not yet balanced. */
+static __attribute__((noinline)) void pack_filters(const WinogradArgs *args, const float *from, Range rows, float *to) {
     const WinogradFilters filters = args->filters;
     const int64_t inputs = args->input.channels, stride = filter_panel_stride(args, false);
-    float *floats = args->arithmetic.panels ? staging + PANEL_HEADER : to;
+    to += header_vectors(args) * LANES;
     for (int64_t c = 0; c < inputs; c += LANES)
         for (int64_t row = rows.start; row < rows.stop; row++)
             FOR_FORM(args, transform_filters, &filters, from + row * filters.output_stride + c * filters.input_stride,
-                     inputs - c, floats + c * args->mr + (row - rows.start) * LANES, stride);
-    balance_a(gemms, rows.stop - rows.start, staging, stride, to);
+                     inputs - c, to + c * args->mr + (row - rows.start) * LANES, stride);
 }
 
 /* Transforms the filters, into [output channel / MR][point][panel].
@@ -350,16 +390,27 @@ static void winograd_filters_kernel(const void *arguments, const Context *contex
     const int64_t outputs = args->output.channels, mr = args->mr;
     const PointGemms gemms = convolution_gemms(args);
     const Range panels = shard_range(ceil_div(outputs, mr), context->shard, context->shards);
-    for (int64_t panel = panels.start; panel < panels.stop; panel++)
-        pack_filters(args, &gemms, address_of(&args->filters.ref, context), up_to(panel * mr, mr, outputs),
-                     address_of(&args->scratch, context),
-                     address_of(&args->transformed, context) + panel * gemms.points * gemms.a_stride);
+    float *staging = address_of(&args->scratch, context);
+    for (int64_t panel = panels.start; panel < panels.stop; panel++) {
+        const Range rows = up_to(panel * mr, mr, outputs);
+        float *to = address_of(&args->transformed, context) + panel * gemms.points * gemms.a_stride;
+        pack_filters(args, address_of(&args->filters.ref, context), rows, args->arithmetic.panels ? staging : to);
+        for (int point = 0; args->arithmetic.panels && point < gemms.points; point++)
+            balance_transformed_rows(&gemms, rows.stop - rows.start, staging + point * filter_panel_stride(args, false),
+                                     to + point * gemms.a_stride);
+    }
 }
 
-/* Lists a cache line of each filter of an output channel, as far as they fit the list. */
+/* Lists the cache lines of an output channel's filters, or one of each unless they are packed, as far as they fit. */
 static void list_filter_lines(const WinogradArgs *args, TileLines *lines) {
-    lines->count = (int)min_i64(args->input.channels, sizeof lines->offsets / sizeof *lines->offsets);
-    for (int c = 0; c < lines->count; c++) lines->offsets[c] = (int32_t)(c * args->filters.input_stride);
+    const WinogradFilters *filters = &args->filters;
+    const int taps = filters->packed ? filters->rows * filters->columns : 1, step = filters->packed ? LANES : 1;
+    lines->count =
+        (int)min_i64(ceil_div(args->input.channels, step) * taps, sizeof lines->offsets / sizeof *lines->offsets);
+    for (int i = 0; i < lines->count; i++) {
+        const int tap = filters->packed ? tap_at(filters, i % taps / filters->columns, i % filters->columns) : 0;
+        lines->offsets[i] = (int32_t)(i / taps * step * filters->input_stride + tap * LANES);
+    }
 }
 
 /* The rows of the panel that a shard takes after this one, which after its last is its first again. */
@@ -377,6 +428,7 @@ static void winograd_kernel(const void *arguments, const Context *context) {
     const float *input = address_of(&args->input.ref, context), *bias = address_of(&args->bias, context);
     float *output = address_of(&args->output.ref, context), *b = address_of(&args->scratch, context);
     const float *slopes = address_of(&args->slopes, context);
+    const ClampGradient clamp = resolve_clamp_gradient(&args->clamp, context);
     const WinogradShard shard = winograd_shard(args, outputs, context);
     PointGemms gemms = convolution_gemms(args);
     gemms.b = b;
@@ -390,11 +442,8 @@ static void winograd_kernel(const void *arguments, const Context *context) {
         const Range group = up_to(next.start, args->group, shard.tiles.stop);
         const int64_t nr = group.stop - group.start;
         gemms.b_stride = panel_stride((inputs + header_vectors(args)) * nr);
-        for (int64_t j = 0; j < nr; j++) {
-            const PanelSlots slots = slots_of_b(&gemms, b, j, nr);
-            pack_inputs(args, input, inputs, scratch->inputs + j, slots);
-            balance_b(&gemms, slots);
-        }
+        for (int64_t j = 0; j < nr; j++)
+            pack_inputs(args, context, (Range){0, inputs}, scratch->inputs + j, slots_of_b(&gemms, b, j, nr));
         locate_group(args, &args->output, m, m, group, lanes, scratch->outputs, &scratch->output_lines);
         next = group_at(args, group.stop);
         locate_group(args, &args->input, m, n, next, lanes, scratch->inputs, &scratch->input_lines);
@@ -402,7 +451,8 @@ static void winograd_kernel(const void *arguments, const Context *context) {
         for (int64_t panel = shard.panels.start; panel < shard.panels.stop; panel++) {
             const Range rows = up_to(panel * mr, mr, outputs);
             if (args->fuses_filters) {
-                pack_filters(args, &gemms, filters, rows, a, a);
+                pack_filters(args, filters, rows, a);
+                gemms.unbalanced_rows = rows.stop - rows.start;
                 gemms.prefetches[2] = (Prefetch){&scratch->filter_lines, filters, args->filters.output_stride,
                                                  next_rows(panel, shard.panels, mr, outputs)};
             }
@@ -410,8 +460,13 @@ static void winograd_kernel(const void *arguments, const Context *context) {
             gemms.prefetches[0] = (Prefetch){&scratch->output_lines, output, args->output.channel_stride, rows};
             gemms.prefetches[1] = (Prefetch){&scratch->input_lines, input, args->input.channel_stride,
                                              share_of(inputs, panel, shard.panels)};
+            if (clamp.x) gemms.prefetches[3] = (Prefetch){&scratch->output_lines, clamp.x, clamp.stride, rows};
+            gemms.unbalanced_vectors = panel == shard.panels.start ? nr : 0;
             multiply_panels(rows.stop - rows.start, nr, &gemms, scratch);
-            for (int64_t j = 0; j < nr; j++)
+            for (int64_t j = 0; j < nr && clamp.x; j++)
+                FOR_FORM(args, transform_through_clamp, args, output, rows, scratch->outputs + j, scratch->products[j],
+                         nr, &clamp, context);
+            for (int64_t j = 0; j < nr && !clamp.x; j++)
                 FOR_LAYOUT(args, lanes == 1, transform_outputs, output + rows.start * args->output.channel_stride,
                            rows.stop - rows.start, scratch->outputs + j, scratch->products[j], nr,
                            (ChannelVectors){bias, slopes, rows.start, false});
@@ -421,8 +476,8 @@ static void winograd_kernel(const void *arguments, const Context *context) {
 
 /* Adds to the gradient of the filters, which has output channels across the lanes: a tap is a vector, and
  * `output_stride` leads to the next LANES output channels. Lanes past the last channel get arbitrary values.
- * Requires: `scratch` holds, for each point, a panel of A and one of B for every NR vectors of output channels; with
- * `split_tiles`, each shard has its own gradient. */
+ * Requires: `scratch` holds, for each point, a panel of A, one of B for every NR vectors of output channels, and one
+ * more vector of B in floats if panels are balanced; with `split_tiles`, each shard has its own gradient. */
 static void winograd_gradient_kernel(const void *arguments, const Context *context) {
     const WinogradArgs *args = arguments;
     WinogradScratch *scratch = context->scratch;
@@ -434,10 +489,14 @@ static void winograd_gradient_kernel(const void *arguments, const Context *conte
     const WinogradShard shard = winograd_shard(args, inputs, context);
     const int header = header_vectors(args);
     PointGemms gemms = {.a_block = mr * LANES, .points = n * n, .arithmetic = args->arithmetic};
-    gemms.a_stride = panel_stride(args->group * mr + header), gemms.b_panel = (args->group * LANES + header) * LANES;
+    gemms.a_stride = panel_stride(args->group * mr + header),
+    gemms.b_panel = (line_words(args->arithmetic.panels == PANELS_INT16, args->group * LANES) + header) * LANES;
     gemms.b_stride = panel_stride(gemms.b_panel / LANES * args->nr);
     float *gradient = address_of(&filters->ref, context), *a = address_of(&args->scratch, context);
     float *b = a + gemms.points * gemms.a_stride;
+    const PanelSlots staging = {b + ceil_div(vectors, args->nr) * gemms.points * gemms.b_stride, LANES,
+                                panel_stride(args->group * LANES)};
+    const Activation activation = resolve_activation(&args->output.activation, context);
     gemms.a = a;
 
     Range next = group_at(args, shard.tiles.start);
@@ -449,12 +508,15 @@ static void winograd_gradient_kernel(const void *arguments, const Context *conte
         for (int64_t v = 0; v < vectors; v++) {
             const int64_t j = v % args->nr, nr = min_i64(args->nr, vectors - (v - j));
             const PanelSlots slots = slots_of_b(&gemms, b + v / args->nr * gemms.points * gemms.b_stride, j, nr);
+            const PanelSlots floats = header ? staging : slots;
             for (int64_t t = 0; t < count; t++)
-                FOR_LAYOUT(args, lanes == 1, transform_output_gradients,
-                           output + v * LANES * args->output.channel_stride, outputs - v * LANES, scratch->outputs + t,
-                           (PanelSlots){slots.start + t * LANES * slots.stride, slots.stride, slots.point_stride},
+                FOR_LAYOUT(args, lanes == 1, transform_output_gradients, output, (Range){v * LANES, outputs},
+                           &activation, scratch->outputs + t,
+                           (PanelSlots){floats.start + t * LANES * floats.stride, floats.stride, floats.point_stride},
                            (vec *)scratch->products);
-            balance_b(&gemms, slots);
+            for (int point = 0; header && point < gemms.points; point++)
+                balance_columns(gemms.arithmetic, floats.start + point * floats.point_stride, LANES, gemms.depth,
+                                slots.start - PANEL_HEADER + point * slots.point_stride);
         }
         locate_group(args, &args->input, m, n, group, lanes, scratch->inputs, &scratch->input_lines);
         next = group_at(args, group.stop);
@@ -464,10 +526,8 @@ static void winograd_gradient_kernel(const void *arguments, const Context *conte
         for (int64_t panel = shard.panels.start; panel < shard.panels.stop; panel++) {
             const Range rows = up_to(panel * mr, mr, inputs);
             for (int64_t t = 0; t < count; t++)
-                pack_inputs(args, input + rows.start * args->input.channel_stride, rows.stop - rows.start,
-                            scratch->inputs + t,
+                pack_inputs(args, context, rows, scratch->inputs + t,
                             (PanelSlots){a + header * LANES + t * gemms.a_block, LANES, gemms.a_stride});
-            balance_a(&gemms, rows.stop - rows.start, a, gemms.a_stride, a);
             const bool is_last = panel + 1 == shard.panels.stop; /* the first panel of the next group follows */
             gemms.prefetches[0] = (Prefetch){is_last ? &scratch->upcoming_lines : &scratch->input_lines, input,
                                              args->input.channel_stride, next_rows(panel, shard.panels, mr, inputs)};
@@ -476,6 +536,7 @@ static void winograd_gradient_kernel(const void *arguments, const Context *conte
             for (int64_t v = 0; v < vectors; v += args->nr) {
                 const int64_t nr = min_i64(args->nr, vectors - v);
                 gemms.b = b + v / args->nr * gemms.points * gemms.b_stride;
+                gemms.unbalanced_rows = v ? 0 : rows.stop - rows.start;
                 multiply_panels(rows.stop - rows.start, nr, &gemms, scratch);
                 gemms.prefetches[0].channels = gemms.prefetches[1].channels = (Range){0, 0};
                 for (int64_t j = 0; j < nr; j++)

@@ -36,7 +36,7 @@ static void winograd_nchwc_kernel(const void *arguments, const Context *context)
     WinogradScratch *scratch = context->scratch;
     const int m = output_size(args), n = input_size(args);
     const int64_t input_blocks = ceil_div(args->input.channels, LANES), blocks = ceil_div(args->output.channels, LANES);
-    const float *input = address_of(&args->input.ref, context), *bias = address_of(&args->bias, context);
+    const float *bias = address_of(&args->bias, context);
     const float *filters = address_of(&args->transformed, context), *slopes = address_of(&args->slopes, context);
     float *output = address_of(&args->output.ref, context), *a = address_of(&args->scratch, context);
     Range tiles = {0, args->tile_vectors}, panels = {0, ceil_div(blocks, args->nr)};
@@ -50,7 +50,8 @@ static void winograd_nchwc_kernel(const void *arguments, const Context *context)
         const int64_t count = min_i64(args->mr, tiles.stop - first);
         for (int64_t i = 0; i < count; i++) {
             const TileVector tile = locate_tiles(args, &args->input, m, n, first + i, LANES);
-            pack_inputs(args, input, input_blocks, &tile, (PanelSlots){a + i * LANES, gemms.a_block, gemms.a_stride});
+            pack_inputs(args, context, (Range){0, input_blocks}, &tile,
+                        (PanelSlots){a + i * LANES, gemms.a_block, gemms.a_stride});
             scratch->outputs[i] = locate_tiles(args, &args->output, m, m, first + i, LANES);
         }
         for (int64_t panel = panels.start; panel < panels.stop; panel++) {

@@ -5,6 +5,7 @@
  * are counted along the rows of tiles, so the lanes are full even if the image is narrow. */
 #pragma once
 
+#include "kernels/activation.h"
 #include "kernels/winograd_transforms.h"
 
 /* A rectangle of cells, which may reach outside the image. */
@@ -47,15 +48,19 @@ static TileVector locate_tiles(const WinogradArgs *args, const WinogradImage *im
 
 enum { ALL_LANES = (1 << LANES) - 1 };
 
-/* Loads row i of the tiles, which are `size` cells wide. */
+/* Loads row i of the tiles, which are `size` cells wide. Cells of samples are normalized, unless `by` is null. */
 INLINE void load_tile_row(int m, int size, bool strips, const float *channel, const TileVector *tiles, int i,
-                          vec *row) {
+                          const Normalizer *by, vec *row) {
     if (!strips) {
         const Patch *patch = tiles->patches;
         const uint32_t columns = patch->rows >> i & 1 ? patch->columns : 0;
         const float *cell = channel + patch->offset + i * tiles->row_stride;
-        UNROLL for (int j = 0; j < size; j++) row[j] =
-            __builtin_expect(columns >> j & 1, 1) ? load(cell + j * tiles->column_stride) : splat(0);
+        UNROLL for (int j = 0; j < size; j++) {
+            row[j] = splat(0);
+            if (__builtin_expect(!(columns >> j & 1), false)) continue;
+            row[j] =
+                by ? normalized(*by, load(cell + j * tiles->column_stride)) : load(cell + j * tiles->column_stride);
+        }
         return;
     }
     /* Deinterleaving gives m columns of each tile. The others come from the same strips, shifted to the right. */
@@ -91,6 +96,18 @@ INLINE void store_tile_row(int m, bool strips, float *channel, const TileVector 
         const int count = strips ? __builtin_ctz(~patch->columns) : LANES; /* a strip starts inside the image */
         const vec sum = adds ? row[j] + load_upto(cell, count) : row[j];
         store_upto(cell, vec_min(high, vec_max(low, slope ? leaky_relu(sum, *slope) : sum)), count);
+    }
+}
+
+/* Stores row i of a tile of samples as the gradient before a clamp of `x`, after adding the present values if `adds`.
+ */
+INLINE void store_through_clamp(int m, float *channel, const float *x, const TileVector *tiles, int i, const vec *row,
+                                bool adds, Normalizer by, GradientSums *sums) {
+    const Patch *patch = tiles->patches;
+    UNROLL for (int j = 0; j < m; j++) {
+        if (!(patch->rows >> i & 1 && patch->columns >> j & 1)) continue;
+        const int64_t cell = patch->offset + i * tiles->row_stride + j * tiles->column_stride;
+        store(channel + cell, through_clamp(by, load(x + cell), adds ? row[j] + load(channel + cell) : row[j], sums));
     }
 }
 

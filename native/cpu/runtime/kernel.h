@@ -31,6 +31,8 @@
 /* Kernels keep nothing large on the stack, since the caller's thread may have a small one. */
 enum { SCRATCH_BYTES = 160 * 1024, SCRATCH_ALIGNMENT = 64 };
 
+enum { CACHE_LINE_WORDS = 16 };
+
 /* What a kernel knows about the step, block and shard that it is working on. */
 typedef struct {
     void *const *bases;

@@ -36,7 +36,7 @@ def float64_twin(case, backend, change):
 @precisions
 @pytest.mark.parametrize("seed", range(8))
 def test_dense_layers_of_any_size(seed, precision, cpu_backend):
-    """Sizes past 512 make several segments, and a tiny L2 several blocks of B."""
+    """Sizes past 512 make several passes. A tiny L2 makes several blocks of B, and packs weights in passing."""
     rng = random.Random(seed)
     inputs, outputs = rng.sample([rng.randint(1, 70), rng.choice([rng.randint(1, 70), rng.randint(513, 600)])], 2)
     case = Case("dense", [(inputs,)], rng.randint(1, 110), [tn.Dense(outputs, bias=seed % 3 > 0)])
@@ -45,7 +45,9 @@ def test_dense_layers_of_any_size(seed, precision, cpu_backend):
     assert_close(
         trial.trained(), {k: v for k, v in definition(case).items() if k != "prediction 0"}, TOLERANCES[precision]
     )
-    assert recording.explain(case.batch).count("balanced int16" if precision == "mixed" else "balanced float") == 3
+    plan = recording.explain(case.batch)
+    assert "igemm" not in plan
+    assert ("balanced int16" if precision == "mixed" else "balanced float") in plan
 
 
 def test_only_complete_sums_are_clamped(cpu_backend):

@@ -11,6 +11,7 @@ from tinynet.ir.geometry import Geometry
 from tinynet.ir.tensor import Spec, Tensor, private_op
 from tinynet.ops.integer import step_range
 from tinynet.ops.movement import storage
+from tinynet.passes.fusion import FusedKernel
 
 Margins: TypeAlias = tuple[tuple[int, int], ...]  # the cells before and after each spatial axis
 
@@ -62,6 +63,21 @@ class Normalization(NamedTuple):
     @property
     def bounds(self) -> tuple[float, float]:
         return self.low, self.high
+
+
+class ClampGradient(NamedTuple):
+    """The kernel of a ReLU's gradient, which may also sum that, and its product with x − mean, for each channel."""
+
+    kernel: FusedKernel
+    result: Tensor
+    x: Tensor  # the input of the batch norm before the ReLU or, if there is none, the ReLU's result
+    norm: Normalization | None
+    plain_sum: Tensor | None
+    centred_sum: Tensor | None
+
+    @property
+    def sums(self) -> list[Tensor]:
+        return [y for y in (self.plain_sum, self.centred_sum) if y is not None]
 
 
 @private_op

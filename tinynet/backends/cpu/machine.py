@@ -154,6 +154,7 @@ class Machine:
     max_private_copies: int = 4  # in larger thread groups, one shared copy is cheaper than one for each thread
     unshared_bytes_per_thread: int = 4 * MIB  # up to this size, buffers do not reuse each other's memory
     min_winograd_speedup: float = 1.08  # a smaller estimated gain is within the error of the models
+    min_blocks_sharing_filters: int = 4  # in a step, for Winograd's filters to be transformed once for them all
     winograd_l2_fraction: float = 0.6  # the share of L2 that transformed tiles may fill
     winograd_filter_bytes: int = 5 * MIB  # the most transformed filters in one call
     winograd_kept_fraction: float = 0.25  # a plan keeps that much between runs, plus this share of the weights' size

@@ -10,6 +10,8 @@ M is the output channels (times the phases), N the vectors of samples or pixels,
 taps. Channels across the lanes are left to nchwc.py and gemv.py, and Winograd's algorithm to winograd.py.
 """
 
+import math
+
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.cpu.buffers import CACHE_LINE_WORDS, SETUP_STAGE, Stage
@@ -26,6 +28,7 @@ from tinynet.backends.cpu.conv.igemm import (
     split_groups_or,
 )
 from tinynet.backends.cpu.conv.indirection import WHOLE, IndirectionBlock, largest_block, outer_sum, strided
+from tinynet.backends.cpu.conv.neighbours import NO_NEIGHBOURS, ClampSums, Neighbours, input_of
 from tinynet.backends.cpu.conv.operands import LinearOperands
 from tinynet.backends.cpu.conv.packed_gemm import emit_packed_linear
 from tinynet.backends.cpu.conv.polyphase import PolyphasePlan
@@ -114,7 +117,7 @@ def _emit_gemm(
     overlaps: bool = False,
 ) -> None:
     """The GEMM for samples or pixels. `overlaps` says that two vectors may cover the same output cell."""
-    x, y, weight, vectors, ukernel, epilogue = operands
+    x, y, weight, vectors, ukernel, epilogue, *_ = operands
     machine, per_word = builder.machine, epilogue.channels_per_word or 1
     fully_connected = conv.connections is None
     main = largest_block(blocks)
@@ -169,16 +172,18 @@ def _emit_across_pixels(builder: PlanBuilder, conv: ConvProblem, operands: Linea
     polyphase.output.merge(builder, result, operands.y)
 
 
-def linear_operands(layout: Layout, node: Tensor) -> LinearOperands:
+def linear_operands(layout: Layout, node: Tensor, neighbours: Neighbours = NO_NEIGHBOURS) -> LinearOperands:
     """The operands of a `fused_linear` node, in the plain layout."""
     x, weight, *vectors = node.inputs
+    view, activation = input_of(layout, x, neighbours)
     return LinearOperands(
-        x=layout.view(x),
-        y=layout.view(node),
+        x=view,
+        y=layout.view(neighbours.clamp.result if neighbours.clamp else node),
         weight=layout.start(weight),
         vectors=[layout.start(vector) for vector in vectors],
         ukernel=ukernel_of(node),
         epilogue=epilogue_of(node),
+        activation=activation,
     )
 
 
@@ -188,15 +193,25 @@ def weight_stage(builder: PlanBuilder, static_weights: bool) -> Stage:
 
 
 def emit_linear(
-    layout: Layout, node: Tensor, conv: ConvProblem, vectorization: Vectorization, static_weights: bool
+    layout: Layout,
+    node: Tensor,
+    conv: ConvProblem,
+    vectorization: Vectorization,
+    static_weights: bool,
+    neighbours: Neighbours = NO_NEIGHBOURS,
+    unchecked: set[Tensor] | None = None,
 ) -> None:
-    """Compute a `fused_linear` node."""
-    builder, operands = layout.builder, linear_operands(layout, node)
+    """Compute a `fused_linear` node. The sums of its `neighbours` that are in `unchecked` are checked, and leave it."""
+    builder, operands = layout.builder, linear_operands(layout, node, neighbours)
+    if neighbours.clamp:
+        operands = operands._replace(
+            clamp=ClampSums(layout, neighbours.clamp, builder.shards(vectorization.cycles, pieces=math.inf))
+        )
     stage = weight_stage(builder, static_weights)
     match vectorization.strategy:
         case Strategy.WINOGRAD:
             assert vectorization.winograd
-            emit_winograd(builder, conv, operands, vectorization.winograd)
+            emit_winograd(builder, conv, operands, vectorization.winograd, stage)
         case Strategy.WINOGRAD_1D:
             assert vectorization.winograd_1d
             emit_winograd_1d(builder, operands, vectorization.winograd_1d, stage)
@@ -216,3 +231,5 @@ def emit_linear(
             emit_gemv(builder, conv, operands)
         case Strategy.CHANNELS:
             nchwc.emit_plain(builder, conv, operands, stage)
+    if operands.clamp:
+        operands.clamp.finish(unchecked or set())

@@ -3,12 +3,13 @@
 Input: the operands of a dense layer, its input gradient or its weight gradient, in blocks of several samples.
 Output: calls that pack both operands into balanced panels (arithmetic.py), and one that multiplies them.
 Invariant: a gradient that is fused with its update is proved finite in a stage before the commit stage.
-Method: GotoBLAS. Weights are packed once a step. If they outnumber the batch's values, their gradient is one GEMM over
-all blocks, and if only the optimizer reads it, that GEMM moves to the commit stage. Each strip is then used while it is
-in L1, and the optimizer's state is prefetched during the multiplications. The gradient is never stored, so the check
-for NaN looks at the scales of its operands, which bound it.
+Method: GotoBLAS. Weights are packed once a step or, if they are large and few blocks use them, in passing. If they
+outnumber the batch's values, their gradient is one GEMM over all blocks, and if only the optimizer reads it, that GEMM
+moves to the commit stage. Each strip is then used while it is in L1, and the optimizer's state is prefetched during the
+multiplications. The gradient is never stored, so the check for NaN looks at the scales of its operands, which bound it.
 """
 
+import math
 from typing import NamedTuple
 
 from tinynet._cpu import lib
@@ -23,12 +24,12 @@ from tinynet.backends.cpu.kernels.copy import copy_cycles
 from tinynet.backends.cpu.kernels.elementwise import strip_call
 from tinynet.backends.cpu.layout import Layout, TensorView
 from tinynet.backends.cpu.machine import Target
-from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
+from tinynet.backends.cpu.plan_builder import DeferredArray, Fields, PlanBuilder
 from tinynet.ir.tensor import Tensor
 from tinynet.passes.fusion import FusedKernel
 
 _MIN_TILES_PER_BLOCK = 2  # of B in L2, or else each panel of A is read from beyond it too often
-_PACKING_ACCESSES = 2  # times that packing moves each weight beyond L2, more than an unpacked GEMM does
+_MAX_ROUNDS_PACKING_IN_PASSING = 2  # more blocks for each thread repay a packed copy of the weights beyond L2
 
 
 class PackedChoice(NamedTuple):
@@ -44,18 +45,19 @@ class _Lines(NamedTuple):
     depth: int
     line_stride: int
     depth_stride: int
+    is_a: bool
+
+    def part(self, first: int, depth: int) -> "_Lines":
+        """Up to `depth` entries of each, from `first` on."""
+        return self._replace(start=self.start.shifted(first * self.depth_stride), depth=min(depth, self.depth - first))
 
 
 class _Panels(NamedTuple):
-    """A packed matrix."""
+    """A matrix and its packed copy, which is None if the product packs it in passing."""
 
-    start: BufferRef
-    lines: int
-    layout: Fields  # a PanelLayout of plan.h
-
-    def of_all_blocks(self) -> "_Panels":
-        """As an unbatched stage sees it, with a segment for each block."""
-        return self._replace(layout=self.layout | {"segment_stride": self.start.buffer.size})
+    lines: _Lines
+    start: BufferRef | None
+    panel_words: int
 
 
 class PackedProduct(NamedTuple):
@@ -63,21 +65,24 @@ class PackedProduct(NamedTuple):
 
     a: _Panels
     b: _Panels
-    depth: int
-    segment_depth: int
     arithmetic: Arithmetic
-    over_blocks: bool = False  # whether the segments are the blocks of the step, of which the last may be missing
+    summed_blocks: int = 0  # if it is summed over the blocks of a step, their largest number
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """M, N and K."""
+        return self.a.lines.number, self.b.lines.number, self.a.lines.depth * max(1, self.summed_blocks)
 
 
-def _segment_depth(depth: int, simd_width: int) -> int:
-    """The depth of the fewest equal segments. All but the last are whole vectors of words, also in int16."""
-    segments = ceil_div(depth, lib.MAX_PANEL_DEPTH)
-    return min(depth, round_up(ceil_div(depth, segments), 2 * simd_width))
+def _pass_depth(depth: int, simd_width: int) -> int:
+    """The depth of the fewest equal passes over K. All but the last are whole vectors of words, also in int16."""
+    passes = ceil_div(depth, lib.MAX_PANEL_DEPTH)
+    return min(depth, round_up(ceil_div(depth, passes), 2 * simd_width))
 
 
 def _gemm_cycles(target: Target, arithmetic: Arithmetic, m: int, n: int, k: int) -> float:
     """The time to balance both operands and multiply them."""
-    depth, vectors = _segment_depth(k, target.simd_width), ceil_div(n, target.simd_width)
+    depth, vectors = _pass_depth(k, target.simd_width), ceil_div(n, target.simd_width)
     cycles = product_cycles(target, arithmetic, m, vectors, depth)
     return k / depth * (cycles + balancing_cycles(target, arithmetic, depth, rows=m, vectors=vectors))
 
@@ -96,10 +101,9 @@ def plan_linear(target: Target, conv: ConvProblem, lanes: int, trained: bool, to
     """The choice for a gather or a scatter, if it applies and takes fewer cycles than `to_beat`."""
     if not (arithmetic := _arithmetic(target, conv, lanes, trained)):
         return None
-    machine, weights = target.machine, conv.weights_per_group
     cycles = _gemm_cycles(target, arithmetic, conv.outputs, lanes, conv.inputs)
-    if weights > machine.l2_words:
-        cycles += _PACKING_ACCESSES * arithmetic.words(weights) * machine.far_cycles_per_word
+    if conv.weight_in_stride > conv.weight_out_stride:  # the transposition
+        cycles += copy_cycles(target.machine, conv.weights_per_group, target.simd_width)
     return _if_faster(target, PackedChoice(cycles, arithmetic), to_beat)
 
 
@@ -112,37 +116,36 @@ def plan_weight_gradient(target: Target, conv: ConvProblem, lanes: int, to_beat:
     return _if_faster(target, PackedChoice(cycles, arithmetic), to_beat)
 
 
-def _pack(builder: PlanBuilder, lines: _Lines, arithmetic: Arithmetic, stage: Stage, *, is_a: bool) -> _Panels:
-    target, width = builder.target, builder.simd_width
-    depth, lines_per_panel = _segment_depth(lines.depth, width), target.isa.panel_tile.mr if is_a else width
-    panel_words = arithmetic.header_vectors * width + lines_per_panel * round_up(arithmetic.words(depth), width)
-    panel_stride = ceil_div(lines.depth, depth) * panel_words
-    layout = {"panel_words": panel_words, "panel_stride": panel_stride, "segment_stride": panel_words}
-    packed = builder.allocate(ceil_div(lines.number, lines_per_panel) * panel_stride, batched=stage.batched)
-    fields = {
-        "from": builder.read(lines.start),
-        "to": builder.write(packed),
-        "layout": layout,
-        "lines": lines.number,
-        "depth": lines.depth,
-        "segment_depth": depth,
-        "line_stride": lines.line_stride,
-        "depth_stride": lines.depth_stride,
+def _lines_per_panel(builder: PlanBuilder, lines: _Lines) -> int:
+    return builder.target.isa.panel_tile.mr if lines.is_a else builder.simd_width
+
+
+def _unpacked(builder: PlanBuilder, lines: _Lines, arithmetic: Arithmetic) -> _Panels:
+    width = builder.simd_width
+    line_words = round_up(arithmetic.words(lines.depth), width)
+    return _Panels(lines, None, arithmetic.header_vectors * width + _lines_per_panel(builder, lines) * line_words)
+
+
+def _packing_fields(builder: PlanBuilder, panels: _Panels, arithmetic: Arithmetic) -> Fields:
+    """The PackPanelsArgs of the next call, apart from their target."""
+    start, number, depth, line_stride, depth_stride, is_a = panels.lines
+    sizes = {"lines": number, "depth": depth, "line_stride": line_stride, "depth_stride": depth_stride}
+    return sizes | {
+        "from": builder.read(start),
+        "panel_words": panels.panel_words,
         "arithmetic": arithmetic,
         "is_a": is_a,
     }
-    cycles = lines.number * lines.depth / width * builder.machine.balancing_cycles_per_vector
-    shards = builder.shards(cycles, stage, pieces=lines.number / width)
-    builder.call(lib.KERNEL_PACK_PANELS, fields, shards, stage, remark="rows" if is_a else "columns")
-    return _Panels(packed, lines.number, layout)
 
 
-def _pack_both(builder: PlanBuilder, a: _Lines, b: _Lines, arithmetic: Arithmetic, a_stage: Stage) -> PackedProduct:
-    rows, columns = (
-        _pack(builder, a, arithmetic, a_stage, is_a=True),
-        _pack(builder, b, arithmetic, builder.stage, is_a=False),
-    )
-    return PackedProduct(rows, columns, a.depth, _segment_depth(a.depth, builder.simd_width), arithmetic)
+def _pack(builder: PlanBuilder, lines: _Lines, arithmetic: Arithmetic, stage: Stage) -> _Panels:
+    panels, vectors = _unpacked(builder, lines, arithmetic), lines.number / builder.simd_width
+    words = ceil_div(lines.number, _lines_per_panel(builder, lines)) * panels.panel_words
+    packed = builder.allocate(words, batched=stage.batched)
+    fields = _packing_fields(builder, panels, arithmetic) | {"to": builder.write(packed)}
+    shards = builder.shards(vectors * lines.depth * builder.machine.balancing_cycles_per_vector, stage, pieces=vectors)
+    builder.call(lib.KERNEL_PACK_PANELS, fields, shards, stage, remark="rows" if lines.is_a else "columns")
+    return panels._replace(start=packed)
 
 
 def _cached_tiles(builder: PlanBuilder, arithmetic: Arithmetic, depth: int) -> int:
@@ -154,47 +157,66 @@ def _cached_tiles(builder: PlanBuilder, arithmetic: Arithmetic, depth: int) -> i
 def _block_columns(builder: PlanBuilder, product: PackedProduct) -> int:
     """The columns in each of the fewest equal blocks of B that stay in L2."""
     tile_columns = builder.target.isa.panel_tile.nr * builder.simd_width
-    tiles = ceil_div(product.b.lines, tile_columns)
-    blocks = ceil_div(tiles, max(1, _cached_tiles(builder, product.arithmetic, product.depth)))
+    _, n, k = product.sizes
+    tiles = ceil_div(n, tile_columns)
+    blocks = ceil_div(tiles, max(1, _cached_tiles(builder, product.arithmetic, k)))
     return ceil_div(tiles, blocks) * tile_columns
 
 
 def _operand_fields(builder: PlanBuilder, product: PackedProduct) -> Fields:
-    return {
-        "a": builder.read(product.a.start),
-        "b": builder.read(product.b.start),
-        "a_layout": product.a.layout,
-        "b_layout": product.b.layout,
-        "m": product.a.lines,
-        "n": product.b.lines,
-        "depth": lib.DEPTH_OF_STEP if product.over_blocks else product.depth,
-        "segment_depth": product.segment_depth,
-        "arithmetic": product.arithmetic,
+    (m, n, _), arithmetic = product.sizes, product.arithmetic
+    fields = {
+        "m": m,
+        "n": n,
+        "depth": product.a.lines.depth,
+        "over_blocks": product.summed_blocks > 0,
+        "arithmetic": arithmetic,
     }
+    for name, panels in ("a", product.a), ("b", product.b):
+        if panels.start:
+            fields[name] = builder.read(panels.start), panels.panel_words, panels.start.buffer.size
+        else:
+            count = lib.ROWS_PACKED_IN_PASSING // _lines_per_panel(builder, panels.lines)
+            fields[name] = builder.scratch(count * panels.panel_words), panels.panel_words
+            fields["unpacked_a"] = DeferredArray("PackPanelsArgs *", _packing_fields(builder, panels, arithmetic))
+    return fields
 
 
-def _emit_product(builder: PlanBuilder, product: PackedProduct, fields: Fields, stage: Stage) -> None:
+def _emit_product(
+    builder: PlanBuilder, product: PackedProduct, fields: Fields, stage: Stage, max_shards: float = math.inf
+) -> None:
     """`fields` say where the result goes."""
-    m, n, k, n_block = product.a.lines, product.b.lines, product.depth, _block_columns(builder, product)
+    (m, n, k), n_block = product.sizes, _block_columns(builder, product)
     words = m * n + (m + n) * product.arithmetic.words(k)
-    fields |= _operand_fields(builder, product) | {"n_block": n_block, "prefetches": words > builder.machine.l2_words}
+    prefetches = words > builder.machine.l2_words or not product.a.start
+    fields |= _operand_fields(builder, product) | {"n_block": n_block, "prefetches": prefetches}
     cycles = product_cycles(builder.target, product.arithmetic, m, ceil_div(n, builder.simd_width), k)
     strips = ceil_div(m, builder.target.isa.panel_tile.mr) * ceil_div(n, n_block)
-    remark = f"{product.arithmetic}, M={m} N={n} K={k}" + ", with its update" * ("update" in fields)
-    builder.call(lib.KERNEL_PACKED_GEMM, fields, builder.shards(cycles, stage, pieces=strips), stage, remark)
+    remark = f"{product.arithmetic}, M={m} N={n} K={k}" + ", packs its rows" * (not product.a.start)
+    remark += ", with its update" * ("update" in fields)
+    shards = int(min(max_shards, builder.shards(cycles, stage, pieces=strips)))
+    builder.call(lib.KERNEL_PACKED_GEMM, fields, shards, stage, remark)
 
 
 def emit_packed_linear(
     builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, arithmetic: Arithmetic, weight_stage: Stage
 ) -> None:
-    """Compute a gather or a scatter. A is the weights, and B the input."""
-    weights = _Lines(operands.weight, conv.outputs, conv.inputs, conv.weight_out_stride, conv.weight_in_stride)
-    samples = _Lines(operands.x.start, builder.lanes, conv.inputs, 1, operands.x.stride)
-    product = _pack_both(builder, weights, samples, arithmetic, weight_stage)
-    fields = {"c": builder.write(operands.y.start), **operands.epilogue.igemm_fields()}
-    if operands.vectors:
-        fields |= {"bias": builder.read(operands.vectors[0]), "init": lib.INIT_M_BIAS}
-    _emit_product(builder, product, fields, builder.stage)
+    """Compute a gather or a scatter, with a call for each pass over K. A is the weights, and B the input."""
+    weights = _Lines(operands.weight, conv.outputs, conv.inputs, conv.weight_out_stride, conv.weight_in_stride, True)
+    samples = _Lines(operands.x.start, builder.lanes, conv.inputs, 1, operands.x.stride, False)
+    is_reused = builder.blocks > _MAX_ROUNDS_PACKING_IN_PASSING * builder.thread_groups
+    in_passing = conv.weights_per_group > builder.machine.l2_panel_words and not is_reused
+    depth, clamp = _pass_depth(conv.inputs, builder.simd_width), operands.clamp
+    for first in range(0, conv.inputs, depth):
+        rows, columns = weights.part(first, depth), samples.part(first, depth)
+        a = _unpacked(builder, rows, arithmetic) if in_passing else _pack(builder, rows, arithmetic, weight_stage)
+        product = PackedProduct(a, _pack(builder, columns, arithmetic, builder.stage), arithmetic)
+        fields: Fields = {"c": builder.write(operands.y.start), "init": lib.INIT_RESULT if first else lib.INIT_ZERO}
+        if operands.vectors and not first:
+            fields |= {"bias": builder.read(operands.vectors[0]), "init": lib.INIT_M_BIAS}
+        if first + depth >= conv.inputs:
+            fields |= operands.epilogue.igemm_fields() | ({"clamp": clamp.fields()} if clamp else {})
+        _emit_product(builder, product, fields, builder.stage, clamp.shards if clamp else math.inf)
 
 
 def pack_gradient(builder: PlanBuilder, wide: TensorView, narrow: TensorView, arithmetic: Arithmetic) -> PackedProduct:
@@ -202,18 +224,18 @@ def pack_gradient(builder: PlanBuilder, wide: TensorView, narrow: TensorView, ar
 
     It becomes a product over all blocks if those take less memory than the partial sums would.
     """
-    rows, columns = (_Lines(x.start, x.channels, x.lanes, x.stride, 1) for x in (narrow, wide))
-    product, samples = _pack_both(builder, rows, columns, arithmetic, builder.stage), builder.lanes * builder.blocks
+    lines = (_Lines(x.start, x.channels, x.lanes, x.stride, 1, is_a) for x, is_a in ((narrow, True), (wide, False)))
+    rows, columns = (_pack(builder, each, arithmetic, builder.stage) for each in lines)
+    samples = builder.lanes * builder.blocks
     packed_words = (wide.channels + narrow.channels) * arithmetic.words(samples)
     saves_memory = packed_words < wide.channels * narrow.channels * builder.thread_groups
-    if not saves_memory or _cached_tiles(builder, arithmetic, samples) < _MIN_TILES_PER_BLOCK:
-        return product
-    return product._replace(a=product.a.of_all_blocks(), b=product.b.of_all_blocks(), depth=samples, over_blocks=True)
+    over_blocks = saves_memory and _cached_tiles(builder, arithmetic, samples) >= _MIN_TILES_PER_BLOCK
+    return PackedProduct(rows, columns, arithmetic, builder.blocks if over_blocks else 0)
 
 
 def emit_gradient(builder: PlanBuilder, conv: ConvProblem, product: PackedProduct, start: BufferRef) -> int:
     """Compute a weight gradient at `start`. Returns its partial sums in each thread group, or 0 if it is complete."""
-    if product.over_blocks:
+    if product.summed_blocks:
         _emit_product(builder, product, {"c": builder.write(start)}, builder.stage.next())
         return 0
     sums = PartialSums(builder, conv, start, conv.weights_per_group, cycles=0)  # shards divide the weights
@@ -233,5 +255,5 @@ def emit_fused_update(
     """Compute a gradient and the only kernel that reads it, a strip at a time."""
     builder = layout.builder
     rows, columns = builder.target.isa.panel_tile.mr, _block_columns(builder, product)
-    update = strip_call(layout, kernel, code, gradient, (rows, columns), product.b.lines)
+    update = strip_call(layout, kernel, code, gradient, (rows, columns), product.b.lines.number)
     _emit_product(builder, product, {"c": builder.scratch(rows * columns), "update": update}, builder.stage)

@@ -16,7 +16,7 @@ from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.cpu.buffers import whole_cache_lines
 from tinynet.backends.cpu.conv.indirection import AxisPlan, TapShifts, valid_positions
 from tinynet.backends.cpu.conv.problem import ConvProblem
-from tinynet.backends.cpu.fused_ops import Normalization
+from tinynet.backends.cpu.fused_ops import ClampGradient, Normalization
 from tinynet.backends.cpu.kernels.batch_norm import PartialMoments
 from tinynet.backends.cpu.kernels.elementwise import emit_reduce_partials
 from tinynet.backends.cpu.layout import Layout
@@ -39,15 +39,6 @@ class NormGradient(NamedTuple):
     incoming: Tensor
     gain: Tensor
     sums: list[Tensor]
-
-
-class ClampGradient(NamedTuple):
-    """The kernel that computes a ReLU's gradient, its sum for each channel, and that of its product with x − mean."""
-
-    kernel: FusedKernel
-    result: Tensor
-    plain_sum: Tensor
-    centred_sum: Tensor
 
 
 class ForwardPass(NamedTuple):
@@ -104,7 +95,7 @@ class BackwardPass(NamedTuple):
         if self.after:
             sums.update(zip(["d_bias"], self.after.sums, strict=False))
         if self.before:
-            sums |= {"dx_sums": self.before.plain_sum, "dx_products": self.before.centred_sum}
+            sums.update(zip(["dx_sums", "dx_products"], self.before.sums, strict=True))
         return sums
 
     @property

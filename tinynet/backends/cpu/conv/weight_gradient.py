@@ -14,6 +14,7 @@ In mixed precision, outer products may take pairs of samples (bfloat16.py). Larg
 
 import copy
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tinynet._cpu import lib
@@ -23,6 +24,7 @@ from tinynet.backends.cpu.conv import bfloat16, gemv, packed_gemm
 from tinynet.backends.cpu.conv.arithmetic import Arithmetic
 from tinynet.backends.cpu.conv.igemm import GemmCall, best_tile, channels_per_pass, operand_fields
 from tinynet.backends.cpu.conv.indirection import WHOLE, IndirectionBlock, Interval, direct_blocks, outer_sum, strided
+from tinynet.backends.cpu.conv.neighbours import NO_NEIGHBOURS, Activation, Neighbours, input_of
 from tinynet.backends.cpu.conv.packing import Packing
 from tinynet.backends.cpu.conv.partial_sums import PartialSums
 from tinynet.backends.cpu.conv.polyphase import PolyphasePlan
@@ -306,12 +308,17 @@ def _filter_packing(conv: ConvProblem, simd_width: int) -> Packing:
 
 
 def _with_winograd(
-    builder: PlanBuilder, conv: ConvProblem, wide: TensorView, narrow: TensorView, plan: WinogradPlan
+    builder: PlanBuilder,
+    conv: ConvProblem,
+    wide: TensorView,
+    narrow: TensorView,
+    plan: WinogradPlan,
+    activations: Sequence[Activation | None],
 ) -> _Gradient:
     packing = _filter_packing(conv, builder.simd_width)
     start, tile_groups = builder.allocate(packing.words, batched=False), plan.phases[0].tile_vectors / plan.group
     sums = PartialSums(builder, conv, start, packing.words, plan.cycles, image_pieces=tile_groups)
-    emit_winograd_gradient(conv, wide, narrow, plan, sums, packing)
+    emit_winograd_gradient(conv, wide, narrow, plan, sums, packing, activations)
     return _Gradient.of(sums, packing)
 
 
@@ -353,7 +360,12 @@ def _conv_with_outer_products(
 
 
 def emit_weight_gradient(
-    layout: Layout, node: Tensor, conv: ConvProblem, unchecked: set[Tensor], may_defer: bool = False
+    layout: Layout,
+    node: Tensor,
+    conv: ConvProblem,
+    unchecked: set[Tensor],
+    may_defer: bool = False,
+    neighbours: Neighbours = NO_NEIGHBOURS,
 ) -> packed_gemm.PackedProduct | None:
     """Compute a weight gradient, which is ready in the next stage.
 
@@ -361,18 +373,18 @@ def emit_weight_gradient(
     With `may_defer`, it may only be checked and returned as a product, which the caller must fuse with its update.
     """
     builder, start = layout.builder, layout.start(node)
-    wide, narrow = map(layout.view, node.inputs)
+    (wide, narrow), activations = zip(*(input_of(layout, x, neighbours) for x in node.inputs), strict=True)
     cycles, outer_products, winograd, in_bfloat16, packed = choose_vectorization(builder.target, conv, builder.lanes)
     if packed:
         product = packed_gemm.pack_gradient(builder, wide, narrow, packed)
-        if may_defer and product.over_blocks:
+        if may_defer and product.summed_blocks:
             if node in unchecked:
                 packed_gemm.emit_bound_check(builder, product)
                 unchecked.remove(node)
             return product
         gradient = _Gradient(start, node.size, packed_gemm.emit_gradient(builder, conv, product, start), None)
     elif winograd:
-        gradient = _with_winograd(builder, conv, wide, narrow, winograd)
+        gradient = _with_winograd(builder, conv, wide, narrow, winograd, activations)
     elif not outer_products:
         gradient = _with_dot_products(builder, conv, wide, narrow, start, cycles)
     elif conv.is_matrix:

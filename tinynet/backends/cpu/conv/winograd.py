@@ -9,12 +9,13 @@ direct convolution. Both images keep their plain layout, except that one sample 
 
 import copy
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div
-from tinynet.backends.cpu.buffers import SETUP_STAGE, BufferRef
+from tinynet.backends.cpu.buffers import SETUP_STAGE, BufferRef, Stage
+from tinynet.backends.cpu.conv.neighbours import Activation
 from tinynet.backends.cpu.conv.operands import LinearOperands
 from tinynet.backends.cpu.conv.packing import Packing
 from tinynet.backends.cpu.conv.partial_sums import PartialSums
@@ -26,6 +27,8 @@ from tinynet.backends.cpu.layout import TensorView
 from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
 
 _MIN_GROUPS_PER_PIECE = 8  # in NCHWc layout, where the last group of tiles in each shard may be nearly empty
+
+_MIN_TRANSFORMS_OF_PACKED_FILTERS = 4
 
 _Cells: TypeAlias = tuple[int, int]  # along one axis: the first, and the step to the next
 
@@ -63,6 +66,12 @@ def _images(
     )
 
 
+def _read_image(builder: PlanBuilder, image: _Image, channels: range, activation: Activation | None) -> Fields:
+    """The addresses of an image that the next call reads."""
+    fields = {"ref": builder.read(image.start)}
+    return fields | {"activation": activation.fields(builder, channels.start)} if activation else fields
+
+
 def _shape_fields(conv: ConvProblem, plan: WinogradPlan, phase: Phase, x: _Image, y: _Image) -> Fields:
     """The fields of WinogradArgs for one call, apart from its addresses, its filters' strides and its epilogue."""
     return {
@@ -90,23 +99,60 @@ def _remark(builder: PlanBuilder, plan: WinogradPlan, inputs: range, outputs: ra
     return f"{plan}, {across_lanes} across lanes, {len(inputs)} to {len(outputs)} channels"
 
 
-def _filter_fields(builder: PlanBuilder, conv: ConvProblem, weight: BufferRef) -> Fields:
-    return {"ref": builder.read(weight), "input_stride": conv.weight_in_stride, "output_stride": conv.weight_out_stride}
+class _Filters(NamedTuple):
+    """Filters before their transform. If a tap takes several words, they are packed, with inputs across the lanes."""
+
+    start: BufferRef
+    input_stride: int
+    output_stride: int
+    tap_words: int = 1
+
+    @classmethod
+    def plain(cls, conv: ConvProblem, weight: BufferRef) -> "_Filters":
+        return cls(weight, conv.weight_in_stride, conv.weight_out_stride)
+
+    def part(self, output: int, input_: int, tap: int) -> "_Filters":
+        """The filters from these on."""
+        offset = output * self.output_stride + input_ * self.input_stride + tap * self.tap_words
+        return self._replace(start=self.start.shifted(offset))
+
+    def fields(self, builder: PlanBuilder) -> Fields:
+        strides = {"input_stride": self.input_stride, "output_stride": self.output_stride}
+        return strides | {"ref": builder.read(self.start), "packed": self.tap_words > 1}
+
+
+def _filters_for(
+    builder: PlanBuilder, conv: ConvProblem, weight: BufferRef, plan: WinogradPlan, stage: Stage
+) -> _Filters:
+    """The weights or, if a step transforms them often and holds more than them anyway, a copy packed in `stage`."""
+    transforms = len(plan.phases) * (1 if plan.filters is FilterTransform.AHEAD else builder.blocks)
+    is_small = conv.weights_per_group <= conv.sample_words * builder.lanes * builder.blocks
+    if transforms < _MIN_TRANSFORMS_OF_PACKED_FILTERS or not is_small:
+        return _Filters.plain(conv, weight)
+    width = builder.simd_width
+    if conv.weight_in_stride > conv.weight_out_stride:  # the axes keep their order, so that the copy reads long runs
+        packing = Packing(1, 0, conv.inputs, conv.weight_in_stride, [(conv.outputs * conv.taps, 1)], width)
+        return _Filters(
+            packing.pack(builder, weight, stage), packing.channel_block_words // width, conv.taps * width, width
+        )
+    packing = Packing(conv.outputs, conv.weight_out_stride, conv.inputs, conv.weight_in_stride, [(conv.taps, 1)], width)
+    return _Filters(
+        packing.pack(builder, weight, stage), packing.channel_block_words // width, packing.group_words, width
+    )
 
 
 def _emit_filters(
     builder: PlanBuilder,
-    conv: ConvProblem,
     plan: WinogradPlan,
     fields: Fields,
-    weight: BufferRef,
+    weights: _Filters,
     words: int,
     kernel: int,
+    stage: Stage,
 ) -> BufferRef:
-    """Transform the filters of the call that `fields` describes, which start at `weight`, into so many words."""
-    stage = SETUP_STAGE if plan.filters is FilterTransform.IN_SETUP else builder.stage
+    """Transform the filters of the call that `fields` describes into so many words."""
     transformed = builder.allocate(words, batched=stage.batched)
-    filters = fields["filters"] | _filter_fields(builder, conv, weight)
+    filters = fields["filters"] | weights.fields(builder)
     fields = copy.deepcopy(fields) | {"filters": filters, "transformed": builder.write(transformed)}
     if plan.arithmetic.is_balanced:
         fields["scratch"] = builder.scratch(plan.a_words(fields["input"]["channels"], builder.simd_width))
@@ -123,6 +169,8 @@ def _epilogue_fields(
     completes = inputs.stop == conv.inputs and phase.y.is_last and phase.x.is_last
     epilogue = operands.epilogue if completes else NO_EPILOGUE
     bounds: Fields = {"low": epilogue.low, "high": epilogue.high}
+    if completes and operands.clamp:
+        bounds["clamp"] = operands.clamp.fields(outputs.start)
     if completes and len(operands.vectors) > 1:
         bounds["slopes"] = builder.read(operands.vectors[1].shifted(outputs.start))
     if inputs.start or not (phase.y.is_first and phase.x.is_first):
@@ -147,22 +195,24 @@ def _tiles_per_run(builder: PlanBuilder, plan: WinogradPlan, shards: int) -> int
     return plan.group if shards > builder.group_size else 1
 
 
-def emit_winograd(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, plan: WinogradPlan) -> None:
-    """Compute a gather or a scatter."""
+def emit_winograd(
+    builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, plan: WinogradPlan, weight_stage: Stage
+) -> None:
+    """Compute a gather or a scatter. Filters that are transformed ahead are so in `weight_stage`."""
+    filter_stage = weight_stage if plan.filters is FilterTransform.AHEAD else builder.stage
     x_buffer, y_buffer = image_buffers(conv, plan.phases[0], builder.lanes)
     x, y = x_buffer.split(builder, operands.x), y_buffer.allocate(builder, operands.y)
-    width = builder.simd_width
+    width, weights = builder.simd_width, _filters_for(builder, conv, operands.weight, plan, weight_stage)
     calls = list(itertools.product(_slices(conv.outputs, plan.outputs), _slices(conv.inputs, plan.inputs), plan.phases))
     cycles = plan.cycles / len(calls)
     transformed: dict[Hashable, BufferRef] = {}  # the phases of a dilation share their filters
     for outputs, inputs, phase in calls:
         source, target = _images(conv, phase, x, y, inputs, outputs)
         fields = _shape_fields(conv, plan, phase, source, target)
-        first_filter = outputs.start * conv.weight_out_stride + inputs.start * conv.weight_in_stride
-        filters = operands.weight.shifted(first_filter + phase.taps.start)
+        filters = weights.part(outputs.start, inputs.start, phase.taps.start)
         tile_words = plan.b_words(len(inputs), width)
         if plan.filters is FilterTransform.FUSED:
-            fields["filters"] |= _filter_fields(builder, conv, filters)
+            fields["filters"] |= filters.fields(builder)
             panel = builder.scratch(plan.a_words(len(inputs), width), offset=tile_words)
             fields |= {"transformed": panel, "fuses_filters": True}
         else:
@@ -170,10 +220,10 @@ def emit_winograd(builder: PlanBuilder, conv: ConvProblem, operands: LinearOpera
             key, words = (filters, phase.y.taps, phase.x.taps), ceil_div(len(outputs), plan.tile.mr) * panel_words
             if key not in transformed:
                 transformed[key] = _emit_filters(
-                    builder, conv, plan, fields, filters, words, lib.KERNEL_WINOGRAD_FILTERS
+                    builder, plan, fields, filters, words, lib.KERNEL_WINOGRAD_FILTERS, filter_stage
                 )
             fields["transformed"] = builder.read(transformed[key])
-        fields["input"]["ref"] = builder.read(source.start)
+        fields["input"] |= _read_image(builder, source, inputs, operands.activation)
         fields["output"]["ref"] = builder.write(target.start)
         fields |= _epilogue_fields(builder, conv, operands, phase, inputs, outputs)
         fields["scratch"] = builder.scratch(tile_words)
@@ -205,9 +255,9 @@ def emit_nchwc_winograd(builder: PlanBuilder, conv: ConvProblem, operands: Linea
         source, target = _images(conv, phase, x, y, inputs, outputs)
         fields, key = _shape_fields(conv, plan, phase, source, target), (phase.y.taps, phase.x.taps)
         if key not in transformed:
-            filters = operands.weight.shifted(phase.taps.start)
+            filters = _Filters.plain(conv, operands.weight).part(0, 0, phase.taps.start)
             kernel = lib.KERNEL_WINOGRAD_NCHWC_FILTERS
-            transformed[key] = _emit_filters(builder, conv, plan, fields, filters, words, kernel)
+            transformed[key] = _emit_filters(builder, plan, fields, filters, words, kernel, SETUP_STAGE)
         fields["input"]["ref"] = builder.read(source.start)
         fields["output"]["ref"] = builder.write(target.start)
         fields |= _epilogue_fields(builder, conv, operands, phase, inputs, outputs) | {
@@ -221,24 +271,35 @@ def emit_nchwc_winograd(builder: PlanBuilder, conv: ConvProblem, operands: Linea
 
 
 def emit_winograd_gradient(
-    conv: ConvProblem, wide: TensorView, narrow: TensorView, plan: WinogradPlan, sums: PartialSums, packing: Packing
+    conv: ConvProblem,
+    wide: TensorView,
+    narrow: TensorView,
+    plan: WinogradPlan,
+    sums: PartialSums,
+    packing: Packing,
+    activations: Sequence[Activation | None],
 ) -> None:
-    """Add a block to the partial sums of a weight gradient, which have the narrow channels across the lanes."""
+    """Add a block to the partial sums of a weight gradient, which have the narrow channels across the lanes.
+
+    The wide and the narrow image have yet to go through their `activations`.
+    """
     builder, inputs, width = sums.builder, range(conv.inputs), sums.builder.simd_width
     wide_buffer, narrow_buffer = image_buffers(conv, plan.phases[0], builder.lanes)
     wide, narrow = wide_buffer.split(builder, wide), narrow_buffer.split(builder, narrow)
     sums.initialize(first_task_covers=False)
+    depth = plan.group * width
     for outputs, phase in itertools.product(_slices(conv.outputs, plan.outputs), plan.phases):
-        b_words = ceil_div(len(outputs), plan.tile.nr * width) * plan.b_words(plan.group * width, width)
+        b_words = ceil_div(len(outputs), plan.tile.nr * width) * plan.b_words(plan.arithmetic.words(depth), width)
+        b_words += plan.panel_words(depth, width) if plan.arithmetic.is_balanced else 0
         x, dy = _images(conv, phase, wide, narrow, inputs, outputs)
         fields = _shape_fields(conv, plan, phase, x, dy)
-        fields["input"]["ref"] = builder.read(x.start)
-        fields["output"]["ref"] = builder.read(dy.start)
+        fields["input"] |= _read_image(builder, x, inputs, activations[0])
+        fields["output"] |= _read_image(builder, dy, outputs, activations[1])
         fields["filters"] |= {
             "ref": sums.write(outputs.start // width * packing.channel_block_words + phase.taps.start * width),
             "input_stride": conv.taps * width,
             "output_stride": packing.channel_block_words,
         }
-        fields["scratch"] = builder.scratch(plan.a_words(plan.group * width, width) + b_words)
+        fields["scratch"] = builder.scratch(plan.a_words(depth, width) + b_words)
         fields["split_tiles"] = _tiles_per_run(builder, plan, sums.shards) if sums.split_k else 0
         builder.call(lib.KERNEL_WINOGRAD_GRADIENT, fields, sums.shards, remark=_remark(builder, plan, inputs, outputs))

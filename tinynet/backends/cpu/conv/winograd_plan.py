@@ -76,7 +76,7 @@ class Phase(NamedTuple):
 class FilterTransform(enum.Enum):
     """When a convolution's filters are transformed. They grow up to fourfold, so a plan cannot keep them all."""
 
-    IN_SETUP = enum.auto()  # only after the weights change
+    AHEAD = enum.auto()  # only after the weights change: in the setup stage or, in training, once a step
     PER_BLOCK = enum.auto()  # into a buffer that the next call can reuse
     FUSED = enum.auto()  # for each group of tiles, a few at a time, so that they stay in L2
 
@@ -215,7 +215,7 @@ def _filter_cycles(
         return groups * transform
     reading = far_share * groups * form.points * machine.winograd_far_read_cycles
     writing = far_share * form.points * machine.winograd_far_write_cycles
-    return reading if filters is FilterTransform.IN_SETUP else transform + writing + reading
+    return reading if filters is FilterTransform.AHEAD else transform + writing + reading
 
 
 def _convolution_plan(
@@ -269,6 +269,8 @@ def _gradient_plan(
     """Output channels are sliced so that their transformed tiles fit L2. Each slice transforms the inputs again."""
     machine, width, points = target.machine, target.simd_width, form.points
     fitting = machine.l2_words * machine.winograd_l2_fraction / (points * group * width)
+    if arithmetic.is_balanced:  # one vector of channels is staged in floats
+        fitting = (fitting - width) * width / arithmetic.words(width)
     outputs = _equal_slices(conv.outputs, fitting, tile.nr * width)
     slices, vectors = ceil_div(conv.outputs, outputs), ceil_div(conv.outputs, width)
     transformed_channels = conv.inputs * slices + vectors * width * machine.winograd_transposition_slowdown
@@ -302,7 +304,7 @@ def _nchwc_plan(target: Target, conv: ConvProblem, form: Form, phases: list[Phas
         gemms = form.points * _gemm_cycles(target, tile, count, output_blocks, conv.inputs)
         reading = 0 if fits_l2 else ceil_div(count, tile.mr) * filter_vectors * machine.winograd_nchwc_far_read_cycles
         cycles += times * (gemms + reading + count * per_tile)
-    return WinogradPlan(cycles, form, phases, tile, tile.mr, conv.inputs, conv.outputs, FilterTransform.IN_SETUP)
+    return WinogradPlan(cycles, form, phases, tile, tile.mr, conv.inputs, conv.outputs, FilterTransform.AHEAD)
 
 
 def _to_beat(target: Target, conv: ConvProblem, direct_cycles: float) -> float:
@@ -352,7 +354,7 @@ def plan_convolution(
 
     `may_balance` allows balanced panels (arithmetic.py).
     """
-    stored = FilterTransform.IN_SETUP if may_keep_filters else FilterTransform.PER_BLOCK
+    stored = FilterTransform.AHEAD if may_keep_filters else FilterTransform.PER_BLOCK
     return _fastest(target, conv, lanes, direct_cycles, may_balance, _convolution_plan, (stored, FilterTransform.FUSED))
 
 

@@ -44,7 +44,7 @@ from tinynet.backends.cpu.kernels.elementwise import elementwise_cycles, works_o
 from tinynet.backends.cpu.kernels.layer_norm import fused_layer_norm, fused_layer_norm_gradient, layer_norm_cycles
 from tinynet.backends.cpu.machine import WORD_BYTES, Partition, Target
 from tinynet.backends.cpu.planning.fuse_activations import fuse_gelu, fuse_rounding
-from tinynet.backends.cpu.planning.fuse_batch_norm import mask_by_batch_norm_input
+from tinynet.backends.cpu.planning.fuse_batch_norm import mask_by_batch_norm_input, unpooled
 from tinynet.backends.cpu.planning.fuse_epilogues import fuse_epilogues
 from tinynet.backends.cpu.planning.fuse_separable import SeparableFinder
 from tinynet.backends.cpu.planning.fuse_sequences import sequence_rules
@@ -52,6 +52,7 @@ from tinynet.backends.cpu.planning.int8_packing import Int8Packer
 from tinynet.backends.cpu.planning.layout_selection import Candidate, Layouts, select_layouts
 from tinynet.backends.cpu.planning.nchwc_kernels import NchwcForm, elementwise_form, linear_form, other_form
 from tinynet.backends.cpu.planning.simplify_conv import CONV_RULES
+from tinynet.backends.cpu.planning.simplify_pooling import simplify_pooling
 from tinynet.backends.cpu.planning.simplify_scan import SCAN_RULES
 from tinynet.backends.cpu.planning.simplify_tables import table_rules, unconnected_are_zero
 from tinynet.ir.geometry import Axis
@@ -111,7 +112,7 @@ class ProgramAnalysis:
         program = dataclasses.replace(program, checked=tuple(map(_checkable, program.checked)))
         rules = (*CONV_RULES, *SCAN_RULES, *sequence_rules(target.simd_width), fuse_gelu, keep_planar_warp)
         rules += (fuse_rounding, mask_by_batch_norm_input, *table_rules(target))
-        self.program = fuse_epilogues(program.lower(keep=MOMENTS, rules=rules), self.int8_packer)
+        self.program = fuse_epilogues(simplify_pooling(program.lower(keep=MOMENTS, rules=rules)), self.int8_packer)
         self.schedule = schedule(self.program)
 
         kernels = [*self.schedule.setup, *self.schedule.compute, *self.schedule.commit]
@@ -119,6 +120,7 @@ class ProgramAnalysis:
         nodes = [kernel for kernel in kernels if isinstance(kernel, Tensor)]
         products = fused_products(fused_kernels)
         self.bytecode = {kernel: compile_kernel(kernel, self.schedule.homes, products) for kernel in fused_kernels}
+        self.writers = {y: kernel for kernel in fused_kernels for y in kernel.outputs}
         self.problems = _conv_problems(nodes)
         self._linear_ops = {node: conv for node, conv in self.problems.items() if node.op is fused_linear}
         self.dense_inputs = {storage(node.inputs[0]) for node, conv in self._linear_ops.items() if conv.is_matrix}
@@ -126,7 +128,9 @@ class ProgramAnalysis:
         for node in nodes:
             if node.op in MOMENTS:
                 self.moments.setdefault(node.inputs[0], []).append(node)
-        self.rematerialized = {kernel.outputs[0]: kernel for kernel in fused_kernels if self._is_rematerialized(kernel)}
+        # These are computed in each stage that reads them. The gradient of pooling is larger than its operands.
+        self.rematerialized: dict[Tensor, Kernel] = {node: node for node in nodes if node.op is window_place}
+        self.rematerialized |= {k.outputs[0]: k for k in fused_kernels if self._is_rematerialized(k)}
         self._changing = {*self.program.updates, *(y for kernel in self.schedule.compute for y in writes(kernel))}
         self._changing.update(changing_inputs)
         self._float_choices: dict[int, dict[Tensor, Vectorization]] = {}  # by lanes
@@ -150,7 +154,8 @@ class ProgramAnalysis:
         if len(batched) != 1 or len(kernel.outputs) != 1 or kernel.outputs[0].spec != batched[0].spec:
             return False
         return (
-            batched[0] in self.moments and len(self.bytecode[kernel].instructions) <= _MAX_REMATERIALIZED_INSTRUCTIONS
+            unpooled(batched[0]) in self.moments
+            and len(self.bytecode[kernel].instructions) <= _MAX_REMATERIALIZED_INSTRUCTIONS
         )
 
     def has_static_weights(self, linear: Tensor) -> bool:
@@ -203,7 +208,7 @@ class ProgramAnalysis:
             if is_integer_linear(node):
                 continue
             plan = plan_convolution(target, conv, lanes, cycles, self.has_static_weights(node), self._trains(node))
-            if plan and plan.filters is FilterTransform.IN_SETUP:
+            if plan and plan.filters is FilterTransform.AHEAD:
                 budget -= plan.filter_words(conv)
                 plan = plan if budget >= 0 else plan_convolution(target, conv, lanes, cycles, False)
             if plan:
@@ -286,9 +291,20 @@ class ProgramAnalysis:
         """Whether a kernel leaves its results in NCHWc layout, in blocks of `lanes` samples."""
         return lanes == 1 and is_batched(kernel) and kernel in self.layouts.nchwc
 
-    def vectorization(self, linear: Tensor, lanes: int) -> Vectorization:
-        """How a linear op on the plain layout fills the lanes, in blocks of `lanes` samples."""
-        return self._single_sample_vectorizations[linear] if lanes == 1 else self._plain_vectorization(linear, lanes)
+    def vectorization(self, linear: Tensor, lanes: int, blocks: int = 0) -> Vectorization:
+        """How a linear op on the plain layout fills the lanes, in blocks of `lanes` samples.
+
+        If a step is known to have enough `blocks`, they share one transform of Winograd's filters.
+        """
+        chosen = self._single_sample_vectorizations[linear] if lanes == 1 else self._plain_vectorization(linear, lanes)
+        machine, conv = self.target.machine, self.problems[linear]
+        if not chosen.winograd or self.has_static_weights(linear) or blocks < machine.min_blocks_sharing_filters:
+            return chosen
+        shared = plan_convolution(self.target, conv, lanes, math.inf, True, self._trains(linear))
+        affordable_words = machine.winograd_kept_fraction * conv.sample_words * lanes * blocks
+        if not shared or shared.filter_words(conv) > affordable_words:
+            return chosen
+        return chosen._replace(cycles=shared.cycles, winograd=shared)
 
     def has_channels_across_lanes(self, kernel: Kernel) -> bool:
         """Whether a kernel puts channels across the lanes, in blocks of one sample."""

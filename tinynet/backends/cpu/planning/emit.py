@@ -20,6 +20,7 @@ from tinynet.backends.cpu.conv.forward import emit_linear, linear_operands
 from tinynet.backends.cpu.conv.gemv import emit_gemv
 from tinynet.backends.cpu.conv.matrix_product import emit_matrix_product
 from tinynet.backends.cpu.conv.nchwc_views import from_nchwc
+from tinynet.backends.cpu.conv.neighbours import FusedLayer
 from tinynet.backends.cpu.conv.packed_gemm import PackedProduct, emit_fused_update
 from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS, emit_pooling
 from tinynet.backends.cpu.conv.recurrence import emit_recurrence, fused_recurrence, fused_recurrence_gradient
@@ -44,6 +45,7 @@ from tinynet.backends.cpu.layout import Layout
 from tinynet.backends.cpu.machine import Partition, Remainder
 from tinynet.backends.cpu.plan_builder import PlanBuilder
 from tinynet.backends.cpu.planning.analysis import ProgramAnalysis, is_batched
+from tinynet.backends.cpu.planning.fuse_neighbours import fused_layers
 from tinynet.backends.cpu.planning.loops import emit_loop
 from tinynet.backends.cpu.planning.nchwc_kernels import emit_in_nchwc
 from tinynet.backends.cpu.workspace import FIRST_ARRAY_BASE
@@ -53,6 +55,7 @@ from tinynet.ops.convolution import weight_gradient
 from tinynet.ops.indexing import add_rows, take_rows
 from tinynet.ops.modes import hashed
 from tinynet.ops.movement import MOVES, storage
+from tinynet.ops.pooling import window_place
 from tinynet.ops.products import matrix_product
 from tinynet.ops.reductions import batch_size
 from tinynet.ops.warping import warp
@@ -80,6 +83,7 @@ class Emitter:
         self._reads_left = Counter(storage(x) for kernel in schedule.compute for x in reads(kernel))
         # Outputs are read at the end, and a batch norm's input whenever its result is rematerialized.
         self._reads_left.update(map(storage, [*program.outputs, *analysis.moments]))
+        self._fused_layers = fused_layers(analysis, partition.lanes)
         # With a remainder, a sum is checked once both its parts have been added.
         self._checked_totals = self._unchecked & analysis.batch_sums if remainder else set()
         self._unchecked -= self._checked_totals
@@ -92,7 +96,7 @@ class Emitter:
         other._layout = self._layout.for_remainder(other.builder, self._analysis.batch_sums)
         other._unchecked = {x for x in self._unchecked if x.batched}
         other._pending_inputs, other._reads_left = self._pending_inputs.copy(), self._reads_left.copy()
-        other._computed_in, other._whole_batch = {}, set()
+        other._computed_in, other._whole_batch, other._fused_layers = {}, set(), {}
         return other
 
     def emit_program(self) -> Stage:
@@ -155,7 +159,7 @@ class Emitter:
         elif kernel.op is fused_linear and kernel in self._whole_batch:
             emit_gemv(builder, analysis.problems[kernel], linear_operands(layout, kernel), whole_batch=True)
         elif kernel.op is fused_linear:
-            vectorization = analysis.vectorization(kernel, builder.lanes)
+            vectorization = analysis.vectorization(kernel, builder.lanes, builder.blocks)
             emit_linear(layout, kernel, analysis.problems[kernel], vectorization, analysis.has_static_weights(kernel))
         elif kernel.op is weight_gradient:
             self._emit_weight_gradient(analysis, kernel, layout)
@@ -217,6 +221,10 @@ class Emitter:
         if fused := self._analysis.separable_passes(self.builder.lanes).get(kernel):
             self._emit_separable(fused)
             return
+        if layer := self._fused_layers.get(kernel):
+            if kernel is layer.kernels[-1]:  # only then are all its operands ready
+                self._emit_fused_layer(layer)
+            return
         if writes(kernel)[0] in self._analysis.rematerialized:  # the first kernel that reads it will compute it
             self._ready_in[writes(kernel)[0]] = self._earliest_stage(sources, batched=True)
             return
@@ -245,6 +253,21 @@ class Emitter:
             emit_separable(self._layout, fused, cycles, self._unchecked)
             self._mark_ready(fused.writes)
 
+    def _emit_fused_layer(self, layer: FusedLayer) -> None:
+        (node, neighbours), analysis, builder = layer, self._analysis, self.builder
+        self._enter_stage([storage(x) for x in layer.reads], batched=True)
+        self._reads_left.subtract(storage(x) for kernel in layer.kernels for x in reads(kernel))
+        builder.origin = layer.kernels[-1]
+        if node.op is weight_gradient:
+            emit_weight_gradient(self._layout, node, analysis.problems[node], self._unchecked, neighbours=neighbours)
+        else:
+            vectorization, static = (
+                analysis.vectorization(node, builder.lanes, builder.blocks),
+                analysis.has_static_weights(node),
+            )
+            emit_linear(self._layout, node, analysis.problems[node], vectorization, static, neighbours, self._unchecked)
+        self._mark_ready(layer.writes)
+
     def _mark_ready(self, results: Iterable[Tensor]) -> None:
         stage = self.builder.stage
         for y in results:
@@ -263,8 +286,9 @@ class Emitter:
     def _provide(self, sources: Iterable[Tensor]) -> None:
         """Compute or pack those of `sources` that the current stage cannot read yet."""
         for x in sources:
-            if (kernel := self._analysis.rematerialized.get(x)) and self._computed_in.get(x) != self.builder.stage:
-                self._provide(map(storage, kernel.loads))
+            kernel = self._analysis.rematerialized.get(x)
+            if kernel is not None and self._computed_in.get(x) != self.builder.stage:
+                self._provide(map(storage, reads(kernel)))
                 self._layout.forget(x)
                 self._emit(kernel)
                 self._computed_in[x] = self.builder.stage
@@ -313,6 +337,7 @@ class Emitter:
         """Let outputs overwrite inputs that nothing else will read, which halves what the cache must hold."""
         layout, aliases = self._layout, Counter(map(storage, kernel.loads))
         dead = {x for x in kernel.loads if not self._reads_left[storage(x)] and aliases[storage(x)] == 1}
+        dead -= {x for x in dead if x.op is window_place}  # which a chain then need not hold whole
         in_nchwc = self._analysis.works_in_nchwc(kernel, self.builder.lanes)
         try_overwrite = layout.try_overwrite_nchwc if in_nchwc else layout.try_overwrite
         for y, loads in self._analysis.bytecode[kernel].may_overwrite.items():

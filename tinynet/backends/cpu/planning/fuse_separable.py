@@ -13,28 +13,28 @@ from collections.abc import Mapping, Sequence
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.separable import (
     BackwardPass,
-    ClampGradient,
     ForwardPass,
     NormGradient,
     SeparablePass,
     has_kernel,
 )
-from tinynet.backends.cpu.fused_ops import NO_EPILOGUE, Normalization, epilogue_of, fused_linear, is_integer_linear
+from tinynet.backends.cpu.fused_ops import (
+    NO_EPILOGUE,
+    ClampGradient,
+    Normalization,
+    epilogue_of,
+    fused_linear,
+    is_integer_linear,
+)
 from tinynet.backends.cpu.kernels.batch_norm import MOMENTS
 from tinynet.backends.cpu.kernels.bytecode import Bytecode
 from tinynet.backends.cpu.machine import Target
-from tinynet.backends.cpu.planning.fuse_batch_norm import as_normalization, batch_norm_relu_backward
+from tinynet.backends.cpu.planning.fuse_batch_norm import clamp_gradient_after, is_channel_sum, recomputed_norm
 from tinynet.ir.rewrite import Uses
-from tinynet.ir.tensor import Tensor, scalar
+from tinynet.ir.tensor import Tensor
 from tinynet.ops.convolution import weight_gradient
 from tinynet.ops.movement import storage
-from tinynet.ops.pointwise import multiply, subtract
-from tinynet.ops.reductions import reduce_sum
 from tinynet.passes.fusion import FusedKernel, Kernel, writes
-
-
-def _is_channel_sum(y: Tensor) -> bool:
-    return y.op is reduce_sum and not y.batched and y.size == y.inputs[0].shape[0] == y.shape[0]
 
 
 class SeparableFinder:
@@ -46,7 +46,7 @@ class SeparableFinder:
         uses: Uses,
         problems: Mapping[Tensor, ConvProblem],
         bytecode: Mapping[FusedKernel, Bytecode],
-        rematerialized: Mapping[Tensor, FusedKernel],
+        rematerialized: Mapping[Tensor, Kernel],
     ) -> None:
         self._target, self._uses, self._problems = target, uses, problems
         self._bytecode, self._rematerialized = bytecode, rematerialized
@@ -72,15 +72,10 @@ class SeparableFinder:
         _, _, *vectors = node.inputs
         return len(vectors) <= 1 and has_kernel(self._target, self._problems[node])
 
-    def _input_norm(self, x: Tensor) -> Normalization | None:
-        """The batch norm that makes `x`, if that need not be kept. Its operands are in memory, since it loads them."""
-        found, kernel = as_normalization(x), self._rematerialized.get(x)
-        return found if found and kernel and set(found.tensors) == set(kernel.loads) else None
-
     def _forward(self, node: Tensor) -> ForwardPass | None:
         if not self._is_plain_linear(node) or (self._problems[node].groups == 1 and node.attrs["transposed"]):
             return None
-        norm = self._input_norm(node.inputs[0])
+        norm = recomputed_norm(node.inputs[0], self._rematerialized)
         moments = [y for y in self._uses.consumers(node) if y.op in MOMENTS]
         return ForwardPass(node, self._problems[node], norm, moments) if norm or moments else None
 
@@ -101,7 +96,7 @@ class SeparableFinder:
                     or not (transposed or conv.groups > 1)
                 ):
                     continue
-                norm, after = self._input_norm(x), self._norm_gradient(dy, {node, dx})
+                norm, after = recomputed_norm(x, self._rematerialized), self._norm_gradient(dy, {node, dx})
                 if norm or after:
                     return BackwardPass(node, dx, conv, x, dy, norm, after, norm and self._clamp_gradient(dx, norm))
         return None
@@ -119,29 +114,12 @@ class SeparableFinder:
         is_per_channel = mean.op in MOMENTS and mean.spec == scale.spec == shift.spec == gain.spec
         if not is_per_channel or not y.spec == incoming.spec == dy.spec or mean.inputs[0] is not y:
             return None
-        if set(self._uses.consumers(dy)) != readers.union(sums) or not all(map(_is_channel_sum, sums)):
+        if set(self._uses.consumers(dy)) != readers.union(sums) or not all(map(is_channel_sum, sums)):
             return None
         return NormGradient(kernel, Normalization(y, mean, scale, shift), incoming, gain, sums)
 
     def _clamp_gradient(self, dx: Tensor, norm: Normalization) -> ClampGradient | None:
         """The kernel that takes `dx` through the ReLU of `norm`, and sums the result for that batch norm's gradient."""
-        passed = self._uses.only_consumer(dx)
-        if passed is None or passed.op is not batch_norm_relu_backward or passed not in self._writers:
-            return None
-        *operands, _, high = passed.inputs
-        if any(a is not b for a, b in zip(operands, norm.tensors, strict=True)) or (0, scalar(high)) != norm.bounds:
-            return None
-
-        def is_centred_product(term: Tensor) -> bool:
-            if term.op is not multiply or term.inputs[0] is not passed or term.inputs[1].op is not subtract:
-                return False
-            x, mean = term.inputs[1].inputs
-            return x is norm.x and mean is norm.mean
-
-        kernel = self._writers[passed]
-        sums = list(filter(_is_channel_sum, kernel.outputs))
-        plain = [y for y in sums if y.inputs[0] is passed]
-        centred = [y for y in sums if is_centred_product(y.inputs[0])]
-        if len(plain) != 1 or len(centred) != 1 or set(kernel.outputs) != {passed, *plain, *centred}:
-            return None
-        return ClampGradient(kernel, passed, plain[0], centred[0])
+        found = clamp_gradient_after(dx, self._uses, self._writers)
+        has_sums = found and found.plain_sum is not None and found.centred_sum is not None
+        return found if found and has_sums and found.norm == norm else None

@@ -1,0 +1,102 @@
+"""The batch norm before a layer and the ReLU's gradient after one, as parts of that layer's kernel.
+
+Winograd's kernels normalize an image as they load its tiles. They, and the packed GEMM, can also take an input gradient
+through the ReLU before it is stored, and sum it for each channel. Both save a pass over memory in which a core would
+otherwise only wait. See ClampGradientRefs in native/cpu/plan.h.
+"""
+
+from typing import NamedTuple
+
+from tinynet.backends.cpu.buffers import BufferRef, whole_cache_lines
+from tinynet.backends.cpu.fused_ops import ClampGradient, Normalization
+from tinynet.backends.cpu.kernels.copy import emit_clear
+from tinynet.backends.cpu.kernels.elementwise import emit_reduce_partials
+from tinynet.backends.cpu.layout import Layout, TensorView
+from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
+from tinynet.ir.tensor import Tensor
+from tinynet.passes.fusion import Kernel
+
+
+class Neighbours(NamedTuple):
+    """What a linear op or a weight gradient absorbs."""
+
+    norms: dict[Tensor, Normalization]  # by the inputs that they make
+    clamp: ClampGradient | None = None
+
+
+NO_NEIGHBOURS = Neighbours({})
+
+
+class FusedLayer(NamedTuple):
+    """Such an op with its neighbours."""
+
+    node: Tensor
+    neighbours: Neighbours
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        clamp = self.neighbours.clamp
+        return [self.node, clamp.kernel] if clamp else [self.node]
+
+    @property
+    def reads(self) -> list[Tensor]:
+        norms, clamp = self.neighbours
+        inputs = [source for x in self.node.inputs for source in (norms[x].tensors if x in norms else [x])]
+        return inputs + [x for x in (clamp.kernel.loads if clamp else ()) if x is not self.node]
+
+    @property
+    def writes(self) -> list[Tensor]:
+        clamp = self.neighbours.clamp
+        return clamp.kernel.outputs if clamp else [self.node]
+
+
+class Activation(NamedTuple):
+    """A clamp, and the mean, scale and shift of the batch norm before it if there is one."""
+
+    vectors: list[BufferRef]
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, layout: Layout, norm: Normalization) -> "Activation":
+        return cls([layout.start(vector) for vector in norm.tensors[1:]], *norm.bounds)
+
+    def fields(self, builder: PlanBuilder, first_channel: int) -> Fields:
+        """The ActivationRefs of the next call."""
+        norm = [builder.read(vector.shifted(first_channel)) for vector in self.vectors]
+        return {"norm": norm, "low": self.low, "high": self.high}
+
+
+def input_of(layout: Layout, x: Tensor, neighbours: Neighbours) -> tuple[TensorView, Activation | None]:
+    """Where a kernel reads the input `x`, and what it must first do to those values."""
+    norm = neighbours.norms.get(x)
+    return (layout.view(norm.x), Activation.of(layout, norm)) if norm else (layout.view(x), None)
+
+
+class ClampSums:
+    """The operands of a ReLU's gradient, with a partial sum of each channel for each shard."""
+
+    def __init__(self, layout: Layout, clamp: ClampGradient, shards: int) -> None:
+        """Clears the sums. No call may have more than `shards` shards."""
+        self._builder, self.shards, self._words = layout.builder, shards, whole_cache_lines(clamp.result.shape[0])
+        self._x = layout.view(clamp.x)
+        self._activation = Activation.of(layout, clamp.norm) if clamp.norm else Activation([], 0, float("inf"))
+        sums = {"sums": clamp.plain_sum, "centred_sums": clamp.centred_sum}
+        self._sums = {name: (y, layout.start(y)) for name, y in sums.items() if y is not None}
+        for _, start in self._sums.values():
+            start.buffer.size = self._words * shards * self._builder.thread_groups
+            emit_clear(self._builder, start, self._words * shards, partial_sum=True)
+
+    def fields(self, first_channel: int = 0) -> Fields:
+        """The ClampGradientRefs of the next call."""
+        builder, strides = self._builder, {"per_thread_group": self._words * self.shards, "per_shard": self._words}
+        sums = {name: builder.write(start.shifted(first_channel), **strides) for name, (_, start) in self._sums.items()}
+        x = {"ref": builder.read(self._x.start.shifted(first_channel * self._x.stride)), "stride": self._x.stride}
+        return sums | {"x": x, "activation": self._activation.fields(builder, first_channel)}
+
+    def finish(self, unchecked: set[Tensor]) -> None:
+        """Add the partial sums in the next stage. Those in `unchecked` are checked, and leave that set."""
+        stage = self._builder.stage.next()
+        for y, start in self._sums.values():
+            emit_reduce_partials(self._builder, start, y.size, self.shards, check_finite=y in unchecked, stage=stage)
+            unchecked.discard(y)
