@@ -50,6 +50,7 @@ class Machine:
     accumulator_cycles: float = 1.5  # to initialize and store one accumulator
     reduced_accumulator_cycles: float = 3  # the same with a sum over its lanes, or with integer rescaling
     bfloat16_slowdown: float = 3  # of an instruction that multiplies two bfloat16 in each lane, against one on floats
+    streamed_weight_cycles: float = 1.5  # for a vector of weights from L2, which bounds a dense layer on one sample
     gemv_speedup: float = 2  # of the dot micro-kernel when its loads are sequential
     typical_k_per_pass: int = 256  # K steps after which a weight gradient's tile is stored
     pooling_cycles_per_vector: float = 4

@@ -46,6 +46,7 @@ _WORD_CHANNELS = {lib.UKERNEL_BROADCAST: 1, lib.UKERNEL_INT16X2: 2, lib.UKERNEL_
 _GEMM_UKERNELS = {lib.UKERNEL_INT8X4: lib.UKERNEL_INT8X4_SWAPPED}  # the activations are A here
 _DEPTHWISE_UKERNELS = _GEMM_UKERNELS | {lib.UKERNEL_BROADCAST: lib.UKERNEL_LANEWISE}
 
+_TIE_BREAK = 1e-5  # of an image's height
 _MIN_PIXELS_PER_THREAD = 12  # fewer would not fill the tiles of each thread's row range
 _MAX_K_FOR_ADJACENT_CELLS = 32  # longer sums gain more from a free choice of tile than from storing whole vectors
 
@@ -65,13 +66,20 @@ def _copy_cycles(target: Target, words: int) -> float:
     return copy_cycles(target.machine, words, target.simd_width)
 
 
+def _streaming_cycles(target: Target, conv: ConvProblem) -> float:
+    """The time to read the weights once, if they do not stay in L1."""
+    machine, words = target.machine, conv.groups * conv.weights_per_group
+    return machine.streamed_weight_cycles * words / target.simd_width if words > machine.l1_panel_words else 0
+
+
 def _gemm_cycles(target: Target, conv: ConvProblem, ukernel: int) -> float:
     m, k = ceil_div(conv.output_cells, conv.phases), ceil_div(conv.inputs * conv.taps, conv.phases)
     if _is_depthwise(conv, ukernel):
         groups, n, ukernel = ceil_div(conv.groups, target.simd_width) * conv.phases, 1, lib.UKERNEL_LANEWISE
     else:
         groups, n = conv.groups, ceil_div(conv.outputs, target.simd_width) * conv.phases
-    return groups * best_tile(target, m, n, k, ukernel).cycles + conv.direct_penalty_cycles
+    cycles = max(groups * best_tile(target, m, n, k, ukernel).cycles, _streaming_cycles(target, conv))
+    return cycles + conv.direct_penalty_cycles
 
 
 def _slides(target: Target, conv: ConvProblem, ukernel: int) -> bool:
@@ -164,6 +172,9 @@ def _emit_gemm(
     run = epilogue.channels_per_word  # so many cells of a quantized result fill a vector
     is_short = run > 0 and k <= _MAX_K_FOR_ADJACENT_CELLS
     adjacent = is_short and all(_has_adjacent_cells(block, run, y.lanes) for block in blocks)
+    # Each shard of a dense layer must keep enough vectors of outputs to fill a tile.
+    streaming_shards = min(builder.shards(_streaming_cycles(builder.target, conv)), ceil_div(n, lib.MAX_TILE))
+    min_shards = builder.group_size if by_rows else streaming_shards
     call = GemmCall(builder, ukernel, split, "channels", run if adjacent else 1)
     tile = call.choose_tile(m, n, k).tile
     depth = conv.inputs
@@ -175,14 +186,16 @@ def _emit_gemm(
     output_blocks = strided(channel_blocks, weight_block_words, y.stride, width)
     input_blocks = strided(ceil_div(depth, x.lanes), x.stride, x.lanes * filter_words)
     input_channels = outer_sum(input_blocks, strided(x.lanes, 1, filter_words))[:depth]
-    for block in blocks:
+    for number, block in enumerate(blocks):
+        # A tile on the boundary between two row ranges goes to each side in turn, which evens out small images.
+        (top, bottom), nudge = block.interval, _TIE_BREAK * (-1) ** number if len(blocks) > 1 else 0
         call.add(
             block.position_table(),
             outer_sum(output_blocks, block.phase_table(width)),
             outer_sum(input_channels, block.tap_table(width)[:, :2]),
             lib.INIT_N_BIAS if vectors else lib.INIT_ZERO,
             depth=depth,
-            interval=block.interval if by_pixels else WHOLE,
+            interval=(top + nudge, bottom + nudge) if by_pixels else WHOLE,
         )
     fields = operand_fields(builder, x.start, weight, y.start) | {
         "a_group": conv.inputs * x.stride,
@@ -195,4 +208,4 @@ def _emit_gemm(
         "adjacent_cells": adjacent,
     }
     fields |= bias_fields(builder, vectors, channel_blocks * width) | epilogue.igemm_fields()
-    call.emit(fields, groups, passes=conv.inputs / depth, min_shards=builder.group_size if by_rows else 1)
+    call.emit(fields, groups, passes=conv.inputs / depth, min_shards=min_shards)
