@@ -28,7 +28,7 @@ from tinynet.backends.cpu.conv.igemm import (
     split_groups_or,
 )
 from tinynet.backends.cpu.conv.indirection import WHOLE, IndirectionBlock, largest_block, outer_sum, strided
-from tinynet.backends.cpu.conv.neighbours import NO_NEIGHBOURS, ClampSums, Neighbours, input_of
+from tinynet.backends.cpu.conv.neighbours import NO_NEIGHBOURS, ClampSums, Neighbours
 from tinynet.backends.cpu.conv.operands import LinearOperands
 from tinynet.backends.cpu.conv.packed_gemm import emit_packed_linear
 from tinynet.backends.cpu.conv.polyphase import PolyphasePlan
@@ -117,7 +117,7 @@ def _emit_gemm(
     overlaps: bool = False,
 ) -> None:
     """The GEMM for samples or pixels. `overlaps` says that two vectors may cover the same output cell."""
-    x, y, weight, vectors, ukernel, epilogue, *_ = operands
+    x, y, weight, vectors, ukernel, epilogue = operands
     machine, per_word = builder.machine, epilogue.channels_per_word or 1
     fully_connected = conv.connections is None
     main = largest_block(blocks)
@@ -175,15 +175,13 @@ def _emit_across_pixels(builder: PlanBuilder, conv: ConvProblem, operands: Linea
 def linear_operands(layout: Layout, node: Tensor, neighbours: Neighbours = NO_NEIGHBOURS) -> LinearOperands:
     """The operands of a `fused_linear` node, in the plain layout."""
     x, weight, *vectors = node.inputs
-    view, activation = input_of(layout, x, neighbours)
     return LinearOperands(
-        x=view,
+        x=layout.view(neighbours.source(x)),
         y=layout.view(neighbours.clamp.result if neighbours.clamp else node),
         weight=layout.start(weight),
         vectors=[layout.start(vector) for vector in vectors],
         ukernel=ukernel_of(node),
         epilogue=epilogue_of(node),
-        activation=activation,
     )
 
 
@@ -203,15 +201,14 @@ def emit_linear(
 ) -> None:
     """Compute a `fused_linear` node. The sums of its `neighbours` that are in `unchecked` are checked, and leave it."""
     builder, operands = layout.builder, linear_operands(layout, node, neighbours)
-    if neighbours.clamp:
-        operands = operands._replace(
-            clamp=ClampSums(layout, neighbours.clamp, builder.shards(vectorization.cycles, pieces=math.inf))
-        )
+    shards = builder.shards(vectorization.cycles, pieces=math.inf)
+    clamp = ClampSums(layout, neighbours.clamp, shards) if neighbours.clamp else None
     stage = weight_stage(builder, static_weights)
     match vectorization.strategy:
         case Strategy.WINOGRAD:
             assert vectorization.winograd
-            emit_winograd(builder, conv, operands, vectorization.winograd, stage)
+            activation = neighbours.activation(layout, node.inputs[0])
+            emit_winograd(builder, conv, operands, vectorization.winograd, stage, activation, clamp)
         case Strategy.WINOGRAD_1D:
             assert vectorization.winograd_1d
             emit_winograd_1d(builder, operands, vectorization.winograd_1d, stage)
@@ -221,7 +218,7 @@ def emit_linear(
             conv, operands = bfloat16.pair_operands(builder, conv, operands, stage)
             _emit_gemm(builder, conv, operands, conv.sample_blocks(builder.lanes, builder.simd_width))
         case Strategy.PACKED:
-            emit_packed_linear(builder, conv, operands, vectorization.arithmetic, stage)
+            emit_packed_linear(builder, conv, operands, vectorization.arithmetic, stage, clamp)
         case Strategy.PIXELS:
             _emit_across_pixels(builder, conv, operands)
         case Strategy.COLUMN_PAIRS:
@@ -231,5 +228,5 @@ def emit_linear(
             emit_gemv(builder, conv, operands)
         case Strategy.CHANNELS:
             nchwc.emit_plain(builder, conv, operands, stage)
-    if operands.clamp:
-        operands.clamp.finish(unchecked or set())
+    if clamp:
+        clamp.finish(unchecked or set())

@@ -155,7 +155,7 @@ def _emit_gemm(
     builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, weight_packing: Packing, static_weights: bool
 ) -> None:
     """The GEMM itself, on packed weights and into a packed result."""
-    x, y, weight, vectors, ukernel, epilogue, *_ = operands
+    x, y, weight, vectors, ukernel, epilogue = operands
     width, weight_block_words = builder.simd_width, weight_packing.channel_block_words
     groups, channel_blocks, weights_per_input = conv.groups, weight_packing.channel_blocks, conv.outputs * conv.taps
     if ukernel == lib.UKERNEL_LANEWISE:

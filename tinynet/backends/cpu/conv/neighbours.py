@@ -11,10 +11,27 @@ from tinynet.backends.cpu.buffers import BufferRef, whole_cache_lines
 from tinynet.backends.cpu.fused_ops import ClampGradient, Normalization
 from tinynet.backends.cpu.kernels.copy import emit_clear
 from tinynet.backends.cpu.kernels.elementwise import emit_reduce_partials
-from tinynet.backends.cpu.layout import Layout, TensorView
+from tinynet.backends.cpu.layout import Layout
 from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
 from tinynet.ir.tensor import Tensor
 from tinynet.passes.fusion import Kernel
+
+
+class Activation(NamedTuple):
+    """A clamp, and the mean, scale and shift of the batch norm before it if there is one."""
+
+    vectors: list[BufferRef]
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, layout: Layout, norm: Normalization) -> "Activation":
+        return cls([layout.start(vector) for vector in norm.tensors[1:]], *norm.bounds)
+
+    def fields(self, builder: PlanBuilder, first_channel: int) -> Fields:
+        """The ActivationRefs of the next call."""
+        norm = [builder.read(vector.shifted(first_channel)) for vector in self.vectors]
+        return {"norm": norm, "low": self.low, "high": self.high}
 
 
 class Neighbours(NamedTuple):
@@ -22,6 +39,14 @@ class Neighbours(NamedTuple):
 
     norms: dict[Tensor, Normalization]  # by the inputs that they make
     clamp: ClampGradient | None = None
+
+    def source(self, x: Tensor) -> Tensor:
+        """The tensor that a kernel reads for its input `x`."""
+        return self.norms[x].x if x in self.norms else x
+
+    def activation(self, layout: Layout, x: Tensor) -> Activation | None:
+        """What the kernel must first do to the values of that."""
+        return Activation.of(layout, self.norms[x]) if x in self.norms else None
 
 
 NO_NEIGHBOURS = Neighbours({})
@@ -48,29 +73,6 @@ class FusedLayer(NamedTuple):
     def writes(self) -> list[Tensor]:
         clamp = self.neighbours.clamp
         return clamp.kernel.outputs if clamp else [self.node]
-
-
-class Activation(NamedTuple):
-    """A clamp, and the mean, scale and shift of the batch norm before it if there is one."""
-
-    vectors: list[BufferRef]
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, layout: Layout, norm: Normalization) -> "Activation":
-        return cls([layout.start(vector) for vector in norm.tensors[1:]], *norm.bounds)
-
-    def fields(self, builder: PlanBuilder, first_channel: int) -> Fields:
-        """The ActivationRefs of the next call."""
-        norm = [builder.read(vector.shifted(first_channel)) for vector in self.vectors]
-        return {"norm": norm, "low": self.low, "high": self.high}
-
-
-def input_of(layout: Layout, x: Tensor, neighbours: Neighbours) -> tuple[TensorView, Activation | None]:
-    """Where a kernel reads the input `x`, and what it must first do to those values."""
-    norm = neighbours.norms.get(x)
-    return (layout.view(norm.x), Activation.of(layout, norm)) if norm else (layout.view(x), None)
 
 
 class ClampSums:

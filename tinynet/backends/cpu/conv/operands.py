@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from tinynet.backends.cpu.buffers import BufferRef
-from tinynet.backends.cpu.conv.neighbours import Activation, ClampSums
 from tinynet.backends.cpu.fused_ops import Epilogue
 from tinynet.backends.cpu.layout import TensorView
 
@@ -17,5 +16,3 @@ class LinearOperands(NamedTuple):
     vectors: list[BufferRef]  # as `fused_linear` has them, with the bias first
     ukernel: int  # for the type of `x` and `weight`
     epilogue: Epilogue
-    activation: Activation | None = None  # that `x` has yet to go through
-    clamp: ClampSums | None = None  # the gradient that `y` goes through

@@ -16,6 +16,7 @@ from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.cpu.buffers import BufferRef, Stage
 from tinynet.backends.cpu.conv.arithmetic import Arithmetic, balanced_arithmetic, balancing_cycles, product_cycles
+from tinynet.backends.cpu.conv.neighbours import ClampSums
 from tinynet.backends.cpu.conv.operands import LinearOperands
 from tinynet.backends.cpu.conv.partial_sums import PartialSums
 from tinynet.backends.cpu.conv.problem import ConvProblem
@@ -199,14 +200,19 @@ def _emit_product(
 
 
 def emit_packed_linear(
-    builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, arithmetic: Arithmetic, weight_stage: Stage
+    builder: PlanBuilder,
+    conv: ConvProblem,
+    operands: LinearOperands,
+    arithmetic: Arithmetic,
+    weight_stage: Stage,
+    clamp: ClampSums | None,
 ) -> None:
     """Compute a gather or a scatter, with a call for each pass over K. A is the weights, and B the input."""
     weights = _Lines(operands.weight, conv.outputs, conv.inputs, conv.weight_out_stride, conv.weight_in_stride, True)
     samples = _Lines(operands.x.start, builder.lanes, conv.inputs, 1, operands.x.stride, False)
     is_reused = builder.blocks > _MAX_ROUNDS_PACKING_IN_PASSING * builder.thread_groups
     in_passing = conv.weights_per_group > builder.machine.l2_panel_words and not is_reused
-    depth, clamp = _pass_depth(conv.inputs, builder.simd_width), operands.clamp
+    depth = _pass_depth(conv.inputs, builder.simd_width)
     for first in range(0, conv.inputs, depth):
         rows, columns = weights.part(first, depth), samples.part(first, depth)
         a = _unpacked(builder, rows, arithmetic) if in_passing else _pack(builder, rows, arithmetic, weight_stage)

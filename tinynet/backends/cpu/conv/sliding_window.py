@@ -90,7 +90,7 @@ def emit_filter_windows(
     builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, packing: Packing, weight_stage: Stage
 ) -> None:
     """Compute a linear op for which `has_kernel` holds, and whose weights and vectors are packed."""
-    x, y, weight, vectors, ukernel, epilogue, *_ = operands
+    x, y, weight, vectors, ukernel, epilogue = operands
     stride = packing.channel_block_words
     if ukernel in _CELLS_PER_VECTOR:
         weight, stride = _integer_filters(builder, conv, ukernel, weight, packing, weight_stage)

@@ -24,7 +24,7 @@ from tinynet.backends.cpu.conv import bfloat16, gemv, packed_gemm
 from tinynet.backends.cpu.conv.arithmetic import Arithmetic
 from tinynet.backends.cpu.conv.igemm import GemmCall, best_tile, channels_per_pass, operand_fields
 from tinynet.backends.cpu.conv.indirection import WHOLE, IndirectionBlock, Interval, direct_blocks, outer_sum, strided
-from tinynet.backends.cpu.conv.neighbours import NO_NEIGHBOURS, Activation, Neighbours, input_of
+from tinynet.backends.cpu.conv.neighbours import NO_NEIGHBOURS, Activation, Neighbours
 from tinynet.backends.cpu.conv.packing import Packing
 from tinynet.backends.cpu.conv.partial_sums import PartialSums
 from tinynet.backends.cpu.conv.polyphase import PolyphasePlan
@@ -373,7 +373,7 @@ def emit_weight_gradient(
     With `may_defer`, it may only be checked and returned as a product, which the caller must fuse with its update.
     """
     builder, start = layout.builder, layout.start(node)
-    (wide, narrow), activations = zip(*(input_of(layout, x, neighbours) for x in node.inputs), strict=True)
+    wide, narrow = (layout.view(neighbours.source(x)) for x in node.inputs)
     cycles, outer_products, winograd, in_bfloat16, packed = choose_vectorization(builder.target, conv, builder.lanes)
     if packed:
         product = packed_gemm.pack_gradient(builder, wide, narrow, packed)
@@ -384,6 +384,7 @@ def emit_weight_gradient(
             return product
         gradient = _Gradient(start, node.size, packed_gemm.emit_gradient(builder, conv, product, start), None)
     elif winograd:
+        activations = [neighbours.activation(layout, x) for x in node.inputs]
         gradient = _with_winograd(builder, conv, wide, narrow, winograd, activations)
     elif not outer_products:
         gradient = _with_dot_products(builder, conv, wide, narrow, start, cycles)

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.cpu.buffers import SETUP_STAGE, BufferRef, Stage
-from tinynet.backends.cpu.conv.neighbours import Activation
+from tinynet.backends.cpu.conv.neighbours import Activation, ClampSums
 from tinynet.backends.cpu.conv.operands import LinearOperands
 from tinynet.backends.cpu.conv.packing import Packing
 from tinynet.backends.cpu.conv.partial_sums import PartialSums
@@ -162,15 +162,18 @@ def _emit_filters(
     return transformed
 
 
+def _completes(conv: ConvProblem, phase: Phase, inputs: range) -> bool:
+    """Whether a call is the last that adds to its outputs."""
+    return inputs.stop == conv.inputs and phase.y.is_last and phase.x.is_last
+
+
 def _epilogue_fields(
     builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, phase: Phase, inputs: range, outputs: range
 ) -> Fields:
     """What one call adds to its results, and their activation."""
-    completes = inputs.stop == conv.inputs and phase.y.is_last and phase.x.is_last
+    completes = _completes(conv, phase, inputs)
     epilogue = operands.epilogue if completes else NO_EPILOGUE
     bounds: Fields = {"low": epilogue.low, "high": epilogue.high}
-    if completes and operands.clamp:
-        bounds["clamp"] = operands.clamp.fields(outputs.start)
     if completes and len(operands.vectors) > 1:
         bounds["slopes"] = builder.read(operands.vectors[1].shifted(outputs.start))
     if inputs.start or not (phase.y.is_first and phase.x.is_first):
@@ -196,9 +199,18 @@ def _tiles_per_run(builder: PlanBuilder, plan: WinogradPlan, shards: int) -> int
 
 
 def emit_winograd(
-    builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands, plan: WinogradPlan, weight_stage: Stage
+    builder: PlanBuilder,
+    conv: ConvProblem,
+    operands: LinearOperands,
+    plan: WinogradPlan,
+    weight_stage: Stage,
+    activation: Activation | None,
+    clamp: ClampSums | None,
 ) -> None:
-    """Compute a gather or a scatter. Filters that are transformed ahead are so in `weight_stage`."""
+    """Compute a gather or a scatter. Filters that are transformed ahead are so in `weight_stage`.
+
+    The input has yet to go through `activation`, and the result goes through the gradient of `clamp`.
+    """
     filter_stage = weight_stage if plan.filters is FilterTransform.AHEAD else builder.stage
     x_buffer, y_buffer = image_buffers(conv, plan.phases[0], builder.lanes)
     x, y = x_buffer.split(builder, operands.x), y_buffer.allocate(builder, operands.y)
@@ -223,9 +235,11 @@ def emit_winograd(
                     builder, plan, fields, filters, words, lib.KERNEL_WINOGRAD_FILTERS, filter_stage
                 )
             fields["transformed"] = builder.read(transformed[key])
-        fields["input"] |= _read_image(builder, source, inputs, operands.activation)
+        fields["input"] |= _read_image(builder, source, inputs, activation)
         fields["output"]["ref"] = builder.write(target.start)
         fields |= _epilogue_fields(builder, conv, operands, phase, inputs, outputs)
+        if clamp and _completes(conv, phase, inputs):
+            fields["clamp"] = clamp.fields(outputs.start)
         fields["scratch"] = builder.scratch(tile_words)
         shards = builder.shards(cycles)
         if _splits_tiles(builder, plan, phase, outputs, shards):
