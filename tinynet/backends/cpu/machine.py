@@ -51,6 +51,7 @@ class Machine:
     reduced_accumulator_cycles: float = 3  # the same with a sum over its lanes, or with integer rescaling
     bfloat16_slowdown: float = 3  # of an instruction that multiplies two bfloat16 in each lane, against one on floats
     streamed_weight_cycles: float = 1.5  # for a vector of weights from L2, which bounds a dense layer on one sample
+    whole_batch_slowdown: float = 1.3  # of a dense layer on all blocks of one sample, whose operands are not packed
     gemv_speedup: float = 2  # of the dot micro-kernel when its loads are sequential
     typical_k_per_pass: int = 256  # K steps after which a weight gradient's tile is stored
     pooling_cycles_per_vector: float = 4
@@ -148,7 +149,7 @@ class Machine:
     min_words_per_moved_call: int = 1024  # an undivided call that touches fewer stays on the first thread
     min_vectors_per_row_range: int = 6
     min_bfloat16_speedup: float = 1.15  # a smaller gain is not worth the precision
-    min_shared_block_speedup: float = 1.15  # in training, where a busy or distant core stalls its group at each call
+    min_shared_block_speedup: float = 1.17  # in training, where a busy or distant core stalls its group at each call
     min_remainder_speedup: float = 1.03  # a smaller gain is not worth planning every kernel twice
     min_packed_speedup: float = 1.03  # a smaller gain is not worth the memory
     min_speedup_on_one_sample: float = 1.05  # to use threads, which lose much when their cores are far apart

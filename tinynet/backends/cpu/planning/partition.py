@@ -174,7 +174,7 @@ class PartitionSearch:
             threads, machine.scaling_exponent
         )
         exchange = samples * self._words_per_sample[node] * machine.all_to_all_cycles_per_word * (1 - 1 / threads)
-        return cycles + exchange + 2 * barrier_cycles(machine, threads)
+        return machine.whole_batch_slowdown * cycles + exchange + 2 * barrier_cycles(machine, threads)
 
     def _step_overhead_cycles(self, partition: Partition, partial_sum_words: int) -> float:
         """The time that a step takes outside its blocks."""
