@@ -82,6 +82,10 @@ class Winograd1dPlan(NamedTuple):
     def filter_words(self) -> int:
         return sum(call.filter_words for call in self.calls)
 
+    def filter_cycles(self, target: Target) -> float:
+        """The part of `cycles` that transforms the filters, if they are not static."""
+        return sum(_filter_cycles(target, call.filter_words // call.points, call.r) for call in self.calls)
+
 
 def _taps(axis: AxisPlan) -> TapShifts:
     """An axis's taps in the order of the cells that they read."""

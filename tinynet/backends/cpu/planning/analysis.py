@@ -400,11 +400,13 @@ class ProgramAnalysis:
 
     def packing_cycles(self, lanes: int) -> float:
         """The part of `block_cycles` that rearranges weights and their gradients, which happens only once in a step."""
-        changing = [node for node in self.problems if node.op is weight_gradient]
-        changing += [node for node in self._linear_ops if not self.has_static_weights(node)]
-        packed = [self.problems[node] for node in changing if self.works_in_nchwc(node, lanes)]
-        machine, width = self.target.machine, self.target.simd_width
-        return sum(copy_cycles(machine, conv.groups * conv.weights_per_group, width) for conv in packed)
+        target, linear = self.target, [node for node in self._linear_ops if not self.has_static_weights(node)]
+        if lanes > 1:
+            plans = (self.vectorization(node, lanes).winograd_1d for node in linear)
+            return sum(plan.filter_cycles(target) for plan in plans if plan)
+        gradients = [node for node in self.problems if node.op is weight_gradient]
+        packed = [self.problems[node] for node in (*gradients, *linear) if self.works_in_nchwc(node, lanes)]
+        return sum(copy_cycles(target.machine, c.groups * c.weights_per_group, target.simd_width) for c in packed)
 
     def samplewise_cycles(self, samples: int, threads: int) -> float:
         """What `block_cycles` leaves out: a group's time in the kernels whose work goes by the samples in a block."""

@@ -214,7 +214,7 @@ class PartitionSearch:
             for thread in range(remainder.threads):
                 busy[-1 - thread] += self._group_cycles(len(range(thread, remainder.samples, remainder.threads)), 1, 1)
             overhead += self._analysis.packing_cycles(1) / partition.threads
-            added_words = self._sum_words * (1 + remainder.threads) / partition.threads
+            added_words = self._sum_words * remainder.threads / partition.threads
             overhead += (1 + machine.far_cycles_per_word) * machine.partial_reduction_cycles_per_word * added_words
         imbalance = max(busy) - sum(busy) / len(busy)
         return max(busy) - (machine.stealing_efficiency * imbalance if self._sum_words else 0) + overhead
