@@ -106,11 +106,11 @@ def test_unfit_arrays_are_explained(x, message):
 
 
 def test_a_repeated_call_takes_strided_unaligned_and_read_only_arrays(cpu_backend):
-    net = tn.Sequential([tn.Dense(20)], (3,), backend=cpu_backend, seed=0)
+    net = tn.Sequential([tn.Dense(20, bias=False)], (3,), backend=cpu_backend, seed=0)
     x = np.random.default_rng(0).random((1, 3), np.float32)
     unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(x.shape)
     read_only = np.frombuffer(x.tobytes(), np.float32).reshape(x.shape)
     for array in x, x.repeat(2, 1)[:, ::2], x, unaligned, read_only:
         net.layers[0].weight = net.layers[0].weight + 1  # so that the packed weights are due again
         for _ in range(2):
-            np.testing.assert_allclose(net.predict(array), x @ net.layers[0].weight.T, rtol=1e-6)
+            assert_allclose(net.predict(array), x @ net.layers[0].weight.T, rtol=1e-6)
