@@ -18,16 +18,17 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 MIN_PREFETCH_ROWS = 2**15  # Fewer rows are drawn in about the time that handing them to another thread takes.
-BLOCK_ROWS = 2**22  # The most rows in the orders of several epochs that are passed to a back end together.
-_PREFETCH_ROWS = 2**23  # The most rows drawn ahead, unless one epoch alone has more.
+BLOCK_ROWS = 2**21  # The most rows (16 MB) in the orders of several epochs that are passed to a back end together.
+_PREFETCH_ROWS = 2**22  # The most rows drawn ahead, unless one epoch alone has more.
 _PREFETCH_TASKS = 32  # The most that are queued ahead, as each takes the training thread some microseconds.
 _TASK_EPOCHS = 16  # The most short epochs that one task draws.
 _MAX_THREADS = 8
 
 
 def _shuffle_into(block: Array, seed: int, first_epoch: int) -> None:
-    for epoch, rows in enumerate(block, first_epoch):  # NumPy releases the GIL for a permutation.
-        rows[:] = np.random.default_rng((seed, SHUFFLE_STREAM, epoch)).permutation(len(rows))
+    block[:] = np.arange(block.shape[1])
+    for epoch, rows in enumerate(block, first_epoch):
+        np.random.default_rng((seed, SHUFFLE_STREAM, epoch)).shuffle(rows)  # NumPy releases the GIL for this.
 
 
 def epoch_orders(seed: int, first_epoch: int, epochs: int, samples: int) -> Array:
@@ -61,8 +62,7 @@ class OrderPrefetcher:
         self._epochs_per_task = max(1, min(_TASK_EPOCHS, MIN_PREFETCH_ROWS // samples))
         self._lookahead = max(1, min(_PREFETCH_TASKS * self._epochs_per_task, _PREFETCH_ROWS // samples))
         self._epochs_per_block = max(1, min(self._lookahead // 2, BLOCK_ROWS // samples))
-        # A device takes int32, and converting to that on the training thread would keep it waiting.
-        self._block: Array = np.empty((0, samples), np.int32 if samples <= np.iinfo(np.int32).max else np.int64)
+        self._block: Array = np.empty((0, samples), np.int64)
         self._rows_used = 0
         self._pending: deque[_PendingOrder] = deque()
         self._pool = ThreadPoolExecutor(min(get_threads(), _MAX_THREADS), "tinynet-shuffle")
@@ -91,7 +91,7 @@ class OrderPrefetcher:
         end = min(self._end_epoch, self._next_epoch + self._lookahead)
         while (epoch := self._next_epoch + len(self._pending)) < end:
             if self._rows_used == len(self._block):
-                self._block = np.empty((self._epochs_per_block, self._samples), self._block.dtype)
+                self._block = np.empty((self._epochs_per_block, self._samples), np.int64)
                 self._rows_used = 0
             rows = self._block[self._rows_used :][: min(self._epochs_per_task, self._end_epoch - epoch)]
             drawn = self._pool.submit(_shuffle_into, rows, self._seed, epoch)

@@ -154,8 +154,8 @@ class Frame:
     def start(self, data: Data, order: Array | None, start: int, stop: int, buffers: OutputBuffers | None) -> None:
         """Run on these places of the order. The last row is repeated to fill the batch."""
         rows, count = slice(start, stop) if order is None else order[start:stop], stop - start
-        # Checking a whole order at once would leave the device idle.
-        if not isinstance(rows, slice) and not 0 <= rows.min() <= rows.max() < data.count:
+        # Checking a whole order at once would leave the device idle. As unsigned, a negative row is too large.
+        if not isinstance(rows, slice) and rows.astype(np.int64, copy=False).view(np.uint64).max() >= data.count:
             raise ValueError(f"the order names rows outside the {data.count:,} of the data")
         steps = ceil_div(count, self.plan.batch)
         filled, commands = steps * self.plan.batch, self._sequence(steps)
