@@ -2,12 +2,12 @@
 
 import functools
 import importlib.util
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tinynet import _cpu
 from tinynet._cpu import ffi, lib
 from tinynet._util.cache import Cache, Footprint, PlanCache
 from tinynet._util.checks import check_int
@@ -36,7 +36,7 @@ _FLOAT32, _empty = np.dtype(np.float32), np.empty
 _run, _pointer, _NULL, _OK = lib.tn_run, ffi.from_buffer, ffi.NULL, lib.RUN_OK
 
 # The extension's library holds a second module, which is native/cpu/python/buffers.c.
-_BUFFERS_MODULE = importlib.util.spec_from_file_location("tinynet._cpu_buffers", _cpu.__file__)
+_BUFFERS_MODULE = importlib.util.spec_from_file_location("tinynet._cpu_buffers", sys.modules["tinynet._cpu"].__file__)
 assert _BUFFERS_MODULE
 _run_on_buffers = importlib.util.module_from_spec(_BUFFERS_MODULE).run
 
