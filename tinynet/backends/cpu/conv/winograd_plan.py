@@ -326,6 +326,7 @@ def _fastest(
     """The fastest plan of any form, register tile and variant, if it is forced or beats the direct kernel."""
     forms, machine = list(_forms(target, conv, lanes)), target.machine
     best, best_cycles = None, _to_beat(target, conv, direct_cycles) if forms else 0
+    may_balance &= target.mixed  # on floats, sums this short hardly repay the balancing, and lose on a shared core
     speedup = (balanced_arithmetic(target, may_balance) or PLAIN).speedup(target)
     for form, phases in forms:
         products = form.points * conv.inputs * conv.outputs / machine.fmas_per_cycle / speedup
@@ -369,6 +370,6 @@ def plan_nchwc_convolution(target: Target, conv: ConvProblem, direct_cycles: flo
 
 @functools.lru_cache(_CACHED_PLANS)
 def plan_gradient(target: Target, conv: ConvProblem, lanes: int, direct_cycles: float) -> WinogradPlan | None:
-    """The plan for a weight gradient. It never balances floats, which would lose precision to a large mean."""
+    """The plan for a weight gradient."""
     groups = [depth // target.simd_width for depth in _GRADIENT_DEPTHS]
-    return _fastest(target, conv, lanes, direct_cycles, target.mixed, _gradient_plan, groups)
+    return _fastest(target, conv, lanes, direct_cycles, True, _gradient_plan, groups)
