@@ -90,6 +90,11 @@ def _gemm_cycles(target: Target, arithmetic: Arithmetic, m: int, n: int, k: int)
 
 def _arithmetic(target: Target, conv: ConvProblem, lanes: int, trained: bool) -> Arithmetic | None:
     is_dense = conv.is_matrix and conv.groups == 1 and conv.connections is None
+    # In float32, a few vectors of samples save less than it costs to pack weights that could simply stay in L2.
+    machine = target.machine
+    is_small = lanes < machine.min_packed_vectors * target.simd_width and conv.weights_per_group <= machine.l2_words
+    if is_small and not target.mixed and not target.options.balanced_panels:
+        return None
     return balanced_arithmetic(target, trained) if is_dense and lanes % target.simd_width == 0 else None
 
 
