@@ -159,3 +159,18 @@ def test_the_planner_balances_only_large_products_of_training(cpu_backend):
     large, small = (tn.Sequential([tn.Dense(units)], units, backend=backend) for units in (512, 8))
     assert "packed_gemm" in large.explain(512, loss="mse")
     assert "packed_gemm" not in large.explain(512) + small.explain(512, loss="mse")
+
+
+@precisions
+def test_a_first_layer_that_makes_up_for_a_huge_feature_keeps_its_accuracy(precision, cpu_backend):
+    backend = get_backend(with_machine(cpu_backend, fast_inner_product_speedup=1.35), precision)
+    net = tn.Sequential(
+        [tn.Dense(768, activation="relu", bias=False), tn.Dense(4, bias=False)], 512, backend=backend, seed=0
+    )
+    x, weight = np.random.default_rng(0).standard_normal((256, 512), np.float32), net.layers[0].weight.copy()
+    x[:, 0] *= 1e6
+    weight[:, 0] /= 1e6
+    net.layers[0].weight = weight
+    y = np.maximum(x.astype(float) @ weight.T, 0) @ net.layers[1].weight.T
+    (loss,) = net.fit(x, y, loss="mse", batch_size=256, progress=False)["loss"]
+    assert np.sqrt(loss) < 2 * TOLERANCES[precision] * y.std()

@@ -2,7 +2,8 @@
 
 A product of balanced panels errs in proportion to the norms of a row and a column, and not to the terms of their sum.
 The two differ only if tiny weights meet huge inputs. An optimizer's steps keep the weights of a layer at one order of
-magnitude, so the planner balances only the products of weights that a program trains, and weight gradients.
+magnitude, so the planner balances only the products of weights that a program trains, and weight gradients. A first
+layer is left out: raw features may differ a millionfold, and loaded weights may make up for that.
 """
 
 import functools
@@ -43,10 +44,10 @@ class Arithmetic(NamedTuple):
 PLAIN = Arithmetic()
 
 
-def balanced_arithmetic(target: Target, trained: bool) -> Arithmetic | None:
-    """How a product may use balanced panels, if at all. `trained` says that it involves no constant weights."""
+def balanced_arithmetic(target: Target, allowed: bool) -> Arithmetic | None:
+    """How a product may use balanced panels, if at all. `allowed` says that its operands are safe for that."""
     forced = target.options.balanced_panels
-    if not (trained if forced is None else forced):
+    if not (allowed if forced is None else forced):
         return None
     in_int16 = target.mixed and (target.isa.has_int16_dot or bool(forced))
     panels = lib.PANELS_INT16 if in_int16 else lib.PANELS_FLOAT

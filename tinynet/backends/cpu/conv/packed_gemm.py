@@ -88,14 +88,14 @@ def _gemm_cycles(target: Target, arithmetic: Arithmetic, m: int, n: int, k: int)
     return k / depth * (cycles + balancing_cycles(target, arithmetic, depth, rows=m, vectors=vectors))
 
 
-def _arithmetic(target: Target, conv: ConvProblem, lanes: int, trained: bool) -> Arithmetic | None:
+def _arithmetic(target: Target, conv: ConvProblem, lanes: int, may_balance: bool) -> Arithmetic | None:
     is_dense = conv.is_matrix and conv.groups == 1 and conv.connections is None
     # In float32, a few vectors of samples save less than it costs to pack weights that could simply stay in L2.
     machine = target.machine
     is_small = lanes < machine.min_packed_vectors * target.simd_width and conv.weights_per_group <= machine.l2_words
     if is_small and not target.mixed and not target.options.balanced_panels:
         return None
-    return balanced_arithmetic(target, trained) if is_dense and lanes % target.simd_width == 0 else None
+    return balanced_arithmetic(target, may_balance) if is_dense and lanes % target.simd_width == 0 else None
 
 
 def _if_faster(target: Target, choice: PackedChoice, other_cycles: float) -> PackedChoice | None:
@@ -103,9 +103,11 @@ def _if_faster(target: Target, choice: PackedChoice, other_cycles: float) -> Pac
     return choice if is_faster or target.options.balanced_panels else None
 
 
-def plan_linear(target: Target, conv: ConvProblem, lanes: int, trained: bool, to_beat: float) -> PackedChoice | None:
+def plan_linear(
+    target: Target, conv: ConvProblem, lanes: int, may_balance: bool, to_beat: float
+) -> PackedChoice | None:
     """The choice for a gather or a scatter, if it applies and takes fewer cycles than `to_beat`."""
-    if not (arithmetic := _arithmetic(target, conv, lanes, trained)):
+    if not (arithmetic := _arithmetic(target, conv, lanes, may_balance)):
         return None
     cycles = _gemm_cycles(target, arithmetic, conv.outputs, lanes, conv.inputs)
     if conv.weight_in_stride > conv.weight_out_stride:  # the transposition
@@ -115,7 +117,7 @@ def plan_linear(target: Target, conv: ConvProblem, lanes: int, trained: bool, to
 
 def plan_weight_gradient(target: Target, conv: ConvProblem, lanes: int, to_beat: float) -> PackedChoice | None:
     """The same for a weight gradient."""
-    if lanes > lib.MAX_PANEL_DEPTH or not (arithmetic := _arithmetic(target, conv, lanes, trained=True)):
+    if lanes > lib.MAX_PANEL_DEPTH or not (arithmetic := _arithmetic(target, conv, lanes, may_balance=True)):
         return None
     cycles = _gemm_cycles(target, arithmetic, conv.outputs, conv.inputs, lanes)
     cycles += copy_cycles(target.machine, conv.inputs * lanes, target.simd_width)  # the transposition

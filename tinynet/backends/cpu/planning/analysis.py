@@ -57,7 +57,7 @@ from tinynet.backends.cpu.planning.simplify_scan import SCAN_RULES
 from tinynet.backends.cpu.planning.simplify_tables import table_rules, unconnected_are_zero
 from tinynet.ir.geometry import Axis
 from tinynet.ir.rewrite import Uses
-from tinynet.ir.tensor import Tensor, input_
+from tinynet.ir.tensor import Tensor, constant, input_
 from tinynet.ops.convolution import weight_gradient
 from tinynet.ops.indexing import add_rows, take_rows
 from tinynet.ops.movement import storage
@@ -162,9 +162,20 @@ class ProgramAnalysis:
         """Whether a linear op's weights, bias and scale stay the same from step to step."""
         return self._changing.isdisjoint(map(storage, linear.inputs[1:]))
 
-    def _trains(self, linear: Tensor) -> bool:
-        """Whether the program updates a linear op's weights, or what they are computed from."""
-        return bool(self.program.updates) and storage(linear.inputs[1]) in self._changing
+    @functools.cached_property
+    def _unweighted(self) -> set[Tensor]:
+        """The inputs, and what is computed from them before any layer's weights have put them on a common scale."""
+        found: set[Tensor] = set()
+        for node in self.program.nodes:
+            weighs = node in self._linear_ops and storage(node.inputs[1]).op is not constant
+            if node.op is input_ or not (weighs or found.isdisjoint(node.inputs)):
+                found.add(node)
+        return found
+
+    def _may_balance(self, linear: Tensor) -> bool:
+        """Whether a linear op's weights are trained, and its input's channels are of like size (conv/arithmetic.py)."""
+        trained = bool(self.program.updates) and storage(linear.inputs[1]) in self._changing
+        return trained and linear.inputs[0] not in self._unweighted
 
     def sole_update(self, gradient: Tensor) -> FusedKernel | None:
         """The kernel of the commit phase that could take a gradient strip by strip, if nothing else reads it."""
@@ -207,7 +218,7 @@ class ProgramAnalysis:
             chosen[node] = Vectorization(Strategy.SAMPLES if lanes > 1 else Strategy.PIXELS, cycles)
             if is_integer_linear(node):
                 continue
-            plan = plan_convolution(target, conv, lanes, cycles, self.has_static_weights(node), self._trains(node))
+            plan = plan_convolution(target, conv, lanes, cycles, self.has_static_weights(node), self._may_balance(node))
             if plan and plan.filters is FilterTransform.AHEAD:
                 budget -= plan.filter_words(conv)
                 plan = plan if budget >= 0 else plan_convolution(target, conv, lanes, cycles, False)
@@ -233,7 +244,7 @@ class ProgramAnalysis:
             if target.prefers_bfloat16(cycles, best.cycles):
                 best = Vectorization(Strategy.BFLOAT16, cycles)
         may_pack = not is_integer_linear(linear) and not target.options.always_bfloat16
-        if may_pack and (packed := plan_linear(target, conv, lanes, self._trains(linear), best.cycles)):
+        if may_pack and (packed := plan_linear(target, conv, lanes, self._may_balance(linear), best.cycles)):
             return Vectorization(Strategy.PACKED, packed.cycles, arithmetic=packed.arithmetic)
         return best
 
@@ -300,7 +311,7 @@ class ProgramAnalysis:
         machine, conv = self.target.machine, self.problems[linear]
         if not chosen.winograd or self.has_static_weights(linear) or blocks < machine.min_blocks_sharing_filters:
             return chosen
-        shared = plan_convolution(self.target, conv, lanes, math.inf, True, self._trains(linear))
+        shared = plan_convolution(self.target, conv, lanes, math.inf, True, self._may_balance(linear))
         affordable_words = machine.winograd_kept_fraction * conv.sample_words * lanes * blocks
         if not shared or shared.filter_words(conv) > affordable_words:
             return chosen
