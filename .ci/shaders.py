@@ -9,7 +9,7 @@ import subprocess
 
 from benchmarks.workloads import SEQUENCES, WORKLOADS
 from tests.backends.vulkan.plans import H200, WITHOUT_MATRICES, training_plan
-from tinynet.backends.vulkan.kernels.transfer import transfer_kernel
+from tinynet.backends.vulkan.kernels.transfer import Operand, transfer_kernel
 
 TO_METAL = ["spirv-cross", "-", "--msl", "--msl-version", "30000", "--msl-argument-buffers"]
 # SPIR-V without names translates to names of these forms alone, none of which Metal reserves.
@@ -27,7 +27,7 @@ def output(command, spirv):
 def shaders(machine, names, precisions):
     known = WORKLOADS | SEQUENCES
     plans = [training_plan(known[name], machine, precision) for name in names for precision in precisions]
-    ordered = transfer_kernel(machine, 12, ("target", 120), ("source", 120), ("order", 10))
+    ordered = transfer_kernel(machine, 12, Operand("target", 120), Operand("source", 120), Operand("order", 10))
     return {ordered.spirv} | {kernel.spirv for plan in plans for kernel in plan.kernels}
 
 

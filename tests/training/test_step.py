@@ -14,10 +14,15 @@ def squared_error(net, optimizer):
 def test_single_calls_and_run_and_fit_take_the_same_steps(backend):
     called, run, fitted = (noisy(backend) for _ in range(3))
     step = squared_error(called, tn.Adam())
-    losses = [step(X[i : i + 16], Y[i : i + 16]) for i in range(0, 50, 16)]
-    order = np.arange(50)[::-1]
-    assert squared_error(run, tn.Adam()).run(X[::-1], Y[::-1], batch_size=16, order=order).tolist() == losses
+    losses = [step(X[i : i + 16], Y[i : i + 16]) for i in range(0, 48, 16)]
+    order, many = np.arange(50)[::-1], squared_error(run, tn.Adam())
+    assert many.run(X[::-1], Y[::-1], batch_size=16, order=order[:48]).tolist() == losses
     assert_same(called, run)
+    # A call plans for its own two samples, and a run for a whole batch, so these two may round differently.
+    assert many.run(X[::-1], Y[::-1], batch_size=16, order=order[48:]) == pytest.approx(
+        [step(X[48:], Y[48:])], rel=1e-6
+    )
+    assert_close(called, run)
     fit(fitted, shuffle=False)
     assert_close(called, fitted)
 
