@@ -1,9 +1,11 @@
 """The thread count, the pool, and models used from several threads and processes."""
 
+import gc
 import multiprocessing
 import os
 import threading
 import time
+import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tinynet as tn
 from tests.helpers.processes import in_own_process, linux_only, status
 from tinynet._util import threads
+from tinynet._util.cache import PlanCache
 
 X = np.random.default_rng(0).random((96, 2, 16, 16), np.float32)
 
@@ -197,3 +200,16 @@ def test_a_spawned_process_carries_on_training(monkeypatch):
     train_and_predict(net)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         assert_array_equal(pool.submit(train_and_predict, net).result(), train_and_predict(net))
+
+
+def test_a_repeated_prediction_keeps_its_plan_alive(cpu_backend):
+    """A plan's cache may drop it, as when two threads make the same one at once."""
+    x = tn.Input(3)
+    executable = cpu_backend.compile(tn.Program((x,), (x * 2,)))
+    repeat, ones = executable.specialize(1, None), np.ones((1, 3), np.float32)
+    repeat(ones)
+    plan = weakref.ref(executable._launch(1, None, 1, tn.get_threads()).plan.handle)
+    executable._plans, executable._last_launch = PlanCache(), (None, None)
+    gc.collect()
+    assert plan() is not None
+    assert_array_equal(repeat(ones)[0], 2 * ones)

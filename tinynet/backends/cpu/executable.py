@@ -48,6 +48,7 @@ class _Workspace:
         self.memory = aligned_zeros((plan.workspace_words,))
         self.bases = ffi.new("void *[]", [ffi.NULL, ffi.from_buffer(self.memory)] + [ffi.NULL] * array_count)
         self.pace = ffi.new("Pace *")
+        self._plan = plan  # the context points into it, and the cache of plans may drop it
         self._context = ffi.new("RunContext *", (plan.handle, self.pace, self.bases, self.bases + FIRST_ARRAY_BASE))
         self.context_address = int(ffi.cast("uintptr_t", self._context))
         self.writes_seen = -1  # the `write_count` of the program's variables when it last looked at them
