@@ -214,8 +214,11 @@ typedef struct {
 
 enum { PANEL_HEADER_VECTORS = 2, MAX_PANEL_DEPTH = 512 };
 
-/* Winograd's F(m x m, r x r), which computes a tile of m x m outputs of a filter with r x r taps. */
-typedef enum { WINOGRAD_F2_3, WINOGRAD_F4_2, WINOGRAD_F4_3, WINOGRAD_F2_5 } WinogradForm;
+/* Winograd's F(m x m, r x r), which computes a tile of m x m outputs of a filter with r x r taps. (m, r) is (4, 3),
+ * (2, 3), (4, 2) or (2, 5). If `flat`, it is F(1 x m, 1 x r), and (m, r) is (4, 2), (4, 3) or (4, 5). */
+typedef struct {
+    int m, r, flat;
+} WinogradForm;
 
 /* Cell i of a Winograd call is cell start + i * step of an axis of `size` cells. */
 typedef struct {
@@ -364,6 +367,7 @@ typedef struct {
      * the rows and the columns, and `per_iteration` is one word for the operands that have the shape of C. */
     const ElementwiseArgs *update;
     ClampGradientRefs clamp; /* only of a plain ReLU, where the columns are a block's lanes */
+    int has_weights;         /* A is a layer's weights */
     int prefetches, clamps;
     Epilogue epilogue;
     Arithmetic arithmetic;
@@ -749,11 +753,12 @@ int tn_has_bfloat16(int isa);
 /* Whether the processor is AMD's. The cost model's default latencies depend on it. */
 int tn_is_amd(void);
 
-enum { RUN_OK = -1, RUN_NO_THREADS = -2 };
+enum { RUN_OK = -1, RUN_NO_THREADS = -2, RUN_IMPRECISE = -3 };
 
 /* Runs the samples from `first` up to `last` of `order` (or of the arrays, if it is null), `batch` in each step.
  * The setup stages run first if `setup` is not zero.
- * Returns RUN_OK, RUN_NO_THREADS, or the step whose check failed, counted from sample 0. */
+ * Returns RUN_OK, RUN_NO_THREADS, or the step whose check failed, counted from sample 0. If int16 panels were too
+ * coarse for the values of a step, it returns RUN_IMPRECISE less that step. Neither kind of step is committed. */
 int64_t tn_run(const Plan *plan, Pace *pace, void *const *bases, const int64_t *order, int64_t first, int64_t last,
                int64_t batch, int setup);
 

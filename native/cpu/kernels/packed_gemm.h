@@ -67,7 +67,9 @@ typedef struct {
     LineQueue queue;
     const float *relu; /* unless null, the ReLU's results under the tile, whose gradient it is */
     float *row_sums;
-    const vec *lows; /* for each vector, what those results must exceed */
+    const vec *lows;         /* for each vector, what those results must exceed */
+    bool fast_inner_product; /* until a tile of the strip is imprecise with it, as the others then are likely to be */
+    vec *votes;              /* as in PanelProduct */
 } PackedTile;
 
 /* Takes a tile through the gradient of a ReLU, and sums its rows. */
@@ -109,11 +111,11 @@ INLINE void store_packed_tile(int nr, const PackedTile *tile, AccumulatorInit in
 
 INLINE void packed_tile(bool int16, int nr, PackedTile *tile) {
     const PackedGemmArgs *args = tile->args;
-    PanelProduct product = {tile->a, tile->b, args->b.panel_words, args->depth, args->arithmetic.fast_inner_product};
+    PanelProduct product = {tile->a, tile->b, args->b.panel_words, args->depth, tile->fast_inner_product, tile->votes};
     LineQueue queue = tile->queue;
     for (int64_t block = 0; block < tile->blocks; block++) {
         PanelTile sums;
-        multiply_balanced(int16, nr, product, &queue, sums);
+        tile->fast_inner_product = product.fast_inner_product = multiply_balanced(int16, nr, product, &queue, sums);
         product.a += args->a.block_words, product.b += args->b.block_words;
         __asm__("" : "+r"(tile)); /* or the addresses in C are worked out before the K loop, and spilled */
         store_packed_tile(nr, tile, block ? INIT_RESULT : tile->init, sums);
@@ -198,10 +200,10 @@ static void packed_gemm_kernel(const void *arguments, const Context *context) {
     const float *b = address_of(&args->b.ref, context), *bias = address_of(&args->bias, context);
     float *a = address_of(&args->a.ref, context), *c = address_of(&args->c, context);
     const ClampGradient clamp = resolve_clamp_gradient(&args->clamp, context);
-    vec lows[PANEL_NR];
+    vec lows[PANEL_NR], votes = splat(0);
     PackedTile tile = {
         .args = args, .c_stride = args->update ? args->n_block : args->n, .init = args->init, .lows = lows};
-    tile.blocks = summed_blocks(args, context);
+    tile.blocks = summed_blocks(args, context), tile.votes = args->has_weights ? &votes : NULL;
     if (tile.init == INIT_RESULT_AFTER_FIRST_BLOCK) tile.init = context->round ? INIT_RESULT : INIT_ZERO;
     for (int64_t number = shard.start; number < shard.stop; number++) {
         const Strip strip = strip_at(args, number);
@@ -212,6 +214,7 @@ static void packed_gemm_kernel(const void *arguments, const Context *context) {
         if (args->prefetches) tile.queue = queue_strip(args, context, strip_at(args, (number + 1) % strips));
         tile.a = a + (strip.row - first) / PANEL_MR * args->a.panel_words;
         tile.rows = args->m - strip.row, tile.bias = bias + strip.row;
+        tile.fast_inner_product = args->arithmetic.fast_inner_product;
         tile.row_sums = clamp.sums ? clamp.sums + strip.row : NULL;
         for (int64_t done = 0, nr; done < strip.columns; done += nr * LANES) {
             const int64_t column = strip.column + done;
@@ -224,6 +227,7 @@ static void packed_gemm_kernel(const void *arguments, const Context *context) {
         }
         if (args->update) update_strip(args, *context, strip);
     }
+    count_votes(votes, context);
 }
 
 /* The largest scale in the first `panels` of a block of a matrix, or NaN if any is. */

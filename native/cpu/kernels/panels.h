@@ -13,6 +13,11 @@
  *   of every three are taken so, which gives the adders and the multipliers equal work. On integers that is exact. On
  *   floats it is accurate because the lines are balanced.
  *
+ * Either way, the error is in proportion to the norms of a row and a column, and not to the terms of their sum. The two
+ * differ much if tiny weights meet huge inputs, and the results are then far smaller than the norms. So the
+ * micro-kernel looks at its results. Floats are multiplied again in the plain way. Rounded integers cannot be, and fail
+ * the step.
+ *
  * A panel starts with a vector of scales and one of corrections, with a lane for each line. In a panel of A, PANEL_MR
  * rows follow as [word / LANES][row][word % LANES]. In a panel of B, LANES columns follow as [word][column].
  * A line of zeros has a scale of zero, and one that is not finite a scale of NaN. */
@@ -68,9 +73,9 @@ INLINE vec round_to_int16x2(vec low, vec high, vec factor) {
     return (vec)(((uvec)mul_add(low, factor, rounder) & 0xFFFF) | (uvec)mul_add(high, factor, rounder) << 16);
 }
 
-INLINE void store_header(bool int16, bool fast, float *panel, vec scales, vec pair_products) {
+INLINE void store_header(bool int16, float *panel, vec scales, vec pair_products) {
     store(panel, scales);
-    store(panel + LANES, !fast ? splat(0) : int16 ? (vec) - (uvec)pair_products : -pair_products);
+    store(panel + LANES, int16 ? (vec) - (uvec)pair_products : -pair_products);
 }
 
 /* Scales the next word of LANES columns, whose entries are `stride` apart, and advances both pointers. */
@@ -81,7 +86,7 @@ INLINE vec move_column_word(bool int16, const float **from, int64_t stride, floa
     return word;
 }
 
-INLINE void balance_columns_as(bool int16, bool fast, const float *from, int64_t stride, int64_t depth, float *panel) {
+INLINE void balance_columns_as(bool int16, const float *from, int64_t stride, int64_t depth, float *panel) {
     Magnitudes parts[UNROLL_VECTORS] = {{{0}, {0}}};
     int64_t k = 0;
     for (; k + UNROLL_VECTORS <= depth; k += UNROLL_VECTORS)
@@ -104,15 +109,15 @@ INLINE void balance_columns_as(bool int16, bool fast, const float *from, int64_t
     for (; k < (int16 ? depth / 2 : depth); k++) move_column_word(int16, &from, stride, &to, factor);
     if (int16 && depth % 2) store(to, round_to_int16x2(load(from), splat(0), factor));
     UNROLL for (int pair = 1; pair < FAST_PAIRS; pair++) products[0] = add_sums(int16, products[0], products[pair]);
-    store_header(int16, fast, panel, scales, products[0]);
+    store_header(int16, panel, scales, products[0]);
 }
 
 /* Makes a panel of B from `depth` vectors that are `stride` words apart. They may be the panel's own. */
 static void balance_columns(Arithmetic arithmetic, const float *from, int64_t stride, int64_t depth, float *panel) {
     if (arithmetic.panels == PANELS_INT16)
-        balance_columns_as(true, arithmetic.fast_inner_product, from, stride, depth, panel);
+        balance_columns_as(true, from, stride, depth, panel);
     else
-        balance_columns_as(false, arithmetic.fast_inner_product, from, stride, depth, panel);
+        balance_columns_as(false, from, stride, depth, panel);
 }
 
 typedef enum { REDUCE_MAX, REDUCE_FLOAT_SUM, REDUCE_INTEGER_SUM } LaneReduction;
@@ -146,7 +151,7 @@ INLINE vec row_words(bool int16, const float *from, int64_t vector_stride, int64
     return round_to_int16x2(even, odd, factor);
 }
 
-INLINE void balance_rows_as(bool int16, bool fast, FloatRows rows, float *panel) {
+INLINE void balance_rows_as(bool int16, FloatRows rows, float *panel) {
     const float *from[PANEL_MR];
     vec peaks[PANEL_MR], totals[PANEL_MR], products[PANEL_MR];
     UNROLL for (int i = 0; i < PANEL_MR; i++) {
@@ -177,16 +182,16 @@ INLINE void balance_rows_as(bool int16, bool fast, FloatRows rows, float *panel)
         UNROLL for (int i = 0; i < PANEL_MR; i++)
             store(to + i * LANES, row_words(int16, from[i] + at, rows.vector_stride, left, splat(factors[i])));
     UNROLL for (int i = 0; i < PANEL_MR; i++) products[i] = zero_unless(first_lanes(2 * FAST_PAIRS), products[i]);
-    store_header(int16, fast, panel, scales, reduce_each_row(int16 ? REDUCE_INTEGER_SUM : REDUCE_FLOAT_SUM, products));
+    store_header(int16, panel, scales, reduce_each_row(int16 ? REDUCE_INTEGER_SUM : REDUCE_FLOAT_SUM, products));
 }
 
 /* Makes a panel of A from the first PANEL_MR rows. If there are fewer, it repeats the last. The rows may be the panel's
  * own, and the missing ones are then arbitrary. */
 static void balance_rows(Arithmetic arithmetic, FloatRows rows, float *panel) {
     if (arithmetic.panels == PANELS_INT16)
-        balance_rows_as(true, arithmetic.fast_inner_product, rows, panel);
+        balance_rows_as(true, rows, panel);
     else
-        balance_rows_as(false, arithmetic.fast_inner_product, rows, panel);
+        balance_rows_as(false, rows, panel);
 }
 
 /* A panel of A, and some panels of B that are `b_stride` words apart. */
@@ -194,6 +199,9 @@ typedef struct {
     const float *a, *b;
     int64_t b_stride, depth;
     bool fast_inner_product;
+    /* Unless this is null, results in int16 vote here on whether they are precise. A must then be dense, as weights
+     * are: two sparse lines often have a product of zero. */
+    vec *votes;
 } PanelProduct;
 
 /* Cache lines that will soon be used. A product requests `rate` of them for each vector of its K. */
@@ -238,11 +246,15 @@ INLINE void add_word_pair(bool int16, int nr, PanelTile sums, const float *a, co
     }
 }
 
-/* The micro-kernel. It sets `sums` to the product, in floats, for `nr` panels of B. `queue` may be null. */
-INLINE void multiply_balanced(bool int16, int nr, PanelProduct product, LineQueue *queue, PanelTile sums) {
+/* The K loop. It sets `sums` to the products of the lines as they are stored, without their scales. */
+INLINE void sum_products(bool int16, int nr, PanelProduct product, LineQueue *queue, PanelTile sums) {
     const int64_t b_stride = product.b_stride;
-    EACH(PANEL_MR, nr)
-        sums[i][j] = add_sums(int16, splat(product.a[LANES + i]), load(product.b + j * b_stride + LANES));
+    if (product.fast_inner_product) {
+        EACH(PANEL_MR, nr)
+            sums[i][j] = add_sums(int16, splat(product.a[LANES + i]), load(product.b + j * b_stride + LANES));
+    } else {
+        EACH(PANEL_MR, nr) sums[i][j] = splat(0);
+    }
     const float *a = product.a + PANEL_HEADER, *b = product.b + PANEL_HEADER;
     const int64_t fast_words = product.fast_inner_product ? whole_vector_words(int16, product.depth) : 0;
     for (int64_t left = fast_words; left > 0; left -= LANES, a += PANEL_MR * LANES, b += LANES * LANES) {
@@ -260,10 +272,56 @@ INLINE void multiply_balanced(bool int16, int nr, PanelProduct product, LineQueu
         for (const float *word = a, *end = a + min_i64(left, LANES); word != end; word++, b += LANES)
             add_word(int16, nr, sums, word, b, b_stride);
     }
-    EACH(PANEL_MR, nr) {
-        const vec sum = int16 ? __builtin_convertvector((ivec)sums[i][j], vec) : sums[i][j];
-        sums[i][j] = sum * load(product.b + j * b_stride) * splat(product.a[i]);
+    if (int16)
+        EACH(PANEL_MR, nr) sums[i][j] = __builtin_convertvector((ivec)sums[i][j], vec);
+}
+
+/* The least unscaled results that are precise. The fast inner product on floats errs by about 2^-24, and rounding to
+ * int16 by about 2^13.5. Typical results are several times these limits. */
+static const float MIN_PRECISE_FLOAT = 0x1p-7f, MIN_PRECISE_INTEGER = 0x1p21f;
+
+/* Whether each row and each column of a tile of floats has a precise result, or is a line of zeros. */
+INLINE bool is_precise(int nr, PanelProduct product, PanelTile sums) {
+    vec rows[PANEL_MR];
+    ivec weak = {0};
+    UNROLL for (int j = nr - 1; j >= 0; j--) {
+        vec peaks = splat(0);
+        UNROLL for (int i = 0; i < PANEL_MR; i++) peaks = vec_max(peaks, rows[i] = vec_abs(sums[i][j]));
+        weak |= (peaks < MIN_PRECISE_FLOAT) & (load(product.b + j * product.b_stride) > 0);
     }
+    weak |= (reduce_each_row(REDUCE_MAX, rows) < MIN_PRECISE_FLOAT) & (load(product.a) > 0);
+    return sum_lanes(zero_unless(weak, splat(1))) == 0;
+}
+
+/* A column votes against if it is imprecise in VOTING_ROWS rows, which hardly happens by chance. Such a vote outweighs
+ * so many others, and a shard fails if more than two are left over. */
+enum { VOTING_ROWS = 4, VOTE_AGAINST = -32, MIN_VOTES = 2 * VOTE_AGAINST };
+
+/* The votes of a tile's first vector of columns. Lines of zeros have none. */
+INLINE vec tile_votes(PanelProduct product, PanelTile sums) {
+    vec peaks = splat(0);
+    UNROLL for (int i = 0; i < VOTING_ROWS; i++) {
+        if (!(product.a[i] > 0)) return splat(0);
+        peaks = vec_max(peaks, vec_abs(sums[i][0]));
+    }
+    return zero_unless(load(product.b) > 0, vec_select(peaks < MIN_PRECISE_INTEGER, splat(VOTE_AGAINST), splat(1)));
+}
+
+/* Ends a shard, whose tiles have cast `votes`. */
+INLINE void count_votes(vec votes, const Context *context) {
+    if (sum_lanes(votes) < MIN_VOTES) report_imprecise(context);
+}
+
+/* The micro-kernel. It sets `sums` to the product, in floats, for `nr` panels of B. `queue` may be null.
+ * Returns whether it used the fast inner product. */
+INLINE bool multiply_balanced(bool int16, int nr, PanelProduct product, LineQueue *queue, PanelTile sums) {
+    for (;; product.fast_inner_product = false) {
+        sum_products(int16, nr, product, queue, sums);
+        if (int16 || !product.fast_inner_product || is_precise(nr, product, sums)) break;
+    }
+    if (int16 && product.votes) *product.votes += tile_votes(product, sums);
+    EACH(PANEL_MR, nr) sums[i][j] = sums[i][j] * load(product.b + j * product.b_stride) * splat(product.a[i]);
+    return product.fast_inner_product;
 }
 
 /* Calls `tile` with whether the panels hold int16 and with their number, PANEL_NR or 1, as constants. */

@@ -6,327 +6,19 @@
  *
  *                    M, broadcast       N, vectors         K
  *     convolution    output channels    tile vectors       input channels
- *     gradient       input channels     output channels    tile vectors times their lanes
- *
- * For each point, a panel of A is packed as [K / LANES][MR][LANES], and a panel of B as [K][NR][LANES]. The panels of
- * successive points are one vector further apart than their size, so that a transform's stores spread over the cache's
- * sets. A last panel of A may have fewer rows, and the rest of it is never initialized.
- *
- * With balanced panels (panels.h), each panel has a header, and each vector of B is a panel of its own. They are
- * balanced on their way to L1 for their first product, in place, unless they must be made smaller for L2 or memory. */
+ *     gradient       input channels     output channels    tile vectors times their lanes */
 #pragma once
 
-#include "kernels/panels.h"
-#include "kernels/winograd_tiles.h"
-
-enum { SQUARE_VECTORS = MAX_POINTS * MAX_POINTS };
-enum { PREFETCHES = 4 };     /* of two images, the filters and a clamp's input */
-enum { CHANNELS_AHEAD = 2 }; /* of the one that is being transformed, another is requested */
-
-INLINE int64_t panel_stride(int64_t vectors) { return (vectors + 1) * LANES; }
+#include "kernels/winograd_panels.h"
 
 /* What the kernels keep in the thread's scratch space. */
 typedef struct {
-    vec products[WINOGRAD_MAX_MR * WINOGRAD_MAX_NR][SQUARE_VECTORS]; /* [MR][NR][point] */
+    vec products[WINOGRAD_MAX_MR * WINOGRAD_MAX_NR][MAX_TILE_POINTS]; /* [MR][NR][point] */
     TileVector inputs[WINOGRAD_MAX_GROUP], outputs[WINOGRAD_MAX_GROUP], upcoming[WINOGRAD_MAX_GROUP];
     TileLines input_lines, output_lines, upcoming_lines, filter_lines;
 } WinogradScratch;
 
 _Static_assert(sizeof(WinogradScratch) <= SCRATCH_BYTES, "the scratch space is too small");
-
-/* The GEMMs of one register tile, for all points. */
-typedef struct {
-    const float *a, *b;         /* which are written only if they are still unbalanced */
-    int64_t a_stride, b_stride; /* from one point to the next */
-    int64_t a_block, depth;     /* the words of A for LANES entries of K, and the number of entries */
-    int points;
-    Arithmetic arithmetic;
-    int64_t b_panel;                             /* the words from one balanced panel of B to the next */
-    int64_t unbalanced_rows, unbalanced_vectors; /* of A and of B, if the product must first balance those in place */
-    Prefetch prefetches[PREFETCHES];
-} PointGemms;
-
-/* The micro-kernel. It does nothing for a tile that does not fit the registers. */
-INLINE void multiply_points(int mr, int nr, const PointGemms *gemms, vec (*products)[SQUARE_VECTORS]) {
-    if (mr * nr + nr >= REGISTERS) return;
-    for (int point = 0; point < gemms->points; point++) {
-        for (int i = 0; i < PREFETCHES; i++) prefetch_part(gemms->prefetches + i, point, gemms->points);
-        const float *a = gemms->a + point * gemms->a_stride, *b = gemms->b + point * gemms->b_stride;
-        vec sums[WINOGRAD_MAX_MR][WINOGRAD_MAX_NR];
-        EACH(mr, nr) sums[i][j] = splat(0);
-        for (int64_t left = gemms->depth; left > 0; left -= LANES, a += gemms->a_block) {
-            const float *ahead = a + 2 * gemms->a_block;
-            for (const float *lane = a, *end = a + min_i64(left, LANES); lane != end; lane++, b += nr * LANES) {
-                vec held[WINOGRAD_MAX_NR];
-                __builtin_prefetch(ahead), ahead += mr;
-                UNROLL for (int j = 0; j < nr; j++) held[j] = in_register(load(b + j * LANES));
-                UNROLL for (int i = 0; i < mr; i++) {
-                    const vec x = nr > 1 ? in_register(splat(lane[i * LANES])) : splat(lane[i * LANES]);
-                    UNROLL for (int j = 0; j < nr; j++) sums[i][j] = mul_add(x, held[j], sums[i][j]);
-                }
-            }
-        }
-        EACH(mr, nr) products[i * nr + j][point] = sums[i][j];
-    }
-}
-
-#define EVERY_POINT_NR(X, mr) X(mr, 1) X(mr, 2) X(mr, 3) X(mr, 4)
-#define EVERY_POINT_MR(X, Y) X(Y, 2) X(Y, 4) X(Y, 6) X(Y, 8) X(Y, 10) X(Y, 12)
-#define DEFINE_POINT_TILE(mr, nr)                                                                                      \
-    static void multiply_points_##mr##x##nr(const PointGemms *gemms, vec(*products)[SQUARE_VECTORS]) {                 \
-        multiply_points(mr, nr, gemms, products);                                                                      \
-    }
-#define LIST_POINT_TILE(mr, nr) multiply_points_##mr##x##nr,
-
-EVERY_POINT_MR(EVERY_POINT_NR, DEFINE_POINT_TILE)
-
-INLINE void store_balanced_tile(bool int16, int nr, PanelProduct product, vec *to, int64_t row_stride) {
-    PanelTile sums;
-    multiply_balanced(int16, nr, product, NULL, sums);
-    UNROLL for (int i = 0; i < PANEL_MR; i++, to += row_stride) {
-        __asm__("" : "+r"(to)); /* or the addresses are worked out before the K loop, and spilled */
-        UNROLL for (int j = 0; j < nr; j++) to[j * SQUARE_VECTORS] = sums[i][j];
-    }
-}
-
-/* Balances the rows that a transform has left at `from`, in the layout of a panel of floats. */
-INLINE void balance_transformed_rows(const PointGemms *gemms, int64_t rows, const float *from, float *panel) {
-    balance_rows(gemms->arithmetic, (FloatRows){from + PANEL_HEADER, rows, gemms->depth, LANES, gemms->a_block, 0},
-                 panel);
-}
-
-static void balance_point(const PointGemms *gemms, int point) {
-    float *a = (float *)gemms->a + point * gemms->a_stride, *b = (float *)gemms->b + point * gemms->b_stride;
-    if (gemms->unbalanced_rows) balance_transformed_rows(gemms, gemms->unbalanced_rows, a, a);
-    for (int64_t j = 0; j < gemms->unbalanced_vectors; j++, b += gemms->b_panel)
-        balance_columns(gemms->arithmetic, b + PANEL_HEADER, LANES, gemms->depth, b);
-}
-
-static void multiply_balanced_points(int64_t vectors, const PointGemms *gemms, vec (*products)[SQUARE_VECTORS]) {
-    for (int point = 0; point < gemms->points; point++) {
-        for (int i = 0; i < PREFETCHES; i++) prefetch_part(gemms->prefetches + i, point, gemms->points);
-        balance_point(gemms, point);
-        for (int64_t j = 0, nr; j < vectors; j += nr) {
-            const float *a = gemms->a + point * gemms->a_stride, *b = gemms->b + point * gemms->b_stride;
-            const PanelProduct product = {a, b + j * gemms->b_panel, gemms->b_panel, gemms->depth,
-                                          gemms->arithmetic.fast_inner_product};
-            nr = next_tile_width(vectors - j);
-            FOR_PANELS(gemms->arithmetic, nr, store_balanced_tile, product, products[j] + point,
-                       vectors * SQUARE_VECTORS);
-        }
-    }
-}
-
-/* Multiplies `rows` rows of A, and perhaps some more of its panel. */
-static void multiply_panels(int64_t rows, int64_t nr, const PointGemms *gemms, WinogradScratch *scratch) {
-    if (gemms->arithmetic.panels) return multiply_balanced_points(nr, gemms, scratch->products);
-    static void (*const tiles[])(const PointGemms *,
-                                 vec(*)[SQUARE_VECTORS]) = {EVERY_POINT_MR(EVERY_POINT_NR, LIST_POINT_TILE)};
-    tiles[(rows - 1) / 2 * WINOGRAD_MAX_NR + nr - 1](gemms, scratch->products);
-}
-
-/* Where the transforms of successive channels or lanes go, in a panel. */
-typedef struct {
-    float *start;
-    int64_t stride, point_stride;
-} PanelSlots;
-
-INLINE int header_vectors(const WinogradArgs *args) { return args->arithmetic.panels ? PANEL_HEADER_VECTORS : 0; }
-
-/* The slots of vector j of the `nr` in a panel of B. */
-INLINE PanelSlots slots_of_b(const PointGemms *gemms, float *panel, int64_t j, int64_t nr) {
-    return gemms->arithmetic.panels ? (PanelSlots){panel + j * gemms->b_panel + PANEL_HEADER, LANES, gemms->b_stride}
-                                    : (PanelSlots){panel + j * LANES, nr * LANES, gemms->b_stride};
-}
-
-/* Computes B' d B for a tile vector d in each of some input channels. */
-INLINE void transform_inputs(int m, int r, bool strips, const WinogradArgs *args, const float *input, Range channels,
-                             const Activation *activation, const TileVector *where, PanelSlots to) {
-    const int n = m + r - 1;
-    const TileVector tiles = *where; /* a local copy, which stores cannot alias */
-    input += channels.start * args->input.channel_stride;
-    for (int64_t c = channels.start; c < channels.stop;
-         c++, input += args->input.channel_stride, to.start += to.stride) {
-        const Normalizer by = activation ? activation_of(activation, c) : (Normalizer){0};
-        Square rows;
-        UNROLL for (int i = 0; i < n; i++) {
-            vec row[MAX_POINTS];
-            load_tile_row(m, n, strips, input, &tiles, i, activation ? &by : NULL, row);
-            if (!strips) prefetch_tile_row(n, input + CHANNELS_AHEAD * args->input.channel_stride, &tiles, i);
-            apply_matrix(MATRIX_B_TRANSPOSED, n, n, row, rows[i]);
-        }
-        store_points(MATRIX_B_TRANSPOSED, n, n, rows, to.start, to.point_stride);
-    }
-}
-
-/* The biases and slopes of the output channels from `first` on or, `across_lanes`, of such channel blocks. */
-typedef struct {
-    const float *bias, *slopes;
-    int64_t first;
-    bool across_lanes;
-} ChannelVectors;
-
-INLINE vec channel_vector(ChannelVectors vectors, const float *values, int64_t c) {
-    return vectors.across_lanes ? load(values + (vectors.first + c) * LANES) : splat(values[vectors.first + c]);
-}
-
-/* Computes A' p A for the products p of a tile vector in each of some output channels, and stores it with its
- * epilogue. The products of successive channels are `nr` squares apart. */
-INLINE void transform_outputs(int m, int r, bool strips, const WinogradArgs *args, float *output, int64_t channels,
-                              const TileVector *where, const vec *products, int64_t nr, ChannelVectors vectors) {
-    const int n = m + r - 1;
-    const TileVector tiles = *where;
-    const vec low = splat(args->low), high = splat(args->high);
-    const AccumulatorInit init = args->init;
-    for (int64_t c = 0; c < channels; c++, output += args->output.channel_stride) {
-        const vec offset = init == INIT_M_BIAS ? channel_vector(vectors, vectors.bias, c) : splat(0);
-        const vec slope = vectors.slopes ? channel_vector(vectors, vectors.slopes, c) : splat(1);
-        Square columns;
-        load_points(MATRIX_A_TRANSPOSED, n, m, products + c * nr * SQUARE_VECTORS, columns);
-        UNROLL for (int i = 0; i < m; i++) {
-            vec row[MAX_OUTPUTS];
-            apply_to_column(MATRIX_A_TRANSPOSED, n, m, columns, n, i, row);
-            UNROLL for (int j = 0; j < m; j++) row[j] += offset;
-            store_tile_row(m, strips, output, &tiles, i, row, init == INIT_RESULT, vectors.slopes ? &slope : NULL, low,
-                           high);
-        }
-    }
-}
-
-/* The same for tiles of samples that then go through the gradient of a clamp. */
-INLINE void transform_through_clamp(int m, int r, const WinogradArgs *args, float *output, Range channels,
-                                    const TileVector *where, const vec *products, int64_t nr,
-                                    const ClampGradient *clamp, const Context *context) {
-    const int n = m + r - 1;
-    const TileVector tiles = *where;
-    const vec low = closed_in_empty_lanes(clamp->activation.low, tiles.patches->offset % context->lanes, context);
-    const bool adds = args->init == INIT_RESULT;
-    for (int64_t c = channels.start; c < channels.stop; c++, products += nr * SQUARE_VECTORS) {
-        Square columns;
-        load_points(MATRIX_A_TRANSPOSED, n, m, products, columns);
-        Normalizer by = activation_of(&clamp->activation, c);
-        by.low = low;
-        GradientSums sums = {{0}, {0}};
-        float *channel = output + c * args->output.channel_stride;
-        const float *x = clamp->x + c * clamp->stride;
-        UNROLL for (int i = 0; i < m; i++) {
-            vec row[MAX_OUTPUTS];
-            apply_to_column(MATRIX_A_TRANSPOSED, n, m, columns, n, i, row);
-            store_through_clamp(m, channel, x, &tiles, i, row, adds, by, &sums);
-        }
-        const vec4 both = sum_lanes4(sums.plain, sums.centred, sums.plain, sums.centred);
-        if (clamp->sums) clamp->sums[c] += both[0];
-        if (clamp->centred_sums) clamp->centred_sums[c] += both[1];
-    }
-}
-
-/* Computes A dy A' for each lane of a tile vector dy, with up to LANES output channels across the lanes instead.
- * The transposition comes first, while there are fewer values. `cells` is space for m * m * LANES vectors. */
-INLINE void transform_output_gradients(int m, int r, bool strips, const WinogradArgs *args, const float *output,
-                                       Range channels, const Activation *activation, const TileVector *where,
-                                       PanelSlots to, vec *cells) {
-    const int n = m + r - 1;
-    const TileVector tiles = *where;
-    for (int c = 0; c < LANES; c++) {
-        const int64_t number = min_i64(channels.start + c, channels.stop - 1);
-        const float *channel = output + number * args->output.channel_stride;
-        const Normalizer by = activation_of(activation, number);
-        UNROLL for (int i = 0; i < m; i++) {
-            vec row[MAX_OUTPUTS];
-            if (!strips && activation->norm.mean)
-                load_tile_row(m, m, false, channel, &tiles, i, &by, row);
-            else
-                load_tile_row(m, m, strips, channel, &tiles, i, NULL, row);
-            UNROLL for (int j = 0; j < m; j++) cells[(i * m + j) * LANES + c] = row[j];
-        }
-    }
-    transpose_squares(cells, m * m);
-    for (int lane = 0; lane < LANES; lane++) {
-        Square rows;
-        UNROLL for (int i = 0; i < m; i++) {
-            vec row[MAX_OUTPUTS];
-            UNROLL for (int j = 0; j < m; j++) row[j] = cells[(i * m + j) * LANES + lane];
-            apply_matrix(MATRIX_A, n, m, row, rows[i]);
-        }
-        store_points(MATRIX_A, n, m, rows, to.start + lane * to.stride, to.point_stride);
-    }
-}
-
-INLINE bool has_tap(const WinogradFilters *filters, int i, int j) { return i < filters->rows && j < filters->columns; }
-
-INLINE int tap_at(const WinogradFilters *filters, int i, int j) {
-    return filters->first_tap + i * filters->row_step + j * filters->column_step;
-}
-
-/* Computes G g G' for the filters g of one output channel and up to LANES input channels, which go across the lanes. */
-INLINE void transform_filters(int m, int r, const WinogradFilters *filters, const float *from, int64_t channels,
-                              float *to, int64_t point_stride) {
-    const int n = m + r - 1;
-    vec taps[WINOGRAD_MAX_FILTER_TAPS];
-    for (int tap = 0; tap < filters->taps && !filters->packed; tap += LANES) {
-        const uint32_t present = (1u << min_i64(filters->taps - tap, LANES)) - 1;
-        for (int c = 0; c < LANES; c++)
-            taps[tap + c] = load_lanes(from + min_i64(c, channels - 1) * filters->input_stride + tap, present);
-        transpose_squares(taps + tap, 1);
-    }
-    if (!filters->packed) from = (const float *)taps;
-    Square rows;
-    UNROLL for (int i = 0; i < r; i++) {
-        vec row[MAX_TAPS];
-        UNROLL for (int j = 0; j < r; j++) row[j] =
-            has_tap(filters, i, j) ? load(from + tap_at(filters, i, j) * LANES) : splat(0);
-        apply_matrix(MATRIX_G, n, r, row, rows[i]);
-    }
-    store_points(MATRIX_G, n, r, rows, to, point_stride);
-}
-
-/* Adds G' p G to the gradients of the filters of some input channels. The products p are `nr` squares apart. */
-INLINE void transform_filter_gradients(int m, int r, const WinogradFilters *where, float *to, int64_t channels,
-                                       const vec *products, int64_t nr) {
-    const int n = m + r - 1;
-    const WinogradFilters filters = *where;
-    for (int64_t c = 0; c < channels; c++, to += filters.input_stride) {
-        Square columns;
-        load_points(MATRIX_G_TRANSPOSED, n, r, products + c * nr * SQUARE_VECTORS, columns);
-        UNROLL for (int i = 0; i < r; i++) {
-            vec row[MAX_TAPS];
-            apply_to_column(MATRIX_G_TRANSPOSED, n, r, columns, n, i, row);
-            UNROLL for (int j = 0; j < r; j++) {
-                if (!has_tap(&filters, i, j)) continue;
-                float *tap = to + tap_at(&filters, i, j) * LANES;
-                store(tap, load(tap) + row[j]);
-            }
-        }
-    }
-}
-
-/* Each calls a transform with the call's m and r as constants, and the second also with whether tiles are strips. */
-#define FOR_FORM(args, transform, ...)                                                                                 \
-    ((args)->form == WINOGRAD_F4_3   ? transform(4, 3, __VA_ARGS__)                                                    \
-     : (args)->form == WINOGRAD_F4_2 ? transform(4, 2, __VA_ARGS__)                                                    \
-     : (args)->form == WINOGRAD_F2_5 ? transform(2, 5, __VA_ARGS__)                                                    \
-                                     : transform(2, 3, __VA_ARGS__))
-#define FOR_LAYOUT(args, strips, transform, ...)                                                                       \
-    ((strips) ? FOR_FORM(args, transform, true, args, __VA_ARGS__)                                                     \
-              : FOR_FORM(args, transform, false, args, __VA_ARGS__))
-
-/* The width of an output tile, which is m, and of an input tile, which is n. */
-INLINE int output_size(const WinogradArgs *args) {
-    return args->form == WINOGRAD_F2_3 || args->form == WINOGRAD_F2_5 ? 2 : 4;
-}
-INLINE int input_size(const WinogradArgs *args) {
-    return args->form == WINOGRAD_F2_3 ? 4 : args->form == WINOGRAD_F4_2 ? 5 : 6;
-}
-
-/* All kernels use this, so it is compiled once. */
-static __attribute__((noinline)) void pack_inputs(const WinogradArgs *args, const Context *context, Range channels,
-                                                  const TileVector *tiles, PanelSlots to) {
-    const float *input = address_of(&args->input.ref, context);
-    if (!address_of(&args->input.activation.norm.mean, context))
-        return FOR_LAYOUT(args, tiles->strips, transform_inputs, input, channels, NULL, tiles, to);
-    const Activation activation = resolve_activation(&args->input.activation, context);
-    FOR_FORM(args, transform_inputs, false, args, input, channels, &activation, tiles, to);
-}
 
 /* This shard's tile vectors, and its panels of A, which together have so many rows. */
 typedef struct {
@@ -366,7 +58,7 @@ static PointGemms convolution_gemms(const WinogradArgs *args) {
                             filter_panel_stride(args, args->arithmetic.panels == PANELS_INT16 && !args->fuses_filters),
                         .a_block = args->mr * LANES,
                         .depth = inputs,
-                        .points = input_size(args) * input_size(args),
+                        .points = tile_points(args),
                         .arithmetic = args->arithmetic,
                         .b_panel = (inputs + PANEL_HEADER_VECTORS) * LANES};
 }
@@ -423,7 +115,7 @@ INLINE Range next_rows(int64_t panel, Range panels, int64_t mr, int64_t rows) {
 static void winograd_kernel(const void *arguments, const Context *context) {
     const WinogradArgs *args = arguments;
     WinogradScratch *scratch = context->scratch;
-    const int m = output_size(args), n = input_size(args), lanes = context->lanes;
+    const int m = args->form.m, n = input_size(args), lanes = context->lanes;
     const int64_t inputs = args->input.channels, outputs = args->output.channels, mr = args->mr;
     const float *input = address_of(&args->input.ref, context), *bias = address_of(&args->bias, context);
     float *output = address_of(&args->output.ref, context), *b = address_of(&args->scratch, context);
@@ -431,22 +123,23 @@ static void winograd_kernel(const void *arguments, const Context *context) {
     const ClampGradient clamp = resolve_clamp_gradient(&args->clamp, context);
     const WinogradShard shard = winograd_shard(args, outputs, context);
     PointGemms gemms = convolution_gemms(args);
+    vec votes = splat(0);
     gemms.b = b;
     float *a = address_of(&args->transformed, context);
     const float *filters = address_of(&args->filters.ref, context);
     if (args->fuses_filters) list_filter_lines(args, &scratch->filter_lines);
 
     Range next = group_at(args, shard.tiles.start);
-    locate_group(args, &args->input, m, n, next, lanes, scratch->inputs, &scratch->input_lines);
+    locate_group(args, &args->input, n, next, lanes, scratch->inputs, &scratch->input_lines);
     while (next.start < shard.tiles.stop) {
         const Range group = up_to(next.start, args->group, shard.tiles.stop);
         const int64_t nr = group.stop - group.start;
         gemms.b_stride = panel_stride((inputs + header_vectors(args)) * nr);
         for (int64_t j = 0; j < nr; j++)
             pack_inputs(args, context, (Range){0, inputs}, scratch->inputs + j, slots_of_b(&gemms, b, j, nr));
-        locate_group(args, &args->output, m, m, group, lanes, scratch->outputs, &scratch->output_lines);
+        locate_group(args, &args->output, m, group, lanes, scratch->outputs, &scratch->output_lines);
         next = group_at(args, group.stop);
-        locate_group(args, &args->input, m, n, next, lanes, scratch->inputs, &scratch->input_lines);
+        locate_group(args, &args->input, n, next, lanes, scratch->inputs, &scratch->input_lines);
 
         for (int64_t panel = shard.panels.start; panel < shard.panels.stop; panel++) {
             const Range rows = up_to(panel * mr, mr, outputs);
@@ -461,8 +154,9 @@ static void winograd_kernel(const void *arguments, const Context *context) {
             gemms.prefetches[1] = (Prefetch){&scratch->input_lines, input, args->input.channel_stride,
                                              share_of(inputs, panel, shard.panels)};
             if (clamp.x) gemms.prefetches[3] = (Prefetch){&scratch->output_lines, clamp.x, clamp.stride, rows};
+            gemms.votes = rows.stop - rows.start >= VOTING_ROWS ? &votes : NULL; /* missing rows hold anything */
             gemms.unbalanced_vectors = panel == shard.panels.start ? nr : 0;
-            multiply_panels(rows.stop - rows.start, nr, &gemms, scratch);
+            multiply_panels(rows.stop - rows.start, nr, &gemms, scratch->products);
             for (int64_t j = 0; j < nr && clamp.x; j++)
                 FOR_FORM(args, transform_through_clamp, args, output, rows, scratch->outputs + j, scratch->products[j],
                          nr, &clamp, context);
@@ -472,6 +166,7 @@ static void winograd_kernel(const void *arguments, const Context *context) {
                            (ChannelVectors){bias, slopes, rows.start, false});
         }
     }
+    count_votes(votes, context);
 }
 
 /* Adds to the gradient of the filters, which has output channels across the lanes: a tap is a vector, and
@@ -482,13 +177,13 @@ static void winograd_gradient_kernel(const void *arguments, const Context *conte
     const WinogradArgs *args = arguments;
     WinogradScratch *scratch = context->scratch;
     const WinogradFilters *filters = &args->filters;
-    const int m = output_size(args), n = input_size(args), lanes = context->lanes;
+    const int m = args->form.m, n = input_size(args), lanes = context->lanes;
     const int64_t inputs = args->input.channels, outputs = args->output.channels, mr = args->mr;
     const int64_t vectors = ceil_div(outputs, LANES);
     const float *input = address_of(&args->input.ref, context), *output = address_of(&args->output.ref, context);
     const WinogradShard shard = winograd_shard(args, inputs, context);
     const int header = header_vectors(args);
-    PointGemms gemms = {.a_block = mr * LANES, .points = n * n, .arithmetic = args->arithmetic};
+    PointGemms gemms = {.a_block = mr * LANES, .points = tile_points(args), .arithmetic = args->arithmetic};
     gemms.a_stride = panel_stride(args->group * mr + header),
     gemms.b_panel = (line_words(args->arithmetic.panels == PANELS_INT16, args->group * LANES) + header) * LANES;
     gemms.b_stride = panel_stride(gemms.b_panel / LANES * args->nr);
@@ -500,7 +195,7 @@ static void winograd_gradient_kernel(const void *arguments, const Context *conte
     gemms.a = a;
 
     Range next = group_at(args, shard.tiles.start);
-    locate_group(args, &args->output, m, m, next, lanes, scratch->outputs, &scratch->output_lines);
+    locate_group(args, &args->output, m, next, lanes, scratch->outputs, &scratch->output_lines);
     while (next.start < shard.tiles.stop) {
         const Range group = up_to(next.start, args->group, shard.tiles.stop);
         const int64_t count = group.stop - group.start;
@@ -518,10 +213,10 @@ static void winograd_gradient_kernel(const void *arguments, const Context *conte
                 balance_columns(gemms.arithmetic, floats.start + point * floats.point_stride, LANES, gemms.depth,
                                 slots.start - PANEL_HEADER + point * slots.point_stride);
         }
-        locate_group(args, &args->input, m, n, group, lanes, scratch->inputs, &scratch->input_lines);
+        locate_group(args, &args->input, n, group, lanes, scratch->inputs, &scratch->input_lines);
         next = group_at(args, group.stop);
-        locate_group(args, &args->output, m, m, next, lanes, scratch->outputs, &scratch->output_lines);
-        locate_group(args, &args->input, m, n, next, lanes, scratch->upcoming, &scratch->upcoming_lines);
+        locate_group(args, &args->output, m, next, lanes, scratch->outputs, &scratch->output_lines);
+        locate_group(args, &args->input, n, next, lanes, scratch->upcoming, &scratch->upcoming_lines);
 
         for (int64_t panel = shard.panels.start; panel < shard.panels.stop; panel++) {
             const Range rows = up_to(panel * mr, mr, inputs);
@@ -537,7 +232,7 @@ static void winograd_gradient_kernel(const void *arguments, const Context *conte
                 const int64_t nr = min_i64(args->nr, vectors - v);
                 gemms.b = b + v / args->nr * gemms.points * gemms.b_stride;
                 gemms.unbalanced_rows = v ? 0 : rows.stop - rows.start;
-                multiply_panels(rows.stop - rows.start, nr, &gemms, scratch);
+                multiply_panels(rows.stop - rows.start, nr, &gemms, scratch->products);
                 gemms.prefetches[0].channels = gemms.prefetches[1].channels = (Range){0, 0};
                 for (int64_t j = 0; j < nr; j++)
                     FOR_FORM(args, transform_filter_gradients, filters,

@@ -30,18 +30,19 @@ static uint32_t bits_inside(const WinogradAxis *axis, int64_t first, int count) 
 }
 
 /* Locates tile vector number `index`. Its tiles are m cells apart, and `size` cells wide. */
-static TileVector locate_tiles(const WinogradArgs *args, const WinogradImage *image, int m, int size, int64_t index,
+static TileVector locate_tiles(const WinogradArgs *args, const WinogradImage *image, int size, int64_t index,
                                int lanes) {
     const WinogradAxis *y = &image->rows, *x = &image->columns;
-    const bool strips = lanes == 1;
+    const bool strips = lanes == 1, flat = args->form.flat;
+    const int m = args->form.m;
     const int vectors = (lanes + LANES - 1) / LANES, width = strips ? LANES : m;
     TileVector tiles = {.row_stride = y->step * x->size * lanes, .column_stride = x->step * lanes, .strips = strips};
     for (int i = 0; i < (strips ? m : 1); i++) {
         const int64_t number = strips ? index * m + i : index / vectors;
-        const int64_t top = y->start + number / args->per_row * m * y->step;
+        const int64_t top = y->start + number / args->per_row * height(flat, m) * y->step;
         const int64_t left = x->start + number % args->per_row * width * x->step;
-        tiles.patches[i] = (Patch){(top * x->size + left) * lanes + index % vectors * LANES, bits_inside(y, top, size),
-                                   bits_inside(x, left, width + size - m)};
+        tiles.patches[i] = (Patch){(top * x->size + left) * lanes + index % vectors * LANES,
+                                   bits_inside(y, top, height(flat, size)), bits_inside(x, left, width + size - m)};
     }
     return tiles;
 }
@@ -125,17 +126,18 @@ static __attribute__((noinline)) void transpose_squares(vec *squares, int count)
  * Their runs are too short for hardware prefetchers, so they are requested a few at a time during the GEMMs. */
 typedef struct {
     int count;
-    int32_t offsets[WINOGRAD_MAX_GROUP * MAX_POINTS * MAX_POINTS];
+    int32_t offsets[WINOGRAD_MAX_GROUP * MAX_TILE_POINTS];
 } TileLines;
 
 /* Locates the tile vectors in `range`, and lists their lines, apart from those of a listed tile to the left. */
-static void locate_group(const WinogradArgs *args, const WinogradImage *image, int m, int size, Range range, int lanes,
+static void locate_group(const WinogradArgs *args, const WinogradImage *image, int size, Range range, int lanes,
                          TileVector *group, TileLines *lines) {
+    const int m = args->form.m;
     lines->count = 0;
     for (int64_t index = range.start; index < range.stop; index++) {
         const TileVector *tiles = group + (index - range.start);
-        group[index - range.start] = locate_tiles(args, image, m, size, index, lanes);
-        for (int i = 0; i < size; i++) {
+        group[index - range.start] = locate_tiles(args, image, size, index, lanes);
+        for (int i = 0; i < height(args->form.flat, size); i++) {
             for (int j = 0; j < (tiles->strips ? m : size); j++) {
                 const Patch *patch = tiles->patches + (tiles->strips ? j : 0);
                 const bool is_listed = index > range.start && j < size - m && patch->columns & 1;

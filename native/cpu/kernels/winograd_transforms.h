@@ -13,7 +13,11 @@
  * The sizes are compile-time constants wherever these functions are used. */
 #pragma once
 
-enum { MAX_POINTS = 6, MAX_OUTPUTS = 4, MAX_TAPS = 5 }; /* the largest n, m and r */
+enum { MAX_POINTS = 8, MAX_OUTPUTS = 4, MAX_TAPS = 5 }; /* the largest n, m and r of a WinogradForm */
+enum { MAX_TILE_POINTS = 6 * 6 };
+
+/* The rows of a tile, a filter or their points, which have `width` columns. */
+INLINE int height(bool flat, int width) { return flat ? 1 : width; }
 
 INLINE float interpolation_point(int n, int index) {
     const float magnitude = index == 0  ? 0
@@ -129,19 +133,24 @@ INLINE void apply_matrix(TransformMatrix matrix, int n, int count, vec *from, ve
 /* A two-dimensional transform is a one-dimensional one of each row, and then of each column of the results. */
 typedef vec Square[MAX_POINTS][MAX_POINTS];
 
-/* to = the matrix times one column of a square with so many rows. */
-INLINE void apply_to_column(TransformMatrix matrix, int n, int count, Square square, int rows, int column, vec *to) {
+/* to = the matrix times one column of a square with so many rows. A flat tile has no transform along its columns. */
+INLINE void apply_to_column(bool flat, TransformMatrix matrix, int n, int count, Square square, int rows, int column,
+                            vec *to) {
+    if (flat) {
+        to[0] = square[0][column];
+        return;
+    }
     vec from[MAX_POINTS];
     UNROLL for (int i = 0; i < rows; i++) from[i] = square[i][column];
     apply_matrix(matrix, n, count, from, to);
 }
 
-/* Finishes a transform towards the n x n points, and stores their values `stride` words apart, column by column. */
-INLINE void store_points(TransformMatrix matrix, int n, int count, Square rows, float *to, int64_t stride) {
+/* Finishes a transform towards a tile's points, and stores their values `stride` words apart, column by column. */
+INLINE void store_points(bool flat, TransformMatrix matrix, int n, int count, Square rows, float *to, int64_t stride) {
     UNROLL for (int j = 0; j < n; j++) {
         vec column[MAX_POINTS];
-        apply_to_column(matrix, n, count, rows, count, j, column);
-        UNROLL for (int i = 0; i < n; i++) {
+        apply_to_column(flat, matrix, n, count, rows, count, j, column);
+        UNROLL for (int i = 0; i < height(flat, n); i++) {
             store(to, column[i]);
             to += stride;
             __asm__("" : "+r"(to)); /* or else the compiler works out all the offsets beforehand, and spills them */
@@ -149,11 +158,14 @@ INLINE void store_points(TransformMatrix matrix, int n, int count, Square rows, 
     }
 }
 
-/* Starts a transform from the n x n points, as `store_points` orders them. Column i of `columns` then gives row i. */
-INLINE void load_points(TransformMatrix matrix, int n, int count, const vec *points, Square columns) {
+/* Starts a transform from a tile's points, as `store_points` orders them. Column i of `columns` then gives row i. */
+INLINE void load_points(bool flat, TransformMatrix matrix, int n, int count, const vec *points, Square columns) {
     UNROLL for (int j = 0; j < n; j++) {
         vec column[MAX_POINTS];
-        UNROLL for (int i = 0; i < n; i++) column[i] = points[j * n + i];
-        apply_matrix(matrix, n, count, column, columns[j]);
+        UNROLL for (int i = 0; i < height(flat, n); i++) column[i] = points[j * height(flat, n) + i];
+        if (flat)
+            columns[j][0] = column[0];
+        else
+            apply_matrix(matrix, n, count, column, columns[j]);
     }
 }

@@ -38,7 +38,7 @@ typedef struct {
     void *const *bases;
     const int64_t *order;    /* the rows of the input arrays to use, or null for all in order */
     void *scratch;           /* SCRATCH_BYTES of this thread's own */
-    _Atomic int64_t *failed; /* the step whose check failed, or RUN_OK */
+    _Atomic int64_t *failed; /* what tn_run is to return */
     int64_t step, batch;     /* the step's number, and the samples in it */
     int64_t samples;         /* those of them in the remainder if the call is for that, and else those before it */
     int64_t block;           /* the block's number among the blocks of these samples */
@@ -93,6 +93,9 @@ static inline float *address_of(const Ref *ref, const Context *context) {
 
 /* Fails the step. */
 static inline void report_nonfinite(const Context *context) { atomic_store(context->failed, context->step); }
+static inline void report_imprecise(const Context *context) {
+    atomic_store(context->failed, RUN_IMPRECISE - context->step);
+}
 
 /* Sets `position` to the indices of iteration number `count` of a loop nest. */
 static inline void unravel_index(int64_t *position, const int64_t *size, int rank, int64_t count) {

@@ -6,13 +6,26 @@
 #include <string.h>
 #include <time.h>
 
-/* An event count: a counter that threads can wait on. With `arrived`, it also serves as a centralized barrier. */
+/* An event count: a counter that threads can wait on. Each event adds ONE_EVENT to `value`. The bits below that count
+ * the arrivals at a barrier, so that the last arrival is itself the event, and the cache line moves only once for it.
+ */
 typedef struct {
     _Alignas(64) atomic_uint value;
-    atomic_int sleepers, arrived;
+    atomic_int sleepers;
     pthread_mutex_t mutex;
     pthread_cond_t changed;
 } EventCount;
+
+enum { ONE_EVENT = MAX_THREADS };
+
+static unsigned last_event(unsigned value) { return value - value % ONE_EVENT; }
+static unsigned events_of(EventCount *event) { return last_event(atomic_load(&event->value)); }
+
+/* What pool_run asks of its workers. */
+typedef struct {
+    _Alignas(64) void (*task)(void *, int);
+    void *argument;
+} Job;
 
 /* The items that nobody has taken yet. Both ends share a word, so that one atomic operation takes an item. */
 typedef struct {
@@ -30,9 +43,7 @@ typedef struct {
 static struct {
     pthread_mutex_t run_lock; /* held for the whole of a pool_run */
     int workers;              /* started so far; they are threads 1..workers */
-    void (*task)(void *, int);
-    void *argument;
-    int threads;
+    Job job;
     EventCount start[MAX_THREADS], barriers[MAX_THREADS + 1], done;
     Deque deques[MAX_THREADS];
     EventCount stolen[MAX_THREADS]; /* counts the items of each thread that others have finished */
@@ -52,13 +63,17 @@ int64_t now_ns(void) {
     return t.tv_sec * INT64_C(1000000000) + t.tv_nsec;
 }
 
-static void notify(EventCount *event) {
-    atomic_fetch_add(&event->value, 1);
+static void wake_sleepers(EventCount *event) {
     if (atomic_load(&event->sleepers)) {
         pthread_mutex_lock(&event->mutex);
         pthread_cond_broadcast(&event->changed);
         pthread_mutex_unlock(&event->mutex);
     }
+}
+
+static void notify(EventCount *event) {
+    atomic_fetch_add(&event->value, ONE_EVENT);
+    wake_sleepers(event);
 }
 
 /* Takes the first or the last item of a deque, or returns -1 if it is empty. */
@@ -92,7 +107,7 @@ static bool steal(Thief *thief) {
 /* Polls briefly, and returns whether the count has moved on from `seen` or the thief, if any, has found work. */
 static bool spin(EventCount *event, unsigned seen, Thief *thief) {
     for (int i = 0; i < POLLS_PER_SPIN; i++) {
-        if (atomic_load_explicit(&event->value, memory_order_acquire) != seen || (thief && steal(thief))) return true;
+        if (events_of(event) != seen || (thief && steal(thief))) return true;
 #ifdef __x86_64__
         __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -112,47 +127,48 @@ static void await_change_or_work(EventCount *event, unsigned seen, Thief *thief)
     }
     pthread_mutex_lock(&event->mutex);
     atomic_fetch_add(&event->sleepers, 1);
-    while (atomic_load(&event->value) == seen) pthread_cond_wait(&event->changed, &event->mutex);
+    while (events_of(event) == seen) pthread_cond_wait(&event->changed, &event->mutex);
     atomic_fetch_sub(&event->sleepers, 1);
     pthread_mutex_unlock(&event->mutex);
 }
 
 static void await_change(EventCount *event, unsigned seen, Thief *thief) {
-    while (atomic_load(&event->value) == seen) await_change_or_work(event, seen, thief);
+    while (events_of(event) == seen) await_change_or_work(event, seen, thief);
 }
 
-/* Counts this thread in at a barrier of `threads`. The last to arrive releases those that wait. */
-static void arrive(EventCount *event, int threads, bool waits, Thief *thief) {
-    const unsigned seen = atomic_load(&event->value);
-    if (atomic_fetch_add(&event->arrived, 1) == threads - 1) {
-        atomic_store_explicit(&event->arrived, 0, memory_order_relaxed);
-        notify(event);
-    } else if (waits) {
-        await_change(event, seen, thief);
-    }
+/* Each thread adds 1 at a barrier of `threads`, except the first, which adds the rest of ONE_EVENT. */
+static unsigned first_weight(int threads) { return ONE_EVENT - (unsigned)(threads - 1); }
+
+/* Counts this thread in at a barrier. The last to arrive releases those that wait. */
+static void arrive(EventCount *event, unsigned weight, bool waits, Thief *thief) {
+    const unsigned before = atomic_fetch_add(&event->value, weight);
+    if (last_event(before + weight) != last_event(before))
+        wake_sleepers(event);
+    else if (waits)
+        await_change(event, last_event(before), thief);
 }
 
 void pool_barrier(Team team, int thread) {
-    if (team.count > 1)
-        arrive(&pool.barriers[team.barrier], team.count, true, &(Thief){team, thread, thread - team.first});
+    const unsigned weight = thread == team.first ? first_weight(team.count) : 1;
+    if (team.count > 1) arrive(&pool.barriers[team.barrier], weight, true, &(Thief){team, thread, thread - team.first});
 }
 
 void pool_share(int thread, int count, SharedWork *work, const void *argument) {
     Deque *deque = &pool.deques[thread];
     EventCount *stolen = &pool.stolen[thread];
-    unsigned stolen_at_end = atomic_load(&stolen->value) + (unsigned)count;
+    unsigned stolen_at_end = events_of(stolen) + (unsigned)count * ONE_EVENT;
     deque->work = work, deque->argument = argument;
     atomic_store_explicit(&deque->left, ((Items){1, (uint16_t)count}), memory_order_release);
-    for (int item = 0; item >= 0; item = take(deque, false), stolen_at_end--) work(argument, item, thread);
-    for (unsigned seen; (seen = atomic_load(&stolen->value)) != stolen_at_end;) await_change(stolen, seen, NULL);
+    for (int item = 0; item >= 0; item = take(deque, false), stolen_at_end -= ONE_EVENT) work(argument, item, thread);
+    for (unsigned seen; (seen = events_of(stolen)) != stolen_at_end;) await_change(stolen, seen, NULL);
 }
 
 static void *worker_main(void *argument) {
     const int thread = (int)(intptr_t)argument;
-    for (unsigned seen = 0;; seen++) {
+    for (unsigned seen = 0;; seen += ONE_EVENT) {
         await_change(&pool.start[thread], seen, NULL);
-        pool.task(pool.argument, thread);
-        arrive(&pool.done, pool.threads, false, NULL);
+        pool.job.task(pool.job.argument, thread);
+        arrive(&pool.done, 1, false, NULL);
     }
     return NULL;
 }
@@ -204,10 +220,11 @@ bool pool_run(int threads, void (*task)(void *, int), void *argument) {
     bool ready = threads <= MAX_THREADS;
     while (ready && pool.workers < threads - 1) ready = start_worker();
     if (ready) {
-        pool.task = task, pool.argument = argument, pool.threads = threads;
+        /* Writing the same again would take the cache line from the workers. */
+        if (pool.job.task != task || pool.job.argument != argument) pool.job = (Job){task, argument};
         for (int thread = 1; thread < threads; thread++) notify(&pool.start[thread]);
         task(argument, 0);
-        arrive(&pool.done, threads, true, NULL);
+        arrive(&pool.done, first_weight(threads), true, NULL);
     }
     pthread_mutex_unlock(&pool.run_lock);
     return ready;

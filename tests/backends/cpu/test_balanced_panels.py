@@ -154,23 +154,92 @@ def test_a_gradient_that_would_overflow_stops_its_fused_update(size, precision, 
         assert not weight.value.any()
 
 
-def test_the_planner_balances_only_large_products_of_training(cpu_backend):
-    backend = with_machine(cpu_backend, fast_inner_product_speedup=1.25)
+def test_the_planner_balances_only_large_products(cpu_backend):
+    backend = with_machine(cpu_backend, fast_inner_product_speedup=1.25, l2_bytes=2**20)
     large, small = (tn.Sequential([tn.Dense(units)], units, backend=backend) for units in (512, 8))
     assert "packed_gemm" in large.explain(512, loss="mse")
     assert "packed_gemm" not in large.explain(512) + small.explain(512, loss="mse")
 
 
+def unscaled_errors(actual, expected):
+    """The errors of a matrix, each relative to the largest value in its row or its column, whichever is less."""
+    return abs(actual - expected) / np.minimum(*(abs(expected).max(axis, keepdims=True) for axis in (0, 1)))
+
+
+@pytest.mark.parametrize("size", [30, 1e3, 1e6, 1e12])
+@pytest.mark.parametrize("rows", [slice(None), slice(3, 4)], ids=["all units", "one unit"])
+@pytest.mark.parametrize("columns", [slice(None), slice(5, 6)], ids=["all samples", "one sample"])
+def test_floats_stay_precise_where_tiny_weights_meet_a_huge_input(size, rows, columns, cpu_backend):
+    rng = np.random.default_rng(0)
+    x, weight = rng.standard_normal((32, 256), np.float32), rng.standard_normal((24, 256), np.float32)
+    x[columns, 0] *= size
+    weight[rows, 0] /= size
+    sample = tn.Input(256)
+    executable = balanced(cpu_backend, "float32").compile(tn.Program((sample,), (tn.ops.dense(sample, weight),)))
+    actual, expected = executable.run(tn.Data([x], len(x)))[0], x.astype(float) @ weight.T
+    if rows.start and columns.start:  # its row and its column have huge results, which set the scale of its error
+        assert abs(actual - expected).max() < TOLERANCES["float32"] * abs(expected).max()
+    else:
+        assert unscaled_errors(actual, expected).max() < TOLERANCES["float32"]
+
+
+def test_an_outlier_with_no_gradient_leaves_the_weight_gradient_precise(cpu_backend):
+    def change(trial):
+        trial.x[0][2, 7], trial.dy[0][2] = 1e9, 0
+
+    case = Case("outlier", [(40,)], 64, [tn.Dense(24, bias=False)])
+    trained = float64_twin(case, balanced(cpu_backend, "float32", FORCINGS[1]), change)
+    assert unscaled_errors(*(each["gradient of weight 0"] for each in trained)).max() < TOLERANCES["float32"]
+
+
+def rescaled_network(layer, shape, backend, size):
+    """One function for any `size`, by which a hidden channel grows and the weights that read it shrink."""
+    net = tn.Sequential([layer(40, "relu"), layer(24, "relu"), layer(shape[0], None)], shape, backend=backend, seed=0)
+    first, second = (each.weight.copy() for each in net.layers[:2])
+    first[0] *= size
+    second[:, 0] /= size
+    net.layers[0].weight, net.layers[1].weight = first, second
+    return net
+
+
+LAYERS = {
+    "dense": (lambda units, activation: tn.Dense(units, activation=activation, bias=False), (64,)),
+    "conv": (
+        lambda units, activation: tn.Conv2D(units, 3, padding="same", activation=activation, bias=False),
+        (9, 4, 4),
+    ),
+}
+
+
 @precisions
-def test_a_first_layer_that_makes_up_for_a_huge_feature_keeps_its_accuracy(precision, cpu_backend):
-    backend = get_backend(with_machine(cpu_backend, fast_inner_product_speedup=1.35), precision)
-    net = tn.Sequential(
-        [tn.Dense(768, activation="relu", bias=False), tn.Dense(4, bias=False)], 512, backend=backend, seed=0
-    )
-    x, weight = np.random.default_rng(0).standard_normal((256, 512), np.float32), net.layers[0].weight.copy()
-    x[:, 0] *= 1e6
+@pytest.mark.parametrize("kind", LAYERS)
+def test_training_follows_numpy_where_a_hidden_channel_is_huge(kind, precision, cpu_backend):
+    """In int16, each step is run again. The last is short, and the losses of all must land in their places."""
+    layer, shape = LAYERS[kind]
+    x = np.random.default_rng(0).standard_normal((80, *shape), np.float32)
+
+    def trained(backend):
+        net = rescaled_network(layer, shape, backend, 2.0**20)
+        history = net.fit(x, x, loss="mse", optimizer=tn.Adam(1e-9), epochs=2, batch_size=32, progress=False)
+        return history["loss"], net.layers[1].weight[:, 0]
+
+    backend = balanced(cpu_backend, precision, winograd_tile=4)
+    (losses, weights), (expected_losses, expected_weights) = trained(backend), trained("numpy")
+    np.testing.assert_allclose(losses, expected_losses, rtol=TOLERANCES[precision])
+    assert abs(weights - expected_weights).mean() < 1e-10  # a step that was lost or done twice would move them by 1e-9
+
+
+def test_only_the_imprecise_steps_of_a_run_leave_int16(cpu_backend):
+    rng = np.random.default_rng(0)
+    x, weight = rng.standard_normal((96, 64), np.float32), rng.standard_normal((16, 64), np.float32)
+    x[32:64, 0] *= 1e6
     weight[:, 0] /= 1e6
-    net.layers[0].weight = weight
-    y = np.maximum(x.astype(float) @ weight.T, 0) @ net.layers[1].weight.T
-    (loss,) = net.fit(x, y, loss="mse", batch_size=256, progress=False)["loss"]
-    assert np.sqrt(loss) < 2 * TOLERANCES[precision] * y.std()
+    sample = tn.Input(64)
+    y = tn.ops.dense(sample, weight)
+    program = tn.Program((sample,), (y, sum_(y, batch=True)))
+    executable, expected = balanced(cpu_backend, "mixed").compile(program), x.astype(float) @ weight.T
+    actual, totals = executable.run(tn.Data([x], len(x)), 32)
+    errors = abs(actual - expected).reshape(3, -1).max(1) / abs(expected).max()
+    assert errors.max() < TOLERANCES["mixed"]
+    assert min(errors[0], errors[2]) > TOLERANCES["float32"]
+    np.testing.assert_allclose(totals.reshape(3, -1).sum(1), actual.reshape(3, -1).sum(1), atol=1e-2)

@@ -24,6 +24,7 @@ def kernels_in(plan):
 # The kernel, the stride and the dilation. The most common comes first, twice.
 WINDOWS = [(3, 1, 1)] * 2 + [(3, 1, (2, 3)), (4, 2, 1), (3, 2, 1), (5, 1, 1), (5, 2, 1), (7, 1, 1)]
 WINDOWS += [((2, 4), (1, 2), 1), ((4, 3), 1, 1), ((3, 6), (1, 3), (1, 2))]
+FLAT_WINDOWS = [(3, 1, 1), (9, 1, 1), (5, 1, 2), (4, 2, 1), (7, 3, 1), (2, 1, 4)]
 
 
 def random_case(rng, window, one_sample):
@@ -53,6 +54,21 @@ def test_random_geometries_under_any_blocking(seed, cpu_backend):
     assert kernels_in(recording.explain(case.batch)) >= {"winograd", "winograd_gradient"}
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_flat_forms_on_signals_and_on_filters_of_one_row(seed, cpu_backend):
+    rng, (kernel, stride, dilation) = random.Random(seed), FLAT_WINDOWS[seed % len(FLAT_WINDOWS)]
+    forcing = WINOGRAD_FORCINGS[seed % len(WINOGRAD_FORCINGS)]._replace(vectors=seed // len(FLAT_WINDOWS))
+    options = {"stride": stride, "dilation": dilation, "padding": rng.choice(["same", "valid"])}
+    shape, channels = (rng.randint(1, 37), rng.randint(20, 90)), rng.randint(1, 37)
+    layer = rng.choice([tn.Conv1D, tn.Deconv1D])(channels, kernel, **options)
+    if stride == 1 and rng.random() < 0.5:
+        layer, shape = tn.Conv2D(channels, (1, kernel), **options), (shape[0], 3, shape[1])
+    case = Case("flat", [shape], 17 if forcing.vectors else 2, [layer])
+    trial = Trial(case, recording := Recording(forced(cpu_backend, forcing, winograd_tile=4, isolate_buffers=True)))
+    assert_close(trial.predicted() | trial.trained(), definition(case), TOLERANCE)
+    assert re.search(r"winograd_gradient .* F\(1x4, 1x\d\)", recording.explain(case.batch))
+
+
 @pytest.mark.parametrize("vectors", [0, 1])
 def test_only_complete_sums_are_clamped(vectors, cpu_backend):
     layers = [tn.Conv2D(20, 3, activation="relu6"), tn.Conv2D(5, 4, stride=2, activation="relu")]
@@ -69,7 +85,7 @@ INPUTS = {
 
 
 @pytest.mark.parametrize("kind", INPUTS)
-@pytest.mark.parametrize("window", [(3, 1, 4), (4, 2, 4), (5, 1, 2)], ids=str)
+@pytest.mark.parametrize("window", [(3, 1, 4), (4, 2, 4), (5, 1, 2), ((1, 10), 1, 4)], ids=str)
 def test_wide_layers_stay_close_to_float64(kind, window, cpu_backend):
     case = Case("accuracy", [(192, 8, 8)], 2, [tn.Conv2D(16, window[0], stride=window[1], padding="same")])
     backend = forced(cpu_backend, Forcing(1, 1, 1, False), winograd_tile=window[2])

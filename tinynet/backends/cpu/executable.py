@@ -1,5 +1,6 @@
 """Running plans. One C call does many steps, and releases the interpreter's lock meanwhile."""
 
+import dataclasses
 import functools
 import importlib.util
 import sys
@@ -33,7 +34,7 @@ _ACTIVE_PLANS = 4
 # These are looked up once, because a small prediction takes only microseconds.
 _FLOATS, _ROWS = ffi.typeof("float[]"), ffi.typeof("int64_t[]")
 _FLOAT32, _empty = np.dtype(np.float32), np.empty
-_run, _pointer, _NULL, _OK = lib.tn_run, ffi.from_buffer, ffi.NULL, lib.RUN_OK
+_run, _pointer, _NULL, _OK, _IMPRECISE = lib.tn_run, ffi.from_buffer, ffi.NULL, lib.RUN_OK, lib.RUN_IMPRECISE
 
 # The extension's library holds a second module, which is native/cpu/python/buffers.c.
 _BUFFERS_MODULE = importlib.util.spec_from_file_location("tinynet._cpu_buffers", sys.modules["tinynet._cpu"].__file__)
@@ -95,9 +96,9 @@ class CpuExecutable(Executable):
     """A program with its plans, one for each partition and block count in use. Threads may share it."""
 
     def __init__(self, program: Program, target: Target) -> None:
+        self._program = program
         self._analysis = ProgramAnalysis(program, target)
         self._search = PartitionSearch(self._analysis)
-        self._outputs = program.outputs
         self._separable = self._analysis.program.separable
         self._variables = VariableSet(program.variables)
         self._updated = VariableSet(program.updates)
@@ -140,7 +141,7 @@ class CpuExecutable(Executable):
         cached = self._plans.get(key, lambda: self._make_plan(*key))
         granule = partition.lanes * partition.thread_groups if self._separable else batch
         samples_per_call = granule * max(1, int(_CYCLES_PER_C_CALL / cycles * batch / granule))
-        shapes = [(count if y.batched else ceil_div(count, batch), *y.shape) for y in self._outputs]
+        shapes = [(count if y.batched else ceil_div(count, batch), *y.shape) for y in self._program.outputs]
         return _Launch(cached.plan, cached.idle, batch, granule, samples_per_call, shapes)
 
     def _refresh(self, workspace: _Workspace) -> bool:
@@ -173,7 +174,7 @@ class CpuExecutable(Executable):
         setup = workspace.writes_seen != self._variables.write_count and self._refresh(workspace)
         try:
             if data.ready:
-                _run_rows(launch, workspace, data.arrays + results, order, count, setup, 0)
+                self._run_rows(launch, workspace, data.arrays + results, order, count, setup, 0)
             else:
                 self._run_chunks(launch, workspace, data, results, order, setup)
         finally:
@@ -239,33 +240,60 @@ class CpuExecutable(Executable):
         for arrays, rows, count in data.chunks(launch.granule, order):
             step = done // launch.batch
             unwritten = [
-                result[done if y.batched else step :] for result, y in zip(results, self._outputs, strict=True)
+                result[done if y.batched else step :] for result, y in zip(results, self._program.outputs, strict=True)
             ]
-            _run_rows(launch, workspace, arrays + unwritten, rows, count, setup and not done, step)
+            self._run_rows(launch, workspace, arrays + unwritten, rows, count, setup and not done, step)
             done += count
+
+    def _run_rows(
+        self,
+        launch: _Launch,
+        workspace: _Workspace,
+        arrays: list[Array],
+        order: Array | None,
+        count: int,
+        setup: bool,
+        step: int,
+    ) -> None:
+        """Run `count` samples. `arrays` are the inputs and then the outputs, and `step` numbers the first step."""
+        bases, position = workspace.bases, FIRST_ARRAY_BASE
+        for array in arrays:
+            bases[position] = _pointer(_FLOATS, array)
+            position += 1
+        rows = _NULL if order is None else _pointer(_ROWS, order)
+        first = 0
+        while first < count:
+            last = first + launch.samples_per_call
+            if last > count:
+                last = count
+            status = _run(launch.plan.handle, workspace.pace, bases, rows, first, last, launch.batch, setup)
+            if status <= _IMPRECISE:
+                first = (_IMPRECISE - status) * launch.batch
+                last = min(first + launch.batch, count)
+                self._redo_step(arrays, order, slice(first, last), launch.batch, step)
+            elif status != _OK:
+                raise _failure(status, step)
+            first, setup = last, False
+
+    @functools.cached_property
+    def _unbalanced(self) -> "CpuExecutable":
+        target = self._analysis.target
+        options = dataclasses.replace(target.options, balanced_panels=False)
+        return CpuExecutable(self._program, target._replace(options=options))
+
+    def _redo_step(self, arrays: list[Array], order: Array | None, samples: slice, batch: int, first_step: int) -> None:
+        """Run a step of `_run_rows` without balanced panels, whose int16 was too coarse for its values."""
+        input_count, step = len(self._program.inputs), samples.start // batch
+        rows = np.arange(samples.start, samples.stop) if order is None else order[samples]
+        try:
+            results = self._unbalanced.run(Data(arrays[:input_count], len(arrays[0])), batch, rows)
+        except NonFiniteError:
+            raise NonFiniteError(first_step + step) from None
+        for output, result, y in zip(arrays[input_count:], results, self._program.outputs, strict=True):
+            output[samples if y.batched else slice(step, step + 1)] = result
 
 
 def _failure(status: int, first_step: int) -> Exception:
     if status == lib.RUN_NO_THREADS:
         return RuntimeError("the system would not start more threads; ask for fewer with tn.set_threads")
     return NonFiniteError(first_step + status)
-
-
-def _run_rows(
-    launch: _Launch, workspace: _Workspace, arrays: list[Array], order: Array | None, count: int, setup: bool, step: int
-) -> None:
-    """Run `count` samples. `arrays` are the inputs and then the outputs, and `step` is the number of the first step."""
-    bases, position = workspace.bases, FIRST_ARRAY_BASE
-    for array in arrays:
-        bases[position] = _pointer(_FLOATS, array)
-        position += 1
-    rows = _NULL if order is None else _pointer(_ROWS, order)
-    first = 0
-    while first < count:
-        last = first + launch.samples_per_call
-        if last > count:
-            last = count
-        status = _run(launch.plan.handle, workspace.pace, bases, rows, first, last, launch.batch, setup)
-        if status != _OK:
-            raise _failure(status, step)
-        first, setup = last, False

@@ -1,9 +1,9 @@
 """The ways to multiply packed panels, with their sizes and costs. native/cpu/kernels/panels.h has the method.
 
-A product of balanced panels errs in proportion to the norms of a row and a column, and not to the terms of their sum.
-The two differ only if tiny weights meet huge inputs. An optimizer's steps keep the weights of a layer at one order of
-magnitude, so the planner balances only the products of weights that a program trains, and weight gradients. A first
-layer is left out: raw features may differ a millionfold, and loaded weights may make up for that.
+A product of balanced panels errs in proportion to the norms of a row and a column, which is too much if tiny weights
+meet huge inputs. The kernels notice that. Floats are then multiplied again on the spot, but int16 costs a whole step.
+So the planner rounds only weights that a program trains, which an optimizer's steps keep at one order of magnitude. It
+leaves out a first layer: raw features may differ a millionfold, and loaded weights may make up for that.
 """
 
 import functools
@@ -44,12 +44,12 @@ class Arithmetic(NamedTuple):
 PLAIN = Arithmetic()
 
 
-def balanced_arithmetic(target: Target, allowed: bool) -> Arithmetic | None:
-    """How a product may use balanced panels, if at all. `allowed` says that its operands are safe for that."""
+def balanced_arithmetic(target: Target, may_round: bool) -> Arithmetic | None:
+    """How a product would use balanced panels, unless they are turned off. `may_round` allows int16."""
     forced = target.options.balanced_panels
-    if not (allowed if forced is None else forced):
+    if forced is False:
         return None
-    in_int16 = target.mixed and (target.isa.has_int16_dot or bool(forced))
+    in_int16 = target.mixed and (forced or (may_round and target.isa.has_int16_dot))
     panels = lib.PANELS_INT16 if in_int16 else lib.PANELS_FLOAT
     return Arithmetic(panels, target.machine.fast_inner_product_speedup > 1)
 

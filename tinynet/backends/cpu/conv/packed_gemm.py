@@ -88,14 +88,14 @@ def _gemm_cycles(target: Target, arithmetic: Arithmetic, m: int, n: int, k: int)
     return k / depth * (cycles + balancing_cycles(target, arithmetic, depth, rows=m, vectors=vectors))
 
 
-def _arithmetic(target: Target, conv: ConvProblem, lanes: int, may_balance: bool) -> Arithmetic | None:
+def _arithmetic(target: Target, conv: ConvProblem, lanes: int, may_round: bool) -> Arithmetic | None:
     is_dense = conv.is_matrix and conv.groups == 1 and conv.connections is None
     # In float32, a few vectors of samples save less than it costs to pack weights that could simply stay in L2.
     machine = target.machine
     is_small = lanes < machine.min_packed_vectors * target.simd_width and conv.weights_per_group <= machine.l2_words
     if is_small and not target.mixed and not target.options.balanced_panels:
         return None
-    return balanced_arithmetic(target, may_balance) if is_dense and lanes % target.simd_width == 0 else None
+    return balanced_arithmetic(target, may_round) if is_dense and lanes % target.simd_width == 0 else None
 
 
 def _if_faster(target: Target, choice: PackedChoice, other_cycles: float) -> PackedChoice | None:
@@ -104,10 +104,15 @@ def _if_faster(target: Target, choice: PackedChoice, other_cycles: float) -> Pac
 
 
 def plan_linear(
-    target: Target, conv: ConvProblem, lanes: int, may_balance: bool, to_beat: float
+    target: Target, conv: ConvProblem, lanes: int, static: bool, may_round: bool, to_beat: float
 ) -> PackedChoice | None:
-    """The choice for a gather or a scatter, if it applies and takes fewer cycles than `to_beat`."""
-    if not (arithmetic := _arithmetic(target, conv, lanes, may_balance)):
+    """The choice for a gather or a scatter, if it applies and takes fewer cycles than `to_beat`.
+
+    Weights that are `static` and stay in L2 are best used as they are.
+    """
+    if static and conv.weights_per_group <= target.machine.l2_words and not target.options.balanced_panels:
+        return None
+    if not (arithmetic := _arithmetic(target, conv, lanes, may_round)):
         return None
     cycles = _gemm_cycles(target, arithmetic, conv.outputs, lanes, conv.inputs)
     if conv.weight_in_stride > conv.weight_out_stride:  # the transposition
@@ -117,7 +122,7 @@ def plan_linear(
 
 def plan_weight_gradient(target: Target, conv: ConvProblem, lanes: int, to_beat: float) -> PackedChoice | None:
     """The same for a weight gradient."""
-    if lanes > lib.MAX_PANEL_DEPTH or not (arithmetic := _arithmetic(target, conv, lanes, may_balance=True)):
+    if lanes > lib.MAX_PANEL_DEPTH or not (arithmetic := _arithmetic(target, conv, lanes, may_round=True)):
         return None
     cycles = _gemm_cycles(target, arithmetic, conv.outputs, conv.inputs, lanes)
     cycles += copy_cycles(target.machine, conv.inputs * lanes, target.simd_width)  # the transposition
@@ -225,6 +230,7 @@ def emit_packed_linear(
         a = _unpacked(builder, rows, arithmetic) if in_passing else _pack(builder, rows, arithmetic, weight_stage)
         product = PackedProduct(a, _pack(builder, columns, arithmetic, builder.stage), arithmetic)
         fields: Fields = {"c": builder.write(operands.y.start), "init": lib.INIT_RESULT if first else lib.INIT_ZERO}
+        fields["has_weights"] = True
         if operands.vectors and not first:
             fields |= {"bias": builder.read(operands.vectors[0]), "init": lib.INIT_M_BIAS}
         if first + depth >= conv.inputs:

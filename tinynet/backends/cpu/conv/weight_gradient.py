@@ -21,8 +21,8 @@ from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.cpu.buffers import BufferRef
 from tinynet.backends.cpu.conv import bfloat16, gemv, packed_gemm
-from tinynet.backends.cpu.conv.arithmetic import Arithmetic
-from tinynet.backends.cpu.conv.igemm import GemmCall, best_tile, channels_per_pass, operand_fields
+from tinynet.backends.cpu.conv.gradient_choice import choose_vectorization, goes_by_tap, nchwc_gradient_cycles
+from tinynet.backends.cpu.conv.igemm import GemmCall, channels_per_pass, operand_fields
 from tinynet.backends.cpu.conv.indirection import WHOLE, IndirectionBlock, Interval, direct_blocks, outer_sum, strided
 from tinynet.backends.cpu.conv.neighbours import NO_NEIGHBOURS, Activation, Neighbours
 from tinynet.backends.cpu.conv.packing import Packing
@@ -30,27 +30,16 @@ from tinynet.backends.cpu.conv.partial_sums import PartialSums
 from tinynet.backends.cpu.conv.polyphase import PolyphasePlan
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.winograd import emit_winograd_gradient
-from tinynet.backends.cpu.conv.winograd_plan import WinogradPlan, plan_gradient
-from tinynet.backends.cpu.kernels.copy import copy_cycles
+from tinynet.backends.cpu.conv.winograd_plan import WinogradPlan
 from tinynet.backends.cpu.kernels.elementwise import emit_reduce_partials
 from tinynet.backends.cpu.layout import Layout, TensorView
-from tinynet.backends.cpu.machine import Target
 from tinynet.backends.cpu.plan_builder import PlanBuilder
 from tinynet.ir.tensor import Array, Tensor
 
-_MAX_OUTER_PRODUCT_K = 2**17  # outer products list every sample of every cell, so their tables grow large
 _WHOLE_BATCH_K_PER_PASS = 128
 _UNREUSED_K_PER_TASK = 512  # when there is a single M tile, so that no panel of B is read twice
 _MIN_VECTORS_PER_PIECE = 64  # of one channel; a tile's sums are loaded and stored for each piece
 _FEW_CHANNEL_BLOCKS = 4  # too few for the threads to divide
-
-
-class GradientChoice(NamedTuple):
-    cycles: float  # for one block
-    outer_products: bool
-    winograd: WinogradPlan | None = None  # if that is used instead
-    in_bfloat16: bool = False  # whether the outer products take pairs of samples
-    packed: Arithmetic | None = None  # if the packed GEMM is used instead
 
 
 class _Task(NamedTuple):
@@ -72,71 +61,6 @@ class _Gradient(NamedTuple):
     @classmethod
     def of(cls, sums: PartialSums, packing: Packing | None) -> "_Gradient":
         return cls(sums.start, sums.words, sums.per_group, packing)
-
-
-def choose_vectorization(target: Target, conv: ConvProblem, lanes: int) -> GradientChoice:
-    """The fastest way to compute a weight gradient on blocks of `lanes` samples."""
-    direct = _choose_direct(target, conv, lanes)
-    winograd = plan_gradient(target, conv, lanes, direct.cycles)
-    best = GradientChoice(winograd.cycles, True, winograd) if winograd else direct
-    if target.mixed and lanes > 1 and _has_outer_products(conv, lanes):
-        cycles = _outer_product_cycles(target, conv, lanes // 2, target.bfloat16_ukernel)
-        cycles += bfloat16.rounding_cycles(target, conv.sample_words * lanes)
-        if target.prefers_bfloat16(cycles, best.cycles):
-            best = GradientChoice(cycles, True, in_bfloat16=True)
-    packed = not target.options.always_bfloat16 and packed_gemm.plan_weight_gradient(target, conv, lanes, best.cycles)
-    return GradientChoice(packed.cycles, True, packed=packed.arithmetic) if packed else best
-
-
-def _gemm_cycles(target: Target, conv: ConvProblem, m: int, n: int, k: int, blocks: int, ukernel: int) -> float:
-    """The time for the GEMMs of all channel sets, whose K is cut into so many indirection blocks."""
-    k_per_task = max(1, min(k // blocks, target.machine.typical_k_per_pass))
-    return conv.typical_channel_set()[0] * best_tile(target, m, n, k_per_task, ukernel).cycles * k / k_per_task
-
-
-def _goes_by_tap(target: Target, conv: ConvProblem, lanes: int) -> bool:
-    """Whether the image is so small that each task takes some taps over all cells, instead of some cells.
-
-    Each weight is then loaded and stored once, whereas the edges would have only a few steps of K for each time.
-    """
-    return conv.output_cells * lanes <= target.machine.typical_k_per_pass
-
-
-def _tasks_per_weight(target: Target, conv: ConvProblem, lanes: int) -> int:
-    return 1 if _goes_by_tap(target, conv, lanes) else conv.max_blocks
-
-
-def _has_outer_products(conv: ConvProblem, lanes: int) -> bool:
-    return conv.connections is None and conv.output_cells * lanes <= _MAX_OUTER_PRODUCT_K
-
-
-def _outer_product_cycles(target: Target, conv: ConvProblem, words_per_cell: int, ukernel: int) -> float:
-    width, filter_size, k = target.simd_width, conv.inputs * conv.taps, conv.output_cells * words_per_cell
-    if conv.is_matrix:
-        m, packed_channels, unpacked_words = conv.outputs, filter_size, 0
-    else:
-        m, packed_channels, unpacked_words = filter_size, conv.outputs, filter_size * conv.outputs
-    cycles = _gemm_cycles(
-        target, conv, m, ceil_div(packed_channels, width), k, _tasks_per_weight(target, conv, words_per_cell), ukernel
-    )
-    cycles += conv.groups * copy_cycles(target.machine, round_up(packed_channels, width) * k + unpacked_words, width)
-    return cycles + conv.direct_penalty_cycles
-
-
-def _choose_direct(target: Target, conv: ConvProblem, lanes: int) -> GradientChoice:
-    """The faster of dot products and outer products, on floats."""
-    _, outputs, inputs = conv.typical_channel_set()
-    if lanes > 1:
-        k, blocks = conv.output_cells * lanes // target.simd_width, conv.max_blocks
-        overhead = conv.direct_penalty_cycles
-    else:
-        polyphase = PolyphasePlan(conv, target.simd_width, disjoint=True)
-        k, blocks, overhead = polyphase.vectors, 1, polyphase.copy_cycles(target)
-    dots = _gemm_cycles(target, conv, outputs, inputs * conv.taps, k, blocks, lib.UKERNEL_DOT) + overhead
-    if not _has_outer_products(conv, lanes):
-        return GradientChoice(dots, False)
-    outer = _outer_product_cycles(target, conv, lanes, lib.UKERNEL_BROADCAST)
-    return GradientChoice(outer, True) if target.options.prefers_channels(outer, dots) else GradientChoice(dots, False)
 
 
 def _largest_first(blocks: list[IndirectionBlock]) -> list[IndirectionBlock]:
@@ -335,7 +259,7 @@ def _conv_with_outer_products(
         builder, conv.groups, narrow._replace(channels=conv.outputs, lanes=1) if nchwc else narrow, lanes
     )
     cell = wide.lanes, lanes * width, strided(lanes, 1, width)
-    blocks = direct_blocks(conv.y, conv.x, *cell, by_tap=True) if _goes_by_tap(builder.target, conv, lanes) else []
+    blocks = direct_blocks(conv.y, conv.x, *cell, by_tap=True) if goes_by_tap(builder.target, conv, lanes) else []
     first_tasks = len(blocks)
     if sum(len(block.taps) for block in blocks) < conv.taps:  # which includes a tap that meets only padding
         blocks = _largest_first(direct_blocks(conv.y, conv.x, *cell))
@@ -408,29 +332,6 @@ def _finish(layout: Layout, node: Tensor, gradient: _Gradient, unchecked: set[Te
         unchecked.discard(node)
     else:
         packing.unpack(builder, total, start, next_stage)
-
-
-def nchwc_gradient_cycles(target: Target, conv: ConvProblem) -> float | None:
-    """The cycles of `emit_nchwc_gradient` for one sample, or None if it does not apply."""
-    width, k, filter_size = target.simd_width, conv.output_cells, conv.inputs * conv.taps
-    if not _has_outer_products(conv, 1) or not (conv.groups == 1 or conv.inputs == conv.outputs == 1):
-        return None
-    if conv.groups == 1:
-        cycles = _gemm_cycles(
-            target,
-            conv,
-            filter_size,
-            ceil_div(conv.outputs, width),
-            k,
-            _tasks_per_weight(target, conv, 1),
-            lib.UKERNEL_BROADCAST,
-        )
-    else:
-        cycles = _gemm_cycles(target, conv, 1, conv.taps, k, conv.max_blocks, lib.UKERNEL_LANEWISE)
-        cycles *= ceil_div(conv.groups, width) / conv.groups
-    return (
-        cycles + copy_cycles(target.machine, conv.groups * conv.weights_per_group, width) + conv.direct_penalty_cycles
-    )
 
 
 def _depthwise_in_nchwc(

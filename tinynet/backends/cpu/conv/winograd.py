@@ -87,7 +87,7 @@ def _shape_fields(conv: ConvProblem, plan: WinogradPlan, phase: Phase, x: _Image
         },
         "tile_vectors": phase.tile_vectors,
         "per_row": phase.per_row,
-        "form": plan.form.number,
+        "form": plan.form,
         "group": plan.group,
         "arithmetic": plan.arithmetic,
         **plan.tile._asdict(),

@@ -45,10 +45,12 @@ def _by_input_phase(axis: AxisPlan, region: AxisRegion) -> list[TapShifts]:
 def axis_phases(axis: AxisPlan, max_taps: int) -> list[AxisPhase]:
     """The phases, of up to `max_taps` taps each, in the order in which they must run.
 
-    There are none if some outputs have no taps, if no phase would have two, or if the dilation is very large.
+    There are none if some outputs have no taps, or if the dilation is very large. Nor are there if each phase would
+    have a single tap, unless that is all that it may have.
     """
     runs_by_region = [_by_input_phase(axis, region) for region in axis.unbounded]
-    input_step = next((run[1][1] - run[0][1] for runs in runs_by_region for run in runs if len(run) > 1), 0)
+    tap_distances = (run[1][1] - run[0][1] for runs in runs_by_region for run in runs if len(run) > 1)
+    input_step = next(tap_distances, axis.in_step if max_taps == 1 else 0)
     dilation = input_step // axis.in_step
     if not 0 < dilation <= _MAX_DILATION or not all(runs_by_region):
         return []

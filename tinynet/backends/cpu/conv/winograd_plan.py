@@ -36,31 +36,33 @@ _MAX_TAPS = 256  # larger filters would need too many phases
 _MAX_PHASES = 64  # each is a call, and a dilation of d has d² of them
 _MIN_PRODUCTS_PER_TRANSFORM = 5  # narrower layers gain little on one thread, and lose where threads share them
 _GRADIENT_DEPTHS = 32, 48, 64  # the tiles in a group that are tried; larger groups cost more cache than they save
+_FLAT_GRADIENT_DEPTHS = 64, 128
 _MAX_SUMMED_CHANNELS = 256  # rounding errors grow with the length of a sum of transformed values
 
 
 class Form(NamedTuple):
-    """F(m×m, r×r): a tile of m × m outputs from filters of r × r taps."""
+    """The WinogradForm of plan.h: a tile of m × m outputs from filters of r × r taps or, if flat, one row of each."""
 
     m: int
     r: int
-    number: int  # a WinogradForm of plan.h
+    flat: bool = False
+
+    def height(self, width: int) -> int:
+        """The rows of a tile or a filter of that width."""
+        return 1 if self.flat else width
 
     @property
     def points(self) -> int:
         """The multiplications for one tile and one pair of channels."""
-        return (self.m + self.r - 1) ** 2
+        width = self.m + self.r - 1
+        return self.height(width) * width
 
     def __str__(self) -> str:
-        return f"F({self.m}x{self.m}, {self.r}x{self.r})"
+        return f"F({self.height(self.m)}x{self.m}, {self.height(self.r)}x{self.r})"
 
 
-_FORMS = (
-    Form(4, 3, lib.WINOGRAD_F4_3),
-    Form(2, 3, lib.WINOGRAD_F2_3),
-    Form(4, 2, lib.WINOGRAD_F4_2),
-    Form(2, 5, lib.WINOGRAD_F2_5),
-)
+_SQUARE_FORMS = Form(4, 3), Form(2, 3), Form(4, 2), Form(2, 5)
+_FLAT_FORMS = Form(4, 3, flat=True), Form(4, 2, flat=True), Form(4, 5, flat=True)
 
 
 class Phase(NamedTuple):
@@ -127,19 +129,19 @@ def _forms(target: Target, conv: ConvProblem, lanes: int) -> Iterator[tuple[Form
     products_per_transform = conv.inputs * conv.outputs / (conv.inputs + conv.outputs)
     if products_per_transform < _MIN_PRODUCTS_PER_TRANSFORM and target.options.winograd_tile is None:
         return
-    for form in _FORMS:
-        along_y, along_x = axis_phases(conv.y, form.r), axis_phases(conv.x, form.r)
+    for form in _FLAT_FORMS if conv.y.kernel == 1 else _SQUARE_FORMS:
+        along_y, along_x = axis_phases(conv.y, form.height(form.r)), axis_phases(conv.x, form.r)
         if target.options.winograd_tile in (None, form.m) and 0 < len(along_y) * len(along_x) <= _MAX_PHASES:
-            phases = [_tiled(conv, y, x, form.m, lanes, target.simd_width) for y in along_y for x in along_x]
+            phases = [_tiled(conv, y, x, form, lanes, target.simd_width) for y in along_y for x in along_x]
             if max(len(phase.taps) for phase in phases) <= lib.WINOGRAD_MAX_FILTER_TAPS:
                 yield form, phases
 
 
-def _tiled(conv: ConvProblem, y: AxisPhase, x: AxisPhase, m: int, lanes: int, simd_width: int) -> Phase:
-    per_row = ceil_div(len(x.outputs), m if lanes > 1 else simd_width)
-    count = ceil_div(len(y.outputs), m) * per_row
+def _tiled(conv: ConvProblem, y: AxisPhase, x: AxisPhase, form: Form, lanes: int, simd_width: int) -> Phase:
+    per_row = ceil_div(len(x.outputs), form.m if lanes > 1 else simd_width)
+    count = ceil_div(len(y.outputs), form.height(form.m)) * per_row
     taps = range(min(y.taps) * conv.x.kernel + min(x.taps), max(y.taps) * conv.x.kernel + max(x.taps) + 1)
-    return Phase(y, x, taps, count * lanes // simd_width if lanes > 1 else ceil_div(count, m), per_row)
+    return Phase(y, x, taps, count * lanes // simd_width if lanes > 1 else ceil_div(count, form.m), per_row)
 
 
 def image_buffers(conv: ConvProblem, phase: Phase, lanes: int) -> tuple[PolyphaseBuffer, PolyphaseBuffer]:
@@ -162,10 +164,16 @@ def _register_tiles(target: Target) -> list[Tile]:
     return [tile for tile in fitting if 2 * tile.mr * tile.nr >= registers or tile.mr == lib.WINOGRAD_MAX_MR]
 
 
-def _micro_kernels(target: Target, may_balance: bool) -> list[tuple[Tile, Arithmetic]]:
+def _arithmetic(target: Target, may_round: bool) -> Arithmetic:
+    """On floats, sums this short hardly repay the balancing, and lose on a shared core."""
+    balanced = balanced_arithmetic(target, may_round)
+    return balanced if balanced and (balanced.panels == lib.PANELS_INT16 or target.options.balanced_panels) else PLAIN
+
+
+def _micro_kernels(target: Target, arithmetic: Arithmetic) -> list[tuple[Tile, Arithmetic]]:
     """The tiles that are tried, each with its arithmetic. With balanced panels, NR may span several register tiles."""
     plain, (mr, nr) = [(tile, PLAIN) for tile in _register_tiles(target)], target.isa.panel_tile
-    if not (arithmetic := balanced_arithmetic(target, may_balance)):
+    if not arithmetic.is_balanced:
         return plain
     balanced = [(Tile(mr, vectors), arithmetic) for vectors in range(nr, lib.WINOGRAD_MAX_NR + 1, nr)]
     return balanced if target.options.balanced_panels else plain + balanced
@@ -319,23 +327,22 @@ def _fastest(
     conv: ConvProblem,
     lanes: int,
     direct_cycles: float,
-    may_balance: bool,
+    may_round: bool,
     plan: _Planner[_T],
     variants: Sequence[_T],
 ) -> WinogradPlan | None:
     """The fastest plan of any form, register tile and variant, if it is forced or beats the direct kernel."""
     forms, machine = list(_forms(target, conv, lanes)), target.machine
     best, best_cycles = None, _to_beat(target, conv, direct_cycles) if forms else 0
-    may_balance &= target.mixed  # on floats, sums this short hardly repay the balancing, and lose on a shared core
-    speedup = (balanced_arithmetic(target, may_balance) or PLAIN).speedup(target)
+    arithmetic = _arithmetic(target, may_round)
     for form, phases in forms:
-        products = form.points * conv.inputs * conv.outputs / machine.fmas_per_cycle / speedup
+        products = form.points * conv.inputs * conv.outputs / machine.fmas_per_cycle / arithmetic.speedup(target)
         transforms = (conv.inputs + conv.outputs) * _data_transform_cycles(machine, form, lanes)
         if sum(phase.tile_vectors for phase in phases) * (products + transforms) >= best_cycles:
             continue  # this lower bound spares most of the search
         x, y = image_buffers(conv, phases[0], lanes)
         copies = conv.inputs * x.channel_cycles(target) + conv.outputs * y.channel_cycles(target)
-        for micro_kernel, variant in itertools.product(_micro_kernels(target, may_balance), variants):
+        for micro_kernel, variant in itertools.product(_micro_kernels(target, arithmetic), variants):
             candidate = plan(target, conv, lanes, form, phases, *micro_kernel, variant)
             if (cycles := candidate.cycles + copies) < best_cycles:
                 best, best_cycles = candidate._replace(cycles=cycles), cycles
@@ -349,14 +356,14 @@ def plan_convolution(
     lanes: int,
     direct_cycles: float,
     may_keep_filters: bool,
-    may_balance: bool = False,
+    may_round: bool = False,
 ) -> WinogradPlan | None:
     """The plan for a gather or a scatter. `may_keep_filters` allows their transform in the setup stage.
 
-    `may_balance` allows balanced panels (arithmetic.py).
+    `may_round` allows panels of int16 (arithmetic.py).
     """
     stored = FilterTransform.AHEAD if may_keep_filters else FilterTransform.PER_BLOCK
-    return _fastest(target, conv, lanes, direct_cycles, may_balance, _convolution_plan, (stored, FilterTransform.FUSED))
+    return _fastest(target, conv, lanes, direct_cycles, may_round, _convolution_plan, (stored, FilterTransform.FUSED))
 
 
 @functools.lru_cache(_CACHED_PLANS)
@@ -371,5 +378,6 @@ def plan_nchwc_convolution(target: Target, conv: ConvProblem, direct_cycles: flo
 @functools.lru_cache(_CACHED_PLANS)
 def plan_gradient(target: Target, conv: ConvProblem, lanes: int, direct_cycles: float) -> WinogradPlan | None:
     """The plan for a weight gradient."""
-    groups = [depth // target.simd_width for depth in _GRADIENT_DEPTHS]
+    depths = _FLAT_GRADIENT_DEPTHS if conv.y.kernel == 1 else _GRADIENT_DEPTHS
+    groups = [min(depth // target.simd_width, lib.WINOGRAD_MAX_GROUP) for depth in depths]
     return _fastest(target, conv, lanes, direct_cycles, True, _gradient_plan, groups)

@@ -12,9 +12,9 @@ import functools
 import math
 from collections.abc import Iterable
 
-from tinynet.backends.cpu.conv import bfloat16, column_pairs, forward, gemv, nchwc
+from tinynet.backends.cpu.conv import gemv
+from tinynet.backends.cpu.conv.gradient_choice import choose_vectorization
 from tinynet.backends.cpu.conv.matrix_product import product_cycles
-from tinynet.backends.cpu.conv.packed_gemm import plan_linear
 from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS, pixel_pooling_cycles
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.recurrence import (
@@ -25,11 +25,8 @@ from tinynet.backends.cpu.conv.recurrence import (
     recurrence_cycles,
 )
 from tinynet.backends.cpu.conv.separable import SeparablePass
-from tinynet.backends.cpu.conv.vectorization import Strategy, Vectorization
-from tinynet.backends.cpu.conv.weight_gradient import choose_vectorization
-from tinynet.backends.cpu.conv.winograd_1d import plan_winograd_1d
-from tinynet.backends.cpu.conv.winograd_plan import FilterTransform, plan_convolution
-from tinynet.backends.cpu.fused_ops import fused_linear, fused_result, is_integer_linear, ukernel_of
+from tinynet.backends.cpu.conv.vectorization import Strategy
+from tinynet.backends.cpu.fused_ops import fused_linear, fused_result
 from tinynet.backends.cpu.kernels.attention import (
     attention_cycles,
     fused_attention,
@@ -42,7 +39,7 @@ from tinynet.backends.cpu.kernels.bytecode import compile_kernel, fused_products
 from tinynet.backends.cpu.kernels.copy import copy_cycles
 from tinynet.backends.cpu.kernels.elementwise import elementwise_cycles, works_on_strips
 from tinynet.backends.cpu.kernels.layer_norm import fused_layer_norm, fused_layer_norm_gradient, layer_norm_cycles
-from tinynet.backends.cpu.machine import WORD_BYTES, Partition, Target
+from tinynet.backends.cpu.machine import Partition, Target
 from tinynet.backends.cpu.planning.fuse_activations import fuse_gelu, fuse_rounding
 from tinynet.backends.cpu.planning.fuse_batch_norm import mask_by_batch_norm_input, unpooled
 from tinynet.backends.cpu.planning.fuse_epilogues import fuse_epilogues
@@ -50,6 +47,7 @@ from tinynet.backends.cpu.planning.fuse_separable import SeparableFinder
 from tinynet.backends.cpu.planning.fuse_sequences import sequence_rules
 from tinynet.backends.cpu.planning.int8_packing import Int8Packer
 from tinynet.backends.cpu.planning.layout_selection import Candidate, Layouts, select_layouts
+from tinynet.backends.cpu.planning.linear_ops import LinearOps
 from tinynet.backends.cpu.planning.nchwc_kernels import NchwcForm, elementwise_form, linear_form, other_form
 from tinynet.backends.cpu.planning.simplify_conv import CONV_RULES
 from tinynet.backends.cpu.planning.simplify_pooling import simplify_pooling
@@ -57,7 +55,7 @@ from tinynet.backends.cpu.planning.simplify_scan import SCAN_RULES
 from tinynet.backends.cpu.planning.simplify_tables import table_rules, unconnected_are_zero
 from tinynet.ir.geometry import Axis
 from tinynet.ir.rewrite import Uses
-from tinynet.ir.tensor import Tensor, constant, input_
+from tinynet.ir.tensor import Tensor, input_
 from tinynet.ops.convolution import weight_gradient
 from tinynet.ops.indexing import add_rows, take_rows
 from tinynet.ops.movement import storage
@@ -122,8 +120,6 @@ class ProgramAnalysis:
         self.bytecode = {kernel: compile_kernel(kernel, self.schedule.homes, products) for kernel in fused_kernels}
         self.writers = {y: kernel for kernel in fused_kernels for y in kernel.outputs}
         self.problems = _conv_problems(nodes)
-        self._linear_ops = {node: conv for node, conv in self.problems.items() if node.op is fused_linear}
-        self.dense_inputs = {storage(node.inputs[0]) for node, conv in self._linear_ops.items() if conv.is_matrix}
         self.moments: dict[Tensor, list[Tensor]] = {}  # for a tensor, the nodes for its mean and its variance
         for node in nodes:
             if node.op in MOMENTS:
@@ -133,7 +129,8 @@ class ProgramAnalysis:
         self.rematerialized |= {k.outputs[0]: k for k in fused_kernels if self._is_rematerialized(k)}
         self._changing = {*self.program.updates, *(y for kernel in self.schedule.compute for y in writes(kernel))}
         self._changing.update(changing_inputs)
-        self._float_choices: dict[int, dict[Tensor, Vectorization]] = {}  # by lanes
+        self.linear = LinearOps(self.program, target, self.problems, self._changing)
+        self.dense_inputs = {storage(node.inputs[0]) for node, conv in self.linear.ops.items() if conv.is_matrix}
         self._block_cycles: dict[int, float] = {}
         self._samplewise = [node for node in nodes if node.op in _SAMPLEWISE_CYCLES]
         self.bodies = {node: self._analyse_body(node) for node in nodes if node.op is loop}
@@ -158,25 +155,6 @@ class ProgramAnalysis:
             and len(self.bytecode[kernel].instructions) <= _MAX_REMATERIALIZED_INSTRUCTIONS
         )
 
-    def has_static_weights(self, linear: Tensor) -> bool:
-        """Whether a linear op's weights, bias and scale stay the same from step to step."""
-        return self._changing.isdisjoint(map(storage, linear.inputs[1:]))
-
-    @functools.cached_property
-    def _unweighted(self) -> set[Tensor]:
-        """The inputs, and what is computed from them before any layer's weights have put them on a common scale."""
-        found: set[Tensor] = set()
-        for node in self.program.nodes:
-            weighs = node in self._linear_ops and storage(node.inputs[1]).op is not constant
-            if node.op is input_ or not (weighs or found.isdisjoint(node.inputs)):
-                found.add(node)
-        return found
-
-    def _may_balance(self, linear: Tensor) -> bool:
-        """Whether a linear op's weights are trained, and its input's channels are of like size (conv/arithmetic.py)."""
-        trained = bool(self.program.updates) and storage(linear.inputs[1]) in self._changing
-        return trained and linear.inputs[0] not in self._unweighted
-
     def sole_update(self, gradient: Tensor) -> FusedKernel | None:
         """The kernel of the commit phase that could take a gradient strip by strip, if nothing else reads it."""
         schedule = self.schedule
@@ -189,7 +167,7 @@ class ProgramAnalysis:
         return kernel if works_on_strips(kernel, self.bytecode[kernel], gradient) else None
 
     def has_static_cell(self, node: Tensor) -> bool:
-        """The same for the weights and biases of a fused recurrence or its gradient."""
+        """Whether the weights and biases of a fused recurrence or its gradient stay the same from step to step."""
         return self._changing.isdisjoint(storage(forward_pass_of(node).inputs[position]) for position in WEIGHTS)
 
     def results(self, node: Tensor) -> dict[int, Tensor]:
@@ -201,82 +179,15 @@ class ProgramAnalysis:
         """Where each tensor of the rewritten program is used."""
         return self.program.uses()
 
-    @property
-    def _filter_budget(self) -> float:
-        """The words of transformed Winograd filters that a plan may keep between runs."""
-        machine, weight_words = self.target.machine, sum(variable.size for variable in self.program.variables)
-        return machine.winograd_filter_bytes / WORD_BYTES + machine.winograd_kept_fraction * weight_words
-
-    def _float_vectorizations(self, lanes: int) -> dict[Tensor, Vectorization]:
-        """For each linear op, the faster of direct convolution and Winograd's, neither of which rounds its operands.
-
-        Static filters are transformed in the setup stage while a memory budget lasts, the smallest first.
-        """
-        target, budget, chosen = self.target, self._filter_budget, {}
-        for node, conv in sorted(self._linear_ops.items(), key=lambda item: item[1].weights_per_group):
-            cycles = forward.estimate(target, conv, lanes)
-            chosen[node] = Vectorization(Strategy.SAMPLES if lanes > 1 else Strategy.PIXELS, cycles)
-            if is_integer_linear(node):
-                continue
-            plan = plan_convolution(target, conv, lanes, cycles, self.has_static_weights(node), self._may_balance(node))
-            if plan and plan.filters is FilterTransform.AHEAD:
-                budget -= plan.filter_words(conv)
-                plan = plan if budget >= 0 else plan_convolution(target, conv, lanes, cycles, False)
-            if plan:
-                chosen[node] = Vectorization(Strategy.WINOGRAD, plan.cycles, winograd=plan)
-            rival = plan.cycles if plan else cycles * conv.y.inside_fraction() * conv.x.inside_fraction()
-            along_rows = (
-                plan_winograd_1d(target, conv, lanes, rival, self.has_static_weights(node)) if lanes > 1 else None
-            )
-            if along_rows and along_rows.filter_words <= budget:
-                budget -= along_rows.filter_words
-                chosen[node] = Vectorization(Strategy.WINOGRAD_1D, along_rows.cycles, winograd_1d=along_rows)
-        return chosen
-
-    def _plain_vectorization(self, linear: Tensor, lanes: int) -> Vectorization:
-        """The fastest of the strategies that read and write the plain layout."""
-        if lanes not in self._float_choices:
-            self._float_choices[lanes] = self._float_vectorizations(lanes)
-        target, conv, best = self.target, self.problems[linear], self._float_choices[lanes][linear]
-        if target.mixed and lanes > 1 and not is_integer_linear(linear) and bfloat16.has_paired_inputs(conv):
-            cycles = forward.estimate(target, bfloat16.paired(conv), lanes, target.bfloat16_ukernel)
-            cycles += bfloat16.pairing_cycles(target, conv, lanes, self.has_static_weights(linear))
-            if target.prefers_bfloat16(cycles, best.cycles):
-                best = Vectorization(Strategy.BFLOAT16, cycles)
-        may_pack = not is_integer_linear(linear) and not target.options.always_bfloat16
-        if may_pack and (packed := plan_linear(target, conv, lanes, self._may_balance(linear), best.cycles)):
-            return Vectorization(Strategy.PACKED, packed.cycles, arithmetic=packed.arithmetic)
-        return best
-
-    @functools.cached_property
-    def _single_sample_vectorizations(self) -> dict[Tensor, Vectorization]:
-        """For each linear op, the fastest way from and to the plain layout, unless that is its form in NCHWc layout."""
-        target, chosen = self.target, {}
-        for position, (node, conv) in enumerate(self._linear_ops.items()):
-            ukernel, static = ukernel_of(node), self.has_static_weights(node)
-            if conv.connections is not None:
-                chosen[node] = Vectorization(Strategy.PIXELS, forward.estimate(target, conv, 1))
-            elif not is_integer_linear(node) and column_pairs.applies(conv):
-                chosen[node] = Vectorization(Strategy.COLUMN_PAIRS, column_pairs.estimate(target, conv))
-            elif gemv.applies(conv, ukernel, target.simd_width, static):
-                chosen[node] = Vectorization(Strategy.GEMV, gemv.estimate(target, conv))
-            else:
-                chosen[node] = self._plain_vectorization(node, 1)
-                if not nchwc.keeps_layout(conv, ukernel):
-                    cycles = nchwc.estimate_plain(target, conv, ukernel, static)
-                    if target.options.prefers_channels(cycles, chosen[node].cycles, position):
-                        chosen[node] = Vectorization(Strategy.CHANNELS, cycles)
-        return chosen
-
     @functools.cached_property
     def nchwc_forms(self) -> dict[Kernel, NchwcForm]:
         """The kernels that could work in NCHWc layout, in blocks of one sample."""
-        target, budget, forms = self.target, self._filter_budget, {}
+        target, budget, forms = self.target, self.linear.filter_budget, {}
         for kernel in self.batched_kernels:
             if isinstance(kernel, FusedKernel):
                 form = elementwise_form(target, kernel, self.bytecode[kernel])
-            elif conv := self._linear_ops.get(kernel):
-                form = linear_form(target, kernel, conv, self.has_static_weights(kernel), budget)
+            elif conv := self.linear.ops.get(kernel):
+                form = linear_form(target, kernel, conv, self.linear.has_static_weights(kernel), budget)
                 budget -= form.filter_words if form else 0
             else:
                 form = other_form(target, kernel, self.problems.get(kernel))
@@ -288,9 +199,7 @@ class ProgramAnalysis:
     def layouts(self) -> Layouts:
         """The kernels that do."""
         options, slowdown, candidates = self.target.options, self.target.machine.plain_layout_slowdown, {}
-        forced: dict[Kernel, bool | None] = {
-            node: options.forced_channels(i) for i, node in enumerate(self._linear_ops)
-        }
+        forced: dict[Kernel, bool | None] = {node: options.forced_channels(i) for i, node in enumerate(self.linear.ops)}
         forced |= {node: options.forced_channels(0) for node in self.problems if node.op is weight_gradient}
         for kernel, form in self.nchwc_forms.items():
             if forced.get(kernel) is not False:
@@ -302,28 +211,13 @@ class ProgramAnalysis:
         """Whether a kernel leaves its results in NCHWc layout, in blocks of `lanes` samples."""
         return lanes == 1 and is_batched(kernel) and kernel in self.layouts.nchwc
 
-    def vectorization(self, linear: Tensor, lanes: int, blocks: int = 0) -> Vectorization:
-        """How a linear op on the plain layout fills the lanes, in blocks of `lanes` samples.
-
-        If a step is known to have enough `blocks`, they share one transform of Winograd's filters.
-        """
-        chosen = self._single_sample_vectorizations[linear] if lanes == 1 else self._plain_vectorization(linear, lanes)
-        machine, conv = self.target.machine, self.problems[linear]
-        if not chosen.winograd or self.has_static_weights(linear) or blocks < machine.min_blocks_sharing_filters:
-            return chosen
-        shared = plan_convolution(self.target, conv, lanes, math.inf, True, self._may_balance(linear))
-        affordable_words = machine.winograd_kept_fraction * conv.sample_words * lanes * blocks
-        if not shared or shared.filter_words(conv) > affordable_words:
-            return chosen
-        return chosen._replace(cycles=shared.cycles, winograd=shared)
-
     def has_channels_across_lanes(self, kernel: Kernel) -> bool:
         """Whether a kernel puts channels across the lanes, in blocks of one sample."""
         if self.works_in_nchwc(kernel, 1):
             return True
         if not isinstance(kernel, Tensor) or kernel.op is not fused_linear:
             return False
-        return self.vectorization(kernel, 1).strategy in (Strategy.CHANNELS, Strategy.GEMV)
+        return self.linear.vectorization(kernel, 1).strategy in (Strategy.CHANNELS, Strategy.GEMV)
 
     def cycles(self, kernel: Kernel, lanes: int) -> float:
         """The estimated time for one thread to compute a kernel on one block, with everything in cache."""
@@ -334,7 +228,7 @@ class ProgramAnalysis:
         if isinstance(kernel, FusedKernel):
             return elementwise_cycles(target, kernel, self.bytecode[kernel], lanes)
         if kernel.op is fused_linear:
-            return self.vectorization(kernel, lanes).cycles
+            return self.linear.vectorization(kernel, lanes).cycles
         if kernel.op is loop:  # a result's own estimate, below, stands for the copies of its steps
             steps: int = kernel.attrs["body"].steps
             return steps * self.bodies[kernel].block_cycles(lanes)
@@ -382,7 +276,7 @@ class ProgramAnalysis:
         def has_form(node: Tensor) -> bool:
             if node.op is weight_gradient:
                 return choose_vectorization(self.target, self.problems[node], 1).outer_products
-            return node.op is fused_linear and self.vectorization(node, 1).strategy is Strategy.GEMV
+            return node.op is fused_linear and self.linear.vectorization(node, 1).strategy is Strategy.GEMV
 
         dense = [node for node, conv in self.problems.items() if conv.is_matrix]
         return list(filter(has_form, dense)) if any(node.op is weight_gradient for node in dense) else []
@@ -411,9 +305,9 @@ class ProgramAnalysis:
 
     def packing_cycles(self, lanes: int) -> float:
         """The part of `block_cycles` that rearranges weights and their gradients, which happens only once in a step."""
-        target, linear = self.target, [node for node in self._linear_ops if not self.has_static_weights(node)]
+        target, linear = self.target, [node for node in self.linear.ops if not self.linear.has_static_weights(node)]
         if lanes > 1:
-            plans = (self.vectorization(node, lanes).winograd_1d for node in linear)
+            plans = (self.linear.vectorization(node, lanes).winograd_1d for node in linear)
             return sum(plan.filter_cycles(target) for plan in plans if plan)
         gradients = [node for node in self.problems if node.op is weight_gradient]
         packed = [self.problems[node] for node in (*gradients, *linear) if self.works_in_nchwc(node, lanes)]

@@ -159,8 +159,10 @@ class Emitter:
         elif kernel.op is fused_linear and kernel in self._whole_batch:
             emit_gemv(builder, analysis.problems[kernel], linear_operands(layout, kernel), whole_batch=True)
         elif kernel.op is fused_linear:
-            vectorization = analysis.vectorization(kernel, builder.lanes, builder.blocks)
-            emit_linear(layout, kernel, analysis.problems[kernel], vectorization, analysis.has_static_weights(kernel))
+            vectorization = analysis.linear.vectorization(kernel, builder.lanes, builder.blocks)
+            emit_linear(
+                layout, kernel, analysis.problems[kernel], vectorization, analysis.linear.has_static_weights(kernel)
+            )
         elif kernel.op is weight_gradient:
             self._emit_weight_gradient(analysis, kernel, layout)
         elif kernel.op in POOLING_UKERNELS:
@@ -212,7 +214,7 @@ class Emitter:
             emit_in_nchwc(layout, kernel, form, analysis.bytecode[kernel], True, self._unchecked)
         else:
             detail = analysis.moments[kernel.inputs[0]] if kernel.op in MOMENTS else analysis.problems.get(kernel)
-            emit_in_nchwc(layout, kernel, form, detail, analysis.has_static_weights(kernel), self._unchecked)
+            emit_in_nchwc(layout, kernel, form, detail, analysis.linear.has_static_weights(kernel), self._unchecked)
         for y in filter(analysis.layouts.unpacked.__contains__, writes(kernel)):
             from_nchwc(self.builder, layout.nchwc_results[y], layout.view(y))
 
@@ -262,8 +264,8 @@ class Emitter:
             emit_weight_gradient(self._layout, node, analysis.problems[node], self._unchecked, neighbours=neighbours)
         else:
             vectorization, static = (
-                analysis.vectorization(node, builder.lanes, builder.blocks),
-                analysis.has_static_weights(node),
+                analysis.linear.vectorization(node, builder.lanes, builder.blocks),
+                analysis.linear.has_static_weights(node),
             )
             emit_linear(self._layout, node, analysis.problems[node], vectorization, static, neighbours, self._unchecked)
         self._mark_ready(layer.writes)

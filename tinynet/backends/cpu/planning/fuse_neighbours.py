@@ -6,9 +6,9 @@ Invariant: an input gradient disappears only if the ReLU's gradient is all that 
 Method: pattern matching around each linear op and weight gradient, once its algorithm has been chosen.
 """
 
+from tinynet.backends.cpu.conv.gradient_choice import choose_vectorization
 from tinynet.backends.cpu.conv.neighbours import FusedLayer, Neighbours
 from tinynet.backends.cpu.conv.vectorization import Strategy
-from tinynet.backends.cpu.conv.weight_gradient import choose_vectorization
 from tinynet.backends.cpu.fused_ops import NO_EPILOGUE, ClampGradient, Normalization, epilogue_of, fused_linear
 from tinynet.backends.cpu.planning.analysis import ProgramAnalysis
 from tinynet.backends.cpu.planning.fuse_batch_norm import clamp_gradient_after, recomputed_norm
@@ -31,7 +31,7 @@ def _clamp(analysis: ProgramAnalysis, linear: Tensor) -> ClampGradient | None:
 def _neighbours(analysis: ProgramAnalysis, node: Tensor, lanes: int) -> Neighbours:
     if node.op is weight_gradient and choose_vectorization(analysis.target, analysis.problems[node], lanes).winograd:
         return Neighbours(_norms(analysis, node.inputs))
-    strategy = analysis.vectorization(node, lanes).strategy if node.op is fused_linear else None
+    strategy = analysis.linear.vectorization(node, lanes).strategy if node.op is fused_linear else None
     if strategy is Strategy.WINOGRAD:
         return Neighbours(_norms(analysis, node.inputs[:1]), _clamp(analysis, node))
     clamp = _clamp(analysis, node) if strategy is Strategy.PACKED else None

@@ -14,10 +14,11 @@ from tinynet._util.intmath import round_up
 from tinynet.backends.cpu.buffers import SETUP_STAGE
 from tinynet.backends.cpu.conv import nchwc
 from tinynet.backends.cpu.conv.forward import linear_operands, weight_stage
+from tinynet.backends.cpu.conv.gradient_choice import nchwc_gradient_cycles
 from tinynet.backends.cpu.conv.nchwc_views import allocate_nchwc, to_nchwc
 from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS, emit_nchwc_pooling, nchwc_pooling_cycles
 from tinynet.backends.cpu.conv.problem import ConvProblem
-from tinynet.backends.cpu.conv.weight_gradient import emit_nchwc_gradient, nchwc_gradient_cycles
+from tinynet.backends.cpu.conv.weight_gradient import emit_nchwc_gradient
 from tinynet.backends.cpu.conv.winograd import emit_nchwc_winograd
 from tinynet.backends.cpu.conv.winograd_1d import Winograd1dPlan, emit_winograd_1d, plan_winograd_1d
 from tinynet.backends.cpu.conv.winograd_plan import WinogradPlan, plan_nchwc_convolution

@@ -9,8 +9,8 @@ Method: a sparse product loads a vector for nearly every multiplication, and can
 import numpy as np
 
 from tinynet.backends.cpu.conv import forward
+from tinynet.backends.cpu.conv.gradient_choice import choose_vectorization
 from tinynet.backends.cpu.conv.problem import ConvProblem
-from tinynet.backends.cpu.conv.weight_gradient import choose_vectorization
 from tinynet.backends.cpu.conv.winograd_plan import plan_convolution
 from tinynet.backends.cpu.machine import Target
 from tinynet.ir.geometry import table_array

@@ -93,10 +93,10 @@ class DispatchGraph:
         self.groups = fusion.groups([x for x in computed if x not in self._fixed and x not in plan.homes])
         assign_elements(nodes, [*setup, *self.groups], outputs, plan)
 
-        entry = cache and CacheEntry(
-            cache, plan, [self.inputs, self.outputs, nodes, [x for x in nodes if x in self._fixed]]
-        )
-        if phases := entry and entry.load():
+        ends = [self.inputs, self.outputs, nodes, [x for x in nodes if x in self._fixed]]
+        entry = CacheEntry(cache, plan, ends) if cache else None
+        phases = entry.load() if entry else None
+        if phases:
             for kernel in itertools.chain(*itertools.chain(*phases)):
                 written(kernel)
         else:

@@ -79,9 +79,10 @@ def _fed_operands(
     needed_whole = set(map(storage, outputs))
     for node in nodes:
         engine = engines.get(node)
-        dense = engine and node.op is not matrix_product and not node.attrs["geometry"].axes
+        if engine and (node.op is matrix_product or node.attrs["geometry"].axes):
+            engine = None  # it is not a dense layer's
         for x in map(storage, node.inputs if node.op is not reshape else ()):
-            if x.op is input_ and engine and dense and engine.shape.element is Element.BFLOAT16:
+            if x.op is input_ and engine and engine.shape.element is Element.BFLOAT16:
                 fed[x] = engine.stored_element
             else:
                 needed_whole.add(x)

@@ -31,7 +31,8 @@ MAX_FORMULA_OPS, MAX_FORMULA_LOADS = 64, 12
 _OTHER_BUFFERS = 6  # of a dispatch, beside those that one formula loads
 _REPEATED_OPS = 16  # a GPU has arithmetic to spare, so up to here it is cheaper to repeat a formula than to store it
 _REPEATED_TRAFFIC = 1.5  # the same for what the formula loads, relative to its own size
-_SAMPLE_SCALARS, _IDLE_THREADS = 8, 1024  # of one sample; of a multiprocessor that has time to spare
+_SAMPLE_SCALARS = 8  # a tensor with at most so many values in a sample, such as a random factor, is cheap to compute
+_IDLE_THREADS = 1024  # a multiprocessor that runs at most so many threads has time to repeat that
 _WINDOW_OPS = (pooling.window_max, pooling.window_argmax, pooling.window_pick, pooling.window_place)
 _ALWAYS_NAMED = (ops.copy, ops.pack_weight, ops.check_finite, loop, loop_result, roll_batch, warp)
 
@@ -57,7 +58,7 @@ def _reads_repeatedly(node: Tensor, x: Tensor, plan: PlanTensors) -> bool:
     if node.op in FUNCTIONS:
         few_threads = value_count(node, plan.batch) <= plan.machine.units * _IDLE_THREADS
         if x.batched and x.size <= _SAMPLE_SCALARS and few_threads:
-            return False  # each thread computes such as a sample's random factor sooner than a stage of its own could
+            return False  # each thread computing it again takes less time than a further stage and its barrier
         return (x.size < node.size or x.batched != node.batched) and storage(x).op is not ops.unfold
     if "geometry" not in node.attrs:
         return node.op in (loop, take_rows, roll_batch, warp) or is_anchor(node, plan)

@@ -22,7 +22,7 @@ _MAX_HELD_OUTPUTS = 64  # of one thread
 def as_dense(stage: Stage) -> GemmStage | None:
     """The stage, if it is a dense layer of which one tile covers all the workgroup's samples.
 
-    Split operands gain nothing: their unrolled code outgrows the instruction cache.
+    Layers with split operands are left out, because relaying them was no faster on an H200.
     """
     if isinstance(stage, GemmStage) and stage.workgroups == 1 and not (stage.partials or stage.loop.engine.split):
         anchor = stage.epilogue.anchor
