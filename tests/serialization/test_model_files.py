@@ -1,7 +1,9 @@
 """Saving and loading give back the same model, and a failed save loses nothing."""
 
 import errno
+import json
 import os
+import shutil
 import signal
 import stat
 import subprocess
@@ -10,6 +12,7 @@ import sys
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from safetensors import safe_open
 
 import tinynet as tn
 from tests.helpers.cases import CASES
@@ -272,6 +275,25 @@ def test_files_of_format_1_still_open(name, backend):
     expected = np.load(DATA / "format1_outputs.npz")
     net = tn.load(DATA / f"format1_{name}.safetensors", backend=backend)
     assert_allclose(net.predict(expected["x"]), expected[name], atol=3e-3 if name == "int8" else 1e-4)
+
+
+def test_a_run_that_version_0_1_saved_resumes_as_it_would_have_gone_on(tmp_path):
+    """That version wrote the checkpoint after six epochs, and the expected values in an unbroken run of nine."""
+    expected = np.load(DATA / "format1_run.npz")
+    x, y = expected["x"], expected["y"]
+    checkpoint = tn.Checkpoint(shutil.copy(DATA / "format1_run.safetensors", tmp_path), resume=True)
+    net = tn.Sequential([tn.Dense(16, activation="tanh"), tn.Dense(1)], 4, seed=1)  # the file's seed must replace it
+    settings = {"optimizer": tn.Adam(0.1), "validation": (x[40:], y[40:]), "early_stopping": tn.EarlyStopping(50)}
+    history = net.fit(x[:40], y[:40], loss="mse", epochs=9, checkpoint=checkpoint, progress=False, **settings)
+    assert_allclose(history["loss"], expected["losses"], rtol=1e-4)
+    assert_allclose(net.predict(x), expected["outputs"], atol=1e-4)
+
+
+def test_new_files_have_a_format_that_version_0_1_refuses(tmp_path):
+    """That version would resume a run from its best weights instead of its latest, and drop the names of classes."""
+    tn.Sequential([tn.Dense(2)], 2).save(tmp_path / "net")
+    with safe_open(tmp_path / "net", "np") as file:
+        assert json.loads(file.metadata()["tinynet"])["format"] == 2
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):

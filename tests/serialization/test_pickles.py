@@ -189,8 +189,8 @@ def test_a_spawned_process_carries_on_a_loop():
 
 
 def test_a_newer_format_is_refused():
-    with pytest.raises(ValueError, match="format 2, newer than the 1"):
-        tn._unpickle(2, "anything")
+    with pytest.raises(ValueError, match="format 3, newer than the 2"):
+        tn._unpickle(3, "anything")
 
 
 def test_a_stored_pickle_of_format_1_still_resumes():

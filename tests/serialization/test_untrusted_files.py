@@ -91,7 +91,7 @@ def test_other_kinds_of_file_are_named(content, message, tmp_path):
     ("metadata", "message"),
     [
         (None, "another program wrote it"),
-        ({"tinynet": '{"format": 2, "anything": "else"}'}, "format 2, newer than the 1"),
+        ({"tinynet": '{"format": 3, "anything": "else"}'}, "format 3, newer than the 2"),
         ({"tinynet": "[]"}, "no format version"),
         ({"tinynet": "[" * 200_000}, "nested too deeply"),
     ],

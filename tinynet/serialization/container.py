@@ -10,7 +10,9 @@ from tinynet._util.atomic_write import atomic_write
 from tinynet._util.paths import LFS_POINTER, LFS_START, PathLike, file_size
 from tinynet.ir.tensor import Array
 
-FORMAT = 1
+# Raise this whenever an earlier version would misread a new file instead of refusing it. Every lower number stays
+# readable. Format 2 only adds to format 1, so one reader serves both; docs/files.md lists the additions.
+FORMAT = 2
 MAX_HEADER = 2**24  # bytes
 
 _LENGTH_BYTES = 8  # a safetensors file begins with the length of its JSON header, as a little-endian integer
