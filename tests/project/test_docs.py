@@ -14,9 +14,6 @@ from tinynet.inference.interface import Model
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
-# Users receive or subclass these, so their constructors are not part of the interface.
-NOT_CONSTRUCTED = {"Backend", "Evaluation", "Executable", "History", "Layer", "Loss", "Run", "Tensor", "Variable"}
-
 
 def text_of(page):
     return page.read_text(encoding="utf-8")
@@ -87,28 +84,18 @@ def test_broken_links_are_found(tmp_path):
 def public_names(module=tn, prefix=""):
     for name in module.__all__:
         value = getattr(module, name)
-        yield from public_names(value, f"{name}.") if inspect.ismodule(value) else [(prefix + name, value)]
+        yield from public_names(value, f"{name}.") if inspect.ismodule(value) else [prefix + name]
 
 
-def model_methods():
-    """The methods meant for users: not those of every layer, nor those that serve the lower packages."""
-    methods = {name for name, value in vars(tn.Graph).items() if inspect.isfunction(value) and name[0] != "_"}
-    names = methods - {*vars(tn.Layer), *vars(Model)} | {"predict"}
-    return [(f"net.{name}", getattr(tn.Graph, name)) for name in sorted(names)]
+def model_members():
+    """The methods and properties meant for users: not those of every layer, nor those that serve the lower packages."""
+    members = {name for name, value in vars(tn.Graph).items() if inspect.isfunction(value) or type(value) is property}
+    names = members - {*vars(tn.Layer), *vars(Model)} | {"predict", "classes"}
+    return [f"net.{name}" for name in names if not name.startswith("_")]
 
 
-def entry(name, value):
-    """How the API page writes a name: with its arguments, but without types or the `name` that all layers take."""
-    if name in NOT_CONSTRUCTED:
-        return f"`{name}`"
-    parameters = inspect.signature(value).parameters.values()
-    kept = [
-        p.replace(annotation=p.empty) for p in parameters if p.name != "self" and (p.name, p.default) != ("name", None)
-    ]
-    return f"`{name}{inspect.Signature(kept)}`".replace("'", '"')
-
-
-def test_the_api_page_has_each_public_name_with_its_signature_and_no_others():
-    rows = re.findall(r"^\| (`.*`) \| [^|]* \|$", text_of(ROOT / "docs/api.md"), re.MULTILINE)
-    written = set(re.findall(r"`[^`]+`", " ".join(rows)))
-    assert written == {entry(*item) for item in [*public_names(), *model_methods()]}
+def test_the_api_page_has_each_public_name_once_and_no_others():
+    """The site has the docstring of each name in these cells."""
+    cells = re.findall(r"^\| (`[^|]*)", text_of(ROOT / "docs/api.md"), re.MULTILINE)
+    expected = [*public_names(), *model_members(), "sklearn.Classifier", "sklearn.Regressor"]
+    assert sorted(re.findall(r"`([^`]+)`", " ".join(cells))) == sorted(expected)
