@@ -151,7 +151,7 @@ class Machine:
     min_bfloat16_speedup: float = 1.15  # a smaller gain is not worth the precision
     min_shared_block_speedup: float = 1.17  # in training, where a busy or distant core stalls its group at each call
     min_remainder_speedup: float = 1.02  # a smaller gain is not worth planning every kernel twice
-    min_packed_vectors: int = 5  # of samples in a block, for a float32 layer whose weights fit L2
+    min_packed_vectors: int = 8  # of samples in a block, for a float32 layer whose weights fit L2
     min_packed_speedup: float = 1.03  # a smaller gain is not worth the memory
     min_speedup_on_one_sample: float = 1.05  # to use threads, which lose much when their cores are far apart
     max_private_copies: int = 4  # in larger thread groups, one shared copy is cheaper than one for each thread
