@@ -16,7 +16,12 @@ _DEFAULT_PLAN_BYTES = PARKED_PLAN_BYTES // 8  # so that a cache parks eight plan
 
 
 class NonFiniteError(ValueError):
-    """A checked tensor held NaN or infinity. Steps before `step` of the run were applied, and no others."""
+    """The error for a training step whose loss or gradients hold NaN or infinity. That step changed nothing.
+
+    Attributes:
+        step: The failed step's position, from 0, in the back end's run of steps. Only earlier ones were applied.
+        origin: A clause that names the op where the value arose, or None if that is not known.
+    """
 
     origin: str | None = None  # in training, a clause that names the op where it arose
 

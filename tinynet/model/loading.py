@@ -16,7 +16,13 @@ InputShapes: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | None
 
 
 def load(path: PathLike, backend: str | Backend = "auto", *, precision: str | None = None) -> Graph:
-    """Return the model in a file that `save` or `fit`'s checkpoint wrote. Loading runs no code from the file."""
+    """Return the model in a model file or a checkpoint. Loading runs no code from the file.
+
+    Args:
+        path: A file that `save` wrote, or the checkpoint of a `fit`.
+        backend: The back end that the model runs on.
+        precision: "float32" (the default) or "mixed", as for `Graph`.
+    """
     from tinynet.serialization.model_file import ModelFile
 
     return cast(Graph, ModelFile(path).build(CONSTRUCTORS, get_backend(backend, precision)))
@@ -63,9 +69,14 @@ def load_ncnn(
     input_shape: InputShapes = None,
     outputs: str | Sequence[str] | None = None,
 ) -> Graph:
-    """Return the model in ncnn's `stem`.param and `stem`.bin, which can be trained further.
+    """Return the model in a pair of ncnn files, which can be trained further.
 
-    `outputs` names the blobs to give, which by default are those that no layer reads. See `load_onnx` for the rest.
+    Args:
+        stem: The path of the .param and .bin files, without the suffix.
+        backend: The back end that the model runs on.
+        precision: "float32" (the default) or "mixed", as for `Graph`.
+        input_shape: The shape of one sample (a list of them, for several inputs), if the file leaves it open.
+        outputs: The names of the blobs to give. By default they are those that no layer reads.
     """
     from tinynet.interop.ncnn import importer
 

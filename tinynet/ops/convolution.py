@@ -119,7 +119,7 @@ def _check_ranks(x: Tensor, weight: Tensor, spatial: int) -> None:
 
 @composite
 def dense(x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
-    """weight @ x + bias, with weight of (outputs, inputs)."""
+    """`weight @ x + bias`, for a `weight` of shape (outputs, inputs). The bias may be left out."""
     _check_ranks(x, weight, 0)
     return _linear(x, weight, bias, Geometry((), weight.shape[1], weight.shape[0]), transposed=False)
 
@@ -135,7 +135,10 @@ def conv(
     groups: int = 1,
     table: Table | None = None,
 ) -> Tensor:
-    """Convolution with weight of (outputs, inputs / groups, *kernel) and a `table` row for each input."""
+    """The convolution of `x` with a `weight` of shape (outputs, inputs / groups, *kernel), plus an optional bias.
+
+    The settings are those of `tn.Conv2D`, except that `table` takes the `rows` of a `tn.ConnectionTable`.
+    """
     _check_ranks(x, weight, spatial_rank(x))
     axes = resolve_conv_axes(x.shape[1:], weight.shape[2:], stride, padding, dilation)
     geometry = Geometry(axes, weight.shape[1] * check_int(groups, "groups"), weight.shape[0], groups, table)
@@ -155,7 +158,10 @@ def deconv(
     output_padding: Sizes = 0,
     output_size: Sizes | None = None,
 ) -> Tensor:
-    """Deconvolution with weight of (inputs, outputs / groups, *kernel) and a `table` row for each input."""
+    """The deconvolution of `x` with a `weight` of shape (inputs, outputs / groups, *kernel), plus an optional bias.
+
+    The settings are those of `tn.Deconv2D`, except that `table` takes the `rows` of a `tn.ConnectionTable`.
+    """
     _check_ranks(x, weight, spatial_rank(x))
     axes = resolve_conv_axes(
         x.shape[1:],

@@ -16,8 +16,10 @@ _MAX_VALUE = 1e38  # The best value is kept in float32.
 
 @dataclass(frozen=True)
 class Plateau:
-    """Multiply the optimizer's `lr` by `factor` whenever a monitored value has stalled, as PyTorch's
-    `ReduceLROnPlateau` does. It acts between the epochs of `fit`, and carries on from one call to the next.
+    """Multiply the optimizer's `lr` by `factor` whenever a monitored value has stalled.
+
+    This is PyTorch's `ReduceLROnPlateau`. It acts between the epochs of `fit`, and carries on from one call to the
+    next.
 
     Args:
         factor: A number between 0 and 1.

@@ -147,9 +147,9 @@ class AUC(Score):
 
 @dataclass(frozen=True)
 class R2(Score):
-    """The coefficient of determination, also named "r2": the mean over the channels of
+    """The coefficient of determination, also named "r2".
 
-    1 − Σ (target − output)² / Σ (target − its mean)².
+    It is the mean over the channels of 1 − Σ (target − output)² / Σ (target − mean(target))².
     """
 
     def trace(self, scored: Scored) -> Traced:

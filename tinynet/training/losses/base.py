@@ -73,8 +73,9 @@ def _with_channel_axis(x: Tensor, shapes: Sequence[Shape], what: str) -> Tensor:
 
 
 class Loss(ABC):
-    """The base class of losses. Subclass it and define `terms`, and `targets` too if they differ from the output's
-    shape.
+    """The base class of losses.
+
+    Subclass it and define `terms`. If the targets do not have the output's shape, also define `targets`.
 
     The loss is Σ weights · terms / Σ weights, over the samples of the data and the elements of each. The methods see
     one sample: `output` and `target` have no batch axis. `output` is the model's graph, so a loss can inspect its last
