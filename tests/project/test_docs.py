@@ -13,6 +13,12 @@ from tinynet.inference.interface import Model
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+IMPORTED_SEPARATELY = [
+    "sklearn.Classifier",
+    "sklearn.Regressor",
+    "pictures.plots.loss_curves",
+    "pictures.plots.confusion_matrix",
+]
 
 
 def text_of(page):
@@ -97,5 +103,5 @@ def model_members():
 def test_the_api_page_has_each_public_name_once_and_no_others():
     """The site has the docstring of each name in these cells."""
     cells = re.findall(r"^\| (`[^|]*)", text_of(ROOT / "docs/api.md"), re.MULTILINE)
-    expected = [*public_names(), *model_members(), "sklearn.Classifier", "sklearn.Regressor"]
+    expected = [*public_names(), *model_members(), *IMPORTED_SEPARATELY]
     assert sorted(re.findall(r"`([^`]+)`", " ".join(cells))) == sorted(expected)

@@ -78,6 +78,8 @@ class PublicNames(griffe.Extension):
     """Replaces what Griffe has read of each public name."""
 
     def on_package(self, *, pkg: griffe.Module, **kwargs: Any) -> None:
+        plots = pkg["pictures.plots"]  # It has plain functions, and its package does not import it.
         for name in [*tinynet.__all__, "sklearn"]:
             pkg.members.pop(name, None)
             pkg.set_member(name, _describe(name, getattr(tinynet, name)))
+        pkg["pictures"].set_member("plots", plots)
