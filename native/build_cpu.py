@@ -12,7 +12,7 @@ FLAGS += ["-ffp-contract=off"]  # only mul_add fuses, so every inlined copy of a
 FLAGS += ["-Wframe-larger-than=16384"]  # kernels also run on the caller's stack, which may be small
 
 ffi = FFI()
-ffi.cdef((SOURCES / "plan.h").read_text())
+ffi.cdef((SOURCES / "plan.h").read_text(encoding="utf-8"))
 ffi.set_source(
     "tinynet._cpu",
     '#include <stdint.h>\n#include "plan.h"',

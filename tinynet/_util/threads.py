@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 
 from tinynet._util.checks import check_int
 
@@ -36,24 +37,38 @@ def _default_threads() -> int:
     return min(usable_cores(), MAX_THREADS)
 
 
-def usable_cores(root: str | os.PathLike[str] = "/") -> int:
-    """The number of physical cores that this process may run on, within the quotas in the file system at `root`.
+def usable_cores() -> int:
+    """The number of physical cores that this process may run on.
 
     Hardware threads of one core share its multipliers and caches, which one thread of the kernels already keeps busy.
     """
+    if sys.platform == "win32":
+        from tinynet._util import windows_processors
+
+        return windows_processors.usable_cores()
+    if sys.platform == "darwin":
+        from tinynet._util.sysctl import sysctl
+
+        return sysctl("hw.physicalcpu")
+    return sysfs_usable_cores("/")
+
+
+def sysfs_usable_cores(root: str | os.PathLike[str]) -> int:
+    """The same from Linux's description of the cores in the file system at `root`, within the quotas there."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = {_read_if_present(os.path.join(root, siblings.format(cpu))) or cpu for cpu in cpus}
     return min([len(cores), *cpu_quotas(root)])
 
 
-os.register_at_fork(after_in_child=_default_threads.cache_clear)  # a forked worker may set its own limits
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_default_threads.cache_clear)  # a forked worker may set its own limits
 
 
 def _read_if_present(path: str) -> str:
     if not os.path.exists(path):
         return ""
-    with open(path) as file:
+    with open(path, encoding="utf-8", errors="surrogateescape") as file:
         return file.read()
 
 

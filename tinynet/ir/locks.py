@@ -76,4 +76,5 @@ def _after_fork_in_parent() -> None:
 
 
 # The child forgets all locks, since the threads that would release them do not exist there.
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=queue.clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=queue.clear)

@@ -1,10 +1,9 @@
 #include "runtime/pool.h"
 
-#include <sched.h>
-#include <signal.h>
 #include <stdint.h>
 #include <string.h>
-#include <time.h>
+
+#include "runtime/system.h"
 
 /* An event count: a counter that threads can wait on. Each event adds ONE_EVENT to `value`. The bits below that count
  * the arrivals at a barrier, so that the last arrival is itself the event, and the cache line moves only once for it.
@@ -12,8 +11,8 @@
 typedef struct {
     _Alignas(64) atomic_uint value;
     atomic_int sleepers;
-    pthread_mutex_t mutex;
-    pthread_cond_t changed;
+    Mutex mutex;
+    Condition changed;
 } EventCount;
 
 enum { ONE_EVENT = MAX_THREADS };
@@ -41,15 +40,15 @@ typedef struct {
 } Deque;
 
 static struct {
-    pthread_mutex_t run_lock; /* held for the whole of a pool_run */
-    int workers;              /* started so far; they are threads 1..workers */
+    Mutex run_lock; /* held for the whole of a pool_run */
+    int workers;    /* started so far; they are threads 1..workers */
     Job job;
     EventCount start[MAX_THREADS], barriers[MAX_THREADS + 1], done;
     Deque deques[MAX_THREADS];
     EventCount stolen[MAX_THREADS]; /* counts the items of each thread that others have finished */
 } pool;
 
-static pthread_once_t once = PTHREAD_ONCE_INIT;
+static Once once = ONCE_INITIALIZER;
 
 /* Waking a sleeping thread takes tens of microseconds, so a waiting thread spins for up to SPIN_NS before it sleeps.
  * The awaited thread may need this very core, as when several processes share the machine, so after YIELD_NS the
@@ -57,17 +56,11 @@ static pthread_once_t once = PTHREAD_ONCE_INIT;
 enum { YIELD_NS = 10000, SPIN_NS = 300000, THIEF_SPIN_NS = 3000000, POLLS_PER_SPIN = 32 };
 enum { WORKER_STACK_BYTES = 1 << 20 };
 
-int64_t now_ns(void) {
-    struct timespec t;
-    clock_gettime(CLOCK_MONOTONIC, &t);
-    return t.tv_sec * INT64_C(1000000000) + t.tv_nsec;
-}
-
 static void wake_sleepers(EventCount *event) {
     if (atomic_load(&event->sleepers)) {
-        pthread_mutex_lock(&event->mutex);
-        pthread_cond_broadcast(&event->changed);
-        pthread_mutex_unlock(&event->mutex);
+        mutex_lock(&event->mutex);
+        condition_wake_all(&event->changed);
+        mutex_unlock(&event->mutex);
     }
 }
 
@@ -123,13 +116,13 @@ static void await_change_or_work(EventCount *event, unsigned seen, Thief *thief)
     const int64_t began = now_ns();
     for (int64_t waited = 0; waited < (thief ? THIEF_SPIN_NS : SPIN_NS); waited = now_ns() - began) {
         if (spin(event, seen, thief)) return;
-        if (waited > YIELD_NS) sched_yield();
+        if (waited > YIELD_NS) yield_core();
     }
-    pthread_mutex_lock(&event->mutex);
+    mutex_lock(&event->mutex);
     atomic_fetch_add(&event->sleepers, 1);
-    while (events_of(event) == seen) pthread_cond_wait(&event->changed, &event->mutex);
+    while (events_of(event) == seen) condition_wait(&event->changed, &event->mutex);
     atomic_fetch_sub(&event->sleepers, 1);
-    pthread_mutex_unlock(&event->mutex);
+    mutex_unlock(&event->mutex);
 }
 
 static void await_change(EventCount *event, unsigned seen, Thief *thief) {
@@ -163,24 +156,24 @@ void pool_share(int thread, int count, SharedWork *work, const void *argument) {
     for (unsigned seen; (seen = events_of(stolen)) != stolen_at_end;) await_change(stolen, seen, NULL);
 }
 
-static void *worker_main(void *argument) {
+static ThreadResult worker_main(void *argument) {
     const int thread = (int)(intptr_t)argument;
     for (unsigned seen = 0;; seen += ONE_EVENT) {
         await_change(&pool.start[thread], seen, NULL);
         pool.job.task(pool.job.argument, thread);
         arrive(&pool.done, 1, false, NULL);
     }
-    return NULL;
+    return 0;
 }
 
 static void reset_events(EventCount *event, int count) {
     for (int i = 0; i < count; i++)
-        event[i] = (EventCount){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+        event[i] = (EventCount){.mutex = MUTEX_INITIALIZER, .changed = CONDITION_INITIALIZER};
 }
 
 /* Also runs in the child of a fork, which inherits no workers, and locks in an unknown state. */
 static void reset(void) {
-    pool.run_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    pool.run_lock = (Mutex)MUTEX_INITIALIZER;
     pool.workers = 0;
     reset_events(pool.start, MAX_THREADS);
     reset_events(pool.barriers, MAX_THREADS + 1);
@@ -191,21 +184,11 @@ static void reset(void) {
 
 static void initialize(void) {
     reset();
-    pthread_atfork(NULL, NULL, reset);
+    run_in_forked_children(reset);
 }
 
 static bool start_worker(void) {
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    pthread_attr_setstacksize(&attributes, WORKER_STACK_BYTES);
-    sigset_t all, before; /* workers block all signals, so that Python's threads receive them */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    pthread_t thread;
-    const bool started = !pthread_create(&thread, &attributes, worker_main, (void *)(intptr_t)(pool.workers + 1));
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    pthread_attr_destroy(&attributes);
+    const bool started = start_detached_thread(worker_main, (void *)(intptr_t)(pool.workers + 1), WORKER_STACK_BYTES);
     pool.workers += started;
     return started;
 }
@@ -215,8 +198,8 @@ bool pool_run(int threads, void (*task)(void *, int), void *argument) {
         task(argument, 0);
         return true;
     }
-    pthread_once(&once, initialize);
-    pthread_mutex_lock(&pool.run_lock);
+    run_once(&once, initialize);
+    mutex_lock(&pool.run_lock);
     bool ready = threads <= MAX_THREADS;
     while (ready && pool.workers < threads - 1) ready = start_worker();
     if (ready) {
@@ -226,6 +209,6 @@ bool pool_run(int threads, void (*task)(void *, int), void *argument) {
         task(argument, 0);
         arrive(&pool.done, first_weight(threads), true, NULL);
     }
-    pthread_mutex_unlock(&pool.run_lock);
+    mutex_unlock(&pool.run_lock);
     return ready;
 }

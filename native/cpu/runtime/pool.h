@@ -1,15 +1,11 @@
 /* One pool of threads for the process. Waiting threads spin briefly and then sleep, so an idle pool uses no CPU. */
 #pragma once
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 
 enum { MAX_THREADS = 256 };
-
-/* The monotonic clock. */
-int64_t now_ns(void);
 
 /* Runs task(argument, thread) concurrently for each thread from 0 to threads - 1; thread 0 is the caller.
  * Calls from several threads take turns. Returns false, having run nothing, if the threads cannot be started. */

@@ -4,23 +4,23 @@
 #include "runtime/kernel.h"
 #include "runtime/pace.h"
 #include "runtime/pool.h"
+#include "runtime/system.h"
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
+
+#include "runtime/x86_features.h"
 
 extern const Isa tn_avx512vnni, tn_avx512, tn_avx2;
 static const Isa *const ISAS[] = {&tn_avx512vnni, &tn_avx512, &tn_avx2};
 
 int tn_isa_supported(int isa) {
-    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-    if (ISAS[isa] == &tn_avx512vnni) return avx512 && __builtin_cpu_supports("avx512vnni");
-    return ISAS[isa] == &tn_avx2 ? avx2 : avx512;
+    if (ISAS[isa] == &tn_avx512vnni) return has_avx512_vnni();
+    return ISAS[isa] == &tn_avx512 ? has_avx512() : has_avx2_and_fma();
 }
 
-#define HAS_BFLOAT16(isa) (ISAS[isa] == &tn_avx512vnni && __builtin_cpu_supports("avx512bf16"))
-#define IS_AMD __builtin_cpu_is("amd")
+#define HAS_BFLOAT16(isa) (ISAS[isa] == &tn_avx512vnni && has_avx512_bfloat16())
+#define IS_AMD is_amd()
 
 enum { FLUSH_DENORMALS = 0x8040 }; /* the FTZ and DAZ bits of MXCSR */
 static uint64_t float_mode(void) { return _mm_getcsr(); }
