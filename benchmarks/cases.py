@@ -66,7 +66,7 @@ def time_ratios(timing: Timing, earlier: Timing | None) -> dict[str, float]:
 def read_earlier_run(path: Path) -> tuple[str, dict[str, Timing]]:
     """Return the back end and the timings in a file that --json wrote."""
     try:
-        run = json.loads(path.read_text())
+        run = json.loads(path.read_text(encoding="utf-8"))
         timings = {name: {key: float(value) for key, value in timing.items()} for name, timing in run["cases"].items()}
         if not all("batch" in timing and min(timing.values()) > 0 for timing in timings.values()):
             raise ValueError("each case needs a batch size and positive times")
@@ -132,7 +132,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     elif options.compare:
         print("Nothing was compared: the earlier run has none of these cases at the same batch size.")
     if options.json:
-        options.json.write_text(json.dumps({"backend": backend.description, "cases": timings}, indent=1) + "\n")
+        options.json.write_text(
+            json.dumps({"backend": backend.description, "cases": timings}, indent=1) + "\n", encoding="utf-8"
+        )
 
 
 if __name__ == "__main__":

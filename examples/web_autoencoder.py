@@ -34,7 +34,7 @@ def main(argv: list[str] | None = None) -> None:
 
     args.out.mkdir(parents=True, exist_ok=True)
     print(net.export_c(args.out / "model.c"))
-    (args.out / "glue.c").write_text(GLUE)
+    (args.out / "glue.c").write_text(GLUE, encoding="utf-8")
     target = ["--target=wasm32-wasi", f"--sysroot={args.sysroot}", "-mexec-model=reactor", "-msimd128"]
     command = ["clang", *target, "-O2", "-s", "model.c", "glue.c", "-o", "model.wasm"]
     if subprocess.run(command, cwd=args.out, check=False).returncode:
@@ -42,8 +42,8 @@ def main(argv: list[str] | None = None) -> None:
 
     # With the module inside it, the page also works as a local file, from which a browser may fetch nothing.
     module = base64.b64encode((args.out / "model.wasm").read_bytes()).decode()
-    page = Path(__file__).with_suffix(".html").read_text().replace("MODULE_IN_BASE64", module)
-    (args.out / "index.html").write_text(page)
+    page = Path(__file__).with_suffix(".html").read_text(encoding="utf-8").replace("MODULE_IN_BASE64", module)
+    (args.out / "index.html").write_text(page, encoding="utf-8")
     print(f"open {args.out / 'index.html'} ({len(page) / 1000:.0f} kB) in a browser")
 
 

@@ -1,7 +1,6 @@
 """What the measurements share: clocks, fresh processes and tables."""
 
 import multiprocessing
-import resource
 import statistics
 import sys
 import time
@@ -55,6 +54,8 @@ def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
 
 def peak_megabytes() -> float:
     """The most resident memory that this process has had."""
+    import resource  # Windows lacks it, and can run the other measurements.
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 

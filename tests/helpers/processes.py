@@ -11,6 +11,8 @@ import pytest
 from tests.helpers.paths import ROOT
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork, FIFOs, modes or `resource`")
+windows_only = pytest.mark.skipif(sys.platform != "win32", reason="is about Windows' own rules")
 
 
 def in_own_process(test):
@@ -29,4 +31,4 @@ def in_own_process(test):
 
 def status(name):
     """A number that Linux keeps about this process: Threads, or in KiB VmRSS (resident) or VmSize (addresses)."""
-    return int(Path("/proc/self/status").read_text().split(f"\n{name}:")[1].split()[0])
+    return int(Path("/proc/self/status").read_text("utf-8").split(f"\n{name}:")[1].split()[0])

@@ -2,13 +2,14 @@
 
 import errno
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
-from tinynet._util.atomic_write import check_writable
+from tinynet._util.atomic_write import FileInUseError, check_writable, try_replace
 from tinynet._util.checks import check_bool, check_float, check_int
 from tinynet._util.paths import PathLike
 from tinynet.ir.tensor import Array
@@ -22,6 +23,7 @@ from tinynet.training.loop import TrainingLoop
 from tinynet.training.run_state import RunSnapshot, capture_run
 from tinynet.training.stream_digest import StreamDigest
 
+_PENDING_SUFFIX = ".pending"
 _START_ANEW = "to train that model in a new way, open it with tn.load and call fit; for a new run, choose another path"
 
 
@@ -29,7 +31,8 @@ _START_ANEW = "to train that model in a new way, open it with tn.load and call f
 class Checkpoint:
     """Where and how often `fit` saves its run, and whether it resumes one.
 
-    The file is a model file, which `tn.load` opens. It is written atomically, also when the run ends.
+    The file is a model file, which `tn.load` opens. It is written atomically, also when the run ends. Windows replaces
+    no file that a program has open: until that closes it, `fit` warns and writes to the path with ".pending" added.
 
     Args:
         path: The file.
@@ -72,6 +75,7 @@ class CheckpointWriter:
         self.variables, self.layers = list(description.variables), list(description.layers)
         self.initial_settings: dict[str, Any] = {"first_lr": loop.optimizer.lr, "first_trainable": self._trainable()}
         self._boundary: tuple[dict[str, Array], dict[str, Any]] | None = None  # After the last complete epoch.
+        self._is_held = False  # Whether a reader kept the last checkpoint from replacing the file.
         self._digests: dict[str, tuple[object, str | None]] = {}
         self._sources = {"data": loop.source, "validation data": loop.validation}
         self._streams: dict[str, StreamDigest] = {}
@@ -255,11 +259,24 @@ class CheckpointWriter:
                     del arrays[name]
             self._write(arrays, metadata)
 
+    def _save(self, arrays: Mapping[str, Array], metadata: Mapping[str, Any]) -> None:
+        """Write the file or, while a reader on Windows holds it, beside it, without waiting for that reader again."""
+        pending = self.path + _PENDING_SUFFIX
+        if not self._is_held:
+            try:
+                return save_model(self.loop.model, self.path, arrays=arrays, metadata=metadata)
+            except FileInUseError:
+                message = f"a program has {self.path} open, so until it closes that, checkpoints go to {pending}"
+                warnings.warn(message, stacklevel=2)
+        save_model(self.loop.model, pending, arrays=arrays, metadata=metadata)
+        self._is_held = not try_replace(pending, self.path)
+        return None
+
     def _write(self, arrays: Mapping[str, Array], metadata: Mapping[str, Any]) -> None:
         checkpoint_stamps = self.loop.state.checkpoint_stamps
         self._check_not_foreign()
         try:
-            save_model(self.loop.model, self.path, arrays=arrays, metadata=metadata)
+            self._save(arrays, metadata)
         except KeyboardInterrupt:  # The file may have been replaced already, and must still count as this run's.
             checkpoint_stamps[self.path] = self._file_stamp()
             raise
