@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import struct
+import sys
 import threading
 import tracemalloc
 from functools import partial
@@ -157,36 +158,45 @@ def test_missing_files_are_named(tmp_path, read, first):
 
 
 @pytest.fixture
-def mnist_server(tmp_path, monkeypatch):
-    """The folder behind a local server that stands in for MNIST's site, and a function that downloads from it."""
+def mnist_site(tmp_path, monkeypatch):
+    """The folder behind a local server that stands in for MNIST's site."""
     site = tmp_path / "site"
     write_mnist(site, "{}.gz".format, gzip.compress)
     sums = {name: hashlib.sha256((site / name).read_bytes()).hexdigest() for name in mnist_files.SHA256}
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site)) as server:
         monkeypatch.setenv("TINYNET_DATA_DIR", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(mnist_files, "URL", f"http://127.0.0.1:{server.server_port}/")
+        monkeypatch.setattr(mnist_files, "SHA256", sums)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield site, partial(mnist_files.download, f"http://127.0.0.1:{server.server_port}/", sums)
+        yield site
         server.shutdown()
 
 
-def test_download_happens_once_and_repairs_the_cache(mnist_server):
-    site, download = mnist_server
-    assert_intact(mnist(download()))
-    (site / f"{IMAGES}.gz").unlink()
-    (site.parent / "cache" / "mnist" / f"{LABELS}.gz").write_bytes(b"damaged")
-    assert_intact(mnist(download()))
+def test_download_happens_once_and_repairs_the_cache(mnist_site, tmp_path):
+    assert_intact(mnist())
+    (mnist_site / f"{IMAGES}.gz").unlink()
+    (tmp_path / "cache" / "mnist" / f"{LABELS}.gz").write_bytes(b"damaged")
+    assert_intact(mnist())
 
 
-def test_failed_downloads_keep_nothing(mnist_server):
-    site, download = mnist_server
-    (site / f"{IMAGES}.gz").write_bytes(gzip.compress(idx(ARRAYS[IMAGES][::-1])))
-    with pytest.raises(OSError, match=r"SHA256 hash .* does not match"):
-        download()
-    (site / f"{IMAGES}.gz").unlink()
+@pytest.mark.skipif(sys.platform != "linux", reason="moves the user's cache as Linux does")
+def test_earlier_downloads_are_found_in_the_users_cache(mnist_site, tmp_path, monkeypatch):
+    monkeypatch.setenv("TINYNET_DATA_DIR", "")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "tinynet").mkdir()
+    mnist_site.rename(tmp_path / "tinynet" / "mnist")  # which leaves the server nothing to serve
+    assert_intact(mnist())
+
+
+def test_failed_downloads_keep_nothing(mnist_site, tmp_path):
+    (mnist_site / f"{IMAGES}.gz").write_bytes(gzip.compress(idx(ARRAYS[IMAGES][::-1])))
+    with pytest.raises(OSError, match=r"SHA-256 .* does not match"):
+        mnist()
+    (mnist_site / f"{IMAGES}.gz").unlink()
     with pytest.raises(OSError, match=r"404(.|\n)*mnist_sample"):
-        download()
-    assert not list((site.parent / "cache" / "mnist").iterdir())
+        mnist()
+    assert not list((tmp_path / "cache" / "mnist").iterdir())
 
 
 @pytest.fixture

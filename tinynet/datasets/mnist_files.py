@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 
 from tinynet._util.paths import PathLike
 from tinynet.datasets.common import Split, empty_images, existing_folder, store_pixels
+from tinynet.datasets.downloads import download
 from tinynet.datasets.idx import read_split
 
 _SAMPLE_TRAINING, _SAMPLE_TEST = 10_000, 2_000  # the digits in mnist_sample.npz, in this order
@@ -43,12 +44,20 @@ def mnist(folder: PathLike | None = None, *, dtype: DTypeLike = "float32") -> tu
     Without it, MNIST is downloaded once into the user's cache, or into the folder that TINYNET_DATA_DIR names.
     Images are in 0..1 or, with `dtype="uint8"`, in 0..255.
     """
-    root = download(URL, SHA256) if folder is None else existing_folder(folder)
+    root = _downloaded() if folder is None else existing_folder(folder)
     paths = [_find(root, name.removesuffix(".gz")) for name in SHA256]
     train, test = read_split(paths[0], paths[1], dtype), read_split(paths[2], paths[3], dtype)
     if train[0].shape[1:] != test[0].shape[1:]:
         raise ValueError(f"{root} has training images of {train[0].shape[2:]}, but test images of {test[0].shape[2:]}")
     return train, test
+
+
+def _downloaded() -> Path:
+    try:
+        return download(URL, SHA256, "mnist")
+    except OSError as error:
+        advice = "Pass a folder that has the files to mnist(), or use mnist_sample(), which needs no network."
+        raise OSError(f"{error}\n{advice}") from error
 
 
 def _find(root: Path, name: str) -> Path:
@@ -60,20 +69,3 @@ def _find(root: Path, name: str) -> Path:
             if (path := root / inner / spelling).is_file():
                 return path
     raise FileNotFoundError(f"{root} has none of {', '.join(spellings)}; mnist() without a folder downloads the files")
-
-
-def download(url: str, checksums: dict[str, str]) -> Path:
-    """Fetch the files that are missing from the cache or damaged, and return the cache's folder."""
-    import pooch
-
-    cache = pooch.create(pooch.os_cache("tinynet"), url, registry=checksums, env="TINYNET_DATA_DIR")
-    cache.path = Path(cache.abspath, "mnist")
-    for name in checksums:
-        try:
-            cache.fetch(name)
-        except (OSError, ValueError) as error:
-            raise OSError(
-                f"could not download {url}{name} into {cache.path}: {error}\n"
-                "Pass a folder that has the files to mnist(), or use mnist_sample(), which needs no network."
-            ) from error
-    return Path(cache.path)

@@ -21,7 +21,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tinynet._util.atomic_write import atomic_write
-from tinynet._util.extras import require
+from tinynet._util.user_cache import user_cache_folder
 from tinynet.backends.vulkan.kernels.tensors import PlanTensors
 from tinynet.backends.vulkan.kernels.writer import Binding, Kernel
 from tinynet.ir.tensor import Op, Tensor, constant
@@ -38,7 +38,7 @@ def cache_folder() -> Path | None:
     """None if the user has turned the cache off."""
     chosen = os.environ.get(CACHE_VARIABLE)
     if chosen is None:
-        return Path(require("platformdirs", "vulkan").user_cache_dir("tinynet"), "shaders")
+        return user_cache_folder() / "shaders"
     return Path(chosen) if chosen else None
 
 
