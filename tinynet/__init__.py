@@ -19,7 +19,7 @@ from tinynet.model.model import Graph, Sequential
 from tinynet.model.pickling import _unpickle as _unpickle  # pickles name it, so it must stay here
 from tinynet.passes.program import Program
 
-__version__ = "0.1.0"  # pyproject.toml reads it without importing the package, so it must stay a literal
+__version__ = "0.2.0"  # pyproject.toml reads it without importing the package, so it must stay a literal
 
 if TYPE_CHECKING:
     from tinynet import datasets, pictures
