@@ -15,7 +15,7 @@ from tinynet.backends import get_backend
 # Asked of NumPy, so that a fault in our own detection fails the tests instead of skipping them.
 X86 = {"avx:avx2": ("AVX2", "FMA3"), "avx:avx512": ("AVX512_SKX",), "avx:avx512vnni": ("AVX512_CLX",)}
 ARM = {"neon:neon": ("ASIMD",), "neon:neondot": ("ASIMDDP",)}
-INSTRUCTIONS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {})
+INSTRUCTIONS = {"x86_64": X86, "AMD64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {})
 
 BACKENDS = [
     "numpy",

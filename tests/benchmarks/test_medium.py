@@ -157,5 +157,5 @@ def test_each_precision_has_its_own_rivals():
 def test_json_keeps_every_round(tmp_path):
     line = "train --workloads radiance --peers none --batch 2 --steps 2 --rounds 3 --seconds 1e-6 --threads 1 --json"
     assert main([*line.split(), str(tmp_path / "times.json")]) == 0
-    (row,) = json.loads((tmp_path / "times.json").read_text())["rows"]
+    (row,) = json.loads((tmp_path / "times.json").read_text("utf-8"))["rows"]
     assert (row["workload"], row["batch"], len(row["contenders"]["tinynet"]["round_seconds"])) == ("radiance", 2, 3)

@@ -5,8 +5,10 @@ import pytest
 
 from benchmarks.width import __main__ as command
 from benchmarks.width import measuring
+from tests.helpers.processes import posix_only
 
 
+@posix_only
 def test_a_fresh_process_does_not_inherit_the_peak_memory():
     ballast = np.ones(200_000_000, np.uint8)
     ours = measuring.peak_megabytes()

@@ -1,6 +1,7 @@
 """The `tinynet` command."""
 
 import importlib
+import sys
 import tomllib
 
 import numpy as np
@@ -42,7 +43,9 @@ def command(capsys):
 
 
 def test_the_installed_script_is_main():
-    module, name = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]["tinynet"].split(":")
+    module, name = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["scripts"]["tinynet"].split(
+        ":"
+    )
     assert getattr(importlib.import_module(module), name) is main
 
 
@@ -66,7 +69,7 @@ def test_convert_through_every_format(net, command, tmp_path):
     np.testing.assert_allclose(tn.load("c.safetensors").predict(X), net.predict(X), atol=1e-6)
     status, printed, _ = command("convert m.safetensors k.c --input-shape 1x9x8 --int8-input 0.5 --self-test --name kw")
     assert (status, "bytes of RAM" in printed, (tmp_path / "k_test.c").exists()) == (0, True, True)
-    assert "KW_INPUT_SHAPE {1, 9, 8}" in (tmp_path / "k.h").read_text()
+    assert "KW_INPUT_SHAPE {1, 9, 8}" in (tmp_path / "k.h").read_text("utf-8")
 
 
 @pytest.mark.parametrize("encoding", ["json", "binary", "portable"])
@@ -92,7 +95,7 @@ def test_quantize_from_an_array_or_from_images(net, command, tmp_path):
     for number, image in enumerate(X):
         tn.pictures.to_image(image).resize((12, 12)).save(f"images/{number}.png")
     assert command("quantize m.safetensors q.c --samples images --tolerance none --int8-input auto")[0] == 0
-    assert "const int8_t *input" in (tmp_path / "q.h").read_text()
+    assert "const int8_t *input" in (tmp_path / "q.h").read_text("utf-8")
 
 
 def test_benchmark(net, command):
@@ -113,7 +116,7 @@ def test_weight_images_stay_in_their_folder(net, command, tmp_path):
     [
         ("train", "invalid choice"),
         ("info", "required: model"),
-        ("info gone.onnx", "gone.onnx: No such file"),
+        ("info gone.onnx", "gone.onnx: " + ("" if sys.platform == "win32" else "No such file")),
         ("info .", "a folder"),
         ("info x.npy", "is not a model of"),
         ("info m.safetensors --input-shape 3,a", "whole number above 0"),

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
 
+from tests.helpers.links import link
 from tinynet.datasets import image_folder, image_paths
 
 
@@ -13,13 +14,18 @@ def write_image(path, level=0, size=(4, 4), mode="L"):
     Image.new("L", size, level).convert(mode).save(path)
 
 
+def test_a_link_to_an_enclosing_folder_is_not_followed(tmp_path):
+    write_image(tmp_path / "dog" / "a.png", 30)
+    link(tmp_path / "dog" / "loop", tmp_path)
+    assert image_paths(tmp_path) == [tmp_path / "dog" / "a.png"]
+
+
 def test_a_messy_folder(tmp_path):
     write_image(tmp_path / "dog" / "b.JPG", 40, (30, 20), "RGB")
     write_image(tmp_path / "dog" / "a.png", 30, (3, 9), "P")
     write_image(tmp_path / "cat" / "more" / "c.png", 20, mode="RGBA")
     Image.fromarray(np.full((5, 5), 10 * 257, np.uint16)).save(tmp_path / "cat" / "deep.PNG")
     (tmp_path / "cow").mkdir()
-    (tmp_path / "dog" / "loop").symlink_to(tmp_path)
     for stray in ("notes.txt", "cat/Thumbs.db", "cat/._deep.PNG", "__MACOSX/a.png", ".ipynb_checkpoints/a.png"):
         (tmp_path / stray).parent.mkdir(exist_ok=True)
         (tmp_path / stray).write_text("stray")
@@ -73,7 +79,7 @@ def test_images_are_found_whatever_their_suffix(tmp_path):
     for name, kind in (files | {"thumbnail.nef": "TIFF"}).items():
         Image.new("RGB", (4, 4), "#808080").save(tmp_path / name, kind)
     for name, text in {"notes": "BMW, P1", "labels.csv": "P1 x,2\n", "empty": "", "weights.h5": "\x89HDF"}.items():
-        (tmp_path / name).write_text(text)
+        (tmp_path / name).write_text(text, "utf-8")
     assert [path.name for path in image_paths(tmp_path)] == list(files)
     assert_allclose(image_folder(tmp_path).images, 128 / 255)
     (tmp_path / "z.tga").write_text("damaged")

@@ -26,7 +26,9 @@ def run_onnx(path, *arrays, **options):
 def _id_blobs(stem):
     """The blobs that reach an Embed layer, which reads them as int32."""
     blobs = set()
-    for kind, _, _, count, source, *more in map(str.split, Path(f"{stem}.param").read_text().splitlines()[:1:-1]):
+    for kind, _, _, count, source, *more in map(
+        str.split, Path(f"{stem}.param").read_text("utf-8").splitlines()[:1:-1]
+    ):
         if kind == "Embed" or (kind in ("Split", "Flatten") and blobs.intersection(more[: int(count)])):
             blobs.add(source)
     return blobs

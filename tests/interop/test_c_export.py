@@ -40,7 +40,7 @@ def compiled(net, folder, **options):
 
 
 def macro(folder, name):
-    return re.search(rf"#define MODEL_{name} (\{{.*\}}|\S+)", (folder / "model.h").read_text())[1]
+    return re.search(rf"#define MODEL_{name} (\{{.*\}}|\S+)", (folder / "model.h").read_text("utf-8"))[1]
 
 
 def samples(count, *shape):
@@ -120,7 +120,7 @@ def test_a_scan_is_a_loop_whose_states_may_swap(tmp_path):
     net, x = tn.Sequential(layers, (2, 2, 50), backend="numpy", seed=0), samples(1, 2, 2, 50)
     _, predict = compiled(net, tmp_path)
     np.testing.assert_allclose(predict(x[0])[0], net.predict(x)[0], atol=1e-6)
-    assert (tmp_path / "model.c").read_text().count("\n") < 1000
+    assert (tmp_path / "model.c").read_text("utf-8").count("\n") < 1000
 
 
 @pytest.mark.parametrize("steps", [1, 3])

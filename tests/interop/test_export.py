@@ -26,7 +26,7 @@ NOT_IN_NCNN = {
     "window-pick": "picking from windows",
     "recurrent-states-and-mask": "a mask",
 }
-EXAMPLES = sorted(p.stem for p in ROOT.glob("examples/*.py") if "def build(" in p.read_text())
+EXAMPLES = sorted(p.stem for p in ROOT.glob("examples/*.py") if "def build(" in p.read_text("utf-8"))
 
 
 @pytest.fixture(params=["onnx", "ncnn"])
@@ -143,7 +143,7 @@ def test_onnx_export_folds_batch_norm_and_states_pads(tmp_path):
 
 def test_ncnn_export_fuses_batch_norm_and_activation(tmp_path):
     sequential((3, 8, 8), tn.Conv2D(3, 3, groups=3), tn.BatchNorm(activation="relu6")).export_ncnn(tmp_path / "model")
-    _, _, _, line = (tmp_path / "model.param").read_text().splitlines()
+    _, _, _, line = (tmp_path / "model.param").read_text("utf-8").splitlines()
     assert line.startswith("ConvolutionDepthWise ")
     assert " 9=3 -23310=2,0.00000000e+00,6.00000000e+00 " in line
 
@@ -231,7 +231,9 @@ def test_the_manual_lists_every_importable_operator():
     from tinynet.interop.onnx import importer
 
     words = set(
-        re.findall(r"\w+", "".join((ROOT / "docs" / page).read_text() for page in ("export.md", "onnx-import.md")))
+        re.findall(
+            r"\w+", "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("export.md", "onnx-import.md"))
+        )
     )
     operators = {kind.removeprefix("ai.onnx.ml.") for kind in importer.RULES}
     assert not {*operators, *ncnn_importer.RULES} - {*import_layers.CONVOLUTIONS, *import_layers.POOLINGS} - words

@@ -76,7 +76,7 @@ def test_an_imported_int8_model_stays_int8_in_c_and_in_onnx_runtime(tmp_path):
     net = tn.load_onnx(quantized_by_onnx_runtime(tmp_path, "QDQ", "QInt8", "QInt8", True), "numpy")
     _, run = compiled(net, tmp_path)
     assert_same([np.stack([run(x)[0] for x in X])], predict(net, X), STEPS)
-    assert (tmp_path / "model.c").read_text().count("static const int8_t") == 4
+    assert (tmp_path / "model.c").read_text("utf-8").count("static const int8_t") == 4
     net.export_onnx(tmp_path / "again")
     assert fused_operators(tmp_path / "again")["QLinearConv"] >= fused_operators(tmp_path / "int8.onnx")["QLinearConv"]
 

@@ -30,7 +30,7 @@ def test_a_size_that_cannot_be_guessed_is_asked_for():
 
 
 def test_param_files_may_have_a_bom_tabs_and_crlf(tmp_path):
-    text = (PNNX / "unet.ncnn.param").read_text()
+    text = (PNNX / "unet.ncnn.param").read_text("utf-8")
     (tmp_path / "m.param").write_bytes(("\ufeff" + text.replace("\n", " \r\n").replace("  ", "\t") + "\r\n").encode())
     (tmp_path / "m.bin").write_bytes((PNNX / "unet.ncnn.bin").read_bytes())
     x = samples(1, 3, 8, 8)

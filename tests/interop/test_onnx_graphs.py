@@ -1,9 +1,12 @@
 """ONNX graphs that move the batch axis, leave sizes free, branch, index or recur give what ONNX Runtime gives."""
 
+import os
+
 import numpy as np
 import pytest
 
 import tinynet as tn
+from tests.helpers.links import link
 from tests.helpers.onnx_files import onnx
 from tests.helpers.runtimes import assert_same, predict, samples
 from tests.helpers.support import require
@@ -365,12 +368,12 @@ def test_external_data_may_be_linked_as_in_a_model_hub(tmp_path):
     onnx.save(
         onnx.load_from_string(content), blobs / "1", save_as_external_data=True, location="data", size_threshold=0
     )
-    (snapshot / "model.onnx").symlink_to("../blobs/1")
-    (snapshot / "data").symlink_to((blobs / "data").rename(blobs / "2"))
+    link(snapshot / "model.onnx", os.path.join("..", "blobs", "1"))
+    link(snapshot / "data", (blobs / "data").rename(blobs / "2"))
     assert_matches(tn.load_onnx(snapshot / "model.onnx", "numpy"), content, x)
     with pytest.raises(ValueError, match="load it by its path"):
         tn.load_onnx((blobs / "1").read_bytes())
     (snapshot / "data").unlink()
-    (snapshot / "data").symlink_to((blobs / "2").rename(elsewhere / "2"))
+    link(snapshot / "data", (blobs / "2").rename(elsewhere / "2"))
     with pytest.raises(ValueError, match="outside the model's folder"):
         tn.load_onnx(snapshot / "model.onnx")

@@ -25,7 +25,7 @@ from tests.helpers.tiny_dnn_files import (
 from tinynet.interop.tiny_dnn.import_layers import RULES
 
 FUZZ_ROUNDS = 300
-KNOWN_OUTPUTS = json.loads((ROOT / "tests/data/tiny_dnn_outputs.json").read_text())
+KNOWN_OUTPUTS = json.loads((ROOT / "tests/data/tiny_dnn_outputs.json").read_text("utf-8"))
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import os
 import random
-import resource
 import tempfile
 from pathlib import Path
 
@@ -22,6 +21,8 @@ EXTREMES = [0, 1, -1, 2, 3, 7, -233, 1000, 2**20, 2**31 - 1, -(2**31)]
 
 def limit_resources():
     """Limit this process to another gibibyte of memory and about a minute of CPU time, and make a folder."""
+    import resource
+
     resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") * 1024 + 2**30,) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (60 + FUZZ_ROUNDS // 50,) * 2)
     return tempfile.TemporaryDirectory()
@@ -132,21 +133,23 @@ def test_external_data_must_lie_beside_the_model(tmp_path):
     folder.mkdir()
     for place in (folder, tmp_path):
         (place / "w.data").write_bytes(bytes(8) + weight.tobytes())
-    (folder / "link").symlink_to(tmp_path / "w.data")
-    os.mkfifo(folder / "pipe")
 
     def external(**entries):
         pairs = [onnx.StringStringEntryProto(key=key, value=str(value)) for key, value in entries.items()]
         return written(dense_model(raw_data=b"", data_location=1, external_data=pairs), folder)
 
     np.testing.assert_array_equal(tn.load_onnx(external(location="w.data", offset=8)).layers[0].weight, weight.T)
-    for location in ("../w.data", tmp_path / "w.data", "link"):
+    for location in ("../w.data", tmp_path / "w.data"):
         assert_refused(tn.load_onnx, external(location=location, offset=8), "outside the model's folder")
     for entries in ({"offset": 12}, {"offset": -1}, {"length": 2**60}):
         assert_refused(tn.load_onnx, external(location="w.data", **entries), "truncated, or does not fit")
-    assert_refused(tn.load_onnx, external(location="pipe"), "a pipe")
     with pytest.raises(FileNotFoundError, match=r"gone\.data"):
         tn.load_onnx(external(location="gone.data"))
+    if hasattr(os, "mkfifo"):  # Windows has no FIFOs, and makes links only with a privilege.
+        os.mkfifo(folder / "pipe")
+        assert_refused(tn.load_onnx, external(location="pipe"), "a pipe")
+        (folder / "link").symlink_to(tmp_path / "w.data")
+        assert_refused(tn.load_onnx, external(location="link", offset=8), "outside the model's folder")
 
 
 def mutated_bytes(rng, data):

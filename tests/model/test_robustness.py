@@ -1,7 +1,6 @@
 """Limits, memory, and tinynet's effects on the process that it runs in."""
 
 import gc
-import resource
 import subprocess
 import sys
 import warnings
@@ -60,6 +59,8 @@ def test_a_data_set_may_pass_32_bits(batch, cpu_backend, tmp_path):
 
 
 def leave_room(kibibytes):
+    import resource
+
     hard = resource.getrlimit(resource.RLIMIT_AS)[1]
     resource.setrlimit(resource.RLIMIT_AS, (min((status("VmSize") + kibibytes) * 1024, hard % 2**63), hard))
 

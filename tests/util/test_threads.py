@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import sys
 import threading
 import time
 import weakref
@@ -13,7 +14,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tinynet as tn
-from tests.helpers.processes import in_own_process, linux_only, status
+from tests.helpers.processes import in_own_process, linux_only, posix_only, status
 from tinynet._util import threads
 from tinynet._util.cache import PlanCache
 
@@ -80,7 +81,7 @@ def test_the_default_is_the_usable_cores(quota, count, monkeypatch, tmp_path):
     for name, text in {"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": f"{quota} 100000"}.items():
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
-    assert threads.usable_cores(tmp_path) == count
+    assert threads.sysfs_usable_cores(tmp_path) == count
 
 
 @pytest.mark.parametrize(("allowed", "count"), [({0, 1, 2, 3, 4}, 3), ({0, 2}, 1), ({0, 1}, 2)])
@@ -90,14 +91,18 @@ def test_hardware_threads_of_one_core_count_once(allowed, count, monkeypatch, tm
         folder = tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology"
         folder.mkdir(parents=True)
         (folder / "thread_siblings_list").write_text(f"{siblings}\n")
-    assert threads.usable_cores(tmp_path) == count
-    assert tn.get_threads() == threads.usable_cores()
+    assert threads.sysfs_usable_cores(tmp_path) == count
+
+
+def test_the_default_is_what_the_system_reports():
+    assert 1 <= tn.get_threads() == threads.usable_cores() <= os.cpu_count()
 
 
 def cgroup_v1_files(folder, quota):
     return {f"{folder}/cpu.cfs_quota_us": quota, f"{folder}/cpu.cfs_period_us": 100000}
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no control groups, nor colons in names")
 @pytest.mark.parametrize(
     ("listing", "files", "quotas"),
     [
@@ -165,6 +170,7 @@ def test_threads_train_different_models(count, cpu_backend):
         assert_array_equal([*pool.map(work, range(4))], [*map(work, range(4))])
 
 
+@posix_only
 @in_own_process
 def test_a_fork_trains_even_if_another_thread_was_training():
     def check():

@@ -3,17 +3,20 @@
 import dataclasses
 import pickle
 import re
+import sys
 
 import numpy as np
 import pytest
+from numpy._core._multiarray_umath import __cpu_features__
 
 import tinynet as tn
+from tests.conftest import INSTRUCTIONS
 from tests.helpers.cpu_plans import Forcing, forced
 from tests.helpers.parity import Case, check_backend
 from tinynet import ops
 from tinynet.backends.cpu import CpuBackend, Machine, Partition, PlanOptions
 from tinynet.backends.cpu.caches import cache_sizes, sysfs_cache_sizes
-from tinynet.backends.cpu.isa import Tile
+from tinynet.backends.cpu.isa import Tile, instruction_sets
 
 
 def convolution_program(channels=64):
@@ -29,6 +32,18 @@ def test_cache_sizes_are_read_from_sysfs(tmp_path):
             (folder / name).write_text(text + "\n")
     assert sysfs_cache_sizes(tmp_path) == {1: 48 * 1024, 2: 1280 * 1024}
     assert sysfs_cache_sizes(tmp_path / "missing") == {}
+
+
+def test_the_instruction_sets_are_those_that_numpy_finds():
+    """This also fails where the tests do not know the processor's name, and so would skip the C back ends."""
+    found = {f"{isa.family}:{isa.name}": isa.supported for isa in instruction_sets()}
+    assert found == {name: all(map(__cpu_features__.get, needs)) for name, needs in INSTRUCTIONS.items()}
+
+
+@pytest.mark.skipif(sys.platform == "linux", reason="Linux may report no caches")
+def test_the_system_reports_plausible_caches():
+    sizes = cache_sizes()
+    assert 2**14 <= sizes[1] < sizes[2] <= 2**26
 
 
 def test_the_default_machine_has_the_reported_cache_sizes(cpu_backend):
