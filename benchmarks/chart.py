@@ -54,7 +54,7 @@ def draw(axes: Axes, title: str, panel: list[Series]) -> None:
         positions = np.arange(len(values)) + (number - (len(panel) - 1) / 2) * width
         bars = axes.bar(positions, list(values.values()), width, label=series.label, color=series.colour)
         axes.bar_label(bars, fmt=lambda ratio: f"{ratio:.2f}" if ratio < 1 else f"{ratio:.1f}", fontsize=8)
-        axes.set_xticks(range(len(values)), list(values))
+        axes.set_xticks(range(len(values)), [name.replace(" ", "\n") for name in values])
     axes.axhline(1, color="black", linewidth=0.8)
     axes.margins(x=0.01, y=0.1)
     axes.set_title(title, loc="left")
