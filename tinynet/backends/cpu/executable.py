@@ -204,7 +204,7 @@ class CpuExecutable(Executable):
                 results.append(_empty(shape, _FLOAT32))
             status = _run_on_buffers(workspace.context_address, count, batch, setup, x, results)
             if status != _OK:
-                if status is not None:
+                if status is not None and status > _IMPRECISE:
                     raise _failure(status, 0)
                 if not setup:  # or else its setup stage is still due
                     idle.append(workspace)
@@ -228,7 +228,9 @@ class CpuExecutable(Executable):
             status = _run(launch.plan.handle, workspace.pace, workspace.bases, _NULL, 0, count, launch.batch, setup)
             if status != _OK:
                 workspace.writes_seen, workspace.versions = -1, None  # its setup stage may not have run
-                raise _failure(status, 0)
+                if status > _IMPRECISE:
+                    raise _failure(status, 0)
+                self._redo_step(arrays, None, slice(0, count), launch.batch, 0)
 
         return run
 
@@ -286,7 +288,7 @@ class CpuExecutable(Executable):
         input_count, step = len(self._program.inputs), samples.start // batch
         rows = np.arange(samples.start, samples.stop) if order is None else order[samples]
         try:
-            results = self._unbalanced.run(Data(arrays[:input_count], len(arrays[0])), batch, rows)
+            results = self._unbalanced.run(Data([x[rows] for x in arrays[:input_count]], len(rows)), batch)
         except NonFiniteError:
             raise NonFiniteError(first_step + step) from None
         for output, result, y in zip(arrays[input_count:], results, self._program.outputs, strict=True):
