@@ -177,3 +177,11 @@ def test_a_model_that_cannot_be_saved_is_refused_before_training(keep):
     with pytest.raises(TypeError, match="overrides forward"):
         fit(net, checkpoint=keep)
     assert net.history.epochs == 0
+
+
+def test_a_callback_that_can_reach_the_data_changes_no_bit(backend):
+    """Each batch is then read anew, and a short one must still be run on the plan of a full one."""
+    x, plain_run, watched = X[:36].copy(), noisy(backend), noisy(backend)
+    fit(plain_run, x, Y[:36], batch_size=32, epochs=2)
+    fit(watched, x, Y[:36], batch_size=32, epochs=2, on_batch=lambda run: x.sum())
+    assert_same(watched, plain_run)

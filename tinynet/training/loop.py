@@ -295,7 +295,9 @@ class TrainingLoop:
         for start in range(0, len(order), batch_size):
             plan, rows = self._prepared_plan(examples, mean_weights), order[start : start + batch_size]
             if reread_rows:
-                data = source.current_rows(rows, f" in batch {run.batch + 1} of epoch {run.epoch}")
+                # A short batch is filled up, or it would get a plan of its own, whose sums are rounded differently.
+                filled = np.resize(rows, batch_size)
+                data = source.current_rows(filled, f" in batch {run.batch + 1} of epoch {run.epoch}")
                 rows = np.arange(len(rows))
             else:
                 data = source.data(examples)
