@@ -19,7 +19,9 @@ from tinynet.ir.tensor import OPS, Spec, constant, input_, private_op
 from tinynet.ir.variable import variable
 from tinynet.ops import modes, reductions
 from tinynet.ops.integer import dequantize_linear, quantize_linear
+from tinynet.ops.pointwise import broadcast
 from tinynet.ops.scan import SCAN_OPS
+from tinynet.quantization.linear import int8_linear, variable_with_value
 
 SAMPLE_STRIDE = 14  # The suite takes every so many cases of the table.
 
@@ -167,6 +169,24 @@ def test_int8_tensors_take_one_byte_inside_and_at_the_ports(tmp_path):
     np.testing.assert_allclose(predict(steps, dtype=np.int8)[0], expected / scale, atol=0.6)
     run("cc", *STRICT_C99, "model.c", "model_test.c", "-lm", cwd=tmp_path)
     assert "passed" in run("./a.out", cwd=tmp_path)
+
+
+@pytest.mark.parametrize("zero_point", [None, -100])
+def test_int8_layers_read_constants_that_are_joined_to_their_input(zero_point, tmp_path):
+    """Coordinates and first states are such constants. Each of them reaches the rounding by another way."""
+    grid, x = np.linspace(0, 3, 24).reshape(1, 4, 6), abs(samples(3, 2, 4, 6))
+    weight = variable_with_value("weight", np.int8(20 * samples(2, 5, 1, 1)), dtype="int8")
+
+    def formula(x):
+        for_each_sample = broadcast(grid, shape=grid.shape, batched=True)
+        turned = ops.transpose(for_each_sample.reshape(1, 6, 4), axes=(0, 2, 1))
+        joined = ops.concat(x, x[:1] * 0 + grid, for_each_sample, turned), ops.concat(*[for_each_sample] * 5)
+        return sum(
+            int8_linear(ops.conv(y, np.ones(weight.shape)), weight, 0.01, 0.02, zero_point=zero_point) for y in joined
+        )
+
+    net = tn.Graph(sample := tn.Input(x.shape[1:]), formula(sample), backend="numpy")
+    np.testing.assert_allclose(compiled(net, tmp_path)[1](x[0])[0], net.predict(x)[0], rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("unsigned", [False, True])

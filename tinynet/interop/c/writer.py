@@ -11,6 +11,7 @@ from tinynet.interop.c.scalar_math import EXPRESSIONS
 from tinynet.interop.c.step import Repetition, Step, Storage
 from tinynet.ir.rewrite import substitute
 from tinynet.ir.tensor import Tensor, topological
+from tinynet.ops.integer import quantize
 from tinynet.ops.modes import hashed
 from tinynet.ops.reductions import REDUCTIONS
 from tinynet.passes.loops import Body, loop, loop_result
@@ -18,10 +19,13 @@ from tinynet.passes.lower import lower
 
 
 def _runtime_nodes(storage: Storage, outputs: Sequence[Tensor]) -> list[Tensor]:
-    """The nodes that are neither in memory yet nor constant."""
+    """The nodes that are neither in memory yet nor constant.
+
+    A `quantize` of a constant counts too: in C it gives bytes with the zero point added, which its definition does not.
+    """
     nodes: dict[Tensor, None] = {}
     for node in topological(outputs, storage.operands):
-        if node.op in (hashed, result) or any(x in nodes or x in storage.operands for x in node.inputs):
+        if node.op in (hashed, result, quantize) or any(x in nodes or x in storage.operands for x in node.inputs):
             nodes[node] = None
     if unknown := {node.op for node in nodes}.difference(EXPRESSIONS, REDUCTIONS, VIEWS, KERNELS, (loop, loop_result)):
         names = ", ".join(sorted(op.name for op in unknown))
