@@ -28,10 +28,17 @@ def literal(value: float) -> str:
     return str(single).replace("inf", "INFINITY") if np.isinf(single) else f"{single!s}f"
 
 
+def _literals(values: Array) -> list[str]:
+    """The `literal` of each float32. Weights are many, so finite ones are converted without its checks."""
+    if not np.isfinite(values).all():
+        return list(map(literal, values.tolist()))
+    return [text + "f" for text in map(str, values)]
+
+
 def array_definition(name: str, values: Array, *, aligned: bool = False) -> str:
     """A constant array, in C order."""
     dtype, flat = values.dtype.name, values.ravel()
-    items = list(map(literal if dtype == "float32" else str, flat.tolist()))
+    items = _literals(flat) if dtype == "float32" else list(map(str, flat.tolist()))
     count = _VALUES_PER_LINE[dtype]
     rows = "".join(f"{INDENT}{', '.join(items[start : start + count])},\n" for start in range(0, len(items), count))
     return f"static const {C_TYPES[dtype]} {name}[{flat.size}]{' TINYNET_ALIGNED' * aligned} = {{\n{rows}}};"
