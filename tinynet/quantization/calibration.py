@@ -85,18 +85,22 @@ def rounding_errors(graph: FlatGraph) -> dict[LinearSite, tuple[Tensor, Tensor]]
 def correct_biases(graph: FlatGraph, samples: SampleSet) -> None:
     """Subtract the mean quantization error of each output channel from its bias (Nagel et al., 2019).
 
-    Each op is measured on its float32 input, so that one pass over the data serves all of them.
+    Each op is measured on its float32 input, so that one pass over the data serves all of them. The same pass gives the
+    `squared_error` that is left. The sites must have no correction yet.
     """
     errors, tensors = rounding_errors(graph), []
     for site, (x, error) in errors.items():
         clipped = saturates(site.prepare_input(x), site.input_scale, site.zero_point)
-        tensors += [max_(clipped), mean(_by_channel(error), axis=1)]
+        tensors += [max_(clipped), mean(_by_channel(error), axis=1), mean(error**2)]
     measured = samples.measure(graph.inputs, tensors)
-    for site, is_clipped, means in zip(errors, measured[::2], measured[1::2], strict=True):
+    for site, is_clipped, all_means, squares in zip(errors, measured[::3], measured[1::3], measured[2::3], strict=True):
         # Leave out the samples that saturate, as their error comes from clipping and not from rounding.
-        means = means[is_clipped == 0]
+        means = all_means[is_clipped == 0]
         if len(means) > 1 and np.isfinite(means).all():
             mean_error, deviation = means.mean(0, dtype=np.float64), means.std(0, dtype=np.float64, ddof=1)
             site.correction = np.where(
                 np.abs(mean_error) * math.sqrt(len(means)) > _STANDARD_ERRORS * deviation, -mean_error, 0.0
             )
+        # The mean of (error + correction)², with the square multiplied out.
+        change = site.correction * (2 * all_means.mean(0, dtype=np.float64) + site.correction)
+        site.squared_error = float(squares.mean(dtype=np.float64) + change.mean())

@@ -14,7 +14,6 @@ from tinynet.ir.geometry import SAME, check_margins
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.ops.convolution import conv, dense
 from tinynet.ops.integer import INT8_MAX, SCALE_RANGE
-from tinynet.ops.reductions import mean
 from tinynet.quantization.calibration import correct_biases, headroom, measure_bounds, rounding_errors
 from tinynet.quantization.linear import ONE_SIDED
 from tinynet.quantization.linear_sites import FlatGraph, LinearSite
@@ -52,12 +51,6 @@ def _centered(site: LinearSite, low: Array, high: Array, samples: SampleSet) -> 
     return site
 
 
-def _squared_errors(graph: FlatGraph, samples: SampleSet) -> list[float]:
-    """The mean square of the error that each candidate adds to its own output."""
-    squares = [mean(error**2) for _, error in rounding_errors(graph).values()]
-    return [float(values.mean(dtype=np.float64)) for values in samples.measure(graph.inputs, squares)]
-
-
 def center_inputs(graph: FlatGraph, samples: SampleSet, evaluation_samples: SampleSet) -> FlatGraph | None:
     """Return the graph with each input centered for which that lowers the error, or None if there is none."""
     inputs = [site.prepare_input(x) for site, (x, _) in rounding_errors(graph).items()]
@@ -65,10 +58,9 @@ def center_inputs(graph: FlatGraph, samples: SampleSet, evaluation_samples: Samp
     sites = {site.node: _centered(site, low, high, samples) for site, (low, high) in bounds}
     centered = replace(graph, sites={**graph.sites, **sites})
     correct_biases(centered, evaluation_samples)
-    errors = (_squared_errors(version, evaluation_samples) for version in (graph, centered))
     better = {
         node: site
-        for (node, site), before, after in zip(sites.items(), *errors, strict=True)
-        if site.input_scale < graph.sites[node].input_scale and after < before
+        for node, site in sites.items()
+        if site.input_scale < graph.sites[node].input_scale and site.squared_error < graph.sites[node].squared_error
     }
     return replace(graph, sites={**graph.sites, **better}) if better else None

@@ -31,6 +31,7 @@ class LinearSite:
     input_offset: Array | None = None  # is added to each input channel after that; the bias undoes it
     output_gain: Array | None = None  # already multiplied into `weight`, but not into `bias`
     correction: Array | float = 0.0  # for the int8 op's bias, in the units of its output
+    squared_error: float = 0.0  # the mean square of what int8 adds to the op's own output, after that correction
     result_grid: Grid | None = None  # to which an export may round the result to bytes
     _int8_weight: Variable = field(init=False)
     _weight_scale: Array = field(init=False)

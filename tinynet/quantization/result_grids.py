@@ -12,10 +12,12 @@ import numpy as np
 
 from tinynet.ir.rewrite import Uses
 from tinynet.ir.tensor import Array, Tensor, topological
+from tinynet.ir.variable import Variable
 from tinynet.ops.activations import clip, relu
 from tinynet.ops.convolution import dense
 from tinynet.ops.integer import SCALE_RANGE, UINT8_MAX, dequantize_linear, quantize_linear
 from tinynet.ops.movement import reshape, transpose
+from tinynet.ops.pointwise import where
 from tinynet.ops.pooling import max_pool
 from tinynet.ops.upsampling import upsample
 from tinynet.quantization.calibration import headroom, measure_bounds
@@ -86,13 +88,20 @@ def note_result_grids(
         if SCALE_RANGE[0] < scale < SCALE_RANGE[1]:
             grids[site] = Grid(scale, round(UINT8_MAX * -low / (high - low)))
 
-    def error_with(rounded: Collection[LinearSite]) -> Array:
-        def build(site: LinearSite, x: Tensor) -> Tensor:
-            y = site.build_int8(x) if site in int8 else site.build_float32(x)
-            return _rounded(y, grids[site]) if site in rounded else y
+    # Planning takes longer than a trial, so one program serves them all, with a switch for each rounding.
+    switches = {site: Variable("is_rounded", ()) for site in grids}
 
-        nodes = graph.replace_sites(build)
-        return distances(references, evaluation_samples.measure(graph.inputs, [nodes[y] for y in graph.outputs]))
+    def build(site: LinearSite, x: Tensor) -> Tensor:
+        y = site.build_int8(x) if site in int8 else site.build_float32(x)
+        return where(switches[site], _rounded(y, grids[site]), y) if site in grids else y
+
+    nodes = graph.replace_sites(build)
+    trial = evaluation_samples.compile(graph.inputs, [nodes[y] for y in graph.outputs])
+
+    def error_with(rounded: Collection[LinearSite]) -> Array:
+        for site, switch in switches.items():
+            switch.value = float(site in rounded)
+        return distances(references, trial.run(evaluation_samples.data))
 
     limits = np.minimum(error_with([]) * _MAX_ERROR_GROWTH, tolerance or np.inf)
     by_work = sorted(grids, key=lambda site: site.weight.size * math.prod(site.node.shape[1:]))

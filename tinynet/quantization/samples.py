@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tinynet.backends.base import DEFAULT_BATCH, Data
+from tinynet.backends.base import DEFAULT_BATCH, Data, Executable
 from tinynet.inference.input_checks import check_finite, common_length
 from tinynet.inference.interface import Model
 from tinynet.ir.tensor import Array, Shape, Tensor
@@ -32,13 +32,17 @@ class SampleSet:
         self.shapes: tuple[Shape, ...] = tuple(array.shape[1:] for array in arrays)
         self.backend, self.data = model.backend, Data(arrays, count)
 
+    def compile(self, inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Executable:
+        """Compile the program that computes `tensors` from samples."""
+        return self.backend.compile(Program(tuple(inputs), tuple(tensors)))
+
     def measure(self, inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Array]:
         """Compute `tensors` for all samples."""
-        return self.backend.compile(Program(tuple(inputs), tuple(tensors))).run(self.data)
+        return self.compile(inputs, tensors).run(self.data)
 
     def measure_batches(self, inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Iterator[list[Array]]:
         """Compute `tensors` one batch at a time, so that the results need not all be in memory."""
-        executable = self.backend.compile(Program(tuple(inputs), tuple(tensors)))
+        executable = self.compile(inputs, tensors)
         for start in range(0, self.data.count, DEFAULT_BATCH):
             arrays = [array[start : start + DEFAULT_BATCH] for array in self.data.arrays]
             yield executable.run(Data(arrays, len(arrays[0])))
