@@ -68,6 +68,7 @@ from tinynet.passes.loops import loop
 from tinynet.passes.program import Program
 from tinynet.passes.schedule import schedule
 
+_CACHED_PROBLEMS = 128
 _MAX_REMATERIALIZED_INSTRUCTIONS = 3
 
 # The cost models of the kernels that skip lanes without a sample, and whose threads never wait for each other.
@@ -89,13 +90,14 @@ def _checkable(x: Tensor) -> Tensor:
     return sum_(x * 0.0, batch=True) if x.batched and storage(x).op is not input_ else x
 
 
-def _conv_problems(nodes: list[Tensor]) -> dict[Tensor, ConvProblem]:
-    """Equal ops share one object, so that what is cached for it serves them all."""
-    shared = functools.cache(ConvProblem)
+# Equal ops share one object, also across programs, so that what is cached for it serves them all.
+_shared_problem = functools.lru_cache(_CACHED_PROBLEMS)(ConvProblem)
 
+
+def _conv_problems(nodes: list[Tensor]) -> dict[Tensor, ConvProblem]:
     def problem(node: Tensor) -> ConvProblem:
         transposed = node.attrs["transposed"] if node.op is fused_linear else node.op is window_place
-        return shared(node.attrs["geometry"], transposed, unconnected_are_zero(node))
+        return _shared_problem(node.attrs["geometry"], transposed, unconnected_are_zero(node))
 
     return {node: problem(node) for node in nodes if "geometry" in node.attrs}
 
@@ -155,14 +157,22 @@ class ProgramAnalysis:
             and len(self.bytecode[kernel].instructions) <= _MAX_REMATERIALIZED_INSTRUCTIONS
         )
 
+    @functools.cached_property
+    def _readers(self) -> dict[Tensor, list[Kernel]]:
+        """The kernels of a step that read each stored tensor, once for each operand."""
+        readers: dict[Tensor, list[Kernel]] = {}
+        for kernel in (*self.schedule.compute, *self.schedule.commit):
+            for x in reads(kernel):
+                readers.setdefault(storage(x), []).append(kernel)
+        return readers
+
     def sole_update(self, gradient: Tensor) -> FusedKernel | None:
         """The kernel of the commit phase that could take a gradient strip by strip, if nothing else reads it."""
-        schedule = self.schedule
-        readers = [k for k in (*schedule.compute, *schedule.commit) for x in reads(k) if storage(x) is gradient]
+        readers = self._readers.get(gradient, [])
         if len(readers) != 1 or gradient in map(storage, self.program.outputs):
             return None
         (kernel,) = readers
-        if not isinstance(kernel, FusedKernel) or kernel not in schedule.commit:
+        if not isinstance(kernel, FusedKernel) or kernel not in self.schedule.commit:
             return None
         return kernel if works_on_strips(kernel, self.bytecode[kernel], gradient) else None
 
