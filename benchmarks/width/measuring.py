@@ -2,6 +2,7 @@
 
 import multiprocessing
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,7 @@ from benchmarks.worker import Stopwatch
 T = TypeVar("T")
 
 ROUNDS, SECONDS = 5, 0.1
+_MEGABYTES_PER_UNIT = (1 if sys.platform == "darwin" else 1024) / 1e6  # of ru_maxrss
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -56,10 +58,21 @@ def peak_megabytes() -> float:
     """The most resident memory that this process has had."""
     import resource  # Windows lacks it, and can run the other measurements.
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MEGABYTES_PER_UNIT
+
+
+def command_megabytes(command: Sequence[str]) -> float:
+    """The peak memory of a command. A small process starts it, since it would inherit the record of this one."""
+    children = "resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss"
+    code = f"import resource, subprocess; subprocess.check_output({list(command)}); print({children})"
+    return int(subprocess.check_output([sys.executable, "-c", code])) * _MEGABYTES_PER_UNIT
+
+
+def formatted(number: float) -> str:
+    return f"{number:,.{(abs(number) < 100) + (abs(number) < 10)}f}"
 
 
 def tabulated(heads: Sequence[str], rows: Mapping[str, Sequence[float]]) -> str:
     """The first head is that of the rows' names."""
-    cells = [[name, *(f"{n:,.{(abs(n) < 100) + (abs(n) < 10)}f}" for n in row)] for name, row in rows.items()]
+    cells = [[name, *map(formatted, row)] for name, row in rows.items()]
     return report.table({head: list(column) for head, *column in zip(heads, *cells, strict=True)})

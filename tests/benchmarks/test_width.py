@@ -1,5 +1,7 @@
 """The measurements beside the main tables. Nothing here depends on a speed."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -14,6 +16,13 @@ def test_a_fresh_process_does_not_inherit_the_peak_memory():
     ours = measuring.peak_megabytes()
     assert ours > ballast.nbytes / 1e6
     assert 10 < measuring.in_fresh_process(measuring.peak_megabytes) < ours - 150
+
+
+@posix_only
+def test_a_command_is_charged_its_own_memory_alone():
+    idle, busy = (measuring.command_megabytes([sys.executable, "-c", f"b'x' * {n}"]) for n in (1, 50_000_000))
+    assert idle < 30
+    assert 35 < busy - idle < 65
 
 
 def test_tables_have_a_row_for_each_name():
