@@ -8,13 +8,15 @@ from tests.helpers.parity import as_tuple, assert_close, numbered
 from tests.helpers.support import require
 
 
-def onnx_session(path, signed_weights=False):
+def onnx_session(path, signed_weights=False, optimized=True):
     onnx, runtime = require("onnx"), require("onnxruntime")
     onnx.checker.check_model(path, full_check=True)
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     if signed_weights:  # their sums saturate by default without VNNI
         options.add_session_config_entry("session.x64quantprecision", "1")
+    if not optimized:
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 

@@ -1,8 +1,6 @@
 """Several ranks on this machine. Each test starts this file under mpiexec, with the name of one of its jobs."""
 
 import os
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -23,18 +21,11 @@ from tests.helpers.learners import (
     sequence_model,
     values,
 )
-from tests.helpers.paths import ROOT
-from tests.helpers.support import require, unavailable
+from tests.helpers.mpi import under_mpiexec
 
 
 def launch(ranks, job, folder):
-    require("mpi4py")
-    mpiexec = shutil.which("mpiexec", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
-    if not mpiexec:
-        unavailable("needs mpiexec")
-    command = [mpiexec, "-n", str(ranks), sys.executable, "-m", __name__, job.__name__, str(folder)]
-    root, environment = ROOT, os.environ | {"TINYNET_NUM_THREADS": "1"}
-    return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, timeout=120, check=False)
+    return under_mpiexec(ranks, __name__, job.__name__, folder)
 
 
 def assert_identical(comm, value):

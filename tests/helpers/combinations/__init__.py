@@ -1,0 +1,1 @@
+"""A seeded sweep that uses many features at once through the public API, and compares each result with an oracle."""
