@@ -12,6 +12,7 @@ import numpy as np
 from tinynet._cpu import ffi, lib
 from tinynet._util.cache import Cache, Footprint, PlanCache
 from tinynet._util.checks import check_int
+from tinynet._util.collector import collector_paused
 from tinynet._util.intmath import ceil_div
 from tinynet._util.threads import get_threads
 from tinynet.backends.base import DEFAULT_BATCH, Data, Executable, NonFiniteError
@@ -95,6 +96,7 @@ class _Launch(NamedTuple):
 class CpuExecutable(Executable):
     """A program with its plans, one for each partition and block count in use. Threads may share it."""
 
+    @collector_paused()
     def __init__(self, program: Program, target: Target) -> None:
         self._program = program
         self._analysis = ProgramAnalysis(program, target)
@@ -129,6 +131,7 @@ class CpuExecutable(Executable):
         """
         return choice.partition, 0 if self._separable else choice.blocks(batch), choice.remainder
 
+    @collector_paused()
     def _make_plan(self, partition: Partition, blocks: int, remainder: Remainder | None) -> _CachedPlan:
         emitter = Emitter(self._analysis, partition, blocks, remainder)
         return _CachedPlan(emitter.builder.finish(emitter.emit_program()))

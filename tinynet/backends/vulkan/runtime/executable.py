@@ -1,14 +1,13 @@
 """Running a program: choosing plans and frames, and keeping two submits in flight."""
 
-import gc
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from tinynet._util.cache import Footprint, PlanCache
 from tinynet._util.checks import check_int
+from tinynet._util.collector import collector_paused
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.base import DEFAULT_BATCH, Data, Executable, NonFiniteError
 from tinynet.backends.vulkan.compiler.dispatch_graph import DispatchGraph
@@ -47,25 +46,13 @@ def _power_of_two_within(size: int) -> int:
     return 1 << (max(size, 1).bit_length() - 1)
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Writing shaders makes a million small objects. Searching them for cycles as it goes would double its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 class _Compiled:
     """What is slow to make for one batch size and, unless it has been released, its plan and frames on the device."""
 
     def __init__(self, executable: "VulkanExecutable", batch: int) -> None:
         self._pipelines: list[Pipeline] = []  # held, so that they need not compile again
         cache = None if executable.options.choose_tile else cache_folder()  # a function cannot be hashed
-        with _collector_paused(), executable.device.part(Pipelines).compiling() as start:
+        with collector_paused(), executable.device.part(Pipelines).compiling() as start:
             self.graph = executable.graph(batch, lambda kernel: self._pipelines.append(start(kernel)), cache)
         self.placed: tuple[Plan, dict[Hashable, Frame]] | None = None
 
