@@ -16,6 +16,8 @@ REFUSALS = {
         "cannot stream this model: .* attends to other steps",
     ],
     "size": ["the model was built for samples of .* and cannot take", r"x must have shape \(N, \d+\), but has"],
+    "step": [r"one kernel's tensors need \d+ storage buffers"],  # a third derivative of an LSTM, on a device with 32
+    "copy": ["int8 weights hold only with their own scales"],
     "quantize": ["ops.grad cannot be quantized", "this model is int8 already", "there is nothing to quantize"],
     "onnx": ["ONNX cannot express the op grad"],
     "ncnn": [
@@ -34,7 +36,7 @@ class Refused(Exception):
 def may_refuse(action):
     try:
         yield
-    except ValueError as error:
+    except (ValueError, MemoryError) as error:
         for pattern in REFUSALS[action]:
             if re.search(pattern, str(error)):
                 raise Refused(f"{action}: {pattern}") from error

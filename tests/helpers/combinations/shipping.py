@@ -76,7 +76,8 @@ def reloaded(net, x, folder, rng):
     result.predict(x)  # so that there is a plan to go stale
     net.save(path := folder / "weights.safetensors")
     ways = [lambda: result.load_weights(path), lambda: result.load_weights(net.weights), lambda: result.copy_from(net)]
-    rng.choice(ways)()
+    with may_refuse("copy"):
+        rng.choice(ways)()
     assert_outputs(result.predict(x), net, x, "the reloaded model", net.precision)
     return result
 

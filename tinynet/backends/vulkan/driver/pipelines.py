@@ -42,7 +42,8 @@ class Pipelines:
         if descriptors > device.machine.max_buffers:
             raise MemoryError(
                 f"one kernel's tensors need {descriptors} storage buffers of {device.machine.page_words * 4:,} bytes, "
-                f"but {device.adapter.name} binds {device.machine.max_buffers}; try a smaller batch or model"
+                f"but {device.adapter.name} binds {device.machine.max_buffers}; try a smaller batch or model, or "
+                "another back end"
             )
         if descriptors not in self._layouts:
             stage, storage = vk.VK_SHADER_STAGE_COMPUTE_BIT, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
