@@ -9,6 +9,7 @@ import tinynet as tn
 from tests.helpers.runtimes import assert_same, onnx_session, predict, run_ncnn, run_onnx, samples
 from tests.helpers.support import require
 from tinynet import ops
+from tinynet.ops.sizes import INPUT_SIZE, SIZE_FUNCTIONS, with_sizes
 
 onnx = require("onnx")
 
@@ -182,3 +183,18 @@ def test_a_size_that_the_imported_model_refuses_fails_in_its_export(tmp_path):
     assert_same(predict(tn.load_onnx(tmp_path / "again", "numpy"), x), run_onnx(tmp_path / "original", x))
     with pytest.raises(Exception, match="this_size_is_not_supported"):
         run_onnx(tmp_path / "again", samples(2, 1, 8, 7))
+
+
+@pytest.mark.parametrize("function", SIZE_FUNCTIONS)
+def test_every_formula_in_the_sizes_of_an_imported_model_is_written_or_fixes_them(function, tmp_path):
+    length = (INPUT_SIZE, 0, 1)
+    special = {"choose": (1, 2, length), "slice_length": (length, -2, None, None)}
+    special |= dict.fromkeys(("floor", "ceil", "truncate", "sqrt", "float32"), (length,))
+    formula = (function, *special.get(function, (length, 2)))
+    x, settings = tn.Input((2, 9)), (("numbers", (formula,)), ("shape", (1, 1)))
+    net = tn.Graph(x, with_sizes(x, x, op="add_numbers", settings=settings), backend="numpy")
+    net.export_onnx(path := tmp_path / "model.onnx")
+    is_fixed = onnx_session(path).get_inputs()[0].shape[-1] == 9
+    assert is_fixed == (function in ("equal", "greater", "sqrt", "choose", "slice_length"))
+    data = samples(3, 2, 9 if is_fixed else 12)
+    assert_same(run_onnx(path, data), predict(net, data))

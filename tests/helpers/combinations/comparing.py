@@ -14,6 +14,7 @@ REFUSALS = {
         "cannot stream this model: .* moves or combines values across time steps",
         "cannot stream this model: .* depends on each step's position",
         "cannot stream this model: .* attends to other steps",
+        r"the chunk must have shape \(N, \d+\)",  # a sample without a time axis
     ],
     "size": ["the model was built for samples of .* and cannot take", r"x must have shape \(N, \d+\), but has"],
     "step": [r"one kernel's tensors need \d+ storage buffers"],  # a third derivative of an LSTM, on a device with 32

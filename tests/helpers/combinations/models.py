@@ -147,7 +147,9 @@ def _branches(rng):
 
 
 def _derivative(rng):
-    shape, inner = rng.choice([((4,), tn.Dense(5)), ((2, 8), _conv(rng, 1)), ((2, 8), _recurrent_layer(rng))])
+    """The potential is smooth, since at a kink of ReLU any rounding makes its gradient jump."""
+    conv = tn.Conv1D(_width(rng), 3, padding="same", padding_mode=rng.choice(PADDING_MODES), activation="gelu")
+    shape, inner = rng.choice([((4,), tn.Dense(5)), ((2, 8), conv), ((2, 8), _recurrent_layer(rng))])
     return Body(shape, [Slope(inner), tn.Dense(6) if len(shape) == 1 else tn.Conv1D(6, 1), *_norm(rng)])
 
 

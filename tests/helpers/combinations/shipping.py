@@ -84,7 +84,8 @@ def reloaded(net, x, folder, rng):
 
 def cut(net, x, folder, rng):
     outputs = net.layer_outputs(x)
-    name = rng.choice(list(outputs)[len(outputs) // 2 :])
+    names = [name for name in outputs if not name.endswith("]")]  # Such a name is one of a layer's several outputs.
+    name = rng.choice(names[len(names) // 2 :])
     part = net.until(name)
     assert_outputs(outputs[name], part, x, f"the model until {name}", net.precision)
     return part

@@ -42,12 +42,14 @@ class _Formulas:
             ), "int64"
         if function == "float32":
             return self.name(arguments[0], "float32"), "float32"
+        if function not in (*_ARITHMETIC, "remainder", "floor_divide"):
+            writer.fix_sizes()  # before its arguments are written, since a slice's may be None
         operands = list(map(self._typed, arguments))
         dtype = "int64" if function != "divide" and all(kind == "int64" for _, kind in operands) else "float64"
         names = [name if kind == dtype else writer.emit_cast(name, dtype) for name, kind in operands]
         if function in _ARITHMETIC:
             return writer.emit(_ARITHMETIC[function], *names), dtype
-        if function not in ("remainder", "floor_divide") or dtype != "int64":
+        if dtype != "int64":
             writer.fix_sizes()
         remainder = writer.emit("Mod", *names)
         if function == "remainder":
