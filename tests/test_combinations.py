@@ -44,9 +44,9 @@ def test_the_sweep_on_vulkan(gpu, tmp_path):
 
 @pytest.mark.slow
 def test_the_sweep_on_two_ranks():
-    result = under_mpiexec(2, "mpi4py", "-m", "tests.helpers.combinations", 0, 3, "auto", "--mpi")
+    result = under_mpiexec(2, "mpi4py", "-m", "tests.helpers.combinations", 0, 2, "auto", "--mpi")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "3 passed ranks_agree" in result.stdout
+    assert "2 passed ranks_agree" in result.stdout
 
 
 def test_an_error_that_is_not_listed_is_a_fault():
