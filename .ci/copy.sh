@@ -8,4 +8,7 @@ mkdir "$scratch/copy"
 cd "$scratch/copy"
 export OPENBLAS_NUM_THREADS=1
 
+# With these flags zig builds the extension in seconds. A plain -O0 would make it build its own libraries again.
+UNOPTIMIZED="-Xclang -O0 -Dalways_inline=unused -Wno-frame-larger-than"
+
 build() { CFLAGS="$*" python setup.py --quiet build_ext --inplace --force; }
