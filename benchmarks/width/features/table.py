@@ -5,6 +5,7 @@ import gc
 import logging
 import multiprocessing
 import statistics
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
@@ -83,5 +84,8 @@ def table(numbers: Iterable[int]) -> str:
     multiprocessing.set_forkserver_preload([__name__, "torch._dynamo"])  # PyTorch's optimizers import the latter.
     heads = ["Job", "Usual size", "First call, ms", "ms", "ms, ×10", "MB", "MB, ×10"]
     heads += ["Peer", "Speed-up", "Speed-up, ×10", "Its MB, ×10"]
-    rows = list(map(_row, numbers))
+    rows = []
+    for number in numbers:
+        rows.append(_row(number))
+        print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)  # The whole table takes minutes.
     return report.table({head: list(column) for head, *column in zip(heads, *rows, strict=True)})
