@@ -11,7 +11,6 @@ validation:
 not_in_nav: | # the source files that pages link to
   /*
   !/docs/
-  /docs/sweep.md
 
 hooks: [tools/site/pages.py]
 watch: [README.md, CHANGELOG.md, CONTRIBUTING.md]

@@ -10,7 +10,9 @@ import shlex
 import subprocess
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -27,6 +29,20 @@ NO_COMPILER = (
 ZIG_TARGET = os.environ.get("TINYNET_ZIG_TARGET", "x86_64-windows-gnu" if sys.platform == "win32" else "")
 HEADERS = Path(os.environ.get("TINYNET_PYTHON_HEADERS", sysconfig.get_path("include")))
 ZIG = [sys.executable, "-m", "ziglang", "cc", "-target", ZIG_TARGET]
+
+
+class ParallelBuild(build_ext):
+    """Compiles the files side by side. Each instruction set takes a minute or more, and setuptools goes one by one."""
+
+    def build_extension(self, extension: Extension) -> None:
+        compile_in_turn = self.compiler.compile
+
+        def compile_together(sources: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor() as pool:
+                return list(pool.map(lambda source: compile_in_turn([source], **options)[0], sources))
+
+        self.compiler.compile = compile_together
+        super().build_extension(extension)
 
 
 class ZigBuild(build_ext):
@@ -69,6 +85,6 @@ if COMPILING_COMMANDS.intersection(sys.argv):
 
 setup(
     cffi_modules=["native/build_cpu.py:ffi"],
-    cmdclass={"build_ext": ZigBuild if ZIG_TARGET else build_ext},
+    cmdclass={"build_ext": ZigBuild if ZIG_TARGET else ParallelBuild},
     options={"bdist_wheel": {"py_limited_api": TAG}},
 )

@@ -91,6 +91,12 @@ def test_labels_of_whole_images_stay():
     assert first_step(net, images, MASKS[:, :1, :1], loss="cross_entropy", metrics=["accuracy"])["accuracy"] == 1
 
 
+@pytest.mark.parametrize(("numbers", "options"), [(1, {}), (3, {"move_targets": False})])
+def test_a_single_number_stays_and_so_do_several_if_asked(numbers, options):
+    net = copying(tn.RandomFlip(**options), tn.GlobalMaxPool2D(), tn.Dense(numbers))
+    assert first_step(net, y=net.predict(ONE_HOT))["loss"] < 1e-12
+
+
 def test_a_run_repeats_resumes_and_survives_saving(tmp_path):
     def build(seed=0):
         layers = [tn.RandomAffine(20), tn.Mixup(), tn.GaussianNoise(0.1), tn.Conv2D(3, 1, weight_init="ones")]
@@ -128,6 +134,7 @@ def test_inputs_that_change_apart_are_refused_and_together_are_not():
         (lambda: [tn.RandomAffine(9)], ONE_HOT, lambda y, t: ops.mean(abs(y - t)), "give the layer a target_fill"),
         (lambda: [tn.RandomAffine(9), tn.Crop2D(1)], ONE_HOT[..., 1:-1, 1:-1], "mse", "move_targets=False"),
         (lambda: [tn.RandomFlip(), tn.Flatten()], ONE_HOT.reshape(16, -1), "mse", "as a vector"),
+        (lambda: [tn.RandomFlip(), tn.GlobalMaxPool2D()], np.ones((16, 3)), "mse", "boxes or key points"),
         (lambda: [tn.RandomCrop((3, 4))], ONE_HOT, "mse", "predict_whole=True"),
         (lambda: [tn.RandomCrop((2, 4))], ONE_HOT[..., :2, :4], "mse", "move_targets=False"),
         (lambda: [tn.RandomCrop((6, 4))], ONE_HOT[..., :4], "mse", "predict_whole=True"),

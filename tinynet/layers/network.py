@@ -97,7 +97,7 @@ def user_layers_in(outputs: Sequence[Tensor]) -> list[Layer]:
     return [
         layer
         for layer in layers_in(outputs)
-        if not type(layer).forward.__module__.startswith("tinynet.") or layer._has_activation_function()
+        if not str(type(layer).forward.__module__).startswith("tinynet.") or layer._has_activation_function()
     ]
 
 

@@ -84,6 +84,7 @@ class _Follower:
                     fills.add(marks[0].attrs["fill"])
             else:
                 self._check_not_flattened(change)
+                self._check_not_coordinates(change)
                 continue
             _check_nothing_bypasses(marks, self._output)
         if fills:
@@ -102,6 +103,15 @@ class _Follower:
                 f"the targets have {shape}, a value for each pixel of the input's {image}, but cannot follow its "
                 "flips, crops or warps as a vector; give them the shape of an image and end the model in Reshape, or "
                 "give the layer move_targets=False"
+            )
+
+    def _check_not_coordinates(self, moved: Tensor) -> None:
+        """Refuse a vector of numbers for an image, because boxes and key points look like any other such target."""
+        values = self._fed.values
+        if len(moved.shape) > 2 and values.size > 1 and not self._is_labels:
+            raise ValueError(
+                f"the targets have {values.shape} and are not classes, so they may be boxes or key points, which "
+                "cannot follow the input's flips, crops or warps; if they stay true, give the layer move_targets=False"
             )
 
     def _mixed(self, target: _Target, share: Tensor) -> Iterator[_Target]:

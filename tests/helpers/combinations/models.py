@@ -168,13 +168,14 @@ FAMILIES = {
 }
 
 
-def augmentation(rng, body):
+def augmentation(rng, body, is_dense):
     if body.has_tokens:
         return []
     kinds = [tn.GaussianNoise(0.1), tn.RandomBrightness(0.2), tn.RandomContrast(0.2), tn.Mixup(0.4)]
     if len(body.shape) > 1:
-        affine = tn.RandomAffine(10 * (len(body.shape) == 3), shift=0.1, scale=0.1)
-        kinds += [tn.RandomFlip(), tn.RandomCrop(padding=1), affine, tn.RandomErasing()]
+        moves = {"move_targets": is_dense}  # the other targets are no coordinates
+        affine = tn.RandomAffine(10 * (len(body.shape) == 3), shift=0.1, scale=0.1, **moves)
+        kinds += [tn.RandomFlip(**moves), tn.RandomCrop(padding=1, **moves), affine, tn.RandomErasing()]
     return rng.sample(kinds, min(len(kinds), rng.choice([0, 0, 1, 2, 3])))
 
 

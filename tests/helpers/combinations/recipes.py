@@ -84,7 +84,8 @@ class Recipe:
         rng, body, seed = self.random("model"), self._body(), self.seed if seed is None else seed
         backbone = tn.Sequential(body.layers, body.shape, backend=backend or self.backend, seed=seed, name="body")
         rank = len(backbone.outputs[0].shape) - 1
-        layers = [*models.augmentation(rng, body), backbone, *models.head(rng, rank, rank and rng.random() < 0.5)]
+        is_dense = rank > 0 and rng.random() < 0.5
+        layers = [*models.augmentation(rng, body, is_dense), backbone, *models.head(rng, rank, is_dense)]
         layers[:0] = [tn.Normalize(BYTE_MEAN, BYTE_STD)] * self.has_bytes
         if self.frozen:
             (backbone if self.frozen == "body" else body.layers[0]).trainable = False
