@@ -14,6 +14,6 @@ def build(model: ModelFile, task: Task, x: Array, y: Array) -> Run:
     with TemporaryDirectory() as folder:
         stem = Path(folder, "net") if model.is_onnx else model.path.with_suffix("")
         if model.is_onnx:
-            model.load().export_ncnn(stem)
+            model.load().export_ncnn(stem, any_size=False)
         # A first layer that works in place crashes on memory that ncnn does not own.
         return model.checked(repeated(predictor(stem, task, x, lambda sample: ncnn.Mat(sample).clone())), x)

@@ -72,6 +72,23 @@ def test_convert_through_every_format(net, command, tmp_path):
     assert "KW_INPUT_SHAPE {1, 9, 8}" in (tmp_path / "k.h").read_text("utf-8")
 
 
+@pytest.mark.parametrize("scalar", ["scalar", "()"])
+def test_the_shape_of_a_scalar_input(net, command, scalar):
+    require("onnx")
+    image, gain = tn.Input((1, 6, 6)), tn.Input(())
+    tn.Graph([image, gain], image * gain).export_onnx("gain.onnx")
+    assert command("convert gain.onnx gain.safetensors")[0] == 0
+    for name in ("gain.onnx", "gain.safetensors"):
+        status, printed, _ = command(f"info {name} --input-shape 1,9,8 --input-shape {scalar}")
+        assert (status, "inputs: (1, 9, 8), ()" in printed) == (0, True)
+
+
+def test_an_ncnn_file_for_one_size_must_be_asked_for(net, command):
+    tn.Sequential([tn.Slice(step=2, axis=1)], (1, 6, 6)).save("step.safetensors")
+    assert "pass --fixed-size" in command("convert step.safetensors step.param")[2]
+    assert command("convert step.safetensors step.param --fixed-size")[0] == 0
+
+
 @pytest.mark.parametrize("encoding", ["json", "binary", "portable"])
 def test_a_tiny_dnn_network_with_text_weights(net, command, tmp_path, encoding):
     network = NETWORKS["classifier"]

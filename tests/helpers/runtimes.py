@@ -36,6 +36,16 @@ def _id_blobs(stem):
     return blobs
 
 
+def export_ncnn_at_any_or_one_size(net, stem):
+    """Export for any size if ncnn allows that, and otherwise for the size that the model was built for."""
+    try:
+        net.export_ncnn(stem)
+    except ValueError as error:
+        if "pass any_size=False" not in str(error):
+            raise
+        net.export_ncnn(stem, any_size=False)
+
+
 def run_ncnn(stem, *arrays):
     ncnn = require("ncnn")
     net = ncnn.Net()

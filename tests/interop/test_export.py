@@ -12,7 +12,15 @@ from tests.helpers.cases import CASES
 from tests.helpers.parity import Formula, Trial
 from tests.helpers.paths import ROOT
 from tests.helpers.random_networks import perturb_constant_weights, random_network
-from tests.helpers.runtimes import assert_same, onnx_session, predict, run_ncnn, run_onnx, samples
+from tests.helpers.runtimes import (
+    assert_same,
+    export_ncnn_at_any_or_one_size,
+    onnx_session,
+    predict,
+    run_ncnn,
+    run_onnx,
+    samples,
+)
 from tests.helpers.support import require
 from tinynet import ops
 
@@ -35,7 +43,8 @@ def export(request, tmp_path):
 
     def write(net):
         path = tmp_path / "model"
-        getattr(net, f"export_{request.param}")(path)
+        write_file = type(net).export_onnx if request.param == "onnx" else export_ncnn_at_any_or_one_size
+        write_file(net, path)
         run = run_onnx if request.param == "onnx" else run_ncnn
         return lambda *x: run(path, *x), getattr(tn, f"load_{request.param}")(path, "numpy")
 
@@ -131,6 +140,43 @@ def test_size_dependent_layers_export_with_a_fixed_input_shape(layer, tmp_path):
     net.export_onnx(tmp_path / "model")
     assert onnx_session(tmp_path / "model").get_inputs()[0].shape == ["batch", 2, 8]
     assert_same(run_onnx(tmp_path / "model", samples(3, 2, 8)), predict(net, samples(3, 2, 8)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "layers"),
+    [
+        ((2, 8), [SizeDependent(name="culprit")]),
+        ((2, 8, 8), [tn.AvgPool2D(3, stride=2, padding="same", count_padding=False, name="culprit")]),
+        ((2, 8), [tn.Conv1D(2, 3, stride=2, padding="same", padding_mode="reflect", name="culprit")]),
+        ((2, 8, 8), [tn.Slice(step=2, axis=1, name="culprit")]),
+        ((2, 8, 8), [tn.Slice(-6, axis=1, name="culprit")]),
+        ((2, 8, 8), [tn.Slice(-10, axis=2, name="culprit")]),
+        ((4, 8), [tn.MultiHeadAttention(2, name="culprit")]),
+        ((8,), [tn.Embedding(5, 4), tn.Conv1D(2, 3, stride=2, padding="same")]),
+    ],
+)
+def test_ncnn_refuses_a_file_for_one_size_of_a_model_that_takes_many(shape, layers, tmp_path):
+    net, stem = sequential(shape, *layers), tmp_path / "model"
+    with pytest.raises(ValueError, match=r"but ('culprit'|the length of a vector input) ties .* pass any_size=False"):
+        net.export_ncnn(stem)
+    assert not list(tmp_path.iterdir())
+    net.export_ncnn(stem, any_size=False)
+    x = samples(2, *shape) if len(shape) > 1 else np.arange(16).reshape(2, 8) % 5
+    assert_same(run_ncnn(stem, x), predict(net, x))
+
+
+def test_ncnn_takes_a_model_of_one_size_as_it_is(tmp_path):
+    net = sequential((2, 8, 8), tn.Conv2D(2, 3, stride=2, padding="same"), tn.Flatten(), tn.Dense(3))
+    net.export_ncnn(tmp_path / "model")
+    assert_same(run_ncnn(tmp_path / "model", samples(2, 2, 8, 8)), predict(net, samples(2, 2, 8, 8)))
+
+
+@pytest.mark.parametrize("part", [np.s_[::-1], np.s_[-1:], np.s_[:10], np.s_[1:-1], -2], ids=str)
+def test_slices_that_hold_at_any_size(export, part):
+    net = graph((2, 8), lambda x: x[:, part])
+    run, _ = export(net)
+    for x in (samples(2, 2, length) for length in (3, 8, 13)):
+        assert_same(run(x), predict(net, x))
 
 
 def test_onnx_export_folds_batch_norm_and_states_pads(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 import tinynet as tn
 from tests.helpers.ncnn_files import IMAGE_SHAPE, PNNX, write_ncnn
-from tests.helpers.runtimes import assert_same, predict, run_ncnn, run_onnx, samples
+from tests.helpers.runtimes import assert_same, export_ncnn_at_any_or_one_size, predict, run_ncnn, run_onnx, samples
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_free_sizes_stay_free_when_saved_and_exported(lines, tmp_path):
     assert_same(predict(net, x), run_ncnn(stem, x))
     net.export_onnx(tmp_path / "again.onnx")
     assert_same(run_onnx(tmp_path / "again.onnx", x), run_ncnn(stem, x))
-    net.export_ncnn(tmp_path / "again")
+    export_ncnn_at_any_or_one_size(net, tmp_path / "again")
     assert_same(run_ncnn(tmp_path / "again", samples(1, *IMAGE_SHAPE)), run_ncnn(stem, samples(1, *IMAGE_SHAPE)))
 
 

@@ -81,7 +81,7 @@ def test_files_and_exports_keep_padding(mode, stride, tmp_path):
     net = tn.Sequential(layers, (4, 12, 11), seed=0)
     net.save(tmp_path / "net")
     net.export_onnx(tmp_path / "net.onnx")
-    net.export_ncnn(tmp_path / "net")
+    net.export_ncnn(tmp_path / "net", any_size=stride == 1)
     x = samples(2, 4, 12, 11) if stride > 1 else samples(2, 4, 9, 16)  # Without a stride, the sizes stay open.
     loaded = [tn.load(tmp_path / "net"), tn.load_onnx(tmp_path / "net.onnx"), tn.load_ncnn(tmp_path / "net")]
     results = [*run_onnx(tmp_path / "net.onnx", x), *run_ncnn(tmp_path / "net", x), *(m.predict(x) for m in loaded)]

@@ -18,7 +18,7 @@ from tinynet.ir.tensor import Array, Shape
 _OPTIONS = {
     ".safetensors": (),
     ".onnx": ("float16", "input_names", "output_names", "opset", "any_size"),
-    ".param": ("float16", "input_names", "output_names"),
+    ".param": ("float16", "input_names", "output_names", "any_size"),
     ".c": ("name", "stream", "int8_input", "int8_output", "self_test"),
 }
 OUTPUT_SUFFIXES = tuple(_OPTIONS)

@@ -41,13 +41,17 @@ def _positive(text: str) -> float:
     return float(text)
 
 
-def _batch_axis(text: str) -> int:
+def _batch_axis(text: str) -> bool | int:
+    """The `batch_axis` of `load_onnx`, where False says that there is none."""
     if text != "none" and not text.isdecimal():
         raise argparse.ArgumentTypeError(f"expected the number of an axis, or none, not {text!r}")
-    return text != "none" and int(text)
+    return False if text == "none" else int(text)
 
 
 def _shape(text: str) -> tuple[int, ...]:
+    """Parse 3,8,8 or 3x8x8, perhaps in parentheses. A sample that is one number has the shape () or "scalar"."""
+    if text in ("()", "scalar"):
+        return ()
     return tuple(_count(size.strip()) for size in re.split("[,x]", text.strip("(),")))
 
 
@@ -66,7 +70,13 @@ def _path(text: str) -> Path:
 def _add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=_path, help="a tinynet, ONNX (.onnx), ncnn (.param) or tiny-dnn model")
-    add("--input-shape", type=_shape, action="append", metavar="C,H,W", help="of one sample; once for each input")
+    add(
+        "--input-shape",
+        type=_shape,
+        action="append",
+        metavar="C,H,W",
+        help="of one sample, or 'scalar'; once for each input",
+    )
     add("--until", action="append", metavar="NAME", help="ONNX and ncnn: a value to give; once for each output")
     add("--batch-axis", type=_batch_axis, default=True, metavar="N", help="ONNX: the inputs' batch axis, or none")
     add("--per-sample", action="store_true", help="ONNX: run the file on each sample alone")
@@ -80,7 +90,7 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
     for port in ("input", "output"):
         add(f"--{port}-name", dest=f"{port}_names", action="append", metavar="NAME", help=f"once for each {port}")
     add("--opset", type=_count, metavar="N", help="ONNX only (default: the oldest from 13 on that serves)")
-    add("--fixed-size", dest="any_size", action="store_false", help="ONNX only: do not leave the spatial axes free")
+    add("--fixed-size", dest="any_size", action="store_false", help="do not leave the spatial axes free")
     add = parser.add_argument_group("for an output in C", argument_default=argparse.SUPPRESS).add_argument
     add("--name", help="the prefix of its identifiers (default: from the file's name)")
     add("--stream", type=_count, metavar="STEPS", help="take a sequence in chunks of so many steps, with a state")
@@ -164,6 +174,7 @@ def _explanation(error: Exception) -> str:
         str(error)
         .replace("pass input_shape=", "pass --input-shape")
         .replace("pass batch_axis=False", "pass --batch-axis none")
+        .replace("pass any_size=False", "pass --fixed-size")
         .replace("pass per_sample=True", "pass --per-sample")
         .replace("weights=False to get that untrained", "--weights FILE")
     )

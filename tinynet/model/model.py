@@ -418,16 +418,21 @@ class Graph(Layer):
         self,
         stem: PathLike,
         *,
+        any_size: bool = True,
         float16: bool = False,
         input_names: str | Sequence[str] | None = None,
         output_names: str | Sequence[str] | None = None,
     ) -> None:
-        """Write the model as `stem`.param and `stem`.bin for ncnn. The options are those of `export_onnx`."""
+        """Write the model as `stem`.param and `stem`.bin for ncnn. The options are those of `export_onnx`.
+
+        ncnn checks no sizes. So if the model takes several sizes and its file could hold only for the one that it was
+        built for, the export is refused unless `any_size` is False.
+        """
         from tinynet.interop.common.graph_writer import export_options
         from tinynet.interop.ncnn.exporter import export_ncnn
 
         with self._predictor.between_steps():
-            export_ncnn(self, stem, export_options(self, input_names, output_names, float16))
+            export_ncnn(self, stem, export_options(self, input_names, output_names, float16, any_size))
 
     def export_c(
         self,

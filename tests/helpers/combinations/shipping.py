@@ -10,7 +10,7 @@ import numpy as np
 import tinynet as tn
 from tests.helpers.c_programs import STRICT_C99, run
 from tests.helpers.combinations.comparing import TOLERANCES, assert_close, may_refuse
-from tests.helpers.runtimes import onnx_session, run_ncnn, run_onnx
+from tests.helpers.runtimes import export_ncnn_at_any_or_one_size, onnx_session, run_ncnn, run_onnx
 from tinynet.backends.numpy import NumpyBackend
 from tinynet.ir.tensor import topological
 from tinynet.ops.integer import note_result_grid
@@ -122,7 +122,7 @@ def through_onnx(net, x, folder, rng):
 
 def through_ncnn(net, x, folder, rng):
     with may_refuse("ncnn"):
-        net.export_ncnn(folder / "model")
+        export_ncnn_at_any_or_one_size(net, folder / "model")
     assert_outputs(run_ncnn(folder / "model", x)[0], net, x, "ncnn")
     return _checked(tn.load_ncnn(folder / "model", net.backend, input_shape=x.shape[1:]), net, x, "load_ncnn")
 

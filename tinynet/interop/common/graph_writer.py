@@ -49,6 +49,10 @@ _MIN_MULTIPLIER = 1e-30  # its reciprocal is well within float32
 class _FixedSizeRequired(Exception):
     """Raised when something can be written only for the present spatial sizes, to restart the export."""
 
+    def __init__(self, layer: str) -> None:
+        super().__init__(layer)
+        self.layer = layer
+
 
 class ExportOptions(NamedTuple):
     """What the user chose for an export."""
@@ -148,6 +152,7 @@ class GraphWriter:
     - `open_sized` holds the tensors whose spatial sizes the file leaves open. Their channel count is known,
       unless they are in `open_first` too. That takes an imported model whose ops state how they depend on the sizes.
     - `label` is the name of the layer that is being written.
+    - `size_fixed_by` is the name of the layer that kept the spatial sizes from staying open, if one did.
     """
 
     FORMAT: ClassVar[str]
@@ -173,13 +178,14 @@ class GraphWriter:
         self.id_inputs = {use.indices: use.rows for use in uses_of_ids if use.indices in self.runtime_values}
         self._written_once: dict[Hashable, list[str]] = {}
         self.label = ""
+        self.size_fixed_by: str | None = None
         self._name_counts = Counter[str]()
         input_names, self.output_names = ([self.endpoint_name(x.name) for x in side] for side in options.signature)
         self.names = dict(zip(self.inputs, input_names, strict=True))
         calls = dict.fromkeys(node.attrs["call"] for node in topological(traced) if node.op is layer_output)
-        uses = [(as_layer(model), self.inputs), *((call.layer, call.inputs) for call in calls)]
-        if self.open_sized and not all(_holds_at_any_size(*use) for use in uses):
-            raise _FixedSizeRequired
+        for layer, inputs in [*((call.layer, call.inputs) for call in calls), (as_layer(model), self.inputs)]:
+            if self.open_sized and not _holds_at_any_size(layer, inputs):
+                raise _FixedSizeRequired(layer.label)
 
     @classmethod
     def translate(cls, model: Model, rules: Mapping[Op[...], ExportRule], options: ExportOptions) -> Self:
@@ -188,8 +194,9 @@ class GraphWriter:
             writer = cls(model, options)
             writer.rules = rules
             writer.write(*writer.outputs)
-        except _FixedSizeRequired:
-            return cls.translate(model, rules, options._replace(any_size=False))
+        except _FixedSizeRequired as required:
+            writer = cls.translate(model, rules, options._replace(any_size=False))
+            writer.size_fixed_by = required.layer
         return writer
 
     def write(self, *roots: Tensor) -> None:
@@ -267,7 +274,7 @@ class GraphWriter:
 
     def fix_sizes(self) -> NoReturn:
         """Start the export again, for the present sizes only."""
-        raise _FixedSizeRequired
+        raise _FixedSizeRequired(self.label)
 
     def require_fixed_size(self, *tensors: Tensor) -> None:
         """Declare that what is being written holds only for the present sizes of these tensors."""

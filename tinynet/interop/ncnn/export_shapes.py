@@ -44,6 +44,10 @@ def _concat(writer: NcnnWriter, node: Tensor) -> str:
 def _index(writer: NcnnWriter, node: Tensor) -> str | Tensor:
     (x,), items = node.inputs, node.attrs["items"]
     slices = [as_slice(item) for item in items]
+    # On an axis that is shorter than n, x[-n:] starts at the first cell, but Crop would start before it. Only the
+    # model's own ops can meet such an axis; the slices that stand in for padding are known to fit.
+    if node in writer.labels and any(isinstance(item, tuple) and (item[0] or 0) < -1 for item in items[1:]):
+        writer.require_fixed_size(x)
     for axis, part in enumerate(slices):
         if (part.step or 1) == 1:
             continue
@@ -72,10 +76,10 @@ def _index(writer: NcnnWriter, node: Tensor) -> str | Tensor:
 
 def _strided_slice(writer: NcnnWriter, x: Tensor, axis: int, part: slice) -> str | Tensor:
     """ncnn's Crop has no step, so reshape the axis into rows of `step` cells and keep the start of each row."""
-    if axis:
-        writer.require_fixed_size(x)
     if part == slice(None, None, -1):
         return writer.emit("Flip", [writer.name_of(x)], {ids.FlipParam.AXES: [axis]})
+    if axis:
+        writer.require_fixed_size(x)
     cells, leading = range(x.shape[axis])[part], [slice(None)] * axis
     y, step = x[*leading, min(cells) : max(cells) + 1], abs(cells.step)
     if step > 1 and len(cells) > 1:

@@ -1,5 +1,8 @@
 """Exporting a model as ncnn's .param and .bin files."""
 
+import contextlib
+import math
+
 from tinynet._util.atomic_write import atomic_write
 from tinynet._util.paths import PathLike
 from tinynet.inference.interface import Model
@@ -35,10 +38,54 @@ _RULES: dict[Op[...], ExportRule] = {
 }
 
 
+def _fixed_axes(writer: NcnnWriter) -> list[range]:
+    """For each input, the spatial axes for which the file holds at their present size only.
+
+    The length of a vector is never left open. It counts as spatial if the model makes a sequence of it, as of tokens.
+    """
+    has_sequences = any(len(x.shape) > 1 for x in writer.labels if x.batched)
+    fixed = []
+    for x in writer.inputs:
+        if len(x.shape) == 1:
+            fixed.append(range(1 if has_sequences else 0))
+        else:
+            fixed.append(range(1, len(x.shape) if writer.size_fixed_by is not None else 0))
+    return fixed
+
+
+def _takes_other_sizes(model: Model, axes: list[range]) -> bool:
+    """Whether the model also works with one or all of these axes of its inputs twice or half as long."""
+    numbers = tuple(sorted({axis for own in axes for axis in own}))
+    for changed in dict.fromkeys([numbers, *((number,) for number in numbers)]):
+        for factor in (2, 0.5):
+            shapes = [
+                tuple(math.ceil(n * factor) if axis in own and axis in changed else n for axis, n in enumerate(x.shape))
+                for x, own in zip(model.inputs, axes, strict=True)
+            ]
+            if shapes != [x.shape for x in model.inputs]:
+                with contextlib.suppress(Exception):  # A user's own layer may refuse a size with any kind of error.
+                    model.trace(shapes)
+                    return True
+    return False
+
+
+def _check_sizes(model: Model, writer: NcnnWriter) -> None:
+    """Refuse to write a file for one size of a model that takes many, since ncnn would run it at any size unchecked."""
+    if _takes_other_sizes(model, _fixed_axes(writer)):
+        cause = "the length of a vector input" if writer.size_fixed_by is None else repr(writer.size_fixed_by)
+        shapes = ", ".join(str(x.shape) for x in model.inputs)
+        raise ValueError(
+            f"the model takes several sizes, but {cause} ties its ncnn file to samples of {shapes}, and ncnn would "
+            "give wrong results at other sizes without an error; pass any_size=False to export it for that size only"
+        )
+
+
 def export_ncnn(model: Model, stem: PathLike, options: ExportOptions) -> None:
     """Write `stem`.param and `stem`.bin. If that fails, earlier files of those names stay whole."""
     writer = NcnnWriter.translate(model, _RULES, options)
     text = writer.param_text()
+    if options.any_size:
+        _check_sizes(model, writer)
     param_path, bin_path = file_names(stem)
     with atomic_write(param_path) as param_file, atomic_write(bin_path) as bin_file:
         param_file.write(text.encode())
