@@ -76,7 +76,8 @@ def benchmark(arguments: Namespace) -> None:
     net, _ = open_model(arguments, arguments.backend)
     print(f"{net.backend.description}; threads: {tn.get_threads()}")
     rng = np.random.default_rng(0)
-    ids = set(topological([use.indices for use in index_uses(topological(net.outputs))]))  # 0 is valid in any table
+    # Inputs from which indices are computed get zeros, since row 0 exists in any table.
+    ids = set(topological([use.indices for use in index_uses(topological(net.outputs))]))
     for batch_size in arguments.batch_size or [1]:
         arrays = [rng.random((batch_size, *x.shape), np.float32) * (x not in ids) for x in net.inputs]
         samples = arrays if len(arrays) > 1 else arrays[0]

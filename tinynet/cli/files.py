@@ -29,7 +29,7 @@ _MOST_IMAGES = 512  # of a folder; calibration needs no more
 
 
 def _head(path: Path) -> bytes:
-    file_size(path)
+    file_size(path)  # This refuses what is no regular file, such as a folder or a pipe.
     with path.open("rb") as file:
         return file.read(HEAD_BYTES)
 
@@ -79,6 +79,11 @@ def _given_options(arguments: Namespace) -> dict[str, Any]:
     return {key: value for key, value in vars(arguments).items() if any(key in keys for keys in _OPTIONS.values())}
 
 
+def _files_of(output: Path) -> list[Path]:
+    """The output, and for ncnn the file of weights beside it."""
+    return [output, output.with_suffix(".bin")] if output.suffix == ".param" else [output]
+
+
 def check_output(arguments: Namespace) -> None:
     """Refuse an output that could not be written, before any work is done."""
     path = arguments.output
@@ -90,9 +95,8 @@ def check_output(arguments: Namespace) -> None:
             flag = _FLAGS.get(key, f"--{key.replace('_', '-')}")
             raise ValueError(f"{flag} is only for an output that ends in {suffixes}")
     check_writable(path)
-    written = [path, path.with_suffix(".bin")] if path.suffix == ".param" else [path]
     for source in filter(None, (arguments.model, arguments.weights)):
-        if source.exists() and any(target.exists() and target.samefile(source) for target in written):
+        if source.exists() and any(target.exists() and target.samefile(source) for target in _files_of(path)):
             raise ValueError(f"writing {path} would replace {source}, which is being read; choose another name")
 
 
@@ -104,7 +108,7 @@ def write_model(net: tn.Graph, arguments: Namespace) -> None:
         return
     writers: dict[str, Callable[..., None]] = {".onnx": net.export_onnx, ".param": net.export_ncnn}
     writers.get(path.suffix, net.save)(path, **options)
-    print(f"wrote {path}" + f", {path.with_suffix('.bin')}" * (path.suffix == ".param"))
+    print(f"wrote {', '.join(map(str, _files_of(path)))}")
 
 
 def read_samples(path: Path, shape: Shape) -> Array:

@@ -75,10 +75,11 @@ class Module(NamedTuple):
         """The text of the header."""
         macro = self.name.upper()
         ports = "\n\n".join(map(self._port_macros, self.ports))
-        notes = "\n * The state carries a sequence from call to call. Fill it with zeros to start one." * len(
-            self.state
-        )
-        notes += "\n * The model draws random numbers, which follow from the seed." * self.translation.is_random
+        notes = ""
+        if self.state:
+            notes += "\n * The state carries a sequence from call to call. Fill it with zeros to start one."
+        if self.translation.is_random:
+            notes += "\n * The model draws random numbers, which follow from the seed."
         return f"""\
 {comment(f"{self.label}, exported by tinynet.")}
 #ifndef {macro}_TINYNET_H

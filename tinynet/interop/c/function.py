@@ -7,7 +7,8 @@ from tinynet.interop.c.memory import Buffer, Operand
 from tinynet.interop.c.syntax import C_TYPES, Code, Index, literal, mentions
 from tinynet.ir.tensor import Shape
 
-SEED, TIME = "seed", "step"  # what random numbers follow from, and the step of a loop
+# The names in C of the seed for random numbers, and of the counter of a recurrent loop.
+SEED, TIME = "seed", "step"
 _SCALAR_PARAMETERS = {SEED: "uint32_t", TIME: "int"}
 
 

@@ -25,6 +25,7 @@ from tinynet.ops.convolution import scatter
 _TILE_CELLS = {128: 1, 64: 4, 32: 6, 16: 8, 8: 8}
 _MOST_PADDING = 1.15  # A wider block may pad the channels by this factor beyond the narrowest.
 _FEWEST_BLOCKED_CHANNELS = 5  # With fewer output channels, the lanes run along the depth instead.
+# Where the lanes run along the depth: their number, and the most cells and output channels of a tile.
 _DOT_LANES, _DOT_CELLS, _DOT_BLOCK = 16, 4, 64
 
 

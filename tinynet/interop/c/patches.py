@@ -1,7 +1,7 @@
 """The patches of a matrix product: for each output cell, the inputs that it meets.
 
-They are read where they lie if that is possible, and only one that meets the padding is then copied, with the input's
-strides. Otherwise all are copied to the workspace without gaps (im2col).
+Where possible, patches are read in place from the input. Only those that overlap the padding are then copied, and the
+copies keep the input's strides, so that one loop reads both kinds. Otherwise all are packed in the workspace (im2col).
 """
 
 import math
@@ -53,7 +53,7 @@ class _InPlace(NamedTuple):
 
 
 class Patches:
-    """Writes the code that finds the patches of a `tile` of cells. With `packed`, they are never left at strides."""
+    """Writes the code that finds the patches of a `tile` of cells. With `packed`, each is contiguous in memory."""
 
     def __init__(self, step: Step, node: Tensor, walks: Sequence[Walk], tile: int, *, packed: bool) -> None:
         self.step, self.geometry, self.walks, self.tile = step, node.attrs["geometry"], walks, tile

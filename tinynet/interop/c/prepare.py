@@ -78,7 +78,9 @@ def quantize_early(match: Match) -> Tensor | None:
     if x.op is window_max:
         return to_byte(window_max(dequantize(quantize(x.inputs[0], **attrs), scale=1.0), **x.attrs))
     if x.op is dequantize and x.attrs == {"scale": attrs["scale"], "zero": attrs["zero_point"] or 0}:
-        may_be_too_low = attrs["zero_point"] is None and x.inputs[0].inputs  # Only an int8 input is trusted.
+        # The two ops cancel, unless the bytes can hold −128, which a symmetric `quantize` raises to −127. Bytes that
+        # the model computes can; those that the caller passes are taken to be in range.
+        may_be_too_low = attrs["zero_point"] is None and x.inputs[0].inputs
         return None if may_be_too_low else x.inputs[0]
     return None
 

@@ -38,7 +38,7 @@ def _taps(step: Step, geometry: Geometry, cell: Index, *, transposed: bool) -> I
     """Loop over the taps that connect a narrow `cell` to the wide side or, if `transposed`, the reverse."""
     kernel = geometry.weight_shape[2:]
     with step.loops("k", kernel) as position:
-        conditions, met = [], []
+        conditions, met = [], []  # `met` is the cell on the other side that the tap connects to.
         for n, (axis, at, tap) in enumerate(zip(geometry.axes, cell, position, strict=True)):
             reach = (axis.kernel - 1) * axis.dilation
             if transposed:

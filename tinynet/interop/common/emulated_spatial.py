@@ -12,12 +12,7 @@ from tinynet.ir.tensor import Array, Shape, Tensor
 from tinynet.ops.convolution import conv, dense
 from tinynet.ops.movement import pad, reshape, transpose
 from tinynet.ops.padding import avg_pool, max_pool, pad_with_copies
-from tinynet.ops.pointwise import (
-    add,
-    equal,
-    maximum,
-    where,
-)
+from tinynet.ops.pointwise import add, equal, maximum, where
 
 
 def slice_axis(x: Tensor, axis: int, part: slice | int) -> Tensor:
@@ -36,7 +31,7 @@ def pad_with_mode(x: Tensor, widths: Pads, mode: str, fill: float) -> Tensor:
     widths = tuple(widths)
     if not any(map(any, widths)):
         return x
-    if mode == "constant":
+    if mode == "constant":  # equal(x, x) gives ones of x's shape at any size, and so marks the cells that are kept.
         return where(pad(equal(x, x), widths=widths), pad(x, widths=widths), fill) if fill else pad(x, widths=widths)
     return pad_with_copies(x, widths=widths, mode=mode)
 

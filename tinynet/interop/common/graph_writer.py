@@ -151,6 +151,7 @@ class GraphWriter:
     - `runtime_values` holds the tensors that are computed when the model runs. All others are constants.
     - `open_sized` holds the tensors whose spatial sizes the file leaves open. Their channel count is known,
       unless they are in `open_first` too. That takes an imported model whose ops state how they depend on the sizes.
+    - `states_sizes` tells that the model is such an import, so that rules may leave more sizes open.
     - `label` is the name of the layer that is being written.
     - `size_fixed_by` is the name of the layer that kept the spatial sizes from staying open, if one did.
     """
@@ -236,7 +237,8 @@ class GraphWriter:
         x = placeholder(like)
         self.names[x] = name
         self.runtime_values.add(x)
-        self.open_sized.update([x] * (like in self.open_sized))
+        if like in self.open_sized:
+            self.open_sized.add(x)
         return x
 
     def _decompose(self, node: Tensor) -> Tensor:
@@ -258,7 +260,8 @@ class GraphWriter:
         x, open_axis_comes_first = node.inputs[0], False
         if node.op in (sum_, mean, max_):
             axes = resolve_axes(x, node.attrs["axis"])
-            if set(axes) >= set(range(x not in self.open_first, len(x.shape))):
+            first_open_axis = 0 if x in self.open_first else 1
+            if set(axes) >= set(range(first_open_axis, len(x.shape))):
                 return
             open_axis_comes_first = 0 in axes and not node.attrs["keepdims"]
         elif node.op is transpose:

@@ -157,6 +157,7 @@ def _rounded_by_consumers(graph: ImportedGraph, outputs: Sequence[Tensor]) -> se
 
 
 def _origin(graph: ImportedGraph, x: Tensor) -> Tensor:
+    """The op that computed the values of `x`, before those that only move, select or add zeros."""
     while x.op in _KEEPING_GRID:
         graph.charge(edges=1)
         x = x.inputs[0]
@@ -171,9 +172,8 @@ def recover_int8(graph: ImportedGraph, nodes: Sequence[Tensor]) -> list[Tensor]:
     rebuilt = apply_rules("dequantize_early", nodes, [early])
     visit = Rule("integer_linear", OpsWhere(lambda _: True), _Int8Recovery(graph).visit)
     rebuilt = apply_rules("recover_int8", rebuilt, [visit])
-    unneeded = _rounded_by_consumers(
-        graph, list(map(dict(zip(nodes, rebuilt, strict=True)).__getitem__, graph.outputs))
-    )
+    replacements = dict(zip(nodes, rebuilt, strict=True))
+    unneeded = _rounded_by_consumers(graph, [replacements[y] for y in graph.outputs])
 
     def drop_rounding(match: Match) -> Tensor | None:
         if match.original not in unneeded or not _is_rounding(match.node):

@@ -50,7 +50,9 @@ _LAYER_OF_OP: dict[Op[...], str] = {
     concat: "Concat",
 }
 _DEFAULT_MOMENTUM = 0.1  # BatchNorm's own, for files that state none
-_OTHER_SIZES = 2, 0.5, 0.75  # times a guessed size. A model may have a greatest length, or pool its height to 1.
+# The multiples of a guessed size at which a model is tried. Twice the size is not enough, since a model may have a
+# greatest length, or need its height to pool to 1.
+_OTHER_SIZES = 2, 0.5, 0.75
 _TAKES_ACTIVATION = {*_LINEAR, norm.batch_norm_inference, norm.group_norm, norm.layer_norm, add}
 
 

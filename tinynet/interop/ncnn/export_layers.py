@@ -150,9 +150,8 @@ def _pool(writer: NcnnWriter, node: Tensor) -> str:
         **_per_axis(ids.PoolingParam.STRIDE, window.stride),
     }
     if not _uses_auto_padding(writer, node, window):
-        params |= _per_axis(ids.PoolingParam.PAD_BEGIN, window.pad_begin) | _per_axis(
-            ids.PoolingParam.PAD_END, window.pad_end
-        )
+        params |= _per_axis(ids.PoolingParam.PAD_BEGIN, window.pad_begin)
+        params |= _per_axis(ids.PoolingParam.PAD_END, window.pad_end)
     elif count_padding is False:  # ncnn always counts the padding that it works out itself.
         writer.require_fixed_size(node)
     elif window.same_mode == "same":

@@ -119,12 +119,9 @@ def _resize(writer: NcnnWriter, node: Tensor) -> str | None:
 
 
 def _pixel_shuffle(writer: NcnnWriter, node: Tensor) -> str | None:
-    scale = square_factor(node)
-    return (
-        None
-        if scale is None
-        else writer.emit_unary(node, "PixelShuffle", {ids.PixelShuffleParam.UPSCALE_FACTOR: scale})
-    )
+    if (scale := square_factor(node)) is None:
+        return None
+    return writer.emit_unary(node, "PixelShuffle", {ids.PixelShuffleParam.UPSCALE_FACTOR: scale})
 
 
 def _resize_to_size(writer: NcnnWriter, node: Tensor) -> str | None:

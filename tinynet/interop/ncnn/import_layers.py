@@ -66,10 +66,8 @@ def _read_weights(
 
 def _inner_product(layer: LayerReader) -> Tensor:
     x, params = layer.x, layer.line.params
-    outputs, weight_count = (
-        params.get(ids.InnerProductParam.NUM_OUTPUT, 0),
-        params.get(ids.InnerProductParam.WEIGHT_DATA_SIZE, 0),
-    )
+    outputs = params.get(ids.InnerProductParam.NUM_OUTPUT, 0)
+    weight_count = params.get(ids.InnerProductParam.WEIGHT_DATA_SIZE, 0)
     if len(x.shape) == 2 and x.shape[1] * outputs == weight_count:  # ncnn then applies the layer to each row.
         weights = _read_weights(layer, ids.InnerProductParam, lambda flat, outputs: flat.reshape(outputs, -1, 1))
         y = emulated_spatial.dense_along_axis(x, *weights, axis=1)

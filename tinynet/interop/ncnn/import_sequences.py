@@ -64,11 +64,9 @@ def _read_cells(layer: LayerReader, cell: str, directions: int) -> list[Array]:
 def _recurrent(cell: str, layer: LayerReader) -> Sequence[Tensor]:
     """The optional states, which go in and out after the sequence, have a row for each direction."""
     reversals = layer.read_choice(ids.RecurrentParam.DIRECTION, _REVERSED, "direction")
-    arrays, (x, *initial), has_states = (
-        _read_cells(layer, cell, len(reversals)),
-        layer.inputs,
-        len(layer.line.outputs) > 1,
-    )
+    arrays = _read_cells(layer, cell, len(reversals))
+    x, *initial = layer.inputs
+    has_states = len(layer.line.outputs) > 1
     layer.graph.charge(sum(array.size for array in arrays))
     built = _LAYERS[cell](arrays[1].shape[2], sequences=True, bidirectional=len(reversals) > 1, states=has_states)
     built.build_for(((arrays[0].shape[2], 1),))

@@ -39,7 +39,8 @@ RULES: dict[str, LayerRule] = {
 }
 _KEEP_SHAPE = {*import_arithmetic.ELEMENTWISE_RULES, *import_norms.RULES}
 _KEEP_CHANNELS = {*_KEEP_SHAPE, "Padding", "Interp", *import_layers.POOLINGS}
-# The layer types that store nothing in the .bin file, and so can be passed over. Most of the others decode detections.
+# The layer types that store nothing in the .bin file, and so can be passed over. Those that are added last have no
+# import rule; most of them decode detections.
 _WEIGHTLESS = {*import_arithmetic.RULES, *import_resize.RULES, *import_shapes.RULES, *import_layers.POOLINGS}
 _WEIGHTLESS -= {"MemoryData", "Padding", "PReLU"}
 _WEIGHTLESS |= {"ArgMax", "DetectionOutput", "PriorBox", "Proposal", "YoloDetectionOutput", "Yolov3DetectionOutput"}
@@ -60,10 +61,8 @@ def _implied_shape(blob: str, lines: Sequence[LayerLine], graph: ImportedGraph) 
                 params.get(key, width) for key in ids.ConvolutionParam.KERNEL[: spatial_rank(line.kind)]
             ]
             weights_per_channel = math.prod(map(int, kernel)) * int(params[ids.ConvolutionParam.NUM_OUTPUT])
-            weight_count, groups = (
-                params[ids.ConvolutionParam.WEIGHT_DATA_SIZE],
-                params.get(ids.ConvolutionParam.GROUP, 1),
-            )
+            weight_count = params[ids.ConvolutionParam.WEIGHT_DATA_SIZE]
+            groups = params.get(ids.ConvolutionParam.GROUP, 1)
             return [int(weight_count) * int(groups) // weights_per_channel, *[None] * len(kernel)]
         if line.kind == "InnerProduct" and shape_kept:
             return [
@@ -87,9 +86,9 @@ def _unread_blobs(lines: Sequence[LayerLine]) -> list[str]:
 def _lines_for(outputs: Sequence[str], lines: Sequence[LayerLine]) -> list[LayerLine]:
     """The layers that give the `outputs`, and those whose weights lie before theirs in the .bin file."""
     blobs = [name for line in lines for name in line.outputs]
-    for name in set(outputs).difference(blobs):
-        nearest = ", ".join(map(repr, difflib.get_close_matches(name, blobs, cutoff=0)))
-        raise ValueError(f"it has no blob {name!r} to give as an output; the nearest names are {nearest}")
+    if unknown := [name for name in outputs if name not in blobs]:
+        nearest = ", ".join(map(repr, difflib.get_close_matches(unknown[0], blobs, cutoff=0)))
+        raise ValueError(f"it has no blob {unknown[0]!r} to give as an output; the nearest names are {nearest}")
     kept, needed = list[LayerLine](), set(outputs)
     for line in reversed(lines):
         if not needed.isdisjoint(line.outputs) or line.kind == "Input" or (kept and line.kind not in _WEIGHTLESS):

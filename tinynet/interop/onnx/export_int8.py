@@ -148,6 +148,7 @@ def _result_grid(node: Tensor, weights: LinearWeights) -> tuple[Array, Array] | 
 
 
 def _with_gains(writer: OnnxWriter, weights: LinearWeights, path: list[Tensor]) -> LinearWeights:
+    """Fold the per-channel factors on a path into the linear op before it, since bytes cannot be scaled."""
     gain = math.prod(factors for x in path if (factors := _gain(writer, x)) is not None)
     return weights._replace(
         multiplier=weights.multiplier * gain, bias=None if weights.bias is None else weights.bias * gain
@@ -187,6 +188,7 @@ def _as_phases(weights: LinearWeights, window: WindowSpec) -> _Phases | None:
 
 
 def _emit_interleaved(writer: OnnxWriter, name: str, phases: _Phases | None, channels: int) -> str:
+    """Move the channels of the phases to their cells in the deconvolution's output, and crop that."""
     if phases is None or phases.stride == 1:
         return name
     if len(phases.crops) == 2:

@@ -37,9 +37,8 @@ class _Formulas:
         if function == INPUT_SIZE:
             return writer.emit_size(writer.name_of(self.sources[arguments[0]]), arguments[1] + 1), "int64"
         if function in _ROUNDINGS:
-            return writer.emit_cast(
-                writer.emit(_ROUNDINGS[function], self.name(arguments[0], "float64")), "int64"
-            ), "int64"
+            rounded = writer.emit(_ROUNDINGS[function], self.name(arguments[0], "float64"))
+            return writer.emit_cast(rounded, "int64"), "int64"
         if function == "float32":
             return self.name(arguments[0], "float32"), "float32"
         if function not in (*_ARITHMETIC, "remainder", "floor_divide"):
@@ -139,7 +138,7 @@ def _is_resize(method: Resampling) -> bool:
 
 
 def _with_sizes(writer: OnnxWriter, node: Tensor) -> str | None:
-    """`interpolate` is the case whose settings hold no formula."""
+    """Write a `with_sizes` node, or a plain `interpolate`, which is written like one whose settings are numbers."""
     if writer.open_sized.isdisjoint(node.inputs):
         return None
     op, settings = (

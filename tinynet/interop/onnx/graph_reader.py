@@ -13,7 +13,8 @@ from tinynet.interop.onnx.parser import DTYPES, MAX_DEPTH, OnnxFile, text
 from tinynet.interop.onnx.sample_numbers import read_numbered
 from tinynet.interop.onnx.values import Computed, Entry, Unavailable, make_constant
 
-_RANDOM = ("Bernoulli",)  # The standard's function for it draws 1 with a probability of 1 − p.
+# The operators whose function in the standard must not be inlined. Bernoulli's draws 1 with a probability of 1 − p.
+_WRONGLY_DEFINED = ("Bernoulli",)
 _TYPE_CODES = {np.dtype(name): code for code, name in DTYPES.items()}
 
 
@@ -59,7 +60,7 @@ def _local_function(file: OnnxFile, proto: Any) -> Any:
 
 def schema_with_body(file: OnnxFile, kind: str, opset: int) -> Any:
     """The standard's definition of an operator, if it spells that out in other operators, or None."""
-    if kind in _RANDOM or not file.onnx.defs.has(kind, opset):
+    if kind in _WRONGLY_DEFINED or not file.onnx.defs.has(kind, opset):
         return None
     schema = file.onnx.defs.get_schema(kind, opset)
     return schema if schema.has_function or schema.has_context_dependent_function else None
@@ -107,6 +108,7 @@ def _standard_body(node: NodeReader, schema: Any) -> Any:
 
 
 def _inline(node: NodeReader, function: Any) -> list[Entry]:
+    """Read the body of a function on the node's inputs and attributes, and return its outputs."""
     node.graph.charge(function.ByteSize())  # Each call parses its constants and walks its nodes again.
     absent: list[Entry] = [None] * len(function.input)
     values = dict(zip(function.input, node.inputs + absent, strict=False))

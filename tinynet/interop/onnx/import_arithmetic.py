@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tinynet.interop.common import emulated_math as emulated
-from tinynet.interop.onnx.node_reader import RULES, NodeReader, Result, rule
+from tinynet.interop.onnx.node_reader import NodeReader, Result, rule
 from tinynet.interop.onnx.operators import BINARY, COMPARISONS, UNARY
 from tinynet.interop.onnx.parser import STRING, dtype_of
 from tinynet.interop.onnx.symbolic import apply, value_of
@@ -193,7 +193,8 @@ def _pointwise(node: NodeReader) -> Result:
         return y.holding(y.tensor / len(operands))
     if node.kind in _OVERFLOWING:
         return y.holding(_wrapped(y.tensor, y.dtype))
-    return y._replace(dtype=_BOOL if node.kind in _BOOLEAN_FUNCTIONS else operands[node.kind == "Where"].dtype)
+    typed_like = operands[1] if node.kind == "Where" else operands[0]  # Where's first input is its condition.
+    return y._replace(dtype=_BOOL if node.kind in _BOOLEAN_FUNCTIONS else typed_like.dtype)
 
 
 @rule("IsInf")
@@ -203,9 +204,9 @@ def _is_infinite(node: NodeReader) -> Result:
     return pw.equal(x, math.inf) * positive + pw.equal(x, -math.inf) * negative
 
 
-RULES["HardSigmoid"] = lambda node: emulated.hard_sigmoid(
-    node.tensor(), node.attribute("alpha", 0.2), node.attribute("beta", 0.5)
-)
+@rule("HardSigmoid")
+def _hard_sigmoid(node: NodeReader) -> Result:
+    return emulated.hard_sigmoid(node.tensor(), node.attribute("alpha", 0.2), node.attribute("beta", 0.5))
 
 
 @rule("Clip")

@@ -35,12 +35,12 @@ def _either(node: NodeReader, condition: Computed, first: Entry, second: Entry) 
 @rule("If")
 def _if(node: NodeReader) -> tuple[Result, ...]:
     """A known condition chooses its branch while loading. Otherwise both are computed, and each sample takes one."""
-    branches = node.attribute("then_branch"), node.attribute("else_branch")
+    then_branch, else_branch = node.attribute("then_branch"), node.attribute("else_branch")
     if node.is_known(0):
         (condition,) = node.numbers(0)
-        return tuple(_read_subgraph(node, branches[not condition]))
+        return tuple(_read_subgraph(node, then_branch if condition else else_branch))
     is_true = node.layouts.reshape(node.computed(), ())
-    pairs = zip(*(_read_subgraph(node, branch) for branch in branches), strict=True)
+    pairs = zip(*(_read_subgraph(node, branch) for branch in (then_branch, else_branch)), strict=True)
     return tuple(_either(node, is_true, *pair) for pair in pairs)
 
 

@@ -28,6 +28,7 @@ _SCATTER_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def _gather_known(node: NodeReader, table: KnownArray, cells: KnownArray, axis: int) -> KnownArray | None:
+    """Gather while loading. A symbolic index gives a formula that chooses a cell; None if those would be too many."""
     node.graph.charge(cells.value.size * table.value.size // max(table.value.shape[axis], 1))
     if cells.symbols is None:
         return node.rearrange(lambda x: np.take(x, cells.value, axis))

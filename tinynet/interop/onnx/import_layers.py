@@ -24,7 +24,7 @@ def for_each_image(function: Callable[[NodeReader, Tensor], Tensor]) -> NodeRule
         attributes = dict(node.attributes)
 
         def on_image(x: Tensor) -> list[Tensor]:
-            node.attributes = dict(attributes)
+            node.attributes = dict(attributes)  # Reading removes them, and this may run for several images.
             return [function(node, x)]
 
         if len(node.shape()) < 2:
@@ -46,7 +46,8 @@ def read_weights(node: NodeReader, *positions: int) -> list[Tensor]:
 
 
 def _per_axis(node: NodeReader, name: str, rank: int, default: int | None = 1) -> Shape:
-    return check_int_tuple(node.attribute(name, default), rank, name, int(default != 0))
+    """Read an attribute with a number for each axis. Only pads, whose default is 0, may be 0."""
+    return check_int_tuple(node.attribute(name, default), rank, name, 0 if default == 0 else 1)
 
 
 def _padding(node: NodeReader, rank: int) -> str | Pads:
@@ -102,11 +103,8 @@ def _deconv_padding(node: NodeReader, x: Tensor, extents: list[int], stride: Sha
 @rule("Conv", "ConvTranspose")
 @for_each_image
 def _conv(node: NodeReader, x: Tensor) -> Tensor:
-    rank, groups, (weight, *bias) = (
-        _spatial_rank(node),
-        check_int(node.attribute("group", 1), "group"),
-        read_weights(node, 1, 2),
-    )
+    rank, groups = _spatial_rank(node), check_int(node.attribute("group", 1), "group")
+    weight, *bias = read_weights(node, 1, 2)
     stride, dilation, kernel = _per_axis(node, "strides", rank), _per_axis(node, "dilations", rank), weight.shape[2:]
     if len(kernel) != rank or tuple(node.attribute("kernel_shape", kernel)) != kernel or weight.shape[0] % groups:
         raise ValueError(f"its weights of {weight.shape} do not fit its attributes and an input of {node.shape()}")

@@ -22,7 +22,8 @@ def _batch_norm(node: NodeReader) -> Result:
     if node.attribute("training_mode", 0) or not node.attribute("spatial", 1):
         raise ValueError("it is in training mode, or not spatial; export the model in inference mode")
     vectors, layouts = read_weights(node, 1, 2, 3, 4), node.layouts
-    node.graph.momenta[vectors[0]] = round(1 - node.attribute("momentum", 0.9), 6)  # ONNX's weights the old value.
+    # ONNX's momentum is the share of the old statistics, and tinynet's that of the new ones.
+    node.graph.momenta[vectors[0]] = round(1 - node.attribute("momentum", 0.9), 6)
     x = layouts.move_axis(layouts.freeing(node.computed(), [node.axis(1)]), 1, 0)
     return layouts.move_axis(x.holding(norm.batch_norm_inference(x.tensor, *vectors, eps=_epsilon(node))), 0, 1)
 

@@ -145,11 +145,12 @@ def _pool(kind: str) -> Callable[[_Expansion], None]:
 
 
 def _softmax(node: _Expansion) -> None:
-    node.attributes.pop("opset", None)  # That of the file, by which Softmax is read.
+    node.attributes.pop("opset", None)  # It repeats the file's opset, which the rule for Softmax goes by.
     node.apply("Softmax", [node.operand(0)], 3)
 
 
 def _gemm(node: _Expansion) -> None:
+    """The inputs are A and B, each followed by its scale and zero point, then the bias and the result's grid."""
     weights = node.operand(3, axis=0 if node.attributes.get("transB") else 1)
     node.attributes["beta"] = node.attributes.get("alpha", 1.0)  # The bias is added before alpha multiplies.
     node.apply("Gemm", [node.operand(0), weights, *node.bias(6, 1, 4)], 7)

@@ -35,6 +35,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}  # whether each is reversed
 _SUFFIXES = "", "_reverse"
 _KEEPING_ZEROS = broadcast, with_sizes, index, reshape, transpose, expand_dims
+_ADDING_NUMBERS = "add_numbers", "add_positions"  # the ops within `with_sizes` that do not keep zeros
 
 
 class Recurrent(Layer):
@@ -68,6 +69,7 @@ class Recurrent(Layer):
         """The next states, from the projected input. Gates are in PyTorch's order."""
         units, suffix = h.shape[0], _SUFFIXES[direction]
         weight, bias = self.variables[f"weight_hh{suffix}"], self.variables[f"bias_hh{suffix}"]
+        # As in ONNX's formulas, f is the gates' activation. The others are the candidate's and an LSTM's output's.
         f, *others = (_ACTIVATIONS[name] for name in self.activations[direction])
 
         def part(y: Tensor, gate: int) -> Tensor:
@@ -176,7 +178,7 @@ def _is_zero(node: NodeReader, position: int) -> bool:
     if not node.has(position):
         return True
     x = node.computed(position).tensor
-    while x.op in _KEEPING_ZEROS and not str(x.attrs.get("op")).startswith("add"):
+    while x.op in _KEEPING_ZEROS and x.attrs.get("op") not in _ADDING_NUMBERS:
         x = x.inputs[0]
     return is_filled(x, 0)
 

@@ -59,7 +59,8 @@ def _resize(node: NodeReader) -> Result:
     is_free = node.sizes.any_free([*sizes, *(node.sizes.of(x)[axis] for axis in by_size)])
     if not is_free and (upsampled := resampling.as_upsampling(x, factors)) is not None and upsampled.shape == shape:
         for axis in by_size:  # The layer goes by its factor, so that must not change.
-            node.sizes.concrete(node.sizes.of(x)[axis]), node.sizes.concrete(sizes[axis])
+            node.sizes.concrete(node.sizes.of(x)[axis])
+            node.sizes.concrete(sizes[axis])
         return upsampled if targets else x
     node.graph.charge(sum(shape[axis] for axis in axes))
     return node.sizes.apply("interpolate", x, sizes=sizes, scales=scales, resampling=resampling)

@@ -203,7 +203,8 @@ def _slice(node: NodeReader) -> Result:
         if step < 0 and value_of(start) < -node.shape()[axis]:  # ONNX starts at the first cell, Python nowhere.
             start = apply("maximum", start, node.dims()[axis] * -1)
         is_open = not isinstance(end, Size) and (end if step > 0 else -end) >= _OPEN_END
-        parts[axis] = None if start == 0 < step else start, None if is_open else end, step
+        from_first_cell = start == 0 and step > 0
+        parts[axis] = None if from_first_cell else start, None if is_open else end, step
     return _sliced(node, parts)
 
 
@@ -281,7 +282,8 @@ def _pad(node: NodeReader) -> Result:
     padded = {axis: pair for axis, pair in pairs if pair != (0, 0)}
     if isinstance(known := node.value(), KnownArray) and known.symbols is not None and not leaves_of(pads):
         margins = [padded.get(axis, padded.get(axis - known.value.ndim, (0, 0))) for axis in range(known.value.ndim)]
-        if mode == "constant" and 0 <= min(pads) <= max(pads) <= MAX_RANK >= known.value.size and len(margins) == 1:
+        is_shape = known.value.ndim == 1 and known.value.size <= MAX_RANK  # It stays known, with its symbolic sizes.
+        if mode == "constant" and 0 <= min(pads) <= max(pads) <= MAX_RANK and is_shape:
             return node.rearrange(lambda x: np.pad(x, margins, constant_values=fill))
     x, own_axes = node.along(*padded)
     by_axis = dict(zip(own_axes, padded.values(), strict=True))
@@ -290,7 +292,8 @@ def _pad(node: NodeReader) -> Result:
     if leaves_of(pads) and min(map(value_of, pads)) >= 0:
         y = _pad_by_sizes(node, x, widths, mode, float(fill))
     else:
-        list(map(node.sizes.concrete, pads))
+        for width in pads:  # The model refuses the sizes at which the widths would differ.
+            node.sizes.concrete(width)
         y = pad_with_mode(x, present, mode, float(fill))
     if node.proto.doc_string in SAME and y is not x:  # tinynet wrote this Pad, and its consumer can restore the mode.
         node.context.same_padded[y] = x, node.proto.doc_string, present if mode == "constant" else None, fill

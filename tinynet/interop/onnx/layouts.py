@@ -76,7 +76,7 @@ class Layouts:
         return Computed(self.sizes.drop_axes(tensor, [layout.axis]), layout._replace(outer=None), dtype)
 
     def freeing(self, x: Computed, axes: Iterable[int]) -> Computed:
-        """`x` in a layout in which an op may work along these axes."""
+        """`x` in a layout whose tensor has these axes, so that an op may work along them. None may be the batch."""
         if x.layout.axis not in set(axes):
             return x
         if x.layout.has_batch:
@@ -105,7 +105,7 @@ class Layouts:
             raise SamplesMixed
         if own.axis is None or own.axis < 0:
             return self.whole(x)
-        if own.omitted == x.layout.axis is not None:
+        if own.omitted is not None and own.omitted == x.layout.axis:
             return x.tensor
         repeats = own.has_batch and self.shape(x)[own.axis] != 1
         tensor = self._one_sample_of(x, own.axis, own.outer or 1) if repeats else self.whole(x)
@@ -263,7 +263,8 @@ class Layouts:
         size = self.shape(x)[axis]
         cells, run = range(size)[value_of(start) : value_of(stop) : step], size // (x.layout.outer or 1)
         if not x.layout.has_batch:
-            self.sizes.concrete(start), self.sizes.concrete(stop)
+            self.sizes.concrete(start)
+            self.sizes.concrete(stop)
             return x
         literal_bound = self.batch_size is FREE_BATCH and any(type(bound) is int for bound in (start or None, stop))
         if step != 1 or literal_bound or cells.start % run or cells.stop % run:
@@ -290,7 +291,7 @@ class Layouts:
 
     def gather(self, x: Computed, indices: Computed, axis: int) -> Computed:
         """NumPy's `take`. At most one of the operands may have the batch axis."""
-        x = self.freeing(x, [axis, *range(x.rank * indices.layout.has_batch)])
+        x = self.freeing(x, range(x.rank) if indices.layout.has_batch else [axis])
         if x.layout.axis is None:
             cells, layout = indices.tensor, indices.layout.shifted(axis)
         else:
@@ -314,7 +315,7 @@ class Layouts:
         if b.rank == 1:
             y = self.matmul(a, self.unsqueeze(b, [1]))
             return self.squeeze(y, [y.rank - 1])
-        a = self.freeing(a, range(a.rank - 2 + a.layout.has_batch, a.rank))
+        a = self.freeing(a, [a.rank - 1] if a.layout.has_batch else [a.rank - 2, a.rank - 1])
         b = self.freeing(b, [b.rank - 2] if b.layout.has_batch else [b.rank - 2, b.rank - 1])
         layout, rank = self.common_layout([a, b]), max(a.rank, b.rank)
         np.broadcast_shapes(self.shape(a)[:-2], self.shape(b)[:-2])

@@ -41,6 +41,7 @@ def slice_length(size: Dim, start: Any, stop: Any, step: Any) -> Any:
 
 
 def _window(node: Tensor, settings: Settings, x: Dims, *weights: Dims) -> Sequence[Dim]:
+    """A convolution or pooling gives (size + padding − extent) // stride + 1 cells, and "same" ⌈size / stride⌉."""
     rank = len(x) - 1
     kernel = node.inputs[1].shape[2:] if weights else check_int_tuple(settings["size"], rank, "size")
     strides = check_int_tuple(settings["stride"] or kernel, rank, "stride")

@@ -28,7 +28,7 @@ from tinynet.ops.sizes import INPUT_SIZE, SIZED_OPS, expect_shape, with_sizes
 
 # The value of a free batch size. It is a prime that no file has as a size, so that every reshape shows where it goes.
 FREE_BATCH = Size(BATCH_SIZE, (), 1009)
-_PROBED_BATCH_SIZES = 1, 2, 3, 2**20
+_PROBED_BATCH_SIZES = 1, 2, 3, 2**20  # A formula that has one value at all of these counts as independent of the batch.
 _WHOLE_AXIS = None, None, None
 
 
@@ -46,7 +46,7 @@ class SizeTracker:
         self._settings: dict[Tensor, Settings] = {}  # the symbolic settings of each `with_sizes` node
         self._free: set[Size] = set()  # the input sizes that the file leaves open
         self._pinned: set[Size] = set()  # the input sizes that must stay as they are
-        self._guards: dict[Size, None] = {}  # other sizes that must, in a fixed order
+        self._guards: dict[Size, None] = {}  # an ordered set of the formulas whose values must stay as they are
 
     def add_input(self, x: Tensor, is_free: Sequence[bool]) -> None:
         """Add the model's next input. Fixed spatial sizes are symbolic too, as a model need not depend on them."""
@@ -174,7 +174,7 @@ class SizeTracker:
         return index(x, items=tuple(0 if axis in axes else _WHOLE_AXIS for axis in range(max(axes) + 1)))
 
     def broadcast(self, x: Tensor, sizes: Sequence[Dim], batched: bool) -> Tensor:
-        if x.batched >= batched and x.shape == tuple(map(value_of, sizes)) and self.of(x) == tuple(sizes):
+        if (x.batched or not batched) and x.shape == tuple(map(value_of, sizes)) and self.of(x) == tuple(sizes):
             return x
         return self.apply("broadcast", x, shape=sizes, batched=batched or x.batched)
 

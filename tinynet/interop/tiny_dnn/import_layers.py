@@ -46,14 +46,14 @@ class Recipe(NamedTuple):
     weights: int = 0
 
 
-def natural(shape: Shape) -> Shape:
+def _natural(shape: Shape) -> Shape:
     """A shape of (1, 1, width) is tiny-dnn's way to write a vector."""
     return shape[2:] if shape[:2] == (1, 1) else shape
 
 
 def _elementwise(settings: Settings, *chain: Callable[..., Any]) -> Recipe:
     size = settings["in_size"]
-    return Recipe([(size,) if isinstance(size, int) else natural(size)], chain, kept_axes=0)
+    return Recipe([(size,) if isinstance(size, int) else _natural(size)], chain, kept_axes=0)
 
 
 def _scaled(factor: float) -> list[Power]:
@@ -207,7 +207,7 @@ def _named_activation(name: str, s: Settings) -> Recipe:
 
 
 RULES: dict[str, Callable[[Settings], Recipe]] = {
-    "input": lambda s: Recipe([natural(s["shape"])], []),
+    "input": lambda s: Recipe([_natural(s["shape"])], []),
     "fully_connected": _dense,
     "conv": partial(_convolution, transposed=False),
     "deconv": partial(_convolution, transposed=True),
