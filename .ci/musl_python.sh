@@ -9,11 +9,16 @@ musl_apt() {
 
 make_musl_python() {
     mkdir -p "$musl_root"/{apt/partial,sources}
-    sed 's/^Types: deb$/Types: deb-src/' /etc/apt/sources.list.d/debian.sources >"$musl_root/sources/debian.sources"
+    local debian=/etc/apt/sources.list.d/debian.sources
+    sed 's/^Types: deb$/Types: deb-src/' $debian >"$musl_root/sources/bookworm.sources"
+    sed 's/^Suites: .*/Suites: trixie/; /^$/q' $debian >"$musl_root/sources/trixie.sources"
     (
         cd "$musl_root"
         musl_apt update
         musl_apt source --download-only python3.11 zlib
+        # The wheels of NumPy and Pillow have packed relocations, which need a newer musl than Debian 12's.
+        musl_apt download musl/trixie
+        dpkg --extract musl_*.deb libc
         mkdir python zlib
         tar -xf python3.11_*.orig.tar.?z -C python --strip-components 1
         tar -xf zlib_*.orig.tar.?z* -C zlib --strip-components 1
@@ -29,9 +34,8 @@ make_musl_python() {
         ./configure OPT= CPPFLAGS="-I$musl_root/zlib" LDFLAGS="-L$musl_root/zlib -Wl,-rpath,$musl_root/zlib" PKG_CONFIG=false
         make pybuilddir.txt
     ) >/dev/null
-    # Later wheels of NumPy and Pillow have packed relocations, which need a newer musl than Debian 12's.
     python -m pip install -qq --target "$musl_root/site" --python-version 3.11 --only-binary :all: \
-        --platform musllinux_1_2_x86_64 --platform musllinux_1_1_x86_64 'numpy==2.0.*' 'pillow==11.0.*' "$@"
+        --platform musllinux_1_2_x86_64 "$@"
 }
 
-musl_python() { PYTHONPATH=$musl_root/site "$musl_root/python/python" "$@"; }
+musl_python() { PYTHONPATH=$musl_root/site "$musl_root/libc/usr/lib/x86_64-linux-musl/libc.so" "$musl_root/python/python" "$@"; }
