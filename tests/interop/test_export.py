@@ -152,16 +152,15 @@ def test_size_dependent_layers_export_with_a_fixed_input_shape(layer, tmp_path):
         ((2, 8, 8), [tn.Slice(-6, axis=1, name="culprit")]),
         ((2, 8, 8), [tn.Slice(-10, axis=2, name="culprit")]),
         ((4, 8), [tn.MultiHeadAttention(2, name="culprit")]),
-        ((8,), [tn.Embedding(5, 4), tn.Conv1D(2, 3, stride=2, padding="same")]),
     ],
 )
 def test_ncnn_refuses_a_file_for_one_size_of_a_model_that_takes_many(shape, layers, tmp_path):
     net, stem = sequential(shape, *layers), tmp_path / "model"
-    with pytest.raises(ValueError, match=r"but ('culprit'|the length of a vector input) ties .* pass any_size=False"):
+    with pytest.raises(ValueError, match=r"but 'culprit' ties .* pass any_size=False"):
         net.export_ncnn(stem)
     assert not list(tmp_path.iterdir())
     net.export_ncnn(stem, any_size=False)
-    x = samples(2, *shape) if len(shape) > 1 else np.arange(16).reshape(2, 8) % 5
+    x = samples(2, *shape)
     assert_same(run_ncnn(stem, x), predict(net, x))
 
 

@@ -425,8 +425,8 @@ class Graph(Layer):
     ) -> None:
         """Write the model as `stem`.param and `stem`.bin for ncnn. The options are those of `export_onnx`.
 
-        ncnn checks no sizes. So if the model takes several sizes and its file could hold only for the one that it was
-        built for, the export is refused unless `any_size` is False.
+        ncnn checks no sizes. So if the model takes several spatial sizes and its file could hold only for the one that
+        it was built for, the export is refused unless `any_size` is False.
         """
         from tinynet.interop.common.graph_writer import export_options
         from tinynet.interop.ncnn.exporter import export_ncnn

@@ -38,31 +38,17 @@ _RULES: dict[Op[...], ExportRule] = {
 }
 
 
-def _fixed_axes(writer: NcnnWriter) -> list[range]:
-    """For each input, the spatial axes for which the file holds at their present size only.
-
-    The length of a vector is never left open. It counts as spatial if the model makes a sequence of it, as of tokens.
-    """
-    has_sequences = any(len(x.shape) > 1 for x in writer.labels if x.batched)
-    fixed = []
-    for x in writer.inputs:
-        if len(x.shape) == 1:
-            fixed.append(range(1 if has_sequences else 0))
-        else:
-            fixed.append(range(1, len(x.shape) if writer.size_fixed_by is not None else 0))
-    return fixed
-
-
-def _takes_other_sizes(model: Model, axes: list[range]) -> bool:
-    """Whether the model also works with one or all of these axes of its inputs twice or half as long."""
-    numbers = tuple(sorted({axis for own in axes for axis in own}))
-    for changed in dict.fromkeys([numbers, *((number,) for number in numbers)]):
+def _takes_other_sizes(model: Model) -> bool:
+    """Whether the model also works with one or all of the spatial axes of its inputs twice or half as long."""
+    built_for = [x.shape for x in model.inputs]
+    spatial_axes = range(1, max(map(len, built_for)))
+    for changed in [spatial_axes, *((axis,) for axis in spatial_axes)]:
         for factor in (2, 0.5):
             shapes = [
-                tuple(math.ceil(n * factor) if axis in own and axis in changed else n for axis, n in enumerate(x.shape))
-                for x, own in zip(model.inputs, axes, strict=True)
+                tuple(math.ceil(size * factor) if axis in changed else size for axis, size in enumerate(shape))
+                for shape in built_for
             ]
-            if shapes != [x.shape for x in model.inputs]:
+            if shapes != built_for:
                 with contextlib.suppress(Exception):  # A user's own layer may refuse a size with any kind of error.
                     model.trace(shapes)
                     return True
@@ -71,12 +57,12 @@ def _takes_other_sizes(model: Model, axes: list[range]) -> bool:
 
 def _check_sizes(model: Model, writer: NcnnWriter) -> None:
     """Refuse to write a file for one size of a model that takes many, since ncnn would run it at any size unchecked."""
-    if _takes_other_sizes(model, _fixed_axes(writer)):
-        cause = "the length of a vector input" if writer.size_fixed_by is None else repr(writer.size_fixed_by)
+    if writer.size_fixed_by is not None and _takes_other_sizes(model):
         shapes = ", ".join(str(x.shape) for x in model.inputs)
         raise ValueError(
-            f"the model takes several sizes, but {cause} ties its ncnn file to samples of {shapes}, and ncnn would "
-            "give wrong results at other sizes without an error; pass any_size=False to export it for that size only"
+            f"the model takes several sizes, but {writer.size_fixed_by!r} ties its ncnn file to samples of {shapes}, "
+            "and ncnn would give wrong results at other sizes without an error; "
+            "pass any_size=False to export it for that size only"
         )
 
 
