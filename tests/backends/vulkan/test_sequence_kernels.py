@@ -63,3 +63,42 @@ def test_a_wide_cell_takes_a_dispatch_for_each_step(vulkan, layer):
     assert "loop of 3 dispatches" in checked_plan(
         Case("wide", [(2, 3)], 2, [layer]), vulkan(PlanOptions(linear="gemm"))
     )
+
+
+def derivative_by_input(layer, order):
+    def wiring(layers, x):
+        y = layers[0](x)
+        for _ in range(order):
+            y = ops.grad(ops.sum(y * y), x)
+        return y
+
+    return Case("derivative", [(2, 3)], 3, [layer], wiring)
+
+
+def assert_matches_definition(case, backend):
+    trial = Trial(case, backend)
+    assert_close(trial.predicted() | trial.trained(), definition(case), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_third_derivative_of_an_lstm_has_more_sequences_than_the_device_binds(vulkan):
+    assert_matches_definition(derivative_by_input(tn.LSTM(3), 2), vulkan(max_buffers=31))
+
+
+def test_a_second_derivative_of_a_gru_on_the_smallest_device(vulkan):
+    assert_matches_definition(derivative_by_input(tn.GRU(3), 1), vulkan(max_buffers=14))
+
+
+@pytest.mark.parametrize("page_words", [2**25, 128], ids=["one-bundle", "several"])
+@pytest.mark.parametrize("dense", [True, False], ids=["dense-cell", "staged"])
+def test_a_cell_that_reads_more_sequences_than_the_device_binds(vulkan, dense, page_words):
+    def cell(x):
+        def step(h, xs):
+            new = ops.tanh(h + sum(xs))
+            return new if dense else new - ops.mean(new), new
+
+        return ops.scan(step, x[:, 0], tuple(ops.sin(x * k) for k in range(1, 16)))[1]
+
+    net = tn.Sequential([Formula(cell)], (3, 3), backend=vulkan(max_buffers=14, page_words=page_words))
+    x = np.random.default_rng(0).normal(size=(3, 3, 3)).astype(np.float32)
+    np.testing.assert_allclose(net.predict(x), net.to("numpy").predict(x), atol=1e-5)

@@ -17,7 +17,6 @@ REFUSALS = {
         r"the chunk must have shape \(N, \d+\)",  # a sample without a time axis
     ],
     "size": ["the model was built for samples of .* and cannot take", r"x must have shape \(N, \d+\), but has"],
-    "step": [r"one kernel's tensors need \d+ storage buffers"],  # a third derivative of an LSTM, on a device with 32
     "copy": ["int8 weights hold only with their own scales"],
     "quantize": ["ops.grad cannot be quantized", "this model is int8 already", "there is nothing to quantize"],
     "onnx": ["ONNX cannot express the op grad"],

@@ -13,7 +13,6 @@ from tests.helpers.combinations.comparing import (
     assert_same_history,
     assert_same_weights,
     flat,
-    may_refuse,
 )
 from tinynet import ops
 
@@ -153,8 +152,7 @@ def steps_of_your_own(run):
         return net, tn.Step(loss, recipe.optimizer(in_fit=False), net)
 
     (net, step), (twin, twin_step), (resumed, resumed_step) = loop(), loop("numpy"), loop(seed=recipe.seed + 1)
-    with may_refuse("step"):
-        losses = [step(x[:12], y[:12])]
+    losses = [step(x[:12], y[:12])]
     tn.save_checkpoint(path, [step], position=1)
     losses += list(step.run(x, y, batch_size=18))
     expected = [twin_step(x[:12], y[:12]), *twin_step.run(x, y, batch_size=18)]

@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from tinynet.backends.vulkan import ops
+from tinynet.backends.vulkan.compiler.bundles import bundle_buffers
 from tinynet.backends.vulkan.compiler.chains import chained
 from tinynet.backends.vulkan.compiler.formats import assign_elements, assign_orders
 from tinynet.backends.vulkan.compiler.fusion import Fusion, Users, users_of
-from tinynet.backends.vulkan.compiler.kernel_cache import CacheEntry, Scratch
+from tinynet.backends.vulkan.compiler.kernel_cache import CacheEntry, Phases, Scratch
 from tinynet.backends.vulkan.compiler.loops import loop_stages
 from tinynet.backends.vulkan.compiler.lowering import lower
 from tinynet.backends.vulkan.compiler.materialization import Formula, name_tensors
@@ -100,8 +101,7 @@ class DispatchGraph:
             for kernel in itertools.chain(*itertools.chain(*phases)):
                 written(kernel)
         else:
-            stages = _stages(setup, self.groups, updates, formulas, users, plan)
-            phases = [write_levels(each, plan, written) for each in stages]
+            phases = self._write_phases(_stages(setup, self.groups, updates, formulas, users, plan), written)
             if entry:
                 entry.store(phases)
         self.setup, self.step, self.commit = phases
@@ -130,6 +130,22 @@ class DispatchGraph:
             if not unsafe:
                 return nodes, formulas, updates
             plan.homes = {ops.copy(x) if x in unsafe else x: home for x, home in plan.homes.items()}
+
+    def _write_phases(self, stages: Sequence[Sequence[Stage]], written: Callable[[Kernel], object]) -> Phases:
+        """The kernels of each phase. Only a finished shader tells exactly whether it binds too many buffers."""
+        plan, oversized = self.plan, list[Kernel]()
+
+        def check(kernel: Kernel) -> None:
+            if kernel.descriptors > plan.machine.max_buffers:
+                oversized.append(kernel)
+            elif not oversized:  # or else it may be about to change, and is not worth compiling
+                written(kernel)
+
+        phases = [write_levels(each, plan, check) for each in stages]
+        if not oversized:
+            return phases
+        bundle_buffers(oversized, {*self.inputs, *self.outputs}, plan)
+        return [write_levels(each, plan, written) for each in stages]
 
     def _live_ranges(self) -> dict[Hashable, LiveRange]:
         levels = [*self.setup, *self.step, *self.commit]

@@ -16,6 +16,7 @@ from tinynet.backends.vulkan.kernels.tensors import PlanTensors
 from tinynet.backends.vulkan.kernels.writer import FLAG_COUNT, Kernel, KernelWriter, TensorAccess
 from tinynet.backends.vulkan.machine import Machine
 from tinynet.backends.vulkan.spirv.indices import assume_below, within
+from tinynet.ir.tensor import Tensor
 
 _MAX_MERGED = 8  # stages that run side by side in one dispatch
 _LEAST_TENANT = 0.25  # of the other GEMM's time; beside a shorter one, that keeps whole multiprocessors
@@ -127,7 +128,8 @@ def _merged(level: Sequence[Stage], plan: PlanTensors) -> list[list[Stage]]:
 def write_kernel(stages: Sequence[Stage], plan: PlanTensors, flag: int = 0) -> Kernel:
     """One dispatch in which the stages run side by side."""
     first, total = stages[0], sum(stage.workgroups for stage in stages)
-    writer = KernelWriter(plan.machine, first.threads, subgroups=first.subgroups, coherent=set(first.coherent))
+    coherent = {plan.buffer_of(key)[0] if isinstance(key, Tensor) else key for key in first.coherent}
+    writer = KernelWriter(plan.machine, first.threads, subgroups=first.subgroups, coherent=coherent)
     access, workgroup = TensorAccess(writer, plan, plan.batch, flag=flag), writer.workgroup(total)
     for stage in stages:
         with writer.shader.when(within(workgroup, stage.workgroups)):

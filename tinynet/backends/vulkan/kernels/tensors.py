@@ -113,6 +113,11 @@ class PlanTensors:
     innermost: dict[Tensor, int] = field(default_factory=dict)  # for tensors that are not stored row-major
     elements: dict[Tensor, Element] = field(default_factory=dict)  # for tensors that are not float32 or int32
     homes: dict[Tensor, Tensor] = field(default_factory=dict)  # new values, and the tensors that they overwrite
+    bundled: dict[Tensor, tuple[Tensor, int]] = field(default_factory=dict)  # a shared buffer, and a first word in it
+
+    def buffer_of(self, tensor: Tensor) -> tuple[Tensor, int]:
+        """The tensor whose buffer holds this one, which is mostly itself, and the word at which it starts there."""
+        return self.bundled.get(tensor) or (self.homes.get(tensor, tensor), 0)
 
     def layout(self, tensor: Tensor) -> Layout:
         return Layout.of(dimensions(tensor, self.batch), self.innermost.get(self.homes.get(tensor, tensor)))

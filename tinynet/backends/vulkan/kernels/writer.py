@@ -142,7 +142,9 @@ class TensorAccess:
         if tensor.batched:
             position += self.first_sample * tensor.size
             mask += within(position, tensor.size * plan.batch) if plan.batch % self.batch else ()
-        return self.writer.buffer(plan.homes.get(tensor, tensor), plan.words(tensor)), position, mask
+        owner, first_word = plan.buffer_of(tensor)
+        position += first_word * plan.element(tensor).per_word
+        return self.writer.buffer(owner, plan.words(owner)), position, mask
 
     def _shared(self, tensor: Tensor) -> SharedMemory:
         return self.writer.shared(1, self.on_chip[tensor] + tensor.size * self.batch)
