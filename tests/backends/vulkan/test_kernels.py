@@ -226,6 +226,20 @@ def test_a_window_that_would_outlast_mesas_loops_is_refused(vulkan):
         net.predict(np.ones((1, 1, 40000)))
 
 
+@pytest.mark.parametrize(
+    ("shape", "formula"),
+    [
+        ((32, 5000), lambda x: tn.ops.sum(tn.MaxPool1D(600, stride=1)(x), axis=-1)),
+        ((1, 30000), lambda x: sum(tn.MaxPool1D(30000)(x * factor) for factor in (1, 2, 3))),
+    ],
+    ids=["nested", "in-a-row"],
+)
+def test_fused_loops_that_together_would_outlast_mesas_are_refused(vulkan, shape, formula):
+    net = tn.Sequential([Formula(formula)], shape, backend=vulkan(software=True, units=1))
+    with pytest.raises(ValueError, match="at most 65,535 turns"):
+        net.predict(np.ones((1, *shape)))
+
+
 @pytest.mark.parametrize("kind", [tn.Conv1D, tn.Deconv1D])
 def test_odd_channels_are_padded_to_whole_vectors(vulkan, kind):
     backend = vulkan(PlanOptions(linear="gemm", align_from=0))

@@ -13,7 +13,8 @@ MAX_VALUES = 2**31 - 2**16  # in one tensor, over the whole batch: shaders index
 MIN_BUFFERS = 14  # a fused kernel's operands and results, and the flags of the checks
 WARP = 32  # the threads that run in lockstep; only cost models and the float32 GEMM's lane pattern assume this
 REGISTER_STEP = 8  # a thread gets a multiple of this many
-SOFTWARE_TURNS = 60_000  # Mesa's software device silently ends a thread's loops after 65,535 turns in all
+MESA_TURNS = 65_535  # Mesa's software device silently ends a thread's loops after this many turns in all
+SOFTWARE_TURNS = 60_000  # what one loop of a kernel may take there, which leaves some for its other loops
 
 
 class MatrixShape(NamedTuple):
@@ -178,7 +179,7 @@ class Machine:
     staging_words: int = 2**22  # of each buffer that arrays pass through on their way to and from the device
     copy_engine: bool = False  # whether it has a queue of its own for copies, which run beside kernels
 
-    software: bool = False  # it runs on the CPU: compiling is slow, and Mesa ends loops after 65,535 turns in all
+    software: bool = False  # it runs on the CPU: compiling is slow, and `MESA_TURNS` limits loops
     vulkan_memory_model: bool = False  # lets a workgroup pass tensors between stages through its own cache
     matrices: tuple[MatrixShape, ...] = ()
     subgroup_size: int = WARP  # of the matrix products

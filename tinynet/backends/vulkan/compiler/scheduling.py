@@ -14,7 +14,7 @@ from tinynet.backends.vulkan.kernels.gemm import GemmStage
 from tinynet.backends.vulkan.kernels.group import Group, Key, Partials, Stage
 from tinynet.backends.vulkan.kernels.tensors import PlanTensors
 from tinynet.backends.vulkan.kernels.writer import FLAG_COUNT, Kernel, KernelWriter, TensorAccess
-from tinynet.backends.vulkan.machine import Machine
+from tinynet.backends.vulkan.machine import MESA_TURNS, Machine
 from tinynet.backends.vulkan.spirv.indices import assume_below, within
 from tinynet.ir.tensor import Tensor
 
@@ -132,8 +132,14 @@ def write_kernel(stages: Sequence[Stage], plan: PlanTensors, flag: int = 0) -> K
     writer = KernelWriter(plan.machine, first.threads, subgroups=first.subgroups, coherent=coherent)
     access, workgroup = TensorAccess(writer, plan, plan.batch, flag=flag), writer.workgroup(total)
     for stage in stages:
+        turns_before = writer.shader.turns
         with writer.shader.when(within(workgroup, stage.workgroups)):
             stage.write(access, assume_below(workgroup, stage.workgroups))
+        if plan.machine.software and (turns := writer.shader.turns - turns_before) > MESA_TURNS:
+            raise ValueError(
+                f"on a software device, a thread's loops take at most {MESA_TURNS:,} turns, but one kernel needs "
+                f"{turns:,}; use smaller pooling windows, or the CPU back end"
+            )
         workgroup -= stage.workgroups
     return replace(writer.finish(" | ".join(stage.label for stage in stages), total), repeats=first.repeats)
 

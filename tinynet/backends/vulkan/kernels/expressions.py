@@ -39,7 +39,7 @@ from tinynet.ops.warping import centre, warp
 
 MAX_UNROLLED_TERMS = 49  # of a stencil; longer ones are a loop
 _MAX_COMPARED_TAPS = 16  # of a window, whose cells are all loaded to pick one; vector loads make that the quicker way
-_MAX_SOFTWARE_TERMS = 2**15  # Mesa silently ends a thread's loops after 65,535 turns in all
+_MAX_SOFTWARE_TERMS = 2**15  # of a stencil on a software device; see `MESA_TURNS`
 
 State = tuple[Value, ...]
 

@@ -31,7 +31,7 @@ from tinynet.backends.vulkan.spirv.shader import Shader, Variable
 from tinynet.backends.vulkan.spirv.values import Value
 from tinynet.ir.tensor import Tensor
 
-MAX_TURNS = 2**13  # of one thread's loop: it bounds rounding errors, and Mesa ends loops after 65,535 turns in all
+MAX_TURNS = 2**13  # of one thread's loop: it bounds rounding errors, and keeps four passes within `MESA_TURNS`
 SECTOR_WORDS = 8  # the least that the memory system moves
 
 _SPLIT_THREADS = 256
