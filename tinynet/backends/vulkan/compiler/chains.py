@@ -18,7 +18,7 @@ from tinynet.backends.vulkan.compiler.scheduling import descriptors
 from tinynet.backends.vulkan.compiler.stages import Budget, main_stage
 from tinynet.backends.vulkan.kernels.gemm import HeldOperands
 from tinynet.backends.vulkan.kernels.group import Group, Key, Stage
-from tinynet.backends.vulkan.kernels.reduction import next_power_of_two
+from tinynet.backends.vulkan.kernels.powers_of_two import next_power_of_two
 from tinynet.backends.vulkan.kernels.relay import as_dense, relayed_tensor, write_link
 from tinynet.backends.vulkan.kernels.tensors import Method, PlanTensors
 from tinynet.backends.vulkan.kernels.writer import TensorAccess
@@ -30,18 +30,20 @@ from tinynet.ops.augmentation import roll_batch
 from tinynet.passes.loops import loop
 from tinynet.passes.memory_plan import LiveRange, assign_offsets
 
-_DIRECT_THREADS, _MATRIX_WARPS, _FLOAT32_WARPS = 512, 8, 4  # of a chain, by the kernel of its linear ops
+# The size of a chain's workgroup depends on the kernel of its linear ops.
+_DIRECT_THREADS, _SOFTWARE_THREADS = 512, 32
+_MATRIX_WARPS, _FLOAT32_WARPS = 8, 4
 
-_SOFTWARE_THREADS = 32
 _GEMM_SAMPLES = 8  # with fewer for each workgroup, fragments would be mostly empty
 _MAX_SAMPLES = 128
 _MAX_STAGES = 16  # a chain is one pipeline, which a driver compiles on one thread
 _FORCING = 1e9  # nanoseconds that `PlanOptions.chains` adds to each stage outside a chain
-_MAX_TURNS = 64  # of one stage
+_MAX_TURNS = 64  # the workgroups of a stage, whose work the one workgroup of a chain does in turn
 _REDUCTION_WORDS = 2  # of shared memory for each thread, which the GEMMs of a chain leave to its reductions
 
 
 def chain_budget(groups: Sequence[Group], plan: PlanTensors) -> Budget:
+    """The samples, shared memory and threads of one workgroup, in any chain of these groups."""
     machine = plan.machine
     samples = min(next_power_of_two(ceil_div(plan.batch, machine.units)), _MAX_SAMPLES)
     any_gemm = any(plan.methods.get(group.anchor) is Method.GEMM for group in groups if group.anchor is not None)
@@ -56,20 +58,23 @@ def chain_budget(groups: Sequence[Group], plan: PlanTensors) -> Budget:
     )
 
 
+def _has_gemms(budget: Budget, plan: PlanTensors) -> bool:
+    """Whether a chain's linear ops take the GEMM kernel. Only then does `chain_budget` set shared memory aside."""
+    return budget.machine.shared_words < plan.machine.shared_words
+
+
 def _link(group: Group, alone: float, budget: Budget, plan: PlanTensors) -> Stage | None:
-    """The group as a stage of a chain, if it can be one and that is not plainly slower."""
+    """The group as a stage of a chain, if it can be one and that is not plainly slower than its time `alone`."""
     machine, anchor = plan.machine, group.anchor
-    with_gemm = budget.machine is not machine
-    if not group.space.batched or group.split or 0 in (group.axes or ()) or group.space.op is loop:
-        return None
-    if any(member.op is roll_batch for member in group.members):
+    with_gemm = _has_gemms(budget, plan)
+    mixes_samples = 0 in (group.axes or ()) or any(member.op is roll_batch for member in group.members)
+    if mixes_samples or not group.space.batched or group.split or group.space.op is loop:
         return None
     if anchor is not None:
         if plan.methods[anchor] is not (Method.GEMM if with_gemm else Method.DIRECT):
             return None
-        least = products(anchor, budget.samples) * (
-            machine.stream.matrix_product if with_gemm else machine.stream.float_product
-        )
+        per_product = machine.stream.matrix_product if with_gemm else machine.stream.float_product
+        least = products(anchor, budget.samples) * per_product
         if least > alone + 2 * machine.stream.barrier and not plan.options.chains:
             return None
     stage = main_stage(group, plan, budget)
@@ -81,7 +86,7 @@ def _link(group: Group, alone: float, budget: Budget, plan: PlanTensors) -> Stag
 def _on_chip(links: Sequence[Stage], budget: Budget, plan: PlanTensors) -> dict[Tensor, int]:
     """Places in shared memory, after the stages' own scratch, for the tensors that pass between stages and fit."""
     start = round_up(max(link.shared_words for link in links), VECTOR_WORDS)
-    if budget.machine is not plan.machine:  # GEMMs take all of it, and relay their operands instead
+    if _has_gemms(budget, plan):  # GEMMs take all of it, and relay their operands instead
         return {}
     ranges = {}
     for first, link in enumerate(links):
@@ -107,6 +112,7 @@ def _relays(links: Sequence[Stage], users: Users) -> dict[Stage, Tensor]:
 
 
 def chain_stage(links: Sequence[Stage], budget: Budget, users: Users, plan: PlanTensors) -> Stage:
+    """One stage that runs the `links` in a row, with a barrier of the workgroup between each two."""
     on_chip, relays = _on_chip(links, budget, plan), _relays(links, users)
     loads = {link: [x for x in link.reads if x is not relays.get(link)] for link in links}
     written = dict.fromkeys(x for link in links for x in link.writes)
@@ -181,6 +187,7 @@ def _legal_ends(
 
 
 def chained(stages: Mapping[Group, Sequence[Stage]], users: Users, plan: PlanTensors) -> list[Stage]:
+    """The stages of all groups, with a chain in place of each run that is estimated to be quicker as one."""
     machine, costs, groups = plan.machine, plan.machine.stream, list(stages)
     allowed = not machine.software if plan.options.chains is None else plan.options.chains
     if not allowed or not machine.vulkan_memory_model:

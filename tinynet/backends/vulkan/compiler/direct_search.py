@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tinynet._util.intmath import ceil_div
+from tinynet.backends.vulkan.compiler.tile_search import SHARED_WORDS_OVERHEAD, best_tiles, cartesian
 from tinynet.backends.vulkan.kernels.direct import DirectTile
 from tinynet.backends.vulkan.kernels.direct_problem import DirectAxis, DirectProblem
 from tinynet.backends.vulkan.kernels.reduction import MAX_TURNS, SECTOR_WORDS
@@ -20,17 +21,20 @@ from tinynet.ir.tensor import Array
 
 _MAX_OUTPUTS = 28  # of a thread; more were rarely faster, and often much slower
 _MAX_LOADS, _MAX_SOFTWARE_LOADS = 64, 6  # in one step; a software device spends its time compiling them
-_PRODUCTS_PER_LOAD = 8
-_MAX_PATCH = 256
+_PRODUCTS_PER_LOAD = 8  # times the most loads gives the most multiply-adds in one step
+_MAX_PATCH = 256  # cells of the image that a thread spans in one step
 _MIN_THREADS, _MAX_THREADS = 64, 256
-_MIN_SPLIT_STEPS = 64
+_MIN_SPLIT_STEPS = 64  # of each workgroup that shares a sum
 _LINE_WORDS = 32  # of a cache line
-_BASE_REGISTERS, _OPERAND_REGISTERS, _LIVE_OPERAND_REGISTERS = 24, 128, 64
-_SHARED_WORDS_OVERHEAD = 256  # that the driver adds to each workgroup
+_BASE_REGISTERS = 24  # for addresses and counters
+_OPERAND_REGISTERS = 128  # the most that the driver gives to operands if it has them
+_LIVE_OPERAND_REGISTERS = 64  # the most that it must keep at once, and spills for if it has not
 _SERIAL_SUMS = 16  # that a thread adds before the workgroup's tree takes another round
-_OVER_TURNS_PENALTY = 1e3
-_FIRST_BOXES, _KEPT_BOXES, _KEPT_WORKGROUPS, _SEARCH_ROUNDS = 12, 6, 3, 2
-_MAX_CHAIN_TURNS = 16
+_OVER_TURNS_PENALTY = 1e3  # for each turn of a loop that exceeds `MAX_TURNS`
+_SEARCH_ROUNDS = 2
+_FIRST_BOXES = 12  # the thread tiles that the search starts from
+_KEPT_BOXES, _KEPT_WORKGROUPS = 6, 3  # the thread tiles and the workgroup shapes that each round hands on
+_MAX_CHAIN_TURNS = 16  # in which the one workgroup of a chain covers the problem
 
 
 class _Analysis:
@@ -131,7 +135,7 @@ def nanoseconds(p: DirectProblem, t: DirectTile, machine: Machine) -> Any:
     spills = np.maximum(_BASE_REGISTERS + t.outputs + np.minimum(words, _LIVE_OPERAND_REGISTERS) - allowed, 0)
     resident = np.minimum(
         machine.unit_registers // (registers * t.threads),
-        machine.unit_shared_words // (t.shared_words() + _SHARED_WORDS_OVERHEAD),
+        machine.unit_shared_words // (t.shared_words() + SHARED_WORDS_OVERHEAD),
     )
     waves = np.ceil(each / np.clip(resident, 1, np.minimum(machine.unit_threads // t.threads, machine.unit_workgroups)))
 
@@ -161,12 +165,8 @@ def nanoseconds(p: DirectProblem, t: DirectTile, machine: Machine) -> Any:
 
 
 def _sizes(whole: int, usual: Iterable[int], divisors: Iterable[int]) -> list[int]:
+    """The sizes to try along an axis: the `usual` ones below twice its length, and the `divisors` that divide it."""
     return sorted({size for size in usual if size < 2 * whole} | {size for size in divisors if whole % size == 0})
-
-
-def cartesian(*options: Iterable[int]) -> Array:
-    """Every combination, one a row."""
-    return np.stack(np.meshgrid(*map(list, options), indexing="ij"), -1).reshape(-1, len(options))
 
 
 def _thread_tiles(p: DirectProblem, machine: Machine) -> Array:
@@ -199,14 +199,16 @@ def _workgroup_shapes(p: DirectProblem, machine: Machine) -> Array:
     most = min(machine.max_threads, _MAX_THREADS)
     fit = (threads <= most) & (threads >= min(_MIN_THREADS, most, threads.max()))
     _, _, lanes_k, k_first, split = found.T
-    return np.compress(fit & (k_first < lanes_k) & ((split == 1) | (lanes_k >= WARP)), found, 0)
+    return np.compress(fit & ((k_first == 0) | (lanes_k > 1)) & ((split == 1) | (lanes_k >= WARP)), found, 0)
 
 
 def _pairs(left: Array, right: Array) -> Array:
+    """Each row of `left` joined with each row of `right`."""
     return np.hstack([np.repeat(left, len(right), 0), np.tile(right, (len(left), 1))])
 
 
 def _times(p: DirectProblem, tiles: Array, machine: Machine, split_cost: float) -> Array:
+    """The estimate for each tile, with the merging of split sums; infinite if it needs too much shared memory."""
     t = DirectTile(*tiles.T)
     splitting = (t.splits > 1) * (split_cost + t.splits * p.outputs * machine.stream.partial_sum)
     return np.where(t.shared_words() <= machine.shared_words, nanoseconds(p, t, machine) + splitting, np.inf)
@@ -230,12 +232,6 @@ def direct_tiles(p: DirectProblem, machine: Machine, split_cost: float, keep: in
     return best_tiles(tiles, times, keep)
 
 
-def best_tiles(tiles: Array, times: Array, keep: int) -> tuple[Array, Array]:
-    order = np.array([times.argmin()]) if keep == 1 and len(times) else times.argsort(kind="stable")[:keep]
-    order = order[np.isfinite(times[order])]
-    return tiles[order], times[order]
-
-
 def chained_machine(machine: Machine) -> Machine:
     """One multiprocessor that runs one workgroup at a time, as a stage of a chain has."""
     return replace(machine, units=1, unit_workgroups=1, direct=machine.chained_direct)
@@ -244,17 +240,17 @@ def chained_machine(machine: Machine) -> Machine:
 @functools.lru_cache(256)
 def chained_direct_tiles(p: DirectProblem, machine: Machine, threads: int, keep: int) -> tuple[Array, Array]:
     """Tiles for one workgroup of `threads` threads, whose lanes fit the problem instead of being powers of two."""
-    sharing = [(2**i, first) for i in range(threads.bit_length()) for first in range(1 + (i > 0))]
+    # The choices of `lanes_k` and `k_first`. With one lane along k, the latter makes no difference.
+    sharing = [(1, False), *((2**i, k_first) for i in range(1, threads.bit_length()) for k_first in (False, True))]
     pairs = _pairs(_thread_tiles(p, machine), np.array(sharing))
-    *box, lanes_k, k_first = pairs.T
+    *box, wanted_lanes_k, k_first = pairs.T
     count_m, count_n, count_k = DirectTile._make([*box, 1, 1, 1, 0, 1]).counts(p)
-    lanes_k = ceil_div(count_k, ceil_div(count_k, lanes_k))
+    lanes_k = ceil_div(count_k, ceil_div(count_k, wanted_lanes_k))
     turns_m = ceil_div(count_m, threads // lanes_k)
     lanes_m = ceil_div(count_m, turns_m)
     turns_n = ceil_div(count_n, threads // (lanes_k * lanes_m))
     tiles = np.stack([*box, lanes_m, ceil_div(count_n, turns_n), lanes_k, k_first, np.ones_like(lanes_k)], 1)
-    turns, busy = turns_m * turns_n, tiles[:, 7:10].prod(1)
-    tiles = tiles[
-        (turns <= max(_MAX_CHAIN_TURNS, np.min(turns))) & (busy * 8 >= busy.max()) & (pairs[:, 7] < 2 * count_k)
-    ]
+    turns, busy = turns_m * turns_n, DirectTile(*tiles.T).threads
+    few_turns = turns <= max(_MAX_CHAIN_TURNS, np.min(turns))
+    tiles = tiles[few_turns & (busy * 8 >= busy.max()) & (wanted_lanes_k < 2 * count_k)]
     return best_tiles(tiles, _times(p, tiles, chained_machine(machine), 0), keep)

@@ -40,7 +40,7 @@ def _stages(
     users: Users,
     plan: PlanTensors,
 ) -> list[list[Stage]]:
-    """Those of the setup, of the step and of the commit."""
+    """The stages of the setup, of the step and of the commit."""
 
     def staged(group: Group, share: Machine = plan.machine) -> list[Stage]:
         if group.space.op is loop:
@@ -129,6 +129,7 @@ class DispatchGraph:
             updates, unsafe = update_groups(formulas, plan)
             if not unsafe:
                 return nodes, formulas, updates
+            # A further copy makes the step compute such a value, which the commit then only moves into place.
             plan.homes = {ops.copy(x) if x in unsafe else x: home for x, home in plan.homes.items()}
 
     def _write_phases(self, stages: Sequence[Sequence[Stage]], written: Callable[[Kernel], object]) -> Phases:
@@ -148,15 +149,18 @@ class DispatchGraph:
         return [write_levels(each, plan, written) for each in stages]
 
     def _live_ranges(self) -> dict[Hashable, LiveRange]:
+        """The levels during which each buffer is needed. Inputs and the results of the setup are always needed."""
         levels = [*self.setup, *self.step, *self.commit]
         ranges: dict[Hashable, LiveRange] = {}
         for time, level in enumerate(levels):
             for key, words, _ in (binding for kernel in level for binding in kernel.bindings):
                 if isinstance(key, Tensor | Partials | Scratch) and not isinstance(key, Variable):
-                    first = 0 if key in self._fixed else ranges[key].first if key in ranges else time
-                    ranges[key] = LiveRange(
-                        words, first, len(levels) if key in self._fixed or key in self.outputs else time
-                    )
+                    first, last = ranges[key].first if key in ranges else time, time
+                    if key in self._fixed:
+                        first, last = 0, len(levels)
+                    elif key in self.outputs:
+                        last = len(levels)
+                    ranges[key] = LiveRange(words, first, last)
         return ranges | {x: LiveRange(self.plan.words(x), 0, len(levels)) for x in self.inputs}
 
     @property

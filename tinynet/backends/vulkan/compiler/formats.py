@@ -30,6 +30,7 @@ _BFLOAT16_INTEGERS = 256  # it holds every whole number up to here
 
 
 def _is_image(x: Tensor) -> bool:
+    """Whether it has cells, and enough channels to be stored channels-last."""
     return x.batched and math.prod(x.shape[1:]) > 1 and x.shape[0] >= MIN_CHANNELS_LAST
 
 

@@ -17,7 +17,7 @@ from tinynet.backends.vulkan.compiler.formats import iteration_order
 from tinynet.backends.vulkan.compiler.materialization import Formula, is_anchor, keeps_index
 from tinynet.backends.vulkan.kernels.accumulators import ACCUMULATORS, reduced_axes
 from tinynet.backends.vulkan.kernels.gemm_problem import merges_phases
-from tinynet.backends.vulkan.kernels.group import Group
+from tinynet.backends.vulkan.kernels.group import MAX_STATE_WORDS, Group
 from tinynet.backends.vulkan.kernels.reduction import MAX_TURNS, SECTOR_WORDS
 from tinynet.backends.vulkan.kernels.tensors import (
     CHANNEL_AXIS,
@@ -38,7 +38,6 @@ from tinynet.ops.products import matrix_product
 from tinynet.passes.loops import loop, loop_result
 
 _MAX_PASSES = 4
-_MAX_STATE_WORDS = 6  # of the reductions of one pass
 _MAX_GROUP_OPS = 192
 _LARGE = 2**20  # values; reading more than this a second time costs more than a barrier
 _RESERVED_BUFFERS = 2  # for a check's flag and for partial results
@@ -88,6 +87,10 @@ def any_element(space: Tensor, batch: int) -> Coordinates:
     return tuple(variable(u32(0), size) for size in dimensions(space, batch))
 
 
+def _same_dimensions(x: Tensor, y: Tensor) -> bool:
+    return x.shape == y.shape and x.batched == y.batched
+
+
 class Fusion:
     def __init__(
         self,
@@ -100,6 +103,7 @@ class Fusion:
         self.formulas, self.users, self.awaited, self.plan = formulas, users, awaited, plan
 
     def with_member(self, group: Group, tensor: Tensor, waits: int = 0, *, per_row: bool = False) -> Group:
+        """A copy of the group with one more member, which `waits` for so many passes over a row."""
         formula, members = self.formulas[tensor], group.members | {tensor: waits}
         return replace(
             group,
@@ -113,6 +117,7 @@ class Fusion:
         )
 
     def fits(self, group: Group) -> bool:
+        """Whether the group is within the limits of one kernel."""
         plan = self.plan
         written = group.members if group.passes > 1 else group.stored
         buffers = {plan.homes.get(x, x) for x in (*group.loads, *written)}
@@ -121,7 +126,7 @@ class Fusion:
             pages + _RESERVED_BUFFERS <= plan.machine.max_buffers
             and group.cost <= _MAX_GROUP_OPS
             and group.passes <= _MAX_PASSES
-            and all(len(group.totals(number).types) <= _MAX_STATE_WORDS for number in range(group.passes))
+            and all(len(group.totals(number).types) <= MAX_STATE_WORDS for number in range(group.passes))
         )
 
     def _must_split(self, group: Group, reduction: Tensor) -> bool:
@@ -139,6 +144,7 @@ class Fusion:
         return (idle and columns * together > longest) or columns > MAX_TURNS * SECTOR_WORDS
 
     def _alone(self, tensor: Tensor, level: int) -> Group:
+        """A new group of this one tensor."""
         if tensor.op not in ACCUMULATORS:
             return self.with_member(Group(tensor, level, tensor if is_anchor(tensor, self.plan) else None), tensor)
         group = Group(tensor.inputs[0], level, axes=reduced_axes(tensor))
@@ -146,9 +152,9 @@ class Fusion:
         return self.with_member(group, tensor, 1, per_row=True)
 
     def _with_axes(self, group: Group, reduction: Tensor) -> Group | None:
-        """The group as one that reduces as `reduction` does."""
+        """The group with the axes of `reduction` as its own; None if it cannot take that on, or would not gain."""
         plan, axes, space = self.plan, reduced_axes(reduction), group.space
-        if reduction.inputs[0].spec[:2] != space.spec[:2]:
+        if not _same_dimensions(reduction.inputs[0], space):
             return None
         if group.axes is not None:
             return group if group.axes == axes else None
@@ -158,9 +164,9 @@ class Fusion:
         split = self._must_split(group, reduction)
         if group.anchor is None:
             return replace(group, axes=axes, split=split)
-        by_channel = axes == tuple(
-            axis for axis, size in enumerate((2, *space.shape)) if axis != CHANNEL_AXIS and size > 1
-        )
+        # The only reductions that a linear op takes on are totals for each channel, in the GEMM kernel's epilogue.
+        spatial_axes = [axis for axis, size in enumerate(space.shape, 1) if axis != CHANNEL_AXIS and size > 1]
+        by_channel = axes == (0, *spatial_axes)
         joins = split and by_channel and space.batched and plan.methods[group.anchor] is Method.GEMM
         joins = joins and group.anchor.op is not matrix_product and not merges_phases(group.anchor)
         return replace(group, axes=axes, split=True) if joins else None
@@ -181,6 +187,7 @@ class Fusion:
         own = dimensions(tensor, plan.batch)
 
         def needed(tensor_at: Coordinates) -> list[Tensor] | None:
+            """The members that the tensor reads; None if it reads any at another element or row than the thread's."""
             found = [
                 (x, position) for x, position in accesses(tensor, tensor_at, self.formulas, plan) if x in group.members
             ]
@@ -206,16 +213,19 @@ class Fusion:
         return None
 
     def _is_sibling(self, group: Group, own: Group) -> bool:
-        shared = any(x.size * 4 >= own.space.size and x in group.loads for x in own.loads)
-        return shared and group.anchor is None and group.axes == own.axes and group.space.spec[:2] == own.space.spec[:2]
+        """Whether two groups have the same form and load a large tensor in common, which one kernel reads once."""
+        alike = group.anchor is None and group.axes == own.axes and _same_dimensions(group.space, own.space)
+        return alike and any(x.size * 4 >= own.space.size and x in group.loads for x in own.loads)
 
     def groups(self, tensors: Sequence[Tensor]) -> list[Group]:
+        """The groups of these tensors, ordered by level. Each tensor joins the first group that can take it."""
         groups: list[Group] = []
         place: dict[Tensor, int] = {}  # of each tensor's group in `groups`
         by_level: defaultdict[int, list[int]] = defaultdict(list)
 
         def level_of(x: Tensor, group: Group) -> int:
-            return group.level + (group.split and x in group.per_row)
+            """The totals of a split group come from a second dispatch, one level later."""
+            return group.level + 1 if group.split and x in group.per_row else group.level
 
         for tensor in tensors:
             if tensor.op is loop_result:  # a loop's group holds its results, and nothing else
@@ -239,10 +249,11 @@ class Fusion:
                 by_level[own.level].append(len(groups))
                 groups.append(own)
         for group in groups:
-            self.settle_order(group)
+            self._settle_order(group)
         return sorted(groups, key=lambda group: group.level)
 
-    def settle_order(self, group: Group) -> None:
+    def _settle_order(self, group: Group) -> None:
+        """Chooses the axis along which the neighbouring threads of a finished group go."""
         stored = [x for x in group.members if x in group.stored and x not in group.per_row]
         if group.anchor is not None:
             stored.append(group.anchor)

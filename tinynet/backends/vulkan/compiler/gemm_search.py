@@ -11,32 +11,35 @@ from typing import Any
 import numpy as np
 
 from tinynet._util.intmath import ceil_div
-from tinynet.backends.vulkan.compiler.direct_search import best_tiles, cartesian
+from tinynet.backends.vulkan.compiler.tile_search import SHARED_WORDS_OVERHEAD, best_tiles, cartesian
 from tinynet.backends.vulkan.kernels.fragments import Engine
 from tinynet.backends.vulkan.kernels.gemm_problem import GemmShape, OperandFormat
 from tinynet.backends.vulkan.kernels.gemm_tile import GemmTile
+from tinynet.backends.vulkan.kernels.group import MAX_STATE_WORDS
+from tinynet.backends.vulkan.kernels.powers_of_two import power_of_two_dividing
 from tinynet.backends.vulkan.kernels.reduction import MAX_TURNS
 from tinynet.backends.vulkan.machine import REGISTER_STEP, Machine
 from tinynet.backends.vulkan.spirv.elements import Element
 from tinynet.backends.vulkan.spirv.memory import VECTOR_WORDS
 from tinynet.ir.tensor import Array
 
-_MIN_WARPS, _MAX_WARPS = 2, 16
-_BASE_REGISTERS = 32
+_MIN_WARPS = 2
+_WARP_COUNTS = (2, 4, 8, 12, 16)  # of a workgroup; others load a multiprocessor's schedulers unevenly
+_MAX_SUM_FRAGMENTS = 16  # of C, in the registers of one warp
+_MAX_STEP_FRAGMENTS = 64  # along M, N and K together, of one warp in a step
+_BASE_REGISTERS = 32  # for addresses and counters
 _MAX_LOADS, _MAX_SOFTWARE_VECTORS = 64, 4  # of a thread in a step; each is unrolled code
 _MAX_PRODUCTS, _MAX_SOFTWARE_PRODUCTS, _MAX_FLOAT_PRODUCTS = 216, 6, 16  # of fragments, in a warp's step; likewise
 _SPLIT_WAVES = (0.5, 1, 2, 3, 4)  # split-K aims at this many workgroups on each multiprocessor
-_STATE_WORDS = 6  # the most that a reduction in the epilogue passes through shared memory for each column and lane
-_SHARED_WORDS_OVERHEAD = 256
 _SCHEDULERS = 4  # of a multiprocessor; fewer warps than this leave some of its matrix units idle
 _LOAD_PRODUCTS = 2.3  # the products of fragments whose code is as long as that of a load
 _LINE_BYTES = 128
-_PIXEL_ROWS = (1, 2, 3, 4)
+_PIXEL_ROWS = (1, 2, 3, 4)  # that a tile's fragments of pixels may form, where taps share the image
 _MAX_WASTE = 1.35  # a tile's padded work, relative to that of the tile that pads least
 
 
 def _elements_per_load(operand: OperandFormat, engine: Engine) -> int:
-    return min(operand.run & -operand.run, VECTOR_WORDS * operand.element.per_word, engine.chunk)
+    return power_of_two_dividing(operand.run, min(VECTOR_WORDS * operand.element.per_word, engine.chunk))
 
 
 class _Analysis:
@@ -73,7 +76,8 @@ class _Analysis:
             self.lines = self.lines + box.elements * size / np.minimum(box.depth * size, _LINE_BYTES)
             self.staged_bytes = self.staged_bytes + box.elements * parts * 4 / element.per_word
             line_vectors = box.depth // engine.chunk
-            self.conflicting = self.conflicting + box.elements * (line_vectors & (line_vectors - 1) > 0)
+            no_power_of_two = (line_vectors & (line_vectors - 1)) > 0
+            self.conflicting = self.conflicting + box.elements * no_power_of_two
             if operand.element not in (element, Element.BFLOAT16_PAIR):
                 self.converted = self.converted + box.elements * parts
         sums, apart = t.m * t.sums_n(shape) * t.warps_k / threads, t.sums_apart(shape, engine)
@@ -86,10 +90,14 @@ class _Analysis:
 
 def nanoseconds(shape: GemmShape, engine: Engine, t: GemmTile, machine: Machine) -> Any:
     """The time of the busiest multiprocessor: its throughput limits and its latency, which overlap in part."""
-    a, (element, m, n, k) = _Analysis(shape, engine, t), engine.shape
+    return _nanoseconds(shape, engine, t, _Analysis(shape, engine, t), machine)
+
+
+def _nanoseconds(shape: GemmShape, engine: Engine, t: GemmTile, a: _Analysis, machine: Machine) -> Any:
+    element, m, n, k = engine.shape
     costs = machine.gemm if engine.on_matrix_units else machine.float_gemm
     steps, each = t.steps(shape), ceil_div(t.workgroups(shape), machine.units)
-    shared = np.maximum(t.staging_words(shape, engine), t.strip_words(shape, engine)) + _SHARED_WORDS_OVERHEAD
+    shared = np.maximum(t.staging_words(shape, engine), t.strip_words(shape, engine)) + SHARED_WORDS_OVERHEAD
     registers = np.minimum(np.ceil(a.registers / REGISTER_STEP) * REGISTER_STEP, machine.thread_registers)
     resident = np.minimum(machine.unit_registers // (registers * a.threads), machine.unit_shared_words // shared)
     resident = np.minimum(resident, np.minimum(machine.unit_threads // a.threads, machine.unit_workgroups))
@@ -117,26 +125,24 @@ def nanoseconds(shape: GemmShape, engine: Engine, t: GemmTile, machine: Machine)
 
 @functools.cache
 def _all_tiles(engine: Engine, gradient: bool, sharing: bool) -> Array:
-    """Before anything is known of the problem's size."""
+    """The candidates before anything is known of the problem's size. With `sharing`, taps share a staged image."""
     _, m, n, k = engine.shape
-    warps, counts = (1, 2, 4, 8), (1, 2, 3, 4, 6, 8)
-    found = cartesian(counts[:5], counts[:4], counts, counts, counts, warps[:3], (1,), (1,))
-    found = found[np.isin(found[:, 3:6].prod(1), (2, 4, 8, 12, 16))]  # others load a multiprocessor's quarters unevenly
-    found = found[
-        (found[:, 3:6].prod(1) <= _MAX_WARPS) & (found[:, 0] * found[:, 1] <= 16) & (found[:, :3].prod(1) <= 64)
-    ]
-    found[:, :3] *= found[:, 3:6]
-    if sharing:  # all of a tile's fragments of pixels lie side by side, or in a few rows
-        pixels = found[:, 2 if gradient else 0]
-        choices = [(pixels % rows == 0) & (pixels > rows) for rows in _PIXEL_ROWS]
-        columns = np.concatenate([pixels[fits] // rows for fits, rows in zip(choices, _PIXEL_ROWS, strict=True)])
-        found = np.concatenate([found[fits] for fits in choices])
-        found[:, 6] = columns
-    found[:, :3] *= (m, n, k)
-    return found
+    # The fields are those of a `GemmTile`, but the first three begin as one warp's numbers of fragments.
+    counts = (1, 2, 3, 4, 6, 8)
+    found = cartesian((1, 2, 3, 4, 6), (1, 2, 3, 4), counts, counts, counts, (1, 2, 4), (1,), (1,))
+    t = GemmTile(*found.T)
+    fit_registers = (t.m * t.n <= _MAX_SUM_FRAGMENTS) & (t.m * t.n * t.k <= _MAX_STEP_FRAGMENTS)
+    t = GemmTile(*found[np.isin(t.warps, _WARP_COUNTS) & fit_registers].T)
+    t = t._replace(m=t.m * t.warps_m * m, n=t.n * t.warps_n * n, k=t.k * t.warps_k * k)
+    if not sharing:
+        return np.column_stack(t)
+    pixels = t.k // k if gradient else t.m // m  # in fragments, which lie side by side or in a few rows
+    choices = [(t._replace(columns=pixels // rows), (pixels % rows == 0) & (pixels > rows)) for rows in _PIXEL_ROWS]
+    return np.concatenate([np.column_stack(tiles)[fits] for tiles, fits in choices])
 
 
 def _legal_tiles(shape: GemmShape, engine: Engine, machine: Machine, threads: int | None, totals: bool) -> Array:
+    """Those that fit the threads, shared memory and registers, and waste little on padding. None splits K yet."""
     found = _all_tiles(engine, shape.gradient, shape.taps > 1)
     t = GemmTile(*found.T)
     used = t.warps * engine.warp
@@ -145,8 +151,8 @@ def _legal_tiles(shape: GemmShape, engine: Engine, machine: Machine, threads: in
     legal = (used == threads) if threads else (t.warps >= _MIN_WARPS) & (used <= machine.max_threads)
     legal &= np.maximum(t.staging_words(shape, engine), t.strip_words(shape, engine)) <= machine.shared_words
     legal &= t.sums_n(shape) <= used * VECTOR_WORDS
-    if totals:
-        legal &= _STATE_WORDS * used * VECTOR_WORDS * (1 + VECTOR_WORDS / t.n) <= machine.shared_words
+    if totals:  # the epilogue passes each thread's states through shared memory
+        legal &= MAX_STATE_WORDS * used * VECTOR_WORDS * (1 + VECTOR_WORDS / t.n) <= machine.shared_words
     found = found[legal]
     t = GemmTile(*found.T)
     a = _Analysis(shape, engine, t)
@@ -163,6 +169,7 @@ def _legal_tiles(shape: GemmShape, engine: Engine, machine: Machine, threads: in
 
 
 def _with_splits(tiles: Array, shape: GemmShape, machine: Machine) -> Array:
+    """The tiles, and copies of them that split K so as to fill the device."""
     t = GemmTile(*tiles.T)
     steps, found, before = t.steps(shape), [tiles], t.splits
     for waves in _SPLIT_WAVES:
@@ -183,14 +190,19 @@ def gemm_tiles(
     totals: bool,
     keep: int,
 ) -> tuple[Array, Array]:
-    """The best `keep` tiles. Without a `split_cost`, K is not split; with `threads`, this is a stage of a chain."""
+    """The best `keep` tiles, and their times.
+
+    Without a `split_cost`, K is not split. With `threads`, this is a stage of a chain. With `totals`, the epilogue
+    also reduces its outputs.
+    """
     tiles = _legal_tiles(shape, engine, machine, threads, totals)
     if split_cost is not None:
         tiles = _with_splits(tiles, shape, machine)
     t = GemmTile(*tiles.T)
-    times = nanoseconds(shape, engine, t, replace(machine, units=1, unit_workgroups=1) if threads else machine)
+    a = _Analysis(shape, engine, t)
+    times = _nanoseconds(shape, engine, t, a, replace(machine, units=1, unit_workgroups=1) if threads else machine)
     partial_sums = t.splits * shape.products * shape.sizes[0] * shape.sizes[1]
     merging = (t.splits > 1) * ((split_cost or 0) + partial_sums * machine.stream.partial_sum)
-    work = _Analysis(shape, engine, t)
-    times = times + merging + machine.stream.cold_step * (work.products + _LOAD_PRODUCTS * work.loads)
-    return best_tiles(tiles, times * ceil_div(t.steps(shape), MAX_TURNS) ** 2, keep)
+    times = times + merging + machine.stream.cold_step * (a.products + _LOAD_PRODUCTS * a.loads)
+    too_long = ceil_div(t.steps(shape), MAX_TURNS) ** 2  # a finite penalty, as every tile may exceed the limit
+    return best_tiles(tiles, times * too_long, keep)

@@ -90,6 +90,7 @@ class CacheEntry:
         self._path = folder / f"{hashlib.sha256(file.getbuffer()).hexdigest()}.zip"
 
     def load(self) -> Phases | None:
+        """The stored kernels; None if the entry is missing or damaged."""
         scratch = defaultdict[int, Scratch](Scratch)
         decoders: dict[str, Any] = {"tensor": self._graph.tensors.__getitem__, "scratch": scratch.__getitem__}
 
@@ -137,6 +138,7 @@ class CacheEntry:
 
 
 def _trim(folder: Path) -> None:
+    """Deletes the least recently used entries beyond `_MAX_BYTES`."""
     entries = {path: path.stat() for path in folder.glob("[0-9a-f]" * 64 + ".zip")}
     total = 0
     for path in sorted(entries, key=lambda path: -entries[path].st_mtime):

@@ -40,15 +40,17 @@ class _Handover(NamedTuple):
 
 
 def _results(group: Group) -> dict[int, Tensor]:
+    """The loop's results that are used, by the number of the body's output."""
     return {x.attrs["index"]: x for x in group.members if x is not group.space}
 
 
 def _sequences(group: Group) -> dict[int, Tensor]:
+    """The results that have a value at every step."""
     return {index: y for index, y in _results(group).items() if index >= group.space.attrs["body"].states}
 
 
 def _run(group: Group, steps: int, done: Index, initial: Sequence[Tensor], final: Sequence[Tensor | None]) -> LoopRun:
-    """So many steps, after `done` others."""
+    """The run of `steps` steps that follows `done` earlier ones."""
     body: Body = group.space.attrs["body"]
 
     def time(turn: Index) -> Index:
@@ -58,7 +60,7 @@ def _run(group: Group, steps: int, done: Index, initial: Sequence[Tensor], final
 
 
 def _wide_stages(group: Group, plan: PlanTensors, final: Sequence[Tensor | None]) -> list[Stage]:
-    """Nothing if the loop is no wide cell, or no tile holds whole units."""
+    """The stages of a `WideCell`; none if the loop is not one, or if no tile holds whole units."""
     body: Body = group.space.attrs["body"]
     if (found := wide_layer(body, plan)) is None:
         return []
@@ -74,6 +76,8 @@ def _wide_stages(group: Group, plan: PlanTensors, final: Sequence[Tensor | None]
 
 
 class _Loop:
+    """A loop whose workgroups each carry their own samples through the steps."""
+
     def __init__(self, group: Group, plan: PlanTensors) -> None:
         self.group, self.node, self.plan = group, group.space, plan
         self.body: Body = self.node.attrs["body"]
@@ -113,6 +117,7 @@ class _Loop:
         return _Handover(states, placeholder(Spec((self.workgroups,), False)))
 
     def steps_per_dispatch(self, first: _Handover, last: _Handover) -> int:
+        """All of them, except on a software device, where one step is written on trial to count its turns."""
         if not self.plan.machine.software:
             return self.body.steps
         writer = KernelWriter(self.plan.machine, self.kernel.threads)

@@ -43,12 +43,13 @@ _FLOAT32_GEMM_FACTOR = 4  # without matrix units it takes this many times more
 _GEMM_CHANNELS = 16  # on both sides of the layer that makes a program channels-last
 _GEMM_TERMS = 64  # in one of its sums; with fewer, memory limits both kernels
 _GEMM_GROUP = 8  # channels on either side; smaller groups would leave the fragments nearly empty
-_GEMM_BATCH = 16
+_GEMM_BATCH = 16  # the fewest samples for which a dense layer takes the GEMM kernel
 _CHAIN_SAMPLES = 8  # on each multiprocessor; from here on, a chain of dense layers multiplies matrices
-_STENCIL_TERMS, _POOLING_STENCIL_TERMS = 81, 9
-_UNPACKED_FIRST_CONVOLUTION = 2**13  # weights
-_PACKED_DECONVOLUTION = 2**22  # multiply-adds
-_CONCAT_PARTS = 6
+_STENCIL_TERMS = 81  # the most for which a convolution of small groups is a stencil, in a channels-last program
+_POOLING_STENCIL_TERMS = 9  # the same for an average pool, in a channels-first program
+_UNPACKED_FIRST_CONVOLUTION = 2**13  # a first convolution with at most so many weights trains without packing them
+_PACKED_DECONVOLUTION = 2**22  # the multiply-adds from which the direct kernel packs a deconvolution's weights
+_CONCAT_PARTS = 6  # the most that one concat keeps
 _CELL_WEIGHTS = 2**14  # a cell with more may not hold them all in registers
 _WIDE_CELL_WEIGHTS = 220_000  # reading more at each step takes one multiprocessor longer than a dispatch
 
@@ -66,10 +67,16 @@ def engine_for(node: Tensor, plan: PlanTensors) -> Engine | None:
 
 
 def products(node: Tensor, batch: int) -> int:
+    """The multiply-adds of a linear op or a matrix product, for a batch."""
     if node.op is matrix_product:
         return value_count(node, batch) * product_depth(node)
     geometry: Geometry = node.attrs["geometry"]
     return batch * math.prod(geometry.weight_shape + geometry.narrow_shape[1:])
+
+
+def _gemm_work(node: Tensor, engine: Engine, plan: PlanTensors) -> float:
+    """The size of a linear op, as the thresholds for the GEMM kernel count it."""
+    return products(node, plan.batch) / plan.machine.units / (1 if engine.on_matrix_units else _FLOAT32_GEMM_FACTOR)
 
 
 def _product_method(node: Tensor, plan: PlanTensors) -> Method:
@@ -79,12 +86,13 @@ def _product_method(node: Tensor, plan: PlanTensors) -> Method:
         return Method.DIRECT
     if plan.options.linear or plan.machine.software:
         return Method.GEMM if plan.options.linear == "gemm" else Method.DIRECT
-    work = products(node, plan.batch) / plan.machine.units / (1 if engine.on_matrix_units else _FLOAT32_GEMM_FACTOR)
+    work = _gemm_work(node, engine, plan)
     large = min(*node.shape[1:], product_depth(node)) >= _GEMM_GROUP and work >= _GEMM_PRODUCT
     return Method.GEMM if large else Method.DIRECT
 
 
 def _without_table(node: Tensor) -> Tensor:
+    """A linear op with a connection table, as a fully connected one whose missing weights are masked to zero."""
     geometry: Geometry = node.attrs["geometry"]
     if geometry.table is None:
         return node
@@ -111,8 +119,11 @@ def wide_layer(body: Body, plan: PlanTensors) -> tuple[Tensor, int, Engine] | No
     width, layers = gate_width(body), [x for x in topological(body.graph[1]) if is_dense_layer(x, body)]
     if width is None or len(layers) != 1:
         return None
-    forced = plan.options.linear or plan.machine.software
-    if not (plan.options.linear == "gemm" if forced else layers[0].inputs[1].size > _WIDE_CELL_WEIGHTS):
+    if plan.options.linear or plan.machine.software:
+        is_wide = plan.options.linear == "gemm"
+    else:
+        is_wide = layers[0].inputs[1].size > _WIDE_CELL_WEIGHTS
+    if not is_wide:
         return None
     engine = engine_for(layers[0], plan)
     if engine is None or engine.shape.element is Element.FLOAT16:  # each step would need scales of its own
@@ -130,6 +141,7 @@ def _cell_weight_formats(body: Body, plan: PlanTensors) -> dict[Tensor, tuple[in
 
 
 def _weight_gradient_as_sum(wide: Tensor, narrow: Tensor, geometry: Geometry) -> Tensor:
+    """A stencil's weight gradient, as a reduction over all the windows of the batch."""
     groups, (outputs, inputs, *_) = geometry.groups, geometry.weight_shape
     windows = ops.unfold(wide, geometry=geometry)
     _, taps, cells = windows.shape
@@ -139,6 +151,8 @@ def _weight_gradient_as_sum(wide: Tensor, narrow: Tensor, geometry: Geometry) ->
 
 
 class _Selection:
+    """The rules that choose each linear op's `Method`, and put its operands in the form which that needs."""
+
     def __init__(self, program: Program, plan: PlanTensors) -> None:
         self.plan, self.training = plan, bool(program.updates)
         self._made: dict[tuple[object, ...], Tensor] = {}
@@ -148,7 +162,7 @@ class _Selection:
             plan.channels_last |= any(node.op is loop and gate_width(node.attrs["body"]) for node in program.nodes)
 
     def _once(self, op: Op[...], x: Tensor, **attrs: object) -> Tensor:
-        """Forward and backward passes share their copies."""
+        """`op(x, **attrs)`, made only once, so that the forward and backward passes share their copies."""
         key = (op, x, *attrs.values())
         if key not in self._made:
             self._made[key] = op(x, **attrs)
@@ -158,7 +172,7 @@ class _Selection:
         plan, geometry, engine = self.plan, node.attrs["geometry"], engine_for(node, self.plan)
         if engine is None or plan.options.linear or plan.machine.software:
             return engine is not None and plan.options.linear == "gemm"
-        work = products(node, plan.batch) / plan.machine.units / (1 if engine.on_matrix_units else _FLOAT32_GEMM_FACTOR)
+        work = _gemm_work(node, engine, plan)
         if is_dense(geometry):
             chained = engine.on_matrix_units and plan.batch >= _CHAIN_SAMPLES * plan.machine.units
             return not geometry.axes and (chained or (plan.batch >= _GEMM_BATCH and work >= _GEMM_DENSE))
@@ -219,6 +233,7 @@ class _Selection:
         return self._made[*key, "values"], 1 / self._made[key]
 
     def _gemm(self, node: Tensor, x: Tensor, other: Tensor) -> Tensor:
+        """A linear op on these operands, scaled and packed as the GEMM kernel needs them."""
         engine, gradient = engine_for(node, self.plan), node.op is weight_gradient
         assert engine is not None
         factors: list[Tensor] = []
@@ -260,13 +275,15 @@ class _Selection:
         return y if y.shape == node.shape else extract(y, ranges=tuple(map(range, node.shape)))
 
     def pack_cell_weights(self, match: Match) -> Tensor:
+        """A loop on packed copies of the weights that its cell reads at each step."""
         node, body = match.node, match.node.attrs["body"]
         operands = dict(zip(body.graph[0], node.inputs, strict=True))
         for x, (innermost, element) in _cell_weight_formats(body, self.plan).items():
             operands[x] = self._once(ops.pack_weight, operands[x], innermost=innermost, element=element.value)
         return node.with_inputs(list(operands.values()))
 
-    def replace(self, match: Match) -> Tensor:
+    def select_kernel(self, match: Match) -> Tensor:
+        """A linear op in the form for its method, with its bias added separately."""
         node = match.node
         (x, other, *bias), geometry, method = node.inputs, node.attrs["geometry"], self._method(node)
         if method is Method.GEMM:
@@ -276,9 +293,8 @@ class _Selection:
         else:
             scattered = node.op is scatter and math.prod(other.shape[2:]) > 1 and not is_dense(geometry)
             large = products(node, self.plan.batch) >= _PACKED_DECONVOLUTION
-            if (
-                method is Method.DIRECT and scattered and large and other.shape[1] % 4 == 0
-            ):  # a stride phase takes taps that lie apart
+            # A stride phase takes taps that lie apart, so only its channels can be loaded as vectors.
+            if method is Method.DIRECT and scattered and large and other.shape[1] % VECTOR_WORDS == 0:
                 element = Element.INT32 if other.dtype == "int8" else Element.FLOAT32
                 other = self._once(ops.pack_weight, other, innermost=WEIGHT_WIDE_AXIS, element=element.value)
             y = node.op(self._activation(x), self._activation(other) if other.batched else other, geometry=geometry)
@@ -293,7 +309,7 @@ def lower(program: Program, plan: PlanTensors) -> Program:
     program = program.apply_rules("pooled_sums", [sum_by_window])
     selection = _Selection(program, plan)
     rules = [
-        Rule("select_linear_kernel", LINEAR_OPS, selection.replace),
+        Rule("select_linear_kernel", LINEAR_OPS, selection.select_kernel),
         Rule("pack_cell_weights", (loop,), selection.pack_cell_weights),
     ]
     program = program.apply_rules("vulkan_lowering", [*rules, _concat_as_tree])

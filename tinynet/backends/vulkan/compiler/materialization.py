@@ -27,7 +27,7 @@ from tinynet.ops.warping import warp
 from tinynet.passes.loops import loop, loop_result
 from tinynet.passes.recomputation import may_repeat, searched_tensors
 
-MAX_FORMULA_OPS, MAX_FORMULA_LOADS = 64, 12
+_MAX_FORMULA_OPS, _MAX_FORMULA_LOADS = 64, 12
 _OTHER_BUFFERS = 6  # of a dispatch, beside those that one formula loads
 _REPEATED_OPS = 16  # a GPU has arithmetic to spare, so up to here it is cheaper to repeat a formula than to store it
 _REPEATED_TRAFFIC = 1.5  # the same for what the formula loads, relative to its own size
@@ -83,6 +83,7 @@ class Formula(NamedTuple):
 
 
 def _formula(node: Tensor, formulas: dict[Tensor, Formula], plan: PlanTensors) -> Formula:
+    """A node's formula, given the `formulas` of its inputs."""
     counted: dict[Tensor, int] = {}
     loads: dict[Tensor, None] = {}
     terms = 1
@@ -100,13 +101,14 @@ def _formula(node: Tensor, formulas: dict[Tensor, Formula], plan: PlanTensors) -
 
 
 def _cut_long_formulas(nodes: Sequence[Tensor], plan: PlanTensors) -> dict[Tensor, Formula]:
+    """Names the costliest inputs of each formula until it is within the limits, and gives all the formulas."""
     formulas: dict[Tensor, Formula] = {}
-    most_loads = min(MAX_FORMULA_LOADS, plan.machine.max_buffers - _OTHER_BUFFERS)
+    most_loads = min(_MAX_FORMULA_LOADS, plan.machine.max_buffers - _OTHER_BUFFERS)
     for node in nodes:
         while True:
             formula = formulas[node] = _formula(node, formulas, plan)
             inlined = [x for x in map(storage, node.inputs) if x not in plan.named and x not in plan.numbers]
-            if not inlined or (formula.cost <= MAX_FORMULA_OPS and len(formula.loads) <= most_loads):
+            if not inlined or (formula.cost <= _MAX_FORMULA_OPS and len(formula.loads) <= most_loads):
                 break
             plan.named.add(max(inlined, key=lambda x: (len(formulas[x].loads), formulas[x].cost)))
             for x in node.inputs:  # a reshape of it is now a plain load

@@ -25,7 +25,10 @@ _MAX_SIMULATED_WAVES = 8  # beyond this, several workgroups are simulated as one
 
 
 def levels_of(stages: Sequence[Stage]) -> list[list[Stage]]:
-    """Within a level the longest workgroups start first, so that short ones fill their tail."""
+    """Each stage in the earliest level that its reads allow.
+
+    Within a level the longest workgroups start first, so that short ones fill their tail.
+    """
     writer = {key: stage for stage in stages for key in stage.writes}
     sorter = graphlib.TopologicalSorter({stage: [writer[x] for x in stage.reads if x in writer] for stage in stages})
     sorter.prepare()
@@ -91,7 +94,8 @@ def _fill_idle_levels(levels: list[list[Stage]], units: int) -> list[list[Stage]
     for number, level in enumerate(levels):
         others = [stage for stage in level if not isinstance(stage, GemmStage)]
         crowding = [stage for stage in others if stage.mergeable and stage.workgroups > units]
-        for stage in crowding if others != level else ():
+        has_gemm = len(others) < len(level)
+        for stage in crowding if has_gemm else ():
             needed = min((first_use.get(key, len(levels)) for key in stage.writes), default=0)
             if later := next((i for i in range(number + 1, needed) if idle[i]), None):
                 filled[number].remove(stage)

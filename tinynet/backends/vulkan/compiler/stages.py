@@ -38,10 +38,12 @@ class Budget(NamedTuple):
 
 
 class Offer(NamedTuple):
+    """A tile that a search has found, with its estimated time."""
+
     nanoseconds: float
     key: Any  # what the cost model was given
     tile: list[int]
-    problem: Any
+    problem: Any  # what the kernel is given
 
 
 def _offered(plan: PlanTensors) -> int:
@@ -90,7 +92,7 @@ def _direct_stage(group: Group, anchor: Tensor, plan: PlanTensors, budget: Budge
 
 
 def main_stage(group: Group, plan: PlanTensors, budget: Budget) -> Stage | None:
-    """None if no tile fits the budget."""
+    """A group's stage, without the second one that merges partial results; None if no tile fits the budget."""
     if group.anchor is not None:
         build = _gemm_stage if plan.methods[group.anchor] is Method.GEMM else _direct_stage
         stage = build(group, group.anchor, plan, budget)
@@ -108,7 +110,7 @@ def main_stage(group: Group, plan: PlanTensors, budget: Budget) -> Stage | None:
 
 
 def stages_of(group: Group, plan: PlanTensors, formulas: Mapping[Tensor, Formula], share: Machine) -> list[Stage]:
-    """For a group that has this share of the device."""
+    """The one or two stages of a group that has this `share` of the device."""
     costs = plan.machine.stream
     split_cost = costs.barrier + costs.turn_latency * 2 if group.awaited else costs.side_barrier
     stage = main_stage(group, plan, Budget(plan.batch, share, split_cost=split_cost))

@@ -22,18 +22,18 @@ from tinynet.ir.tensor import Tensor
 from tinynet.ir.variable import Variable
 from tinynet.ops.movement import storage
 
-_SCATTERED_WEIGHTS = 2**14
+_SCATTERED_WEIGHTS = 2**14  # the most that the commit stores one by one into a packed copy
 
 
 def _misaligned_loads(result: Tensor, formulas: Mapping[Tensor, Formula], plan: PlanTensors) -> set[Tensor]:
-    """What a result's element number i may load other elements of than number i."""
+    """The named tensors that a result's formula may read at another element than the one that it computes."""
     at = any_element(result, plan.batch)
     own = flatten(at, dimensions(result, plan.batch))
     return {x for x, position in accesses(result, at, formulas, plan) if position != own or x.size != result.size}
 
 
 def update_groups(formulas: Mapping[Tensor, Formula], plan: PlanTensors) -> tuple[list[Group], list[Tensor]]:
-    """The groups, and the results that break the invariant, which make the groups void."""
+    """The groups, and the results that break the invariant. If there are any of those, the groups must not be used."""
     result_of = {home: result for result, home in plan.homes.items()}
     together = {result: [result] for result in plan.homes}
     unsafe = [result for result in plan.homes if not _misaligned_loads(result, formulas, plan).isdisjoint(result_of)]

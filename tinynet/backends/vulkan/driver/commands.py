@@ -10,10 +10,14 @@ from tinynet.backends.vulkan.kernels.writer import Kernel, dispatch_grid
 
 
 class _DescriptorPool:
+    """Owns a pool, which lasts for as long as any dispatch has descriptors from it."""
+
     handle: Any
 
 
 class Dispatch(NamedTuple):
+    """A kernel with its pipeline and its buffers, ready to be recorded."""
+
     kernel: Kernel
     pipeline: Pipeline
     pool: _DescriptorPool
@@ -24,6 +28,7 @@ class Dispatch(NamedTuple):
     pushed: tuple[int, ...] = ()
 
     def conflicts(self, other: "Dispatch") -> bool:
+        """Whether either writes memory that the other uses, so that a barrier must stand between them."""
         pairs = ((self.writes, other.reads), (self.writes, other.writes), (self.reads, other.writes))
         return any(a.overlaps(b) for ours, theirs in pairs for a in ours for b in theirs)
 
@@ -86,10 +91,8 @@ class Commands:
         self.device, self.work, self.copies = device, [level for level in work if level], copies
         queue = queue or device.queue
         pool = device.create(self, "CommandPool", queueFamilyIndex=queue.family)
-        info, handle = (
-            vk.VkCommandBufferAllocateInfo(commandPool=pool, commandBufferCount=1),
-            ffi.new("VkCommandBuffer*"),
-        )
+        info = vk.VkCommandBufferAllocateInfo(commandPool=pool, commandBufferCount=1)
+        handle = ffi.new("VkCommandBuffer*")
         device.check(lib.vkAllocateCommandBuffers(device.handle, ffi.addressof(info), handle), "recording")
         self.handle = handle[0]
         begin = vk.VkCommandBufferBeginInfo()

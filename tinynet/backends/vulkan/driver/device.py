@@ -77,7 +77,7 @@ class Device:
     def check(self, result: int, what: str) -> None:
         if result == self.vk.VK_ERROR_DEVICE_LOST:
             self.lost = True
-            _ = self.lock
+            _ = self.lock  # which now raises the error for a lost device
         check(result, what)
 
     def own(self, owner: object, destroy: Any, handle: Any) -> Any:
@@ -93,7 +93,7 @@ class Device:
         return handle
 
     def create(self, owner: object, kind: str, **fields: Any) -> Any:
-        """An object such as a "Fence", from the fields of its create-info, that ranges as long as `owner`."""
+        """An object such as a "Fence", from the fields of its create-info, that lives as long as `owner`."""
         info, handle = getattr(self.vk, f"Vk{kind}CreateInfo")(**fields), self.ffi.new(f"Vk{kind}*")
         result = getattr(self.lib, f"vkCreate{kind}")(self.handle, self.ffi.addressof(info), self.ffi.NULL, handle)
         self.check(result, f"making a {kind}")

@@ -3,9 +3,11 @@
 from typing import Any, NamedTuple
 
 from tinynet.backends.vulkan.driver.instance import Adapter, Instance, binding, extensions, listing
+from tinynet.backends.vulkan.kernels.powers_of_two import power_of_two_within
 from tinynet.backends.vulkan.machine import MAX_VALUES, MIN_BUFFERS, Machine, MatrixShape
 from tinynet.backends.vulkan.spirv.elements import Element
 from tinynet.backends.vulkan.spirv.memory import VECTOR_WORDS
+from tinynet.backends.vulkan.spirv.opcodes import SUBGROUP_SCOPE
 
 _IMPORTS = "VK_EXT_external_memory_host"
 _PORTABILITY = "VK_KHR_portability_subset"
@@ -13,8 +15,12 @@ _NVIDIA_UNITS, _AMD_UNITS = "VK_NV_shader_sm_builtins", "VK_AMD_shader_core_prop
 _GUESSED_UNITS = {"discrete": 64, "software": 1}  # where no extension tells
 _MAX_THREADS, _MAX_BUFFERS = 1024, 96  # more would gain nothing
 _BFLOAT16 = 1000141000  # both the component type and the structure type, which are newer than the Python binding
-_MATRIX_TYPES = {(0, 1): Element.FLOAT16, (_BFLOAT16, 1): Element.BFLOAT16, (3, 5): Element.INT8}  # (operands, sums)
-_SUBGROUP_SCOPE = 3
+_FLOAT16, _FLOAT32, _INT8, _INT32 = 0, 1, 3, 5  # the other component types
+_MATRIX_TYPES = {  # by the component types of the operands and of the sums
+    (_FLOAT16, _FLOAT32): Element.FLOAT16,
+    (_BFLOAT16, _FLOAT32): Element.BFLOAT16,
+    (_INT8, _INT32): Element.INT8,
+}
 
 
 class Feature(NamedTuple):
@@ -46,10 +52,8 @@ def feature_chain(features: list[Feature]) -> list[Any]:
     for feature in features:
         words = ffi.new("uint32_t[]", _HEADER_WORDS + _FLAG_WORDS)
         header = ffi.cast("VkBaseOutStructure*", words)
-        header.sType, header.pNext = (
-            feature.structure_type,
-            ffi.cast("VkBaseOutStructure*", chain[0] if chain else ffi.NULL),
-        )
+        header.sType = feature.structure_type
+        header.pNext = ffi.cast("VkBaseOutStructure*", chain[0] if chain else ffi.NULL)
         for flag in feature.needed:
             words[_HEADER_WORDS + flag] = True
         chain.insert(0, words)
@@ -108,7 +112,7 @@ class Capabilities:
         offers = listing(ask, "VkCooperativeMatrixPropertiesKHR", handle, structure_type=structure)
         for offer in sorted(offers, key=lambda offer: offer.MSize * offer.NSize * offer.KSize):
             element = _MATRIX_TYPES.get((offer.AType, offer.CType))
-            plain = offer.scope == _SUBGROUP_SCOPE and not offer.saturatingAccumulation
+            plain = offer.scope == SUBGROUP_SCOPE and not offer.saturatingAccumulation
             if element and plain and (offer.BType, offer.ResultType) == (offer.AType, offer.CType):
                 shapes[element] = MatrixShape(element, offer.MSize, offer.NSize, offer.KSize)
         if not self._supports(_BFLOAT16_FEATURE):
@@ -131,7 +135,7 @@ class Capabilities:
         alignment = max(limits.minStorageBufferOffsetAlignment // 4, VECTOR_WORDS)
         imports = _IMPORTS in self._offered and self._properties("ExternalMemoryHostPropertiesEXT")
         return Machine(
-            max_threads=1 << (threads.bit_length() - 1),
+            max_threads=power_of_two_within(threads),
             max_workgroups=min(limits.maxComputeWorkGroupCount),
             max_buffers=min(
                 limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers, _MAX_BUFFERS

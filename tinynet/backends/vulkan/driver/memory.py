@@ -16,7 +16,7 @@ K = TypeVar("K", bound=Hashable)
 
 _DEVICE_LOCAL, _VISIBLE, _COHERENT, _CACHED = 1, 2, 4, 8
 _USAGE = 0x1 | 0x2 | 0x20  # source and target of copies, and storage
-_HOST_ALLOCATION = 0x80
+_HOST_ALLOCATION = 0x80  # the type of handle for imported memory
 _LINE = 32  # words; tensors that start on a cache line take fewer of them
 
 
@@ -29,6 +29,7 @@ class Memory(Enum):
     ORDINARY = (_VISIBLE | _COHERENT, _CACHED)  # NumPy's own, so its content can outlive the buffer and survive a fork
 
     def best(self, flags: list[int], allowed: int) -> int:
+        """The index of the best memory type, given each type's `flags` and a bit mask of those that are `allowed`."""
         needed, *wanted = self.value
         fit = [index for index, given in enumerate(flags) if allowed >> index & 1 and given & needed == needed]
         if not fit:
@@ -103,7 +104,7 @@ class Buffer:
 
 
 class Region(NamedTuple):
-    """Keeps its buffer alive."""
+    """A range of words in a buffer, which it keeps alive."""
 
     buffer: Buffer
     offset: int

@@ -19,6 +19,8 @@ _REQUIRE_FULL_SUBGROUPS = 0x2
 
 
 class Pipeline:
+    """A compiled kernel, which the driver destroys when this object goes."""
+
     handle: Any
     layout: Any
     set_layout: Any
@@ -38,6 +40,7 @@ class Pipelines:
         self._latest: deque[Pipeline] = deque(maxlen=_REMEMBERED)
 
     def _layout(self, descriptors: int) -> tuple[Any, Any]:
+        """The layouts of the descriptor set and of the pipeline, for a kernel with so many descriptors."""
         device, vk = self.device, self.device.vk
         if descriptors > device.machine.max_buffers:
             raise MemoryError(

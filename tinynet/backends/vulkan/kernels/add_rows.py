@@ -11,7 +11,7 @@ import functools
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.vulkan.kernels.expressions import Evaluator, nearest_row
 from tinynet.backends.vulkan.kernels.group import Epilogue, Group, Point, Stage
-from tinynet.backends.vulkan.kernels.reduction import next_power_of_two
+from tinynet.backends.vulkan.kernels.powers_of_two import next_power_of_two, power_of_two_within
 from tinynet.backends.vulkan.kernels.tensors import PlanTensors, dimensions
 from tinynet.backends.vulkan.kernels.writer import TensorAccess
 from tinynet.backends.vulkan.machine import SOFTWARE_TURNS, WARP
@@ -44,7 +44,8 @@ class _AddRows:
         wanted_rows = ceil_div(tables * rows * across, machine.units * _WORKGROUPS_PER_UNIT)
         self.own_rows = min(wanted_rows, room // (loop_threads or _FEWEST_THREADS), rows)
         most = min(room // self.own_rows, machine.max_threads, self.width * _MOST_LANES)
-        self.threads = loop_threads or max(0 if machine.software else next_power_of_two(most + 1) // 2, _FEWEST_THREADS)
+        own_threads = _FEWEST_THREADS if machine.software else max(power_of_two_within(most), _FEWEST_THREADS)
+        self.threads = loop_threads or own_threads
         self.lanes = min(self.threads // self.width, _MOST_LANES)
         self.grid = tables, ceil_div(rows, self.own_rows), across
         self.marks = self.lanes * self.width  # for each turn

@@ -28,6 +28,7 @@ PartialSums: TypeAlias = Callable[[Coordinates], list[Value]]  # of a dense laye
 
 
 def is_dense_layer(node: Tensor, body: Body) -> bool:
+    """Whether it is a dense layer, or its transpose, whose weights are the same for all samples and steps."""
     if node.op not in (gather, scatter):
         return False
     geometry, constants = node.attrs["geometry"], [x for x, axis in body.inputs if axis is None and not x.batched]
@@ -37,7 +38,7 @@ def is_dense_layer(node: Tensor, body: Body) -> bool:
 
 def gate_width(body: Body) -> int | None:
     """The most units of which every vector and every slice of the body is a multiple; None if it is no dense cell."""
-    edges = []
+    edges = []  # the sizes of vectors and the bounds of slices
     for node in topological([*body.graph[0][: body.states], *body.graph[1]]):
         if not node.inputs:
             if node.batched and len(node.shape) > 1:
@@ -110,6 +111,8 @@ class Unit:
         self.outer.store(y, [(at, value, mask) for at, value in items])
 
     def evaluator(self, inputs: Elements, dense: Mapping[Tensor, PartialSums]) -> Evaluator:
+        """An evaluator for the body's formulas, given this thread's `inputs` and the sums of the `dense` layers."""
+
         def element(x: Tensor, at: Coordinates) -> Value:
             return inputs[x, at]
 

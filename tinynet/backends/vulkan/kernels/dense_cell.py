@@ -23,7 +23,7 @@ from tinynet.backends.vulkan.machine import REGISTER_STEP, WARP, Machine
 from tinynet.backends.vulkan.spirv.elements import Element
 from tinynet.backends.vulkan.spirv.indices import ZERO, Coordinates, Index, Mask, clamp_below, within
 from tinynet.backends.vulkan.spirv.memory import VECTOR_WORDS, Store
-from tinynet.backends.vulkan.spirv.shader import Variable
+from tinynet.backends.vulkan.spirv.shader import Variable, Variables
 from tinynet.backends.vulkan.spirv.values import Value, f32, multiply_add
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.convolution import gather
@@ -112,19 +112,18 @@ class _Product:
             return [shader.pin(multiply_add(x[sample], factors[i], total)) for (sample, i), total in pairs]
 
         def add_streamed(sums: Sequence[Value]) -> list[Value]:
-            count, variables = tile.terms - tile.resident, [Variable(shader, value) for value in sums]
+            count, variables = tile.terms - tile.resident, Variables(shader, sums)
             at_once = _SOFTWARE_WEIGHTS if outer.plan.machine.software else _STREAMED_WEIGHTS
             unroll = min(ceil_div(at_once, tile.rows), count)
             with shader.loop(ceil_div(count, unroll)) as turn:
                 terms = [
                     (first + k + tile.resident, within(k, count)) for k in (turn * unroll + i for i in range(unroll))
                 ]
-                sums = [each.get() for each in variables]
+                sums = variables.get()
                 for term, factors, mask in [(term, weights(term, mask), mask) for term, mask in terms]:
                     sums = add_term(sums, term, factors, mask)
-                for each, value in zip(variables, sums, strict=True):
-                    each.set(value)
-            return [each.get() for each in variables]
+                variables.set(sums)
+            return variables.get()
 
         resident = [weights(first + k) for k in range(tile.resident)]
 

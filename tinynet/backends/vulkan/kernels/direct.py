@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.vulkan.kernels.accumulators import Totals
 from tinynet.backends.vulkan.kernels.direct_problem import DirectAxis, DirectProblem
-from tinynet.backends.vulkan.kernels.elementwise import power_of_two_dividing
 from tinynet.backends.vulkan.kernels.exchange import Exchange
 from tinynet.backends.vulkan.kernels.group import Epilogue, Group, Partials, Point, Stage
+from tinynet.backends.vulkan.kernels.powers_of_two import power_of_two_dividing
 from tinynet.backends.vulkan.kernels.tensors import Layout, PlanTensors, dimensions
 from tinynet.backends.vulkan.kernels.windows import narrow_cell
 from tinynet.backends.vulkan.kernels.writer import TensorAccess
@@ -33,7 +33,7 @@ from tinynet.backends.vulkan.spirv.indices import (
     unflatten,
     within,
 )
-from tinynet.backends.vulkan.spirv.shader import Variable
+from tinynet.backends.vulkan.spirv.shader import Variables
 from tinynet.backends.vulkan.spirv.values import Value, f32, multiply_add, select
 from tinynet.ir.tensor import Tensor
 from tinynet.ops.movement import storage
@@ -78,7 +78,8 @@ class DirectTile(NamedTuple):
         return m0 * m1 * m2, groups * n * y * x, k0 * k1 * k2
 
     def shared_words(self) -> Any:
-        return (self.lanes_k > 1) * self.lanes_k * (self.outputs * self.lanes_m * self.lanes_n | 1)
+        """The `Exchange` of the lanes along k, if there are several. Its pitch is odd."""
+        return (self.lanes_k > 1) * self.lanes_k * ((self.outputs * self.lanes_m * self.lanes_n) | 1)
 
     def __str__(self) -> str:
         boxes = f"outputs {self.n}×{self.m0}×{self.m1}×{self.m2}, terms {self.k0}×{self.k1}×{self.k2}"
@@ -131,6 +132,7 @@ class _Direct:
         return lambda position, mask: access.load(source, layout.coordinates(position), mask)
 
     def _add_step(self, access: TensorAccess, box: _Box, step: Index, sums: list[Value]) -> list[Value]:
+        """The thread's sums after it has added the terms of one box of k."""
         p, tile = self.problem, self.tile
         image, factors = self.anchor.inputs[::-1] if p.swapped else self.anchor.inputs
         load_image, load_factor = self._loader(access, image, False), self._loader(access, factors, p.per_tap > 1)
@@ -155,6 +157,7 @@ class _Direct:
         return sums
 
     def _output(self, box: _Box, offsets: Coordinates, mask: Mask) -> tuple[Index, Mask]:
+        """The row-major position of the output at `offsets` in a box, and the condition that it exists."""
         p = self.problem
         n, m0, m1, m2 = map(Index.__add__, (box.n, *box.m), offsets)
         y, x = m1 * p.y.stride + box.phase[0], m2 * p.x.stride + box.phase[1]
@@ -162,6 +165,7 @@ class _Direct:
         return dot((box.group, n, m0, y, x), (*p.out, p.x.out, 1)), mask
 
     def _finish(self, access: TensorAccess, split: Index, outputs: list[tuple[Index, Mask, Value]]) -> None:
+        """Stores partial sums if the sum is split, and otherwise runs the epilogue."""
         if self.partials:
             self.partials.store(access, split, [(position, [value], mask) for position, mask, value in outputs])
             return
@@ -182,15 +186,14 @@ class _Direct:
             return self._box(index_m, index_n), within(index_m, self.count_m) + within(index_n, self.count_n)
 
         box, exists = box_of(lane_m, lane_n)
-        variables = [Variable(shader, self.totals.empty()[0]) for _ in self.offsets]
+        variables = Variables(shader, [self.totals.empty()[0]] * len(self.offsets))
         rounds = ceil_div(self.count_k, tile.lanes_k * tile.splits)
         with shader.loop(rounds) as turn:
             step = (split * rounds + turn) * tile.lanes_k + lane_k
             with shader.when(active + within(step, self.count_k)):
-                sums = self._add_step(access, box, assume_below(step, self.count_k), [each.get() for each in variables])
-                for each, value in zip(variables, sums, strict=True):
-                    each.set(value)
-        sums = [each.get() for each in variables]
+                sums = self._add_step(access, box, assume_below(step, self.count_k), variables.get())
+                variables.set(sums)
+        sums = variables.get()
         if tile.lanes_k == 1:
             places = [self._output(box, tuple(map(constant, offsets)), active + exists) for offsets in self.offsets]
             self._finish(access, split, [(*place, value) for place, value in zip(places, sums, strict=True)])
@@ -204,9 +207,8 @@ class _Direct:
             for offsets, value in zip(self.offsets, sums, strict=True)
         ]
         merged = Exchange(rows.count, tile.lanes_k, 1).merge(access.writer, self.totals.merge, lane_k, given, active)
-        width = (
-            power_of_two_dividing(tile.m2, min(4, rows.count // shader.threads)) if self.problem.x.stride == 1 else 1
-        )
+        widest = min(4, rows.count // shader.threads) if self.problem.x.stride == 1 else 1
+        width = power_of_two_dividing(tile.m2, widest)
         jobs = rows.count // width
         turns = ceil_div(jobs, shader.threads)
         unroll = power_of_two_dividing(turns, 1 if access.plan.machine.software else 4 // width)
@@ -233,7 +235,6 @@ def direct_stage(
         workgroups,
         nanoseconds,
         direct.write,
-        False,
-        tile.shared_words(),
-        direct.partials,
+        shared_words=tile.shared_words(),
+        partials=direct.partials,
     )

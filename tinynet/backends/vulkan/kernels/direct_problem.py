@@ -78,6 +78,7 @@ def _simplified(geometry: Geometry) -> Geometry:
 
 
 def _dense(node: Tensor, wide: int, narrow: int, batch: int) -> DirectProblem:
+    """A dense layer or one of its gradients. The x axis runs along the wide channels, which are contiguous."""
     one, along_m = DirectAxis(), DirectAxis(m=wide, size=wide, out=wide)
     if node.op is gather:
         along_k = DirectAxis(k=wide, size=wide, taps=wide)

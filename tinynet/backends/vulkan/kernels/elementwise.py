@@ -9,6 +9,7 @@ import math
 
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.vulkan.kernels.group import Epilogue, Group, Point, Stage
+from tinynet.backends.vulkan.kernels.powers_of_two import power_of_two_dividing
 from tinynet.backends.vulkan.kernels.tensors import PlanTensors
 from tinynet.backends.vulkan.kernels.writer import TensorAccess
 from tinynet.backends.vulkan.spirv.indices import Index, assume_below, within
@@ -35,10 +36,6 @@ def elements_per_thread(group: Group, plan: PlanTensors, count: int, units: int)
     if plan.machine.software:
         plenty = min(plenty, 4)
     return max(plenty, 4) if group.terms == 1 else max(min(plenty, _MAX_TERMS // group.terms), 1)
-
-
-def power_of_two_dividing(size: int, most: int) -> int:
-    return math.gcd(size, 1 << max(most, 1).bit_length() - 1)
 
 
 def streaming_nanoseconds(group: Group, plan: PlanTensors, batch: int, units: int, turns: int) -> float:

@@ -28,7 +28,7 @@ from tinynet.backends.vulkan.spirv.indices import (
     within,
 )
 from tinynet.backends.vulkan.spirv.opcodes import Glsl, Op
-from tinynet.backends.vulkan.spirv.shader import Variable
+from tinynet.backends.vulkan.spirv.shader import Variables
 from tinynet.backends.vulkan.spirv.values import F32, FALSE, U32, Value, f32, glsl, multiply_add, select, u32, zero
 from tinynet.ir import tensor
 from tinynet.ir.geometry import Geometry
@@ -103,13 +103,12 @@ class Evaluator:
         if self.access.plan.machine.software and count > _MAX_SOFTWARE_TERMS:
             raise ValueError(f"on a software device, a pooling window has at most {_MAX_SOFTWARE_TERMS:,} cells")
         shader = self.access.shader
-        variables = [Variable(shader, value) for value in state]
+        variables = Variables(shader, state)
         with shader.loop(count) as counter:
             inner = Evaluator(self.access, self.members, self.known)
-            values = step(inner, unflatten(counter, sizes), tuple(each.get() for each in variables))
-            for each, value in zip(variables, values, strict=True):
-                each.set(value)
-        return tuple(each.get() for each in variables)
+            values = step(inner, unflatten(counter, sizes), tuple(variables.get()))
+            variables.set(values)
+        return tuple(variables.get())
 
 
 def _reshape(evaluator: Evaluator, node: Tensor, at: Coordinates) -> Value:

@@ -19,13 +19,15 @@ _SINE_SERIES = [1 / 362880, -1 / 5040, 1 / 120, -1 / 6]  # (sin(x) − x)/x³ in
 _COSINE_SERIES = [-1 / 3628800, 1 / 40320, -1 / 720, 1 / 24, -1 / 2, 1.0]  # cos(x) in x²
 # 1/2π in words of 32 bits. The first word lies before the point.
 _INVERSE_TURN_WORDS = [0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410]
-_MINUS_INFINITY, _NAN = 0xFF800000, 0x7FC00000
+_INFINITY, _MINUS_INFINITY, _NAN = 0x7F800000, 0xFF800000, 0x7FC00000
+_MAGNITUDE = 0x7FFFFFFF  # all the bits of a float but its sign
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 _FLOAT16_EXPONENT = 14  # scaled magnitudes stay below twice this power of two; float16 ends at 65,504
 
 
 def _is_number(x: Value) -> bool:
-    return x.op == Op.CONSTANT and x.args[0] << 1 & 0xFFFFFFFF <= 0xFF000000
+    """Whether it is a constant other than NaN."""
+    return x.op == Op.CONSTANT and (x.args[0] & _MAGNITUDE) <= _INFINITY
 
 
 def maximum(a: Value, b: Value) -> Value:
@@ -72,14 +74,15 @@ def _turns(x: Value) -> Value:
 
     With |x| = m·2^e for a whole m, the bits of 2^e/2π before the point only add whole turns. The next 64 suffice.
     """
-    bits = x.bitcast(U32)
-    mantissa = bits & (1 << _MANTISSA_BITS) - 1 | 1 << _MANTISSA_BITS
+    bits, leading_one = x.bitcast(U32), 1 << _MANTISSA_BITS
+    mantissa = (bits & (leading_one - 1)) | leading_one
     first_bit = (bits >> _MANTISSA_BITS & 0xFF) + (32 - _EXPONENT_BIAS - _MANTISSA_BITS)
     word, shift = first_bit >> 5, first_bit & 31
     words = [u32(0)] * 3
     for start in range(len(_INVERSE_TURN_WORDS) - 2):
         words = [select(word.equals(start), u32(_INVERSE_TURN_WORDS[start + i]), words[i]) for i in range(3)]
-    high, low = (words[i] << shift | words[i + 1] >> 1 >> 31 - shift for i in range(2))
+    # A shift by 32 is undefined, so the shift to the right is made in two parts.
+    high, low = ((words[i] << shift) | (words[i + 1] >> 1 >> (31 - shift)) for i in range(2))
     # The upper word of mantissa·low is summed from parts whose products fit 32 bits.
     upper, lower = mantissa >> 12, mantissa & 0xFFF
     return mantissa * high + (upper * (low >> 12) >> 8) + (upper * (low & 0xFFF) >> 20) + (lower * (low >> 12) >> 20)
@@ -89,17 +92,18 @@ def _sine(x: Value, quarter_turns: int) -> Value:
     """sin(x + quarter_turns·π/2). Vulkan's own sine need only be within 2⁻¹¹, and only up to ±π."""
     turns = select(x < 0, 0 - _turns(x), _turns(x))
     is_small = glsl(Glsl.ABS, x) < math.pi / 4
-    nearest_quadrant = select(is_small, u32(0), turns + 2**29 >> 30)
+    nearest_quadrant = select(is_small, u32(0), (turns + 2**29) >> 30)
     r = select(is_small, x, Value(F32, Op.CONVERT_S_TO_F, turns - (nearest_quadrant << 30)) * (math.tau / 2**32))
     square, quadrant = r * r, nearest_quadrant + quarter_turns
     sine = multiply_add(r * square, _horner(square, _SINE_SERIES), r)
     y = select((quadrant & 1).equals(0), sine, _horner(square, _COSINE_SERIES))
-    return select(is_finite(x), y.bitcast(U32) ^ quadrant >> 1 << 31, _NAN).bitcast(F32)
+    sign = (quadrant >> 1) << 31  # set in the second half of a turn
+    return select(is_finite(x), y.bitcast(U32) ^ sign, _NAN).bitcast(F32)
 
 
 def _float16_scale(largest: Value) -> Value:
     exponent = glsl(Glsl.U_MAX, largest.bitcast(U32) >> _MANTISSA_BITS & 0xFF, _FLOAT16_EXPONENT + 1)
-    return (2 * _EXPONENT_BIAS + _FLOAT16_EXPONENT - exponent << _MANTISSA_BITS).bitcast(F32)
+    return ((2 * _EXPONENT_BIAS + _FLOAT16_EXPONENT - exponent) << _MANTISSA_BITS).bitcast(F32)
 
 
 def quantized(steps: Value, low: int, high: int) -> Value:

@@ -32,7 +32,7 @@ from tinynet.backends.vulkan.kernels.writer import TensorAccess
 from tinynet.backends.vulkan.spirv.elements import split
 from tinynet.backends.vulkan.spirv.indices import ZERO, Coordinates, Index, Mask, constant, unflatten, within
 from tinynet.backends.vulkan.spirv.memory import Store
-from tinynet.backends.vulkan.spirv.shader import Variable
+from tinynet.backends.vulkan.spirv.shader import Variables
 from tinynet.backends.vulkan.spirv.values import Value
 
 _BANK_VECTORS = 8  # the vectors that shared memory serves at once
@@ -75,7 +75,7 @@ class GemmLoop:
             start += size * (1 + engine.split)
 
     def write(self, access: TensorAccess, workgroup: Index, held: HeldOperands = _NOTHING_HELD) -> TileSums:
-        """Afterwards, shared memory is free for other uses."""
+        """Writes the loop over K. Afterwards, shared memory is free for other uses."""
         shader, engine, tile = access.shader, self.engine, self.tile
         memory = access.writer.shared(engine.vector_words, tile.staging_words(self.shape, engine))
         fragments: Fragments
@@ -85,7 +85,7 @@ class GemmLoop:
             fragments = FloatFragments(shader, memory, self.shape.a.k_contiguous)
         block, warp = self._block(workgroup), unflatten(fragments.warp, (tile.warps_k, tile.warps_m, tile.warps_n))
         count = math.prod(tile.fragments(self.shape, engine))
-        sums = [[Variable(shader, value) for value in fragments.zero()] for _ in range(count)]
+        sums = [Variables(shader, fragments.zero()) for _ in range(count)]
 
         memory.store(self._step_stores(access, block, ZERO, held), engine.shape.element)
         with shader.loop(self.steps) as step:
@@ -178,13 +178,11 @@ class GemmLoop:
                 vector, line, column = unflatten(job, (vectors, box.lines, box.columns))
             else:
                 column, line, vector = unflatten(job, (box.columns, box.lines, vectors))
-                if (
-                    vectors in (2, 4) and box.lines % _BANK_VECTORS == 0
-                ):  # lines that are stored at once must not share banks
-                    eighth, which, turn = unflatten(
-                        line, (box.lines // _BANK_VECTORS, vectors, _BANK_VECTORS // vectors)
-                    )
-                    line = eighth * _BANK_VECTORS + turn * vectors + which
+                # Short lines are stored several at once, so they are interleaved to fall in different banks.
+                if vectors in (2, 4) and box.lines % _BANK_VECTORS == 0:
+                    sizes = box.lines // _BANK_VECTORS, vectors, _BANK_VECTORS // vectors
+                    band, which, turn = unflatten(line, sizes)
+                    line = band * _BANK_VECTORS + turn * vectors + which
             yield line, column, vector, within(job, count)
 
     def _positions(self, i: Index, j: Index, along_k: Index, tap: int) -> tuple[Coordinates, Coordinates]:
@@ -197,7 +195,8 @@ class GemmLoop:
         line, depth = (j * n, along_k * k) if shape.b.k_contiguous else (along_k * k, j * n)
         return (down * m, cell, along_k * k), (line, constant(tap), depth)
 
-    def _multiply(self, fragments: Fragments, warp: Coordinates, variables: list[list[Variable]]) -> None:
+    def _multiply(self, fragments: Fragments, warp: Coordinates, variables: Sequence[Variables]) -> None:
+        """Adds the products of the staged tiles to the warp's fragments of C."""
         shape, engine, tile = self.shape, self.engine, self.tile
         rows, columns = tile.fragments(shape, engine)[0], tile.n // tile.warps_n // engine.shape.n
         depth = tile.k // tile.warps_k // engine.shape.k
@@ -212,7 +211,7 @@ class GemmLoop:
         # The smallest products come first; that of the two small parts is below float32's precision.
         parts = ((1, 0), (0, 1), (0, 0)) if engine.split else ((0, 0),)
         apart = tile.sums_apart(shape, engine)
-        before: list[Fragment] = [[each.get() for each in fragment] for fragment in variables]
+        before: list[Fragment] = [fragment.get() for fragment in variables]
         sums = [fragments.zero()] * len(before) if apart else list(before)
         for turn in range(depth):
             for tap in range(shape.taps):
@@ -227,8 +226,7 @@ class GemmLoop:
                                 load(_A, part_a, at_a), load(_B, part_b, at_b), sums[place]
                             )
         for fragment, values in zip(variables, map(fragments.add, before, sums) if apart else sums, strict=True):
-            for each, value in zip(fragment, values, strict=True):
-                each.set(value)
+            fragment.set(values)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -247,10 +245,8 @@ def gemm_stage(
     nanoseconds: float,
 ) -> Stage:
     shape = problem.shape(plan)
-    gemm, epilogue = (
-        GemmLoop(problem, shape, engine, tile),
-        GemmEpilogue(group, plan, shape, problem, engine, tile, batch),
-    )
+    gemm = GemmLoop(problem, shape, engine, tile)
+    epilogue = GemmEpilogue(group, plan, shape, problem, engine, tile, batch)
     sizes = f"{shape.products} of " * (shape.products > 1) + "×".join(map(str, shape.sizes))
     sharing = f", {shape.taps} taps share {tile.columns} columns" * (shape.taps > 1)
     label, workgroups = f"GEMM {sizes} in {engine}, {tile}{sharing}", tile.workgroups(shape)
@@ -264,9 +260,9 @@ def gemm_stage(
         workgroups,
         nanoseconds,
         write,
-        engine.on_matrix_units,
-        max(tile.staging_words(shape, engine), epilogue.shared_words),
-        epilogue.partials,
+        subgroups=engine.on_matrix_units,
+        shared_words=max(tile.staging_words(shape, engine), epilogue.shared_words),
+        partials=epilogue.partials,
         loop=gemm,
         epilogue=epilogue,
     )

@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.vulkan.kernels.accumulators import State, Totals
-from tinynet.backends.vulkan.kernels.elementwise import power_of_two_dividing, vector_width
+from tinynet.backends.vulkan.kernels.elementwise import vector_width
 from tinynet.backends.vulkan.kernels.exchange import Exchange
 from tinynet.backends.vulkan.kernels.fragments import Engine, Fragments
 from tinynet.backends.vulkan.kernels.gemm_problem import WEIGHT_WIDE_AXIS, GemmProblem, GemmShape
 from tinynet.backends.vulkan.kernels.gemm_tile import GemmTile
 from tinynet.backends.vulkan.kernels.group import Epilogue, Group, Partials, Point
+from tinynet.backends.vulkan.kernels.powers_of_two import power_of_two_dividing
 from tinynet.backends.vulkan.kernels.tensors import CHANNEL_AXIS, Layout, PlanTensors, dimensions
 from tinynet.backends.vulkan.kernels.writer import TensorAccess
 from tinynet.backends.vulkan.spirv.elements import Element
@@ -33,7 +34,7 @@ from tinynet.backends.vulkan.spirv.indices import (
     within,
 )
 from tinynet.backends.vulkan.spirv.memory import VECTOR_WORDS, SharedMemory
-from tinynet.backends.vulkan.spirv.shader import Shader, Variable
+from tinynet.backends.vulkan.spirv.shader import Shader, Variables
 from tinynet.ops.products import matrix_product
 
 _UNROLLED_OUTPUTS = 32  # of a thread, so that the loads of several rows are in flight together
@@ -55,7 +56,7 @@ class TileSums(NamedTuple):
     fragments: Fragments
     block: Block
     warp: Coordinates  # along K, M and N
-    variables: Sequence[Sequence[Variable]]  # of each fragment
+    variables: Sequence[Variables]  # of each fragment
 
     def spill(self, shape: GemmShape, engine: Engine, tile: GemmTile, strips: int, round_: int) -> None:
         """Stores so many rows of each warp's fragments in shared memory, in the order of the warps along K and M."""
@@ -66,7 +67,7 @@ class TileSums(NamedTuple):
             for j in range(count):
                 column = across * (per_tap * n) + j // per_tap * tile.n + j % per_tap * n
                 fragment = self.variables[(round_ * strips + strip) * count + j]
-                self.fragments.store([each.get() for each in fragment], row * pitch + column, pitch)
+                self.fragments.store(fragment.get(), row * pitch + column, pitch)
 
 
 class _Share(NamedTuple):
@@ -97,14 +98,11 @@ class GemmEpilogue:
         self.plan, self.batch, self.is_unrolled = plan, batch, unrolled_words > 0
         self.group, self.anchor, self.shape = group, group.space, shape
         self.problem, self.engine, self.tile = problem, engine, tile
-        self.dimensions, self.threads, self.n = (
-            dimensions(self.anchor, batch),
-            tile.warps * engine.warp,
-            tile.sums_n(shape),
-        )
+        self.dimensions = dimensions(self.anchor, batch)
+        self.threads, self.n = tile.warps * engine.warp, tile.sums_n(shape)
         self.fragments_m = tile.fragments(shape, engine)[0]
         room, strip = unrolled_words or tile.staging_words(shape, engine), tile.strip_words(shape, engine)
-        self.strips = max(
+        self.strips = max(  # the rows of each warp's fragments that one round takes
             n for n in range(1, self.fragments_m + 1) if self.fragments_m % n == 0 and (n == 1 or n * strip <= room)
         )
         self.rows = tile.warps_m * self.strips * engine.shape.m  # of one round
@@ -164,10 +162,8 @@ class GemmEpilogue:
             at, _ = problem.weight_at(block.group, ZERO, channel, tap, term)
             mask += within(channel, shape.channels) + within(term, shape.terms)
         else:
-            (down, across), (lower, further) = (
-                unflatten(block.m, tile.pixel_blocks(shape)),
-                divmod(fragment, tile.columns),
-            )
+            down, across = unflatten(block.m, tile.pixel_blocks(shape))
+            lower, further = divmod(fragment, tile.columns)
             line = down * tile.lines(shape) + lower * fragment_m + in_fragment
             at, exists = problem.output_at(
                 block.group, block.phase, line, across * tile.columns + further, block.n * tile.n + column
@@ -190,31 +186,28 @@ class GemmEpilogue:
         return _Share(vector, lane, ZERO, self.rows, lane, self.lanes, in_warp=False)
 
     def _start_totals(
-        self, access: TensorAccess, block: Block, columns: Sequence[Index], states: list[list[Variable]]
+        self, access: TensorAccess, block: Block, columns: Sequence[Index], states: Sequence[Variables]
     ) -> None:
         """From the tile's first row, which the first round has left in shared memory."""
         memory = access.writer.shared(self.engine.vector_words, self.shared_words)
         points = [self._point(memory, block, ZERO, ZERO, column, ()) for column in columns]
         epilogue = Epilogue(access, self.dimensions, self.group.elements(), points)
         for point, variables in enumerate(states):
-            for each, value in zip(variables, epilogue.start(self.totals, point), strict=True):
-                each.set(value)
+            variables.set(epilogue.start(self.totals, point))
 
     def write(self, access: TensorAccess, sums: TileSums) -> list[tuple[Point, Mask]]:
-        """No thread may still be reading shared memory.
+        """Writes the epilogue, which must not begin while any thread still reads shared memory.
 
         If it is unrolled, the result is the thread's points, each with the condition that it is the thread's own.
         """
         block = sums.block
         shader, totals, vectors = access.shader, self.totals, self.n // self.width
-        memory, share = (
-            access.writer.shared(self.engine.vector_words, self.shared_words),
-            self._share(shader, sums.warp),
-        )
+        memory = access.writer.shared(self.engine.vector_words, self.shared_words)
+        share = self._share(shader, sums.warp)
         active = within(share.lane, self.lanes) + within(share.vector, vectors)
         first = clamp_below(share.vector, vectors) * self.width
         columns = [first + i for i in range(self.width)]
-        states = [[Variable(shader, value) for value in totals.empty()] for _ in columns]
+        states = [Variables(shader, totals.empty()) for _ in columns]
         rounds, turns = self.fragments_m // self.strips, ceil_div(share.rows, share.step)
         unroll = turns if self.is_unrolled else power_of_two_dividing(turns, self.unroll)
         own: list[tuple[Point, Mask]] = []
@@ -252,27 +245,28 @@ class GemmEpilogue:
         if totals.types:
             if rounds == 1 or share.in_warp:
                 shader.barrier()
-            finished = [(column, [each.get() for each in state]) for column, state in zip(columns, states, strict=True)]
+            finished = [(column, state.get()) for column, state in zip(columns, states, strict=True)]
             self._store_totals(access, block, share.lane, finished, active)
         return own
 
-    def _finish(self, access: TensorAccess, block: Block, points: list[Point], states: list[list[Variable]]) -> None:
+    def _finish(self, access: TensorAccess, block: Block, points: list[Point], states: Sequence[Variables]) -> None:
+        """Computes and stores the members at these points, and adds them to the totals of their columns."""
         if self.partials and self.tile.splits > 1:
             items = [(self.partials.rows.position(at), [known[self.anchor]], mask) for at, mask, known in points]
             self.partials.store(access, block.split, items)
             return
         epilogue = Epilogue(access, self.dimensions, self.group.elements(), points)
         for column, variables in enumerate(states):
-            state: State = [each.get() for each in variables]
+            state: State = variables.get()
             for point in range(column, len(points), len(states)):
                 state = epilogue.add_to(self.totals, point, state)
-            for each, value in zip(variables, state, strict=True):
-                each.set(value)
+            variables.set(state)
         epilogue.store(self.group.stored)
 
     def _store_totals(
         self, access: TensorAccess, block: Block, lane: Index, states: Sequence[tuple[Index, State]], active: Mask
     ) -> None:
+        """Merges the threads' totals of each column, and leaves them as the workgroup's `Partials`."""
         assert self.partials is not None
         shader, width, channels = access.shader, self.engine.vector_words, self.shape.channels
         merged = self._exchange().merge(access.writer, self.totals.merge, lane, states, active)

@@ -31,7 +31,8 @@ from tinynet.ops.movement import storage
 from tinynet.ops.products import matrix_product, product_depth
 
 WEIGHT_NARROW_AXIS, WEIGHT_WIDE_AXIS = 1, 2  # of a weight's dimensions
-_FEW_CHANNELS, _MERGED_COLUMNS = 8, 32
+_FEW_CHANNELS = 8  # a `scatter` to fewer takes its phases into N
+_MERGED_COLUMNS = 32  # the most that N may then have
 
 Place = tuple[Coordinates, Mask]
 
@@ -45,6 +46,8 @@ class OperandFormat(NamedTuple):
 
 
 class GemmShape(NamedTuple):
+    """The sizes of a `GemmProblem`, which are all that the search for a tile knows of it."""
+
     gradient: bool  # whether the pixels are K, not M
     lines: int
     columns: int
@@ -66,6 +69,7 @@ class GemmShape(NamedTuple):
 
 
 def merges_phases(node: Tensor) -> bool:
+    """Whether it is a `scatter` to so few channels that the phases of its stride join them in N."""
     if node.op is not scatter:
         return False
     geometry: Geometry = node.attrs["geometry"]
@@ -114,9 +118,8 @@ class _MergedScatterAxis(_ScatterAxis):
 
     def __init__(self, axis: Axis) -> None:
         super().__init__(axis)
-        self._first = min(
-            ceil_div(axis.offset - axis.kernel + 1, axis.stride), last := (axis.offset + axis.stride - 1) // axis.stride
-        )
+        last = ceil_div(axis.offset, axis.stride)
+        self._first = min(ceil_div(axis.offset - axis.kernel + 1, axis.stride), last)
         self.turns = last - self._first + 1
 
     def cell(self, pixel: Index, phase: Index, turn: Index) -> Index:
@@ -210,10 +213,8 @@ class _Convolution:
             return OperandFormat(k_contiguous, channels if side_by_side else 1, plan.element(source))
 
         if op is weight_gradient:
-            a, b = (
-                describe(other, CHANNEL_AXIS, self._outputs, False),
-                describe(image, CHANNEL_AXIS, self._inputs, False),
-            )
+            a = describe(other, CHANNEL_AXIS, self._outputs, False)
+            b = describe(image, CHANNEL_AXIS, self._inputs, False)
         else:
             a = describe(image, CHANNEL_AXIS, self._inputs, True)
             if op is gather or plan.innermost.get(storage(other)) == WEIGHT_NARROW_AXIS:

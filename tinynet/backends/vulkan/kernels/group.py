@@ -16,6 +16,7 @@ from tinynet.backends.vulkan.spirv.memory import Store
 from tinynet.backends.vulkan.spirv.values import FALSE, U32, Value
 from tinynet.ir.tensor import Shape, Tensor
 
+MAX_STATE_WORDS = 6  # of all the reductions in one pass of a group
 _FEW_ROWS = 1024  # up to here, a row's partial results lie together, as a workgroup will read them
 
 

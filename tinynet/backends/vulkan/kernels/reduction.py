@@ -17,17 +17,17 @@ from tinynet.backends.vulkan.kernels.accumulators import State, Totals
 from tinynet.backends.vulkan.kernels.elementwise import (
     THREADS,
     elements_per_thread,
-    power_of_two_dividing,
     streaming_nanoseconds,
     vector_width,
 )
 from tinynet.backends.vulkan.kernels.exchange import Exchange
 from tinynet.backends.vulkan.kernels.group import Epilogue, Group, Partials, Point, Stage
+from tinynet.backends.vulkan.kernels.powers_of_two import next_power_of_two, power_of_two_dividing
 from tinynet.backends.vulkan.kernels.tensors import Layout, PlanTensors
 from tinynet.backends.vulkan.kernels.writer import TensorAccess
 from tinynet.backends.vulkan.machine import WARP, Machine
 from tinynet.backends.vulkan.spirv.indices import ZERO, Index, Mask, clamp_below, within
-from tinynet.backends.vulkan.spirv.shader import Shader, Variable
+from tinynet.backends.vulkan.spirv.shader import Shader, Variables
 from tinynet.backends.vulkan.spirv.values import Value
 from tinynet.ir.tensor import Tensor
 
@@ -36,16 +36,10 @@ SECTOR_WORDS = 8  # the least that the memory system moves
 
 _SPLIT_THREADS = 256
 _SPLIT_WORKGROUPS = 4  # on each multiprocessor
-_LEAST_SPLIT_TURNS, _LEAST_SIDE_TURNS = (
-    2,
-    8,
-)  # the latter for a sum that runs beside other work, and should not crowd it
+_LEAST_SPLIT_TURNS = 2  # of each workgroup that shares a row
+_LEAST_SIDE_TURNS = 8  # the same for a sum that runs beside other work, and should not crowd it
 _UNROLLED_VALUES = 16  # of a thread in one turn, so that several loads are in flight
-_MERGED_AT_ONCE = 8
-
-
-def next_power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+_MERGED_AT_ONCE = 8  # the partial results that a thread loads in one turn
 
 
 class ReductionTile(NamedTuple):
@@ -84,11 +78,14 @@ class ReductionTile(NamedTuple):
         return f"rows {self.row_threads}×{self.row_width}, columns {self.splits}×{self.lanes}×{self.column_width}"
 
 
-def _fit_tile(tile: ReductionTile, machine: Machine, components: int, split: int, threads: int | None) -> ReductionTile:
+def _fit_tile(
+    tile: ReductionTile, machine: Machine, components: int, split_turns: int, threads: int | None
+) -> ReductionTile:
     """Sets the threads and splits of a tile whose vector widths are chosen.
 
-    If workgroups may share a row, `split` is the least number of turns for each, and otherwise zero.
+    If workgroups may share a row, `split_turns` is the least number of turns for each, and otherwise zero.
     """
+    split = split_turns > 0
     vectors, runs = ceil_div(tile.rows, tile.row_width), ceil_div(tile.columns, tile.column_width)
     sector = min(ceil_div(SECTOR_WORDS, tile.row_width), next_power_of_two(vectors)) if tile.rows_contiguous else 1
     most = threads or min(machine.max_threads, _SPLIT_THREADS if split else 1024)
@@ -106,21 +103,21 @@ def _fit_tile(tile: ReductionTile, machine: Machine, components: int, split: int
         if lanes == 1 or tile.exchange(components).words <= machine.shared_words:
             break
         if tile.row_width > 1:
-            return _fit_tile(tile._replace(row_width=tile.row_width // 2), machine, components, split, threads)
+            return _fit_tile(tile._replace(row_width=tile.row_width // 2), machine, components, split_turns, threads)
         lanes //= 2
     if split:
         wanted = ceil_div(machine.units * _SPLIT_WORKGROUPS, ceil_div(vectors, tile.row_threads))
-        splits = max(min(wanted, runs // (lanes * split)), ceil_div(runs, lanes * MAX_TURNS))
+        splits = max(min(wanted, runs // (lanes * split_turns)), ceil_div(runs, lanes * MAX_TURNS))
         tile = tile._replace(splits=splits)
     return tile
 
 
 def _unrolled(tile: ReductionTile, most: int) -> ReductionTile:
     """The tile with up to `most` turns written out in each turn of its loop."""
-    turns = tile.turns
-    tile = tile._replace(
-        unroll=turns if turns <= most else most if turns > 4 * most else power_of_two_dividing(turns, most)
-    )
+    unroll = min(tile.turns, most)
+    if most < tile.turns <= 4 * most:  # so short a loop would waste much on a last turn that is partly empty
+        unroll = power_of_two_dividing(tile.turns, most)
+    tile = tile._replace(unroll=unroll)
     per_split = tile.turns * tile.unroll * tile.lanes * tile.column_width
     return tile._replace(splits=ceil_div(tile.columns, per_split))  # so that none is empty
 
@@ -160,12 +157,11 @@ def _sweep(
     """The states of a thread's rows after all its turns."""
     if tile.turns == 1:
         return step(ZERO, states)
-    variables = [[Variable(shader, value) for value in state] for state in states]
+    variables = [Variables(shader, state) for state in states]
     with shader.loop(tile.turns) as turn:
-        for row, state in zip(variables, step(turn, [[each.get() for each in row] for row in variables]), strict=True):
-            for each, value in zip(row, state, strict=True):
-                each.set(value)
-    return [[each.get() for each in row] for row in variables]
+        for row, state in zip(variables, step(turn, [row.get() for row in variables]), strict=True):
+            row.set(state)
+    return [row.get() for row in variables]
 
 
 def _merged_rows(
@@ -217,7 +213,8 @@ class _Reduction:
         sizes = self.rows.count, self.columns.count
         tile = ReductionTile(*sizes, rows_contiguous, row_width, min(column_width, widest), 1, 1, 1, 1)
         least_turns = _LEAST_SPLIT_TURNS if group.awaited else _LEAST_SIDE_TURNS
-        tile = _fit_tile(tile, plan.machine, self.components, least_turns * group.split, chain_threads)
+        split_turns = least_turns if group.split else 0
+        tile = _fit_tile(tile, plan.machine, self.components, split_turns, chain_threads)
         most = 1 if plan.machine.software or group.terms > 1 else min(_UNROLLED_VALUES // tile.row_width, 4)
         self.tile = _unrolled(tile, most)
         self.partials = (
@@ -308,6 +305,7 @@ def _finish_rows(
     merged: Sequence[tuple[Index, State, Mask]],
     known: Sequence[dict[Tensor, Value]],
 ) -> None:
+    """Computes and stores the `members` of each merged row, and adds their values to that row's `known`."""
     points = []
     for (row, state, mask), values in zip(merged, known, strict=True):
         values.update(totals.results(state))
@@ -324,7 +322,14 @@ def reduction_stage(group: Group, plan: PlanTensors, batch: int, chain_threads: 
     label = f"reduction of {group.passes} pass{'es' * (group.passes > 1)}, {tile}"
     reloaded = [x for number in range(group.passes - 1) for x in group.elements(number)] if tile.turns > 1 else []
     return Stage(
-        label, tile.threads, tile.workgroups, time, reduction.write, False, words, reduction.partials, coherent=reloaded
+        label,
+        tile.threads,
+        tile.workgroups,
+        time,
+        reduction.write,
+        shared_words=words,
+        partials=reduction.partials,
+        coherent=reloaded,
     )
 
 

@@ -8,7 +8,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from tinynet._util.intmath import ceil_div
-from tinynet.backends.vulkan.kernels.elementwise import THREADS, power_of_two_dividing
+from tinynet.backends.vulkan.kernels.elementwise import THREADS
+from tinynet.backends.vulkan.kernels.powers_of_two import power_of_two_dividing
 from tinynet.backends.vulkan.kernels.writer import Kernel, KernelWriter
 from tinynet.backends.vulkan.machine import MAX_VALUES, Machine
 from tinynet.backends.vulkan.spirv.elements import Element

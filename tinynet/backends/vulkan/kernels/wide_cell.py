@@ -150,7 +150,7 @@ class WideCell:
             tile.workgroups(self.shape),
             run.steps * (nanoseconds + costs.barrier),
             lambda access, workgroup: self._write_step(access, workgroup, tile),
-            self.engine.on_matrix_units,
+            subgroups=self.engine.on_matrix_units,
             reads=[*operands, *buffers],
             writes=[*run.sequences.values(), *(y for y in run.final if y is not None)],
             repeats=run.steps,

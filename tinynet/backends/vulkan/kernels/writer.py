@@ -53,7 +53,9 @@ class Kernel:
 class KernelWriter:
     """A shader with buffers that are bound by key, in the order of their first use."""
 
-    def __init__(self, machine: Machine, threads: int, *, subgroups: bool = False, coherent: Container[Hashable] = ()):
+    def __init__(
+        self, machine: Machine, threads: int, *, subgroups: bool = False, coherent: Container[Hashable] = ()
+    ) -> None:
         """`subgroups` allows cooperative matrices. The `coherent` buffers are read after a workgroup wrote them."""
         self.machine, self._coherent = machine, coherent
         self._subgroup_size = machine.subgroup_size if subgroups else None
@@ -115,9 +117,7 @@ class TensorAccess:
     batch: int
     first_sample: Index = ZERO
     flag: Hashable = None  # the word that a failed check sets
-    on_chip: Mapping[Tensor, int] = field(
-        default_factory=dict
-    )  # in a chain: tensors in shared memory, and their offsets
+    on_chip: Mapping[Tensor, int] = field(default_factory=dict)  # a chain's tensors in shared memory, with offsets
     private: Container[Tensor] = ()  # those of them that nothing outside the chain needs
     _strides: dict[Tensor, list[int]] = field(default_factory=dict)
 
@@ -126,7 +126,7 @@ class TensorAccess:
         return self.writer.shader
 
     def in_batch(self, sample: Index) -> Mask:
-        """The last workgroup of a chain may have fewer samples than the others."""
+        """The condition that a sample exists, as the last workgroup of a chain may have fewer than the others."""
         return within(self.first_sample + sample, self.plan.batch) if self.plan.batch % self.batch else ()
 
     def _position(self, tensor: Tensor, at: Coordinates) -> tuple[Index, Mask]:
@@ -166,6 +166,7 @@ class TensorAccess:
                 self.writer.buffer(self.flag, 1).store([Store(ZERO, u32(1))], Element.INT32)
 
     def no_check_failed(self) -> Mask:
+        """The condition that all flags are clear, under which a variable may be overwritten."""
         stride = self.plan.machine.alignment_words
         flags = self.writer.buffer(FLAGS, FLAG_COUNT * stride)
         words = [flags.load(constant(flag * stride), Element.INT32) for flag in range(FLAG_COUNT)]

@@ -8,7 +8,7 @@ import numpy as np
 from tinynet._util.cache import Footprint, PlanCache
 from tinynet._util.checks import check_int
 from tinynet._util.collector import collector_paused
-from tinynet._util.intmath import ceil_div
+from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.base import DEFAULT_BATCH, Data, Executable, NonFiniteError
 from tinynet.backends.vulkan.compiler.dispatch_graph import DispatchGraph
 from tinynet.backends.vulkan.compiler.kernel_cache import cache_folder
@@ -16,7 +16,7 @@ from tinynet.backends.vulkan.compiler.lowering import LINEAR_OPS, products
 from tinynet.backends.vulkan.driver.device import Device
 from tinynet.backends.vulkan.driver.memory import Region, regions
 from tinynet.backends.vulkan.driver.pipelines import Pipeline, Pipelines
-from tinynet.backends.vulkan.kernels.reduction import next_power_of_two
+from tinynet.backends.vulkan.kernels.powers_of_two import next_power_of_two, power_of_two_within
 from tinynet.backends.vulkan.kernels.tensors import value_count
 from tinynet.backends.vulkan.kernels.writer import FLAG_COUNT, FLAGS, Kernel
 from tinynet.backends.vulkan.machine import PlanOptions
@@ -30,7 +30,7 @@ from tinynet.ir.tensor import Array
 from tinynet.ir.variable import VariableSet
 from tinynet.passes.program import Program
 
-_PLANS = 12
+_PLANS = 12  # the batch sizes whose plans are kept
 _PIPELINE_BYTES = 2**15  # an allowance for a pipeline, whose size Vulkan does not tell
 _RESIDENT_WORDS = 2**24  # of the samples that one submit gathers
 _SUBMIT_WORK = 2**28  # multiply-adds for each multiprocessor: milliseconds, so far from any driver's watchdog
@@ -40,10 +40,6 @@ _RETURN_SPEEDUP = 4  # of the device's copy of results over the host's copy of i
 _TRANSFERS = 8  # an allowance for the dispatches that feed a step and take its results
 _BATCH_WORDS = 2**24  # in the largest tensor, where the batch size is ours to choose
 _MAX_BATCH, _MAX_PIECES = 4096, 4
-
-
-def _power_of_two_within(size: int) -> int:
-    return 1 << (max(size, 1).bit_length() - 1)
 
 
 class _Compiled:
@@ -75,7 +71,7 @@ class VulkanExecutable(Executable):
         self._as_written, self.program = program, program.lower()
         machine, nodes = device.machine, self.program.nodes
         batched = [node.size for node in nodes if node.batched]
-        # These three are for one sample.
+        # For one sample: the multiply-adds, the words that are copied, and those whose copying can overlap the kernels.
         self._work = sum(products(n, 1) for n in nodes if n.op in LINEAR_OPS) + _WORK_PER_VALUE * sum(batched) + 1
         fed, returned = sum(x.size for x in program.inputs) + 1, sum(y.size for y in program.outputs if y.batched)
         self._traffic = fed + returned
@@ -83,7 +79,7 @@ class VulkanExecutable(Executable):
         speed = _MATRIX_SPEEDUP if machine.matrices and not machine.software else 1
         self._submit_samples = _SUBMIT_WORK * speed * machine.units // self._work
         fitting = min(_BATCH_WORDS // max(batched, default=1), self._submit_samples)
-        self._largest_batch = _power_of_two_within(min(fitting, _MAX_BATCH))
+        self._largest_batch = power_of_two_within(min(fitting, _MAX_BATCH))
         self._plans: PlanCache[_Compiled] = PlanCache(_PLANS)
         self._pool = OutputPool(device, self.program.outputs)
         self._variables, self._write_count = VariableSet(self.program.variables), -1
@@ -123,13 +119,18 @@ class VulkanExecutable(Executable):
         # With much to copy, one part is copied while the device works on another.
         pieces = min(next_power_of_two(ceil_div(count * self._overlapped, self.options.piece_words)), _MAX_PIECES)
         batch = min(next_power_of_two(ceil_div(count, pieces)), self._largest_batch)
-        while -count % batch * self._work > max(count * self._work / 4, _SUBMIT_WORK):  # too much of it is padding
+        most_wasted = max(count * self._work / 4, _SUBMIT_WORK)  # on the samples that pad the last batch
+        while (round_up(count, batch) - count) * self._work > most_wasted:
             batch //= 2
         return batch
 
     def frame(
         self, batch: int, *, long: bool = False, resident: bool = False, pooled: bool = False, turn: int = 0
     ) -> Frame:
+        """The cached frame for a batch size. A `long` one has room for many steps; `turn` picks one of two alike.
+
+        `Frame` explains `resident` and `pooled`.
+        """
         compiled = self._plans.get(batch, lambda: _Compiled(self, batch))
         plan, frames = compiled.placed = compiled.placed or (Plan(self.device, compiled.graph, self._state), {})
         frame = frames.get(key := (long, resident, pooled, turn))
@@ -138,7 +139,7 @@ class VulkanExecutable(Executable):
             room = min(words, self.device.machine.page_words) // self._traffic
             dispatches = sum(map(len, plan.step)) + len(plan.commit) + _TRANSFERS
             steps = min(min(room, self._submit_samples) // batch, self.options.submit_dispatches // dispatches)
-            frame = frames[key] = Frame(plan, self._flags, _power_of_two_within(steps if long else 1), resident, pooled)
+            frame = frames[key] = Frame(plan, self._flags, power_of_two_within(steps if long else 1), resident, pooled)
         return frame
 
     def _jobs(self, count: int, batch: int, resident: bool, pooled: bool) -> Iterator[tuple[Frame, int, int]]:
@@ -154,6 +155,7 @@ class VulkanExecutable(Executable):
             yield self.frame(count - whole, resident=resident, pooled=pooled), whole, count
 
     def _collect(self, frame: Frame, start: int, stop: int, results: list[Array], batch: int) -> None:
+        """Waits for a frame and copies out its results. Raises `NonFiniteError` if one of its steps failed a check."""
         first, steps = start // batch, ceil_div(stop - start, batch)
         frame.wait()
         for y, values, result in zip(self.program.outputs, frame.results, results, strict=False):
@@ -161,10 +163,12 @@ class VulkanExecutable(Executable):
                 copy_into(result[start:stop], values[: stop - start])
             else:
                 result[first : first + steps] = values[:steps]
-        if frame.flags[steps - 1].tobytes().strip(b"\0"):  # a flag stays set, so the last step's tell of all
+        # A flag stays set, so the last step's flags tell of all. Stripping bytes is quicker than `any`.
+        if frame.flags[steps - 1].tobytes().strip(b"\0"):
             raise NonFiniteError(first + int(frame.flags[:steps].any(1).argmax()), results)
 
     def _prepare(self) -> None:
+        """Uploads the variables that have changed, and clears the flags if the last run did not end well."""
         if self._write_count != (write_count := self._variables.write_count):
             self.device.part(DeviceCopies).refresh(self._copies)
             self._write_count = write_count
@@ -202,6 +206,7 @@ class VulkanExecutable(Executable):
                     frame.finish()
             except BaseException as error:
                 if isinstance(error, NonFiniteError):
+                    # The caller counts steps of `batch_size` samples, but smaller batches may have run.
                     error.step = error.step * batch // max(batch_size or 0, batch)
                 for frame in started:
                     frame.plan.versions = None  # its setup may not have run

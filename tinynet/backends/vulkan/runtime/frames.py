@@ -11,6 +11,7 @@ from tinynet.backends.base import Data
 from tinynet.backends.vulkan.driver.commands import Commands, Dispatch, bind, independent_sets
 from tinynet.backends.vulkan.driver.device import Device, Queue, Submitter
 from tinynet.backends.vulkan.driver.memory import Memory, Region, regions
+from tinynet.backends.vulkan.kernels.powers_of_two import power_of_two_within
 from tinynet.backends.vulkan.kernels.tensors import value_count
 from tinynet.backends.vulkan.kernels.transfer import Operand, transfer_kernel, transfer_workgroups
 from tinynet.backends.vulkan.runtime.host_copy import copy_into
@@ -47,6 +48,7 @@ def _transfers(
 
 
 def _rows(region: Region, like: Tensor) -> Array:
+    """A view of a region in host memory, with a row for each value of the tensor `like`."""
     return region.words.view(np.int32 if like.dtype == "int8" else np.float32).reshape(-1, *like.shape)
 
 
@@ -80,7 +82,7 @@ class Frame:
         self._inputs = regions(device, sizes, Memory.DEVICE if resident else Memory.INBOUND)
         self._outputs = regions(device, out_sizes, Memory.DEVICE if pooled else Memory.HOST)
         (seen_flags,) = regions(device, [flags.size * steps], Memory.HOST)
-        self._order = regions(device, [steps * plan.batch] * resident, Memory.INBOUND)
+        self._order = regions(device, [steps * plan.batch], Memory.INBOUND) if resident else []
         self._to_flush = {r.buffer for r in (*self._inputs, *self._order) if not r.buffer.coherent}
         self._to_invalidate = {r.buffer for r in (*self._outputs, seen_flags) if not r.buffer.coherent}
 
@@ -106,7 +108,10 @@ class Frame:
         self._sequences: dict[int, list[Commands]] = {}
 
     def block(self, first: int, count: int) -> Commands:
-        """A step's updates run beside its results leaving, and beside the next batch coming in."""
+        """The commands for `count` steps from step `first` on.
+
+        A step's updates run beside its results leaving, and beside the next batch coming in.
+        """
         if (first, count) not in self._blocks:
             plan = self.plan
             feeds, drains = ({id(each.dispatch): each for each in side} for side in (self._feeds, self._drains))
@@ -115,6 +120,7 @@ class Frame:
             between = independent_sets([*leaving, *(feed.dispatch for feed in self._feeds)])
 
             def after(step: int, dispatch: Dispatch) -> Dispatch:
+                """The dispatch as it follows `step`: a feed brings the next batch, a drain takes these results."""
                 if id(dispatch) in feeds:
                     return feeds[id(dispatch)].rows(step + 1, 0, 1)
                 return drains[id(dispatch)].rows(0, step, 1) if id(dispatch) in drains else dispatch
@@ -131,18 +137,20 @@ class Frame:
         if steps not in self._sequences:
             blocks, first = [], 0
             while first < steps:
-                count = 1 << ((steps - first).bit_length() - 1)
+                count = power_of_two_within(steps - first)
                 blocks.append(self.block(first, count))
                 first += count
             self._sequences[steps] = blocks + self._sending
         return self._sequences[steps]
 
     def _gather_commands(self, data: ResidentData, rows: int) -> Commands:
+        """The commands that copy the rows which the order names from the data into this frame's inputs."""
         triples = zip(self.plan.graph.program.inputs, self._inputs, data.copies, strict=True)
         jobs = [(x.size, (target, source, *self._order)) for x, target, source in triples]
         return Commands(self.device, [[each.rows(0, 0, rows) for each in _transfers(self.device, jobs, data.elements)]])
 
     def _copy_commands(self, buffers: OutputBuffers, start: int, count: int, queue: Queue) -> Commands:
+        """The commands that copy `count` of this frame's results to the pooled arrays, from row `start` on."""
         if (self, start, count) not in buffers.copy_commands:
             triples = zip(self.plan.graph.outputs, self._outputs, buffers.regions, strict=True)
             copies = [
@@ -152,7 +160,7 @@ class Frame:
         return buffers.copy_commands[self, start, count]
 
     def start(self, data: Data, order: Array | None, start: int, stop: int, buffers: OutputBuffers | None) -> None:
-        """Run on these places of the order. The last row is repeated to fill the batch."""
+        """Submits the steps for places `start` to `stop` of the order. The last row is repeated to fill the batch."""
         rows, count = slice(start, stop) if order is None else order[start:stop], stop - start
         # Checking a whole order at once would leave the device idle. As unsigned, a negative row is too large.
         if not isinstance(rows, slice) and rows.astype(np.int64, copy=False).view(np.uint64).max() >= data.count:

@@ -18,7 +18,8 @@ from tinynet.ir.tensor import Array, Tensor
 _POOLED_WORDS = range(2**14, 2**23 + 1)  # less is as quickly copied; more would pin too much memory
 _POOL_SIZE = 2  # `y = net.predict(x)` holds the last result until it has the next
 
-_forks: list[None] = []  # after a fork, the pages that the device writes to may be the child's alone
+# An entry for each fork so far. After one, the pages that the device writes to may be the child's alone.
+_forks: list[None] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_parent=lambda: _forks.append(None))
 
@@ -49,7 +50,7 @@ class OutputPool:
         self.device, self.outputs = device, outputs
         possible = device.machine.import_alignment_words and all(y.dtype == "float32" for y in outputs)
         self._size = sum(y.size for y in outputs) if possible else 0
-        self._latest = 0, 0
+        self._latest = 0, 0  # the rows of the last request, and the forks before it
         self._buffers: list[OutputBuffers] = []
 
     @property
@@ -57,6 +58,7 @@ class OutputPool:
         return 4 * self._size * self._latest[0] * len(self._buffers)
 
     def lend(self, count: int) -> tuple[OutputBuffers, list[Array]] | None:
+        """Buffers for `count` rows and arrays that view them; None if the results must be copied as usual."""
         if count * self._size not in _POOLED_WORDS:
             return None
         if self._latest != (latest := (count, len(_forks))):

@@ -13,6 +13,7 @@ from tinynet.ir.tensor import Tensor, constant
 
 
 def _with_repeats(dispatches: list[Dispatch]) -> Iterator[list[Dispatch]]:
+    """Independent dispatches as one list for each turn of those that repeat, which are told the number of the turn."""
     for turn in range(max(each.kernel.repeats for each in dispatches)):
         due = [each for each in dispatches if turn < each.kernel.repeats]
         yield [each._replace(pushed=(turn, 0, 0)) if each.kernel.repeats > 1 else each for each in due]

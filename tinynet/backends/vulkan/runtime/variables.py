@@ -26,6 +26,7 @@ class DeviceCopy:
     version: int = -1
 
     def written(self, variable: Variable) -> None:
+        """Notes that the device has the newest value, which the host fetches only when it is read."""
         variable.written(functools.partial(_fetch, self.region))
         self.version = variable.version
 
@@ -43,6 +44,7 @@ class DeviceCopies:
         return {variable: self._known[variable] for variable in variables}
 
     def refresh(self, copies: dict[Variable, DeviceCopy]) -> None:
+        """Uploads the variables that have changed since their copies were made."""
         stale = [(v, v.host(), v.version) for v, copy in copies.items() if copy.version != v.version]
         if stale:
             self.device.part(Staging).upload((host, copies[variable].region) for variable, host, _ in stale)

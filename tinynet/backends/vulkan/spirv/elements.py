@@ -29,11 +29,11 @@ class Element(Enum):
 
 def is_nan(x: Value) -> Value:
     """Tests the bits, as drivers may assume that floats are finite."""
-    return x.bitcast(U32) << 1 > _INFINITY_TIMES_TWO
+    return (x.bitcast(U32) << 1) > _INFINITY_TIMES_TWO
 
 
 def is_finite(x: Value) -> Value:
-    return x.bitcast(U32) << 1 < _INFINITY_TIMES_TWO
+    return (x.bitcast(U32) << 1) < _INFINITY_TIMES_TWO
 
 
 def unpack(word: Value, place: int | Value, element: Element) -> Value:
@@ -46,15 +46,15 @@ def unpack(word: Value, place: int | Value, element: Element) -> Value:
     if element.per_word == 1:
         return word.bitcast(element.register)
     if isinstance(place, Value):
-        return unpack(word >> place * (32 // element.per_word), 0, element)
+        return unpack(word >> (place * (32 // element.per_word)), 0, element)
     if element is Element.FLOAT16:
         return glsl(Glsl.UNPACK_HALF, word, type=vector_type(F32, 2))[place]
     if element is Element.UINT8:
-        return Value(F32, Op.CONVERT_U_TO_F, word >> 8 * place & 0xFF)
+        return Value(F32, Op.CONVERT_U_TO_F, (word >> (8 * place)) & 0xFF)
     if element is Element.BFLOAT16:
         value = (word & _UPPER_HALF if place else word << 16).bitcast(F32)
     else:
-        value = Value(U32, Op.SHIFT_RIGHT_ARITHMETIC, word << 24 - 8 * place, u32(24))
+        value = Value(U32, Op.SHIFT_RIGHT_ARITHMETIC, word << (24 - 8 * place), u32(24))
     value.unpacked_from = word, place
     return value
 

@@ -32,6 +32,7 @@ class Atom:
         self.rank: tuple[int, int] = (newest.rank[0] if newest else serial, serial)
         self.quotient_of: tuple[Index, int] | None = None
         self.remainder_of: tuple[Index, int] | None = None
+        # The divisions in which this is the latest variable, so that equal ones give the same atoms.
         self.divisions: dict[tuple[Terms, int, int], tuple[Index, Index]] = {}
 
 
@@ -125,6 +126,7 @@ def clamp_below(index: Index, size: int) -> Index:
 
 @functools.lru_cache(4096)
 def _analyse(terms: Terms) -> tuple[int, int, int]:
+    """The smallest and the largest value of a sum, and the greatest common divisor of its weights."""
     low = sum(factor * (atom.low if factor > 0 else atom.high) for atom, factor in terms)
     high = sum(factor * (atom.high if factor > 0 else atom.low) for atom, factor in terms)
     return low, high, math.gcd(*(factor for _, factor in terms))
@@ -208,6 +210,7 @@ def _recombined(terms: Terms) -> Index:
 
 
 def dot(coordinates: Sequence[Index], strides: Sequence[int]) -> Index:
+    """The position of an element: the sum of its coordinates times the strides."""
     terms = _weighted_terms(tuple([index.terms for index in coordinates]), tuple(strides))
     return _recombined(terms) + sum([index.offset * stride for index, stride in zip(coordinates, strides, strict=True)])
 

@@ -43,7 +43,6 @@ class Op:
     CONVERT_S_TO_F = 111
     CONVERT_U_TO_F = 112
     U_CONVERT = 113
-    F_CONVERT = 115
     BITCAST = 124
     I_ADD = 128
     F_ADD = 129

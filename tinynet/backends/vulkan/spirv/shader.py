@@ -1,6 +1,6 @@
 """The body of a compute shader: its built-in indices, local variables, branches, loops and barriers."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tinynet.backends.vulkan.spirv import opcodes
@@ -205,3 +205,17 @@ class Variable:
 
     def set(self, value: Value) -> None:
         self._shader.write(Op.STORE, self._id, value)
+
+
+class Variables:
+    """Several variables that are read and written together, such as the sums that a loop carries."""
+
+    def __init__(self, shader: Shader, initial: Iterable[Value]) -> None:
+        self._variables = [Variable(shader, value) for value in initial]
+
+    def get(self) -> list[Value]:
+        return [each.get() for each in self._variables]
+
+    def set(self, values: Iterable[Value]) -> None:
+        for each, value in zip(self._variables, values, strict=True):
+            each.set(value)
