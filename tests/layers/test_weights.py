@@ -178,3 +178,34 @@ def test_weight_image_of_a_dense_layer_takes_a_tile():
     assert layer.weight_image((3, 2, 2), rgb=True).mode == "RGB"
     with pytest.raises(ValueError, match="12 weights a unit"):
         layer.weight_image((5, 2))
+
+
+@pytest.mark.parametrize(
+    ("cls", "arguments", "shape"),
+    [
+        (tn.Dense, {"units": 3}, (3,)),
+        (tn.Dense, {"units": 3, "bias": False}, (3,)),
+        (tn.Conv1D, {"out_channels": 3, "kernel": 2, "bias": False}, (3, 4)),
+        (tn.Deconv1D, {"out_channels": 3, "kernel": 2, "bias": False}, (3, 4)),
+        (tn.BatchNorm, {}, (3, 4)),
+        (tn.GroupNorm, {"groups": 1}, (3, 4)),
+        (tn.LayerNorm, {}, (3, 4)),
+        (tn.ScaleShift, {}, (3, 4)),
+        (tn.Subsample2D, {"size": 2}, (3, 4, 4)),
+    ],
+)
+def test_a_subclass_of_a_built_in_layer_may_add_variables(cls, arguments, shape):
+    class Gained(cls):
+        def build(self, shape):
+            super().build(shape)
+            self.add_parameter("gain", 3, Constant(2))
+
+        def forward(self, x):
+            y = super().forward(x)
+            return y * tn.ops.per_channel(self.variables["gain"], y)
+
+    plain, gained = (tn.Sequential([kind(**arguments)], shape, backend="numpy") for kind in (cls, Gained))
+    for name, variable in plain.layers[0].variables.items():
+        gained.layers[0].variables[name].value = variable.value
+    x = np.random.default_rng(0).normal(size=(2, *shape))
+    assert_allclose(gained.predict(x), 2 * plain.predict(x), atol=1e-6)

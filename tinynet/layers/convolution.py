@@ -120,7 +120,7 @@ class _ForwardConvolution(ConvolutionBase):
             window = {key: settings[key] for key in ("stride", "dilation", "padding")}
             x = pad_for_conv(x, kernel=self.variables["weight"].shape[2:], mode=self.padding_mode, **window)
             settings["padding"] = "valid"
-        return activate(conv(x, *self.variables.values(), **settings), self.activation)
+        return activate(conv(x, *self._weight_and_bias(), **settings), self.activation)
 
 
 @built_in

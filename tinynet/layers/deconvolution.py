@@ -27,7 +27,7 @@ class _Deconvolution(ConvolutionBase):
 
     def forward(self, x: Tensor) -> Tensor:
         settings = self._op_settings() | {key: getattr(self, key) for key in ("output_padding", "output_size")}
-        return activate(deconv(x, *self.variables.values(), **settings), self.activation)
+        return activate(deconv(x, *self._weight_and_bias(), **settings), self.activation)
 
 
 @built_in

@@ -114,7 +114,7 @@ class ScaleShift(Affine):
         self._add_affine(shape[:1], self.scale, self.shift)
 
     def forward(self, x: Tensor) -> Tensor:
-        return scale_shift(x, *self.variables.values())
+        return scale_shift(x, *self._weight_and_bias())
 
 
 @built_in

@@ -59,6 +59,10 @@ class LinearLayer(Layer):
         if self.has_bias:
             self.add_parameter("bias", outputs, self.bias_init, fans=fans)
 
+    def _weight_and_bias(self) -> list[Tensor]:
+        """The weight, followed by the bias if there is one. A subclass may have further variables."""
+        return [self.variables[name] for name in (("weight", "bias") if self.has_bias else ("weight",))]
+
     def _setting(self, name: str) -> Any:
         return self.has_bias if name == "bias" else getattr(self, name)
 
@@ -101,7 +105,7 @@ class Dense(LinearLayer):
         self._add_weights((self.units, inputs), self.units, Fans(inputs, self.units, stored=inputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        return activate(dense(x, *self.variables.values()), self.activation)
+        return activate(dense(x, *self._weight_and_bias()), self.activation)
 
     def weight_image(self, tile: Sequence[int] | None = None, **options: Any) -> "Image":
         """Draw the weights as an image with one tile for each unit.

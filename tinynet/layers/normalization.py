@@ -31,6 +31,9 @@ class Affine(Layer):
         self.add_parameter("weight", shape, Constant(scale))
         self.add_parameter("bias", shape, Constant(shift))
 
+    def _weight_and_bias(self) -> tuple[Tensor, Tensor]:
+        return self.variables["weight"], self.variables["bias"]
+
 
 @layer_fields
 class _Norm(Affine):
@@ -87,7 +90,8 @@ class BatchNorm(_Norm):
         self.add_state("running_var", shape[0], "ones")
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias, mean, variance = self.variables.values()
+        weight, bias = self._weight_and_bias()
+        mean, variance = self.variables["running_mean"], self.variables["running_var"]
         if self.trainable:
             y = batch_norm(x, weight, bias, mean, variance, eps=self.eps, momentum=self.momentum)
         else:
@@ -121,7 +125,7 @@ class GroupNorm(_Norm):
         self._add_affine(shape[:1])
 
     def forward(self, x: Tensor) -> Tensor:
-        return activate(group_norm(x, *self.variables.values(), groups=self.groups, eps=self.eps), self.activation)
+        return activate(group_norm(x, *self._weight_and_bias(), groups=self.groups, eps=self.eps), self.activation)
 
 
 @built_in
@@ -150,7 +154,7 @@ class LayerNorm(_Norm):
         self._add_affine(tuple(shape[axis] for axis in resolve_axes(Input(shape), self.axis)))
 
     def forward(self, x: Tensor) -> Tensor:
-        return activate(layer_norm(x, *self.variables.values(), axis=self.axis, eps=self.eps), self.activation)
+        return activate(layer_norm(x, *self._weight_and_bias(), axis=self.axis, eps=self.eps), self.activation)
 
 
 @built_in

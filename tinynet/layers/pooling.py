@@ -256,7 +256,7 @@ class Subsample2D(Windowed, Affine):
         self._add_affine(shape[:1])
 
     def forward(self, x: Tensor) -> Tensor:
-        return activate(scale_shift(avg_pool(x, **self._window_settings()), *self.variables.values()), self.activation)
+        return activate(scale_shift(avg_pool(x, **self._window_settings()), *self._weight_and_bias()), self.activation)
 
 
 class _GlobalAvgPool(Spatial):
