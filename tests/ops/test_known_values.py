@@ -181,3 +181,28 @@ def test_random_numbers_have_their_distributions_and_are_new_each_time(backend):
     assert_array_equal(first, same_seed)
     assert np.mean(first[0] == other_seed[0]) < 0.01
     assert np.mean(first[0][:1] == second[0]) < 0.01
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, seq: ops.layer_norm(x, np.ones((4, 4)), np.zeros((4, 4)), axis=seq([1, 2])),
+        lambda x, seq: ops.l2_norm(x, axis=seq([1, 2])),
+        lambda x, seq: ops.logsumexp(x, axis=seq([1, 2])),
+        lambda x, seq: ops.transpose(x, axes=seq([2, 0, 1])),
+        lambda x, seq: ops.max_pool(x, size=seq([2, 2]), stride=seq([1, 2])),
+    ],
+    ids=["layer_norm", "l2_norm", "logsumexp", "transpose", "max_pool"],
+)
+def test_an_op_takes_a_list_where_it_takes_a_tuple(formula):
+    def trained(seq):
+        class Applied(tn.Layer):
+            def forward(self, x):
+                return formula(x, seq)
+
+        net = tn.Sequential([tn.ScaleShift(), Applied(), tn.Flatten()], x.shape[1:], backend="numpy", seed=0)
+        net.fit(x, np.ones((len(x), *net.outputs[0].shape)), loss="mse", epochs=1)
+        return net.predict(x)
+
+    x = np.random.default_rng(0).normal(size=(3, 2, 4, 4))
+    assert_array_equal(trained(list), trained(tuple))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tinynet.ir.rewrite import expand, substitute
+from tinynet.ir.rewrite import expand, hashable_attr, substitute
 from tinynet.ir.tensor import Op, Spec, Tensor, as_tensor
 from tinynet.ops.attention import attention
 from tinynet.ops.pointwise import broadcast_like
@@ -61,7 +61,7 @@ deferred_gradient.infer_type = lambda *inputs, pullback, position: inputs[positi
 
 def shared_pass(node: Tensor) -> Hashable:
     """A key that is equal for nodes which one backward pass serves, such as a layer's outputs and final states."""
-    return node.op, node.inputs, *(value for name, value in node.attrs.items() if name != "final")
+    return node.op, node.inputs, *(hashable_attr(value) for name, value in node.attrs.items() if name != "final")
 
 
 def _mask_position(node: Tensor) -> int | None:
