@@ -43,6 +43,12 @@ def test_signed_colours_centre_on_zero_and_mark_gaps():
     assert row[5:8] == [[128, 128, 128]] * 3
 
 
+@pytest.mark.parametrize(("dtype", "values"), [(np.uint8, [0, 9, 255]), (np.int8, [-128, 0, 127])])
+def test_signed_colours_do_not_depend_on_the_type(dtype, values):
+    images = [weight_image(np.array([[[values]]], kind), [[True]], signed=True) for kind in (dtype, np.float64)]
+    assert images[0].tobytes() == images[1].tobytes()
+
+
 @pytest.mark.parametrize(("shape", "size"), [((3, 2), (5, 3)), ((2, 3), (3, 5)), ((3, 3), (7, 3))])
 def test_rgb_joins_three_inputs_or_else_three_outputs(shape, size):
     tiles = np.zeros((*shape, 1, 1))

@@ -53,5 +53,6 @@ def weight_image(
 
 def _blue_to_red(values: NDArray[Any], max_magnitude: float) -> Pixels:
     """Apply a diverging colour map, from blue at −max_magnitude through white to red at +max_magnitude."""
+    values = values.astype(np.float64)  # negating unsigned integers would wrap around
     red, blue = to_levels(values, -max_magnitude, 0), to_levels(-values, -max_magnitude, 0)
     return np.stack([red, np.minimum(red, blue), blue], axis=-1)
