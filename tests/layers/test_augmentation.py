@@ -123,6 +123,7 @@ def test_an_exported_crop_fixes_the_size_that_its_window_depends_on(tmp_path):
     ("make", "message"),
     [
         (lambda: tn.RandomFlip("diagonal"), "choose from"),
+        (lambda: tn.RandomFlip(()), "at least one axis"),
         (lambda: tn.RandomFlip(0)(tn.Input((3, 4, 4))), "only the spatial axes"),
         (lambda: tn.RandomFlip()(tn.Input(784)), "expected samples of"),
         (lambda: tn.RandomCrop(), "size or padding"),

@@ -72,6 +72,7 @@ BAD_VALUES = [
         (lambda: tn.Normalize(0, [1, 0]), "std must be above 0"),
         (lambda: tn.Normalize(np.zeros((3, 2))), "mean must be a number"),
         (lambda: tn.LocalResponseNorm(3, k=0), "k must be above 0"),
+        (lambda: tn.Input(np.array([3, 4])), "each size in the input shape must be a whole number"),
         (lambda: tn.Input((None, 3)), "without a batch axis"),
         (lambda: tn.Sequential([tn.Flatten], 3), r"layers\[0\] must be a layer"),
         (lambda: tn.Dense(2)(np.zeros((1, 3))), "use a model's predict"),

@@ -65,7 +65,7 @@ def check_int_tuple(value: object, rank: int, what: str, least: int = 1) -> tupl
 def check_shape(value: object, what: str, least: int = 1) -> tuple[int, ...]:
     """The shape of one sample. A single integer is the length of a vector."""
     values = value if isinstance(value, Sequence) and not isinstance(value, str) else (value,)
-    if None in values:
+    if any(item is None for item in values):
         raise ValueError(f"{what} is the shape of one sample, without a batch axis or None, not {value!r}")
     return tuple(check_int(item, f"each size in {what}", least) for item in values)
 

@@ -103,7 +103,8 @@ class RandomFlip(_Geometric):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._axes()
+        if not self._axes():
+            raise ValueError('a RandomFlip needs at least one axis, as in RandomFlip("horizontal")')
 
     def _axes(self) -> Shape:
         if isinstance(self.axes, str):
