@@ -61,6 +61,8 @@ class _ValueChange(Augmentation):
 
 @layer_fields
 class _RandomFactor(_ValueChange):
+    """An augmentation that draws one factor within `amount` of 1 for each sample."""
+
     amount: float
 
     def __post_init__(self) -> None:
@@ -151,13 +153,16 @@ class RandomErasing(Augmentation):
 
     def forward(self, x: Tensor) -> Tensor:
         rank = spatial_rank(x)
-        log_side, stretch = ops.log(between(*self.area)) / rank, between(*map(math.log, self.ratio)) / 2
+        # Each side of the box is a share of its axis. Their product is the area, and the ratio stretches the last two.
+        log_side = ops.log(between(*self.area)) / rank
+        stretch = between(*map(math.log, self.ratio)) / 2
         log_sides = [log_side] if rank == 1 else [*[log_side] * (rank - 2), log_side + stretch, log_side - stretch]
         erased = ops.uniform(()) < self.probability
         for axis, (cells, log_share) in enumerate(zip(x.shape[1:], log_sides, strict=True)):
             side = ops.minimum(ops.floor(ops.exp(log_share) * cells + 0.5), cells)
             start = ops.floor(ops.uniform(()) * (cells + 1 - side))
-            erased = erased * (abs(positions(cells, rank - axis - 1) - (start + (side - 1) / 2)) < side / 2)
+            from_middle = positions(cells, rank - axis - 1) - (start + (side - 1) / 2)
+            erased = erased * (abs(from_middle) < side / 2)
         return ops.by_mode(ops.where(erased, self.fill, x), x)
 
 

@@ -64,15 +64,17 @@ class _Geometric(Augmentation):
             )
         inputs = [x, *(_with_channels(target, spatial_rank(x)) for target in targets)]
         moved = inputs
+        # Further inputs may be labels, which cannot be blended, so they are interpolated only on request.
+        targets_take_nearest = True if nearest is None else nearest
         for move in self._moves(x):
             y = move(moved[0])
-            moved = [y, *(repeat_move(y, each, fill=fill or 0.0, nearest=nearest is not False) for each in moved[1:])]
+            moved = [y, *(repeat_move(y, each, fill=fill or 0.0, nearest=targets_take_nearest) for each in moved[1:])]
             if self.move_targets:
                 moved = [followed_by_targets(each, y, fill=fill, nearest=nearest) for each in moved]
         results = [ops.by_mode(y, self._at_inference(each, y.shape[1:])) for y, each in zip(moved, inputs, strict=True)]
         if not targets:
             return results[0]
-        pairs = zip(results, (x, *targets), strict=True)
+        pairs = zip(results, (x, *targets), strict=True)  # a mask that came without a channel axis loses it again
         return tuple(y if len(y.shape) == len(given.shape) else y[0] for y, given in pairs)
 
 
@@ -84,6 +86,7 @@ def _with_channels(target: Tensor, rank: int) -> Tensor:
 
 
 def _flip_half(x: Tensor, axis: int) -> Tensor:
+    """Mirror each sample with probability one half."""
     return flip(x, ops.uniform(()) - 0.5, axis=axis)
 
 
@@ -95,7 +98,9 @@ class RandomFlip(_Geometric):
 
     Args:
         axes: "horizontal" (the last axis), "vertical" (the one before), "both", or the numbers of axes of a sample.
-        move_targets: Whether `fit` mirrors targets that have a value for each pixel too.
+        move_targets: Whether `fit` mirrors targets that have a value for each pixel too. For an image or a volume, it
+            then refuses a vector of targets other than classes, because boxes and key points would not follow. Set it
+            to False if such targets stay true in the mirror image.
         name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
     """
 
@@ -155,9 +160,11 @@ class RandomCrop(_Warping):
         size: The window's size, as one number or one for each axis. By default it is that of the input.
         padding: The cells added to both ends of each axis, as one number or one for each axis.
         predict_whole: Crop only in training, so that y = x at inference. The layers after it must take any size.
-        fill: The value of those cells.
-        target_fill: Their value in a target. By default `fit` leaves them out of the loss.
-        move_targets: Whether `fit` crops targets that have a value for each pixel too.
+        fill: The value of the padding.
+        target_fill: The value of the padding in a target. By default `fit` leaves those cells out of the loss.
+        move_targets: Whether `fit` crops targets that have a value for each pixel too. For an image or a volume, it
+            then refuses a vector of targets other than classes, because boxes and key points would not follow. Set it
+            to False if such targets stay true for every window.
         name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
     """
 
@@ -182,11 +189,13 @@ class RandomCrop(_Warping):
     def forward(self, x: Tensor, *targets: Tensor) -> Tensor | tuple[Tensor, ...]:
         if self.size is None or not self.predict_whole or fixed_mode.get():
             return super().forward(x, *targets)
+        # The two modes differ in shape, and this trace is not known to be for training, so it has that of inference.
         whole = tuple(ops.by_mode(uncropped(each), each) for each in (x, *targets))
         return whole if targets else whole[0]
 
     def _target_options(self) -> tuple[float | None, bool | None]:
-        return self.target_fill if np.any(self.padding) else 0.0, True
+        fill = self.target_fill if np.any(self.padding) else 0.0  # without padding, no cell comes from outside
+        return fill, True
 
     def _moves(self, x: Tensor) -> Sequence[Move]:
         rank, extent = spatial_rank(x), x.shape[1:]
@@ -194,6 +203,7 @@ class RandomCrop(_Warping):
         if np.greater(size, extent).any():
             raise ValueError(f"a window of {size} is larger than the sample; put a ZeroPad layer first")
         padding = np.array(check_int_tuple(self.padding, rank, "padding", 0))
+        # The window can start at `slack` + 1 places. A warp counts from the centres, so the middle place is offset 0.
         slack = (np.subtract(extent, size) + 2 * padding)[:, None]
         offsets = ops.floor(ops.uniform((rank, 1)) * (slack + 1)) - slack / 2
         transform = _translation(offsets) + np.eye(rank, rank + 1)
@@ -228,7 +238,9 @@ class RandomAffine(_Warping):
             images or other amounts.
         fill: The value of everything outside the sample.
         target_fill: That value in a target. By default `fit` leaves such pixels out of the loss.
-        move_targets: Whether `fit` moves targets that have a value for each pixel too.
+        move_targets: Whether `fit` moves targets that have a value for each pixel too. For an image or a volume, it
+            then refuses a vector of targets other than classes, because boxes and key points would not follow. Set it
+            to False if such targets stay true after the move.
         name: The layer's name in summaries, errors and files. By default a model names it by kind and position.
     """
 
@@ -274,7 +286,9 @@ class RandomAffine(_Warping):
         if self.shear:  # the rotation times [[1, 0], [tangent, 1]]
             matrix += cosine * tangent * _in_plane([[0, 0], [1, 0]], rank)
             matrix += sine * tangent * _in_plane([[-1, 0], [0, 0]], rank)
-        return matrix + shrink * (np.eye(rank, rank + 1) - _in_plane([[1, 0], [0, 1]], rank)) if rank > 2 else matrix
+        if rank > 2:  # the depth is only zoomed
+            matrix += shrink * (np.eye(rank, rank + 1) - _in_plane([[1, 0], [0, 1]], rank))
+        return matrix
 
     def _moves(self, x: Tensor) -> Sequence[Move]:
         rank, size = spatial_rank(x), x.shape[1:]
