@@ -9,7 +9,7 @@ from tinynet import ops
 from tinynet.backends.reference import evaluate
 from tinynet.ir.verify import verify_passes
 from tinynet.passes.autodiff import gradients
-from tinynet.passes.fold_upsample import fold_upsampling
+from tinynet.passes.fold_upsample import UPSAMPLING_RULES
 
 
 @pytest.mark.parametrize("linear", [ops.conv, ops.deconv], ids=["conv", "deconv"])
@@ -20,7 +20,7 @@ def test_the_output_and_both_gradients_fold_and_keep_their_values(linear):
     y = linear(ops.upsample(x, scale=2), weight, padding="same")
     program = tn.Program((x, dy), (y, *gradients(y * dy, [x, weight])))
     with verify_passes():
-        plain, folded = program.lower(), fold_upsampling(program)
+        plain, folded = program.lower(), program.lower(rules=UPSAMPLING_RULES)
     strides = [node.attrs["geometry"].axes[0].stride for node in folded.nodes if "geometry" in node.attrs]
     assert strides == [2, 2, 2]
     feeds = {source: rng.normal(size=(3, *source.shape)) for source in program.inputs}

@@ -10,10 +10,10 @@ import numpy as np
 from tinynet._util.checks import check_choice, check_int_tuple
 from tinynet.ir.geometry import Sizes
 from tinynet.ir.tensor import Array, Spec, Tensor, as_tensor, composite, constant, primitive
+from tinynet.ops.allocation import on_constant_allocation
 from tinynet.ops.convolution import spatial_rank
 from tinynet.ops.movement import axis_index, reshape, transpose
 from tinynet.ops.pointwise import stop_gradient
-from tinynet.ops.pooling import on_constant_allocation
 from tinynet.ops.reductions import max_
 
 MAX_FLOAT_ROWS = 2**24  # float32 holds every whole number up to here

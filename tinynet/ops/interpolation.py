@@ -12,9 +12,9 @@ import numpy as np
 
 from tinynet._util.checks import check_choice, check_float, check_int, check_positive
 from tinynet.ir.tensor import Array, Shape, Spec, Tensor, as_tensor, composite
+from tinynet.ops.allocation import on_constant_allocation
 from tinynet.ops.convolution import conv
 from tinynet.ops.movement import reshape, transpose
-from tinynet.ops.pooling import on_constant_allocation
 from tinynet.ops.upsampling import upsample, upsample_linear
 
 _TIE = 1e-6  # a coordinate this close to the middle between two cells counts as a tie

@@ -1,8 +1,7 @@
 """Pooling. Max pooling has primitives of its own, and average pooling is a depthwise convolution by a constant."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,15 +9,10 @@ from numpy.typing import ArrayLike
 from tinynet._util.checks import check_bool, check_int_tuple
 from tinynet.ir.geometry import Axis, Geometry, Padding, Sizes, resolve_conv_axes
 from tinynet.ir.tensor import Array, Spec, Tensor, as_tensor, composite, primitive
+from tinynet.ops.allocation import on_constant_allocation
 from tinynet.ops.convolution import check_operand, gather, spatial_rank
 
 MAX_WINDOW = 2**24  # the most taps in a window, times the channels
-
-# Called with the number of constant values that an op is about to allocate. The reader of a model file sets it, so that
-# a small file cannot demand a huge allocation.
-on_constant_allocation: ContextVar[Callable[[int], None]] = ContextVar(
-    "on_constant_allocation", default=lambda count: None
-)
 
 
 @primitive

@@ -8,10 +8,10 @@ import numpy as np
 from tinynet._util.checks import check_bool, check_choice, check_int
 from tinynet.ir.tensor import Spec, Tensor, as_tensor, composite
 from tinynet.ops.activations import relu
+from tinynet.ops.allocation import on_constant_allocation
 from tinynet.ops.convolution import conv, dense
 from tinynet.ops.movement import reshape
 from tinynet.ops.pointwise import broadcast_like, sigmoid, tanh, where
-from tinynet.ops.pooling import on_constant_allocation
 from tinynet.ops.scan import scan
 
 

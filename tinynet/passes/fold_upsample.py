@@ -1,6 +1,6 @@
 """Folding nearest-neighbour upsampling into the convolution after it.
 
-Input: a program. The rules run during lowering, where upsampling is a `scatter` with constant weights.
+Input: a program that is being lowered with `UPSAMPLING_RULES`. Upsampling is then a `scatter` with constant weights.
 Output: the lowered program, with each such pair that it pays to fold replaced by one strided deconvolution.
 Invariant: outputs keep their values up to rounding. The new weights are ops on the old ones.
 Method: a resize-convolution rewritten as a transposed (sub-pixel) convolution. Taps that meet copies of one cell add
@@ -11,7 +11,6 @@ upsampling, so the input gradient and the weight gradient fold as well.
 import functools
 import math
 import operator
-from collections.abc import Container
 from typing import NamedTuple
 
 from tinynet.ir.geometry import Axis, Geometry, window_extent
@@ -22,7 +21,6 @@ from tinynet.ops.convolution import gather, scatter, weight_gradient
 from tinynet.ops.integer import int8_to_float, quantize
 from tinynet.ops.movement import embed, reshape, transpose
 from tinynet.passes.autodiff import gradients
-from tinynet.passes.program import Program
 
 _MAX_SCALE = 8  # sums of int8 weights must fit 16 bits
 _MIN_CELLS = 64  # on smaller images, adding up the weights costs as much as it saves
@@ -161,8 +159,3 @@ def fold_upsampled_int8_input(match: Match) -> Tensor | None:
 
 
 UPSAMPLING_RULES = (fold_upsampled_input, fold_pooled_output, fold_upsampled_weight_gradient)
-
-
-def fold_upsampling(program: Program, keep: Container[Op[...]] = ()) -> Program:
-    """Lower a program with its upsampling folded. A back end with rules of its own adds `UPSAMPLING_RULES` to them."""
-    return program.lower(keep, rules=UPSAMPLING_RULES)

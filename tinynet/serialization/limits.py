@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 from tinynet._util.checks import check_int
 from tinynet.ir.tensor import Op, Tensor, topological
 from tinynet.layers.tracing import layer_output
+from tinynet.ops.allocation import on_constant_allocation
 from tinynet.ops.convolution import conv, deconv, dense
 from tinynet.ops.derivatives import grad
 from tinynet.ops.integer import quantize
 from tinynet.ops.modes import by_mode, random, track
 from tinynet.ops.movement import concat, reshape, transpose
 from tinynet.ops.pointwise import POINTWISE
-from tinynet.ops.pooling import on_constant_allocation
 from tinynet.ops.reductions import batch_size
 from tinynet.ops.scan import SCAN_OPS, scan_loop
 from tinynet.passes.loops import outline_loops
