@@ -14,7 +14,7 @@ ROUND_SHARE = 1 / 8  # of the digits, in one round
 FOCUS = 3  # a round draws digits in proportion to this power of their difficulty
 PLAIN_SHARE = 1 / 10  # of the digits, for the last steps
 HELD_OUT_SHARE = 1 / 5
-VIEWS = [0, 1, 2]  # the corners of an image and two diagonal shifts, within a border of one pixel
+VIEWS = [0, 1, 2]  # where each view starts in the image padded by one pixel: the image, and two diagonal shifts
 
 
 class Muon(tn.AdamW):
@@ -29,7 +29,7 @@ class Muon(tn.AdamW):
         updates[momentum] = 0.9 * momentum + gradient
         x = (gradient + 0.9 * updates[momentum]).reshape(parameter.shape[0], -1)
         x /= ops.sqrt(ops.sum(x * x)) + 1e-7
-        for _ in range(3):  # Newton-Schulz iterations, which bring the singular values near 1
+        for _ in range(3):  # Newton-Schulz iterations with Muon's coefficients, which bring the singular values near 1
             gram = x @ ops.transpose(x, axes=(1, 0))
             x = (gram @ gram * 2.0315 - gram * 4.775 + np.eye(x.shape[0]) * 3.4445) @ x
         return parameter - x.reshape(parameter.shape) * (lr * 0.4 * math.sqrt(x.shape[1]))

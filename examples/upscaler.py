@@ -39,6 +39,7 @@ def patches(path: Path, count: int, rng: np.random.Generator) -> common.Array:
 
 
 def written_here(path: Path, out: Path) -> bool:
+    """Whether a picture is a result of an earlier run, and so no photo to train on."""
     return path.parent.resolve() == out.resolve() and path.name in ("enlarged.png", "comparison.png")
 
 

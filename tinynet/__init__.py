@@ -78,14 +78,14 @@ if TYPE_CHECKING:
     from tinynet.training.step_checkpoints import load_checkpoint, save_checkpoint
 else:
     # Imported when they are first used, to keep `import tinynet` quick.
-    _LATER = {
+    _LAZY_MODULES = {
         "datasets": ".datasets",
         "metrics": ".training.scores",
         "pictures": ".pictures",
         "schedules": ".training.schedules",
     }
 
-    _LATER_NAMES = {
+    _LAZY_NAMES = {
         ".layers.attention": ["MultiHeadAttention", "TransformerBlock"],
         ".layers.augmentation": ["GaussianNoise", "Mixup", "RandomBrightness", "RandomContrast", "RandomErasing"],
         ".layers.convolution": ["Conv1D", "Conv2D", "Conv3D"],
@@ -140,13 +140,13 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        path = _LATER.get(name) or next((path for path, names in _LATER_NAMES.items() if name in names), None)
+        path = _LAZY_MODULES.get(name) or next((path for path, names in _LAZY_NAMES.items() if name in names), None)
         if path is None:
             raise AttributeError(f"module 'tinynet' has no attribute {name!r}")
         if path.startswith(".training"):
-            import_module(".model.training_pickles", __name__)
+            import_module(".model.training_pickles", __name__)  # registers how the objects of training are pickled
         module = import_module(path, __name__)
-        globals()[name] = value = module if name in _LATER else getattr(module, name)
+        globals()[name] = value = module if name in _LAZY_MODULES else getattr(module, name)
         _pickling.register_public(value, __name__, name)
         return value
 

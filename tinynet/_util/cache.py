@@ -103,6 +103,7 @@ class PlanCache(Cache[R]):
         return plan
 
     def _evict(self) -> None:
+        """Park or drop active plans down to the capacity, but never the newest. Then drop parked ones over budget."""
         older = list(self._values)[:-1]
         while len(older) >= self.capacity:
             # Plans that are all for one size differ in their settings, and old settings seldom come back.
@@ -124,6 +125,7 @@ class PlanCache(Cache[R]):
                 plan.release()
 
     def _unpark(self, key: Hashable) -> R | None:
+        """Remove a plan from the parked ones and return it, or None if it is not parked."""
         self._plan_bytes.pop(key, None)
         self._working_bytes.pop(key, None)
         return self._parked.pop(key, None)

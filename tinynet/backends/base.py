@@ -23,7 +23,7 @@ class NonFiniteError(ValueError):
         origin: A clause that names the op where the value arose, or None if that is not known.
     """
 
-    origin: str | None = None  # in training, a clause that names the op where it arose
+    origin: str | None = None
 
     def __init__(self, step: int, results: Sequence[Array] = ()) -> None:
         super().__init__(step)

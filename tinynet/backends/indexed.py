@@ -78,7 +78,8 @@ class _IndexedExecutable(Executable):
             arrays = [
                 np.require(a, np.int32, ["C", "A"]).view(np.float32) if is_integer else a for a, is_integer in pairs
             ]
-        return Data(arrays, data.count) if type(data) is Data else self._backend.stage(arrays, data.count)
+        was_staged = type(data) is not Data  # a back end with memory of its own has moved it there
+        return self._backend.stage(arrays, data.count) if was_staged else Data(arrays, data.count)
 
     def run(self, data: Data, batch_size: int | None = None, order: Array | None = None) -> list[Array]:
         if data not in self._prepared:

@@ -64,7 +64,7 @@ def _guilty_input(node: Tensor, value: Array, inputs: Sequence[Array], suspects:
             array = array.reshape(len(array), *[1] * (len(node.shape) - len(x.shape)), *x.shape)
         operands.append(np.broadcast_to(array, value.shape)[first_bad])
     if node.op is where:
-        return 1 if operands[0] > 0 else 2
+        return 1 if operands[0] > 0 else 2  # the branch that the condition took
     return next((position for position in suspects if not np.isfinite(operands[position])), None)
 
 

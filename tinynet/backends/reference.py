@@ -128,6 +128,7 @@ def _embed(x: Array, *, ranges: Sequence[range], shape: Sequence[int]) -> Array:
 
 
 def _nearest_rows(indices: Array, rows: int) -> Array:
+    """The row that each index names, rounded and clamped to the table. NaN names row 0."""
     return np.floor(np.nan_to_num(indices.astype(np.float64)).clip(0, rows - 1) + 0.5).astype(np.intp)  # type: ignore[no-any-return]
 
 

@@ -32,8 +32,9 @@ def cifar10(folder: PathLike, *, dtype: DTypeLike = "float32") -> tuple[Split, S
     (shortest, fewest), *_, (longest, most) = sorted(files[:-1], key=lambda file: file[1])
     if fewest < most:  # The files have no header, so only this reveals a truncation between two records.
         raise ValueError(f"{shortest} is truncated: it has {fewest:,} records, but {longest.name} has {most:,}")
-    if files[-1][1] < most == RECORDS_PER_FILE:
-        raise ValueError(f"{files[-1][0]} is truncated: it has {files[-1][1]:,} records of {RECORDS_PER_FILE:,}")
+    test_path, test_count = files[-1]
+    if most == RECORDS_PER_FILE and test_count < RECORDS_PER_FILE:
+        raise ValueError(f"{test_path} is truncated: it has {test_count:,} records of {RECORDS_PER_FILE:,}")
     return splits
 
 

@@ -25,16 +25,12 @@ def mnist_sample(*, dtype: DTypeLike = "float32") -> tuple[Split, Split]:
 
     Images are in 0..1 or, with `dtype="uint8"`, in 0..255.
     """
+    images = empty_images((_SAMPLE_TRAINING + _SAMPLE_TEST, 1, 28, 28), dtype)
     with np.load(Path(__file__).with_name("mnist_sample.npz")) as archive:
-        images, labels = (
-            empty_images((_SAMPLE_TRAINING + _SAMPLE_TEST, 1, 28, 28), dtype),
-            archive["labels"].astype(np.int64),
-        )
         store_pixels(images, archive["images"])
-    return (images[:_SAMPLE_TRAINING], labels[:_SAMPLE_TRAINING]), (
-        images[_SAMPLE_TRAINING:],
-        labels[_SAMPLE_TRAINING:],
-    )
+        labels = archive["labels"].astype(np.int64)
+    train, test = slice(_SAMPLE_TRAINING), slice(_SAMPLE_TRAINING, None)
+    return (images[train], labels[train]), (images[test], labels[test])
 
 
 def mnist(folder: PathLike | None = None, *, dtype: DTypeLike = "float32") -> tuple[Split, Split]:

@@ -25,9 +25,10 @@ def _training_counterparts(folder: Path, levels: int) -> Iterator[Path]:
     """Folders whose path differs only in saying "train" where this one says "test" or the like."""
     if not levels or folder == folder.parent:
         return
+    # Names are compared with the split's word blanked out: seg_test and seg_train both become seg_*.
     pattern = _word_pattern(_HELD_OUT).sub("*", folder.name).lower()
     parents = list(_training_counterparts(folder.parent, levels - 1))
-    if pattern == folder.name.lower():
+    if pattern == folder.name.lower():  # This name has no such word, so a folder above must have it.
         yield from (parent / folder.name for parent in parents if (parent / folder.name).is_dir())
         return
     for parent in (folder.parent, *parents):
@@ -42,6 +43,7 @@ def training_folders(folder: Path) -> list[Path]:
         return []
     if counterparts := list(_training_counterparts(folder, _MAX_SPLIT_DEPTH)):
         return counterparts
+    # Failing that, take a sibling named just "train" or, beside a plain "test", all that are not held out themselves.
     siblings = [path for path in _subfolders(folder.parent) if path != folder]
     held_out = re.fullmatch(_HELD_OUT, folder.name, re.IGNORECASE)
     named = [path for path in siblings if re.fullmatch(_TRAINING, path.name, re.IGNORECASE)]

@@ -156,7 +156,7 @@ class Layer:
             self.check_inputs(*inputs)
             if self.built_for is None:
                 self.build_for(tuple(x.shape for x in inputs))
-                if not self._is_built_in():
+                if not self._is_built_in():  # a user's `forward` is checked once, after its first successful trace
                     vars(self)["_forward_unchecked"] = True
         finally:
             tracing.reset(token)
@@ -169,9 +169,11 @@ class Layer:
         return result
 
     def _is_built_in(self) -> bool:
+        """Whether all of the layer's code is tinynet's own, which rules out subclasses and users' activations."""
         return type(self) is BUILT_IN.get(type(self).__name__) and not self._has_activation_function()
 
     def _has_activation_function(self) -> bool:
+        """Whether the activation is a user's function, as opposed to one that has a name."""
         activation = vars(self).get("activation")
         return callable(activation) and not isinstance(activation, Layer)
 

@@ -14,7 +14,8 @@ from tinynet.layers.tracing import source_name
 
 L = TypeVar("L", bound="Layer")
 
-BUILT_IN_HOOKS: list[Callable[[type[Layer]], None]] = []  # called with each built-in class that is defined later
+# Each is called with every built-in class that is defined from then on. This is how pickling learns of them.
+BUILT_IN_HOOKS: list[Callable[[type[Layer]], None]] = []
 
 _AXIS_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 

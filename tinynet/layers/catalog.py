@@ -1,4 +1,7 @@
-"""All of `BUILT_IN`, for code that finds layers by name. `import tinynet` leaves out these families."""
+"""`BUILT_IN` with every built-in layer in it, for code that finds layers by name.
+
+A layer is registered when its module is imported, and `import tinynet` leaves out these modules to stay quick.
+"""
 
 from tinynet.layers import (  # noqa: F401
     attention,

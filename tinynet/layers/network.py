@@ -22,7 +22,7 @@ def name_layers(layers: Sequence[Layer]) -> None:
             if f"{layer.kind}_{position}" not in taken:
                 layer.name = f"{layer.kind}_{position}"
                 taken.add(layer.name)
-            position += len(layers)
+            position += len(layers)  # past every other layer's position, so that those keep their own numbers
 
 
 @final

@@ -68,6 +68,10 @@ class _Recurrent(Layer):
         """What the names of each direction's weights end in."""
         return ("", "_reverse") if self.bidirectional else ("",)
 
+    def _masks_and_states(self, others: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """Split the inputs after the sequence into the lengths or mask, if the layer takes one, and initial states."""
+        return (others[:1], others[1:]) if self.masked else ((), others)
+
     def check_inputs(self, x: Tensor, *others: Tensor) -> None:
         if len(x.shape) != 2:
             advice = "add a feature axis, or embed the tokens" if len(x.shape) < 2 else "put Reshape() between them"
@@ -78,7 +82,8 @@ class _Recurrent(Layer):
         if self.masked and not others:
             raise ValueError("with masked=True it needs lengths or a mask as its second input, in a tn.Graph")
         count, shape = CELLS[self._cell].states, (self.units * len(self._suffixes),)
-        given = [state.shape for state in others[self.masked :]]
+        _, initial = self._masks_and_states(others)
+        given = [state.shape for state in initial]
         if given and given != [shape] * count:
             advice = "" if self.masked else "; to pass lengths or a mask, set masked=True"
             raise ValueError(f"it takes {count} initial state{'s' * (count > 1)} of {shape}, not {given}{advice}")
@@ -94,9 +99,11 @@ class _Recurrent(Layer):
                 self.add_parameter(f"bias_{name}{suffix}", rows, self.bias_init, fans=fans)
 
     def forward(self, x: Tensor, *others: Tensor) -> Any:
-        masks, initial = [step_mask(x, valid) for valid in others[: self.masked]], others[self.masked :]
+        given_masks, initial = self._masks_and_states(others)
+        masks = [step_mask(x, valid) for valid in given_masks]
 
         def result(final: int | None) -> Tensor:
+            """The output at every step or, if `final` is a number, that state at the end. State 0 is the output."""
             parts = []
             for direction, suffix in enumerate(self._suffixes):
                 weights = [self.variables[name + suffix] for name in _WEIGHT_NAMES]

@@ -6,8 +6,8 @@ and < > <= >=, which give 1 or 0.
 
 from tinynet.ir.tensor import as_tensor as constant
 from tinynet.ops import products as products  # registers the op behind `a @ b`
-from tinynet.ops import rearranging as rearranging  # registers ops that the files of imported models hold
-from tinynet.ops import sizes as sizes  # registers the ops of imported models, which model files may name
+from tinynet.ops import rearranging as rearranging  # registers ops that the files of imported models name
+from tinynet.ops import sizes as sizes  # likewise
 from tinynet.ops.activations import (
     asinh,
     clip,

@@ -65,7 +65,8 @@ def note_result_grid(multiplier: Tensor, *, scale: float, zero_point: int) -> Te
 def round_to_even(x: Tensor) -> Tensor:
     """Round to the nearest integer, with ties going to the even one."""
     below = floor(x)
-    return below + (x - below > 0.5) + equal(x - below, 0.5) * (below - 2 * floor(below * 0.5))
+    is_odd = below - 2 * floor(below * 0.5)
+    return below + (x - below > 0.5) + equal(x - below, 0.5) * is_odd
 
 
 def to_integers(x: Tensor, scale: Operand, zero_point: Operand, low: int, high: int) -> Tensor:
@@ -91,7 +92,7 @@ def dequantize_linear(x: Tensor, *, scale: float, zero_point: int, unsigned: boo
 
 def signed_zero_point(node: Tensor) -> int:
     """The zero point of a `quantize_linear` or `dequantize_linear` node, if its bytes are shifted to be int8."""
-    return int(node.attrs["zero_point"] + INT8_MIN * node.attrs["unsigned"])
+    return int(node.attrs["zero_point"]) + (INT8_MIN if node.attrs["unsigned"] else 0)
 
 
 def saturates(x: Tensor, scale: float, zero_point: int | None) -> Tensor:

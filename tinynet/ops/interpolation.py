@@ -94,6 +94,7 @@ class Resampling(NamedTuple):
         )
 
     def _upsamples(self, scale: np.float32) -> bool:
+        """Whether, at this scale, an axis reads the same positions as in `upsample` or `upsample_linear`."""
         if not scale.is_integer() or scale > _LARGEST_UPSAMPLING:
             return False
         cells = np.arange(_GENERAL_SIZE * int(scale))
@@ -134,7 +135,7 @@ def interpolate(
     if (upsampled := method.as_upsampling(x, factors)) is not None and upsampled.shape == shape:
         return upsampled
     for axis, (count, scale) in enumerate(zip(shape, factors, strict=True)):
-        if scale != 1:
+        if scale != 1:  # With the axis moved to the channels, its matrix is a convolution with one tap.
             order = (axis, *(other for other in range(len(shape)) if other != axis))
             moved = transpose(x, axes=order)
             weights = as_tensor(method.matrix(x.shape[axis], scale, count)[:, :, None])
@@ -150,7 +151,7 @@ def _interpolate_type(
     (shape, factors), method = resolve_scales(x.shape, sizes, scales), Resampling(*resampling)
     check_choice(method.mode, dict.fromkeys(("nearest", "linear", "cubic")), "mode")
     check_float(method.cubic_coefficient, "cubic_coeff_a")
-    method.sources(1, np.float32(1), 1)
+    method.sources(1, np.float32(1), 1)  # refuses an unknown transformation or rounding
     if method.as_upsampling(x, factors) is None:
         for old, new, scale in zip(x.shape, shape, factors, strict=True):
             filter_width = math.ceil(1 / check_positive(float(scale), "a scale"))

@@ -1,4 +1,8 @@
-"""Padding with copies of the input's own cells, and the options of `tn.ops` that come down to padding."""
+"""Padding with copies of the input's own cells, and the public `pad` and pooling functions.
+
+Those functions wrap the ops of the same names in `movement` and `pooling`. They add `mode` and `ceil_mode`, which both
+come down to another kind or amount of padding.
+"""
 
 from collections.abc import Sequence
 
@@ -105,6 +109,7 @@ def avg_pool(
     if ceil_mode and check_bool(count_padding, "count_padding"):
         stated, total = (check_padding(pads, spatial_rank(x)) for pads in (padding, widened))
         if not isinstance(stated, str) and not isinstance(total, str) and stated != total:
+            # The stated padding counts and the extra does not, so the first becomes real zeros of the input.
             x = movement.pad(x, widths=((0, 0), *stated)) if any(map(any, stated)) else x
             widened = tuple((0, new - old) for (_, old), (_, new) in zip(stated, total, strict=True))
             count_padding = False

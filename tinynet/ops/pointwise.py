@@ -118,7 +118,7 @@ POINTWISE[broadcast] = lambda x: x
 def broadcast_like(x: Operand, like: Tensor | Spec) -> Tensor:
     """`x` broadcast to the type of `like`, with no new node if it has that type already."""
     x = as_tensor(x)
-    if x.shape == like.shape and x.batched >= like.batched:
+    if x.shape == like.shape and (x.batched or not like.batched):
         return x
     return broadcast(x, shape=like.shape, batched=like.batched)
 
@@ -169,8 +169,10 @@ def tensor_power(base: Tensor, exponent: Tensor) -> Tensor:
     zero, negative = equal(base, 0.0), base < 0
     magnitude = exp(log(abs(base) + zero) * exponent)  # with 1 in place of a base of 0, which keeps gradients finite
     odd = exponent - 2 * floor(exponent * 0.5)
-    y = magnitude * (1 - 2 * negative * odd) * (1 - zero * (exponent > 0)) / (1 - zero * (exponent < 0))
-    slope_at_zero = base * zero * equal(exponent, 1.0)
+    sign = 1 - 2 * negative * odd
+    # A base of 0 gives 0 for a positive exponent, and infinity for a negative one.
+    y = magnitude * sign * (1 - zero * (exponent > 0)) / (1 - zero * (exponent < 0))
+    slope_at_zero = base * zero * equal(exponent, 1.0)  # always 0, but it gives x ** 1 its gradient of 1 at x = 0
     return y + slope_at_zero + nan_where(negative * (exponent > floor(exponent)))
 
 

@@ -41,14 +41,15 @@ def product_strides(node: Tensor, a: Shape, b: Shape) -> tuple[Shape, Shape]:
 def _product_gradient(y: Tensor, dy: Tensor) -> list[Tensor]:
     """dA = dY·Bᵀ and dB = Aᵀ·dY. The gradient of a transposed operand is the transpose of that product."""
     (a, b), flip_a, flip_b = y.inputs, y.attrs["transpose_a"], y.attrs["transpose_b"]
-    return [
-        matrix_product(b, dy, transpose_a=flip_b, transpose_b=True)
-        if flip_a
-        else matrix_product(dy, b, transpose_b=not flip_b),
-        matrix_product(dy, a, transpose_a=True, transpose_b=flip_a)
-        if flip_b
-        else matrix_product(a, dy, transpose_a=not flip_a),
-    ]
+    if flip_a:
+        da = matrix_product(b, dy, transpose_a=flip_b, transpose_b=True)
+    else:
+        da = matrix_product(dy, b, transpose_b=not flip_b)
+    if flip_b:
+        db = matrix_product(dy, a, transpose_a=True, transpose_b=flip_a)
+    else:
+        db = matrix_product(a, dy, transpose_a=not flip_a)
+    return [da, db]
 
 
 def _transposed(stack: Tensor) -> Tensor:
@@ -62,6 +63,7 @@ def _weights_times_samples(weights: Tensor, samples: Tensor) -> Tensor:
 
 
 def _as_stack(x: Tensor, leading: Shape, matrix: Shape) -> Tensor:
+    """`x` broadcast to the `leading` axes, which are then merged into one, in front of matrices of shape `matrix`."""
     x = reshape(x, shape=x.shape[:-2] + matrix)
     return reshape(broadcast_like(x, Spec(leading + matrix, x.batched)), shape=(math.prod(leading), *matrix))
 
@@ -69,7 +71,7 @@ def _as_stack(x: Tensor, leading: Shape, matrix: Shape) -> Tensor:
 @composite
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` within each sample, by NumPy's rules: the last two axes are matrices, and the others broadcast."""
-    if not a.shape or not b.shape or a.shape[-1] != b.shape[-2:][0]:
+    if not a.shape or not b.shape or a.shape[-1] != b.shape[-2 if len(b.shape) > 1 else 0]:
         raise ValueError(f"@ cannot multiply samples of {a.shape} by {b.shape}: the inner sizes must agree")
     try:
         leading = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])

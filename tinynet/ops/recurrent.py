@@ -79,8 +79,9 @@ def recurrence(
     `more` is a mask of (steps,) if `masked`, and then the initial states, unless they are zero. Nodes that differ only
     in `final` expand to equal loops, which lowering merges.
     """
-    kind, masks = CELLS[cell], more[:masked]
-    initial = more[masked:] or (broadcast_like(0.0, Spec(weight_hh.shape[1:], True)),) * kind.states
+    kind = CELLS[cell]
+    masks, given_states = (more[:1], more[1:]) if masked else ((), more)
+    initial = given_states or (broadcast_like(0.0, Spec(weight_hh.shape[1:], True)),) * kind.states
 
     # The inputs of all steps are projected at once, by a convolution with one tap.
     input_bias, recurrent_bias = (bias_ih + bias_hh, []) if kind.adds_projections else (bias_ih, [bias_hh])

@@ -108,6 +108,6 @@ def cumsum(x: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_index(axis, x)
     # The parallel scan of Hillis and Steele: after the round with a distance d, each cell holds the sum of 2d cells.
     for distance in (2**level for level in range((x.shape[axis] - 1).bit_length())):
-        widths = tuple((distance * (other == axis), 0) for other in range(len(x.shape)))
+        widths = tuple((distance if other == axis else 0, 0) for other in range(len(x.shape)))
         x += pad(x[*[slice(None)] * axis, :-distance], widths=widths)
     return x

@@ -106,12 +106,17 @@ def stepwise_among(nodes: Iterable[Tensor]) -> set[Tensor]:
 
 
 def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, tuple | list) else [value]
+    """None, one value or a tuple of them, as a list."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, tuple | list) else [value]
 
 
-def _packed_like(model: Any, tensors: Sequence[Tensor]) -> Any:
-    """The inverse of `_listed`: None, a tuple or one tensor, as `model` is."""
-    return None if model is None else tuple(tensors) if isinstance(model, tuple | list) else tensors[0]
+def _packed_like(original: Any, tensors: Sequence[Tensor]) -> Any:
+    """The inverse of `_listed`: None, a tuple or one tensor, as `original` is."""
+    if original is None:
+        return None
+    return tuple(tensors) if isinstance(original, tuple | list) else tensors[0]
 
 
 def _trace_cell(cell: Callable[[Any, Any], Any], state: Any, step: Any) -> tuple[Any, Any]:

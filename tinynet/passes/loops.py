@@ -32,7 +32,7 @@ from tinynet.ops.scan import (
 
 
 class Port(NamedTuple):
-    """An input or an output of a body. If it is one step of a sequence outside, `time_axis` is that one's axis."""
+    """An input or an output of a body. If it is one step of a sequence, `time_axis` is that sequence's time axis."""
 
     tensor: Tensor
     time_axis: int | None = None
@@ -101,9 +101,8 @@ class CellGraph:
         self.computed = [node for node in reached if within_cell(node)]
         # The tensors outside the loop that the states, the steps and the captured tensors stand for.
         self.operands = [*(x.inputs[0] for x in (*self.states, *self.steps)), *self.captured]
-        if sum(node.op is scan_state for node in reached) > len(self.states) or any(
-            x in stepwise for x in self.operands
-        ):
+        reads_foreign_state = sum(node.op is scan_state for node in reached) > len(self.states)
+        if reads_foreign_state or any(x in stepwise for x in self.operands):
             raise ValueError("a scan or a recurrent layer cannot run inside the cell of another, or read its values")
         if lengths := {x.inputs[0].shape[-1] for x in self.steps} - {source.size}:
             raise ValueError(f"the sequences of a scan must have one length, not {source.size} and {min(lengths)}")
@@ -144,6 +143,7 @@ def _loop_results(
 
 
 def _operands(cell: CellGraph, rebuilt: Mapping[Tensor, Tensor]) -> list[Tensor]:
+    """The cell's operands in the new graph, each batched if the cell takes it so."""
     if not all(x in rebuilt for x in cell.operands):
         raise ValueError("the cell of a scan cannot read a result of the same scan")
     pairs = zip(cell.inputs, cell.operands, strict=True)
@@ -171,7 +171,10 @@ def outline_loops(outputs: Sequence[Tensor]) -> list[Tensor]:
     cells = {node: CellGraph(node, [y.inputs[1] for y in sequences[node]], stepwise) for node in loops}
 
     def outer_inputs(node: Tensor) -> Sequence[Tensor]:
-        return cells[node].operands if node in cells else node.inputs[:1] if node.op is scan_sequence else node.inputs
+        """A node's inputs without the stepwise ones, so that a walk stays outside the cells."""
+        if node in cells:
+            return cells[node].operands
+        return node.inputs[:1] if node.op is scan_sequence else node.inputs
 
     rebuilt: dict[Tensor, Tensor] = {}
     results: dict[Tensor, list[Tensor]] = {}

@@ -139,6 +139,7 @@ def lower(
     """
     custom = expansions or {}
     expanded_ops = OpsWhere(lambda op: op.composite and op not in keep)
+    # The "note" rules rewrite nothing. They record that a later step is needed, which saves a search of the graph.
     scans: list[Match] = []
     nested: list[Match] = []
     all_rules = [

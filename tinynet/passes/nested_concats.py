@@ -3,7 +3,7 @@
 Input: a lowered graph.
 Output: the same values, where a short slice of such a tensor reads its parts, and each chain of concats is one.
 Invariant: no step copies all that came before it, unless something else reads all that, and the graph stays linear.
-Method: the nested concats are read as a rope, which is sliced and then flattened.
+Method: the nested concats are read as a rope (a tree whose leaves are the parts), which is sliced and then flattened.
 """
 
 from collections.abc import Sequence
@@ -27,6 +27,7 @@ def is_nested(x: Tensor) -> bool:
 
 @rule(extract, when=lambda match: is_nested(match.node.inputs[0]))
 def _slice_parts(match: Match) -> Tensor | None:
+    """A contiguous slice of nested concats is a concat of slices of the parts that it covers, if those are few."""
     (rope,), ranges = match.node.inputs, match.node.attrs["ranges"]
     axis = axis_index(rope.attrs["axis"], rope)
     wanted, pieces, pending = ranges[axis], list[Tensor](), [(rope, 0)]
@@ -44,11 +45,12 @@ def _slice_parts(match: Match) -> Tensor | None:
             pieces.append(part if own == tuple(map(range, part.shape)) else extract(part, ranges=own))
     if len(pieces) > _MAX_SLICED_PARTS:
         return None
-    return concat(*reversed(pieces), axis=axis) if pieces[1:] else pieces[0]
+    return concat(*reversed(pieces), axis=axis) if len(pieces) > 1 else pieces[0]
 
 
 @rule(concat, when=lambda match: is_nested(match.node))
 def _flatten(match: Match) -> Tensor | None:
+    """A concat takes over the parts of the concats along its axis that nothing else reads."""
     axis = axis_index(match.node.attrs["axis"], match.node)
 
     def is_absorbed(original: Tensor) -> bool:

@@ -61,6 +61,7 @@ class _Border(NamedTuple):
 
 
 def _border(operand: Tensor, axis: int) -> _Border:
+    """Describe an unbatched operand, or raise `_NotLocal` if it varies along the axis anywhere but at its ends."""
     varies = len(operand.shape) >= -axis and operand.shape[axis] > 1
     if operand.op is not constant:
         if varies:

@@ -58,6 +58,7 @@ def _checked_pixels(images: ArrayLike, limits: Limits | None, batch: bool) -> Pi
             f"{name} needs the shape ({axis}H, W) or ({axis}C, H, W) with 1, 3 or 4 channels, "
             f"but got {given.shape}{hint}"
         )
-    if limits is UNIT_RANGE and array.dtype.kind in "iu" and array.max() > 1:
+    is_default = limits is UNIT_RANGE  # a caller's own (0, 1) is another object, and is taken at its word
+    if is_default and array.dtype.kind in "iu" and array.max() > 1:
         raise ValueError(f"{name} draws 0..1, but got integers up to {array.max()}; pass limits=(0, 255) or None")
     return to_levels(array, *value_range(array, limits)).transpose(0, 2, 3, 1)

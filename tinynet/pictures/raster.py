@@ -66,8 +66,7 @@ def tile_sheet(tiles: Pixels, shown: NDArray[np.bool_], zoom: int, background: i
         )
     pixels = np.full((*size, channels), background, np.uint8)
     pixels[..., 3:] = OPAQUE  # the alpha channel, if there is one
-    cells = (
-        pixels[1:, 1:].reshape(rows, row_pitch, columns, column_pitch, channels).swapaxes(1, 2)
-    )  # a view, so writing to it fills `pixels`
+    # This is a view, so writing to it fills `pixels`.
+    cells = pixels[1:, 1:].reshape(rows, row_pitch, columns, column_pitch, channels).swapaxes(1, 2)
     cells[shown, :-1, :-1] = tiles[shown].repeat(zoom, axis=1).repeat(zoom, axis=2)
     return from_pixels(pixels)

@@ -85,9 +85,8 @@ def _from_eight_bits(image: Image, channels: int, target: tuple[int, int] | None
 
     if image.has_transparency_data and channels != 4:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = _resize_and_crop(
-        image if image.mode == MODE_OF_CHANNELS[channels] else image.convert(MODE_OF_CHANNELS[channels]), target
-    )
+    mode = MODE_OF_CHANNELS[channels]
+    image = _resize_and_crop(image if image.mode == mode else image.convert(mode), target)
     result = np.empty((channels, image.height, image.width), np.float32)
     np.divide(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1), np.float32(WHITE_8_BIT), out=result)
     return result
@@ -100,7 +99,12 @@ def _grey_and_alpha(file: DecodedImage) -> tuple[Plane, Plane | None]:
         both = np.asarray(image).view(">u2") / np.float32(WHITE_16_BIT)
         return both[..., 0], both[..., 1]
     values = np.asarray(image, np.float32)
-    white = 1 if image.mode == "F" else (image.format == "TIFF" and file.max_sample) or WHITE_16_BIT
+    if image.mode == "F":
+        white = 1
+    elif image.format == "TIFF" and file.max_sample:  # Pillow stretches a PPM's samples to 16 bits, but not a TIFF's.
+        white = file.max_sample
+    else:
+        white = WHITE_16_BIT
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(f"its values should lie in 0..{white}, but span {values.min():g}..{values.max():g}")
     alpha = (values != image.info["transparency"]).astype(np.float32) if "transparency" in image.info else None
@@ -112,11 +116,11 @@ def _colour_and_alpha(file: WideColour, channels: int) -> tuple[Plane, Plane | N
     planes: Plane = np.divide(file.samples.transpose(2, 0, 1), file.white, dtype=np.float32)
     colour, alpha = planes[:3], planes[3] if len(planes) > 3 else None
     if file.premultiplied and alpha is not None:
-        colour = _divided(colour, alpha)
+        colour = _unpremultiplied(colour, alpha)
     return np.tensordot(_LUMA_WEIGHTS, colour, 1)[None] if channels == 1 else colour, alpha
 
 
-def _divided(weighted: Plane, alpha: Plane) -> Plane:
+def _unpremultiplied(weighted: Plane, alpha: Plane) -> Plane:
     return np.divide(weighted, alpha, np.zeros_like(weighted), where=alpha > 0)
 
 
@@ -133,7 +137,7 @@ def _from_planes(planes: Plane, alpha: Plane | None, channels: int, target: tupl
         planes = resize_and_crop(planes * alpha + (1 - alpha))
     elif target:  # weighted by alpha, so that what is transparent does not bleed into its neighbours
         weighted, alpha = resize_and_crop(planes * alpha), resize_and_crop(alpha[None])[0]
-        planes = _divided(weighted, alpha)
+        planes = _unpremultiplied(weighted, alpha)
     result = np.empty((channels, *planes.shape[1:]), np.float32)
     result[:3] = planes
     if channels == 4:
