@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinynet._util.arrays import real_array
+from tinynet._util.cache import Cache
 from tinynet._util.checks import MAX_ELEMENTS, MAX_RANK, check_int, check_positive
 
 P = ParamSpec("P")
@@ -27,6 +28,8 @@ Shape: TypeAlias = tuple[int, ...]
 Index: TypeAlias = int | slice | EllipsisType | None
 Operand: TypeAlias = "Tensor | float | Array"
 GradientRule: TypeAlias = "Callable[[Tensor, Tensor], Sequence[Tensor | None]]"
+
+_REMEMBERED_TYPES = 128  # for each op; a model seldom has more sizes of one kind of layer
 
 OPS: dict[str, Op[...]] = {}  # the registry: every op that a model file can name
 
@@ -103,6 +106,26 @@ def primitive(rule: Callable[P, Spec]) -> Op[P]:
 def composite(rule: Callable[P, Tensor]) -> Op[P]:
     """Declare an op that `rule` defines in terms of other ops."""
     return Op(rule, composite=True)
+
+
+def remembers_types(op: Op[P]) -> Op[P]:
+    """Have a composite built only once for each set of input types and attributes, as long as just its type is needed.
+
+    Loading, saving and planning each trace a model again. The op's checks must not depend on anything else, such as
+    the values of constants.
+    """
+    known: Cache[Spec] = Cache(_REMEMBERED_TYPES)
+
+    def infer_type(*inputs: Tensor, **attrs: Any) -> Spec:
+        def build() -> Spec:
+            result = op.rule(*inputs, **attrs)
+            return Spec(result.shape, result.batched, result.dtype)
+
+        # Unlike `==`, the text tells 1 from 1.0 and True, which a check may refuse.
+        return known.get((repr(attrs), *[(x.shape, x.batched, x.dtype) for x in inputs]), build)
+
+    op.infer_type = infer_type
+    return op
 
 
 def private_op(rule: Callable[P, Spec]) -> Op[P]:

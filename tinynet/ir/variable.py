@@ -111,8 +111,9 @@ class Variable(Tensor):
         array = real_array(value, f"the new value of {self.name}")
         if array.shape != self.shape:
             raise ValueError(f"{self.name} has shape {self.shape}, but the new value has {array.shape}")
-        with np.errstate(over="ignore"):
-            array = array.astype(self.dtype, copy=False)
+        if array.dtype != self._host.dtype:
+            with np.errstate(over="ignore"):
+                array = array.astype(self.dtype)
         if not np.isfinite(array).all():
             raise ValueError(f"the new value of {self.name} holds NaN or infinity")
         self._host[...] = self.masked(array)

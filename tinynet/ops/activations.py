@@ -3,7 +3,7 @@
 import math
 
 from tinynet._util.checks import check_float
-from tinynet.ir.tensor import Tensor, composite
+from tinynet.ir.tensor import Tensor, composite, remembers_types
 from tinynet.ops.convolution import per_channel
 from tinynet.ops.pointwise import exp, log, log1p, maximum, minimum, polynomial, sigmoid, sqrt, tanh, where
 from tinynet.ops.reductions import max_, sum_
@@ -17,6 +17,7 @@ _MISH_SATURATION = 20.0
 _ASINH_SATURATION = 1e9
 
 
+@remembers_types
 @composite
 def relu(x: Tensor) -> Tensor:
     """max(x, 0)."""
@@ -107,6 +108,7 @@ def normal_density_and_tail(x: Tensor) -> tuple[Tensor, Tensor]:
     return density, density * polynomial(1 / (abs(x) * _TAIL_RATE + 1), _TAIL_COEFFICIENTS)
 
 
+@remembers_types
 @composite
 def gelu(x: Tensor) -> Tensor:
     """x·Φ(x), with Φ the normal distribution function itself, not its tanh approximation."""
@@ -166,6 +168,7 @@ def _minus_max(x: Tensor, axis: int) -> Tensor:
     return x - max_(x, axis=axis, keepdims=True)
 
 
+@remembers_types
 @composite
 def softmax(x: Tensor, *, axis: int = 0) -> Tensor:
     """exp(x), scaled to sum to one over an axis of the sample; by default, the channels."""

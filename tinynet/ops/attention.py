@@ -3,7 +3,7 @@
 import math
 
 from tinynet._util.checks import check_bool, check_int
-from tinynet.ir.tensor import Tensor, as_tensor, composite
+from tinynet.ir.tensor import Tensor, as_tensor, composite, remembers_types
 from tinynet.ops.activations import softmax
 from tinynet.ops.indexing import positions
 from tinynet.ops.movement import reshape
@@ -14,6 +14,7 @@ from tinynet.ops.reductions import max_
 _HIDDEN_SCORE = -1e30  # its weight is exactly zero; minus infinity would give NaN where a query sees no key
 
 
+@remembers_types
 @composite
 def attention(query: Tensor, key: Tensor, value: Tensor, *mask: Tensor, heads: int, causal: bool) -> Tensor:
     """For each head, value·softmax(keyᵀ·query / sqrt(head size)), with the softmax over the keys.

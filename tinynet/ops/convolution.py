@@ -9,7 +9,7 @@ Despite their names, `gather` and `scatter` take no tensor of indices.
 
 from tinynet._util.checks import check_int
 from tinynet.ir.geometry import Geometry, Padding, Sizes, Table, resolve_conv_axes, table_array, table_rows
-from tinynet.ir.tensor import Shape, Spec, Tensor, composite, primitive
+from tinynet.ir.tensor import Shape, Spec, Tensor, composite, primitive, remembers_types
 from tinynet.ops.integer import MAX_INT8_TERMS
 from tinynet.ops.movement import reshape
 from tinynet.ops.pointwise import broadcast_like
@@ -117,6 +117,7 @@ def _check_ranks(x: Tensor, weight: Tensor, spatial: int) -> None:
         raise ValueError(f"weights of {weight.shape} do not fit samples of {x.shape}")
 
 
+@remembers_types
 @composite
 def dense(x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
     """`weight @ x + bias`, for a `weight` of shape (outputs, inputs). The bias may be left out."""
@@ -124,6 +125,7 @@ def dense(x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
     return _linear(x, weight, bias, Geometry((), weight.shape[1], weight.shape[0]), transposed=False)
 
 
+@remembers_types
 @composite
 def conv(
     x: Tensor,
@@ -145,6 +147,7 @@ def conv(
     return _linear(x, weight, bias, geometry, transposed=False)
 
 
+@remembers_types
 @composite
 def deconv(
     x: Tensor,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tinynet._util.checks import check_float, check_int, check_positive
-from tinynet.ir.tensor import Tensor, composite
+from tinynet.ir.tensor import Tensor, composite, remembers_types
 from tinynet.ops.convolution import check_per_channel, per_channel
 from tinynet.ops.modes import by_mode, track
 from tinynet.ops.movement import reshape
@@ -81,6 +81,7 @@ def _check_batch_norm(x: Tensor, vectors: tuple[Tensor, ...], eps: float) -> Non
     check_per_channel(x, *vectors)
 
 
+@remembers_types
 @composite
 def batch_norm_training(x: Tensor, scale: Tensor, shift: Tensor, *, eps: float) -> Tensor:
     """Batch norm with the batch's own statistics."""
@@ -99,6 +100,7 @@ def _batch_norm_gradient(y: Tensor, dy: Tensor) -> list[Tensor]:
     return [dx, reshape(d_scale, shape=scale.shape), reshape(d_shift, shape=scale.shape)]
 
 
+@remembers_types
 @composite
 def batch_norm_inference(
     x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, variance: Tensor, *, eps: float
@@ -108,6 +110,7 @@ def batch_norm_inference(
     return (x - per_channel(mean, x)) * per_channel(scale / sqrt(variance + eps), x) + per_channel(shift, x)
 
 
+@remembers_types
 @composite
 def unbiased_variance(x: Tensor, otherwise: Tensor) -> Tensor:
     """Each channel's unbiased variance in the batch, as a vector; `otherwise` if a channel has just one value."""
@@ -164,6 +167,7 @@ def _standardize_gradient(y: Tensor, dy: Tensor) -> list[Tensor]:
     return [(dy - _group_mean(dy, axis, groups) - y * _group_mean(dy * y, axis, groups)) * inverse_std]
 
 
+@remembers_types
 @composite
 def group_norm(x: Tensor, scale: Tensor, shift: Tensor, *, groups: int, eps: float = 1e-5) -> Tensor:
     """Mean 0 and variance 1 in each group of channels of a sample, then a scale and shift for each channel."""
@@ -171,6 +175,7 @@ def group_norm(x: Tensor, scale: Tensor, shift: Tensor, *, groups: int, eps: flo
     return scale_shift(y, scale, shift)
 
 
+@remembers_types
 @composite
 def layer_norm(x: Tensor, scale: Tensor, shift: Tensor, *, axis: Axes = 0, eps: float = 1e-5) -> Tensor:
     """Mean 0 and variance 1 over `axis` (None for all), then a scale and shift that have the sizes of those axes."""
