@@ -295,3 +295,13 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     net.save("~/net")
     assert sorted(file.name for file in tmp_path.iterdir()) == ["net", "run"]
     assert (tn.load("~/net").predict(x) == tn.load("~/run").predict(x)).all()
+
+
+def test_a_model_that_saved_before_is_refused_once_it_would_not_load(tmp_path):
+    net, path = tn.Sequential([tn.Dense(2)], 3, seed=0), tmp_path / "model"
+    net.save(path)
+    saved = path.read_bytes()
+    net.layers[0].variables["weight"].host()[0, 0] = np.nan
+    with pytest.raises(ValueError, match=r"cannot save .* NaN"):
+        net.save(path)
+    assert path.read_bytes() == saved

@@ -1,5 +1,6 @@
 """The container of a model file: named arrays and one JSON document, with a format version and a checksum."""
 
+import functools
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,7 @@ FORMAT = 2
 MAX_HEADER = 2**24  # bytes
 
 _LENGTH_BYTES = 8  # a safetensors file begins with the length of its JSON header, as a little-endian integer
+_CACHED_ARRAY_HEADERS = 4096  # enough for the checkpoint of a deep model
 _SMALLEST_FILE = 16  # bytes: that length, and a header padded to 8 bytes
 
 # safetensors writes several metadata keys in random order. With only one, a model always gives the same bytes.
@@ -48,11 +50,19 @@ def _to_json(document: Any) -> str:
     return json.dumps(document, separators=(",", ":"), allow_nan=False)
 
 
+@functools.lru_cache(_CACHED_ARRAY_HEADERS)
+def _array_header(key: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """What the checksum covers of an array besides its bytes. For a small array, making this takes longest."""
+    if dtype.name not in _DTYPES.values():
+        raise TypeError(f"a model file cannot hold {key!r}, an array of {dtype}")
+    return _to_json([key, dtype.name, shape]).encode()
+
+
 def _checksum(document: Any, arrays: Mapping[str, Array]) -> int:
     """The CRC-32 of the document and then of each array's name, type, shape and bytes, in order of name."""
     total = zlib.crc32(_to_json(document).encode())
     for key, array in sorted(arrays.items()):
-        total = zlib.crc32(_to_json([key, array.dtype.name, array.shape]).encode(), total)
+        total = zlib.crc32(_array_header(key, array.dtype, array.shape), total)
         total = zlib.crc32(array.reshape(-1).data, total)
     return total
 
@@ -62,9 +72,6 @@ def write(path: PathLike, document: Mapping[str, Any], arrays: Mapping[str, Arra
     from safetensors.numpy import save
 
     arrays = {key: np.asarray(array, order="C") for key, array in arrays.items()}
-    for key, array in arrays.items():
-        if array.dtype.name not in _DTYPES.values():
-            raise TypeError(f"a model file cannot hold {key!r}, an array of {array.dtype}")
     content = {"format": FORMAT, **document}
     data = save(arrays, {_METADATA_KEY: _to_json(content | {"checksum": _checksum(content, arrays)})})
     if int.from_bytes(data[:_LENGTH_BYTES], "little") > MAX_HEADER:

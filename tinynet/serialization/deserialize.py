@@ -37,7 +37,7 @@ _MAX_RANDOM_COUNTER = 2**24  # the random state counts in float32, which is exac
 
 def check_value(variable: Variable, array: Array, key: str) -> None:
     """Refuse an array, stored under `key`, that cannot be the value of `variable`."""
-    if (array.shape, array.dtype.name) != (variable.shape, variable.dtype):
+    if array.shape != variable.shape or array.dtype != variable.dtype:
         raise ValueError(f"array {key!r} is {array.dtype} {array.shape}, not {variable.dtype} {variable.shape}")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tinynet._util.cache import Cache
 from tinynet._util.paths import PathLike, checked_path
 from tinynet.backends import get_backend
 from tinynet.backends.base import Backend
@@ -19,15 +20,30 @@ from tinynet.serialization.serialize import Serializer, is_plain_model, random_s
 from tinynet.serialization.structure import Comparison
 
 _MAX_CAUSE_LENGTH = 600  # characters; a message may quote values of any length from the file
+_CACHED_STRUCTURES = 8
+
+_loadable: Cache[bool] = Cache(_CACHED_STRUCTURES)  # by the digest of a serialized model's structure
 
 
 def check_savable(model: Model, path: PathLike) -> Serializer:
-    """Return the serialized model, or raise the error that saving it to `path` would. Nothing is written."""
+    """Return the serialized model, or raise the error that saving it to `path` would. Nothing is written.
+
+    The model is loaded on trial, so that a file that would not load never replaces one that does. Successive
+    checkpoints differ only in the values of variables, so one trial serves them all while those are finite.
+    """
     serialized = Serializer(model)
-    try:  # Load it once, so that a file that would not load never replaces one that does.
-        Deserializer(serialized.document, serialized.arrays, NumpyBackend(), model.constructors).build()
-    except ValueError as error:
-        raise ValueError(f"cannot save {os.fspath(path)}: {error}") from None
+
+    def loads() -> bool:
+        try:
+            Deserializer(serialized.document, serialized.arrays, NumpyBackend(), model.constructors).build()
+        except ValueError as error:
+            raise ValueError(f"cannot save {os.fspath(path)}: {error}") from None
+        return True
+
+    if all(np.isfinite(variable.host()).all() for variable in serialized.variables):
+        _loadable.get(serialized.structure_digest(), loads)
+    else:
+        loads()
     return serialized
 
 

@@ -64,7 +64,15 @@ class Serializer:
         # Built-in layers create their variables when loaded, so they must precede any other layer that reads them.
         for layer in [*filter(is_built_in, self._traces), as_layer(model)]:
             self._layer(layer)
-        self.document = json.loads(json.dumps(self.document))  # tuples become lists, as in a file that was read
+        self._text = json.dumps(self.document)
+        self.document = json.loads(self._text)  # tuples become lists, as in a file that was read
+
+    def structure_digest(self) -> bytes:
+        """A value that is equal for models that differ at most in the values of their arrays."""
+        import hashlib
+
+        types = [(array.shape, array.dtype.char) for array in self.arrays.values()]
+        return hashlib.sha256(f"{self._text}{types}".encode()).digest()
 
     def store(self, array: Array, wanted: str) -> str:
         """Add an array, and return its key: `wanted`, with a suffix if that is taken."""
