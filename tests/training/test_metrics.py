@@ -179,3 +179,23 @@ def test_a_final_mean_over_the_batch_still_has_a_value_for_each_sample():
         net.evaluate(x, 0 * x, loss=pooled_rmse, per_sample=True)
     with pytest.raises(ValueError, match="pooled_rmse reduces over the batch, so it cannot leave out"):
         net.evaluate(x, 0 * x, loss=mse, metrics=[pooled_rmse], sample_weight=[1, 1, 0])
+
+
+@pytest.mark.parametrize("names", [["iou"], ["accuracy"], ["accuracy", "iou"], ["f1", "mse"]])
+@pytest.mark.parametrize(("loss", "y"), [("cross_entropy", LABELS), ("mse", ONE_HOT)])
+def test_a_function_with_the_name_of_a_built_in_metric_is_still_the_users(names, loss, y):
+    def mean_output(name):
+        def metric(output, target):
+            return ops.mean(output)
+
+        metric.__name__ = name
+        return metric
+
+    net, options = passing(), {"loss": loss, "metrics": list(map(mean_output, names))}
+    result = net.evaluate(SCORES, y, **options)
+    history = fit(net, SCORES, y, optimizer=tn.SGD(0), validation=(SCORES, y), **options)
+    for name in names:
+        reported = [result.metrics[name], *history[name], *history["val_" + name]]
+        assert reported == pytest.approx([SCORES.mean()] * 3, abs=1e-6)
+    if loss == "cross_entropy":
+        assert result.confusion.trace() == (SCORES.argmax(1) == LABELS).sum()

@@ -94,10 +94,14 @@ def _iou(confusion: Array) -> Array:
 
 
 def with_class_metrics(spec: OutputSpec) -> OutputSpec:
-    """Add accuracy and IoU to an output that has a classification loss, or a metric that counts classes."""
-    if spec.loss.classifies or spec.counts_classes:
-        return dataclasses.replace(spec, metrics=spec.metrics | {"accuracy": None, "iou": None})
-    return spec
+    """Add accuracy, IoU and the confusion matrix to an output whose loss or metrics read classes.
+
+    A user's metric function that is itself called `accuracy` or `iou` keeps that name.
+    """
+    if not (spec.loss.classifies or spec.counts_classes):
+        return spec
+    added = {name: None for name in ("accuracy", "iou") if name not in spec.metrics}
+    return dataclasses.replace(spec, metrics=spec.metrics | added, wants_confusion=True)
 
 
 class _ConfusionOutput(NamedTuple):
@@ -115,7 +119,7 @@ def _program_outputs(
     tensors += score_tensors(objective.traced_scores(outputs, targets, weights))
     confusions = {}
     for spec, output, target, sample_weights in zip(objective, outputs, targets, weights, strict=True):
-        if "iou" in spec.metrics:
+        if spec.needs_confusion:
             predicted, labels, class_count = spec.classes(output, target, sample_weights)
             if class_count <= MAX_CLASSES:
                 confusions[spec.suffix] = _ConfusionOutput(len(tensors), class_count)
@@ -183,8 +187,8 @@ class Evaluator:
     def plan(self, examples: Examples) -> EvaluationPlan:
         """Return the cached plan for these examples."""
         folded = self.source.model.inference(examples.layout.inputs).folded()
-        counted = tuple(["iou" in spec.metrics for spec in self.source.objective])
-        key = self.source.key(examples), folded, counted, self.per_sample
+        confusions = tuple([spec.needs_confusion for spec in self.source.objective])
+        key = self.source.key(examples), folded, confusions, self.per_sample
         return self.plans.get(
             key, lambda: EvaluationPlan(self.source, examples, self.per_sample), examples.layout.inputs
         )
@@ -222,13 +226,14 @@ class Evaluator:
         return self._result(values, self.group.all_sum(matrices), sample_losses)
 
     def _result(self, means: dict[str, float], confusions: dict[str, Array], losses: Array | None) -> Evaluation:
-        for suffix, confusion in confusions.items():
-            means["iou" + suffix] = float(np.nanmean(_iou(confusion))) if confusion.any() else np.nan
         parts = []
         for spec in self.source.objective:
+            confusion = confusions.get(spec.suffix)
+            if spec.measures_iou and confusion is not None:
+                means["iou" + spec.suffix] = float(np.nanmean(_iou(confusion))) if confusion.any() else np.nan
             names = [name for name in (*spec.metrics, *spec.scores) if name + spec.suffix in means]
             metrics = {name: means[name + spec.suffix] for name in names}
-            parts.append(Evaluation(means["loss" + spec.suffix], metrics, (), confusions.get(spec.suffix)))
+            parts.append(Evaluation(means["loss" + spec.suffix], metrics, (), confusion))
         if len(parts) == 1:
             return dataclasses.replace(parts[0], _losses=losses, _classes=self.source.labels.names)
         return Evaluation(means.pop("loss"), means, tuple(parts), None, losses)

@@ -138,7 +138,7 @@ class TrainingLoop:
                 raise ValueError("with comm, the data must be arrays (memory-mapped ones will do), not a stream")
         if self.validation and self.validation.dataset:
             plan = Evaluator(self.validation, self.state.evaluation_plans, self.group).plan(self.validation.dataset)
-            if any("iou" in spec.metrics and spec.suffix not in plan.confusions for spec in self.source.objective):
+            if any(spec.measures_iou and spec.suffix not in plan.confusions for spec in self.source.objective):
                 raise ValueError(f'the metric "iou" takes up to {MAX_CLASSES} classes')
 
     def check_schedule(self, steps_taken: int | None = None, epochs_done: int = 0) -> None:

@@ -134,13 +134,24 @@ class OutputSpec:
     decoders: dict[bool, ClassDecoder] = field(default_factory=dict)
     # The losses that the user's functions were seen to call on targets of each shape. They check such targets too.
     called_losses: dict[Shape, list[LossCall]] = field(default_factory=dict)
+    wants_confusion: bool = False  # Set by `evaluate`, which gives a classifier's confusion matrix unasked.
+
+    @property
+    def measures_iou(self) -> bool:
+        """Whether the built-in IoU is among the metrics. A user's function may have the same name."""
+        return "iou" in self.metrics and self.metrics["iou"] is None
+
+    @property
+    def needs_confusion(self) -> bool:
+        """Whether an evaluation must count the confusion matrix."""
+        return self.wants_confusion or self.measures_iou
 
     @property
     def counts_classes(self) -> bool:
-        """Whether a metric reads outputs and targets as classes."""
-        return None in self.metrics.values() or (
-            bool(self.scores) and any(score.reads_classes for score in self.scores.values())
-        )
+        """Whether a metric or the confusion matrix reads outputs and targets as classes."""
+        if self.wants_confusion or None in self.metrics.values():
+            return True
+        return bool(self.scores) and any(score.reads_classes for score in self.scores.values())
 
     def targets(self, y: Any, output: Tensor, what: str) -> Array:
         """Return the user's targets, checked for the loss and for each metric."""
@@ -294,7 +305,7 @@ class Objective(tuple[OutputSpec, ...]):
         for spec in self:
             own = ("loss", *spec.metrics, *spec.scores) if spec.suffix else (*spec.metrics, *spec.scores)
             names += [name + spec.suffix for name in own]
-            iou_names += ["iou" + spec.suffix] if "iou" in spec.metrics else []
+            iou_names += ["iou" + spec.suffix] if spec.measures_iou else []
         if validated:
             return [name for name in names if name not in iou_names] + [f"val_{name}" for name in names]
         if iou_names:
@@ -328,7 +339,8 @@ class Objective(tuple[OutputSpec, ...]):
     @property
     def classifies(self) -> bool:
         """Whether any loss or metric needs to tell probabilities from logits."""
-        return any(function is None or function.classifies for function in self.functions())
+        by_function = any(function is None or function.classifies for function in self.functions())
+        return by_function or any(spec.wants_confusion for spec in self)
 
     def adapted(self, targets: Sequence[Array], outputs: Sequence[Tensor]) -> Self:
         """Return a copy with the settings that follow from the whole set of targets, such as balanced class weights."""
