@@ -317,6 +317,11 @@ def test_progress(capsys):
     assert "\r" not in shown
 
 
+def test_a_program_without_a_console_trains(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", None)
+    assert fit(plain(), progress=True).epochs == 1
+
+
 def test_progress_in_a_terminal_leaves_room_for_callbacks(capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     fit(plain(), epochs=3, progress=True, on_epoch=lambda run: print("called", file=sys.stderr))

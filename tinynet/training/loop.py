@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -166,7 +167,8 @@ class TrainingLoop:
         may_end_on_other_weights = bool(self.best_values) if self._is_over() else self.stepwise
         if checkpoint and may_end_on_other_weights:
             checkpoint.remember_epoch_boundary()
-        if show_progress and not self.group.rank:
+        # A program without a console, such as one that pythonw runs, has no stderr to show progress on.
+        if show_progress and not self.group.rank and sys.stderr is not None:
             batches = self.source.batches(self.batch_size)
             self._progress = Progress(self.model.backend.description, self.run.epoch, self.epochs, batches)
         try:
