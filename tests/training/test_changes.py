@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import itertools
+import sys
 import types
 import weakref
 from collections import namedtuple
@@ -112,6 +113,16 @@ def ways_to_read_a_number(monkeypatch):
         nonlocal number
         number = 3.0
 
+    imported = types.ModuleType("imported_config")
+    imported.beta = 1.0
+    monkeypatch.setitem(sys.modules, "imported_config", imported)
+
+    def imports_it(y):
+        from imported_config import beta
+
+        return beta * y
+
+    yield imports_it, lambda: setattr(imported, "beta", 3.0)
     yield (lambda y: number * y), rebind
     yield (lambda y: SCALE * y), lambda: monkeypatch.setitem(globals(), "SCALE", 3.0)
     yield (lambda y: table["a"][0] * y), lambda: table["a"].insert(0, 3.0)

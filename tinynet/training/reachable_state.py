@@ -4,6 +4,7 @@ Tracing a loss again before every step, or reading the data again after every ca
 `ReachableState` says when that work can be skipped. It is conservative: whatever it cannot watch counts as changed.
 """
 
+import dis
 import operator
 import types
 from collections import namedtuple
@@ -43,6 +44,14 @@ def _code_objects(code: types.CodeType) -> Iterable[types.CodeType]:
             yield from _code_objects(constant)
 
 
+def _imported_modules(code: types.CodeType) -> list[str]:
+    """Return the names in the code's import statements."""
+    opcodes = code.co_code[::2]  # Each is followed by one byte of argument.
+    if dis.opmap["IMPORT_NAME"] not in opcodes:  # Most code has none, and disassembling is slow.
+        return []
+    return [instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "IMPORT_NAME"]
+
+
 def _cell_value(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
@@ -51,9 +60,7 @@ def _cell_value(cell: types.CellType) -> object:
 
 
 class ReachableState:
-    """A snapshot of what `roots` can read: closures, globals, items of containers, and attributes that their code
-    names.
-    """
+    """A snapshot of what `roots` can read: closures, globals, containers' items and the attributes that they name."""
 
     def __init__(self, *roots: object) -> None:
         self._complete = True  # Whether everything that they can reach was found.
@@ -140,8 +147,13 @@ class ReachableState:
     def _visit_function(self, function: types.FunctionType) -> None:
         if _is_stateless(function.__globals__.get("__name__")):
             return
-        names = {name for code in _code_objects(function.__code__) for name in code.co_names}
+        codes = list(_code_objects(function.__code__))
+        names = {name for code in codes for name in code.co_names}
         self._names |= names
+        for module in (module for code in codes for module in _imported_modules(code)):
+            # A module that the function imports itself is not among its globals, so it would not be found.
+            self._complete &= _is_stateless(module)
+            self._names.update(module.split("."))  # The "random" of "numpy.random" is one of `_VARYING_NAMES`.
         for name in names:
             if name in function.__globals__:
                 self._watch(partial(function.__globals__.get, name))
