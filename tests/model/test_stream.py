@@ -1,5 +1,8 @@
 """`net.stream()` must give what `predict` gives for the whole sequence."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -66,6 +69,27 @@ def test_new_weights_take_effect_in_the_middle_of_a_stream():
         stream.push(x[..., t : t + 1])
     net.layers[0].weight = np.ones((3, 2, 2))
     np.testing.assert_allclose(stream.push(x[..., 3:]), net.predict(x)[..., 3:], atol=1e-6)
+
+
+def test_a_value_that_a_users_layer_reads_takes_effect_in_the_middle_of_a_stream():
+    gain = [1.0]
+    net, x = tn.Sequential([causal(3, 2), Formula(lambda x: gain[0] * x)], (2, 4), seed=0), samples(1, 2, 4)
+    stream = net.stream()
+    for t in range(3):
+        stream.push(x[..., t : t + 1])
+    gain[0] = 2.0
+    np.testing.assert_allclose(stream.push(x[..., 3:]), net.predict(x)[..., 3:], atol=1e-6)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda stream: pickle.loads(pickle.dumps(stream))])
+def test_a_copy_of_a_stream_continues_on_its_own(duplicate):
+    net, x = tn.Sequential([tn.GRU(3)], (2, 4), seed=0), samples(1, 2, 6)
+    original = net.stream()
+    for t in range(3):
+        original.push(x[..., t : t + 1])
+    for stream in [original, duplicate(original)]:
+        for t in range(3, 6):
+            np.testing.assert_allclose(stream.push(x[..., t : t + 1]), net.predict(x[..., : t + 1]), atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ and the recent inputs of all convolutions. Its layout is the same for every chun
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from tinynet.inference.interface import Model
 from tinynet.ir import locks
 from tinynet.ir.rewrite import Match, Rule, apply_rules, substitute
 from tinynet.ir.tensor import Array, Shape, Spec, Tensor, scalar, topological
-from tinynet.layers.network import variables_in
+from tinynet.layers.network import user_layers_in, variables_in
 from tinynet.layers.tracing import Input, layer_output
 from tinynet.model.causality import LAST_AXIS, CausalGraph
 from tinynet.ops.convolution import gather
@@ -30,6 +30,9 @@ from tinynet.ops.scan import scan_final, scan_loop, scan_sequence, scan_state, s
 from tinynet.serialization.serialize import is_plain_model
 from tinynet.serialization.traced_layer import specs_of, trace_of
 from tinynet.serialization.values import is_built_in
+
+if TYPE_CHECKING:
+    from tinynet.training.user_layers import UserLayerMonitor
 
 
 def _starts_at_zero(state: Tensor) -> bool:
@@ -119,6 +122,26 @@ def _check_own_layers(outputs: Sequence[Tensor]) -> None:
             raise ValueError(f"cannot stream this model: {layer.label} reads the sequence's length or fixes it")
 
 
+def _checked_state_size(model: Model) -> int:
+    """Return the length of one sequence's state vector, having checked that the model can be streamed."""
+    if not all(x.shape for x in model.inputs):
+        raise ValueError("cannot stream this model: each input must be a sequence, with time as its last axis")
+    # With one step, looking along the sequence could not be told from looking at that step.
+    inputs, outputs = model.trace([(*x.shape[:-1], max(x.shape[-1], 2)) for x in model.inputs])
+    size = _StateThreading(CausalGraph(inputs, outputs)).state.size
+    _check_own_layers(outputs)
+    return size
+
+
+def _user_layer_monitor(model: Model) -> "UserLayerMonitor | None":
+    """Return what notices changes in the Python values that the model's user-defined layers read, if it has any."""
+    if not user_layers_in(model.outputs):
+        return None
+    from tinynet.training.user_layers import UserLayerMonitor
+
+    return UserLayerMonitor()
+
+
 @dataclass(frozen=True, slots=True)
 class _Bound:
     """An executable bound to arrays for one type of chunk. A step takes microseconds, so all checks would dominate."""
@@ -135,19 +158,27 @@ class Stream:
     """A causal model's place in a batch of sequences. `net.stream()` makes one.
 
     It uses the model's current weights at each `push`. One thread at a time may use it, but a model can have many.
+    `copy.copy` gives a stream of the same model that continues from the same place on its own.
     """
 
     def __init__(self, model: Model) -> None:
         self._model, self._variables = model, frozenset(variables_in(model.outputs))
-        if not all(x.shape for x in model.inputs):
-            raise ValueError("cannot stream this model: each input must be a sequence, with time as its last axis")
-        # With one step, looking along the sequence could not be told from looking at that step.
-        inputs, outputs = model.trace([(*x.shape[:-1], max(x.shape[-1], 2)) for x in model.inputs])
-        self._state_size = _StateThreading(CausalGraph(inputs, outputs)).state.size
-        _check_own_layers(outputs)
+        self._state_size: int | None = _checked_state_size(model)  # None once the model's formula has changed.
+        self._user_layers = _user_layer_monitor(model)
         self._single_output = model.network.single_output
         self._executables: PlanCache[Executable] = PlanCache()
         self.reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Give a copy its own state and plans, since a bound executable keeps writing to the original's arrays."""
+        return vars(self) | {
+            "_state": None if self._state is None else self._state.copy(),
+            "_state_size": None,
+            "_user_layers": _user_layer_monitor(self._model),
+            "_executables": PlanCache(),
+            "_last_key": None,
+            "_bound": None,
+        }
 
     def reset(self) -> None:
         """Start new sequences. Their number may differ from before."""
@@ -165,6 +196,16 @@ class Stream:
         inference = Inference(*self.trace(shapes), self._model.inference_random_state)
         return self._model.backend.compile(inference.program())
 
+    def _state_for(self, count: int) -> Array:
+        """Return the state that the next chunk of `count` sequences starts from."""
+        if self._state_size is None:
+            self._state_size = _checked_state_size(self._model)
+        if self._state is None:
+            return np.zeros((count, self._state_size), np.float32)
+        if self._state.shape[1] != self._state_size:
+            raise ValueError("a layer has changed what it keeps from earlier steps; reset the stream first")
+        return self._state
+
     def _prepare(self, arrays: Sequence[Array]) -> Executable:
         count, shapes = common_length(arrays), tuple(array.shape[1:] for array in arrays)
         if not count or len({shape[-1] for shape in shapes}) > 1:
@@ -179,6 +220,8 @@ class Stream:
         They are what `predict` gives for those steps of the whole sequence. An output without a time axis, such as a
         last state, is that of the sequence so far. A push that raises an error leaves the stream as it was.
         """
+        if self._user_layers is not None and self._user_layers.changed(self._model):
+            self._executables, self._bound, self._state_size = PlanCache(), None, None
         key = (chunk.shape, chunk.dtype, self._model.backend) if type(chunk) is np.ndarray else None
         bound = self._bound
         if bound is None or key != bound.key or locks.queue:
@@ -194,7 +237,7 @@ class Stream:
     def _checked_push(self, chunk: Any, key: Hashable) -> Any:
         arrays = self._model.samples(chunk, "the chunk")
         executable, count = self._prepare(arrays), len(arrays[0])
-        state = np.zeros((count, self._state_size), np.float32) if self._state is None else self._state
+        state = self._state_for(count)
         try:
             with locks.VariableLock(self._variables):
                 *outputs, state = executable.run(Data([*arrays, state], count))
