@@ -147,6 +147,11 @@ def test_bad_input_is_named_and_leaves_no_stale_model(x, y, settings, message):
         classifier.predict(X)
 
 
+def test_targets_whose_variance_would_overflow_are_refused():
+    with pytest.raises(ValueError, match=r"y holds a number .* beyond"):
+        Regressor(epochs=1).fit(X, X[:, 0] * 1e160)
+
+
 def test_text_in_a_numeric_column_is_named():
     regressor = Regressor(epochs=1).fit(X, LABELS)
     with pytest.raises(ValueError, match=r"column 1 of X held numbers in fit.*'high'"):

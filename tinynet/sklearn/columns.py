@@ -19,7 +19,7 @@ _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _FORMATTED_NUMBER = re.compile(r"[-+(]?[$€£¥]? ?-?(\d{1,3}([,.' ]\d{3})+|\d+)([.,]\d+)? ?[%$€£¥]?\)?")
 _MOSTLY = 0.9  # With this share of numbers among its many distinct values, a column is taken for a spoilt numeric one.
 _MANY_VALUES = 20
-_LARGEST_NUMBER = 1e100  # A column's variance must stay finite.
+LARGEST_NUMBER = 1e100  # A column's variance must stay finite.
 _MAX_SPARSE_VALUES = 2**28
 
 
@@ -170,11 +170,11 @@ def read_columns(table: Any, categorical: Sequence[int]) -> Columns:
                 numbers[:, index] = _as_numbers(values)
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{_label(table, position)} held numbers in fit, but not now: {error}") from None
-    if (too_large := np.abs(numbers) > _LARGEST_NUMBER).any():
+    if (too_large := np.abs(numbers) > LARGEST_NUMBER).any():
         row, index = np.argwhere(too_large)[0]
         raise ValueError(
             f"row {row} of {_label(table, numeric[index])} holds {numbers[row, index]}, which is beyond "
-            f"±{_LARGEST_NUMBER}; replace it with a smaller number, or with NaN if it is missing"
+            f"±{LARGEST_NUMBER}; replace it with a smaller number, or with NaN if it is missing"
         )
     categories = np.empty((rows, len(categorical)), object)
     for index, position in enumerate(categorical):

@@ -17,7 +17,7 @@ from tinynet._util.checks import check_float, check_int, check_positive
 from tinynet.ir.tensor import Array
 from tinynet.model.model import Sequential
 from tinynet.sklearn import networks, recipe
-from tinynet.sklearn.columns import as_table, find_categorical, is_missing, read_columns
+from tinynet.sklearn.columns import LARGEST_NUMBER, as_table, find_categorical, is_missing, read_columns
 from tinynet.sklearn.features import FeatureEncoder
 from tinynet.sklearn.sampling import merge_equal_rows, orders
 
@@ -250,6 +250,8 @@ class Regressor(RegressorMixin, _Perceptron):  # type: ignore[misc]
         else:
             values = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y", estimator=self)
             check_consistent_length(values, weights)
+        if (largest := np.abs(values).max()) > LARGEST_NUMBER:
+            raise ValueError(f"y holds a number of size {largest}, which is beyond ±{LARGEST_NUMBER}; scale it down")
         self.target_mean_ = np.average(values, axis=0, weights=weights)
         self.target_scale_ = np.sqrt(np.average((values - self.target_mean_) ** 2, axis=0, weights=weights))
         standardised = (values - self.target_mean_) / np.where(self.target_scale_, self.target_scale_, 1)
