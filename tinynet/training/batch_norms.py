@@ -12,7 +12,7 @@ from tinynet.ops.normalization import batch_norm_training
 from tinynet.passes.resolve_modes import numbered_tracks
 
 if TYPE_CHECKING:  # A `Step` needs none of the data handling of `fit`.
-    from tinynet.training.data import Examples
+    from tinynet.training.examples import Examples
 
 _MAX_READ_AHEAD = 100  # After this many batches of one sample, a stream is assumed to have no larger one.
 

@@ -15,8 +15,9 @@ from tinynet.layers.tracing import strip_layer_marks
 from tinynet.passes.fold_batch_norm import fold_batch_norms
 from tinynet.passes.program import Program
 from tinynet.passes.resolve_modes import resolve_modes
-from tinynet.training.data import DataSource, Examples
+from tinynet.training.data import DataSource
 from tinynet.training.distributed import ProcessGroup
+from tinynet.training.examples import Examples
 from tinynet.training.interrupts import SlicedExecutable
 from tinynet.training.metrics import MetricAccumulator, combined_loss, losses_among, score_tensors, step_sums
 from tinynet.training.objective import Objective, OutputSpec, Weights, reduces_over_batch

@@ -10,7 +10,7 @@ import numpy as np
 from tinynet.inference.interface import Model
 from tinynet.inference.predictor import plan_inference, trace_inference
 from tinynet.passes.program import Program
-from tinynet.training.data import ExampleLayout
+from tinynet.training.examples import ExampleLayout
 from tinynet.training.fit_plan import FitGraph
 from tinynet.training.objective import Objective
 from tinynet.training.optimizers import Adam

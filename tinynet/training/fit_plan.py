@@ -7,8 +7,8 @@ from tinynet.inference.interface import Model, as_layer
 from tinynet.layers.tracing import in_mode
 from tinynet.passes.program import Program
 from tinynet.training.augmented_targets import LossArguments
-from tinynet.training.data import ExampleLayout
 from tinynet.training.distributed import ProcessGroup
+from tinynet.training.examples import ExampleLayout
 from tinynet.training.formula import ConstantBinding, Formula
 from tinynet.training.metrics import Metric, losses_among, metric_tensors, score_tensors, step_loss, step_sums
 from tinynet.training.objective import Objective

@@ -6,8 +6,9 @@ layer, or change a Python value that a loss or schedule reads, and the very next
 
 from collections.abc import Hashable
 
-from tinynet.training.data import DataSource, Examples
+from tinynet.training.data import DataSource
 from tinynet.training.distributed import ProcessGroup
+from tinynet.training.examples import Examples
 from tinynet.training.fit_plan import FitGraph, FitPlan
 from tinynet.training.formula import ConstantBinding, user_code
 from tinynet.training.optimizers import Optimizer

@@ -18,9 +18,10 @@ from tinynet.ir.tensor import Array
 from tinynet.ir.variable import Variable
 from tinynet.layers.network import variables_in
 from tinynet.training.batch_norms import read_until_larger_batch
-from tinynet.training.data import DataSource, Examples
+from tinynet.training.data import DataSource
 from tinynet.training.distributed import ProcessGroup
 from tinynet.training.evaluation import MAX_CLASSES, Evaluator
+from tinynet.training.examples import Examples
 from tinynet.training.fit_plan import FitPlan
 from tinynet.training.fit_planner import FitPlanner
 from tinynet.training.history import History

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tinynet._util.checks import check_int
-from tinynet.training.data import Examples
+from tinynet.training.examples import Examples
 
 
 def _checksum(examples: Examples) -> int:

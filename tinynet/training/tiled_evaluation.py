@@ -14,7 +14,7 @@ from tinynet.inference.tiled_inference import TiledExecutable, plan_tiles
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.layers.tracing import Input
 from tinynet.passes.program import Program
-from tinynet.training.data import ExampleLayout
+from tinynet.training.examples import ExampleLayout
 from tinynet.training.objective import Objective, Weights
 from tinynet.training.probabilities import OutputSemantics, final_node, output_semantics
 

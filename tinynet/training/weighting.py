@@ -17,7 +17,8 @@ from tinynet.backends.base import Data
 from tinynet.ir.tensor import Tensor, topological
 from tinynet.layers.tracing import Input
 from tinynet.passes.program import Program
-from tinynet.training.data import DataSource, ExampleLayout, Examples
+from tinynet.training.data import DataSource
+from tinynet.training.examples import ExampleLayout, Examples
 from tinynet.training.interrupts import SlicedExecutable
 from tinynet.training.losses.base import as_batched
 from tinynet.training.metrics import nothing_counts_error
