@@ -52,7 +52,9 @@ class Checkpoint:
         if not isinstance(self.path, str | os.PathLike):
             raise TypeError(f"checkpoint must be a path or a tn.Checkpoint, not {self.path!r}")
         check_int(self.every, "every")
-        if check_bool(self.resume, "resume") & check_bool(self.overwrite, "overwrite"):
+        check_bool(self.resume, "resume")
+        check_bool(self.overwrite, "overwrite")
+        if self.resume and self.overwrite:
             raise ValueError("a checkpoint is either resumed or overwritten; choose one")
 
 
@@ -117,7 +119,8 @@ class CheckpointWriter:
         return {name: digest for name, (_, digest) in self._digests.items()}
 
     def _metadata(self) -> dict[str, Any]:
-        loop = self.loop
+        """Return what `resume` compares with its own run, as JSON."""
+        loop, shapes = self.loop, self.loop.loss_shapes
         return self.initial_settings | {
             "settings": run_identity.settings(loop),
             "epochs": loop.history.epochs,
@@ -125,10 +128,8 @@ class CheckpointWriter:
             "stopping": loop.early_stop and loop.early_stop.settings(),
             "digests": self._data_digests(),
             "streams": {name: stream.state() for name, stream in self._streams.items()},
-            "shapes": loop.loss_shapes,
-            "formulas": run_identity.formula_digests(loop, loop.loss_shapes, self.variables)
-            if loop.loss_shapes
-            else {},
+            "shapes": shapes,
+            "formulas": run_identity.formula_digests(loop, shapes, self.variables) if shapes else {},
         }
 
     def resume(self) -> bool:

@@ -57,13 +57,14 @@ class ClassDecoder(NamedTuple):
         activations = output_semantics(output).activations
         if output.shape[:1] not in ((), (1,)):
             if targets.shape[1:] != output.shape or kind is OutputKind.CLASS_LOGITS or activations == {ops.softmax}:
-                return cls(False)
+                return cls(binary=False)
             binary = kind is OutputKind.BINARY_LOGITS or (kind is OutputKind.PROBABILITIES and activations)
             if not binary and _looks_one_hot(targets, output):
-                return cls(False)
+                return cls(binary=False)
         negative = min(0.0, *(float(chunk.min()) for _, chunk in sample_chunks(targets)))
+        # An output that estimates targets of 0 and 1 is cut halfway. Logits, margins and targets of ±1 are cut at 0.
         halfway = kind in (OutputKind.TARGETS, OutputKind.PROBABILITIES) and not negative
-        return cls(True, 0.5 if halfway else 0.0, negative)
+        return cls(binary=True, threshold=0.5 if halfway else 0.0, negative=negative)
 
     def check(self, targets: Array, output: Tensor, what: str) -> None:
         """Refuse targets that this decoder cannot read as classes."""

@@ -130,6 +130,7 @@ class DataSource:
         self._adopt(Examples(self.model, self._requested_objective, self.labels, self._user_data, where))
 
     def _adopt(self, dataset: Examples) -> None:
+        """Make this the data set, limited to the rows that a split has left, and adapt the losses to its targets."""
         self.dataset, targets = dataset, dataset.targets
         if (rows := self._trained_rows) is not None:
             dataset.rows, dataset.count = rows, len(rows)
@@ -145,6 +146,7 @@ class DataSource:
         self._keys = {}
 
     def _items(self) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+        """Return the user's inputs, targets and sample weights, each as a sequence of their own objects."""
         x, y, weights = self._user_data
         outputs = len(self.objective)
         inputs = as_tuple(x, len(self.model.inputs), "x")
@@ -243,7 +245,9 @@ class DataSource:
         if layout not in self._keys:
             self._keys[layout] = layout, self.objective.key(examples.outputs, layout.targets)
             for spec, targets in zip(self.objective, examples.targets, strict=True):
-                if spec.called_losses:  # That trace has found them. Later examples are checked as they are made.
+                # Making the key has traced the user's functions, and so found the built-in losses that they call.
+                # These examples were made before that was known. Later ones are checked as they are made.
+                if spec.called_losses:
                     spec.check_for_called_losses(targets, f"y{spec.suffix}{self.name and f' of {self.name}'}")
         return self.model.backend, self._keys[layout]
 

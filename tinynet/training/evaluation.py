@@ -10,6 +10,7 @@ import numpy as np
 from tinynet import ops
 from tinynet._util.cache import PlanCache
 from tinynet.backends.base import DEFAULT_BATCH
+from tinynet.inference.tiled_inference import largest_sample
 from tinynet.ir.tensor import Array, Tensor
 from tinynet.layers.tracing import strip_layer_marks
 from tinynet.passes.fold_batch_norm import fold_batch_norms
@@ -138,6 +139,7 @@ class EvaluationPlan(SlicedExecutable):
         inputs, targets, weights = examples.layout.tensors(inference.inputs)
         self.metrics = objective.traced_metrics(outputs, targets, weights)
         self.scores = objective.traced_scores(outputs, targets, weights)
+        # The losses and metrics whose value depends on which samples share a batch.
         self.pooled_names = [metric.name for metric in self.metrics if reduces_over_batch(metric.terms, outputs)]
         check_softmaxes([*outputs, *(metric.terms for metric in self.metrics)])
         results, self.confusions = _program_outputs(objective, outputs, targets, weights)
@@ -158,7 +160,7 @@ class EvaluationPlan(SlicedExecutable):
 
         rowwise = None if per_sample else compile_by_rows(model, objective, examples.layout, build_results)
         super().__init__(rowwise or model.backend.compile(program))
-        largest = max(node.size for node in program.nodes if node.batched)
+        largest = largest_sample(program)
         power_of_two_that_fits = 2 ** (_MAX_ELEMENTS // largest // 2).bit_length()
         self.batch_size = min(DEFAULT_BATCH, power_of_two_that_fits)
         self.max_whole_batch = max(1, _MAX_WHOLE_BATCH_ELEMENTS // largest)
@@ -205,7 +207,8 @@ class Evaluator:
         for examples in self.source:
             plan = self.plan(examples)
             # Enter every name now, since this rank may get no samples but must still take part in the sums.
-            accumulator.add(plan.metrics, 0, [np.empty(0)] * 2 * len(plan.metrics))
+            no_steps = [np.empty(0)] * (2 * len(plan.metrics))  # Each metric has a total, and perhaps a weight.
+            accumulator.add(plan.metrics, 0, no_steps)
             for suffix, (_, class_count) in plan.confusions.items():
                 if suffix not in matrices:
                     matrices[suffix] = np.zeros((class_count, class_count), np.int64)

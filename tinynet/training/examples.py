@@ -42,6 +42,7 @@ class ExampleLayout(NamedTuple):
 
 
 def _for_each_output(weights: list[Any], outputs: int) -> list[Any]:
+    """Return an item for each output, given none, one that they all share, or one for each."""
     return weights if len(weights) == outputs else (weights or [None]) * outputs
 
 
@@ -51,7 +52,8 @@ def listed_weights(sample_weight: Any, outputs: int, samples: int) -> list[Any]:
         return []
     is_list_of_outputs = isinstance(sample_weight, list | tuple) and len(sample_weight) == outputs
     if is_list_of_outputs and outputs == 1 and sample_weight[0] is not None:
-        is_list_of_outputs = np.shape(sample_weight[0])[:1] == (samples,) != (1,)  # Otherwise it is one sample's.
+        # [w] lists the one output's weights if w has a row for each sample. Otherwise w is a single sample's weights.
+        is_list_of_outputs = samples != 1 and np.shape(sample_weight[0])[:1] == (samples,)
     if is_list_of_outputs and not any(map(np.isscalar, sample_weight)):
         return list(sample_weight)
     return [sample_weight]

@@ -21,8 +21,7 @@ def user_code(loss: Loss | None) -> list[object]:
 
 
 class Formula:
-    """The graph from `arguments` to `results`, split into its `structure`, its `constants` and the `variables` it
-    reads.
+    """The graph from `arguments` to `results`, split into its `structure`, `constants` and `variables`.
 
     `structure` is hashable, and equal for graphs that differ only in the values of constants and variables.
     """
@@ -75,6 +74,7 @@ class ConstantBinding:
             variable.value = self._values[position]
 
     def _differing(self, values: Sequence[Array]) -> list[int]:
+        """Return the positions of the constants that have other values than these."""
         pairs = enumerate(zip(self._values, values, strict=True))
         return [position for position, (old, new) in pairs if old is not new and old.tobytes() != new.tobytes()]
 

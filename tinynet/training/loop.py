@@ -88,7 +88,8 @@ class TrainingLoop:
         self.schedule_length = self._schedule_length()
         self._average = None if self.optimizer.ema_decay is None else WeightAverage(self.optimizer)
         self.best_values: dict[Variable, Array] = {}  # After the best epoch, if early stopping restores it.
-        self.stepwise = self.on_batch is not None  # With MPI, it is set on all ranks if any has the callback.
+        # Whether Python runs between single steps. With MPI, it is set on all ranks if any has the callback.
+        self.stepwise = self.on_batch is not None
         self.loss_shapes: Any = None  # The shapes of each output and its target, in the first examples.
         self._planner = FitPlanner(self.source, self.state, self.optimizer, self.group)
         self._shuffler = Shuffler()
@@ -156,7 +157,7 @@ class TrainingLoop:
         """Run the remaining epochs. However that ends, the model gets its best values if early stopping kept them."""
         self.state.history, self.state.stream_stats = self.history, self.stream_stats
         self.run.epoch = self.history.epochs
-        if self.run.epoch and not self.history.get("lr", True):  # Checkpoints of version 0.1.0 have no rates.
+        if self.run.epoch and self.history.get("lr") == []:  # Checkpoints of version 0.1.0 have no rates.
             self.history._record("lr", self.run.epoch, math.nan)
         if self.source.labels.names is not self.model.classes:
             self.model.classes = self.source.labels.names
@@ -381,6 +382,12 @@ class TrainingLoop:
         if not self.shuffle:
             rows = np.arange(dataset.count)
             return rows if max_epochs == 1 else np.tile(rows, max_epochs)
+
+        def stage_data() -> None:
+            """Upload the data set to the device, the first time, while other threads draw the orders."""
+            if not self.stepwise:
+                self.source.data(dataset)
+
         return self._shuffler.orders(
             self.model.seed,
             self.state.epochs,
@@ -388,7 +395,7 @@ class TrainingLoop:
             max_epochs=max_epochs,
             epochs_left=self.epochs - self.history.epochs,
             host_is_idle=not self.model.backend.uses_host_cores,
-            meanwhile=lambda: self.stepwise or self.source.data(dataset),  # The first call uploads it.
+            meanwhile=stage_data,
         )
 
     def _begin_examples(self, examples: Examples, batch_size: int) -> list[float]:
@@ -404,6 +411,7 @@ class TrainingLoop:
         return plan
 
     def _prepared_plan(self, examples: Examples, mean_weights: list[float]) -> FitPlan:
+        """Return the plan for these examples, with every variable that Python sets ready for its next steps."""
         plan = self._plan(examples)
         plan.set_full_batch_size(self.stream_stats.largest_batch, self.group.size)
         plan.mean_weights.set(mean_weights)
@@ -478,6 +486,7 @@ class TrainingLoop:
         return [source for source in sources if reachable.includes(source.mutable_objects())]
 
     def _read_again(self, sources: Sequence[DataSource]) -> None:
+        """Check these sources' arrays anew, since a callback may have written to them."""
         for source in sources:
             source.read()
             if self.validation and source is self.source:

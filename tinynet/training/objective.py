@@ -42,6 +42,7 @@ Weights: TypeAlias = Sequence[Tensor | None]  # The sample weights of each outpu
 
 
 def _traced_terms(loss: Loss, output: Tensor, target: Tensor, sample_weights: Tensor | None = None) -> Tensor:
+    """Trace a single loss. A final mean over the batch is left out."""
     terms = trace(partial(loss._weighted_terms, sample_weights=sample_weights), (output, target))
     if not isinstance(terms, Tensor):
         raise TypeError(f"{loss!r} must return a tensor made with tn.ops from its arguments, not {terms!r}")
@@ -74,6 +75,9 @@ def _checked_terms(
 
 
 def _named_metric(given: Any) -> tuple[str, Loss | Score | None]:
+    """Return one item of `metrics=` with its name in the history."""
+    if isinstance(given, str) and given in _METRICS:  # The common ones need no import of the scores.
+        return given, _METRICS[given]
     from tinynet.training.scores import NAMED_SCORES, Score
 
     if isinstance(given, str):
@@ -90,9 +94,7 @@ def _named_metrics(requested: Any) -> tuple[dict[str, Loss | None], dict[str, Sc
     metrics: dict[str, Loss | None] = {}
     scores: dict[str, Score] = {}
     for given in requested if isinstance(requested, list | tuple) else [requested]:
-        name, metric = (
-            (given, _METRICS[given]) if isinstance(given, str) and given in _METRICS else _named_metric(given)
-        )
+        name, metric = _named_metric(given)
         if name in metrics or name in scores or name in ("loss", "lr") or name.startswith("val_"):
             raise ValueError(f"the name {name!r} is taken; give each metric function a name of its own")
         if metric is None or isinstance(metric, Loss):
@@ -117,7 +119,7 @@ def _is_built_in(loss: Loss | None) -> bool:
 
 def _all_channels_count(sample_weights: Tensor) -> Tensor:
     """Return 1 for each sample or pixel at which no channel has a weight of 0."""
-    return ops.max(-sample_weights, axis=0, keepdims=True) < 0
+    return ops.max(-sample_weights, axis=0, keepdims=True) < 0  # The least weight is above 0.
 
 
 @dataclass(eq=False, repr=False)
@@ -186,6 +188,7 @@ class OutputSpec:
                 )
 
     def _decoder(self, targets: Array, output: Tensor) -> ClassDecoder:
+        """Return the decoder for such targets. Of a sum of losses, a part for classes decides, or else the first."""
         has_output_shape = targets.shape[1:] == output.shape
         if has_output_shape not in self.decoders:
             arguments = Input(output.shape), Input(targets.shape[1:])
@@ -201,7 +204,7 @@ class OutputSpec:
         self.metrics = {name: metric and metric._numbered(class_names) for name, metric in self.metrics.items()}
 
     def adapted(self, targets: Array, shape: Shape) -> Self:
-        """Return it with the settings that follow from the targets. `shape` is the output's."""
+        """Return this spec with the settings that follow from the targets. `shape` is the output's."""
         metrics = {name: metric and metric.adapted(targets, shape) for name, metric in self.metrics.items()}
         loss = self.loss.adapted(targets, shape)
         if loss is self.loss and all(map(operator.is_, metrics.values(), self.metrics.values())):

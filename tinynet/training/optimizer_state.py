@@ -51,11 +51,13 @@ class OptimizerState:
 
     def regroup(self, updated: Collection[Variable]) -> None:
         """Split each group of which only some parameters will be updated from now on, as when a layer is frozen."""
+        # A new group is the parameters that had one leader and are all updated, or all not. Its first one leads it.
         leaders: dict[tuple[Variable | None, bool], Variable] = {}
         for parameter in dict.fromkeys([*self.leaders, *updated]):
             old_leader = self.leaders.get(parameter)
             self.leaders[parameter] = leader = leaders.setdefault((old_leader, parameter in updated), parameter)
             if old_leader is not None and leader is parameter and leader is not old_leader:
+                # The group has split off, and starts with copies of the old group's scalars.
                 self.revision += 1
                 for (owner, name), shared in list(self.scalars.items()):
                     if owner is old_leader:

@@ -65,7 +65,7 @@ class Optimizer(ABC):
 
     def __post_init__(self) -> None:
         self.storage = OptimizerState()
-        self.lr = self.lr
+        self.lr = self.lr  # Now that there is storage, `__setattr__` checks the rate and writes it there.
         check_float(self.weight_decay, "weight_decay", 0)
         for name in ("clip_norm", "clip_value"):
             if getattr(self, name) is not None:
@@ -140,7 +140,7 @@ class Optimizer(ABC):
         if self.schedule is None:
             return self.storage.rate
         laps, steps = self.scalar(None, "laps"), self.scalar(None, "steps")
-        lap_ends = steps > _STEPS_PER_LAP - 2
+        lap_ends = steps > _STEPS_PER_LAP - 2  # This is the lap's last step, number _STEPS_PER_LAP − 1.
         updates[laps], updates[steps] = laps + lap_ends, ops.where(lap_ends, 0.0, steps + 1)
         step = laps * _STEPS_PER_LAP + steps
         if spans_fit(self.schedule):

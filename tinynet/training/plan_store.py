@@ -63,7 +63,7 @@ class PlanStore(Generic[P]):
         candidates = [entry for entry in self._entries if entry.settings_key == settings_key and not entry.state.unused]
         if not candidates:
             return None
-        entry = min(candidates, key=lambda entry: entry.owner() is not None)
+        entry = min(candidates, key=lambda entry: entry.owner() is not None)  # A freed optimizer's needs no copy.
         if earlier := entry.owner():  # It is alive and may be used again, so it keeps a copy of its state.
             earlier.storage = entry.state.copy()
         entry.state.reset()

@@ -196,6 +196,7 @@ def sigmoid_logits(output: Tensor) -> Tensor | None:
 
 
 def _keeps_channels(node: Tensor) -> bool:
+    """Return whether a node only moves or selects pixels, and leaves each value in its channel."""
     if node.op is index:
         return tuple(node.attrs["items"][:1]) == ((None, None, None),)
     return node.op in (ops.reshape, ops.upsample) and node.shape[:1] == node.inputs[0].shape[:1]
@@ -221,7 +222,9 @@ def classes_are_channels(output: Tensor) -> bool:
     used = {node.op for node in nodes}
     moved = not used.isdisjoint((ops.transpose, ops.reshape, index, ops.mean, ops.sum))
     softmaxes = [(node.attrs["axis"] % len(node.shape), node.shape) for node in nodes if node.op is ops.softmax]
-    return not softmaxes or any(  # One that is written out was recognised by its sum over the channels.
+    if not softmaxes:  # One that is written out was recognised by its sum over the channels.
+        return True
+    return any(
         (moved or not axis) and (shape[axis] == output.shape[0] or ops.concat in used) for axis, shape in softmaxes
     )
 

@@ -78,8 +78,9 @@ def _digest(text: str, arrays: Iterable[Array]) -> str:
 
 
 def data_digest(source: DataSource | None) -> str | None:
-    """Return a digest of arrays or of a list of batches. Reading another stream has side effects, so it gets its
-    length.
+    """Return a digest of arrays or of a list of batches.
+
+    Reading any other stream has side effects, so only its length is described.
     """
     if source is None:
         return None

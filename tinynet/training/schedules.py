@@ -87,7 +87,8 @@ class Linear(Finite):
         factor = self.final + (1 - self.final) * self._curve(remaining)
         if not self.warmup:
             return factor
-        return ops.where(warmup - step, (step + 1) / (ops.maximum(warmup, 1.0) if self.warmup < 1 else warmup), factor)
+        divisor = ops.maximum(warmup, 1.0) if self.warmup < 1 else warmup  # A small share may round to no steps.
+        return ops.where(warmup - step, (step + 1) / divisor, factor)
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,7 @@ class OneCycle(Finite):
 
     def factor_at(self, step: Tensor, steps: Tensor | int) -> Tensor:
         peak = as_tensor(self.rise * steps - 1)
+        # Past the peak `rising` is unused, and dividing by step + 1 there only keeps it finite.
         rising = _half_cosine(step / ops.where(peak - step, peak, step + 1))
         falling = _half_cosine(ops.clip((steps - 1 - step) / (steps - 1 - peak), low=0.0, high=1.0))
         return ops.where(peak - step, self.start + (1 - self.start) * rising, self.final + (1 - self.final) * falling)

@@ -33,7 +33,8 @@ def split_rows(count: int, share: float, strata: Array | None) -> tuple[Array, A
         raise ValueError(f"validation={share} holds out {held_out} of {count} samples, but training needs one{each}")
     rank = np.empty(count)  # Within its stratum.
     rank[np.argsort(stratum, kind="stable")] = np.arange(count) - np.repeat(sizes.cumsum() - sizes, sizes)
-    # Taking the rows in order of this priority apportions them by the method of Sainte-Laguë.
+    # Taking the rows in order of this priority gives each stratum its share, rounded (the method of Sainte-Laguë).
+    # A stratum's last row is never taken.
     priority = np.where(rank + 1 < sizes[stratum], (rank + 0.5) / sizes[stratum], np.inf)
     rows = rows[np.argsort(priority, kind="stable")]
     return np.sort(rows[held_out:]), np.sort(rows[:held_out])

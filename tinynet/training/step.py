@@ -29,7 +29,10 @@ from tinynet.training.train_step import TrainStepBuilder, TrainStepPlan, add_adv
 
 
 class _StepPlan(TrainStepPlan):
-    """The compiled step. It returns the mean loss and the function's other values; `single` means it has none."""
+    """The compiled step. It returns the mean loss and the function's other values; `single` means it has none.
+
+    `inputs` maps each argument that is an array to its row group.
+    """
 
     def __init__(
         self, step: "Step", inputs: dict[Tensor, int], results: Sequence[Tensor], single: bool, binding: ConstantBinding
@@ -38,13 +41,15 @@ class _StepPlan(TrainStepPlan):
         loss, *extras = binding.applied(builder.outputs)
         groups = RowGroups(inputs)
         outputs, self.row_groups = groups.rewrite([ops.mean(loss, batch=loss.batched), *extras])
-        program = builder.program([*inputs, *groups.weights], outputs[0], outputs, 1, step.model.training_random_state)
+        program = builder.program(
+            [*inputs, *groups.weights], outputs[0], outputs, checked=1, random_state=step.model.training_random_state
+        )
         super().__init__(DiagnosingExecutable(step.model.backend, program), builder)
         self.single, self.binding = single, binding
         self.batched = [y.batched for y in program.outputs]
 
 
-class _Signature:
+class _ArgumentPlans:
     """The plans of a step for one list of sample shapes, in which None stands for a plain number.
 
     `row_groups` has the group of each array. All are 0 if the arrays have equally many rows.
@@ -56,7 +61,8 @@ class _Signature:
         self.numbers = [x for x in self.arguments if isinstance(x, Variable)]
         self._plans: PlanCache[_StepPlan] = PlanCache()
         self._latest: tuple[ReachableState, _StepPlan] | None = None
-        self.scored_arguments: list[tuple[int, LossCall]] = []  # By position, those that are a built-in loss's targets.
+        # The positions of the arguments that the function passes to a `Loss` as targets, so that it can check them.
+        self.scored_arguments: list[tuple[int, LossCall]] = []
 
     def footprint(self) -> Footprint:
         return self._plans.footprint()
@@ -129,14 +135,14 @@ class Step:
         if not models or not all(isinstance(item, Layer) for item in self.update):
             raise TypeError(f"update must list at least one model, and otherwise only layers, not {update!r}")
         self.model = models[0]
-        self._signatures: PlanCache[_Signature] = PlanCache()
+        self._by_arguments: PlanCache[_ArgumentPlans] = PlanCache()
         self.last_batch_size = 0  # It affects running statistics, so a checkpoint holds it.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_signatures"}
+        return {name: value for name, value in vars(self).items() if name != "_by_arguments"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _signatures=PlanCache())
+        vars(self).update(state, _by_arguments=PlanCache())
 
     def __call__(self, *arrays: Any, samples: int | None = None) -> Any:
         """Take one step on all the samples, and return the loss as a float, or a tuple like the function's.
@@ -195,11 +201,11 @@ class Step:
         groups = tuple([counts.index(len(array)) for array in arrays])
         trainable = [layer.trainable for layer in self.update]
         key = self.model.backend, self.loss_function, self.optimizer.storage, tuple(shapes), groups, *trainable
-        signature = self._signatures.get(key, lambda: _Signature(shapes, groups), tuple(shapes))
-        for variable, array in zip(signature.numbers, numbers, strict=True):
+        plans = self._by_arguments.get(key, lambda: _ArgumentPlans(shapes, groups), tuple(shapes))
+        for variable, array in zip(plans.numbers, numbers, strict=True):
             variable.value = array[0]
-        plan = signature.plan(self)
-        for position, (loss, output, _) in signature.scored_arguments:
+        plan = plans.plan(self)
+        for position, (loss, output, _) in plans.scored_arguments:
             if shapes[position] is not None:
                 loss.targets(values[position], output, f"argument {position + 1}")
         return plan, arrays, counts

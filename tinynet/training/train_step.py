@@ -108,8 +108,8 @@ class TrainStepBuilder:
         has only a shard of it.
         """
         # The salt gives different random numbers to different models with the same seed, and to each rank.
-        variable_count = sum(variable.size for variable in self._variables)
-        salt = zlib.crc32(f"{variable_count} {rank}".encode()) >> _SALT_SHIFT
+        model_size = sum(variable.size for variable in self._variables)
+        salt = zlib.crc32(f"{model_size} {rank}".encode()) >> _SALT_SHIFT
         samples = ops.batch_size() if samples is None else samples
         fullness = samples / ops.maximum(samples, self.full_batch_size.variable)
         traced = strip_layer_marks([loss, *results])

@@ -36,7 +36,7 @@ class WeightSummer:
         inputs, targets, given = examples.layout.tensors([Input(shape) for shape in examples.layout.inputs])
         rows = zip(source.objective, targets, examples.outputs, given, strict=True)
         weights = [part for spec, target, output, own in rows for part in spec.weights(target, output.shape, own)]
-        self.losses = len(weights)
+        self.loss_count = len(weights)
         self.sliced: SlicedExecutable | None = None
         if any(weight is not None for weight in weights):
             means = [as_batched(ops.mean(ops.constant(1.0) if w is None else w)) for w in weights]
@@ -58,7 +58,7 @@ class WeightSummer:
     def totals(self, examples: Examples) -> list[float]:
         """Return the total weight of the examples, for each loss."""
         if self.sliced is None:
-            return [examples.count] * self.losses
+            return [examples.count] * self.loss_count
         data = Data([examples.arrays[position] for position in self.positions], examples.length)
         if examples.count <= self.batch_size:
             means = self.sliced.executable.run(data, examples.count, examples.rows)
@@ -116,18 +116,20 @@ class MeanWeights:
             self._latest = examples.layout, self.plans.get(key, lambda: WeightSummer(self.source, examples), shapes)
         return self._latest[1]
 
+    def _has_weights(self) -> bool:
+        """Return whether the arrays or the list of batches have sample weights, or a loss has weights of its own."""
+        source = self.source
+        if source.is_batch_list and any(isinstance(batch, list | tuple) and len(batch) > 2 for batch in source.stream):
+            return True
+        return self._summer(next(iter(source))).sliced is not None
+
     def measure(self) -> None:
         """Compute the exact means, if the data can be read in advance, and refuse data in which nothing counts."""
         source, self._measured, self._latest = self.source, self.source.dataset, None
+        if not source.dataset and not source.is_batch_list:
+            return
         specs = source.objective.spec_of_each_part()
-        if not source.dataset:
-            if not source.is_batch_list:
-                return
-            given = any(isinstance(batch, list | tuple) and len(batch) > 2 for batch in source.stream)
-            if not given and self._summer(next(iter(source))).sliced is None:
-                self.exact = [1.0] * len(specs)
-                return
-        elif self._summer(source.dataset).sliced is None:
+        if not self._has_weights():
             self.exact = [1.0] * len(specs)
             return
         totals, samples = np.zeros(len(specs)), 0

@@ -297,10 +297,11 @@ class CrossEntropy(ClassLoss):
         return -channel_sum(self._terms_by_class(output, target))
 
     def weights(self, target: Tensor, shape: Shape) -> Tensor | None:
-        weights, ignored = self._class_weights(shape[0]), None if target.shape == shape else self.ignore_label
+        weights = self._class_weights(shape[0])
+        ignored = None if target.shape == shape else self.ignore_label
         if weights is None and target.shape == shape:
             return ops.max(target, axis=0, keepdims=True) > 0  # A target of zeros is unlabelled.
         if weights is None:
             return None if ignored is None else 1 - ops.equal(target, ignored)
-        shares = self._shares(target, shape)
-        return channel_sum(shares * per_class_constant((w * (c != ignored) for c, w in enumerate(weights)), target))
+        counted = [0.0 if label == ignored else weight for label, weight in enumerate(weights)]
+        return channel_sum(self._shares(target, shape) * per_class_constant(counted, target))

@@ -105,4 +105,5 @@ class SSIM(Loss):
         return 1 - luminance * (2 * covariance + c2) / (variances + c2)
 
     def _aligned(self, sample_weights: Tensor, shape: Shape) -> Tensor:
+        """Return the least weight in each window."""
         return -ops.max_pool(-sample_weights, size=self._side(shape), stride=1)
