@@ -82,9 +82,13 @@ def _period(outputs: Sequence[Tensor], axis: int) -> int:
 
 
 def _extent(built: int, output: int, growth: Fraction) -> _Extent:
-    """`growth` is the output's cells for each further cell of the input, or 0 if the model has only one size."""
+    """Return how an output of `output` cells follows from an input of `built` cells.
+
+    `growth` is the output's cells for each further cell of the input, or 0 if the model has only one size. Then the
+    scale is the ratio of the sizes if one is a multiple of the other, and otherwise 1, with the difference lost.
+    """
     is_multiple = max(built, output) % min(built, output) == 0
-    scale = growth or Fraction(output, built if is_multiple else output)
+    scale = growth or (Fraction(output, built) if is_multiple else Fraction(1))
     return _Extent(scale, built - output / scale)
 
 
@@ -103,6 +107,7 @@ def _resized(shapes: Sequence[Shape], sizes: Sequence[int]) -> tuple[Shape, ...]
 
 
 def _axes(built: Inference, trace: Callable[[tuple[Shape, ...]], Inference]) -> list[_Axis]:
+    """Describe each spatial axis, by tracing the model once more on inputs that are one period larger."""
     shapes, rank = [x.shape for x in built.inputs], len(built.outputs[0].shape) - 1
     if any(len(y.shape) != rank + 1 or math.prod(y.shape[1:]) == 1 for y in built.outputs):
         raise ValueError(

@@ -39,7 +39,7 @@ def unlisted(x: Any, shape: Shape) -> Any:
     if not isinstance(x, list | tuple) or len(x) != 1:
         return x
     given = tuple(x[0].shape) if hasattr(x[0], "shape") else as_array(x, "x").shape[1:]
-    lacks_channel_axis = len(given) == len(shape) and shape[:1] == (1,) != given[:1]
+    lacks_channel_axis = len(given) == len(shape) and shape[:1] == (1,) and given[:1] != (1,)
     return x[0] if len(given) > len(shape) or lacks_channel_axis else x
 
 

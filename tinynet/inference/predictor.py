@@ -145,6 +145,7 @@ class Predictor:
         return outputs[0] if self.network.single_output else tuple(outputs)
 
     def _run(self, model: Model, x: Any, batch_size: int | None) -> list[Array]:
+        """Predict with all checks and look-ups, and note how to repeat the call without them."""
         writes, backend, arrays = self._variables.write_count, model.backend, model.samples(x)
         count = common_length(arrays)
         inference = self.inference(model, tuple([array.shape[1:] for array in arrays]))
@@ -153,7 +154,8 @@ class Predictor:
         executable = inference.executables.get(
             (backend, inference.folded()), lambda: compile_inference(model, inference), size=()
         )
-        if arrays[0] is not x or (model.signature and model.signature.has_wide_integers):  # which `samples` checks
+        # A repeated call skips `samples`, so it cannot serve data that this converts or whose values it checks.
+        if arrays[0] is not x or (model.signature and model.signature.has_wide_integers):
             self._last_call = _LastCall()
             return executable.run(Data(arrays, count), batch_size)
         run = executable.specialize(count, batch_size)

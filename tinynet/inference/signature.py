@@ -64,6 +64,7 @@ class Signature(NamedTuple):
 
     @property
     def has_wide_integers(self) -> bool:
+        """Whether an input has an integer type with values that float32 cannot hold."""
         return any(endpoint.dtype in _WIDE_INTEGERS for endpoint in self.inputs)
 
     def renamed(self, input_names: str | Sequence[str] | None, output_names: str | Sequence[str] | None) -> "Signature":

@@ -34,7 +34,7 @@ class Profile(ShowsAsTable):
         rows = [[name, f"{time * 1e3:,.3f}", f"{time / layer_total:.0%}"] for name, time in self.layers.items()]
         notes = [f"Layer by layer: {layer_total * 1e3:,.3f} ms. The whole model: {self.total * 1e3:,.3f} ms."]
         return TextTable.from_rows(
-            f"{self.samples:,} samples on {self.backend}", [["Layer", "ms", "Share"], *rows], notes, 2
+            f"{self.samples:,} samples on {self.backend}", [["Layer", "ms", "Share"], *rows], notes, numeric_columns=2
         )
 
 

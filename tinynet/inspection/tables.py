@@ -4,6 +4,8 @@ import html
 from collections.abc import Sequence
 from typing import Self
 
+_GAP = "  "  # Between two columns of text.
+
 
 def escape_control_characters(text: str) -> str:
     """Replace line breaks and other unprintable characters by their Python escapes."""
@@ -23,17 +25,13 @@ class TextTable(str):
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         right_aligned = [column >= len(widths) - numeric_columns for column in range(len(widths))]
         lines, markup = [], []
-        for tag, row in zip(["th"] + ["td"] * len(rows), cells, strict=False):
+        for number, row in enumerate(cells):
             columns = list(zip(row, widths, right_aligned, strict=True))
-            lines.append(
-                "  ".join(
-                    cell.rjust(width) if to_right else cell.ljust(width) for cell, width, to_right in columns
-                ).rstrip()
-            )
-            markup.append(
-                "".join(_html_cell(tag, cell, "right" if to_right else "left") for cell, _, to_right in columns)
-            )
-        separator = "-" * (sum(widths) + 2 * len(widths) - 2)
+            padded = [cell.rjust(width) if to_right else cell.ljust(width) for cell, width, to_right in columns]
+            lines.append(_GAP.join(padded).rstrip())
+            tag = "td" if number else "th"
+            markup.append("".join(_html_cell(tag, cell, to_right) for cell, _, to_right in columns))
+        separator = "-" * (sum(widths) + len(_GAP) * (len(widths) - 1))
         table = cls("\n".join([title, lines[0], separator, *lines[1:], separator, *notes]))
         body = "".join(f"<tr>{row}</tr>" for row in markup)
         table._html = (
@@ -49,7 +47,8 @@ class TextTable(str):
         return self._html
 
 
-def _html_cell(tag: str, text: str, side: str) -> str:
+def _html_cell(tag: str, text: str, to_right: bool) -> str:
+    side = "right" if to_right else "left"
     return f'<{tag} style="text-align:{side};white-space:pre">{html.escape(text)}</{tag}>'
 
 

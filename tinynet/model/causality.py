@@ -47,6 +47,7 @@ _ACROSS_STEPS = "moves or combines values across time steps"
 
 
 def _scan_timing(node: Tensor, timings: Sequence[Timing | None]) -> Timing:
+    """The timing of one of a scan's ops. `timings` has its inputs', with None where the sequence has no effect."""
     if node.op is scan_loop and node.attrs["reverse"]:
         raise _NotStreamable("looks ahead, since it also runs backwards in time")
     if node.op in (scan_sequence, scan_final):
@@ -76,6 +77,7 @@ def _takes_last_step(node: Tensor) -> bool:
 
 
 def _reshaped_axis(old: Sequence[int], new: Sequence[int], axis: int) -> int:
+    """Where a reshape leaves the time axis: at an axis of the same size, with as many elements ahead of it."""
     before = math.prod(old[:axis])
     kept = [a for a in range(-len(new), 0) if new[a] == old[axis] and math.prod(new[:a]) == before]
     if not kept:
@@ -83,20 +85,23 @@ def _reshaped_axis(old: Sequence[int], new: Sequence[int], axis: int) -> int:
     return axis if axis in kept else kept[-1]
 
 
-def _time_axis(node: Tensor, axis: int, timeless_inputs: Sequence[Tensor]) -> int:
-    """The time axis of a primitive, whose inputs all have theirs at `axis` or do not depend on the sequence."""
+def _time_axis(node: Tensor, axis: int, fixed_inputs: Sequence[Tensor]) -> int:
+    """The time axis of a primitive, whose inputs all have theirs at `axis`, except the `fixed_inputs`.
+
+    Those do not depend on the sequence, as weights and constants do not.
+    """
     op, x = node.op, node.inputs[0]
     from_start = len(x.shape) + axis
     if op in POINTWISE or op is quantize:
-        sources = (other.inputs[0] if other.op is broadcast else other for other in timeless_inputs)
+        sources = (other.inputs[0] if other.op is broadcast else other for other in fixed_inputs)
         if any(other.shape[axis:][:1] > (1,) and len(other.shape) >= -axis for other in sources):
             raise _NotStreamable("depends on each step's position in the whole sequence")
         return axis
     if op in (gather, scatter, window_max) and from_start > 0 and axis == LAST_AXIS:
         _check_window(node, node.attrs["geometry"].axes[axis])
         return axis
-    if op is take_rows and timeless_inputs and axis == LAST_AXIS:  # ids give the rows, and a table the columns
-        return axis - 1 if timeless_inputs[0] is x else axis
+    if op is take_rows and fixed_inputs and axis == LAST_AXIS:  # ids give the rows, and a table the columns
+        return axis - 1 if fixed_inputs[0] is x else axis
     if op is reshape:
         return _reshaped_axis(x.shape, node.shape, axis)
     if op is transpose:
@@ -105,7 +110,7 @@ def _time_axis(node: Tensor, axis: int, timeless_inputs: Sequence[Tensor]) -> in
         return axis
     if op in REDUCTIONS and node.batched and from_start not in node.attrs["axes"]:
         return axis
-    if op is concat and axis_index(node.attrs["axis"], node) != from_start and not timeless_inputs:
+    if op is concat and axis_index(node.attrs["axis"], node) != from_start and not fixed_inputs:
         return axis
     raise _NotStreamable(_ACROSS_STEPS)
 
@@ -130,7 +135,7 @@ class CausalGraph:
             raise ValueError(f"cannot stream this model: {self._culprit()} {error}") from None
 
     def _culprit(self) -> str:
-        """The innermost layer around the current node. Its mark is the first after the node that encloses it."""
+        """The innermost layer whose call contains the current node. Inner layers' marks come before outer ones'."""
         for mark in (node for node in self._nodes if node.op is layer_output):
             call = mark.attrs["call"]
             if self._current in set(topological([mark], set(call.inputs))):
@@ -155,6 +160,6 @@ class CausalGraph:
         elif len(found) > 1:
             raise _NotStreamable(_ACROSS_STEPS)
         elif found:
-            timing, timeless = found.pop(), [x for x in node.inputs if x not in self.timings]
-            self.timings[node] = _time_axis(node, timing, timeless) if isinstance(timing, int) else timing
+            timing, fixed = found.pop(), [x for x in node.inputs if x not in self.timings]
+            self.timings[node] = _time_axis(node, timing, fixed) if isinstance(timing, int) else timing
         return node

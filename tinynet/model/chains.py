@@ -24,7 +24,7 @@ class _Wiring(NamedTuple):
 
 
 def _wiring_of(layer: Layer) -> _Wiring | None:
-    """The layer holds it as a plain tuple, which copies and pickles take along."""
+    """Return what `remember_wiring` noted. The layer holds it as a plain tuple, which copies and pickles take along."""
     fields = vars(layer).get("_wiring")
     return _Wiring(*fields) if fields else None
 
@@ -62,6 +62,11 @@ def remember_wiring(network: Network) -> None:
 
 
 def _miswired_layer(chain: Sequence[Layer]) -> Layer | None:
+    """Return a layer at which the chain would compute something else than the graph that its layers come from.
+
+    Two layers that were neighbours in a graph's list must have been connected directly. Ops before the first layer, or
+    after any layer, count only while the chain repeats that list from its start, since it then passes for the graph.
+    """
     wirings = [_wiring_of(layer) for layer in chain]
     from_start = True  # Whether the chain has so far been the start of a graph's list.
     for position, (layer, wiring) in enumerate(zip(chain, wirings, strict=True)):

@@ -67,6 +67,7 @@ class Graph(Layer):
     """
 
     tile_limits = TileLimits()  # When and how `predict` and `evaluate` cut large images into tiles.
+    signature: Signature | None = None  # The names and types of the inputs and outputs in the file that it came from.
 
     def __init__(
         self,
@@ -96,6 +97,7 @@ class Graph(Layer):
         self.training_random_state = RandomState((self.seed, TRAINING_STREAM))
         self.inference_random_state = RandomState((self.seed, INFERENCE_STREAM))
         self._predictor.clear()
+        # Holds `_training` once it exists. Added later as an attribute, it would be pickled as one of the user's.
         self._on_demand: dict[str, TrainingState] = {}
         for position, variable in enumerate(variables_in(self.outputs)):
             if not variable.version:
@@ -141,8 +143,6 @@ class Graph(Layer):
         from tinynet.training.labels import decode_classes
 
         return decode_classes(self, self.predict(x, any_size=any_size))
-
-    signature: Signature | None = None  # the names and types of the inputs and outputs in the file that it came from
 
     @property
     def classes(self) -> tuple[str, ...] | None:
@@ -337,7 +337,7 @@ class Graph(Layer):
 
     @property
     def precision(self) -> str:
-        """ "float32" or "mixed". It is a setting of the back end, so files do not hold it."""
+        """Either "float32" or "mixed". It is a setting of the back end, so files do not hold it."""
         return self.backend.precision
 
     def save(self, path: PathLike) -> None:
@@ -352,7 +352,7 @@ class Graph(Layer):
         duplicate = copy.deepcopy(self)
         for variable in variables_in(duplicate.outputs):
             if variable.draw:
-                variable.version = 0
+                variable.version = 0  # It now counts as having no value, so `_initialize` draws one.
             elif variable.dtype == "int8":
                 raise ValueError("an int8 model cannot be trained, so it has no clone; clone the float32 model")
         duplicate._initialize(seed)

@@ -35,6 +35,7 @@ class BackendChoice:
 
 
 def check_format(version: int) -> None:
+    """Refuse a pickle that a later version of the file format describes."""
     if version > FORMAT:
         raise ValueError(f"this pickle has format {version}, newer than the {FORMAT} that tinynet reads; upgrade it")
 

@@ -44,6 +44,7 @@ def _unpickle(version: int, kind: str, *arguments: Any) -> Any:
 
 
 def reduction(kind: str, *arguments: Any) -> PickleReduction:
+    """Return a reduction that is restored by calling `READERS[kind]` on the arguments."""
     return _unpickle, (FORMAT, kind, *arguments)
 
 

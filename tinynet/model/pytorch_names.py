@@ -26,6 +26,7 @@ def _recurrent_name(key: re.Match[str], paths: Collection[str]) -> str:
 
 
 def _by_name(key: str, paths: Collection[str]) -> str:
+    """Return the path that a key stands for, where PyTorch names recurrent and attention weights differently."""
     if key in paths:
         return key
     if recurrent := _RECURRENT_WEIGHT.fullmatch(key):

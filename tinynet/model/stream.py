@@ -46,7 +46,8 @@ def _carried_shapes(node: Tensor, graph: CausalGraph) -> list[Shape]:
     """The shapes of what a node carries from chunk to chunk. A scan may also need to know whether it has begun."""
     if node.op is scan_loop:
         states = states_of(node)
-        return [state.shape for state in states] + [()] * (not all(map(_starts_at_zero, states)))
+        begun_flag: list[Shape] = [] if all(map(_starts_at_zero, states)) else [()]
+        return [state.shape for state in states] + begun_flag
     if node.op is gather and graph.timings.get(node) == LAST_AXIS:
         history = node.attrs["geometry"].axes[-1].offset
         return [(*node.inputs[0].shape[:-1], history)] if history else []
@@ -92,6 +93,7 @@ class _StateThreading:
         return gather(quantize(joined, **x.attrs) if x.op is quantize else joined, *weights, geometry=geometry)
 
     def _continue_scan(self, match: Match) -> Tensor:
+        """The carried states take the place of the initial ones, except in the first chunk if those are not zero."""
         states, carried = states_of(match.node), self._carried[match.original]
         begun = carried[len(states) :]
         new_states = {
@@ -105,6 +107,7 @@ class _StateThreading:
         return loop
 
     def _follow_scan(self, match: Match) -> Tensor:
+        """A scan's sequence of results must read the same new states as its loop."""
         loop, value = match.node.inputs
         return scan_sequence(loop, *_with_states([value], self._new_states.get(loop, {})))
 
@@ -235,6 +238,7 @@ class Stream:
         return bound.outputs[0].copy() if self._single_output else tuple([y.copy() for y in bound.outputs])
 
     def _checked_push(self, chunk: Any, key: Hashable) -> Any:
+        """Push with all checks and the lock. After two chunks of one type in a row, bind an executable for more."""
         arrays = self._model.samples(chunk, "the chunk")
         executable, count = self._prepare(arrays), len(arrays[0])
         state = self._state_for(count)

@@ -130,6 +130,7 @@ def _is_plain(table: Any) -> bool:
 
 
 def _holds_categories(table: Any, position: int) -> bool:
+    """Return whether a column is categorical. Refuse one that looks like numbers spoilt by text or formatting."""
     if _is_frame(table) and str(_safe_indexing(table, position, axis=1).dtype).startswith(_CATEGORICAL_DTYPES):
         return True
     values = _column(table, position)

@@ -121,6 +121,7 @@ class _Perceptron(BaseEstimator):  # type: ignore[misc]
         rng = _generator(self.random_state)
         rounds = orders(rows, weights, settings.steps, settings.batch_size, rng)
         self._weights, losses = networks.train(self._architecture, settings, (x, targets), rounds, rng)
+        # The rounds do not end where epochs do, so the steps are cut into `n_iter_` runs and each is averaged.
         starts = np.arange(self.n_iter_) * settings.steps // self.n_iter_
         self.loss_curve_ = (np.add.reduceat(losses, starts) / np.diff(starts, append=settings.steps)).tolist()
         return self

@@ -32,9 +32,9 @@ def orders(rows: Array, weights: Array, steps: int, batch_size: int, rng: np.ran
     """
     shares = np.cumsum(weights)
     shares /= shares[-1]
-    steps_per_slot = ceil_div(max(len(rows), _MIN_ROUND_SAMPLES), batch_size)
-    for start in range(0, steps, steps_per_slot):
-        samples = min(steps_per_slot, steps - start) * batch_size
+    steps_per_round = ceil_div(max(len(rows), _MIN_ROUND_SAMPLES), batch_size)
+    for start in range(0, steps, steps_per_round):
+        samples = min(steps_per_round, steps - start) * batch_size
         ends = np.minimum(shares * samples + rng.random(), samples).astype(np.intp)
         order = np.repeat(rows, np.diff(ends, prepend=0))
         rng.shuffle(order)
