@@ -23,7 +23,7 @@ def applies(conv: ConvProblem) -> bool:
     if conv.groups == 1 or conv.inputs > 1 or conv.outputs > 1 or not conv.x.kernel == conv.x.in_step == _PAIR:
         return False
     return all(
-        is_sliding_window(axis) and window_axis(axis)[-1] == 0 and axis.inside_fraction() == 1
+        is_sliding_window(axis) and window_axis(axis).offset == 0 and axis.inside_fraction() == 1
         for axis in (conv.y, conv.x)
     )
 

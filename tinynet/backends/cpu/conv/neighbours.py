@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tinynet.backends.cpu.buffers import BufferRef, whole_cache_lines
 from tinynet.backends.cpu.fused_ops import ClampGradient, Normalization
 from tinynet.backends.cpu.kernels.copy import emit_clear
-from tinynet.backends.cpu.kernels.elementwise import emit_reduce_partials
+from tinynet.backends.cpu.kernels.elementwise import emit_batch_sums
 from tinynet.backends.cpu.layout import Layout
 from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
 from tinynet.ir.tensor import Tensor
@@ -80,25 +80,25 @@ class ClampSums:
 
     def __init__(self, layout: Layout, clamp: ClampGradient, shards: int) -> None:
         """Clears the sums. No call may have more than `shards` shards."""
-        self._builder, self.shards, self._words = layout.builder, shards, whole_cache_lines(clamp.result.shape[0])
-        self._x = layout.view(clamp.x)
+        self._layout, self.shards, self._x = layout, shards, layout.view(clamp.x)
         self._activation = Activation.of(layout, clamp.norm) if clamp.norm else Activation([], 0, float("inf"))
         sums = {"sums": clamp.plain_sum, "centred_sums": clamp.centred_sum}
-        self._sums = {name: (y, layout.start(y)) for name, y in sums.items() if y is not None}
-        for _, start in self._sums.values():
-            start.buffer.size = self._words * shards * self._builder.thread_groups
-            emit_clear(self._builder, start, self._words * shards, partial_sum=True)
+        self._sums = {name: y for name, y in sums.items() if y is not None}
+        for y in self._sums.values():
+            start, group_words = layout.start(y), whole_cache_lines(y.size) * shards
+            start.buffer.size = group_words * layout.builder.thread_groups
+            emit_clear(layout.builder, start, group_words, partial_sum=True)
 
     def fields(self, first_channel: int = 0) -> Fields:
         """The ClampGradientRefs of the next call."""
-        builder, strides = self._builder, {"per_thread_group": self._words * self.shards, "per_shard": self._words}
-        sums = {name: builder.write(start.shifted(first_channel), **strides) for name, (_, start) in self._sums.items()}
+        layout, builder = self._layout, self._layout.builder
+        sums = {
+            name: builder.write_partials(layout.start(y).shifted(first_channel), y.size, self.shards)
+            for name, y in self._sums.items()
+        }
         x = {"ref": builder.read(self._x.start.shifted(first_channel * self._x.stride)), "stride": self._x.stride}
         return sums | {"x": x, "activation": self._activation.fields(builder, first_channel)}
 
     def finish(self, unchecked: set[Tensor]) -> None:
         """Add the partial sums in the next stage. Those in `unchecked` are checked, and leave that set."""
-        stage = self._builder.stage.next()
-        for y, start in self._sums.values():
-            emit_reduce_partials(self._builder, start, y.size, self.shards, check_finite=y in unchecked, stage=stage)
-            unchecked.discard(y)
+        emit_batch_sums(self._layout, self._sums.values(), self.shards, unchecked)

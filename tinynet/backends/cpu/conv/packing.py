@@ -73,3 +73,11 @@ class Packing(NamedTuple):
         """Copy `packed` back into `plain`, in `stage`."""
         for target, source, loops in self._copies(plain, packed):
             emit_copy(builder, source, target, [loop.reversed() for loop in loops], stage)
+
+
+def pack_channel_vectors(
+    builder: PlanBuilder, vectors: Sequence[BufferRef], channels: int, stage: Stage
+) -> list[BufferRef]:
+    """Copies of vectors with a value for each channel, such as biases, that are padded to whole channel blocks."""
+    packing = Packing(1, 0, channels, 1, [], builder.simd_width)
+    return [packing.pack(builder, vector, stage) for vector in vectors]

@@ -131,6 +131,12 @@ class _RecurrenceEmitter:
             for position, packing in packings.items()
         }
 
+    def new_partial_sums(self, words: int) -> BufferRef:
+        """A buffer with a cleared partial sum of `words` words for each shard of each thread group."""
+        start = self.builder.allocate(words * self.shards * self.builder.thread_groups, batched=False)
+        emit_clear(self.builder, start, words * self.shards, partial_sum=True)
+        return start
+
     def call(self, kernel: int, fields: Fields, read: Mapping[str, _Rows], written: Mapping[str, _Rows]) -> None:
         builder = self.builder
         fields |= {name: self.rows_field(rows, writes=name in written) for name, rows in {**read, **written}.items()}
@@ -183,10 +189,8 @@ class _RecurrenceEmitter:
             summed_as[_BIAS_HH] = _BIAS_IH
         sum_packings = {position: self.gates_across_lanes(position) for position in summed_as.values()}
         words = {position: whole_cache_lines(packing.words) for position, packing in sum_packings.items()}
-        sums = {p: builder.allocate(words[p] * self.shards * builder.thread_groups, batched=False) for p in words}
-        for position, start in sums.items():
-            emit_clear(builder, start, words[position] * self.shards, partial_sum=True)
-        sum_refs = {p: builder.write(sums[p], per_thread_group=n * self.shards, per_shard=n) for p, n in words.items()}
+        sums = {position: self.new_partial_sums(size) for position, size in words.items()}
+        sum_refs = {position: builder.write_partials(sums[position], words[position], self.shards) for position in sums}
         fields = _projections({position: builder.read(start) for position, start in packed.items()}, packings)
         fields |= {f"d_{name}": field for name, field in _projections(sum_refs, sum_packings).items()}
         self.call(lib.KERNEL_RECURRENCE_GRADIENT, fields, read, written)

@@ -18,7 +18,7 @@ from tinynet.backends.cpu.conv.indirection import AxisPlan, TapShifts, valid_pos
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.fused_ops import ClampGradient, Normalization
 from tinynet.backends.cpu.kernels.batch_norm import PartialMoments
-from tinynet.backends.cpu.kernels.elementwise import emit_reduce_partials
+from tinynet.backends.cpu.kernels.elementwise import emit_batch_sums
 from tinynet.backends.cpu.layout import Layout
 from tinynet.backends.cpu.machine import Target
 from tinynet.backends.cpu.plan_builder import DeferredArray, Fields, PlanBuilder
@@ -264,12 +264,7 @@ def _emit_backward(layout: Layout, fused: BackwardPass, cycles: float, unchecked
     for name, y in fused.sums.items():
         call.fields[name] = builder.write_partials(layout.start(y), y.size, call.partials)
     call.emit("backward, with batch norm")
-    next_stage = builder.stage.next()
-    for y in fused.sums.values():
-        emit_reduce_partials(
-            builder, layout.start(y), y.size, call.partials, check_finite=y in unchecked, stage=next_stage
-        )
-        unchecked.discard(y)
+    emit_batch_sums(layout, fused.sums.values(), call.partials, unchecked)
 
 
 def emit_separable(layout: Layout, fused: SeparablePass, cycles: float, unchecked: set[Tensor]) -> None:

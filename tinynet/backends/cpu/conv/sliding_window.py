@@ -6,6 +6,8 @@ Invariant: no cell outside the image is read.
 Method: a window that slides along each row, and loads an input once for all the taps of a filter's row.
 """
 
+from typing import NamedTuple
+
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.cpu.buffers import BufferRef, Stage
@@ -27,12 +29,23 @@ _CELLS_PER_VECTOR = {lib.UKERNEL_INT16X2: 2, lib.UKERNEL_INT8X4_SWAPPED: 4}  # o
 _SHUFFLES_PER_VECTOR = 2  # to give each lane one channel of those cells
 
 
-def window_axis(axis: AxisPlan) -> tuple[int, int, int, int, int]:
-    """The WindowAxis of plan.h."""
-    return axis.in_size, axis.out_size, axis.kernel, axis.in_step, _offset(axis)
+class WindowAxis(NamedTuple):
+    """Output cell i reads `kernel` input cells from i·stride − offset on, as in plan.h."""
+
+    input_size: int
+    output_size: int
+    kernel: int
+    stride: int
+    offset: int
+
+
+def window_axis(axis: AxisPlan) -> WindowAxis:
+    """Describe an axis for which `is_sliding_window` holds."""
+    return WindowAxis(axis.in_size, axis.out_size, axis.kernel, axis.in_step, _offset(axis))
 
 
 def _offset(axis: AxisPlan) -> int:
+    """The cells of padding before the first input cell."""
     return -axis.unbounded[0].taps[0][1]
 
 

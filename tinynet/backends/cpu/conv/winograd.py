@@ -17,7 +17,7 @@ from tinynet._util.intmath import ceil_div
 from tinynet.backends.cpu.buffers import SETUP_STAGE, BufferRef, Stage
 from tinynet.backends.cpu.conv.neighbours import Activation, ClampSums
 from tinynet.backends.cpu.conv.operands import LinearOperands
-from tinynet.backends.cpu.conv.packing import Packing
+from tinynet.backends.cpu.conv.packing import Packing, pack_channel_vectors
 from tinynet.backends.cpu.conv.partial_sums import PartialSums
 from tinynet.backends.cpu.conv.polyphase import PolyphaseBuffer
 from tinynet.backends.cpu.conv.problem import ConvProblem
@@ -261,8 +261,7 @@ def emit_nchwc_winograd(builder: PlanBuilder, conv: ConvProblem, operands: Linea
         shards = builder.shards(cycles, pieces=plan.phases[0].tile_vectors / plan.tile.mr / _MIN_GROUPS_PER_PIECE)
     else:
         plan = plan._replace(tile=plan.tile._replace(nr=min(plan.tile.nr, y.channels // shards)))
-    bias_packing = Packing(1, 0, conv.outputs, 1, [], width)
-    operands = operands._replace(vectors=[bias_packing.pack(builder, v, SETUP_STAGE) for v in operands.vectors])
+    operands = operands._replace(vectors=pack_channel_vectors(builder, operands.vectors, conv.outputs, SETUP_STAGE))
     words = ceil_div(y.channels, plan.tile.nr) * plan.panel_words(conv.inputs * plan.tile.nr, width)
     transformed: dict[Hashable, BufferRef] = {}  # the phases of a dilation share their filters
     for phase in plan.phases:

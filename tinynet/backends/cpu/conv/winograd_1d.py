@@ -24,8 +24,9 @@ from tinynet.backends.cpu.buffers import BufferRef, Stage
 from tinynet.backends.cpu.conv.igemm import MIN_ITEMS_PER_SHARD
 from tinynet.backends.cpu.conv.indirection import AxisPlan, AxisRegion, TapShifts, valid_positions
 from tinynet.backends.cpu.conv.operands import LinearOperands
-from tinynet.backends.cpu.conv.packing import Packing
+from tinynet.backends.cpu.conv.packing import pack_channel_vectors
 from tinynet.backends.cpu.conv.problem import ConvProblem
+from tinynet.backends.cpu.conv.sliding_window import WindowAxis
 from tinynet.backends.cpu.isa import Tile
 from tinynet.backends.cpu.machine import Target
 from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
@@ -122,10 +123,10 @@ def _m_count(conv: ConvProblem, block: int) -> int:
     return ceil_div(conv.outputs, block) * len(conv.y.unbounded[0].phases) * len(conv.x.unbounded[0].phases)
 
 
-def _window(axis: AxisPlan) -> tuple[int, int, int, int, int]:
-    """The WindowAxis of plan.h, with positions counted from the first."""
+def _window(axis: AxisPlan) -> WindowAxis:
+    """An axis as a window whose outputs are its positions, counted from the first."""
     offset = -(axis.positions.start * axis.in_step + _taps(axis)[0][1])
-    return axis.in_size, len(axis.positions), len(_taps(axis)), axis.in_step, offset
+    return WindowAxis(axis.in_size, len(axis.positions), len(_taps(axis)), axis.in_step, offset)
 
 
 def _tile_vectors(conv: ConvProblem, m: int, lanes: int, simd_width: int) -> int:
@@ -308,7 +309,7 @@ def _emit_call(builder: PlanBuilder, call: Winograd1dCall, operands: LinearOpera
 def emit_winograd_1d(builder: PlanBuilder, operands: LinearOperands, plan: Winograd1dPlan, weight_stage: Stage) -> None:
     """Compute a gather or a scatter. Its filters are transformed in `weight_stage`."""
     if builder.lanes == 1:
-        packing = Packing(1, 0, plan.calls[0].conv.outputs, 1, [], builder.simd_width)
-        operands = operands._replace(vectors=[packing.pack(builder, v, weight_stage) for v in operands.vectors])
+        vectors = pack_channel_vectors(builder, operands.vectors, plan.calls[0].conv.outputs, weight_stage)
+        operands = operands._replace(vectors=vectors)
     for call in plan.calls:
         _emit_call(builder, call, operands, _emit_filters(builder, call, operands.weight, weight_stage))

@@ -8,7 +8,7 @@ Method: vectorized interpretation, as in NumExpr, after loop coalescing and with
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from tinynet._cpu import lib
@@ -93,6 +93,15 @@ def emit_reduce_partials(
         fields["remainder"] = builder.read(remainder)
     shards = builder.shards(words * (1 + partials) / builder.simd_width, stage, pieces=math.inf)
     builder.call(lib.KERNEL_REDUCE_PARTIALS, fields, shards, stage)
+
+
+def emit_batch_sums(layout: Layout, sums: Iterable[Tensor], partials_per_group: int, unchecked: set[Tensor]) -> None:
+    """Add up the partial results of `sums` in the next stage. Those in `unchecked` are checked, and leave that set."""
+    builder, stage = layout.builder, layout.builder.stage.next()
+    for y in sums:
+        check = y in unchecked
+        emit_reduce_partials(builder, layout.start(y), y.size, partials_per_group, check_finite=check, stage=stage)
+        unchecked.discard(y)
 
 
 def _broadcast_strides(layout: Layout, tensor: Tensor, kernel: FusedKernel) -> list[int]:
@@ -272,8 +281,4 @@ def emit_elementwise(
     fields = _program_fields(builder, nest, operands, code, shards)
     fields |= {"by_channels": by_channels, "batched": kernel.batched, "over_blocks": bool(batch_sums)}
     builder.call(lib.KERNEL_ELEMENTWISE, fields, shards, channels=kernel.shape[0] if by_channels else 0)
-
-    next_stage = builder.stage.next()
-    for y in batch_sums:
-        emit_reduce_partials(builder, layout.start(y), y.size, partials, check_finite=y in unchecked, stage=next_stage)
-        unchecked.discard(y)
+    emit_batch_sums(layout, batch_sums, partials, unchecked)

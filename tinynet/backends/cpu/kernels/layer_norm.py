@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div
-from tinynet.backends.cpu.buffers import whole_cache_lines
 from tinynet.backends.cpu.kernels.elementwise import emit_reduce_partials
 from tinynet.backends.cpu.layout import Layout
 from tinynet.backends.cpu.machine import Target
@@ -51,11 +50,8 @@ def emit_layer_norm(layout: Layout, node: Tensor, results: Mapping[int, Tensor])
         builder.call(lib.KERNEL_LAYER_NORM, fields | {"shift": builder.read(last.start)}, shards)
         return
 
-    words = whole_cache_lines(x.channels)
     sums = {name: layout.view_or_spare(results.get(position), scale).start for name, position in _SUMS.items()}
-    for name, start in sums.items():
-        start.buffer.size = words * shards * builder.thread_groups
-        fields[name] = builder.write(start, per_thread_group=words * shards, per_shard=words)
+    fields |= {name: builder.write_partials(start, x.channels, shards) for name, start in sums.items()}
     scratch = builder.scratch(len(sums) * x.channels * builder.simd_width)
     fields |= {"dy": builder.read(last.start), "dy_stride": last.stride, "scratch": scratch}
     builder.call(lib.KERNEL_LAYER_NORM_GRADIENT, fields, shards)
