@@ -1,1 +1,1 @@
-"""Linear ops, their weight gradients and pooling, as indirect GEMMs."""
+"""Linear ops, their weight gradients and pooling, by indirect GEMMs, packed GEMMs and Winograd's algorithm."""

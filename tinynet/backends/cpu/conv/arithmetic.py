@@ -1,9 +1,11 @@
 """The ways to multiply packed panels, with their sizes and costs. native/cpu/kernels/panels.h has the method.
 
-A product of balanced panels errs in proportion to the norms of a row and a column, which is too much if tiny weights
-meet huge inputs. The kernels notice that. Floats are then multiplied again on the spot, but int16 costs a whole step.
-So the planner rounds only weights that a program trains, which an optimizer's steps keep at one order of magnitude. It
-leaves out a first layer: raw features may differ a millionfold, and loaded weights may make up for that.
+In a balanced panel, each row of A and each column of B is divided by a scale of its own. The error of a product is then
+proportional to the norms of its row and its column, which is too much if tiny weights meet huge inputs. The kernels
+detect that. A tile of floats is multiplied again on the spot, but with int16 the whole step must be run again.
+
+So the planner uses int16 only for weights that the program trains, which an optimizer's steps keep at one order of
+magnitude. It also leaves out a first layer: raw features may differ a millionfold, and its weights may make up for it.
 """
 
 import functools
@@ -15,7 +17,7 @@ from tinynet.backends.cpu.machine import Target
 
 
 class Arithmetic(NamedTuple):
-    """The Arithmetic of plan.h."""
+    """The type of a GEMM's panels, and whether it uses Winograd's fast inner product. See Arithmetic in plan.h."""
 
     panels: int = lib.PANELS_PLAIN
     fast_inner_product: bool = False
@@ -26,19 +28,21 @@ class Arithmetic(NamedTuple):
 
     @property
     def header_vectors(self) -> int:
+        """The vectors of scales and corrections at the start of each panel."""
         return int(lib.PANEL_HEADER_VECTORS) if self.is_balanced else 0
 
     def words(self, depth: int) -> int:
-        """The words that hold so many entries of a line."""
+        """The words that hold `depth` entries of a row of A or a column of B."""
         return ceil_div(depth, 2) if self.panels == lib.PANELS_INT16 else depth
 
     def speedup(self, target: Target) -> float:
         """The most by which it outruns plain multiply-adds."""
-        return 2 / self.words(2) * (target.machine.fast_inner_product_speedup if self.fast_inner_product else 1)
+        entries_per_word = 2 if self.panels == lib.PANELS_INT16 else 1
+        return entries_per_word * (target.machine.fast_inner_product_speedup if self.fast_inner_product else 1)
 
     def __str__(self) -> str:
         element = "int16" if self.panels == lib.PANELS_INT16 else "float"
-        return f"balanced {element}" + ", fast inner product" * self.fast_inner_product
+        return f"balanced {element}" + (", fast inner product" if self.fast_inner_product else "")
 
 
 PLAIN = Arithmetic()
@@ -55,7 +59,7 @@ def balanced_arithmetic(target: Target, may_round: bool) -> Arithmetic | None:
 
 
 @functools.lru_cache(4096)
-def product_cycles(target: Target, arithmetic: Arithmetic, rows: int, vectors: int, depth: int) -> float:
+def balanced_product_cycles(target: Target, arithmetic: Arithmetic, rows: int, vectors: int, depth: int) -> float:
     """The time to multiply balanced panels that come from L2. Columns beyond whole tiles go a vector at a time."""
     machine, (mr, full_nr), width = target.machine, target.isa.panel_tile, target.simd_width
     words, cycles = arithmetic.words(depth), 0.0

@@ -7,7 +7,7 @@ Method: indirect convolution, in which one micro-kernel serves every layout and 
 
 This module handles samples or pixels across the lanes. There, A is the weights, which stay unpacked, and B the input.
 M is the output channels (times the phases), N the vectors of samples or pixels, and K the input channels times the
-taps. Channels across the lanes are left to nchwc.py and gemv.py, and Winograd's algorithm to winograd.py.
+taps. `emit_linear` hands every other `Strategy` to the module that vectorization.py names for it.
 """
 
 import math
@@ -44,8 +44,8 @@ from tinynet.backends.cpu.plan_builder import PlanBuilder
 from tinynet.ir.tensor import Tensor
 
 _LARGE_K = 512  # from here on, K is likely to be taken in passes
-_PREFETCHED_TILES = 2
-_MAX_DISJOINT_OVERHEAD = 1.05  # in vectors, for a covering without overlaps
+_PREFETCHED_TILES = 2  # how far ahead of the present tile weights are prefetched
+_MAX_DISJOINT_OVERHEAD = 1.05  # so many times the vectors may be spent to cover the output without overlaps
 
 
 def _polyphase_plan(conv: ConvProblem, simd_width: int) -> PolyphasePlan:
@@ -126,7 +126,8 @@ def _emit_gemm(
     call = GemmCall(builder, ukernel, split, "samples" if builder.lanes > 1 else "pixels", per_word)
     tile = call.choose_tile(m, n, conv.inputs * len(main.taps)).tile
 
-    can_resume = fully_connected and ukernel < lib.UKERNEL_INT16X2 and not overlaps  # from sums that are in C
+    # A later pass over K continues from the sums in C, which the integer micro-kernels cannot do.
+    can_resume = fully_connected and ukernel < lib.UKERNEL_INT16X2 and not overlaps
     depth = _pass_depth(builder, conv, x, m, tile, len(main.taps)) if can_resume else conv.inputs
 
     # The channels of one output word are consecutive in M, so that one tile holds them all.

@@ -28,6 +28,7 @@ _MIN_INPUT_VECTORS = 16
 
 
 def _uses_dot_products(conv: ConvProblem) -> bool:
+    """Whether the weights are contiguous along the inputs."""
     return conv.weight_in_stride == 1
 
 
@@ -89,6 +90,7 @@ def emit_gemv(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands,
     width, x = builder.simd_width, operands.x.start
     if _uses_dot_products(conv) and conv.inputs % width:
         x = _with_shifted_tail(builder, x, conv.inputs)
+    # Each sample is a block of its own, so its input and its output lie one buffer's size after the previous one's.
     samples = strided(builder.blocks if whole_batch else 1, x.buffer.size, operands.y.start.buffer.size, 0)
     if whole_batch:
         builder.stage = builder.stage.next()

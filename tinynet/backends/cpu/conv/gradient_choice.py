@@ -23,8 +23,10 @@ _MAX_OUTER_PRODUCT_K = 2**17  # outer products list every sample of every cell, 
 
 
 class GradientChoice(NamedTuple):
+    """How a weight gradient is computed. weight_gradient.py describes the methods."""
+
     cycles: float  # for one block
-    outer_products: bool
+    outer_products: bool  # whether channels go across the lanes, as they do in all methods but dot products
     winograd: WinogradPlan | None = None  # if that is used instead
     in_bfloat16: bool = False  # whether the outer products take pairs of samples
     packed: Arithmetic | None = None  # if the packed GEMM is used instead
@@ -53,12 +55,14 @@ def _gemm_cycles(target: Target, conv: ConvProblem, m: int, n: int, k: int, bloc
 def goes_by_tap(target: Target, conv: ConvProblem, lanes: int) -> bool:
     """Whether the image is so small that each task takes some taps over all cells, instead of some cells.
 
-    Each weight is then loaded and stored once, whereas the edges would have only a few steps of K for each time.
+    The sum of each weight is then loaded and stored once. With a task for each edge and corner of the image, it would
+    be loaded and stored again for every few steps of K.
     """
     return conv.output_cells * lanes <= target.machine.typical_k_per_pass
 
 
 def _tasks_per_weight(target: Target, conv: ConvProblem, lanes: int) -> int:
+    """The most tasks that add to one weight."""
     return 1 if goes_by_tap(target, conv, lanes) else conv.max_blocks
 
 
@@ -67,6 +71,7 @@ def _has_outer_products(conv: ConvProblem, lanes: int) -> bool:
 
 
 def _outer_product_cycles(target: Target, conv: ConvProblem, words_per_cell: int, ukernel: int) -> float:
+    """The time for outer products, with the copies that pack one operand and unpack the result."""
     width, filter_size, k = target.simd_width, conv.inputs * conv.taps, conv.output_cells * words_per_cell
     if conv.is_matrix:
         m, packed_channels, unpacked_words = conv.outputs, filter_size, 0

@@ -24,7 +24,7 @@ from tinynet.ir.tensor import Array
 MIN_ITEMS_PER_SHARD = 4  # with fewer tiles, channels or groups for each thread, rounding would leave some idle
 MIN_TILES_FOR_PASSES = 2  # K blocking pays only if more M tiles than this reuse a panel of B
 _MIN_ROWS_PER_PIECE = 24  # of M, since each piece reads all of B again
-_K_ENTRY_INTS = 2
+_K_ENTRY_INTS = 2  # the size of KOffsets in plan.h
 
 _INTEGER_UKERNELS = (lib.UKERNEL_INT16X2, lib.UKERNEL_INT8X4, lib.UKERNEL_INT8X4_SWAPPED)
 _POOLING_UKERNELS = (lib.UKERNEL_POOL_MAX, lib.UKERNEL_POOL_ARGMAX, lib.UKERNEL_POOL_PICK, lib.UKERNEL_POOL_PLACE)
@@ -62,6 +62,7 @@ def tile_cost(machine: Machine, ukernel: int, tile: Tile) -> TileCost:
 
 @functools.lru_cache(256)
 def _candidates(target: Target, ukernel: int, m_multiple: int) -> list[tuple[Tile, TileCost]]:
+    """The register tiles that a micro-kernel may use, each with its cost."""
     tiles = target.isa.integer_tiles if ukernel in _INTEGER_UKERNELS else target.isa.float_tiles
     max_mr, max_nr = target.options.max_tile or (lib.MAX_TILE, lib.MAX_TILE)
     if ukernel == lib.UKERNEL_BFLOAT16X2_EMULATED:

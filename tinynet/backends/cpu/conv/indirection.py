@@ -120,9 +120,8 @@ class AxisPlan(NamedTuple):
         groups: dict[range, TapShifts] = {}
         for tap, shift in taps:
             span = valid_positions(shift, self.in_step, self.in_size)
-            groups.setdefault(range(max(span.start, positions.start), min(span.stop, positions.stop)), []).append(
-                (tap, shift)
-            )
+            inside = range(max(span.start, positions.start), min(span.stop, positions.stop))
+            groups.setdefault(inside, []).append((tap, shift))
         return [AxisRegion(span, phases, group) for span, group in groups.items() if span]
 
 

@@ -44,7 +44,7 @@ def product_cycles(target: Target, node: Tensor, lanes: int) -> float:
 def _emit_gemm(
     builder: PlanBuilder, node: Tensor, ukernel: int, a: _Stack, b: _Stack, c: _Stack, n_table: Array
 ) -> None:
-    """With the lanewise micro-kernel, there is one task for each vector of samples."""
+    """Multiply the stacks `a` and `b` into `c`. The lanewise micro-kernel has a task for each vector of samples."""
     (groups, m, _), lanewise = node.shape, ukernel == lib.UKERNEL_LANEWISE
     call = GemmCall(
         builder, ukernel, split_groups_or(builder, groups, lib.SPLIT_M), "samples" if lanewise else "pixels"

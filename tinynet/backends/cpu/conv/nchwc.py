@@ -46,7 +46,7 @@ _WORD_CHANNELS = {lib.UKERNEL_BROADCAST: 1, lib.UKERNEL_INT16X2: 2, lib.UKERNEL_
 _GEMM_UKERNELS = {lib.UKERNEL_INT8X4: lib.UKERNEL_INT8X4_SWAPPED}  # the activations are A here
 _DEPTHWISE_UKERNELS = _GEMM_UKERNELS | {lib.UKERNEL_BROADCAST: lib.UKERNEL_LANEWISE}
 
-_TIE_BREAK = 1e-5  # of an image's height
+_TIE_BREAK = 1e-5  # a fraction of an image's height, by which a task's interval is shifted
 _MIN_PIXELS_PER_THREAD = 12  # fewer would not fill the tiles of each thread's row range
 _MAX_K_FOR_ADJACENT_CELLS = 32  # longer sums gain more from a free choice of tile than from storing whole vectors
 
@@ -95,9 +95,9 @@ def estimate(target: Target, conv: ConvProblem, ukernel: int, static_weights: bo
     packing = 0 if static_weights else _copy_cycles(target, conv.groups * conv.weights_per_group)
     if _is_depthwise(conv, ukernel) and sliding_window.has_kernel(conv):
         return packing + sliding_window.estimate(target, conv, _DEPTHWISE_UKERNELS.get(ukernel, ukernel))
-    return packing + (sliding_window.estimate if _slides(target, conv, ukernel) else _gemm_cycles)(
-        target, conv, ukernel
-    )
+    if _slides(target, conv, ukernel):
+        return packing + sliding_window.estimate(target, conv, ukernel)
+    return packing + _gemm_cycles(target, conv, ukernel)
 
 
 def estimate_plain(target: Target, conv: ConvProblem, ukernel: int, static_weights: bool) -> float:
@@ -134,12 +134,12 @@ def emit_nchwc(builder: PlanBuilder, conv: ConvProblem, operands: LinearOperands
         vectors=[bias_packing.pack(builder, vector, weight_stage) for vector in operands.vectors],
         ukernel=(_DEPTHWISE_UKERNELS if is_depthwise else _GEMM_UKERNELS).get(operands.ukernel, operands.ukernel),
     )
-    plain_floats = operands.x.lanes == 1 and len(operands.vectors) < 2  # and no slopes
-    if (
-        sliding_window.has_kernel(conv)
-        if is_depthwise
-        else plain_floats and _slides(builder.target, conv, operands.ukernel)
-    ):
+    if is_depthwise:
+        slides = sliding_window.has_kernel(conv)
+    else:
+        has_slopes = len(operands.vectors) > 1  # of a leaky ReLU, which the sliding window lacks
+        slides = operands.x.lanes == 1 and not has_slopes and _slides(builder.target, conv, operands.ukernel)
+    if slides:
         sliding_window.emit_filter_windows(builder, conv, packed, weight_packing, weight_stage)
     else:
         _emit_gemm(builder, conv, packed, weight_packing, static_weights=weight_stage == SETUP_STAGE)
@@ -164,12 +164,14 @@ def _emit_gemm(
     main = largest_block(blocks)
     m, n, k = len(main.positions), channel_blocks * len(main.phases), conv.inputs * len(main.taps)
 
+    # The threads divide the pixels if they keep to row ranges, or if there are too few channel blocks to go round.
     is_small = conv.groups * conv.weights_per_group <= builder.machine.l2_words * builder.machine.resident_l2_fraction
     resident = static_weights and is_small and m >= _MIN_PIXELS_PER_THREAD * builder.group_size
     by_rows = splits_pixels(builder, weights_per_input, x.cells, resident) and m >= builder.group_size
     by_pixels = by_rows or (n * groups < builder.group_size and m >= MIN_ITEMS_PER_SHARD * builder.group_size)
     split = lib.SPLIT_M if by_pixels else split_groups_or(builder, groups, lib.SPLIT_N)
-    run = epilogue.channels_per_word  # so many cells of a quantized result fill a vector
+    # So many cells of a quantized result fill a vector. If they are adjacent and in one tile, they take one store.
+    run = epilogue.channels_per_word
     is_short = run > 0 and k <= _MAX_K_FOR_ADJACENT_CELLS
     adjacent = is_short and all(_has_adjacent_cells(block, run, y.lanes) for block in blocks)
     # Each shard of a dense layer must keep enough vectors of outputs to fill a tile.
@@ -188,7 +190,8 @@ def _emit_gemm(
     input_channels = outer_sum(input_blocks, strided(x.lanes, 1, filter_words))[:depth]
     for number, block in enumerate(blocks):
         # A tile on the boundary between two row ranges goes to each side in turn, which evens out small images.
-        (top, bottom), nudge = block.interval, _TIE_BREAK * (-1) ** number if len(blocks) > 1 else 0
+        top, bottom = block.interval
+        nudge = _TIE_BREAK * (-1) ** number if len(blocks) > 1 else 0
         call.add(
             block.position_table(),
             outer_sum(output_blocks, block.phase_table(width)),

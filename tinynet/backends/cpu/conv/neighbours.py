@@ -37,15 +37,15 @@ class Activation(NamedTuple):
 class Neighbours(NamedTuple):
     """What a linear op or a weight gradient absorbs."""
 
-    norms: dict[Tensor, Normalization]  # by the inputs that they make
-    clamp: ClampGradient | None = None
+    norms: dict[Tensor, Normalization]  # for each input that the kernel computes itself as it loads it
+    clamp: ClampGradient | None = None  # the ReLU's gradient that the result goes through
 
     def source(self, x: Tensor) -> Tensor:
         """The tensor that a kernel reads for its input `x`."""
         return self.norms[x].x if x in self.norms else x
 
     def activation(self, layout: Layout, x: Tensor) -> Activation | None:
-        """What the kernel must first do to the values of that."""
+        """The batch norm and clamp that turn `source(x)` into `x`, if the kernel must apply them."""
         return Activation.of(layout, self.norms[x]) if x in self.norms else None
 
 
@@ -53,13 +53,14 @@ NO_NEIGHBOURS = Neighbours({})
 
 
 class FusedLayer(NamedTuple):
-    """Such an op with its neighbours."""
+    """A linear op or a weight gradient, together with the neighbours that it absorbs."""
 
     node: Tensor
     neighbours: Neighbours
 
     @property
     def kernels(self) -> list[Kernel]:
+        """The kernels of the schedule that it replaces."""
         clamp = self.neighbours.clamp
         return [self.node, clamp.kernel] if clamp else [self.node]
 

@@ -1,12 +1,16 @@
-"""Training large dense layers with a packed GEMM.
+"""Large dense layers and their gradients, as a packed GEMM.
 
 Input: the operands of a dense layer, its input gradient or its weight gradient, in blocks of several samples.
 Output: calls that pack both operands into balanced panels (arithmetic.py), and one that multiplies them.
 Invariant: a gradient that is fused with its update is proved finite in a stage before the commit stage.
-Method: GotoBLAS. Weights are packed once a step or, if they are large and few blocks use them, in passing. If they
-outnumber the batch's values, their gradient is one GEMM over all blocks, and if only the optimizer reads it, that GEMM
-moves to the commit stage. Each strip is then used while it is in L1, and the optimizer's state is prefetched during the
-multiplications. The gradient is never stored, so the check for NaN looks at the scales of its operands, which bound it.
+Method: the blocking of GotoBLAS. One panel of A times one block of B gives a *strip* of the result.
+
+Weights are packed once a step. If they are large and few blocks use them, the GEMM instead packs them *in passing*, a
+few rows at a time, so that no packed copy goes through memory.
+
+If the weights outnumber the batch's values, their gradient is one GEMM over all blocks. If only the optimizer reads
+it, the GEMM moves to the commit stage, and each strip goes through the update while it is in L1. The gradient is
+then never stored, so the check for NaN looks at the scales of its operands, which bound it.
 """
 
 import math
@@ -15,7 +19,12 @@ from typing import NamedTuple
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.cpu.buffers import BufferRef, Stage
-from tinynet.backends.cpu.conv.arithmetic import Arithmetic, balanced_arithmetic, balancing_cycles, product_cycles
+from tinynet.backends.cpu.conv.arithmetic import (
+    Arithmetic,
+    balanced_arithmetic,
+    balanced_product_cycles,
+    balancing_cycles,
+)
 from tinynet.backends.cpu.conv.neighbours import ClampSums
 from tinynet.backends.cpu.conv.operands import LinearOperands
 from tinynet.backends.cpu.conv.partial_sums import PartialSums
@@ -34,6 +43,8 @@ _MAX_ROUNDS_PACKING_IN_PASSING = 2  # more blocks for each thread repay a packed
 
 
 class PackedChoice(NamedTuple):
+    """How the packed GEMM would compute an op."""
+
     cycles: float  # for one block
     arithmetic: Arithmetic
 
@@ -84,11 +95,12 @@ def _pass_depth(depth: int, simd_width: int) -> int:
 def _gemm_cycles(target: Target, arithmetic: Arithmetic, m: int, n: int, k: int) -> float:
     """The time to balance both operands and multiply them."""
     depth, vectors = _pass_depth(k, target.simd_width), ceil_div(n, target.simd_width)
-    cycles = product_cycles(target, arithmetic, m, vectors, depth)
+    cycles = balanced_product_cycles(target, arithmetic, m, vectors, depth)
     return k / depth * (cycles + balancing_cycles(target, arithmetic, depth, rows=m, vectors=vectors))
 
 
 def _arithmetic(target: Target, conv: ConvProblem, lanes: int, may_round: bool) -> Arithmetic | None:
+    """How the packed GEMM would multiply, or None if it does not suit the op."""
     is_dense = conv.is_matrix and conv.groups == 1 and conv.connections is None
     # In float32, a few vectors of samples save less than it costs to pack weights that could simply stay in L2.
     machine = target.machine
@@ -99,6 +111,7 @@ def _arithmetic(target: Target, conv: ConvProblem, lanes: int, may_round: bool) 
 
 
 def _if_faster(target: Target, choice: PackedChoice, other_cycles: float) -> PackedChoice | None:
+    """`choice`, if it is clearly faster or the options force balanced panels."""
     is_faster = choice.cycles * target.machine.min_packed_speedup < other_cycles
     return choice if is_faster or target.options.balanced_panels else None
 
@@ -121,7 +134,7 @@ def plan_linear(
 
 
 def plan_weight_gradient(target: Target, conv: ConvProblem, lanes: int, to_beat: float) -> PackedChoice | None:
-    """The same for a weight gradient."""
+    """The choice for a weight gradient, if it applies and takes fewer cycles than `to_beat`."""
     if lanes > lib.MAX_PANEL_DEPTH or not (arithmetic := _arithmetic(target, conv, lanes, may_round=True)):
         return None
     cycles = _gemm_cycles(target, arithmetic, conv.outputs, conv.inputs, lanes)
@@ -134,6 +147,7 @@ def _lines_per_panel(builder: PlanBuilder, lines: _Lines) -> int:
 
 
 def _unpacked(builder: PlanBuilder, lines: _Lines, arithmetic: Arithmetic) -> _Panels:
+    """The panels of a matrix that has no packed copy yet."""
     width = builder.simd_width
     line_words = round_up(arithmetic.words(lines.depth), width)
     return _Panels(lines, None, arithmetic.header_vectors * width + _lines_per_panel(builder, lines) * line_words)
@@ -152,6 +166,7 @@ def _packing_fields(builder: PlanBuilder, panels: _Panels, arithmetic: Arithmeti
 
 
 def _pack(builder: PlanBuilder, lines: _Lines, arithmetic: Arithmetic, stage: Stage) -> _Panels:
+    """Pack a matrix into balanced panels, in `stage`."""
     panels, vectors = _unpacked(builder, lines, arithmetic), lines.number / builder.simd_width
     words = ceil_div(lines.number, _lines_per_panel(builder, lines)) * panels.panel_words
     packed = builder.allocate(words, batched=stage.batched)
@@ -177,6 +192,7 @@ def _block_columns(builder: PlanBuilder, product: PackedProduct) -> int:
 
 
 def _operand_fields(builder: PlanBuilder, product: PackedProduct) -> Fields:
+    """The fields of PackedGemmArgs that describe A and B, for the next call."""
     (m, n, _), arithmetic = product.sizes, product.arithmetic
     fields = {
         "m": m,
@@ -198,15 +214,16 @@ def _operand_fields(builder: PlanBuilder, product: PackedProduct) -> Fields:
 def _emit_product(
     builder: PlanBuilder, product: PackedProduct, fields: Fields, stage: Stage, max_shards: float = math.inf
 ) -> None:
-    """`fields` say where the result goes."""
+    """Add the call that multiplies packed operands. `fields` say where the result goes."""
     (m, n, k), n_block = product.sizes, _block_columns(builder, product)
     words = m * n + (m + n) * product.arithmetic.words(k)
     prefetches = words > builder.machine.l2_words or not product.a.start
     fields |= _operand_fields(builder, product) | {"n_block": n_block, "prefetches": prefetches}
-    cycles = product_cycles(builder.target, product.arithmetic, m, ceil_div(n, builder.simd_width), k)
+    cycles = balanced_product_cycles(builder.target, product.arithmetic, m, ceil_div(n, builder.simd_width), k)
     strips = ceil_div(m, builder.target.isa.panel_tile.mr) * ceil_div(n, n_block)
-    remark = f"{product.arithmetic}, M={m} N={n} K={k}" + ", packs its rows" * (not product.a.start)
-    remark += ", with its update" * ("update" in fields)
+    remark = f"{product.arithmetic}, M={m} N={n} K={k}"
+    remark += "" if product.a.start else ", packs its rows"
+    remark += ", with its update" if "update" in fields else ""
     shards = int(min(max_shards, builder.shards(cycles, stage, pieces=strips)))
     builder.call(lib.KERNEL_PACKED_GEMM, fields, shards, stage, remark)
 
@@ -220,8 +237,9 @@ def emit_packed_linear(
     clamp: ClampSums | None,
 ) -> None:
     """Compute a gather or a scatter, with a call for each pass over K. A is the weights, and B the input."""
-    weights = _Lines(operands.weight, conv.outputs, conv.inputs, conv.weight_out_stride, conv.weight_in_stride, True)
-    samples = _Lines(operands.x.start, builder.lanes, conv.inputs, 1, operands.x.stride, False)
+    weight_strides = conv.weight_out_stride, conv.weight_in_stride
+    weights = _Lines(operands.weight, conv.outputs, conv.inputs, *weight_strides, is_a=True)
+    samples = _Lines(operands.x.start, builder.lanes, conv.inputs, 1, operands.x.stride, is_a=False)
     is_reused = builder.blocks > _MAX_ROUNDS_PACKING_IN_PASSING * builder.thread_groups
     in_passing = conv.weights_per_group > builder.machine.l2_panel_words and not is_reused
     depth = _pass_depth(conv.inputs, builder.simd_width)
@@ -243,8 +261,11 @@ def pack_gradient(builder: PlanBuilder, wide: TensorView, narrow: TensorView, ar
 
     It becomes a product over all blocks if those take less memory than the partial sums would.
     """
-    lines = (_Lines(x.start, x.channels, x.lanes, x.stride, 1, is_a) for x, is_a in ((narrow, True), (wide, False)))
-    rows, columns = (_pack(builder, each, arithmetic, builder.stage) for each in lines)
+
+    def pack(x: TensorView, is_a: bool) -> _Panels:
+        return _pack(builder, _Lines(x.start, x.channels, x.lanes, x.stride, 1, is_a), arithmetic, builder.stage)
+
+    rows, columns = pack(narrow, is_a=True), pack(wide, is_a=False)
     samples = builder.lanes * builder.blocks
     packed_words = (wide.channels + narrow.channels) * arithmetic.words(samples)
     saves_memory = packed_words < wide.channels * narrow.channels * builder.thread_groups
@@ -258,7 +279,7 @@ def emit_gradient(builder: PlanBuilder, conv: ConvProblem, product: PackedProduc
         _emit_product(builder, product, {"c": builder.write(start)}, builder.stage.next())
         return 0
     sums = PartialSums(builder, conv, start, conv.weights_per_group, cycles=0)  # shards divide the weights
-    _emit_product(builder, product, {"c": sums.write(), "init": sums.initialize(True)}, builder.stage)
+    _emit_product(builder, product, {"c": sums.write(), "init": sums.initialize(first_task_covers=True)}, builder.stage)
     return sums.per_group
 
 

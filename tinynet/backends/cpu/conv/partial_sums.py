@@ -38,6 +38,7 @@ class PartialSums:
         chains = builder.splits_channels(conv.groups, conv.sample_words * builder.lanes)
         self.split_k = self.shards > 1 and builder.splits_rows(image_words) and affordable and not chains
         if self.split_k or builder.group_size == 1:
+            # Further shards let waiting threads steal, but each needs a partial sum, which takes time to add.
             machine = builder.machine
             spare_sums = machine.max_stealing_overhead * cycles / (words * machine.partial_reduction_cycles_per_word)
             self.shards = builder.shards(cycles, pieces=min(image_pieces, builder.group_size + spare_sums))

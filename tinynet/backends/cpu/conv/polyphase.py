@@ -89,6 +89,7 @@ class PolyphaseBuffer(NamedTuple):
         return self.phase_stride * self.rows.phases * self.columns.phases
 
     def locators(self, y: AxisPlan, x: AxisPlan) -> tuple[Locator, Locator]:
+        """The functions that locate a shift along the rows and along the columns of this layout."""
         along_y = self.rows.locator(y.positions.start, self.phase_stride * self.columns.phases, self.columns.length)
         return along_y, self.columns.locator(x.positions.start, self.phase_stride, 1)
 
@@ -163,7 +164,7 @@ class PolyphasePlan:
         out_y, out_x = _output_axis(conv.y), _output_axis(conv.x)
         self._height, self._width = height, width = out_y.length, out_x.length
 
-        overlap = -width % simd_width
+        overlap = -width % simd_width  # the cells that a row's last vector would share with the one before it
         surplus_columns = in_x.length - width
         max_overlap = 0 if disjoint else surplus_columns + width // _COPY_WORTH_ROW_FRACTION
         self._row_by_row = out_y.is_identity and out_x.is_identity and width >= simd_width and overlap <= max_overlap

@@ -86,6 +86,7 @@ def _emit_call(
     taps: TensorView | None,
     y: TensorView,
 ) -> None:
+    """Pool `x` into `y` with the GEMM kernel. Each channel is a group, and `taps` is the op's second input."""
     chains = builder.splits_channels(conv.groups, conv.sample_words * builder.lanes)
     split = lib.SPLIT_N if builder.splits_rows(conv.output_cells * x.lanes) and not chains else lib.SPLIT_GROUPS
     call = GemmCall(

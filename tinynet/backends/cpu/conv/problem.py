@@ -47,8 +47,9 @@ class ConvProblem:
         self.groups = geometry.groups
         self.taps = self.y.kernel * self.x.kernel
         self.output_cells = self.y.out_size * self.x.out_size
+        # A scatter's outputs fall into so many stride phases. A gather has one.
         self.phases = min(self.y.out_step, self.y.out_size) * min(self.x.out_step, self.x.out_size)
-        self.max_blocks = self.y.max_regions() * self.x.max_regions()
+        self.max_blocks = self.y.max_regions() * self.x.max_regions()  # of `direct_blocks`
 
         # Weights are stored as [group][narrow channel][wide channel][tap].
         wide, narrow = geometry.wide_channels // self.groups, geometry.narrow_channels // self.groups
@@ -58,7 +59,8 @@ class ConvProblem:
         self.weight_in_stride = narrow_stride if transposed else wide_stride
         self.weight_out_stride = wide_stride if transposed else narrow_stride
         input_cells = self.y.in_size * self.x.in_size
-        self.sample_words = self.groups * (self.inputs * input_cells + self.outputs * self.output_cells)  # of both
+        # The words of one sample's input and output together.
+        self.sample_words = self.groups * (self.inputs * input_cells + self.outputs * self.output_cells)
 
         self.connections: Array | None = None  # [output][input], if there is a connection table
         if geometry.table is not None:

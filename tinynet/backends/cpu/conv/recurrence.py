@@ -67,7 +67,7 @@ def recurrence_cycles(target: Target, node: Tensor, samples: int, threads: int) 
 
 
 class _Rows(NamedTuple):
-    """A StepRows of plan.h."""
+    """A sequence with its channels across the lanes, in a ring of `slots` steps. See StepRows in plan.h."""
 
     start: BufferRef
     slots: int
@@ -75,6 +75,8 @@ class _Rows(NamedTuple):
 
 
 class _RecurrenceEmitter:
+    """Emits either pass of one recurrent layer. Rows go by the names of their fields in RecurrenceArgs."""
+
     def __init__(self, layout: Layout, forward: Tensor, static_weights: bool) -> None:
         builder = self.builder = layout.builder
         self.layout, self.operands, self.attrs = layout, forward.inputs, forward.attrs
@@ -87,6 +89,7 @@ class _RecurrenceEmitter:
         self.weight_stage = SETUP_STAGE if static_weights else builder.stage.previous()
 
     def new_rows(self, slots: int, words: int) -> _Rows:
+        """Empty rows for `slots` steps, with `words` channels for each sample."""
         builder = self.builder
         width = conflict_free_stride(round_up(words, builder.simd_width))
         return _Rows(builder.allocate(slots * builder.lanes * width, batched=True), slots, width)
@@ -112,6 +115,7 @@ class _RecurrenceEmitter:
         return rows
 
     def as_rows(self, tensor: Tensor) -> _Rows:
+        """A copy of a state or a sequence as rows."""
         channels = tensor.shape[0]
         return self.move(tensor, self.new_rows(tensor.size // channels, channels), to_rows=True)
 
@@ -126,6 +130,7 @@ class _RecurrenceEmitter:
         return Packing(1, 0, inputs, 1, [(self.gate_words, inputs)], self.builder.simd_width)
 
     def pack(self, packings: Mapping[int, Packing]) -> dict[int, BufferRef]:
+        """Pack the operands at the given positions."""
         return {
             position: packing.pack(self.builder, self.layout.start(self.operands[position]), self.weight_stage)
             for position, packing in packings.items()
@@ -138,6 +143,7 @@ class _RecurrenceEmitter:
         return start
 
     def call(self, kernel: int, fields: Fields, read: Mapping[str, _Rows], written: Mapping[str, _Rows]) -> None:
+        """Add the call for all steps, with the rows that it reads and writes and any further `fields`."""
         builder = self.builder
         fields |= {name: self.rows_field(rows, writes=name in written) for name, rows in {**read, **written}.items()}
         if self.attrs["masked"]:
@@ -162,7 +168,7 @@ class _RecurrenceEmitter:
             self.move(state, rows[name], to_rows=True)
         x = {"x": self.as_rows(self.operands[_SEQUENCE])}
         scratch = {} if self.cell.adds_projections else {"recurrent_gates": self.new_rows(1, self.gate_words)}
-        used = WEIGHTS[:-1] if self.cell.adds_projections else WEIGHTS
+        used = WEIGHTS[:-1] if self.cell.adds_projections else WEIGHTS  # `bias_ih` then includes `bias_hh`
         packings = {position: self.gates_across_lanes(position) for position in used}
         refs = {position: self.builder.read(start) for position, start in self.pack(packings).items()}
         self.call(lib.KERNEL_RECURRENCE, _projections(refs, packings), x, rows | scratch)
@@ -172,8 +178,10 @@ class _RecurrenceEmitter:
         return x | rows
 
     def backward(self, gradients: Sequence[Tensor], results: Mapping[int, Tensor], kept: Mapping[str, _Rows]) -> None:
+        """Emit the backward pass, from the `gradients` of the results and the rows that `forward` has `kept`."""
         builder, states = self.builder, self.cell.states
-        read = {**kept, "dy": self.as_rows(gradients[states])} if gradients[states:] else kept
+        has_output_gradient = len(gradients) > states
+        read = {**kept, "dy": self.as_rows(gradients[states])} if has_output_gradient else kept
         written = dict(zip(("dh", "dc"), map(self.as_rows, gradients[:states]), strict=False))
         for name in ("d_gates",) if self.cell.adds_projections else ("d_gates", "recurrent_gates"):
             written[name] = self.new_rows(self.chunk_steps, self.gate_words)

@@ -4,7 +4,8 @@ Input: the forward or the backward pass of such a layer, on blocks of several sa
 Output: one call, and calls in the next stage that add its partial sums.
 Invariant: the call reads each tensor once, and writes only those that a later stage needs.
 Method: kernel fusion. Batch norm and ReLU become the layer's prologue, and the statistics its epilogue, which also
-holds for their gradients. A depthwise layer is a list of stencils, each for a stride phase and a few of its taps.
+holds for their gradients. A depthwise layer is a list of stencils, each for a stride phase and a few of its taps. A
+pointwise layer takes a *band* at a time, which is a run of cells in every channel.
 """
 
 import itertools
@@ -13,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
-from tinynet.backends.cpu.buffers import whole_cache_lines
+from tinynet.backends.cpu.buffers import CACHE_LINE_WORDS
 from tinynet.backends.cpu.conv.indirection import AxisPlan, TapShifts, valid_positions
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.fused_ops import ClampGradient, Normalization
@@ -26,13 +27,17 @@ from tinynet.ir.tensor import Tensor
 from tinynet.passes.fusion import FusedKernel, Kernel
 
 _MIN_CELLS = 16  # in a smaller image, the sums of each channel cost more than its cells
-_MIN_BAND_VECTORS = 32  # the weight gradient sums each tile's lanes once for a band
+_MIN_BAND_VECTORS = 32  # in a shorter band, summing the lanes of the weight gradient's tiles would cost too much
 _COPIES_OF_BAND = 5  # in the backward pass: two tensors, their next bands and the scratch space
-_MAX_PADDED_PLANE = 4  # times the cells of the image
+_MAX_PADDED_PLANE = 4  # a depthwise layer's padded copy of a channel has at most so many times the image's cells
 
 
 class NormGradient(NamedTuple):
-    """The kernel that computes incoming·gain + (y − mean)·scale + shift, and perhaps its sum for each channel."""
+    """The gradient of the batch norm after a layer: incoming·gain + `correction`.
+
+    The correction is (y − mean)·scale + shift for the layer's output y. `sums` may hold the gradient's sum for each
+    channel, which is the gradient of the layer's bias.
+    """
 
     kernel: FusedKernel
     correction: Normalization
@@ -115,6 +120,7 @@ class _Phase(NamedTuple):
 
 
 def _phases(axis: AxisPlan) -> list[_Phase]:
+    """The stride phases of an axis that have any outputs."""
     phases = []
     for region in axis.unbounded:
         for first_tap, out_shift in region.phases:
@@ -208,12 +214,14 @@ class _Call:
             self.shards = min(cells, builder.shards(cycles, pieces=vectors / band))
             bands = min(cells, self.shards * max(1, round(vectors / band / self.shards)))
             # An odd number of cache lines spreads the channels over the sets of the cache.
-            stride = whole_cache_lines(ceil_div(cells, bands) * builder.lanes) | whole_cache_lines(1)
+            cache_lines = ceil_div(ceil_div(cells, bands) * builder.lanes, CACHE_LINE_WORDS)
+            stride = (cache_lines | 1) * CACHE_LINE_WORDS
             scratch = builder.scratch((round_up(inputs, lib.POINTWISE_INPUT_MULTIPLE) + outputs) * stride)
             self.fields |= {"bands": bands, "band_stride": stride, "scratch": scratch}
         self.partials = 1 if self._is_depthwise else self.shards  # of each sum, for each thread group
 
     def read(self, **tensors: Tensor) -> None:
+        """Add operands under the names of their fields. A batched one is a ChannelsRef, and any other a Ref."""
         for name, x in tensors.items():
             view = self._layout.view(x)
             ref = self._builder.read(view.start)
@@ -224,10 +232,12 @@ class _Call:
         self.fields[name] = self._builder.write(view.start), view.stride
 
     def read_normalized(self, name: str, norm: Normalization) -> None:
+        """Add the input of a batch norm as the field `name`, with the norm's vectors."""
         self.read(**{name: norm.x})
         self.fields[f"{name}_norm"] = [self._builder.read(self._layout.start(vector)) for vector in norm.tensors[1:]]
 
     def read_input(self, x: Tensor, norm: Normalization | None) -> None:
+        """Add the layer's input or, if the kernel computes that from a batch norm, the norm's operands."""
         if norm:
             self.read_normalized("x", norm)
         else:

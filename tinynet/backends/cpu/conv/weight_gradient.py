@@ -36,7 +36,7 @@ from tinynet.backends.cpu.layout import Layout, TensorView
 from tinynet.backends.cpu.plan_builder import PlanBuilder
 from tinynet.ir.tensor import Array, Tensor
 
-_WHOLE_BATCH_K_PER_PASS = 128
+_WHOLE_BATCH_K_PER_PASS = 128  # samples, in a GEMM over all blocks
 _UNREUSED_K_PER_TASK = 512  # when there is a single M tile, so that no panel of B is read twice
 _MIN_VECTORS_PER_PIECE = 64  # of one channel; a tile's sums are loaded and stored for each piece
 _FEW_CHANNEL_BLOCKS = 4  # too few for the threads to divide
@@ -64,6 +64,7 @@ class _Gradient(NamedTuple):
 
 
 def _largest_first(blocks: list[IndirectionBlock]) -> list[IndirectionBlock]:
+    """The blocks with the most taps first, so that the first task is the likeliest to write every weight."""
     return sorted(blocks, key=lambda block: (-len(block.taps), -len(block.positions)))
 
 
@@ -139,7 +140,9 @@ def _emit_dense_outer_products(
     call = sums.new_call(_outer_product_ukernel(builder, a), lib.SPLIT_M, "channels")
     tile = call.choose_tile(len(task.m_table), len(n_table), a.lanes).tile
     depth = channels_per_pass(_panel_words(sums), a.lanes, tile.nr * width)
-    call.add(task.m_table, n_table, task.k_table[:depth], sums.initialize(True), depth=depth, tile=tile)
+    call.add(
+        task.m_table, n_table, task.k_table[:depth], sums.initialize(first_task_covers=True), depth=depth, tile=tile
+    )
     total_depth = lib.DEPTH_OF_BLOCK if a.lanes == builder.lanes else a.lanes
     passes = {"depth": total_depth, "pass_depth": depth, "a_pass": depth, "b_pass": depth * width}
     sums.emit(call, a.start, a.words // b_packing.groups, b, b_packing.group_words, ceil_div(a.lanes, depth), **passes)
@@ -154,7 +157,7 @@ def _emit_outer_products(
     tasks: list[_Task],
     first_tasks: int,
 ) -> None:
-    """Multiply the scalars of `a` by the packed vectors of `b`. So many first tasks write every weight once."""
+    """Multiply the scalars of `a` by the packed vectors of `b`. The first `first_tasks` write every weight once."""
     # The M table differs from task to task, so threads may divide it only if there is one task.
     call = sums.new_call(
         _outer_product_ukernel(sums.builder, a), lib.SPLIT_M if len(tasks) == 1 else lib.SPLIT_N, "channels"
@@ -239,6 +242,7 @@ def _with_winograd(
     plan: WinogradPlan,
     activations: Sequence[Activation | None],
 ) -> _Gradient:
+    """The gradient by Winograd's algorithm, whose sums have the narrow channels across the lanes."""
     packing = _filter_packing(conv, builder.simd_width)
     start, tile_groups = builder.allocate(packing.words, batched=False), plan.phases[0].tile_vectors / plan.group
     sums = PartialSums(builder, conv, start, packing.words, plan.cycles, image_pieces=tile_groups)
@@ -253,23 +257,25 @@ def _conv_with_outer_products(
 
     With `nchwc`, the narrow side is packed already, and the lanes of the wide side hold channels, if it has several.
     """
-    width, (lanes, together) = builder.simd_width, (1, wide.lanes) if nchwc else (wide.lanes, 1)
+    width = builder.simd_width
+    k_per_cell, channels_per_cell = (1, wide.lanes) if nchwc else (wide.lanes, 1)  # the words in a cell of `wide`
     packing = _filter_packing(conv, width)
-    narrow_packing = _image_packing(
-        builder, conv.groups, narrow._replace(channels=conv.outputs, lanes=1) if nchwc else narrow, lanes
-    )
-    cell = wide.lanes, lanes * width, strided(lanes, 1, width)
-    blocks = direct_blocks(conv.y, conv.x, *cell, by_tap=True) if goes_by_tap(builder.target, conv, lanes) else []
+    plain_narrow = narrow._replace(channels=conv.outputs, lanes=1) if nchwc else narrow
+    narrow_packing = _image_packing(builder, conv.groups, plain_narrow, k_per_cell)
+    within_cell = strided(k_per_cell, 1, width)
+    list_blocks = functools.partial(direct_blocks, conv.y, conv.x, wide.lanes, k_per_cell * width, within_cell)
+    blocks = list_blocks(by_tap=True) if goes_by_tap(builder.target, conv, k_per_cell) else []
     first_tasks = len(blocks)
-    if sum(len(block.taps) for block in blocks) < conv.taps:  # which includes a tap that meets only padding
-        blocks = _largest_first(direct_blocks(conv.y, conv.x, *cell))
+    if sum(len(block.taps) for block in blocks) < conv.taps:  # not by tap, or some tap meets only padding
+        blocks = _largest_first(list_blocks())
         first_tasks = int(_first_covers_all_weights(conv, blocks))
 
     def m_table(block: IndirectionBlock) -> Array:
         """Channels that share a cache line are neighbours, so that a tile reads few lines."""
-        channel_blocks = strided(ceil_div(conv.inputs, together), wide.stride, together * conv.taps * width, 0)
-        table = outer_sum(channel_blocks, block.tap_table(width), strided(together, 1, conv.taps * width, 0))
-        return table[table[:, 1] < conv.inputs * conv.taps * width]
+        filter_words, count = conv.taps * width, ceil_div(conv.inputs, channels_per_cell)
+        channel_blocks = strided(count, wide.stride, channels_per_cell * filter_words, 0)
+        table = outer_sum(channel_blocks, block.tap_table(width), strided(channels_per_cell, 1, filter_words, 0))
+        return table[table[:, 1] < conv.inputs * filter_words]  # without the lanes past the last channel
 
     tasks = [_Task(m_table(block), block.positions, block.interval) for block in blocks]
     n_table = strided(narrow_packing.channel_blocks, narrow_packing.channel_block_words, packing.channel_block_words, 0)
@@ -294,7 +300,8 @@ def emit_weight_gradient(
     """Compute a weight gradient, which is ready in the next stage.
 
     If it is in `unchecked` and needs no unpacking, it is checked while its partial sums are added, and leaves that set.
-    With `may_defer`, it may only be checked and returned as a product, which the caller must fuse with its update.
+    With `may_defer`, a packed GEMM over all blocks is not computed here. Its packed operands are checked and returned,
+    and the caller must fuse their product with the weights' update.
     """
     builder, start = layout.builder, layout.start(node)
     wide, narrow = (layout.view(neighbours.source(x)) for x in node.inputs)

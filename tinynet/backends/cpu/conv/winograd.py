@@ -27,8 +27,7 @@ from tinynet.backends.cpu.layout import TensorView
 from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
 
 _MIN_GROUPS_PER_PIECE = 8  # in NCHWc layout, where the last group of tiles in each shard may be nearly empty
-
-_MIN_TRANSFORMS_OF_PACKED_FILTERS = 4
+_MIN_TRANSFORMS_OF_PACKED_FILTERS = 4  # in a step; fewer would not repay the copy that packs them
 
 _Cells: TypeAlias = tuple[int, int]  # along one axis: the first, and the step to the next
 
@@ -47,7 +46,7 @@ class _Image(NamedTuple):
 def _image(view: TensorView, buffer: PolyphaseBuffer, channels: range, rows: _Cells, columns: _Cells) -> _Image:
     """Some channels and cells of an image that `view` holds in the layout `buffer`."""
     fields: Fields = {"channels": len(channels), "channel_stride": view.stride}
-    phase = 0
+    phase = 0  # the number of the buffer's stride phase that holds the cells, with the column phase changing fastest
     for name, axis, (start, step) in ("rows", buffer.rows, rows), ("columns", buffer.columns, columns):
         fields[name] = axis.length, start // axis.stride, step // axis.stride
         phase = phase * axis.stride + start % axis.stride
@@ -112,7 +111,7 @@ class _Filters(NamedTuple):
         return cls(weight, conv.weight_in_stride, conv.weight_out_stride)
 
     def part(self, output: int, input_: int, tap: int) -> "_Filters":
-        """The filters from these on."""
+        """The filters that begin at an output channel, an input channel and a tap."""
         offset = output * self.output_stride + input_ * self.input_stride + tap * self.tap_words
         return self._replace(start=self.start.shifted(offset))
 
@@ -124,7 +123,11 @@ class _Filters(NamedTuple):
 def _filters_for(
     builder: PlanBuilder, conv: ConvProblem, weight: BufferRef, plan: WinogradPlan, stage: Stage
 ) -> _Filters:
-    """The weights or, if a step transforms them often and holds more than them anyway, a copy packed in `stage`."""
+    """The filters that the transforms read: the weights as they are, or a copy that is packed in `stage`.
+
+    The copy spares each transform a transposition. It is made if a step transforms the filters often, and its
+    activations take more memory than the copy does.
+    """
     transforms = len(plan.phases) * (1 if plan.filters is FilterTransform.AHEAD else builder.blocks)
     is_small = conv.weights_per_group <= conv.sample_words * builder.lanes * builder.blocks
     if transforms < _MIN_TRANSFORMS_OF_PACKED_FILTERS or not is_small:
@@ -132,13 +135,12 @@ def _filters_for(
     width = builder.simd_width
     if conv.weight_in_stride > conv.weight_out_stride:  # the axes keep their order, so that the copy reads long runs
         packing = Packing(1, 0, conv.inputs, conv.weight_in_stride, [(conv.outputs * conv.taps, 1)], width)
-        return _Filters(
-            packing.pack(builder, weight, stage), packing.channel_block_words // width, conv.taps * width, width
-        )
-    packing = Packing(conv.outputs, conv.weight_out_stride, conv.inputs, conv.weight_in_stride, [(conv.taps, 1)], width)
-    return _Filters(
-        packing.pack(builder, weight, stage), packing.channel_block_words // width, packing.group_words, width
-    )
+        output_stride = conv.taps * width
+    else:
+        taps = [(conv.taps, 1)]
+        packing = Packing(conv.outputs, conv.weight_out_stride, conv.inputs, conv.weight_in_stride, taps, width)
+        output_stride = packing.group_words
+    return _Filters(packing.pack(builder, weight, stage), packing.channel_block_words // width, output_stride, width)
 
 
 def _emit_filters(
@@ -194,7 +196,7 @@ def _splits_tiles(builder: PlanBuilder, plan: WinogradPlan, phase: Phase, output
 
 
 def _tiles_per_run(builder: PlanBuilder, plan: WinogradPlan, shards: int) -> int:
-    """The `split_tiles` of shards that divide the tiles. If a thread has several, they leave its groups whole."""
+    """The multiple of tile vectors at which shards are cut. Stealable shards are small, so they keep groups whole."""
     return plan.group if shards > builder.group_size else 1
 
 
@@ -207,9 +209,9 @@ def emit_winograd(
     activation: Activation | None,
     clamp: ClampSums | None,
 ) -> None:
-    """Compute a gather or a scatter. Filters that are transformed ahead are so in `weight_stage`.
+    """Compute a gather or a scatter. If the plan transforms the filters ahead, that happens in `weight_stage`.
 
-    The input has yet to go through `activation`, and the result goes through the gradient of `clamp`.
+    The kernel applies `activation` to the input as it loads it, and the gradient of `clamp` to the result.
     """
     filter_stage = weight_stage if plan.filters is FilterTransform.AHEAD else builder.stage
     x_buffer, y_buffer = image_buffers(conv, plan.phases[0], builder.lanes)
@@ -245,7 +247,8 @@ def emit_winograd(
         if _splits_tiles(builder, plan, phase, outputs, shards):
             shards = builder.shards(cycles, pieces=ceil_div(phase.tile_vectors, plan.group))
             fields["split_tiles"] = _tiles_per_run(builder, plan, shards)
-        remark = _remark(builder, plan, inputs, outputs) + ", filters fused" * (plan.filters is FilterTransform.FUSED)
+        remark = _remark(builder, plan, inputs, outputs)
+        remark += ", filters fused" if plan.filters is FilterTransform.FUSED else ""
         builder.call(lib.KERNEL_WINOGRAD, fields, shards, remark=remark)
     y_buffer.merge(builder, y, operands.y)
 
@@ -294,7 +297,7 @@ def emit_winograd_gradient(
 ) -> None:
     """Add a block to the partial sums of a weight gradient, which have the narrow channels across the lanes.
 
-    The wide and the narrow image have yet to go through their `activations`.
+    The kernel applies `activations` to the wide and the narrow image as it loads them.
     """
     builder, inputs, width = sums.builder, range(conv.inputs), sums.builder.simd_width
     wide_buffer, narrow_buffer = image_buffers(conv, plan.phases[0], builder.lanes)
@@ -302,6 +305,7 @@ def emit_winograd_gradient(
     sums.initialize(first_task_covers=False)
     depth = plan.group * width
     for outputs, phase in itertools.product(_slices(conv.outputs, plan.outputs), plan.phases):
+        # The scratch space holds a panel of A, all panels of B and, if they are balanced, one vector of B in floats.
         b_words = ceil_div(len(outputs), plan.tile.nr * width) * plan.b_words(plan.arithmetic.words(depth), width)
         b_words += plan.panel_words(depth, width) if plan.arithmetic.is_balanced else 0
         x, dy = _images(conv, phase, wide, narrow, inputs, outputs)

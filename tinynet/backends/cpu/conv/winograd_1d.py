@@ -7,6 +7,10 @@ Method: one-dimensional minimal filtering F(m, r), in a form and a blocking that
 
 It saves fewer multiplications than the two-dimensional forms. But a filter's rows and a convolution's stride phases are
 summed before the transform back, so it also pays on a few channels, on strided layers and on 1-D signals.
+
+A row of a filter is cut into *terms*: runs of up to r taps that read one stride phase of the input. At each point, the
+GEMM's M is the output channels times a scatter's phases, N the tile vectors, and K the filter's rows times the input
+channels times the terms.
 """
 
 import copy
@@ -35,10 +39,11 @@ from tinynet.ir.tensor import Array
 # The outputs and the taps of each form that the kernel has, and the MR of its register tiles.
 _FORMS = (4, 2), (5, 2), (7, 2), (4, 3), (6, 3), (3, 4), (5, 4), (2, 5), (4, 5), (3, 6), (2, 7)
 _PANEL_HEIGHTS, _NCHWC_PANEL_HEIGHTS = (4, 6, 8), (1, 2, 4)
-_STRIPS = 1, 2, 3, 4, 6, 8, lib.WINOGRAD_1D_MAX_STRIP
-_MAX_DEPTHS = {5: 1024, 6: 1024, 8: 256}  # by the points: rounding errors grow with them, and with a sum's length
+_STRIPS = 1, 2, 3, 4, 6, 8, lib.WINOGRAD_1D_MAX_STRIP  # the widths that are tried, in tile vectors
+_MAX_DEPTHS = {5: 1024, 6: 1024, 8: 256}  # the largest K for each number of points; rounding errors grow with both
 _MIN_GAIN = 1.02  # over an earlier candidate, which has fewer points or a narrower strip, and so needs less memory
 _CACHED_PLANS = 256
+_NO_TAP = -1  # stands for a weight of zero, in a term with fewer than r taps
 
 
 class Winograd1dCall(NamedTuple):
@@ -46,9 +51,9 @@ class Winograd1dCall(NamedTuple):
 
     cycles: float  # for one block
     conv: ConvProblem  # with only the column phases that this call computes
-    block: int  # the channels in a vector, which are several in NCHWc layout
-    m: int
-    r: int
+    block: int  # the channels in a vector: the SIMD width in NCHWc layout, and otherwise 1
+    m: int  # the outputs of a tile
+    r: int  # the taps of a term
     tile: Tile
     strip: int  # the tile vectors of a row that are transformed together
 
@@ -64,7 +69,8 @@ class Winograd1dCall(NamedTuple):
 
     def point_words(self, simd_width: int) -> int:
         """The size of a strip's transformed inputs at one point: an odd number of vectors, for the cache's sake."""
-        return (self.strip * (_column_vectors(self.conv, self.r, self.block) + 1) | 1) * simd_width
+        padded_column = _column_vectors(self.conv, self.r, self.block) + 1  # as in winograd_1d_kernel
+        return ((self.strip * padded_column) | 1) * simd_width
 
     def __str__(self) -> str:
         return f"F({self.m}, {self.r}), tile {self.tile.mr}x{self.tile.nr}, strips of {self.strip}"
@@ -106,10 +112,12 @@ def _terms(axis: AxisPlan, r: int) -> list[TapShifts]:
 
 
 def _taps_per_phase(conv: ConvProblem) -> int:
+    """The most taps of a filter's row that read one stride phase of the input."""
     return ceil_div(len(conv.x.unbounded[0].taps), conv.x.in_step)
 
 
 def _row_depth(conv: ConvProblem, r: int) -> int:
+    """The K entries for one row of a filter: the input channels times the number of `_terms`."""
     taps, stride = len(conv.x.unbounded[0].taps), conv.x.in_step
     return conv.inputs * sum(ceil_div(len(range(phase, taps, stride)), r) for phase in range(min(stride, taps)))
 
@@ -120,6 +128,7 @@ def _column_vectors(conv: ConvProblem, r: int, block: int) -> int:
 
 
 def _m_count(conv: ConvProblem, block: int) -> int:
+    """The M indices: the output channels or channel blocks, times the stride phases of a scatter."""
     return ceil_div(conv.outputs, block) * len(conv.y.unbounded[0].phases) * len(conv.x.unbounded[0].phases)
 
 
@@ -130,6 +139,7 @@ def _window(axis: AxisPlan) -> WindowAxis:
 
 
 def _tile_vectors(conv: ConvProblem, m: int, lanes: int, simd_width: int) -> int:
+    """The tile vectors in one row of a block."""
     return ceil_div(len(conv.x.positions), m) * ceil_div(lanes, simd_width)
 
 
@@ -156,13 +166,11 @@ def _register_tiles(target: Target, block: int) -> list[Tile]:
 
 
 def _fastest_call(target: Target, conv: ConvProblem, lanes: int, to_beat: float, static: bool) -> Winograd1dCall | None:
+    """The fastest form, register tile and strip width for one call, if it takes fewer cycles than `to_beat`."""
     machine, width, options = target.machine, target.simd_width, target.options
     block = width if lanes == 1 else 1
-    m_count, row_taps, row_phases = (
-        _m_count(conv, block),
-        len(conv.y.unbounded[0].taps),
-        len(conv.y.unbounded[0].phases),
-    )
+    m_count = _m_count(conv, block)
+    row_taps, row_phases = len(conv.y.unbounded[0].taps), len(conv.y.unbounded[0].phases)
     # Each run of rows that use the same taps: its rows, its taps and its M indices.
     runs = [(len(rows), len(taps), m_count * len(phases) // row_phases) for rows, phases, taps in conv.y.regions()]
     transformed_outputs = sum(rows * count for rows, _, count in runs)
@@ -176,7 +184,8 @@ def _fastest_call(target: Target, conv: ConvProblem, lanes: int, to_beat: float,
         transformed = vectors * points * (_column_vectors(conv, r, block) + transformed_outputs)
         fixed = machine.call_cycles + transformed * machine.winograd_1d_cycles_per_point
         fixed += 0 if static else _filter_cycles(target, m_count * depth * row_taps, r)
-        least = fixed + vectors * points * depth * products / machine.fmas_per_cycle  # spares most of the search
+        # This lower bound on the time spares most of the search.
+        least = fixed + vectors * points * depth * products / machine.fmas_per_cycle
         if least >= to_beat or depth * row_taps > _MAX_DEPTHS[points]:
             continue
         for tile, strip in itertools.product(tiles, sorted({min(strip, vectors) for strip in _STRIPS})):
@@ -218,7 +227,8 @@ def plan_winograd_1d(
     if not (forced or target.options.winograd_tile is None) or not all(map(_reads_adjacent_cells, (conv.y, conv.x))):
         return None
     best, to_beat = None, math.inf if forced else rival / target.machine.min_winograd_speedup
-    for parts in [[conv], _column_phases(conv)] if conv.x.out_step > 1 else [[conv]]:
+    divisions = [[conv], _column_phases(conv)] if conv.x.out_step > 1 else [[conv]]  # into calls
+    for parts in divisions:
         calls = [call for part in parts if (call := _fastest_call(target, part, lanes, to_beat / len(parts), static))]
         if len(calls) == len(parts):
             best = Winograd1dPlan(calls)
@@ -247,16 +257,23 @@ def _shape_fields(call: Winograd1dCall) -> Fields:
     return sizes | {"rows": _window(conv.y), "columns": _window(conv.x)}
 
 
+def _tap_offsets(call: Winograd1dCall) -> Array:
+    """The `taps` of Winograd1dArgs: for each K entry, where its r weights lie among those of an M index."""
+    conv, terms = call.conv, _terms(call.conv.x, call.r)
+    term_taps = np.array([[tap for tap, _ in term] + [_NO_TAP] * (call.r - len(term)) for term in terms])
+    k_terms, k_inputs = np.indices((len(terms), conv.inputs)).reshape(2, -1)
+    order = np.lexsort((k_inputs, k_terms, k_inputs // call.block))  # by channel block, then by term, then by lane
+    taps, inputs = term_taps[k_terms[order]], k_inputs[order, None] * conv.weight_in_stride
+    offsets = np.add.outer([tap * conv.x.kernel for tap, _ in _taps(conv.y)], inputs + taps)
+    return np.where(taps == _NO_TAP, _NO_TAP, offsets).astype(np.int32)
+
+
 def _emit_filters(builder: PlanBuilder, call: Winograd1dCall, weight: BufferRef, stage: Stage) -> BufferRef:
-    conv, block, terms = call.conv, call.block, _terms(call.conv.x, call.r)
+    """Transform the filters of a call, in `stage`."""
+    conv, block = call.conv, call.block
     # The lanes past the last output channel repeat it.
     outputs = np.arange(round_up(conv.outputs, block)).clip(max=conv.outputs - 1).reshape(-1, block)
     channels = _phase_channels(conv, outputs.tolist())
-    term_taps = np.array([[tap for tap, _ in term] + [-1] * (call.r - len(term)) for term in terms])
-    k_terms, k_inputs = np.indices((len(terms), conv.inputs)).reshape(2, -1)
-    order = np.lexsort((k_inputs, k_terms, k_inputs // block))
-    taps, inputs = term_taps[k_terms[order]], k_inputs[order, None] * conv.weight_in_stride
-    offsets = np.add.outer([tap * conv.x.kernel for tap, _ in _taps(conv.y)], inputs + taps)
     filters = builder.allocate(call.filter_words, batched=False)
     fields = {
         "weights": builder.read(weight),
@@ -264,7 +281,7 @@ def _emit_filters(builder: PlanBuilder, call: Winograd1dCall, weight: BufferRef,
         "channels": channels,
         "m_count": len(channels),
         "mr": call.tile.mr * block,
-        "taps": np.where(taps < 0, -1, offsets).astype(np.int32),
+        "taps": _tap_offsets(call),
     }
     shards = builder.shards(_filter_cycles(builder.target, call.filter_words // call.points, call.r), stage)
     builder.call(lib.KERNEL_WINOGRAD_1D_FILTERS, _shape_fields(call) | fields, shards, stage)
@@ -272,7 +289,9 @@ def _emit_filters(builder: PlanBuilder, call: Winograd1dCall, weight: BufferRef,
 
 
 def _emit_call(builder: PlanBuilder, call: Winograd1dCall, operands: LinearOperands, filters: BufferRef) -> None:
-    conv, width, (x, y, _, vectors, _, epilogue) = call.conv, builder.simd_width, operands
+    """Add the call that computes the outputs from the transformed `filters`."""
+    conv, width = call.conv, builder.simd_width
+    x, y, _, vectors, _, epilogue = operands
     channels = _phase_channels(conv, [[channel] for channel in range(y.channels)])
     starts = [conv.x.positions.start * conv.x.in_step + term[0][1] for term in _terms(conv.x, call.r)]
     rows, tile_vectors = len(conv.y.positions), _tile_vectors(conv, call.m, builder.lanes, width)

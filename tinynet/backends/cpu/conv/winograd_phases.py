@@ -49,6 +49,7 @@ def axis_phases(axis: AxisPlan, max_taps: int) -> list[AxisPhase]:
     have a single tap, unless that is all that it may have.
     """
     runs_by_region = [_by_input_phase(axis, region) for region in axis.unbounded]
+    # The cells from one tap of a run to the next. If no run has two taps, a step of 0 rejects the axis.
     tap_distances = (run[1][1] - run[0][1] for runs in runs_by_region for run in runs if len(run) > 1)
     input_step = next(tap_distances, axis.in_step if max_taps == 1 else 0)
     dilation = input_step // axis.in_step

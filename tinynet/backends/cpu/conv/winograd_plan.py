@@ -21,8 +21,8 @@ from tinynet.backends.cpu.conv.arithmetic import (
     PLAIN,
     Arithmetic,
     balanced_arithmetic,
+    balanced_product_cycles,
     balancing_cycles,
-    product_cycles,
 )
 from tinynet.backends.cpu.conv.polyphase import PolyphaseBuffer
 from tinynet.backends.cpu.conv.problem import ConvProblem
@@ -31,12 +31,12 @@ from tinynet.backends.cpu.isa import Tile
 from tinynet.backends.cpu.machine import WORD_BYTES, Machine, Target
 
 _CACHED_PLANS = 256
-_TAPS_PER_TRANSPOSITION = 16
+_TAPS_PER_TRANSPOSITION = 16  # of the filters, for which `winograd_filter_cycles` is charged once
 _MAX_TAPS = 256  # larger filters would need too many phases
 _MAX_PHASES = 64  # each is a call, and a dilation of d has d² of them
 _MIN_PRODUCTS_PER_TRANSFORM = 5  # narrower layers gain little on one thread, and lose where threads share them
-_GRADIENT_DEPTHS = 32, 48, 64  # the tiles in a group that are tried; larger groups cost more cache than they save
-_FLAT_GRADIENT_DEPTHS = 64, 128
+# The values of K, in tiles, that are tried for a group of a weight gradient. More would cost more cache than they save.
+_GRADIENT_DEPTHS, _FLAT_GRADIENT_DEPTHS = (32, 48, 64), (64, 128)
 _MAX_SUMMED_CHANNELS = 256  # rounding errors grow with the length of a sum of transformed values
 
 
@@ -71,8 +71,8 @@ class Phase(NamedTuple):
     y: AxisPhase
     x: AxisPhase
     taps: range  # the part of a filter in which its taps lie
-    tile_vectors: int
-    per_row: int
+    tile_vectors: int  # in a block
+    per_row: int  # the tiles in a row of tiles or, in blocks of one sample, the strips of one vector of columns
 
 
 class FilterTransform(enum.Enum):
@@ -138,6 +138,7 @@ def _forms(target: Target, conv: ConvProblem, lanes: int) -> Iterator[tuple[Form
 
 
 def _tiled(conv: ConvProblem, y: AxisPhase, x: AxisPhase, form: Form, lanes: int, simd_width: int) -> Phase:
+    """The phase that two axes make, with its count of tile vectors. On one sample, m strips make a tile vector."""
     per_row = ceil_div(len(x.outputs), form.m if lanes > 1 else simd_width)
     count = ceil_div(len(y.outputs), form.height(form.m)) * per_row
     taps = range(min(y.taps) * conv.x.kernel + min(x.taps), max(y.taps) * conv.x.kernel + max(x.taps) + 1)
@@ -165,7 +166,11 @@ def _register_tiles(target: Target) -> list[Tile]:
 
 
 def _arithmetic(target: Target, may_round: bool) -> Arithmetic:
-    """On floats, sums this short hardly repay the balancing, and lose on a shared core."""
+    """Balanced panels if they hold int16 or are forced, and otherwise plain floats.
+
+    Winograd's sums are too short for the fast inner product on floats to repay the balancing, and it loses on a core
+    that another thread shares.
+    """
     balanced = balanced_arithmetic(target, may_round)
     return balanced if balanced and (balanced.panels == lib.PANELS_INT16 or target.options.balanced_panels) else PLAIN
 
@@ -188,7 +193,7 @@ def _pieces(count: int, size: int) -> list[tuple[int, int]]:
 def _gemm_cycles(target: Target, tile: Tile, m: int, n: int, k: int, arithmetic: Arithmetic = PLAIN) -> float:
     """The time for one point's GEMM, whose operands come from L2."""
     if arithmetic.is_balanced:
-        return product_cycles(target, arithmetic, m, n, k)
+        return balanced_product_cycles(target, arithmetic, m, n, k)
     machine, cycles = target.machine, 0.0
     for (rows, row_tiles), (nr, column_tiles) in itertools.product(_pieces(m, tile.mr), _pieces(n, tile.nr)):
         mr = round_up(rows, 2)
@@ -205,7 +210,10 @@ def _data_transform_cycles(machine: Machine, form: Form, lanes: int) -> float:
 
 
 def _equal_slices(channels: int, limit: float, multiple: int) -> int:
-    """The size of the fewest equal slices within `limit`. All but the last are a `multiple`, which is the least."""
+    """The size of the fewest equal slices of at most `limit` channels.
+
+    All slices but the last are a multiple of `multiple`, even if that exceeds the limit.
+    """
     slices = ceil_div(channels, max(multiple, int(limit) // multiple * multiple))
     return min(channels, round_up(ceil_div(channels, slices), multiple))
 
@@ -213,9 +221,10 @@ def _equal_slices(channels: int, limit: float, multiple: int) -> int:
 def _filter_cycles(
     machine: Machine, taps: int, form: Form, filters: FilterTransform, groups: int, balancing: float, far_share: float
 ) -> float:
-    """The time that one vector of filters takes, to be transformed and brought to so many groups of tiles.
+    """The time to transform one vector of filters and bring it to so many `groups` of tiles.
 
-    At each point, it takes `balancing` more cycles, and `far_share` of a vector does not stay in L2.
+    `balancing` is the extra cycles at each point with balanced panels. `far_share` is the words that go to and come
+    from beyond L2, relative to the vector in floats: 0 if the filters stay in L2, and a half in int16.
     """
     transposition = ceil_div(taps, _TAPS_PER_TRANSPOSITION) * machine.winograd_filter_cycles
     transform = transposition + form.points * (machine.winograd_filter_cycles_per_point + balancing)
@@ -236,7 +245,10 @@ def _convolution_plan(
     arithmetic: Arithmetic,
     filters: FilterTransform,
 ) -> WinogradPlan:
-    """Input channels are sliced so that their transformed tiles fit L2, and outputs to bound the filters' memory."""
+    """The plan for a gather or a scatter, in the given form and register tile.
+
+    Input channels are sliced so that their transformed tiles fit L2, and outputs to bound the filters' memory.
+    """
     machine, width, points = target.machine, target.simd_width, form.points
     l2_words = machine.l2_words * machine.winograd_l2_fraction
     fused_words = tile.mr if filters is FilterTransform.FUSED else 0
@@ -274,7 +286,10 @@ def _gradient_plan(
     arithmetic: Arithmetic,
     group: int,
 ) -> WinogradPlan:
-    """Output channels are sliced so that their transformed tiles fit L2. Each slice transforms the inputs again."""
+    """The plan for a weight gradient, in the given form, register tile and size of a group.
+
+    Output channels are sliced so that their transformed tiles fit L2. Each slice transforms the inputs again.
+    """
     machine, width, points = target.machine, target.simd_width, form.points
     fitting = machine.l2_words * machine.winograd_l2_fraction / (points * group * width)
     if arithmetic.is_balanced:  # one vector of channels is staged in floats
@@ -299,7 +314,7 @@ def _gradient_plan(
 
 
 def _nchwc_plan(target: Target, conv: ConvProblem, form: Form, phases: list[Phase], tile: Tile) -> WinogradPlan:
-    """There are no slices, and each register tile of MR tiles reads all the transformed filters."""
+    """The plan for NCHWc layout. It has no slices, and each group of MR tiles reads all the transformed filters."""
     machine, width = target.machine, target.simd_width
     input_blocks, output_blocks = ceil_div(conv.inputs, width), ceil_div(conv.outputs, width)
     tile = Tile(min(tile.mr, round_up(phases[0].tile_vectors, 2)), min(tile.nr, output_blocks))
@@ -380,4 +395,4 @@ def plan_gradient(target: Target, conv: ConvProblem, lanes: int, direct_cycles: 
     """The plan for a weight gradient."""
     depths = _FLAT_GRADIENT_DEPTHS if conv.y.kernel == 1 else _GRADIENT_DEPTHS
     groups = [min(depth // target.simd_width, lib.WINOGRAD_MAX_GROUP) for depth in depths]
-    return _fastest(target, conv, lanes, direct_cycles, True, _gradient_plan, groups)
+    return _fastest(target, conv, lanes, direct_cycles, may_round=True, plan=_gradient_plan, variants=groups)

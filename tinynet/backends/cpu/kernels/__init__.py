@@ -1,1 +1,1 @@
-"""Calls of the C kernels other than the GEMM: elementwise code, batch statistics and copies."""
+"""Calls of the C kernels that are not linear ops or pooling: elementwise code, norms, sequence layers and copies."""

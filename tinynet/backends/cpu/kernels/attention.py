@@ -12,7 +12,7 @@ from tinynet.backends.cpu.machine import Target
 from tinynet.ir.tensor import Spec, Tensor, private_op
 
 _ATTENDED = 3  # the query, the key and the value
-_FORWARD_PRODUCTS, _BACKWARD_PRODUCTS = 2, 5
+_FORWARD_PRODUCTS, _BACKWARD_PRODUCTS = 2, 5  # the matrix products in each pass
 
 
 @private_op
@@ -28,6 +28,7 @@ def fused_attention_gradient(dy: Tensor, *operands: Tensor, heads: int, causal: 
 
 
 def _operands(node: Tensor) -> tuple[Tensor, ...]:
+    """The query, the key, the value and any mask, of either pass."""
     return node.inputs[1:] if node.op is fused_attention_gradient else node.inputs
 
 
@@ -86,6 +87,6 @@ def emit_attention(layout: Layout, node: Tensor, results: Mapping[int, Tensor]) 
         "scale": 1 / math.sqrt(head_size),
         "causal": node.attrs["causal"],
     }
-    if operands[_ATTENDED:]:
+    if len(operands) > _ATTENDED:
         fields["mask"] = builder.read(layout.start(operands[_ATTENDED]))
     builder.call(kernel, fields, shards)

@@ -15,7 +15,8 @@ from tinynet.ops.movement import pad
 from tinynet.ops.warping import warp
 
 _WARP_COPIES = 12  # a warp takes about as long as so many copies of its result
-_BORDER_ROWS, _BORDER_COLUMNS = 2, 3  # of a warp's table
+_BORDER_ROWS, _BORDER_COLUMNS = 2, 3  # of a warp's table, which WarpArgs in plan.h describes
+_SPARE_VECTORS = 3  # at the end of a table
 
 
 @rule(warp)
@@ -25,6 +26,7 @@ def keep_planar_warp(match: Match) -> Tensor | None:
     x, transform = node.inputs
     if len(x.shape) != 2:
         return node if len(x.shape) == 3 else None
+    # The transform gets a first row and column, which map the image's only row to itself.
     planar = pad(transform, widths=((1, 0), (1, 0))) + np.eye(2, 3) * [1, 0, 0]
     row = warp(x[:, None], planar, size=(1, node.shape[1]), fill=node.attrs["fill"], nearest=node.attrs["nearest"])
     return row.reshape(node.shape)
@@ -45,7 +47,7 @@ def emit_warp(layout: Layout, node: Tensor, base: int | None = None) -> None:
         view = layout.view(node.inputs[0])
         source = {"from": builder.read(view.start), "from_stride": view.stride}
     table_row = round_up(2 * (columns + _BORDER_COLUMNS), width)
-    table_words = conflict_free_stride(whole_cache_lines((height + _BORDER_ROWS) * table_row + 3 * width))
+    table_words = conflict_free_stride(whole_cache_lines((height + _BORDER_ROWS) * table_row + _SPARE_VECTORS * width))
     fields = {
         "transform": builder.read(transform.start),
         "to": builder.write(result.start),

@@ -173,6 +173,7 @@ def _adam_applies(node: Tensor, bound: Bindings, only_stored: set[Tensor]) -> bo
 
 
 def _select_instruction(node: Tensor, interior: InteriorNodes, only_stored: set[Tensor]) -> _Selected:
+    """The longest superinstruction whose pattern ends in `node`, or else the node's own instruction."""
     for candidate in _SUPERINSTRUCTIONS.get(node.op.name, ()):
         bound = _match(candidate.pattern, node, interior, {}, is_result=True)
         if bound and (candidate is not _ADAM or _adam_applies(node, bound, only_stored)):

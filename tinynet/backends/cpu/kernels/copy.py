@@ -44,7 +44,7 @@ def emit_copy(
     pair_distance: int = 0,
 ) -> None:
     """Copy between two strided views. The loops may come in any order. For `pair_distance`, see CopyArgs in plan.h."""
-    contiguous = 2 if pair_distance == 1 else 1
+    contiguous = 2 if pair_distance == 1 else 1  # the stride of a sequential read; adjacent pairs take two floats
     # Loops are ordered so that writes are sequential. If reads are then strided, the loop along which they are
     # contiguous goes second to last, where the kernel transposes tiles in registers.
     ordered = sorted((loop for loop in loops if loop.size > 1), key=lambda loop: -abs(loop.to_stride))
@@ -131,10 +131,14 @@ def emit_unpack_output(layout: Layout, y: Tensor, base: int) -> None:
 def emit_quantize(builder: PlanBuilder, node: Tensor, x: TensorView, y: TensorView, nchwc: bool = False) -> None:
     """Compute a `pack_words` node from the floats `x` into the words `y`. With `nchwc`, both have that layout."""
     is_vector = x.stride == 1 and node.size == node.shape[0] and not node.attrs["neighbours"]
-    rows, columns = (1, 0, 1), (x.channels, 0, x.channels) if is_vector else (x.cells, 0, x.cells)
+    # Each axis is a PaddedAxis of plan.h: its size, the zeros before it and its padded size. Without padding, a channel
+    # counts as one row, and so does a whole vector.
+    length = x.channels if is_vector else x.cells
+    rows, columns = (1, 0, 1), (length, 0, length)
     if padding := node.attrs["padding"]:
         sizes = zip(node.inputs[0].shape[1:], padding, node.shape[1:], strict=True)
-        rows, columns = [rows, *((size, before, padded) for size, (before, _), padded in sizes)][-2:]
+        axes = [(size, before, padded) for size, (before, _), padded in sizes]
+        rows, columns = [rows, *axes][-2:]  # a signal has only columns
     fields = {
         "from": builder.read(x.start),
         "to": builder.write(y.start),

@@ -30,7 +30,7 @@ _MIN_TILE = 4
 _MIN_TILE_BUDGET = 32  # a tile may always be this large, however many operands crowd the cache
 _STREAMING_TILE = 2048  # for a single instruction, which reads nothing twice and so needs no cache
 _TILE_GAP = 2  # the interpreter leaves so much after each tile in its scratch space
-_NO_FACTOR = -1
+_NO_FACTOR = -1  # for a reduction of a single register, as Operand in plan.h says
 
 _Views: TypeAlias = Mapping[Tensor, TensorView]
 
@@ -126,6 +126,7 @@ def _splits_channels(builder: PlanBuilder, kernel: FusedKernel, views: _Views) -
 
 
 def _merged_loops(sizes: list[int], strides: list[list[int]]) -> tuple[list[int], list[list[int]]]:
+    """As `merge_loops`, with a loop of one trip added if the innermost one has a stride above 1."""
     sizes, strides = merge_loops(sizes, strides)
     if any(stride[-1] > 1 for stride in strides):  # the interpreter needs innermost strides of 0 or 1
         return [*sizes, 1], [[*stride, 1] for stride in strides]
@@ -143,6 +144,7 @@ def _channel_loop_nest(layout: Layout, kernel: FusedKernel) -> _LoopNest:
 
 
 def _loop_nest(layout: Layout, kernel: FusedKernel, nchwc: _Views | None, shards: int) -> _LoopNest:
+    """The fewest loops of a call. If the threads keep to row ranges, the innermost one spans a single channel."""
     operands, width = (*kernel.loads, *kernel.outputs), layout.builder.simd_width
     shape, lanes = _iteration_space(kernel, layout.builder.lanes, 0 if nchwc is None else width)
     operand_strides = [
