@@ -13,14 +13,14 @@
  * Kernels check nothing: the planner guarantees that every address in a plan is valid. */
 
 enum {
-    MAX_DIMS = 8,         /* of a loop nest */
-    MAX_OPERANDS = 16,    /* of an elementwise call */
-    MAX_REGISTERS = 128,  /* of the elementwise interpreter: operands, constants and temporaries */
-    MAX_TEMPORARIES = 32, /* among those registers */
-    MAX_INPUTS = 12,      /* the source registers of one instruction */
-    MAX_TILE = 8,         /* the largest MR and the largest NR of a register tile */
-    MAX_EMULATED_TILE = 2,
-    MAX_SPLIT_TILE = 4, /* the elements of the largest tile that keeps several sums of each */
+    MAX_DIMS = 8,          /* of a loop nest */
+    MAX_OPERANDS = 16,     /* of an elementwise call */
+    MAX_REGISTERS = 128,   /* of the elementwise interpreter: operands, constants and temporaries */
+    MAX_TEMPORARIES = 32,  /* among those registers */
+    MAX_INPUTS = 12,       /* the source registers of one instruction */
+    MAX_TILE = 8,          /* the largest MR and the largest NR of a register tile */
+    MAX_EMULATED_TILE = 2, /* the same for UKERNEL_BFLOAT16X2_EMULATED */
+    MAX_SPLIT_TILE = 4,    /* the elements of the largest tile that keeps several sums of each */
     ELEMENTWISE_SCRATCH_VECTORS = 2048
 };
 
@@ -79,7 +79,7 @@ typedef enum {
     UKERNEL_BROADCAST,  /* an element of A is a scalar, and elements of B and C are vectors */
     UKERNEL_DOT,        /* A and B hold vectors; C holds scalars, which also sum over the lanes */
     UKERNEL_LANEWISE,   /* A, B and C all hold vectors */
-    UKERNEL_BFLOAT16X2, /* as UKERNEL_BROADCAST on words of two bfloat16, with float sums; see `has_bfloat16` */
+    UKERNEL_BFLOAT16X2, /* as UKERNEL_BROADCAST on words of two bfloat16, with float sums; see tn_has_bfloat16 */
     UKERNEL_BFLOAT16X2_EMULATED, /* the same on any processor, slowly, in tiles up to MAX_EMULATED_TILE */
     UKERNEL_INT16X2,             /* as UKERNEL_BROADCAST on words of two int16; the int32 sums are rescaled to floats */
     UKERNEL_INT8X4,              /* the same on words of four int8, with the activations in B */
@@ -127,8 +127,7 @@ typedef struct {
      * the first pass, and each later pass moves A and B on by `a_pass` and `b_pass`. */
     int64_t a_pass, b_pass;
     int depth, pass_depth;
-    /* N is blocked for the L2 cache: so many N entries go through all passes before the next ones start. 0 means all.
-     */
+    /* N is blocked for the L2 cache: so many N entries, or all if it is 0, go through all passes together. */
     int n_block;
     PrefetchPattern prefetch;
     int groups, task_count;
@@ -177,26 +176,27 @@ typedef struct {
     int pools, split_rows;
 } ColumnPairsArgs;
 
+/* A tensor whose channels may be padded apart. */
 typedef struct {
     Ref ref;
     int64_t stride; /* from one channel to the next */
 } ChannelsRef;
 
-/* The vectors in (value - mean) * scale + shift, with an entry for each channel. All are null if there is no such step.
- */
+/* A batch norm, (value - mean) * scale + shift. Each vector has an entry for each channel, or all are null. */
 typedef struct {
     Ref mean, scale, shift;
 } NormRefs;
 
-/* That step and then a clamp. */
+/* A batch norm, if there is one, and then a clamp. */
 typedef struct {
     NormRefs norm;
     float low, high;
 } ActivationRefs;
 
-/* Unless `x` is null, a call's results are the gradient after an activation of `x`, whose cells lie as theirs do. It
- * stores zeros where the activation clamped, and in lanes without a sample. It adds what it stores to each channel's
- * `sums`, and the products with x - mean to its `centred_sums`. Either may be null, and each shard needs its own. */
+/* The gradient of a ReLU, fused into the call that computes the gradient of the ReLU's output. `x` is null if there is
+ * none, and otherwise is laid out like the call's results. The call stores zeros where `activation` clamps `x`, and in
+ * lanes without a sample. It adds what it stores to each channel's `sums`, and the products with x - mean to its
+ * `centred_sums`. Either may be null, and each shard needs its own. */
 typedef struct {
     ChannelsRef x;
     ActivationRefs activation;
@@ -233,13 +233,13 @@ typedef struct {
     ActivationRefs activation; /* if it has a batch norm, tiles of samples go through it as they are read */
 } WinogradImage;
 
-/* The taps that a Winograd call uses of filters, of which it may read `taps` consecutive taps. Tap (i, j) of the call
- * is the filter's tap first_tap + i * row_step + j * column_step, or zero unless i < rows and j < columns. */
+/* The filters of a Winograd call, which may read `taps` consecutive taps of each. Tap (i, j) of the call is the
+ * filter's tap first_tap + i * row_step + j * column_step if i < rows and j < columns, and otherwise zero. */
 typedef struct {
     Ref ref;
     int64_t input_stride, output_stride;
     int taps, rows, columns, first_tap, row_step, column_step;
-    int packed; /* each tap is a vector of input channels, and LANES times `input_stride` leads to the next such */
+    int packed; /* each tap is a vector of input channels, and the next channel block is LANES * input_stride on */
 } WinogradFilters;
 
 /* A convolution of stride 1: output(i, j) = the sum over input channels and taps of input(i + s, j + t) * filter(s, t).
@@ -329,8 +329,7 @@ typedef struct {
      * needs no scratch space unless there are temporaries or reductions. */
     int tile_rows, tile_vectors;
     int by_channels; /* shards divide the outermost loop, which no reduction sums over, and need no partial results */
-    int row_ranges;  /* the parts of the innermost loop, which then spans an image; the shards of each divide its tiles
-                      */
+    int row_ranges;  /* the innermost loop is cut into so many parts, and the shards of each divide its tiles */
     int batched;     /* lanes past the block's last sample are stored as zero and left out of sums */
     int over_blocks; /* reductions continue from the thread group's previous block */
 } ElementwiseArgs;
@@ -360,14 +359,15 @@ typedef struct {
     int64_t m, n, depth;
     int64_t n_block; /* so many columns of B, in whole vectors, stay in L2 */
     int over_blocks; /* the product is summed over the blocks of the step, and has no epilogue */
-    /* Unless this is null, the call packs A itself, ROWS_PACKED_IN_PASSING rows at a time, and `a` is the thread's own.
-     */
+    /* Unless this is null, the call packs A itself, ROWS_PACKED_IN_PASSING rows at a time. `a` is then scratch space of
+     * the thread's own, which holds those rows. */
     const PackPanelsArgs *unpacked_a;
-    /* Unless this is null, C is never stored whole, and this call uses each strip of it at once. Its two loops go over
-     * the rows and the columns, and `per_iteration` is one word for the operands that have the shape of C. */
+    /* Unless this is null, C is never stored whole: each strip of it goes through this elementwise code, which is the
+     * optimizer's update. Its two loops go over the rows and the columns of the strip. It runs with the strip's offset
+     * in C as its iteration, so `per_iteration` is one word for the operands that have the shape of C. */
     const ElementwiseArgs *update;
     ClampGradientRefs clamp; /* only of a plain ReLU, where the columns are a block's lanes */
-    int has_weights;         /* A is a layer's weights */
+    int has_weights;         /* A is a layer's weights, so the precision of int16 results is checked */
     int prefetches, clamps;
     Epilogue epilogue;
     Arithmetic arithmetic;
@@ -444,8 +444,8 @@ typedef struct {
     int64_t channels, from_stride, to_stride;
     int64_t transform_stride; /* from one row of the matrix to the next */
     int height, width, rows, columns;
-    /* A table has height + 2 rows, each of whole vectors with at least 2 * (width + 3) words, and three spare vectors.
-     */
+    /* The words in a row of a table, which are whole vectors and at least 2 * (width + 3), and in a whole table, which
+     * has height + 2 rows and three spare vectors. */
     int table_row, table_words;
     float fill;
     int nearest;
@@ -668,11 +668,12 @@ typedef enum {
     KERNELS
 } Kernel;
 
+/* One use of a kernel. `arguments` points at the struct that the kernel takes. */
 typedef struct {
     const void *arguments;
     Kernel kernel;
-    /* Each thread owns a range of the shards. If there is one shard, each repeats it into a private buffer.
-     * The first thread is that of the team, unless the call has only one. */
+    /* Each of `threads` threads owns a range of the shards. If there is one shard, each repeats it into a private
+     * buffer. `first_thread` is 0, except that an unbatched stage may give a call of one thread to any of them. */
     int first_thread, threads, shards;
     int chained; /* so many further calls have the same shards, and each shard goes through them all at once */
     int barrier; /* the threads wait for each other before this call */
@@ -758,7 +759,7 @@ enum { RUN_OK = -1, RUN_NO_THREADS = -2, RUN_IMPRECISE = -3 };
 /* Runs the samples from `first` up to `last` of `order` (or of the arrays, if it is null), `batch` in each step.
  * The setup stages run first if `setup` is not zero.
  * Returns RUN_OK, RUN_NO_THREADS, or the step whose check failed, counted from sample 0. If int16 panels were too
- * coarse for the values of a step, it returns RUN_IMPRECISE less that step. Neither kind of step is committed. */
+ * coarse for the values of a step, it returns RUN_IMPRECISE minus that step. Neither kind of step is committed. */
 int64_t tn_run(const Plan *plan, Pace *pace, void *const *bases, const int64_t *order, int64_t first, int64_t last,
                int64_t batch, int setup);
 

@@ -62,7 +62,8 @@ INLINE void softmax_gradient(float *weights, float *gradients, vec reciprocal, i
 /* Computes the result or, if `backward`, the gradients for the queries from `first` on that fit a tile. */
 static void attend_tile(const AttentionArgs *args, const Head *head, int64_t first, bool backward) {
     const int64_t queries = min_i64(QUERY_TILE, args->queries - first), size = args->head_size, stride = args->stride;
-    /* Whole vectors of keys, or else the padding of their gradients would fall on further keys. */
+    /* A causal tile takes whole vectors of keys. The keys' gradients are stored as whole vectors, so a partial one
+     * would add its padding to the keys that follow. */
     const int64_t keys = args->causal ? min_i64(args->keys, first + ceil_div(queries, LANES) * LANES) : args->keys;
     float *query = head->tensors[ATTENTION_QUERY] + first, *result = head->tensors[ATTENTION_RESULT] + first;
     float *key = head->tensors[ATTENTION_KEY], *value = head->tensors[ATTENTION_VALUE];
@@ -115,6 +116,7 @@ static void move_head(const AttentionArgs *args, AttentionTensor which, int64_t 
     }
 }
 
+/* Either pass for this shard's heads. A vector of samples is transposed into the scratch space at a time. */
 static void attend(const AttentionArgs *args, bool backward, const Context *context) {
     const int inputs = backward ? ATTENTION_D_QUERY : ATTENTION_RESULT,
               count = backward ? ATTENTION_TENSORS : inputs + 1;
@@ -144,8 +146,8 @@ static void attend(const AttentionArgs *args, bool backward, const Context *cont
 
 /* Writes the result. Lanes without a sample become zero. Shards divide the heads. */
 static void attention_kernel(const void *arguments, const Context *context) { attend(arguments, false, context); }
-/* Writes the gradients of the query, the key and the value in the same way. It reads that of the result in its place.
- */
+/* Writes the gradients of the query, the key and the value in the same way. The tensor ATTENTION_RESULT then holds the
+ * gradient of the result. */
 static void attention_gradient_kernel(const void *arguments, const Context *context) {
     attend(arguments, true, context);
 }

@@ -14,7 +14,7 @@ static inline Moment merged(Moment a, Moment b) {
     return (Moment){count, a.mean + delta * weight, a.squares + b.squares + delta * delta * a.count * weight};
 }
 
-/* From the sum of so many deviations from `centre`, and that of their squares. */
+/* The moments of `count` values, from the sum of their deviations from `centre` and that of the squared deviations. */
 static inline Moment moment_about(double centre, double count, double sum, double squares) {
     return (Moment){count, centre + sum / count, squares - sum * sum / count};
 }

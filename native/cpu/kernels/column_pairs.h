@@ -1,7 +1,8 @@
 /* Pooling and depthwise convolution of one plain sample, in windows of two columns. See ColumnPairsArgs in plan.h. */
 #pragma once
 
-/* A vector of outputs. `masks` chooses the input's lanes, unless it is null. */
+/* A vector of outputs: `sum` combined with `taps` rows of pairs of columns. In the last vector of a row, `masks`
+ * chooses the lanes of the two input vectors that exist; elsewhere it is null. */
 INLINE vec combine_pairs(bool pools, const float *input, const float *weights, vec sum, int64_t taps, int64_t row_words,
                          const ivec *masks) {
     for (int64_t tap = 0; tap < taps; tap++, input += row_words) {

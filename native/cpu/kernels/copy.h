@@ -223,6 +223,7 @@ INLINE void request_rows(const float *array, int64_t size, int lane, const Conte
     }
 }
 
+/* Moves this shard's part of each sample between the caller's array and the block: inwards if `is_input`. */
 INLINE void transfer(const TransferArgs *args, const Context *context, bool is_input) {
     enum { CHUNK = 2048 }; /* so many words of one sample stay in L1 until they are checked */
     const int64_t size = args->channels * args->cells;

@@ -5,7 +5,8 @@
 #include "kernels/instructions.h"
 #include "simd/functions.h"
 
-enum { UNROLL_VECTORS = 4, INPUTS = 6 };
+enum { UNROLL_VECTORS = 4 };
+enum { FORMULA_INPUTS = 6 }; /* A to F in instructions.h */
 
 /* A register of the interpreter: one value for each element of a tile. `step` is the distance in words from one group
  * of UNROLL_VECTORS vectors to the next. A register that is constant over the tile holds one such group, and its step
@@ -33,10 +34,11 @@ INSTRUCTIONS(DEFINE_INSTRUCTION)
 
 typedef vec Compute(const vec *);
 
-#define EACH_INPUT UNROLL for (int i = 0; i < INPUTS; i++)
+#define EACH_INPUT UNROLL for (int i = 0; i < FORMULA_INPUTS; i++)
 
 INLINE bool is_set(unsigned mask, int bit) { return (mask >> bit) & 1; }
 
+/* Vector k of an instruction's result. `x` already holds the `hoisted` inputs, and receives the others. */
 INLINE vec compute_at(Compute *compute, unsigned hoisted, vec *x, const Register *in, int k) {
     EACH_INPUT if (!is_set(hoisted, i)) x[i] = load(in[i].data + k * LANES);
     return compute(x);
@@ -44,7 +46,7 @@ INLINE vec compute_at(Compute *compute, unsigned hoisted, vec *x, const Register
 
 /* Runs one instruction over a tile. The inputs in the bit mask `hoisted` are loaded once. */
 INLINE void apply_hoisting(Compute *compute, unsigned hoisted, Register *in, float *to, int vectors) {
-    vec x[INPUTS];
+    vec x[FORMULA_INPUTS];
     EACH_INPUT if (is_set(hoisted, i)) x[i] = load(in[i].data);
     for (; vectors >= UNROLL_VECTORS; vectors -= UNROLL_VECTORS, to += UNROLL_VECTORS * LANES) {
         vec results[UNROLL_VECTORS];
@@ -58,7 +60,7 @@ INLINE void apply_hoisting(Compute *compute, unsigned hoisted, Register *in, flo
 /* Runs one instruction over a tile. It hoists the `hoistable` inputs if all of them are constant over it. */
 INLINE void apply(Compute *compute, unsigned hoistable, const Instruction *instruction, const Register *registers,
                   int vectors) {
-    Register in[INPUTS];
+    Register in[FORMULA_INPUTS];
     ptrdiff_t varies = 0;
     EACH_INPUT in[i] = registers[instruction->from[i]];
     EACH_INPUT varies |= is_set(hoistable, i) ? in[i].step : 0;
@@ -109,6 +111,7 @@ static void adam(const Instruction *instruction, const Register *registers, int 
     }
 }
 
+/* Runs all the instructions over one tile of so many vectors. */
 static void interpret(const ElementwiseArgs *args, const Register *registers, int vectors) {
     for (const Instruction *next = args->code; next != args->code + args->instruction_count; next++) {
 #define CASE(name, cost, hoistable, result)                                                                            \
@@ -153,7 +156,8 @@ static void mask_lanes(float *values, int vectors, int lane, const Context *cont
     }
 }
 
-/* The sum of x * factor over vectors `start` to `stop`. It has eight accumulators to hide the latency. */
+/* The sum of x * factor over vectors `start` to `stop`, with eight accumulators to hide the latency. A factor that is
+ * constant over the tile is `hoisted`. */
 INLINE vec sum_hoisting(bool hoisted, Register x, Register factor, int start, int stop) {
     vec sums[2 * UNROLL_VECTORS] = {{0}};
     const vec first = load(factor.data);

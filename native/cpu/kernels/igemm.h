@@ -1,5 +1,4 @@
-/* The indirect GEMM behind every linear op, and the pooling kernels, which walk the same tables. See GemmTask in
- * plan.h.
+/* The indirect GEMM of direct convolution, and the pooling kernels, which walk the same tables. See GemmTask in plan.h.
  *
  * The micro-kernel's contract. One invocation computes an MR x NR tile of C in registers:
  *
@@ -15,7 +14,7 @@
  * - The bfloat16 micro-kernels do two multiply-adds for each entry of K, the high halves first.
  * - C must not overlap A or B.
  * - Integer micro-kernels sum exactly in int32, from `initial_sums` or zero, and then apply the scale and the bias.
- * They cannot continue from C, so their K is never taken in passes. */
+ *   They cannot continue from C, so their K is never taken in passes. */
 #pragma once
 
 #include "kernels/quantize.h"
@@ -54,8 +53,8 @@ INLINE vec multiply_accumulate(MicroKernel ukernel, vec sum, vec a, vec b) {
 
 /* A rank-1 update of the accumulators. The tile's shorter side is held in registers while the longer side streams
  * through one. */
-INLINE void update(int mr, int nr, MicroKernel ukernel, vec (*sums)[MAX_TILE], const float *const *a,
-                   const float *const *b, const KOffsets *k) {
+INLINE void rank1_update(int mr, int nr, MicroKernel ukernel, vec (*sums)[MAX_TILE], const float *const *a,
+                         const float *const *b, const KOffsets *k) {
     const ptrdiff_t a_offset = k->a, b_offset = k->b;
     vec held[MAX_TILE];
 #define LOAD_A(i)                                                                                                      \
@@ -87,12 +86,12 @@ INLINE void accumulate(int mr, int nr, MicroKernel ukernel, Accumulators sums, c
     if (sets > 1 && end - k >= 4 * sets) {
         UNROLL for (int s = 1; s < sets; s++) EACH(mr, nr) sums[s * mr + i][j] = splat(0);
         for (; end - k >= sets; k += sets)
-            UNROLL for (int s = 0; s < sets; s++) update(mr, nr, ukernel, sums + s * mr, a, b, k + s);
+            UNROLL for (int s = 0; s < sets; s++) rank1_update(mr, nr, ukernel, sums + s * mr, a, b, k + s);
         UNROLL for (int s = 1; s < sets; s++) EACH(mr, nr) sums[i][j] =
             ukernel >= UKERNEL_INT16X2 ? (vec)((uvec)sums[i][j] + (uvec)sums[s * mr + i][j])
                                        : sums[i][j] + sums[s * mr + i][j];
     }
-    for (; k != end; k++) update(mr, nr, ukernel, sums, a, b, k);
+    for (; k != end; k++) rank1_update(mr, nr, ukernel, sums, a, b, k);
 }
 
 /* The address of an M index in C. The volatile load and the empty asm make the compiler work it out where it is used.
@@ -103,6 +102,7 @@ INLINE float *result_row(const TaskShard *work, const MnOffsets *m_entry) {
     return start;
 }
 
+/* Runs `statement` for each element (i, j) of a tile, with `result` pointing at its place in C. */
 #define EACH_RESULT(mr, nr, statement)                                                                                 \
     UNROLL for (int i = 0; i < mr; i++) {                                                                              \
         float *const start = result_row(work, m_entries + i);                                                          \
@@ -156,7 +156,7 @@ INLINE void float_tile(int mr, int nr, MicroKernel ukernel, const TaskShard *wor
     store_leaky_tile(mr, nr, spilled, original, m_entries, n_entries);
 }
 
-/* A NaN stays one. */
+/* Clamps four floats to the bounds of an epilogue. A NaN stays a NaN. */
 INLINE vec4 clamp4(vec4 x, const Epilogue *bounds) {
     typedef int32_t ivec4 __attribute__((vector_size(16)));
     const vec4 low = bounds->low - (vec4){0}, high = bounds->high - (vec4){0};
@@ -248,7 +248,7 @@ INLINE void integer_tile(int mr, int nr, MicroKernel ukernel, const TaskShard *w
 }
 
 /* The macro-kernel. N is the outer loop, so that a panel of B stays in L1 while the M tiles pass over it. */
-INLINE void tiles(int mr, int nr, MicroKernel ukernel, const TaskShard *original) {
+INLINE void macro_kernel(int mr, int nr, MicroKernel ukernel, const TaskShard *original) {
     if (!FITS(mr, nr, ukernel >= UKERNEL_INT16X2) || (ukernel >= UKERNEL_INT8X4 && INT8X4_SUPPORT == INT8X4_NEVER))
         return;
     if (ukernel == UKERNEL_BFLOAT16X2 && !NATIVE_BFLOAT16) return;
@@ -280,7 +280,7 @@ INLINE void tiles(int mr, int nr, MicroKernel ukernel, const TaskShard *original
     X(LANEWISE, mr, nr)                                                                                                \
     X(BFLOAT16X2, mr, nr) X(BFLOAT16X2_EMULATED, mr, nr) X(INT16X2, mr, nr) X(INT8X4, mr, nr) X(INT8X4_SWAPPED, mr, nr)
 #define DEFINE_UKERNEL(ukernel, mr, nr)                                                                                \
-    static void tiles_##ukernel##_##mr##x##nr(const TaskShard *work) { tiles(mr, nr, UKERNEL_##ukernel, work); }
+    static void tiles_##ukernel##_##mr##x##nr(const TaskShard *work) { macro_kernel(mr, nr, UKERNEL_##ukernel, work); }
 #define LIST_UKERNEL(ukernel, mr, nr) tiles_##ukernel##_##mr##x##nr,
 #define DEFINE_TILE(mr, nr) EVERY_UKERNEL(DEFINE_UKERNEL, mr, nr)
 #define LIST_TILE(mr, nr) {EVERY_UKERNEL(LIST_UKERNEL, mr, nr)},
@@ -357,8 +357,8 @@ static int64_t past_overlap(const GemmTask *task, const MnOffsets *n_entries, in
 }
 
 /* This shard's range of a task's `count` tiles or K entries, which is all unless shards divide that dimension. */
-INLINE Range divide(const IgemmArgs *args, const GemmTask *task, Split dimension, int64_t count,
-                    const Context *context) {
+INLINE Range own_range(const IgemmArgs *args, const GemmTask *task, Split dimension, int64_t count,
+                       const Context *context) {
     if (args->split != dimension || context->shards == 1) return (Range){0, count};
     return (Range){before_shard(task, count, context->shard, context->shards),
                    before_shard(task, count, context->shard + 1, context->shards)};
@@ -377,6 +377,7 @@ static void run_streaming_a(TaskShard work, int mr, void (*run_tiles)(const Task
     }
 }
 
+/* The call's depth, also where that is known only at run time. */
 INLINE int64_t depth_of(const IgemmArgs *args, const Context *context) {
     if (args->depth == DEPTH_OF_STEP) return ceil_div(context->samples, context->lanes);
     return args->depth == DEPTH_OF_BLOCK ? context->valid_lanes : args->depth;
@@ -392,7 +393,7 @@ INLINE void run_passes(TaskShard work, const GemmTask *task, const Context *cont
     if (work.init == INIT_RESULT_AFTER_FIRST_BLOCK) work.init = context->round == 0 ? INIT_ZERO : INIT_RESULT;
     for (int64_t left = depth_of(args, context); left > 0;
          left -= args->pass_depth, work.a += args->a_pass, work.b += args->b_pass, work.init = INIT_RESULT) {
-        const Range k = divide(args, task, SPLIT_K, task->k_count * min_i64(left, args->pass_depth), context);
+        const Range k = own_range(args, task, SPLIT_K, task->k_count * min_i64(left, args->pass_depth), context);
         if (args->split == SPLIT_K && context->shards > 1 && k.start == k.stop) continue;
         work.k_entries = k_table + k.start;
         work.k_end = k_table + k.stop;
@@ -412,8 +413,8 @@ INLINE void run_task(TaskShard work, const GemmTask *task, const Context *contex
     const IgemmArgs *args = work.args;
     const MnOffsets *m_table = (const MnOffsets *)(args->indirection + task->m_table);
     const MnOffsets *n_table = (const MnOffsets *)(args->indirection + task->n_table);
-    const Range m = divide(args, task, SPLIT_M, task->m_tiles, context);
-    Range n = divide(args, task, SPLIT_N, task->n_tiles, context);
+    const Range m = own_range(args, task, SPLIT_M, task->m_tiles, context);
+    Range n = own_range(args, task, SPLIT_N, task->n_tiles, context);
     if (args->split == SPLIT_N && args->ukernel != UKERNEL_DOT)
         n = (Range){past_overlap(task, n_table, n.start), past_overlap(task, n_table, n.stop)};
     if (m.start == m.stop) return;

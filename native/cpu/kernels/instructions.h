@@ -8,8 +8,9 @@
  * hoisted inputs: those that are usually constant over a tile, and are then loaded once. This only affects speed.
  * result: an expression in the input vectors A to F, which may use simd/vector.h and simd/functions.h.
  *
- * The instructions after `broadcast` are superinstructions, which stand for common chains of ops. bytecode.py has their
- * patterns, and must mark the product of each mul_add here as "fused". */
+ * The instructions after `broadcast` stand for common chains of ops. batch_norm_relu_backward and those whose names
+ * begin with fused_ are private ops of the back end. The others are superinstructions: bytecode.py has their patterns,
+ * and must mark the product of each mul_add here as "fused". */
 #define INSTRUCTIONS(X)                                                                                                \
     X(add, 1, HOIST_B, A + B)                                                                                          \
     X(subtract, 1, HOIST_B, A - B)                                                                                     \

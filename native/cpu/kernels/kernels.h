@@ -45,7 +45,7 @@ static void reduce_partials_kernel(const void *arguments, const Context *context
     if (sum_lanes(nonfinite) != 0) report_nonfinite(context);
 }
 
-/* An xorshift-multiply integer hash. It must match the definition of `hashed` in reference.py. */
+/* An xorshift-multiply integer hash. It must match `_hashed` in reference.py. */
 INLINE uvec hash32(uvec bits) {
     bits = (bits ^ bits >> 16) * 0x7FEB352Du;
     bits = (bits ^ bits >> 15) * 0x846CA68Bu;

@@ -23,6 +23,8 @@ INLINE void normalize_strip(int vectors, bool backward, const LayerNormArgs *arg
         first_lanes(context->lanes == 1 ? count : context->valid_lanes - (start + i * LANES) % context->lanes);
 #define LOAD_ROW(tensor) load_upto(tensor + c * tensor##_stride + i * LANES, count)
 
+    /* `estimate` is the first pass's mean of x, and `correction` the mean of what is left after subtracting it.
+     * `inverse_std` holds the sum of squares until the second pass is over. */
     vec estimate[STRIP_VECTORS] = {{0}}, correction[STRIP_VECTORS] = {{0}}, inverse_std[STRIP_VECTORS] = {{0}};
     vec mean[STRIP_VECTORS] = {{0}}, slope[STRIP_VECTORS] = {{0}}; /* of the gradient, and of it times the output */
     for (int64_t c = 0; c < channels; c++) EACH_OF_STRIP estimate[i] += LOAD_ROW(x);

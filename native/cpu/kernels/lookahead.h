@@ -14,6 +14,7 @@ typedef struct {
     int64_t words, stride, runs;
 } Region;
 
+/* The memory that is still to be requested. It starts as zeros. */
 typedef struct {
     Region regions[MAX_LOOKAHEAD_REGIONS]; /* what is left of them; the last one is requested first */
     int count;
@@ -21,6 +22,7 @@ typedef struct {
     int64_t words, per_turn; /* in all regions, and in one call of `look_ahead` */
 } Lookahead;
 
+/* Adds a region to those that will be requested. */
 INLINE void expect_region(Lookahead *ahead, Region region) {
     ahead->regions[ahead->count++] = region;
     ahead->words += ceil_div(region.words, CACHE_LINE_WORDS) * CACHE_LINE_WORDS * region.runs;

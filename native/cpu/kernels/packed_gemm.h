@@ -7,9 +7,10 @@
 #include "kernels/activation.h"
 #include "kernels/panels.h"
 
-enum { PACKED_TOGETHER = 4 * LANES }; /* rows; if they are adjacent, that makes the runs long enough to read quickly */
+/* So many rows of A are packed at a time. If A is stored transposed, the runs are then long enough to read quickly. */
+enum { PACKED_TOGETHER = 4 * LANES };
 
-/* Packs up to PACKED_TOGETHER rows. */
+/* Packs up to PACKED_TOGETHER rows. Rows that are not contiguous are first transposed into the scratch space. */
 static void pack_rows(const PackPanelsArgs *args, const Context *context, Range range, float *to) {
     _Static_assert(MAX_PANEL_DEPTH * PACKED_TOGETHER * sizeof(float) <= SCRATCH_BYTES, "transposed rows must fit");
     const float *from = address_of(&args->from, context) + range.start * args->line_stride;
@@ -42,7 +43,8 @@ static void pack_columns(const PackPanelsArgs *args, const Context *context, int
     balance_columns(args->arithmetic, staging, LANES, depth, to);
 }
 
-/* Requires: `line_stride` or `depth_stride` is 1, and columns with a `line_stride` of 1 come in whole vectors.
+/* Packs the rows of A or the columns of B into balanced panels.
+ * Requires: `line_stride` or `depth_stride` is 1, and columns with a `line_stride` of 1 come in whole vectors.
  * Shards divide the lines. */
 static void pack_panels_kernel(const void *arguments, const Context *context) {
     const PackPanelsArgs *args = arguments;
@@ -64,16 +66,16 @@ typedef struct {
     float *c;
     int64_t c_stride, rows, columns, blocks; /* `rows` and `columns` reach to the end of C */
     AccumulatorInit init;
-    LineQueue queue;
-    const float *relu; /* unless null, the ReLU's results under the tile, whose gradient it is */
-    float *row_sums;
-    const vec *lows;         /* for each vector, what those results must exceed */
-    bool fast_inner_product; /* until a tile of the strip is imprecise with it, as the others then are likely to be */
+    PrefetchQueue queue;
+    const float *relu;       /* if the tile goes through a ReLU's gradient, the ReLU's results at the same place */
+    float *row_sums;         /* unless null, receives the sum of each row of that gradient */
+    const vec *lows;         /* for each vector of columns, the bound that those results must exceed to pass it */
+    bool fast_inner_product; /* is cleared for the rest of a strip once one of its tiles was imprecise with it */
     vec *votes;              /* as in PanelProduct */
 } PackedTile;
 
 /* Takes a tile through the gradient of a ReLU, and sums its rows. */
-INLINE void mask_tile(int nr, const PackedTile *tile, PanelTile sums) {
+INLINE void apply_relu_gradient(int nr, const PackedTile *tile, PanelTile sums) {
     const float *relu = tile->relu;
     vec rows[PANEL_MR];
     UNROLL for (int i = 0; i < PANEL_MR; i++, relu += i < tile->rows ? tile->args->clamp.x.stride : 0) {
@@ -101,7 +103,7 @@ INLINE void store_packed_tile(int nr, const PackedTile *tile, AccumulatorInit in
         const vec low = splat(tile->args->epilogue.low), high = splat(tile->args->epilogue.high);
         EACH(PANEL_MR, nr) sums[i][j] = vec_min(high, vec_max(low, sums[i][j]));
     }
-    if (tile->relu) mask_tile(nr, tile, sums);
+    if (tile->relu) apply_relu_gradient(nr, tile, sums);
     if (rows >= PANEL_MR && columns >= nr * LANES) {
         EACH(PANEL_MR, nr) store(c + i * stride + j * LANES, sums[i][j]);
     } else {
@@ -109,10 +111,11 @@ INLINE void store_packed_tile(int nr, const PackedTile *tile, AccumulatorInit in
     }
 }
 
+/* Computes one register tile of C, adding up the products of all its blocks. */
 INLINE void packed_tile(bool int16, int nr, PackedTile *tile) {
     const PackedGemmArgs *args = tile->args;
     PanelProduct product = {tile->a, tile->b, args->b.panel_words, args->depth, tile->fast_inner_product, tile->votes};
-    LineQueue queue = tile->queue;
+    PrefetchQueue queue = tile->queue;
     for (int64_t block = 0; block < tile->blocks; block++) {
         PanelTile sums;
         tile->fast_inner_product = product.fast_inner_product = multiply_balanced(int16, nr, product, &queue, sums);
@@ -127,6 +130,7 @@ static __attribute__((noinline)) void run_packed_tile(int nr, PackedTile *tile) 
     FOR_PANELS(tile->args->arithmetic, nr, packed_tile, tile);
 }
 
+/* The blocks whose products are added into C. */
 INLINE int64_t summed_blocks(const PackedGemmArgs *args, const Context *context) {
     return args->over_blocks ? ceil_div(context->samples, context->lanes) : 1;
 }
@@ -136,6 +140,7 @@ typedef struct {
     int64_t row, column, columns, offset;
 } Strip;
 
+/* Strips are numbered down the rows first, so that successive ones share their block of B. */
 INLINE Strip strip_at(const PackedGemmArgs *args, int64_t number) {
     const int64_t panels = ceil_div(args->m, PANEL_MR);
     const int64_t row = number % panels * PANEL_MR, column = number / panels * args->n_block;
@@ -143,8 +148,8 @@ INLINE Strip strip_at(const PackedGemmArgs *args, int64_t number) {
 }
 
 /* Appends the cache lines of some runs to a list in the scratch space, as far as they fit. Returns its new end. */
-static const float **list_lines(const float **end, const Context *context, const float *run, int64_t words,
-                                int64_t runs, int64_t stride) {
+static const float **list_cache_lines(const float **end, const Context *context, const float *run, int64_t words,
+                                      int64_t runs, int64_t stride) {
     const float **limit = (const float **)((char *)context->scratch + SCRATCH_BYTES);
     for (; runs > 0 && ceil_div(words, CACHE_LINE_WORDS) <= limit - end; runs--, run += stride)
         for (int64_t word = 0; word < words; word += CACHE_LINE_WORDS) *end++ = run + word;
@@ -155,21 +160,21 @@ static const float **list_lines(const float **end, const Context *context, const
 static const float **list_a(const PackedGemmArgs *args, const Context *context, Strip strip) {
     const PackPanelsArgs *unpacked = args->unpacked_a;
     if (!unpacked)
-        return list_lines(context->scratch, context,
-                          address_of(&args->a.ref, context) + strip.row / PANEL_MR * args->a.panel_words,
-                          args->a.panel_words, summed_blocks(args, context), args->a.block_words);
+        return list_cache_lines(context->scratch, context,
+                                address_of(&args->a.ref, context) + strip.row / PANEL_MR * args->a.panel_words,
+                                args->a.panel_words, summed_blocks(args, context), args->a.block_words);
     const float *from = address_of(&unpacked->from, context);
     const int64_t row = strip.row + ROWS_PACKED_IN_PASSING - PANEL_MR, within = row % ROWS_PACKED_IN_PASSING;
     if (unpacked->depth_stride == 1)
-        return list_lines(context->scratch, context, from + row * unpacked->line_stride, args->depth, PANEL_MR,
-                          unpacked->line_stride);
+        return list_cache_lines(context->scratch, context, from + row * unpacked->line_stride, args->depth, PANEL_MR,
+                                unpacked->line_stride);
     const Range k = shard_range(args->depth, (int)within / PANEL_MR, ROWS_PACKED_IN_PASSING / PANEL_MR);
-    return list_lines(context->scratch, context, from + k.start * unpacked->depth_stride + row - within,
-                      ROWS_PACKED_IN_PASSING, k.stop - k.start, unpacked->depth_stride);
+    return list_cache_lines(context->scratch, context, from + k.start * unpacked->depth_stride + row - within,
+                            ROWS_PACKED_IN_PASSING, k.stop - k.start, unpacked->depth_stride);
 }
 
 /* Lists what a strip will need from beyond L2, to be requested during the one before it. */
-static LineQueue queue_strip(const PackedGemmArgs *args, const Context *context, Strip strip) {
+static PrefetchQueue queue_strip(const PackedGemmArgs *args, const Context *context, Strip strip) {
     const float **start = context->scratch, **end = list_a(args, context, strip);
     const Ref *matrices[MAX_OPERANDS] = {&args->c, &args->clamp.x.ref};
     int count = args->update ? 0 : args->clamp.x.stride ? 2 : 1;
@@ -178,13 +183,14 @@ static LineQueue queue_strip(const PackedGemmArgs *args, const Context *context,
         if (operand->role == ROLE_LOAD && operand->ref.per_iteration) matrices[count++] = &operand->ref;
     }
     for (int i = 0; i < count; i++)
-        end =
-            list_lines(end, context, address_of(matrices[i], context) + strip.offset, strip.columns, PANEL_MR, args->n);
+        end = list_cache_lines(end, context, address_of(matrices[i], context) + strip.offset, strip.columns, PANEL_MR,
+                               args->n);
     const int64_t turns = ceil_div(line_words(args->arithmetic.panels == PANELS_INT16, args->depth), LANES) *
                           summed_blocks(args, context);
-    return (LineQueue){start, end, ceil_div(end - start, turns * ceil_div(args->n_block, PANEL_NR * LANES))};
+    return (PrefetchQueue){start, end, ceil_div(end - start, turns * ceil_div(args->n_block, PANEL_NR * LANES))};
 }
 
+/* Runs the fused update on a strip that has just been computed. */
 static void update_strip(const PackedGemmArgs *args, Context context, Strip strip) {
     ElementwiseArgs update = *args->update;
     update.nest.size[0] = min_i64(PANEL_MR, args->m - strip.row), update.nest.size[1] = strip.columns;
@@ -192,7 +198,8 @@ static void update_strip(const PackedGemmArgs *args, Context context, Strip stri
     elementwise_kernel(&update, &context);
 }
 
-/* Shards divide the strips. With an `update`, `c` is the thread's own, and holds a strip with rows of `n_block`. */
+/* Computes C. Shards divide the strips. With an `update`, `c` is the thread's own, and holds a strip with rows of
+ * `n_block`. */
 static void packed_gemm_kernel(const void *arguments, const Context *context) {
     const PackedGemmArgs *args = arguments;
     const int64_t strips = ceil_div(args->n, args->n_block) * ceil_div(args->m, PANEL_MR);
@@ -207,8 +214,8 @@ static void packed_gemm_kernel(const void *arguments, const Context *context) {
     if (tile.init == INIT_RESULT_AFTER_FIRST_BLOCK) tile.init = context->round ? INIT_RESULT : INIT_ZERO;
     for (int64_t number = shard.start; number < shard.stop; number++) {
         const Strip strip = strip_at(args, number);
-        const int64_t first =
-            args->unpacked_a ? strip.row - strip.row % ROWS_PACKED_IN_PASSING : 0; /* of those in `a` */
+        /* The first of the rows that `a` holds. */
+        const int64_t first = args->unpacked_a ? strip.row - strip.row % ROWS_PACKED_IN_PASSING : 0;
         if (args->unpacked_a && (strip.row == first || number == shard.start))
             pack_rows(args->unpacked_a, context, (Range){first, min_i64(first + ROWS_PACKED_IN_PASSING, args->m)}, a);
         if (args->prefetches) tile.queue = queue_strip(args, context, strip_at(args, (number + 1) % strips));
@@ -243,7 +250,8 @@ static float largest_scale(const PackedMatrix *matrix, const Context *context, i
  * product fails only if the norms of a row and a column multiply to nearly the largest float. Requires: one shard. */
 static void check_packed_gemm_kernel(const void *arguments, const Context *context) {
     const PackedGemmArgs *args = arguments;
-    const float balanced_limit = args->arithmetic.panels == PANELS_INT16 ? 0x1p31f : 8; /* of a product of two lines */
+    /* A bound on the product of a balanced row and a balanced column, without their scales. */
+    const float balanced_limit = args->arithmetic.panels == PANELS_INT16 ? 0x1p31f : 8;
     float bound = 0;
     for (int64_t block = 0; block < summed_blocks(args, context); block++)
         bound += largest_scale(&args->a, context, block, ceil_div(args->m, PANEL_MR)) * balanced_limit *

@@ -25,10 +25,12 @@
 
 enum { PANEL_MR = LANES == 16 ? 8 : 4, PANEL_NR = REGISTERS / 2 / PANEL_MR };
 enum { PANEL_HEADER = PANEL_HEADER_VECTORS * LANES };
-enum { FAST_PAIRS = LANES / 3 }; /* of the words in a whole vector of K, so many first pairs share a multiplication */
+/* Each whole vector of K begins with so many pairs of words that take the fast inner product. */
+enum { FAST_PAIRS = LANES / 3 };
 
-/* A sum of two integers must fit int16. The limit of the norm is below the square root of 2^31 by what rounding adds,
- * and by the 6.2% that `line_scale` may be off. */
+/* The limits of a line in int16. The fast inner product adds two entries, and their sum must fit int16. The product of
+ * two norms must fit int32, so a norm stays below the square root of 2^31, with a margin for what rounding adds and for
+ * the 6.2% by which `line_scale` may be off. */
 static const float MAX_PANEL_INTEGER = 16382, MAX_PANEL_NORM = 43000;
 
 typedef uint16_t short_vec __attribute__((vector_size(4 * LANES)));
@@ -38,7 +40,7 @@ typedef uint64_t long_vec __attribute__((vector_size(4 * LANES)));
 INLINE int64_t line_words(bool int16, int64_t depth) { return int16 ? (depth + 1) / 2 : depth; }
 INLINE int64_t whole_vector_words(bool int16, int64_t depth) { return (int16 ? depth / 2 : depth) / LANES * LANES; }
 
-/* Addition of words, and addition and multiply-add in the type of the sums. */
+/* Arithmetic on either kind of panel. With `int16`, a word holds two int16 and a sum is an int32. */
 INLINE vec add_words(bool int16, vec a, vec b) {
     return in_register(int16 ? (vec)((short_vec)a + (short_vec)b) : a + b);
 }
@@ -56,23 +58,27 @@ INLINE Magnitudes including(Magnitudes known, vec x) {
     return (Magnitudes){vec_max(known.peak, vec_abs(x)), known.total + vec_abs(x)};
 }
 
-/* The geometric mean of the peak and the total bounds a line's norm, and the mean of two floats' bits is within 6.2%
- * of that. Floats are scaled by a power of two, which is exact. */
+/* The scale by which a line is divided. The geometric mean of the peak and the total bounds the line's norm. A float's
+ * bits are nearly its logarithm, so the mean of the two floats' bits is within 6.2% of that geometric mean. Floats are
+ * scaled by a power of two, which is exact. */
 INLINE vec line_scale(bool int16, Magnitudes line) {
     enum { EXPONENT_BITS = 0x7F800000 };
     const uvec norm = ((uvec)line.peak + (uvec)line.total) >> 1;
     const vec scale = int16 ? vec_max(line.peak * (1 / MAX_PANEL_INTEGER), (vec)norm * (1 / MAX_PANEL_NORM))
                             : (vec)(norm & EXPONENT_BITS);
-    return scale + (line.total + line.total) * 0; /* NaN, unless a scale's reciprocal is a normal number */
+    /* The scale becomes NaN if the line is not finite, or so large that the scale's reciprocal might be denormal. */
+    return scale + (line.total + line.total) * 0;
 }
 
 INLINE vec reciprocal_or_zero(vec scale) { return zero_unless(scale > 0, 1 / scale); }
 
+/* Words whose halves are `low` and `high`, each times `factor` and rounded. */
 INLINE vec round_to_int16x2(vec low, vec high, vec factor) {
     const vec rounder = splat(0x1.8p23f); /* adding this leaves the nearest whole number in the low bits */
     return (vec)(((uvec)mul_add(low, factor, rounder) & 0xFFFF) | (uvec)mul_add(high, factor, rounder) << 16);
 }
 
+/* Writes a panel's scales and its corrections, which are the negated sums of each line's `pair_products`. */
 INLINE void store_header(bool int16, float *panel, vec scales, vec pair_products) {
     store(panel, scales);
     store(panel + LANES, int16 ? (vec) - (uvec)pair_products : -pair_products);
@@ -86,6 +92,7 @@ INLINE vec move_column_word(bool int16, const float **from, int64_t stride, floa
     return word;
 }
 
+/* One pass finds the scales, and a second one divides by them and sums the corrections. */
 INLINE void balance_columns_as(bool int16, const float *from, int64_t stride, int64_t depth, float *panel) {
     Magnitudes parts[UNROLL_VECTORS] = {{{0}, {0}}};
     int64_t k = 0;
@@ -151,6 +158,7 @@ INLINE vec row_words(bool int16, const float *from, int64_t vector_stride, int64
     return round_to_int16x2(even, odd, factor);
 }
 
+/* The same two passes as for columns. A row's entries lie across the lanes, so each pass ends in a reduction. */
 INLINE void balance_rows_as(bool int16, FloatRows rows, float *panel) {
     const float *from[PANEL_MR];
     vec peaks[PANEL_MR], totals[PANEL_MR], products[PANEL_MR];
@@ -208,10 +216,10 @@ typedef struct {
 typedef struct {
     const float *const *next, *const *end;
     int64_t rate;
-} LineQueue;
+} PrefetchQueue;
 
-/* Without a queue, it requests what follows in A, which may come from beyond L2. */
-INLINE void request_lines(LineQueue *queue, const float *a) {
+/* Requests the next few cache lines of a queue or, without one, what follows in A, which may come from beyond L2. */
+INLINE void prefetch_queued(PrefetchQueue *queue, const float *a) {
     enum { WORDS_AHEAD = 4 * PANEL_MR * LANES };
     if (!queue)
         UNROLL for (int word = 0; word < PANEL_MR * LANES; word += CACHE_LINE_WORDS)
@@ -247,7 +255,7 @@ INLINE void add_word_pair(bool int16, int nr, PanelTile sums, const float *a, co
 }
 
 /* The K loop. It sets `sums` to the products of the lines as they are stored, without their scales. */
-INLINE void sum_products(bool int16, int nr, PanelProduct product, LineQueue *queue, PanelTile sums) {
+INLINE void sum_products(bool int16, int nr, PanelProduct product, PrefetchQueue *queue, PanelTile sums) {
     const int64_t b_stride = product.b_stride;
     if (product.fast_inner_product) {
         EACH(PANEL_MR, nr)
@@ -258,7 +266,7 @@ INLINE void sum_products(bool int16, int nr, PanelProduct product, LineQueue *qu
     const float *a = product.a + PANEL_HEADER, *b = product.b + PANEL_HEADER;
     const int64_t fast_words = product.fast_inner_product ? whole_vector_words(int16, product.depth) : 0;
     for (int64_t left = fast_words; left > 0; left -= LANES, a += PANEL_MR * LANES, b += LANES * LANES) {
-        request_lines(queue, a);
+        prefetch_queued(queue, a);
         _Pragma("GCC unroll 1") for (int64_t pair = 0; pair < FAST_PAIRS; pair++) {
             const int64_t single = 2 * FAST_PAIRS + pair;
             add_word_pair(int16, nr, sums, a + 2 * pair, b + 2 * pair * LANES, b_stride);
@@ -268,7 +276,7 @@ INLINE void sum_products(bool int16, int nr, PanelProduct product, LineQueue *qu
             add_word(int16, nr, sums, a + word, b + word * LANES, b_stride);
     }
     for (int64_t left = line_words(int16, product.depth) - fast_words; left > 0; left -= LANES, a += PANEL_MR * LANES) {
-        request_lines(queue, a);
+        prefetch_queued(queue, a);
         for (const float *word = a, *end = a + min_i64(left, LANES); word != end; word++, b += LANES)
             add_word(int16, nr, sums, word, b, b_stride);
     }
@@ -293,8 +301,9 @@ INLINE bool is_precise(int nr, PanelProduct product, PanelTile sums) {
     return sum_lanes(zero_unless(weak, splat(1))) == 0;
 }
 
-/* A column votes against if it is imprecise in VOTING_ROWS rows, which hardly happens by chance. Such a vote outweighs
- * so many others, and a shard fails if more than two are left over. */
+/* The precision of int16 results is judged by a vote, since a few small results are normal. In each tile, a column
+ * whose first VOTING_ROWS results are all imprecise, which hardly happens by chance, adds VOTE_AGAINST to the shard's
+ * total, and any other column adds 1. The shard fails the step if its total ends below MIN_VOTES. */
 enum { VOTING_ROWS = 4, VOTE_AGAINST = -32, MIN_VOTES = 2 * VOTE_AGAINST };
 
 /* The votes of a tile's first vector of columns. Lines of zeros have none. */
@@ -307,14 +316,14 @@ INLINE vec tile_votes(PanelProduct product, PanelTile sums) {
     return zero_unless(load(product.b) > 0, vec_select(peaks < MIN_PRECISE_INTEGER, splat(VOTE_AGAINST), splat(1)));
 }
 
-/* Ends a shard, whose tiles have cast `votes`. */
+/* At the end of a shard, fails the step if its tiles have voted against their precision. */
 INLINE void count_votes(vec votes, const Context *context) {
     if (sum_lanes(votes) < MIN_VOTES) report_imprecise(context);
 }
 
 /* The micro-kernel. It sets `sums` to the product, in floats, for `nr` panels of B. `queue` may be null.
  * Returns whether it used the fast inner product. */
-INLINE bool multiply_balanced(bool int16, int nr, PanelProduct product, LineQueue *queue, PanelTile sums) {
+INLINE bool multiply_balanced(bool int16, int nr, PanelProduct product, PrefetchQueue *queue, PanelTile sums) {
     for (;; product.fast_inner_product = false) {
         sum_products(int16, nr, product, queue, sums);
         if (int16 || !product.fast_inner_product || is_precise(nr, product, sums)) break;

@@ -9,7 +9,7 @@ INLINE void fill_run(float *to, float value, int64_t count) {
 }
 
 /* The cells q of a phase that lie inside the axis. */
-static Range inside(const PolyphaseAxis *axis, int64_t phase) {
+static Range cells_inside(const PolyphaseAxis *axis, int64_t phase) {
     const int64_t start = min_i64(axis->length, ceil_div(max_i64(axis->offset - phase, 0), axis->stride));
     const int64_t stop = ceil_div(max_i64(axis->size + axis->offset - phase, 0), axis->stride);
     return (Range){start, max_i64(start, min_i64(axis->length, stop))};
@@ -100,6 +100,8 @@ INLINE void copy_vectors(const PolyphaseArgs *args, RowStrip rows, int stride, c
     }
 }
 
+/* Copies a strip with vectors if its column stride allows that, and otherwise cell by cell. Towards the image, vectors
+ * also need every column phase to be present. */
 static void copy_rows(const PolyphaseArgs *args, RowStrip rows, const Range *cells) {
     const PolyphaseAxis *x = &args->columns;
     switch (args->to_image && x->phases < x->stride ? 0 : x->stride) {
@@ -111,7 +113,7 @@ static void copy_rows(const PolyphaseArgs *args, RowStrip rows, const Range *cel
         float *first = rows.buffer + phase * args->phase_stride;
         for (int64_t c = 0; c < rows.channels && !args->to_image; c++)
             fill_run(first + c * args->buffer_channel_stride, args->fill, rows.count * x->length);
-        copy_cells(args, rows, phase, inside(x, phase));
+        copy_cells(args, rows, phase, cells_inside(x, phase));
     }
 }
 
@@ -124,7 +126,7 @@ static void polyphase_kernel(const void *arguments, const Context *context) {
     const PolyphaseArgs *args = arguments;
     const PolyphaseAxis *y = &args->rows, *x = &args->columns;
     Range cells[4];
-    for (int phase = 0; phase < min_i64(x->phases, 4); phase++) cells[phase] = inside(x, phase);
+    for (int phase = 0; phase < min_i64(x->phases, 4); phase++) cells[phase] = cells_inside(x, phase);
     const Range channels =
         args->split_rows ? (Range){0, args->channels} : shard_range(args->channels, context->shard, context->shards);
     const Range shard =
@@ -136,7 +138,7 @@ static void polyphase_kernel(const void *arguments, const Context *context) {
         shard.stop == y->length && shard.start < shard.stop ? args->phase_stride : shard.stop * x->length;
     float *image = address_of(&args->image, context), *buffer = address_of(&args->buffer, context);
     for (int64_t phase = 0; phase < y->phases; phase++) {
-        const Range image_rows = inside(y, phase);
+        const Range image_rows = cells_inside(y, phase);
         const int64_t start = min_i64(max_i64(shard.start, image_rows.start), shard.stop),
                       stop = max_i64(start, min_i64(shard.stop, image_rows.stop));
         for (int64_t c = channels.start; c < channels.stop; c += strip_channels) {

@@ -10,7 +10,8 @@ INLINE ivec requantize(vec x, const Epilogue *epilogue) {
     return (ivec)((vec)((ivec)x | 1) + (0x1.8p23f + (float)epilogue->zero));
 }
 
-/* Whether the lower bound is that to which narrowing saturates anyway. */
+/* Whether the lower bound is zero, to which narrowing saturates anyway. Functions that are told so by `saturates` skip
+ * that clamp. */
 INLINE bool saturates_at_zero(const Epilogue *epilogue) { return epilogue->low == 0 && !epilogue->zero; }
 
 /* Requantizes `count` vectors, which are 2 or 4, to the integers that narrowing turns into 16 or 8 bits. */
@@ -130,6 +131,7 @@ INLINE void quantize_neighbours(float *to, const float *row, PaddedAxis x, int64
     }
 }
 
+/* Quantizes and pads this shard's rows. `w` counts the result's channels, each of which takes `per_word` inputs. */
 INLINE void quantize_planes(const QuantizeArgs *args, const Context *context, int per_word, bool saturates) {
     const float *from = address_of(&args->from, context);
     float *to = address_of(&args->to, context);

@@ -71,7 +71,7 @@ INLINE void advance_units(Cell cell, const CellStep *step, int64_t state, int64_
         STORE_GATE(gates, 0, input), STORE_GATE(gates, 1, forget);
         STORE_GATE(gates, 2, candidate), STORE_GATE(gates, 3, output);
         store(step->c + state, mul_add(forget, load(step->old_c + state), input * candidate));
-        store(step->h + state, output); /* for `squash_memory` */
+        store(step->h + state, output); /* for `finish_lstm_outputs` */
     } else if (cell == CELL_GRU) {
         const vec reset = vec_sigmoid(LOAD_GATE(gates, 0) + LOAD_GATE(recurrent_gates, 0));
         const vec update = vec_sigmoid(LOAD_GATE(gates, 1) + LOAD_GATE(recurrent_gates, 1));
@@ -146,8 +146,9 @@ INLINE void run_cell_as(Cell cell, bool backward, const CellStep *original) {
     }
 }
 
-/* Completes an LSTM's outputs. In a loop of its own, the long chains of dependent operations overlap much better. */
-static void squash_memory(const CellStep *step) {
+/* Multiplies an LSTM's output gates, which wait in `h`, by tanh(c). In a loop of its own, the long chains of dependent
+ * operations overlap much better. */
+static void finish_lstm_outputs(const CellStep *step) {
     float *h = step->h;
     const float *c = step->c;
     for (int64_t sample = 0; sample < step->samples; sample++, h += step->width, c += step->width)
@@ -216,7 +217,7 @@ static void recurrence_kernel(const void *arguments, const Context *context) {
             run_gemm(&(Gemm){sums, start, scalar_rows(step.old_h, step.width), weight_hh, samples,
                              ceil_div(columns, LANES), args->units, upcoming_step(own.gates, t + args->chunk_steps)});
             run_cell(args->cell, false, &step);
-            if (args->cell == CELL_LSTM) squash_memory(&step);
+            if (args->cell == CELL_LSTM) finish_lstm_outputs(&step);
         }
     }
 }

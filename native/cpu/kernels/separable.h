@@ -17,6 +17,7 @@ typedef struct {
     int64_t stride;
 } Channels;
 
+/* SeparableArgs with their addresses resolved. */
 typedef struct {
     const SeparableArgs *args;
     const Context *context;
@@ -73,6 +74,7 @@ typedef struct {
     int64_t to_row, to_step;
 } Piece;
 
+/* Loops over a piece, with each cell's offset in its channel as `from`, and in the scratch space as `to`. */
 #define EACH_CELL(piece, lanes)                                                                                        \
     for (int64_t row = 0, from = (piece).offset + (piece).lane; row < (piece).rows; row++)                             \
         for (int64_t to = row * (piece).to_row, end = from + (piece).columns * (lanes); from != end;                   \

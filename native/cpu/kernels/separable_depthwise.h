@@ -5,7 +5,7 @@
  * at the very cell that is being computed. So the input is only ever normalized in a register. */
 #pragma once
 
-enum { CELLS_PER_TURN = 8 }; /* of the lookahead */
+enum { CELLS_PER_TURN = 8 }; /* so many vectors are computed between two calls of `look_ahead` */
 
 /* Computes one stencil for one vector of samples of channel `c`. `taps` is its number of taps. */
 INLINE void apply_stencil(int taps, bool backward, const Layer *layer, const Stencil *where, int64_t c, int lane,

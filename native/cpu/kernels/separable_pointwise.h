@@ -14,6 +14,7 @@ typedef struct {
     Lookahead ahead;
 } Band;
 
+/* Computes a band of each of `channels` into the scratch space at `to`, with the function `stage`. */
 static void stage_band(const Layer *layer, const Band *band, void (*stage)(const Layer *, Piece), Matrix to,
                        int64_t channels) {
     const int lanes = layer->context->lanes;
@@ -91,6 +92,7 @@ INLINE void add_dot_tile(int rows, const Layer *layer, Band *band, int64_t outpu
     }
 }
 
+/* Adds a band to the whole weight gradient. The unrolled loop over `count` makes a tile's height a constant. */
 static void add_weight_gradient(const Layer *layer, Band *band) {
     const int panels = (int)ceil_div(layer->args->outputs, DOT_ROWS);
     for (int panel = 0; panel < panels; panel++) {

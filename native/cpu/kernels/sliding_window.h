@@ -106,6 +106,7 @@ INLINE void add_windows(int tile, int width, int stride, MicroKernel ukernel, co
     }
 }
 
+/* Computes `tile` outputs of a row from `column` on. A tile that meets no padding skips the bounds checks. */
 INLINE void window_tile(int tile, int width, int stride, MicroKernel ukernel, const SlidingWindowArgs *args,
                         const Epilogue *epilogue, const WindowRow *row, int64_t column) {
     const int span = (tile - 1) * stride + filter_row_vectors(width, ukernel);

@@ -81,7 +81,8 @@ EVERY_STRIDED_MR(EVERY_STRIDED_NR, DEFINE_STRIDED)
 static void (*const STRIDED_TILES[])(Gemm *, int64_t, int64_t,
                                      int64_t) = {EVERY_STRIDED_MR(EVERY_STRIDED_NR, LIST_STRIDED)};
 
-/* Tiles differ by at most one row, and the last two panels share what is left, so that no tile is needlessly small. */
+/* Computes a whole GEMM. Tiles differ by at most one row, and the last two panels share what is left, so that no tile
+ * is needlessly small. */
 static void run_gemm(Gemm *gemm) {
     if (!gemm->rows) return;
     const int tiles = (int)ceil_div(gemm->rows, GEMM_MR), mr = (int)gemm->rows / tiles;

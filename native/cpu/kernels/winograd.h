@@ -20,7 +20,7 @@ typedef struct {
 
 _Static_assert(sizeof(WinogradScratch) <= SCRATCH_BYTES, "the scratch space is too small");
 
-/* This shard's tile vectors, and its panels of A, which together have so many rows. */
+/* A shard's tile vectors and its panels of A. Shards divide one of the two, and each has all of the other. */
 typedef struct {
     Range tiles, panels;
 } WinogradShard;

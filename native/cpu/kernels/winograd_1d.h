@@ -2,8 +2,7 @@
  *
  * The taps of a filter's other rows, and the stride phases of a convolution, stay in K. The sums are therefore long,
  * and the transforms cheap, even in layers of a few channels. A tile vector is m positions in a row, of LANES samples
- * or, in NCHWc layout, of one sample. There, a channel block counts as a channel everywhere but in K.
- */
+ * or, in NCHWc layout, of one sample. There, a channel block counts as a channel everywhere but in K. */
 #pragma once
 
 #include "kernels/sliding_window.h"
@@ -33,6 +32,7 @@ INLINE int64_t input_planes(const Winograd1dArgs *args) {
     return args->nchwc ? ceil_div(args->input_channels, LANES) : args->input_channels;
 }
 
+/* Computes G g for this shard's panels. The weights are gathered one by one, in the order [K][MR] of the result. */
 INLINE void transform_row_filters(int m, int r, const Winograd1dArgs *args, const Context *context) {
     const int n = m + r - 1;
     const int64_t depth = args->rows.kernel * row_depth(args), mr = args->mr;
@@ -41,8 +41,8 @@ INLINE void transform_row_filters(int m, int r, const Winograd1dArgs *args, cons
     const PhaseChannel *channels = (const PhaseChannel *)args->channels;
     const Range panels = shard_range(ceil_div(args->m_count, mr), context->shard, context->shards);
     for (int64_t panel = panels.start; panel < panels.stop; panel++)
-        for (int64_t first = 0; first < depth * mr;
-             first += LANES) { /* the lanes run on from one K index to the next */
+        for (int64_t first = 0; first < depth * mr; first += LANES) {
+            /* The lanes run on from one K index to the next: lane by lane, i counts to MR and then carries into k. */
             const int64_t count = min_i64(LANES, depth * mr - first);
             for (int64_t lane = 0, k = first / mr, i = first % mr; lane < count; lane++, k += ++i == mr, i %= mr) {
                 const float *filters = weights + channels[min_i64(panel * mr + i, args->m_count - 1)].weight;
@@ -118,6 +118,7 @@ INLINE void store_row_tiles(int m, int n, const RowOutputs *to, PointSums sums, 
     }
 }
 
+/* The three transforms, compiled for one form. */
 typedef struct {
     void (*filters)(const Winograd1dArgs *, const Context *);
     void (*inputs)(const Winograd1dArgs *, const float *, float *, int64_t, int64_t, Range);
@@ -225,7 +226,7 @@ EVERY_1D_TILE(DEFINE_1D_TILE)
 static MultiplyRowPoints *const MULTIPLY_ROW_POINTS[2][WINOGRAD_1D_MAX_MR + 1][WINOGRAD_1D_MAX_NR + 1] = {
     EVERY_1D_TILE(LIST_1D_TILE)};
 
-/* Shards divide the panels of MR. */
+/* Transforms the filters. Shards divide the panels of MR. */
 static void winograd_1d_filters_kernel(const void *arguments, const Context *context) {
     row_transforms(arguments).filters(arguments, context);
 }
@@ -255,7 +256,7 @@ INLINE void compute_places(const RowTransforms *transforms, const RowOutputs *ou
     }
 }
 
-/* Requires: the register tile is among those above, and fits the registers.
+/* Computes the output. Requires: the register tile is among those above, and fits the registers.
  * Shards divide the tile vectors of a row or, with `split_rows`, the rows of positions. */
 static void winograd_1d_kernel(const void *arguments, const Context *context) {
     const Winograd1dArgs *args = arguments;

@@ -1,11 +1,12 @@
 /* Winograd's transforms between images or filters and the panels of winograd_products.h.
  *
- * Each takes its form as the constants `flat`, m and r. A flat form has tiles and filters of a single row. */
+ * Each takes its form as the constants `flat`, m and r. A flat form has tiles and filters of a single row. `strips`
+ * says that a block is one sample, whose tile vectors are made of strips (winograd_tiles.h). */
 #pragma once
 
 #include "kernels/winograd_products.h"
 
-enum { CHANNELS_AHEAD = 2 }; /* of the one that is being transformed, another is requested */
+enum { CHANNELS_AHEAD = 2 }; /* while a channel is transformed, the one so much further on is prefetched */
 
 /* Where the transforms of successive channels or lanes go, in a panel. */
 typedef struct {
@@ -202,7 +203,7 @@ INLINE int tile_points(const WinogradArgs *args) {
     return height(args->form.flat, input_size(args)) * input_size(args);
 }
 
-/* All kernels use this, so it is compiled once. */
+/* Transforms a tile vector of some input channels into a panel. All kernels use this, so it is compiled once. */
 static __attribute__((noinline)) void pack_inputs(const WinogradArgs *args, const Context *context, Range channels,
                                                   const TileVector *tiles, PanelSlots to) {
     const float *input = address_of(&args->input.ref, context);

@@ -4,8 +4,9 @@
  * successive points are one vector further apart than their size, so that a transform's stores spread over the cache's
  * sets. A last panel of A may have fewer rows, and the rest of it is never initialized.
  *
- * With balanced panels (panels.h), each panel has a header, and each vector of B is a panel of its own. They are
- * balanced on their way to L1 for their first product, in place, unless they must be made smaller for L2 or memory. */
+ * With balanced panels (panels.h), each panel has a header, and each vector of B is a panel of its own. A panel is
+ * usually balanced in place just before its first product, which brings it to L1 anyway. Filters that are kept, and the
+ * output gradients of a weight gradient, are balanced as soon as they are transformed, as int16 halves their size. */
 #pragma once
 
 #include "kernels/panels.h"
@@ -77,6 +78,7 @@ INLINE void balance_transformed_rows(const PointGemms *gemms, int64_t rows, cons
                  panel);
 }
 
+/* Balances in place those panels of one point that are not yet balanced. */
 static void balance_point(const PointGemms *gemms, int point) {
     float *a = (float *)gemms->a + point * gemms->a_stride, *b = (float *)gemms->b + point * gemms->b_stride;
     if (gemms->unbalanced_rows) balance_transformed_rows(gemms, gemms->unbalanced_rows, a, a);
@@ -100,7 +102,7 @@ static void multiply_balanced_points(int64_t vectors, const PointGemms *gemms, v
     }
 }
 
-/* Multiplies `rows` rows of A, and perhaps some more of its panel. */
+/* The products of `rows` rows of A and `nr` vectors of B, at all points. The rows are rounded up to a register tile. */
 static void multiply_panels(int64_t rows, int64_t nr, const PointGemms *gemms, vec (*products)[MAX_TILE_POINTS]) {
     if (gemms->arithmetic.panels) return multiply_balanced_points(nr, gemms, products);
     static void (*const tiles[])(const PointGemms *,

@@ -85,8 +85,8 @@ INLINE void prefetch_tile_row(int size, const float *channel, const TileVector *
     UNROLL for (int j = 0; j < size; j++) __builtin_prefetch(cell + j * tiles->column_stride);
 }
 
-/* Stores row i of the tiles, after adding the present values if `adds`, a leaky ReLU if there is a
- * `slope`, and clamping to [low, high]. */
+/* Stores row i of the tiles. It first adds the present values if `adds`, applies a leaky ReLU if there is a `slope`,
+ * and clamps to [low, high]. */
 INLINE void store_tile_row(int m, bool strips, float *channel, const TileVector *tiles, int i, vec *row, bool adds,
                            const vec *slope, vec low, vec high) {
     if (strips) interleave(row, m, false);
@@ -129,7 +129,8 @@ typedef struct {
     int32_t offsets[WINOGRAD_MAX_GROUP * MAX_TILE_POINTS];
 } TileLines;
 
-/* Locates the tile vectors in `range`, and lists their lines, apart from those of a listed tile to the left. */
+/* Locates the tile vectors in `range`, and lists their cache lines. Input tiles overlap, so the columns that one
+ * shares with its left neighbour are skipped. */
 static void locate_group(const WinogradArgs *args, const WinogradImage *image, int size, Range range, int lanes,
                          TileVector *group, TileLines *lines) {
     const int m = args->form.m;

@@ -19,6 +19,7 @@ enum { MAX_TILE_POINTS = 6 * 6 };
 /* The rows of a tile, a filter or their points, which have `width` columns. */
 INLINE int height(bool flat, int width) { return flat ? 1 : width; }
 
+/* Finite point number `index` of n: zero, and then each magnitude with a plus and a minus. Four points use 1. */
 INLINE float interpolation_point(int n, int index) {
     const float magnitude = index == 0  ? 0
                             : n == 8    ? (index < 3   ? 1

@@ -13,8 +13,9 @@ enum {
     PACE_MAX_STEP_NS = 2000000 /* a longer step has too much work between its barriers to lose by sharing */
 };
 
-/* Between trials pass so many times the steps that a trial is expected to lose. The factor doubles with each trial that
- * changes nothing, so a mistaken change is soon undone, and steady running spends 0.4% of its time on trials. */
+/* The steps between two trials are PACE_MIN_PATIENCE times those that a trial is expected to lose. The factor doubles
+ * with each trial that changes nothing, so a mistaken change is soon undone, and steady running spends 0.4% of its time
+ * on trials. */
 enum { PACE_MIN_PATIENCE = 64, PACE_MAX_DOUBLINGS = 2 };
 
 static const float PACE_MAX_OUTLIER = 3;        /* a step that was interrupted counts as at most so many others */

@@ -1,5 +1,4 @@
-/* The runner: it detects the instruction sets, and walks a plan's steps, stages, blocks and calls on the thread pool.
- */
+/* The runner: it detects the instruction sets, and walks a plan's steps, stages, blocks and calls on the pool. */
 #include "kernels/instructions.h"
 #include "runtime/kernel.h"
 #include "runtime/pace.h"
@@ -111,6 +110,7 @@ static void run_owned_shard(const void *argument, int item, int thread) {
         owned->isa->kernels[call->kernel](call->arguments, &context);
 }
 
+/* Runs the shards of a call that this thread owns. If it has several, waiting threads may steal some of them. */
 static void run_call(const Step *step, const Call *call, Context *context) {
     const Isa *isa = ISAS[step->plan->isa];
     const int threads = step->threads > 1 ? call->threads : 1;
@@ -169,6 +169,7 @@ static void run_blocks(Step *step, const Stage *stage, const Context *parts, int
     }
 }
 
+/* Runs one thread's part of a stage. A thread that runs the step alone takes each thread group's blocks in turn. */
 static void run_stage(Step *step, const Stage *stage, Context *parts, int thread) {
     const Plan *plan = step->plan;
     const Team single = {0, thread, 1};

@@ -41,8 +41,9 @@ INLINE vec vec_log1p(vec x) {
     return vec_select((u == 1) | (u == INFINITY), x, vec_log(u) * (x / (u - 1)));
 }
 
-/* t / (t + 2) with t = exp(2|x|) - 1, which is 2^n (p + 1) - 1 for a minimax polynomial p in the reduced argument. It
- * is accurate near 0, and also near 1, which it reaches exactly, so that a saturated unit has a slope of zero. */
+/* tanh |x| = t / (t + 2) with t = exp(2|x|) - 1, which is 2^n (p + 1) - 1 for a minimax polynomial p in the reduced
+ * argument. It is accurate near 0, and also near 1, which it reaches exactly, so that a saturated unit has a slope of
+ * zero. */
 INLINE vec vec_tanh(vec x) {
     const float rounder = 12582912.0f + 127;
     const vec magnitude = vec_min(splat(10.0f), vec_abs(x));
