@@ -35,9 +35,9 @@ from tinynet.backends.cpu.conv.indirection import (
 )
 from tinynet.backends.cpu.conv.nchwc_views import allocate_nchwc, from_nchwc, splits_pixels, to_nchwc
 from tinynet.backends.cpu.conv.operands import LinearOperands
-from tinynet.backends.cpu.conv.packing import Packing
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.kernels.copy import copy_cycles
+from tinynet.backends.cpu.kernels.packing import Packing
 from tinynet.backends.cpu.machine import Target
 from tinynet.backends.cpu.plan_builder import PlanBuilder
 

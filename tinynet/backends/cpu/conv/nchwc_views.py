@@ -5,7 +5,7 @@ worth of channels, so in a tensor of words with several integers each it has few
 """
 
 from tinynet.backends.cpu.buffers import BufferRef
-from tinynet.backends.cpu.conv.packing import Packing
+from tinynet.backends.cpu.kernels.packing import Packing
 from tinynet.backends.cpu.layout import TensorView
 from tinynet.backends.cpu.plan_builder import PlanBuilder
 

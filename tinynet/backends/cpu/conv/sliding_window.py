@@ -14,9 +14,9 @@ from tinynet.backends.cpu.buffers import BufferRef, Stage
 from tinynet.backends.cpu.conv.indirection import AxisPlan
 from tinynet.backends.cpu.conv.nchwc_views import splits_pixels
 from tinynet.backends.cpu.conv.operands import LinearOperands
-from tinynet.backends.cpu.conv.packing import Packing
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.fused_ops import NO_EPILOGUE
+from tinynet.backends.cpu.kernels.packing import Packing
 from tinynet.backends.cpu.layout import TensorView
 from tinynet.backends.cpu.machine import Target
 from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder

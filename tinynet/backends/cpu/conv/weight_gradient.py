@@ -25,13 +25,13 @@ from tinynet.backends.cpu.conv.gradient_choice import choose_vectorization, goes
 from tinynet.backends.cpu.conv.igemm import GemmCall, channels_per_pass, operand_fields
 from tinynet.backends.cpu.conv.indirection import WHOLE, IndirectionBlock, Interval, direct_blocks, outer_sum, strided
 from tinynet.backends.cpu.conv.neighbours import NO_NEIGHBOURS, Activation, Neighbours
-from tinynet.backends.cpu.conv.packing import Packing
 from tinynet.backends.cpu.conv.partial_sums import PartialSums
 from tinynet.backends.cpu.conv.polyphase import PolyphasePlan
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.winograd import emit_winograd_gradient
 from tinynet.backends.cpu.conv.winograd_plan import WinogradPlan
 from tinynet.backends.cpu.kernels.elementwise import emit_reduce_partials
+from tinynet.backends.cpu.kernels.packing import Packing
 from tinynet.backends.cpu.layout import Layout, TensorView
 from tinynet.backends.cpu.plan_builder import PlanBuilder
 from tinynet.ir.tensor import Array, Tensor

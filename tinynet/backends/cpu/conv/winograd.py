@@ -17,12 +17,12 @@ from tinynet._util.intmath import ceil_div
 from tinynet.backends.cpu.buffers import SETUP_STAGE, BufferRef, Stage
 from tinynet.backends.cpu.conv.neighbours import Activation, ClampSums
 from tinynet.backends.cpu.conv.operands import LinearOperands
-from tinynet.backends.cpu.conv.packing import Packing, pack_channel_vectors
 from tinynet.backends.cpu.conv.partial_sums import PartialSums
 from tinynet.backends.cpu.conv.polyphase import PolyphaseBuffer
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.winograd_plan import FilterTransform, Phase, WinogradPlan, image_buffers
 from tinynet.backends.cpu.fused_ops import NO_EPILOGUE
+from tinynet.backends.cpu.kernels.packing import Packing, pack_channel_vectors
 from tinynet.backends.cpu.layout import TensorView
 from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
 

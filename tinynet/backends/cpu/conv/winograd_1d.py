@@ -28,10 +28,10 @@ from tinynet.backends.cpu.buffers import BufferRef, Stage
 from tinynet.backends.cpu.conv.igemm import MIN_ITEMS_PER_SHARD
 from tinynet.backends.cpu.conv.indirection import AxisPlan, AxisRegion, TapShifts, valid_positions
 from tinynet.backends.cpu.conv.operands import LinearOperands
-from tinynet.backends.cpu.conv.packing import pack_channel_vectors
 from tinynet.backends.cpu.conv.problem import ConvProblem
 from tinynet.backends.cpu.conv.sliding_window import WindowAxis
 from tinynet.backends.cpu.isa import Tile
+from tinynet.backends.cpu.kernels.packing import pack_channel_vectors
 from tinynet.backends.cpu.machine import Target
 from tinynet.backends.cpu.plan_builder import Fields, PlanBuilder
 from tinynet.ir.tensor import Array

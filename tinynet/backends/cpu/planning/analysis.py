@@ -17,13 +17,6 @@ from tinynet.backends.cpu.conv.gradient_choice import choose_vectorization
 from tinynet.backends.cpu.conv.matrix_product import product_cycles
 from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS, pixel_pooling_cycles
 from tinynet.backends.cpu.conv.problem import ConvProblem
-from tinynet.backends.cpu.conv.recurrence import (
-    WEIGHTS,
-    forward_pass_of,
-    fused_recurrence,
-    fused_recurrence_gradient,
-    recurrence_cycles,
-)
 from tinynet.backends.cpu.conv.separable import SeparablePass
 from tinynet.backends.cpu.conv.vectorization import Strategy
 from tinynet.backends.cpu.fused_ops import fused_linear, fused_result
@@ -39,6 +32,13 @@ from tinynet.backends.cpu.kernels.bytecode import compile_kernel, fused_products
 from tinynet.backends.cpu.kernels.copy import copy_cycles
 from tinynet.backends.cpu.kernels.elementwise import elementwise_cycles, works_on_strips
 from tinynet.backends.cpu.kernels.layer_norm import fused_layer_norm, fused_layer_norm_gradient, layer_norm_cycles
+from tinynet.backends.cpu.kernels.recurrence import (
+    WEIGHTS,
+    forward_pass_of,
+    fused_recurrence,
+    fused_recurrence_gradient,
+    recurrence_cycles,
+)
 from tinynet.backends.cpu.machine import Partition, Target
 from tinynet.backends.cpu.planning.fuse_activations import fuse_gelu, fuse_rounding
 from tinynet.backends.cpu.planning.fuse_batch_norm import mask_by_batch_norm_input, unpooled

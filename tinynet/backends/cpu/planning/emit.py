@@ -23,7 +23,6 @@ from tinynet.backends.cpu.conv.nchwc_views import from_nchwc
 from tinynet.backends.cpu.conv.neighbours import FusedLayer
 from tinynet.backends.cpu.conv.packed_gemm import PackedProduct, emit_fused_update
 from tinynet.backends.cpu.conv.pooling import POOLING_UKERNELS, emit_pooling
-from tinynet.backends.cpu.conv.recurrence import emit_recurrence, fused_recurrence, fused_recurrence_gradient
 from tinynet.backends.cpu.conv.separable import BackwardPass, SeparablePass, emit_separable
 from tinynet.backends.cpu.conv.weight_gradient import emit_weight_gradient
 from tinynet.backends.cpu.fused_ops import fused_linear, fused_result, pack_words
@@ -40,6 +39,7 @@ from tinynet.backends.cpu.kernels.copy import (
 )
 from tinynet.backends.cpu.kernels.elementwise import emit_elementwise, emit_reduce_partials
 from tinynet.backends.cpu.kernels.layer_norm import emit_layer_norm, fused_layer_norm, fused_layer_norm_gradient
+from tinynet.backends.cpu.kernels.recurrence import emit_recurrence, fused_recurrence, fused_recurrence_gradient
 from tinynet.backends.cpu.kernels.rows import emit_rows
 from tinynet.backends.cpu.layout import Layout
 from tinynet.backends.cpu.machine import Partition, Remainder

@@ -9,10 +9,10 @@ Method: instruction selection before macro expansion, and common subexpression e
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from tinynet.backends.cpu.conv.recurrence import OUTPUTS, WEIGHTS, fused_recurrence, fused_recurrence_gradient
 from tinynet.backends.cpu.fused_ops import fused_result
 from tinynet.backends.cpu.kernels.attention import fused_attention, fused_attention_gradient
 from tinynet.backends.cpu.kernels.layer_norm import fused_layer_norm, fused_layer_norm_gradient
+from tinynet.backends.cpu.kernels.recurrence import OUTPUTS, WEIGHTS, fused_recurrence, fused_recurrence_gradient
 from tinynet.ir.rewrite import Match, Rule, rule
 from tinynet.ir.tensor import Op, Spec, Tensor
 from tinynet.ops.attention import attention

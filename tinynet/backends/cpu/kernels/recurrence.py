@@ -13,9 +13,9 @@ from typing import NamedTuple
 from tinynet._cpu import lib
 from tinynet._util.intmath import ceil_div, round_up
 from tinynet.backends.cpu.buffers import SETUP_STAGE, BufferRef, conflict_free_stride, whole_cache_lines
-from tinynet.backends.cpu.conv.packing import Packing
 from tinynet.backends.cpu.kernels.copy import emit_clear
 from tinynet.backends.cpu.kernels.elementwise import emit_reduce_partials
+from tinynet.backends.cpu.kernels.packing import Packing
 from tinynet.backends.cpu.layout import Layout
 from tinynet.backends.cpu.machine import Target
 from tinynet.backends.cpu.plan_builder import Fields
