@@ -170,3 +170,17 @@ def test_other_formulas_of_the_same_ops_give_logits(formula):
     net = network(formula)
     expected = np.logaddexp(0, net.predict(LOGITS)).mean()
     assert net.evaluate(LOGITS, np.zeros((5, 3, 4)), loss=BCE).loss == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize(("axis", "torch_axes"), [((1, 2), (2, 3)), (None, (1, 2, 3))])
+def test_a_softmax_over_several_axes_trains(axis, torch_axes):
+    torch, image = require("torch"), tn.Input((2, 3, 4))
+    shift = tn.ScaleShift()
+    net = tn.Graph(image, tn.ops.softmax(shift(image), axis=axis), backend="numpy")
+    x, y = np.random.default_rng(0).random((2, 5, 2, 3, 4), np.float32)
+    net.fit(x, y, loss="mse", optimizer=tn.SGD(1.0), progress=False)
+
+    scale = torch.ones(2, 1, 1, requires_grad=True)
+    logits = torch.from_numpy(x) * scale
+    ((logits - logits.logsumexp(torch_axes, keepdim=True)).exp() - torch.from_numpy(y)).square().mean().backward()
+    np.testing.assert_allclose(1 - shift.weight, scale.grad.ravel(), atol=2e-7)

@@ -10,13 +10,14 @@ from tinynet import ops
 from tinynet._util.intmath import ceil_div
 from tinynet.backends.reference import evaluate
 from tinynet.ir.rewrite import rewrite
-from tinynet.ir.tensor import Array, Op, Tensor, constant, input_, scalar, topological
+from tinynet.ir.tensor import Array, Op, Shape, Tensor, constant, input_, scalar, topological
 from tinynet.ir.variable import Variable
 from tinynet.layers.tracing import layer_output
 from tinynet.ops.movement import index, pad
 from tinynet.ops.padding import pad_with_copies
 from tinynet.ops.pointwise import add, divide, greater, multiply
 from tinynet.ops.pooling import avg_pool, max_pool
+from tinynet.ops.reductions import resolve_axes
 from tinynet.passes.lower import lower
 
 # Markers return their first input. Only training graphs still have `by_mode`, whose first input is the training branch.
@@ -202,13 +203,22 @@ def _keeps_channels(node: Tensor) -> bool:
     return node.op in (ops.reshape, ops.upsample) and node.shape[:1] == node.inputs[0].shape[:1]
 
 
+def _softmax_axes(node: Tensor) -> Shape:
+    return resolve_axes(node, node.attrs["axis"])
+
+
+def _softmax_units(node: Tensor) -> int:
+    """Return the number of values that a softmax makes sum to one."""
+    return math.prod(node.shape[axis] for axis in _softmax_axes(node))
+
+
 def softmax_logits(output: Tensor) -> Tensor | None:
     """Return the logits of a softmax over the channels, after which pixels may have been moved, and otherwise None."""
     moves, node = [], skip_markers(output)
     while _keeps_channels(node):
         moves.append(node)
         node = skip_markers(node.inputs[0])
-    if node.op is not ops.softmax or node.attrs["axis"] % len(node.shape):
+    if node.op is not ops.softmax or _softmax_axes(node) != (0,):
         return None
     logits = node.inputs[0]
     for move in reversed(moves):
@@ -221,11 +231,12 @@ def classes_are_channels(output: Tensor) -> bool:
     nodes = topological([output], (), _value_inputs)
     used = {node.op for node in nodes}
     moved = not used.isdisjoint((ops.transpose, ops.reshape, index, ops.mean, ops.sum))
-    softmaxes = [(node.attrs["axis"] % len(node.shape), node.shape) for node in nodes if node.op is ops.softmax]
+    softmaxes = [node for node in nodes if node.op is ops.softmax]
     if not softmaxes:  # One that is written out was recognised by its sum over the channels.
         return True
     return any(
-        (moved or not axis) and (shape[axis] == output.shape[0] or ops.concat in used) for axis, shape in softmaxes
+        (moved or _softmax_axes(node) == (0,)) and (_softmax_units(node) == output.shape[0] or ops.concat in used)
+        for node in softmaxes
     )
 
 
@@ -272,7 +283,7 @@ def check_softmaxes(results: Sequence[Tensor]) -> None:
     for node in topological(results):
         if node.op not in (ops.softmax, ops.log_softmax):
             continue
-        if node.shape[node.attrs["axis"]] == 1:
+        if _softmax_units(node) == 1:
             raise ValueError(
                 f"a {node.op.name} over axis {node.attrs['axis']} of {node.shape} has one unit, so it is a constant "
                 'and nothing before it can learn; use activation="sigmoid", a unit for each class, or another axis'
