@@ -1,4 +1,4 @@
-"""Weights: reading and setting them, connection tables, initialisers and their pictures."""
+"""Weights: reading and setting them, connection tables, initializers and their pictures."""
 
 import math
 
@@ -118,7 +118,7 @@ def assert_same_distribution(ours, theirs):
         (Normal(0.02, 1), lambda init, w: init.normal_(w, 1, 0.02)),
     ],
 )
-def test_initialisers_have_pytorchs_distributions(init, reference):
+def test_initializers_have_pytorchs_distributions(init, reference):
     torch = require("torch")
     torch.manual_seed(0)
     for layer, shape, torch_layer in [
@@ -144,7 +144,7 @@ def test_fans_count_connected_pairs_only(layer, fan_in):
         assert 0.97 < abs(values).max() * math.sqrt(fan_in) <= 1.000001
 
 
-def test_constant_and_own_initialisers():
+def test_constant_and_own_initializers():
     layer = built(tn.Dense(2, weight_init=lambda rng, shape, fans: np.eye(*shape), bias_init=Constant(0.5)), 3)
     assert_array_equal(layer.weight, np.eye(2, 3))
     assert_array_equal(layer.bias, 0.5)

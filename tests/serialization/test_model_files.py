@@ -172,7 +172,7 @@ def test_a_file_with_a_users_class_loads_where_that_is_unknown(path):
 def test_a_users_initializer_is_not_silently_replaced(path):
     loaded = reloaded(tn.Sequential([tn.Dense(2, weight_init=lambda rng, shape, fans: 7.0)], 3), path)
     assert (loaded.layers[0].weight == 7).all()
-    with pytest.raises(ValueError, match="initialiser of your own"):
+    with pytest.raises(ValueError, match="initializer of your own"):
         loaded.clone()
 
 

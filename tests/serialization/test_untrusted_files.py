@@ -111,7 +111,7 @@ def test_other_safetensors_files_are_named(metadata, message, tmp_path):
         (lambda s: s.arrays.update({"first.bias": np.zeros(6)}), "float64"),
         (lambda s: s.arrays["first.bias"].fill(np.nan), "NaN"),
         (lambda s: s.layers[0].update({"class": "os.system"}), "no layer class 'os.system'"),
-        (lambda s: s.layers[0]["settings"].update(weight_init={"initializer": "eval"}), "unknown initialiser"),
+        (lambda s: s.layers[0]["settings"].update(weight_init={"initializer": "eval"}), "unknown initializer"),
         (lambda s: s.layers[0]["settings"].update(stride=0), "'first' is inconsistent: stride"),
         (lambda s: s.layers[-1]["chain"].append(len(s.layers) - 1), "refers to layer 7"),
         (lambda s: s.layers[-1]["chain"].append(-1), "at least 0"),

@@ -51,7 +51,7 @@ USES_OF_TABLES = {
     "layer outputs": lambda x: list(model().layer_outputs(x).values()),
     "gradient check": lambda x: tn.gradient_check(tn.ops.tanh, x),
     "weight": lambda x: assign_and_read("weight", x),
-    "initialiser": lambda x: tn.Sequential([tn.Dense(4, weight_init=lambda *_: x)], 3).layers[0].weight,
+    "initializer": lambda x: tn.Sequential([tn.Dense(4, weight_init=lambda *_: x)], 3).layers[0].weight,
     "corrupt": lambda x: tn.datasets.corrupt(x, 0.5, seed=0),
     "picture": lambda x: np.asarray(tn.pictures.to_image(x, limits=None)),
     "grid": lambda x: np.asarray(tn.pictures.image_grid([x, x], limits=None)),

@@ -166,5 +166,5 @@ _NAMED: dict[str, Initializer] = {
 def get_initializer(init: str | Initializer) -> Initializer:
     """The initializer that a name stands for, or the given callable itself."""
     if isinstance(init, type):
-        raise TypeError(f"give an initialiser, not its class: {init.__name__}()")
-    return init if callable(init) else check_choice(init, _NAMED, "initialiser")
+        raise TypeError(f"give an initializer, not its class: {init.__name__}()")
+    return init if callable(init) else check_choice(init, _NAMED, "initializer")

@@ -21,7 +21,7 @@ class Unsaved:
     """The placeholder for a user's own initializer, which is Python code and so cannot be saved."""
 
     def __call__(self, *args: object) -> NoReturn:
-        raise ValueError("new weights need an initialiser of your own, which a file cannot hold; build the model anew")
+        raise ValueError("new weights need an initializer of your own, which a file cannot hold; build the model anew")
 
 
 _INITIALIZERS: dict[str, Callable[..., Any]] = {
@@ -68,7 +68,7 @@ def decode(value: Any) -> Any:
         return ConnectionTable(table_array(decode(value["table"])))
     if "layer" in value:
         return check_choice(value["layer"], BUILT_IN, "layer")(**decode_all(value["settings"]))
-    return check_choice(value["initializer"], _INITIALIZERS, "initialiser")(**decode_all(value["settings"]))
+    return check_choice(value["initializer"], _INITIALIZERS, "initializer")(**decode_all(value["settings"]))
 
 
 def decode_all(settings: Mapping[str, Any]) -> dict[str, Any]:
