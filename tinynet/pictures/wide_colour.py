@@ -67,10 +67,10 @@ def _both_bytes(reopen: Callable[[], Any], bands_of: Callable[[Any], str], byte_
 
 
 def _read_planes(image: Any, reopen: Callable[[], Any]) -> WideColour:
-    """Read a TIFF that stores one band after another, whose samples Pillow would take for single bytes."""
+    """Read a TIFF that stores one band after another. A tile's raw mode starts with the letter of its band."""
     byte_order = "B" if image.tag_v2.prefix == b"MM" else "L"
-    samples = _both_bytes(reopen, lambda tile: _raw_mode(tile).upper(), byte_order)
-    return WideColour(samples, premultiplied=_raw_mode(image.tile[-1]) == "a")
+    samples = _both_bytes(reopen, lambda tile: _raw_mode(tile)[0].upper(), byte_order)
+    return WideColour(samples, premultiplied=_raw_mode(image.tile[-1])[0] == "a")
 
 
 def _read_ppm(image: Any) -> WideColour | None:
