@@ -125,3 +125,7 @@ def _rate(row: Row, subject: str, peak: float | None) -> str:
 def table(columns: dict[str, list[str]]) -> str:
     lines = [list(columns), ["---", *["---:"] * (len(columns) - 1)], *zip(*columns.values(), strict=True)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def table_of_rows(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return table({head: list(column) for head, *column in zip(heads, *rows, strict=True)})

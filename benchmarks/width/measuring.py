@@ -75,4 +75,4 @@ def formatted(number: float) -> str:
 def tabulated(heads: Sequence[str], rows: Mapping[str, Sequence[float]]) -> str:
     """The first head is that of the rows' names."""
     cells = [[name, *map(formatted, row)] for name, row in rows.items()]
-    return report.table({head: list(column) for head, *column in zip(heads, *cells, strict=True)})
+    return report.table_of_rows(heads, cells)

@@ -88,4 +88,4 @@ def table(numbers: Iterable[int]) -> str:
     for number in numbers:
         rows.append(_row(number))
         print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)  # The whole table takes minutes.
-    return report.table({head: list(column) for head, *column in zip(heads, *rows, strict=True)})
+    return report.table_of_rows(heads, rows)
