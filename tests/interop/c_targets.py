@@ -54,8 +54,9 @@ def test_predictions_and_gradients_under_the_sanitizers(predictions, tmp_path):
     )
 
 
-def test_vectorized(predictions, tmp_path):
-    check(predictions, tmp_path, ["gcc", "-O3", "-march=native"], ["./a.out"])
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_vectorized(compiler, predictions, tmp_path):
+    check(predictions, tmp_path, [compiler, "-O3", "-march=native"], ["./a.out"])
 
 
 def test_cortex_m4(predictions, tmp_path):

@@ -15,7 +15,7 @@ from tinynet._util.intmath import ceil_div, round_up
 from tinynet.interop.c.memory import flat_position
 from tinynet.interop.c.patches import Patches, walk_of
 from tinynet.interop.c.step import Step
-from tinynet.interop.c.syntax import C_TYPES, Index, affine, plus
+from tinynet.interop.c.syntax import C_TYPES, Index, affine, lanes_at, plus
 from tinynet.interop.c.windows import range_checks, with_bias
 from tinynet.ir.geometry import table_array
 from tinynet.ir.tensor import Array, Tensor
@@ -112,8 +112,9 @@ class MatrixProduct:
         with step.loops("k", counts) as k:
             at = step.let("int", "at", affine(zip(k, strides, strict=True)))
             with step.accumulation("j", self.width) as j:
-                weight = step.let("float", "weight", f"weights[{j}]")
-                step.add(*(f"sums[{p}][{j}] += {patch}[{at}] * {weight};" for p, patch in enumerate(patches)))
+                weight = step.let("lanes", "weight", lanes_at(f"weights[{j}]", const=True))
+                for p, patch in enumerate(patches):
+                    step.add(f"{lanes_at(f'sums[{p}][{j}]')} += {patch}[{at}] * {weight};")
             step.add(f"weights += {self.width};")
 
     def _float_dots(self, patches: Sequence[str], block: str, depth: str, count: str) -> None:

@@ -9,7 +9,7 @@ import math
 from tinynet._util.intmath import round_up
 from tinynet.interop.c.memory import flat_position
 from tinynet.interop.c.step import Step
-from tinynet.interop.c.syntax import affine, plus
+from tinynet.interop.c.syntax import affine, lanes_at, plus
 from tinynet.interop.c.windows import range_checks, with_bias
 from tinynet.ir.geometry import Geometry
 from tinynet.ir.tensor import Tensor
@@ -89,8 +89,10 @@ class RowConvolution:
             w = step.let("float *", "w", plus(weights, flat_position([c, i, k, "0"], packed.shape)))
             with step.accumulation("j", self.columns) as j:
                 for r in range(self.rows):
-                    value = step.let("float", f"x_{r}", f"{source}[{affine([(j, 1)], r * self.band_shape[2])}]")
-                    step.add(*(f"sums[{o}][{r}][{j}] += {value} * {w}[{o}];" for o in range(outputs)))
+                    element = f"{source}[{affine([(j, 1)], r * self.band_shape[2])}]"
+                    value = step.let("lanes", f"x_{r}", lanes_at(element, const=True))
+                    for o in range(outputs):
+                        step.add(f"{lanes_at(f'sums[{o}][{r}][{j}]')} += {value} * {w}[{o}];")
 
     def _store(self, top: str, left: str) -> None:
         step, (outputs, height, width) = self.step, self.node.shape

@@ -85,6 +85,11 @@ def divided(expression: str, divisor: int) -> str:
     return expression if divisor == 1 else f"{grouped(expression)} / {divisor}"
 
 
+def lanes_at(element: str, *, const: bool = False) -> str:
+    """In the body of `Code.accumulation`, the floats of one turn that start at this element of an array."""
+    return f"*({'const ' * const}lanes *)&{element}"
+
+
 class Code:
     """The statements of one function."""
 
@@ -136,10 +141,14 @@ class Code:
 
     @contextmanager
     def accumulation(self, name: str, stop: int) -> Iterator[str]:
-        """A vector loop that adds to sums which should stay in registers for all turns of the loops around it."""
-        self.add("TINYNET_ONE_TURN;")
-        with self.loop(name, stop, vector=True) as counter:
-            yield counter
+        """A vector loop that adds to sums which should stay in registers for all turns of the loops around it.
+
+        Its body reads and writes through `lanes_at`. For clang that is a vector of all `stop` floats, which must be a
+        power of two, and for other compilers one float.
+        """
+        self.add(f"typedef float lanes TINYNET_LANES({stop});", "TINYNET_ONE_TURN;", "TINYNET_VECTOR_LOOP")
+        with self.block(f"for (int {name} = 0; {name} < {stop}; {name} += (int)(sizeof(lanes) / sizeof(float)))"):
+            yield name
 
     @contextmanager
     def loops(self, stem: str, sizes: Sequence[int | str]) -> Iterator[list[str]]:
