@@ -141,7 +141,8 @@ def test_many_batch_and_image_sizes_keep_memory_bounded():
             net.predict(np.zeros((1, 1, 100 + number // 10, 300), np.float32))
 
     net, x = small(), np.tile(X, (7, 1, 1, 1))
-    assert growth(predict, 300, 1500) < 30_000  # the images' workspaces alone would add up to over 100,000
+    # Parked workspaces may take 16,384, and the 120 new plans take up to 20,000, with AVX2's narrow vectors.
+    assert growth(predict, 300, 1500) < 60_000  # keeping every workspace would add about 300,000
 
 
 def test_nearby_batch_sizes_share_a_plan(cpu_backend):
