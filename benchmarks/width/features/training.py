@@ -113,8 +113,7 @@ def _augmentation(scale: int) -> Call:
 
 
 def _average(scale: int) -> Call:
-    optimizer = tn.AdamW(ema_decay=0.99, clip_norm=1, schedule=tn.schedules.Exponential(1000, 0.5))
-    return _fit([tn.Dense(256 * scale), tn.Dense(256)], random(BATCH, 256), optimizer)
+    return _fit([tn.Dense(256 * scale), tn.Dense(256)], random(BATCH, 256), tn.Adam(ema_decay=0.99))
 
 
 def _torch_average(scale: int) -> Call:
