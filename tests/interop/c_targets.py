@@ -24,6 +24,7 @@ static void reset(void) {
 __attribute__((section(".vectors"), used)) static const struct { unsigned stack; void (*reset)(void); } vectors = {
     0x20400000u, reset};
 """
+SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 CORTEX_M4 = ["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"]
 WASI_RUNNER = """\
 const wasi = new (require("node:wasi").WASI)({ version: "preview1", preopens: { ".": "." } });
@@ -46,12 +47,12 @@ def check(jobs, folder, compiler, runner):
 
 def test_predictions_and_gradients_under_the_sanitizers(predictions, tmp_path):
     jobs = predictions + [c_programs.gradient_job(case) for case in CASES if case.trains]
-    check(
-        jobs,
-        tmp_path,
-        ["gcc", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"],
-        ["./a.out"],
-    )
+    check(jobs, tmp_path, ["gcc", *SANITIZERS], ["./a.out"])
+
+
+def test_wide_tiles_under_the_sanitizers(predictions, tmp_path):
+    """Code that sees no vector unit takes the tiles of AVX-512, which the processor may lack."""
+    check(predictions, tmp_path, ["gcc", "-U__SSE2__", *SANITIZERS], ["./a.out"])
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])

@@ -38,6 +38,11 @@ typedef char tinynet_needs_an_int_of_32_bits[sizeof(int) >= 4 ? 1 : -1];
 #else
 #define TINYNET_ONE_TURN
 #endif
+#if (defined(__SSE2__) || defined(__ARM_NEON) || defined(__wasm_simd128__)) && !defined(__AVX512F__)
+#define TINYNET_TILE(wide, narrow) narrow /* The sums of a wide tile would not fit in the registers. */
+#else
+#define TINYNET_TILE(wide, narrow) wide
+#endif
 #if defined(__clang__) && (defined(__SSE2__) || defined(__ARM_NEON) || defined(__wasm_simd128__))
 /* clang keeps sums in registers only if they are vectors from the start. */
 #define TINYNET_LANES(count) __attribute__((vector_size(4 * (count)), aligned(4), may_alias))

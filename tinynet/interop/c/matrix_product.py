@@ -2,7 +2,8 @@
 
 The inputs that an output cell meets are its *patch*, and their count is the *depth*. The patches of a few cells are
 multiplied by the weights of a *block* of output channels at a time. The sums of such a *tile* fit a processor's vector
-registers. A deconvolution is one such product for each stride phase.
+registers; where those are small, a tile takes only part of a block. A deconvolution is one such product for each stride
+phase.
 """
 
 import itertools
@@ -15,7 +16,7 @@ from tinynet._util.intmath import ceil_div, round_up
 from tinynet.interop.c.memory import flat_position
 from tinynet.interop.c.patches import Patches, walk_of
 from tinynet.interop.c.step import Step
-from tinynet.interop.c.syntax import C_TYPES, Index, affine, lanes_at, plus
+from tinynet.interop.c.syntax import C_TYPES, Index, TileWidth, affine, lanes_at, plus
 from tinynet.interop.c.windows import range_checks, with_bias
 from tinynet.ir.geometry import table_array
 from tinynet.ir.tensor import Array, Tensor
@@ -23,6 +24,8 @@ from tinynet.ops.convolution import scatter
 
 # For each width of a block, the cells of a tile. Together they fill most of the registers, at 16 lanes a register.
 _TILE_CELLS = {128: 1, 64: 4, 32: 6, 16: 8, 8: 8}
+# The part of a block whose sums fill 8 to 12 registers of 8 lanes.
+_NARROW_TILES = {64: 16, 32: 16, 16: 8, 8: 8}
 _MOST_PADDING = 1.15  # A wider block may pad the channels by this factor beyond the narrowest.
 _FEWEST_BLOCKED_CHANNELS = 5  # With fewer output channels, the lanes run along the depth instead.
 # Where the lanes run along the depth: their number, and the most cells and output channels of a tile.
@@ -47,10 +50,13 @@ class MatrixProduct:
         self.along_depth = self.is_int8 or self.outputs < _FEWEST_BLOCKED_CHANNELS
         if self.along_depth:
             self.width, most_cells = min(self.outputs, _DOT_BLOCK), _DOT_CELLS
+            self.tile_width = TileWidth(self.width, self.width)
         else:
             most_channels = _MOST_PADDING * round_up(self.outputs, min(_TILE_CELLS))
             widths = [w for w, cells in _TILE_CELLS.items() if cells > 1 or self.cells == 1]
             self.width = next(w for w in widths if round_up(self.outputs, w) <= most_channels)
+            # A single cell uses each weight once. It is bound by reading them, which is quickest in their order.
+            self.tile_width = TileWidth(self.width, self.width if self.cells == 1 else _NARROW_TILES[self.width])
             most_cells = _TILE_CELLS[self.width]
         self.tile = ceil_div(self.cells, ceil_div(self.cells, most_cells))
         self.patches = Patches(step, node, self.walks, self.tile, packed=self.along_depth)
@@ -90,10 +96,10 @@ class MatrixProduct:
             depth = step.let("int", "depth", step.lookup([m.shape[1] for m in matrices], matrix, "The phases' depths"))
             with step.loop("first_cell", self.cells, self.tile) as first_cell:
                 patches = self.patches.pointers(group, phase, first_cell)
-                with step.loop("first", self.outputs, self.width) as first:
-                    block = step.let(f"{C_TYPES[values.dtype.name]} *", "w", _row(weights, first, depth))
-                    count = step.run_length("channels", self.outputs, first, self.width)
-                    step.add(f"{'int32_t' if self.is_int8 else 'float'} sums[{self.tile}][{self.width}];")
+                with step.loop("first", self.outputs, self.tile_width) as first:
+                    block = step.let(f"{C_TYPES[values.dtype.name]} *", "w", self._tile_weights(weights, first, depth))
+                    count = step.run_length("channels", self.outputs, first, self.tile_width)
+                    step.add(f"{'int32_t' if self.is_int8 else 'float'} sums[{self.tile}][{self.tile_width}];")
                     if self.is_int8:
                         first_row = affine([(matrix, self.outputs), (first, 1)])
                         self._integer_dots(patches, block, depth, count, matrices, first_row)
@@ -103,15 +109,22 @@ class MatrixProduct:
                         self._outer_products(patches, block, depth, phase)
                     self._store(affine([(group, self.outputs), (first, 1)]), count, phase, first_cell)
 
+    def _tile_weights(self, weights: str, first: str, depth: str) -> str:
+        """A pointer to the first weight of the tile that starts with this output channel."""
+        if first == "0" or self.tile_width.narrow == self.width:
+            return _row(weights, first, depth)
+        within_block = self.step.let("int", "within_block", f"{first} % {self.width}")
+        return plus(_row(weights, f"({first} - {within_block})", depth), within_block)
+
     def _outer_products(self, patches: Sequence[str], block: str, depth: str, phase: Index) -> None:
         """Sum with the lanes along the output channels."""
         step, (counts, strides) = self.step, self.patches.layout(phase, depth)
-        with step.loop("j", self.width, vector=True) as j:
+        with step.loop("j", self.tile_width, vector=True) as j:
             step.add(*(f"sums[{p}][{j}] = 0.0f;" for p in range(self.tile)))
         step.add(f"const float *weights = {block};")
         with step.loops("k", counts) as k:
             at = step.let("int", "at", affine(zip(k, strides, strict=True)))
-            with step.accumulation("j", self.width) as j:
+            with step.accumulation("j", self.tile_width) as j:
                 weight = step.let("lanes", "weight", lanes_at(f"weights[{j}]", const=True))
                 for p, patch in enumerate(patches):
                     step.add(f"{lanes_at(f'sums[{p}][{j}]')} += {patch}[{at}] * {weight};")

@@ -9,7 +9,7 @@ import math
 from tinynet._util.intmath import round_up
 from tinynet.interop.c.memory import flat_position
 from tinynet.interop.c.step import Step
-from tinynet.interop.c.syntax import affine, lanes_at, plus
+from tinynet.interop.c.syntax import TileWidth, affine, lanes_at, plus
 from tinynet.interop.c.windows import range_checks, with_bias
 from tinynet.ir.geometry import Geometry
 from tinynet.ir.tensor import Tensor
@@ -39,15 +39,16 @@ class RowConvolution:
         self.x = step.operand(node.inputs[0])
         step.order = (0, 1, 2)
         outputs, height, width = node.shape
-        self.columns = min(round_up(width, _LANES), _MOST_COLUMNS)
-        self.rows = min(max(_ACCUMULATORS * _LANES // (outputs * self.columns), 1), height)
+        columns = min(round_up(width, _LANES), _MOST_COLUMNS)
+        self.columns = TileWidth(columns, columns // 2)  # as many vectors of half the lanes
+        self.rows = min(max(_ACCUMULATORS * _LANES // (outputs * columns), 1), height)
         self.band_rows = round_up(min(_BAND_ROWS, height), self.rows)
         reaches = [(axis.kernel - 1) * axis.dilation for axis in self.axes]
         self.pads = [
             reach - axis.offset if node.op is scatter else axis.offset
             for axis, reach in zip(self.axes, reaches, strict=True)
         ]
-        self.band_shape = self.x.shape[0], self.band_rows + reaches[0], round_up(width, self.columns) + reaches[1]
+        self.band_shape = self.x.shape[0], self.band_rows + reaches[0], round_up(width, columns) + reaches[1]
 
     def write(self) -> None:
         """Add the loops to the step."""

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -90,6 +90,20 @@ def lanes_at(element: str, *, const: bool = False) -> str:
     return f"*({'const ' * const}lanes *)&{element}"
 
 
+class TileWidth(NamedTuple):
+    """The floats along a tile's lanes. One file serves every processor, so the preprocessor takes one of the two."""
+
+    wide: int  # for the 512 floats in AVX-512's registers, and for processors without vectors
+    narrow: int  # a divisor of that, for the 128 floats in the registers of AVX2 and NEON
+
+    def __str__(self) -> str:
+        return str(self.wide) if self.wide == self.narrow else f"TINYNET_TILE({self.wide}, {self.narrow})"
+
+
+def _either(width: int | TileWidth) -> TileWidth:
+    return TileWidth(width, width) if isinstance(width, int) else width
+
+
 class Code:
     """The statements of one function."""
 
@@ -126,12 +140,14 @@ class Code:
             yield
 
     @contextmanager
-    def loop(self, name: str, stop: int | str, step: int = 1, *, vector: bool = False) -> Iterator[str]:
+    def loop(
+        self, name: str, stop: int | str | TileWidth, step: int | TileWidth = 1, *, vector: bool = False
+    ) -> Iterator[str]:
         """A loop from 0, which yields its counter. With only one turn there is no loop, and the counter is "0".
 
         `vector` marks the loop that the compiler should vectorize. GCC would first unroll a short one, and then fail.
         """
-        if str(stop).isdigit() and 0 < int(stop) <= step:
+        if str(stop).isdigit() and 0 < int(str(stop)) <= _either(step).narrow:
             yield "0"
             return
         if vector:
@@ -140,7 +156,7 @@ class Code:
             yield name
 
     @contextmanager
-    def accumulation(self, name: str, stop: int) -> Iterator[str]:
+    def accumulation(self, name: str, stop: TileWidth) -> Iterator[str]:
         """A vector loop that adds to sums which should stay in registers for all turns of the loops around it.
 
         Its body reads and writes through `lanes_at`. For clang that is a vector of all `stop` floats, which must be a
@@ -156,10 +172,12 @@ class Code:
         with ExitStack() as stack:
             yield [stack.enter_context(self.loop(f"{stem}{axis}", size)) for axis, size in enumerate(sizes)]
 
-    def run_length(self, name: str, total: int, first: str, most: int) -> str:
+    def run_length(self, name: str, total: int, first: str, most: int | TileWidth) -> str:
         """The length of the run from `first` on, where `total` items are cut into runs of `most`."""
-        if first == "0" or not total % most:
-            return str(min(total, most))
+        if first == "0":  # The loop has one turn.
+            return str(total)
+        if not total % _either(most).wide:
+            return str(most)
         return self.let("int", name, f"{total} - {first} < {most} ? {total} - {first} : {most}")
 
     def text(self) -> str:
