@@ -25,14 +25,15 @@ class Series(NamedTuple):
 PANELS = {
     "Small networks": [
         Series("2 cores, AVX-512", "tab:blue", "performance.md", "### With AVX-512"),
-        Series("2 cores, AVX2", "tab:gray", "performance.md", "### With AVX2 alone"),
+        Series("2 cores, AVX2", "tab:gray", "performance.md", "### With AVX2"),
         Series("H200 GPU", "tab:green", "vulkan.md", "### Training"),
     ],
     "Medium networks": [
         Series("2 cores, AVX-512", "tab:blue", "performance.md", "### Medium networks"),
-        Series("The same, mixed precision", "lightsteelblue", "performance.md", "### Medium networks", 1),
+        Series("AVX-512, mixed precision", "lightsteelblue", "performance.md", "### Medium networks", 1),
+        Series("2 cores, AVX2", "tab:gray", "performance.md", "### Medium networks with AVX2"),
         Series("H200 GPU", "tab:green", "vulkan.md", "### Training medium networks"),
-        Series("The same, mixed precision", "darkseagreen", "vulkan.md", "### Training medium networks", 1),
+        Series("H200, mixed precision", "darkseagreen", "vulkan.md", "### Training medium networks", 1),
     ],
 }
 
@@ -53,13 +54,13 @@ def draw(axes: Axes, title: str, panel: list[Series]) -> None:
         values = ratios(series)
         positions = np.arange(len(values)) + (number - (len(panel) - 1) / 2) * width
         bars = axes.bar(positions, list(values.values()), width, label=series.label, color=series.colour)
-        axes.bar_label(bars, fmt=lambda ratio: f"{ratio:.2f}" if ratio < 1 else f"{ratio:.1f}", fontsize=8)
+        axes.bar_label(bars, fmt=lambda ratio: f"{ratio:.2f}" if ratio < 1 else f"{ratio:.1f}", fontsize=7)
         axes.set_xticks(range(len(values)), [name.replace(" ", "\n") for name in values])
     axes.axhline(1, color="black", linewidth=0.8)
     axes.margins(x=0.01, y=0.1)
     axes.set_title(title, loc="left")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncols=2, loc="upper right")
+    axes.legend(frameon=False, ncols=3, loc="upper right")
 
 
 def main() -> None:
