@@ -189,11 +189,11 @@ def test_earlier_downloads_are_found_in_the_users_cache(mnist_site, tmp_path, mo
     assert_intact(mnist())
 
 
-def test_failed_downloads_keep_nothing(mnist_site, tmp_path):
+def test_failed_downloads_keep_nothing(mnist_site, tmp_path, monkeypatch):
     (mnist_site / f"{IMAGES}.gz").write_bytes(gzip.compress(idx(ARRAYS[IMAGES][::-1])))
     with pytest.raises(OSError, match=r"SHA-256 .* does not match"):
         mnist()
-    (mnist_site / f"{IMAGES}.gz").unlink()
+    monkeypatch.setattr(mnist_files, "URL", f"{mnist_files.URL}missing/")
     with pytest.raises(OSError, match=r"404(.|\n)*mnist_sample"):
         mnist()
     assert not list((tmp_path / "cache" / "mnist").iterdir())
